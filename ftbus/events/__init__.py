@@ -1,0 +1,1 @@
+"""Events, filters and the catalog of built-in events. Nothing here does I/O."""

@@ -1,0 +1,109 @@
+"""What the catalog knows of each built-in event."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Generic, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from ftbus.events.event import Draft, Event, Expectation, Role, Severity
+
+NPU_SPACE = "ftb.npu.ascend"
+MPI_SPACE = "ftb.mpi.ftbus"
+SCHEDULER_SPACE = "ftb.rm_js.ftbus"
+RESET_SPACE = "ftb.reset.ftbus"
+BUS_SPACE = "ftb.bus.ftbus"
+
+# An operator may publish whatever is not an order.
+AGENTS = frozenset({Role.AGENT, Role.OPERATOR})
+CONTROLLERS = frozenset({Role.CONTROLLER, Role.OPERATOR})
+DAEMONS = AGENTS | CONTROLLERS
+OPERATORS = frozenset({Role.OPERATOR})
+ORDER = frozenset({Role.CONTROLLER})
+ANYONE = DAEMONS | {Role.LOCAL, Role.PUBLISHER}
+
+
+class Payload(BaseModel):
+    """The typed form of a built-in event's payload. Unknown fields are ignored."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Note(Payload):
+    """For events that say no more than why."""
+
+    reason: str = ""
+
+
+P = TypeVar("P", bound=Payload)
+
+
+@dataclass(frozen=True, slots=True)
+class Kind(Generic[P]):
+    space: str
+    name: str
+    severity: Severity
+    payload: type[P]
+    roles: frozenset[Role]
+    summary: str
+
+    def matches(self, event: Event) -> bool:
+        return event.name.upper() == self.name and event.space.lower() == self.space
+
+    def read(self, event: Event) -> P | None:
+        """The event's payload, or None if it is of another kind or its payload is malformed."""
+        if not self.matches(event):
+            return None
+        try:
+            return self.payload.model_validate(event.payload)
+        except ValidationError:
+            return None
+
+    def draft(
+        self,
+        payload: P,
+        *,
+        severity: Severity | None = None,
+        node: str | None = None,
+        job: str | None = None,
+        attempt: str | None = None,
+        ranks: Sequence[int] = (),
+        owner: str | None = None,
+        condition: str | None = None,
+        closes: bool = False,
+        cause: str | None = None,
+        expect: Expectation = None,
+        time: datetime | None = None,
+    ) -> Draft:
+        return Draft(
+            self.space,
+            self.name,
+            severity or self.severity,
+            node=node,
+            job=job,
+            attempt=attempt,
+            ranks=tuple(ranks),
+            owner=owner,
+            condition=condition,
+            closes=closes,
+            cause=cause,
+            payload=payload.model_dump(mode="json", exclude_none=True),
+            expect=expect,
+            time=time,
+        )
+
+    def closing(self, opened: Event, payload: P, *, cause: str | None = None) -> Draft:
+        """A draft that closes the condition of `opened`, unless that has changed meanwhile."""
+        return self.draft(
+            payload,
+            node=opened.node,
+            job=opened.job,
+            attempt=opened.attempt,
+            ranks=opened.ranks,
+            owner=opened.owner,
+            condition=opened.condition,
+            closes=True,
+            cause=cause or opened.id,
+            expect=opened,
+        )

@@ -1,0 +1,146 @@
+"""What agents say about their chips. Times in payloads are Unix seconds."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from ftbus.events.catalog.kind import AGENTS, ANYONE, NPU_SPACE, OPERATORS, Kind, Note, Payload
+from ftbus.events.event import OrderedNames, Role, Severity
+
+SWITCH_SPACE = "ftb.switch.ascend"
+
+
+class Level(OrderedNames):
+    """How a fault is to be handled, lowest first, under MindCluster's names."""
+
+    NOT_HANDLE = "NotHandleFault"
+    SUB_HEALTH = "SubHealthFault"
+    RESTART_REQUEST = "RestartRequest"
+    RESTART_BUSINESS = "RestartBusiness"
+    FREE_RESTART_NPU = "FreeRestartNPU"
+    RESTART_NPU = "RestartNPU"
+    PRE_SEPARATE_NPU = "PreSeparateNPU"
+    SEPARATE_NPU = "SeparateNPU"
+    MANUALLY_SEPARATE_NPU = "ManuallySeparateNPU"
+
+    @property
+    def severity(self) -> Severity:
+        if self in (Level.RESTART_NPU, Level.SEPARATE_NPU, Level.MANUALLY_SEPARATE_NPU):
+            return Severity.FATAL
+        if self is Level.NOT_HANDLE:
+            return Severity.INFO
+        return Severity.WARNING if self is Level.SUB_HEALTH else Severity.ERROR
+
+    @property
+    def aborts_job(self) -> bool:
+        return self is Level.RESTART_BUSINESS or self.severity is Severity.FATAL
+
+
+class VirtualChip(Payload):
+    id: int
+    resource: str  # Huawei's resource name, such as Ascend910-5c.1cpu.16g
+    name: str  # <resource>-<id>-<physical id>
+
+
+class Chip(Payload):
+    device: int  # the physical id
+    logic_id: int
+    card: int
+    index_in_card: int = 0
+    family: str  # 910, 910B, 910A3, 310 or 310P
+    model: str = ""  # the chip's own name, such as 910B3
+    product: str | None = None
+    die_id: str | None = None
+    ip: str | None = None
+    super_pod: int | None = None
+    sdid: int | None = None
+    reset_group: tuple[int, ...]  # the physical ids that go down together, this one included
+    vnpus: tuple[VirtualChip, ...] = ()
+
+
+class Inventory(Payload):
+    chips: tuple[Chip, ...]  # a chip that has dropped stays listed, and has a fault
+    # Only a "ready" node takes work, and is reset or counted. After maintenance it is
+    # "verifying" until every chip has been read again.
+    state: Literal["ready", "maintenance", "verifying"] = "ready"
+    simulated: bool = False
+    labels: dict[str, str] = Field(default_factory=dict)
+    cores: int = 0
+    memory_mb: int = 0
+    runs_jobs_as: str | None = None  # None: this agent starts no commands
+
+
+class Fault(Payload):
+    device: int
+    code: str  # upper-case hex without 0x; a switch fault has MindCluster's bracketed form
+    level: Level
+    rule: str = ""  # why it has that level, for people
+    description: str = ""
+    track: Literal["chip", "network", "switch"] = "chip"
+    die_id: str | None = None
+    count: int = 1  # reports of this code while it has been open
+    first: float | None = None  # when it opened: the same in all conditions of one episode
+    last: float | None = None
+    repeats: int = 1  # episodes within the window of the code's frequency rule
+    # Set when a frequency rule asks for ManuallySeparateNPU. The agent leaves `level` alone: the
+    # reset controller sees all nodes, and decides whether the chip or the job is to blame.
+    isolate: bool = False
+    isolate_for_s: float | None = None  # None: until a person releases it
+
+
+class Recovery(Payload):
+    device: int
+    code: str
+    reason: Literal["cleared", "reset", "replaced", "forgotten"] = "cleared"
+
+
+class ProbeFailure(Payload):
+    device: int | None = None  # None: the driver as a whole
+    call: str = ""
+    reason: str
+
+
+class SwitchAlarm(Payload):
+    code: str
+
+
+class Injection(Payload):
+    device: int
+    code: str
+    action: Literal["raise", "clear"] = "raise"
+    survives_reset: bool = False
+
+
+NPU_INVENTORY = Kind(
+    NPU_SPACE, "NPU_INVENTORY", Severity.INFO, Inventory, AGENTS,
+    "A node's chips. Condition `inventory`.",
+)  # fmt: skip
+NPU_FAULT = Kind(
+    NPU_SPACE, "NPU_FAULT", Severity.FATAL, Fault, AGENTS,
+    "A code is active on a chip; its level sets the severity. One condition for each chip, code "
+    "and job attempt hit, or one with no job on an idle chip.",
+)  # fmt: skip
+NPU_RECOVERED = Kind(
+    NPU_SPACE, "NPU_RECOVERED", Severity.INFO, Recovery, AGENTS,
+    "The code is gone. Closes each of its `NPU_FAULT` conditions.",
+)  # fmt: skip
+NPU_FAULT_SUPERSEDED = Kind(
+    NPU_SPACE, "NPU_FAULT_SUPERSEDED", Severity.INFO, Note, AGENTS,
+    "Closes the `NPU_FAULT` of an ended attempt or an idle chip, once another carries the fault.",
+)  # fmt: skip
+NPU_PROBE_FAILED = Kind(
+    NPU_SPACE, "NPU_PROBE_FAILED", Severity.WARNING, ProbeFailure, AGENTS,
+    "A chip, or the driver, cannot be read: its health is unknown. Condition `probe/...`.",
+)  # fmt: skip
+NPU_PROBE_RESTORED = Kind(
+    NPU_SPACE, "NPU_PROBE_RESTORED", Severity.INFO, Note, AGENTS,
+    "Closes `NPU_PROBE_FAILED`.",
+)  # fmt: skip
+NPU_INJECT = Kind(
+    NPU_SPACE, "NPU_INJECT", Severity.INFO, Injection, OPERATORS,
+    "Raises or clears a code on a simulated chip. An agent with real chips ignores it.",
+)  # fmt: skip
+SWITCH_FAULT = Kind(
+    SWITCH_SPACE, "SWITCH_FAULT", Severity.WARNING, SwitchAlarm, ANYONE - {Role.LOCAL},
+    "A site's collector opens this for a node, whose agent grades it as a fault of each chip.",
+)  # fmt: skip

@@ -1,0 +1,144 @@
+"""The event, and the draft from which one is published."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import StrEnum
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+
+from ftbus import limits
+
+
+class OrderedNames(StrEnum):
+    """Names that compare in the order of their definition, and are read in any case."""
+
+    _position: int
+
+    def __init__(self, _value: str) -> None:
+        self._position = len(type(self).__members__)
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        return next((each for each in cls if each.lower() == str(value).lower()), None)
+
+    def __lt__(self, other: str) -> bool:
+        return self._position < type(self)(other)._position
+
+    def __le__(self, other: str) -> bool:
+        return self._position <= type(self)(other)._position
+
+    def __gt__(self, other: str) -> bool:
+        return self._position > type(self)(other)._position
+
+    def __ge__(self, other: str) -> bool:
+        return self._position >= type(self)(other)._position
+
+
+class Severity(OrderedNames):
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+    FATAL = "fatal"
+
+
+class Role(StrEnum):
+    """In what capacity an event was published. The broker vouches for it."""
+
+    AGENT = "agent"
+    CONTROLLER = "controller"
+    OPERATOR = "operator"
+    PUBLISHER = "publisher"
+    READER = "reader"
+    LOCAL = "local"  # a program on a node socket
+    BROKER = "broker"
+
+
+class ConditionKey(NamedTuple):
+    """What names a condition. The space is in lower case."""
+
+    space: str
+    node: str | None
+    condition: str
+
+
+_NO_CONTROLS = r"^[^\x00-\x1f\x7f-\x9f]+$"
+Space = Annotated[
+    str, StringConstraints(pattern=r"^[A-Za-z0-9_]+\.[A-Za-z0-9_]+\.[A-Za-z0-9_]+$", max_length=63)
+]
+EventName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_]+$", max_length=63)]
+Name = Annotated[str, StringConstraints(pattern=_NO_CONTROLS, max_length=limits.NAME_CHARS)]
+ConditionName = Annotated[
+    str, StringConstraints(pattern=_NO_CONTROLS, max_length=limits.CONDITION_CHARS)
+]
+Rank = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
+
+
+class Event(BaseModel):
+    """One entry of the log. docs/events.md describes each field."""
+
+    model_config = ConfigDict(frozen=True)
+
+    seq: int = 0
+    id: Name
+    time: datetime
+    stored: datetime
+    space: Space
+    name: EventName
+    severity: Severity
+    node: Name | None = None
+    client: Name | None = None
+    user: Name | None = None
+    role: str | None = None
+    job: Name | None = None
+    attempt: Name | None = None
+    ranks: tuple[Rank, ...] = ()
+    owner: Name | None = None
+    condition: ConditionName | None = None
+    closes: bool = False
+    cause: Name | None = None
+    payload: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def key(self) -> ConditionKey | None:
+        """The condition that this event opens, replaces or closes."""
+        if self.condition is None:
+            return None
+        return ConditionKey(self.space.lower(), self.node, self.condition)
+
+    def __hash__(self) -> int:
+        return hash((self.seq, self.id))
+
+
+Expectation = Event | Literal["absent"] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """An event yet to be published: what a pure decision returns, and `Bus.send` takes.
+
+    `expect` makes the publish conditional on the event that holds the condition open, or on
+    its being "absent". `time` defaults to the moment of publishing.
+    """
+
+    space: str
+    name: str
+    severity: Severity | str = Severity.INFO
+    node: str | None = None
+    job: str | None = None
+    attempt: str | None = None
+    ranks: Sequence[int] = ()
+    owner: str | None = None
+    condition: str | None = None
+    closes: bool = False
+    cause: str | None = None
+    payload: Mapping[str, Any] = field(default_factory=dict)
+    expect: Expectation = None
+    time: datetime | None = None
+
+    @property
+    def key(self) -> ConditionKey | None:
+        if self.condition is None:
+            return None
+        return ConditionKey(self.space.lower(), self.node, self.condition)

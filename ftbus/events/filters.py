@@ -1,0 +1,195 @@
+"""Filters: FTB's subscription strings, with a few additions.
+
+FTB's own keys (`event_space`, `jobid`...) keep FTB's limits and quirks, so that old programs get
+the answers that they always got. The short keys take any name, in double quotes where it must.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+from ftbus import limits
+from ftbus.errors import InvalidInput
+from ftbus.events.event import Event, Severity
+
+
+class Flaw(IntEnum):
+    """What is wrong with a filter, under FTB's error number for it."""
+
+    SPACE = -2
+    SYNTAX = -14
+    KEY = -15
+    VALUE = -16
+
+
+class BadFilter(InvalidInput):
+    def __init__(self, flaw: Flaw, reason: str) -> None:
+        super().__init__(f"bad filter: {reason}")
+        self.flaw = flaw
+
+
+# FTB's key -> the short key, and the longest value that FTB takes.
+_FTB_KEYS = {
+    "event_space": ("space", 63),
+    "event_name": ("name", 31),
+    "jobid": ("job", 15),
+    "host_name": ("node", 63),
+    "client_name": ("client", 15),
+}
+# Most selective first: the broker indexes a filter under the first of these that it has.
+TEXT_KEYS = ("id", "cause", "job", "node", "client", "name", "attempt")
+_KEYS = ("space", "severity", "rank", *TEXT_KEYS)
+
+_BLANKS = " \t"
+_QUOTED = r'"(?:[^"\\]|\\.)*"'
+_TERM = re.compile(rf'(?:{_QUOTED}|[^,"])*')
+_CHOICE = re.compile(rf'(?:{_QUOTED}|[^|"])*')
+_PAIR = re.compile(r"([^=<>!]*)(>=|=)(.*)", re.DOTALL)
+_SPACE_PART = re.compile(r"[a-z0-9_]+|\*")
+
+SpacePattern = tuple[str | None, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Filter:
+    """A parsed filter. Equal filters match the same events; an empty part matches all."""
+
+    texts: tuple[tuple[str, frozenset[str]], ...] = ()
+    spaces: frozenset[SpacePattern] = frozenset()
+    severities: frozenset[Severity] = frozenset()
+    ranks: frozenset[int] = frozenset()
+    source: str = field(default="", compare=False)
+
+    def matches(self, event: Event) -> bool:
+        if self.severities and event.severity not in self.severities:
+            return False
+        for key, wanted in self.texts:
+            value = getattr(event, key)
+            if value is None or value.lower() not in wanted:
+                return False
+        if self.ranks and self.ranks.isdisjoint(event.ranks):
+            return False
+        return not self.spaces or space_matches(self.spaces, event.space)
+
+
+def quote(text: str) -> str:
+    """Write a job's, node's or client's name so that a filter takes it literally."""
+    return json.dumps(text, ensure_ascii=False)
+
+
+def space_matches(patterns: Iterable[SpacePattern], space: str) -> bool:
+    region, category, component = space.lower().split(".")
+    return any(
+        first in (None, region) and second in (None, category) and third in (None, component)
+        for first, second, third in patterns
+    )
+
+
+def parse_space_pattern(text: str) -> SpacePattern:
+    parts = text.lower().split(".")
+    if len(parts) != 3 or not all(_SPACE_PART.fullmatch(part) for part in parts):
+        raise BadFilter(
+            Flaw.SPACE, f"the space {text!r} must be region.category.component, such as ftb.npu.*"
+        )
+    return tuple(None if part in ("all", "*") else part for part in parts)
+
+
+def parse_filter(text: str) -> Filter:
+    if len(text) > limits.FILTER_CHARS:
+        raise BadFilter(Flaw.SYNTAX, f"it is longer than {limits.FILTER_CHARS} characters")
+    if not text:
+        return Filter()
+    terms = list(_split(text, _TERM))
+    if len(terms) > limits.FILTER_TERMS:
+        raise BadFilter(Flaw.SYNTAX, f"it has more than {limits.FILTER_TERMS} terms")
+    wanted: dict[str, frozenset[Any]] = {}
+    for term in terms:
+        key, values = _parse_term(term)
+        if key in wanted:
+            raise BadFilter(Flaw.SYNTAX, f"{key} is given twice; write {key}=a|b for either")
+        wanted[key] = values
+    return Filter(
+        texts=tuple((key, wanted[key]) for key in TEXT_KEYS if wanted.get(key)),
+        spaces=wanted.get("space", frozenset()),
+        severities=wanted.get("severity", frozenset()),
+        ranks=wanted.get("rank", frozenset()),
+        source=text,
+    )
+
+
+def _split(text: str, piece: re.Pattern[str]) -> Iterator[str]:
+    start = 0
+    while start <= len(text):
+        match = piece.match(text, start)
+        end = match.end() if match else start
+        if text[end : end + 1] == '"':
+            raise BadFilter(Flaw.SYNTAX, f"the quote in {text[start:]!r} is never closed")
+        yield text[start:end].strip(_BLANKS)
+        start = end + 1
+
+
+def _parse_term(term: str) -> tuple[str, frozenset[Any]]:
+    pair = _PAIR.fullmatch(term)
+    if not pair or not pair[1] or not pair[3]:
+        raise BadFilter(Flaw.SYNTAX, f"expected key=value, found {term!r}")
+    key, value = pair[1].strip(_BLANKS).lower(), pair[3].strip(_BLANKS)
+    if key not in _KEYS and key not in _FTB_KEYS:
+        raise BadFilter(Flaw.KEY, f"unknown key {key!r}; the keys are {', '.join(sorted(_KEYS))}")
+    if pair[2] == ">=":
+        if key != "severity":
+            raise BadFilter(Flaw.SYNTAX, f"only severity takes >=, not {key}")
+        lowest = _severity(value)
+        return key, frozenset(each for each in Severity if each >= lowest)
+    if key in _FTB_KEYS:
+        key, value = _ftb_term(key, value)
+    choices = [_parse_choice(key, choice) for choice in _split(value, _CHOICE)]
+    return key, frozenset() if None in choices else frozenset(choices)
+
+
+def _ftb_term(key: str, value: str) -> tuple[str, str]:
+    short, longest = _FTB_KEYS[key]
+    value = value.partition("=")[0].strip(_BLANKS)
+    if key == "event_space" and "*" in value:
+        raise BadFilter(Flaw.SPACE, f"event_space takes 'all' as in FTB; write space={value}")
+    if any(len(choice) > longest for choice in value.split("|")):
+        flaw = Flaw.SPACE if key == "event_space" else Flaw.VALUE
+        raise BadFilter(flaw, f"{key} takes at most {longest} characters; {short}= takes more")
+    return short, value
+
+
+def _parse_choice(key: str, choice: str) -> object:
+    """One alternative of a term's value, or None for the wildcard."""
+    if not choice:
+        raise BadFilter(Flaw.SYNTAX, f"{key} has an empty value")
+    if choice == "*" or choice.lower() == "all":
+        return None
+    if key == "space":
+        return parse_space_pattern(choice)
+    if key == "severity":
+        return _severity(choice)
+    if key == "rank":
+        if not (choice.isascii() and choice.isdigit()):
+            raise BadFilter(Flaw.VALUE, f"a rank is a whole number, not {choice!r}")
+        return int(choice)
+    if '"' in choice:
+        try:
+            return str(json.loads(choice if choice[0] == '"' else "")).encode().decode().lower()
+        except ValueError:
+            raise BadFilter(Flaw.VALUE, f"{choice!r} is not one quoted name") from None
+    if any(blank in choice for blank in _BLANKS):
+        raise BadFilter(
+            Flaw.VALUE, f"{choice!r} holds a blank; quote it, or part terms with commas"
+        )
+    return choice.lower()
+
+
+def _severity(text: str) -> Severity:
+    try:
+        return Severity(text)
+    except ValueError:
+        raise BadFilter(
+            Flaw.VALUE, f"unknown severity {text!r}; use {', '.join(Severity)}"
+        ) from None

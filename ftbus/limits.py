@@ -1,0 +1,23 @@
+"""The stated limits. Clients check them too, so that a refusal needs no round trip."""
+
+EVENT_BYTES = 64 * 1024
+PAYLOAD_DEPTH = 16
+NAME_CHARS = 255
+CONDITION_CHARS = 1024
+
+FILTER_CHARS = 2048
+FILTER_TERMS = 10
+
+FRAME_BYTES = 1024 * 1024
+FRAME_MESSAGES = 1024
+BATCH_EVENTS = 256
+BATCH_BYTES = 256 * 1024
+# Events that one producer may have sent and not yet seen acknowledged.
+WINDOW_EVENTS = 1024
+# Bytes that the broker sends to one subscription or watch ahead of its reader.
+CREDIT_BYTES = 256 * 1024
+
+STREAMS_PER_CLIENT = 256
+DURABLES_PER_USER = 1024
+CONDITIONS_PER_USER = 10_000
+LOCAL_CLIENTS_PER_USER = 256
