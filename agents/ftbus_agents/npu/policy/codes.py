@@ -1,0 +1,32 @@
+"""How fault codes are spelled, and the few that have a meaning of their own."""
+
+import re
+
+CARD_DROP = 0x40F84E00
+LINK_DOWN = 0x81078603
+RESET_FINISHED = 0x8C2FA009
+NOT_FAULTS = frozenset({0, RESET_FINISHED})
+NETWORK_CODES = frozenset({LINK_DOWN, 0x81078607, 0x110001024, 0x110000002})
+
+SWITCH_CODE_CHARS = 50
+
+_HEX = re.compile(r"(?:0x)?([0-9a-f]+)", re.IGNORECASE)
+
+
+def parse_code(text: str) -> int | None:
+    """A chip's code from hex digits in either case, with or without 0x. None if it is not one."""
+    digits = _HEX.fullmatch(text.strip())
+    # MindCluster makes up codes of more than 32 bits, and holds them in an int64.
+    return code if digits and (code := int(digits[1], 16)) < 2**63 else None
+
+
+def format_code(code: int) -> str:
+    return f"{code:08X}"
+
+
+def parse_switch_code(text: str) -> str | None:
+    """`[alarmId,faultId,peer,port]` as MindCluster spells it. None if it is not of that form."""
+    code = "".join(text.split()).lower()
+    if len(code) > SWITCH_CODE_CHARS or code[:1] + code[-1:] != "[]" or code.count(",") != 3:
+        return None
+    return code.replace(",l2,", ",L2,")

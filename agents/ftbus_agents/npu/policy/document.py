@@ -1,0 +1,95 @@
+"""One policy file being read: forgiving access to its JSON, and a record of what is odd in it."""
+
+import difflib
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ftbus.errors import InvalidInput
+from ftbus_agents.npu.policy.codes import parse_code
+from ftbus_agents.npu.policy.jsonvalues import fields_of, show
+
+_COMMENT_KEYS = ("_", "#", "//", "$", "comment")
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    file: str
+    place: str
+    message: str
+    skipped: bool  # something in the file has no effect; otherwise the finding is harmless
+
+
+@dataclass(slots=True)
+class Document:
+    path: Path
+    findings: list[Finding] = field(default_factory=list)
+    _told_of_spelling: bool = False
+
+    def note(self, place: str, message: str) -> None:
+        self.findings.append(Finding(str(self.path), place, message, skipped=False))
+
+    def skip(self, place: str, message: str) -> None:
+        self.findings.append(Finding(str(self.path), place, message, skipped=True))
+
+    def refuse(self, place: str, message: str) -> NoReturn:
+        raise InvalidInput(f"{self.path}, {place}: {message}")
+
+    def note_spelling(self, place: str, given: object, usual: str) -> None:
+        """Say, once a file, that it would not mean the same to MindCluster."""
+        if not self._told_of_spelling:
+            self._told_of_spelling = True
+            self.note(place, f"{show(given)} is read as {usual}, the only form MindCluster takes")
+
+    def fields(self, value: object, place: str, known: Collection[str]) -> dict[str, Any]:
+        """An object's known keys, under their usual spelling. Null counts as absent."""
+        usual = {key.lower(): key for key in known}
+        given = fields_of(value, f"{self.path}, {place}")
+        assert isinstance(value, dict)
+        for key in value:
+            if (folded := key.strip().lower()) in usual:
+                continue
+            if folded.startswith(_COMMENT_KEYS):
+                self.note(place, f"{show(key)} is taken for a comment")
+            else:
+                self.skip(place, f"the unknown key {show(key)} is ignored{suggestion(key, known)}")
+        return {name: given[key] for key, name in usual.items() if key in given}
+
+    def entries(self, value: object, place: str) -> Iterator[tuple[str, Any]]:
+        """Each entry of a list, with its place."""
+        if not isinstance(value, list):
+            self.refuse(place, f"expected a list in [ ], not {show(value)}")
+        return ((f"{place}[{index}]", entry) for index, entry in enumerate(value))
+
+    def codes(self, value: object, place: str) -> Iterator[tuple[str, int]]:
+        """Each readable chip code of a list, with its place."""
+        for where, entry in self.entries(value, place):
+            self._refuse_doubtful_number(entry, where)
+            code = parse_code(str(entry)) if isinstance(entry, str | int) else None
+            if code is None:
+                self.skip(where, f"{show(entry)} is not a hex code, and is skipped")
+                continue
+            if not (isinstance(entry, str) and entry.isalnum() and "x" not in entry.lower()):
+                self.note_spelling(where, entry, f'"{code:08X}"')
+            yield where, code
+
+    def _refuse_doubtful_number(self, entry: object, place: str) -> None:
+        if isinstance(entry, float):
+            # Without its quotes, 80E18005 is valid JSON for 80 times ten to the 18005th.
+            self.refuse(place, "a code without quotes reads as a floating-point number; quote it")
+        if isinstance(entry, int) and 10**9 <= entry < 2**63:
+            self.refuse(
+                place, f'{entry} may be decimal or hex; write it in hex and in quotes: "{entry:X}"'
+            )
+
+
+def nearest(word: str, known: Collection[str]) -> str | None:
+    usual = {each.lower(): each for each in known}
+    near = difflib.get_close_matches(word.lower(), usual, n=1, cutoff=0.7)
+    return usual[near[0]] if near else None
+
+
+def suggestion(word: str, known: Collection[str]) -> str:
+    near = nearest(word, known)
+    return f" (did you mean {near}?)" if near else ""

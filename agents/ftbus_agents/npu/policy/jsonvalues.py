@@ -1,0 +1,34 @@
+"""Values in Huawei's JSON files, whose keys come in any case and numbers with or without quotes."""
+
+import json
+import re
+from typing import Any
+
+from ftbus.errors import InvalidInput
+
+_WHOLE = re.compile(r"([+-]?[0-9]{1,20})(?:\.0*)?")
+_SHOWN_CHARS = 60
+
+
+def fields_of(value: object, where: str) -> dict[str, Any]:
+    """An object under lower-case keys, without its nulls."""
+    if not isinstance(value, dict):
+        raise InvalidInput(f"{where}: expected an object in {{ }}, not {show(value)}")
+    fields: dict[str, Any] = {}
+    for key, each in value.items():
+        if each is not None and fields.setdefault(key.strip().lower(), each) != each:
+            raise InvalidInput(f"{where}: the key {show(key)} is given in two spellings; keep one")
+    return fields
+
+
+def whole_number(value: object) -> int | None:
+    digits = _WHOLE.fullmatch(str(value).strip()) if isinstance(value, str | int | float) else None
+    return int(digits[1]) if digits else None
+
+
+def show(value: object) -> str:
+    """A value for a message: short, on one line, and with no control characters."""
+    if isinstance(value, list | dict):
+        return "a list" if isinstance(value, list) else "an object"
+    text = json.dumps(value)
+    return text if len(text) <= _SHOWN_CHARS else f"{text[:_SHOWN_CHARS]}..."

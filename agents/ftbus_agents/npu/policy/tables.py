@@ -1,0 +1,97 @@
+"""Reads the lists of codes in faultCode.json and SwitchFaultCode.json."""
+
+from collections.abc import Iterator
+from typing import TypeVar
+
+from ftbus.events.catalog.npu import Level
+from ftbus_agents.npu.policy.codes import NETWORK_CODES, format_code, parse_switch_code
+from ftbus_agents.npu.policy.document import Document
+from ftbus_agents.npu.policy.jsonvalues import show
+from ftbus_agents.npu.policy.rules import Grade
+
+Code = TypeVar("Code", int, str)
+
+_NETWORK_LEVELS = (Level.NOT_HANDLE, Level.SUB_HEALTH, Level.PRE_SEPARATE_NPU, Level.SEPARATE_NPU)
+_NETWORK_LISTS = {f"{level}NetworkCodes": level for level in _NETWORK_LEVELS}
+CHIP_LISTS = {
+    "NotHandleFaultCodes": Level.NOT_HANDLE,
+    "SubHealthFaultCodes": Level.SUB_HEALTH,
+    "RestartRequestCodes": Level.RESTART_REQUEST,
+    "RestartBusinessCodes": Level.RESTART_BUSINESS,
+    "FreeRestartNPUCodes": Level.FREE_RESTART_NPU,
+    "RestartNPUCodes": Level.RESTART_NPU,
+    "PreSeparateNPUCodes": Level.PRE_SEPARATE_NPU,
+    "SeparateNPUCodes": Level.SEPARATE_NPU,
+    **_NETWORK_LISTS,
+}
+SWITCH_LISTS = {
+    "NotHandleFaultCodes": Level.NOT_HANDLE,
+    "SubHealthFaultCodes": Level.SUB_HEALTH,
+    "RestartRequestFaultCodes": Level.RESTART_REQUEST,
+    "PreSeparateFaultCodes": Level.PRE_SEPARATE_NPU,
+    "ResetFaultCodes": Level.SEPARATE_NPU,
+    "SeparateFaultCodes": Level.SEPARATE_NPU,
+}
+
+
+def read_chip_table(document: Document, content: object) -> dict[int, Grade]:
+    return _highest(document, _chip_entries(document, content))
+
+
+def read_switch_table(document: Document, content: object) -> dict[str, Grade]:
+    return _highest(document, _switch_entries(document, content))
+
+
+def _chip_entries(document: Document, content: object) -> Iterator[tuple[str, int, str, Level]]:
+    for key, codes in document.fields(content, "top level", CHIP_LISTS).items():
+        for place, code in document.codes(codes, key):
+            level = CHIP_LISTS[key]
+            if key in _NETWORK_LISTS and code not in NETWORK_CODES:
+                document.skip(place, f"{format_code(code)} is not a network code, and is skipped")
+                continue
+            if code in NETWORK_CODES and level not in _NETWORK_LEVELS:
+                document.skip(
+                    place,
+                    f"the network code {format_code(code)} cannot be {level}, "
+                    f"and counts as {Level.NOT_HANDLE}",
+                )
+                level = Level.NOT_HANDLE
+            yield place, code, key, level
+
+
+def _switch_entries(document: Document, content: object) -> Iterator[tuple[str, str, str, Level]]:
+    for key, codes in document.fields(content, "top level", SWITCH_LISTS).items():
+        for place, entry in document.entries(codes, key):
+            code = parse_switch_code(entry) if isinstance(entry, str) else None
+            if code is None:
+                document.skip(
+                    place,
+                    f"{show(entry)} is not [alarmId,faultId,peer,port] in at most 50 characters, "
+                    "and is skipped",
+                )
+                continue
+            if code != entry:
+                document.note_spelling(place, entry, show(code))
+            yield place, code, key, SWITCH_LISTS[key]
+
+
+def _highest(
+    document: Document, entries: Iterator[tuple[str, Code, str, Level]]
+) -> dict[Code, Grade]:
+    """Give each code the highest level under which it is listed."""
+    grades: dict[Code, Grade] = {}
+    last_list: dict[Code, str] = {}
+    for place, code, key, level in entries:
+        if code not in grades or level > grades[code].level:
+            grades[code] = Grade(level, f"listed under {key} in {document.path.name}")
+        if code in last_list:
+            name = format_code(code) if isinstance(code, int) else code
+            if last_list[code] == key:
+                document.note(place, f"{name} is in this list twice")
+            else:
+                also = f"{name} is also under {last_list[code]}"
+                document.note(place, f"{also}; the higher level, {grades[code].level}, applies")
+        last_list[code] = key
+    if not grades:
+        document.note("top level", "the file lists no code, so every code counts as unlisted")
+    return grades
