@@ -41,7 +41,11 @@ class ChipHealth:
         for episode in episodes:
             self.episodes[episode.code] = episode
             episode.unconfirmed = True
+            # The policy may have been edited while the agent was down.
             episode.lasted &= episode.code in self._policy.duration
+            rule = self._policy.frequency.get(episode.code)
+            episode.repeated &= rule is not None and not rule.isolates
+            self._apply_frequency_rule(episode)
             self._send(episode, episode.last)
 
     def found(self, chip: Chip, now: float) -> None:
@@ -86,7 +90,7 @@ class ChipHealth:
         for episode in self.episodes.values():
             if episode.code not in reading.codes:
                 self._clear(episode, now)
-            episode.unconfirmed = False
+                episode.unconfirmed = False
         for code, description in reading.codes.items():
             if not self._ignores(code):
                 self._advance(code, now, now)
@@ -131,8 +135,8 @@ class ChipHealth:
         old, self._policy = self._policy, policy
         for code, episode in self.episodes.items():
             if policy.duration.get(code) != old.duration.get(code):
-                # An active code is timed again, from its start.
-                episode.lasted &= code in policy.duration and not episode.active
+                timed_again = episode.active and not episode.unconfirmed
+                episode.lasted &= code in policy.duration and not timed_again
             if policy.frequency.get(code) != old.frequency.get(code):
                 episode.repeated = False
                 self._apply_frequency_rule(episode)

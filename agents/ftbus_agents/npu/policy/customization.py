@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from ftbus.events.catalog.npu import Level
+from ftbus_agents.npu.jsonvalues import show, whole_number
 from ftbus_agents.npu.policy.codes import format_code
 from ftbus_agents.npu.policy.document import Document, suggestion
-from ftbus_agents.npu.policy.jsonvalues import show, whole_number
 from ftbus_agents.npu.policy.rules import (
     LONGEST_WINDOW_S,
     MOST_TIMES,

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ftbus.errors import InvalidInput
+from ftbus_agents.npu.jsonvalues import fields_of, show
 from ftbus_agents.npu.policy.codes import parse_code
-from ftbus_agents.npu.policy.jsonvalues import fields_of, show
 
 _COMMENT_KEYS = ("_", "#", "//", "$", "comment")
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from ftbus.errors import InvalidInput
 from ftbus.textfile import read_json
+from ftbus_agents.npu.jsonvalues import fields_of
 from ftbus_agents.npu.policy.builtin import builtin_policy
 from ftbus_agents.npu.policy.customization import SECTIONS, read_customization
 from ftbus_agents.npu.policy.document import Document, Finding, nearest
-from ftbus_agents.npu.policy.jsonvalues import fields_of
 from ftbus_agents.npu.policy.rules import Policy
 from ftbus_agents.npu.policy.tables import (
     CHIP_LISTS,

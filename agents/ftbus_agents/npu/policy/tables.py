@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from ftbus.events.catalog.npu import Level
+from ftbus_agents.npu.jsonvalues import show
 from ftbus_agents.npu.policy.codes import NETWORK_CODES, format_code, parse_switch_code
 from ftbus_agents.npu.policy.document import Document
-from ftbus_agents.npu.policy.jsonvalues import show
 from ftbus_agents.npu.policy.rules import Grade
 
 Code = TypeVar("Code", int, str)
