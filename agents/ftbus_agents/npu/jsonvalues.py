@@ -16,7 +16,10 @@ def fields_of(value: object, where: str) -> dict[str, Any]:
         raise InvalidInput(f"{where}: expected an object in {{ }}, not {show(value)}")
     fields: dict[str, Any] = {}
     for key, each in value.items():
-        if each is not None and fields.setdefault(key.strip().lower(), each) != each:
+        if each is None:
+            continue
+        first = fields.setdefault(key.strip().lower(), each)
+        if first is not each and first != each:  # NaN differs from itself
             raise InvalidInput(f"{where}: the key {show(key)} is given in two spellings; keep one")
     return fields
 

@@ -1,0 +1,151 @@
+"""`ftbus policy` and `ftbus rank-table`. They read files, and need no bus."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ftbus.cli.options import AsJson
+from ftbus.cli.output import SEVERITY_STYLES, inert, plain, print_json, print_table, say
+from ftbus_agents.npu.policy.explain import EFFECTS, Explanation, explain_code
+from ftbus_agents.npu.policy.load import FILE_NAMES, CheckedPolicy, check_policy, load_policy
+from ftbus_agents.npu.ranktable import read_rank_table
+
+_POLICY_HELP = "A folder with any of Huawei's three policy files, or one such file."
+
+policy = typer.Typer(
+    no_args_is_help=True,
+    help="Check a fault policy, or ask what it makes of a code.\n\n"
+    "Example: ftbus policy explain 80E18005",
+)
+
+
+@policy.command()
+def check(
+    path: Annotated[Path, typer.Argument(metavar="DIR", help=_POLICY_HELP)],
+    as_json: AsJson = False,
+) -> None:
+    """Report what is odd in a policy, or would be skipped.
+
+    Exits with 0 if all findings are harmless, 1 if something is skipped, and 2 if a file
+    cannot be read.
+
+    Example: ftbus policy check /etc/ftbus/policy
+    """
+    checked = check_policy(path)
+    skipped = sum(finding.skipped for finding in checked.findings)
+    if as_json:
+        print_json(
+            {
+                "ok": not skipped,
+                "files": {name: str(file) for name, file in checked.files.items()},
+                "codes": len(checked.policy.codes),
+                "switch_codes": len(checked.policy.switch_codes),
+                "findings": [asdict(finding) for finding in checked.findings],
+            }
+        )
+    else:
+        _print_check(checked)
+        say(f"{skipped} skipped, {len(checked.findings) - skipped} harmless")
+    if skipped:
+        raise typer.Exit(1)
+
+
+def _print_check(checked: CheckedPolicy) -> None:
+    rules = checked.policy
+    contents = (
+        f"codes: {len(rules.codes)}",
+        f"codes with a frequency rule: {len(rules.frequency)}, "
+        f"with a duration rule: {len(rules.duration)}",
+        f"codes: {len(rules.switch_codes)}",
+    )
+    print_table(
+        ("FILE", "FROM", "HOLDS"),
+        (
+            (name, checked.files.get(name, "built in"), content)
+            for name, content in zip(FILE_NAMES, contents, strict=True)
+        ),
+    )
+    for finding in checked.findings:
+        label = plain("skipped:", "red") if finding.skipped else plain("harmless:", "yellow")
+        say(label, f"{Path(finding.file).name}, {finding.place}: {finding.message}")
+
+
+@policy.command()
+def explain(
+    code: Annotated[
+        str, typer.Argument(metavar="CODE", help="A chip's code in hex, or a switch code.")
+    ],
+    path: Annotated[Path | None, typer.Option("--policy", metavar="DIR", help=_POLICY_HELP)] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say which level a code has, by which rule, and what would happen.
+
+    Example: ftbus policy explain 80E18005
+    """
+    explained = explain_code(load_policy(path), code)
+    if not as_json:
+        _print_explanation(explained)
+        return
+    level, rule = explained.grade
+    print_json(
+        {
+            "code": explained.code,
+            "level": level,
+            "severity": level.severity,
+            "track": explained.track,
+            "rule": rule,
+            "effects": EFFECTS[level]._asdict(),
+            "duration": explained.duration and asdict(explained.duration),
+            "frequency": explained.frequency and asdict(explained.frequency),
+        }
+    )
+
+
+def _print_explanation(explained: Explanation) -> None:
+    level, rule = explained.grade
+    effects = EFFECTS[level]
+    heading = plain(f"{level} ({level.severity})", SEVERITY_STYLES[level.severity])
+    say(explained.code, "is", heading, f"on the {explained.track} track")
+    for label, text in (
+        ("rule", rule),
+        ("job", effects.job),
+        ("scheduler", effects.scheduler),
+        ("reset controller", effects.reset_controller),
+        ("duration rule", explained.duration),
+        ("frequency rule", explained.frequency),
+    ):
+        if text:
+            say(plain(f"  {label:<17}", "bold"), str(text))
+
+
+def rank_table(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="An HCCL rank table.")],
+    as_json: AsJson = False,
+) -> None:
+    """Show which rank a rank table puts on which server and chip.
+
+    What the table does not say is left empty, with a note on standard error.
+
+    Example: ftbus rank-table hccl.json
+    """
+    table = read_rank_table(file)
+    if as_json:
+        print_json(
+            [
+                {"rank": entry.rank, "server": entry.server, "device": entry.device}
+                for entry in table.entries
+            ]
+        )
+    elif table.completed:
+        print_table(
+            ("RANK", "SERVER", "DEVICE", "DEVICE IP"),
+            (
+                (entry.rank, entry.server, entry.device, " ".join(map(str, entry.device_ips)))
+                for entry in table.entries
+            ),
+        )
+    for note in table.notes:
+        print(inert(f"{file}: {note}"), file=sys.stderr)
