@@ -264,6 +264,14 @@ def test_a_reset_masks_what_it_causes_on_its_own_chips_only(rig):
     assert rig.see(Dropped(0, "not ready"))
 
 
+def test_a_probe_that_still_fails_when_a_reset_ends_is_reported(rig):
+    rig.call("begin_reset", [0, 1])
+    for device in (0, 1):
+        rig.see(ProbeFailed(device, "dcmi_get_device_health", "no answer"))
+    rig.poll(device=1)
+    assert [each.device for each in rig.call("end_reset", [0, 1]).probes_failed] == [0]
+
+
 def test_a_chip_that_a_reset_lost_drops_when_the_reset_ends(rig):
     rig.call("begin_reset", [0, 1])
     assert not rig.find()

@@ -32,6 +32,7 @@ class ChipHealth:
         self.counters: Counters = {}
         self._policy = policy
         self._report = report
+        self._masked_failure: ProbeFailure | None = None
         self._starts: dict[int, deque[float]] = {}
         self._reported: dict[int, tuple[float, object]] = {}  # when, and with which verdict
         self._overdue: set[int] = set()  # codes whose count or time has yet to be reported
@@ -85,7 +86,7 @@ class ChipHealth:
                 ProbeFailure(device=self.device, call="dcmi_get_device_health", reason=reason)
             )
             return
-        self.read, self.missing = True, False
+        self.read, self.missing, self._masked_failure = True, False, None
         self._report.probe_restored(self.device)
         for episode in self.episodes.values():
             if episode.code not in reading.codes:
@@ -108,9 +109,11 @@ class ChipHealth:
         self._advance(CARD_DROP, now, now)
 
     def probe_failed(self, failure: ProbeFailure) -> None:
-        if not self.resetting:
-            self.doubt()
-            self._report.probe_failed(failure)
+        if self.resetting:
+            self._masked_failure = failure
+            return
+        self.doubt()
+        self._report.probe_failed(failure)
 
     def doubt(self) -> None:
         for episode in self.episodes.values():
@@ -120,6 +123,12 @@ class ChipHealth:
         self.resetting = True
         for episode in self.episodes.values():
             episode.unconfirmed = episode.reset = True
+
+    def end_reset(self) -> None:
+        self.resetting = False
+        failure, self._masked_failure = self._masked_failure, None
+        if failure and not self.missing:  # a lasting failure may be told only once
+            self.probe_failed(failure)
 
     def tick(self, now: float) -> None:
         for code in list(self.episodes):

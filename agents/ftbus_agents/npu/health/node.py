@@ -160,7 +160,7 @@ class NodeHealth:
         One that has left the driver's list drops now; one that has not booted, at its next poll.
         """
         for device in map(self._device, devices):
-            device.resetting = False
+            device.end_reset()
             if device.missing:
                 device.dropped(_MISSING, now)
         return self._changes()
