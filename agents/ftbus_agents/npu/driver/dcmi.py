@@ -1,10 +1,11 @@
 """The real driver: `interface.Driver` over libdcmi. docs/dcmi.md lists the traps it avoids."""
 
 import ipaddress
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from ctypes import Structure, byref, c_int, c_uint, create_string_buffer, sizeof
+from ctypes import Structure, byref, c_int, c_uint, create_string_buffer, pythonapi, sizeof
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -191,7 +192,12 @@ class Dcmi:
         return text.strip()
 
     def subscribe(self, handler: AlarmHandler) -> bool:
+        pinned = threading.local()
+
         def copy_out(pointer: Any) -> None:
+            if not vars(pinned):
+                # Else Python builds and frees a thread state for each callback of a flood.
+                pinned.state = pythonapi.PyGILState_Ensure()
             # The driver reuses this buffer. Its time is left out: a recovery has the fault's.
             event = pointer[0].event_t
             name = _text(event.event_name).removeprefix(f"deviceid={event.deviceid}, ")

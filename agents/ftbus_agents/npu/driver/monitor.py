@@ -21,6 +21,7 @@ from ftbus_agents.npu.driver.reset import Reset, Veto, find_holders
 from ftbus_agents.npu.driver.session import Session
 from ftbus_agents.npu.driver.silicon import Silicon
 from ftbus_agents.npu.driver.sources import SimulatedChips, Source
+from ftbus_agents.npu.driver.workers import TIME_TO_DIE_S
 from ftbus_agents.npu.observations import Observation
 
 _POLLS_BETWEEN_DESCRIPTIONS = 12  # addresses and vNPUs seldom change, and take many calls
@@ -42,7 +43,7 @@ class ChipMonitor:
         poll_s: float = 5.0,
         call_timeout_s: float = 10.0,
     ) -> None:
-        self._source, self._poll_s = source, poll_s
+        self._source, self._poll_s, self._timeout_s = source, poll_s, call_timeout_s
         self._session = Session(source, observe, poll_s, call_timeout_s)
         self._one_reset = asyncio.Lock()  # the kernel refuses resets that overlap
         self._silicon: Silicon | None = None
@@ -64,7 +65,7 @@ class ChipMonitor:
         session, source = self._session, self._source
         if isinstance(source, SimulatedChips):
             self._silicon = Silicon.create(source.folder, source.model, source.node, source.boot_s)
-        Reset(session, deadline=0).cover(resetting)
+        session.begin_reset(set(resetting))
         errors: list[DriverError | None]
         try:
             async with session.turn:
@@ -87,7 +88,7 @@ class ChipMonitor:
 
     async def close(self) -> None:
         """End the worker. One that is inside a reset call is left to finish it."""
-        await self._session.close("the agent is stopping")
+        await self._session.close("the agent is stopping", TIME_TO_DIE_S)
 
     async def _poll(self) -> None:
         session = self._session
@@ -122,7 +123,9 @@ class ChipMonitor:
         Waits for a reset in progress. Raises BusError if a worker is stuck in the driver.
         """
         async with self._one_reset, self._session.turn:
-            stuck = await self._session.close("the driver is released for maintenance")
+            stuck = await self._session.close(
+                "the driver is released for maintenance", self._timeout_s
+            )
         if stuck:
             pids = ", ".join(map(str, stuck))
             raise BusError(f"libdcmi is still loaded by a worker stuck in the driver (pid {pids})")

@@ -70,20 +70,11 @@ class Reset:
         return ResetFailed(reason) if self._group else ResetRefused(reason)
 
     def cover(self, group: Iterable[int]) -> None:
-        """From here on, the group's silence is our own doing."""
         self._group = tuple(sorted(set(group)))
-        self._session.report.resetting.update(self._group)
-        self._session.report.booting.update(self._group)
-        for device in self._group:
-            self._session.check.forget(device)
-            self._session.pardon(device)
+        self._session.begin_reset(self._group)
 
     def finish(self) -> None:
-        if self._group:
-            self._session.report.resetting.difference_update(self._group)
-            self._session.report.booting.difference_update(self._group)
-            self._session.announce()
-        self._session.wake.set()
+        self._session.end_reset(self._group)
 
     async def perform(self, device: int, veto: Veto | None) -> ResetOutcome:
         session = self._session
@@ -220,11 +211,10 @@ class Reset:
         return bool(status == BOOTED)
 
     async def _look_for_returning_chips(self) -> None:
-        """A worker that started while a chip was away will never see it."""
         if self._rescan.is_due(time.monotonic()):
             self._rescan.failed(time.monotonic())
             with suppress(DriverError):
-                await self._session.renew(only_for_new_chips=True)
+                await self._session.look_for_returning_chips()
 
     async def _network_is_up(self, device: int) -> bool:
         async with self._session.turn:

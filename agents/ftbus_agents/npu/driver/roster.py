@@ -13,6 +13,7 @@ class Seat:
     slot: Slot
     device: int | None = None
     facts: Facts = field(default_factory=Facts)
+    listed: bool = True  # by the present worker
     stale: bool = True  # to be identified and described again
     error: DriverError | None = None  # why that last failed
     dropped: bool = False
@@ -31,10 +32,13 @@ class Roster:
 
     def relist(self, slots: list[Slot], keep: Collection[int]) -> None:
         """Take a new worker's list. Chips to `keep` are being reset, and may be missing from it."""
-        kept = {slot: seat for slot, seat in self.seats.items() if seat.device in keep}
-        self.seats = {slot: self.seats.get(slot) or Seat(slot) for slot in slots} | kept
+        self.seats = {slot: Seat(slot) for slot in slots} | self.seats
         for seat in self.seats.values():
-            seat.stale = seat.slot in slots
+            seat.listed = seat.stale = seat.slot in slots
+        self.remove_unlisted(keep)
+
+    def remove_unlisted(self, keep: Collection[int]) -> None:
+        self.seats = {s.slot: s for s in self.seats.values() if s.listed or s.device in keep}
 
     def identify(self, seat: Seat, device: int) -> None:
         if seat.device == device:
@@ -42,7 +46,7 @@ class Roster:
         seat.facts = Facts()
         if former := self.seat_of(device):  # its ids have changed
             seat.facts, former.device, former.facts = former.facts, None, Facts()
-            if not former.stale:
+            if not former.listed:
                 del self.seats[former.slot]
         seat.device = device
 

@@ -6,7 +6,7 @@ still exists. So one bad chip takes neither all the time nor more than one stuck
 """
 
 import asyncio
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 from time import monotonic
 from typing import Any
@@ -59,11 +59,12 @@ class Session:
         self._resubscribe = Backoff(poll_s, _LONGEST_RETRY_S)
         self._rescan = Backoff(poll_s, _LONGEST_RETRY_S)
         self._deaf = False
+        self._roster_changed = False
 
-    async def close(self, reason: str) -> list[int]:
+    async def close(self, reason: str, patience_s: float) -> list[int]:
         """End every worker, and start none until `reopen`. Returns the pids of any that remain."""
         self._closed, self._worker = DriverError("open", reason), None
-        return await self.workers.end_all(self._timeout_s)
+        return await self.workers.end_all(patience_s)
 
     def reopen(self) -> None:
         self._closed = None
@@ -78,10 +79,10 @@ class Session:
             worker = await self._connect()
             with suppress(WorkerLost):  # its subject is now a suspect, so the next turn skips it
                 seats = self.roster.seats.values()
-                if stale := [s for s in seats if s.stale and s.slot not in self._suspects]:
-                    for seat in stale:
-                        await self._describe(worker, seat)
-                    self.announce()
+                for seat in [s for s in seats if s.stale and s.slot not in self._suspects]:
+                    await self._describe(worker, seat)
+                if self._roster_changed:
+                    self._announce()
                 await self._subscribe(worker)
                 self.report.driver_state()
                 return worker
@@ -110,10 +111,14 @@ class Session:
             self.report.trouble("open", error)
 
     def _adopt(self, worker: Worker) -> Worker:
+        if self._closed:  # while it was starting
+            worker.end()
+            raise self._closed.with_traceback(None)
         if self._worker:
             self._worker.end()
         self._worker, self._has_callbacks, self._deaf = worker, None, False
         self.roster.relist(worker.slots, keep=self.report.resetting)
+        self._roster_changed = True
         self.check.restart()
         self.report.mended("open")
         self.wake.set()  # callbacks may have been lost in between
@@ -151,16 +156,34 @@ class Session:
             return error or DriverError("worker", "an earlier call is stuck in the driver")
         return error if backoff and not backoff.is_due(monotonic()) else None
 
-    def pardon(self, device: int) -> None:
-        if seat := self.roster.seat_of(device):
-            self._suspects.pop(seat.slot, None)
+    def begin_reset(self, group: Collection[int]) -> None:
+        """From here on, the group's silence is our own doing, and its past is forgiven."""
+        self.report.resetting.update(group)
+        self.report.booting.update(group)
+        for seat in self.roster.seats.values():
+            if seat.device is not None and seat.device in group:
+                self.check.forget(seat.device)
+                self._suspects.pop(seat.slot, None)
+
+    def end_reset(self, group: Collection[int]) -> None:
+        self.report.resetting.difference_update(group)
+        self.report.booting.difference_update(group)
+        self.roster.remove_unlisted(keep=self.report.resetting)
+        self._roster_changed = True
+        self.wake.set()
+
+    async def look_for_returning_chips(self) -> None:
+        """A worker that started while a chip was away will never see it."""
+        self._reopen.clear()
+        await self.renew(only_for_new_chips=True)
 
     def blame(self, seat: Seat, error: DriverError) -> None:
-        if seat.device is not None and seat.device in self.report.chips:
+        if not self._closed and seat.device is not None and seat.device in self.report.chips:
             self.report.chip_failed(seat.device, error)
 
     async def _describe(self, worker: Worker, seat: Seat) -> None:
         """What cannot be read now stays as it was."""
+        self._roster_changed = True
         try:
             device = await self._call(worker, seat.slot, "physical_id", seat.slot)
             self.roster.identify(seat, device)
@@ -172,7 +195,8 @@ class Session:
                 raise
         seat.stale = False
 
-    def announce(self) -> None:
+    def _announce(self) -> None:
+        self._roster_changed = False
         self.report.inventory(self.roster.chips())
         self.report.mended("inventory")
         for seat in self.roster.nameless():
@@ -205,8 +229,7 @@ class Session:
         device = self.roster.device_at(callback.logic_id)
         assertion = _ASSERTIONS.get(callback.assertion)
         if device is None or assertion is None:
-            self.wake.set()
-            return
+            return  # if it matters, a poll will find it
         alarm = Alarm(
             device, callback.code, assertion, callback.severity,
             callback.description, callback.received, callback.count,
@@ -239,13 +262,13 @@ class Session:
 
     async def _reach(self, seat: Seat) -> Worker:
         worker = await self.prepare()
-        if seat.slot not in worker.slots:
+        if not seat.listed:
             raise DriverError("dcmi_get_card_list", "the driver does not list the chip")
         if excuse := self._excuse(seat.slot):
             raise excuse.with_traceback(None)
         if seat.stale or seat.device not in self.report.chips:
             await self._describe(worker, seat)
-            self.announce()
+            self._announce()
         return worker
 
     async def find(self, device: int) -> tuple[Worker, Seat]:
@@ -287,7 +310,7 @@ class Session:
                 seat.facts |= Facts(die_id=status.die_id)
             if swapped or seat.dropped or seat.error:
                 await self._describe(worker, seat)
-                self.announce()
+                self._announce()
             news = self.check.end_poll(Reading(device, status.health, status.codes), monotonic())
             seat.dropped, seat.codes = False, frozenset(news.codes)
         self._suspects.pop(seat.slot, None)

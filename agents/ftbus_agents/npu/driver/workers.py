@@ -19,7 +19,7 @@ from ftbus_agents.npu.driver.sources import Source
 
 MAX_STUCK = 4
 _START_ALLOWANCE_S = 30  # for the interpreter itself, on a busy machine
-_TIME_TO_DIE_S = 1
+TIME_TO_DIE_S = 1
 
 
 class WorkerLost(DriverError):
@@ -106,7 +106,7 @@ class Worker:
         return WorkerLost(call or "start", reason)
 
     async def _add_cause_of_death(self, error: WorkerLost) -> None:
-        await wait_until_gone([self], _TIME_TO_DIE_S)
+        await wait_until_gone([self], TIME_TO_DIE_S)
         status = self._process.returncode
         if status and status != -signal.SIGKILL:
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
@@ -156,9 +156,9 @@ class Workers:
 
     async def settle(self) -> None:
         """Give those that were just ended a moment to go."""
-        recent = time.monotonic() - _TIME_TO_DIE_S
+        recent = time.monotonic() - TIME_TO_DIE_S
         dying = [worker for worker in self.stuck() if (worker.ended_at or 0) > recent]
-        await wait_until_gone(dying, _TIME_TO_DIE_S)
+        await wait_until_gone(dying, TIME_TO_DIE_S)
 
     async def start(self, timeout_s: float) -> Worker:
         """A new worker that has opened the driver and found chips."""
