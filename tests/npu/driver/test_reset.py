@@ -224,3 +224,15 @@ async def test_chips_that_never_come_back_are_dropped_once_the_wait_ends(
         lambda: [chip.device for chip in watching.all(ChipsFound)[-1].chips] == [4, 5, 6, 7]
     )
     assert {dropped.device for dropped in watching.all(Dropped)} == {0, 1, 2, 3}
+
+
+async def test_a_holder_that_appears_meanwhile_stops_the_fallback(fake, watch, sleeper):
+    dcmi = fake("910A3")
+    dcmi.hang(RESET, device=0)
+    dcmi.fail(RESET, -8015)
+    reset = (await watch(dcmi)).reset(0)
+    await until(lambda: dcmi.calls(RESET))
+    dcmi.set_holders(9, sleeper.pid)
+    dcmi.mend(device=0)
+    assert "no out-of-band reset, since device 9 is held by sleep" in (await reset).reason
+    assert not dcmi.calls("dcmi_pre_reset_soc")

@@ -129,7 +129,7 @@ async def test_unkillable_workers_are_capped(dcmi, watch, unkillable):
     dcmi.hang(HEALTH)
     watching = await watch(dcmi, call_timeout_s=SHORT_S)
     await until(lambda: len(dcmi.calls(HEALTH)) == MAX_STUCK)
-    assert "stuck in the driver" in (await watching.next(ProbeFailed, call="start")).reason
+    assert "stuck in the driver" in (await watching.next(ProbeFailed, since=0, call="start")).reason
     assert len(dcmi.loaded_by()) == MAX_STUCK
     dcmi.mend()
     await watching.next(Reading, device=0)
