@@ -1,0 +1,90 @@
+"""A fault-tolerance event bus for Ascend NPU clusters.
+
+The names in `__all__` are the public API, with those of `ftbus.testing` and
+`ftbus_agents.scheduler`. Every other module is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ftbus.errors import (
+    BusError,
+    Conflict,
+    EventsMissed,
+    InvalidInput,
+    LeaseLost,
+    NotPermitted,
+    OutcomeUnknown,
+    Rejected,
+    StoreFull,
+    Unreachable,
+)
+
+if TYPE_CHECKING:
+    from ftbus.client.blocking import BlockingBus, connect_blocking
+    from ftbus.client.bus import Bus, connect
+    from ftbus.client.lease import Lease
+    from ftbus.client.subscription import Subscription
+    from ftbus.client.watch import Change, Watch
+    from ftbus.events import catalog
+    from ftbus.events.event import ConditionKey, Draft, Event, Severity
+    from ftbus.events.filters import quote
+
+__all__ = [
+    "BlockingBus",
+    "Bus",
+    "BusError",
+    "Change",
+    "ConditionKey",
+    "Conflict",
+    "Draft",
+    "Event",
+    "EventsMissed",
+    "InvalidInput",
+    "Lease",
+    "LeaseLost",
+    "NotPermitted",
+    "OutcomeUnknown",
+    "Rejected",
+    "Severity",
+    "StoreFull",
+    "Subscription",
+    "Unreachable",
+    "Watch",
+    "catalog",
+    "connect",
+    "connect_blocking",
+    "quote",
+]
+
+# Loaded on first use, so that the driver's worker and `ftbus --help` do not pay for pydantic.
+_HOMES = {
+    "BlockingBus": "client.blocking",
+    "Bus": "client.bus",
+    "Change": "client.watch",
+    "ConditionKey": "events.event",
+    "Draft": "events.event",
+    "Event": "events.event",
+    "Lease": "client.lease",
+    "Severity": "events.event",
+    "Subscription": "client.subscription",
+    "Watch": "client.watch",
+    "connect": "client.bus",
+    "connect_blocking": "client.blocking",
+    "quote": "events.filters",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "catalog":
+            value = import_module("ftbus.events.catalog")
+        elif name in _HOMES:
+            value = getattr(import_module(f"ftbus.{_HOMES[name]}"), name)
+        else:
+            raise AttributeError(f"module 'ftbus' has no attribute {name!r}")
+        globals()[name] = value
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -59,7 +59,8 @@ def parse_json(text: str, source: str, *, first_line: int = 1) -> Any:
     def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result: dict[str, Any] = {}
         for key, value in pairs:
-            if result.setdefault(key, value) != value:
+            first = result.setdefault(key, value)
+            if first is not value and first != value:
                 where = source if "\n" in text.strip() else f"{source}, line {first_line}"
                 raise InvalidInput(f"{where}: the key {key!r} is given twice; keep one")
         return result

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from ftbus import limits
+from ftbus.errors import InvalidInput
 
 
 class OrderedNames(StrEnum):
@@ -142,3 +143,14 @@ class Draft:
         if self.condition is None:
             return None
         return ConditionKey(self.space.lower(), self.node, self.condition)
+
+    @property
+    def expected_seq(self) -> int | None:
+        """`expect` as the broker takes it: 0 stands for "absent"."""
+        if self.expect is None:
+            return None
+        if isinstance(self.expect, Event):
+            return self.expect.seq
+        if self.expect != "absent":
+            raise InvalidInput(f'expect must be an event, "absent" or None, not {self.expect!r}')
+        return 0

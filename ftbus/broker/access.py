@@ -1,0 +1,89 @@
+"""Who may publish, change and read what. docs/security.md states these rules for users."""
+
+from dataclasses import dataclass
+
+from ftbus.errors import NotPermitted
+from ftbus.events import catalog
+from ftbus.events.catalog.kind import BUS_SPACE, NPU_SPACE, RESET_SPACE, SCHEDULER_SPACE
+from ftbus.events.event import Event, Role
+from ftbus.events.filters import parse_space_pattern, space_matches
+
+_RESERVED_SPACES = frozenset({NPU_SPACE, SCHEDULER_SPACE, RESET_SPACE, BUS_SPACE})
+# Here a controller finishes what others began: a submitted job, the result of a reset.
+_CONTROL_SPACES = frozenset({SCHEDULER_SPACE, RESET_SPACE})
+UNTRUSTED = frozenset({Role.LOCAL, Role.PUBLISHER, Role.READER})
+
+
+@dataclass(frozen=True, slots=True)
+class Principal:
+    role: Role
+    user: str
+    node: str | None = None  # an agent's or a local program's
+    spaces: tuple[str, ...] = ()  # a publisher's
+
+    @property
+    def scope(self) -> str:
+        """Those who share conditions, leases and durable subscriptions with this principal."""
+        if self.role in (Role.CONTROLLER, Role.OPERATOR, Role.BROKER):
+            return self.role.value
+        return f"{self.role}:{self.node if self.role is Role.AGENT else self.user}"
+
+    @property
+    def reads_everything(self) -> bool:
+        # Root on a node could read the agent's key anyway.
+        return self.role is not Role.LOCAL or self.user == "root"
+
+    def may_read(self, event: Event) -> bool:
+        return event.owner is None or event.owner == self.user or self.reads_everything
+
+    def on_behalf_of(self, user: str) -> "Principal":
+        if self.role is not Role.AGENT:
+            raise NotPermitted("only an agent speaks for local programs")
+        return Principal(Role.LOCAL, user, self.node)
+
+    def check_publish(self, event: Event) -> None:
+        """The rules that need no state."""
+        if self.role is Role.READER:
+            raise NotPermitted(f"{self} may not publish")
+        if self.node is not None and event.node not in (None, self.node):
+            raise NotPermitted(f"{self} speaks for {self.node} only, not for {event.node}")
+        space = event.space.lower()
+        # Names are guarded in every space, or `name=NPU_FAULT` could be fed a forgery.
+        kind = catalog.KINDS.get(event.name.upper())
+        if kind is not None and self.role not in kind.roles:
+            raise NotPermitted(
+                f"{self} may not publish {kind.name}: it is for {_either(kind.roles)}"
+            )
+        if kind is not None and kind.space == space and space in _RESERVED_SPACES:
+            if kind.space == BUS_SPACE and self.role in UNTRUSTED and event.condition is not None:
+                raise NotPermitted(f"{self} may not open or close conditions in {space}")
+        elif space in _RESERVED_SPACES and not self._is_at_home_in(space):
+            raise NotPermitted(f"{self} may not publish in {space}")
+        elif self.role is Role.PUBLISHER and not space_matches(
+            map(parse_space_pattern, self.spaces), space
+        ):
+            raise NotPermitted(f"{self} may publish in {', '.join(self.spaces)} only, not {space}")
+
+    def _is_at_home_in(self, space: str) -> bool:
+        if self.role is Role.AGENT:
+            return space == NPU_SPACE
+        return self.role is Role.OPERATOR or (self.role is Role.CONTROLLER and space != NPU_SPACE)
+
+    def may_change(self, condition: Event, opener: str) -> bool:
+        """Whether it may replace or close a condition that the scope `opener` opened."""
+        return (
+            opener == self.scope
+            or self.role in (Role.OPERATOR, Role.BROKER)
+            or (self.role is Role.AGENT and opener.startswith(f"{Role.LOCAL}:"))
+            or (self.role is Role.CONTROLLER and condition.space.lower() in _CONTROL_SPACES)
+        )
+
+    def __str__(self) -> str:
+        return f"the {'local user' if self.role is Role.LOCAL else self.role} {self.user}"
+
+
+BROKER = Principal(Role.BROKER, "broker")
+
+
+def _either(roles: frozenset[Role]) -> str:
+    return " or ".join(f"{role}s" for role in sorted(roles))

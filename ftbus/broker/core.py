@@ -1,0 +1,368 @@
+"""The broker without its sockets and clocks: frames and the time go in, messages come out."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+
+from ftbus.broker import records, requests
+from ftbus.broker.access import UNTRUSTED, Principal
+from ftbus.broker.delivery import Delivery
+from ftbus.broker.ledger import Ledger, Outcome
+from ftbus.broker.presence import Presence
+from ftbus.broker.session import Outgoing, Session
+from ftbus.broker.streams import Subscription
+from ftbus.errors import InvalidInput, NotPermitted, Rejected
+from ftbus.events.event import Role
+from ftbus.wire.frames import (
+    PROTOCOL,
+    Message,
+    check_protocol,
+    checked_name,
+    error_message,
+    optional,
+    required,
+    unpack_frame,
+)
+
+CLIENT_TIMEOUT_S = 20.0
+_PINGS_PER_TIMEOUT = 4
+_TRIM_EVENTS = 10_000
+_KEYS_PER_PAGE = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """What the transport vouches for: a CURVE key, or a user who is trusted with any role."""
+
+    public_key: str | None = None
+    trusted_user: str | None = None
+
+
+class Broker:
+    """`wall` is the Unix time and `uptime` a steady clock. The driver keeps both up to date."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        identify: Callable[[Hashable], Caller],
+        timeout_s: float = CLIENT_TIMEOUT_S,
+    ) -> None:
+        self.ledger = ledger
+        self.delivery = Delivery(ledger)
+        self.presence = Presence(ledger, timeout_s)
+        self.timeout_s = timeout_s
+        self.wall = self.uptime = 0.0
+        self.sessions: dict[Hashable, Session] = {}
+        self._identify = identify
+        self._instances: dict[tuple[str, str], Session] = {}
+        self._outgoing: Outgoing = {}
+        self._ticked: float | None = None
+        self._handlers: dict[str, Callable[[Session, Message], None]] = {
+            "publish": self._publish,
+            "ping": self._ping,
+            "subscribe": self.delivery.subscribe,
+            "watch": self.delivery.watch,
+            "credit": self.delivery.credit,
+            "ack": self.delivery.ack,
+            "cancel": self._cancel,
+            "lease": partial(self._request, requests.lease),
+            "release": partial(self._request, requests.lease),
+            "add_keys": partial(self._request, requests.key_change),
+            "revoke_keys": partial(self._request, requests.key_change),
+            "keys": self._keys,
+            "status": self._status,
+            "sync": lambda session, message: session.send(
+                {"t": "reply", "id": required(message, "id", int)}
+            ),
+            "bye": lambda session, _: self._close(session),
+        }
+
+    @property
+    def tick_s(self) -> float:
+        return min(1.0, self.timeout_s / 10)
+
+    def receive(self, peer: Hashable, frame: bytes) -> None:
+        if session := self.sessions.get(peer):
+            session.heard = self.uptime
+        try:
+            for message in unpack_frame(frame):
+                self._dispatch(peer, message)
+        except Rejected as error:
+            self._outgoing.setdefault(peer, []).append(error_message("refused", error))
+            self.disconnect(peer)
+        session = self.sessions.get(peer)
+        if session and session.principal.role is Role.AGENT and session.principal.node:
+            self.presence.heard(session.principal.node, self.uptime)
+
+    def _dispatch(self, peer: Hashable, message: Message) -> None:
+        """Raises Rejected where the whole connection is at fault."""
+        session = self.sessions.get(peer)
+        channel = optional(message, "via", int)
+        if message["t"] == "hello" and channel is None:
+            self._greet(peer, message)
+        elif session is None:
+            if message["t"] != "bye" and not self._outgoing.get(peer):
+                self._outgoing[peer] = [{"t": "stranger"}]
+        elif message["t"] == "hello" and channel is not None:
+            self._open_channel(session, channel, message)
+        elif target := session if channel is None else session.channels.get(channel):
+            self._handle(target, message)
+
+    def _handle(self, session: Session, message: Message) -> None:
+        try:
+            if handler := self._handlers.get(message["t"]):
+                handler(session, message)
+            elif "id" in message:
+                raise InvalidInput(f"this broker does not know the request {message['t'][:40]!r}")
+        except Rejected as error:
+            if type(message.get("id")) is int:
+                session.send(error_message("error", error, id=message["id"]))
+            else:
+                session.send(error_message("refused", error))
+                self._close(session)
+
+    def _greet(self, peer: Hashable, hello: Message) -> None:
+        check_protocol(hello)
+        caller = self._identify(peer)
+        session = self._new_session(peer, None, self._principal(caller, hello), hello)
+        session.public_key = caller.public_key
+        self.disconnect(peer)
+        # A client that reconnects must not wait for its own old session to time out.
+        if previous := self._instances.get(_identity(session)):
+            if previous.instance != session.instance:
+                taken = Rejected(f"another agent has connected as {session.principal.node}")
+                previous.send(error_message("refused", taken))
+            self._close(previous)
+        self.sessions[peer] = self._instances[_identity(session)] = session
+        self._welcome(session)
+
+    def _principal(self, caller: Caller, hello: Message) -> Principal:
+        role, node = optional(hello, "role", str), optional(hello, "node", str)
+        if caller.trusted_user is not None:
+            if role not in (None, Role.AGENT, Role.CONTROLLER, Role.OPERATOR, Role.READER):
+                raise InvalidInput("the role must be agent, controller, operator or reader")
+            node = checked_name(node or "", "an agent's node") if role == Role.AGENT else None
+            return Principal(Role(role or Role.OPERATOR), caller.trusted_user, node)
+        key = self.ledger.state.admitted(caller.public_key)
+        if key is None:
+            raise NotPermitted("the broker does not know this client's key, or it was revoked")
+        if role not in (None, key.role):
+            raise NotPermitted(f"the key {key.name!r} has the role {key.role}, not {role!r:.40}")
+        if key.node is not None and node not in (None, key.node):
+            raise NotPermitted(f"the key {key.name!r} is for that node only, not for {node!r:.80}")
+        return Principal(Role(key.role), key.name, key.node, key.spaces)
+
+    def _open_channel(self, agent: Session, channel: int, hello: Message) -> None:
+        principal = agent.principal.on_behalf_of(checked_name(required(hello, "as", str), "a user"))
+        if previous := agent.channels.get(channel):
+            self._close(previous)
+        session = agent.channels[channel] = self._new_session(agent.peer, channel, principal, hello)
+        self._welcome(session)
+
+    def _new_session(
+        self, peer: Hashable, channel: int | None, principal: Principal, hello: Message
+    ) -> Session:
+        client = checked_name(optional(hello, "client", str) or "client", "a client's name")
+        instance = checked_name(required(hello, "instance", str), "a client's instance")
+        return Session(
+            peer, channel, principal, client, instance, None, self.uptime, self._outgoing
+        )
+
+    def _welcome(self, session: Session) -> None:
+        principal = session.principal
+        session.send(
+            {
+                "t": "welcome",
+                "protocol": PROTOCOL,
+                "log": self.ledger.state.header.log,
+                "time": self._bus_time(),
+                "ping": self.timeout_s / _PINGS_PER_TIMEOUT,
+                "role": principal.role.value,
+                "user": principal.user,
+                "node": principal.node,
+            }
+        )
+
+    def _bus_time(self) -> float:
+        return max(self.wall, self.ledger.state.header.clock)
+
+    def _ping(self, session: Session, _: Message) -> None:
+        session.send({"t": "pong", "time": self._bus_time()})
+        for each in (session, *session.channels.values()):
+            self.delivery.report_progress(each)
+
+    def _publish(self, session: Session, message: Message) -> None:
+        batch = requests.publish(session.principal, message)
+        producer = message["producer"]
+
+        def acknowledge(outcome: Outcome) -> None:
+            if isinstance(outcome, Rejected):
+                session.send(error_message("receipts", outcome, producer=producer))
+            else:
+                session.send({"t": "receipts", "producer": producer, **outcome})
+
+        self.ledger.propose(batch, acknowledge)
+
+    def _request(
+        self,
+        to_record: Callable[[Principal, Message], records.Record],
+        session: Session,
+        message: Message,
+    ) -> None:
+        request_id = required(message, "id", int)
+
+        def reply(outcome: Outcome) -> None:
+            if isinstance(outcome, Rejected):
+                session.send(error_message("error", outcome, id=request_id))
+            else:
+                session.send({"t": "reply", "id": request_id, **outcome})
+
+        self.ledger.propose(to_record(session.principal, message), reply)
+
+    def _cancel(self, session: Session, message: Message) -> None:
+        if stream := session.streams.get(required(message, "stream", int)):
+            self.delivery.close(stream)
+        if "id" in message:
+            # An empty record behind the cursor's, so that the reply means that it is saved.
+            self._request(lambda *_: records.Trim(0), session, message)
+
+    def _keys(self, session: Session, message: Message) -> None:
+        requests.require_operator(session.principal)
+        state = self.ledger.state
+        keys = sorted(
+            (key for key in state.keys.values() if not key.revoked), key=lambda key: key.name
+        )
+        skip = optional(message, "skip", int) or 0
+        reply = {
+            "t": "reply",
+            "id": required(message, "id", int),
+            "bus_key": state.header.public_key,
+        }
+        page = [asdict(key) for key in keys[skip : skip + _KEYS_PER_PAGE]]
+        session.send({**reply, "keys": page, "count": len(keys)})
+
+    def _status(self, session: Session, message: Message) -> None:
+        state, principal = self.ledger.state, session.principal
+        header = state.header
+        own_only = principal.role in UNTRUSTED and principal.role is not Role.READER
+        session.send(
+            {
+                "t": "reply",
+                "id": required(message, "id", int),
+                "log": header.log,
+                "first": header.trimmed + 1,
+                "head": header.head,
+                "store_bytes": self.ledger.store.used_bytes(),
+                "disk_full": self.ledger.full is not None,
+                "clients": len(self.sessions),
+                "subscribers": [
+                    {
+                        "name": name,
+                        "scope": scope,
+                        "filter": cursor.filter,
+                        "lag": header.head - cursor.seq,
+                        "connected": cursor.holder is not None,
+                    }
+                    for (scope, name), cursor in state.cursors.items()
+                    if scope == principal.scope or not own_only
+                ],
+                "leases": [
+                    {"name": name, "scope": scope, "holder": lease.holder}
+                    for (scope, name), lease in state.leases.items()
+                    if lease.expires > self._bus_time()
+                    and (scope in (principal.scope, Role.CONTROLLER) or not own_only)
+                ],
+            }
+        )
+
+    def commit(self, entries: Sequence[records.Entry]) -> None:
+        """Apply entries that have their place in the log, then deliver, then acknowledge.
+
+        In that order, a publisher's own watches show its event by the time it has its receipt.
+        """
+        appended, outcomes = self.ledger.commit(entries)
+        if any(isinstance(entry.record, records.RevokeKeys) for entry in entries):
+            self._expel_revoked()
+        self.delivery.deliver(appended)
+        self.delivery.flush()
+        self.ledger.answer(entries, outcomes)
+        if not self.ledger.full:
+            self.delivery.promote_standbys()
+
+    def _expel_revoked(self) -> None:
+        for session in list(self.sessions.values()):
+            if session.public_key and not self.ledger.state.admitted(session.public_key):
+                session.send(
+                    error_message("refused", NotPermitted("this client's key was revoked"))
+                )
+                self._close(session)
+
+    def tick(self) -> None:
+        """Call this every `tick_s`."""
+        if self._ticked is None or self.uptime - self._ticked > self.timeout_s / _PINGS_PER_TIMEOUT:
+            self.presence.count_afresh()
+            for session in self.sessions.values():
+                session.heard = self.uptime
+        self._ticked = self.uptime
+        oldest = self.uptime - self.timeout_s
+        for session in [each for each in self.sessions.values() if each.heard < oldest]:
+            self._close(session)
+        self.presence.check(self.uptime)
+        self.ledger.retry_postponed()
+        self.delivery.promote_standbys()
+        self._probe_contested()
+        self._enforce_retention()
+
+    def _probe_contested(self) -> None:
+        """A send to a dead process fails at once, so its standby need not wait for the time-out."""
+        if contested := self.delivery.contested():
+            for session in self.sessions.values():
+                if any(
+                    isinstance(stream, Subscription)
+                    and (session.principal.scope, stream.durable) in contested
+                    for stream in session.streams.values()
+                ):
+                    session.send({"t": "pong", "time": self._bus_time()})
+
+    def _enforce_retention(self, previous: Outcome | None = None) -> None:
+        if isinstance(previous, Rejected):
+            return
+        header, store = self.ledger.state.header, self.ledger.store
+        last = store.last_before(self._bus_time() - header.retention_age_s, header)
+        if (used := store.used_bytes()) > header.retention_bytes:
+            kept = header.head - header.trimmed
+            # A little more than the excess, so that a steady flow is trimmed in few commits.
+            share = 1 - 0.98 * header.retention_bytes / used
+            last = max(last, min(header.head, header.trimmed + 1 + int(kept * share)))
+        if last > header.trimmed:
+            step = min(last, header.trimmed + _TRIM_EVENTS)
+            then = self._enforce_retention if step < last else lambda _: None
+            self.ledger.propose(records.Trim(step), then)
+
+    def disconnect(self, peer: Hashable) -> None:
+        if session := self.sessions.get(peer):
+            self._close(session)
+
+    def _close(self, session: Session) -> None:
+        for channel in list(session.channels.values()):
+            self._close(channel)
+        for stream in list(session.streams.values()):
+            self.delivery.close(stream)
+        session.open = False
+        if session.channel is None:
+            del self.sessions[session.peer]
+            del self._instances[_identity(session)]
+        else:
+            del self.sessions[session.peer].channels[session.channel]
+
+    def take_outgoing(self) -> Outgoing:
+        self.delivery.flush()
+        outgoing = dict(self._outgoing)
+        self._outgoing.clear()
+        return outgoing
+
+
+def _identity(session: Session) -> tuple[str, str]:
+    """A node has one agent: two would undo each other's conditions."""
+    is_agent = session.principal.role is Role.AGENT
+    return session.principal.scope, "" if is_agent else session.instance

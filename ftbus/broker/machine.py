@@ -1,0 +1,300 @@
+"""The state machine. The same entries in the same order give the same state, on any broker."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple, assert_never
+
+from ftbus import limits
+from ftbus.broker import records
+from ftbus.broker.access import BROKER, UNTRUSTED, Principal
+from ftbus.broker.records import Entry, Offer, Refusal
+from ftbus.broker.state import Agent, Condition, Cursor, Lease, Producer, State, Stored
+from ftbus.errors import Conflict, InvalidInput, LeaseLost, NotPermitted, Rejected
+from ftbus.events import catalog
+from ftbus.events.catalog.bus import CLIENT_BACK, CLIENT_LOST, LOST_CONDITION, Silence
+from ftbus.events.catalog.kind import BUS_SPACE, Note
+from ftbus.events.event import ConditionKey, Draft, Event, Role
+from ftbus.wire import events as wire
+
+# A resend after this long would be stored twice. An agent's spool can be away for longer.
+PRODUCER_IDLE_S = 86400
+AGENT_PRODUCER_IDLE_S = 30 * 86400
+CURSOR_IDLE_S = 90 * 86400
+_EXPIRY_PERIOD_S = 3600
+
+Answer = dict[str, Any]
+
+
+class Appended(NamedTuple):
+    stored: Stored
+    replaced: Stored | None  # what held its condition open before
+
+
+class Machine:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.appended: list[Appended] = []  # whoever saves the state takes these
+
+    def apply(self, entry: Entry) -> Answer:
+        """Returns the answer for the client that asked. Raises Rejected with nothing changed."""
+        header = self.state.header
+        # The log's clock never runs backwards, so that history can be searched by time.
+        before, header.clock = header.clock, max(header.clock, entry.at)
+        if before // _EXPIRY_PERIOD_S != header.clock // _EXPIRY_PERIOD_S and before:
+            self._expire_idle(before)
+        match record := entry.record:
+            case records.Publish():
+                return self._publish(record)
+            case records.TakeLease():
+                return self._take_lease(record)
+            case records.ReleaseLease():
+                self._release_lease(record)
+            case records.ClaimCursor():
+                return self._claim_cursor(record)
+            case records.MoveCursor():
+                self._move_cursor(record)
+            case records.ReleaseCursor():
+                self._release_cursor(record)
+            case records.AgentHeard():
+                self._agent_heard(record)
+            case records.AgentSilent():
+                self._agent_silent(record)
+            case records.BrokerGone():
+                self._broker_gone(record)
+            case records.AddKeys():
+                return self._add_keys(record)
+            case records.RevokeKeys():
+                self._revoke_keys(record)
+            case records.Begin():
+                self._begin(record)
+            case records.Configure():
+                header.retention_age_s = record.retention.age_s
+                header.retention_bytes = record.retention.size_bytes
+            case records.Trim():
+                header.trimmed = max(header.trimmed, min(record.seq, header.head))
+            case _:
+                assert_never(record)
+        return {}
+
+    def _publish(self, batch: records.Publish) -> Answer:
+        now = self.state.header.clock
+        producer = self.state.producers.get(batch.producer) or Producer(batch.floor, now)
+        # A floor above `next` means that an earlier log acknowledged the numbers between.
+        producer.next = max(producer.next, batch.floor)
+        producer.used = now
+        self.state.producers[batch.producer] = producer
+        forgettable = max(batch.floor, producer.next - limits.WINDOW_EVENTS)
+        receipts = producer.receipts = [
+            each for each in producer.receipts if each["n"] + each.get("count", 1) > forgettable
+        ]
+        if batch.number > producer.next:
+            return {"receipts": [], "next": producer.next}
+        stored = wire.moment(now)
+        earlier = len(receipts)
+        for item in batch.items[producer.next - batch.number :]:
+            try:
+                if isinstance(item, Refusal):
+                    receipts.append({"n": producer.next, "code": item.code, "reason": item.reason})
+                    continue
+                owner = self._admit(item, batch.author)
+                seq = self._append(item.event, batch.author, owner, stored)
+                run = receipts[-1] if len(receipts) > earlier else {}
+                if "seq" in run and run["owner"] == owner:
+                    run["count"] += 1
+                else:
+                    receipts.append(
+                        {"n": producer.next, "count": 1, "seq": seq, "stored": now, "owner": owner}
+                    )
+            except Rejected as error:
+                receipts.append({"n": producer.next, "code": error.code, "reason": str(error)})
+            finally:
+                producer.next += 1
+        answered = [each for each in receipts if each["n"] + each.get("count", 1) > batch.number]
+        return {"receipts": answered, "next": producer.next}
+
+    def _admit(self, offer: Offer, author: Principal) -> str | None:
+        """The rules that need the state. Returns whose job the event is about."""
+        event = offer.event
+        if offer.lease is not None:
+            name, fence = offer.lease
+            lease = self.state.leases.get((author.scope, name))
+            if lease is None or lease.fence != fence or lease.expires <= self.state.header.clock:
+                raise LeaseLost(f"the lease {name!r} has run out, or passed to another holder")
+        if key := event.key:
+            self._check_condition(key, offer, author)
+        if event.job is None:
+            return None
+        owner = self.state.conditions.owner_of(event.job)
+        if author.role is Role.LOCAL:
+            if owner not in (None, author.user):
+                raise NotPermitted(f"the job {event.job!r} belongs to another user")
+            return author.user
+        return owner if author.role is Role.PUBLISHER else event.owner or owner
+
+    def _check_condition(self, key: ConditionKey, offer: Offer, author: Principal) -> None:
+        current = self.state.conditions.get(key)
+        if current and not author.may_change(current.stored.event, current.opener):
+            raise NotPermitted(f"{author} may not change {key.condition!r}: another opened it")
+        if offer.expect not in (None, current.stored.event.seq if current else 0):
+            now = f"is held open by event {current.stored.event.seq}" if current else "is not open"
+            raise Conflict(f"the condition {key.condition!r} {now}")
+        if (
+            current is None
+            and not offer.event.closes
+            and author.role in UNTRUSTED
+            and self.state.conditions.opened_by[author.scope] >= limits.CONDITIONS_PER_USER
+        ):
+            raise InvalidInput(f"{author} already has {limits.CONDITIONS_PER_USER} open conditions")
+
+    def _append(self, event: Event, author: Principal, owner: str | None, at: object) -> int:
+        header = self.state.header
+        header.head += 1
+        wire.stamp(
+            event, seq=header.head, stored=at, user=author.user, role=author.role.value, owner=owner
+        )
+        stored = Stored(event, wire.encode(event))
+        previous = None
+        if key := event.key:
+            previous = self.state.conditions.pop(key, None)
+            if not event.closes:
+                opener = previous.opener if previous else author.scope
+                self.state.conditions[key] = Condition(stored, opener)
+        self.appended.append(Appended(stored, previous.stored if previous else None))
+        return header.head
+
+    def _announce(self, draft: Draft) -> None:
+        header = self.state.header
+        event, _ = wire.from_draft(
+            draft, f"{header.log}-{header.head + 1:x}", "broker", header.clock
+        )
+        self._append(event, BROKER, draft.owner, wire.moment(header.clock))
+
+    def _take_lease(self, request: records.TakeLease) -> Answer:
+        header = self.state.header
+        key = (request.scope, request.name)
+        lease = self.state.leases.get(key)
+        if lease is not None and lease.expires <= header.clock:
+            lease = None
+        if request.fence is not None and (lease is None or lease.fence != request.fence):
+            raise LeaseLost(f"the lease {request.name!r} has run out")
+        if lease is not None and lease.holder != request.holder:
+            return {"free_in": lease.expires - header.clock}
+        if lease is None:
+            # Taken from the clock, so that fencing numbers rise across a restore too.
+            header.last_fence = max(header.last_fence + 1, int(header.clock * 1000))
+        fence = lease.fence if lease else header.last_fence
+        self.state.leases[key] = Lease(request.holder, fence, header.clock + request.ttl_s)
+        return {"fence": fence}
+
+    def _release_lease(self, request: records.ReleaseLease) -> None:
+        lease = self.state.leases.get((request.scope, request.name))
+        if lease is not None and lease.fence == request.fence:
+            del self.state.leases[request.scope, request.name]
+
+    def _claim_cursor(self, claim: records.ClaimCursor) -> Answer:
+        now = self.state.header.clock
+        cursor = self.state.cursors.get((claim.scope, claim.name))
+        if cursor is None:
+            if (
+                sum(scope == claim.scope for scope, _ in self.state.cursors)
+                >= limits.DURABLES_PER_USER
+            ):
+                raise InvalidInput(
+                    f"there are already {limits.DURABLES_PER_USER} durable subscribers"
+                )
+            cursor = Cursor(claim.start, claim.filter, now)
+        if cursor.holder not in (None, claim.holder):
+            return {}
+        self.state.cursors[claim.scope, claim.name] = Cursor(
+            cursor.seq, claim.filter, now, claim.broker, claim.holder
+        )
+        return {"seq": cursor.seq, "log_changed": cursor.log_changed}
+
+    def _move_cursor(self, move: records.MoveCursor) -> None:
+        header = self.state.header
+        if cursor := self.state.cursors.get((move.scope, move.name)):
+            seq = max(cursor.seq, min(move.seq, header.head))
+            self.state.cursors[move.scope, move.name] = replace(cursor, seq=seq, used=header.clock)
+
+    def _release_cursor(self, release: records.ReleaseCursor) -> None:
+        cursor = self.state.cursors.get((release.scope, release.name))
+        if cursor and (cursor.broker, cursor.holder) == (release.broker, release.holder):
+            self._free_cursor((release.scope, release.name))
+
+    def _free_cursor(self, key: tuple[str, str]) -> None:
+        self.state.cursors[key] = replace(
+            self.state.cursors[key], broker=None, holder=None, used=self.state.header.clock
+        )
+
+    def _agent_heard(self, heard: records.AgentHeard) -> None:
+        self.state.agents[heard.node] = Agent(heard.broker)
+        if lost := self.state.conditions.get(ConditionKey(BUS_SPACE, heard.node, LOST_CONDITION)):
+            self._announce(CLIENT_BACK.closing(lost.stored.event, Note()))
+
+    def _agent_silent(self, silent: records.AgentSilent) -> None:
+        # An agent that has moved to another broker is that broker's to judge.
+        if self.state.agents.get(silent.node) == Agent(silent.broker):
+            del self.state.agents[silent.node]
+            silence = Silence(silent_s=round(silent.silent_s, 1))
+            self._announce(CLIENT_LOST.draft(silence, node=silent.node, condition=LOST_CONDITION))
+
+    def _broker_gone(self, gone: records.BrokerGone) -> None:
+        for key, cursor in list(self.state.cursors.items()):
+            if cursor.broker == gone.broker:
+                self._free_cursor(key)
+        if gone.heir != gone.broker:
+            for node, agent in list(self.state.agents.items()):
+                if agent.broker == gone.broker:
+                    self.state.agents[node] = Agent(gone.heir)
+
+    def _add_keys(self, request: records.AddKeys) -> Answer:
+        known = {key.name: key for key in self.state.keys.values() if not key.revoked}
+        for key in request.keys:
+            same = self.state.keys.get(key.public_key) or known.get(key.name)
+            if same and same.revoked:
+                raise Conflict(f"the key in the file of {key.name!r} was revoked; delete that file")
+            if same and replace(same, created=key.created, created_by=key.created_by) != key:
+                raise Conflict(
+                    f"there is already a different key named {same.name!r}; revoke it first"
+                )
+            known[key.name] = key
+        new = [key for key in request.keys if key.public_key not in self.state.keys]
+        for key in new:
+            self.state.keys[key.public_key] = replace(key, created=self.state.header.clock)
+        return {"added": len(new)}
+
+    def _revoke_keys(self, request: records.RevokeKeys) -> None:
+        known = {key.name: key for key in self.state.keys.values() if not key.revoked}
+        if unknown := [name for name in request.names if name not in known]:
+            raise InvalidInput(f"there is no key named {unknown[0]!r}; nothing was revoked")
+        for name in request.names:
+            self.state.keys[known[name].public_key] = replace(known[name], revoked=True)
+
+    def _begin(self, begin: records.Begin) -> None:
+        header = self.state.header
+        if header.log:
+            return
+        header.log, header.began_after = begin.log, header.head
+        if not header.secret_key:
+            header.public_key, header.secret_key = begin.public_key, begin.secret_key
+        # What follows matters after a restore: the world has moved on since the backup.
+        self.state.leases.clear()
+        for key, cursor in list(self.state.cursors.items()):
+            self.state.cursors[key] = replace(cursor, broker=None, holder=None, log_changed=True)
+        conditions = (each.stored.event for each in self.state.conditions.values())
+        orders = [event for event in conditions if catalog.resets.RESET_ORDERED.matches(event)]
+        for order in sorted(orders, key=lambda event: event.seq):
+            note = Note(reason="the store was restored")
+            self._announce(catalog.resets.RESET_CLOSED.closing(order, note))
+
+    def _expire_idle(self, now: float) -> None:
+        """`now` is the time of the entry before, so that a long outage alone expires nothing."""
+        for name, producer in list(self.state.producers.items()):
+            idle_s = AGENT_PRODUCER_IDLE_S if name.startswith(Role.AGENT) else PRODUCER_IDLE_S
+            if now - producer.used > idle_s:
+                del self.state.producers[name]
+        for key, cursor in list(self.state.cursors.items()):
+            if cursor.holder is None and now - cursor.used > CURSOR_IDLE_S:
+                del self.state.cursors[key]
+        for key, lease in list(self.state.leases.items()):
+            if lease.expires < now:
+                del self.state.leases[key]

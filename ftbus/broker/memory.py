@@ -1,0 +1,45 @@
+"""The broker's own rules with no I/O, for simulations and backtests on a virtual clock."""
+
+import itertools
+
+from ftbus.broker import records
+from ftbus.broker.access import Principal
+from ftbus.broker.machine import Answer, Machine
+from ftbus.broker.requests import admissible_event
+from ftbus.broker.state import State
+from ftbus.errors import rejection
+from ftbus.events.event import ConditionKey, Draft, Event, Role
+from ftbus.wire.events import from_draft
+
+
+class MemoryBus:
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        self.open: dict[ConditionKey, Event] = {}
+        self._machine = Machine(State())
+        self._numbers = itertools.count(1)
+        self.apply(records.Begin("memory", "", ""), 0)
+
+    def publish(self, draft: Draft, now: float, role: Role = Role.CONTROLLER) -> Event:
+        """Raises Rejected just as a broker would. An agent speaks for `draft.node`."""
+        number = next(self._numbers)
+        author = Principal(
+            role, role.value, draft.node if role in (Role.AGENT, Role.LOCAL) else None
+        )
+        _, body = from_draft(draft, f"memory-{number}", role.value, now)
+        offer = records.Offer(admissible_event(author, body), draft.expected_seq)
+        answer = self.apply(records.Publish("memory", author, number, number, [offer]), now)
+        if "code" in (receipt := answer["receipts"][0]):
+            raise rejection(receipt["code"], receipt["reason"])
+        return offer.event
+
+    def apply(self, record: records.Record, now: float) -> Answer:
+        answer = self._machine.apply(records.Entry(record, now, "memory"))
+        for (event, _), _ in self._machine.appended:
+            self.events.append(event)
+            if key := event.key:
+                self.open.pop(key, None)
+                if not event.closes:
+                    self.open[key] = event
+        self._machine.appended.clear()
+        return answer

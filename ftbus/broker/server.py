@@ -1,0 +1,155 @@
+"""Drives a broker: its sockets, its clocks, and the group commit.
+
+One turn reads what has arrived, commits it with one sync, and sends what follows from it. The
+commit runs in the loop: nothing may be sent before it ends anyway, and ZeroMQ's own thread
+gathers the next batch meanwhile.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Hashable, Sequence
+from pathlib import Path
+
+import zmq
+
+from ftbus.broker import records
+from ftbus.broker.core import CLIENT_TIMEOUT_S, Broker, Caller
+from ftbus.broker.ledger import Ledger
+from ftbus.broker.state import Retention
+from ftbus.broker.store import FILE_NAME, Store
+from ftbus.errors import BusError
+from ftbus.locks import data_folder
+from ftbus.wire.addresses import checked_url, socket_path
+from ftbus.wire.frames import pack_frames
+from ftbus.wire.router import Peer, Router, user_name
+
+log = logging.getLogger(__name__)
+
+_EMBEDDED = "embedded"
+# Peers are read in turn, so these bound how long a flood can keep another client waiting.
+_TURN_FRAMES = 1024
+_TURN_BYTES = 512 * 1024
+
+
+class Server:
+    """`append` puts entries in the log, which hands them to `broker.commit` in its own order."""
+
+    def __init__(self, ledger: Ledger, timeout_s: float, insecure: bool) -> None:
+        self.broker = Broker(ledger, self._identify, timeout_s)
+        self.append: Callable[[list[records.Entry]], None] = self.broker.commit
+        self.urls: list[str] = []
+        self._insecure = insecure
+        self._loop = asyncio.get_running_loop()
+        self._router = Router(self.turn)
+        self._next_turn: asyncio.Handle | None = None
+        self._next_tick = 0.0
+        self._failure: asyncio.Future[None] = self._loop.create_future()
+
+    def listen(self, urls: Sequence[str]) -> None:
+        bound = {url: self._router.bind(url) for url in urls if socket_path(url)}
+        if remote := [url for url in urls if url not in bound]:
+            ledger = self.broker.ledger
+            if self._insecure:
+                log.warning("--insecure: whoever reaches %s has every right", ", ".join(remote))
+            else:
+                self._router.require_keys(
+                    ledger.state.header.secret_key, lambda key: bool(ledger.state.admitted(key))
+                )
+            bound |= {url: self._router.bind(url) for url in remote}
+        self.urls = [bound[url] for url in urls]
+
+    def _identify(self, peer: Hashable) -> Caller:
+        assert isinstance(peer, Peer)
+        if peer.uid is None:
+            return Caller(peer.key, "anonymous" if self._insecure else None)
+        return Caller(None, user_name(peer.uid) if peer.uid in (0, os.getuid()) else None)
+
+    async def run(self) -> None:
+        """Serve until cancelled, or until the store fails."""
+        while not self._failure.done():
+            self.turn()
+            self._router.reader.check_soon()
+            await asyncio.wait([self._failure], timeout=self.broker.tick_s)
+        self._failure.result()
+
+    def turn(self) -> None:
+        if self._failure.done():
+            return
+        try:
+            self._turn()
+        except Exception as error:
+            # The state in memory may be ahead of the disk now, so nothing more may be said.
+            self._router.reader.close()
+            self._failure.set_exception(error)
+
+    def _turn(self) -> None:
+        broker = self.broker
+        broker.wall, broker.uptime = time.time(), time.monotonic()
+        size = 0
+        for count, (peer, frame) in enumerate(self._router.frames(), 1):
+            try:
+                broker.receive(peer, frame)
+            except Exception:
+                log.exception("dropping the client at %s", peer.address)
+                broker.disconnect(peer)
+            size += len(frame)
+            if count == _TURN_FRAMES or size >= _TURN_BYTES:
+                break
+        if broker.uptime >= self._next_tick:
+            self._next_tick = broker.uptime + broker.tick_s * 0.9
+            broker.tick()
+        if entries := broker.ledger.take_proposals(broker.wall):
+            self.append(entries)
+        broker.delivery.replay_some()
+        for target, messages in broker.take_outgoing().items():
+            assert isinstance(target, Peer)
+            if not all(self._router.send(target, frame) for frame in pack_frames(messages)):
+                broker.disconnect(target)
+        if broker.ledger.has_proposals or broker.delivery.has_replays:
+            self.turn_soon()
+
+    def turn_soon(self) -> None:
+        if self._next_turn is None:
+            self._next_turn = self._loop.call_soon(self._due_turn)
+
+    def _due_turn(self) -> None:
+        self._next_turn = None
+        self.turn()
+        self._router.reader.check_soon()
+
+    def close(self) -> None:
+        self._failure.cancel()
+        self._router.close()
+
+
+def begin_record() -> records.Begin:
+    public_key, secret_key = zmq.curve_keypair()
+    return records.Begin(secrets.token_hex(8), public_key.decode(), secret_key.decode())
+
+
+@contextlib.asynccontextmanager
+async def embedded_server(
+    data: Path,
+    urls: Sequence[str],
+    *,
+    retention: Retention | None = None,
+    timeout_s: float = CLIENT_TIMEOUT_S,
+    insecure: bool = False,
+) -> AsyncIterator[Server]:
+    """A broker whose log is its own store. It is listening on entry; await its `run`."""
+    urls = [checked_url(url) for url in urls]
+    with data_folder(data), contextlib.closing(Store(data / FILE_NAME)) as store:
+        ledger = Ledger(store, _EMBEDDED)
+        with contextlib.closing(Server(ledger, timeout_s, insecure)) as server:
+            ledger.propose(begin_record())
+            ledger.propose(records.Configure(retention or Retention()))
+            ledger.propose(records.BrokerGone(_EMBEDDED, _EMBEDDED))
+            server.broker.commit(ledger.take_proposals(time.time()))
+            if not ledger.state.header.log:
+                raise BusError(f"cannot begin a log in {data}: the disk is full")
+            server.listen(urls)
+            yield server

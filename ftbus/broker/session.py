@@ -1,0 +1,37 @@
+"""One client's standing with the broker: who it is, and what is to be sent to it."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ftbus.broker.access import Principal
+from ftbus.wire.frames import Message
+
+if TYPE_CHECKING:
+    from ftbus.broker.streams import Stream
+
+Outgoing = dict[Hashable, list[Message]]
+
+
+@dataclass(eq=False, slots=True)
+class Session:
+    """A connection, or one channel of an agent's connection, which is a local program's."""
+
+    peer: Hashable
+    channel: int | None
+    principal: Principal
+    client: str
+    instance: str  # the same across one client's reconnects
+    public_key: str | None
+    heard: float
+    outgoing: Outgoing
+    open: bool = True
+    streams: dict[int, "Stream"] = field(default_factory=dict)
+    channels: dict[int, "Session"] = field(default_factory=dict)
+
+    def send(self, message: Message) -> None:
+        if not self.open:
+            return
+        if self.channel is not None:
+            message["via"] = self.channel
+        self.outgoing.setdefault(self.peer, []).append(message)

@@ -1,0 +1,50 @@
+"""A bounded queue of events that gives up the least severe first, and counts what it gave up."""
+
+from collections import Counter, OrderedDict
+
+from ftbus.client.outbox import Parcel
+from ftbus.events.catalog.bus import EVENTS_DROPPED, Loss
+from ftbus.events.event import Draft, Severity
+
+BACKLOG_EVENTS = 10_000
+BACKLOG_BYTES = 16 * 2**20
+
+
+class Backlog:
+    def __init__(self, events: int = BACKLOG_EVENTS, size: int = BACKLOG_BYTES) -> None:
+        self.dropped: Counter[str] = Counter()
+        self._most_events = events
+        self._room = size
+        self._all: OrderedDict[Parcel, None] = OrderedDict()
+        self._by_severity: dict[Severity, OrderedDict[Parcel, None]] = {
+            severity: OrderedDict() for severity in Severity
+        }
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def add(self, parcel: Parcel) -> list[Parcel]:
+        """Returns those that had to go: the oldest of the lowest severity, maybe `parcel`."""
+        self._all[parcel] = self._by_severity[parcel.severity][parcel] = None
+        self._room -= len(parcel.body)
+        dropped = []
+        while len(self._all) > self._most_events or self._room < 0:
+            victim = next(iter(next(queue for queue in self._by_severity.values() if queue)))
+            self.dropped[victim.severity.value] += 1
+            dropped.append(self._remove(victim))
+        return dropped
+
+    def take(self) -> Parcel:
+        return self._remove(next(iter(self._all)))
+
+    def _remove(self, parcel: Parcel) -> Parcel:
+        del self._all[parcel], self._by_severity[parcel.severity][parcel]
+        self._room += len(parcel.body)
+        return parcel
+
+    def take_loss_report(self) -> Draft | None:
+        if not self.dropped:
+            return None
+        dropped, self.dropped = self.dropped, Counter()
+        severity = max(Severity.WARNING, *map(Severity, dropped))
+        return EVENTS_DROPPED.draft(Loss(dropped=dropped), severity=severity)

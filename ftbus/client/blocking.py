@@ -1,0 +1,235 @@
+"""The SDK for programs without asyncio: the same bus, driven by a thread of its own."""
+
+import asyncio
+import atexit
+import concurrent.futures
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
+
+from ftbus.client.bus import CONNECT_TIMEOUT_S, PUBLISH_TIMEOUT_S, Bus, connect
+from ftbus.client.subscription import Start, Subscription
+from ftbus.client.watch import Change, Watch
+from ftbus.errors import BusError
+from ftbus.events.event import ConditionKey, Draft, Event, Severity
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+S = TypeVar("S", Subscription, Watch)
+Opener = Callable[[], contextlib.AbstractAsyncContextManager[Bus]]
+
+_CLOSED = "the connection to the bus is closed"
+
+
+class _Engine:
+    """One process's thread, loop and connection."""
+
+    def __init__(self, opener: Opener) -> None:
+        self._pid = os.getpid()
+        self._started: concurrent.futures.Future[Bus] = concurrent.futures.Future()
+        self._gate = threading.RLock()  # no call is handed to a loop that is stopping
+        self._stopping = False
+        self._thread = threading.Thread(
+            target=lambda: asyncio.run(self._serve(opener)), name="ftbus", daemon=True
+        )
+        self._thread.start()
+        self.bus = self._started.result()
+
+    async def _serve(self, opener: Opener) -> None:
+        self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
+        try:
+            async with opener() as bus:
+                self._started.set_result(bus)
+                await self._stop.wait()
+        except Exception as error:
+            self._started.set_exception(error)
+
+    def call(self, work: Callable[[], Awaitable[T]]) -> T:
+        async def run() -> T:
+            return await work()
+
+        if os.getpid() != self._pid:
+            raise BusError("this was opened before a fork; open it again in the child")
+        with self._gate:
+            if self._stopping:
+                raise BusError(_CLOSED)
+            result = asyncio.run_coroutine_threadsafe(run(), self._loop)
+        try:
+            return result.result()
+        except concurrent.futures.CancelledError:
+            raise BusError(_CLOSED) from None
+        finally:
+            result.cancel()  # after Ctrl-C
+
+    def stop(self) -> None:
+        with self._gate:
+            if not self._stopping:
+                self._stopping = True
+                self._loop.call_soon_threadsafe(self._stop.set)
+        self._thread.join()
+
+
+class _BlockingStream(Generic[S, T]):
+    def __init__(self, engine: _Engine, stream: S) -> None:
+        self._engine = engine
+        self._stream: S = stream
+
+    def __enter__(self) -> Self:
+        self._engine.call(self._stream.__aenter__)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(BusError):
+            self._engine.call(self._stream.__aexit__)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        item = self.get()
+        if item is None:
+            raise StopIteration
+        return item
+
+    def get(self, timeout: float | None = None) -> T | None:
+        """The next item, or None if there is none within `timeout` seconds."""
+
+        async def take() -> Any:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    return await anext(self._stream, None)
+
+        item: T | None = self._engine.call(take)
+        return item
+
+
+class BlockingSubscription(_BlockingStream[Subscription, Event]):
+    def ack(self, event: Event) -> None:
+        self._engine.call(lambda: self._stream.ack(event))
+
+
+class BlockingWatch(_BlockingStream[Watch, Change]):
+    @property
+    def open(self) -> Mapping[ConditionKey, Event]:
+        """A copy of the open conditions."""
+
+        async def copy() -> Mapping[ConditionKey, Event]:
+            return dict(self._stream.open)
+
+        return self._engine.call(copy)
+
+
+class BlockingBus:
+    """From `connect_blocking`. Threads may share it, and a forked child gets its own connection."""
+
+    def __init__(self, opener: Callable[..., Any], timeout: float | None) -> None:
+        self._opener = opener
+        self._lock = threading.Lock()
+        self._closed = False
+        self._engine: _Engine | None = _Engine(partial(opener, timeout=timeout))
+        _open_buses.add(self)
+
+    def _running(self) -> _Engine:
+        with self._lock:
+            if self._closed:
+                raise BusError(_CLOSED)
+            if self._engine is None:
+                self._engine = _Engine(partial(self._opener, timeout=0))
+            return self._engine
+
+    @property
+    def connected(self) -> bool:
+        return self._engine is not None and self._engine.bus.connected
+
+    def publish(
+        self, space: str, name: str, severity: Severity | str = Severity.INFO, **options: Any
+    ) -> Event:
+        """As `Bus.publish`."""
+        engine = self._running()
+        return engine.call(lambda: engine.bus.publish(space, name, severity, **options))
+
+    def send(self, draft: Draft, *, timeout: float | None = PUBLISH_TIMEOUT_S) -> Event:
+        """As `Bus.send`."""
+        engine = self._running()
+        return engine.call(lambda: engine.bus.send(draft, timeout=timeout))
+
+    def publish_nowait(
+        self, space: str, name: str, severity: Severity | str = Severity.INFO, **fields: Any
+    ) -> bool:
+        """As `Bus.publish_nowait`: it never waits for the bus, and never raises."""
+        try:
+            return self._running().bus.publish_nowait(space, name, severity, **fields)
+        except Exception as error:
+            log.warning("an event was not published: %s", error)
+            return False
+
+    def subscribe(
+        self,
+        filter: str = "",
+        *,
+        start: Start = "now",
+        durable: str | None = None,
+        follow: bool = True,
+    ) -> BlockingSubscription:
+        """As `Bus.subscribe`, with `with` and `for`, and `get(timeout)`."""
+        engine = self._running()
+        stream = engine.bus.subscribe(filter, start=start, durable=durable, follow=follow)
+        return BlockingSubscription(engine, stream)
+
+    def watch(self, filter: str = "") -> BlockingWatch:
+        """As `Bus.watch`, with `with` and `for`, and `get(timeout)`."""
+        engine = self._running()
+        return BlockingWatch(engine, engine.bus.watch(filter))
+
+    def close(self) -> None:
+        """Wait up to 5 s for events of `publish_nowait`, and disconnect. Also done at exit."""
+        with self._lock:
+            self._closed = True
+        if self._engine is not None:
+            self._engine.stop()
+        _open_buses.discard(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def connect_blocking(
+    url: str | Sequence[str] | None = None,
+    *,
+    credentials: str | os.PathLike[str] | None = None,
+    name: str | None = None,
+    role: str | None = None,
+    timeout: float | None = CONNECT_TIMEOUT_S,
+) -> BlockingBus:
+    """As `connect`, for programs without asyncio."""
+    return BlockingBus(
+        partial(connect, url, credentials=credentials, name=name, role=role), timeout
+    )
+
+
+_open_buses: set[BlockingBus] = set()
+# Finalizing a parent's loop in the child would unregister the parent's sockets: they share epoll.
+_inherited: list[_Engine | None] = []
+
+
+def _forget_engines() -> None:
+    for bus in _open_buses:
+        _inherited.append(bus._engine)
+        bus._engine, bus._lock = None, threading.Lock()
+
+
+def _close_all() -> None:
+    for bus in list(_open_buses):
+        bus.close()
+
+
+os.register_at_fork(after_in_child=_forget_engines)
+atexit.register(_close_all)

@@ -1,0 +1,158 @@
+"""`connect`, and the bus that it gives."""
+
+import contextlib
+import logging
+import os
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any
+
+from ftbus.client import lease as leases
+from ftbus.client.connection import Connection
+from ftbus.client.lease import Lease
+from ftbus.client.publisher import Publisher
+from ftbus.client.subscription import Start, Subscription
+from ftbus.client.watch import Watch
+from ftbus.events.event import Draft, Event, Expectation, Severity
+
+log = logging.getLogger(__name__)
+
+CONNECT_TIMEOUT_S = 5.0
+PUBLISH_TIMEOUT_S = 30.0
+_DRAIN_S = 5.0
+
+
+class Bus:
+    """A connection to the bus, from `connect`. It reconnects and resumes by itself."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._publisher = Publisher(connection)
+
+    @property
+    def url(self) -> str:
+        """The address in use, or the one last tried."""
+        return self._connection.link.url
+
+    @property
+    def connected(self) -> bool:
+        return self._connection.up
+
+    def now(self) -> float:
+        """The broker's clock, in Unix seconds. Windows and deadlines on the bus use this one."""
+        return self._connection.now()
+
+    async def publish(
+        self,
+        space: str,
+        name: str,
+        severity: Severity | str = Severity.INFO,
+        *,
+        node: str | None = None,
+        job: str | None = None,
+        attempt: str | None = None,
+        ranks: Sequence[int] = (),
+        payload: Mapping[str, Any] | None = None,
+        condition: str | None = None,
+        closes: bool = False,
+        cause: str | None = None,
+        expect: Expectation = None,
+        lease: Lease | None = None,
+        timeout: float | None = PUBLISH_TIMEOUT_S,
+    ) -> Event:
+        """Publish an event, and return it once it is on the broker's disk.
+
+        Raises Rejected or Unreachable if it was not stored, and OutcomeUnknown if it may be.
+        Cancelling the call does not recall an event that has been sent.
+        """
+        draft = Draft(
+            space, name, severity, node, job, attempt, ranks, None, condition, closes, cause,
+            {} if payload is None else payload, expect,
+        )  # fmt: skip
+        return await self._publisher.submit(draft, _fencing(lease), timeout)
+
+    async def send(
+        self, draft: Draft, *, lease: Lease | None = None, timeout: float | None = PUBLISH_TIMEOUT_S
+    ) -> Event:
+        """`publish`, for an event that was drafted elsewhere."""
+        return await self._publisher.submit(draft, _fencing(lease), timeout)
+
+    def publish_nowait(
+        self, space: str, name: str, severity: Severity | str = Severity.INFO, **fields: Any
+    ) -> bool:
+        """Fire and forget: never blocks, never raises, and is safe from any thread.
+
+        `fields` are those of a Draft. False means that the event was not taken, and the reason
+        is logged. If the queue overflows, the least severe go first and EVENTS_DROPPED says so.
+        """
+        try:
+            fields["payload"] = fields.get("payload") or {}
+            self._publisher.submit_unwatched(Draft(space, name, severity, **fields))
+        except Exception as error:
+            log.warning("an event was not published: %s", error)
+            return False
+        return True
+
+    def subscribe(
+        self,
+        filter: str = "",
+        *,
+        start: Start = "now",
+        durable: str | None = None,
+        follow: bool = True,
+    ) -> Subscription:
+        """The events that match, from "now", the "first" kept, a seq or a time.
+
+        A `durable` name keeps the place on the broker: `start` then counts only the first time,
+        and of several copies one reads while the others stand by. Without `follow`, the
+        iteration ends at what was the last event on entering.
+        """
+        return Subscription(self._connection, filter, start, durable, follow)
+
+    def watch(self, filter: str = "") -> Watch:
+        """The open conditions that match, and then each change to them."""
+        return Watch(self._connection, filter)
+
+    def lease(
+        self, name: str, *, ttl: float = 10.0
+    ) -> contextlib.AbstractAsyncContextManager[Lease]:
+        """Wait for the lease, and keep it while the block runs.
+
+        If it cannot be renewed within `ttl` seconds, the block is cancelled and LeaseLost raised.
+        """
+        return leases.hold(self._connection, name, ttl)
+
+
+def _fencing(lease: Lease | None) -> dict[str, Any] | None:
+    return None if lease is None else {"lease": lease.name, "fence": lease.fence}
+
+
+@contextlib.asynccontextmanager
+async def connect(
+    url: str | Sequence[str] | None = None,
+    *,
+    credentials: str | os.PathLike[str] | None = None,
+    name: str | None = None,
+    role: str | None = None,
+    timeout: float | None = CONNECT_TIMEOUT_S,
+) -> AsyncIterator[Bus]:
+    """Connect to `url`, or FTBUS_URL, or else the node socket or the user's own broker.
+
+    `credentials` is a file from `ftbus keys create`, by default FTBUS_CREDENTIALS. `name` goes
+    into each event as its `client`. `role="controller"` asks for a controller's rights.
+    Raises Unreachable if no broker answers within `timeout`; None waits for ever, and 0 does
+    not wait, but connects in the background.
+    """
+    connection = Connection(url, credentials, name, role)
+    bus = Bus(connection)
+    async with connection.running():
+        if timeout != 0:
+            await connection.wait_up(timeout)
+        try:
+            yield bus
+        finally:
+            await bus._publisher.drain(_DRAIN_S)
+
+
+def connection_of(bus: Bus) -> Connection:
+    """For ftbus's own commands, which make requests that the public API does not offer."""
+    return bus._connection

@@ -1,0 +1,79 @@
+"""A lease: the right to act, for one holder at a time, with a number that the broker checks."""
+
+import asyncio
+import contextlib
+import secrets
+import socket
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from ftbus.client.connection import Connection
+from ftbus.errors import BusError, LeaseLost, OutcomeUnknown, StoreFull
+from ftbus.wire.frames import Message
+
+_RENEWALS_PER_TTL = 3
+_POLL_S = 0.5
+_RELEASE_S = 2.0
+
+
+@dataclass(frozen=True, slots=True)
+class Lease:
+    """Pass it to `publish`, and the event is stored only while the lease is still yours."""
+
+    name: str
+    fence: int  # greater for each new holder
+
+
+@contextlib.asynccontextmanager
+async def hold(connection: Connection, name: str, ttl: float) -> AsyncIterator[Lease]:
+    holder = f"{connection.name[:64]}@{socket.gethostname()}/{secrets.token_hex(4)}"
+    request = {"t": "lease", "name": name, "holder": holder, "ttl": ttl}
+    fence, expires = await _acquire(connection, request)
+    try:
+        async with asyncio.timeout_at(expires) as term:
+            renewing = asyncio.create_task(_renew(connection, {**request, "fence": fence}, term))
+            try:
+                yield Lease(name, fence)
+            finally:
+                renewing.cancel()
+    except TimeoutError:
+        if term.expired():
+            raise LeaseLost(f"the lease {name!r} could not be renewed") from None
+        raise
+    finally:
+        if connection.up:
+            with contextlib.suppress(BusError):  # it runs out by itself
+                await connection.request({"t": "release", "name": name, "fence": fence}, _RELEASE_S)
+
+
+async def _acquire(connection: Connection, request: Message) -> tuple[int, float]:
+    """The term counts from before the request, so it always ends here before it does there."""
+    loop = asyncio.get_running_loop()
+    while True:
+        await connection.wait_up(None)
+        asked = loop.time()
+        with contextlib.suppress(OutcomeUnknown, StoreFull):
+            reply = await connection.request(request)
+            if "fence" in reply and loop.time() - asked < request["ttl"] / 2:
+                return reply["fence"], asked + request["ttl"]
+        await asyncio.sleep(min(_POLL_S, request["ttl"] / _RENEWALS_PER_TTL))
+
+
+async def _renew(connection: Connection, request: Message, term: asyncio.Timeout) -> None:
+    loop = asyncio.get_running_loop()
+    pause = period = request["ttl"] / _RENEWALS_PER_TTL
+    while True:
+        await asyncio.sleep(pause)
+        try:
+            await connection.wait_up(None)
+            asked = loop.time()
+            await connection.request(request)
+            expires, pause = asked + request["ttl"], period
+        except (OutcomeUnknown, StoreFull):
+            pause = min(_POLL_S, period)
+            continue
+        except BusError:
+            expires = loop.time()
+        if term.expired():
+            return
+        term.reschedule(expires)

@@ -1,0 +1,201 @@
+"""Publishing for one client: events share frames, and are resent across reconnects."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import threading
+import time
+from typing import Any, NamedTuple
+
+from ftbus import limits
+from ftbus.client.backlog import Backlog
+from ftbus.client.connection import Connection
+from ftbus.client.outbox import Outbox, Parcel
+from ftbus.errors import BusError, OutcomeUnknown, rejection
+from ftbus.events.event import Draft, Event
+from ftbus.wire import events as wire
+from ftbus.wire.frames import Message
+
+log = logging.getLogger(__name__)
+
+_RETRY_FULL_S = 1.0
+
+
+class _Caller(NamedTuple):
+    event: Event
+    receipt: asyncio.Future[Event]
+    deadline: float
+
+
+class Publisher:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._loop = asyncio.get_running_loop()
+        self._ids = wire.EventIds()
+        self._outbox = Outbox()
+        self._backlog = Backlog()  # of events that nobody waits for
+        self._backlog_lock = threading.Lock()
+        self._pump_due = False
+        self._alarm: asyncio.TimerHandle | None = None  # one for all deadlines: timers are costly
+        self._alarm_at = math.inf
+        self._settled = asyncio.Event()
+        connection.parties[self] = None
+        connection.by_type["receipts"] = self._on_receipts
+
+    def submit(
+        self, draft: Draft, lease: dict[str, Any] | None, timeout: float | None
+    ) -> asyncio.Future[Event]:
+        self._connection.check()
+        event, parcel = self._wrap(draft)
+        if lease:
+            parcel.terms = {**(parcel.terms or {}), **lease}
+        deadline = math.inf if timeout is None else self._loop.time() + timeout
+        receipt: asyncio.Future[Event] = self._loop.create_future()
+        parcel.tag = _Caller(event, receipt, deadline)
+        if self._backlog:
+            self._take_backlog(math.inf)  # they were published first
+        self._outbox.add(parcel)
+        if deadline < self._alarm_at:
+            self._set_alarm(deadline)
+        if not self._pump_due:
+            self._pump_due = True
+            self._loop.call_soon(self._pump)
+        return receipt
+
+    def submit_unwatched(self, draft: Draft) -> None:
+        """Safe from any thread."""
+        self._connection.check()
+        _, parcel = self._wrap(draft)
+        with self._backlog_lock:
+            first = not self._backlog
+            self._backlog.add(parcel)
+        if first:
+            self._loop.call_soon_threadsafe(self._pump)
+
+    def _wrap(self, draft: Draft) -> tuple[Event, Parcel]:
+        event, body = wire.from_draft(draft, self._ids.next(), self._connection.name, time.time())
+        terms = None if draft.expect is None else {"expect": draft.expected_seq}
+        return event, Parcel(body, event.severity, terms)
+
+    def _take_backlog(self, window: float) -> None:
+        with self._backlog_lock:
+            if len(self._outbox) < window and (report := self._backlog.take_loss_report()):
+                self._outbox.add(self._wrap(report)[1])
+            while self._backlog and len(self._outbox) < window:
+                self._outbox.add(self._backlog.take())
+
+    def _pump(self) -> None:
+        self._pump_due = False
+        if not self._connection.up:
+            return
+        if self._backlog:
+            self._take_backlog(limits.WINDOW_EVENTS)
+        self._outbox.number_waiting()
+        for message in self._outbox.batches():
+            self._connection.send(message)
+        self._connection.link.flush()
+
+    def _on_receipts(self, message: Message) -> None:
+        if message["producer"] != self._outbox.producer:
+            return
+        if "code" in message:
+            self._on_disk_full(message)
+            return
+        welcome = self._connection.welcome
+        run: Message = {}
+        stamps: dict[str, object] = {}
+        for parcel, receipt in self._outbox.settle(message):
+            if "code" in receipt:
+                _fail(parcel, rejection(receipt["code"], receipt["reason"]))
+            elif parcel.tag is not None and not parcel.tag.receipt.done():
+                if receipt is not run:
+                    run = receipt
+                    stamps = {"stored": wire.moment(run["stored"]), "owner": run["owner"]}
+                    stamps |= {"user": welcome["user"], "role": welcome["role"]}
+                    if welcome.get("node"):
+                        stamps["node"] = welcome["node"]
+                wire.stamp(parcel.tag.event, seq=run["seq"] + parcel.number - run["n"], **stamps)
+                parcel.tag.receipt.set_result(parcel.tag.event)
+        if self._outbox.waiting or self._backlog:
+            self._pump()
+        elif not self._outbox:
+            self._settled.set()
+
+    def _on_disk_full(self, message: Message) -> None:
+        """Tell those who wait, and keep the rest for later, all under a new producer."""
+        old, self._outbox = self._outbox, Outbox()
+        for parcel in (*old.flying, *old.waiting):
+            if parcel.sends > 1:
+                # An earlier connection may have carried it, so it cannot take a new number.
+                _fail(
+                    parcel, OutcomeUnknown(f"an event was sent twice, and then {message['reason']}")
+                )
+            elif parcel.tag is None:
+                parcel.sends = 0
+                self._outbox.add(parcel)
+            else:
+                _fail(parcel, rejection(message["code"], message["reason"]))
+        self._loop.call_later(_RETRY_FULL_S, self._pump)
+
+    def _set_alarm(self, deadline: float) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm_at = deadline
+        self._alarm = self._loop.call_at(deadline, self._expire) if deadline < math.inf else None
+
+    def _expire(self) -> None:
+        now, earliest = max(self._loop.time(), self._alarm_at), math.inf
+        for parcel in (*self._outbox.flying, *self._outbox.waiting):
+            if parcel.tag is None:
+                continue
+            if parcel.tag.deadline <= now or parcel.tag.receipt.done():
+                self._give_up(parcel, self._connection.link.unreachable())
+            else:
+                earliest = min(earliest, parcel.tag.deadline)
+        self._set_alarm(max(earliest, now + 0.01))
+
+    def _give_up(self, parcel: Parcel, unsent: BusError) -> None:
+        if self._outbox.withdraw(parcel):
+            _fail(parcel, unsent)
+        else:
+            _fail(parcel, OutcomeUnknown(f"{self._connection.link.url} sent no receipt in time"))
+
+    def bus_back(self) -> None:
+        # A caller that was cancelled while the bus was away no longer wants its event sent.
+        for parcel in [
+            each for each in self._outbox.waiting if each.tag and each.tag.receipt.done()
+        ]:
+            self._outbox.withdraw(parcel)
+        self._outbox.rewind()
+        self._pump()
+
+    def bus_away(self) -> None:
+        if failure := self._connection.failure:
+            for parcel in (*self._outbox.flying, *self._outbox.waiting):
+                if parcel.tag is not None:
+                    self._give_up(parcel, failure)
+            self._set_alarm(math.inf)
+            self._settled.set()
+
+    async def drain(self, timeout: float) -> None:
+        """Before closing, give the events that nobody waits for their chance."""
+
+        def unwatched() -> int:
+            parcels = (*self._outbox.flying, *self._outbox.waiting)
+            return len(self._backlog) + sum(parcel.tag is None for parcel in parcels)
+
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while unwatched() and not self._connection.failure:
+                    self._settled.clear()
+                    await self._settled.wait()
+        if left := unwatched():
+            log.warning("closing with %d events that the bus has not acknowledged", left)
+
+
+def _fail(parcel: Parcel, error: BusError) -> None:
+    if parcel.tag is None:
+        log.warning("an event was not published: %s", error)
+    elif not parcel.tag.receipt.done():
+        parcel.tag.receipt.set_exception(error)

@@ -1,0 +1,104 @@
+"""What subscriptions and watches share: opening, resuming, waiting and closing."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Self
+
+from ftbus import limits
+from ftbus.client.connection import Connection
+from ftbus.errors import BusError, InvalidInput, rejection
+from ftbus.events.filters import parse_filter
+from ftbus.wire.frames import Message
+
+
+class Stream(ABC):
+    def __init__(self, connection: Connection, filter: str) -> None:
+        if not isinstance(filter, str):
+            raise InvalidInput(f"a filter is text, such as 'severity>=error', not {filter!r}")
+        parse_filter(filter)
+        self._connection = connection
+        self._filter = filter
+        self._id = 0  # new with each session, so that nothing of an old one is mistaken for it
+        self._entered = False
+        self._confirmed = False
+        self._error: BusError | None = None
+        self._news = asyncio.Event()
+        self._owed_bytes = 0
+        self._party = _Party(self._resume, self._suspend)
+
+    @abstractmethod
+    def _opening(self) -> Message: ...
+
+    @abstractmethod
+    def _receive(self, message: Message) -> None: ...
+
+    async def __aenter__(self) -> Self:
+        if self._entered:
+            raise BusError("a subscription or watch can be entered only once")
+        self._connection.check()
+        self._entered = True
+        self._connection.parties[self._party] = None
+        if self._connection.up:
+            self._resume()
+        try:
+            await self._until(lambda: self._confirmed)
+        except BaseException:
+            self._leave()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._leave()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def _leave(self) -> None:
+        if self._id:
+            self._connection.send({"t": "cancel", "stream": self._id})
+        self._connection.parties.pop(self._party, None)
+        self._error = self._error or BusError("this subscription or watch is closed")
+        self._suspend()
+
+    def _resume(self) -> None:
+        self._id, self._owed_bytes = next(self._connection.ids), 0
+        self._connection.by_id[self._id] = self._on_message
+        self._connection.send({**self._opening(), "id": self._id, "filter": self._filter})
+
+    def _suspend(self) -> None:
+        self._connection.by_id.pop(self._id, None)
+        self._id = 0
+        self._news.set()
+
+    def _on_message(self, message: Message) -> None:
+        if message["t"] == "error":
+            self._error = rejection(message["code"], message["reason"])
+        else:
+            self._receive(message)
+        self._news.set()
+
+    def _repay(self, size: int, *, at_once: bool = False) -> None:
+        """Give the broker credit for what the reader has taken."""
+        self._owed_bytes += size
+        if self._id and self._owed_bytes >= (1 if at_once else limits.CREDIT_BYTES // 4):
+            self._connection.send({"t": "credit", "id": self._id, "bytes": self._owed_bytes})
+            self._owed_bytes = 0
+
+    async def _until(self, ready: Callable[[], object]) -> None:
+        if not self._entered:
+            raise BusError("enter a subscription or watch with `async with` before reading it")
+        while not ready():
+            self._connection.check()
+            if self._error is not None:
+                raise self._error
+            self._news.clear()
+            await self._news.wait()
+
+
+class _Party:
+    """Keeps the connection's callbacks out of the public classes."""
+
+    def __init__(self, back: Callable[[], None], away: Callable[[], None]) -> None:
+        self.bus_back = back
+        self.bus_away = away

@@ -1,0 +1,150 @@
+"""A subscription: the events that match a filter, in the log's order, across reconnects."""
+
+import asyncio
+import contextlib
+from collections import OrderedDict, deque
+from datetime import datetime
+from typing import Literal, NamedTuple
+
+from ftbus import limits
+from ftbus.client.connection import Connection
+from ftbus.client.stream import Stream
+from ftbus.errors import BusError, EventsMissed, InvalidInput
+from ftbus.events.event import Event
+from ftbus.wire.events import decode
+from ftbus.wire.frames import Message, checked_name
+
+Start = Literal["now", "first"] | int | datetime
+
+_SAVE_CURSOR_S = 5.0
+
+
+class _Gap(NamedTuple):
+    seq: int  # reading goes on after this
+    reason: str
+
+
+class Subscription(Stream):
+    """Made by `Bus.subscribe`. Enter it with `async with`, and read it with `async for`."""
+
+    def __init__(
+        self, connection: Connection, filter: str, start: Start, durable: str | None, follow: bool
+    ) -> None:
+        super().__init__(connection, filter)
+        if durable is not None:
+            checked_name(durable, "a durable subscriber's name")
+        self._start = _start_fields(start)
+        self._durable = durable
+        self._follow = follow
+        self._end: int | None = None  # without `follow`, the last seq to read
+        self._log: str | None = None
+        self._received: int | None = None  # the broker has sent all that matches up to here
+        self._inbox: deque[bytes | _Gap] = deque()
+        self._inbox_bytes = 0
+        self._taken = 0  # the reader has been handed all up to here
+        self._unacked: OrderedDict[int, str] = OrderedDict()  # seq -> id
+        self._ack_due = False
+
+    def _opening(self) -> Message:
+        credit = max(0, limits.CREDIT_BYTES - self._inbox_bytes)
+        opening = {"t": "subscribe", "durable": self._durable, "credit": credit}
+        if self._received is None:
+            return opening | self._start
+        return opening | {"log": self._log, "after": self._received, "acked": self._settled()}
+
+    def _receive(self, message: Message) -> None:
+        if message["t"] == "events":
+            self._inbox.extend(message["events"])
+            self._inbox_bytes += sum(map(len, message["events"]))
+            self._received = message["seq"]
+        elif message["t"] == "gap":
+            self._inbox.append(_Gap(message["seq"], message["reason"]))
+            self._received = message["seq"]
+        elif message["t"] == "subscribed":
+            self._on_subscribed(message)
+
+    def _on_subscribed(self, message: Message) -> None:
+        self._confirmed = True
+        if not self._follow:
+            self._end = message["head"] if self._end is None else min(self._end, message["head"])
+        if message["seq"] is None:
+            return  # a standby: another copy holds the cursor
+        if message["log"] != self._log:
+            # Numbers of the old log mean nothing in the new one, so they must never be acked.
+            self._inbox.clear()
+            self._unacked.clear()
+            self._repay(self._inbox_bytes, at_once=True)
+            self._inbox_bytes, self._taken = 0, message["seq"]
+        self._log, self._received = message["log"], message["seq"]
+
+    async def __anext__(self) -> Event:
+        """Raises EventsMissed once for each gap; iterate again to go on after it."""
+        if not self._inbox:
+            await self._until(lambda: self._inbox or self._has_ended())
+            if not self._inbox:
+                raise StopAsyncIteration
+        item = self._inbox.popleft()
+        if isinstance(item, _Gap):
+            self._taken = item.seq
+            self._ack_soon()
+            raise EventsMissed(item.reason)
+        event = decode(item)
+        if self._end is not None and event.seq > self._end:
+            self._inbox.appendleft(item)
+            raise StopAsyncIteration
+        self._inbox_bytes -= len(item)
+        self._repay(len(item))
+        self._taken = event.seq
+        if self._durable is not None:
+            self._unacked[event.seq] = event.id
+        return event
+
+    def _has_ended(self) -> bool:
+        return self._end is not None and self._received is not None and self._received >= self._end
+
+    async def ack(self, event: Event) -> None:
+        """Say that the event has been dealt with, so that a durable subscriber moves past it.
+
+        Events may be acknowledged in any order. The cursor is saved in the background, and
+        for certain on leaving the `async with`.
+        """
+        if self._unacked.get(event.seq) == event.id:
+            del self._unacked[event.seq]
+            self._ack_soon()
+
+    def _settled(self) -> int:
+        if self._unacked:
+            return next(iter(self._unacked)) - 1
+        return self._taken if self._inbox else self._received or 0
+
+    def _ack_soon(self) -> None:
+        if self._durable is not None and not self._ack_due:
+            self._ack_due = True
+            asyncio.get_running_loop().call_soon(self._send_ack)
+
+    def _send_ack(self) -> None:
+        self._ack_due = False
+        if self._id:
+            self._connection.send({"t": "ack", "id": self._id, "seq": self._settled()})
+
+    async def __aexit__(self, *_: object) -> None:
+        try:
+            if self._durable is not None and self._id:
+                self._send_ack()
+                with contextlib.suppress(BusError):  # at worst, some events come again
+                    cancel = {"t": "cancel", "stream": self._id}
+                    await self._connection.request(cancel, _SAVE_CURSOR_S)
+        finally:
+            self._leave()
+
+
+def _start_fields(start: Start) -> Message:
+    if isinstance(start, datetime) and start.tzinfo is not None:
+        return {"since": max(0.0, start.timestamp())}
+    if type(start) is int and 0 <= start < 2**62:
+        return {"after": max(0, start - 1)}
+    if start in ("now", "first"):
+        return {"first": start == "first"}
+    raise InvalidInput(
+        f'start must be "now", "first", a seq or a time with its zone, not {start!r}'
+    )

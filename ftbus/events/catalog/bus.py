@@ -1,0 +1,74 @@
+"""What the bus says about itself, and what it asks of people."""
+
+from pydantic import Field
+
+from ftbus.events.catalog.kind import (
+    ANYONE,
+    BUS_SPACE,
+    CONTROLLERS,
+    DAEMONS,
+    OPERATORS,
+    Kind,
+    Note,
+    Payload,
+)
+from ftbus.events.event import Role, Severity
+
+_BROKER = frozenset({Role.BROKER})
+
+LOST_CONDITION = "lost"
+OPERATOR_PAUSE = "pause/operator"
+BREAKER_PAUSE = "pause/breaker"
+
+
+class Silence(Payload):
+    silent_s: float
+
+
+class Loss(Payload):
+    dropped: dict[str, int] = Field(default_factory=dict)  # by severity
+
+
+class Pause(Payload):
+    reason: str = ""
+    nodes: tuple[str, ...] = ()  # those that tripped the breaker
+
+
+class Page(Payload):
+    reason: str
+    remedy: str = ""  # what to check, and the command to run afterwards
+    devices: tuple[int, ...] = ()
+
+
+CLIENT_LOST = Kind(
+    BUS_SPACE, "CLIENT_LOST", Severity.ERROR, Silence, _BROKER,
+    "A node's agent has been silent for a full time-out. Condition `lost`.",
+)  # fmt: skip
+CLIENT_BACK = Kind(
+    BUS_SPACE, "CLIENT_BACK", Severity.INFO, Note, _BROKER,
+    "Closes `CLIENT_LOST`.",
+)  # fmt: skip
+EVENTS_DROPPED = Kind(
+    BUS_SPACE, "EVENTS_DROPPED", Severity.WARNING, Loss, ANYONE,
+    "A publisher's bounded queue overflowed, and it gave up its least severe events.",
+)  # fmt: skip
+AUTOMATION_PAUSED = Kind(
+    BUS_SPACE, "AUTOMATION_PAUSED", Severity.WARNING, Pause, CONTROLLERS,
+    "No resets, evacuations or isolation. Conditions `pause/operator` and `pause/breaker`.",
+)  # fmt: skip
+AUTOMATION_RESUMED = Kind(
+    BUS_SPACE, "AUTOMATION_RESUMED", Severity.INFO, Note, CONTROLLERS,
+    "Closes `AUTOMATION_PAUSED`.",
+)  # fmt: skip
+OPERATOR_NEEDED = Kind(
+    BUS_SPACE, "OPERATOR_NEEDED", Severity.ERROR, Page, DAEMONS,
+    "What pages: one condition for each incident that automation cannot mend.",
+)  # fmt: skip
+INCIDENT_CLOSED = Kind(
+    BUS_SPACE, "INCIDENT_CLOSED", Severity.INFO, Note, DAEMONS,
+    "Closes `OPERATOR_NEEDED`.",
+)  # fmt: skip
+NODE_FORGOTTEN = Kind(
+    BUS_SPACE, "NODE_FORGOTTEN", Severity.INFO, Note, OPERATORS,
+    "An operator forgot the node. Closes each of its conditions, in that condition's own space.",
+)  # fmt: skip

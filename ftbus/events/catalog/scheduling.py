@@ -1,0 +1,64 @@
+"""What schedulers say about jobs and nodes. Times in payloads are Unix seconds on the bus."""
+
+from ftbus.events.catalog.kind import CONTROLLERS, ORDER, SCHEDULER_SPACE, Kind, Note, Payload
+from ftbus.events.event import Severity
+
+# Holds that others must know by name. A scheduler names its own as it likes, under "hold/".
+OPERATOR_HOLD = "hold/operator"
+FOREIGN_HOLD = "hold/foreign"  # someone else's drain or cordon, as the back end sees it
+
+
+class Hold(Payload):
+    reason: str
+    devices: tuple[int, ...] | None = None  # None: the whole node
+    maintenance: bool = False
+
+
+class Seat(Payload):
+    device: int
+    rank: int | None = None
+    vnpu: int | None = None
+
+
+class Allocation(Payload):
+    seats: tuple[Seat, ...]
+
+
+class Evacuation(Payload):
+    reason: str
+    deadline: float  # ranks that are still there by then are ended
+
+
+class Drained(Payload):
+    devices: tuple[int, ...]
+    request: str  # the id of the RESET_REQUESTED that it answers
+
+
+CHIPS_ALLOCATED = Kind(
+    SCHEDULER_SPACE, "CHIPS_ALLOCATED", Severity.INFO, Allocation, ORDER,
+    "A job attempt has these chips of a node. One condition for each job and node.",
+)  # fmt: skip
+CHIPS_FREED = Kind(
+    SCHEDULER_SPACE, "CHIPS_FREED", Severity.INFO, Note, CONTROLLERS,
+    "Closes `CHIPS_ALLOCATED`.",
+)  # fmt: skip
+JOB_EVACUATE = Kind(
+    SCHEDULER_SPACE, "JOB_EVACUATE", Severity.WARNING, Evacuation, CONTROLLERS,
+    "Asks a healthy attempt to checkpoint and leave by a deadline.",
+)  # fmt: skip
+HOLD_PLANNED = Kind(
+    SCHEDULER_SPACE, "HOLD_PLANNED", Severity.INFO, Hold, CONTROLLERS,
+    "The hold that a scheduler would make with `--act`. Nothing obeys it.",
+)  # fmt: skip
+NODE_HELD = Kind(
+    SCHEDULER_SPACE, "NODE_HELD", Severity.WARNING, Hold, CONTROLLERS,
+    "No new work on these chips. Each reason is its own condition, `hold/...`.",
+)  # fmt: skip
+GROUP_DRAINED = Kind(
+    SCHEDULER_SPACE, "GROUP_DRAINED", Severity.INFO, Drained, CONTROLLERS,
+    "A reset group is held, and no job is on it. Open for as long as its request.",
+)  # fmt: skip
+NODE_RELEASED = Kind(
+    SCHEDULER_SPACE, "NODE_RELEASED", Severity.INFO, Note, CONTROLLERS,
+    "Closes `NODE_HELD` and `GROUP_DRAINED`.",
+)  # fmt: skip

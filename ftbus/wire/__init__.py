@@ -1,0 +1,1 @@
+"""What goes over a socket, and the sockets. docs/protocol.md is the specification."""

@@ -1,0 +1,44 @@
+"""Where brokers and node sockets are."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ftbus.errors import InvalidInput
+
+NODE_SOCKET = Path("/run/ftbus/agent.sock")
+_LONGEST_SOCKET_PATH = 107
+_TCP = re.compile(r"tcp://(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9*][A-Za-z0-9_.-]*):([0-9]{1,5})")
+
+
+def own_broker_socket() -> Path:
+    runtime = os.environ.get("XDG_RUNTIME_DIR")
+    folder = Path(runtime, "ftbus") if runtime else Path(f"/tmp/ftbus-{os.getuid()}")
+    # Under /tmp another user could have made the folder first, to pose as our broker.
+    if folder.exists() and folder.lstat().st_uid != os.getuid():
+        raise InvalidInput(f"{folder} belongs to another user; remove it, or give a URL")
+    return folder / "broker.sock"
+
+
+def socket_path(url: str) -> Path | None:
+    return Path(url.removeprefix("ipc://")) if url.startswith("ipc://") else None
+
+
+def checked_url(url: str) -> str:
+    if url.startswith("ipc://") and len(url) > len("ipc://") and url.isprintable():
+        if len(os.fsencode(url.removeprefix("ipc://"))) > _LONGEST_SOCKET_PATH:
+            raise InvalidInput(f"{url}: a socket's path has at most {_LONGEST_SOCKET_PATH} bytes")
+        return url
+    if (match := _TCP.fullmatch(url)) and int(match[2]) < 65536:
+        return url
+    raise InvalidInput(f"bad URL {url!r}: expected tcp://HOST:PORT or ipc://PATH")
+
+
+def client_urls(url: str | Sequence[str] | None, *, node_socket: bool = True) -> list[str]:
+    """The addresses to try, in order: those given, or FTBUS_URL, or the local defaults."""
+    url = url or os.environ.get("FTBUS_URL")
+    if not url:
+        paths = [NODE_SOCKET, own_broker_socket()] if node_socket else [own_broker_socket()]
+        return [checked_url(f"ipc://{path}") for path in paths]
+    return [checked_url(each.strip()) for each in (url.split(",") if isinstance(url, str) else url)]

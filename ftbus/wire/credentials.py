@@ -1,0 +1,55 @@
+"""A client's credentials file: its CURVE secret key, and the public key of its bus."""
+
+import json
+import os
+import struct
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import zmq
+from zmq.utils import z85
+
+from ftbus.errors import InvalidInput
+from ftbus.textfile import read_json
+
+FORMAT = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Credentials:
+    name: str
+    bus_key: str
+    secret_key: str = field(repr=False)
+
+    @property
+    def public_key(self) -> str:
+        return zmq.curve_public(self.secret_key.encode()).decode()
+
+    def write(self, path: Path) -> None:
+        """Write the file whole or not at all, for its owner alone."""
+        partial = path.with_name(f".{path.name}.partial")
+        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
+        with os.fdopen(descriptor, "w") as file:
+            file.write(json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n")
+            file.flush()
+            os.fsync(descriptor)
+        partial.replace(path)
+
+
+def is_curve_key(text: object) -> bool:
+    try:
+        return isinstance(text, str) and len(z85.decode(text)) == 32
+    except (ValueError, KeyError, struct.error):
+        return False
+
+
+def read_credentials(path: Path) -> Credentials:
+    fields = read_json(path)
+    if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
+        raise InvalidInput(f"{path} is not a credentials file from `ftbus keys create`")
+    if fields["format"] > FORMAT:
+        raise InvalidInput(f"{path} has format {fields['format']}, from a newer ftbus; upgrade")
+    for name in ("bus_key", "secret_key"):
+        if not is_curve_key(fields.get(name)):
+            raise InvalidInput(f"{path}: {name} is damaged: it must be 40 characters of Z85")
+    return Credentials(str(fields.get("name", "")), fields["bus_key"], fields["secret_key"])
