@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from ftbus.cli.options import AsJson
-from ftbus.cli.output import SEVERITY_STYLES, inert, plain, print_json, print_table, say
+from ftbus.cli.output import SEVERITY_STYLES, plain, print_json, print_table, say
+from ftbus.cli.text import inert
 from ftbus_agents.npu.policy.explain import EFFECTS, Explanation, explain_code
 from ftbus_agents.npu.policy.load import FILE_NAMES, CheckedPolicy, check_policy, load_policy
 from ftbus_agents.npu.ranktable import read_rank_table

@@ -1,0 +1,28 @@
+"""The commands that this package adds to `ftbus`."""
+
+from ftbus.cli.commands import Command
+
+COMMANDS = {
+    "demo": Command(
+        "ftbus_agents.drills.commands:demo", "Watch the whole loop, on simulated chips."
+    ),
+    "agent": Command("ftbus_agents.node.commands:agent", "Run a node's agent.", daemon=True),
+    "reset-controller": Command(
+        "ftbus_agents.reset.commands:reset_controller", "Run the reset controller.", daemon=True
+    ),
+    "scheduler": Command(
+        "ftbus_agents.scheduler.commands:scheduler", "Run the scheduler.", daemon=True
+    ),
+    "job": Command("ftbus_agents.scheduler.job_commands:job", "Submit and manage built-in jobs."),
+    "node": Command(
+        "ftbus_agents.operator.node_commands:node", "List, hold, release or forget nodes."
+    ),
+    "automation": Command(
+        "ftbus_agents.operator.automation_commands:automation", "Pause or resume automatic action."
+    ),
+    "policy": Command(
+        "ftbus_agents.npu.commands:policy", "Check a fault policy, or explain a code."
+    ),
+    "rank-table": Command("ftbus_agents.npu.commands:rank_table", "Show what a rank table says."),
+    "inject": Command("ftbus_agents.node.inject:inject", "Raise a fault on a simulated chip."),
+}

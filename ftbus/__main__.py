@@ -1,0 +1,3 @@
+from ftbus.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `ftbus` command, and its terminal views."""

@@ -1,0 +1,162 @@
+import asyncio
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import zmq
+
+from ftbus.broker.requests import checked_key
+from ftbus.cli.options import AsJson, CredentialsFile, Url
+from ftbus.cli.output import print_json, print_table, say
+from ftbus.client.connection import Connection
+from ftbus.errors import BusError, Conflict, InvalidInput
+from ftbus.hostlist import expand
+from ftbus.wire.credentials import Credentials, read_credentials
+from ftbus.wire.frames import Message
+
+keys = typer.Typer()
+
+_KEYS_PER_REQUEST = 500
+_CONNECT_S = 5.0
+
+Names = Annotated[
+    list[str], typer.Argument(metavar="NAME...", help="Names, or host lists such as 'n[001-500]'.")
+]
+
+
+def _ask(url: str | None, credentials: Path | None, *requests: Message) -> list[Message]:
+    async def ask() -> list[Message]:
+        connection = Connection(url, credentials, "keys", "operator")
+        async with connection.running():
+            await connection.wait_up(_CONNECT_S)
+            return [await connection.request(request) for request in requests]
+
+    return asyncio.run(ask())
+
+
+def _all_keys(url: str | None, credentials: Path | None) -> tuple[list[Message], str]:
+    [page] = _ask(url, credentials, {"t": "keys"})
+    rest = range(len(page["keys"]), page["count"], len(page["keys"]) or 1)
+    pages = _ask(url, credentials, *({"t": "keys", "skip": skip} for skip in rest)) if rest else []
+    return [key for each in (page, *pages) for key in each["keys"]], page["bus_key"]
+
+
+def _expanded(names: list[str]) -> list[str]:
+    return list(dict.fromkeys(name for each in names for name in expand(each)))
+
+
+@keys.command()
+def create(
+    names: Names,
+    role: Annotated[
+        str,
+        typer.Option(
+            help="agent (named after its node), controller, operator, publisher or reader."
+        ),
+    ],
+    space: Annotated[
+        list[str] | None, typer.Option(help="A space that a publisher may use, such as site.disk.*")
+    ] = None,
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="Where each NAME.key is written.")
+    ] = Path(),
+    url: Url = None,
+    credentials: CredentialsFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a credentials file for each name, and admit it to the bus.
+
+    It is safe to repeat: a file that is already there is kept.
+
+    Example: ftbus keys create --role agent --out keys 'n[001-500]'
+    """
+    listed, bus_key = _all_keys(url, credentials)
+    known = {key["name"]: key["public_key"] for key in listed}
+    files = {name: _file_for(out, name) for name in _expanded(names)}
+    made = {name: _credentials_for(name, path, bus_key, known) for name, path in files.items()}
+    wanted = [
+        {"name": name, "public_key": each.public_key, "role": role.lower(), "spaces": space}
+        for name, each in made.items()
+    ]
+    for key in wanted:
+        checked_key(key, "")
+    # Files first: a key that the bus admits, but whose secret is lost, would block its name.
+    try:
+        out.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for name, path in files.items():
+            if not path.exists():
+                made[name].write(path)
+    except OSError as error:
+        raise BusError(f"cannot write {error.filename}: {error.strerror}") from None
+    requests = [
+        {"t": "add_keys", "keys": wanted[start : start + _KEYS_PER_REQUEST]}
+        for start in range(0, len(wanted), _KEYS_PER_REQUEST)
+    ]
+    added = sum(reply["added"] for reply in _ask(url, credentials, *requests))
+    if as_json:
+        print_json({"added": added, "files": {name: str(path) for name, path in files.items()}})
+    else:
+        where = next(iter(files.values())) if len(files) == 1 else out / "NAME.key"
+        say(f"{added} added, {len(files) - added} already there: {where}")
+
+
+def _file_for(folder: Path, name: str) -> Path:
+    if "/" in name or name.startswith("."):
+        raise InvalidInput(f"a key's name is also its file's, so it cannot be {name!r}")
+    return folder / f"{name}.key"
+
+
+def _credentials_for(name: str, path: Path, bus_key: str, known: dict[str, str]) -> Credentials:
+    if not path.exists():
+        if name in known:
+            raise Conflict(
+                f"the key {name!r} exists, but {path} does not; revoke it to make another"
+            )
+        return Credentials(name, bus_key, zmq.curve_keypair()[1].decode())
+    existing = read_credentials(path)
+    if existing.bus_key != bus_key:
+        raise Conflict(f"{path} is for another bus; move it away to make a new key")
+    return existing
+
+
+@keys.command("list")
+def list_keys(
+    url: Url = None, credentials: CredentialsFile = None, as_json: AsJson = False
+) -> None:
+    """List the keys that the bus admits.
+
+    Example: ftbus keys list --json
+    """
+    listed, _ = _all_keys(url, credentials)
+    if as_json:
+        print_json(listed)
+        return
+    print_table(
+        ["NAME", "ROLE", "SPACES", "CREATED", "BY"],
+        (
+            [
+                key["name"],
+                key["role"],
+                " ".join(key["spaces"]),
+                _day(key["created"]),
+                key["created_by"],
+            ]
+            for key in listed
+        ),
+    )
+
+
+def _day(unix_time: float) -> str:
+    return f"{datetime.fromtimestamp(unix_time, UTC):%Y-%m-%d}"
+
+
+@keys.command()
+def revoke(names: Names, url: Url = None, credentials: CredentialsFile = None) -> None:
+    """Revoke keys, for good. Their clients are disconnected at once.
+
+    Example: ftbus keys revoke n042
+    """
+    revoked = _expanded(names)
+    _ask(url, credentials, {"t": "revoke_keys", "names": revoked})
+    say(f"{len(revoked)} revoked")

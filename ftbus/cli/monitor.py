@@ -1,0 +1,122 @@
+import asyncio
+import sys
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Annotated
+
+import typer
+
+from ftbus.cli.daemon import run_until_signalled
+from ftbus.cli.eventline import event_line
+from ftbus.cli.options import AsJson, CredentialsFile, Url, duration
+from ftbus.cli.output import print_json, say
+from ftbus.cli.text import inert
+from ftbus.client.bus import Bus, connect
+from ftbus.client.subscription import Start, Subscription
+from ftbus.errors import EventsMissed, InvalidInput
+from ftbus.events.event import Event
+from ftbus.events.filters import parse_filter
+
+Show = Callable[[Event], None]
+
+
+def monitor(
+    filter: Annotated[
+        str, typer.Argument(metavar="FILTER", help="Such as 'severity>=error'.")
+    ] = "",
+    start: Annotated[
+        str | None,
+        typer.Option(metavar="now|first|SEQ", help="Default: now, or first with --no-follow."),
+    ] = None,
+    since: Annotated[
+        float | None, typer.Option(parser=duration, metavar="TIME", help="Start this long ago: 1h.")
+    ] = None,
+    no_follow: Annotated[bool, typer.Option("--no-follow", help="Stop at the present.")] = False,
+    open_only: Annotated[
+        bool, typer.Option("--open", help="Show the open conditions, and then changes to them.")
+    ] = False,
+    durable: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Go on from where this name left off.")
+    ] = None,
+    url: Url = None,
+    credentials: CredentialsFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show events as they happen, or past ones.
+
+    Example: ftbus monitor 'severity>=error,job=llama' --since 1h
+    """
+    parse_filter(filter)
+    if start is not None and since is not None:
+        raise InvalidInput("give --start or --since, not both")
+    if open_only and (start, since, durable) != (None, None, None):
+        raise InvalidInput("--open shows the present, so it takes no --start, --since or --durable")
+    origin = _parse_start(start or ("first" if no_follow else "now"))
+
+    def show(event: Event) -> None:
+        print_json(event.model_dump(mode="json")) if as_json else say(event_line(event))
+
+    async def main() -> None:
+        async with connect(url, credentials=credentials, name="monitor") as bus:
+            notices = asyncio.create_task(_report_outages(bus))
+            try:
+                if open_only:
+                    await _show_open(bus, filter, not no_follow, show)
+                    return
+                begin = (
+                    origin
+                    if since is None
+                    else datetime.fromtimestamp(max(0, bus.now() - since), UTC)
+                )
+                events = bus.subscribe(filter, start=begin, durable=durable, follow=not no_follow)
+                await _show_events(events, show)
+            finally:
+                notices.cancel()
+
+    run_until_signalled(main())
+
+
+def _parse_start(text: str) -> Start:
+    if text.isascii() and text.isdigit() and len(text) < 19:
+        return int(text)
+    if text not in ("now", "first"):
+        raise InvalidInput(f"--start takes now, first or a seq, not {text!r}")
+    return "now" if text == "now" else "first"
+
+
+async def _show_events(events: Subscription, show: Show) -> None:
+    async with events:
+        while True:
+            try:
+                async for event in events:
+                    show(event)
+                    await events.ack(event)
+                return
+            except EventsMissed as gap:
+                _notice(f"gap: {gap}")
+
+
+async def _show_open(bus: Bus, filter: str, follow: bool, show: Show) -> None:
+    async with bus.watch(filter) as conditions:
+        while True:
+            for change in await conditions.changes():
+                unseen_end = change.ended and change.event == change.previous
+                show(
+                    change.event.model_copy(update={"closes": True}) if unseen_end else change.event
+                )
+            if not follow:
+                return
+
+
+async def _report_outages(bus: Bus) -> None:
+    """Silence must not be mistaken for calm."""
+    connected = True
+    while True:
+        await asyncio.sleep(1)
+        if bus.connected != connected:
+            connected = bus.connected
+            _notice("the bus is back" if connected else "the bus is away; nothing will be missed")
+
+
+def _notice(text: str) -> None:
+    print(f"ftbus: {inert(text)}", file=sys.stderr)

@@ -1,0 +1,41 @@
+"""Options that many commands share, and the parsers of their values."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Url = Annotated[
+    str | None,
+    typer.Option(
+        "--url",
+        metavar="URL",
+        help="The broker, or several with commas. Default: the node socket, then your own broker.",
+    ),
+]
+CredentialsFile = Annotated[
+    Path | None,
+    typer.Option("--credentials", metavar="FILE", help="A file from `ftbus keys create`, for TCP."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_BYTES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
+_NUMBER = r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*"
+
+
+def duration(text: str | float) -> float:
+    """Seconds, from `90`, `500ms`, `30s`, `5m`, `1h` or `7d`. For `typer.Option(parser=...)`."""
+    match = re.fullmatch(_NUMBER + "([a-z]*)", str(text).strip().lower())
+    if not match or match[2] not in _SECONDS:
+        raise typer.BadParameter(f"{text!r} is not a duration, such as 30s, 5m, 1h or 7d")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def size(text: str | int) -> int:
+    """Bytes, from `500M` or `10GiB`. Units are powers of 1,024."""
+    match = re.fullmatch(_NUMBER + "([kmgt]?)(?:i?b)?", str(text).strip().lower())
+    if not match:
+        raise typer.BadParameter(f"{text!r} is not a size, such as 500M or 10G")
+    return int(float(match[1]) * _BYTES[match[2]])

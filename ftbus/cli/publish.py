@@ -1,0 +1,162 @@
+import asyncio
+import sys
+import time
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ftbus import limits
+from ftbus.cli.options import AsJson, CredentialsFile, Url
+from ftbus.cli.output import print_json, say
+from ftbus.client.bus import connect
+from ftbus.errors import BusError, InvalidInput, Rejected
+from ftbus.events.event import Draft, Event
+from ftbus.textfile import decode_text, parse_json, read_text
+from ftbus.wire.events import from_draft
+
+# `monitor --json` prints these too, but only the broker and the client can give them.
+_NOT_OURS = frozenset({"seq", "id", "stored", "client", "user", "role"})
+_TEXT_FIELDS = ("node", "job", "attempt", "condition", "cause", "owner")
+_FIELDS = frozenset(
+    {"space", "name", "severity", "time", "ranks", "closes", "payload", *_TEXT_FIELDS}
+)
+
+
+def publish(
+    space: Annotated[
+        str | None, typer.Argument(metavar="SPACE", help="region.category.component")
+    ] = None,
+    name: Annotated[
+        str | None, typer.Argument(metavar="NAME", help="Such as DISK_FAILING.")
+    ] = None,
+    severity: Annotated[
+        str | None, typer.Option(help="info (the default), warning, error or fatal.")
+    ] = None,
+    node: Annotated[str | None, typer.Option(help="The node that it is about.")] = None,
+    job: Annotated[str | None, typer.Option(help="The job that it hits.")] = None,
+    attempt: Annotated[str | None, typer.Option(help="That job's attempt.")] = None,
+    rank: Annotated[list[int] | None, typer.Option(help="A rank that it hits; repeatable.")] = None,
+    payload: Annotated[str | None, typer.Option(metavar="JSON", help="A JSON object.")] = None,
+    condition: Annotated[str | None, typer.Option(help="Open or replace this condition.")] = None,
+    close: Annotated[bool, typer.Option("--close", help="Close the condition instead.")] = False,
+    cause: Annotated[
+        str | None, typer.Option(metavar="ID", help="The event that it answers.")
+    ] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option(metavar="JSONL", help="Publish one event a line; - is standard input."),
+    ] = None,
+    url: Url = None,
+    credentials: CredentialsFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Publish an event, or a file of them, and wait until it is stored.
+
+    A file is checked whole first: if a line is bad, nothing is published.
+
+    Example: ftbus publish site.disk.smart DISK_FAILING --severity error --job llama --rank 3
+    """
+    flags = {
+        "space": space, "name": name, "severity": severity, "node": node, "job": job,
+        "attempt": attempt, "ranks": rank, "condition": condition, "closes": close or None,
+        "cause": cause, "payload": None if payload is None else parse_json(payload, "--payload"),
+    }  # fmt: skip
+    given: dict[str, Any] = {key: value for key, value in flags.items() if value is not None}
+    if file is not None:
+        if given:
+            raise InvalidInput("give an event or --file, not both")
+        drafts = _read_drafts(file)
+    elif space is None or name is None:
+        raise InvalidInput(
+            "give SPACE and NAME, as in `ftbus publish site.disk.smart DISK_FAILING`"
+        )
+    else:
+        drafts = {"": _checked(Draft(**given))}
+    events = asyncio.run(_publish_all(url, credentials, drafts))
+    if as_json:
+        for event in events:
+            print_json(event.model_dump(mode="json"))
+    elif len(events) == 1:
+        say(f"Stored {events[0].name} as seq {events[0].seq}, id {events[0].id}")
+    else:
+        say(f"Stored {len(events):,} events, seq {events[0].seq} to {events[-1].seq}")
+
+
+async def _publish_all(
+    url: str | None, credentials: Path | None, drafts: dict[str, Draft]
+) -> list[Event]:
+    stored: list[Event] = []
+    places = list(drafts)
+    async with connect(url, credentials=credentials, name="cli") as bus:
+        for start in range(0, len(places), limits.WINDOW_EVENTS):
+            chunk = places[start : start + limits.WINDOW_EVENTS]
+            sending = (bus.send(drafts[place]) for place in chunk)
+            results = await asyncio.gather(*sending, return_exceptions=True)
+            stored += [each for each in results if isinstance(each, Event)]
+            failures = [
+                pair for pair in zip(chunk, results, strict=True) if not isinstance(pair[1], Event)
+            ]
+            for place, error in failures[:1]:
+                if len(drafts) == 1 or not isinstance(error, BusError):
+                    assert isinstance(error, BaseException)
+                    raise error
+                rest = "were refused" if isinstance(error, Rejected) else "failed"
+                raise type(error)(
+                    f"{place}: {error}. Up to {chunk[-1]}, {len(stored)} events were stored and "
+                    f"{len(failures)} {rest}; no later one was sent"
+                )
+    return stored
+
+
+def _checked(draft: Draft) -> Draft:
+    from_draft(draft, "check", "cli", time.time())
+    return draft
+
+
+def _read_drafts(file: Path) -> dict[str, Draft]:
+    """By their place in the file."""
+    source = "standard input" if str(file) == "-" else str(file)
+    text = decode_text(sys.stdin.buffer.read(), source) if str(file) == "-" else read_text(file)
+    drafts = {}
+    for number, line in enumerate(text.split("\n"), 1):
+        if line := line.lstrip("\ufeff").rstrip():
+            fields = parse_json(line, source, first_line=number)
+            place = f"{source}, line {number}"
+            try:
+                drafts[place] = _checked(_draft_from(fields))
+            except InvalidInput as error:
+                raise InvalidInput(f"{place}: {error}") from None
+    if not drafts:
+        raise InvalidInput(f"{source} holds no events")
+    return drafts
+
+
+def _draft_from(line: object) -> Draft:
+    if not isinstance(line, dict):
+        raise InvalidInput("each line must be one JSON object")
+    fields = {key.lower(): value for key, value in line.items() if value is not None}
+    if len(fields) < sum(value is not None for value in line.values()):
+        raise InvalidInput("a field is given twice, in two spellings")
+    if unknown := sorted(fields.keys() - _FIELDS - _NOT_OURS):
+        raise InvalidInput(f"unknown field {unknown[0]!r}; your own data goes in the payload")
+    if missing := [key for key in ("space", "name") if key not in fields]:
+        raise InvalidInput(f"the field {missing[0]!r} is missing")
+    for key in _TEXT_FIELDS:
+        if type(fields.get(key)) is int:
+            fields[key] = str(fields[key])
+    if isinstance(ranks := fields.get("ranks"), list):
+        fields["ranks"] = [_number(each) for each in ranks]
+    if "time" in fields:
+        try:
+            fields["time"] = datetime.fromisoformat(fields["time"])
+        except (TypeError, ValueError):
+            raise InvalidInput("time must be like 2026-01-31T09:30:00Z") from None
+    return Draft(**{key: value for key, value in fields.items() if key in _FIELDS})
+
+
+def _number(value: object) -> object:
+    if isinstance(value, str) and value.isascii() and value.strip().isdigit() and len(value) < 20:
+        return int(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value

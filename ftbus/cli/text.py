@@ -1,0 +1,21 @@
+"""Text for people, with no terminal library: daemons and `ftbus run` must start quickly."""
+
+
+def inert(text: object) -> str:
+    """Spell out control characters, so that text cannot steer a terminal or fake a line."""
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+_UNITS = ((1, "ms", 0.001), (120, "s", 1), (7200, "min", 60), (172800, "h", 3600))
+
+
+def span(seconds: float) -> str:
+    """A length of time, in the one unit that suits it."""
+    for limit, unit, size in _UNITS:
+        if abs(seconds) < limit:
+            amount = seconds / size
+            return f"{amount:.{1 if abs(amount) < 10 else 0}f} {unit}"
+    return f"{seconds / 86400:.1f} d"
