@@ -1,6 +1,22 @@
+import contextlib
+import tempfile
+from pathlib import Path
+
+import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.support.cluster import Cluster
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def cluster():
+    # Not tmp_path: a Unix socket's path must be short, and other users must be able to reach it.
+    with tempfile.TemporaryDirectory(prefix="ftbus-", ignore_cleanup_errors=True) as folder:
+        Path(folder).chmod(0o755)
+        with contextlib.closing(Cluster(folder)) as cluster:
+            yield cluster

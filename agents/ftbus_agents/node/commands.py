@@ -1,0 +1,138 @@
+import asyncio
+import logging
+import os
+import pwd
+import signal
+import socket
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ftbus.cli.daemon import default_data_folder, run_daemon
+from ftbus.cli.options import CredentialsFile, Url, duration
+from ftbus.errors import InvalidInput
+from ftbus.wire.addresses import NODE_SOCKET
+from ftbus.wire.frames import checked_name
+from ftbus_agents.node.daemon import open_node, run_node
+from ftbus_agents.node.settings import AgentSettings
+from ftbus_agents.npu.driver.sources import RealChips, SimulatedChips
+
+log = logging.getLogger(__name__)
+
+
+def agent(
+    node: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="As the scheduler knows it. Default: the host's."),
+    ] = None,
+    dcmi: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="libdcmi.so, if it is not in a usual place.")
+    ] = None,
+    simulate: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="Simulate 910, 910B, 910A3, 310 or 310P chips."),
+    ] = None,
+    policy: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="MindCluster's policy files. SIGHUP rereads them."),
+    ] = None,
+    rank_table: Annotated[
+        list[str] | None, typer.Option(metavar="JOB=FILE", help="A job's rank table; repeatable.")
+    ] = None,
+    data: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="For the spool. Default: ~/.local/state/ftbus/agent-NAME"),
+    ] = None,
+    socket_path: Annotated[
+        Path | None,
+        typer.Option("--socket", metavar="PATH", help=f"The node socket. Default: {NODE_SOCKET}"),
+    ] = None,
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="K=V", help="Such as rack=r7; repeatable.")
+    ] = None,
+    observe: Annotated[
+        bool, typer.Option("--observe", help="Guarded ranks on this node only report their faults.")
+    ] = False,
+    run_as: Annotated[
+        str | None,
+        typer.Option(
+            metavar="USER", help="Start the built-in scheduler's ranks, as this Unix user."
+        ),
+    ] = None,
+    poll: Annotated[
+        float, typer.Option(parser=duration, metavar="TIME", help="Between readings of the chips.")
+    ] = 5.0,
+    probe_timeout: Annotated[
+        float,
+        typer.Option(parser=duration, metavar="TIME", help="A driver call has hung after this."),
+    ] = 10.0,
+    url: Url = None,
+    credentials: CredentialsFile = None,
+) -> None:
+    """Run a node's agent: watch its chips, publish their faults, and serve the node socket.
+
+    Example: ftbus agent --url tcp://head:7420 --credentials /etc/ftbus/n001.key --node n001
+    """
+    if dcmi is not None and simulate is not None:
+        raise InvalidInput("give --dcmi or --simulate, not both")
+    if poll <= 0 or probe_timeout <= 0:
+        raise InvalidInput("--poll and --probe-timeout must be more than 0")
+    name = checked_name(socket.gethostname().partition(".")[0] if node is None else node, "--node")
+    data = (data or default_data_folder(f"agent-{name.replace('/', '_')}")).absolute()
+    settings = AgentSettings(
+        node=name,
+        chips=SimulatedChips(simulate.upper(), data / "chips", name)
+        if simulate
+        else RealChips(dcmi),
+        data=data,
+        socket=(socket_path or _default_socket(data)).absolute(),
+        url=url,
+        credentials=credentials,
+        policy=policy,
+        rank_tables={
+            job: Path(file) for job, file in _pairs(rank_table, "--rank-table JOB=FILE").items()
+        },
+        labels=_pairs(label, "--label K=V"),
+        observe=observe,
+        run_as=run_as and _checked_user(run_as),
+        poll_s=poll,
+        probe_timeout_s=probe_timeout,
+    )
+
+    async def main() -> None:
+        async with open_node(settings) as opened:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, opened.chips.reload_policy)
+            await run_node(opened)
+
+    run_daemon(main())
+
+
+def _default_socket(data: Path) -> Path:
+    """An ordinary user who tries an agent out cannot make the system's socket."""
+    folder = NODE_SOCKET.parent
+    usable = os.access(folder if folder.exists() else folder.parent, os.W_OK)
+    return NODE_SOCKET if usable else data / NODE_SOCKET.name
+
+
+def _pairs(given: list[str] | None, form: str) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for each in given or ():
+        key, _, value = each.partition("=")
+        if not key or not value:
+            raise InvalidInput(f"expected {form}, not {each!r}")
+        if pairs.setdefault(checked_name(key, f"the name in {form}"), value) != value:
+            raise InvalidInput(f"{form.split()[0]} gives {key!r} twice")
+    return pairs
+
+
+def _checked_user(name: str) -> str:
+    try:
+        user = pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
+    except (KeyError, ValueError, OverflowError):
+        raise InvalidInput(f"--run-as: there is no user {name!r} on this node") from None
+    if os.getuid() not in (0, user.pw_uid):
+        raise InvalidInput(
+            f"--run-as: only root can start commands as another user, such as {name}"
+        )
+    return user.pw_name

@@ -1,0 +1,117 @@
+"""Turns the node's faults into conditions: one for each attempt that is hit, or one for none."""
+
+from collections.abc import Callable
+from datetime import datetime
+
+from ftbus.events.catalog import Note
+from ftbus.events.catalog.npu import (
+    NPU_FAULT,
+    NPU_FAULT_SUPERSEDED,
+    NPU_RECOVERED,
+    Fault,
+    Recovery,
+)
+from ftbus.events.event import Draft, Event
+from ftbus.wire.events import moment
+from ftbus_agents.node.bindings import Bindings, Occupant
+from ftbus_agents.node.conditions import OwnConditions, condition_name
+from ftbus_agents.npu.health import NodeHealth
+
+FaultKey = tuple[int, str]
+
+
+class FaultReporter:
+    def __init__(self, health: NodeHealth, bindings: Bindings, conditions: OwnConditions) -> None:
+        # Called with each NPU_FAULT that names a job, before it is on any disk: the short cut.
+        self.on_hit: list[Callable[[Event], None]] = []
+        self._health = health
+        self._bindings = bindings
+        self._conditions = conditions
+        self._open: dict[FaultKey, dict[str | None, Event]] = {}  # by condition
+        for event in conditions.of(NPU_FAULT):
+            self._open.setdefault(_key_of(event), {})[event.condition] = event
+        # Conditions whose job has left the chip. If it comes back, it must be told afresh.
+        self._vacated: set[str | None] = set()
+        bindings.on_change.append(self._follow_bindings)
+        conditions.close_strays(NPU_FAULT, self._close_stray)
+
+    def hitting(self, job: str) -> list[Event]:
+        """The open faults of this node that name the job, in any attempt."""
+        events = (event for each in self._open.values() for event in each.values())
+        return [event for event in events if event.job == job]
+
+    def report(self, change: Fault | Recovery) -> None:
+        if isinstance(change, Fault):
+            self._publish(change, moment(change.last) if change.last else None)
+            return
+        for event in self._open.pop((change.device, change.code), {}).values():
+            self._close(NPU_RECOVERED.closing(event, change))
+
+    def _follow_bindings(self) -> None:
+        for fault in self._health.faults.values():
+            self._publish(fault, None)
+
+    def _publish(self, fault: Fault, time: datetime | None) -> None:
+        opened = self._open.setdefault((fault.device, fault.code), {})
+        drafts = [_draft(fault, occupant, time) for occupant in self._bindings.on(fault.device)]
+        if not drafts:
+            idle = _draft(fault, None, time)
+            # An ended attempt's condition carries the fault on, until there is news to tell.
+            if any(event.payload == idle.payload for event in opened.values()):
+                self._vacated |= opened.keys() - {idle.condition}
+                return
+            drafts = [idle]
+        for draft in drafts:
+            known = opened.get(draft.condition)
+            if known and _says_the_same(known, draft) and draft.condition not in self._vacated:
+                continue
+            self._vacated.discard(draft.condition)
+            event = opened[draft.condition] = self._conditions.publish(draft)
+            for tell in self.on_hit if event.job is not None else ():
+                tell(event)
+        for condition in opened.keys() - {draft.condition for draft in drafts}:
+            self._close(NPU_FAULT_SUPERSEDED.closing(opened.pop(condition), Note()))
+
+    def _close(self, draft: Draft) -> None:
+        self._vacated.discard(draft.condition)
+        self._conditions.publish(draft)
+
+    def _close_stray(self, event: Event) -> Draft | None:
+        """Closes a fault that the bus has from an earlier run, but only on a reading's word."""
+        fault = NPU_FAULT.read(event)
+        if fault is None or event.role != "agent":
+            return None
+        if (fault.device, fault.code) in self._health.faults:
+            return NPU_FAULT_SUPERSEDED.closing(event, Note())
+        chip = next((each for each in self._health.chips if each.device == fault.device), None)
+        if not self._health.all_read or chip is None or fault.device in self._health.probe_failures:
+            return None
+        swapped = None not in (fault.die_id, chip.die_id) and fault.die_id != chip.die_id
+        recovery = Recovery(
+            device=fault.device, code=fault.code, reason="replaced" if swapped else "cleared"
+        )
+        return NPU_RECOVERED.closing(event, recovery)
+
+
+def _key_of(event: Event) -> FaultKey:
+    return event.payload["device"], event.payload["code"]
+
+
+def _draft(fault: Fault, hit: Occupant | None, time: datetime | None) -> Draft:
+    condition = f"fault/{fault.device}/{fault.code}"
+    if hit is None:
+        return NPU_FAULT.draft(fault, severity=fault.level.severity, condition=condition, time=time)
+    return NPU_FAULT.draft(
+        fault,
+        severity=fault.level.severity,
+        job=hit.job,
+        attempt=hit.attempt,
+        ranks=hit.ranks,
+        owner=hit.owner,
+        condition=condition_name(condition, hit.job, hit.attempt or ""),
+        time=time,
+    )
+
+
+def _says_the_same(event: Event, draft: Draft) -> bool:
+    return (event.payload, event.ranks, event.owner) == (draft.payload, draft.ranks, draft.owner)

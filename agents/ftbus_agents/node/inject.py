@@ -1,0 +1,97 @@
+import asyncio
+from typing import Annotated
+
+import typer
+
+import ftbus
+from ftbus.cli.eventline import event_line
+from ftbus.cli.options import AsJson, CredentialsFile, Url
+from ftbus.cli.output import print_json, say
+from ftbus.events.catalog.bus import CLIENT_LOST
+from ftbus.events.catalog.npu import NPU_FAULT, NPU_INJECT, NPU_INVENTORY, Injection
+from ftbus_agents.npu.policy.codes import NOT_FAULTS, format_code, parse_code
+
+_ANSWER_S = 20.0
+
+
+def inject(
+    node: Annotated[str, typer.Argument(metavar="NODE")],
+    device: Annotated[int, typer.Argument(metavar="DEVICE", help="The chip's physical id.")],
+    code: Annotated[str, typer.Argument(metavar="CODE", help="In hex, such as 80E18005.")],
+    clear: Annotated[bool, typer.Option("--clear", help="End the fault instead.")] = False,
+    lasting: Annotated[bool, typer.Option("--lasting", help="No reset will mend it.")] = False,
+    url: Url = None,
+    credentials: CredentialsFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Raise a fault on a simulated chip, and wait for its agent to report it.
+
+    Example: ftbus inject n1 3 80E18005
+    """
+    number = parse_code(code)
+    if number is None or number in NOT_FAULTS or number >= 2**32:
+        raise ftbus.InvalidInput(f"{code!r} is not a fault code: up to 8 hex digits, like 80E18005")
+    injection = Injection(
+        device=device,
+        code=format_code(number),
+        action="clear" if clear else "raise",
+        survives_reset=lasting,
+    )
+
+    async def main() -> ftbus.Event | None:
+        async with ftbus.connect(url, credentials=credentials, name="cli", role="operator") as bus:
+            return await inject_and_wait(bus, node, injection)
+
+    event = asyncio.run(main())
+    if as_json:
+        print_json(event and event.model_dump(mode="json"))
+    else:
+        say(event_line(event) if event else f"{injection.code} is not open on that chip")
+
+
+async def inject_and_wait(bus: ftbus.Bus, node: str, injection: Injection) -> ftbus.Event | None:
+    """Returns the event that opened or closed the fault, or None if there was none to close."""
+
+    def is_ours(event: ftbus.Event | None) -> bool:
+        fault = NPU_FAULT.read(event) if event and event.node == node else None
+        return fault is not None and (fault.device, fault.code) == (
+            injection.device,
+            injection.code,
+        )
+
+    async with bus.watch(f"node={ftbus.quote(node)}") as conditions:
+        await conditions.changes()
+        _check_target(node, injection.device, [*conditions.open.values()])
+        already = next(filter(is_ours, conditions.open.values()), None)
+        await bus.send(NPU_INJECT.draft(injection, node=node))
+        if (already is None) == (injection.action == "clear"):
+            return already
+        try:
+            async with asyncio.timeout(_ANSWER_S):
+                while True:
+                    change = await anext(conditions)
+                    if is_ours(change.previous if change.ended else change.event):
+                        return change.event
+        except TimeoutError:
+            raise ftbus.BusError(
+                f"{node} has reported no change in {_ANSWER_S:.0f} s: the chip may be booting, or "
+                "a rule of the policy may keep the fault open"
+            ) from None
+
+
+def _check_target(node: str, device: int, conditions: list[ftbus.Event]) -> None:
+    ours = [event for event in conditions if event.node == node]
+    inventory = next(filter(None, map(NPU_INVENTORY.read, ours)), None)
+    if inventory is None:
+        raise ftbus.InvalidInput(f"no agent has reported a node named {node!r}; see `ftbus status`")
+    if not inventory.simulated:
+        raise ftbus.InvalidInput(
+            f"{node} has real chips: faults are injected only into simulated ones"
+        )
+    devices = [chip.device for chip in inventory.chips]
+    if device not in devices:
+        raise ftbus.InvalidInput(
+            f"{node} has no device {device}; it has {', '.join(map(str, devices))}"
+        )
+    if any(map(CLIENT_LOST.matches, ours)) or inventory.state == "maintenance":
+        raise ftbus.BusError(f"the agent of {node} is lost, or in maintenance")

@@ -1,0 +1,99 @@
+"""Follows the files of `--rank-table`, and binds their ranks to this node's chips."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import re
+import socket
+from pathlib import Path
+
+from ftbus.errors import InvalidInput
+from ftbus_agents.node.bindings import Seat
+from ftbus_agents.node.node import Node
+from ftbus_agents.npu.ranktable import RankTable, own_entries, read_rank_table
+
+log = logging.getLogger(__name__)
+
+_LOOK_S = 1.0
+
+Stamp = tuple[int, int, int] | None
+
+
+class RankTables:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._paths = node.settings.rank_tables
+        self._stamps = self._stamp_all()
+        # A bad file stops the start. Later it may be only half written, and the old one stands.
+        self._tables = {job: read_rank_table(path) for job, path in self._paths.items()}
+        self._news: dict[str, str] = {}
+        node.chips.on_inventory.append(self._bind_all)
+
+    async def run(self) -> None:
+        self._bind_all()
+        while self._paths:
+            await asyncio.sleep(_LOOK_S)
+            # These files are often on a shared file system, which can hang.
+            stamps = await asyncio.to_thread(self._stamp_all)
+            for job in [job for job in stamps if stamps[job] != self._stamps[job]]:
+                path = self._paths[job]
+                try:
+                    gone = stamps[job] is None
+                    table = (
+                        RankTable(str(path))
+                        if gone
+                        else await asyncio.to_thread(read_rank_table, path)
+                    )
+                except InvalidInput as error:
+                    log.warning("keeping the old rank table of %s: %s", job, error)
+                else:
+                    self._tables[job] = table
+                    self._bind(job)
+            self._stamps = stamps
+
+    def _stamp_all(self) -> dict[str, Stamp]:
+        return {job: _stamp(path) for job, path in self._paths.items()}
+
+    def _bind_all(self) -> None:
+        for job in self._tables:
+            self._bind(job)
+
+    def _bind(self, job: str) -> None:
+        node, table = self._node, self._tables[job]
+        chips, names, addresses = node.chips.health.chips, [node.name], []
+        if node.chips.simulated:
+            # Their addresses are made up, and many such nodes may share this host.
+            chips = tuple(chip.model_copy(update={"ip": None}) for chip in chips)
+        else:
+            names, addresses = [node.name, socket.gethostname()], _host_addresses()
+        try:
+            entries = own_entries(table, names=names, addresses=addresses, chips=chips)
+            news = f"{len(entries)} ranks on this node" if table.completed else "not completed"
+        except InvalidInput as error:
+            entries, news = (), f"no ranks bound: {error}"
+        if self._news.get(job) != news:
+            self._news[job] = news
+            log.log(logging.INFO if entries else logging.WARNING, "rank table of %s: %s", job, news)
+        node.bindings.set(
+            ("table", job), (Seat(each.device, job, rank=each.rank) for each in entries)
+        )
+
+
+def _stamp(path: Path) -> Stamp:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+def _host_addresses() -> list[str]:
+    """From the kernel, since a name lookup can stall or lie."""
+    found: list[str] = []
+    with contextlib.suppress(OSError):
+        found += re.findall(r"([\d.]+)\n\s+/32 host LOCAL", Path("/proc/net/fib_trie").read_text())
+    with contextlib.suppress(OSError):
+        lines = Path("/proc/net/if_inet6").read_text().splitlines()
+        found += [str(ipaddress.IPv6Address(int(line.split()[0], 16))) for line in lines]
+    return found

@@ -1,0 +1,163 @@
+"""Carries local programs' messages over the agent's one connection, each on its own channel.
+
+The broker treats a channel as a session of that Unix user, so every guarantee holds from end to
+end. Messages go up in small rounds, the users in turn, and the broker confirms each round. So a
+flood waits here, and the agent's own events never queue behind much of it.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+from ftbus import limits
+from ftbus.broker.access import Principal
+from ftbus.broker.requests import admissible_event
+from ftbus.client.connection import Connection
+from ftbus.client.spool import Spool
+from ftbus.errors import InvalidInput, Rejected
+from ftbus.events.event import Event, Role
+from ftbus.wire.frames import Message, checked_name, required
+from ftbus_agents.node.socket import LocalClient, NodeSocket
+
+_ROUNDS_IN_FLIGHT = 2
+_ROUND_BYTES = 64 * 1024
+_LEAST_MESSAGE_BYTES = 512  # what a small message counts as
+_WAITING_BYTES_PER_USER = 128 * 2**20
+_POSTS_AHEAD = 1024
+_POSTERS_NOTE = "posters"
+_POSTERS_KEPT = 256
+
+
+class Relay:
+    def __init__(self, socket: NodeSocket, connection: Connection, spool: Spool, node: str) -> None:
+        # Sees each posted event before it is spooled, and returns it or an amended copy.
+        self.amend_post: Callable[[LocalClient, Event], Event] = lambda client, event: event
+        self._socket = socket
+        self._connection = connection
+        self._spool = spool
+        self._node = node
+        self._channels: dict[int, LocalClient] = {}
+        self._turns: dict[str, dict[LocalClient, None]] = {}  # users, and their waiting clients
+        self._waiting_bytes: Counter[str] = Counter()
+        self._rounds = 0
+        self._round_id = next(connection.ids)
+        self._due = False
+        self._next_posts: dict[str, int] = spool.recall(_POSTERS_NOTE) or {}
+        socket.relay = self._enqueue
+        socket.on_arrival.append(self._arrived)
+        socket.on_departure.append(self._departed)
+        connection.relayed = self._pass_down
+        connection.by_id[self._round_id] = self._round_confirmed
+        connection.parties[self] = None
+        spool.on_settled.append(self._pump_soon)
+
+    def _arrived(self, client: LocalClient) -> None:
+        self._channels[client.channel] = client
+        if self._connection.up:
+            self._open_channel(client)
+
+    def _open_channel(self, client: LocalClient) -> None:
+        hello = {"t": "hello", "client": client.name, "instance": client.instance}
+        self._connection.send({**hello, "via": client.channel, "as": client.user})
+
+    def _departed(self, client: LocalClient) -> None:
+        del self._channels[client.channel]
+        # Behind what it has said, so that a program may publish and exit at once.
+        self._enqueue(client, {"t": "bye"}, 0)
+
+    def _pass_down(self, message: Message) -> None:
+        if client := self._channels.get(message.pop("via")):
+            self._socket.send(client, message)
+
+    def _enqueue(self, client: LocalClient, message: Message, size: int) -> None:
+        size = max(size, _LEAST_MESSAGE_BYTES)
+        if client.open and self._waiting_bytes[client.user] + size > _WAITING_BYTES_PER_USER:
+            raise InvalidInput(
+                f"{client.user}'s programs sent more than the protocol's windows allow"
+            )
+        self._waiting_bytes[client.user] += size
+        client.waiting.append((message, size))
+        self._turns.setdefault(client.user, {})[client] = None
+        self._pump_soon()
+
+    def _pump_soon(self) -> None:
+        if self._turns and not self._due:
+            self._due = True
+            asyncio.get_running_loop().call_soon(self._pump)
+
+    def _pump(self) -> None:
+        self._due = False
+        room, relayed = _ROUND_BYTES, False
+        while room > 0 and (client := self._next_in_turn()):
+            message, size = client.waiting.popleft()
+            self._waiting_bytes[client.user] -= size
+            room -= size
+            if message["t"] == "post":
+                self._socket.answer(client, message, self._post)
+            elif self._connection.up:  # else it is dropped: its client says it again when welcomed
+                message.pop("as", None)
+                self._connection.send({**message, "via": client.channel})
+                relayed = True
+        if relayed:
+            self._rounds += 1
+            self._connection.send({"t": "sync", "id": self._round_id})
+            self._connection.link.flush()
+        if room <= 0:
+            self._pump_soon()
+
+    def _next_in_turn(self) -> LocalClient | None:
+        for user, clients in self._turns.items():
+            if client := next(filter(self._may_proceed, clients), None):
+                del clients[client], self._turns[user]
+                if len(client.waiting) > 1:
+                    clients[client] = None
+                if clients:
+                    self._turns[user] = clients
+                return client
+        return None
+
+    def _may_proceed(self, client: LocalClient) -> bool:
+        if not self._connection.up:
+            return True
+        if client.waiting[0][0]["t"] == "post":
+            # While the broker takes events, a flood is slowed rather than dropped.
+            return self._spool.waiting_for(client.user) < _POSTS_AHEAD
+        return self._rounds < _ROUNDS_IN_FLIGHT
+
+    def _round_confirmed(self, _: Message) -> None:
+        self._rounds -= 1
+        self._pump_soon()
+
+    def _post(self, client: LocalClient, message: Message) -> None:
+        """Take charge of events, for a program that cannot wait for the broker's receipt."""
+        bodies, first = required(message, "events", list), required(message, "n", int)
+        reply = {"t": "reply", "id": required(message, "id", int)}
+        if len(bodies) > limits.BATCH_EVENTS:
+            raise InvalidInput(f"a batch has at most {limits.BATCH_EVENTS} events")
+        poster = f"{client.user}/{checked_name(required(message, 'producer', str), 'a producer')}"
+        taken = self._next_posts.pop(poster, 0)
+        author = Principal(Role.LOCAL, client.user, self._node)
+        refused = []
+        for number, body in enumerate(bodies, first):
+            try:
+                if number >= taken:
+                    event = self.amend_post(client, admissible_event(author, body))
+                    self._spool.hand_over(event, client.user)
+            except Rejected as error:
+                refused.append({"n": number, "code": error.code, "reason": str(error)})
+        self._next_posts[poster] = max(taken, first + len(bodies))
+        if len(self._next_posts) > _POSTERS_KEPT:
+            del self._next_posts[next(iter(self._next_posts))]
+        self._spool.remember(_POSTERS_NOTE, self._next_posts)
+        self._spool.after_sync(partial(self._socket.send, client, {**reply, "refused": refused}))
+
+    def bus_back(self) -> None:
+        self._rounds = 0
+        for client in self._channels.values():
+            self._open_channel(client)
+
+    def bus_away(self) -> None:
+        for client in self._channels.values():
+            self._socket.send(client, {"t": "away"})
+        self._pump_soon()

@@ -1,0 +1,22 @@
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ftbus_agents.npu.driver.sources import Source
+
+
+@dataclass(frozen=True, slots=True)
+class AgentSettings:
+    node: str
+    chips: Source
+    data: Path
+    socket: Path
+    url: str | None = None
+    credentials: Path | None = None
+    policy: Path | None = None
+    rank_tables: Mapping[str, Path] = field(default_factory=dict)  # by job
+    labels: Mapping[str, str] = field(default_factory=dict)
+    observe: bool = False  # guarded ranks only report their faults
+    run_as: str | None = None  # the Unix user of the built-in scheduler's ranks; None starts none
+    poll_s: float = 5.0
+    probe_timeout_s: float = 10.0

@@ -1,0 +1,182 @@
+"""The node socket: greets local programs under their own Unix names, and hands on what they say."""
+
+import asyncio
+import itertools
+import logging
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ftbus import limits
+from ftbus.errors import InvalidInput, NotPermitted, Rejected
+from ftbus.wire.addresses import checked_url
+from ftbus.wire.frames import (
+    PROTOCOL,
+    Message,
+    check_protocol,
+    checked_name,
+    error_message,
+    optional,
+    pack_frames,
+    required,
+    unpack_frame,
+)
+from ftbus.wire.router import Peer, Router, user_name
+
+log = logging.getLogger(__name__)
+
+_PING_S = 5.0
+_FRAMES_PER_READ = 64
+_BYTES_PER_READ = 256 * 1024
+
+
+@dataclass(eq=False, slots=True)
+class LocalClient:
+    peer: Peer
+    user: str
+    pid: int  # 0 if it is outside the agent's pid namespace
+    channel: int
+    name: str
+    instance: str
+    heard: bool = True
+    open: bool = True
+    waiting: deque[tuple[Message, int]] = field(default_factory=deque)  # for the relay, with sizes
+
+
+# Returns the fields of the reply, or None if it will reply later or needs none. Raises Rejected.
+Handler = Callable[[LocalClient, Message], Message | None]
+
+
+class NodeSocket:
+    def __init__(self, path: Path, greeting: Message, now: Callable[[], float]) -> None:
+        self.url = checked_url(f"ipc://{path}")
+        self.handlers: dict[str, Handler] = {}  # for what the agent answers itself
+        self.relay: Callable[[LocalClient, Message, int], None] = lambda *_: None  # for the rest
+        self.on_arrival: list[Callable[[LocalClient], None]] = []
+        self.on_departure: list[Callable[[LocalClient], None]] = []
+        self.clients: dict[Peer, LocalClient] = {}
+        self._greeting = {"t": "node", "protocol": PROTOCOL, "ping": _PING_S, **greeting}
+        self._now = now
+        self._channels = itertools.count(1)
+        self._outgoing: dict[Peer, list[Message]] = {}
+        self._loop = asyncio.get_running_loop()
+        self._router = Router(self._read)
+        self._closed = False
+        try:
+            self._router.bind(self.url, everyone=True)
+        except BaseException:
+            self._router.close()
+            raise
+
+    def send(self, client: LocalClient, message: Message) -> None:
+        """Queue a message for the end of this loop turn. `flush` sends it at once."""
+        if client.open:
+            self._queue(client.peer, message)
+
+    def _queue(self, peer: Peer, message: Message) -> None:
+        if not self._outgoing:
+            self._loop.call_soon(self.flush)
+        self._outgoing.setdefault(peer, []).append(message)
+
+    def flush(self) -> None:
+        outgoing, self._outgoing = self._outgoing, {}
+        if self._closed or not outgoing:
+            return
+        for peer, messages in outgoing.items():
+            if not all(self._router.send(peer, frame) for frame in pack_frames(messages)):
+                self._forget(peer)
+        self._router.reader.check_soon()
+
+    def expel(self, peer: Peer, why: Rejected) -> None:
+        self._queue(peer, error_message("refused", why))
+        self._forget(peer)
+
+    def _forget(self, peer: Peer) -> None:
+        if client := self.clients.pop(peer, None):
+            client.open = False
+            for departed in self.on_departure:
+                departed(client)
+
+    def _read(self) -> None:
+        size = 0
+        for count, (peer, frame) in enumerate(self._router.frames(), 1):
+            try:
+                messages = unpack_frame(frame)
+                for message in messages:
+                    self._dispatch(peer, message, len(frame) // len(messages))
+            except Rejected as error:
+                self.expel(peer, error)
+            except Exception:
+                log.exception("dropping the local client at %s", peer.address)
+                self._forget(peer)
+            size += len(frame)
+            if count == _FRAMES_PER_READ or size >= _BYTES_PER_READ:
+                break
+
+    def _dispatch(self, peer: Peer, message: Message, size: int) -> None:
+        kind, client = message["t"], self.clients.get(peer)
+        if kind == "hello":
+            self._greet(peer, message)
+        elif kind == "bye":
+            self._forget(peer)
+        elif client is None:
+            if peer not in self._outgoing:
+                self._queue(peer, {"t": "stranger"})
+        elif kind == "ping":
+            client.heard = True
+            self.send(client, {"t": "pong", "time": self._now()})
+        elif kind in self.handlers:
+            self.answer(client, message, self.handlers[kind])
+        else:
+            self.relay(client, message, size)
+
+    def answer(self, client: LocalClient, message: Message, handler: Handler) -> None:
+        request_id = message.get("id")
+        try:
+            reply = handler(client, message)
+        except Rejected as error:
+            if type(request_id) is int:
+                self.send(client, error_message("error", error, id=request_id))
+            else:
+                self.expel(client.peer, error)
+        else:
+            if reply is not None and type(request_id) is int:
+                self.send(client, {"t": "reply", "id": request_id, **reply})
+
+    def _greet(self, peer: Peer, hello: Message) -> None:
+        check_protocol(hello)
+        if peer.uid is None:
+            raise NotPermitted("the agent cannot tell which user is calling")
+        if optional(hello, "role", str) is not None:
+            raise NotPermitted(
+                f"{self.url} is a node socket, which grants no role; use a broker's URL"
+            )
+        user = user_name(peer.uid)
+        name = checked_name(optional(hello, "client", str) or "client", "a client's name")
+        instance = checked_name(required(hello, "instance", str), "a client's instance")
+        theirs = [each for each in self.clients.values() if each.user == user]
+        replaced = [each for each in theirs if each.instance == instance or each.peer == peer]
+        for each in replaced:
+            self._forget(each.peer)
+        if len(theirs) - len(replaced) >= limits.LOCAL_CLIENTS_PER_USER:
+            raise InvalidInput(f"{user} already has {limits.LOCAL_CLIENTS_PER_USER} clients here")
+        client = LocalClient(peer, user, peer.pid or 0, next(self._channels), name, instance)
+        self.clients[peer] = client
+        self.send(client, {**self._greeting, "user": user})
+        for arrived in self.on_arrival:
+            arrived(client)
+
+    async def run(self) -> None:
+        """A silent client may be only stopped or busy. One that has gone cannot be sent to."""
+        while True:
+            await asyncio.sleep(_PING_S)
+            for client in self.clients.values():
+                if not client.heard:
+                    self.send(client, {"t": "pong", "time": self._now()})
+                client.heard = False
+
+    def close(self) -> None:
+        self.flush()
+        self._closed = True
+        self._router.close()
