@@ -1,0 +1,1 @@
+"""Benchmarks: `make bench`, or `make bench BENCH="bus agent"`. See docs/performance.md."""
