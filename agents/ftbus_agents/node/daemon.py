@@ -11,6 +11,7 @@ from ftbus.client.watch import Watch
 from ftbus.events.event import Role
 from ftbus.events.filters import quote
 from ftbus.locks import data_folder
+from ftbus_agents.node.allocations import Allocations
 from ftbus_agents.node.bindings import Bindings
 from ftbus_agents.node.chips import Chips
 from ftbus_agents.node.conditions import OwnConditions
@@ -24,6 +25,7 @@ from ftbus_agents.node.socket import NodeSocket
 log = logging.getLogger(__name__)
 
 PARTS: list[Callable[[Node], Part]] = [
+    Allocations,
     Directions,
     RankTables,
 ]

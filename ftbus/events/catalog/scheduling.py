@@ -1,7 +1,9 @@
 """What schedulers say about jobs and nodes. Times in payloads are Unix seconds on the bus."""
 
+from typing import Literal
+
 from ftbus.events.catalog.kind import CONTROLLERS, ORDER, SCHEDULER_SPACE, Kind, Note, Payload
-from ftbus.events.event import Severity
+from ftbus.events.event import Role, Severity
 
 # Holds that others must know by name. A scheduler names its own as it likes, under "hold/".
 OPERATOR_HOLD = "hold/operator"
@@ -29,6 +31,12 @@ class Evacuation(Payload):
     deadline: float  # ranks that are still there by then are ended
 
 
+class Move(Payload):
+    reason: str
+    why: Literal["fault", "unreachable", "evacuation", "failure"]  # only "failure" spends a retry
+    nodes: tuple[str, ...] = ()  # where the trouble was when the move began; at most 64
+
+
 class Drained(Payload):
     devices: tuple[int, ...]
     request: str  # the id of the RESET_REQUESTED that it answers
@@ -44,7 +52,23 @@ CHIPS_FREED = Kind(
 )  # fmt: skip
 JOB_EVACUATE = Kind(
     SCHEDULER_SPACE, "JOB_EVACUATE", Severity.WARNING, Evacuation, CONTROLLERS,
-    "Asks a healthy attempt to checkpoint and leave by a deadline.",
+    "Asks a healthy attempt to checkpoint and leave by a deadline. Condition `evacuate/JOB`.",
+)  # fmt: skip
+JOB_MOVING = Kind(
+    SCHEDULER_SPACE, "JOB_MOVING", Severity.INFO, Move, ORDER,
+    "The scheduler is about to end this attempt and have the job run again. Condition `move/JOB`.",
+)  # fmt: skip
+JOB_RESCHEDULED = Kind(
+    SCHEDULER_SPACE, "JOB_RESCHEDULED", Severity.WARNING, Move, CONTROLLERS,
+    "This attempt is over, and the job will run again. Closes `JOB_MOVING`.",
+)  # fmt: skip
+MOVE_PLANNED = Kind(
+    SCHEDULER_SPACE, "MOVE_PLANNED", Severity.INFO, Move, CONTROLLERS,
+    "The move or evacuation that a scheduler would make with `--act`. Nothing obeys it.",
+)  # fmt: skip
+SCHEDULING_CLOSED = Kind(
+    SCHEDULER_SPACE, "SCHEDULING_CLOSED", Severity.INFO, Note, CONTROLLERS | {Role.AGENT},
+    "Closes a plan, an evacuation, a move that is not needed, or an attempt's other records.",
 )  # fmt: skip
 HOLD_PLANNED = Kind(
     SCHEDULER_SPACE, "HOLD_PLANNED", Severity.INFO, Hold, CONTROLLERS,

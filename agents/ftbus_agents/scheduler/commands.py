@@ -1,0 +1,66 @@
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+import ftbus
+from ftbus.cli.daemon import run_daemon
+from ftbus.cli.options import CredentialsFile, Url, duration
+from ftbus_agents.control.selector import parse_selector
+from ftbus_agents.scheduler.core.round import Settings
+from ftbus_agents.scheduler.driver import run_backend
+
+
+class BackendName(StrEnum):
+    BUILTIN = "builtin"
+    SLURM = "slurm"
+    KUBERNETES = "kubernetes"
+
+
+def scheduler(
+    backend: Annotated[BackendName, typer.Option(help="What runs the jobs.")] = BackendName.BUILTIN,
+    act: Annotated[
+        bool,
+        typer.Option("--act", help="Hold nodes and move jobs. The built-in back end always does."),
+    ] = False,
+    only: Annotated[
+        str | None,
+        typer.Option(metavar="SELECTOR", help="Act only there, such as rack=r7 or n[001-016]."),
+    ] = None,
+    evacuation_timeout: Annotated[
+        float,
+        typer.Option(
+            parser=duration, metavar="TIME", help="For a job to checkpoint before a reset."
+        ),
+    ] = 300.0,
+    url: Url = None,
+    credentials: CredentialsFile = None,
+) -> None:
+    """Run the scheduler: hold faulty chips, move the jobs on them, and drain groups for resets.
+
+    Example: ftbus scheduler --backend slurm --act --only rack=r7
+    """
+    settings = Settings(
+        act=act or backend is BackendName.BUILTIN,
+        only=parse_selector(only),
+        evacuation_s=evacuation_timeout,
+    )
+
+    async def main() -> None:
+        async with ftbus.connect(
+            url, credentials=credentials, name="scheduler", role="controller", timeout=None
+        ) as bus:
+            if backend is BackendName.SLURM:
+                from ftbus_agents.scheduler.slurm import SlurmBackend
+
+                await run_backend(bus, SlurmBackend(), settings)
+            elif backend is BackendName.KUBERNETES:
+                from ftbus_agents.scheduler.kubernetes import KubernetesBackend
+
+                await run_backend(bus, KubernetesBackend(), settings)
+            else:
+                from ftbus_agents.scheduler.builtin.driver import run_builtin
+
+                await run_builtin(bus, settings)
+
+    run_daemon(main())

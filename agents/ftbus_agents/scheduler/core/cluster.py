@@ -1,0 +1,95 @@
+"""What a cluster manager tells the core, and what the core asks of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ftbus import catalog
+
+Attempt = tuple[str, str]  # a job's name, and one of its attempts
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One attempt of a job, under the names that its ranks find for themselves.
+
+    | state   | has chips | can be moved |                                                   |
+    |---------|-----------|--------------|---------------------------------------------------|
+    | waiting | no        | no           | queued, or queued again under its next attempt    |
+    | running | yes       | yes          | until all its processes are gone                  |
+    | leaving | yes       | no           | requeued, evicted or cancelled, and not yet gone  |
+    | failed  | no        | yes          | ended badly, maybe by our abort                   |
+
+    An attempt that succeeded or was cancelled is left out of the view once it is gone.
+    """
+
+    name: str
+    attempt: str
+    state: Literal["waiting", "running", "leaving", "failed"] = "running"
+    # By node. No seats on a node: the job is there, on chips that are not known.
+    seats: Mapping[str, tuple[catalog.scheduling.Seat, ...]] = field(default_factory=dict)
+    owner: str | None = None  # the Unix user of its processes
+    faltering: bool = False  # some of its processes have failed: a witness against a lost node
+    immovable: str = ""  # why it cannot run again; an operator is paged in place of a move
+    cancel: bool = False  # though immovable, pass it to `move`, which ends it for good
+    unmanaged: bool = False  # another system moves it: it is only waited for
+
+    @property
+    def key(self) -> Attempt:
+        return self.name, self.attempt
+
+    @property
+    def has_chips(self) -> bool:
+        return self.state in ("running", "leaving")
+
+    def may_use(self, node: str, devices: Sequence[int]) -> bool:
+        seats = self.seats.get(node)
+        if seats is None or not self.has_chips:
+            return False
+        return not seats or any(seat.device in devices for seat in seats)
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    """A node, as the cluster manager has it."""
+
+    held: str | None = None  # our own hold: its reason, exactly as `HoldNode` gave it
+    held_devices: frozenset[int] | None = None  # what that hold covers; None: the whole node
+    foreign: str | None = None  # someone else's drain or cordon: its reason
+    down: bool = False  # the manager cannot reach it either: a witness against a lost node
+
+    def bars(self, devices: frozenset[int] | None) -> bool:
+        """Whether no new work can start on these chips, or with None on the whole node."""
+        if self.foreign is not None or (self.held is not None and self.held_devices is None):
+            return True
+        return devices is not None and devices <= (self.held_devices or frozenset())
+
+
+@dataclass(frozen=True, slots=True)
+class Cluster:
+    """All nodes and jobs. Read the nodes first: a job must not slip in behind a hold that shows."""
+
+    hosts: Mapping[str, Host]  # a node that is not here is never held or drained
+    jobs: Sequence[Job] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class HoldNode:
+    node: str
+    reason: str  # one line of printable ASCII, at most 200 characters
+    devices: frozenset[int] | None  # None: the whole node. A back end may hold more than asked
+
+
+@dataclass(frozen=True, slots=True)
+class ReleaseNode:
+    node: str
+
+
+@dataclass(frozen=True, slots=True)
+class MoveJob:
+    job: Job = field(compare=False)
+    attempt: Attempt
+    reason: str
+
+
+Action = HoldNode | ReleaseNode | MoveJob

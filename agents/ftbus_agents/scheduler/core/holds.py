@@ -1,0 +1,191 @@
+"""Which chips take no new work, and when a reset group is drained."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ftbus import Draft, Event, catalog
+from ftbus_agents.control.fleet import Fleet
+from ftbus_agents.scheduler.core.cluster import HoldNode, ReleaseNode
+from ftbus_agents.scheduler.core.round import Round
+
+npu, resets, scheduling = catalog.npu, catalog.resets, catalog.scheduling
+
+_OURS = ("hold/fault/", "hold/reset/", "hold/isolated/", "hold/probe/", "hold/unready")
+_GROUP_LEVELS = (npu.Level.FREE_RESTART_NPU, npu.Level.RESTART_NPU)
+_REASON_CHARS = 200
+
+
+class Bar(NamedTuple):
+    """One reason to start nothing on some chips of a node."""
+
+    node: str
+    condition: str
+    reason: str
+    devices: tuple[int, ...] | None  # None: the whole node
+    cause: Event
+
+
+def bars(fleet: Fleet) -> list[Bar]:
+    """Every reason that the scheduler finds by itself. Others' holds are not among them."""
+    found = (*_faults(fleet), *_repairs(fleet), *_unknowns(fleet))
+    # A fault has a condition for each attempt that it hit, but is one reason.
+    return list({(bar.node, bar.condition): bar for bar in reversed(found)}.values())
+
+
+def holds_of_others(fleet: Fleet) -> Iterator[Bar]:
+    for held in fleet.all(scheduling.NODE_HELD):
+        event, hold = held.event, held.payload
+        if event.node and event.condition and not event.condition.startswith(_OURS):
+            yield Bar(event.node, event.condition, hold.reason, hold.devices, event)
+
+
+def _faults(fleet: Fleet) -> Iterator[Bar]:
+    for opened in fleet.all(npu.NPU_FAULT):
+        fault, node = opened.payload, opened.event.node
+        if node is None or fault.level < npu.Level.RESTART_BUSINESS:
+            continue
+        devices: tuple[int, ...] = (fault.device,)
+        if fault.level in _GROUP_LEVELS and (inventory := fleet.nodes[node].inventory):
+            groups = (chip.reset_group for chip in inventory.chips if chip.device == fault.device)
+            devices = next(groups, devices)
+        reason = f"{fault.code} ({fault.level}) on chip {fault.device}"
+        yield Bar(node, f"hold/fault/{fault.device}/{fault.code}", reason, devices, opened.event)
+
+
+def _repairs(fleet: Fleet) -> Iterator[Bar]:
+    for request in fleet.all(resets.RESET_REQUESTED):
+        if node := request.event.node:
+            devices = request.payload.devices
+            reason = f"reset of chips {_listed(devices)}"
+            yield Bar(node, f"hold/reset/{_listed(devices)}", reason, devices, request.event)
+    for isolated in fleet.all(resets.DEVICE_ISOLATED):
+        if node := isolated.event.node:
+            device = isolated.payload.device
+            reason = f"chip {device} is isolated"
+            yield Bar(node, f"hold/isolated/{device}", reason, (device,), isolated.event)
+
+
+def _unknowns(fleet: Fleet) -> Iterator[Bar]:
+    for probe in fleet.all(npu.NPU_PROBE_FAILED):
+        node, device = probe.event.node, probe.payload.device
+        if node and device is None:
+            yield Bar(node, "hold/probe/driver", "the driver cannot be read", None, probe.event)
+        elif node and device is not None:
+            reason = f"chip {device} cannot be read"
+            yield Bar(node, f"hold/probe/{device}", reason, (device,), probe.event)
+    for lost in fleet.all(catalog.bus.CLIENT_LOST):
+        if node := lost.event.node:
+            yield Bar(node, "hold/unready", "its agent is silent", None, lost.event)
+    for inventory in fleet.all(npu.NPU_INVENTORY):
+        if inventory.payload.state != "ready" and (node := inventory.event.node):
+            yield Bar(node, "hold/unready", "its chips are not verified", None, inventory.event)
+
+
+def plan_holds(round: Round) -> set[str]:
+    """Returns the nodes whose hold is not yet in force."""
+    wanted = [bar for bar in bars(round.fleet) if bar.node in round.cluster.hosts]
+    acting = [bar for bar in wanted if round.acts_on(bar.node)]
+    _record(round, acting)
+    planned = (bar for bar in wanted if not round.acts_on(bar.node))
+    round.keep_open(
+        (each.event for each in round.fleet.all(scheduling.HOLD_PLANNED)),
+        (_draft(scheduling.HOLD_PLANNED, bar, f"plan/{bar.condition}") for bar in planned),
+        scheduling.SCHEDULING_CLOSED,
+    )
+    _enforce(round, {bar.node for bar in acting})
+    return {
+        bar.node
+        for bar in acting
+        if not round.cluster.hosts[bar.node].bars((bar.devices and frozenset(bar.devices)) or None)
+    }
+
+
+def _draft(kind: catalog.Kind[scheduling.Hold], bar: Bar, condition: str) -> Draft:
+    hold = scheduling.Hold(reason=bar.reason, devices=bar.devices)
+    return kind.draft(hold, node=bar.node, condition=condition, cause=bar.cause.id)
+
+
+def _record(round: Round, acting: list[Bar]) -> None:
+    drafts = [_draft(scheduling.NODE_HELD, bar, bar.condition) for bar in acting]
+    drafts += (
+        scheduling.NODE_HELD.draft(
+            scheduling.Hold(reason=host.foreign), node=node, condition=scheduling.FOREIGN_HOLD
+        )
+        for node, host in round.cluster.hosts.items()
+        if host.foreign is not None and node in round.fleet.nodes and round.acts_on(node)
+    )
+    current = (held.event for held in round.fleet.all(scheduling.NODE_HELD))
+    round.keep_open(
+        (event for event in current if _is_ours_to_end(round, event)),
+        drafts,
+        scheduling.NODE_RELEASED,
+    )
+
+
+def _is_ours_to_end(round: Round, held: Event) -> bool:
+    if held.node is None or not (held.condition or "").startswith(_OURS):
+        return held.condition == scheduling.FOREIGN_HOLD
+    # A hold from a run with --act stays on record for as long as it stays in force.
+    host = round.cluster.hosts.get(held.node)
+    return round.acts_on(held.node) or host is None or host.held is None
+
+
+def _enforce(round: Round, about_to_be_held: set[str]) -> None:
+    """Makes the cluster manager agree with the holds that are on the bus."""
+    on_record: dict[str, list[scheduling.Hold]] = {}
+    for held in round.fleet.all(scheduling.NODE_HELD):
+        if held.event.node and held.event.condition != scheduling.FOREIGN_HOLD:
+            on_record.setdefault(held.event.node, []).append(held.payload)
+    for node, host in round.cluster.hosts.items():
+        if (holds := on_record.get(node)) and round.acts_on(node):
+            hold = _merged(node, holds)
+            if host.held != hold.reason or not host.bars(hold.devices):
+                round.decision.actions.append(hold)
+        elif host.held is not None and node not in about_to_be_held and round.acts_on(node):
+            # No conditions may also mean a wiped store, so only the agent's word releases a node.
+            state = round.fleet.nodes.get(node)
+            if state is not None and state.ready:
+                round.decision.actions.append(ReleaseNode(node))
+
+
+def _merged(node: str, holds: list[scheduling.Hold]) -> HoldNode:
+    text = "; ".join(sorted(hold.reason for hold in holds))
+    line = "".join(each if " " <= each <= "~" else "?" for each in text)[:_REASON_CHARS].strip()
+    whole = any(hold.devices is None for hold in holds)
+    devices = frozenset(device for hold in holds for device in hold.devices or ())
+    return HoldNode(node, line or "held", None if whole else devices)
+
+
+def plan_drains(round: Round) -> None:
+    current = {
+        each.payload.request: each.event for each in round.fleet.all(scheduling.GROUP_DRAINED)
+    }
+    wanted = []
+    for request in round.fleet.all(resets.RESET_REQUESTED):
+        node, devices = request.event.node, request.payload.devices
+        if node and _is_drained(round, node, devices):
+            wanted.append(
+                scheduling.GROUP_DRAINED.draft(
+                    scheduling.Drained(devices=devices, request=request.event.id),
+                    node=node,
+                    condition=f"drained/{_listed(devices)}",
+                    cause=request.event.id,
+                )
+            )
+    round.keep_open(current.values(), wanted, scheduling.NODE_RELEASED)
+
+
+def _is_drained(round: Round, node: str, devices: tuple[int, ...]) -> bool:
+    host = round.cluster.hosts.get(node)
+    return (
+        host is not None
+        and round.acts_on(node)
+        and round.fleet.get(scheduling.NODE_HELD, node, f"hold/reset/{_listed(devices)}")
+        is not None
+        and host.bars(frozenset(devices))
+        and not any(job.may_use(node, devices) for job in round.cluster.jobs)
+    )
+
+
+def _listed(devices: Iterable[int]) -> str:
+    return ",".join(map(str, sorted(devices)))

@@ -1,0 +1,136 @@
+"""Keeps a back end's view fresh and carries out actions, without ever holding up the core."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import ftbus
+from ftbus import catalog
+from ftbus_agents.control.fleet import Fleet
+from ftbus_agents.scheduler.backend import Backend, BackendError
+from ftbus_agents.scheduler.core.cluster import Action, Cluster, HoldNode, MoveJob, ReleaseNode
+from ftbus_agents.scheduler.core.planner import Planner
+from ftbus_agents.scheduler.core.round import Decision, Settings
+
+log = logging.getLogger(__name__)
+
+_CALL_S = 60.0
+_FIRST_PAUSE_S = 0.5
+_LONGEST_PAUSE_S = 30.0
+_LOOK_PAUSE_S = 0.05
+_CALLS_AT_ONCE = 16
+_URGENT = (catalog.npu.NPU_FAULT, catalog.resets.RESET_REQUESTED, catalog.bus.CLIENT_LOST)
+
+
+class Manager:
+    def __init__(
+        self,
+        backend: Backend,
+        settings: Settings,
+        tasks: asyncio.TaskGroup,
+        wake: Callable[[], None],
+    ) -> None:
+        self._backend = backend
+        self._planner = Planner(settings)
+        self._tasks = tasks
+        self._wake = wake
+        self._view: Cluster | None = None
+        self._outdated = asyncio.Event()
+        self._slots = asyncio.Semaphore(_CALLS_AT_ONCE)
+        self._wanted: set[Action] = set()
+        self._busy: set[object] = set()  # the nodes and attempts with a call under way
+        # A hold that we are undoing must not vouch for a drain, so the view leaves it out.
+        self._releasing: set[object] = set()
+        self._tries: dict[Action, tuple[float, float]] = {}  # not before, and the next pause
+
+    async def run(self, bus: ftbus.Bus) -> None:
+        self._tasks.create_task(self._backend.follow(bus, self._outdated.set))
+        while True:
+            self._outdated.clear()
+            self._releasing &= self._busy
+            try:
+                async with asyncio.timeout(_CALL_S):
+                    self._view = _without_holds(await self._backend.look(), self._releasing)
+            except (BackendError, TimeoutError) as error:
+                log.warning("cannot read the cluster manager: %s", _text(error))
+                self._view = None
+                await asyncio.sleep(2 * _FIRST_PAUSE_S)
+                continue
+            self._wake()
+            await asyncio.sleep(_LOOK_PAUSE_S)
+            await self._outdated.wait()
+
+    def hear(self, event: ftbus.Event) -> None:
+        self._planner.hear(event)
+        if any(kind.matches(event) for kind in _URGENT):
+            self._outdated.set()
+
+    def decide(self, fleet: Fleet, now: float) -> Decision:
+        if self._view is None:
+            self._wanted = set()
+            return Decision()
+        decision = self._planner.decide(fleet, self._view, now)
+        self._wanted = set(decision.actions)
+        self._tries = {
+            each: tries
+            for each, tries in self._tries.items()
+            if each in self._wanted or _subject(each) in self._releasing
+        }
+        for action in decision.actions:
+            if _subject(action) in self._busy:
+                continue
+            not_before, pause = self._tries.get(action, (0.0, _FIRST_PAUSE_S))
+            if (wait_s := not_before - time.monotonic()) > 0:
+                decision.wake_at = min(now + wait_s, decision.wake_at or now + wait_s)
+            else:
+                self._busy.add(_subject(action))
+                self._tasks.create_task(self._perform(action, pause))
+        return decision
+
+    async def _perform(self, action: Action, pause: float) -> None:
+        async with self._slots:
+            if action in self._wanted:
+                if isinstance(action, ReleaseNode) and self._view:
+                    self._releasing.add(action.node)
+                    self._view = _without_holds(self._view, {action.node})
+                error = await self._call(action)
+                if isinstance(action, MoveJob):
+                    self._planner.moved(action.attempt, error)
+        self._tries[action] = time.monotonic() + pause, min(2 * pause, _LONGEST_PAUSE_S)
+        self._busy.discard(_subject(action))
+        self._outdated.set()
+
+    async def _call(self, action: Action) -> str | None:
+        try:
+            async with asyncio.timeout(_CALL_S):
+                match action:
+                    case HoldNode():
+                        await self._backend.hold(action)
+                    case ReleaseNode():
+                        await self._backend.release(action)
+                    case MoveJob():
+                        await self._backend.move(action)
+        except (BackendError, TimeoutError) as error:
+            log.warning("%s %s: %s", type(action).__name__, _subject(action), _text(error))
+            return _text(error)
+        return None
+
+
+def _without_holds(view: Cluster, nodes: set[object]) -> Cluster:
+    if not nodes:
+        return view
+    hosts = {
+        node: replace(host, held=None, held_devices=None) if node in nodes else host
+        for node, host in view.hosts.items()
+    }
+    return replace(view, hosts=hosts)
+
+
+def _subject(action: Action) -> object:
+    return action.attempt if isinstance(action, MoveJob) else action.node
+
+
+def _text(error: Exception) -> str:
+    return str(error)[:1000] or "the cluster manager did not answer in time"

@@ -1,0 +1,97 @@
+"""The driver between a real bus with a real agent, and a cluster manager that the test plays."""
+
+import asyncio
+import contextlib
+from dataclasses import replace
+
+from ftbus import catalog
+from ftbus_agents.scheduler.backend import BackendError
+from ftbus_agents.scheduler.core.cluster import Cluster, Host, Job
+from ftbus_agents.scheduler.core.round import Settings
+from ftbus_agents.scheduler.driver import run_backend
+from tests.support.cluster import first, history
+from tests.support.waiting import until
+
+SEATS = {"n1": (catalog.scheduling.Seat(device=3, rank=0),)}
+
+
+class PlayedManager:
+    """Each kind of call fails the first time."""
+
+    def __init__(self):
+        self.host, self.job, self.calls = Host(), Job("train", "0", seats=SEATS), []
+
+    def call(self, name):
+        self.calls.append(name)
+        if self.calls.count(name) == 1:
+            raise BackendError(f"{name} timed out")
+
+    async def follow(self, bus, changed):
+        await asyncio.Event().wait()
+
+    async def look(self):
+        return Cluster({"n1": self.host}, [self.job])
+
+    async def hold(self, order):
+        self.call("hold")
+        self.host = Host(held=order.reason)
+
+    async def release(self, order):
+        self.call("release")
+        self.host = Host()
+
+    async def move(self, order):
+        self.call("move")
+        self.job = Job("train", "1", "waiting")
+
+
+@contextlib.asynccontextmanager
+async def scheduling(cluster, manager):
+    async with cluster.connect(role="controller") as bus:
+        running = asyncio.create_task(run_backend(bus, manager, Settings(act=True)))
+        try:
+            yield
+        finally:
+            running.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await running
+
+
+async def inject(bus, action):
+    injection = catalog.npu.Injection(device=3, code="80E18005", action=action)
+    await bus.send(catalog.npu.NPU_INJECT.draft(injection, node="n1"))
+
+
+async def test_failed_calls_are_repeated_in_the_order_hold_move_release(cluster):
+    cluster.broker()
+    manager = PlayedManager()
+    async with cluster.agent_here("n1") as node, cluster.connect() as bus:
+        await cluster.ready("n1")
+        async with scheduling(cluster, manager):
+            await until(lambda: node.bindings.on(3))
+            await inject(bus, "raise")
+            fault = await first(bus, "name=NPU_FAULT")
+            await first(bus, "name=JOB_RESCHEDULED")
+            await first(bus, "name=CHIPS_FREED")
+            await inject(bus, "clear")
+            await until(lambda: manager.host == Host())
+    assert (fault.job, fault.attempt, fault.ranks) == ("train", "0", (0,))
+    assert manager.calls == ["hold", "hold", "move", "move", "release", "release"]
+
+
+async def test_a_job_aborted_by_a_fault_that_cleared_unseen_is_moved_once(cluster):
+    cluster.broker()
+    manager = PlayedManager()
+    async with cluster.agent_here("n1") as node, cluster.connect() as bus:
+        await cluster.ready("n1")
+        async with scheduling(cluster, manager):
+            await until(lambda: node.bindings.on(3))
+        await inject(bus, "raise")
+        await first(bus, "name=NPU_FAULT")
+        await inject(bus, "clear")
+        await first(bus, "name=NPU_RECOVERED")
+        manager.job = replace(manager.job, state="failed")
+        async with scheduling(cluster, manager):
+            await first(bus, "name=JOB_RESCHEDULED")
+        assert len(await history(bus, "name=JOB_MOVING")) == 1
+    assert manager.calls == ["move", "move"]
