@@ -4,11 +4,16 @@ from dataclasses import dataclass
 
 from ftbus.errors import NotPermitted
 from ftbus.events import catalog
-from ftbus.events.catalog.kind import BUS_SPACE, NPU_SPACE, RESET_SPACE, SCHEDULER_SPACE
+from ftbus.events.catalog.kind import (
+    BUS_SPACE,
+    NPU_SPACE,
+    RESERVED_SPACES,
+    RESET_SPACE,
+    SCHEDULER_SPACE,
+)
 from ftbus.events.event import Event, Role
 from ftbus.events.filters import parse_space_pattern, space_matches
 
-_RESERVED_SPACES = frozenset({NPU_SPACE, SCHEDULER_SPACE, RESET_SPACE, BUS_SPACE})
 # Here a controller finishes what others began: a submitted job, the result of a reset.
 _CONTROL_SPACES = frozenset({SCHEDULER_SPACE, RESET_SPACE})
 UNTRUSTED = frozenset({Role.LOCAL, Role.PUBLISHER, Role.READER})
@@ -54,10 +59,10 @@ class Principal:
             raise NotPermitted(
                 f"{self} may not publish {kind.name}: it is for {_either(kind.roles)}"
             )
-        if kind is not None and kind.space == space and space in _RESERVED_SPACES:
+        if kind is not None and kind.space == space and space in RESERVED_SPACES:
             if kind.space == BUS_SPACE and self.role in UNTRUSTED and event.condition is not None:
                 raise NotPermitted(f"{self} may not open or close conditions in {space}")
-        elif space in _RESERVED_SPACES and not self._is_at_home_in(space):
+        elif space in RESERVED_SPACES and not self._is_at_home_in(space):
             raise NotPermitted(f"{self} may not publish in {space}")
         elif self.role is Role.PUBLISHER and not space_matches(
             map(parse_space_pattern, self.spaces), space

@@ -1,5 +1,6 @@
 """Gets stored events to the subscriptions and watches that want them."""
 
+import bisect
 import logging
 from collections.abc import Iterable
 from functools import partial
@@ -232,9 +233,7 @@ class Delivery:
                 self._read_page(stream)
             except Damaged as error:
                 log.error("the store is damaged after event %d: %s", stream.position, error)
-                self._skip(
-                    stream, min(header.head, stream.position + 64), "damage to the store took"
-                )
+                self._skip(stream, self._first_unreadable(stream), "damage to the store took")
         if stream.position >= header.head:
             stream.live = True
         elif stream.credit > 0:
@@ -252,6 +251,17 @@ class Delivery:
                     covered = seq
                     break
         stream.position = covered
+
+    def _first_unreadable(self, stream: Subscription) -> int:
+        def fails(last: int) -> bool:
+            try:
+                self._ledger.store.read(stream.filter, stream.position, last)
+            except Damaged:
+                return True
+            return False
+
+        candidates = range(stream.position + 1, self._ledger.state.header.head)
+        return candidates.start + bisect.bisect_left(candidates, True, key=fails)
 
     def _skip(self, stream: Subscription, last: int, why: str) -> None:
         stream.flush(self._ledger.state.header.head)

@@ -22,13 +22,10 @@ class Presence:
         """The broker was not listening, so the silence until now proves nothing."""
         self._heard.clear()
 
-    def silence_of(self, node: str, now: float) -> float:
-        return now - self._heard.get(node, now)
-
     def check(self, now: float) -> None:
         broker = self._ledger.broker
         ours = [node for node, agent in self._ledger.state.agents.items() if agent.broker == broker]
-        self._heard = {node: self._heard.get(node, now) for node in ours}
+        self._heard = {node: self._heard.get(node, now) for node in (*ours, *self._announcing)}
         for node, heard in self._heard.items():
             if now - heard > self._timeout_s and node not in self._announcing:
                 self._announce(node, records.AgentSilent(node, broker, now - heard))

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from ftbus import limits
-from ftbus.events.event import Severity
+from ftbus.events.event import Event, Severity
 from ftbus.wire.frames import Message
 
 
@@ -20,6 +20,7 @@ class Parcel:
     severity: Severity
     terms: dict[str, Any] | None = None  # what it expects of its condition, and its lease
     user: str | None = None  # the local user for whom an agent sends it
+    condition: Event | None = None  # the event itself, if it opens or closes one
     tag: Any = None  # its sender's own
     number: int = 0  # given when it is first sent
     sends: int = 0

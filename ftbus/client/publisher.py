@@ -13,7 +13,8 @@ from ftbus.client.backlog import Backlog
 from ftbus.client.connection import Connection
 from ftbus.client.outbox import Outbox, Parcel
 from ftbus.errors import BusError, OutcomeUnknown, rejection
-from ftbus.events.event import Draft, Event
+from ftbus.events.catalog.kind import RESERVED_SPACES
+from ftbus.events.event import ConditionKey, Draft, Event, draft_of
 from ftbus.wire import events as wire
 from ftbus.wire.frames import Message
 
@@ -40,6 +41,8 @@ class Publisher:
         self._alarm: asyncio.TimerHandle | None = None  # one for all deadlines: timers are costly
         self._alarm_at = math.inf
         self._settled = asyncio.Event()
+        self._log: str | None = None
+        self._opened: dict[ConditionKey, Event] = {}  # to open again on a new log
         connection.parties[self] = None
         connection.by_type["receipts"] = self._on_receipts
 
@@ -76,7 +79,9 @@ class Publisher:
     def _wrap(self, draft: Draft) -> tuple[Event, Parcel]:
         event, body = wire.from_draft(draft, self._ids.next(), self._connection.name, time.time())
         terms = None if draft.expect is None else {"expect": draft.expected_seq}
-        return event, Parcel(body, event.severity, terms)
+        return event, Parcel(
+            body, event.severity, terms, condition=event if event.condition else None
+        )
 
     def _take_backlog(self, window: float) -> None:
         with self._backlog_lock:
@@ -108,7 +113,10 @@ class Publisher:
         for parcel, receipt in self._outbox.settle(message):
             if "code" in receipt:
                 _fail(parcel, rejection(receipt["code"], receipt["reason"]))
-            elif parcel.tag is not None and not parcel.tag.receipt.done():
+                continue
+            if parcel.condition is not None:
+                self._note_condition(parcel)
+            if parcel.tag is not None and not parcel.tag.receipt.done():
                 if receipt is not run:
                     run = receipt
                     stamps = {"stored": wire.moment(run["stored"]), "owner": run["owner"]}
@@ -121,6 +129,25 @@ class Publisher:
             self._pump()
         elif not self._outbox:
             self._settled.set()
+
+    def _note_condition(self, parcel: Parcel) -> None:
+        """Those in ftbus's own spaces, or under a lease, are for a controller to reconcile."""
+        event = parcel.condition
+        assert event is not None and event.key is not None
+        self._opened.pop(event.key, None)
+        fenced = parcel.terms is not None and "lease" in parcel.terms
+        if not (event.closes or fenced or event.key.space in RESERVED_SPACES):
+            self._opened[event.key] = event
+            if len(self._opened) > limits.CONDITIONS_PER_USER:
+                del self._opened[next(iter(self._opened))]
+
+    def _reopen_conditions(self) -> None:
+        """After a restore or a wipe. One that is about to change again is left to that event."""
+        pending = (*self._outbox.flying, *self._outbox.waiting)
+        changing = {parcel.condition.key for parcel in pending if parcel.condition}
+        for key, event in self._opened.items():
+            if key not in changing:
+                self._outbox.add(self._wrap(draft_of(event))[1])
 
     def _on_disk_full(self, message: Message) -> None:
         """Tell those who wait, and keep the rest for later, all under a new producer."""
@@ -167,6 +194,9 @@ class Publisher:
             each for each in self._outbox.waiting if each.tag and each.tag.receipt.done()
         ]:
             self._outbox.withdraw(parcel)
+        if self._log != (log_id := self._connection.welcome["log"]):
+            self._log = log_id
+            self._reopen_conditions()
         self._outbox.rewind()
         self._pump()
 

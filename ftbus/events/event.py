@@ -154,3 +154,22 @@ class Draft:
         if self.expect != "absent":
             raise InvalidInput(f'expect must be an event, "absent" or None, not {self.expect!r}')
         return 0
+
+
+def draft_of(event: Event) -> Draft:
+    """For saying the same again."""
+    return Draft(
+        event.space,
+        event.name,
+        event.severity,
+        node=event.node,
+        job=event.job,
+        attempt=event.attempt,
+        ranks=event.ranks,
+        owner=event.owner,
+        condition=event.condition,
+        closes=event.closes,
+        cause=event.cause,
+        payload=event.payload,
+        time=event.time,
+    )

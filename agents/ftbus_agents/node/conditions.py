@@ -14,7 +14,7 @@ from ftbus.client.spool import Spool
 from ftbus.client.watch import Watch
 from ftbus.errors import Rejected
 from ftbus.events.catalog import Kind
-from ftbus.events.event import ConditionKey, Draft, Event, Role
+from ftbus.events.event import ConditionKey, Draft, Event, Role, draft_of
 
 _NOTE = "condition/"
 _SETTLE_S = 0.2
@@ -86,7 +86,7 @@ class OwnConditions:
         for key, held in list(self._held.items()):
             seen = self._on_bus.open.get(key)
             if (seen is None or seen.id != held.id) and held.id not in self._refused:
-                self.publish(_again(held), user=held.user if held.role == Role.LOCAL else None)
+                self.publish(draft_of(held), user=held.user if held.role == Role.LOCAL else None)
         for key, event in list(self._on_bus.open.items()):
             closer = self._closers.get(event.name) if key.node == self._node else None
             if closer and key not in self._held and (closing := closer(event)):
@@ -95,19 +95,3 @@ class OwnConditions:
     def close(self) -> None:
         if self._due is not None:
             self._due.cancel()
-
-
-def _again(event: Event) -> Draft:
-    return Draft(
-        event.space,
-        event.name,
-        event.severity,
-        job=event.job,
-        attempt=event.attempt,
-        ranks=event.ranks,
-        owner=event.owner,
-        condition=event.condition,
-        cause=event.cause,
-        payload=event.payload,
-        time=event.time,
-    )

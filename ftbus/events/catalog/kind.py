@@ -14,6 +14,8 @@ MPI_SPACE = "ftb.mpi.ftbus"
 SCHEDULER_SPACE = "ftb.rm_js.ftbus"
 RESET_SPACE = "ftb.reset.ftbus"
 BUS_SPACE = "ftb.bus.ftbus"
+# What is said here is acted upon, so local programs and publishers are kept out.
+RESERVED_SPACES = frozenset({NPU_SPACE, SCHEDULER_SPACE, RESET_SPACE, BUS_SPACE})
 
 # An operator may publish whatever is not an order.
 AGENTS = frozenset({Role.AGENT, Role.OPERATOR})

@@ -1,0 +1,78 @@
+import signal
+
+import msgpack
+import pytest
+
+from ftbus.broker import records
+from ftbus.broker.core import Broker, Caller
+from ftbus.broker.ledger import Ledger
+from ftbus.broker.store import Store
+from tests.support.cluster import first
+
+
+class Clocked:
+    """A broker on a virtual clock, with a time-out of 20 s."""
+
+    def __init__(self, path):
+        self.store, self.now = Store(path), 0
+        self.restart()
+        self.broker.ledger.propose(records.Begin("log", "", ""))
+
+    def restart(self):
+        self.broker = Broker(Ledger(self.store, "b"), lambda _: Caller(trusted_user="u"), 20)
+
+    def hear(self, node):
+        self.broker.uptime = self.now
+        hello = {"t": "hello", "protocol": 1, "instance": node, "role": "agent", "node": node}
+        self.broker.receive(node, msgpack.packb([hello]))
+
+    def run(self, seconds):
+        """Returns the nodes that are lost afterwards."""
+        for _ in range(seconds):
+            self.now += 1
+            self.broker.wall = self.broker.uptime = self.now
+            self.broker.tick()
+            if entries := self.broker.ledger.take_proposals(self.now):
+                self.broker.commit(entries)
+        return {key.node for key in self.broker.ledger.state.conditions}
+
+
+@pytest.fixture
+def clocked(tmp_path):
+    clocked = Clocked(tmp_path / "store.db")
+    clocked.run(1)
+    clocked.hear("n1")
+    clocked.hear("n2")
+    return clocked
+
+
+def test_only_a_full_time_out_of_silence_loses_a_node(clocked):
+    assert clocked.run(15) == set()
+    clocked.hear("n2")
+    assert clocked.run(5) == set()
+    assert clocked.run(1) == {"n1"}
+    clocked.hear("n1")
+    assert clocked.run(1) == set()
+
+
+@pytest.mark.parametrize("restarts", [False, True], ids=["stall", "restart"])
+def test_the_brokers_own_absence_never_looks_like_lost_nodes(clocked, restarts):
+    clocked.run(15)
+    clocked.now += 3600
+    if restarts:
+        clocked.restart()
+    assert clocked.run(19) == set()
+    clocked.hear("n2")
+    assert clocked.run(5) == {"n1"}
+
+
+async def test_a_stopped_agent_is_lost_and_comes_back(cluster):
+    cluster.broker("--client-timeout", "2s")
+    agent = cluster.agent("n1")
+    await cluster.ready("n1")
+    async with cluster.connect() as bus:
+        agent.send_signal(signal.SIGSTOP)
+        lost = await first(bus, "name=CLIENT_LOST")
+        agent.send_signal(signal.SIGCONT)
+        back = await first(bus, "name=CLIENT_BACK")
+    assert (lost.node, lost.role, back.key, back.closes) == ("n1", "broker", lost.key, True)
