@@ -17,8 +17,10 @@ from ftbus_agents.node.chips import Chips
 from ftbus_agents.node.conditions import OwnConditions
 from ftbus_agents.node.directions import Directions
 from ftbus_agents.node.node import Node, Part
+from ftbus_agents.node.ranks import Ranks
 from ftbus_agents.node.ranktables import RankTables
 from ftbus_agents.node.relay import Relay
+from ftbus_agents.node.resets import Resets
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.node.socket import NodeSocket
 
@@ -28,6 +30,8 @@ PARTS: list[Callable[[Node], Part]] = [
     Allocations,
     Directions,
     RankTables,
+    Ranks,
+    Resets,
 ]
 
 

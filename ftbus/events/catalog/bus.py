@@ -19,6 +19,7 @@ _BROKER = frozenset({Role.BROKER})
 LOST_CONDITION = "lost"
 OPERATOR_PAUSE = "pause/operator"
 BREAKER_PAUSE = "pause/breaker"
+REARMED_CONDITION = "breaker/rearmed"
 
 
 class Silence(Payload):
@@ -31,7 +32,7 @@ class Loss(Payload):
 
 class Pause(Payload):
     reason: str = ""
-    nodes: tuple[str, ...] = ()  # those that tripped the breaker
+    nodes: tuple[str, ...] = ()  # the first of those that tripped the breaker
 
 
 class Page(Payload):
@@ -58,7 +59,16 @@ AUTOMATION_PAUSED = Kind(
 )  # fmt: skip
 AUTOMATION_RESUMED = Kind(
     BUS_SPACE, "AUTOMATION_RESUMED", Severity.INFO, Note, CONTROLLERS,
-    "Closes `AUTOMATION_PAUSED`.",
+    "Closes `AUTOMATION_PAUSED` and `PAUSE_PLANNED`.",
+)  # fmt: skip
+PAUSE_PLANNED = Kind(
+    BUS_SPACE, "PAUSE_PLANNED", Severity.INFO, Pause, CONTROLLERS,
+    "The breaker would trip with `--act`. Nothing obeys it.",
+)  # fmt: skip
+BREAKER_REARMED = Kind(
+    BUS_SPACE, "BREAKER_REARMED", Severity.INFO, Note, OPERATORS,
+    "An operator has seen the faults so far: the breaker counts only later ones. Condition "
+    "`breaker/rearmed`.",
 )  # fmt: skip
 OPERATOR_NEEDED = Kind(
     BUS_SPACE, "OPERATOR_NEEDED", Severity.ERROR, Page, DAEMONS,

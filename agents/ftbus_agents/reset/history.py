@@ -1,0 +1,95 @@
+"""A group's RESET_RECORDED condition: its chips' budgets, its cool-down, and a stall."""
+
+from ftbus import catalog
+from ftbus_agents.control.fleet import Open
+from ftbus_agents.reset.blame import Blames
+from ftbus_agents.reset.nodeview import Group, NodeView, Symptom, same_chip
+from ftbus_agents.reset.turn import Turn, Wait, stored
+
+resets = catalog.resets
+
+
+class History:
+    def __init__(self, view: NodeView, group: Group, blames: Blames, turn: Turn) -> None:
+        self._view, self._group, self._blames, self._turn = view, group, blames, turn
+        self._as_recorded = group.history.payload if group.history else None
+        self.current = self._without_lapsed(self._as_recorded or resets.ResetHistory(devices=()))
+
+    def _without_lapsed(self, history: catalog.resets.ResetHistory) -> catalog.resets.ResetHistory:
+        charges = tuple(each for each in history.charges if _counts(each, self._blames, self._turn))
+        stall = history.stall
+        if stall and not self._group.request:
+            lasts = any(each.is_among(stall.faults) for each in self._group.symptoms)
+            stall = stall if lasts else None
+        return history.model_copy(update={"charges": charges, "stall": stall})
+
+    def cool_down(self) -> Wait | None:
+        settings, stall, ended = self._turn.settings, self.current.stall, self.current.ended
+        if ended is not None and not self._turn.reached(until := ended + settings.cool_down_s):
+            return Wait("cool-down", "the group has just been reset", until)
+        pause_s = max(settings.cool_down_s, settings.retry_s)
+        if stall and not self._turn.reached(until := stall.at + pause_s):
+            return Wait("stalled", stall.reason, until)
+        return None
+
+    def count(
+        self, order: Open[catalog.resets.ResetOrder], result: Open[catalog.resets.ResetResult]
+    ) -> None:
+        """Charges the chips that were reset for their own faults, and not their neighbours."""
+        at, mended = stored(result), resets.RESET_DONE.matches(result.event)
+        charges = (resets.Charge(fault=each, at=at, mended=mended) for each in order.payload.faults)
+        by_chip = {
+            each.fault.device: each for each in charges if _counts(each, self._blames, self._turn)
+        }
+        history = resets.ResetHistory(
+            devices=order.payload.devices,
+            charges=(*self.current.charges, *by_chip.values()),
+            order=order.event.id,
+            ended=at,
+        )
+        self._write(history, result.event.id)
+
+    def stall(self, request: Open[catalog.resets.ResetRequest], reason: str, cause: str) -> None:
+        stall = resets.Stall(
+            request=request.event.id,
+            at=self._turn.now,
+            reason=reason,
+            faults=request.payload.faults,
+        )
+        update = {"devices": request.payload.devices, "stall": stall}
+        self._write(self.current.model_copy(update=update), cause)
+
+    def tidy(self) -> None:
+        if not (opened := self._group.history):
+            return
+        if not (self.current.charges or self.current.stall or self.cool_down()):
+            self._turn.close(opened, "nothing in it counts any more")
+        elif self.current != self._as_recorded:
+            self._write(self.current, opened.event.id)
+
+    def _write(self, history: catalog.resets.ResetHistory, cause: str) -> None:
+        self._turn.put(
+            resets.RESET_RECORDED,
+            history,
+            self._view.name,
+            f"history/{self._group.name}",
+            cause=cause,
+            replacing=self._group.history,
+        )
+
+
+def budget_is_spent(view: NodeView, symptom: Symptom, blames: Blames, turn: Turn) -> bool:
+    charges = [
+        each
+        for each in view.charges
+        if same_chip(each.fault, symptom.target) and _counts(each, blames, turn)
+    ]
+    if blames.covers(symptom.target):  # only resets that failed to mend this very fault
+        charges = [each for each in charges if not each.mended and each.at > symptom.target.since]
+    return len(charges) >= turn.settings.budget
+
+
+def _counts(charge: catalog.resets.Charge, blames: Blames, turn: Turn) -> bool:
+    # A failed reset always counts, or a blamed job's broken chip would be reset without end.
+    spared = charge.mended and blames.covers(charge.fault)
+    return not (spared or turn.reached(charge.at + turn.settings.budget_window_s))
