@@ -23,12 +23,14 @@ from ftbus.errors import (
 if TYPE_CHECKING:
     from ftbus.client.blocking import BlockingBus, connect_blocking
     from ftbus.client.bus import Bus, connect
+    from ftbus.client.declared import DeclaredEvents
     from ftbus.client.lease import Lease
     from ftbus.client.subscription import Subscription
     from ftbus.client.watch import Change, Watch
     from ftbus.events import catalog
     from ftbus.events.event import ConditionKey, Draft, Event, Severity
     from ftbus.events.filters import quote
+    from ftbus.workload.guarding import Job, guard
 
 __all__ = [
     "BlockingBus",
@@ -37,10 +39,12 @@ __all__ = [
     "Change",
     "ConditionKey",
     "Conflict",
+    "DeclaredEvents",
     "Draft",
     "Event",
     "EventsMissed",
     "InvalidInput",
+    "Job",
     "Lease",
     "LeaseLost",
     "NotPermitted",
@@ -54,6 +58,7 @@ __all__ = [
     "catalog",
     "connect",
     "connect_blocking",
+    "guard",
     "quote",
 ]
 
@@ -63,14 +68,17 @@ _HOMES = {
     "Bus": "client.bus",
     "Change": "client.watch",
     "ConditionKey": "events.event",
+    "DeclaredEvents": "client.declared",
     "Draft": "events.event",
     "Event": "events.event",
+    "Job": "workload.guarding",
     "Lease": "client.lease",
     "Severity": "events.event",
     "Subscription": "client.subscription",
     "Watch": "client.watch",
     "connect": "client.bus",
     "connect_blocking": "client.blocking",
+    "guard": "workload.guarding",
     "quote": "events.filters",
 }
 

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
 from ftbus.client.bus import CONNECT_TIMEOUT_S, PUBLISH_TIMEOUT_S, Bus, connect
+from ftbus.client.declared import Declarations, DeclaredEvents
 from ftbus.client.subscription import Start, Subscription
 from ftbus.client.watch import Change, Watch
 from ftbus.errors import BusError
@@ -167,6 +168,10 @@ class BlockingBus:
         except Exception as error:
             log.warning("an event was not published: %s", error)
             return False
+
+    def declare(self, space: str, events: Declarations) -> DeclaredEvents[Event]:
+        """As `Bus.declare`."""
+        return DeclaredEvents(self.publish, space, events)
 
     def subscribe(
         self,

@@ -3,16 +3,18 @@
 import contextlib
 import logging
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from typing import Any
 
 from ftbus.client import lease as leases
 from ftbus.client.connection import Connection
+from ftbus.client.declared import Declarations, DeclaredEvents
 from ftbus.client.lease import Lease
 from ftbus.client.publisher import Publisher
 from ftbus.client.subscription import Start, Subscription
 from ftbus.client.watch import Watch
 from ftbus.events.event import Draft, Event, Expectation, Severity
+from ftbus.wire.events import draft_fields
 
 log = logging.getLogger(__name__)
 
@@ -64,17 +66,26 @@ class Bus:
         Raises Rejected or Unreachable if it was not stored, and OutcomeUnknown if it may be.
         Cancelling the call does not recall an event that has been sent.
         """
-        draft = Draft(
-            space, name, severity, node, job, attempt, ranks, None, condition, closes, cause,
-            {} if payload is None else payload, expect,
-        )  # fmt: skip
-        return await self._publisher.submit(draft, _fencing(lease), timeout)
+        fields = {
+            "space": space,
+            "name": name,
+            "severity": severity,
+            "node": node,
+            "job": job,
+            "attempt": attempt,
+            "ranks": None if ranks == () else ranks,
+            "condition": condition,
+            "closes": closes or None,
+            "cause": cause,
+            "payload": payload,
+        }
+        return await self._publisher.submit(fields, expect, lease, timeout)
 
     async def send(
         self, draft: Draft, *, lease: Lease | None = None, timeout: float | None = PUBLISH_TIMEOUT_S
     ) -> Event:
         """`publish`, for an event that was drafted elsewhere."""
-        return await self._publisher.submit(draft, _fencing(lease), timeout)
+        return await self._publisher.submit(draft_fields(draft), draft.expect, lease, timeout)
 
     def publish_nowait(
         self, space: str, name: str, severity: Severity | str = Severity.INFO, **fields: Any
@@ -85,12 +96,17 @@ class Bus:
         is logged. If the queue overflows, the least severe go first and EVENTS_DROPPED says so.
         """
         try:
-            fields["payload"] = fields.get("payload") or {}
             self._publisher.submit_unwatched(Draft(space, name, severity, **fields))
         except Exception as error:
             log.warning("an event was not published: %s", error)
             return False
         return True
+
+    def declare(
+        self, space: str, events: Declarations
+    ) -> DeclaredEvents[Coroutine[Any, Any, Event]]:
+        """Fix a space's names and severities as in FTB, from a mapping or a schema file's path."""
+        return DeclaredEvents(self.publish, space, events)
 
     def subscribe(
         self,
@@ -120,10 +136,6 @@ class Bus:
         If it cannot be renewed within `ttl` seconds, the block is cancelled and LeaseLost raised.
         """
         return leases.hold(self._connection, name, ttl)
-
-
-def _fencing(lease: Lease | None) -> dict[str, Any] | None:
-    return None if lease is None else {"lease": lease.name, "fence": lease.fence}
 
 
 @contextlib.asynccontextmanager
