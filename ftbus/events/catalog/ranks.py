@@ -9,6 +9,16 @@ class Binding(Payload):
     pid: int | None = None
 
 
+class Step(Payload):
+    step: int
+
+
+class Pulse(Payload):
+    idle_s: float | None = None  # None: it has made no step yet
+    step: int | None = None
+    stopped: bool = False  # by a signal or a debugger
+
+
 RANK_BOUND = Kind(
     MPI_SPACE, "RANK_BOUND", Severity.INFO, Binding, ANYONE,
     "A guarded process runs these ranks on these chips. Its user owns the job meanwhile.",
@@ -19,7 +29,7 @@ RANK_LEFT = Kind(
 )  # fmt: skip
 FTB_MPI_PROCS_ABORTED = Kind(
     MPI_SPACE, "FTB_MPI_PROCS_ABORTED", Severity.FATAL, Note, ANYONE,
-    "These ranks aborted; `cause` is the event that made them.",
+    "These ranks aborted; `cause` is the event that made them. Their peers abort.",
 )  # fmt: skip
 FTB_MPI_PROCS_DEAD = Kind(
     MPI_SPACE, "FTB_MPI_PROCS_DEAD", Severity.ERROR, Note, ANYONE,
@@ -27,5 +37,53 @@ FTB_MPI_PROCS_DEAD = Kind(
 )  # fmt: skip
 FTB_MPI_PROCS_UNREACHABLE = Kind(
     MPI_SPACE, "FTB_MPI_PROCS_UNREACHABLE", Severity.ERROR, Note, ANYONE,
-    "These ranks cannot be reached.",
+    "These ranks cannot be reached. Their peers abort.",
+)  # fmt: skip
+FTB_MPI_PROCS_COMM_ERROR = Kind(
+    MPI_SPACE, "FTB_MPI_PROCS_COMM_ERROR", Severity.ERROR, Note, ANYONE,
+    "Communication with these ranks failed. With a silent node, it makes them unreachable.",
+)  # fmt: skip
+FTB_MPICH_RESOURCES = Kind(
+    MPI_SPACE, "FTB_MPICH_RESOURCES", Severity.ERROR, Note, ANYONE,
+    "These ranks ran out of memory or another resource.",
+)  # fmt: skip
+FTB_MPICH_OTHER = Kind(
+    MPI_SPACE, "FTB_MPICH_OTHER", Severity.ERROR, Note, ANYONE,
+    "These ranks met an error of no other kind.",
+)  # fmt: skip
+FTB_MPI_PROCS_CKPTED = Kind(
+    MPI_SPACE, "FTB_MPI_PROCS_CKPTED", Severity.INFO, Note, ANYONE,
+    "These ranks saved a checkpoint, in answer to `JOB_EVACUATE`.",
+)  # fmt: skip
+FTB_MPI_PROCS_CKPT_FAIL = Kind(
+    MPI_SPACE, "FTB_MPI_PROCS_CKPT_FAIL", Severity.ERROR, Note, ANYONE,
+    "These ranks leave for `JOB_EVACUATE` with no new checkpoint.",
+)  # fmt: skip
+FTB_MPI_PROCS_RESTARTED = Kind(
+    MPI_SPACE, "FTB_MPI_PROCS_RESTARTED", Severity.INFO, Step, ANYONE,
+    "These ranks resumed from the checkpoint of this step.",
+)  # fmt: skip
+STEP_OFFERED = Kind(
+    MPI_SPACE, "STEP_OFFERED", Severity.INFO, Step, ANYONE,
+    "The earliest step at which this rank can act on `cause`.",
+)  # fmt: skip
+STEP_AGREED = Kind(
+    MPI_SPACE, "STEP_AGREED", Severity.INFO, Step, ANYONE,
+    "The step at which all ranks act on `cause`: the latest that was offered.",
+)  # fmt: skip
+EVACUATION_ANSWERED = Kind(
+    MPI_SPACE, "EVACUATION_ANSWERED", Severity.INFO, Note, ANYONE,
+    "Every rank has answered `JOB_EVACUATE`, so all may exit.",
+)  # fmt: skip
+ROLL_CALLED = Kind(
+    MPI_SPACE, "ROLL_CALLED", Severity.WARNING, Pulse, ANYONE,
+    "This rank made no step within its hang time-out, and asks how far its peers are.",
+)  # fmt: skip
+ROLL_ANSWERED = Kind(
+    MPI_SPACE, "ROLL_ANSWERED", Severity.INFO, Pulse, ANYONE,
+    "How far this rank is, in answer to `ROLL_CALLED`.",
+)  # fmt: skip
+JOB_HUNG = Kind(
+    MPI_SPACE, "JOB_HUNG", Severity.ERROR, Note, ANYONE,
+    "The attempt makes no progress. `ranks` stopped first, if that can be told. All abort.",
 )  # fmt: skip

@@ -1,0 +1,1 @@
+"""Drills: the demo, its job, and the backtest."""

@@ -1,0 +1,388 @@
+"""Binds running ranks to their chips, tells them of this node's faults, and speaks for the dead."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import time
+from dataclasses import asdict, dataclass, field
+
+from ftbus.client.subscription import Subscription
+from ftbus.errors import EventsMissed, InvalidInput, NotPermitted, Rejected
+from ftbus.events.catalog import Kind, Note, ranks
+from ftbus.events.event import Draft, Event, Role
+from ftbus.wire import events as wire
+from ftbus.wire.frames import Message, checked_name, optional, required
+from ftbus.workload import processes, rules
+from ftbus_agents.node.bindings import Seat
+from ftbus_agents.node.conditions import condition_name
+from ftbus_agents.node.node import Node
+from ftbus_agents.node.socket import LocalClient
+from ftbus_agents.node.unkillable import Unkillable
+
+log = logging.getLogger(__name__)
+
+_NOTE = "rank/"
+_REPORTS = {
+    kind.name: kind
+    for kind in (
+        ranks.FTB_MPI_PROCS_ABORTED,
+        ranks.FTB_MPI_PROCS_DEAD,
+        ranks.FTB_MPI_PROCS_CKPTED,
+        ranks.FTB_MPI_PROCS_CKPT_FAIL,
+    )
+}
+_LOOK_S = 0.25
+_LAST_WORDS_S = 0.02  # a goodbye may still be on its way when its process has gone
+_RETURN_S = 15.0  # a rank that has lost its agent is back within this time
+_STALL_S = 4.0
+_MOST_CHIPS = 256
+_REASON_CHARS = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class Rank:
+    """What outlasts a restart of the agent."""
+
+    user: str
+    instance: str
+    job: str
+    attempt: str | None
+    rank: int | None
+    devices: tuple[int, ...]
+    pid: int  # 0 if it is outside the agent's pid namespace
+    started: int
+    observe: bool
+
+    @property
+    def condition(self) -> str:
+        return condition_name("rank", self.user, self.instance)
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return () if self.rank is None else (self.rank,)
+
+    def process(self) -> processes.Process | None:
+        return processes.look_up(self.pid, self.started) if self.pid else None
+
+
+@dataclass(eq=False, slots=True)
+class _Bound:
+    rank: Rank
+    client: LocalClient | None = None  # None: adopted, and not yet back
+    seen: float = field(default_factory=time.monotonic)
+    last_report: str | None = None
+    doom: str | None = None  # the event that its attempt is aborting for
+    pidfd: int | None = None
+
+
+class Ranks:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._loop = asyncio.get_running_loop()
+        self._unkillable = Unkillable(node)
+        self._bound: dict[str, _Bound] = {}  # by condition
+        self._listeners: dict[LocalClient, str] = {}  # and their jobs
+        self._awake_at = time.monotonic()
+        self._deaf_until = 0.0
+        node.socket.handlers.update(
+            bind=self._bind, listen=self._listen, report=self._report, leave=self._leave
+        )
+        node.socket.on_departure.append(self._departed)
+        node.chips.faults.on_hit.append(self._push)
+        node.spool.on_refused.append(self._on_refused)
+        node.relay.amend_post = self._amend_post
+        node.conditions.close_strays(ranks.RANK_BOUND, self._close_stray)
+        for saved in node.spool.recall_all(_NOTE):
+            self._adopt(Rank(**{**saved, "devices": tuple(saved["devices"])}))
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._follow_hangs())
+                tasks.create_task(self._unkillable.run())
+                while True:
+                    self._note_time()
+                    for bound in list(self._bound.values()):
+                        self._check(bound)
+                    await asyncio.sleep(_LOOK_S)
+        finally:
+            for bound in self._bound.values():
+                self._stop_watching(bound)
+            self._bound.clear()
+
+    def _adopt(self, rank: Rank) -> None:
+        bound = self._bound[rank.condition] = _Bound(rank)
+        if rank.pid and rank.process() is None:
+            self._unbind(bound, "it left while its agent was away")
+        else:
+            self._seat(rank)
+
+    def _bind(self, client: LocalClient, message: Message) -> Message:
+        rank = self._read_binding(client, message)
+        self._check_owner(rank.job, rank.user)
+        bound = self._bound.get(rank.condition)
+        if bound and bound.rank != rank:
+            self._unbind(bound, "it was bound afresh")
+            bound = None
+        self._listeners[client] = rank.job
+        if bound is None:
+            bound = self._bound[rank.condition] = _Bound(rank)
+            payload = ranks.Binding(devices=rank.devices, pid=rank.pid or None)
+            draft = _draft(ranks.RANK_BOUND, rank, payload, condition=rank.condition)
+            self._node.conditions.publish(draft, user=rank.user)
+            self._node.spool.remember(_NOTE + rank.condition, asdict(rank))
+            self._seat(rank)
+        bound.client = client
+        self._watch(bound)
+        self._tell_open_faults(client, rank.job)
+        return {"devices": rank.devices}
+
+    def _listen(self, client: LocalClient, message: Message) -> Message:
+        """For a guard whose wrapper holds the binding."""
+        job = checked_name(required(message, "job", str), "a job's name")
+        self._check_owner(job, client.user)
+        self._listeners[client] = job
+        self._tell_open_faults(client, job)
+        return {}
+
+    def _read_binding(self, client: LocalClient, message: Message) -> Rank:
+        job = checked_name(required(message, "job", str), "a job's name")
+        attempt, number = optional(message, "attempt", str), optional(message, "rank", int)
+        if number is not None and number >= 2**31:
+            raise InvalidInput(f"there is no rank {number}")
+        process = processes.look_up(client.pid) if client.pid else None
+        return Rank(
+            client.user,
+            client.instance,
+            job,
+            None if attempt is None else checked_name(attempt, "an attempt"),
+            number,
+            self._devices(message, job, number),
+            process.pid if process else 0,
+            process.started if process else 0,
+            bool(optional(message, "observe", bool)),
+        )
+
+    def _devices(self, message: Message, job: str, rank: int | None) -> tuple[int, ...]:
+        chips = self._node.chips.health.chips
+        if devices := _ids(message, "devices"):
+            if chips and (absent := set(devices) - {chip.device for chip in chips}):
+                raise InvalidInput(f"{self._node.name} has no device {min(absent)}")
+            return devices
+        # A rank table or a scheduler knows better than the program's own numbering.
+        told = [seat for seat in self._node.bindings if seat.job == job and seat.pid is None]
+        if seated := {seat.device for seat in told if rank is not None and seat.rank == rank}:
+            return tuple(sorted(seated))
+        physical = {chip.logic_id: chip.device for chip in chips}
+        return tuple(physical[each] for each in _ids(message, "logic_ids") if each in physical)
+
+    def _check_owner(self, job: str, user: str) -> None:
+        """The broker checks this too, but it may be away."""
+        owners = {seat.owner for seat in self._node.bindings if seat.job == job}
+        owners |= {each.rank.user for each in self._bound.values() if each.rank.job == job}
+        if owners - {None, user}:
+            raise NotPermitted(f"the job {job!r} belongs to another user")
+
+    def _seat(self, rank: Rank) -> None:
+        seats = (
+            Seat(device, rank.job, rank.attempt, rank.rank, rank.user, rank.pid or None)
+            for device in rank.devices
+        )
+        self._node.bindings.set(rank.condition, seats)
+
+    def _of(self, client: LocalClient) -> _Bound:
+        bound = self._bound.get(condition_name("rank", client.user, client.instance))
+        if bound is None:
+            raise InvalidInput("this client is not a bound rank")
+        return bound
+
+    def _report(self, client: LocalClient, message: Message) -> Message:
+        bound, kind = self._of(client), _REPORTS.get(required(message, "name", str))
+        if kind is None:
+            raise InvalidInput(f"a rank's last report is one of {', '.join(_REPORTS)}")
+        self._say_last(bound, kind, _reason(message), optional(message, "cause", str))
+        return {}
+
+    def _say_last(self, bound: _Bound, kind: Kind[Note], reason: str, cause: str | None) -> None:
+        # Only one, since these travel with the agent's own events, ahead of all others.
+        if bound.last_report is not None:
+            return
+        draft = _draft(kind, bound.rank, Note(reason=reason), cause=cause)
+        event = self._node.spool.publish(draft, user=bound.rank.user)
+        bound.last_report = event.id
+        if kind.name in rules.FAILURES:
+            self._doom(event, cause or event.id)
+            if cause is None:
+                self._send(
+                    [each for each, job in self._listeners.items() if job == event.job], event
+                )
+
+    def _leave(self, client: LocalClient, message: Message) -> Message:
+        bound = self._of(client)
+        if optional(message, "stuck", bool) and bound.rank.pid:
+            self._unkillable.examine(bound.rank.pid, bound.rank.job, bound.rank.devices)
+        self._unbind(bound, _reason(message))
+        return {}
+
+    def _unbind(self, bound: _Bound, reason: str) -> None:
+        rank = bound.rank
+        del self._bound[rank.condition]
+        self._stop_watching(bound)
+        if bound.client:
+            self._listeners.pop(bound.client, None)
+        draft = _draft(
+            ranks.RANK_LEFT, rank, Note(reason=reason), bound.last_report, rank.condition
+        )
+        self._node.conditions.publish(draft, user=rank.user)
+        self._node.spool.remember(_NOTE + rank.condition, None)
+        self._node.bindings.set(rank.condition, ())
+
+    def _departed(self, client: LocalClient) -> None:
+        self._listeners.pop(client, None)
+
+    def _on_refused(self, event: Event, error: Rejected) -> None:
+        if ranks.RANK_BOUND.matches(event) and (bound := self._bound.get(event.condition or "")):
+            if bound.client:
+                self._node.socket.send(bound.client, {"t": "unbound", "reason": str(error)})
+            self._unbind(bound, "it was refused")
+
+    def _close_stray(self, event: Event) -> Draft | None:
+        if event.role != Role.LOCAL or event.client != self._node.connection.name:
+            return None
+        return ranks.RANK_LEFT.closing(event, Note(reason="its agent does not know it"))
+
+    def _push(self, fault: Event) -> None:
+        self._send([each for each, job in self._listeners.items() if job == fault.job], fault)
+        self._node.socket.flush()
+        if rules.ending_for(fault):
+            self._doom(fault, fault.id)
+
+    def _tell_open_faults(self, client: LocalClient, job: str) -> None:
+        for fault in self._node.chips.faults.hitting(job):
+            # The condition of a run that has left the chip stays open, and may bear the same name.
+            occupants = self._node.bindings.on(fault.payload["device"])
+            if any((each.job, each.attempt) == (job, fault.attempt) for each in occupants):
+                self._send([client], fault)
+
+    def _send(self, clients: list[LocalClient], event: Event) -> None:
+        message = {"t": "hit", "event": wire.encode(event)}
+        for client in clients:
+            if event.owner in (None, client.user):
+                self._node.socket.send(client, message)
+
+    def _doom(self, event: Event, cause: str) -> None:
+        """The attempt is aborting. A stopped guard cannot, and launchers wait long for it."""
+        for bound in self._bound.values():
+            rank = bound.rank
+            theirs = rank.job == event.job and event.owner in (None, rank.user)
+            if theirs and rules.covers(event.attempt, rank.attempt):
+                if rank.observe or self._node.settings.observe:
+                    continue
+                bound.doom = bound.doom or cause
+                if (process := rank.process()) and process.state == "T":
+                    log.info("killing the stopped process %d of %s", rank.pid, rank.job)
+                    processes.send(rank.pid, signal.SIGKILL)
+
+    async def _follow_hangs(self) -> None:
+        wanted = f"name={ranks.JOB_HUNG.name}"
+        async with Subscription(self._node.connection, wanted, "now", None, True) as events:
+            while True:
+                with contextlib.suppress(EventsMissed):
+                    event = await anext(events)
+                    fresh = self._node.connection.now() - event.stored.timestamp() < _RETURN_S
+                    if fresh and event.role != Role.PUBLISHER:
+                        self._doom(event, event.id)
+
+    def _watch(self, bound: _Bound) -> None:
+        """Where the kernel can, hear of the process's end at once. `run` finds it otherwise."""
+        if bound.pidfd is None and bound.rank.pid:
+            with contextlib.suppress(OSError):
+                bound.pidfd = os.pidfd_open(bound.rank.pid)
+                self._loop.add_reader(bound.pidfd, self._on_exit, bound)
+
+    def _stop_watching(self, bound: _Bound) -> None:
+        if bound.pidfd is not None:
+            self._loop.remove_reader(bound.pidfd)
+            os.close(bound.pidfd)
+            bound.pidfd = None
+
+    def _note_time(self) -> None:
+        now = time.monotonic()
+        if now - self._awake_at > _STALL_S:
+            # Ranks give up on an agent that is stopped, and finish without a goodbye.
+            self._deaf_until = now + _RETURN_S
+        self._awake_at = now
+
+    def _check(self, bound: _Bound) -> None:
+        if bound.rank.pid:
+            if bound.pidfd is None and bound.rank.process() is None:
+                self._on_exit(bound)
+        elif bound.client and bound.client.open:
+            bound.seen = time.monotonic()
+        elif time.monotonic() - bound.seen > _RETURN_S:
+            self._unbind(bound, "its connection closed")
+
+    def _on_exit(self, bound: _Bound) -> None:
+        self._stop_watching(bound)
+        self._loop.call_later(_LAST_WORDS_S, self._bury, bound)
+
+    def _bury(self, bound: _Bound) -> None:
+        if self._bound.get(bound.rank.condition) is not bound:
+            return
+        self._note_time()
+        if bound.client is None or time.monotonic() < self._deaf_until:
+            self._unbind(bound, "it left while its agent was away")
+            return
+        if bound.doom:
+            self._say_last(bound, ranks.FTB_MPI_PROCS_ABORTED, "ended with its job", bound.doom)
+        else:
+            self._say_last(bound, ranks.FTB_MPI_PROCS_DEAD, "it ended without a word", None)
+        self._unbind(bound, "its process ended")
+
+    def _amend_post(self, client: LocalClient, event: Event) -> Event:
+        """An MPI library knows its job only by a name of its own."""
+        theirs = {
+            (each.rank.pid, each.rank.started): each.rank
+            for each in self._bound.values()
+            if each.rank.user == client.user
+        }
+        for process in processes.lineage(client.pid) if theirs else ():
+            if rank := theirs.get((process.pid, process.started)):
+                named = event.ranks or rank.ranks
+                amended = {"job": rank.job, "attempt": rank.attempt, "ranks": named}
+                return event.model_copy(update=amended)
+        return event
+
+
+def _draft(
+    kind: Kind[Note] | Kind[ranks.Binding],
+    rank: Rank,
+    payload: Note | ranks.Binding,
+    cause: str | None = None,
+    condition: str | None = None,
+) -> Draft:
+    return Draft(
+        kind.space,
+        kind.name,
+        kind.severity,
+        job=rank.job,
+        attempt=rank.attempt,
+        ranks=rank.ranks,
+        condition=condition,
+        closes=kind is ranks.RANK_LEFT,
+        cause=cause,
+        payload=payload.model_dump(mode="json", exclude_none=True),
+    )
+
+
+def _ids(message: Message, key: str) -> tuple[int, ...]:
+    ids = optional(message, key, list) or []
+    if len(ids) > _MOST_CHIPS or not all(type(each) is int and each >= 0 for each in ids):
+        raise InvalidInput(f"{key} is a list of at most {_MOST_CHIPS} whole numbers")
+    return tuple(dict.fromkeys(ids))
+
+
+def _reason(message: Message) -> str:
+    return (optional(message, "reason", str) or "")[:_REASON_CHARS]

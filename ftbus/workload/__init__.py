@@ -1,0 +1,1 @@
+"""What runs beside a rank: `ftbus.guard()` and `ftbus run`."""

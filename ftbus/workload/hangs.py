@@ -1,0 +1,111 @@
+"""Hang detection. Each rank times its own steps, so a healthy job puts nothing on the bus.
+
+A rank that times out calls the roll, and every rank answers once. The caller that is first in the
+log reads the answers, and publishes JOB_HUNG.
+"""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from ftbus.events.catalog import Note, ranks
+from ftbus.events.event import Event
+from ftbus.workload.peers import Answers, Peers
+from ftbus.workload.rules import PEER_FAILED, Ending, first_to_stop
+from ftbus.workload.session import Session
+
+_LOOK_S = 0.1
+# All ranks of a hung job time out together. Higher ranks wait a little, so that few call.
+_STAGGER_S = 0.05
+_QUIET_S = 0.5  # the roll is closed once no answer has come for this long
+_VERDICT_S = 10.0
+_RANKS_NAMED = 4096  # what an event has room for
+
+
+class Progress(Protocol):
+    def mark(self) -> object:
+        """Changes with each step. None before the first."""
+
+    def pulse(self, idle_s: float | None) -> ranks.Pulse | None:
+        """This rank's answer to a roll call, or None if another process gives it."""
+
+
+class HangWatch:
+    def __init__(
+        self, session: Session, peers: Peers, progress: Progress, end: Callable[[Ending], None]
+    ) -> None:
+        self.paused = False  # while the rank waits for ftbus, or saves a checkpoint for it
+        self._session = session
+        self._peers = peers
+        self._progress = progress
+        self._end = end
+        self._mark: object = None
+        self._marked_at = time.monotonic()
+        self._roll: Event | None = None  # the first call since the last step
+        self._rolled_at = -math.inf
+        session.listeners.append(self._hear)
+
+    def _idle_s(self) -> float | None:
+        if (mark := self._progress.mark()) != self._mark or self.paused:
+            self._mark, self._marked_at = mark, time.monotonic()
+        return None if mark is None else time.monotonic() - self._marked_at
+
+    def _roll_is_open(self) -> bool:
+        return time.monotonic() < self._rolled_at + _VERDICT_S
+
+    async def run(self, timeout_s: float) -> None:
+        patience_s = timeout_s + _STAGGER_S * math.log2(1 + (self._session.identity.rank or 0))
+        told: object = None
+        while True:
+            looked = time.monotonic()
+            await asyncio.sleep(_LOOK_S)
+            if time.monotonic() - looked > timeout_s:
+                self._marked_at = time.monotonic()  # the whole job was suspended, this too
+            if (idle_s := self._idle_s() or 0) > patience_s and told != self._mark:
+                told = self._mark
+                await self._time_out(idle_s)
+
+    async def _time_out(self, idle_s: float) -> None:
+        mark, session = self._mark, self._session
+        if session.connected:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_VERDICT_S):
+                    if not self._roll_is_open():
+                        await self._call_roll(idle_s)
+                    await asyncio.Event().wait()  # JOB_HUNG ends the rank meanwhile
+        if self._progress.mark() == mark:
+            self._end(Ending(PEER_FAILED, f"no progress for {idle_s:.1f} s"))
+
+    async def _call_roll(self, idle_s: float) -> None:
+        call = await self._session.publish(ranks.ROLL_CALLED, ranks.Pulse(idle_s=round(idle_s, 3)))
+        while not self._roll_is_open():
+            await asyncio.sleep(_LOOK_S / 10)
+        if call and self._roll and self._roll.id == call.id:
+            await self._judge(call, idle_s)
+
+    def _hear(self, event: Event) -> None:
+        if not ranks.ROLL_CALLED.matches(event) or self._roll_is_open():
+            return
+        if self._session.now() - event.stored.timestamp() < _VERDICT_S:
+            self._roll, self._rolled_at = event, time.monotonic()
+            if pulse := self._progress.pulse(self._idle_s()):
+                self._session.publish(ranks.ROLL_ANSWERED, pulse, cause=event.id)
+
+    async def _judge(self, call: Event, idle_s: float) -> None:
+        answers = Answers(self._session, [ranks.ROLL_ANSWERED], call.id)
+        collecting = self._session.spawn(answers.collect())
+        heard = -1
+        while not collecting.done() and len(answers.by_rank) > heard:
+            heard = len(answers.by_rank)
+            await asyncio.wait([collecting], timeout=_QUIET_S)
+        collecting.cancel()
+        read = {rank: ranks.ROLL_ANSWERED.read(event) for rank, event in answers.by_rank.items()}
+        pulses = {rank: pulse for rank, pulse in read.items() if pulse}
+        culprits, evidence = first_to_stop(pulses, answers.missing)
+        if answers.missing:
+            await self._peers.report_unreachable("a hang", call.id, sorted(answers.missing))
+        note = Note(reason=f"no progress for {idle_s:.1f} s; {evidence}")
+        self._session.publish(ranks.JOB_HUNG, note, cause=call.id, about=culprits[:_RANKS_NAMED])

@@ -1,0 +1,244 @@
+"""Works out a process's job, attempt, rank and chips from its launchers' variables."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import PurePath
+from typing import NamedTuple
+
+from ftbus.errors import InvalidInput
+from ftbus.wire.frames import checked_name
+
+Environment = Mapping[str, str]
+
+WRAPPED = "FTBUS_WRAPPED"  # the Identity that `ftbus run` hands down
+_RANK_VARIABLES = ("FTBUS_RANK", "FTBUS_WORLD_SIZE", "FTBUS_LOCAL_RANK", "FTBUS_DEVICES")
+_LAUNCHER_PROGRAMS = re.compile(
+    r"torchrun|ft_launcher|msrun|deepspeed|accelerate|srun|mpi(exec|run)(\.\w+)?"
+)
+_LAUNCHER_MODULES = frozenset({"torch.distributed.run", "torch.distributed.launch"})
+# An id, a range, or a name: Ascend910-3, or a vNPU's Ascend910-2c-100-3, which ends with its chip.
+_CHIP_ITEM = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?|Ascend\w+(?:-[\w.]+-[0-9]+)?-([0-9]{1,4})")
+
+
+class _Launcher(NamedTuple):
+    sign: str  # the variable that shows it
+    rank: str
+    size: str
+    local_rank: str = ""
+    local_size: str = ""
+    stays: bool = False  # it is the rank's parent for as long as the job runs
+
+
+# Innermost first: each may have been started by those below it.
+_LAUNCHERS = (
+    _Launcher("TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", True),
+    _Launcher("RANK_ID", "RANK_ID", "RANK_SIZE"),
+    _Launcher(
+        "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE", True,
+    ),
+    _Launcher(
+        "MPI_LOCALRANKID", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", True
+    ),
+    _Launcher("SLURM_STEP_ID", "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", stays=True),
+    _Launcher("PMI_RANK", "PMI_RANK", "PMI_SIZE"),
+    _Launcher("RANK", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    _Launcher("SLURM_PROCID", "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"),
+)  # fmt: skip
+_NO_LAUNCHER = _Launcher("", "", "")
+
+
+@dataclass(frozen=True, slots=True)
+class Given:
+    """Flags, or the guard's arguments. They outrank every variable."""
+
+    job: str | None = None
+    attempt: str | None = None
+    rank: int | None = None
+    devices: Sequence[int] = ()
+    launcher: bool = False  # the command starts ranks, and is not one
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    job: str
+    attempt: str | None = None
+    rank: int | None = None
+    size: int | None = None
+    devices: tuple[int, ...] = ()  # physical ids
+    logic_ids: tuple[int, ...] = ()  # in their place, for the agent to translate
+    # A launcher's counter starts afresh with each launch. A name that was given is never reused.
+    attempt_is_unique: bool = False
+    follows_parent: bool = False  # its parent is a launcher, whose end is the job's
+    origin: str | None = None  # its launcher's mark; None if it is a launcher itself
+    inherited: bool = False  # the `ftbus run` above is this same rank, and holds the binding
+    doubts: tuple[str, ...] = ()
+
+    def as_json(self) -> str:
+        return json.dumps(asdict(self))
+
+
+def is_launcher(command: Sequence[str]) -> bool:
+    program = PurePath(command[0]).name
+    return bool(_LAUNCHER_PROGRAMS.fullmatch(program) or _LAUNCHER_MODULES & set(command[1:4]))
+
+
+def identify(environment: Environment, given: Given, fallback_job: str) -> Identity:
+    """Raises InvalidInput for what was given, or an FTBUS_ variable. Others become doubts."""
+    variables = {name: value.strip() for name, value in environment.items() if value.strip()}
+    launcher = _innermost(variables)
+    origin = None if given.launcher else f"{launcher.sign}={variables.get(launcher.rank, '')}"
+    above = _handed_down(variables)
+    if above and origin and above.origin == origin and given == Given():
+        return replace(above, inherited=True, follows_parent=False, doubts=())
+    if above:
+        # What named the launcher above, as one rank, says nothing of the ranks that it starts.
+        variables = {name: variables[name] for name in variables.keys() - _RANK_VARIABLES}
+        variables |= {"FTBUS_JOB": above.job, "FTBUS_ATTEMPT": above.attempt or ""}
+    doubts: list[str] = []
+    job = given.job if given.job is not None else _job(variables)
+    rank, size = _place(variables, given, launcher)
+    if job is None and rank is not None and size != 1:
+        doubts.append("cannot tell the job, so ranks will not hear of each other (set FTBUS_JOB)")
+        size = None
+    attempt, unique = (given.attempt, True) if given.attempt is not None else _attempt(variables)
+    devices, logic_ids = _chips(variables, given, launcher, above, doubts)
+    return Identity(
+        checked_name(fallback_job if job is None else job, "a job's name"),
+        None if attempt is None else checked_name(attempt, "an attempt"),
+        rank,
+        size,
+        devices,
+        logic_ids,
+        attempt_is_unique=unique and (above is None or above.attempt_is_unique),
+        follows_parent=launcher.stays and "FTBUS_RANK" not in variables,
+        origin=origin,
+        doubts=tuple(doubts),
+    )
+
+
+def _handed_down(variables: Environment) -> Identity | None:
+    try:
+        fields = json.loads(variables[WRAPPED])
+        return Identity(**{k: tuple(v) if type(v) is list else v for k, v in fields.items()})
+    except (KeyError, ValueError, TypeError, AttributeError):
+        return None
+
+
+def _innermost(variables: Environment) -> _Launcher:
+    launcher = next((each for each in _LAUNCHERS if each.sign in variables), _NO_LAUNCHER)
+    # MindCluster's operator sets RANK to the node's rank, and LOCAL_RANK to a list.
+    from_operator = "MINDX_TASK_ID" in variables or "," in variables.get("LOCAL_RANK", "")
+    return _NO_LAUNCHER if launcher.sign == "RANK" and from_operator else launcher
+
+
+def _job(variables: Environment) -> str | None:
+    for name in ("FTBUS_JOB", "SLURM_JOB_ID", "MINDX_TASK_ID"):
+        if name in variables:
+            return variables[name]
+    run_id = variables.get("TORCHELASTIC_RUN_ID", "none")  # what all unnamed runs are called
+    return run_id if run_id != "none" else variables.get("PMIX_NAMESPACE")
+
+
+def _attempt(variables: Environment) -> tuple[str | None, bool]:
+    outer = named = variables.get("FTBUS_ATTEMPT") or None
+    if outer is None and "SLURM_JOB_ID" in variables:
+        outer = variables.get("SLURM_RESTART_COUNT", "0")
+    inner = None if "FTBUS_RANK" in variables else variables.get("TORCHELASTIC_RESTART_COUNT")
+    return ".".join(filter(None, (outer, inner))) or None, named is not None and inner is None
+
+
+def _place(
+    variables: Environment, given: Given, launcher: _Launcher
+) -> tuple[int | None, int | None]:
+    found = _NO_LAUNCHER if given.launcher else launcher
+    ranks = (given.rank, _ours(variables, "FTBUS_RANK"), _number(variables, found.rank))
+    rank = next((each for each in ranks if each is not None), None)
+    if rank is not None and not (type(rank) is int and 0 <= rank < 2**31):
+        raise InvalidInput(f"a rank is a whole number from 0, not {rank!r}")
+    size = _ours(variables, "FTBUS_WORLD_SIZE") or _number(variables, found.size)
+    return rank, size if rank is not None and size and rank < size else None
+
+
+def _number(variables: Environment, name: str) -> int | None:
+    text = variables.get(name, "")
+    return int(text) if re.fullmatch(r"[0-9]{1,9}", text) else None
+
+
+def _ours(variables: Environment, name: str) -> int | None:
+    if name in variables and _number(variables, name) is None:
+        raise InvalidInput(f"{name} must be a whole number from 0, not {variables[name]!r}")
+    return _number(variables, name)
+
+
+def _chip_list(variables: Environment, name: str) -> tuple[int, ...]:
+    chips: list[int] = []
+    for item in variables[name].split(",") if name in variables else ():
+        match = _CHIP_ITEM.fullmatch(item.strip())
+        if not match or (match[2] and int(match[2]) < int(match[1])):
+            raise InvalidInput(f"{name} is not a list of chips: {variables[name]!r}")
+        first = int(match[1] or match[3])
+        chips += range(first, int(match[2] or first) + 1)
+    return tuple(dict.fromkeys(chips))
+
+
+def _chips(
+    variables: Environment,
+    given: Given,
+    launcher: _Launcher,
+    above: Identity | None,
+    doubts: list[str],
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Physical ids, or else the host's logic ids."""
+    if not all(type(each) is int and 0 <= each < 2**31 for each in given.devices):
+        raise InvalidInput(f"a device is a physical id, from 0, not {list(given.devices)}")
+    if named := tuple(dict.fromkeys(given.devices)) or _chip_list(variables, "FTBUS_DEVICES"):
+        return named, ()
+    try:
+        visible, physical = _visible(variables, above)
+        chips = visible if given.launcher else _own(visible, variables, launcher)
+    except InvalidInput as error:
+        doubts.append(f"cannot tell the chip: {error}")
+        return (), ()
+    return (chips, ()) if physical else ((), chips)
+
+
+def _visible(variables: Environment, above: Identity | None) -> tuple[tuple[int, ...], bool]:
+    """The chips that the program's device numbers stand for, and whether the ids are physical."""
+    # A container numbers the chips that it was given from 0, in the order of their ids.
+    mounted = sorted(_chip_list(variables, "ASCEND_VISIBLE_DEVICES"))
+    chosen = _chip_list(variables, "ASCEND_RT_VISIBLE_DEVICES")
+    if mounted and chosen:
+        if max(chosen) >= len(mounted):
+            raise InvalidInput("ASCEND_RT_VISIBLE_DEVICES goes beyond ASCEND_VISIBLE_DEVICES")
+        return tuple(mounted[index] for index in chosen), True
+    if chosen:
+        return chosen, False
+    if mounted:
+        return tuple(mounted), True
+    return (above.devices, True) if above and above.devices else ((), False)
+
+
+def _own(visible: tuple[int, ...], variables: Environment, launcher: _Launcher) -> tuple[int, ...]:
+    named = [_number(variables, name) for name in ("ASCEND_DEVICE_ID", "DEVICE_ID")]
+    index = next((each for each in named if each is not None), None)
+    if not visible:
+        # A local rank alone does not show that the program uses a chip at all.
+        return () if index is None else (index,)
+    if len(visible) == 1:
+        return visible
+    if index is None:
+        if launcher is _NO_LAUNCHER or _alone_on_node(variables, launcher):
+            return visible
+        index = _number(variables, launcher.local_rank)
+    if index is None or index >= len(visible):
+        raise InvalidInput(f"{len(visible)} are visible, and nothing says which is this rank's")
+    return (visible[index],)
+
+
+def _alone_on_node(variables: Environment, launcher: _Launcher) -> bool:
+    if launcher.rank == "SLURM_PROCID":
+        return variables.get("SLURM_NTASKS", "1") == variables.get("SLURM_NNODES")
+    return _number(variables, launcher.local_size) == 1

@@ -1,0 +1,166 @@
+"""The process between `ftbus run` and its command, which sees to it that nothing is orphaned.
+
+Wrapper and keeper are both subreapers, and whichever outlives the other ends the tree. The keeper
+is forked before any thread exists, has a process group of its own, and takes no signal but SIGKILL.
+"""
+
+import contextlib
+import ctypes
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from ftbus.workload import processes
+
+# The wrapper sends single bytes: a signal to pass on, or END. The keeper answers in lines:
+# `exited STATUS`, and later `gone` or `stuck`.
+END = 0
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+@dataclass(frozen=True, slots=True)
+class Kept:
+    pid: int  # the keeper's
+    line: socket.socket
+    shares_terminal: bool  # so the terminal's signals reach the command by themselves
+    mask: set[int | signal.Signals]  # to be restored once the wrapper has its handlers
+
+
+def start(
+    command: Sequence[str], environment: Mapping[str, str], grace_s: float, folder: Path
+) -> Kept:
+    """Start the command. Returns with all signals blocked. `folder` goes with the keeper."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    group = os.getpgrp() if _in_foreground() else 0
+    ours, theirs = socket.socketpair()
+    if pid := os.fork():
+        theirs.close()
+        return Kept(pid, ours, bool(group), mask)
+    try:
+        ours.close()
+        os.setpgid(0, 0)
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        keeper = os.getpid()
+        child = os.fork() or _become(command, environment, keeper, group, mask)
+        _Keeper(theirs, child).keep(grace_s)
+        shutil.rmtree(folder, ignore_errors=True)
+    finally:
+        os._exit(0)
+
+
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def _in_foreground() -> bool:
+    try:
+        with Path("/dev/tty").open("rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def _become(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    keeper: int,
+    group: int,
+    mask: set[int | signal.Signals],
+) -> NoReturn:
+    status = 126
+    try:
+        # Apart from the wrapper, or a signal to that group would come twice; but only the
+        # foreground group may read the terminal.
+        os.setpgid(0, group)
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if os.getppid() == keeper:
+            os.execvpe(command[0], list(command), environment)
+    except OSError as error:
+        print(f"ftbus: cannot run {command[0]!r}: {error.strerror}", file=sys.stderr, flush=True)
+        status = 127 if isinstance(error, FileNotFoundError) else 126
+    finally:
+        os._exit(status)
+
+
+class _Keeper:
+    def __init__(self, line: socket.socket, child: int) -> None:
+        self._line = line
+        self._child: int | None = child
+        self._woken, waker = os.pipe2(os.O_NONBLOCK)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+
+    def keep(self, grace_s: float) -> None:
+        order = self._follow_orders()
+        # A wrapper that was killed gets no grace for its ranks: its launcher thinks them gone.
+        gone = processes.end_descendants(0 if order is None else grace_s, self._all_gone)
+        self._say("gone" if gone else "stuck")
+
+    def _follow_orders(self) -> int | None:
+        """Until the command ends, or the wrapper says END, or dies (None)."""
+        while self._reap() and self._child is not None:
+            if self._line in select.select([self._line, self._woken], [], [])[0]:
+                if (order := self._order()) in (END, None):
+                    return order
+                processes.send(self._child, order or 0)
+        return END
+
+    def _order(self) -> int | None:
+        with contextlib.suppress(OSError):
+            return next(iter(self._line.recv(1)), None)
+        return None
+
+    def _reap(self) -> bool:
+        """Whether any child is left."""
+        with contextlib.suppress(BlockingIOError):
+            os.read(self._woken, 65536)
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self._child:
+                    self._child = None
+                    self._say(f"exited {os.waitstatus_to_exitcode(ended[1])}")
+        except ChildProcessError:
+            return False
+        return True
+
+    def _all_gone(self, patience_s: float) -> bool:
+        deadline = time.monotonic() + patience_s
+        while self._reap():
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            select.select([self._woken], [], [], left)
+        return True
+
+    def _say(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            self._line.sendall(f"{text}\n".encode())
+
+
+def end_orphans() -> bool:
+    """For a wrapper whose keeper was killed, and which has inherited the tree."""
+
+    def all_gone(patience_s: float) -> bool:
+        time.sleep(patience_s)
+        try:
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            return True
+        return False
+
+    return processes.end_descendants(0, all_gone)

@@ -1,0 +1,69 @@
+"""The start of `ftbus run`. It loads little, so that the command starts without delay."""
+
+import os
+import socket
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ftbus.workload import keeper
+from ftbus.workload.identity import WRAPPED, Given, Identity, identify
+
+WRAPPER_FOLDER = "FTBUS_WRAPPER"
+PROGRESS_FILE = "FTBUS_PROGRESS_FILE"
+HANG_TIMEOUT = "FTBUS_HANG_TIMEOUT"
+OBSERVE = "FTBUS_RANK_OBSERVE"
+GUARDS_SOCKET = "guards"
+_LONGEST_TEMPORARY_PATH = 70  # a socket's path has at most 107 bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    url: str | None = None
+    credentials: str | Path | None = None
+    observe: bool = False
+    hang_timeout: float | None = None
+
+    def as_variables(self) -> dict[str, str]:
+        """How a guard inside the command learns them."""
+        values = {
+            "FTBUS_URL": self.url,
+            "FTBUS_CREDENTIALS": self.credentials and Path(self.credentials).absolute(),
+            OBSERVE: int(self.observe),
+            HANG_TIMEOUT: self.hang_timeout,
+        }
+        return {name: str(value) for name, value in values.items() if value}
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    identity: Identity
+    kept: keeper.Kept
+    parent: int
+    folder: Path
+    guards: socket.socket
+    progress: Path
+    grace_s: float
+
+
+def identify_this_process(given: Given) -> Identity:
+    return identify(os.environ, given, fallback_job=f"{socket.gethostname()}-{os.getpid()}")
+
+
+def launch(command: Sequence[str], given: Given, options: Options, grace_s: float) -> Launch:
+    identity, parent = identify_this_process(given), os.getppid()
+    short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_PATH
+    folder = Path(tempfile.mkdtemp(prefix="ftbus-run-", dir=None if short else "/tmp"))
+    guards = socket.socket(socket.AF_UNIX)
+    guards.bind(str(folder / GUARDS_SOCKET))
+    guards.listen(socket.SOMAXCONN)
+    environment = {
+        **os.environ,
+        **options.as_variables(),
+        WRAPPED: identity.as_json(),
+        WRAPPER_FOLDER: str(folder),
+        PROGRESS_FILE: str(folder / "progress"),
+    }
+    kept = keeper.start(command, environment, grace_s, folder)
+    return Launch(identity, kept, parent, folder, guards, folder / "progress", grace_s)

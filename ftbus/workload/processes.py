@@ -1,0 +1,106 @@
+"""Processes as /proc shows them, and ending a whole tree of them."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+UNKILLABLE_S = 10.0
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    state: str
+    started: int  # in ticks since boot: with the pid, it names a process for good
+
+    @property
+    def stopped(self) -> bool:
+        return self.state in "Tt"
+
+    @property
+    def age_s(self) -> float:
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - self.started / os.sysconf("SC_CLK_TCK")
+
+
+def look_up(pid: int, started: int | None = None) -> Process | None:
+    """None if it has ended, or if the pid now belongs to a process that started at another time."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        process = Process(pid, int(fields[1]), fields[0].decode(), int(fields[19]))
+    except (OSError, IndexError):
+        return None
+    # A process whose first thread has ended shows as a zombie, though the others still run.
+    ended = process.state in "ZX" and int(fields[17]) <= 1
+    return None if ended or started not in (None, process.started) else process
+
+
+def user_of(pid: int) -> int | None:
+    try:
+        return Path(f"/proc/{pid}").stat().st_uid
+    except OSError:
+        return None
+
+
+def lineage(pid: int) -> Iterator[Process]:
+    """The process, its parent, and so on up."""
+    while process := look_up(pid):
+        yield process
+        pid = process.parent
+
+
+def descendants(pid: int) -> list[int]:
+    children = _children if Path("/proc/thread-self/children").exists() else _scan()
+    found = children(pid)
+    for each in found:
+        found += children(each)
+    return found
+
+
+def _children(pid: int) -> list[int]:
+    found: list[int] = []
+    with contextlib.suppress(OSError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with contextlib.suppress(OSError):
+                found += map(int, (thread / "children").read_bytes().split())
+    return found
+
+
+def _scan() -> Callable[[int], list[int]]:
+    """For kernels built without the `children` files."""
+    families: dict[int, list[int]] = {}
+    for entry in Path("/proc").iterdir():
+        if entry.name.isdigit() and (process := look_up(int(entry.name))):
+            families.setdefault(process.parent, []).append(process.pid)
+    return lambda pid: families.pop(pid, [])
+
+
+def send(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def end_descendants(grace_s: float, all_gone: Callable[[float], bool]) -> bool:
+    """End all below this process, which must be a subreaper. False if some cannot be killed.
+
+    `all_gone` reaps, and waits up to that many seconds for there to be no child left.
+    """
+    if all_gone(0):
+        return True
+    if grace_s > 0:
+        for pid in descendants(os.getpid()):
+            send(pid, signal.SIGTERM)
+            send(pid, signal.SIGCONT)
+        if all_gone(grace_s):
+            return True
+    deadline = time.monotonic() + UNKILLABLE_S
+    while time.monotonic() < deadline:
+        # Again and again, since a process may fork between being listed and being killed.
+        for pid in descendants(os.getpid()):
+            send(pid, signal.SIGKILL)
+        if all_gone(0.05):
+            return True
+    return False

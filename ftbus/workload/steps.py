@@ -1,0 +1,59 @@
+"""Counts a program's steps, and stops it at the one that the ranks agree on."""
+
+import math
+import threading
+from collections.abc import Callable
+
+_HOLD_S = 10.0
+
+
+class Steps:
+    """The program's thread calls `progress`, and the guard's thread all else."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.holding = False
+        self._limit: float = math.inf
+        self._action: Callable[[], None] | None = None
+        self._changed = threading.Condition()
+
+    def progress(self) -> None:
+        self.count += 1
+        if self.count >= self._limit:
+            self._arrive()
+
+    def _arrive(self) -> None:
+        with self._changed:
+            self.holding = True
+            # With the bus away no agreement comes, and the job must run on.
+            self._changed.wait_for(lambda: self._action or self.count < self._limit, _HOLD_S)
+            if self.count < self._limit:
+                self.holding = False
+                return
+            action, self._action, self._limit = self._action, None, math.inf
+        try:
+            if action:
+                action()
+        finally:
+            self.holding = False
+
+    def promise(self) -> int:
+        """A step that the program has not passed, and will wait at."""
+        with self._changed:
+            self._limit = 0  # first, so that no step slips by while the count is read
+            self._limit = earliest = self.count + 1
+        return earliest
+
+    def schedule(self, step: int, action: Callable[[], None]) -> bool:
+        """Have the program call `action` at that step. False if it has given up and passed it."""
+        with self._changed:
+            promised, self._limit = self._limit < math.inf, 0
+            in_time = self.count < step or (promised and self.count == step)
+            self._limit, self._action = (step, action) if in_time else (math.inf, None)
+            self._changed.notify()
+        return in_time
+
+    def release(self) -> None:
+        with self._changed:
+            self._limit, self._action = math.inf, None
+            self._changed.notify()
