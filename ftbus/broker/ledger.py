@@ -66,7 +66,7 @@ class Ledger:
             except Rejected as error:
                 outcomes.append(error)
         try:
-            self.store.commit(self.state, [each.stored for each in machine.appended])
+            self.store.commit(self.state, [stored for stored, _ in machine.appended])
         except StoreFull as error:
             if not self.full:
                 log.error("refusing writes: %s", error)

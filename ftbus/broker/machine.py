@@ -1,7 +1,7 @@
 """The state machine. The same entries in the same order give the same state, on any broker."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple, assert_never
+from typing import Any, assert_never
 
 from ftbus import limits
 from ftbus.broker import records
@@ -12,7 +12,7 @@ from ftbus.errors import Conflict, InvalidInput, LeaseLost, NotPermitted, Reject
 from ftbus.events import catalog
 from ftbus.events.catalog.bus import CLIENT_BACK, CLIENT_LOST, LOST_CONDITION, Silence
 from ftbus.events.catalog.kind import BUS_SPACE, Note
-from ftbus.events.event import ConditionKey, Draft, Event, Role
+from ftbus.events.event import ConditionKey, Draft, Role
 from ftbus.wire import events as wire
 
 # A resend after this long would be stored twice. An agent's spool can be away for longer.
@@ -22,11 +22,8 @@ CURSOR_IDLE_S = 90 * 86400
 _EXPIRY_PERIOD_S = 3600
 
 Answer = dict[str, Any]
-
-
-class Appended(NamedTuple):
-    stored: Stored
-    replaced: Stored | None  # what held its condition open before
+# An event, and what held its condition open before.
+Appended = tuple[Stored, Stored | None]
 
 
 class Machine:
@@ -88,7 +85,7 @@ class Machine:
         ]
         if batch.number > producer.next:
             return {"receipts": [], "next": producer.next}
-        stored = wire.moment(now)
+        stamp, scope = wire.Stamper(now, batch.author.user, batch.author.role), batch.author.scope
         earlier = len(receipts)
         for item in batch.items[producer.next - batch.number :]:
             try:
@@ -96,7 +93,7 @@ class Machine:
                     receipts.append({"n": producer.next, "code": item.code, "reason": item.reason})
                     continue
                 owner = self._admit(item, batch.author)
-                seq = self._append(item.event, batch.author, owner, stored)
+                seq = self._append(item, owner, scope, stamp)
                 run = receipts[-1] if len(receipts) > earlier else {}
                 if "seq" in run and run["owner"] == owner:
                     run["count"] += 1
@@ -119,7 +116,7 @@ class Machine:
             lease = self.state.leases.get((author.scope, name))
             if lease is None or lease.fence != fence or lease.expires <= self.state.header.clock:
                 raise LeaseLost(f"the lease {name!r} has run out, or passed to another holder")
-        if key := event.key:
+        if event.condition is not None and (key := event.key):
             self._check_condition(key, offer, author)
         if event.job is None:
             return None
@@ -145,28 +142,28 @@ class Machine:
         ):
             raise InvalidInput(f"{author} already has {limits.CONDITIONS_PER_USER} open conditions")
 
-    def _append(self, event: Event, author: Principal, owner: str | None, at: object) -> int:
-        header = self.state.header
+    def _append(self, offer: Offer, owner: str | None, scope: str, stamp: wire.Stamper) -> int:
+        header, event = self.state.header, offer.event
         header.head += 1
-        wire.stamp(
-            event, seq=header.head, stored=at, user=author.user, role=author.role.value, owner=owner
-        )
-        stored = Stored(event, wire.encode(event))
-        previous = None
-        if key := event.key:
+        stored = Stored(event, stamp(event, offer.body, header.head, owner))
+        replaced = None
+        if event.condition is not None and (key := event.key):
             previous = self.state.conditions.pop(key, None)
+            replaced = previous.stored if previous else None
             if not event.closes:
-                opener = previous.opener if previous else author.scope
-                self.state.conditions[key] = Condition(stored, opener)
-        self.appended.append(Appended(stored, previous.stored if previous else None))
+                self.state.conditions[key] = Condition(
+                    stored, previous.opener if previous else scope
+                )
+        self.appended.append((stored, replaced))
         return header.head
 
     def _announce(self, draft: Draft) -> None:
         header = self.state.header
-        event, _ = wire.from_draft(
+        _, body = wire.from_draft(
             draft, f"{header.log}-{header.head + 1:x}", "broker", header.clock
         )
-        self._append(event, BROKER, draft.owner, wire.moment(header.clock))
+        stamp = wire.Stamper(header.clock, BROKER.user, BROKER.role)
+        self._append(Offer(*wire.from_publisher(body)), None, BROKER.scope, stamp)
 
     def _take_lease(self, request: records.TakeLease) -> Answer:
         header = self.state.header

@@ -8,7 +8,7 @@ from ftbus.broker.machine import Answer, Machine
 from ftbus.broker.requests import admissible_event
 from ftbus.broker.state import State
 from ftbus.errors import rejection
-from ftbus.events.event import ConditionKey, Draft, Event, Role
+from ftbus.events.event import ConditionKey, Draft, Event, Role, expected_seq
 from ftbus.wire.events import from_draft
 
 
@@ -27,7 +27,7 @@ class MemoryBus:
             role, role.value, draft.node if role in (Role.AGENT, Role.LOCAL) else None
         )
         _, body = from_draft(draft, f"memory-{number}", role.value, now)
-        offer = records.Offer(admissible_event(author, body), draft.expected_seq)
+        offer = records.Offer(*admissible_event(author, body), expected_seq(draft.expect))
         answer = self.apply(records.Publish("memory", author, number, number, [offer]), now)
         if "code" in (receipt := answer["receipts"][0]):
             raise rejection(receipt["code"], receipt["reason"])

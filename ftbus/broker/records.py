@@ -26,6 +26,7 @@ class Offer:
     """An event that passed the checks that need no state."""
 
     event: Event
+    body: bytes
     expect: int | None = None  # the seq that must hold its condition open; 0 for none
     lease: tuple[str, int] | None = None  # a name and its fencing number
 

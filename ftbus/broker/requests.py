@@ -34,8 +34,8 @@ def publish(principal: Principal, message: Message) -> records.Publish:
 def _offer(author: Principal, item: Any) -> records.Offer | records.Refusal:
     try:
         if type(item) is not dict:
-            return records.Offer(admissible_event(author, item))
-        offer = records.Offer(admissible_event(author, item.get("event")))
+            return records.Offer(*admissible_event(author, item))
+        offer = records.Offer(*admissible_event(author, item.get("event")))
         offer.expect = optional(item, "expect", int)
         if offer.expect is not None and offer.event.condition is None:
             raise InvalidInput("bad event: it expects something of a condition, but names none")
@@ -46,12 +46,10 @@ def _offer(author: Principal, item: Any) -> records.Offer | records.Refusal:
         return records.Refusal(error.code, str(error))
 
 
-def admissible_event(author: Principal, body: object) -> Event:
-    event = wire.from_publisher(body)
-    author.check_publish(event)
-    if author.node is not None:
-        wire.stamp(event, node=author.node)
-    return event
+def admissible_event(author: Principal, body: object) -> tuple[Event, bytes]:
+    admitted = wire.from_publisher(body, author.node)
+    author.check_publish(admitted[0])
+    return admitted
 
 
 def lease(principal: Principal, message: Message) -> records.TakeLease | records.ReleaseLease:

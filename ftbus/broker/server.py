@@ -72,7 +72,7 @@ class Server:
         """Serve until cancelled, or until the store fails."""
         while not self._failure.done():
             self.turn()
-            self._router.reader.check_soon()
+            self._router.reader.recheck()
             await asyncio.wait([self._failure], timeout=self.broker.tick_s)
         self._failure.result()
 
@@ -119,7 +119,7 @@ class Server:
     def _due_turn(self) -> None:
         self._next_turn = None
         self.turn()
-        self._router.reader.check_soon()
+        self._router.reader.recheck()
 
     def close(self) -> None:
         self._failure.cancel()

@@ -46,6 +46,12 @@ FORMAT = Format(
 
 # Reading every page of a larger store would make a restart as slow as its history is long.
 _FULL_CHECK_BYTES = 64 * 2**20
+_ROWS_PER_INSERT = (64, 8, 1)
+# OR FAIL spares SQLite a statement journal; a failure rolls the whole transaction back anyway.
+_INSERTS = {
+    size: "INSERT OR FAIL INTO events VALUES " + ", ".join(["(?, ?, ?, ?, ?, ?, ?, ?)"] * size)
+    for size in _ROWS_PER_INSERT
+}
 _PAGE_EVENTS = 256
 _SCAN_EVENTS = 8192
 _ROW_TYPES: dict[str, Any] = {
@@ -77,11 +83,20 @@ class Store:
         with transaction(self._database):
             if state.header.trimmed > self._trimmed:
                 self._database.execute("DELETE FROM events WHERE seq <= ?", [state.header.trimmed])
-            self._database.executemany(
-                "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)", map(_event_row, events)
-            )
+            self._insert(events)
             _save_state(self._database, state)
         self._trimmed = state.header.trimmed
+
+    def _insert(self, events: Sequence[Stored]) -> None:
+        """Many rows to a statement, which halves the cost of each, in few sizes of statement."""
+        start = 0
+        for size in _ROWS_PER_INSERT:
+            while len(events) - start >= size:
+                values: list[object] = []
+                for stored in events[start : start + size]:
+                    values += _event_row(stored)
+                self._database.execute(_INSERTS[size], values)
+                start += size
 
     def read(self, wanted: Filter, after: int, head: int) -> tuple[list[tuple[int, bytes]], int]:
         """A bounded stretch of the events after `after` that may match, and the seq that it covers.
@@ -177,7 +192,7 @@ def _event_row(stored: Stored) -> tuple[object, ...]:
         job and job.lower(),
         node and node.lower(),
         crc32(data),
-        data,
+        bytearray(data),  # sqlite3 binds this at once, but looks for an adapter for bytes
     )
 
 

@@ -22,6 +22,16 @@ Replies = dict[int, asyncio.Future[Message]]
 REQUEST_TIMEOUT_S = 30.0
 
 
+class _Process:
+    """Spares each publish a system call."""
+
+    pid = os.getpid()
+
+
+_process = _Process()
+os.register_at_fork(after_in_child=lambda: setattr(_process, "pid", os.getpid()))
+
+
 class Party(Protocol):
     """Something that has standing with the broker, and must renew it on each new session."""
 
@@ -90,7 +100,7 @@ class Connection:
             self._announce()
 
     def check(self) -> None:
-        if os.getpid() != self._pid:
+        if _process.pid != self._pid:
             raise BusError("this connection was made before a fork; connect again in the child")
         if self.failure is not None:
             raise self.failure.with_traceback(None)

@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 _GREETING_S = 10.0
 _FIRST_RETRY_S = 0.02
 _LAST_RETRY_S = 1.0
-_FRAMES_PER_READ = 64
 _LINGER_MS = 200
 _FAILURES = (
     zmq.EVENT_CLOSED
@@ -111,7 +110,7 @@ class Link:
         self._ended = self._loop.create_future()
         socket = self._socket = self._new_socket()
         monitor = socket.get_monitor_socket(_FAILURES, f"inproc://link-{next(_monitor_numbers)}")
-        watcher = Reader(monitor, lambda: self._on_failure(monitor.recv_multipart()))
+        watcher = Reader(monitor, lambda: self._on_failure(monitor.recv_multipart(NOBLOCK)))
         reader = self._reader = Reader(socket, self._read)
         try:
             socket.connect(self.url)
@@ -145,8 +144,8 @@ class Link:
 
     def _on_failure(self, parts: list[bytes]) -> None:
         event = parse_monitor_message(parts)["event"]
-        if self._reader:
-            self._reader.check()  # last words, such as the reason for a refusal
+        while self._reader and self._reader.readable():
+            self._reader.read_now()  # last words, such as the reason for a refusal
         if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH and self._credentials:
             name = self._credentials.name
             self.end(NotPermitted(f"{self.url} does not know the key {name!r}, or it was revoked"))
@@ -191,22 +190,19 @@ class Link:
                 self._socket.send(frame, NOBLOCK)
         except zmq.Again:
             return  # the connection has gone, and the monitor is about to say why
-        self._reader.check_soon()
+        self._reader.recheck()
 
     def _read(self) -> None:
-        assert self._socket is not None and self._reader is not None
-        for _ in range(_FRAMES_PER_READ):
-            frame = self._socket.recv(NOBLOCK)
-            self._frames_heard += 1
-            try:
-                for message in unpack_frame(frame):
-                    if not self._ended.done():
-                        self._handle(message)
-            except (ValueError, KeyError, TypeError) as error:
-                log.exception("cannot read what %s sent", self.url)
-                self.end(f"it sent something unreadable: {error}")
-            if not self._reader.readable():
-                break
+        assert self._socket is not None
+        frame = self._socket.recv(NOBLOCK)
+        self._frames_heard += 1
+        try:
+            for message in unpack_frame(frame):
+                if not self._ended.done():
+                    self._handle(message)
+        except (ValueError, KeyError, TypeError) as error:
+            log.exception("cannot read what %s sent", self.url)
+            self.end(f"it sent something unreadable: {error}")
 
     def _handle(self, message: Message) -> None:
         kind = message["t"] if "via" not in message else None
@@ -233,7 +229,7 @@ class Link:
     def _judge(self, frames_before: int, second_chance: bool = True) -> None:
         assert self._reader is not None
         # If our own loop was stuck, the answer is waiting unread.
-        self._reader.check()
+        self._reader.read_now()
         if self._frames_heard > frames_before and self._ping_s:
             self._ping()
         elif second_chance and self._ping_s:

@@ -20,7 +20,7 @@ class Parcel:
     severity: Severity
     terms: dict[str, Any] | None = None  # what it expects of its condition, and its lease
     user: str | None = None  # the local user for whom an agent sends it
-    condition: Event | None = None  # the event itself, if it opens or closes one
+    event: Event | None = None  # where its sender needs it after the receipt
     tag: Any = None  # its sender's own
     number: int = 0  # given when it is first sent
     sends: int = 0

@@ -6,25 +6,29 @@ import logging
 import math
 import threading
 import time
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from ftbus import limits
 from ftbus.client.backlog import Backlog
 from ftbus.client.connection import Connection
+from ftbus.client.lease import Lease
 from ftbus.client.outbox import Outbox, Parcel
 from ftbus.errors import BusError, OutcomeUnknown, rejection
 from ftbus.events.catalog.kind import RESERVED_SPACES
-from ftbus.events.event import ConditionKey, Draft, Event, draft_of
+from ftbus.events.event import ConditionKey, Draft, Event, Expectation, draft_of, expected_seq
 from ftbus.wire import events as wire
 from ftbus.wire.frames import Message
 
 log = logging.getLogger(__name__)
 
 _RETRY_FULL_S = 1.0
+# A busy loop turn sends this many ahead, so that the broker works while the rest are made.
+_EARLY_BATCH = 128
 
 
-class _Caller(NamedTuple):
-    event: Event
+@dataclass(slots=True)
+class _Caller:
     receipt: asyncio.Future[Event]
     deadline: float
 
@@ -47,21 +51,27 @@ class Publisher:
         connection.by_type["receipts"] = self._on_receipts
 
     def submit(
-        self, draft: Draft, lease: dict[str, Any] | None, timeout: float | None
+        self,
+        fields: dict[str, Any],
+        expect: Expectation,
+        lease: Lease | None,
+        timeout: float | None,
     ) -> asyncio.Future[Event]:
         self._connection.check()
-        event, parcel = self._wrap(draft)
-        if lease:
-            parcel.terms = {**(parcel.terms or {}), **lease}
+        parcel = self._wrap(fields, expect)
+        if lease is not None:
+            parcel.terms = {**(parcel.terms or {}), "lease": lease.name, "fence": lease.fence}
         deadline = math.inf if timeout is None else self._loop.time() + timeout
         receipt: asyncio.Future[Event] = self._loop.create_future()
-        parcel.tag = _Caller(event, receipt, deadline)
+        parcel.tag = _Caller(receipt, deadline)
         if self._backlog:
             self._take_backlog(math.inf)  # they were published first
         self._outbox.add(parcel)
         if deadline < self._alarm_at:
             self._set_alarm(deadline)
-        if not self._pump_due:
+        if len(self._outbox.waiting) == _EARLY_BATCH:
+            self._pump()
+        elif not self._pump_due:
             self._pump_due = True
             self._loop.call_soon(self._pump)
         return receipt
@@ -69,24 +79,22 @@ class Publisher:
     def submit_unwatched(self, draft: Draft) -> None:
         """Safe from any thread."""
         self._connection.check()
-        _, parcel = self._wrap(draft)
+        parcel = self._wrap(wire.draft_fields(draft), draft.expect)
         with self._backlog_lock:
             first = not self._backlog
             self._backlog.add(parcel)
         if first:
             self._loop.call_soon_threadsafe(self._pump)
 
-    def _wrap(self, draft: Draft) -> tuple[Event, Parcel]:
-        event, body = wire.from_draft(draft, self._ids.next(), self._connection.name, time.time())
-        terms = None if draft.expect is None else {"expect": draft.expected_seq}
-        return event, Parcel(
-            body, event.severity, terms, condition=event if event.condition else None
-        )
+    def _wrap(self, fields: dict[str, Any], expect: Expectation = None) -> Parcel:
+        event, body = wire.from_fields(fields, self._ids.next(), self._connection.name, time.time())
+        terms = None if expect is None else {"expect": expected_seq(expect)}
+        return Parcel(body, event.severity, terms, None, event)
 
     def _take_backlog(self, window: float) -> None:
         with self._backlog_lock:
             if len(self._outbox) < window and (report := self._backlog.take_loss_report()):
-                self._outbox.add(self._wrap(report)[1])
+                self._outbox.add(self._wrap(wire.draft_fields(report)))
             while self._backlog and len(self._outbox) < window:
                 self._outbox.add(self._backlog.take())
 
@@ -114,8 +122,10 @@ class Publisher:
             if "code" in receipt:
                 _fail(parcel, rejection(receipt["code"], receipt["reason"]))
                 continue
-            if parcel.condition is not None:
-                self._note_condition(parcel)
+            event = parcel.event
+            assert event is not None
+            if event.condition is not None:
+                self._note_condition(event, fenced="lease" in (parcel.terms or ()))
             if parcel.tag is not None and not parcel.tag.receipt.done():
                 if receipt is not run:
                     run = receipt
@@ -123,19 +133,18 @@ class Publisher:
                     stamps |= {"user": welcome["user"], "role": welcome["role"]}
                     if welcome.get("node"):
                         stamps["node"] = welcome["node"]
-                wire.stamp(parcel.tag.event, seq=run["seq"] + parcel.number - run["n"], **stamps)
-                parcel.tag.receipt.set_result(parcel.tag.event)
+                stamps["seq"] = run["seq"] + parcel.number - run["n"]
+                wire.stamp(event, stamps)
+                parcel.tag.receipt.set_result(event)
         if self._outbox.waiting or self._backlog:
             self._pump()
         elif not self._outbox:
             self._settled.set()
 
-    def _note_condition(self, parcel: Parcel) -> None:
+    def _note_condition(self, event: Event, *, fenced: bool) -> None:
         """Those in ftbus's own spaces, or under a lease, are for a controller to reconcile."""
-        event = parcel.condition
-        assert event is not None and event.key is not None
+        assert event.key is not None
         self._opened.pop(event.key, None)
-        fenced = parcel.terms is not None and "lease" in parcel.terms
         if not (event.closes or fenced or event.key.space in RESERVED_SPACES):
             self._opened[event.key] = event
             if len(self._opened) > limits.CONDITIONS_PER_USER:
@@ -144,10 +153,10 @@ class Publisher:
     def _reopen_conditions(self) -> None:
         """After a restore or a wipe. One that is about to change again is left to that event."""
         pending = (*self._outbox.flying, *self._outbox.waiting)
-        changing = {parcel.condition.key for parcel in pending if parcel.condition}
+        changing = {parcel.event.key for parcel in pending if parcel.event}
         for key, event in self._opened.items():
             if key not in changing:
-                self._outbox.add(self._wrap(draft_of(event))[1])
+                self._outbox.add(self._wrap(wire.draft_fields(draft_of(event))))
 
     def _on_disk_full(self, message: Message) -> None:
         """Tell those who wait, and keep the rest for later, all under a new producer."""

@@ -113,7 +113,8 @@ class Spool:
         event, body = wire.from_draft(draft, self._ids.next(), self._connection.name, time.time())
         self._store(None, Parcel(body, event.severity, user=user))
         role = Role.AGENT if user is None else Role.LOCAL
-        wire.stamp(event, node=self._node, role=role.value, user=user, owner=user or event.owner)
+        owner = user or event.owner
+        wire.stamp(event, {"node": self._node, "role": role.value, "user": user, "owner": owner})
         return event
 
     def hand_over(self, event: Event, user: str) -> None:
@@ -243,7 +244,7 @@ class Spool:
             self._erase(parcel)
             if "code" in receipt:
                 event = wire.decode(parcel.body)
-                wire.stamp(event, user=parcel.user)
+                wire.stamp(event, {"user": parcel.user})
                 log.warning("the broker refused %s: %s", event.name, receipt["reason"])
                 for refused in self.on_refused:
                     refused(event, rejection(receipt["code"], receipt["reason"]))

@@ -23,7 +23,7 @@ class Stream(ABC):
         self._entered = False
         self._confirmed = False
         self._error: BusError | None = None
-        self._news = asyncio.Event()
+        self._waiters: list[asyncio.Future[None]] = []
         self._owed_bytes = 0
         self._party = _Party(self._resume, self._suspend)
 
@@ -69,14 +69,19 @@ class Stream(ABC):
     def _suspend(self) -> None:
         self._connection.by_id.pop(self._id, None)
         self._id = 0
-        self._news.set()
+        self._wake()
 
     def _on_message(self, message: Message) -> None:
         if message["t"] == "error":
             self._error = rejection(message["code"], message["reason"])
         else:
             self._receive(message)
-        self._news.set()
+        self._wake()
+
+    def _wake(self) -> None:
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
 
     def _repay(self, size: int, *, at_once: bool = False) -> None:
         """Give the broker credit for what the reader has taken."""
@@ -92,8 +97,11 @@ class Stream(ABC):
             self._connection.check()
             if self._error is not None:
                 raise self._error
-            self._news.clear()
-            await self._news.wait()
+            self._waiters.append(waiter := asyncio.get_running_loop().create_future())
+            try:
+                await waiter
+            finally:
+                self._waiters.remove(waiter)
 
 
 class _Party:

@@ -6,7 +6,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import BaseModel, ConfigDict, Field, Strict, StrictBool, StringConstraints
 
 from ftbus import limits
 from ftbus.errors import InvalidInput
@@ -65,13 +65,16 @@ class ConditionKey(NamedTuple):
 
 
 _NO_CONTROLS = r"^[^\x00-\x1f\x7f-\x9f]+$"
+# Strict, since the broker passes a publisher's bytes on as they are.
+_Text = Annotated[str, Strict()]
 Space = Annotated[
-    str, StringConstraints(pattern=r"^[A-Za-z0-9_]+\.[A-Za-z0-9_]+\.[A-Za-z0-9_]+$", max_length=63)
+    _Text,
+    StringConstraints(pattern=r"^[A-Za-z0-9_]+\.[A-Za-z0-9_]+\.[A-Za-z0-9_]+$", max_length=63),
 ]
-EventName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_]+$", max_length=63)]
-Name = Annotated[str, StringConstraints(pattern=_NO_CONTROLS, max_length=limits.NAME_CHARS)]
+EventName = Annotated[_Text, StringConstraints(pattern=r"^[A-Za-z0-9_]+$", max_length=63)]
+Name = Annotated[_Text, StringConstraints(pattern=_NO_CONTROLS, max_length=limits.NAME_CHARS)]
 ConditionName = Annotated[
-    str, StringConstraints(pattern=_NO_CONTROLS, max_length=limits.CONDITION_CHARS)
+    _Text, StringConstraints(pattern=_NO_CONTROLS, max_length=limits.CONDITION_CHARS)
 ]
 Rank = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 
@@ -97,9 +100,9 @@ class Event(BaseModel):
     ranks: tuple[Rank, ...] = ()
     owner: Name | None = None
     condition: ConditionName | None = None
-    closes: bool = False
+    closes: StrictBool = False
     cause: Name | None = None
-    payload: dict[str, Any] = Field(default_factory=dict)
+    payload: dict[_Text, Any] = Field(default_factory=dict)
 
     @property
     def key(self) -> ConditionKey | None:
@@ -144,16 +147,16 @@ class Draft:
             return None
         return ConditionKey(self.space.lower(), self.node, self.condition)
 
-    @property
-    def expected_seq(self) -> int | None:
-        """`expect` as the broker takes it: 0 stands for "absent"."""
-        if self.expect is None:
-            return None
-        if isinstance(self.expect, Event):
-            return self.expect.seq
-        if self.expect != "absent":
-            raise InvalidInput(f'expect must be an event, "absent" or None, not {self.expect!r}')
-        return 0
+
+def expected_seq(expect: Expectation) -> int | None:
+    """As the broker takes it: 0 stands for "absent"."""
+    if expect is None:
+        return None
+    if isinstance(expect, Event):
+        return expect.seq
+    if expect != "absent":
+        raise InvalidInput(f'expect must be an event, "absent" or None, not {expect!r}')
+    return 0
 
 
 def draft_of(event: Event) -> Draft:

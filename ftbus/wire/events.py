@@ -16,6 +16,11 @@ from ftbus.events.event import Draft, Event
 from ftbus.wire.frames import pack, unpack
 
 _validate = Event.__pydantic_validator__.validate_python
+_DRAFTED = tuple(name for name in Draft.__slots__ if name not in ("time", "expect"))
+# Fewer than 16, so that their map has a header of one byte.
+_PUBLISHERS = frozenset(Event.model_fields) - {"seq", "stored", "user", "role", "owner"}
+_SMALL_MAP = 0x80
+_MAP_OF = [msgpack.Packer().pack_map_header(count) for count in range(len(Event.model_fields) + 1)]
 _PLAIN = frozenset({str, int, bool, type(None)})
 _LATEST_TIME = 2e10  # pydantic would take a greater number for milliseconds
 _ADVICE = {
@@ -41,52 +46,68 @@ class EventIds:
         return f"{self._prefix}-{next(self._counter):x}"
 
 
+def draft_fields(draft: Draft) -> dict[str, Any]:
+    fields = {name: getattr(draft, name) for name in _DRAFTED}
+    if draft.time is not None:
+        if getattr(draft.time, "tzinfo", None) is None:
+            raise InvalidInput("bad event: time must be a datetime with a time zone")
+        fields["time"] = draft.time.timestamp()
+    return fields
+
+
 def from_draft(draft: Draft, event_id: str, client: str | None, now: float) -> tuple[Event, bytes]:
-    """Check a draft, and give the event that it will become, with its bytes for the broker."""
-    if draft.time is not None and getattr(draft.time, "tzinfo", None) is None:
-        raise InvalidInput("bad event: time must be a datetime with a time zone")
-    fields = {
-        "id": event_id,
-        "time": now if draft.time is None else draft.time.timestamp(),
-        "space": draft.space,
-        "name": draft.name,
-        "severity": draft.severity,
-        "node": draft.node,
-        "client": client,
-        "job": draft.job,
-        "attempt": draft.attempt,
-        "ranks": draft.ranks,
-        "owner": draft.owner,
-        "condition": draft.condition,
-        "closes": draft.closes,
-        "cause": draft.cause,
-        "payload": draft.payload,
-    }
+    return from_fields(draft_fields(draft), event_id, client, now)
+
+
+def from_fields(
+    given: dict[str, Any], event_id: str, client: str | None, now: float
+) -> tuple[Event, bytes]:
+    """Check what a caller gave, and return the event that it will become, with its bytes."""
+    fields = {"id": event_id, "time": now, "client": client}
+    for name, value in given.items():
+        if value is not None:
+            fields[name] = value
     event = _checked(fields)
+    del fields["stored"]
+    if "ranks" in fields:
+        fields["ranks"] = event.ranks  # it may have been any sequence
+    if "payload" in fields:
+        fields["payload"] = event.payload
     try:
-        body = encode(event)
-    except (OverflowError, UnicodeEncodeError) as error:
-        raise InvalidInput(f"bad event: the payload cannot be sent: {error}") from None
-    _check_size(body)
+        body = pack(fields)
+    except (OverflowError, TypeError, UnicodeEncodeError) as error:
+        raise InvalidInput(f"bad event: it cannot be sent: {error}") from None
+    if len(body) > limits.EVENT_BYTES:
+        raise _too_large(body)
     return event, body
 
 
-def from_publisher(body: object) -> Event:
-    """Read what a publisher sent. Fields that this version does not know are left out."""
+def from_publisher(body: object, node: str | None = None) -> tuple[Event, bytes]:
+    """Check what a publisher sent. `node` is that of an event which names none.
+
+    The bytes returned hold only fields that a publisher may give, and this version knows.
+    """
     if type(body) is not bytes:
         raise InvalidInput("bad event: it must be sent as msgpack inside a bin")
-    _check_size(body)
+    if len(body) > limits.EVENT_BYTES:
+        raise _too_large(body)
     fields = unpack(body, "the event")
     if type(fields) is not dict:
         raise InvalidInput("bad event: it must be a map")
-    return _checked(fields)
+    plain = body[0] == _SMALL_MAP + len(fields) and fields.keys() <= _PUBLISHERS
+    if node is not None and fields.get("node") is None:
+        fields["node"], plain = node, False
+    if plain:
+        return _checked(fields), body
+    known = {name: value for name, value in fields.items() if name in _PUBLISHERS}
+    event = _checked({**known, "owner": fields.get("owner")})
+    return event, pack(known)
 
 
-def _check_size(body: bytes) -> None:
-    if len(body) > limits.EVENT_BYTES:
-        raise InvalidInput(
-            f"bad event: it is {len(body):,} bytes; the limit is {limits.EVENT_BYTES:,}"
-        )
+def _too_large(body: bytes) -> InvalidInput:
+    return InvalidInput(
+        f"bad event: it is {len(body):,} bytes; the limit is {limits.EVENT_BYTES:,}"
+    )
 
 
 def _checked(fields: dict[str, Any]) -> Event:
@@ -94,7 +115,6 @@ def _checked(fields: dict[str, Any]) -> Event:
     if type(time) not in (float, int) or not 0 <= time < _LATEST_TIME:
         raise InvalidInput("bad event: time must be Unix seconds, from 1970 on")
     fields["stored"] = time
-    fields["seq"] = 0
     try:
         event: Event = _validate(fields)
     except ValidationError as error:
@@ -107,7 +127,7 @@ def _checked(fields: dict[str, Any]) -> Event:
     if event.closes and event.condition is None:
         raise InvalidInput("bad event: it closes a condition, but names none")
     for value in event.payload.values():
-        if type(value) not in _PLAIN:
+        if type(value) not in _PLAIN and not (type(value) is float and math.isfinite(value)):
             _check_json(value, 2)
     return event
 
@@ -137,7 +157,7 @@ def _check_json(value: object, depth: int) -> None:
         )
 
 
-def stamp(event: Event, **stamps: object) -> None:
+def stamp(event: Event, stamps: Mapping[str, object]) -> None:
     """Fill in the broker's fields of an event that nobody else has seen yet.
 
     Copying the frozen model instead would cost as much as validating it again.
@@ -150,13 +170,28 @@ def moment(unix_time: float) -> datetime:
 
 
 def encode(event: Event) -> bytes:
-    fields = {name: value for name, value in event.__dict__.items() if value}
-    fields["time"] = event.time.timestamp()
-    if event.seq:
-        fields["stored"] = event.stored.timestamp()
-    else:
-        del fields["stored"]
-    return pack(fields)
+    """An event that is not stored yet, whole."""
+    fields = {name: value for name, value in event.__dict__.items() if value and name != "stored"}
+    return pack({**fields, "time": event.time.timestamp()})
+
+
+class Stamper:
+    """Adds the broker's fields to one author's events, and to their bytes without reading them."""
+
+    def __init__(self, stored: float, user: str, role: str) -> None:
+        role = str(role)
+        self._fields: dict[str, object] = {"stored": moment(stored), "user": user, "role": role}
+        self._packed = pack({"stored": stored, "user": user, "role": role})[1:] + pack("seq")
+
+    def __call__(self, event: Event, body: bytes, seq: int, owner: str | None) -> bytes:
+        """`body` is from `from_publisher`."""
+        fields = event.__dict__
+        fields.update(self._fields)
+        fields["seq"], fields["owner"] = seq, owner
+        if owner is None:
+            return b"".join((_MAP_OF[body[0] - _SMALL_MAP + 4], body[1:], self._packed, pack(seq)))
+        tail = pack(seq) + pack("owner") + pack(owner)
+        return b"".join((_MAP_OF[body[0] - _SMALL_MAP + 5], body[1:], self._packed, tail))
 
 
 def decode(data: bytes) -> Event:

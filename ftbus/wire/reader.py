@@ -13,10 +13,10 @@ _POLLIN = int(zmq.POLLIN)
 
 
 class Reader:
-    """Calls `read` whenever the socket has a message.
+    """Calls `read` whenever the socket may have a message. It may raise zmq.Again.
 
     ZeroMQ's descriptor is edge-triggered, and any call on the socket can swallow the edge. So
-    `read` need not drain the socket, but whoever sends outside `read` must call `check_soon`.
+    `read` need not drain the socket, but whoever sends outside `read` must call `recheck`.
     """
 
     def __init__(self, socket: zmq.Socket[bytes], read: Callable[[], None]) -> None:
@@ -27,28 +27,30 @@ class Reader:
         self._descriptor = socket.fileno()
         self._due: asyncio.Handle | None = None
         self._open = True
-        self._loop.add_reader(self._descriptor, self.check)
-        self.check_soon()
+        self._loop.add_reader(self._descriptor, self.read_now)
+        self.recheck()
 
     def readable(self) -> bool:
         events: int = self._socket.get(zmq.EVENTS)  # type: ignore[assignment]
         return bool(events & _POLLIN)
 
-    def check(self) -> None:
-        if self._open and self.readable():
-            try:
+    def read_now(self) -> None:
+        # Asking first whether there is a message would cost as much as receiving it.
+        try:
+            if self._open:
                 self._read()
-            finally:
-                if self._open and self.readable():
-                    self.check_soon()
+        except zmq.Again:
+            pass
+        finally:
+            self.recheck()
 
-    def check_soon(self) -> None:
-        if self._due is None and self._open:
-            self._due = self._loop.call_soon(self._check_when_due)
+    def recheck(self) -> None:
+        if self._open and self._due is None and self.readable():
+            self._due = self._loop.call_soon(self._read_when_due)
 
-    def _check_when_due(self) -> None:
+    def _read_when_due(self) -> None:
         self._due = None
-        self.check()
+        self.read_now()
 
     def close(self) -> None:
         """Stop reading, and close the socket."""

@@ -69,7 +69,7 @@ class Router:
         zap.bind("inproc://zeromq.zap.01")
 
         def answer() -> None:
-            version, request, *_, public = zap.recv_multipart()
+            version, request, *_, public = zap.recv_multipart(NOBLOCK)
             key = z85.encode(public).decode()
             status = b"200" if admits(key) else b"400"
             zap.send_multipart([version, request, status, b"", (_KEY_PREFIX + key).encode(), b""])
@@ -94,7 +94,7 @@ class Router:
             raise BusError(f"cannot listen on {url}: {zmq.strerror(error.errno or 0)}") from None
         except OSError as error:
             raise BusError(f"cannot listen on {url}: {error.strerror}") from None
-        self.reader.check_soon()
+        self.reader.recheck()
         return self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def _bind_path(self, path: Path, everyone: bool) -> None:

@@ -128,16 +128,13 @@ async def test_controllers_share_their_conditions_and_leases(holder):
 async def test_a_lesser_role_cannot_take_a_controllers_lease_or_cursor(holder, bus):
     async with (
         await holder("controller", "c") as controller,
-        await holder("publisher", "p") as lesser,
+        await holder("publisher", "p") as lesser,lesser.lease("leader"),
+        lesser.subscribe(durable="d"),
+        controller.lease("leader"),
+        controller.subscribe(durable="d") as events,
     ):
-        async with (
-            lesser.lease("leader"),
-            lesser.subscribe(durable="d"),
-            controller.lease("leader"),
-            controller.subscribe(durable="d") as events,
-        ):
-            sent = await bus.publish("a.b.c", "X")
-            assert await take(events) == [sent]
+        sent = await bus.publish("a.b.c", "X")
+        assert await take(events) == [sent]
     with pytest.raises(ftbus.NotPermitted, match="may not hold a lease"):
         async with await holder("reader") as reader, reader.lease("leader"):
             pass

@@ -142,7 +142,7 @@ class Relay:
         for number, body in enumerate(bodies, first):
             try:
                 if number >= taken:
-                    event = self.amend_post(client, admissible_event(author, body))
+                    event = self.amend_post(client, admissible_event(author, body)[0])
                     self._spool.hand_over(event, client.user)
             except Rejected as error:
                 refused.append({"n": number, "code": error.code, "reason": str(error)})

@@ -86,7 +86,7 @@ class NodeSocket:
         for peer, messages in outgoing.items():
             if not all(self._router.send(peer, frame) for frame in pack_frames(messages)):
                 self._forget(peer)
-        self._router.reader.check_soon()
+        self._router.reader.recheck()
 
     def expel(self, peer: Peer, why: Rejected) -> None:
         self._queue(peer, error_message("refused", why))
