@@ -13,6 +13,9 @@ COMMANDS = {
     "scheduler": Command(
         "ftbus_agents.scheduler.commands:scheduler", "Run the scheduler.", daemon=True
     ),
+    "mqtt-bridge": Command(
+        "ftbus_agents.mqtt.commands:mqtt_bridge", "Run the bridge to an MQTT server.", daemon=True
+    ),
     "job": Command("ftbus_agents.scheduler.job_commands:job", "Submit and manage built-in jobs."),
     "node": Command(
         "ftbus_agents.operator.node_commands:node", "List, hold, release or forget nodes."

@@ -1,0 +1,1 @@
+"""The MQTT bridge: events and open conditions out, alarms in. Start at bridge.py."""
