@@ -95,3 +95,37 @@ async def test_a_job_aborted_by_a_fault_that_cleared_unseen_is_moved_once(cluste
             await first(bus, "name=JOB_RESCHEDULED")
         assert len(await history(bus, "name=JOB_MOVING")) == 1
     assert manager.calls == ["move", "move"]
+
+
+async def test_a_hold_waits_for_an_exclusive_foreign_one_to_end(cluster):
+    cluster.broker()
+    manager = PlayedManager()
+    manager.host = Host(foreign="fan", exclusive=True)
+    async with cluster.agent_here("n1") as node, cluster.connect() as bus:
+        await cluster.ready("n1")
+        async with scheduling(cluster, manager):
+            await until(lambda: node.bindings.on(3))
+            await inject(bus, "raise")
+            await first(bus, "name=JOB_RESCHEDULED")
+    assert manager.calls == ["move", "move"]
+
+
+async def test_a_cancelled_job_is_not_announced_as_rescheduled(cluster):
+    class Cancelling(PlayedManager):
+        async def look(self):
+            return Cluster({"n1": self.host}, [self.job] if self.job else [])
+
+        async def move(self, order):
+            self.job = None
+
+    cluster.broker()
+    manager = Cancelling()
+    manager.job = replace(manager.job, immovable="it is interactive", cancel=True)
+    async with cluster.agent_here("n1") as node, cluster.connect() as bus:
+        await cluster.ready("n1")
+        async with scheduling(cluster, manager):
+            await until(lambda: node.bindings.on(3))
+            await inject(bus, "raise")
+            await first(bus, "name=CHIPS_FREED")
+        assert manager.job is None
+        assert not await history(bus, "name=JOB_RESCHEDULED")

@@ -97,7 +97,9 @@ class Manager:
                     self._view = _without_holds(self._view, {action.node})
                 error = await self._call(action)
                 if isinstance(action, MoveJob):
-                    self._planner.moved(action.attempt, error)
+                    # A job that was ended for good must never be announced as rescheduled.
+                    ended = "it is being cancelled" if action.job.immovable else None
+                    self._planner.moved(action.attempt, error or ended)
         self._tries[action] = time.monotonic() + pause, min(2 * pause, _LONGEST_PAUSE_S)
         self._busy.discard(_subject(action))
         self._outdated.set()

@@ -56,6 +56,7 @@ class Host:
     held: str | None = None  # our own hold: its reason, exactly as `HoldNode` gave it
     held_devices: frozenset[int] | None = None  # what that hold covers; None: the whole node
     foreign: str | None = None  # someone else's drain or cordon: its reason
+    exclusive: bool = False  # the foreign hold leaves no room for ours, until it ends
     down: bool = False  # the manager cannot reach it either: a witness against a lost node
 
     def bars(self, devices: frozenset[int] | None) -> bool:

@@ -132,20 +132,25 @@ def _is_ours_to_end(round: Round, held: Event) -> bool:
 
 def _enforce(round: Round, about_to_be_held: set[str]) -> None:
     """Makes the cluster manager agree with the holds that are on the bus."""
-    on_record: dict[str, list[scheduling.Hold]] = {}
-    for held in round.fleet.all(scheduling.NODE_HELD):
-        if held.event.node and held.event.condition != scheduling.FOREIGN_HOLD:
-            on_record.setdefault(held.event.node, []).append(held.payload)
+    holds = on_record(round.fleet)
     for node, host in round.cluster.hosts.items():
-        if (holds := on_record.get(node)) and round.acts_on(node):
-            hold = _merged(node, holds)
-            if host.held != hold.reason or not host.bars(hold.devices):
+        if (hold := holds.get(node)) and round.acts_on(node):
+            if not host.exclusive and (host.held != hold.reason or not host.bars(hold.devices)):
                 round.decision.actions.append(hold)
         elif host.held is not None and node not in about_to_be_held and round.acts_on(node):
             # No conditions may also mean a wiped store, so only the agent's word releases a node.
             state = round.fleet.nodes.get(node)
             if state is not None and state.ready:
                 round.decision.actions.append(ReleaseNode(node))
+
+
+def on_record(fleet: Fleet) -> dict[str, HoldNode]:
+    """Each node's holds on the bus, an operator's too, as one."""
+    holds: dict[str, list[scheduling.Hold]] = {}
+    for held in fleet.all(scheduling.NODE_HELD):
+        if held.event.node and held.event.condition != scheduling.FOREIGN_HOLD:
+            holds.setdefault(held.event.node, []).append(held.payload)
+    return {node: _merged(node, each) for node, each in holds.items()}
 
 
 def _merged(node: str, holds: list[scheduling.Hold]) -> HoldNode:
