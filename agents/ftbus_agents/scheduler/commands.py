@@ -9,6 +9,7 @@ from ftbus.cli.options import CredentialsFile, Url, duration
 from ftbus_agents.control.selector import parse_selector
 from ftbus_agents.scheduler.core.round import Settings
 from ftbus_agents.scheduler.driver import run_backend
+from ftbus_agents.scheduler.slurm.backend import SlurmBackend, SlurmSettings
 
 
 class BackendName(StrEnum):
@@ -33,6 +34,18 @@ def scheduler(
             parser=duration, metavar="TIME", help="For a job to checkpoint before a reset."
         ),
     ] = 300.0,
+    slurm_gres: Annotated[
+        str, typer.Option(metavar="NAME", help="Slurm: the GRES that stands for the chips.")
+    ] = "npu",
+    slurm_poll: Annotated[
+        float, typer.Option(parser=duration, metavar="TIME", help="Slurm: between two readings.")
+    ] = 5.0,
+    slurm_cancel: Annotated[
+        bool,
+        typer.Option(
+            "--slurm-cancel", help="Slurm: cancel a job that must move but cannot be requeued."
+        ),
+    ] = False,
     url: Url = None,
     credentials: CredentialsFile = None,
 ) -> None:
@@ -45,15 +58,14 @@ def scheduler(
         only=parse_selector(only),
         evacuation_s=evacuation_timeout,
     )
+    slurm = SlurmSettings(slurm_gres, slurm_poll, slurm_cancel)
 
     async def main() -> None:
         async with ftbus.connect(
             url, credentials=credentials, name="scheduler", role="controller", timeout=None
         ) as bus:
             if backend is BackendName.SLURM:
-                from ftbus_agents.scheduler.slurm import SlurmBackend
-
-                await run_backend(bus, SlurmBackend(), settings)
+                await run_backend(bus, SlurmBackend(slurm), settings)
             elif backend is BackendName.KUBERNETES:
                 from ftbus_agents.scheduler.kubernetes import KubernetesBackend
 

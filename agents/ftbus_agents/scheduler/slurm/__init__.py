@@ -1,0 +1,1 @@
+"""The Slurm back end. `backend` and `programs` do the I/O, and the other modules are pure."""

@@ -1,0 +1,162 @@
+"""Reads and changes Slurm through sinfo, squeue, scontrol and scancel.
+
+Slurm has no conditional update, so each action reads its node or job just before it writes.
+"""
+
+import asyncio
+import logging
+import re
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import ftbus
+from ftbus import catalog
+from ftbus_agents.scheduler.backend import BackendError
+from ftbus_agents.scheduler.core.cluster import Cluster, HoldNode, Host, MoveJob, ReleaseNode
+from ftbus_agents.scheduler.slurm import gres, jobs, nodes
+from ftbus_agents.scheduler.slurm.programs import run
+from ftbus_agents.scheduler.slurm.table import Table
+from ftbus_agents.scheduler.slurm.view import Snapshot
+
+log = logging.getLogger(__name__)
+
+# In a storm of faults the driver asks for look after look, and each one loads slurmctld.
+_REST_S = 0.5
+_EVERYTHING_HERE = ("--all", "--local")  # hidden partitions too, and no federated cluster
+_NODES_NAMED = 8
+_SHORTEST_POLL_S = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class SlurmSettings:
+    gres: str = "npu"
+    poll_s: float = 5.0
+    cancel: bool = False  # a job that must move, but cannot be requeued
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[\w.-]+", self.gres):
+            raise ftbus.InvalidInput(f"--slurm-gres takes a name such as npu, not {self.gres!r}")
+        if self.poll_s < _SHORTEST_POLL_S:
+            raise ftbus.InvalidInput("--slurm-poll must be at least 100ms")
+
+
+class SlurmBackend:
+    def __init__(self, settings: SlurmSettings) -> None:
+        self._settings = settings
+        mark = f"|{secrets.token_hex(6)}|"
+        self._node_table = Table(nodes.FIELDS, mark)
+        self._job_table = Table(jobs.FIELDS, mark)
+        self._allocations: dict[gres.Run, gres.Indexes] = {}
+        self._chips: dict[str, tuple[int, ...]] = {}
+        self._chips_known = asyncio.Event()
+        self._mismatched: set[str] = set()
+        self._rested_at = 0.0
+
+    async def follow(self, bus: ftbus.Bus, changed: Callable[[], None]) -> None:
+        self._chips = {}
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._follow_inventories(bus, changed))
+                while True:
+                    await asyncio.sleep(self._settings.poll_s)
+                    changed()
+        finally:
+            self._chips_known.clear()
+
+    async def _follow_inventories(self, bus: ftbus.Bus, changed: Callable[[], None]) -> None:
+        kind = catalog.npu.NPU_INVENTORY
+        async with bus.watch(f"space={kind.space},name={kind.name}") as inventories:
+            while True:
+                for change in await inventories.changes():
+                    node = change.key.node or ""
+                    self._chips.pop(node, None)
+                    if not change.ended and (inventory := kind.read(change.event)):
+                        self._chips[node] = tuple(chip.device for chip in inventory.chips)
+                self._chips_known.set()
+                changed()
+
+    async def look(self) -> Cluster:
+        await self._chips_known.wait()
+        await asyncio.sleep(self._rested_at - time.monotonic())
+        try:
+            snapshot = await self._snapshot()
+        finally:
+            self._rested_at = time.monotonic() + min(_REST_S, self._settings.poll_s)
+        self._warn_of_mismatches(snapshot)
+        return snapshot.cluster(self._settings.cancel)
+
+    async def _snapshot(self) -> Snapshot:
+        if not (found := await self._nodes()):
+            raise BackendError("sinfo shows no nodes")
+        snapshot = Snapshot(found, await self._records(), self._allocations, self._chips)
+        known = self._allocations
+        if snapshot.lacks_allocations():  # costly, and the same for as long as a job runs
+            states = "--states=RUNNING,SUSPENDED,CONFIGURING,STOPPED"
+            output = await run("squeue", *_EVERYTHING_HERE, states, "--json")
+            known = known | gres.read_allocations(output, self._settings.gres)
+        self._allocations = {
+            each.run: known[each.run] for each in snapshot.records if each.run in known
+        }
+        return replace(snapshot, allocations=self._allocations)
+
+    def _warn_of_mismatches(self, snapshot: Snapshot) -> None:
+        mismatched = set(snapshot.mismatched_nodes())
+        if new := sorted(mismatched - self._mismatched):
+            log.warning(
+                "cannot tell which job has which chip on %s%s: the count of the GRES %s is not"
+                " the agent's count of chips",
+                ", ".join(new[:_NODES_NAMED]),
+                f" and {len(new) - _NODES_NAMED} more" if len(new) > _NODES_NAMED else "",
+                self._settings.gres,
+            )
+        self._mismatched = mismatched
+
+    async def hold(self, order: HoldNode) -> None:
+        host = await self._host(order.node)
+        if host.foreign is None and host.held != order.reason:
+            reason = f"Reason={nodes.signed(order.reason)}"
+            await run("scontrol", "update", f"NodeName={order.node}", "State=DRAIN", reason)
+
+    async def release(self, order: ReleaseNode) -> None:
+        if (await self._host(order.node)).held is not None:
+            await run("scontrol", "update", f"NodeName={order.node}", "State=RESUME")
+
+    async def move(self, order: MoveJob) -> None:
+        name, attempt = order.attempt
+        parts = jobs.by_job(await self._records(f"--jobs={name}")).get(name)
+        if not parts:
+            raise BackendError(f"Slurm no longer has job {name}")
+        leader = parts[0]
+        if leader.restarts > int(attempt):
+            return
+        if leader.restarts < int(attempt) or leader.phase == "over":
+            raise BackendError(f"attempt {attempt} of job {name} is over")
+        if leader.phase == "ending":
+            # A requeue would also bring back a job that its owner has just cancelled.
+            raise BackendError(f"job {name} is still completing")
+        if not leader.immovable:
+            await run("scontrol", "requeue", leader.target)
+        elif order.job.cancel and leader.phase == "running":
+            await run("scancel", leader.target)
+        else:
+            raise BackendError(leader.immovable)
+
+    async def _nodes(self, *filters: str) -> dict[str, nodes.Node]:
+        table = self._node_table
+        options = ("--noheader", "--Node", table.option, *filters)
+        output = await run("sinfo", *_EVERYTHING_HERE, *options)
+        return nodes.read_nodes(table.rows(output), self._settings.gres)
+
+    async def _host(self, name: str) -> Host:
+        node = (await self._nodes(f"--nodes={name}")).get(name)
+        if node is None or node.asleep:
+            raise BackendError(f"Slurm has no node {name}, or has powered it down")
+        return node.host
+
+    async def _records(self, *filters: str) -> list[jobs.Record]:
+        table = self._job_table
+        # Without --array, a requeued task would be folded into its array's pending ones.
+        options = ("--noheader", "--array", "--states=all", table.option, *filters)
+        return jobs.read_records(table.rows(await run("squeue", *_EVERYTHING_HERE, *options)))
