@@ -16,8 +16,10 @@ from ftbus_agents.node.bindings import Bindings
 from ftbus_agents.node.chips import Chips
 from ftbus_agents.node.conditions import OwnConditions
 from ftbus_agents.node.directions import Directions
+from ftbus_agents.node.launcher import Launcher
 from ftbus_agents.node.node import Node, Part
 from ftbus_agents.node.ranks import Ranks
+from ftbus_agents.node.ranklogs import RankLogs
 from ftbus_agents.node.ranktables import RankTables
 from ftbus_agents.node.relay import Relay
 from ftbus_agents.node.resets import Resets
@@ -29,6 +31,8 @@ log = logging.getLogger(__name__)
 PARTS: list[Callable[[Node], Part]] = [
     Allocations,
     Directions,
+    Launcher,
+    RankLogs,
     RankTables,
     Ranks,
     Resets,

@@ -1,4 +1,5 @@
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -7,6 +8,9 @@ import ftbus
 from ftbus.cli.daemon import run_daemon
 from ftbus.cli.options import CredentialsFile, Url, duration
 from ftbus_agents.control.selector import parse_selector
+from ftbus_agents.scheduler.builtin.driver import run_builtin
+from ftbus_agents.scheduler.builtin.ledger import ONE_QUEUE
+from ftbus_agents.scheduler.builtin.queuefile import read_queues
 from ftbus_agents.scheduler.core.round import Settings
 from ftbus_agents.scheduler.driver import run_backend
 from ftbus_agents.scheduler.slurm.backend import SlurmBackend, SlurmSettings
@@ -46,6 +50,10 @@ def scheduler(
             "--slurm-cancel", help="Slurm: cancel a job that must move but cannot be requeued."
         ),
     ] = False,
+    queues: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The built-in back end's queues. Default: only one."),
+    ] = None,
     url: Url = None,
     credentials: CredentialsFile = None,
 ) -> None:
@@ -59,6 +67,9 @@ def scheduler(
         evacuation_s=evacuation_timeout,
     )
     slurm = SlurmSettings(slurm_gres, slurm_poll, slurm_cancel)
+    if queues is not None and backend is not BackendName.BUILTIN:
+        raise ftbus.InvalidInput(f"--queues is for the built-in back end; {backend} has its own")
+    shares = ONE_QUEUE if queues is None else read_queues(queues)
 
     async def main() -> None:
         async with ftbus.connect(
@@ -71,8 +82,6 @@ def scheduler(
 
                 await run_backend(bus, KubernetesBackend(), settings)
             else:
-                from ftbus_agents.scheduler.builtin.driver import run_builtin
-
-                await run_builtin(bus, settings)
+                await run_builtin(bus, settings, shares)
 
     run_daemon(main())

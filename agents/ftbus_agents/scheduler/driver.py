@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Protocol
 
@@ -15,6 +15,7 @@ from ftbus_agents.scheduler.backend import Backend
 from ftbus_agents.scheduler.core import evidence
 from ftbus_agents.scheduler.core.round import Decision, Settings
 from ftbus_agents.scheduler.manager import Manager
+from ftbus_agents.scheduler.submissions import over_gaps
 
 log = logging.getLogger(__name__)
 
@@ -64,21 +65,15 @@ async def drive(term: Term, decider: Decider, wake: asyncio.Event) -> None:
 
     async def listen() -> None:
         async with term.bus.subscribe(evidence.FILTER, start=last + 1 if last else since) as events:
-            await _read(events, hear)
+            async for event in over_gaps(events):
+                hear(event)
 
     async with term.bus.subscribe(evidence.FILTER, start=since, follow=False) as past:
-        await _read(past, hear)
+        async for event in over_gaps(past):
+            hear(event)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(listen())
         await _Loop(term, decider, wake).run(tasks)
-
-
-async def _read(events: ftbus.Subscription, hear: Callable[[ftbus.Event], None]) -> None:
-    while True:
-        with contextlib.suppress(ftbus.EventsMissed):
-            async for event in events:
-                hear(event)
-            return
 
 
 class _Loop:

@@ -1,8 +1,19 @@
 """What schedulers say about jobs and nodes. Times in payloads are Unix seconds on the bus."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from ftbus.events.catalog.kind import CONTROLLERS, ORDER, SCHEDULER_SPACE, Kind, Note, Payload
+from pydantic import Field
+
+from ftbus.events.catalog.kind import (
+    AGENTS,
+    CONTROLLERS,
+    OPERATORS,
+    ORDER,
+    SCHEDULER_SPACE,
+    Kind,
+    Note,
+    Payload,
+)
 from ftbus.events.event import Role, Severity
 
 # Holds that others must know by name. A scheduler names its own as it likes, under "hold/".
@@ -44,7 +55,7 @@ class Drained(Payload):
 
 CHIPS_ALLOCATED = Kind(
     SCHEDULER_SPACE, "CHIPS_ALLOCATED", Severity.INFO, Allocation, ORDER,
-    "A job attempt has these chips of a node. One condition for each job and node.",
+    "A job attempt has these chips of a node. One condition for each attempt and node.",
 )  # fmt: skip
 CHIPS_FREED = Kind(
     SCHEDULER_SPACE, "CHIPS_FREED", Severity.INFO, Note, CONTROLLERS,
@@ -52,11 +63,11 @@ CHIPS_FREED = Kind(
 )  # fmt: skip
 JOB_EVACUATE = Kind(
     SCHEDULER_SPACE, "JOB_EVACUATE", Severity.WARNING, Evacuation, CONTROLLERS,
-    "Asks a healthy attempt to checkpoint and leave by a deadline. Condition `evacuate/JOB`.",
+    "Asks a healthy attempt to checkpoint and leave by a deadline.",
 )  # fmt: skip
 JOB_MOVING = Kind(
     SCHEDULER_SPACE, "JOB_MOVING", Severity.INFO, Move, ORDER,
-    "The scheduler is about to end this attempt and have the job run again. Condition `move/JOB`.",
+    "The scheduler is about to end this attempt and have the job run again.",
 )  # fmt: skip
 JOB_RESCHEDULED = Kind(
     SCHEDULER_SPACE, "JOB_RESCHEDULED", Severity.WARNING, Move, CONTROLLERS,
@@ -85,4 +96,188 @@ GROUP_DRAINED = Kind(
 NODE_RELEASED = Kind(
     SCHEDULER_SPACE, "NODE_RELEASED", Severity.INFO, Note, CONTROLLERS,
     "Closes `NODE_HELD` and `GROUP_DRAINED`.",
+)  # fmt: skip
+
+
+# The built-in scheduler.
+
+Count = Annotated[int, Field(ge=0, lt=2**40)]
+Argument = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+Variable = Annotated[str, Field(pattern=r"^[^\x00=]+$")]
+# A number of chips, or a percentage of the parent's, such as "60%".
+Share = Count | Annotated[str, Field(pattern=r"^(100|[0-9]{1,2}(\.[0-9]+)?)%$")]
+
+DEFAULT = "default"  # the queue, and the partition of a node with no `partition` label
+LOST_STATUS = -100  # in place of an exit status: never started, or gone with its node
+
+
+class Resources(Payload):
+    chips: Count = 0
+    cores: Count = 0
+    memory_mb: Count = 0
+
+
+class Need(Payload):
+    """Ranks that are placed all together, or not at all."""
+
+    count: Annotated[int, Field(ge=1, le=2**17)]
+    each: Resources = Resources(chips=1)
+    labels: dict[str, str] = Field(default_factory=dict)  # that every node must have
+    hosts: tuple[str, ...] = ()  # preferred, then `racks`, then any
+    racks: tuple[str, ...] = ()
+    strict: bool = False  # nowhere but `hosts` and `racks`
+    avoid: tuple[str, ...] = ()  # hosts and racks
+    spread: str | None = None  # a label, over whose values the ranks are spread and not packed
+    weights: dict[str, Annotated[int, Field(ge=1)]] = Field(default_factory=dict)  # by value
+
+
+class Launch(Payload):
+    command: Annotated[tuple[Argument, ...], Field(min_length=1)]
+    folder: Argument = "/"
+    environment: dict[Variable, Argument] = Field(default_factory=dict)
+
+
+class Submission(Payload):
+    queue: str = DEFAULT
+    partition: str = DEFAULT
+    priority: int = 0  # higher goes first
+    retries: Count = 0
+    need: Need | None = None  # None, and no `launch`: a client asks for containers as it goes
+    launch: Launch | None = None
+    coordinator: Resources = Resources()  # what that client itself uses
+
+
+class Wait(Payload):
+    reason: str
+    failures: int = 0  # retries spent
+    reserved: Resources = Resources()
+
+
+class Block(Payload):
+    """Ranks are numbered through the blocks, their hosts and their `devices`, in that order."""
+
+    hosts: str  # a host list, such as n[001-128]
+    devices: tuple[tuple[int, ...], ...]  # the chips of each rank, alike on each of the hosts
+
+
+class Grant(Payload):
+    placement: tuple[Block, ...] = ()
+    failures: int = 0  # retries spent
+    address: str = ""  # MASTER_ADDR
+    port: int = 0
+
+
+class Outcome(Payload):
+    state: Literal["succeeded", "failed", "killed"]
+    reason: str = ""
+    status: int | None = None  # of the rank that failed first
+
+
+class ContainerRequest(Payload):
+    need: Need
+    priority: int = 0
+    active: bool = False
+    launch: Launch | None = None  # None: once active, the containers are only held
+    released: tuple[int, ...] = ()  # by rank
+
+
+class RankOrder(Payload):
+    launch: Launch
+    devices: dict[int, tuple[int, ...]]  # by rank
+    each: Resources
+    world_size: int
+    address: str
+    port: int
+    stop: tuple[int, ...] = ()  # the ranks to end
+
+
+class RankReport(Payload):
+    statuses: dict[int, int | None]  # by rank; None while it runs
+
+
+class LogRequest(Payload):
+    rank: Count
+    offset: int  # in bytes; below 0, from the end
+
+
+class LogPart(Payload):
+    offset: int
+    size: int  # of the whole log
+    base64: str = ""
+    error: str = ""
+
+
+class Bounds(Payload):
+    guarantee: Share = 0
+    ceiling: Share = "100%"
+
+
+class Queue(Bounds):
+    partitions: dict[str, Bounds] = Field(default_factory=dict)  # where they differ
+    stopped: bool = False
+    coordinator_percent: Annotated[float, Field(ge=0, le=100)] = 10
+    minimum_user_percent: Annotated[float, Field(ge=0, le=100)] = 100
+    user_limit_factor: Annotated[float, Field(gt=0, le=1e6)] = 1
+    user_weights: dict[str, Annotated[float, Field(gt=0, le=1e6)]] = Field(default_factory=dict)
+
+
+class Queues(Payload):
+    queues: dict[str, Queue]  # "a/b" is a child of "a"
+
+
+JOB_SUBMITTED = Kind(
+    SCHEDULER_SPACE, "JOB_SUBMITTED", Severity.INFO, Submission, CONTROLLERS,
+    "A job for the built-in scheduler. Condition `job/NAME`, open until it finishes.",
+)  # fmt: skip
+JOB_WAITING = Kind(
+    SCHEDULER_SPACE, "JOB_WAITING", Severity.INFO, Wait, ORDER,
+    "Why an attempt, or a request for containers, is not placed yet.",
+)  # fmt: skip
+JOB_STARTED = Kind(
+    SCHEDULER_SPACE, "JOB_STARTED", Severity.INFO, Grant, ORDER,
+    "An attempt has all its chips, or a client's job is admitted. Condition `attempt/NAME`.",
+)  # fmt: skip
+JOB_STOPPING = Kind(
+    SCHEDULER_SPACE, "JOB_STOPPING", Severity.INFO, Outcome, CONTROLLERS,
+    "The job is to finish with this outcome, once its ranks have been ended.",
+)  # fmt: skip
+JOB_FINISHED = Kind(
+    SCHEDULER_SPACE, "JOB_FINISHED", Severity.INFO, Outcome, CONTROLLERS,
+    "The job has succeeded, failed or been killed. Closes `JOB_SUBMITTED`.",
+)  # fmt: skip
+JOB_HEARTBEAT = Kind(
+    SCHEDULER_SPACE, "JOB_HEARTBEAT", Severity.INFO, Note, CONTROLLERS,
+    "The client that created the job is still there.",
+)  # fmt: skip
+CONTAINERS_REQUESTED = Kind(
+    SCHEDULER_SPACE, "CONTAINERS_REQUESTED", Severity.INFO, ContainerRequest, CONTROLLERS,
+    "A client asks for containers. It replaces this to activate or release them.",
+)  # fmt: skip
+CONTAINERS_GRANTED = Kind(
+    SCHEDULER_SPACE, "CONTAINERS_GRANTED", Severity.INFO, Grant, ORDER,
+    "All the containers of one request. They are one attempt of the job.",
+)  # fmt: skip
+CONTAINERS_LOST = Kind(
+    SCHEDULER_SPACE, "CONTAINERS_LOST", Severity.ERROR, Note, ORDER,
+    "A grant is taken back: after a fault, for a reset, or because it was never activated.",
+)  # fmt: skip
+RANKS_ORDERED = Kind(
+    SCHEDULER_SPACE, "RANKS_ORDERED", Severity.INFO, RankOrder, ORDER,
+    "Tells a node to run these ranks of an attempt, once each, or to end them.",
+)  # fmt: skip
+RANKS_REPORTED = Kind(
+    SCHEDULER_SPACE, "RANKS_REPORTED", Severity.INFO, RankReport, AGENTS,
+    "Which of the ordered ranks run, and how the others ended.",
+)  # fmt: skip
+LOG_REQUESTED = Kind(
+    SCHEDULER_SPACE, "LOG_REQUESTED", Severity.INFO, LogRequest, OPERATORS,
+    "Asks a node for part of a rank's output.",
+)  # fmt: skip
+LOG_SENT = Kind(
+    SCHEDULER_SPACE, "LOG_SENT", Severity.INFO, LogPart, AGENTS,
+    "Answers `LOG_REQUESTED`.",
+)  # fmt: skip
+QUEUES_CONFIGURED = Kind(
+    SCHEDULER_SPACE, "QUEUES_CONFIGURED", Severity.INFO, Queues, ORDER,
+    "The built-in scheduler's queues. Condition `queues`.",
 )  # fmt: skip

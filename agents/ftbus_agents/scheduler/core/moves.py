@@ -3,7 +3,7 @@
     healthy, on a group to reset ──► JOB_EVACUATE ──┐ it has left, or the deadline has come
     hit by a fault, or on a dead node ──────────────┴► JOB_MOVING ──► MoveJob ──► JOB_RESCHEDULED
 
-There is one JOB_MOVING for a job, however many of its nodes fail.
+There is one JOB_MOVING for an attempt, however many of its nodes fail.
 """
 
 from collections.abc import Mapping
@@ -134,8 +134,7 @@ class Moves:
         )
 
     def _begin(self, job: Job, move: scheduling.Move, cause: Event) -> None:
-        draft = _about(job, scheduling.JOB_MOVING, move, "move/")
-        self._round.publish(replace(draft, cause=cause.id, expect="absent"))
+        self._round.publish(moving_draft(job, move, cause))
 
     def _follow_evacuation(
         self, job: Job, heard: Heard, order: Open[scheduling.Evacuation], wanted: list[Trouble]
@@ -189,9 +188,14 @@ class Moves:
         page = catalog.bus.Page(reason=f"The job must move: {reason}", remedy=remedy)
         draft = _about(job, catalog.bus.OPERATOR_NEEDED, page, _PAGE)
         # One page for an incident: a changed wording must not wake anyone again.
-        paged = self._round.fleet.get(catalog.bus.OPERATOR_NEEDED, None, _PAGE + job.name)
+        paged = self._round.fleet.get(catalog.bus.OPERATOR_NEEDED, None, draft.condition or "")
         payload = paged.event.payload if paged else draft.payload
         self._pages.append(replace(draft, cause=cause.id, payload=payload))
+
+
+def moving_draft(job: Job, move: scheduling.Move, cause: Event) -> Draft:
+    draft = _about(job, scheduling.JOB_MOVING, move, "move/")
+    return replace(draft, cause=cause.id, expect="absent")
 
 
 def _move(troubles: list[Trouble]) -> scheduling.Move:
@@ -202,5 +206,9 @@ def _move(troubles: list[Trouble]) -> scheduling.Move:
 
 def _about(job: Job, kind: catalog.Kind[Any], payload: catalog.Payload, prefix: str) -> Draft:
     return kind.draft(
-        payload, job=job.name, attempt=job.attempt, owner=job.owner, condition=prefix + job.name
+        payload,
+        job=job.name,
+        attempt=job.attempt,
+        owner=job.owner,
+        condition=f"{prefix}{job.name}/{job.attempt}",
     )

@@ -1,0 +1,42 @@
+"""Arithmetic on chips, cores and memory."""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import NamedTuple, Self
+
+from ftbus import catalog
+
+
+class Amount(NamedTuple):
+    chips: int = 0
+    cores: int = 0
+    memory_mb: int = 0
+
+    @classmethod
+    def of(cls, resources: catalog.scheduling.Resources, count: int = 1) -> Self:
+        return cls(resources.chips * count, resources.cores * count, resources.memory_mb * count)
+
+    def payload(self) -> catalog.scheduling.Resources:
+        return catalog.scheduling.Resources(**self._asdict())
+
+    def plus(self, other: "Amount") -> "Amount":
+        return Amount(self[0] + other[0], self[1] + other[1], self[2] + other[2])
+
+    def minus(self, other: "Amount") -> "Amount":
+        """What is left, and so never below 0."""
+        return Amount(*(max(0, ours - theirs) for ours, theirs in zip(self, other, strict=True)))
+
+    def scaled(
+        self, factor: Fraction, rounding: Callable[[Fraction], int] = math.floor
+    ) -> "Amount":
+        return Amount(*(rounding(each * factor) for each in self))
+
+    def at_most(self, other: "Amount") -> "Amount":
+        return Amount(*map(min, self, other))
+
+    def at_least(self, other: "Amount") -> "Amount":
+        return Amount(*map(max, self, other))
+
+    def covers(self, other: "Amount") -> bool:
+        return all(ours >= theirs for ours, theirs in zip(self, other, strict=True))

@@ -1,0 +1,96 @@
+"""Where each rank of a grant is, and the short form in which that fits into one event."""
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ftbus import catalog
+from ftbus.hostlist import expand
+
+scheduling = catalog.scheduling
+
+_NUMBERED = re.compile(r"(.*?)([0-9]{1,9})")
+# A name that a host list cannot hold.
+UNLISTABLE = re.compile(r"[\[\],]|^\s|\s$")
+
+Devices = tuple[int, ...]
+
+
+class Share(NamedTuple):
+    """One node's part of a placement."""
+
+    node: str
+    devices: tuple[Devices, ...]  # of each rank
+
+
+class Layout:
+    def __init__(self, nodes: dict[str, dict[int, Devices]]) -> None:
+        self.nodes = nodes  # node -> rank -> its chips
+        self.count = sum(map(len, nodes.values()))
+        self.chips = {
+            node: frozenset(itertools.chain(*ranks.values())) for node, ranks in nodes.items()
+        }
+        self.seats = {
+            node: tuple(
+                scheduling.Seat(device=device, rank=rank)
+                for rank, devices in ranks.items()
+                for device in devices
+            )
+            for node, ranks in nodes.items()
+        }
+
+    def without(self, gone: Iterable[int]) -> "Layout":
+        if not (gone := set(gone)):
+            return self
+        kept = {
+            node: {rank: devices for rank, devices in ranks.items() if rank not in gone}
+            for node, ranks in self.nodes.items()
+        }
+        return Layout({node: ranks for node, ranks in kept.items() if ranks})
+
+
+def unfold(placement: Sequence[scheduling.Block]) -> Layout:
+    ranks = itertools.count()
+    return Layout(
+        {
+            node: {next(ranks): devices for devices in block.devices}
+            for block in placement
+            for node in expand(block.hosts)
+        }
+    )
+
+
+def fold(shares: Iterable[Share]) -> tuple[scheduling.Block, ...]:
+    """Nodes with the same chips become one block, so ranks follow that order."""
+    alike: dict[tuple[Devices, ...], list[str]] = {}
+    for share in shares:
+        alike.setdefault(share.devices, []).append(share.node)
+    return tuple(
+        scheduling.Block(hosts=host_list(nodes), devices=devices)
+        for devices, nodes in alike.items()
+    )
+
+
+def host_list(nodes: Iterable[str]) -> str:
+    """The inverse of `ftbus.hostlist.expand`. The order is kept."""
+    stems: list[tuple[str, list[list[str]]]] = []  # each with its runs of numbers: first and last
+    for node in nodes:
+        match = _NUMBERED.fullmatch(node)
+        if match is None:
+            stems.append((node, []))
+            continue
+        stem, number = match.groups()
+        if not stems or stems[-1][0] != stem or not stems[-1][1]:
+            stems.append((stem, []))
+        runs = stems[-1][1]
+        if runs and number == str(int(runs[-1][1]) + 1).zfill(len(runs[-1][0])):
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ",".join(stem + _ranges(runs) for stem, runs in stems)
+
+
+def _ranges(runs: list[list[str]]) -> str:
+    text = ",".join(first if first == last else f"{first}-{last}" for first, last in runs)
+    return text if not text or text.isdigit() else f"[{text}]"

@@ -1,0 +1,164 @@
+"""Who uses what, and how much each queue may use. The formulas are those of YARN's capacity
+scheduler. Only use is kept: every limit is worked out afresh from healthy capacity."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Literal, NamedTuple
+
+from ftbus import catalog
+from ftbus_agents.scheduler.builtin.amount import Amount
+from ftbus_agents.scheduler.builtin.jobs import Books, Job
+
+scheduling = catalog.scheduling
+
+_NOTHING = Amount()
+ROOT = ""
+ONE_QUEUE = {scheduling.DEFAULT: scheduling.Queue(guarantee="100%")}
+
+Slot = Literal["used", "pending", "reserved", "coordinator"]
+
+
+@dataclass(slots=True)
+class Usage:
+    used: Amount = _NOTHING
+    pending: Amount = _NOTHING
+    reserved: Amount = _NOTHING
+    coordinator: Amount = _NOTHING
+
+
+class Limits(NamedTuple):
+    guarantee: Amount
+    ceiling: Amount
+
+
+def parent_of(queue: str) -> str:
+    return queue.rpartition("/")[0]
+
+
+def lineage(queue: str) -> Iterator[str]:
+    """The queue and its ancestors, short of the root."""
+    while queue != ROOT:
+        yield queue
+        queue = parent_of(queue)
+
+
+def refusal(queues: Mapping[str, scheduling.Queue], queue: str) -> str | None:
+    """Why a new job cannot enter the queue."""
+    leaves = sorted(queues.keys() - set(map(parent_of, queues)))
+    if queue not in leaves:
+        return f"there is no queue {queue!r} that takes jobs; use {', '.join(leaves)}"
+    stopped = next((each for each in lineage(queue) if queues[each].stopped), None)
+    return None if stopped is None else f"the queue {stopped!r} is stopped"
+
+
+class Ledger:
+    def __init__(
+        self, queues: Mapping[str, scheduling.Queue], capacity: Mapping[str, Amount], books: Books
+    ) -> None:
+        self.queues = queues
+        self.capacity = capacity  # healthy, by partition
+        self.rows: dict[tuple[str, str, str | None], Usage] = {}  # by partition, queue and user
+        self._limits: dict[tuple[str, str], Limits] = {}
+        for job in books.jobs.values():
+            if job.started:
+                self.charge(job, "coordinator", Amount.of(job.spec.coordinator))
+        for gang in books.live.values():
+            self.charge(gang.job, "used", Amount.of(gang.need.each, gang.held.count))
+        for gang in books.gangs():
+            if gang.waits:
+                self.charge(gang.job, "pending", gang.demand)
+                if gang.record:
+                    self.charge(gang.job, "reserved", Amount.of(gang.record.payload.reserved))
+
+    def charge(self, job: Job, slot: Slot, amount: Amount) -> None:
+        for queue in (*lineage(job.spec.queue), ROOT):
+            for user in (None, job.user):
+                row = self.rows.setdefault((job.spec.partition, queue, user), Usage())
+                setattr(row, slot, getattr(row, slot).plus(amount))
+
+    def usage(self, partition: str, queue: str, user: str | None = None) -> Usage:
+        return self.rows.get((partition, queue, user)) or Usage()
+
+    def limits(self, partition: str, queue: str) -> Limits:
+        if queue == ROOT or queue not in self.queues:
+            # The jobs of a queue that has been removed may finish, with no guarantee.
+            whole = self.capacity.get(partition, Amount())
+            return Limits(whole if queue == ROOT else Amount(), whole)
+        if (partition, queue) not in self._limits:
+            parent = self.limits(partition, parent_of(queue))
+            share = self._bounds(partition, queue).ceiling
+            if isinstance(share, str):
+                ceiling = parent.ceiling.scaled(_fraction(share))
+            else:
+                ceiling = parent.ceiling._replace(chips=min(share, parent.ceiling.chips))
+            guarantee = parent.guarantee.scaled(self._guaranteed_part(partition, queue, parent))
+            self._limits[partition, queue] = Limits(guarantee.at_most(ceiling), ceiling)
+        return self._limits[partition, queue]
+
+    def _bounds(self, partition: str, queue: str) -> scheduling.Bounds:
+        return self.queues[queue].partitions.get(partition, self.queues[queue])
+
+    def _guaranteed_part(self, partition: str, queue: str, parent: Limits) -> Fraction:
+        """When siblings are promised more than there is, all shrink in proportion."""
+
+        def promised(name: str) -> Fraction:
+            share = self._bounds(partition, name).guarantee
+            if isinstance(share, str):
+                return _fraction(share)
+            return Fraction(share, parent.guarantee.chips or 1)
+
+        siblings = (each for each in self.queues if parent_of(each) == parent_of(queue))
+        return promised(queue) / max(1, sum(map(promised, siblings)))
+
+    def is_under_guarantee(self, partition: str, queue: str) -> bool:
+        return (
+            self.usage(partition, queue).used.chips < self.limits(partition, queue).guarantee.chips
+        )
+
+    def full_queue(self, job: Job, demand: Amount, *, when_empty: bool = False) -> str | None:
+        """The highest queue above the job whose ceiling the demand would break."""
+        partition = job.spec.partition
+        for queue in reversed([*lineage(job.spec.queue)]):
+            ceiling = self.limits(partition, queue).ceiling
+            used = Amount() if when_empty else self.usage(partition, queue).used
+            # A ceiling of the whole partition is no limit: placement tells whether there is room.
+            limited = ceiling != self.limits(partition, ROOT).ceiling
+            if limited and not ceiling.minus(used).covers(demand):
+                return queue
+        return None
+
+    def coordinator_limit(self, partition: str, queue: str, user: str | None = None) -> Amount:
+        settings = self.queues.get(queue) or scheduling.Queue()
+        guarantee, ceiling = self.limits(partition, queue)
+        part = _exact(settings.coordinator_percent) / 100
+        others = self.usage(partition, ROOT).used.minus(self.usage(partition, queue).used)
+        reach = self.limits(partition, ROOT).ceiling.minus(others).at_most(ceiling)
+        base = reach.at_least(guarantee) if partition == scheduling.DEFAULT else guarantee
+        limit = base.scaled(part, math.ceil)
+        if user is None:
+            return limit
+        users = {user} | {each for *at, each in self.rows if at == [partition, queue] and each}
+        share = max(_exact(settings.minimum_user_percent) / 100, Fraction(1, len(users)))
+        weighted = min(share * _exact(settings.user_weights.get(user, 1)), Fraction(1))
+        factor = part * weighted * _exact(settings.user_limit_factor)
+        return guarantee.scaled(factor, math.ceil).at_most(limit)
+
+    def admits_coordinator(self, job: Job) -> bool:
+        """A limit is waived while nothing is charged to it, so that one job can always start."""
+        partition, queue = job.spec.partition, job.spec.queue
+        for user in (None, job.user):
+            charged = self.usage(partition, queue, user).coordinator
+            left = self.coordinator_limit(partition, queue, user).minus(charged)
+            if any(charged) and not left.covers(Amount.of(job.spec.coordinator)):
+                return False
+        return True
+
+
+def _fraction(percentage: str) -> Fraction:
+    return Fraction(percentage.removesuffix("%")) / 100
+
+
+def _exact(number: float) -> Fraction:
+    return Fraction(str(number))

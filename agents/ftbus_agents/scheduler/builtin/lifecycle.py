@@ -1,0 +1,157 @@
+"""How attempts and jobs end."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+from ftbus import Draft, Event, catalog
+from ftbus_agents.scheduler.builtin.jobs import Books, Gang, Job, attempt_name, attempt_number
+from ftbus_agents.scheduler.core import cluster
+from ftbus_agents.scheduler.core.moves import moving_draft
+from ftbus_agents.scheduler.core.round import Round
+
+scheduling = catalog.scheduling
+
+ENDING_S = 60.0  # ranks that are told to stop are waited for this long
+EXPIRY_S = 600.0  # for a silent client, and for a grant that is never activated
+
+# The statuses that spend no retry: those of `ftbus run`, and a rank lost with its node.
+_NOT_THE_JOBS_FAULT: Mapping[int, tuple[Literal["fault", "evacuation", "unreachable"], str]] = {
+    75: ("fault", "a hardware fault ended it"),
+    76: ("evacuation", "it was evacuated"),
+    scheduling.LOST_STATUS: ("unreachable", "its node lost it"),
+}
+_PEER_FAILED = 77
+
+
+def record(gang: Gang, kind: catalog.Kind[Any], payload: catalog.Payload) -> Draft:
+    """The gang's next step. It replaces the last, and keeps the cause for which that one waited."""
+    last = gang.record.event if gang.record else None
+    return kind.draft(
+        payload,
+        job=gang.job.name,
+        attempt=gang.attempt,
+        owner=last.owner if last else None,
+        condition=gang.condition,
+        cause=last.cause if last else gang.asked.id,
+        expect=last or "absent",
+    )
+
+
+def stopping(submitted: Event, outcome: scheduling.Outcome) -> Draft:
+    return scheduling.JOB_STOPPING.draft(
+        outcome,
+        job=submitted.job,
+        condition=f"stop/{submitted.job}",
+        cause=submitted.id,
+        expect="absent",
+    )
+
+
+def first_failure(gang: Gang) -> Event | None:
+    """The oldest open report in which a rank has failed."""
+    failed = (r.event for r in gang.running.reports.values() if any(r.payload.statuses.values()))
+    return next(failed, None)
+
+
+def seen_by_core(gang: Gang) -> cluster.Job | None:
+    """None for an attempt that has succeeded."""
+    assert gang.record is not None
+    faltering = first_failure(gang) is not None
+    over = not gang.job.has_client and _all_ended(gang)
+    if over and not faltering:
+        return None
+    state: Literal["failed", "running"] = "failed" if over else "running"
+    owner = gang.record.event.owner
+    return cluster.Job(gang.job.name, gang.attempt, state, gang.held.seats, owner, faltering)
+
+
+def _all_ended(gang: Gang) -> bool:
+    reports = gang.running.reports
+    return len(reports) == len(gang.granted.nodes) and not any(
+        None in report.payload.statuses.values() for report in reports.values()
+    )
+
+
+def requeue(gang: Gang, moving: Event, move: scheduling.Move) -> Draft:
+    """Ends the attempt. A client is told, and asks again for itself."""
+    if gang.job.has_client:
+        draft = record(gang, scheduling.CONTAINERS_LOST, catalog.Note(reason=move.reason))
+        return replace(draft, cause=moving.id)
+    failures = gang.failures + (move.why == "failure")
+    wait = scheduling.Wait(reason="its last attempt is ending", failures=failures)
+    attempt = attempt_name(gang.job.submitted, attempt_number(gang.attempt) + 1)
+    return replace(record(gang, scheduling.JOB_WAITING, wait), attempt=attempt, cause=moving.id)
+
+
+def judge(round: Round, gang: Gang, seen: cluster.Job | None) -> None:
+    """Looks at a submitted job's attempt that the core has found no reason to move.
+
+    It waits for every node, since ranks often fail before it is known that a peer's node died.
+    """
+    if seen is None:
+        round.publish(stopping(gang.job.submitted, scheduling.Outcome(state="succeeded", status=0)))
+        return
+    failure = first_failure(gang)
+    if failure is None:
+        return
+    if seen.state != "failed" and not round.has_come(failure.stored.timestamp() + ENDING_S):
+        return
+    failed = {rank: status for rank, status in gang.running.statuses().items() if status}
+    rank = min(failed, key=lambda rank: _blame(gang, rank, failed[rank]))
+    if blameless := _NOT_THE_JOBS_FAULT.get(failed[rank]):
+        move = scheduling.Move(reason=f"rank {rank}: {blameless[1]}", why=blameless[0])
+        round.publish(moving_draft(seen, move, failure))
+        return
+    reason = f"rank {rank} exited with status {failed[rank]}"
+    if gang.failures < gang.job.spec.retries:
+        round.publish(moving_draft(seen, scheduling.Move(reason=reason, why="failure"), failure))
+    else:
+        outcome = scheduling.Outcome(state="failed", reason=reason, status=failed[rank])
+        round.publish(stopping(gang.job.submitted, outcome))
+
+
+def _blame(gang: Gang, rank: int, status: int) -> tuple[bool, bool, bool]:
+    """Lowest for the rank that best explains the end: not one that only followed the others."""
+    by_signal = status in (128 + 9, 128 + 15) and any(
+        order.payload.stop for order in gang.running.orders.values()
+    )
+    return status not in _NOT_THE_JOBS_FAULT, by_signal, status == _PEER_FAILED
+
+
+def expire(round: Round, job: Job, since: float) -> None:
+    """`since` is when this scheduler began: an outage of the bus must expire nothing."""
+
+    def is_stale(event: Event) -> bool:
+        return round.has_come(max(since, event.stored.timestamp()) + EXPIRY_S)
+
+    if is_stale(job.heartbeat or job.submitted):
+        round.publish(
+            stopping(job.submitted, scheduling.Outcome(state="failed", reason="its client is gone"))
+        )
+    for gang in job.gangs:
+        if gang.record and gang.grant and not gang.active and is_stale(gang.record.event):
+            note = catalog.Note(reason="the grant was not activated in time")
+            round.publish(record(gang, scheduling.CONTAINERS_LOST, note))
+
+
+def has_stragglers(round: Round, books: Books, job: Job) -> bool:
+    """Whether ranks of an earlier attempt are worth waiting for. Their chips stay taken anyway."""
+    for (name, _), running in books.bygone.items():
+        for node, order in running.orders.items() if name == job.name else ():
+            if round.fleet.nodes[node].lost:
+                continue
+            if not order.payload.stop or not round.has_come(
+                order.event.stored.timestamp() + ENDING_S
+            ):
+                return True
+    return False
+
+
+def finish(round: Round, books: Books, job: Job) -> None:
+    assert job.stop is not None
+    if not has_stragglers(round, books, job):
+        outcome, last = job.stop.payload, job.record.event if job.record else job.submitted
+        draft = scheduling.JOB_FINISHED.closing(job.submitted, outcome, cause=last.id)
+        severity = "error" if outcome.state == "failed" else "info"
+        round.publish(replace(draft, attempt=last.attempt, owner=last.owner, severity=severity))

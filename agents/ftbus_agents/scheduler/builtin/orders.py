@@ -1,0 +1,108 @@
+"""Tells each node which ranks to run, and which to end.
+
+An order stays open until its agent has reported every rank ended. So the chips of a node that is
+cut off stay taken, and the agent ends the old attempt's ranks as soon as it is back.
+"""
+
+from dataclasses import replace
+
+from ftbus import Draft, catalog
+from ftbus_agents.control.fleet import Open
+from ftbus_agents.scheduler.builtin.jobs import Books, Gang, Running
+from ftbus_agents.scheduler.builtin.lifecycle import ENDING_S, first_failure
+from ftbus_agents.scheduler.core.round import Round
+
+scheduling = catalog.scheduling
+
+_PAGE = "unended/"
+
+
+def plan_orders(round: Round, books: Books) -> None:
+    for gang in books.live.values():
+        if gang.launch and gang.active:
+            _run(round, gang)
+    pages = [page for running in books.bygone.values() for page in _end(round, running)]
+    paged = (each.event for each in round.fleet.all(catalog.bus.OPERATOR_NEEDED))
+    ours = (event for event in paged if (event.condition or "").startswith(_PAGE))
+    round.keep_open(ours, pages, catalog.bus.INCIDENT_CLOSED)
+
+
+def _run(round: Round, gang: Gang) -> None:
+    orders = gang.running.orders
+    # The peers of a failed rank get a moment to abort, and to say so, by themselves.
+    failure = None if gang.job.has_client else first_failure(gang)
+    doomed = failure and round.has_come(failure.stored.timestamp() + round.settings.abort_s)
+    if not doomed and not gang.released and len(orders) == len(gang.granted.nodes):
+        return
+    for node, ranks in gang.granted.nodes.items():
+        stop = tuple(rank for rank in ranks if doomed or rank in gang.released)
+        if node not in orders:
+            round.publish(_order(gang, node, stop))
+        elif not set(stop) <= set(orders[node].payload.stop):
+            round.publish(_stop(orders[node], stop))
+
+
+def _order(gang: Gang, node: str, stop: tuple[int, ...]) -> Draft:
+    assert gang.record and gang.grant and gang.launch
+    ranks = gang.granted.nodes[node]
+    order = scheduling.RankOrder(
+        launch=gang.launch,
+        devices=ranks,
+        each=gang.need.each,
+        world_size=gang.need.count,
+        address=gang.grant.address,
+        port=gang.grant.port,
+        stop=stop,
+    )
+    return scheduling.RANKS_ORDERED.draft(
+        order,
+        node=node,
+        job=gang.job.name,
+        attempt=gang.attempt,
+        ranks=list(ranks),
+        owner=gang.record.event.owner,
+        condition=f"order/{gang.job.name}/{gang.attempt}",
+        cause=gang.record.event.id,
+        expect="absent",
+    )
+
+
+def _stop(order: Open[scheduling.RankOrder], ranks: tuple[int, ...]) -> Draft:
+    payload = order.payload.model_copy(update={"stop": ranks})
+    return replace(scheduling.RANKS_ORDERED.closing(order.event, payload), closes=False)
+
+
+def _end(round: Round, running: Running) -> list[Draft]:
+    """Returns the pages for ranks that cannot be ended."""
+    unended, pages = running.unended().nodes, []
+    for node, order in running.orders.items():
+        if node not in unended:
+            round.close(order.event, scheduling.SCHEDULING_CLOSED, "its ranks have ended")
+        elif len(order.payload.stop) < len(order.payload.devices):
+            round.publish(_stop(order, tuple(order.payload.devices)))
+        elif (
+            node in running.reports
+            and not round.fleet.nodes[node].lost
+            and round.has_come(_told_at(running, node) + ENDING_S)
+        ):
+            page = catalog.bus.Page(
+                reason="Ranks of an attempt that is over cannot be ended, and keep their chips",
+                remedy="Look for processes that are stuck in the driver, and reboot the node.",
+            )
+            event = order.event
+            pages.append(
+                catalog.bus.OPERATOR_NEEDED.draft(
+                    page,
+                    node=node,
+                    job=event.job,
+                    attempt=event.attempt,
+                    condition=f"{_PAGE}{event.job}/{event.attempt}",
+                    cause=event.id,
+                )
+            )
+    return pages
+
+
+def _told_at(running: Running, node: str) -> float:
+    """An agent reports again when it gets the order to stop, which may be after a long absence."""
+    return max(running.orders[node].event.stored, running.reports[node].event.stored).timestamp()

@@ -1,0 +1,175 @@
+"""What users are told of jobs, containers, queues and nodes."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from ftbus import catalog
+from ftbus_agents.control.fleet import Fleet
+from ftbus_agents.control.selector import Selector
+from ftbus_agents.scheduler.builtin.amount import Amount
+from ftbus_agents.scheduler.builtin.jobs import Bookkeeper, Gang, Job
+from ftbus_agents.scheduler.builtin.ledger import ONE_QUEUE, Ledger
+from ftbus_agents.scheduler.builtin.machines import capacities, survey
+from ftbus_agents.scheduler.core.holds import bars, holds_of_others
+
+scheduling = catalog.scheduling
+Resources = scheduling.Resources
+
+
+@dataclass(frozen=True, slots=True)
+class Container:
+    """One rank's share of a node."""
+
+    job: str
+    attempt: str  # the same for all containers of one grant
+    rank: int
+    node: str
+    devices: tuple[int, ...]
+    resources: Resources
+    state: Literal["granted", "active", "ended", "lost"]
+    status: int | None = None  # how its command ended
+    reason: str = ""  # why it was lost
+
+
+@dataclass(frozen=True, slots=True)
+class JobReport:
+    name: str
+    state: Literal["waiting", "running", "stopping", "succeeded", "failed", "killed"]
+    user: str
+    queue: str
+    partition: str
+    priority: int
+    submitted: datetime
+    attempt: str | None = None
+    ranks: int = 0
+    nodes: tuple[str, ...] = ()
+    reason: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class QueueReport:
+    """A queue's row of the ledger, or with `user` that user's part of it."""
+
+    queue: str
+    partition: str
+    user: str | None
+    stopped: bool
+    guarantee: Resources
+    ceiling: Resources
+    used: Resources
+    pending: Resources
+    reserved: Resources
+    coordinator: Resources
+    coordinator_limit: Resources
+
+
+@dataclass(frozen=True, slots=True)
+class NodeReport:
+    name: str
+    state: Literal["ready", "unhealthy", "lost"]  # unhealthy: some or all of its chips are held
+    labels: dict[str, str]
+    healthy: Resources
+    free: Resources
+    containers: int
+    reasons: tuple[str, ...]
+
+
+def configured_queues(fleet: Fleet) -> dict[str, scheduling.Queue] | None:
+    """None if no built-in scheduler has run on this bus."""
+    found = fleet.get(scheduling.QUEUES_CONFIGURED, None, "queues")
+    return found.payload.queues if found else None
+
+
+def job_reports(fleet: Fleet) -> list[JobReport]:
+    return [job_report(job) for job in Bookkeeper().read(fleet).jobs.values()]
+
+
+def job_report(job: Job) -> JobReport:
+    told = job.stop or job.record
+    return JobReport(
+        job.name,
+        "stopping" if job.stop else "running" if job.started else "waiting",
+        job.user,
+        job.spec.queue,
+        job.spec.partition,
+        job.spec.priority,
+        job.submitted.stored,
+        job.record.event.attempt if job.record and not job.has_client else None,
+        job.spec.need.count if job.spec.need else sum(gang.held.count for gang in job.gangs),
+        tuple(dict.fromkeys(node for gang in job.gangs for node in gang.held.nodes)),
+        told.event.payload.get("reason", "") if told else "no scheduler has seen it yet",
+    )
+
+
+def container_reports(fleet: Fleet, name: str) -> list[Container]:
+    job = Bookkeeper().read(fleet).jobs.get(name)
+    return [each for gang in job.gangs for each in containers_of(gang)] if job else []
+
+
+def containers_of(gang: Gang) -> list[Container]:
+    statuses = gang.running.statuses()
+    state: Literal["active", "granted"] = "active" if gang.active else "granted"
+    return [
+        Container(
+            gang.job.name,
+            gang.attempt,
+            rank,
+            node,
+            devices,
+            gang.need.each,
+            "ended" if rank in statuses else state,
+            statuses.get(rank),
+        )
+        for node, ranks in gang.granted.without(gang.released).nodes.items()
+        for rank, devices in ranks.items()
+    ]
+
+
+def queue_reports(fleet: Fleet) -> list[QueueReport]:
+    books, queues = Bookkeeper().read(fleet), configured_queues(fleet) or ONE_QUEUE
+    capacity = capacities(survey(fleet, books, Selector()).values())
+    ledger = Ledger(queues, capacity, books)
+    partitions = list(capacity) or [scheduling.DEFAULT]
+    rows = {(at, queue, "") for at in partitions for queue in queues}
+    rows |= {(at, queue, user or "") for at, queue, user in ledger.rows if queue}
+    return [_queue_report(ledger, at, queue, user or None) for at, queue, user in sorted(rows)]
+
+
+def _queue_report(ledger: Ledger, partition: str, queue: str, user: str | None) -> QueueReport:
+    usage, settings = ledger.usage(partition, queue, user), ledger.queues.get(queue)
+    amounts = (
+        *ledger.limits(partition, queue),
+        usage.used,
+        usage.pending,
+        usage.reserved,
+        usage.coordinator,
+        ledger.coordinator_limit(partition, queue, user),
+    )
+    stopped = settings is None or settings.stopped
+    return QueueReport(queue, partition, user, stopped, *(each.payload() for each in amounts))
+
+
+def node_reports(fleet: Fleet) -> list[NodeReport]:
+    books = Bookkeeper().read(fleet)
+    machines = survey(fleet, books, Selector())
+    reasons: dict[str, list[str]] = {}
+    for bar in (*bars(fleet), *holds_of_others(fleet)):
+        reasons.setdefault(bar.node, []).append(bar.reason)
+    counts: dict[str, int] = {}
+    for gang in books.live.values():
+        for node, ranks in gang.held.nodes.items():
+            counts[node] = counts.get(node, 0) + len(ranks)
+    return [
+        NodeReport(
+            name,
+            "lost" if node.lost else "unhealthy" if name in reasons else "ready",
+            dict(node.labels),
+            (machines[name].capacity if name in machines else Amount()).payload(),
+            (machines[name].spare if name in machines else Amount()).payload(),
+            counts.get(name, 0),
+            tuple(reasons.get(name, ())),
+        )
+        for name, node in sorted(fleet.nodes.items())
+        if node.inventory
+    ]

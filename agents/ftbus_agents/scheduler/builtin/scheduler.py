@@ -1,0 +1,125 @@
+"""The built-in scheduler as one pure function of the bus: it is its own cluster manager."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ftbus import Event, catalog
+from ftbus_agents.control.fleet import Fleet
+from ftbus_agents.scheduler.builtin import lifecycle
+from ftbus_agents.scheduler.builtin.jobs import Bookkeeper, Books, Job
+from ftbus_agents.scheduler.builtin.ledger import ONE_QUEUE, refusal
+from ftbus_agents.scheduler.builtin.orders import plan_orders
+from ftbus_agents.scheduler.builtin.queueing import Queueing
+from ftbus_agents.scheduler.core import cluster
+from ftbus_agents.scheduler.core.holds import on_record
+from ftbus_agents.scheduler.core.planner import Planner
+from ftbus_agents.scheduler.core.round import Decision, Round, Settings
+
+scheduling = catalog.scheduling
+
+_OPEN = cluster.Host()
+
+
+class BuiltinScheduler:
+    """Decide, publish the drafts, bring the fleet up to date, and decide again."""
+
+    def __init__(
+        self, settings: Settings, queues: Mapping[str, scheduling.Queue] = ONE_QUEUE
+    ) -> None:
+        self._settings = replace(settings, act=True)
+        self._queues = queues
+        self._planner = Planner(self._settings)
+        self._bookkeeper = Bookkeeper()
+        self._since: float | None = None
+
+    def hear(self, event: Event) -> None:
+        self._planner.hear(event)
+
+    def decide(self, fleet: Fleet, now: float) -> Decision:
+        self._since = now if self._since is None else self._since
+        books = self._bookkeeper.read(fleet)
+        seen = {key: lifecycle.seen_by_core(gang) for key, gang in books.live.items()}
+        view = _view(fleet, books, [job for job in seen.values() if job])
+        round = Round(fleet, view, self._settings, now, self._planner.decide(fleet, view, now))
+        moving = _carry_out_moves(round, books)
+        for key, gang in books.live.items():
+            if not gang.job.has_client and (key not in moving or seen[key] is None):
+                lifecycle.judge(round, gang, seen[key])
+        plan_orders(round, books)
+        for event in books.leftovers:
+            round.close(event, scheduling.SCHEDULING_CLOSED, "its job or request is over")
+        self._announce_queues(round)
+        going_on = [job for job in books.jobs.values() if self._goes_on(round, books, job)]
+        self._start(round, books, going_on)
+        return round.decision
+
+    def _announce_queues(self, round: Round) -> None:
+        kind = scheduling.QUEUES_CONFIGURED
+        wanted = kind.draft(scheduling.Queues(queues=dict(self._queues)), condition="queues")
+        current = (each.event for each in round.fleet.all(kind))
+        round.keep_open(current, [wanted], scheduling.SCHEDULING_CLOSED)
+
+    def _goes_on(self, round: Round, books: Books, job: Job) -> bool:
+        assert self._since is not None
+        if job.stop:
+            lifecycle.finish(round, books, job)
+            return False
+        if job.record is None and (reason := refusal(self._queues, job.spec.queue)):
+            outcome = scheduling.Outcome(state="failed", reason=reason)
+            round.publish(lifecycle.stopping(job.submitted, outcome))
+            return False
+        if job.has_client:
+            lifecycle.expire(round, job, self._since)
+        return True
+
+    def _start(self, round: Round, books: Books, jobs: list[Job]) -> None:
+        if books.leftovers:  # a new job's record would meet that of the last of its name
+            return
+        unadmitted = [job for job in jobs if job.has_client and not job.started]
+        admitted = (job for job in jobs if job.started or not job.has_client)
+        waiting = [gang for job in admitted for gang in job.gangs if gang.waits]
+        if unadmitted or waiting:
+            queueing = Queueing(round, books, self._queues)
+            queueing.admit(unadmitted)
+            queueing.serve(waiting)
+
+
+def _view(fleet: Fleet, books: Books, live: list[cluster.Job]) -> cluster.Cluster:
+    # Placement obeys the holds on the bus, so each is in force as soon as it is there.
+    hosts = dict.fromkeys(fleet.nodes, _OPEN) | {
+        node: cluster.Host(held=hold.reason, held_devices=hold.devices)
+        for node, hold in on_record(fleet).items()
+    }
+    waiting = (cluster.Job(*gang.key, "waiting") for gang in books.gangs() if gang.waits)
+    leaving = (
+        cluster.Job(
+            *key, "leaving", each.unended().seats, next(iter(each.orders.values())).event.owner
+        )
+        for key, each in books.bygone.items()
+    )
+    return cluster.Cluster(hosts, [*live, *waiting, *leaving])
+
+
+def _carry_out_moves(round: Round, books: Books) -> set[tuple[str | None, str | None]]:
+    """Returns the attempts that are on the move, or about to be."""
+    decision = round.decision
+    intents = {
+        (each.event.job, each.event.attempt): each
+        for each in round.fleet.all(scheduling.JOB_MOVING)
+    }
+    moving = set(intents)
+    for at, draft in enumerate(decision.drafts):
+        job = books.jobs.get(draft.job or "")
+        if draft.name == scheduling.JOB_MOVING.name:
+            moving.add((draft.job, draft.attempt))
+        elif draft.name == scheduling.JOB_RESCHEDULED.name and job and job.has_client:
+            # A client's other grants are not this one's next attempt.
+            note = catalog.Note(reason="the grant is taken back")
+            intent = intents[draft.job, draft.attempt].event
+            decision.drafts[at] = scheduling.SCHEDULING_CLOSED.closing(intent, note)
+    for action in decision.actions:
+        if isinstance(action, cluster.MoveJob):
+            opened, gang = intents[action.attempt], books.live[action.attempt]
+            round.publish(lifecycle.requeue(gang, opened.event, opened.payload))
+    decision.actions = []
+    return moving

@@ -1,0 +1,80 @@
+"""A client of the built-in scheduler, for programs that ask for containers as they go."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+import ftbus
+from ftbus import catalog
+from ftbus_agents.scheduler import submissions
+from ftbus_agents.scheduler.builtin import reports
+from ftbus_agents.scheduler.builtin.reports import Container, JobReport, NodeReport, QueueReport
+from ftbus_agents.scheduler.clientjob import Job
+
+scheduling = catalog.scheduling
+
+
+class Client:
+    """It needs a bus with an operator's or a controller's rights. Reports need only a reader's."""
+
+    def __init__(self, bus: ftbus.Bus) -> None:
+        self._bus = bus
+
+    @contextlib.asynccontextmanager
+    async def create_job(
+        self,
+        name: str,
+        *,
+        queue: str = scheduling.DEFAULT,
+        partition: str = scheduling.DEFAULT,
+        priority: int = 0,
+        coordinator: scheduling.Resources | None = None,
+    ) -> AsyncIterator[Job]:
+        """Waits until the job is admitted. Leaving the block finishes it: as failed, on an error.
+
+        `coordinator` is what the caller itself uses. It is counted, but not placed.
+        """
+        with submissions.checked():
+            submission = scheduling.Submission(
+                queue=queue,
+                partition=partition,
+                priority=priority,
+                coordinator=coordinator or scheduling.Resources(),
+            )
+        submitted = await submissions.submit(self._bus, name, submission)
+        job = Job(self._bus, submitted, priority)
+        running = asyncio.create_task(job._run())
+        try:
+            await job._admitted()
+            yield job
+            await job.finish()
+        except BaseException as error:
+            outcome = scheduling.Outcome(state="failed", reason=repr(error)[:1000])
+            with contextlib.suppress(ftbus.BusError):  # without heartbeats, it ends by itself
+                await job._stop(outcome)
+            raise
+        finally:
+            running.cancel()
+            await asyncio.wait([running])
+
+    async def kill(self, name: str) -> None:
+        """Kill any job, and wait until it has finished."""
+        submitted = await submissions.find(self._bus, name)
+        await submissions.stop(self._bus, submitted, scheduling.Outcome(state="killed"))
+        await submissions.finished(self._bus, submitted)
+
+    async def jobs(self, *, finished: bool = False) -> list[JobReport]:
+        """Those that wait or run, and with `finished` also those that the log still has."""
+        past = await submissions.finished_jobs(self._bus) if finished else []
+        fleet = await submissions.snapshot(self._bus, f"space={scheduling.JOB_STARTED.space}")
+        return past + reports.job_reports(fleet)
+
+    async def containers(self, job: str) -> list[Container]:
+        fleet = await submissions.snapshot(self._bus, f"job={ftbus.quote(job)}")
+        return reports.container_reports(fleet, job)
+
+    async def queues(self) -> list[QueueReport]:
+        return reports.queue_reports(await submissions.snapshot(self._bus))
+
+    async def nodes(self) -> list[NodeReport]:
+        return reports.node_reports(await submissions.snapshot(self._bus))

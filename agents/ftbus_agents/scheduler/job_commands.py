@@ -1,0 +1,260 @@
+import asyncio
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+from pydantic_core import to_jsonable_python
+
+import ftbus
+from ftbus import catalog
+from ftbus.cli.eventline import event_line
+from ftbus.cli.options import AsJson, CredentialsFile, Url, size
+from ftbus.cli.output import print_json, print_table, say
+from ftbus.cli.text import inert
+from ftbus.hostlist import expand
+from ftbus_agents.scheduler import logs as rank_logs
+from ftbus_agents.scheduler import submissions
+from ftbus_agents.scheduler.builtin.layout import host_list
+from ftbus_agents.scheduler.builtin.lifecycle import ENDING_S
+from ftbus_agents.scheduler.client import Client
+
+scheduling = catalog.scheduling
+T = TypeVar("T")
+
+job = typer.Typer()
+
+Name = Annotated[str, typer.Argument(metavar="NAME")]
+
+
+def _repeatable(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=f"{help}; repeatable.")
+
+
+def _on_bus(
+    url: str | None,
+    credentials: Path | None,
+    work: Callable[[ftbus.Bus], Awaitable[T]],
+    role: str | None = "operator",
+) -> T:
+    async def main() -> T:
+        async with ftbus.connect(url, credentials=credentials, name="cli", role=role) as bus:
+            return await work(bus)
+
+    return asyncio.run(main())
+
+
+def _pairs(given: list[str] | None, flag: str) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for each in given or ():
+        key, equals, value = each.partition("=")
+        if not key or not equals:
+            raise ftbus.InvalidInput(f"expected {flag} K=V, not {each!r}")
+        if pairs.setdefault(key, value) != value:
+            raise ftbus.InvalidInput(f"{flag} gives {key!r} twice")
+    return pairs
+
+
+def _expanded(lists: list[str] | None) -> list[str]:
+    return [name for each in lists or () for name in expand(each)]
+
+
+def _show(event: ftbus.Event, as_json: bool) -> None:
+    if as_json:
+        print_json(event.model_dump(mode="json"))
+    else:
+        say(event_line(event))
+
+
+@job.command(context_settings={"allow_interspersed_args": False})
+def submit(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    name: Annotated[str, typer.Option(help="No other unfinished job may have it.")],
+    ranks: Annotated[int, typer.Option(min=1, help="Processes, placed all or none.")] = 1,
+    chips: Annotated[int, typer.Option(min=1, help="For each rank.")] = 1,
+    cores: Annotated[int, typer.Option(min=0, help="For each rank; counted, not enforced.")] = 0,
+    memory: Annotated[
+        int, typer.Option(parser=size, metavar="SIZE", help="For each rank, such as 16G; likewise.")
+    ] = 0,
+    queue: str = scheduling.DEFAULT,
+    partition: Annotated[
+        str, typer.Option(help="The nodes whose label `partition` has this value.")
+    ] = scheduling.DEFAULT,
+    priority: Annotated[int, typer.Option(help="Higher goes first.")] = 0,
+    retries: Annotated[
+        int, typer.Option(min=0, help="After the job's own failures. Faults spend none.")
+    ] = 0,
+    label: Annotated[list[str] | None, _repeatable("K=V", "Only nodes with this label")] = None,
+    host: Annotated[list[str] | None, _repeatable("HOSTS", "Prefer these nodes")] = None,
+    rack: Annotated[list[str] | None, _repeatable("RACKS", "Prefer these racks")] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Only --host and --rack.")] = False,
+    avoid: Annotated[list[str] | None, _repeatable("NAMES", "Never these nodes or racks")] = None,
+    spread: Annotated[
+        str | None, typer.Option(metavar="LABEL", help="Spread over its values, and do not pack.")
+    ] = None,
+    weight: Annotated[list[str] | None, _repeatable("VALUE=N", "A weight for --spread")] = None,
+    chdir: Annotated[
+        Path, typer.Option(metavar="DIR", help="Where the ranks start. Default: here.")
+    ] = Path(),
+    env: Annotated[list[str] | None, _repeatable("K=V", "A variable for the ranks")] = None,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Follow the job, and exit 1 unless it succeeds.")
+    ] = False,
+    url: Url = None,
+    credentials: CredentialsFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Submit a job to the built-in scheduler.
+
+    Example: ftbus job submit --name llama --ranks 16 --wait -- python train.py
+    """
+    with submissions.checked():
+        need = {
+            "count": ranks,
+            "each": {"chips": chips, "cores": cores, "memory_mb": -(-memory // 2**20)},
+            "labels": _pairs(label, "--label"),
+            "hosts": _expanded(host),
+            "racks": _expanded(rack),
+            "strict": strict,
+            "avoid": _expanded(avoid),
+            "spread": spread,
+            "weights": _pairs(weight, "--weight"),
+        }
+        submission = scheduling.Submission(
+            queue=queue,
+            partition=partition,
+            priority=priority,
+            retries=retries,
+            need=scheduling.Need.model_validate(need),
+            launch=scheduling.Launch(
+                command=tuple(command),
+                folder=str(chdir.absolute()),
+                environment=_pairs(env, "--env"),
+            ),
+        )
+
+    async def work(bus: ftbus.Bus) -> ftbus.Event:
+        event = submitted = await submissions.submit(bus, name, submission)
+        _show(submitted, as_json)
+        if wait:
+            async for event in submissions.follow(bus, submitted):
+                _show(event, as_json)
+        return event
+
+    outcome = scheduling.JOB_FINISHED.read(_on_bus(url, credentials, work))
+    if outcome and outcome.state == "killed":
+        raise ftbus.BusError(f"{name} was killed")
+    if outcome and outcome.state == "failed":
+        raise ftbus.BusError(f"{name} failed: {outcome.reason}; see `ftbus job logs`")
+
+
+@job.command("list")
+def list_jobs(
+    finished: Annotated[bool, typer.Option("--all", help="Finished jobs too.")] = False,
+    url: Url = None,
+    credentials: CredentialsFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the jobs that wait or run, and why each waits.
+
+    Example: ftbus job list --all
+    """
+    jobs = _on_bus(url, credentials, lambda bus: Client(bus).jobs(finished=finished), None)
+    if as_json:
+        print_json(to_jsonable_python(jobs))
+    elif not jobs:
+        say("no jobs")
+    else:
+        print_table(
+            ("NAME", "STATE", "USER", "QUEUE", "RANKS", "ATTEMPT", "NODES", "REASON"),
+            (
+                (j.name, j.state, j.user, j.queue, j.ranks, j.attempt, host_list(j.nodes), j.reason)
+                for j in jobs
+            ),
+        )
+
+
+@job.command()
+def logs(
+    name: Name,
+    rank: Annotated[int, typer.Option(min=0)] = 0,
+    attempt: Annotated[str | None, typer.Option(help="Default: the latest.")] = None,
+    tail: Annotated[
+        int, typer.Option(parser=size, metavar="SIZE", help="At most this much, from the end.")
+    ] = 2**20,
+    url: Url = None,
+    credentials: CredentialsFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print what a rank has written, from whichever node ran it.
+
+    Example: ftbus job logs llama --rank 3 --tail 10K
+    """
+    if tail == 0:
+        raise ftbus.InvalidInput("--tail must be more than 0")
+
+    async def work(bus: ftbus.Bus) -> dict[str, Any]:
+        found, nodes = await rank_logs.locate(bus, name, attempt)
+        if rank not in nodes:
+            raise ftbus.InvalidInput(f"{name} has no rank {rank}; it has 0 to {len(nodes) - 1}")
+        parts = [each async for each in rank_logs.read(bus, name, found, rank, nodes[rank], tail)]
+        text = b"".join(data for _, data in parts).decode(errors="replace")
+        where = {"job": name, "attempt": found, "rank": rank, "node": nodes[rank]}
+        return where | {"offset": parts[0][0] if parts else 0, "text": text}
+
+    output = _on_bus(url, credentials, work)
+    if as_json:
+        print_json(output)
+        return
+    if output["offset"]:
+        typer.echo(f"ftbus: {output['offset']:,} earlier bytes are left out; see --tail", err=True)
+    for line in output["text"].splitlines():
+        print("\t".join(map(inert, line.split("\t"))))
+
+
+@job.command()
+def kill(
+    name: Name, url: Url = None, credentials: CredentialsFile = None, as_json: AsJson = False
+) -> None:
+    """End a job's ranks, or take it out of its queue.
+
+    Example: ftbus job kill llama
+    """
+
+    async def work(bus: ftbus.Bus) -> ftbus.Event:
+        submitted = await submissions.find(bus, name)
+        await submissions.stop(bus, submitted, scheduling.Outcome(state="killed"))
+        try:
+            async with asyncio.timeout(ENDING_S + 10):
+                return await submissions.finished(bus, submitted)
+        except TimeoutError:
+            raise ftbus.BusError(
+                f"{name} will be killed, but no scheduler is running now"
+            ) from None
+
+    _show(_on_bus(url, credentials, work), as_json)
+
+
+@job.command()
+def queues(url: Url = None, credentials: CredentialsFile = None, as_json: AsJson = False) -> None:
+    """Show each queue's chips, and each user's part. --json has cores and memory too.
+
+    Example: ftbus job queues
+    """
+    rows = _on_bus(url, credentials, lambda bus: Client(bus).queues(), None)
+    if as_json:
+        print_json(to_jsonable_python(rows))
+        return
+    print_table(
+        ("PARTITION", "QUEUE", "USER", "GUARANTEE", "CEILING", "USED", "PENDING", "RESERVED"),
+        (
+            (
+                row.partition,
+                row.queue + " (stopped)" * row.stopped,
+                row.user,
+                *(None if row.user else each.chips for each in (row.guarantee, row.ceiling)),
+                *(each.chips for each in (row.used, row.pending, row.reserved)),
+            )
+            for row in rows
+        ),
+    )

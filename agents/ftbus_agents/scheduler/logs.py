@@ -1,0 +1,64 @@
+"""Fetches a rank's output from its node's agent, over the bus."""
+
+import asyncio
+import base64
+from collections.abc import AsyncIterator
+
+import ftbus
+from ftbus import catalog
+from ftbus_agents.scheduler.builtin.layout import unfold
+from ftbus_agents.scheduler.submissions import history, snapshot
+
+scheduling = catalog.scheduling
+
+_ANSWER_S = 20.0
+_GRANTS = (scheduling.JOB_STARTED, scheduling.CONTAINERS_GRANTED)
+
+
+async def locate(bus: ftbus.Bus, job: str, attempt: str | None) -> tuple[str, dict[int, str]]:
+    """The attempt, by default the latest, and the node of each of its ranks."""
+    wanted = f"name={'|'.join(kind.name for kind in _GRANTS)},job={ftbus.quote(job)}"
+    fleet = await snapshot(bus, wanted)  # an open one outlives the log's retention
+    events = [each.event for kind in _GRANTS for each in fleet.all(kind)]
+    grants = {
+        event.attempt: grant
+        for event in sorted([*events, *await history(bus, wanted)], key=lambda each: each.seq)
+        for kind in _GRANTS
+        if event.job == job and event.attempt and (grant := kind.read(event)) and grant.placement
+    }
+    if not grants:
+        raise ftbus.InvalidInput(f"no job named {job!r} has started; see `ftbus job list --all`")
+    attempt = attempt or list(grants)[-1]
+    if attempt not in grants:
+        raise ftbus.InvalidInput(f"{job} has no attempt {attempt!r}; it has {', '.join(grants)}")
+    nodes = unfold(grants[attempt].placement).nodes
+    return attempt, {rank: node for node, ranks in nodes.items() for rank in ranks}
+
+
+async def read(
+    bus: ftbus.Bus, job: str, attempt: str, rank: int, node: str, tail_bytes: int
+) -> AsyncIterator[tuple[int, bytes]]:
+    """The end of the log as it is now, in parts, each with its offset."""
+    offset, end = -tail_bytes, None
+    while end is None or offset < end:
+        request = scheduling.LogRequest(rank=rank, offset=offset)
+        draft = scheduling.LOG_REQUESTED.draft(request, node=node, job=job, attempt=attempt)
+        part = await _answer(bus, await bus.send(draft))
+        if part.error:
+            raise ftbus.BusError(f"{node} has no output of rank {rank}: {part.error}")
+        if not (data := base64.b64decode(part.base64)):
+            return
+        yield part.offset, data
+        offset, end = part.offset + len(data), end or part.size
+
+
+async def _answer(bus: ftbus.Bus, asked: ftbus.Event) -> scheduling.LogPart:
+    wanted = f"name={scheduling.LOG_SENT.name},cause={ftbus.quote(asked.id)}"
+    try:
+        async with asyncio.timeout(_ANSWER_S), bus.subscribe(wanted, start=asked.seq) as answers:
+            while True:
+                answer = await anext(answers)
+                if answer.node == asked.node and (part := scheduling.LOG_SENT.read(answer)):
+                    return part
+    except TimeoutError:
+        raise ftbus.BusError(f"the agent of {asked.node} does not answer") from None

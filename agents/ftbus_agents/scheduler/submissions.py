@@ -1,0 +1,133 @@
+"""Submitting, killing and waiting for jobs: what the CLI and the client share."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
+
+from pydantic import ValidationError
+
+import ftbus
+from ftbus import catalog
+from ftbus_agents.control.fleet import Fleet
+from ftbus_agents.scheduler.builtin.jobs import Job
+from ftbus_agents.scheduler.builtin.ledger import refusal
+from ftbus_agents.scheduler.builtin.lifecycle import stopping
+from ftbus_agents.scheduler.builtin.reports import JobReport, configured_queues, job_report
+
+scheduling = catalog.scheduling
+
+# Each node's order carries the command too, beside that node's ranks.
+_LAUNCH_BYTES = 32 * 1024
+
+
+@contextlib.contextmanager
+def checked() -> Iterator[None]:
+    """Turns a payload's objection to a caller's value into InvalidInput."""
+    try:
+        yield
+    except ValidationError as error:
+        flaw = error.errors()[0]
+        name = ".".join(map(str, flaw["loc"]))
+        raise ftbus.InvalidInput(f"bad {name} {flaw['input']!r}: {flaw['msg']}") from None
+
+
+def check_need(need: scheduling.Need) -> None:
+    if not any(need.each.model_dump().values()):
+        raise ftbus.InvalidInput("a rank needs some chips, cores or memory")
+    if need.strict and not (need.hosts or need.racks):
+        raise ftbus.InvalidInput("strict locality needs hosts or racks")
+    if need.weights and need.spread is None:
+        raise ftbus.InvalidInput("weights need a label to spread over")
+
+
+def check_launch(launch: scheduling.Launch) -> None:
+    if len(launch.model_dump_json().encode()) > _LAUNCH_BYTES:
+        raise ftbus.InvalidInput("the command and its variables are over 32 KiB; use a script")
+
+
+async def snapshot(bus: ftbus.Bus, filter: str = "") -> Fleet:
+    async with bus.watch(filter) as watch:
+        await watch.changes()
+        return Fleet(watch.open.values())
+
+
+async def history(bus: ftbus.Bus, filter: str, start: int | None = None) -> list[ftbus.Event]:
+    async with bus.subscribe(filter, start=start or "first", follow=False) as events:
+        return [event async for event in over_gaps(events)]
+
+
+async def over_gaps(events: ftbus.Subscription) -> AsyncIterator[ftbus.Event]:
+    while True:
+        with contextlib.suppress(ftbus.EventsMissed):
+            async for event in events:
+                yield event
+            return
+
+
+async def submit(bus: ftbus.Bus, name: str, submission: scheduling.Submission) -> ftbus.Event:
+    if not name.strip():
+        raise ftbus.InvalidInput("a job needs a name")
+    if submission.need:
+        check_need(submission.need)
+    if submission.launch:
+        check_launch(submission.launch)
+    fleet = await snapshot(bus, "name=NPU_INVENTORY|QUEUES_CONFIGURED")
+    if (queues := configured_queues(fleet)) and (reason := refusal(queues, submission.queue)):
+        raise ftbus.InvalidInput(reason)
+    # With an owner, no other user can take the name or read the command while the job waits.
+    users = {each.payload.runs_jobs_as for each in fleet.all(catalog.npu.NPU_INVENTORY)} - {None}
+    draft = scheduling.JOB_SUBMITTED.draft(
+        submission,
+        job=name,
+        owner=users.pop() if len(users) == 1 else None,
+        condition=f"job/{name}",
+        expect="absent",
+    )
+    try:
+        return await bus.send(draft)
+    except ftbus.Conflict:
+        raise ftbus.Conflict(f"a job named {name!r} has not finished; use another name") from None
+
+
+async def find(bus: ftbus.Bus, name: str) -> ftbus.Event:
+    """The submission of a job that has not finished."""
+    fleet = await snapshot(bus, f"name=JOB_SUBMITTED,job={ftbus.quote(name)}")
+    if found := fleet.get(scheduling.JOB_SUBMITTED, None, f"job/{name}"):
+        return found.event
+    raise ftbus.InvalidInput(f"no job named {name!r} is waiting or running; see `ftbus job list`")
+
+
+async def stop(bus: ftbus.Bus, submitted: ftbus.Event, outcome: scheduling.Outcome) -> None:
+    """If the job is being stopped already, that outcome stands."""
+    with contextlib.suppress(ftbus.Conflict):
+        await bus.send(stopping(submitted, outcome))
+
+
+async def follow(bus: ftbus.Bus, submitted: ftbus.Event) -> AsyncIterator[ftbus.Event]:
+    """The job's steps, up to the event that closes its submission."""
+    names = "JOB_WAITING|JOB_STARTED|JOB_RESCHEDULED|JOB_FINISHED"
+    wanted = f"name={names},job={ftbus.quote(submitted.job or '')}"
+    async with bus.subscribe(wanted, start=submitted.seq) as events:
+        async for event in over_gaps(events):
+            if event.job == submitted.job:
+                yield event
+            if event.key == submitted.key:
+                return
+
+
+async def finished(bus: ftbus.Bus, submitted: ftbus.Event) -> ftbus.Event:
+    return [event async for event in follow(bus, submitted)][-1]
+
+
+async def finished_jobs(bus: ftbus.Bus) -> list[JobReport]:
+    """Those that the log still has."""
+    reports, unfinished = [], {}
+    for event in await history(bus, "name=JOB_SUBMITTED|JOB_FINISHED"):
+        if event.job and (spec := scheduling.JOB_SUBMITTED.read(event)):
+            unfinished[event.key] = job_report(Job(event.job, event, spec))
+        elif (end := scheduling.JOB_FINISHED.read(event)) and event.key in unfinished:
+            report = unfinished.pop(event.key)
+            reports.append(
+                replace(report, state=end.state, attempt=event.attempt, reason=end.reason)
+            )
+    return reports
