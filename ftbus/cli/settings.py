@@ -41,7 +41,7 @@ def attach(command: TyperCommand, daemon: str | None) -> None:
     def load_defaults(ctx: typer.Context, given: Path | None) -> None:
         path = given or SYSTEM_FILE
         if given or os.access(path, os.R_OK):
-            ctx.default_map = _defaults(path, options, daemon)
+            ctx.default_map = _defaults(ctx, path, options, daemon)
 
     command.params.append(_config_option(load_defaults))
 
@@ -50,7 +50,9 @@ def _variable(*words: str) -> str:
     return "_".join(("ftbus", *words)).upper().replace("-", "_")
 
 
-def _defaults(path: Path, options: dict[str, TyperOption], daemon: str | None) -> dict[str, Any]:
+def _defaults(
+    ctx: typer.Context, path: Path, options: dict[str, TyperOption], daemon: str | None
+) -> dict[str, Any]:
     try:
         document = _normalized(tomllib.loads(read_text(path)), path)
     except tomllib.TOMLDecodeError as error:
@@ -61,10 +63,11 @@ def _defaults(path: Path, options: dict[str, TyperOption], daemon: str | None) -
     if not isinstance(section, dict):
         raise InvalidInput(f"{path}: {daemon} must be a section, [{daemon}]")
     section = _normalized(section, path)
-    _check_keys(section, list(options), f"{path}, [{daemon}]")
+    where = f"{path}, [{daemon}]" if section else str(path)
+    _check_keys(section, list(options), where)
     values = {flag: document[flag] for flag in _SHARED if flag in document and flag in options}
     return {
-        str(options[flag].name): _as_typed(value, options[flag], f"{path}: {flag}")
+        str(options[flag].name): _as_typed(ctx, value, options[flag], f"{where}: {flag}")
         for flag, value in (values | section).items()
     }
 
@@ -85,16 +88,19 @@ def _check_keys(table: dict[str, Any], known: list[str], where: str) -> None:
             raise InvalidInput(f"{where}: unknown setting {key!r}; {hint}")
 
 
-def _as_typed(value: object, option: TyperOption, where: str) -> object:
+def _as_typed(ctx: typer.Context, value: object, option: TyperOption, where: str) -> object:
     """The value as it would have been typed after the flag, checked by the flag's own parser."""
     if isinstance(value, dict):
         value = [f"{key}={each}" for key, each in value.items()]
     items = [str(each) for each in value] if isinstance(value, list) else [str(value)]
-    if option.multiple:
-        return items
-    if len(items) != 1 and option.name != "url":
+    if len(items) != 1 and not option.multiple and option.name != "url":
         raise InvalidInput(f"{where} takes one value")
-    return ",".join(items)
+    typed = items if option.multiple else ",".join(items)
+    try:
+        option.process_value(ctx, typed)
+    except typer.BadParameter as error:
+        raise InvalidInput(f"{where}: {error.message}") from None
+    return typed
 
 
 def _config_option(callback: Callable[[typer.Context, Path | None], None]) -> Any:

@@ -64,7 +64,7 @@ async def test_a_standby_takes_over_from_a_killed_durable_subscriber(cluster):
     cluster.broker("--client-timeout", "1h")
     script = (
         "import ftbus, signal\n"
-        "with ftbus.connect_blocking(timeout=60) as bus, bus.subscribe(durable='d', start='first') as events:\n"
+        "with ftbus.connect_blocking(timeout=60).subscribe(durable='d', start='first') as events:\n"
         "    print('got', next(events).name, flush=True); signal.pause()"
     )
     async with cluster.connect() as bus:

@@ -34,7 +34,7 @@ values = st.recursive(
 bodies = st.dictionaries(st.sampled_from([*ftbus.Event.model_fields]), values, max_size=2).map(
     lambda fields: body(**fields)
 )
-# A sound message of each type. The fuzzer spoils a field or two, so that it gets past the first check.
+# A sound message of each type. The fuzzer spoils a field or two, to get past the first check.
 SOUND = [
     {"t": "hello", "protocol": 1, "instance": "i", "role": "agent", "node": "n1", "client": "c"},
     {"t": "hello", "via": 1, "as": "eve", "instance": "i"},

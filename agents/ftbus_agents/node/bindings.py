@@ -42,10 +42,12 @@ class Bindings:
         for changed in self.on_change:
             changed()
 
-    def on(self, device: int) -> list[Occupant]:
+    def on(self, device: int, vnpus: Iterable[int] = ()) -> list[Occupant]:
+        """A rank in a container may know only its vNPU's id, which is never that of a chip."""
+        names = {device, *vnpus}
         attempts: dict[tuple[str, str | None], list[Seat]] = {}
         for seat in self:
-            if seat.device == device:
+            if seat.device in names:
                 attempts.setdefault((seat.job, seat.attempt), []).append(seat)
         # A rank table knows ranks but no attempt: it speaks of whichever attempt is running.
         for (job, attempt), seats in list(attempts.items()):

@@ -55,6 +55,7 @@ class Chips:
         self._bindings = bindings
         self._conditions = conditions
         self._loop = asyncio.get_running_loop()
+        self._early: list[Observation] | None = []  # held back, since a failed start says nothing
         self._starting = True
         self._save_due = False
         self._tick: tuple[float, asyncio.TimerHandle] | None = None
@@ -67,6 +68,9 @@ class Chips:
             await self.monitor.release()
         else:
             await self.monitor.open(self.left_resetting)
+        early, self._early = self._early or [], None
+        for observation in early:
+            self._observe(observation)
 
     async def run(self) -> None:
         waiting = self._loop.call_later(_FIRST_READING_S, self._end_start)
@@ -82,7 +86,10 @@ class Chips:
         self._save()
 
     def _observe(self, observation: Observation) -> None:
-        self.apply(self.health.observe(observation, time.time()))
+        if self._early is None:
+            self.apply(self.health.observe(observation, time.time()))
+        else:
+            self._early.append(observation)
 
     def apply(self, changes: Changes) -> None:
         """Publish what a call of `health` returned."""

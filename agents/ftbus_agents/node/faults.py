@@ -53,7 +53,11 @@ class FaultReporter:
 
     def _publish(self, fault: Fault, time: datetime | None) -> None:
         opened = self._open.setdefault((fault.device, fault.code), {})
-        drafts = [_draft(fault, occupant, time) for occupant in self._bindings.on(fault.device)]
+        chips = (chip for chip in self._health.chips if chip.device == fault.device)
+        occupants = self._bindings.on(
+            fault.device, (vnpu.id for chip in chips for vnpu in chip.vnpus)
+        )
+        drafts = [_draft(fault, occupant, time) for occupant in occupants]
         if not drafts:
             idle = _draft(fault, None, time)
             # An ended attempt's condition carries the fault on, until there is news to tell.

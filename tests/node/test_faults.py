@@ -1,0 +1,366 @@
+"""A whole agent and a broker: what reaches the bus when chips and their driver misbehave."""
+
+import contextlib
+import json
+import shutil
+import signal
+
+import pytest
+
+from ftbus_agents.node.bindings import Seat
+from ftbus_agents.npu.driver.sources import RealChips
+from tests.support.cluster import first, history
+from tests.support.fake_dcmi import OCCUR, RECOVER, FakeDcmi
+from tests.support.waiting import take, until
+
+RESTART_NPU, SEPARATE, HARMLESS = 0x80E18005, 0x80E18402, 0x80E18401
+HEALTH = "dcmi_get_device_health"
+
+
+@pytest.fixture
+def broker(cluster):
+    return cluster.broker()
+
+
+@pytest.fixture
+async def bus(cluster, broker):
+    async with cluster.connect() as bus:
+        yield bus
+
+
+@pytest.fixture
+async def conditions(bus):
+    async with bus.watch() as watch:
+        yield watch
+
+
+@pytest.fixture
+def dcmi(cluster):
+    with FakeDcmi(cluster.folder / "dcmi") as dcmi:
+        yield dcmi
+
+
+@contextlib.asynccontextmanager
+async def agent_on(cluster, dcmi, **settings):
+    async with cluster.agent_here("n1", chips=RealChips(dcmi.library), **settings) as node:
+        yield node
+
+
+def named(conditions, name):
+    return [event for event in conditions.open.values() if event.name == name]
+
+
+def faults(conditions):
+    return {
+        (each.payload["device"], int(each.payload["code"], 16))
+        for each in named(conditions, "NPU_FAULT")
+    }
+
+
+def inventory(conditions):
+    return next((event.payload for event in named(conditions, "NPU_INVENTORY")), {})
+
+
+async def test_an_injected_fault_is_graded_published_and_recovered(cluster, bus):
+    agent = cluster.agent("n1")
+    await cluster.ready("n1")
+    fault = json.loads(cluster.run("inject", "n1", "3", "0x80e18005", "--json").stdout)
+    assert (fault["name"], fault["node"], fault["severity"], fault["job"]) == (
+        "NPU_FAULT",
+        "n1",
+        "fatal",
+        None,
+    )
+    assert (
+        fault["payload"].items() >= {"device": 3, "code": "80E18005", "level": "RestartNPU"}.items()
+    )
+    assert cluster.run("inject", "n1", "3", "80E18005", "--clear").returncode == 0
+    recovery = await first(bus, "name=NPU_RECOVERED")
+    assert (recovery.condition, recovery.closes, recovery.cause) == (
+        fault["condition"],
+        True,
+        fault["id"],
+    )
+    assert "has no device 9" in cluster.run("inject", "n1", "9", "80E18005").stderr
+    assert agent.stop() == 0
+
+
+@pytest.mark.cc
+async def test_real_chips_take_no_injection(cluster, bus, dcmi):
+    cluster.agent("n1", "--dcmi", dcmi.library, model=None)
+    await cluster.ready("n1")
+    refused = cluster.run("inject", "n1", "3", "80E18005")
+    assert (refused.returncode, "real chips" in refused.stderr) == (2, True)
+    assert await history(bus, "name=NPU_INJECT") == []
+
+
+async def test_each_attempt_on_a_faulty_chip_gets_its_own_condition(cluster, bus, conditions):
+    def hit():
+        return {(each.job, each.attempt, each.ranks) for each in named(conditions, "NPU_FAULT")}
+
+    async with cluster.agent_here("n1") as node:
+        cluster.silicon("n1").raise_fault(2, SEPARATE)
+        await until(lambda: hit() == {(None, None, ())})
+        node.bindings.set("a", [Seat(2, "a/b", "1", 5), Seat(2, "a/b", "1", 6), Seat(3, "other")])
+        node.bindings.set("b", [Seat(2, "a", "b/1", 0)])
+        await until(lambda: hit() == {("a/b", "1", (5, 6)), ("a", "b/1", (0,))})
+        node.bindings.set("a", [])
+        node.bindings.set("b", [Seat(2, "a", "2", 0)])
+        await until(lambda: hit() == {("a", "2", (0,))})
+        node.bindings.set("b", [])
+        assert await history(bus, "name=NPU_RECOVERED") == []
+        cluster.silicon("n1").clear_fault(2, SEPARATE)
+        await until(lambda: not hit())
+    assert [event.job for event in await history(bus, "name=NPU_RECOVERED")] == ["a"]
+
+
+async def test_news_of_a_fault_never_names_a_job_that_has_left_the_chip(cluster, bus, conditions):
+    async with cluster.agent_here("n1") as node:
+        node.bindings.set("a", [Seat(2, "job")])
+        cluster.silicon("n1").raise_fault(2, HARMLESS)
+        await until(lambda: faults(conditions))
+        node.bindings.set("a", [])
+        news = node.chips.health.faults[2, "80E18401"].model_copy(update={"count": 7})
+        node.chips.faults.report(news)
+        await until(lambda: [each.job for each in named(conditions, "NPU_FAULT")] == [None])
+    assert len(await history(bus, "name=NPU_FAULT,job=job")) == 1
+
+
+async def test_a_rank_table_is_followed_and_names_the_ranks(cluster, bus):
+    table = cluster.folder / "hccl.json"
+    table.write_text('{"status": "initializing"}')
+    devices = [{"device_id": "4", "rank_id": "0"}, {"device_id": "5", "rank_id": "1"}]
+    elsewhere = {"server_id": "n2", "device": [{"device_id": "5", "rank_id": "2"}]}
+    completed = {
+        "version": "1.0",
+        "status": "completed",
+        "server_list": [elsewhere, {"server_id": "n1", "device": devices}],
+    }
+    async with cluster.agent_here("n1", rank_tables={"llama": table}) as node:
+        table.write_text(json.dumps(completed))
+        await until(lambda: node.bindings.on(5))
+        cluster.silicon("n1").raise_fault(5, RESTART_NPU)
+        fault = await first(bus, "name=NPU_FAULT")
+        assert (fault.job, fault.attempt, fault.ranks) == ("llama", None, (1,))
+        table.unlink()
+        await until(lambda: not node.bindings.on(5))
+
+
+@pytest.mark.cc
+async def test_a_fault_on_a_chip_hits_the_jobs_on_its_vnpus(cluster, bus, dcmi, conditions):
+    dcmi.set_vnpus(3, "vir05_1c_16g", "vir05_1c_16g")
+    async with agent_on(cluster, dcmi) as node:
+        node.bindings.set("a", [Seat(100, "a", rank=0), Seat(101, "b", rank=4)])
+        dcmi.raise_fault(3, RESTART_NPU)
+        await until(
+            lambda: (
+                {(e.job, e.ranks) for e in named(conditions, "NPU_FAULT")}
+                == {("a", (0,)), ("b", (4,))}
+            )
+        )
+
+
+@pytest.mark.cc
+async def test_a_lost_or_reordered_callback_is_mended_by_the_next_poll(cluster, dcmi, conditions):
+    async with agent_on(cluster, dcmi):
+        dcmi.raise_fault(1, SEPARATE, callback=False)
+        await until(lambda: faults(conditions) == {(1, SEPARATE)})
+        dcmi.clear_fault(1, SEPARATE, callback=False)
+        await until(lambda: not faults(conditions))
+        await conditions.changes()
+        await until(
+            lambda: dcmi.call_back(2, SEPARATE, RECOVER) and dcmi.call_back(2, SEPARATE, OCCUR)
+        )
+        while (await take(conditions))[0].event.name != "NPU_FAULT":
+            pass
+        await until(lambda: not faults(conditions))
+
+
+async def test_one_recovery_never_clears_another_fault(cluster, conditions):
+    async with cluster.agent_here("n1"):
+        silicon = cluster.silicon("n1")
+        for device, code in ((0, RESTART_NPU), (0, SEPARATE), (1, SEPARATE)):
+            silicon.raise_fault(device, code)
+        await until(lambda: len(faults(conditions)) == 3)
+        silicon.clear_fault(0, RESTART_NPU)
+        silicon.clear_fault(1, SEPARATE)
+        await until(lambda: faults(conditions) == {(0, SEPARATE)})
+
+
+@pytest.mark.cc
+async def test_a_flood_of_callbacks_is_one_fault_for_each_code(cluster, bus, dcmi, conditions):
+    codes = range(0x8F180200, 0x8F180200 + 29)
+    async with agent_on(cluster, dcmi), cluster.agent_here("n2"):
+        for code in codes:
+            dcmi.raise_fault(0, code, callback=False)
+        await until(lambda: dcmi.call_back(0, codes[0], count=800_000, distinct=29))
+        cluster.silicon("n2").raise_fault(7, RESTART_NPU)
+
+        def counted():
+            return sum(each.payload["count"] for each in named(conditions, "NPU_FAULT"))
+
+        await until(lambda: counted() >= 800_000, timeout=150)
+        assert faults(conditions) == {(7, RESTART_NPU), *((0, code) for code in codes)}
+    assert all(
+        each.payload["first"] < each.payload["last"]
+        for each in named(conditions, "NPU_FAULT")
+        if each.node == "n1"
+    )
+    assert len(await history(bus)) < 2000
+
+
+@pytest.mark.cc
+@pytest.mark.parametrize("mishap", ["hang", "crash"])
+async def test_a_broken_driver_call_names_its_chip_and_blinds_no_other(
+    cluster, dcmi, conditions, mishap
+):
+    def unreadable():
+        return [each.payload.get("device") for each in named(conditions, "NPU_PROBE_FAILED")]
+
+    async with agent_on(cluster, dcmi, probe_timeout_s=2):
+        await until(lambda: inventory(conditions))
+        getattr(dcmi, mishap)(HEALTH, device=2)
+        await until(lambda: unreadable() == [2])
+        dcmi.raise_fault(6, SEPARATE, callback=False)
+        await until(lambda: faults(conditions) == {(6, SEPARATE)})
+        assert inventory(conditions)["state"] == "ready"
+        await until(lambda: len(dcmi.loaded_by()) <= 1)
+        dcmi.mend()
+        await until(lambda: not unreadable())
+
+
+async def test_a_swapped_card_closes_its_faults_as_replaced(cluster, bus, conditions):
+    async with cluster.agent_here("n1"):
+        cluster.silicon("n1").raise_fault(2, SEPARATE)
+        fault = await first(bus, "name=NPU_FAULT")
+        cluster.silicon("n1").swap(2)
+        assert (await first(bus, "name=NPU_RECOVERED")).payload["reason"] == "replaced"
+        await until(lambda: inventory(conditions)["chips"][2]["die_id"] != fault.payload["die_id"])
+
+
+@pytest.mark.cc
+async def test_chips_that_appear_late_become_usable_with_no_restart(cluster, bus, dcmi, conditions):
+    for device in range(8):
+        dcmi.chips[device].listed = False
+    async with agent_on(cluster, dcmi):
+        await until(lambda: inventory(conditions).get("state") == "verifying")
+        assert named(conditions, "NPU_PROBE_FAILED")
+        for device in range(8):
+            dcmi.chips[device].listed = True
+        await until(
+            lambda: (
+                inventory(conditions)["state"] == "ready"
+                and len(inventory(conditions)["chips"]) == 8
+            )
+        )
+        await until(lambda: not named(conditions, "NPU_PROBE_FAILED"))
+    assert await history(bus, "name=NPU_FAULT") == []
+
+
+async def test_a_chip_that_is_missing_since_the_last_start_has_dropped(cluster, conditions):
+    async with cluster.agent_here("n1"):
+        await until(lambda: inventory(conditions))
+    cluster.silicon("n1").hide(5)
+    async with cluster.agent_here("n1"):
+        await until(lambda: faults(conditions) == {(5, 0x40F84E00)})
+
+
+@pytest.mark.cc
+@pytest.mark.parametrize("wiped", [False, True], ids=["restarted", "wiped"])
+async def test_a_restart_with_a_slow_first_probe_never_shows_a_sick_chip_healthy(
+    cluster, bus, dcmi, conditions, wiped
+):
+    agent = cluster.agent("n1", "--dcmi", dcmi.library, "--probe-timeout", "5m", model=None)
+    await cluster.ready("n1")
+    dcmi.raise_fault(0, SEPARATE)
+    dcmi.raise_fault(1, SEPARATE)
+    await until(lambda: len(faults(conditions)) == 2)
+    agent.kill()
+    if wiped:
+        shutil.rmtree(cluster.folder / "n1")
+    dcmi.clear_fault(1, SEPARATE, callback=False)
+    dcmi.hang("dcmi_get_device_errorcode_v2")
+    agent.start()
+    await until(lambda: inventory(conditions)["state"] == "verifying")
+    assert len(faults(conditions)) == 2
+    dcmi.mend()
+    await until(lambda: faults(conditions) == {(0, SEPARATE)})
+    assert [event.payload["device"] for event in await history(bus, "name=NPU_RECOVERED")] == [1]
+
+
+@pytest.mark.cc
+async def test_callbacks_that_end_in_silence_are_reported_and_reopened(cluster, bus, dcmi):
+    async with agent_on(cluster, dcmi):
+        await first(bus, "name=NPU_INVENTORY")
+        dcmi.end_callbacks()
+        dcmi.raise_fault(0, SEPARATE, callback=False)
+        failure = await first(bus, "name=NPU_PROBE_FAILED")
+        assert (await first(bus, "name=NPU_PROBE_RESTORED")).key == failure.key
+        assert dcmi.call_back(0, HARMLESS, RECOVER)
+    assert len(await history(bus, "name=NPU_FAULT")) == 1
+
+
+async def test_a_switch_code_is_graded_as_a_fault_of_every_chip(cluster, bus, conditions):
+    alarm = {"space": "ftb.switch.ascend", "node": "n1", "condition": "port-3"}
+    async with cluster.agent_here("n1"):
+        await bus.publish(
+            name="SWITCH_FAULT", payload={"code": "[0x00f103b0,155907,na,na]"}, **alarm
+        )
+        await until(lambda: len(named(conditions, "NPU_FAULT")) == 8)
+        assert {each.payload["level"] for each in named(conditions, "NPU_FAULT")} == {"SeparateNPU"}
+        await bus.publish(name="SWITCH_MENDED", closes=True, **alarm)
+        await until(lambda: not named(conditions, "NPU_FAULT"))
+
+
+async def test_sighup_regrades_open_faults_and_a_bad_policy_changes_nothing(
+    cluster, bus, conditions
+):
+    def levels():
+        return [each.payload["level"] for each in named(conditions, "NPU_FAULT")]
+
+    (folder := cluster.folder / "policy").mkdir()
+    (folder / "faultCode.json").write_text('{"NotHandleFaultCodes": ["80E18005"]}')
+    agent = cluster.agent("n1", "--policy", folder)
+    await cluster.ready("n1")
+    cluster.silicon("n1").raise_fault(0, RESTART_NPU)
+    await until(lambda: levels() == ["NotHandleFault"])
+    (folder / "faultCode.json").write_text('{"SeparateNPUCodes": ["80E18005"]}')
+    agent.send_signal(signal.SIGHUP)
+    await until(lambda: levels() == ["SeparateNPU"])
+    (folder / "faultCode.json").write_text('{"NotHandleFaultCodes": [')
+    agent.send_signal(signal.SIGHUP)
+    agent.wait_for(r"keeping the old policy: .*faultCode.json, line 1")
+    cluster.silicon("n1").raise_fault(1, RESTART_NPU)
+    await until(lambda: levels() == ["SeparateNPU", "SeparateNPU"])
+
+
+async def test_repeat_counters_survive_a_restart(cluster, conditions):
+    for repeats in (1, 2, 3):
+        async with cluster.agent_here("n1"):
+            cluster.silicon("n1").raise_fault(0, RESTART_NPU)
+            [fault] = await until(lambda: named(conditions, "NPU_FAULT"))
+            assert (fault.payload["repeats"], fault.payload["isolate"]) == (repeats, repeats == 3)
+            cluster.silicon("n1").clear_fault(0, RESTART_NPU)
+            await until(lambda: not faults(conditions))
+
+
+async def test_an_agent_says_its_conditions_again_to_a_wiped_bus(cluster, broker, bus, conditions):
+    async with cluster.agent_here("n1"):
+        cluster.silicon("n1").raise_fault(0, SEPARATE)
+        [before] = await until(lambda: named(conditions, "NPU_FAULT"))
+        broker.kill()
+        shutil.rmtree(cluster.folder / "broker")
+        broker.start()
+        [again] = await until(
+            lambda: [e for e in named(conditions, "NPU_FAULT") if e.id != before.id]
+        )
+        assert (again.payload, again.time) == (before.payload, before.time)
+        await until(lambda: inventory(conditions))
+
+
+async def test_a_second_agent_for_a_node_stops_the_first(cluster, broker):
+    older = cluster.agent("n1")
+    await cluster.ready("n1")
+    cluster.agent("n1", "--data", cluster.folder / "other", "--socket", cluster.socket("other"))
+    older.wait_for("another agent has connected as n1")
+    assert older.popen.wait(60) == 1
