@@ -1,0 +1,1 @@
+"""The drop-in libftb: its C source, and what builds it."""

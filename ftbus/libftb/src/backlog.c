@@ -1,0 +1,51 @@
+#include "backlog.h"
+
+#include <stdlib.h>
+
+void backlog_add(struct backlog *backlog, struct entry *entry) {
+    struct entry **last = &backlog->last[entry->severity];
+    entry->next = NULL;
+    entry->place = ++backlog->added;
+    *(*last ? &(*last)->next : &backlog->first[entry->severity]) = entry;
+    *last = entry;
+    backlog->count++;
+}
+
+static struct entry *detach(struct backlog *backlog, struct entry *before, struct entry *entry) {
+    *(before ? &before->next : &backlog->first[entry->severity]) = entry->next;
+    if (!entry->next)
+        backlog->last[entry->severity] = before;
+    backlog->count--;
+    return entry;
+}
+
+struct entry *backlog_take(struct backlog *backlog, entry_test *test, const void *context) {
+    struct entry *oldest = NULL, *before_oldest = NULL;
+    for (enum severity severity = INFO; severity < SEVERITIES; severity++) {
+        struct entry *before = NULL, *entry = backlog->first[severity];
+        while (entry && test && !test(entry, context))
+            before = entry, entry = entry->next;
+        if (entry && (!oldest || entry->place < oldest->place))
+            before_oldest = before, oldest = entry;
+    }
+    return oldest ? detach(backlog, before_oldest, oldest) : NULL;
+}
+
+struct entry *backlog_take_least(struct backlog *backlog) {
+    enum severity severity = INFO;
+    while (severity < FATAL && !backlog->first[severity])
+        severity++;
+    return detach(backlog, NULL, backlog->first[severity]);
+}
+
+bool backlog_holds_up_to(const struct backlog *backlog, uint64_t place) {
+    for (enum severity severity = INFO; severity < SEVERITIES; severity++)
+        if (backlog->first[severity] && backlog->first[severity]->place <= place)
+            return true;
+    return false;
+}
+
+void backlog_clear(struct backlog *backlog) {
+    while (backlog->count)
+        free(backlog_take_least(backlog));
+}
