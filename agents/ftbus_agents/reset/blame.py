@@ -129,7 +129,8 @@ def _sightings(view: NodeView) -> list[Sighting]:
     for order in view.state.all(resets.RESET_ORDERED):
         found += [(target, order.event) for target in order.payload.faults]
     for history in view.state.all(resets.RESET_RECORDED):
-        found += [(each.fault, history.event) for each in history.payload.charges if each.mended]
+        refundable = (each for each in history.payload.charges if each.mended and not each.spared)
+        found += [(each.fault, history.event) for each in refundable]
     for kind in (resets.ISOLATION_PLANNED, resets.ISOLATION_DEFERRED):
         plans = view.state.all(kind)
         found += [(each.payload.fault, each.event) for each in plans if each.payload.fault]

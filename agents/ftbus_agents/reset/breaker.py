@@ -116,5 +116,6 @@ def _acted_on(view: NodeView) -> list[tuple[catalog.resets.Target, str]]:
         if request := group.request:
             found += [(target, request.event.id) for target in request.payload.faults]
         if history := group.history:
-            found += [(each.fault, history.event.id) for each in history.payload.charges]
+            counted = (each for each in history.payload.charges if not each.spared)
+            found += [(each.fault, history.event.id) for each in counted]
     return found

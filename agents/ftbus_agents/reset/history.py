@@ -1,5 +1,7 @@
 """A group's RESET_RECORDED condition: its chips' budgets, its cool-down, and a stall."""
 
+from collections.abc import Iterable
+
 from ftbus import catalog
 from ftbus_agents.control.fleet import Open
 from ftbus_agents.reset.blame import Blames
@@ -13,10 +15,10 @@ class History:
     def __init__(self, view: NodeView, group: Group, blames: Blames, turn: Turn) -> None:
         self._view, self._group, self._blames, self._turn = view, group, blames, turn
         self._as_recorded = group.history.payload if group.history else None
-        self.current = self._without_lapsed(self._as_recorded or resets.ResetHistory(devices=()))
+        self.current = self._up_to_date(self._as_recorded or resets.ResetHistory(devices=()))
 
-    def _without_lapsed(self, history: catalog.resets.ResetHistory) -> catalog.resets.ResetHistory:
-        charges = tuple(each for each in history.charges if _counts(each, self._blames, self._turn))
+    def _up_to_date(self, history: catalog.resets.ResetHistory) -> catalog.resets.ResetHistory:
+        charges = _standing(history.charges, self._blames, self._turn)
         stall = history.stall
         if stall and not self._group.request:
             lasts = any(each.is_among(stall.faults) for each in self._group.symptoms)
@@ -36,14 +38,19 @@ class History:
         self, order: Open[catalog.resets.ResetOrder], result: Open[catalog.resets.ResetResult]
     ) -> None:
         """Charges the chips that were reset for their own faults, and not their neighbours."""
-        at, mended = stored(result), resets.RESET_DONE.matches(result.event)
-        charges = (resets.Charge(fault=each, at=at, mended=mended) for each in order.payload.faults)
-        by_chip = {
-            each.fault.device: each for each in charges if _counts(each, self._blames, self._turn)
-        }
+        at, done = stored(result), resets.RESET_DONE.matches(result.event)
+        left = [] if done else self._view.symptoms
+        charges = [
+            resets.Charge(fault=fault, at=at, mended=not any(s.is_among([fault]) for s in left))
+            for fault in order.payload.faults
+        ]
+        # A chip pays once however many faults it had, and for the one that counts the most.
+        judged = _standing(charges, self._blames, self._turn)
+        in_order = sorted(judged, key=lambda each: (not each.spared, not each.mended))
+        by_chip = {each.fault.device: each for each in in_order}
         history = resets.ResetHistory(
             devices=order.payload.devices,
-            charges=(*self.current.charges, *by_chip.values()),
+            charges=_standing([*self.current.charges, *by_chip.values()], self._blames, self._turn),
             order=order.event.id,
             ended=at,
         )
@@ -79,17 +86,24 @@ class History:
 
 
 def budget_is_spent(view: NodeView, symptom: Symptom, blames: Blames, turn: Turn) -> bool:
-    charges = [
-        each
-        for each in view.charges
-        if same_chip(each.fault, symptom.target) and _counts(each, blames, turn)
-    ]
+    own = (each for each in view.charges if same_chip(each.fault, symptom.target))
+    charges = [each for each in _standing(own, blames, turn) if not each.spared]
     if blames.covers(symptom.target):  # only resets that failed to mend this very fault
         charges = [each for each in charges if not each.mended and each.at > symptom.target.since]
     return len(charges) >= turn.settings.budget
 
 
-def _counts(charge: catalog.resets.Charge, blames: Blames, turn: Turn) -> bool:
-    # A failed reset always counts, or a blamed job's broken chip would be reset without end.
-    spared = charge.mended and blames.covers(charge.fault)
-    return not (spared or turn.reached(charge.at + turn.settings.budget_window_s))
+def _standing(
+    charges: Iterable[catalog.resets.Charge], blames: Blames, turn: Turn
+) -> tuple[catalog.resets.Charge, ...]:
+    """Those within the window. Of the spared ones, each chip's last is enough."""
+    counted, spared = [], {}
+    for each in charges:
+        if turn.reached(each.at + turn.settings.budget_window_s):
+            continue
+        # A failed reset always counts, or a blamed job's broken chip would be reset without end.
+        if each.spared or (each.mended and blames.covers(each.fault)):
+            spared[each.fault.device] = each.model_copy(update={"spared": True})
+        else:
+            counted.append(each)
+    return (*spared.values(), *counted)

@@ -47,8 +47,6 @@ class Isolator:
 
     def _cases(self, spent: list[Symptom]) -> dict[int, Case]:
         """The weakest reasons come first, and a stronger one for the same chip replaces them."""
-        settings = self._turn.settings
-        window = f"{settings.budget_window_s / 3600:g} h"
         cases = [_case(each, "kept", "--keep-held is set") for each in self._to_keep()]
         # A fault that clears while its job is being judged has repeated all the same.
         for plan in self._plans.values():
@@ -57,7 +55,7 @@ class Isolator:
                 isolation = resets.Isolation.model_validate(plan.payload.model_dump())
                 cases.append(Case(isolation, plan.event.cause, fault_is_open=False))
         for each in spent:
-            cases.append(_case(each, "budget", f"{settings.budget} resets in {window} are used up"))
+            cases.append(_case(each, "budget", "its budget of resets is used up"))
         for each in filter(self._repeats, self._view.symptoms):
             cases.append(_case(each, "repeats", each.fault.rule or each.fault.level))
         return {case.isolation.device: case for case in cases}
@@ -76,7 +74,9 @@ class Isolator:
         ]
 
     def _repeats(self, symptom: Symptom) -> bool:
-        asked = symptom.fault.isolate and not self._is_pardoned(symptom)
+        # The agent's count includes a blamed job's faults. The budget still stops such a chip.
+        inflated = symptom.is_among([each.fault for each in self._view.charges if each.spared])
+        asked = symptom.fault.isolate and not inflated and not self._is_pardoned(symptom)
         graded = symptom.fault.level is Level.MANUALLY_SEPARATE_NPU
         return (asked or graded) and not self._blames.covers(symptom.target)
 

@@ -85,6 +85,7 @@ class Charge(Payload):
     fault: Target
     at: float
     mended: bool
+    spared: bool = False  # the fault was its job's, so it does not count
 
 
 class Stall(Payload):
