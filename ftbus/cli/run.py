@@ -6,7 +6,7 @@ import typer
 from ftbus.cli.options import CredentialsFile, Url, duration
 from ftbus.errors import InvalidInput
 from ftbus.workload.identity import Given, is_launcher
-from ftbus.workload.launch import HANG_TIMEOUT, OBSERVE, Options, launch
+from ftbus.workload.launch import CHECKPOINT_SIGNAL, HANG_TIMEOUT, OBSERVE, Options, launch
 
 
 def run(
@@ -36,11 +36,22 @@ def run(
         ),
     ] = None,
     grace: Annotated[
-        float, typer.Option(parser=duration, metavar="TIME", help="From SIGTERM to SIGKILL.")
+        float,
+        typer.Option(
+            parser=duration,
+            metavar="TIME",
+            envvar="FTBUS_GRACE",
+            help="From SIGTERM to SIGKILL. Default: 2s.",
+            show_default=False,
+        ),
     ] = 2.0,
     checkpoint_signal: Annotated[
         str | None,
-        typer.Option(metavar="SIGNAL", help="Asks COMMAND to checkpoint and exit, such as USR1."),
+        typer.Option(
+            metavar="SIGNAL",
+            envvar=CHECKPOINT_SIGNAL,
+            help="Asks COMMAND to checkpoint and exit, such as USR1.",
+        ),
     ] = None,
     observe: Annotated[
         bool, typer.Option("--observe", envvar=OBSERVE, help="Report faults, but end nothing.")

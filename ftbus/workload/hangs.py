@@ -1,7 +1,7 @@
 """Hang detection. Each rank times its own steps, so a healthy job puts nothing on the bus.
 
 A rank that times out calls the roll, and every rank answers once. The caller that is first in the
-log reads the answers, and publishes JOB_HUNG.
+log reads the answers, and publishes RANKS_HUNG.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from ftbus.workload.session import Session
 _LOOK_S = 0.1
 # All ranks of a hung job time out together. Higher ranks wait a little, so that few call.
 _STAGGER_S = 0.05
-_QUIET_S = 0.5  # the roll is closed once no answer has come for this long
+_QUIET_S = 1.0  # the roll is closed once no answer has come for this long
 _VERDICT_S = 10.0
 _RANKS_NAMED = 4096  # what an event has room for
 
@@ -37,7 +37,6 @@ class HangWatch:
     def __init__(
         self, session: Session, peers: Peers, progress: Progress, end: Callable[[Ending], None]
     ) -> None:
-        self.paused = False  # while the rank waits for ftbus, or saves a checkpoint for it
         self._session = session
         self._peers = peers
         self._progress = progress
@@ -46,10 +45,11 @@ class HangWatch:
         self._marked_at = time.monotonic()
         self._roll: Event | None = None  # the first call since the last step
         self._rolled_at = -math.inf
+        self._judged = asyncio.Event()
         session.listeners.append(self._hear)
 
     def _idle_s(self) -> float | None:
-        if (mark := self._progress.mark()) != self._mark or self.paused:
+        if (mark := self._progress.mark()) != self._mark:
             self._mark, self._marked_at = mark, time.monotonic()
         return None if mark is None else time.monotonic() - self._marked_at
 
@@ -71,11 +71,15 @@ class HangWatch:
     async def _time_out(self, idle_s: float) -> None:
         mark, session = self._mark, self._session
         if session.connected:
+            if not self._roll_is_open():
+                self._judged.clear()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_VERDICT_S):
                     if not self._roll_is_open():
                         await self._call_roll(idle_s)
-                    await asyncio.Event().wait()  # JOB_HUNG ends the rank meanwhile
+                    await self._judged.wait()
+                return
+        # With no word from the bus, this rank's own clock is evidence enough.
         if self._progress.mark() == mark:
             self._end(Ending(PEER_FAILED, f"no progress for {idle_s:.1f} s"))
 
@@ -87,6 +91,8 @@ class HangWatch:
             await self._judge(call, idle_s)
 
     def _hear(self, event: Event) -> None:
+        if ranks.RANKS_HUNG.matches(event):
+            self._judged.set()
         if not ranks.ROLL_CALLED.matches(event) or self._roll_is_open():
             return
         if self._session.now() - event.stored.timestamp() < _VERDICT_S:
@@ -98,8 +104,9 @@ class HangWatch:
         answers = Answers(self._session, [ranks.ROLL_ANSWERED], call.id)
         collecting = self._session.spawn(answers.collect())
         heard = -1
-        while not collecting.done() and len(answers.by_rank) > heard:
-            heard = len(answers.by_rank)
+        # Silence means nothing until the bus has shown that it carries answers.
+        while not collecting.done() and (answers.count > heard or not heard):
+            heard = answers.count
             await asyncio.wait([collecting], timeout=_QUIET_S)
         collecting.cancel()
         read = {rank: ranks.ROLL_ANSWERED.read(event) for rank, event in answers.by_rank.items()}
@@ -108,4 +115,4 @@ class HangWatch:
         if answers.missing:
             await self._peers.report_unreachable("a hang", call.id, sorted(answers.missing))
         note = Note(reason=f"no progress for {idle_s:.1f} s; {evidence}")
-        self._session.publish(ranks.JOB_HUNG, note, cause=call.id, about=culprits[:_RANKS_NAMED])
+        self._session.publish(ranks.RANKS_HUNG, note, cause=call.id, about=culprits[:_RANKS_NAMED])

@@ -71,6 +71,7 @@ class Identity:
     logic_ids: tuple[int, ...] = ()  # in their place, for the agent to translate
     # A launcher's counter starts afresh with each launch. A name that was given is never reused.
     attempt_is_unique: bool = False
+    scheduled: bool = False  # the attempt is, or begins with, a scheduler's name for it
     follows_parent: bool = False  # its parent is a launcher, whose end is the job's
     origin: str | None = None  # its launcher's mark; None if it is a launcher itself
     inherited: bool = False  # the `ftbus run` above is this same rank, and holds the binding
@@ -91,7 +92,7 @@ def identify(environment: Environment, given: Given, fallback_job: str) -> Ident
     launcher = _innermost(variables)
     origin = None if given.launcher else f"{launcher.sign}={variables.get(launcher.rank, '')}"
     above = _handed_down(variables)
-    if above and origin and above.origin == origin and given == Given():
+    if above and origin and above.origin == origin and _agrees(given, above):
         return replace(above, inherited=True, follows_parent=False, doubts=())
     if above:
         # What named the launcher above, as one rank, says nothing of the ranks that it starts.
@@ -103,7 +104,9 @@ def identify(environment: Environment, given: Given, fallback_job: str) -> Ident
     if job is None and rank is not None and size != 1:
         doubts.append("cannot tell the job, so ranks will not hear of each other (set FTBUS_JOB)")
         size = None
-    attempt, unique = (given.attempt, True) if given.attempt is not None else _attempt(variables)
+    outer, inner = (given.attempt, None) if given.attempt is not None else _attempts(variables)
+    attempt = outer if inner is None else inner if outer is None else f"{outer}.{inner}"
+    named = given.attempt is not None or bool(variables.get("FTBUS_ATTEMPT"))
     devices, logic_ids = _chips(variables, given, launcher, above, doubts)
     return Identity(
         checked_name(fallback_job if job is None else job, "a job's name"),
@@ -112,7 +115,8 @@ def identify(environment: Environment, given: Given, fallback_job: str) -> Ident
         size,
         devices,
         logic_ids,
-        attempt_is_unique=unique and (above is None or above.attempt_is_unique),
+        attempt_is_unique=named and not inner and (above is None or above.attempt_is_unique),
+        scheduled=outer is not None,
         follows_parent=launcher.stays and "FTBUS_RANK" not in variables,
         origin=origin,
         doubts=tuple(doubts),
@@ -121,10 +125,19 @@ def identify(environment: Environment, given: Given, fallback_job: str) -> Ident
 
 def _handed_down(variables: Environment) -> Identity | None:
     try:
-        fields = json.loads(variables[WRAPPED])
-        return Identity(**{k: tuple(v) if type(v) is list else v for k, v in fields.items()})
-    except (KeyError, ValueError, TypeError, AttributeError):
+        above = Identity(**json.loads(variables[WRAPPED]))
+        return replace(above, devices=tuple(above.devices), logic_ids=tuple(above.logic_ids))
+    except (KeyError, ValueError, TypeError):
         return None
+
+
+def _agrees(given: Given, above: Identity) -> bool:
+    return (
+        given.job in (None, above.job)
+        and given.attempt in (None, above.attempt)
+        and given.rank in (None, above.rank)
+        and set(given.devices) <= set(above.devices)
+    )
 
 
 def _innermost(variables: Environment) -> _Launcher:
@@ -142,12 +155,13 @@ def _job(variables: Environment) -> str | None:
     return run_id if run_id != "none" else variables.get("PMIX_NAMESPACE")
 
 
-def _attempt(variables: Environment) -> tuple[str | None, bool]:
-    outer = named = variables.get("FTBUS_ATTEMPT") or None
+def _attempts(variables: Environment) -> tuple[str | None, str | None]:
+    """The scheduler's, and that of a launcher inside it."""
+    outer = variables.get("FTBUS_ATTEMPT") or None
     if outer is None and "SLURM_JOB_ID" in variables:
         outer = variables.get("SLURM_RESTART_COUNT", "0")
     inner = None if "FTBUS_RANK" in variables else variables.get("TORCHELASTIC_RESTART_COUNT")
-    return ".".join(filter(None, (outer, inner))) or None, named is not None and inner is None
+    return outer, inner
 
 
 def _place(

@@ -114,11 +114,18 @@ class _Keeper:
     def _follow_orders(self) -> int | None:
         """Until the command ends, or the wrapper says END, or dies (None)."""
         while self._reap() and self._child is not None:
-            if self._line in select.select([self._line, self._woken], [], [])[0]:
+            if self._line.fileno() in self._wait(None, self._line.fileno()):
                 if (order := self._order()) in (END, None):
                     return order
                 processes.send(self._child, order or 0)
         return END
+
+    def _wait(self, timeout_s: float | None, *descriptors: int) -> list[int]:
+        """Until a child ends, or one of these can be read. Not select: they may be above 1023."""
+        poller = select.poll()
+        for descriptor in (self._woken, *descriptors):
+            poller.register(descriptor, select.POLLIN)
+        return [ready for ready, _ in poller.poll(timeout_s and 1000 * timeout_s)]
 
     def _order(self) -> int | None:
         with contextlib.suppress(OSError):
@@ -143,7 +150,7 @@ class _Keeper:
         while self._reap():
             if (left := deadline - time.monotonic()) <= 0:
                 return False
-            select.select([self._woken], [], [], left)
+            self._wait(left)
         return True
 
     def _say(self, text: str) -> None:

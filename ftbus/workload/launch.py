@@ -13,6 +13,7 @@ from ftbus.workload.identity import WRAPPED, Given, Identity, identify
 WRAPPER_FOLDER = "FTBUS_WRAPPER"
 PROGRESS_FILE = "FTBUS_PROGRESS_FILE"
 HANG_TIMEOUT = "FTBUS_HANG_TIMEOUT"
+CHECKPOINT_SIGNAL = "FTBUS_CHECKPOINT_SIGNAL"
 OBSERVE = "FTBUS_RANK_OBSERVE"
 GUARDS_SOCKET = "guards"
 _LONGEST_TEMPORARY_PATH = 70  # a socket's path has at most 107 bytes
@@ -59,7 +60,8 @@ def launch(command: Sequence[str], given: Given, options: Options, grace_s: floa
     guards.bind(str(folder / GUARDS_SOCKET))
     guards.listen(socket.SOMAXCONN)
     environment = {
-        **os.environ,
+        # A wrapper further in must not send the signal a second time.
+        **{name: value for name, value in os.environ.items() if name != CHECKPOINT_SIGNAL},
         **options.as_variables(),
         WRAPPED: identity.as_json(),
         WRAPPER_FOLDER: str(folder),

@@ -16,17 +16,19 @@ from pathlib import Path
 from typing import Any
 
 from ftbus.workload import processes
+from ftbus.workload.identity import Identity
 from ftbus.workload.launch import GUARDS_SOCKET, WRAPPER_FOLDER
-from ftbus.workload.rules import Ending
+from ftbus.workload.rules import EVACUATED, Ending, report_of
+from ftbus.workload.session import Session
 
 CALLBACK_S = 10.0  # how long a guard's `on_fault` may take to decide
 _LOOK_S = 0.005
 
 
 class WrapperLine:
-    """The guard's end. With no wrapper on this node it does nothing."""
+    """The guard's end, or an inner wrapper's. With no wrapper on this node it does nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, identity: Identity) -> None:
         self._socket: socket.socket | None = None
         if folder := os.environ.get(WRAPPER_FOLDER):
             line = socket.socket(socket.AF_UNIX)
@@ -35,9 +37,14 @@ class WrapperLine:
                 self._socket = line
             except OSError:
                 line.close()
+        self.same_rank = identity.inherited and self._socket is not None
 
-    def __bool__(self) -> bool:
-        return self._socket is not None
+    async def report_ending(self, session: Session, ending: Ending, *, answered: bool) -> None:
+        """A wrapper reports for its rank, except in an evacuation, which is conducted from here."""
+        if not answered and (not self.same_rank or ending.status == EVACUATED):
+            session.say(f"ending: {ending.reason}")
+            await session.report(report_of(ending), ending.reason, ending.cause)
+        self.tell("end", *ending)
 
     def tell(self, what: str, *details: object) -> None:
         if self._socket:

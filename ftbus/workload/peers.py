@@ -26,6 +26,7 @@ class Answers:
 
     def __init__(self, session: Session, kinds: Sequence[Kind[Any]], cause: str) -> None:
         self.by_rank: dict[int, Event] = {}
+        self.count = 0
         self._session = session
         self._names = [kind.name for kind in kinds]
         self._cause = cause
@@ -46,6 +47,7 @@ class Answers:
                 elif ranks.RANK_BOUND.matches(event):
                     self._left.difference_update(event.ranks)
                 elif event.cause == self._cause:
+                    self.count += 1
                     self.by_rank.update(dict.fromkeys(event.ranks, event))
                     own = self._session.identity.rank in self.by_rank
                     enough = size and len(self.by_rank) + len(self._left) >= size

@@ -5,22 +5,22 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ftbus.events.catalog import Kind, Note, ranks
-from ftbus.events.catalog.kind import MPI_SPACE
+from ftbus.events.catalog.kind import MPI_SPACE, SCHEDULER_SPACE
 from ftbus.events.catalog.npu import NPU_FAULT, Level
+from ftbus.events.catalog.scheduling import JOB_RESCHEDULED
 from ftbus.events.event import Event, Role
+from ftbus.workload.identity import Identity
 
 HARDWARE_FAULT = 75
 EVACUATED = 76
 PEER_FAILED = 77
-
-NO_CHECKPOINT = "no checkpoint by the evacuation's deadline"
 
 # MPI libraries publish these in their own spaces, each with its own severity.
 FAILURES = {
     ranks.FTB_MPI_PROCS_ABORTED.name: "aborted",
     ranks.FTB_MPI_PROCS_DEAD.name: "died",
     ranks.FTB_MPI_PROCS_UNREACHABLE.name: "cannot be reached",
-    ranks.JOB_HUNG.name: "hung",
+    ranks.RANKS_HUNG.name: "hung",
 }
 
 _AUTHORITIES = frozenset({Role.AGENT, Role.CONTROLLER, Role.OPERATOR})
@@ -38,23 +38,30 @@ class Ending(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Audience:
-    job: str
-    attempt: str | None
+    identity: Identity
     user: str | None
     role: str | None
     began: float  # on the bus's clock
 
     def obeys(self, event: Event) -> bool:
+        identity = self.identity
         trusted = event.role in _AUTHORITIES or (event.user, event.role) == (self.user, self.role)
-        if event.job != self.job or not trusted:
+        if event.job != identity.job or not trusted:
             return False
-        if event.attempt is not None and self.attempt is not None:
-            return covers(event.attempt, self.attempt)
-        if not event.seq:
-            return True  # straight from the agent, about a chip that the job is on now
-        # An earlier run's last words may have waited in a spool until after this one began.
-        spooled = event.role == Role.LOCAL and event.time.timestamp() < self.began - _CLOCK_SKEW_S
-        return event.stored.timestamp() >= self.began and not spooled
+        # A launcher's own counter cannot be compared with a scheduler's name for the attempt.
+        comparable = identity.scheduled or event.space.lower() != SCHEDULER_SPACE
+        if event.attempt is not None and identity.attempt is not None and comparable:
+            return covers(event.attempt, identity.attempt)
+        if JOB_RESCHEDULED.matches(event):
+            return False  # it may be what started this very run
+        if event.role == Role.LOCAL:
+            # With an attempt, it is from inside a launcher that restarts its own ranks. If it is
+            # old, it is an earlier run's last word, which has waited in a spool.
+            old = event.time.timestamp() < self.began - _CLOCK_SKEW_S
+            if event.attempt is not None or old:
+                return False
+        # With no seq it comes straight from the agent, about a chip that the job is on now.
+        return not event.seq or event.stored.timestamp() >= self.began
 
 
 def covers(named: str | None, attempt: str | None) -> bool:
@@ -82,6 +89,9 @@ def describe_fault(event: Event) -> str:
 
 
 def ending_for(event: Event) -> Ending | None:
+    if JOB_RESCHEDULED.matches(event):
+        evacuated = event.payload.get("why") == "evacuation"
+        return Ending(EVACUATED if evacuated else PEER_FAILED, "the job has been moved", event.id)
     if event.closes:
         return None
     if level := fault_level(event):

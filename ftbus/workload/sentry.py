@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -14,9 +15,9 @@ from typing import NoReturn
 
 from ftbus.events.catalog import Kind, Note, ranks
 from ftbus.events.catalog.npu import Level
-from ftbus.events.catalog.scheduling import JOB_EVACUATE
 from ftbus.events.event import Event, Severity
-from ftbus.workload import rules
+from ftbus.workload import processes, rules
+from ftbus.workload.evacuation import Evacuation
 from ftbus.workload.hangs import HangWatch
 from ftbus.workload.identity import Identity
 from ftbus.workload.launch import PROGRESS_FILE, Options
@@ -51,13 +52,12 @@ class Sentry:
         self._steps = steps
         self._peers = Peers(self.session)
         self._hangs = HangWatch(self.session, self._peers, self, self._end)
-        self._wrapper = WrapperLine()
-        self._wrapped = identity.inherited and bool(self._wrapper)
+        self._wrapper = WrapperLine(identity)
+        self._wrapped = self._wrapper.same_rank
         self._heard: set[str] = set()
         self._redone: set[str] = set()
         self._one_at_a_time = asyncio.Lock()
-        self._evacuating = False
-        self._answered = False
+        self._evacuation = Evacuation(self.session, self._evacuate, self._end)
         self._evacuated = False
         self._dying: asyncio.Task[None] | None = None
         self.session.listeners.append(self._hear)
@@ -73,7 +73,7 @@ class Sentry:
 
     async def close(self, failure: str | None) -> None:
         """The program has left the guarded block, cleanly or with this failure."""
-        self._hangs.paused = True
+        self._steps.holding = True
         crashed = failure is not None and not self._evacuated and not self._wrapped
         if crashed:
             await asyncio.sleep(self._peers.moment_s)
@@ -89,12 +89,15 @@ class Sentry:
     async def _pass_progress_on(self, path: Path) -> None:
         """The wrapper can see a hang that stops this thread too."""
         told = 0
-        while True:
-            await asyncio.sleep(_TOUCH_S)
-            if self._steps.count != told or self._steps.holding:
-                told = self._steps.count
-                with contextlib.suppress(OSError):
-                    path.write_text(str(told))
+        try:
+            while True:
+                await asyncio.sleep(_TOUCH_S)
+                if self._steps.count != told or self._steps.holding:
+                    told = self._steps.count
+                    with contextlib.suppress(OSError):
+                        path.write_text(str(told))
+        finally:
+            path.unlink(missing_ok=True)  # no more steps will come, and that is no hang
 
     def mark(self) -> object:
         return object() if self._steps.holding else self._steps.count or None
@@ -118,17 +121,12 @@ class Sentry:
                 self.session.spawn(self._consult(event, ending))
             else:
                 self._react(event, ending)
-        elif (evacuation := JOB_EVACUATE.read(event)) and not self._evacuating:
-            if not self.session.observing:
-                self._evacuate(event, evacuation.deadline)
-            elif not self._wrapped:
-                self.session.say(f"only observing: asked to evacuate: {evacuation.reason}")
 
     def _react(self, event: Event, ending: Ending | None) -> None:
         if ending:
             self._end(ending)
-        elif not self._wrapped:
-            self.session.say(rules.describe_fault(event))
+        else:
+            self.session.note(rules.describe_fault(event))
 
     async def _consult(self, event: Event, ending: Ending | None) -> None:
         on_fault = self._callbacks.on_fault
@@ -146,11 +144,9 @@ class Sentry:
 
     def _redo(self, event: Event) -> None:
         if (on_redo := self._callbacks.on_redo) and not self.session.observing:
-            self.session.spawn(self._at_agreed_step(event.id, lambda: on_redo(event), _AGREEMENT_S))
+            self.session.spawn(self._at_agreed_step(event.id, lambda: on_redo(event)))
 
-    async def _at_agreed_step(
-        self, cause: str, action: Callable[[], object], timeout_s: float | None = None
-    ) -> None:
+    async def _at_agreed_step(self, cause: str, action: Callable[[], object]) -> None:
         done = asyncio.Event()
 
         def act() -> None:
@@ -161,7 +157,7 @@ class Sentry:
 
         async with self._one_at_a_time:
             try:
-                async with asyncio.timeout(timeout_s):
+                async with asyncio.timeout(_AGREEMENT_S):
                     step = await self._peers.agree(cause, self._steps.promise())
                 if self._steps.schedule(step, act):
                     await done.wait()
@@ -170,12 +166,9 @@ class Sentry:
                 self._steps.release()
             self.session.say("the ranks did not agree on a step in time")
 
-    def _evacuate(self, event: Event, deadline: float) -> None:
-        self._evacuating = True
-        late = Ending(EVACUATED, rules.NO_CHECKPOINT, event.id)
-        self._loop.call_later(deadline - self.session.now(), self._end, late)
+    def _evacuate(self, order: str) -> None:
         if self._callbacks.on_checkpoint:
-            self.session.spawn(self._at_agreed_step(event.id, lambda: self._checkpoint(event.id)))
+            self.session.spawn(self._at_agreed_step(order, lambda: self._checkpoint(order)))
 
     def _checkpoint(self, evacuation: str) -> NoReturn:
         """In the program's own thread."""
@@ -191,30 +184,31 @@ class Sentry:
         raise SystemExit(EVACUATED)
 
     async def _answer(self, kind: Kind[Note], ending: Ending) -> None:
-        self._answered = True
+        self._evacuation.answered = True
         await self.session.report(kind, ending.reason, ending.cause)
-        await self._peers.wait_all_answered(str(ending.cause))
+        # Without the bus no word comes, and the deadline may have passed during the checkpoint.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None if self._evacuation.order else 0):
+                await self._peers.wait_all_answered(str(ending.cause))
         self._evacuated = True
         self._wrapper.tell("end", *ending)
 
     def _end(self, ending: Ending) -> None:
         if self.session.observing:
-            if not self._wrapped:
-                self.session.say(f"only observing: {ending.reason}")
+            self.session.note(f"only observing: {ending.reason}")
         elif self._dying is None and not self._evacuated:
             self._dying = asyncio.create_task(self._die(ending))
 
     async def _die(self, ending: Ending) -> None:
         try:
-            # A wrapper reports for its rank, except in an evacuation, which the guard conducts.
-            if not self._answered and (not self._wrapped or ending.status == EVACUATED):
-                self.session.say(f"ending: {ending.reason}")
-                await self.session.report(rules.report_of(ending), ending.reason, ending.cause)
-            self._wrapper.tell("end", *ending)
+            answered = self._evacuation.answered
+            await self._wrapper.report_ending(self.session, ending, answered=answered)
+            if not self.session.watched:
+                await self.session.leave(ending.reason, in_haste=True)
             # The program may be holding a stream's lock, or its pipe may be full.
             await asyncio.wait([_in_thread(_flush_streams)], timeout=_FLUSH_S)
         finally:
-            _exit(ending.status, through_mpi=not self._wrapped)
+            _exit(ending.status, wrapped=self._wrapped)
 
 
 def describe_error(error: BaseException) -> str:
@@ -242,11 +236,14 @@ def _flush_streams() -> None:
             stream.flush()
 
 
-def _exit(status: int, through_mpi: bool) -> NoReturn:
+def _exit(status: int, wrapped: bool) -> NoReturn:
     try:
-        # Only an abort carries the status through every MPI launcher.
-        mpi = sys.modules.get("mpi4py.MPI") if through_mpi else None
-        if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
-            mpi.COMM_WORLD.Abort(status)
+        if not wrapped:
+            for child in processes.descendants(os.getpid()):
+                processes.send(child, signal.SIGKILL)
+            # Only an abort carries the status through every MPI launcher.
+            mpi = sys.modules.get("mpi4py.MPI")
+            if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
+                mpi.COMM_WORLD.Abort(status)
     finally:
         os._exit(status)

@@ -19,8 +19,8 @@ from ftbus.client.watch import Watch
 from ftbus.errors import BusError, EventsMissed, Rejected
 from ftbus.events.catalog import Kind, Note, Payload, ranks
 from ftbus.events.catalog.npu import NPU_FAULT
-from ftbus.events.catalog.scheduling import JOB_EVACUATE
-from ftbus.events.event import Event
+from ftbus.events.catalog.scheduling import JOB_EVACUATE, JOB_RESCHEDULED
+from ftbus.events.event import Event, Role
 from ftbus.events.filters import quote
 from ftbus.wire.events import decode, moment
 from ftbus.wire.frames import Message
@@ -36,6 +36,7 @@ P = TypeVar("P", bound=Payload)
 _FOLLOWED = (
     NPU_FAULT,
     JOB_EVACUATE,
+    JOB_RESCHEDULED,
     ranks.FTB_MPI_PROCS_COMM_ERROR,
     ranks.ROLL_CALLED,
     ranks.STEP_AGREED,
@@ -53,6 +54,7 @@ class Session:
     def __init__(self, identity: Identity, options: Options) -> None:
         self.identity = identity
         self.listeners: list[Callable[[Event], None]] = []
+        self.watched = False  # the agent can see this process, and so sees it end
         self._options = options
         self._agent_observes = False
         self._began = time.monotonic()
@@ -61,7 +63,7 @@ class Session:
         self._binding: asyncio.Task[None] | None = None
         self._bound = False
         self._refused = False
-        self._warned = identity.inherited  # then the wrapper does the warning
+        self._warned = False
         self._stack = contextlib.AsyncExitStack()
         self._connection: Connection | None = None
         self._bus: Bus | None = None
@@ -84,6 +86,11 @@ class Session:
     def say(self, text: str) -> None:
         who = "" if self.identity.rank is None else f"rank {self.identity.rank}: "
         log.warning("ftbus: %s%s", who, inert(text))
+
+    def note(self, text: str) -> None:
+        """Say what the wrapper above has not said already."""
+        if not self.identity.inherited:
+            self.say(text)
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Run until the session closes, at the longest."""
@@ -146,7 +153,7 @@ class Session:
     def _warn_once(self, trouble: str) -> None:
         if not self._warned:
             self._warned = True
-            self.say(f"{trouble}; the job runs on")
+            self.note(f"{trouble}; the job runs on")
 
     def bus_back(self) -> None:
         if self._connection and self._connection.node is None:
@@ -180,12 +187,13 @@ class Session:
             self._on_refusal(str(error))
             return
         self._bound, self._refused = not identity.inherited, False
-        if first and self._bound and not reply["devices"] and not identity.doubts:
-            self.say("cannot tell the chip, so its faults will be missed (set FTBUS_DEVICES)")
+        self.watched = bool(reply.get("watched"))
+        if first and reply.get("doubt") and not identity.doubts:
+            self.say(reply["doubt"])
 
     def _on_refusal(self, reason: str) -> None:
         if not self._refused:
-            self.say(f"not bound: {reason}; the job runs on")
+            self.note(f"not bound: {reason}; the job runs on")
         self._bound, self._refused = False, True
 
     def _on_bus_clock(self, instant: float) -> float:
@@ -193,14 +201,10 @@ class Session:
 
     def _obeys(self, event: Event) -> bool:
         assert self._connection is not None
-        known_as = self._connection.welcome
-        audience = Audience(
-            self.identity.job,
-            self.identity.attempt,
-            known_as.get("user"),
-            known_as.get("role"),
-            self._on_bus_clock(self._began),
-        )
+        node = self._connection.node
+        known_as = {**node, "role": Role.LOCAL} if node else self._connection.welcome
+        began = self._on_bus_clock(self._began)
+        audience = Audience(self.identity, known_as.get("user"), known_as.get("role"), began)
         # A rank that was refused the job's name is not that job, whatever it may read of it.
         return not self._refused and audience.obeys(event)
 
@@ -279,8 +283,10 @@ class Session:
 
     async def _ask(self, request: Message, timeout: float) -> None:
         assert self._connection is not None
-        with contextlib.suppress(BusError):
+        try:
             await self._connection.ask_node(request, timeout)
+        except BusError as error:
+            self._warn_once(str(error))
 
 
 def _lookback_s(identity: Identity) -> float:

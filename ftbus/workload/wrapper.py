@@ -6,15 +6,15 @@ import os
 import resource
 import shutil
 import signal
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ftbus.events.catalog import ranks
-from ftbus.events.catalog.scheduling import JOB_EVACUATE
 from ftbus.events.event import Event, Severity
 from ftbus.workload import keeper, processes, rules
+from ftbus.workload.evacuation import Evacuation
 from ftbus.workload.hangs import HangWatch
 from ftbus.workload.launch import Launch, Options
-from ftbus.workload.nesting import Guards, read_step
+from ftbus.workload.nesting import Guards, WrapperLine, read_step
 from ftbus.workload.peers import Peers
 from ftbus.workload.rules import EVACUATED, Ending
 from ftbus.workload.session import Session
@@ -26,6 +26,7 @@ _PASSED_ON = (
     *(signal.SIGABRT, signal.SIGXCPU, signal.SIGPWR, *range(signal.SIGRTMIN, signal.SIGRTMAX)),
 )
 _PARENT_S = 0.2
+_GUARDS_FIRST_S = 1.0
 
 
 def supervise(launch: Launch, options: Options, checkpoint_signal: int | None) -> NoReturn:
@@ -48,6 +49,10 @@ def _exit_like(status: int) -> NoReturn:
     os._exit(status if status >= 0 else 128 - status)
 
 
+async def _first_of(*futures: asyncio.Future[Any]) -> None:
+    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+
+
 def _describe(status: int) -> str:
     if status >= 0:
         return f"exit status {status}"
@@ -67,9 +72,9 @@ class _Wrapper:
         self._exited: asyncio.Future[int] = loop.create_future()
         self._ending: asyncio.Future[Ending] = loop.create_future()
         self._heard: set[str] = set()
-        self._evacuation: Event | None = None
-        self._signalled = False  # the command was asked to checkpoint
-        self._guard_answered = False
+        self._above = WrapperLine(launch.identity)
+        self._evacuation = Evacuation(self._session, self._evacuate, self._on_deadline)
+        self._signalled: str | None = None  # the evacuation that the command was told of
         self._terminated: str | None = None  # why, if it was told to end from outside
         self._session.listeners.append(self._hear)
 
@@ -77,13 +82,14 @@ class _Wrapper:
         session = self._session
         self._take_signals()
         await self._guards.serve(self._launch.guards)
+        self._above.tell("attach", True, self._above.same_rank)
         await session.open()
         tree = asyncio.create_task(self._follow_keeper())
         if self._hang_timeout:
             session.spawn(self._hangs.run(self._hang_timeout))
         if self._launch.identity.follows_parent:
             session.spawn(self._follow_parent())
-        await asyncio.wait([self._exited, self._ending], return_when=asyncio.FIRST_COMPLETED)
+        await _first_of(self._exited, self._ending)
         status = await self._conclude()
         if stuck := not await tree:
             session.say("some processes cannot be killed; leaving them")
@@ -92,34 +98,30 @@ class _Wrapper:
 
     async def _conclude(self) -> int:
         """Make the rank's last report, and give its exit status."""
-        if not self._ending.done() and self._exited.result() > 0 and not self._signalled:
+        if not self._ending.done() and self._exited.result() > 0:
             await asyncio.wait([self._ending], timeout=self._peers.moment_s)
-        elif not self._ending.done() and self._guards:
-            await asyncio.wait([self._ending], timeout=self._peers.moment_s / 10)
         if self._ending.done():
-            return await self._report_ending(self._ending.result())
+            ending, answered = self._ending.result(), self._evacuation.answered
+            await self._above.report_ending(self._session, ending, answered=answered)
+            return ending.status
         status = self._exited.result()
-        if self._evacuation and self._signalled and not self._terminated:
-            await self._answer_evacuation(self._evacuation.id, status)
+        if self._signalled and not self._terminated:
+            await self._answer_evacuation(self._signalled, status)
             return EVACUATED
-        if status and self._terminated:
-            await self._session.report(ranks.FTB_MPI_PROCS_ABORTED, self._terminated)
-        elif status:
-            await self._session.report(ranks.FTB_MPI_PROCS_DEAD, _describe(status))
+        if status and not self._above.same_rank:
+            kind = ranks.FTB_MPI_PROCS_ABORTED if self._terminated else ranks.FTB_MPI_PROCS_DEAD
+            await self._session.report(kind, self._terminated or _describe(status))
         return status
 
-    async def _report_ending(self, ending: Ending) -> int:
-        if not self._guard_answered:
-            self._session.say(f"ending: {ending.reason}")
-            await self._session.report(rules.report_of(ending), ending.reason, ending.cause)
-        return ending.status
-
-    async def _answer_evacuation(self, evacuation: str, status: int) -> None:
+    async def _answer_evacuation(self, order: str, status: int) -> None:
         saved = status in (0, EVACUATED)
         kind = ranks.FTB_MPI_PROCS_CKPTED if saved else ranks.FTB_MPI_PROCS_CKPT_FAIL
-        await self._session.report(kind, _describe(status), evacuation)
-        answered = self._session.spawn(self._peers.wait_all_answered(evacuation))
-        await asyncio.wait([answered, self._ending], return_when=asyncio.FIRST_COMPLETED)
+        self._evacuation.answered = True
+        await self._session.report(kind, _describe(status), order)
+        if self._evacuation.order:  # else its deadline has passed
+            answered = self._session.spawn(self._peers.wait_all_answered(order))
+            await _first_of(answered, self._ending)
+        self._above.tell("end", EVACUATED, _describe(status), order)
 
     def _take_signals(self) -> None:
         loop, kept = asyncio.get_running_loop(), self._launch.kept
@@ -142,7 +144,7 @@ class _Wrapper:
     def _terminate(self, why: str) -> None:
         self._terminated = why
         self._order(keeper.END)
-        if self._exited.done() and self._signalled and not self._ending.done():
+        if self._evacuation.answered and not self._ending.done():
             self._ending.set_result(Ending(EVACUATED, why))  # it has answered, and only waits
 
     async def _follow_parent(self) -> None:
@@ -172,31 +174,30 @@ class _Wrapper:
             else:
                 self._end(ending)
         elif (level := rules.fault_level(event)) and level.severity >= Severity.WARNING:
-            self._session.say(rules.describe_fault(event))
-        elif (evacuation := JOB_EVACUATE.read(event)) and self._evacuation is None:
-            if self._session.observing:
-                self._session.say(f"only observing: asked to evacuate: {evacuation.reason}")
-            else:
-                self._evacuate(event, evacuation.deadline)
+            self._session.note(rules.describe_fault(event))
 
     async def _end_unless_spared(self, ending: Ending, incident: str) -> None:
-        if not await self._guards.spare(incident):
+        if await self._guards.spare(incident):
+            self._above.tell("spare", incident)
+        else:
             self._end(ending)
 
     def _end(self, ending: Ending) -> None:
         if self._session.observing:
-            self._session.say(f"only observing: {ending.reason}")
+            self._session.note(f"only observing: {ending.reason}")
         elif not self._ending.done():
             self._order(keeper.END)
             self._ending.set_result(ending)
 
-    def _evacuate(self, event: Event, deadline: float) -> None:
-        self._evacuation, self._hangs.paused = event, True
-        late = Ending(EVACUATED, rules.NO_CHECKPOINT, event.id)
-        asyncio.get_running_loop().call_later(deadline - self._session.now(), self._end, late)
+    def _evacuate(self, order: str) -> None:
         if self._checkpoint_signal and not self._exited.done():
-            self._signalled = True
+            self._signalled = order
             self._order(self._checkpoint_signal)
+
+    def _on_deadline(self, ending: Ending) -> None:
+        # Guards keep the deadline themselves, and know whether they have answered.
+        delay_s = _GUARDS_FIRST_S if self._guards else 0
+        asyncio.get_running_loop().call_later(delay_s, self._end, ending)
 
     def _on_guards_end(self, ending: Ending, same_rank: bool) -> None:
         if ending.status != EVACUATED:
@@ -204,12 +205,14 @@ class _Wrapper:
             if same_rank:
                 self._end(ending)
         elif not self._ending.done():
-            self._guard_answered = True
+            self._evacuation.answered = True
             self._ending.set_result(ending)
             # The program is on its way out, through its own `finally` blocks.
             asyncio.get_running_loop().call_later(self._launch.grace_s, self._order, keeper.END)
 
     def mark(self) -> object:
+        if self._exited.done() or (self._signalled and self._evacuation.order):
+            return None  # a checkpoint may take longer than a step
         try:
             return self._launch.progress.stat().st_mtime_ns
         except OSError:

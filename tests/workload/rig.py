@@ -44,9 +44,9 @@ class Rig:
             await until(lambda: len(bindings.open) == count)
             return sorted(bindings.open.values(), key=lambda event: event.ranks)
 
-    async def evacuate(self, job="train", attempt="1", within_s=120):
+    async def evacuate(self, job="train", attempt="1", within_s=120, **more):
         order = Evacuation(reason="a reset", deadline=time.time() + within_s)
-        return await self.bus.send(JOB_EVACUATE.draft(order, job=job, attempt=attempt))
+        return await self.bus.send(JOB_EVACUATE.draft(order, job=job, attempt=attempt, **more))
 
     def fault(self, device, code=FATAL, node="n1"):
         self.cluster.silicon(node).raise_fault(device, code)

@@ -47,7 +47,8 @@ class World:
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def _host(self, address: Path, size: int) -> list[socket.socket]:
-        token, peers = os.urandom(16), {}
+        token = os.urandom(16)
+        peers: dict[int, socket.socket] = {}
         with socket.create_server(("127.0.0.1", 0), backlog=size) as server:
             server.settimeout(_MEETING_S)
             write_atomically(address, {"port": server.getsockname()[1], "token": token.hex()})

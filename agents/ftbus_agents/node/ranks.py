@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import signal
 import time
@@ -11,11 +12,12 @@ from dataclasses import asdict, dataclass, field
 from ftbus.client.subscription import Subscription
 from ftbus.errors import EventsMissed, InvalidInput, NotPermitted, Rejected
 from ftbus.events.catalog import Kind, Note, ranks
+from ftbus.events.catalog.kind import MPI_SPACE
 from ftbus.events.event import Draft, Event, Role
 from ftbus.wire import events as wire
 from ftbus.wire.frames import Message, checked_name, optional, required
 from ftbus.workload import processes, rules
-from ftbus_agents.node.bindings import Seat
+from ftbus_agents.node.boundrank import Rank, doubt_about, read_rank
 from ftbus_agents.node.conditions import condition_name
 from ftbus_agents.node.node import Node
 from ftbus_agents.node.socket import LocalClient
@@ -37,40 +39,16 @@ _LOOK_S = 0.25
 _LAST_WORDS_S = 0.02  # a goodbye may still be on its way when its process has gone
 _RETURN_S = 15.0  # a rank that has lost its agent is back within this time
 _STALL_S = 4.0
-_MOST_CHIPS = 256
+_ANSWER_S = 5.0
 _REASON_CHARS = 1000
-
-
-@dataclass(frozen=True, slots=True)
-class Rank:
-    """What outlasts a restart of the agent."""
-
-    user: str
-    instance: str
-    job: str
-    attempt: str | None
-    rank: int | None
-    devices: tuple[int, ...]
-    pid: int  # 0 if it is outside the agent's pid namespace
-    started: int
-    observe: bool
-
-    @property
-    def condition(self) -> str:
-        return condition_name("rank", self.user, self.instance)
-
-    @property
-    def ranks(self) -> tuple[int, ...]:
-        return () if self.rank is None else (self.rank,)
-
-    def process(self) -> processes.Process | None:
-        return processes.look_up(self.pid, self.started) if self.pid else None
 
 
 @dataclass(eq=False, slots=True)
 class _Bound:
     rank: Rank
     client: LocalClient | None = None  # None: adopted, and not yet back
+    request: Message = field(default_factory=dict)
+    answered: float = -math.inf  # when the agent last answered a roll call for it
     seen: float = field(default_factory=time.monotonic)
     last_report: str | None = None
     doom: str | None = None  # the event that its attempt is aborting for
@@ -91,6 +69,7 @@ class Ranks:
         )
         node.socket.on_departure.append(self._departed)
         node.chips.faults.on_hit.append(self._push)
+        node.chips.on_inventory.append(self._bind_chipless)
         node.spool.on_refused.append(self._on_refused)
         node.relay.amend_post = self._amend_post
         node.conditions.close_strays(ranks.RANK_BOUND, self._close_stray)
@@ -117,10 +96,10 @@ class Ranks:
         if rank.pid and rank.process() is None:
             self._unbind(bound, "it left while its agent was away")
         else:
-            self._seat(rank)
+            self._node.bindings.set(rank.condition, rank.seats())
 
     def _bind(self, client: LocalClient, message: Message) -> Message:
-        rank = self._read_binding(client, message)
+        rank = read_rank(self._node, client, message)
         self._check_owner(rank.job, rank.user)
         bound = self._bound.get(rank.condition)
         if bound and bound.rank != rank:
@@ -130,14 +109,19 @@ class Ranks:
         if bound is None:
             bound = self._bound[rank.condition] = _Bound(rank)
             payload = ranks.Binding(devices=rank.devices, pid=rank.pid or None)
-            draft = _draft(ranks.RANK_BOUND, rank, payload, condition=rank.condition)
-            self._node.conditions.publish(draft, user=rank.user)
+            self._node.conditions.publish(rank.draft(ranks.RANK_BOUND, payload), user=rank.user)
             self._node.spool.remember(_NOTE + rank.condition, asdict(rank))
-            self._seat(rank)
-        bound.client = client
+            self._node.bindings.set(rank.condition, rank.seats())
+        bound.client, bound.request = client, message
         self._watch(bound)
         self._tell_open_faults(client, rank.job)
-        return {"devices": rank.devices}
+        return {"doubt": doubt_about(self._node, rank), "watched": bool(rank.pid)}
+
+    def _bind_chipless(self) -> None:
+        """A rank may have come before the driver had named its chip."""
+        for bound in list(self._bound.values()):
+            if not bound.rank.devices and bound.client and bound.client.open:
+                self._node.socket.answer(bound.client, {**bound.request, "id": 0}, self._bind)
 
     def _listen(self, client: LocalClient, message: Message) -> Message:
         """For a guard whose wrapper holds the binding."""
@@ -147,50 +131,12 @@ class Ranks:
         self._tell_open_faults(client, job)
         return {}
 
-    def _read_binding(self, client: LocalClient, message: Message) -> Rank:
-        job = checked_name(required(message, "job", str), "a job's name")
-        attempt, number = optional(message, "attempt", str), optional(message, "rank", int)
-        if number is not None and number >= 2**31:
-            raise InvalidInput(f"there is no rank {number}")
-        process = processes.look_up(client.pid) if client.pid else None
-        return Rank(
-            client.user,
-            client.instance,
-            job,
-            None if attempt is None else checked_name(attempt, "an attempt"),
-            number,
-            self._devices(message, job, number),
-            process.pid if process else 0,
-            process.started if process else 0,
-            bool(optional(message, "observe", bool)),
-        )
-
-    def _devices(self, message: Message, job: str, rank: int | None) -> tuple[int, ...]:
-        chips = self._node.chips.health.chips
-        if devices := _ids(message, "devices"):
-            if chips and (absent := set(devices) - {chip.device for chip in chips}):
-                raise InvalidInput(f"{self._node.name} has no device {min(absent)}")
-            return devices
-        # A rank table or a scheduler knows better than the program's own numbering.
-        told = [seat for seat in self._node.bindings if seat.job == job and seat.pid is None]
-        if seated := {seat.device for seat in told if rank is not None and seat.rank == rank}:
-            return tuple(sorted(seated))
-        physical = {chip.logic_id: chip.device for chip in chips}
-        return tuple(physical[each] for each in _ids(message, "logic_ids") if each in physical)
-
     def _check_owner(self, job: str, user: str) -> None:
         """The broker checks this too, but it may be away."""
         owners = {seat.owner for seat in self._node.bindings if seat.job == job}
         owners |= {each.rank.user for each in self._bound.values() if each.rank.job == job}
         if owners - {None, user}:
             raise NotPermitted(f"the job {job!r} belongs to another user")
-
-    def _seat(self, rank: Rank) -> None:
-        seats = (
-            Seat(device, rank.job, rank.attempt, rank.rank, rank.user, rank.pid or None)
-            for device in rank.devices
-        )
-        self._node.bindings.set(rank.condition, seats)
 
     def _of(self, client: LocalClient) -> _Bound:
         bound = self._bound.get(condition_name("rank", client.user, client.instance))
@@ -209,15 +155,13 @@ class Ranks:
         # Only one, since these travel with the agent's own events, ahead of all others.
         if bound.last_report is not None:
             return
-        draft = _draft(kind, bound.rank, Note(reason=reason), cause=cause)
+        draft = bound.rank.draft(kind, Note(reason=reason), cause)
         event = self._node.spool.publish(draft, user=bound.rank.user)
         bound.last_report = event.id
         if kind.name in rules.FAILURES:
             self._doom(event, cause or event.id)
-            if cause is None:
-                self._send(
-                    [each for each, job in self._listeners.items() if job == event.job], event
-                )
+            if cause is None:  # news to its peers, and those on this node need no broker for it
+                self._send([each for each in self._audience(event) if each != bound.client], event)
 
     def _leave(self, client: LocalClient, message: Message) -> Message:
         bound = self._of(client)
@@ -232,9 +176,7 @@ class Ranks:
         self._stop_watching(bound)
         if bound.client:
             self._listeners.pop(bound.client, None)
-        draft = _draft(
-            ranks.RANK_LEFT, rank, Note(reason=reason), bound.last_report, rank.condition
-        )
+        draft = rank.draft(ranks.RANK_LEFT, Note(reason=reason), bound.last_report)
         self._node.conditions.publish(draft, user=rank.user)
         self._node.spool.remember(_NOTE + rank.condition, None)
         self._node.bindings.set(rank.condition, ())
@@ -254,7 +196,7 @@ class Ranks:
         return ranks.RANK_LEFT.closing(event, Note(reason="its agent does not know it"))
 
     def _push(self, fault: Event) -> None:
-        self._send([each for each, job in self._listeners.items() if job == fault.job], fault)
+        self._send(self._audience(fault), fault)
         self._node.socket.flush()
         if rules.ending_for(fault):
             self._doom(fault, fault.id)
@@ -272,27 +214,49 @@ class Ranks:
             if event.owner in (None, client.user):
                 self._node.socket.send(client, message)
 
+    def _audience(self, event: Event) -> list[LocalClient]:
+        return [client for client, job in self._listeners.items() if job == event.job]
+
+    def _hit_by(self, event: Event) -> list[_Bound]:
+        return [
+            bound
+            for bound in self._bound.values()
+            if bound.rank.job == event.job
+            and event.owner in (None, bound.rank.user)
+            and (event.role != Role.LOCAL or bound.rank.attempt or not event.attempt)
+            and rules.covers(event.attempt, bound.rank.attempt)
+        ]
+
     def _doom(self, event: Event, cause: str) -> None:
         """The attempt is aborting. A stopped guard cannot, and launchers wait long for it."""
-        for bound in self._bound.values():
+        for bound in self._hit_by(event):
             rank = bound.rank
-            theirs = rank.job == event.job and event.owner in (None, rank.user)
-            if theirs and rules.covers(event.attempt, rank.attempt):
-                if rank.observe or self._node.settings.observe:
-                    continue
-                bound.doom = bound.doom or cause
-                if (process := rank.process()) and process.state == "T":
+            if not (rank.observe or self._node.settings.observe):
+                bound.doom = cause
+                if (process := rank.process()) and process.state == "T":  # "t" is a debugger's
                     log.info("killing the stopped process %d of %s", rank.pid, rank.job)
                     processes.send(rank.pid, signal.SIGKILL)
 
+    def _answer_for_the_stopped(self, call: Event) -> None:
+        for bound in self._hit_by(call):
+            process = bound.rank.process()
+            if process and process.stopped and time.monotonic() > bound.answered + _ANSWER_S:
+                bound.answered = time.monotonic()
+                answer = bound.rank.draft(ranks.ROLL_ANSWERED, ranks.Pulse(stopped=True), call.id)
+                self._node.spool.publish(answer, user=bound.rank.user)
+
     async def _follow_hangs(self) -> None:
-        wanted = f"name={ranks.JOB_HUNG.name}"
+        wanted = f"space={MPI_SPACE},name={ranks.ROLL_CALLED.name}|{ranks.RANKS_HUNG.name}"
         async with Subscription(self._node.connection, wanted, "now", None, True) as events:
             while True:
                 with contextlib.suppress(EventsMissed):
                     event = await anext(events)
-                    fresh = self._node.connection.now() - event.stored.timestamp() < _RETURN_S
-                    if fresh and event.role != Role.PUBLISHER:
+                    age_s = self._node.connection.now() - event.stored.timestamp()
+                    if age_s > _RETURN_S or event.role == Role.PUBLISHER:
+                        continue
+                    if ranks.ROLL_CALLED.matches(event):
+                        self._answer_for_the_stopped(event)
+                    else:
                         self._doom(event, event.id)
 
     def _watch(self, bound: _Bound) -> None:
@@ -354,34 +318,6 @@ class Ranks:
                 amended = {"job": rank.job, "attempt": rank.attempt, "ranks": named}
                 return event.model_copy(update=amended)
         return event
-
-
-def _draft(
-    kind: Kind[Note] | Kind[ranks.Binding],
-    rank: Rank,
-    payload: Note | ranks.Binding,
-    cause: str | None = None,
-    condition: str | None = None,
-) -> Draft:
-    return Draft(
-        kind.space,
-        kind.name,
-        kind.severity,
-        job=rank.job,
-        attempt=rank.attempt,
-        ranks=rank.ranks,
-        condition=condition,
-        closes=kind is ranks.RANK_LEFT,
-        cause=cause,
-        payload=payload.model_dump(mode="json", exclude_none=True),
-    )
-
-
-def _ids(message: Message, key: str) -> tuple[int, ...]:
-    ids = optional(message, key, list) or []
-    if len(ids) > _MOST_CHIPS or not all(type(each) is int and each >= 0 for each in ids):
-        raise InvalidInput(f"{key} is a list of at most {_MOST_CHIPS} whole numbers")
-    return tuple(dict.fromkeys(ids))
 
 
 def _reason(message: Message) -> str:

@@ -83,7 +83,7 @@ ROLL_ANSWERED = Kind(
     MPI_SPACE, "ROLL_ANSWERED", Severity.INFO, Pulse, ANYONE,
     "How far this rank is, in answer to `ROLL_CALLED`.",
 )  # fmt: skip
-JOB_HUNG = Kind(
-    MPI_SPACE, "JOB_HUNG", Severity.ERROR, Note, ANYONE,
+RANKS_HUNG = Kind(
+    MPI_SPACE, "RANKS_HUNG", Severity.ERROR, Note, ANYONE,
     "The attempt makes no progress. `ranks` stopped first, if that can be told. All abort.",
 )  # fmt: skip

@@ -1,0 +1,175 @@
+"""`ftbus.guard()`, in real processes."""
+
+import re
+import signal
+import sys
+import textwrap
+
+import pytest
+
+import ftbus
+from tests.support.cluster import history
+from tests.support.waiting import until
+from tests.workload.rig import RUN, alive, says, statuses
+
+RESTART_REQUEST = 0x80BB8000
+RESTART_BUSINESS = 0x80E01801
+
+
+def python(script):
+    header = "import ftbus, os, subprocess, sys, time\n"
+    return sys.executable, "-u", "-c", header + textwrap.dedent(script)
+
+
+async def test_a_fault_ends_a_blocked_rank_and_its_children_with_the_broker_away(rig):
+    rank = rig.rank(
+        *python("""
+        with ftbus.guard():
+            child = subprocess.Popen(["sleep", "600"])
+            print("pid", child.pid, "ready")
+            child.wait()""")
+    )
+    await says(rank, "ready")
+    rig.broker.kill()
+    rig.fault(0)
+    assert await statuses(rank) == [75]
+    await until(lambda: not alive([int(re.search(r"pid (\d+)", rank.output)[1])]))
+    rig.broker.start()
+    [fault] = await rig.events("name=NPU_FAULT,job=train")
+    [aborted] = await rig.events("name=FTB_MPI_PROCS_ABORTED")
+    assert (aborted.cause, aborted.role) == (fault.id, "local")
+
+
+async def test_on_fault_has_its_say_inside_a_wrapper(rig):
+    script = """
+        def decide(event):
+            print("heard", event.payload["code"])
+            return event.payload["level"] == "RestartBusiness"
+        with ftbus.guard(on_fault=decide):
+            print("ready")
+            time.sleep(600)"""
+    rank = rig.rank(*RUN, "--", *python(script))
+    await says(rank, "ready")
+    await rig.bound(1)
+    rig.fault(0, RESTART_BUSINESS)
+    await rig.events("name=NPU_FAULT")
+    await says(rank, "heard 80E01801")
+    rig.fault(0, RESTART_BUSINESS)
+    rig.fault(0)
+    assert await statuses(rank) == [75]
+    assert re.findall(r"heard (\w+)", rank.output) == ["80E01801", "80E18005"]
+    await rig.bound(0)
+    [aborted] = await history(rig.bus, "name=FTB_MPI_PROCS_ABORTED|FTB_MPI_PROCS_DEAD")
+    assert "80E18005" in aborted.payload["reason"]
+
+
+async def test_ranks_at_different_speeds_redo_and_checkpoint_at_one_step(rig):
+    script = """
+        def save():
+            print("save", step)
+            if job.rank:
+                raise OSError("disk full")
+        with ftbus.guard(on_checkpoint=save, on_redo=lambda _: print("redo", step)) as job:
+            print("ready")
+            for step in range(10**6):
+                time.sleep(0.01 + 0.002 * job.rank)
+                job.progress()"""
+    job = [rig.rank(*python(script), rank=at, size=2) for at in range(2)]
+    for rank in job:
+        await says(rank, "ready")
+    rig.fault(1, RESTART_REQUEST)
+    for rank in job:
+        await says(rank, "redo")
+    await rig.evacuate()
+    assert await statuses(*job) == [76, 76]
+    first, second = (re.findall(r"^(redo|save) (\d+)", rank.output, re.M) for rank in job)
+    assert first == second and [what for what, _ in first] == ["redo", "save"]
+    [saved] = await rig.events("name=FTB_MPI_PROCS_CKPTED")
+    [failed] = await rig.events("name=FTB_MPI_PROCS_CKPT_FAIL")
+    assert (saved.ranks, failed.ranks) == ((0,), (1,))
+    assert failed.payload["reason"] == "OSError: disk full"
+
+
+@pytest.mark.parametrize(
+    ("trouble", "evidence", "ends"),
+    [("os.kill(os.getpid(), 19)", "stopped by a signal", -9), ("pass", "at step 1, while", 77)],
+)
+async def test_a_hang_report_names_the_rank_that_stopped_first(rig, trouble, evidence, ends):
+    go = rig.folder / "go"
+    script = f"""
+        with ftbus.guard(hang_timeout=1) as job:
+            while not os.path.exists("{go}"):
+                time.sleep(0.01)
+            job.progress()
+            if job.rank == 0:
+                {trouble}
+            else:
+                job.progress()
+            time.sleep(600)"""
+    job = [rig.rank(*python(script), rank=at, size=2) for at in range(2)]
+    await rig.bound(2)
+    go.touch()
+    assert await statuses(*job) == [ends, 77]
+    [hung] = await rig.events("name=RANKS_HUNG")
+    assert hung.ranks == (0,) and evidence in hung.payload["reason"]
+    await rig.bound(0)
+    assert not await history(rig.bus, "name=FTB_MPI_PROCS_DEAD")
+
+
+async def test_an_exception_is_a_crash_and_a_broker_serves_in_place_of_a_node_socket(rig):
+    direct = {"FTBUS_URL": rig.cluster.url, "size": 2}
+    peer = rig.rank(*python("with ftbus.guard(): time.sleep(600)"), **direct)
+    script = """
+        with ftbus.guard() as job:
+            job.report("resources", "out of memory")
+            job.report("communication", peer=0)
+            1 / 0"""
+    assert await statuses(rig.rank(*python(script), rank=1, **direct), peer) == [1, 77]
+    assert [(each.name, each.ranks) for each in await rig.events("job=train", 4)] == [
+        ("FTB_MPICH_RESOURCES", (1,)),
+        ("FTB_MPI_PROCS_COMM_ERROR", (0,)),
+        ("FTB_MPI_PROCS_DEAD", (1,)),
+        ("FTB_MPI_PROCS_ABORTED", (0,)),
+    ]
+    assert "ZeroDivisionError" in peer.output and "no chip is bound" in peer.output
+
+
+async def test_a_launcher_is_wrapped_with_all_its_chips_and_may_restart_its_ranks(rig):
+    inner = """
+        with ftbus.guard() as job:
+            print("ready" if job.attempt == "0.1" else 1 / 0)
+            time.sleep(600)"""
+    torchrun = "export TORCHELASTIC_RUN_ID=none RANK=9 LOCAL_RANK=1 WORLD_SIZE=16\n" + (
+        'for count in 0 1; do TORCHELASTIC_RESTART_COUNT=$count "$@"; done'
+    )
+    slurm = {"SLURM_JOB_ID": "42", "SLURM_STEP_ID": "0", "SLURM_PROCID": "1"}
+    launcher = rig.cluster.spawn(
+        *(*RUN, "--launcher", "--", "sh", "-c", torchrun, "sh", *python(inner)),
+        env={"FTBUS_URL": rig.cluster.node_url("n1"), "ASCEND_RT_VISIBLE_DEVICES": "6,7", **slurm},
+    )
+    await says(launcher, "ready\n")
+    bound = await rig.bound(2, "job=42")
+    assert [(each.attempt, each.ranks, each.payload["devices"]) for each in bound] == [
+        ("0", (), [6, 7]),
+        ("0.1", (9,), [7]),
+    ]
+    rig.fault(6)
+    assert await statuses(launcher) == [75]
+
+
+def test_with_no_bus_the_job_finishes_with_one_warning(cluster, caplog):
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    with ftbus.guard(url=cluster.url, job="train", rank=3, hang_timeout=60) as job:
+        job.progress()
+        job.report("other", "nobody hears this")
+        with pytest.raises(ftbus.InvalidInput, match="use other, resources"):
+            job.report("oops")
+    assert (job.name, job.rank) == ("train", 3)
+    assert ["the job runs on" in each.message for each in caplog.records] == [True]
+    assert signal.pthread_sigmask(signal.SIG_BLOCK, []) == before
+
+
+@pytest.mark.parametrize("bad", [{"hang_timeout": 0}, {"rank": -1}, {"job": ""}, {"devices": "3"}])
+def test_bad_arguments_are_refused(cluster, bad):
+    with pytest.raises(ftbus.InvalidInput), ftbus.guard(url=cluster.url, **bad):
+        pass
