@@ -1,4 +1,5 @@
 from enum import StrEnum
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -8,11 +9,13 @@ import ftbus
 from ftbus.cli.daemon import run_daemon
 from ftbus.cli.options import CredentialsFile, Url, duration
 from ftbus_agents.control.selector import parse_selector
+from ftbus_agents.scheduler.backend import Backend
 from ftbus_agents.scheduler.builtin.driver import run_builtin
 from ftbus_agents.scheduler.builtin.ledger import ONE_QUEUE
 from ftbus_agents.scheduler.builtin.queuefile import read_queues
 from ftbus_agents.scheduler.core.round import Settings
 from ftbus_agents.scheduler.driver import run_backend
+from ftbus_agents.scheduler.kubernetes.mindcluster.formats import Version
 from ftbus_agents.scheduler.slurm.backend import SlurmBackend, SlurmSettings
 
 
@@ -54,6 +57,17 @@ def scheduler(
         Path | None,
         typer.Option(metavar="FILE", help="The built-in back end's queues. Default: only one."),
     ] = None,
+    kubeconfig: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Kubernetes: the cluster. By default $KUBECONFIG, the pod's own, ~/.kube/config.",
+        ),
+    ] = None,
+    mindcluster: Annotated[
+        Version | None,
+        typer.Option(help="Kubernetes: with --act, write the ConfigMaps of this MindCluster."),
+    ] = None,
     url: Url = None,
     credentials: CredentialsFile = None,
 ) -> None:
@@ -70,6 +84,9 @@ def scheduler(
     if queues is not None and backend is not BackendName.BUILTIN:
         raise ftbus.InvalidInput(f"--queues is for the built-in back end; {backend} has its own")
     shares = ONE_QUEUE if queues is None else read_queues(queues)
+    kubernetes = None
+    if backend is BackendName.KUBERNETES:
+        kubernetes = _kubernetes(kubeconfig, mindcluster, settings)
 
     async def main() -> None:
         async with ftbus.connect(
@@ -77,11 +94,20 @@ def scheduler(
         ) as bus:
             if backend is BackendName.SLURM:
                 await run_backend(bus, SlurmBackend(slurm), settings)
-            elif backend is BackendName.KUBERNETES:
-                from ftbus_agents.scheduler.kubernetes import KubernetesBackend
-
-                await run_backend(bus, KubernetesBackend(), settings)
+            elif kubernetes:
+                await run_backend(bus, kubernetes, settings)
             else:
                 await run_builtin(bus, settings, shares)
 
     run_daemon(main())
+
+
+def _kubernetes(kubeconfig: Path | None, version: Version | None, settings: Settings) -> Backend:
+    if find_spec("lightkube") is None:
+        raise ftbus.BusError(
+            "--backend kubernetes needs lightkube: pip install 'ftbus[kubernetes]'"
+        )
+    from ftbus_agents.scheduler.kubernetes.api import open_client
+    from ftbus_agents.scheduler.kubernetes.backend import KubernetesBackend
+
+    return KubernetesBackend(open_client(kubeconfig), settings, version)

@@ -1,0 +1,70 @@
+"""Reaching the API server, and putting its failures into words."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import httpx2
+import yaml  # type: ignore[import-untyped, unused-ignore]
+from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
+
+from ftbus import InvalidInput
+from ftbus.textfile import read_text
+from ftbus_agents.scheduler.backend import BackendError
+
+COMPONENT = "ftbus-scheduler"
+
+_TIMEOUT_S = 20.0
+
+
+class Refused(BackendError):
+    """The API server answered, with this HTTP status."""
+
+    def __init__(self, message: str, status: int | None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@contextlib.contextmanager
+def trying_to(action: str) -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        causes = error.status.details and error.status.details.causes
+        why = " ".join(each.message or "" for each in (error.status, *(causes or ())))
+        raise Refused(f"cannot {action}: {why}", error.status.code) from None
+    except httpx2.HTTPStatusError as error:
+        status = error.response.status_code
+        raise Refused(f"cannot {action}: {error.response.reason_phrase}", status) from None
+    except (httpx2.HTTPError, ConfigError, OSError, ValueError) as error:
+        raise BackendError(f"cannot {action}: {str(error) or type(error).__name__}") from None
+
+
+def open_client(kubeconfig: Path | None) -> AsyncClient:
+    """With no file: $KUBECONFIG, the pod's service account or ~/.kube/config, in that order."""
+    if kubeconfig is None and os.environ.get("KUBECONFIG"):
+        kubeconfig = Path(os.environ["KUBECONFIG"])
+    if kubeconfig is None and "KUBERNETES_SERVICE_HOST" not in os.environ:
+        kubeconfig = Path.home() / ".kube/config"
+        if not kubeconfig.exists():
+            raise InvalidInput("no cluster to talk to: give --kubeconfig, or run in a pod")
+    try:
+        config = _read(kubeconfig) if kubeconfig else KubeConfig.from_service_account()
+        return AsyncClient(config, field_manager=COMPONENT, timeout=httpx2.Timeout(_TIMEOUT_S))
+    except InvalidInput:
+        raise
+    except KeyError as error:
+        problem = f"{error} is missing"
+    except (AssertionError, AttributeError, ConfigError, OSError, TypeError, ValueError) as error:
+        problem = str(error)
+    except (yaml.YAMLError, httpx2.InvalidURL) as error:
+        problem = " ".join(str(error).split())
+    raise InvalidInput(f"cannot use {kubeconfig or 'the service account'}: {problem}")
+
+
+def _read(path: Path) -> KubeConfig:
+    document = yaml.safe_load(read_text(path))
+    if not isinstance(document, dict):
+        raise InvalidInput(f"{path} is not a kubeconfig file")
+    return KubeConfig.from_dict(document, fname=path)

@@ -1,0 +1,123 @@
+"""The data of a node's `mindx-dl-deviceinfo` ConfigMap."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from ftbus import catalog
+from ftbus_agents.control.fleet import NodeState
+from ftbus_agents.scheduler.kubernetes.mindcluster.formats import (
+    Version,
+    check_code,
+    go_json,
+    hex_code,
+)
+
+Fault = catalog.npu.Fault
+Level = catalog.npu.Level
+
+_UNSUPPORTED = -2
+_HEALTHY_IN_USE = (Level.FREE_RESTART_NPU, Level.PRE_SEPARATE_NPU)
+
+
+def faults_by_chip(node: NodeState) -> dict[int, list[Fault]]:
+    """Each code once, though it has a condition for each attempt that it hit."""
+    faults = (each.payload for each in node.all(catalog.npu.NPU_FAULT))
+    by_chip: dict[int, list[Fault]] = {}
+    for fault in {(each.device, each.code): each for each in faults}.values():
+        by_chip.setdefault(fault.device, []).append(fault)
+    return by_chip
+
+
+def device_info(
+    node: NodeState, used: Collection[int], version: Version, now: int
+) -> dict[str, str]:
+    assert node.inventory and node.inventory.chips
+    chip = node.inventory.chips[0]
+    model = "Ascend910" if chip.family.startswith("910") else f"Ascend{chip.family}"
+    isolated = {each.payload.device for each in node.all(catalog.resets.DEVICE_ISOLATED)}
+    isolated |= {
+        each.payload.device
+        for each in node.all(catalog.npu.NPU_FAULT)
+        if each.payload.level is Level.MANUALLY_SEPARATE_NPU
+    }
+    lists = _device_list(node, model, used, isolated, version)
+    super_pod = _UNSUPPORTED if chip.super_pod is None else chip.super_pod
+    return {
+        "DeviceInfoCfg": envelope(lists, now, super_pod),
+        "ManuallySeparateNPU": _names(model, isolated),
+    }
+
+
+def envelope(lists: Mapping[str, str], now: int, super_pod: int = _UNSUPPORTED) -> str:
+    info = {"DeviceList": dict(sorted(lists.items())), "UpdateTime": now}
+    return go_json(
+        {
+            "DeviceInfo": info,
+            "SuperPodID": super_pod,
+            "ServerIndex": _UNSUPPORTED,
+            "CheckCode": check_code(go_json(info)),
+        }
+    )
+
+
+def _device_list(
+    node: NodeState, model: str, used: Collection[int], isolated: set[int], version: Version
+) -> dict[str, str]:
+    assert node.inventory
+    devices = sorted(chip.device for chip in node.inventory.chips)
+    orders = node.all(catalog.resets.RESET_ORDERED)
+    recovering = {device for order in orders for device in order.payload.devices}
+    unhealthy, unconnected, items = recovering | isolated, set(), []
+    faults = faults_by_chip(node)
+    for device in devices:
+        name = f"{model}-{device}"
+        if network := [each for each in faults.get(device, ()) if each.track == "network"]:
+            level = max(each.level for each in network)
+            items.append(_item("CardNetworkUnhealthy", name, level, network, version))
+            if level > Level.SUB_HEALTH:
+                unconnected.add(device)
+        own = [each for each in faults.get(device, ()) if each.track != "network"]
+        if own or device in isolated:
+            manual = device in isolated
+            level = Level.MANUALLY_SEPARATE_NPU if manual else max(each.level for each in own)
+            items.append(_item("CardUnhealthy", name, level, own, version))
+            if any(_spoils(each.level, device in used) for each in own):
+                unhealthy.add(device)
+    lists = {
+        "": _names(model, set(devices) - unhealthy - set(used)),
+        "-Fault": go_json(items),
+        "-Unhealthy": _names(model, unhealthy),
+    }
+    if model == "Ascend910":
+        lists["-NetworkUnhealthy"] = _names(model, unconnected)
+        lists["-Recovering"] = _names(model, recovering)
+    return {f"huawei.com/{model}{suffix}": value for suffix, value in lists.items()}
+
+
+def _spoils(level: Level, in_use: bool) -> bool:
+    return level > Level.SUB_HEALTH and not (in_use and level in _HEALTHY_IN_USE)
+
+
+def _item(
+    kind: str, name: str, level: Level, faults: Sequence[Fault], version: Version
+) -> dict[str, Any]:
+    # Readers take each code for a number, which a switch's is not.
+    codes = {hex_code(each.code): each for each in faults if each.track != "switch"}
+    item: dict[str, Any] = {
+        "fault_type": kind,
+        "npu_name": name,
+        "large_model_fault_level": level.value,
+        "fault_level": level.value,
+        "fault_handling": level.value,
+        "fault_code": ",".join(codes),
+    }
+    if version is not Version.V6_RC3:
+        item["fault_time_and_level_map"] = {
+            code: {"fault_time": round((each.first or 0) * 1000), "fault_level": each.level.value}
+            for code, each in sorted(codes.items())
+        }
+    return item
+
+
+def _names(model: str, devices: Iterable[int]) -> str:
+    return ",".join(sorted(f"{model}-{device}" for device in devices))

@@ -1,0 +1,104 @@
+"""A copy of one kind of object, kept by listing and then watching."""
+
+import asyncio
+import contextlib
+import logging
+import random
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from lightkube import AsyncClient
+
+from ftbus_agents.scheduler.backend import BackendError
+from ftbus_agents.scheduler.kubernetes.api import Refused, trying_to
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_PAGE = 500
+_GONE = 410
+_FIRST_PAUSE_S = 0.25
+_LONGEST_PAUSE_S = 8.0
+_RELIST_S = 3.0
+
+
+class Mirror(Generic[T]):
+    """Keeps only what `read` makes of each object, and nothing where that is None.
+
+    A dead connection looks like a quiet cluster, so the watch is opened anew every `renew_s`.
+    """
+
+    def __init__(
+        self,
+        client: AsyncClient,
+        kind: Any,
+        read: Callable[[Any], T | None],
+        namespace: str | None = None,
+        renew_s: float = 30.0,
+    ) -> None:
+        self._client = client
+        self._kind = kind
+        self._read = read
+        self._namespace = namespace
+        self._renew_s = renew_s
+        self._plural = f"{kind.__name__.lower()}s"
+        self._items: dict[str, T] = {}  # by UID
+        self._current = asyncio.Event()
+        self._problem = ""
+
+    async def items(self) -> list[T]:
+        """Waits a little for a new list, but raises rather than give a stale one."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_RELIST_S):
+                await self._current.wait()
+        if not self._current.is_set():
+            raise BackendError(self._problem or f"still listing {self._plural}")
+        return list(self._items.values())
+
+    async def run(self, changed: Callable[[], None]) -> None:
+        pause_s = _FIRST_PAUSE_S
+        while True:
+            try:
+                version = await self._list()
+                self._problem = ""
+                self._current.set()
+                changed()
+                while True:
+                    version = await self._watch(version, changed)
+                    pause_s = _FIRST_PAUSE_S
+            except BackendError as error:
+                if isinstance(error, Refused) and error.status == _GONE:
+                    log.info("the watch of %s has expired; listing them again", self._plural)
+                else:
+                    self._problem = str(error)
+            finally:
+                self._current.clear()
+            changed()
+            await asyncio.sleep(random.uniform(pause_s / 2, pause_s))
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+    async def _list(self) -> str:
+        items = {}
+        with trying_to(f"list {self._plural}"):
+            listing = self._client.list(self._kind, namespace=self._namespace, chunk_size=_PAGE)
+            async for each in listing:
+                if (item := self._read(each)) is not None:
+                    items[each.metadata.uid] = item
+        self._items = items
+        return listing.resourceVersion
+
+    async def _watch(self, version: str, changed: Callable[[], None]) -> str:
+        events: Any = self._client.watch(
+            self._kind, namespace=self._namespace, resource_version=version
+        )
+        with trying_to(f"watch {self._plural}"), contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._renew_s), contextlib.aclosing(events):
+                async for change, each in events:
+                    version = each.metadata.resourceVersion
+                    item = None if change == "DELETED" else self._read(each)
+                    if item != self._items.pop(each.metadata.uid, None):
+                        changed()
+                    if item is not None:
+                        self._items[each.metadata.uid] = item
+        return version

@@ -1,0 +1,174 @@
+"""What a pod says of its job, ranks and chips. Users write pods, so no value may raise."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from lightkube.models.core_v1 import Container, PodSpec
+from lightkube.models.meta_v1 import ObjectMeta
+from lightkube.resources.core_v1 import Pod
+
+from ftbus import catalog
+
+Seat = catalog.scheduling.Seat
+
+_JOB_VARIABLES = ("FTBUS_JOB", "MINDX_TASK_ID")
+_MINDCLUSTER_JOB_LABELS = ("volcano.sh/job-name", "training.kubeflow.org/job-name")
+_JOB_LABELS = (*_MINDCLUSTER_JOB_LABELS, "jobset.sigs.k8s.io/jobset-name")
+_CHIP_RESOURCES = ("huawei.com/Ascend", "huawei.com/npu")
+_CONFIGURATION = "ascend.kubectl.kubernetes.io/ascend-910-configuration"
+_CHOSEN = ("huawei.com/Ascend910", "huawei.com/Ascend310P", "huawei.com/Ascend310")
+_MOST_CHIPS = 64
+
+_NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f]{1,255}")
+_NUMBER = re.compile(r"[0-9]{1,6}")
+# Ascend910-3, or a share of it, Ascend910-3-12.
+_WHOLE = re.compile(r"(?:Ascend\w+|npu)(?:-[A-Za-z]+)?-([0-9]{1,4})(?:-[0-9]+)?")
+# Ascend910-5c.1cpu.16g-100-3: virtual chip 100, on chip 3.
+_VIRTUAL = re.compile(r"Ascend\w+-[0-9]+c[\w.]*-([0-9]{1,6})-([0-9]{1,4})")
+_REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
+_KEYED_FIELD = re.compile(r"metadata\.(labels|annotations)\['(.+)'\]")
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """A pod that has chips, or belongs to a job that may have some."""
+
+    uid: str
+    namespace: str
+    name: str
+    created: float  # by the API server's clock, in whole seconds
+    job: str
+    attempt: str | None = None  # its FTBUS_ATTEMPT
+    state: Literal["live", "leaving", "failed"] = "live"
+    node: str | None = None
+    seats: tuple[Seat, ...] | None = None  # None: it has no chips. Empty: they are not known
+    immovable: str = ""
+    unmanaged: bool = False
+    mindcluster_job: str | None = None  # as in the names of the job's ConfigMaps
+
+
+def read_pod(pod: Pod) -> Member | None:
+    meta, spec, phase = pod.metadata, pod.spec, pod.status and pod.status.phase
+    if not (meta and spec and meta.uid and meta.name and meta.namespace) or phase == "Succeeded":
+        return None
+    labels, annotations = meta.labels or {}, meta.annotations or {}
+    with_chips = [each for each in spec.containers if _asks_for_chips(each)]
+    seats = read_seats(annotations) or (() if with_chips else None)
+    environments = [_environment(each, meta, spec) for each in (*with_chips, *spec.containers)]
+    owner = next((each for each in meta.ownerReferences or () if each.controller), None)
+    batch_job = owner.name if owner and owner.kind == "Job" else None
+    group = _first(labels, _JOB_LABELS) or batch_job
+    job = _variable(environments, _JOB_VARIABLES) or (group and f"{meta.namespace}/{group}")
+    if (job is None and seats is None) or (owner and owner.kind in ("DaemonSet", "Node")):
+        return None  # Nor can a node's own pods go anywhere else.
+    return Member(
+        uid=meta.uid,
+        namespace=meta.namespace,
+        name=meta.name,
+        created=meta.creationTimestamp.timestamp() if meta.creationTimestamp else 0.0,
+        job=(job or f"{meta.namespace}/{meta.name}")[:255],
+        attempt=_variable(environments, ("FTBUS_ATTEMPT",)),
+        state="failed" if phase == "Failed" else "leaving" if meta.deletionTimestamp else "live",
+        node=spec.nodeName or None,
+        seats=seats,
+        immovable="" if owner or job else f"nothing would create the pod {meta.name} again",
+        unmanaged={**annotations, **labels}.get("fault-scheduling") in ("grace", "force"),
+        mindcluster_job=_first(labels, _MINDCLUSTER_JOB_LABELS),
+    )
+
+
+def read_seats(annotations: Mapping[str, str]) -> tuple[Seat, ...]:
+    """The chips that were really given outrank those that the scheduler chose."""
+    chips = (
+        read_chips(annotations.get("huawei.com/AscendReal", ""))
+        or _configured(annotations.get(_CONFIGURATION, ""))
+        or read_chips(_first(annotations, _CHOSEN) or "")
+        or _numbered(annotations.get("huawei.com/npu-core", "").partition("-")[0].split(","))
+    )
+    if len(chips) > _MOST_CHIPS:
+        return ()
+    index = annotations.get("hccl/rankIndex", "")
+    first_rank = int(index) * len(chips) if _NUMBER.fullmatch(index) else None
+    return tuple(
+        Seat(device=device, vnpu=vnpu, rank=None if first_rank is None else first_rank + position)
+        for position, (device, vnpu) in enumerate(chips)
+    )
+
+
+def read_chips(names: str) -> list[tuple[int, int | None]]:
+    """Physical and virtual ids, in order. None at all if one name is not understood."""
+    chips: set[tuple[int, int | None]] = set()
+    for name in filter(None, map(str.strip, names.split(","))):
+        if virtual := _VIRTUAL.fullmatch(name):
+            chips.add((int(virtual[2]), int(virtual[1])))
+        elif whole := _WHOLE.fullmatch(name):
+            chips.add((int(whole[1]), None))
+        else:
+            return []
+    return sorted(chips, key=lambda chip: (chip[0], chip[1] or 0))
+
+
+def _configured(text: str) -> list[tuple[int, int | None]]:
+    try:
+        return _numbered([str(each["device_id"]) for each in json.loads(text)["devices"]])
+    except (KeyError, RecursionError, TypeError, ValueError):
+        return []
+
+
+def _numbered(ids: list[str]) -> list[tuple[int, int | None]]:
+    if not all(map(_NUMBER.fullmatch, ids)):
+        return []
+    return [(device, None) for device in sorted(set(map(int, ids)))]
+
+
+def _asks_for_chips(container: Container) -> bool:
+    limits = (container.resources and container.resources.limits) or {}
+    return any(name.startswith(_CHIP_RESOURCES) and count != "0" for name, count in limits.items())
+
+
+def _first(values: Mapping[str, str], keys: tuple[str, ...]) -> str | None:
+    return next((values[key] for key in keys if values.get(key)), None)
+
+
+def _variable(environments: list[dict[str, str | None]], names: tuple[str, ...]) -> str | None:
+    values = ((each.get(name) or "").strip() for name in names for each in environments)
+    return next(filter(_NAME.fullmatch, values), None)
+
+
+def _environment(container: Container, meta: ObjectMeta, spec: PodSpec) -> dict[str, str | None]:
+    """As the kubelet will set it. None is a value that the pod alone does not show."""
+    variables: dict[str, str | None] = {}
+    for each in container.env or ():
+        if each.valueFrom is None:
+            variables[each.name] = _expand(each.value or "", variables)
+        else:
+            field = each.valueFrom.fieldRef
+            variables[each.name] = _field(field.fieldPath, meta, spec) if field else None
+    return variables
+
+
+def _expand(value: str, variables: Mapping[str, str | None]) -> str | None:
+    # Too long for a name is as good as unknown, and so no chain of references can blow up.
+    if len(value) > 1024 or any(
+        each[1] is not None and variables.get(each[1]) is None
+        for each in _REFERENCE.finditer(value)
+    ):
+        return None
+    text = _REFERENCE.sub(lambda each: "$" if each[1] is None else variables[each[1]] or "", value)
+    return text if len(text) <= 1024 else None
+
+
+def _field(path: str, meta: ObjectMeta, spec: PodSpec) -> str | None:
+    if keyed := _KEYED_FIELD.fullmatch(path):
+        values = meta.labels if keyed[1] == "labels" else meta.annotations
+        value = (values or {}).get(keyed[2], "")
+        return value if len(value) <= 1024 else None
+    return {
+        "metadata.name": meta.name,
+        "metadata.namespace": meta.namespace,
+        "metadata.uid": meta.uid,
+        "spec.nodeName": spec.nodeName,
+    }.get(path)
