@@ -5,7 +5,7 @@ a peer's error is only an event. A new planner is told the last `MEMORY_S` of th
 """
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ftbus import Event, catalog
 from ftbus_agents.scheduler.core.cluster import Attempt, Job
@@ -38,25 +38,33 @@ class Evidence:
     def hear(self, event: Event) -> None:
         """Takes any event, and keeps what `FILTER` selects."""
         name = event.name.upper()
-        if event.job is None or event.attempt is None or event.role == "publisher":
+        if event.job is None or event.role == "publisher":
             return
         if name in _WITNESSES:
             self._note(event).witness = event
         elif name in _ANSWERS:
             self._note(event).answered = event.stored.timestamp()
+        elif event.attempt is None:
+            return
         elif catalog.scheduling.JOB_RESCHEDULED.matches(event):
             self._note(event).moved = True
         elif (fault := catalog.npu.NPU_FAULT.read(event)) and fault.level.aborts_job and event.node:
             self._note(event).faults.setdefault(event.node, event)
 
     def _note(self, event: Event) -> Heard:
-        assert event.job is not None and event.attempt is not None
-        heard = self._heard.setdefault((event.job, managers_attempt(event.attempt)), Heard())
+        assert event.job is not None
+        heard = self._heard.setdefault((event.job, managers_attempt(event.attempt or "")), Heard())
         heard.last = event.stored.timestamp()
         return heard
 
     def of(self, job: Job) -> Heard:
-        return self._heard.get((job.name, managers_attempt(job.attempt))) or Heard()
+        heard = self._heard.get((job.name, managers_attempt(job.attempt))) or Heard()
+        # Ranks in pods may know no attempt. Witnesses and answers count only if they are recent.
+        if unnamed := self._heard.get((job.name, "")):
+            witnesses = filter(None, (heard.witness, unnamed.witness))
+            latest = max(witnesses, key=lambda event: event.seq, default=None)
+            return replace(heard, witness=latest, answered=max(heard.answered, unnamed.answered))
+        return heard
 
     def forget(self, now: float, jobs: Collection[Job]) -> None:
         """Drops what is old, unless the cluster manager still has the attempt."""

@@ -1,0 +1,32 @@
+"""What is heard from ranks that know no attempt, as in a pod without FTBUS_ATTEMPT."""
+
+from datetime import UTC, datetime
+
+from ftbus import Event
+from ftbus_agents.scheduler.core.cluster import Job
+from ftbus_agents.scheduler.core.evidence import Evidence, Heard
+
+
+def hear(evidence, seq, space, name, **fields):
+    time = datetime.fromtimestamp(seq, UTC)
+    fields |= {"seq": seq, "id": str(seq), "time": time, "stored": time, "severity": "error"}
+    evidence.hear(Event(space=space, name=name, job="train", node="n1", **fields))
+
+
+def test_answers_and_witnesses_with_no_attempt_count_for_their_own_job():
+    evidence = Evidence()
+    hear(evidence, 1, "ftb.mpi.ftbus", "FTB_MPI_PROCS_DEAD", attempt="a")
+    hear(evidence, 2, "ftb.mpi.ftbus", "FTB_MPI_PROCS_COMM_ERROR")
+    hear(evidence, 3, "ftb.mpi.ftbus", "FTB_MPI_PROCS_CKPTED")
+    heard = evidence.of(Job("train", "a"))
+    assert (heard.witness.seq, heard.answered) == (2, 3)
+    assert evidence.of(Job("other", "a")) == Heard()
+
+
+def test_a_past_fault_with_no_attempt_is_held_against_none():
+    evidence = Evidence()
+    fault = {"device": 3, "code": "80E18005", "level": "RestartNPU"}
+    hear(evidence, 1, "ftb.npu.ascend", "NPU_FAULT", payload=fault, role="agent", attempt="a")
+    hear(evidence, 2, "ftb.npu.ascend", "NPU_FAULT", payload=fault, role="agent")
+    assert evidence.of(Job("train", "a")).faults["n1"].seq == 1
+    assert not evidence.of(Job("train", "b")).faults
