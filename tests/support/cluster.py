@@ -48,14 +48,14 @@ class Process:
         """Since its latest start."""
         return self.log.read_bytes()[self._log_start :].decode(errors="replace")
 
-    def wait_for(self, pattern):
+    def wait_for(self, pattern, timeout=PATIENCE_S):
         def found():
             ended = self.popen.poll() is not None
             match = re.search(pattern, self.output)
             assert match or not ended, f"{self.command} ended:\n{self.output}"
             return match
 
-        return until_blocking(found)
+        return until_blocking(found, timeout)
 
     def send_signal(self, number):
         self.popen.send_signal(number)

@@ -1,0 +1,111 @@
+"""A small cluster of real ftbus processes on simulated chips, in a throw-away folder."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+
+import ftbus
+from ftbus import catalog
+from ftbus.prctl import adopt_orphans, die_with_parent
+from ftbus.wire.router import user_name
+from ftbus.workload.processes import end_descendants
+
+_FTBUS = (sys.executable, "-m", "ftbus")
+ALLREDUCE = (sys.executable, "-m", "ftbus_agents.drills.allreduce")
+
+
+class Stage:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.url = f"ipc://{folder}/broker.sock"
+        self._daemons: dict[str, subprocess.Popen[bytes]] = {}
+        # The user's own settings must not point these processes at a real cluster.
+        inherited = {
+            key: value for key, value in os.environ.items() if not key.startswith("FTBUS_")
+        }
+        self._environment = {**inherited, "FTBUS_CONFIG": str(folder / "ftbus.toml")}
+        (folder / "ftbus.toml").write_text("# The demo uses no settings.\n")
+
+    def spawn(self, name: str, *command: object, **variables: str) -> subprocess.Popen[bytes]:
+        with (self.folder / f"{name}.log").open("wb") as log:
+            return subprocess.Popen(
+                [str(each) for each in command],
+                env={**self._environment, "FTBUS_URL": self.url, **variables},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C is for the demo, which then ends them
+                preexec_fn=die_with_parent,
+            )
+
+    def start_cluster(
+        self, nodes: Sequence[str], policy: Path | None, limits: Sequence[object]
+    ) -> None:
+        """`limits` are flags for the reset controller."""
+        self._daemon("broker", "serve", "--listen", self.url, "--data", self.folder / "broker")
+        for node in nodes:
+            self._daemon(
+                node,
+                *(
+                    "agent",
+                    "--node",
+                    node,
+                    "--simulate",
+                    "910B",
+                    "--run-as",
+                    user_name(os.getuid()),
+                ),
+                *("--data", self.folder / node, "--socket", self.folder / f"{node}.sock"),
+                *(("--policy", policy) if policy else ()),
+            )
+        self._daemon("scheduler", "scheduler")
+        self._daemon("reset-controller", "reset-controller", "--act", *limits)
+
+    def _daemon(self, name: str, *arguments: object) -> None:
+        self._daemons[name] = self.spawn(name, *_FTBUS, *arguments)
+
+    async def supervise(self) -> None:
+        """Raises as soon as a daemon has ended."""
+        while True:
+            for name, process in self._daemons.items():
+                if process.poll() is not None:
+                    lines = (self.folder / f"{name}.log").read_text(errors="replace").splitlines()
+                    last = lines[-1] if lines else f"status {process.returncode}"
+                    raise ftbus.BusError(f"the demo's {name} ended: {last}")
+            await asyncio.sleep(0.1)
+
+
+async def until_ready(bus: ftbus.Bus, nodes: Sequence[str]) -> None:
+    async with bus.watch(f"name={catalog.npu.NPU_INVENTORY.name}") as inventories:
+        while sum(each.payload["state"] == "ready" for each in inventories.open.values()) < len(
+            nodes
+        ):
+            await inventories.changes()
+
+
+@contextlib.asynccontextmanager
+async def open_stage() -> AsyncIterator[Stage]:
+    adopt_orphans()  # ranks outlive their agents by design, but must not outlive the demo
+    # A socket's path is short, and TMPDIR may not be.
+    parent = None if len(tempfile.gettempdir()) < 60 else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="ftbus-demo-", dir=parent) as folder:
+        try:
+            yield Stage(Path(folder))
+        finally:
+            end_descendants(0, _all_gone)
+
+
+def _all_gone(wait_s: float) -> bool:
+    time.sleep(wait_s)
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return True
+    return False
