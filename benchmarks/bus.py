@@ -105,7 +105,7 @@ def run():
     systems = [each for each in everyone if not each.needs or find_program(each.needs)]
     for each in everyone:
         if each not in systems:
-            print(f"{each.needs} is not installed; see .ci/install/ and benchmarks/peers.sh")
+            print(f"{each.needs} is not installed; run benchmarks/peers.sh")
 
     heading(f"Acknowledged events a second, {IN_FLIGHT} in flight, 20 s")
     rates = {each.name: throughput(each) for each in systems}
