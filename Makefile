@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TOO_OLD := ftbus needs Python 3.11 or later. Name one, as in: make PYTHON=python3.11
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint docs bench clean
 
 demo: $(VENV)/.runtime
 	@$(BIN)/ftbus demo
@@ -16,6 +16,9 @@ lint: $(VENV)/.development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.development
+	$(BIN)/python -m tests.docs.references
 
 bench: $(VENV)/.development
 	$(BIN)/pip install --quiet --editable '.[bench]'

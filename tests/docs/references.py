@@ -1,0 +1,131 @@
+"""Writes the parts of the docs that come from the code: `make docs`."""
+
+import typing
+
+import typer
+
+from ftbus import catalog
+from ftbus.cli.commands import all_commands
+from ftbus.cli.main import app
+from tests.support.needs import ROOT
+
+MARK = "<!-- The rest of this page is written by `make docs`. -->"
+
+
+def _cell(text):
+    return " ".join(str(text).split()).replace("|", "\\|")
+
+
+def events():
+    lines = []
+    for space in dict.fromkeys(kind.space for kind in catalog.KINDS.values()):
+        lines += [
+            f"### `{space}`",
+            "",
+            "| Name | Severity | From | Payload | Meaning |",
+            "|---|---|---|---|---|",
+        ]
+        for kind in catalog.KINDS.values():
+            if kind.space == space:
+                roles = "anyone" if "local" in kind.roles else ", ".join(sorted(kind.roles))
+                cells = (
+                    f"`{kind.name}`",
+                    kind.severity,
+                    roles,
+                    kind.payload.__name__,
+                    kind.summary,
+                )
+                lines.append(f"| {' | '.join(map(_cell, cells))} |")
+        lines.append("")
+    lines += [
+        "### Payloads",
+        "",
+        "A field with `?` may be absent.",
+        "",
+        "| Payload | Fields |",
+        "|---|---|",
+    ]
+    for payload in sorted(_payloads(), key=lambda each: each.__name__):
+        fields = (_field(name, field) for name, field in payload.model_fields.items())
+        lines.append(f"| {payload.__name__} | {', '.join(fields)} |")
+    return lines
+
+
+def _field(name, field):
+    inner = ", ".join(each.__name__ for each in _models_in(field.annotation))
+    return f"`{name}{'' if field.is_required() else '?'}`" + (f" ({inner})" if inner else "")
+
+
+def _models_in(annotation):
+    if isinstance(annotation, type) and issubclass(annotation, catalog.Payload):
+        return [annotation]
+    return [model for each in typing.get_args(annotation) for model in _models_in(each)]
+
+
+def _payloads():
+    found = [kind.payload for kind in catalog.KINDS.values()]
+    for payload in found:
+        found += [
+            model
+            for field in payload.model_fields.values()
+            for model in _models_in(field.annotation)
+        ]
+    return set(found)
+
+
+def commands():
+    root = typer.main.get_command(app)
+    return [
+        line
+        for name in all_commands()
+        for line in _command(f"ftbus {name}", root.get_command(None, name))
+    ]
+
+
+def _command(path, command):
+    if hasattr(command, "commands"):
+        return [
+            line
+            for name, each in command.commands.items()
+            for line in _command(f"{path} {name}", each)
+        ]
+    context = typer.Context(command, info_name=path)
+    usage = " ".join([path, *command.collect_usage_pieces(context)[1:]])
+    text, _, example = command.help.replace("\b\n", "").partition("Example:")
+    lines = [
+        f"## `{usage}`",
+        "",
+        " ".join(text.split()),
+        "",
+        "```sh",
+        *map(str.strip, example.strip().split("\n")),
+        "```",
+        "",
+    ]
+    shared = ("--url", "--credentials", "--config")
+    records = [
+        param.get_help_record(context) for param in command.params if param.opts[0] not in shared
+    ]
+    if flags := [record for record in records if record and record[0].startswith("-")]:
+        lines += [
+            "| Flag | Meaning |",
+            "|---|---|",
+            *(f"| `{_cell(flag)}` | {_cell(meaning)} |" for flag, meaning in flags),
+            "",
+        ]
+    return lines
+
+
+def pages():
+    for name, generate in (("events.md", events), ("cli.md", commands)):
+        path = ROOT / "docs" / name
+        yield (
+            path,
+            "\n".join([path.read_text().partition(MARK)[0] + MARK, "", *generate()]).rstrip()
+            + "\n",
+        )
+
+
+if __name__ == "__main__":
+    for path, text in pages():
+        path.write_text(text)
