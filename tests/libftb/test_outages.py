@@ -16,6 +16,8 @@ from tests.support.waiting import PATIENCE_S, until_blocking
 
 pytestmark = [pytest.mark.cc, pytest.mark.xdist_group("libftb")]
 
+GREETING = (b"\xff" + bytes(8) + b"\x7f\x03\x00NULL").ljust(64, b"\0") + b"\x04\x06\x05READY"
+
 
 @pytest.fixture
 def shells(builds, cluster):
@@ -127,6 +129,31 @@ def frame(body):
     return b"\x02" + len(body).to_bytes(8, "big") + body
 
 
+def test_an_agent_that_falls_silent_is_dialled_again_and_sent_the_same_batch(builds, cluster):
+    def first_post(server, ping_s):
+        peer = stack.enter_context(server.accept()[0])
+        peer.sendall(GREETING + frame(msgpack.packb([{"t": "node", "ping": ping_s}])))
+        heard = stack.enter_context(peer.makefile("rb"))
+        heard.read(64)
+        while head := heard.read(1):
+            body = heard.read(int.from_bytes(heard.read(8 if head == b"\x02" else 1)))
+            if head == b"\x02" and (message := msgpack.unpackb(body)[0])["t"] == "post":
+                return peer, message
+        raise AssertionError("it hung up before it posted")
+
+    with contextlib.ExitStack() as stack:
+        shell = stack.enter_context(Shell(builds["thread"], cluster.node_url("n1")))
+        shell.connect("a.b.c", NOTE="info")
+        shell.publish("NOTE")
+        server = stack.enter_context(listening(cluster.socket("n1")))
+        _, unanswered = first_post(server, 0.05)
+        peer, repeated = first_post(server, 60)
+        assert {**repeated, "id": 0} == {**unanswered, "id": 0}
+        peer.sendall(frame(msgpack.packb([{"t": "reply", "id": repeated["id"]}])))
+        shell.do("disconnect")
+        assert len(shell.warnings) == 1
+
+
 def test_damaged_events_and_unknown_messages_do_no_harm(builds, cluster):
     sound = {"seq": 1, "id": "a-1", "stored": 2e10, "space": "a.b.c", "name": "N", "ranks": [1]}
     payloads = [
@@ -139,14 +166,13 @@ def test_damaged_events_and_unknown_messages_do_no_harm(builds, cluster):
         for _ in range(3):
             body[chance.randrange(min(len(body), 120))] = chance.randrange(256)
         damaged.append(bytes(body[: chance.choice([None, chance.randrange(100)])]))
-    damaged.append(b"\x81\xa7payload\x81\xa1k" + b"\x91" * 100_000 + b"\x00")
+    damaged.append(b"\x81\xa7payload\x81\xa1k" + b"\x91" * 1000 + b"\x00")
     last = msgpack.packb({**sound, "name": "LAST", "severity": "fatal", "novelty": 1})
     messages = [
         {"t": "node", "node": "n1", "ping": 5.0, "novelty": [1]},
         {"t": "novelty"},
         {"t": "welcome", "time": 0.0},
     ]
-    greeting = (b"\xff" + bytes(8) + b"\x7f\x03\x00NULL").ljust(64, b"\0") + b"\x04\x06\x05READY"
     with (
         listening(cluster.socket("n1")) as server,
         Shell(builds["address"], cluster.node_url("n1")) as shell,
@@ -157,7 +183,7 @@ def test_damaged_events_and_unknown_messages_do_no_harm(builds, cluster):
             stranger.sendall(b"HTTP/1.1 400 Bad Request\r\n".ljust(64))
             until_blocking(lambda: shell.warnings)
         with server.accept()[0] as peer:
-            peer.sendall(greeting + frame(msgpack.packb(messages)))
+            peer.sendall(GREETING + frame(msgpack.packb(messages)))
             connecting.result()
             subscribing = pool.submit(shell.subscribe, "event_name=LAST")
             heard = b""

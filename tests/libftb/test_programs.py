@@ -1,11 +1,14 @@
 """C programs that check the library themselves, against a real agent and broker."""
 
+import os
 import re
+import subprocess
 
 import pytest
 
-from tests.libftb.rig import PROGRAMS, SANITIZERS
+from tests.libftb.rig import NODE, PROGRAMS, SANITIZERS
 from tests.support.cluster import first
+from tests.support.needs import absent, program
 
 pytestmark = [pytest.mark.cc, pytest.mark.xdist_group("libftb")]
 
@@ -46,3 +49,16 @@ async def test_an_event_outlives_dlclose_and_an_exit_with_no_disconnect(builds, 
     assert build.run(node_url, "plugin", build.library) == ""
     async with shared.connect() as bus:
         assert (await first(bus, "space=ftb.mpi.plugin")).name == "UNLOADING"
+
+
+async def test_without_a_url_it_uses_the_default_node_socket(builds, shared):
+    private = [program("unshare"), "--mount", "--map-root-user", "sh", "-c"]
+    own_run = "mount -t tmpfs none /run && mkdir /run/ftbus"
+    if subprocess.run([*private, own_run], capture_output=True).returncode:
+        absent("this user may not create a mount namespace")
+    script = f'{own_run} && ln -s "$0" /run/ftbus/agent.sock && exec "$@"'
+    abort = builds["plain"].command("mvapich2", "by_default", 0)
+    command = [*private, script, shared.socket(NODE), *abort]
+    subprocess.run(command, env={"PATH": os.defpath}, check=True)
+    async with shared.connect() as bus:
+        assert (await first(bus, "job=by_default")).node == NODE

@@ -20,7 +20,7 @@ typedef bool entry_test(const struct entry *entry, const void *context);
 
 void backlog_add(struct backlog *backlog, struct entry *entry);
 
-/* Takes out the oldest entry that passes the test, or with none the oldest. NULL if there is none. */
+/* Takes out the oldest entry that passes the test, if there is a test. May return NULL. */
 struct entry *backlog_take(struct backlog *backlog, entry_test *test, const void *context);
 
 /* Takes out the entry that matters least. There must be one. */

@@ -1,4 +1,4 @@
-/* Bytes that grow. Running out of memory is remembered, so that a writer checks once, at the end. */
+/* Bytes that grow. Running out of memory is remembered, so a writer checks once, at the end. */
 #pragma once
 
 #include <stdbool.h>

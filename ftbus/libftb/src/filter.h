@@ -9,5 +9,5 @@ int filter_parse(const char *string, FTB_event_t *filter);
 
 bool filter_matches(const FTB_event_t *filter, const FTB_receive_event_t *event);
 
-/* Writes one filter in the bus's grammar that passes all that any of these match, and maybe more. */
+/* Writes one filter in the bus's grammar that passes at least all that any of these match. */
 void filter_write_cover(struct buffer *out, const FTB_event_t *const *filters, size_t count);

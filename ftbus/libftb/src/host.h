@@ -9,7 +9,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* False if this thread holds the lock already: a signal handler has interrupted one of our calls. */
+/* False if this thread holds the lock already: a signal handler has interrupted a call. */
 bool host_lock(void);
 void host_unlock(void);
 

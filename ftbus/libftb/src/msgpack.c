@@ -101,13 +101,13 @@ static bool read_tag(uint8_t tag, struct head *head) {
         uint8_t first, last, first_width; /* the width doubles from each tag to the next */
         enum value_kind kind;
     } families[] = {
-        {0, FIX_MAP - 1, 0, COUNT},         {FIX_STR, TAG_NIL - 1, 0, TEXT},
-        {FIX_MAP, FIX_ARRAY - 1, 0, MAP},   {FIX_ARRAY, FIX_STR - 1, 0, ARRAY},
-        {TAG_NIL, TAG_NIL, 0, NIL},         {TAG_FALSE, TAG_TRUE, 0, BOOLEAN},
-        {BIN_8, BIN_32, 1, BYTES},          {FLOAT_32, FLOAT_64, 4, REAL},
-        {UINT_8, UINT_64, 1, COUNT},        {INT_8, INT_64, 1, NEGATIVE},
-        {STR_8, STR_32, 1, TEXT},           {ARRAY_16, ARRAY_32, 2, ARRAY},
-        {MAP_16, MAP_32, 2, MAP},           {FIX_NEGATIVE, 0xFF, 0, NEGATIVE},
+        {0, FIX_MAP - 1, 0, COUNT},       {FIX_STR, TAG_NIL - 1, 0, TEXT},
+        {FIX_MAP, FIX_ARRAY - 1, 0, MAP}, {FIX_ARRAY, FIX_STR - 1, 0, ARRAY},
+        {TAG_NIL, TAG_NIL, 0, NIL},       {TAG_FALSE, TAG_TRUE, 0, BOOLEAN},
+        {BIN_8, BIN_32, 1, BYTES},        {FLOAT_32, FLOAT_64, 4, REAL},
+        {UINT_8, UINT_64, 1, COUNT},      {INT_8, INT_64, 1, NEGATIVE},
+        {STR_8, STR_32, 1, TEXT},         {ARRAY_16, ARRAY_32, 2, ARRAY},
+        {MAP_16, MAP_32, 2, MAP},         {FIX_NEGATIVE, 0xFF, 0, NEGATIVE},
     };
     for (size_t i = 0; i < sizeof families / sizeof *families; i++) {
         if (tag >= families[i].first && tag <= families[i].last) {
@@ -158,8 +158,14 @@ static bool skip_contents(struct value *input, struct head head) {
 }
 
 static double real_of(struct head head) {
-    union { uint32_t bits; float real; } narrow = {(uint32_t)head.number};
-    union { uint64_t bits; double real; } wide = {head.number};
+    union {
+        uint32_t bits;
+        float real;
+    } narrow = {(uint32_t)head.number};
+    union {
+        uint64_t bits;
+        double real;
+    } wide = {head.number};
     return head.width == 4 ? narrow.real : wide.real;
 }
 

@@ -23,7 +23,7 @@ static void after_fork_in_parent(void) {
         host_unlock();
 }
 
-/* The child keeps its clients, to publish with. Subscriptions and queued events are the parent's. */
+/* The child keeps its clients, to publish with. Subscriptions and events are the parent's. */
 static void after_fork_in_child(void) {
     if (!locked_for_fork)
         return;

@@ -59,9 +59,8 @@ const char *session_hear(struct session *session, struct value message, struct b
     struct text type = value_text_at(message, "t");
     uint64_t id = value_at(message, "id").count;
     session->silent_pings = 0;
-    if (session->batch_id && (text_is(type, "receipts") ||
-                              (id == session->batch_id &&
-                               (text_is(type, "reply") || text_is(type, "error")))))
+    bool replies = id == session->batch_id && (text_is(type, "reply") || text_is(type, "error"));
+    if (session->batch_id && (replies || text_is(type, "receipts")))
         return hear_outcome(session, message);
     if (id) {
         streams_hear(out, type, message);

@@ -91,7 +91,8 @@ static void a_style_allows_only_its_mechanisms(void) {
         FTB_subscribe_handle_t polled, called;
         EXPECT(FTB_Subscribe(NULL, client, "", NULL, NULL), -6);
         EXPECT(FTB_Subscribe(&polled, client, "jobid=none", NULL, NULL), style & 1 ? 0 : -7);
-        EXPECT(FTB_Subscribe(&called, client, "jobid=none", count_call, &calls), style & 2 ? 0 : -7);
+        EXPECT(FTB_Subscribe(&called, client, "jobid=none", count_call, &calls),
+               style & 2 ? 0 : -7);
         if (style & 2)
             EXPECT(poll_code(called), style & 1 ? -17 : -7);
         if (style & 1) {
@@ -163,8 +164,9 @@ static void a_response_carries_the_handle_of_its_question(void) {
 
     FTB_client_id_t *id = &other.client_id;
     FTB_location_id_t *at = &other.location_id;
-    void *compared[] = {other.event_name, other.severity, id->region,   id->comp_cat,      id->comp,
-                        id->client_name,  &id->ext,       at->hostname, at->pid_starttime, &at->pid};
+    void *compared[] = {other.event_name,  other.severity,  id->region, id->comp_cat,
+                        id->comp,          id->client_name, &id->ext,   at->hostname,
+                        at->pid_starttime, &at->pid};
     for (int i = 0; i < COUNT(compared); i++) {
         other = answered;
         other.event_name[20] = 'x'; /* after the NUL */

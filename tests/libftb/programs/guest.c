@@ -1,6 +1,7 @@
 /* The library as a guest among its host's threads, signals and children. One scenario a run. */
 #include <pthread.h>
 #include <signal.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 
 #include "support.h"
@@ -70,7 +71,8 @@ static int finish_late(FTB_receive_event_t *event, void *unused) {
 }
 
 static void disconnect_waits_for_a_running_callback(void) {
-    FTB_subscribe_handle_t answers = subscribe(join("two", "POLLING"), "severity=error", NULL, NULL);
+    FTB_subscribe_handle_t answers =
+        subscribe(join("two", "POLLING"), "severity=error", NULL, NULL);
     client = join("one", "NOTIFY");
     subscribe(client, "event_name=NOTE", finish_late, NULL);
     publish(client, "NOTE");
@@ -156,6 +158,20 @@ static void signals_are_left_to_the_host(void) {
     OK(sigwait(&awaited, &number));
 }
 
+static void poll_in_handler(int number) {
+    (void)number;
+    released |= poll_code(subscription) == FTB_ERR_GENERAL;
+}
+
+static void a_signal_handler_that_interrupts_a_call_is_turned_away(void) {
+    subscription = subscribe(join("one", "POLLING"), "", NULL, NULL);
+    OK(sigaction(SIGALRM, &(struct sigaction){.sa_handler = poll_in_handler}, NULL));
+    OK(setitimer(ITIMER_REAL, &(struct itimerval){{0, 1000}, {0, 1000}}, NULL));
+    while (!released)
+        EXPECT(poll_code(subscription), FTB_GOT_NO_EVENT);
+    OK(setitimer(ITIMER_REAL, &(struct itimerval){0}, NULL));
+}
+
 static void a_warning_raises_no_sigpipe(void) {
     int ends[2], errors = dup(STDERR_FILENO);
     signal(SIGPIPE, SIG_DFL);
@@ -203,6 +219,7 @@ int main(int argc, char **argv) {
         SCENARIO(threads_connect_and_disconnect_at_once),
         SCENARIO(threads_share_a_client),
         SCENARIO(signals_are_left_to_the_host),
+        SCENARIO(a_signal_handler_that_interrupts_a_call_is_turned_away),
         SCENARIO(a_warning_raises_no_sigpipe),
         SCENARIO(a_forked_child_publishes_and_repeats_nothing),
     };

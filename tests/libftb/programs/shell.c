@@ -1,5 +1,6 @@
 /* Makes the FTB calls that standard input names, one a line with tabs between the words, and
- * answers each with a line. Clients and subscriptions are numbered. It exits without disconnecting. */
+ * answers each with a line. Clients and subscriptions are numbered. It exits without disconnecting.
+ */
 #include "support.h"
 
 static FTB_client_handle_t clients[128];

@@ -62,7 +62,10 @@ static inline FTB_client_t describe(const char *space, const char *name, const c
 
 static inline FTB_client_handle_t join_as(FTB_client_t info) {
     static const FTB_event_info_t events[] = {
-        {"NOTE", "info"}, {"MARK", "fatal"}, {"Ask", "Warning"}, {"ANSWER", "error"},
+        {"NOTE", "info"},
+        {"MARK", "fatal"},
+        {"Ask", "Warning"},
+        {"ANSWER", "error"},
     };
     FTB_client_handle_t client;
     OK(FTB_Connect(&info, &client));
