@@ -61,6 +61,7 @@ class Session:
         self._replay_from = self._began - _lookback_s(identity)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._binding: asyncio.Task[None] | None = None
+        self._following: asyncio.Task[None] | None = None
         self._bound = False
         self._refused = False
         self._warned = False
@@ -121,7 +122,7 @@ class Session:
         connection.by_type["unbound"] = lambda message: self._on_refusal(message["reason"])
         connection.parties[self] = None
         await self._stack.enter_async_context(connection.running())
-        self.spawn(self._follow())
+        self._following = self.spawn(self._follow())
         self.spawn(self._warn_unless_connected())
 
     async def close(self) -> None:
@@ -214,9 +215,28 @@ class Session:
                 listener(event)
 
     async def _follow(self) -> None:
+        reused: bool | None = None
         async for event in self.events([*FAILURES, *(kind.name for kind in _FOLLOWED)]):
-            for listener in self.listeners:
+            past = event.stored.timestamp() < self._on_bus_clock(self._began)
+            if past and reused is None:
+                reused = await self._has_run_before()
+            for listener in () if past and reused else self.listeners:
                 listener(event)
+
+    async def _has_run_before(self) -> bool:
+        """If this very rank has come and gone, it is not late: the attempt's name is reused."""
+        assert self._connection is not None
+        identity, began = self.identity, self._on_bus_clock(self._began)
+        wanted = f"job={quote(identity.job)},name={ranks.RANK_LEFT.name}"
+        if identity.rank is not None:
+            wanted += f",rank={identity.rank}"
+        since = moment(self._on_bus_clock(self._replay_from))
+        with contextlib.suppress(EventsMissed):
+            async with Subscription(self._connection, wanted, since, None, False) as events:
+                async for left in events:
+                    if left.attempt == identity.attempt and left.stored.timestamp() < began:
+                        return True
+        return False
 
     async def events(self, names: Sequence[str]) -> AsyncGenerator[Event, None]:
         """The attempt's events of these names, from its beginning."""
@@ -264,6 +284,8 @@ class Session:
 
     async def report(self, kind: Kind[Note], reason: str, cause: str | None = None) -> None:
         """The rank's one last report. Its agent takes charge of it, so no broker is waited for."""
+        if self._following and kind.name in FAILURES:
+            self._following.cancel()  # or each rank would be sent the report of every other
         await self.settle()
         if self._bound:
             report = {"t": "report", "name": kind.name, "reason": inert(reason), "cause": cause}

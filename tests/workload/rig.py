@@ -8,6 +8,7 @@ import time
 from ftbus.events.catalog.scheduling import JOB_EVACUATE, Evacuation
 from ftbus.workload import processes
 from tests.support.cluster import FTBUS, history
+from tests.support.needs import ROOT, absent
 from tests.support.waiting import until
 
 FATAL = 0x80E18005
@@ -81,3 +82,9 @@ def alive(pids):
 def saved_steps(folder):
     checkpoint = folder / "checkpoint.json"
     return json.loads(checkpoint.read_text())["steps"] if checkpoint.exists() else 0
+
+
+def environment(name):
+    """The programs of an environment that .ci/install/ has made."""
+    folder = ROOT / ".tools" / "environments" / name
+    return folder / "bin" if (folder / "installed").exists() else absent(f"{name} is not installed")

@@ -157,6 +157,12 @@ async def test_a_crash_aborts_peers_early_or_late_but_a_clean_finish_aborts_nobo
     assert (dead.ranks, dead.payload["reason"]) == ((1,), "exit status 9")
     assert [(each.ranks, each.cause) for each in aborted] == [((2,), dead.id), ((3,), dead.id)]
 
+    await rig.bound(0)
+    again = rig.rank(*shell("sleep 600"), rank=2, size=4)  # not late, but a new run of that name
+    await rig.bound(1)
+    await rig.evacuate(within_s=0)
+    assert await statuses(again) == [76]
+
 
 async def test_a_hang_report_names_the_stopped_rank(rig):
     job = [rig.rank(*shell(STEPPING, "--hang-timeout", "2"), rank=at, size=2) for at in range(2)]

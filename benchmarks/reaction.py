@@ -1,0 +1,287 @@
+"""How soon ranks react to a fault, and to a hang.
+
+Faults are raised on simulated chips, whose callback goes through the real worker, agent, spool
+and broker. Each clock starts just before the simulator records the fault and calls back.
+
+- Abort: 16 idle rank processes on two nodes, until the last one has exited. Under `ftbus run` that
+  is the wrapper, which exits after its command.
+- Fan-out: 1,024 ranks' sessions behind 128 node sockets, until the last has the event. One node is
+  a whole agent; the others have no driver, and share a few processes, as do the ranks.
+- Hang: one of two gloo ranks is stopped by SIGSTOP, until the first step after the restart. All
+  three have the same time-out: the process group's under plain torchrun, the heartbeat's under
+  ft_launcher, and the guard's under torchrun with ftbus.
+"""
+
+import asyncio
+import contextlib
+import os
+import resource
+import signal
+import sys
+import time
+import timeit
+
+import ftbus
+from benchmarks.processes import FTBUS, ROOT, child, scratch
+from benchmarks.report import figure, heading, milliseconds, percentile
+from ftbus.workload.identity import Identity
+from ftbus.workload.launch import Options
+from ftbus.workload.session import Session
+from ftbus_agents.node.daemon import open_node
+from ftbus_agents.node.ranks import Ranks
+from ftbus_agents.node.settings import AgentSettings
+from ftbus_agents.npu.driver.sources import SimulatedChips
+from tests.support.cluster import Cluster
+from tests.support.netns import private_network
+from tests.support.waiting import until, until_blocking
+
+FATAL = 0x80E18005
+CHIPS = 8
+HANG_TIMEOUT_S = 3
+TORCH = ROOT / ".tools" / "environments" / "torch" / "bin"
+RANKS = {
+    "ftbus run": (*FTBUS, "run", "--", "sleep", "600"),
+    "guard": (sys.executable, "-c", "import ftbus, time\nwith ftbus.guard(): time.sleep(600)"),
+}
+TRAINING = f"""
+import contextlib, datetime, os, sys, time
+import torch, torch.distributed as dist
+
+peer, marks = sys.argv[1:]
+dist.init_process_group("gloo")
+group, step, scope = None, lambda: None, contextlib.ExitStack()
+if peer == "torchrun":
+    dist.barrier()
+    group = dist.new_group(timeout=datetime.timedelta(seconds={HANG_TIMEOUT_S}))
+elif peer == "ft_launcher":
+    from nvidia_resiliency_ext.fault_tolerance import RankMonitorClient
+    monitor = RankMonitorClient()
+    monitor.init_workload_monitoring()
+    step = monitor.send_heartbeat
+else:
+    import ftbus
+    step = scope.enter_context(ftbus.guard(hang_timeout={HANG_TIMEOUT_S})).progress
+with scope:
+    for count in range(10**9):
+        dist.all_reduce(torch.ones(1), group=group)
+        step()
+        if count == 0 and dist.get_rank() == 1:
+            with open(marks, "a") as file:
+                print(os.getpid(), time.monotonic(), file=file)
+        time.sleep(0.02)
+"""
+
+
+@contextlib.contextmanager
+def cluster_of(*nodes):
+    with scratch() as folder:
+        cluster = Cluster(folder)
+        try:
+            cluster.broker()
+            for node in nodes:
+                cluster.agent(node)
+            asyncio.run(cluster.ready(*nodes))
+            yield cluster
+        finally:
+            for process in reversed(cluster.processes):
+                process.kill_group()
+
+
+async def wait_open(cluster, filter, count):
+    async with cluster.connect() as bus, bus.watch(filter) as conditions:
+        await until(lambda: len(conditions.open) == count, timeout=300)
+
+
+def raise_fault(cluster):
+    silicon = cluster.silicon("n0")
+    began = time.monotonic()
+    silicon.raise_fault(0, FATAL)
+    return began
+
+
+def clear_fault(cluster):
+    cluster.silicon("n0").clear_fault(0, FATAL)
+    asyncio.run(wait_open(cluster, "name=NPU_FAULT", 0))
+
+
+def abort_once(cluster, command, attempt):
+    ranks = [
+        cluster.spawn(
+            *command,
+            env={
+                "FTBUS_URL": cluster.node_url(f"n{rank // CHIPS}"),
+                "FTBUS_JOB": "abort",
+                "FTBUS_ATTEMPT": attempt,
+                "FTBUS_RANK": str(rank),
+                "FTBUS_WORLD_SIZE": str(2 * CHIPS),
+                "FTBUS_DEVICES": str(rank % CHIPS),
+            },
+        )
+        for rank in range(2 * CHIPS)
+    ]
+    asyncio.run(wait_open(cluster, "name=RANK_BOUND", len(ranks)))
+    time.sleep(0.5)  # so that the job's start is not part of its end
+    began = raise_fault(cluster)
+    statuses = {rank.popen.wait() for rank in ranks}
+    took = time.monotonic() - began
+    assert statuses == {75}, statuses
+    asyncio.run(wait_open(cluster, "name=RANK_BOUND", 0))
+    clear_fault(cluster)
+    return took
+
+
+def measure_aborts(rounds=20):
+    with cluster_of("n0", "n1") as cluster:
+        for name, command in RANKS.items():
+            samples = [abort_once(cluster, command, f"{name} {each}") for each in range(rounds)]
+            met = percentile(samples, 0.5) <= 0.1
+            title = f"fault until 16 ranks on 2 nodes are gone: {name}"
+            figure(title, milliseconds(samples), target="100 ms median", met=met)
+
+
+def raise_file_limit():
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def host_nodes(pipe, folder, numbers):
+    async def serve(name):
+        cluster = Cluster(folder)
+        chips = SimulatedChips("910B", folder / name / "chips", name)
+        settings = AgentSettings(name, chips, folder / name, cluster.socket(name), cluster.url)
+        async with open_node(settings) as node, node.connection.running():
+            await asyncio.gather(Ranks(node).run(), node.socket.run())
+
+    async def main():
+        await asyncio.gather(*(serve(f"n{number}") for number in numbers))
+
+    raise_file_limit()
+    asyncio.run(main())
+
+
+def host_ranks(pipe, folder, numbers, size):
+    """Sends the time at which the last of its ranks heard of each fault."""
+    hearers = {}
+
+    def hear(rank, event):
+        if event.name == "NPU_FAULT":
+            heard = hearers.setdefault(event.payload["first"], set())
+            if rank not in heard and (heard.add(rank) or len(heard) == len(numbers)):
+                pipe.send(time.monotonic())
+
+    async def main():
+        sessions, cluster = [], Cluster(folder)
+        for rank in numbers:
+            identity = Identity(
+                "wide", "1", rank, size, (rank % CHIPS,), attempt_is_unique=True, scheduled=True
+            )
+            sessions.append(Session(identity, Options(cluster.node_url(f"n{rank // CHIPS}"))))
+            sessions[-1].listeners.append(lambda event, rank=rank: hear(rank, event))
+            await sessions[-1].open()
+        await asyncio.Event().wait()
+
+    raise_file_limit()
+    asyncio.run(main())
+
+
+def measure_fan_out(rounds=50, nodes=128, hosts=2):
+    size = nodes * CHIPS
+    with cluster_of("n0") as cluster, contextlib.ExitStack() as stack:
+        for host in range(hosts):
+            stack.enter_context(child(host_nodes, cluster.folder, range(1 + host, nodes, hosts)))
+        until_blocking(lambda: len(list(cluster.folder.glob("n*.sock"))) == nodes)
+        began = time.monotonic()
+        pipes = [
+            stack.enter_context(child(host_ranks, cluster.folder, range(host, size, hosts), size))
+            for host in range(hosts)
+        ]
+        asyncio.run(wait_open(cluster, "name=RANK_BOUND", size))
+
+        def once():
+            raised = raise_fault(cluster)
+            took = max(pipe.recv() for pipe in pipes) - raised
+            clear_fault(cluster)
+            return took
+
+        once()  # all have subscribed only once this is over
+        start_s = time.monotonic() - began
+        samples = [once() for _ in range(rounds)]
+    figure(f"{size:,} ranks start, bind and subscribe", f"{start_s:.1f} s")
+    title = f"fault until {size:,} ranks on {nodes} nodes have it"
+    figure(title, milliseconds(samples), target="250 ms", met=percentile(samples, 0.5) <= 0.25)
+
+
+def hang_samples(cluster, peer, rounds):
+    script, marks = cluster.folder / "training.py", cluster.folder / f"{peer}.marks"
+    script.write_text(TRAINING)
+    marks.touch()
+    flags = (
+        f"--nnodes 1 --nproc-per-node 2 --max-restarts {rounds} --monitor-interval 0.1 "
+        "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:29400 --local-addr 127.0.0.1 --rdzv-id hang"
+    )
+    if peer == "ft_launcher":
+        flags += (
+            f" --ft-rank-heartbeat-timeout {HANG_TIMEOUT_S} --ft-initial-rank-heartbeat-timeout 60"
+            " --ft-workload-check-interval 0.1 --ft-enable-nic-monitor false"
+        )
+    variables = {
+        "FTBUS_URL": cluster.node_url("n0"),
+        "ASCEND_RT_VISIBLE_DEVICES": "0,1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+        "TMPDIR": str(cluster.folder),
+    }
+
+    def first_step(restarts):
+        until_blocking(lambda: marks.read_text().count("\n") > restarts, timeout=300)
+        pid, moment = marks.read_text().splitlines()[restarts].split()
+        return int(pid), float(moment)
+
+    samples, program = [], TORCH / ("ft_launcher" if peer == "ft_launcher" else "torchrun")
+    with private_network() as inside:
+        job = cluster.spawn(*inside, program, *flags.split(), script, peer, marks, env=variables)
+        try:
+            for restarts in range(rounds):
+                pid, _ = first_step(restarts)
+                time.sleep(1)
+                began = time.monotonic()
+                os.kill(pid, signal.SIGSTOP)
+                samples.append(first_step(restarts + 1)[1] - began)
+        finally:
+            job.stop()
+    return samples
+
+
+def measure_hangs(rounds=5, peers=("torchrun", "ft_launcher", "ftbus")):
+    if not (TORCH / "ft_launcher").exists():
+        figure("hang until the first new step", "not measured: run .ci/install/torch.sh")
+        return
+    medians = []
+    with cluster_of("n0") as cluster:
+        for peer in peers:
+            samples = hang_samples(cluster, peer, rounds)
+            median, p99 = percentile(samples, 0.5), percentile(samples, 0.99)
+            figure(
+                f"hang until the first new step ({HANG_TIMEOUT_S} s time-out): {peer}",
+                f"median {median:.2f} s, p99 {p99:.2f} s, n={rounds}",
+                target="ahead of both" if peer == "ftbus" else None,
+                met=all(median < other for other in medians),
+            )
+            medians.append(median)
+
+
+def measure_progress(calls=1_000_000):
+    with cluster_of("n0") as cluster:
+        url = cluster.node_url("n0")
+        with ftbus.guard(url=url, job="steps", devices=[0], hang_timeout=60) as job:
+            each_s = timeit.timeit(job.progress, number=calls) / calls
+    figure("job.progress()", f"{1e6 * each_s:.2f} µs", target="under 2 µs", met=each_s < 2e-6)
+
+
+def run() -> None:
+    heading("Reaction of ranks")
+    measure_progress()
+    measure_aborts()
+    measure_fan_out()
+    measure_hangs()
