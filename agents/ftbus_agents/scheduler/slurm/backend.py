@@ -52,6 +52,7 @@ class SlurmBackend:
         self._chips: dict[str, tuple[int, ...]] = {}
         self._chips_known = asyncio.Event()
         self._mismatched: set[str] = set()
+        self._silences = nodes.Silences()
         self._rested_at = 0.0
 
     async def follow(self, bus: ftbus.Bus, changed: Callable[[], None]) -> None:
@@ -88,7 +89,8 @@ class SlurmBackend:
         return snapshot.cluster(self._settings.cancel)
 
     async def _snapshot(self) -> Snapshot:
-        if not (found := await self._nodes()):
+        found = self._silences.judge(await self._nodes(), time.monotonic())
+        if not found:
             raise BackendError("sinfo shows no nodes")
         snapshot = Snapshot(found, await self._records(), self._allocations, self._chips)
         known = self._allocations
@@ -131,9 +133,9 @@ class SlurmBackend:
         leader = parts[0]
         if leader.restarts > int(attempt):
             return
-        if leader.restarts < int(attempt) or leader.phase == "over":
-            raise BackendError(f"attempt {attempt} of job {name} is over")
-        if leader.phase == "ending":
+        if leader.restarts < int(attempt) or leader.phase in ("waiting", "over"):
+            raise BackendError(f"attempt {attempt} of job {name} is neither running nor failed")
+        if leader.phase in ("ending", "requeued"):
             # A requeue would also bring back a job that its owner has just cancelled.
             raise BackendError(f"job {name} is still completing")
         if not leader.immovable:

@@ -2,8 +2,8 @@
 
 import re
 import zlib
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from ftbus_agents.scheduler.core.cluster import Host
 from ftbus_agents.scheduler.slurm import gres
@@ -18,6 +18,7 @@ _BARRED = frozenset({"drain", "down", "fail"})
 _REBOOTING = frozenset({"reboot_requested", "reboot_issued"})
 _POWER_SAVING = frozenset({"power_down", "powering_down", "powered_down", "powering_up"})
 _REASON_CHARS = 500
+_UNREACHABLE_S = 15.0
 
 
 def signed(reason: str) -> str:
@@ -30,6 +31,7 @@ class Node:
     states: frozenset[str]  # the base state and its flags
     gres_count: int
     reason: str
+    unreachable: bool = False  # as `Silences` judges it
 
     @property
     def asleep(self) -> bool:
@@ -38,7 +40,7 @@ class Node:
 
     @property
     def host(self) -> Host:
-        down = bool(self.states & {"down", "not_responding"})
+        down = "down" in self.states or self.unreachable
         if not self.states & _BARRED:
             return Host(down=down)
         match = _SIGNED.fullmatch(self.reason)
@@ -58,3 +60,17 @@ def read_nodes(rows: Iterable[Sequence[str]], gres_name: str) -> dict[str, Node]
         name: Node(frozenset(state.lower().split("+")), gres.count(listed, gres_name), reason)
         for name, state, listed, reason in rows
     }
+
+
+class Silences:
+    """A resume also marks a node as not responding, until its next ping. Only a mark that lasts
+    may be the witness that ends a job."""
+
+    def __init__(self) -> None:
+        self._since: dict[str, float] = {}
+
+    def judge(self, nodes: Mapping[str, Node], now: float) -> dict[str, Node]:
+        silent = (name for name, node in nodes.items() if "not_responding" in node.states)
+        self._since = {name: self._since.get(name, now) for name in silent}
+        lasting = (name for name, since in self._since.items() if now - since >= _UNREACHABLE_S)
+        return {**nodes, **{name: replace(nodes[name], unreachable=True) for name in lasting}}

@@ -1,5 +1,6 @@
 """Joins Slurm's nodes, jobs and GRES indexes with the agents' inventories."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -47,5 +48,10 @@ class Snapshot:
             if held == ():
                 continue  # it asked for no chips here, so a reset does not concern it
             devices = held and gres.devices(held, count, self.chips.get(node, ()))
-            seats[node] = tuple(catalog.scheduling.Seat(device=each) for each in devices or ())
+            seats[node] = _seats_on(devices or ())
         return seats
+
+
+@functools.lru_cache(maxsize=1024)  # every look asks for each job's on each node, and few differ
+def _seats_on(devices: tuple[int, ...]) -> tuple[catalog.scheduling.Seat, ...]:
+    return tuple(catalog.scheduling.Seat(device=device) for device in devices)

@@ -1,0 +1,327 @@
+"""`ftbus scheduler --backend slurm` between a real Slurm, broker, agents and reset controller."""
+
+import contextlib
+import os
+import shlex
+
+import pytest
+
+from ftbus import catalog
+from ftbus_agents.npu.driver.sources import RealChips
+from tests.slurm.rig import NODES, TIMED_OUT
+from tests.support.cluster import FTBUS, first, history
+from tests.support.fake_dcmi import FakeDcmi
+from tests.support.waiting import until
+
+pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm")]
+
+RESTART_NPU = 0x80E18005
+IDLE = "exec sleep 600"
+
+
+class Site:
+    def __init__(self, cluster, slurm, clients, bus, agents):
+        self.cluster, self.slurm, self.clients = cluster, slurm, clients
+        self.bus, self.agents = bus, agents
+
+    def scheduler(self, *flags):
+        common = ("--backend", "slurm", "--slurm-poll", "200ms")
+        return self.cluster.start("scheduler", *common, *flags, env={"PATH": self.clients.path})
+
+    def wrapped(self, program=IDLE, *flags):
+        """A batch script whose tasks run under `ftbus run`, each on its own node's socket."""
+        url = self.cluster.node_url("$SLURMD_NODENAME")
+        command = shlex.join([*flags, "--", "sh", "-c", program])
+        return "srun sh -c " + shlex.quote(f"exec {shlex.join(FTBUS)} run --url {url} {command}")
+
+    async def submit(self, script, node, *options, ranks=0):
+        """On one chip. Returns once the agent knows of the job, and its ranks are bound."""
+        others = ",".join(each for each in NODES if each not in node.split(","))
+        # A job that names its node could never run anywhere else.
+        job = await self.slurm.submit(script, "--gres=npu:1", f"--exclude={others}", *options)
+        await until(lambda: self.device(job, node.split(",")[0]) is not None)
+        for rank in range(ranks):
+            await first(self.bus, f"name=RANK_BOUND,job={job},rank={rank}")
+        return job
+
+    def device(self, job, node):
+        return next((seat.device for seat in self.agents[node].bindings if seat.job == job), None)
+
+    async def hit(self, job, node):
+        device = self.device(job, node)
+        self.cluster.silicon(node).raise_fault(device, RESTART_NPU)
+        await first(self.bus, f"name=NPU_FAULT,job={job}")
+        return device
+
+    def mend(self, node, device):
+        self.cluster.silicon(node).clear_fault(device, RESTART_NPU)
+
+    async def names(self, filter):
+        return [event.name for event in await history(self.bus, filter)]
+
+    async def requeued_once(self, job):
+        moved = await first(self.bus, f"name=JOB_RESCHEDULED,job={job}")
+        await self.clients.polls()
+        assert moved.attempt == "0"
+        assert await self.slurm.restarts(job) == 1
+        assert await self.names(f"name=JOB_RESCHEDULED,job={job}") == ["JOB_RESCHEDULED"]
+        return moved
+
+
+@pytest.fixture
+async def open_site(cluster, slurm, clients):
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def open_with(*nodes, **settings):
+            cluster.broker()
+            agents = {
+                node: await stack.enter_async_context(
+                    cluster.agent_here(node, labels={"rack": f"r{node[1]}"}, **settings)
+                )
+                for node in nodes
+            }
+            await cluster.ready(*nodes)
+            bus = await stack.enter_async_context(cluster.connect())
+            return Site(cluster, slurm, clients, bus, agents)
+
+        yield open_with
+
+
+@pytest.fixture
+def dcmi(cluster):
+    with FakeDcmi(cluster.folder / "dcmi") as dcmi:
+        yield dcmi
+
+
+def verbs(clients):
+    """What was asked of Slurm: DRAIN, RESUME, requeue or scancel."""
+    words = ("DRAIN", "RESUME", "requeue", "scancel")
+    return [next(word for word in words if word in call) for call in clients.changes()]
+
+
+async def test_a_fault_moves_its_job_evacuates_a_neighbour_and_the_node_returns_after_a_reset(
+    open_site, cluster, slurm, clients
+):
+    site = await open_site(*NODES)
+    site.scheduler("--act")
+    cluster.start("reset-controller", "--act")
+    saved = cluster.folder / "checkpoint"
+    saving = f"trap 'touch {saved}; exit 0' USR1; touch {saved}.ready; sleep 600 & wait"
+    hit = await site.submit(site.wrapped(), "n1,n2", "--nodes=2", ranks=2)
+    healthy = await site.submit(site.wrapped(saving, "--checkpoint-signal", "USR1"), "n1", ranks=1)
+    no_chips = await slurm.submit(IDLE, "--nodelist=n1")
+    elsewhere = await site.submit(IDLE, "n2")
+    await until(saved.with_suffix(".ready").exists)
+
+    await site.hit(hit, "n1")
+
+    await first(site.bus, "name=RESET_DONE")
+    await slurm.reason_becomes("n1", lambda reason: not reason)
+    assert (await site.requeued_once(hit)).payload["why"] == "fault"
+    assert (await site.requeued_once(healthy)).payload["why"] == "evacuation"
+    assert saved.exists()
+    steps = "NPU_FAULT|NODE_HELD|GROUP_DRAINED|RESET_ORDERED|RESET_DONE"
+    assert list(dict.fromkeys(await site.names(f"node=n1,name={steps}"))) == steps.split("|")
+    assert (verbs(clients)[0], verbs(clients)[-1]) == ("DRAIN", "RESUME")
+    assert verbs(clients).count("requeue") == 2
+
+    async def bound_again():
+        bound = await history(site.bus, "name=RANK_BOUND")
+        return {(hit, "1"), (healthy, "1")} <= {(each.job, each.attempt) for each in bound}
+
+    await until(bound_again)
+    await clients.polls()
+    for job, restarts in ((hit, 1), (healthy, 1), (no_chips, 0), (elsewhere, 0)):
+        assert (await slurm.field(job, "State"), await slurm.restarts(job)) == ("RUNNING", restarts)
+
+
+async def test_a_job_that_our_abort_ended_first_is_requeued_once(open_site, slurm, clients):
+    site = await open_site("n1")
+    site.scheduler("--act")
+    job = await site.submit(site.wrapped(), "n1", ranks=1)
+    clients.steer("scontrol", TIMED_OUT)
+    await site.hit(job, "n1")
+    await slurm.reaches(job, "FAILED")
+    assert await slurm.field(job, "exit_code") in (str(75 << 8), "75:0")
+    clients.steer("scontrol")
+
+    await site.requeued_once(job)
+    assert clients.calls("scontrol requeue") == [f"scontrol requeue {job}"]
+
+
+async def test_a_job_requeued_before_its_abort_has_ended_it_is_requeued_once(
+    open_site, cluster, slurm, clients
+):
+    site = await open_site("n1")
+    site.scheduler("--act")
+    ready, seen = cluster.folder / "ready", cluster.folder / "seen"
+    stubborn = site.wrapped(f"trap '' TERM; touch {ready}; sleep 600", "--grace", "10m")
+    job = await site.submit(stubborn, "n1", ranks=1)
+    await until(ready.exists)
+    clients.steer("scontrol", f'case "$*" in *requeue*) squeue -hj{job} -o%T > {seen};; esac')
+    await site.hit(job, "n1")
+
+    await slurm.reaches(job, "PENDING")
+    await site.requeued_once(job)
+    assert seen.read_text() == "RUNNING\n"
+    assert verbs(clients) == ["DRAIN", "requeue"]
+
+
+async def test_observing_names_the_job_and_owner_of_an_unwrapped_program_and_changes_nothing(
+    open_site, slurm, clients
+):
+    site = await open_site("n1")
+    site.scheduler()
+    owner = "nobody" if os.getuid() == 0 else "root"
+    await site.submit(IDLE, "n1")
+    job = await site.submit(IDLE, "n1", f"--uid={owner}")
+    assert await site.hit(job, "n1") == 1
+
+    await first(site.bus, "name=HOLD_PLANNED,node=n1")
+    await first(site.bus, f"name=MOVE_PLANNED,job={job}")
+    await clients.polls()
+    [fault] = await history(site.bus, "name=NPU_FAULT")
+    assert (fault.job, fault.attempt, fault.owner) == (job, "0", owner)
+    assert await site.names("name=NODE_HELD|JOB_MOVING|JOB_EVACUATE") == []
+    assert clients.changes() == []
+
+
+async def test_only_confines_acting_to_one_rack(open_site, slurm, clients):
+    site = await open_site("n1", "n2")
+    site.scheduler("--act", "--only", "rack=r2")
+    outside, inside = await site.submit(IDLE, "n1"), await site.submit(IDLE, "n2")
+    await site.hit(outside, "n1")
+    await site.hit(inside, "n2")
+
+    await site.requeued_once(inside)
+    await first(site.bus, f"name=MOVE_PLANNED,job={outside}")
+    assert (await slurm.reason("n1"), await slurm.restarts(outside)) == ("", 0)
+    assert verbs(clients) == ["DRAIN", "requeue"]
+
+
+async def test_a_pause_spares_a_healthy_job_and_an_unwrapped_one_moves_at_its_deadline(
+    open_site, cluster, slurm
+):
+    site = await open_site("n1")
+    site.scheduler("--act", "--evacuation-timeout", "100ms")
+    cluster.start("automation", "pause", "--reason", "firmware")
+    await first(site.bus, "name=AUTOMATION_PAUSED")
+    job = await site.submit(IDLE, "n1")
+    request = catalog.resets.ResetRequest(devices=tuple(range(8)), faults=())
+    async with cluster.connect(role="controller") as controller:
+        kind = catalog.resets.RESET_REQUESTED
+        await controller.send(kind.draft(request, node="n1", condition="reset/0"))
+
+    await slurm.reason_becomes("n1", bool)
+    await site.clients.polls()
+    assert await site.names("name=JOB_EVACUATE|JOB_MOVING|GROUP_DRAINED") == []
+    cluster.start("automation", "resume")
+    assert (await site.requeued_once(job)).payload["why"] == "evacuation"
+    await first(site.bus, "name=GROUP_DRAINED")
+
+
+async def test_a_job_that_cannot_be_requeued_is_reported_and_cancelled_only_on_request(
+    open_site, slurm, clients
+):
+    site = await open_site("n1")
+    scheduler = site.scheduler("--act")
+    job = await site.submit(IDLE, "n1", "--no-requeue")
+    await site.hit(job, "n1")
+
+    page = await first(site.bus, f"name=OPERATOR_NEEDED,job={job}")
+    await slurm.reason_becomes("n1", bool)
+    await clients.polls()
+    assert "Requeue=0" in page.payload["reason"]
+    assert await slurm.field(job, "State") == "RUNNING"
+
+    assert scheduler.stop() == 0
+    site.scheduler("--act", "--slurm-cancel")
+    await slurm.reaches(job, "CANCELLED")
+    await first(site.bus, f"name=INCIDENT_CLOSED,job={job}")
+    assert verbs(clients) == ["DRAIN", "scancel"]
+    assert await site.names("name=JOB_RESCHEDULED|OPERATOR_NEEDED") == ["OPERATOR_NEEDED"]
+
+
+@pytest.mark.cc
+@pytest.mark.parametrize("when", ["before", "during"])
+async def test_a_drain_by_hand_outlasts_a_fault_a_hung_probe_and_the_recovery(
+    dcmi, open_site, slurm, clients, when
+):
+    site = await open_site("n1", chips=RealChips(dcmi.library), probe_timeout_s=1.0)
+    if when == "before":
+        await slurm.drain("n1", "bad fan")
+    site.scheduler("--act")
+    dcmi.raise_fault(3, RESTART_NPU)
+    if when == "during":
+        await slurm.reason_becomes("n1", lambda reason: "80E18005" in reason)
+        await slurm.drain("n1", "bad fan")
+
+    async with site.bus.watch("name=NODE_HELD") as holds:
+
+        def held():
+            return {key.condition for key in holds.open}
+
+        await until(lambda: {"hold/foreign", "hold/fault/3/80E18005"} <= held())
+        ours = len(clients.changes())
+        dcmi.hang("dcmi_get_device_health", device=2)
+        await until(lambda: "hold/probe/2" in held())
+        await clients.polls(1)
+        dcmi.mend()
+        dcmi.clear_fault(3, RESTART_NPU)
+        await until(lambda: held() == {"hold/foreign"})
+        await clients.polls()
+        assert await slurm.reason("n1") == "bad fan"
+        assert clients.changes()[ours:] == []
+
+        dcmi.raise_fault(4, RESTART_NPU)
+        await until(lambda: "hold/fault/4/80E18005" in held())
+    await slurm.resume("n1")
+    await slurm.reason_becomes("n1", lambda reason: "on chip 4" in reason)
+
+
+async def test_restarts_before_and_after_the_requeue_repeat_nothing(
+    open_site, cluster, slurm, clients
+):
+    site = await open_site("n1")
+    scheduler = site.scheduler("--act")
+    job = await site.submit(IDLE, "n1")
+    clients.steer("scontrol", f'case "$*" in *requeue*) {IDLE};; esac')
+    device = await site.hit(job, "n1")
+    await until(lambda: "requeue" in verbs(clients))
+    assert scheduler.stop() == 0
+    assert await slurm.restarts(job) == 0
+
+    # The second requeue reaches Slurm, but the scheduler learns nothing more.
+    sent = cluster.folder / "sent"
+    clients.steer("squeue", f'out=$("$@"); test -e {sent} && {IDLE}; printf "%s\\n" "$out"; exit')
+    clients.steer("scontrol", f'touch {sent}; "$@"; {IDLE}')
+    scheduler.start()
+    await slurm.reaches(job, "PENDING")
+    assert scheduler.stop() == 0
+    assert await site.names("name=JOB_RESCHEDULED") == []
+
+    clients.steer("scontrol")
+    clients.steer("squeue")
+    scheduler.start()
+    await site.requeued_once(job)
+    site.mend("n1", device)
+    await slurm.reason_becomes("n1", lambda reason: not reason)
+    assert verbs(clients) == ["DRAIN", "requeue", "requeue", "RESUME"]
+    assert await site.names("name=JOB_MOVING") == ["JOB_MOVING"]
+
+
+async def test_commands_that_take_effect_but_time_out_are_not_repeated(open_site, slurm, clients):
+    site = await open_site("n1")
+    scheduler = site.scheduler("--act")
+    job = await site.submit(IDLE, "n1")
+    clients.steer("sinfo", TIMED_OUT)
+    await until(lambda: "cannot read the cluster manager: sinfo failed" in scheduler.output)
+    device = await site.hit(job, "n1")
+    clients.steer("scontrol", f'"$@"; {TIMED_OUT}')
+    clients.steer("sinfo")
+
+    await site.requeued_once(job)
+    site.mend("n1", device)
+    await slurm.reason_becomes("n1", lambda reason: not reason)
+    await clients.polls()
+    assert verbs(clients) == ["DRAIN", "requeue", "RESUME"]
