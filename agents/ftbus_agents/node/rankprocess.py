@@ -67,6 +67,7 @@ class RankProcess:
         identity = {"HOME": account.pw_dir, "USER": account.pw_name, "LOGNAME": account.pw_name}
         switch: dict[str, Any] = {}
         if account.pw_uid != os.getuid():
+            os.fchown(log.fileno(), account.pw_uid, account.pw_gid)  # for /dev/stderr
             groups = os.getgrouplist(account.pw_name, account.pw_gid)
             switch = {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": groups}
         # -P keeps the job's folder from shadowing the wrapper's own modules.
@@ -95,10 +96,12 @@ class RankProcess:
             return self._status
         alive, numbers = self._read()
         if alive:
-            self._group = numbers[0] if numbers else None
+            if self._group is None and numbers and self._is_its_users(numbers[0]):
+                self._group = numbers[0]
             if self._kill_at is not None:
                 self._signal(signal.SIGKILL if now >= self._kill_at else signal.SIGTERM)
             return None
+        self.started = True
         if len(numbers) > 1:
             self._status = numbers[1]
         else:
@@ -107,6 +110,13 @@ class RankProcess:
         if self._child is not None:
             self._child.wait()
         return self._status
+
+    def _is_its_users(self, pid: int) -> bool:
+        """The shell that gave this pid is the user's, and the agent may be root."""
+        try:
+            return Path(f"/proc/{pid}").stat().st_uid == self._log.stat().st_uid
+        except OSError:
+            return False
 
     def _read(self) -> tuple[bool, list[int]]:
         try:

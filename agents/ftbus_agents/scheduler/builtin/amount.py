@@ -1,7 +1,7 @@
 """Arithmetic on chips, cores and memory."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from fractions import Fraction
 from typing import NamedTuple, Self
 
@@ -16,6 +16,10 @@ class Amount(NamedTuple):
     @classmethod
     def of(cls, resources: catalog.scheduling.Resources, count: int = 1) -> Self:
         return cls(resources.chips * count, resources.cores * count, resources.memory_mb * count)
+
+    @classmethod
+    def total(cls, amounts: Iterable["Amount"]) -> Self:
+        return cls(*map(sum, zip(*amounts, strict=True)))
 
     def payload(self) -> catalog.scheduling.Resources:
         return catalog.scheduling.Resources(**self._asdict())

@@ -137,6 +137,7 @@ class Books:
     live: dict[Attempt, Gang]  # granted, and not being stopped
     bygone: dict[Attempt, Running]  # attempts that are over, but still have orders
     leftovers: list[Event]  # records of jobs that have finished
+    nodes: set[str | None]  # those that have not been forgotten
 
     def gangs(self) -> Iterator[Gang]:
         return (gang for job in self.jobs.values() if not job.stop for gang in job.gangs)
@@ -161,7 +162,8 @@ class Bookkeeper:
         for request in fleet.all(scheduling.CONTAINERS_REQUESTED):
             if (owner := jobs.get(request.event.job or "")) and owner.has_client:
                 _read_request(owner, request, records, running)
-        books = Books(jobs, {}, {}, [each.event for each in records.values()])
+        nodes = {each.event.node for each in fleet.all(catalog.npu.NPU_INVENTORY)}
+        books = Books(jobs, {}, {}, [each.event for each in records.values()], nodes)
         self._lay_out([gang for job in jobs.values() for gang in job.gangs])
         books.live = {gang.key: gang for gang in books.gangs() if gang.grant}
         books.bygone = {

@@ -48,6 +48,12 @@ def stopping(submitted: Event, outcome: scheduling.Outcome) -> Draft:
     )
 
 
+def is_evacuating(round: Round, gang: Gang) -> bool:
+    """Its ranks then leave one by one, and have until the evacuation's deadline."""
+    orders = (each.event for each in round.fleet.all(scheduling.JOB_EVACUATE))
+    return any((order.job, order.attempt) == gang.key for order in orders)
+
+
 def first_failure(gang: Gang) -> Event | None:
     """The oldest open report in which a rank has failed."""
     failed = (r.event for r in gang.running.reports.values() if any(r.payload.statuses.values()))
@@ -84,16 +90,24 @@ def requeue(gang: Gang, moving: Event, move: scheduling.Move) -> Draft:
     return replace(record(gang, scheduling.JOB_WAITING, wait), attempt=attempt, cause=moving.id)
 
 
-def judge(round: Round, gang: Gang, seen: cluster.Job | None) -> None:
-    """Looks at a submitted job's attempt that the core has found no reason to move.
-
-    It waits for every node, since ranks often fail before it is known that a peer's node died.
-    """
+def judge(round: Round, books: Books, gang: Gang, seen: cluster.Job | None) -> None:
+    """Looks at an attempt that the core has found no reason to move."""
+    assert gang.record is not None
     if seen is None:
-        round.publish(stopping(gang.job.submitted, scheduling.Outcome(state="succeeded", status=0)))
-        return
+        outcome = scheduling.Outcome(state="succeeded", status=0)
+        round.publish(stopping(gang.job.submitted, outcome))
+    elif gone := [node for node in gang.held.nodes if node not in books.nodes]:
+        # An operator who forgets a node is the second witness that it is gone.
+        move = scheduling.Move(reason=f"{gone[0]} was forgotten", why="unreachable")
+        round.publish(moving_draft(seen, move, gang.record.event))
+    elif not gang.job.has_client:
+        _judge_failure(round, gang, seen)
+
+
+def _judge_failure(round: Round, gang: Gang, seen: cluster.Job) -> None:
+    """Waits for every node, since ranks often fail before it is known that a peer's node died."""
     failure = first_failure(gang)
-    if failure is None:
+    if failure is None or is_evacuating(round, gang):
         return
     if seen.state != "failed" and not round.has_come(failure.stored.timestamp() + ENDING_S):
         return

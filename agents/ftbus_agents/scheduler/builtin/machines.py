@@ -113,4 +113,4 @@ def capacities(machines: Iterable[Machine]) -> dict[str, Amount]:
     parts: dict[str, list[Amount]] = {}
     for machine in machines:
         parts.setdefault(machine.partition, []).append(machine.capacity)
-    return {name: Amount(*map(sum, zip(*each, strict=True))) for name, each in parts.items()}
+    return {name: Amount.total(each) for name, each in parts.items()}

@@ -9,7 +9,7 @@ from dataclasses import replace
 from ftbus import Draft, catalog
 from ftbus_agents.control.fleet import Open
 from ftbus_agents.scheduler.builtin.jobs import Books, Gang, Running
-from ftbus_agents.scheduler.builtin.lifecycle import ENDING_S, first_failure
+from ftbus_agents.scheduler.builtin.lifecycle import ENDING_S, first_failure, is_evacuating
 from ftbus_agents.scheduler.core.round import Round
 
 scheduling = catalog.scheduling
@@ -20,24 +20,29 @@ _PAGE = "unended/"
 def plan_orders(round: Round, books: Books) -> None:
     for gang in books.live.values():
         if gang.launch and gang.active:
-            _run(round, gang)
+            _run(round, books, gang)
     pages = [page for running in books.bygone.values() for page in _end(round, running)]
     paged = (each.event for each in round.fleet.all(catalog.bus.OPERATOR_NEEDED))
     ours = (event for event in paged if (event.condition or "").startswith(_PAGE))
     round.keep_open(ours, pages, catalog.bus.INCIDENT_CLOSED)
 
 
-def _run(round: Round, gang: Gang) -> None:
+def _run(round: Round, books: Books, gang: Gang) -> None:
     orders = gang.running.orders
     # The peers of a failed rank get a moment to abort, and to say so, by themselves.
     failure = None if gang.job.has_client else first_failure(gang)
-    doomed = failure and round.has_come(failure.stored.timestamp() + round.settings.abort_s)
+    doomed = (
+        failure
+        and not is_evacuating(round, gang)
+        and round.has_come(failure.stored.timestamp() + round.settings.abort_s)
+    )
     if not doomed and not gang.released and len(orders) == len(gang.granted.nodes):
         return
     for node, ranks in gang.granted.nodes.items():
         stop = tuple(rank for rank in ranks if doomed or rank in gang.released)
         if node not in orders:
-            round.publish(_order(gang, node, stop))
+            if node in books.nodes:
+                round.publish(_order(gang, node, stop))
         elif not set(stop) <= set(orders[node].payload.stop):
             round.publish(_stop(orders[node], stop))
 

@@ -146,18 +146,3 @@ def _chips(machine: Machine, ranks: int, per_rank: int) -> tuple[tuple[int, ...]
     taken = _fewest({group: len(devices) for group, devices in groups.items()}, wanted)
     devices = sorted(device for group, count in taken.items() for device in groups[group][:count])
     return tuple(tuple(devices[rank * per_rank : (rank + 1) * per_rank]) for rank in range(ranks))
-
-
-def reserve(need: Need, machines: Sequence[Machine]) -> list[Machine] | None:
-    """The nodes that a gang should wait for: those nearest to having room for it.
-
-    None if even an empty cluster has none. Nothing else starts on them, so they only get emptier,
-    and the choice changes only to a node that is emptier still.
-    """
-    chosen, missing = [], need.count
-    for machine in sorted(machines, key=lambda m: (-room_on(m, need), -len(m.free), m.name)):
-        if room := room_on(machine.emptied(), need):
-            chosen.append(machine)
-            if (missing := missing - room) <= 0:
-                return chosen
-    return None

@@ -13,7 +13,7 @@ from ftbus_agents.scheduler.builtin.layout import Share, fold
 from ftbus_agents.scheduler.builtin.ledger import Ledger, lineage
 from ftbus_agents.scheduler.builtin.lifecycle import has_stragglers, record, stopping
 from ftbus_agents.scheduler.builtin.machines import Machine, capacities, survey
-from ftbus_agents.scheduler.builtin.placement import place, reserve, suitable
+from ftbus_agents.scheduler.builtin.pool import Pool
 from ftbus_agents.scheduler.core.round import Round
 
 scheduling = catalog.scheduling
@@ -28,11 +28,11 @@ class Queueing:
         self._books = books
         self._machines = survey(round.fleet, books, round.settings.only)
         self._ledger = Ledger(queues, capacities(self._machines.values()), books)
-        self._pools: dict[tuple[str, str | None], list[Machine]] = {}  # by partition and Unix user
+        members: dict[tuple[str, str | None], list[Machine]] = {}  # by partition and Unix user
         for machine in self._machines.values():
             key = machine.partition, machine.inventory.runs_jobs_as
-            self._pools.setdefault(key, []).append(machine)
-        self._reserved: set[Machine] = set()
+            members.setdefault(key, []).append(machine)
+        self._pools = {key: Pool(machines) for key, machines in members.items()}
         self._blocked: set[tuple[str, str]] = set()  # queues whose headroom an earlier gang awaits
         self._ports = {gang.grant.port for gang in books.live.values() if gang.grant}
         self._moving = {each.event.job for each in round.fleet.all(scheduling.JOB_MOVING)}
@@ -78,14 +78,20 @@ class Queueing:
     def _try(self, gang: Gang) -> scheduling.Wait | None:
         reason, reserved = self._obstacle(gang), Amount()
         if reason is None:
-            pools = self._pools_for(gang)
-            if shares := self._place(gang, pools):
-                reason = self._start(gang, shares)
-            else:
-                reason, reserved = self._reserve(gang, pools)
+            reason, reserved = self._start_or_reserve(gang)
         if reason is None:
             return None
         return scheduling.Wait(reason=reason, failures=gang.failures, reserved=reserved.payload())
+
+    def _start_or_reserve(self, gang: Gang) -> tuple[str | None, Amount]:
+        pools = self._pools_for(gang)
+        for pool in pools:
+            if shares := pool.take(gang.need, self._spread_so_far(gang)):
+                return self._start(gang, shares), Amount()
+        for pool in pools:
+            if (reserved := pool.reserve(gang.need)) is not None:
+                return "it waits for room", reserved.at_most(gang.demand)
+        return "too few healthy nodes suit it", Amount()
 
     def _obstacle(self, gang: Gang) -> str | None:
         job, partition = gang.job, gang.job.spec.partition
@@ -96,26 +102,19 @@ class Queueing:
         if any((partition, queue) in self._blocked for queue in lineage(job.spec.queue)):
             return "an earlier job waits for room in the queue"
         if queue := self._ledger.full_queue(job, gang.demand):
-            if any(reserve(gang.need, pool) for pool in self._pools_for(gang)):
+            if any(pool.could_hold(gang.need) for pool in self._pools_for(gang)):
                 self._blocked.add((partition, queue))
             return f"the queue {queue!r} is at its ceiling"
         return None
 
-    def _pools_for(self, gang: Gang) -> list[list[Machine]]:
+    def _pools_for(self, gang: Gang) -> list[Pool]:
         """All of a job's ranks run as one Unix user."""
         owner = (gang.job.record and gang.job.record.event.owner) or gang.job.submitted.owner
         return [
-            suitable(gang.need, machines)
-            for (partition, user), machines in self._pools.items()
+            pool
+            for (partition, user), pool in self._pools.items()
             if partition == gang.job.spec.partition and owner in (None, user)
         ]
-
-    def _place(self, gang: Gang, pools: list[list[Machine]]) -> list[Share] | None:
-        for pool in pools:
-            unreserved = [machine for machine in pool if machine not in self._reserved]
-            if shares := place(gang.need, unreserved, self._spread_so_far(gang)):
-                return shares
-        return None
 
     def _spread_so_far(self, gang: Gang) -> Iterator[str]:
         for other in gang.job.gangs:
@@ -124,22 +123,8 @@ class Queueing:
                 if state and (value := state.labels.get(gang.need.spread or "")):
                     yield from [value] * len(ranks)
 
-    def _reserve(self, gang: Gang, pools: list[list[Machine]]) -> tuple[str, Amount]:
-        for pool in pools:
-            if machines := reserve(gang.need, [m for m in pool if m not in self._reserved]):
-                self._reserved.update(machines)
-                spare = Amount(*map(sum, zip(*(each.spare for each in machines), strict=True)))
-                return "it waits for chips to come free", spare.at_most(gang.demand)
-        if feasible := next(filter(None, (reserve(gang.need, pool) for pool in pools)), None):
-            self._reserved.update(feasible)
-            return "it waits behind an earlier job", Amount()
-        return "too few healthy nodes suit it", Amount()
-
     def _start(self, gang: Gang, shares: list[Share]) -> str | None:
-        """Takes the chips in any case, so that a job on the move does not lose its turn."""
-        for share in shares:
-            chips = (device for devices in share.devices for device in devices)
-            self._machines[share.node].take(chips, len(share.devices), gang.need.each)
+        """A job that is still on the move keeps the chips for this round, and so its turn."""
         job = gang.job
         self._ledger.charge(job, "used", gang.demand)
         if not job.has_client and (

@@ -39,12 +39,23 @@ class BuiltinScheduler:
         self._since = now if self._since is None else self._since
         books = self._bookkeeper.read(fleet)
         seen = {key: lifecycle.seen_by_core(gang) for key, gang in books.live.items()}
-        view = _view(fleet, books, [job for job in seen.values() if job])
+        evidence = self._planner.evidence
+        guilty = {key: why for key, job in seen.items() if job and (why := evidence.guilt(job))}
+        # The core would page for a guilty job, which can simply be failed here.
+        live = [
+            replace(job, unmanaged=True) if key in guilty else job
+            for key, job in seen.items()
+            if job
+        ]
+        view = _view(fleet, books, live)
         round = Round(fleet, view, self._settings, now, self._planner.decide(fleet, view, now))
         moving = _carry_out_moves(round, books)
         for key, gang in books.live.items():
-            if not gang.job.has_client and (key not in moving or seen[key] is None):
-                lifecycle.judge(round, gang, seen[key])
+            if key in guilty:
+                outcome = scheduling.Outcome(state="failed", reason=guilty[key])
+                round.publish(lifecycle.stopping(gang.job.submitted, outcome))
+            elif key not in moving or seen[key] is None:
+                lifecycle.judge(round, books, gang, seen[key])
         plan_orders(round, books)
         for event in books.leftovers:
             round.close(event, scheduling.SCHEDULING_CLOSED, "its job or request is over")
@@ -73,8 +84,9 @@ class BuiltinScheduler:
         return True
 
     def _start(self, round: Round, books: Books, jobs: list[Job]) -> None:
-        if books.leftovers:  # a new job's record would meet that of the last of its name
-            return
+        # A new job's record would meet that of the last job of its name.
+        untidy = {each.job for each in books.leftovers if each.condition == f"attempt/{each.job}"}
+        jobs = [job for job in jobs if job.name not in untidy]
         unadmitted = [job for job in jobs if job.has_client and not job.started]
         admitted = (job for job in jobs if job.started or not job.has_client)
         waiting = [gang for job in admitted for gang in job.gangs if gang.waits]

@@ -20,6 +20,7 @@ class Job:
     | leaving | yes       | no           | requeued, evicted or cancelled, and not yet gone  |
     | failed  | no        | yes          | ended badly, maybe by our abort                   |
 
+    No two runs may share both names: what is heard of an attempt is remembered.
     An attempt that succeeded or was cancelled is left out of the view once it is gone.
     """
 

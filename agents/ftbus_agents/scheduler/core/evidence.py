@@ -11,15 +11,16 @@ from ftbus import Event, catalog
 from ftbus_agents.scheduler.core.cluster import Attempt, Job
 
 MEMORY_S = 3600.0
+_STRIKES = 3
 
 _WITNESSES = (
-    "FTB_MPI_PROCS_DEAD",
-    "FTB_MPI_PROCS_COMM_ERROR",
-    "FTB_MPI_PROCS_UNREACHABLE",
-    "JOB_HUNG",
+    catalog.ranks.FTB_MPI_PROCS_DEAD.name,
+    catalog.ranks.FTB_MPI_PROCS_COMM_ERROR.name,
+    catalog.ranks.FTB_MPI_PROCS_UNREACHABLE.name,
+    catalog.ranks.RANKS_HUNG.name,
 )
-_ANSWERS = ("FTB_MPI_PROCS_CKPTED", "FTB_MPI_PROCS_CKPT_FAIL")
-FILTER = "name=" + "|".join(("NPU_FAULT", "JOB_RESCHEDULED", *_WITNESSES, *_ANSWERS))
+_ANSWERS = (catalog.ranks.FTB_MPI_PROCS_CKPTED.name, catalog.ranks.FTB_MPI_PROCS_CKPT_FAIL.name)
+FILTER = "name=" + "|".join(("NPU_FAULT", "JOB_RESCHEDULED", "JOB_BLAMED", *_WITNESSES, *_ANSWERS))
 
 
 @dataclass(slots=True)
@@ -29,11 +30,13 @@ class Heard:
     witness: Event | None = None  # the latest
     answered: float = 0.0  # when a rank last said how its checkpoint went
     moved: bool = False
+    guilt: str = ""  # why the job must not run again
 
 
 class Evidence:
     def __init__(self) -> None:
         self._heard: dict[Attempt, Heard] = {}
+        self._blames: dict[tuple[str, catalog.resets.Blame], float] = {}  # by job, with the time
 
     def hear(self, event: Event) -> None:
         """Takes any event, and keeps what `FILTER` selects."""
@@ -44,6 +47,8 @@ class Evidence:
             self._note(event).witness = event
         elif name in _ANSWERS:
             self._note(event).answered = event.stored.timestamp()
+        elif blame := catalog.resets.JOB_BLAMED.read(event):
+            self._blames[event.job, blame] = event.stored.timestamp()
         elif event.attempt is None:
             return
         elif catalog.scheduling.JOB_RESCHEDULED.matches(event):
@@ -66,14 +71,36 @@ class Evidence:
             return replace(heard, witness=latest, answered=max(heard.answered, unnamed.answered))
         return heard
 
+    def guilt(self, job: Job) -> str:
+        """A job that keeps raising one code on many chips would otherwise be moved for ever."""
+        heard = self._heard.get((job.name, managers_attempt(job.attempt)))
+        if heard is None:
+            return ""
+        if blames := [blame for name, blame in self._blames if name == job.name]:
+            attempts = [each for (name, _), each in self._heard.items() if name == job.name]
+            for code in {fault.payload["code"] for fault in heard.faults.values()}:
+                if sum(_is_blamed(each, code, blames) for each in attempts) >= _STRIKES:
+                    heard.guilt = f"it has raised {code} on many chips in {_STRIKES} attempts"
+        return heard.guilt
+
     def forget(self, now: float, jobs: Collection[Job]) -> None:
         """Drops what is old, unless the cluster manager still has the attempt."""
+        self._blames = {key: at for key, at in self._blames.items() if at >= now - MEMORY_S}
         if old := set(self._older_than(now - MEMORY_S)):
             for key in old - {(job.name, managers_attempt(job.attempt)) for job in jobs}:
                 del self._heard[key]
 
     def _older_than(self, moment: float) -> Iterator[Attempt]:
         return (key for key, heard in self._heard.items() if heard.last < moment)
+
+
+def _is_blamed(heard: Heard, code: str, blames: list[catalog.resets.Blame]) -> bool:
+    return any(
+        fault.payload["code"] == code == blame.code
+        and blame.since <= fault.time.timestamp() <= blame.until
+        for fault in heard.faults.values()
+        for blame in blames
+    )
 
 
 def managers_attempt(attempt: str) -> str:

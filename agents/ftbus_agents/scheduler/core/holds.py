@@ -10,7 +10,14 @@ from ftbus_agents.scheduler.core.round import Round
 
 npu, resets, scheduling = catalog.npu, catalog.resets, catalog.scheduling
 
-_OURS = ("hold/fault/", "hold/reset/", "hold/isolated/", "hold/probe/", "hold/unready")
+_OURS = (
+    "hold/fault/",
+    "hold/reset/",
+    "hold/isolated/",
+    "hold/probe/",
+    "hold/stuck/",
+    "hold/unready",
+)
 _GROUP_LEVELS = (npu.Level.FREE_RESTART_NPU, npu.Level.RESTART_NPU)
 _REASON_CHARS = 200
 
@@ -27,7 +34,7 @@ class Bar(NamedTuple):
 
 def bars(fleet: Fleet) -> list[Bar]:
     """Every reason that the scheduler finds by itself. Others' holds are not among them."""
-    found = (*_faults(fleet), *_repairs(fleet), *_unknowns(fleet))
+    found = (*_faults(fleet), *_repairs(fleet), *_stuck(fleet), *_unknowns(fleet))
     # A fault has a condition for each attempt that it hit, but is one reason.
     return list({(bar.node, bar.condition): bar for bar in reversed(found)}.values())
 
@@ -63,6 +70,14 @@ def _repairs(fleet: Fleet) -> Iterator[Bar]:
             device = isolated.payload.device
             reason = f"chip {device} is isolated"
             yield Bar(node, f"hold/isolated/{device}", reason, (device,), isolated.event)
+
+
+def _stuck(fleet: Fleet) -> Iterator[Bar]:
+    for page in fleet.all(catalog.bus.OPERATOR_NEEDED):
+        kind, _, case = (page.event.condition or "").partition("/")
+        if kind == "unkillable" and (node := page.event.node):
+            reason, devices = "a process survives SIGKILL", page.payload.devices or None
+            yield Bar(node, f"hold/stuck/{case}", reason, devices, page.event)
 
 
 def _unknowns(fleet: Fleet) -> Iterator[Bar]:
@@ -109,7 +124,9 @@ def _record(round: Round, acting: list[Bar]) -> None:
     drafts = [_draft(scheduling.NODE_HELD, bar, bar.condition) for bar in acting]
     drafts += (
         scheduling.NODE_HELD.draft(
-            scheduling.Hold(reason=host.foreign), node=node, condition=scheduling.FOREIGN_HOLD
+            scheduling.Hold(reason=host.foreign[:1000]),
+            node=node,
+            condition=scheduling.FOREIGN_HOLD,
         )
         for node, host in round.cluster.hosts.items()
         if host.foreign is not None and node in round.fleet.nodes and round.acts_on(node)

@@ -21,6 +21,7 @@ scheduling = catalog.scheduling
 P = TypeVar("P", bound=catalog.Payload)
 
 _PAGE = "unmoved/"
+_QUIET_S = 1.0
 _MOST_NODES = 64
 _MOST_RANKS = 4096
 
@@ -59,6 +60,8 @@ class Moves:
         }
         self._close_bygones(movable)
         for job in movable.values():
+            if guilt := self._evidence.guilt(job):
+                job = replace(job, immovable=guilt)
             self._plan(job, self._evidence.of(job))
         plans = (each.event for each in fleet.all(scheduling.MOVE_PLANNED))
         round.keep_open(plans, self._plans, scheduling.SCHEDULING_CLOSED)
@@ -90,7 +93,7 @@ class Moves:
 
     def _plan(self, job: Job, heard: Heard) -> None:
         if moving := self._moving.get(job.key):
-            self._carry_out(job, moving)
+            self._carry_out(job, heard, moving)
             return
         if heard.moved or self._was_made(job.key):
             return
@@ -151,7 +154,7 @@ class Moves:
         elif not wanted and round.has_come(deadline + round.settings.abort_s):
             self._drop(order.event, "the evacuation is no longer wanted")
 
-    def _carry_out(self, job: Job, moving: Open[scheduling.Move]) -> None:
+    def _carry_out(self, job: Job, heard: Heard, moving: Open[scheduling.Move]) -> None:
         round, move, began = self._round, moving.payload, moving.event.stored.timestamp()
         if job.immovable:
             self._page(job, f"{move.reason}, but {job.immovable}", moving.event)
@@ -164,12 +167,24 @@ class Moves:
         else:
             # Hold first, or the job could start again on the chips that it is leaving.
             held = self._unheld.isdisjoint((*move.nodes, *job.seats))
-            leaving = job.state == "running" and self._has_ranks(job)
-            if held and (not leaving or round.has_come(began + round.settings.abort_s)):
+            due = self._has_settled(job, heard) or round.has_come(began + round.settings.abort_s)
+            if held and due:
                 round.decision.actions.append(MoveJob(job, job.key, move.reason))
             if not job.immovable and round.has_come(began + round.settings.stuck_s):
                 error = self._outcomes.get(job.key) or "its node cannot be held"
                 self._page(job, f"{move.reason}, but {error}", moving.event)
+
+    def _has_settled(self, job: Job, heard: Heard) -> bool:
+        """Its ranks have had their say, and no more of its nodes are failing.
+
+        Nodes that fail together do so over a moment. A next attempt that began within it would
+        land on those still to fail.
+        """
+        if job.state == "running" and self._has_ranks(job):
+            return False
+        failures = (each for each in self._troubles.of(job, heard) if each.why != "evacuation")
+        latest = max((each.cause.stored.timestamp() for each in failures), default=None)
+        return len(job.seats) < 2 or latest is None or self._round.has_come(latest + _QUIET_S)
 
     def _has_ranks(self, job: Job) -> bool:
         """Whether any rank that can still be heard is bound."""

@@ -17,12 +17,12 @@ class Planner:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._evidence = Evidence()
+        self.evidence = Evidence()
         self._allocations = Allocations()
         self._outcomes: dict[Attempt, str | None] = {}
 
     def hear(self, event: Event) -> None:
-        self._evidence.hear(event)
+        self.evidence.hear(event)
 
     def moved(self, attempt: Attempt, error: str | None = None) -> None:
         """The back end has carried out a `MoveJob`, or says why it has not."""
@@ -31,14 +31,14 @@ class Planner:
     def decide(self, fleet: Fleet, cluster: Cluster, now: float) -> Decision:
         round = Round(fleet, cluster, self._settings, now)
         unheld = plan_holds(round)
-        Moves(round, self._evidence, self._outcomes, unheld).plan()
+        Moves(round, self.evidence, self._outcomes, unheld).plan()
         self._allocations.plan(round)
         plan_drains(round)
         self._forget(round)
         return round.decision
 
     def _forget(self, round: Round) -> None:
-        self._evidence.forget(round.now, round.cluster.jobs)
+        self.evidence.forget(round.now, round.cluster.jobs)
         if self._outcomes:
             moving = (each.event for each in round.fleet.all(scheduling.JOB_MOVING))
             known = {(event.job, event.attempt) for event in moving}

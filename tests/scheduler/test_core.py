@@ -1,0 +1,311 @@
+"""Holds, moves and drains, against a cluster manager that the test plays."""
+
+from dataclasses import replace
+
+import pytest
+
+from ftbus import catalog
+from ftbus.events.event import Role
+from ftbus_agents.control.selector import parse_selector
+from ftbus_agents.scheduler.core.cluster import Cluster, HoldNode, Host, Job, MoveJob
+from ftbus_agents.scheduler.core.planner import Planner
+from ftbus_agents.scheduler.core.round import Settings
+from tests.scheduler.rig import World
+
+ranks, scheduling = catalog.ranks, catalog.scheduling
+GROUP = frozenset(range(4))
+
+
+class Managed(World):
+    def __init__(self, nodes=2, act=True, only=None):
+        super().__init__()
+        self.settings = Settings(act=act, only=parse_selector(only))
+        self.core = self.new_core()
+        self.hosts = {f"n{number}": Host() for number in range(1, nodes + 1)}
+        self.jobs, self.done, self.refuses = {}, [], ()
+        for name in self.hosts:
+            self.node(name, group=4)
+
+    def new_core(self):
+        return Planner(self.settings)
+
+    def run(self, name="train", on=("n1",), device=0, **settings):
+        seats = {node: (scheduling.Seat(device=device, rank=at),) for at, node in enumerate(on)}
+        self.jobs[name] = Job(name, "0", seats=seats, owner="ann", **settings)
+        self.settle()
+
+    def step(self):
+        view = Cluster(dict(self.hosts), list(self.jobs.values()))
+        decision = self.core.decide(self.fleet, view, self.now)
+        actions = [each for each in decision.actions if not isinstance(each, self.refuses)]
+        for action in actions:
+            self._perform(action)
+        for draft in decision.drafts:
+            self.publish(draft)
+        return bool(actions), decision.wake_at
+
+    def _perform(self, action):
+        self.done.append(type(action).__name__)
+        if isinstance(action, MoveJob):
+            assert self.open(scheduling.JOB_MOVING), "intent comes first"
+            self.jobs[action.job.name] = Job(action.job.name, "1", "waiting")
+            self.core.moved(action.attempt)
+        elif isinstance(action, HoldNode):
+            assert self.fleet.nodes[action.node].all(scheduling.NODE_HELD), "intent comes first"
+            held = {"held": action.reason, "held_devices": action.devices}
+            self.hosts[action.node] = replace(self.hosts[action.node], **held)
+        else:
+            self.hosts[action.node] = replace(self.hosts[action.node], held=None, held_devices=None)
+
+    def bind(self, attempt="0"):
+        binding = ranks.Binding(devices=[0])
+        return self.rank_says(ranks.RANK_BOUND, "n1", "train", attempt, binding, condition="rank")
+
+
+@pytest.mark.parametrize(
+    ("level", "held", "moved"),
+    [
+        ("NotHandleFault", None, False),
+        ("SubHealthFault", None, False),
+        ("RestartRequest", None, False),
+        ("RestartBusiness", {0}, True),
+        ("FreeRestartNPU", GROUP, False),
+        ("PreSeparateNPU", {0}, False),
+        ("RestartNPU", GROUP, True),
+        ("SeparateNPU", {0}, True),
+        ("ManuallySeparateNPU", {0}, True),
+    ],
+)
+def test_each_level_holds_and_moves_as_documented(level, held, moved):
+    world = Managed()
+    world.run()
+    world.run("neighbour", device=1)
+    fault = world.fault("n1", level=level)
+    world.settle(10)
+    assert world.hosts["n1"].held_devices == held
+    assert [event.job for event in world.said("JOB_RESCHEDULED")] == ["train"] * moved
+    world.close(fault)
+    world.settle()
+    assert world.done == ["HoldNode", *["MoveJob"] * moved, "ReleaseNode"] * bool(held)
+
+
+@pytest.mark.parametrize("settings", [{"act": False}, {"only": "n2"}])
+def test_where_it_may_not_act_it_only_plans(settings):
+    world = Managed(**settings)
+    world.run()
+    world.run("healthy", device=1)
+    opened = [world.fault("n1"), world.request_reset("n1")]
+    world.settle(1000)
+    ours = {event.name for event in world.bus.events if event.space == "ftb.rm_js.ftbus"}
+    assert ours == {"CHIPS_ALLOCATED", "HOLD_PLANNED", "MOVE_PLANNED"}
+    assert [e.payload["why"] for e in world.open(scheduling.MOVE_PLANNED)] == [
+        "fault",
+        "evacuation",
+    ]
+    assert not world.done
+    for event in opened:
+        world.close(event)
+    world.settle()
+    assert not world.open(scheduling.HOLD_PLANNED) + world.open(scheduling.MOVE_PLANNED)
+
+
+def test_a_node_stays_held_until_its_last_reason_is_gone():
+    world = Managed()
+    one, other = world.fault("n1", 0, code="AA"), world.fault("n1", 5, "SeparateNPU", "BB")
+    world.settle()
+    assert len(world.open(scheduling.NODE_HELD)) == 2
+    world.close(one)
+    world.settle()
+    assert world.hosts["n1"].held_devices == {5}
+    world.close(other)
+    world.settle()
+    assert world.hosts["n1"] == Host()
+
+
+@pytest.mark.parametrize(
+    ("kind", "payload", "condition", "devices"),
+    [
+        (catalog.resets.DEVICE_ISOLATED, {"device": 2}, "isolated/2", {2}),
+        (catalog.npu.NPU_PROBE_FAILED, {"device": 2}, "probe/2", {2}),
+        (catalog.npu.NPU_PROBE_FAILED, {}, "probe/driver", None),
+        (catalog.bus.OPERATOR_NEEDED, {"devices": [2]}, "unkillable/77", {2}),
+        (scheduling.NODE_HELD, {}, scheduling.OPERATOR_HOLD, None),
+    ],
+)
+def test_other_reasons_bar_new_work_and_move_nothing(kind, payload, condition, devices):
+    world = Managed()
+    world.run(device=2)
+    draft = kind.draft(kind.payload(reason="a\nb", **payload), node="n1", condition=condition)
+    world.publish(draft, Role.OPERATOR)
+    world.settle(1000)
+    assert world.done == ["HoldNode"]
+    assert world.hosts["n1"].held_devices == devices
+    assert world.hosts["n1"].held.isprintable()
+
+
+def test_a_foreign_drain_is_reported_and_never_released():
+    world = Managed()
+    world.hosts["n1"] = Host(foreign="fan")
+    world.settle()
+    assert [e.condition for e in world.open(scheduling.NODE_HELD)] == [scheduling.FOREIGN_HOLD]
+    world.hosts["n1"] = Host()
+    world.settle()
+    assert not world.open(scheduling.NODE_HELD) and not world.done
+
+
+def test_a_node_that_the_bus_knows_nothing_of_is_not_released():
+    world = Managed()
+    world.hosts["n9"] = Host(held="from before the store was wiped")
+    world.settle(1000)
+    assert not world.done
+    world.node("n9")
+    world.settle()
+    assert world.done == ["ReleaseNode"]
+
+
+def test_a_job_is_not_moved_until_its_node_is_held_and_a_stuck_move_pages_once():
+    world = Managed()
+    world.run()
+    world.refuses = HoldNode
+    world.fault("n1")
+    world.settle(1000)
+    assert not world.done and len(world.said("OPERATOR_NEEDED")) == 1
+    world.refuses = ()
+    world.settle()
+    assert world.done == ["HoldNode", "MoveJob"]
+    assert not world.open(catalog.bus.OPERATOR_NEEDED)
+
+
+@pytest.mark.parametrize("leaves", [True, False])
+def test_hit_ranks_get_a_moment_to_abort_by_themselves(leaves):
+    world = Managed()
+    world.run()
+    bound = world.bind("0.3")
+    world.fault("n1")
+    world.settle(4)
+    assert not world.said("JOB_RESCHEDULED")
+    if leaves:
+        world.close(bound, ranks.RANK_LEFT)
+    world.settle(0 if leaves else 1)
+    assert world.said("JOB_RESCHEDULED")
+
+
+def test_a_fault_of_an_earlier_attempt_moves_no_later_one():
+    world = Managed()
+    world.run()
+    world.fault("n1", job="train", attempt="0")
+    world.settle()
+    world.jobs["train"] = Job("train", "1", seats={"n1": (scheduling.Seat(device=7),)})
+    world.restart()
+    world.settle(1000)
+    assert world.done.count("MoveJob") == 1
+
+
+def test_an_attempt_that_the_manager_still_lists_is_not_moved_again_after_a_restart():
+    world = Managed()
+    world.run()
+    listed = world.jobs["train"]
+    world.fault("n1", job="train", attempt="0")
+    world.settle()
+    world.jobs["train"] = replace(listed, state="failed")
+    world.restart()
+    world.settle(1000)
+    assert len(world.said("JOB_RESCHEDULED")) == 1
+
+
+def test_a_job_that_cannot_run_again_pages_until_it_is_gone():
+    world = Managed()
+    world.run(immovable="it is interactive")
+    world.request_reset("n1")
+    world.settle(1000)
+    [page] = world.said("OPERATOR_NEEDED")
+    assert "it is interactive" in page.payload["reason"]
+    assert not world.said("JOB_EVACUATE") + world.said("GROUP_DRAINED")
+    del world.jobs["train"]
+    world.settle()
+    assert world.said("GROUP_DRAINED") and not world.open(catalog.bus.OPERATOR_NEEDED)
+
+
+@pytest.mark.parametrize("ending", ["checkpoint", "exit", "deadline"])
+def test_a_group_is_drained_once_its_healthy_job_has_left(ending):
+    world = Managed()
+    world.run()
+    world.run("elsewhere", device=4)
+    bound = world.bind()
+    request = world.request_reset("n1", range(4))
+    world.settle(299)
+    [order] = world.said("JOB_EVACUATE")
+    assert (order.job, order.owner, order.cause) == ("train", "ann", request.id)
+    assert not world.said("GROUP_DRAINED")
+    if ending == "checkpoint":
+        world.rank_says(ranks.FTB_MPI_PROCS_CKPTED, "n1", "train", "0")
+        world.close(bound, ranks.RANK_LEFT)
+    elif ending == "exit":
+        world.jobs["train"] = replace(world.jobs["train"], state="failed")
+    world.settle(6 if ending == "deadline" else 0)
+    [drained] = world.open(scheduling.GROUP_DRAINED)
+    assert drained.cause == drained.payload["request"] == request.id
+    assert [event.payload["why"] for event in world.said("JOB_RESCHEDULED")] == ["evacuation"]
+    world.close(request)
+    world.settle()
+    assert not world.open(scheduling.GROUP_DRAINED) and world.hosts["n1"] == Host()
+
+
+def test_a_request_without_evacuation_waits_even_for_a_job_on_unknown_chips():
+    world = Managed()
+    world.jobs["train"] = Job("train", "0", seats={"n1": ()})
+    world.request_reset("n1", range(4), evacuate=False)
+    world.settle(1000)
+    assert not world.said("JOB_EVACUATE") + world.said("GROUP_DRAINED")
+    del world.jobs["train"]
+    world.settle()
+    assert world.said("GROUP_DRAINED")
+
+
+@pytest.mark.parametrize("condition", [catalog.bus.BREAKER_PAUSE, catalog.bus.OPERATOR_PAUSE])
+def test_a_pause_stops_evacuations_but_not_holds_or_restarts(condition):
+    world = Managed()
+    world.run()
+    world.run("healthy", device=1)
+    pause = world.pause(condition)
+    world.fault("n1")
+    world.request_reset("n1")
+    world.settle(1000)
+    assert world.done == ["HoldNode", "MoveJob"] and not world.said("JOB_EVACUATE")
+    world.close(pause, catalog.bus.AUTOMATION_RESUMED)
+    world.settle()
+    assert [event.job for event in world.said("JOB_EVACUATE")] == ["healthy"]
+
+
+@pytest.mark.parametrize("leaves", [True, False])
+def test_after_a_pause_an_evacuated_job_is_restarted_if_it_left_and_never_forced(leaves):
+    world = Managed()
+    world.run()
+    world.request_reset("n1")
+    world.settle(1)
+    world.pause()
+    if leaves:
+        world.jobs["train"] = replace(world.jobs["train"], state="failed")
+    world.settle(1000)
+    assert len(world.said("JOB_RESCHEDULED")) == leaves
+    assert not world.open(scheduling.JOB_EVACUATE)
+
+
+@pytest.mark.parametrize("witness", ["manager", "RANKS_HUNG", "FTB_MPI_PROCS_COMM_ERROR"])
+def test_a_lost_agent_moves_a_job_only_with_a_second_witness(witness):
+    world = Managed()
+    world.run(on=("n1", "n2"))
+    world.rank_says(ranks.FTB_MPI_PROCS_COMM_ERROR, "n1", "train", "0")
+    world.settle(600)
+    world.lose("n2")
+    world.rank_says(ranks.FTB_MPI_PROCS_DEAD, "n1", "train", "7")
+    world.settle(1000)
+    assert world.done == ["HoldNode"]
+    if witness == "manager":
+        world.hosts["n2"] = replace(world.hosts["n2"], down=True)
+    else:
+        world.rank_says(catalog.KINDS[witness], "n1", "train", "0")
+    world.settle()
+    [report] = world.said("FTB_MPI_PROCS_UNREACHABLE")
+    assert (report.node, report.ranks, report.owner) == ("n2", (1,), "ann")
+    assert world.done == ["HoldNode", "MoveJob"]
