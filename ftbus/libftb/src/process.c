@@ -13,6 +13,7 @@
 static _Thread_local bool locked_for_fork;
 static uint64_t given_up_on; /* an outbox mark */
 static int flushing_threads;
+static _Atomic pid_t owner; /* not a child that was made without the fork handlers */
 
 static void before_fork(void) {
     locked_for_fork = host_lock();
@@ -31,6 +32,7 @@ static void after_fork_in_child(void) {
     link_abandon();
     outbox_renew();
     identity_renew();
+    owner = getpid();
     flushing_threads = 0;
     for (struct client *client = clients; client; client = client->next) {
         callbacks_abandon(client);
@@ -45,6 +47,7 @@ static void prepare(void) {
     host_prepare_waits();
     outbox_renew();
     identity_renew();
+    owner = getpid();
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
@@ -89,7 +92,7 @@ void process_leave_bus(void) {
 
 /* After the host's own atexit handlers, which may publish. The library is never unloaded sooner. */
 __attribute__((destructor)) static void at_exit(void) {
-    if (host_lock()) {
+    if (owner == getpid() && host_lock()) {
         process_flush();
         process_leave_bus();
         host_unlock();
