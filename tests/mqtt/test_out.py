@@ -4,7 +4,9 @@ import signal
 from urllib.parse import unquote
 
 import pytest
+from aiomqtt import MqttError
 
+from ftbus_agents.mqtt.link import stay_connected
 from tests.mqtt.mosquitto import DURABLE
 from tests.support.waiting import until
 
@@ -160,3 +162,22 @@ async def test_an_event_over_the_servers_limit_goes_without_its_bulk(bus, mosqui
         await until(lambda: mosquitto.conditions() == {"c": event.id})
     assert (big["id"], big["payload"], big["truncated"]) == (event.id, {}, True)
     assert "truncated" not in following
+
+
+async def test_a_stop_at_the_moment_of_a_disconnection_is_obeyed():
+    sessions = []
+
+    async def session():
+        sessions.append(asyncio.Event())
+        try:
+            await sessions[-1].wait()
+        except asyncio.CancelledError:
+            if len(sessions) == 1:
+                raise MqttError("the connection ended") from None
+            raise
+
+    running = asyncio.create_task(stay_connected("out", session))
+    await until(lambda: sessions)
+    running.cancel()
+    await until(lambda: running.done() or len(sessions) > 1)
+    assert running.cancelled()

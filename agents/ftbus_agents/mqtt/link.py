@@ -10,7 +10,7 @@ import contextlib
 import logging
 import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, NoReturn, TypeVar
 
 import aiomqtt
@@ -36,6 +36,10 @@ _RECEIVE_MAXIMUM = 65535
 _NEVER_EXPIRES = 0xFFFFFFFF
 _LARGEST_PACKET_BYTES = 2**28
 _HEADER_BYTES = 10
+_UNEXPLAINED = (
+    "the server hung up or fell silent (if it is running, look for another bridge with this "
+    "--name, or a message_size_limit)"
+)
 
 # paho would repeat each failure at each attempt; `stay_connected` says it once.
 _UNHEARD = logging.Logger(__name__, logging.CRITICAL)
@@ -149,9 +153,7 @@ class Link(aiomqtt.Client):
             self._connected.set_exception(MqttError(f"the server hung up at once; {hint}"))
         elif not self._disconnected.done():
             explained = flags.is_disconnect_packet_from_server
-            self._disconnected.set_exception(
-                MqttError(reason_code if explained else "the server hung up, or fell silent")
-            )
+            self._disconnected.set_exception(MqttError(reason_code if explained else _UNEXPLAINED))
 
     def _on_publish(
         self, client: Any, userdata: Any, mid: int, reason_code: Any, properties: Any
@@ -177,13 +179,13 @@ async def confirm(topic: str, receipt: Receipt) -> None:
         raise MqttError(f"the server refused a message on {topic}: {answer}")
 
 
-async def stay_connected(label: str, session: Callable[[], Awaitable[None]]) -> NoReturn:
+async def stay_connected(label: str, session: Callable[[], Coroutine[Any, Any, None]]) -> NoReturn:
     """Run `session`, which opens a link, again each time that it fails."""
     pause_s, last_trouble = _FIRST_PAUSE_S, None
     while True:
         began = time.monotonic()
         try:
-            await session()
+            await _run_apart(session())
         except* (MqttError, InvalidInput) as failures:  # the latter: a secret's file is unreadable
             if time.monotonic() - began > _LONGEST_PAUSE_S:
                 pause_s, last_trouble = _FIRST_PAUSE_S, None
@@ -192,6 +194,18 @@ async def stay_connected(label: str, session: Callable[[], Awaitable[None]]) -> 
             last_trouble = trouble
         await asyncio.sleep(pause_s)
         pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+
+async def _run_apart(session: Coroutine[Any, Any, None]) -> None:
+    """A task group that fails as it is cancelled raises only the failure, and we would retry."""
+    task = asyncio.create_task(session)
+    try:
+        await asyncio.wait([task])
+    except asyncio.CancelledError:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+        raise
+    task.result()
 
 
 def _first_cause(error: BaseException) -> str:
