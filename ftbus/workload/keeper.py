@@ -51,6 +51,7 @@ def start(
         ours.close()
         os.setpgid(0, 0)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        signal.signal(signal.SIGCHLD, lambda *_: None)  # if it were ignored, no status would come
         keeper = os.getpid()
         child = os.fork() or _become(command, environment, keeper, group, mask)
         _Keeper(theirs, child).keep(grace_s)
@@ -101,7 +102,6 @@ class _Keeper:
         self._line = line
         self._child: int | None = child
         self._woken, waker = os.pipe2(os.O_NONBLOCK)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
 

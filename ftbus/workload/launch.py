@@ -1,5 +1,6 @@
 """The start of `ftbus run`. It loads little, so that the command starts without delay."""
 
+import contextlib
 import os
 import socket
 import tempfile
@@ -7,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ftbus.errors import InvalidInput
 from ftbus.workload import keeper
 from ftbus.workload.identity import WRAPPED, Given, Identity, identify
 
@@ -52,10 +54,17 @@ def identify_this_process(given: Given) -> Identity:
     return identify(os.environ, given, fallback_job=f"{socket.gethostname()}-{os.getpid()}")
 
 
+def _new_folder() -> Path:
+    for parent in (os.environ.get("TMPDIR", ""), "/tmp", "/dev/shm"):
+        if parent.startswith("/") and len(os.fsencode(parent)) <= _LONGEST_TEMPORARY_PATH:
+            with contextlib.suppress(OSError):
+                return Path(tempfile.mkdtemp(prefix="ftbus-run-", dir=parent))
+    raise InvalidInput("cannot write to $TMPDIR, /tmp or /dev/shm; set TMPDIR to a short path")
+
+
 def launch(command: Sequence[str], given: Given, options: Options, grace_s: float) -> Launch:
     identity, parent = identify_this_process(given), os.getppid()
-    short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_PATH
-    folder = Path(tempfile.mkdtemp(prefix="ftbus-run-", dir=None if short else "/tmp"))
+    folder = _new_folder()
     guards = socket.socket(socket.AF_UNIX)
     guards.bind(str(folder / GUARDS_SOCKET))
     guards.listen(socket.SOMAXCONN)

@@ -73,7 +73,7 @@ class Sentry:
 
     async def close(self, failure: str | None) -> None:
         """The program has left the guarded block, cleanly or with this failure."""
-        self._steps.holding = True
+        self._steps.holding = True  # so that the wait below is no hang
         crashed = failure is not None and not self._evacuated and not self._wrapped
         if crashed:
             await asyncio.sleep(self._peers.moment_s)

@@ -31,9 +31,7 @@ _GUARDS_FIRST_S = 1.0
 
 def supervise(launch: Launch, options: Options, checkpoint_signal: int | None) -> NoReturn:
     async def main() -> None:
-        status = await _Wrapper(launch, options, checkpoint_signal).run()
-        shutil.rmtree(launch.folder, ignore_errors=True)
-        _exit_like(status)
+        _exit_like(await _Wrapper(launch, options, checkpoint_signal).run())
 
     asyncio.run(main())
     raise AssertionError("the wrapper ends only by exiting")
@@ -159,7 +157,10 @@ class _Wrapper:
         with contextlib.closing(writer), contextlib.suppress(OSError):
             while (last := await reader.readline()).startswith(b"exited "):
                 self._exited.set_result(int(last.split()[1]))
-        gone = last == b"gone\n" if last in (b"gone\n", b"stuck\n") else keeper.end_orphans()
+        gone = last == b"gone\n"
+        if not gone and last != b"stuck\n":
+            gone = keeper.end_orphans()
+            shutil.rmtree(self._launch.folder, ignore_errors=True)
         if not self._exited.done():
             self._exited.set_result(-signal.SIGKILL)
         return gone

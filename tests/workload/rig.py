@@ -1,10 +1,12 @@
 """Starts ranks as a scheduler would, and reads what became of them."""
 
+import asyncio
 import contextlib
 import json
 import sys
 import time
 
+from ftbus.broker.server import embedded_server
 from ftbus.events.catalog.scheduling import JOB_EVACUATE, Evacuation
 from ftbus.workload import processes
 from tests.support.cluster import FTBUS, history
@@ -17,8 +19,8 @@ ALLREDUCE = (sys.executable, "-m", "ftbus_agents.drills.allreduce")
 
 
 class Rig:
-    def __init__(self, cluster, bus, broker, nodes):
-        self.cluster, self.bus, self.broker, self.nodes = cluster, bus, broker, nodes
+    def __init__(self, cluster, bus, nodes):
+        self.cluster, self.bus, self.nodes = cluster, bus, nodes
         self.folder = cluster.folder
 
     def rank(self, *command, rank=0, size=1, node="n1", job="train", attempt="1", **more):
@@ -54,15 +56,28 @@ class Rig:
 
 
 @contextlib.asynccontextmanager
-async def rig_of(cluster, *names, **settings):
-    broker = cluster.broker()
+async def broker_here(cluster):
+    """Inside the test's own loop, which starts sooner than a process."""
+    async with embedded_server(cluster.folder / "broker", [cluster.url]) as server:
+        serving = asyncio.create_task(server.run())
+        try:
+            yield
+        finally:
+            serving.cancel()
+            await asyncio.wait([serving])
+
+
+@contextlib.asynccontextmanager
+async def rig_of(cluster, *names, broker=None, **settings):
     async with contextlib.AsyncExitStack() as stack:
+        if broker is None:
+            await stack.enter_async_context(broker_here(cluster))
         nodes = {
             name: await stack.enter_async_context(cluster.agent_here(name, **settings))
             for name in names
         }
         await cluster.ready(*names)
-        yield Rig(cluster, await stack.enter_async_context(cluster.connect()), broker, nodes)
+        yield Rig(cluster, await stack.enter_async_context(cluster.connect()), nodes)
 
 
 async def statuses(*ranks):

@@ -101,11 +101,11 @@ async def test_what_a_ranks_library_posts_is_about_its_binding_and_stops_its_pee
 
 @pytest.fixture
 async def two_nodes(cluster):
-    broker = cluster.broker("--client-timeout", "2")
+    cluster.broker("--client-timeout", "2")
     agents = {name: cluster.agent(name) for name in ("n1", "n2")}
     await cluster.ready(*agents)
     async with cluster.connect() as bus:
-        yield Rig(cluster, bus, broker, agents)
+        yield Rig(cluster, bus, agents)
 
 
 async def test_ranks_outlive_their_agent_and_ignore_an_earlier_attempts_abort(two_nodes):
@@ -148,9 +148,10 @@ async def test_a_silent_agent_ends_a_job_only_with_a_second_witness(two_nodes):
     [unreachable] = await rig.events("name=FTB_MPI_PROCS_UNREACHABLE")
     assert (unreachable.job, unreachable.ranks) == ("broken", (1,))
 
+    done.touch()
+    assert await statuses(healthy[0]) == [0]
     rig.nodes["n2"].send_signal(signal.SIGCONT)
     assert await statuses(broken[1]) == [77]
-    done.touch()
     assert await statuses(*healthy) == [0, 0]
     await rig.bound(0)
     assert not await history(rig.bus, "job=train,severity>=warning")

@@ -10,7 +10,7 @@ import pytest
 import ftbus
 from tests.support.cluster import history
 from tests.support.waiting import until
-from tests.workload.rig import RUN, alive, says, statuses
+from tests.workload.rig import RUN, alive, rig_of, says, statuses
 
 RESTART_REQUEST = 0x80BB8000
 RESTART_BUSINESS = 0x80E01801
@@ -21,23 +21,25 @@ def python(script):
     return sys.executable, "-u", "-c", header + textwrap.dedent(script)
 
 
-async def test_a_fault_ends_a_blocked_rank_and_its_children_with_the_broker_away(rig):
-    rank = rig.rank(
-        *python("""
+async def test_a_fault_ends_a_blocked_rank_and_its_children_with_the_broker_away(cluster):
+    script = """
         with ftbus.guard():
             child = subprocess.Popen(["sleep", "600"])
             print("pid", child.pid, "ready")
-            child.wait()""")
-    )
-    await says(rank, "ready")
-    rig.broker.kill()
-    rig.fault(0)
-    assert await statuses(rank) == [75]
-    await until(lambda: not alive([int(re.search(r"pid (\d+)", rank.output)[1])]))
-    rig.broker.start()
-    [fault] = await rig.events("name=NPU_FAULT,job=train")
-    [aborted] = await rig.events("name=FTB_MPI_PROCS_ABORTED")
-    assert (aborted.cause, aborted.role) == (fault.id, "local")
+            child.wait()"""
+    broker = cluster.broker()
+    async with rig_of(cluster, "n1", broker=broker) as rig:
+        rank = rig.rank(*python(script))
+        await says(rank, "ready")
+        await rig.bound(1)
+        broker.kill()
+        rig.fault(0)
+        assert await statuses(rank) == [75]
+        await until(lambda: not alive([int(re.search(r"pid (\d+)", rank.output)[1])]))
+        broker.start()
+        [fault] = await rig.events("name=NPU_FAULT,job=train")
+        [aborted] = await rig.events("name=FTB_MPI_PROCS_ABORTED")
+        assert (aborted.cause, aborted.role) == (fault.id, "local")
 
 
 async def test_on_fault_has_its_say_inside_a_wrapper(rig):

@@ -144,12 +144,17 @@ class Ranks:
             raise InvalidInput("this client is not a bound rank")
         return bound
 
-    def _report(self, client: LocalClient, message: Message) -> Message:
+    def _release(self, client: LocalClient, request: Message) -> None:
+        """Reply ahead of the spool's write: a dying rank waits for nothing else."""
+        self._node.socket.send(client, {"t": "reply", "id": required(request, "id", int)})
+        self._node.socket.flush()
+
+    def _report(self, client: LocalClient, message: Message) -> None:
         bound, kind = self._of(client), _REPORTS.get(required(message, "name", str))
         if kind is None:
             raise InvalidInput(f"a rank's last report is one of {', '.join(_REPORTS)}")
         self._say_last(bound, kind, _reason(message), optional(message, "cause", str))
-        return {}
+        self._release(client, message)
 
     def _say_last(self, bound: _Bound, kind: Kind[Note], reason: str, cause: str | None) -> None:
         # Only one, since these travel with the agent's own events, ahead of all others.
@@ -163,12 +168,12 @@ class Ranks:
             if cause is None:  # news to its peers, and those on this node need no broker for it
                 self._send([each for each in self._audience(event) if each != bound.client], event)
 
-    def _leave(self, client: LocalClient, message: Message) -> Message:
-        bound = self._of(client)
+    def _leave(self, client: LocalClient, message: Message) -> None:
+        bound, reason = self._of(client), _reason(message)
         if optional(message, "stuck", bool) and bound.rank.pid:
             self._unkillable.examine(bound.rank.pid, bound.rank.job, bound.rank.devices)
-        self._unbind(bound, _reason(message))
-        return {}
+        self._release(client, message)
+        self._unbind(bound, reason)
 
     def _unbind(self, bound: _Bound, reason: str) -> None:
         rank = bound.rank
