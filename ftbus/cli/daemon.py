@@ -12,6 +12,8 @@ from typing import Any
 
 from ftbus.cli.text import inert
 
+_STOP_AGAIN_S = 15.0
+
 
 class _Formatter(logging.Formatter):
     converter = staticmethod(time.gmtime)
@@ -33,10 +35,16 @@ def run_daemon(main: Coroutine[Any, Any, None]) -> None:
 
 def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
     async def supervise() -> None:
-        task = asyncio.current_task()
-        assert task is not None
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+
+        def stop() -> None:
+            assert task is not None
+            task.cancel()
+            # Before Python 3.13, a TaskGroup that fails just then swallows the cancellation.
+            loop.call_later(_STOP_AGAIN_S, stop)
+
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+            loop.add_signal_handler(number, stop)
         with contextlib.suppress(asyncio.CancelledError):
             await main
 
