@@ -122,8 +122,8 @@ async def test_a_fault_moves_its_job_evacuates_a_neighbour_and_the_node_returns_
     assert saved.exists()
     steps = "NPU_FAULT|NODE_HELD|GROUP_DRAINED|RESET_ORDERED|RESET_DONE"
     assert list(dict.fromkeys(await site.names(f"node=n1,name={steps}"))) == steps.split("|")
-    assert (verbs(clients)[0], verbs(clients)[-1]) == ("DRAIN", "RESUME")
-    assert verbs(clients).count("requeue") == 2
+    asked = verbs(clients)
+    assert (asked[0], asked.count("requeue"), asked.count("RESUME")) == ("DRAIN", 2, 1)
 
     async def bound_again():
         bound = await history(site.bus, "name=RANK_BOUND")
