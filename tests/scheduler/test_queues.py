@@ -11,9 +11,7 @@ Queue = catalog.scheduling.Queue
 
 
 def ledger(queues, chips):
-    return Ledger(
-        queues, {"default": Amount(chips), "big": Amount(chips)}, Books({}, {}, {}, [], set())
-    )
+    return Ledger(queues, {"default": Amount(chips), "big": Amount(chips)}, Books({}, {}, {}, []))
 
 
 def job_of(user, queue):

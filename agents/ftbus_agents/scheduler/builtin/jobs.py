@@ -16,6 +16,7 @@ Each step of a job replaces one condition, so no crash can leave half of it done
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ftbus import ConditionKey, Event, catalog
@@ -23,6 +24,7 @@ from ftbus_agents.control.fleet import Fleet, Open
 from ftbus_agents.scheduler.builtin.amount import Amount
 from ftbus_agents.scheduler.builtin.layout import Layout, unfold
 from ftbus_agents.scheduler.core.cluster import Attempt
+from ftbus_agents.scheduler.core.index import AttemptIndex
 
 scheduling = catalog.scheduling
 
@@ -46,13 +48,14 @@ def attempt_number(attempt: str) -> int:
     return int(attempt.partition("-")[2])
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True)
 class Running:
     """The orders for one attempt, and the agents' reports, by node."""
 
     orders: dict[str, Open[scheduling.RankOrder]] = field(default_factory=dict)
     reports: dict[str, Open[scheduling.RankReport]] = field(default_factory=dict)
 
+    @cached_property
     def statuses(self) -> dict[int, int]:
         """Of the ranks that have ended."""
         return {
@@ -62,10 +65,20 @@ class Running:
             if status is not None
         }
 
+    @cached_property
+    def failure(self) -> Event | None:
+        """The oldest open report in which a rank has failed."""
+        failed = (each for each in self.reports.values() if any(each.payload.statuses.values()))
+        return next((each.event for each in failed), None)
+
+    @cached_property
     def unended(self) -> Layout:
         """The ranks that run, or that may yet start."""
         ordered = Layout({node: order.payload.devices for node, order in self.orders.items()})
-        return ordered.without(self.statuses())
+        return ordered.without(self.statuses)
+
+
+_UNORDERED = Running()
 
 
 @dataclass(slots=True)
@@ -137,21 +150,23 @@ class Books:
     live: dict[Attempt, Gang]  # granted, and not being stopped
     bygone: dict[Attempt, Running]  # attempts that are over, but still have orders
     leftovers: list[Event]  # records of jobs that have finished
-    nodes: set[str | None]  # those that have not been forgotten
 
     def gangs(self) -> Iterator[Gang]:
         return (gang for job in self.jobs.values() if not job.stop for gang in job.gangs)
 
 
 class Bookkeeper:
-    """Reads the books. It only remembers layouts, which are slow to unfold."""
+    """Reads the books. What it remembers only saves time."""
 
     def __init__(self) -> None:
         self._layouts: dict[str, Layout] = {}
+        self._orders = AttemptIndex(scheduling.RANKS_ORDERED)
+        self._reports = AttemptIndex(scheduling.RANKS_REPORTED)
+        self._running: dict[Attempt, Running] = {}
 
     def read(self, fleet: Fleet) -> Books:
         records = {each.event.key: each for kind in _RECORDS for each in fleet.all(kind)}
-        running = _running(fleet)
+        running = self._read_orders(fleet)
         jobs = {
             name: Job(name, each.event, each.payload)
             for each in fleet.all(scheduling.JOB_SUBMITTED)
@@ -162,14 +177,21 @@ class Bookkeeper:
         for request in fleet.all(scheduling.CONTAINERS_REQUESTED):
             if (owner := jobs.get(request.event.job or "")) and owner.has_client:
                 _read_request(owner, request, records, running)
-        nodes = {each.event.node for each in fleet.all(catalog.npu.NPU_INVENTORY)}
-        books = Books(jobs, {}, {}, [each.event for each in records.values()], nodes)
+        books = Books(jobs, {}, {}, [each.event for each in records.values()])
         self._lay_out([gang for job in jobs.values() for gang in job.gangs])
         books.live = {gang.key: gang for gang in books.gangs() if gang.grant}
-        books.bygone = {
-            key: each for key, each in running.items() if each.orders and key not in books.live
-        }
+        books.bygone = {key: each for key, each in running.items() if key not in books.live}
         return books
+
+    def _read_orders(self, fleet: Fleet) -> dict[Attempt, Running]:
+        for key in sorted(self._orders.update(fleet) | self._reports.update(fleet)):
+            if orders := self._orders.attempts.get(key):
+                reports = self._reports.attempts.get(key, {})
+                answers = {node: report for node, report in reports.items() if node in orders}
+                self._running[key] = Running(dict(orders), answers)
+            else:
+                self._running.pop(key, None)
+        return self._running
 
     def _lay_out(self, gangs: list[Gang]) -> None:
         known, self._layouts = self._layouts, {}
@@ -179,9 +201,7 @@ class Bookkeeper:
                 gang.granted = self._layouts[id] = known.get(id) or unfold(grant.placement)
                 gang.held = gang.granted
                 if gang.released:
-                    busy = {
-                        rank for ranks in gang.running.unended().nodes.values() for rank in ranks
-                    }
+                    busy = {rank for ranks in gang.running.unended.nodes.values() for rank in ranks}
                     gang.held = gang.granted.without(set(gang.released) - busy)
 
 
@@ -208,7 +228,7 @@ def _read_job(job: Job, records: Records, running: dict[Attempt, Running]) -> No
     spec = job.spec
     if spec.need and spec.launch:
         attempt = (job.record and job.record.event.attempt) or attempt_name(job.submitted, 1)
-        ranks = running.get((job.name, attempt)) or Running()
+        ranks = running.get((job.name, attempt)) or _UNORDERED
         job.gangs.append(
             Gang(
                 job, attempt, condition, job.submitted, spec.need, spec.priority, spec.launch,
@@ -230,21 +250,7 @@ def _read_request(
     job.gangs.append(
         Gang(
             job, attempt, condition, request.event, asked.need, asked.priority, asked.launch,
-            _take(records, job, condition), running.get((job.name, attempt)) or Running(),
+            _take(records, job, condition), running.get((job.name, attempt)) or _UNORDERED,
             asked.active, asked.released,
         )
     )  # fmt: skip
-
-
-def _running(fleet: Fleet) -> dict[Attempt, Running]:
-    running: dict[Attempt, Running] = {}
-    for order in fleet.all(scheduling.RANKS_ORDERED):
-        key = order.event.job or "", order.event.attempt or ""
-        if key not in running:
-            running[key] = Running()
-        running[key].orders[order.event.node or ""] = order
-    for report in fleet.all(scheduling.RANKS_REPORTED):
-        attempt = running.get((report.event.job or "", report.event.attempt or ""))
-        if attempt and report.event.node in attempt.orders:
-            attempt.reports[report.event.node] = report
-    return running

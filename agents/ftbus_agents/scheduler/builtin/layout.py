@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from ftbus import catalog
@@ -28,16 +29,21 @@ class Layout:
     def __init__(self, nodes: dict[str, dict[int, Devices]]) -> None:
         self.nodes = nodes  # node -> rank -> its chips
         self.count = sum(map(len, nodes.values()))
-        self.chips = {
-            node: frozenset(itertools.chain(*ranks.values())) for node, ranks in nodes.items()
-        }
-        self.seats = {
+
+    @cached_property
+    def chips(self) -> dict[str, frozenset[int]]:
+        chain = itertools.chain.from_iterable
+        return {node: frozenset(chain(ranks.values())) for node, ranks in self.nodes.items()}
+
+    @cached_property
+    def seats(self) -> dict[str, tuple[scheduling.Seat, ...]]:
+        return {
             node: tuple(
                 scheduling.Seat(device=device, rank=rank)
                 for rank, devices in ranks.items()
                 for device in devices
             )
-            for node, ranks in nodes.items()
+            for node, ranks in self.nodes.items()
         }
 
     def without(self, gone: Iterable[int]) -> "Layout":

@@ -54,29 +54,21 @@ def is_evacuating(round: Round, gang: Gang) -> bool:
     return any((order.job, order.attempt) == gang.key for order in orders)
 
 
-def first_failure(gang: Gang) -> Event | None:
-    """The oldest open report in which a rank has failed."""
-    failed = (r.event for r in gang.running.reports.values() if any(r.payload.statuses.values()))
-    return next(failed, None)
+def is_forgotten(round: Round, node: str) -> bool:
+    state = round.fleet.nodes.get(node)
+    return state is None or state.inventory is None
 
 
 def seen_by_core(gang: Gang) -> cluster.Job | None:
     """None for an attempt that has succeeded."""
     assert gang.record is not None
-    faltering = first_failure(gang) is not None
-    over = not gang.job.has_client and _all_ended(gang)
+    faltering = gang.running.failure is not None
+    over = not gang.job.has_client and len(gang.running.statuses) == gang.granted.count
     if over and not faltering:
         return None
     state: Literal["failed", "running"] = "failed" if over else "running"
     owner = gang.record.event.owner
     return cluster.Job(gang.job.name, gang.attempt, state, gang.held.seats, owner, faltering)
-
-
-def _all_ended(gang: Gang) -> bool:
-    reports = gang.running.reports
-    return len(reports) == len(gang.granted.nodes) and not any(
-        None in report.payload.statuses.values() for report in reports.values()
-    )
 
 
 def requeue(gang: Gang, moving: Event, move: scheduling.Move) -> Draft:
@@ -90,13 +82,15 @@ def requeue(gang: Gang, moving: Event, move: scheduling.Move) -> Draft:
     return replace(record(gang, scheduling.JOB_WAITING, wait), attempt=attempt, cause=moving.id)
 
 
-def judge(round: Round, books: Books, gang: Gang, seen: cluster.Job | None) -> None:
+def judge(round: Round, gang: Gang, seen: cluster.Job | None) -> None:
     """Looks at an attempt that the core has found no reason to move."""
     assert gang.record is not None
+    ordered = len(gang.running.orders) == len(gang.granted.nodes)  # forgetting closes an order
+    unordered = () if ordered else gang.held.nodes
     if seen is None:
         outcome = scheduling.Outcome(state="succeeded", status=0)
         round.publish(stopping(gang.job.submitted, outcome))
-    elif gone := [node for node in gang.held.nodes if node not in books.nodes]:
+    elif gone := [node for node in unordered if is_forgotten(round, node)]:
         # An operator who forgets a node is the second witness that it is gone.
         move = scheduling.Move(reason=f"{gone[0]} was forgotten", why="unreachable")
         round.publish(moving_draft(seen, move, gang.record.event))
@@ -106,12 +100,12 @@ def judge(round: Round, books: Books, gang: Gang, seen: cluster.Job | None) -> N
 
 def _judge_failure(round: Round, gang: Gang, seen: cluster.Job) -> None:
     """Waits for every node, since ranks often fail before it is known that a peer's node died."""
-    failure = first_failure(gang)
+    failure = gang.running.failure
     if failure is None or is_evacuating(round, gang):
         return
     if seen.state != "failed" and not round.has_come(failure.stored.timestamp() + ENDING_S):
         return
-    failed = {rank: status for rank, status in gang.running.statuses().items() if status}
+    failed = {rank: status for rank, status in gang.running.statuses.items() if status}
     rank = min(failed, key=lambda rank: _blame(gang, rank, failed[rank]))
     if blameless := _NOT_THE_JOBS_FAULT.get(failed[rank]):
         move = scheduling.Move(reason=f"rank {rank}: {blameless[1]}", why=blameless[0])

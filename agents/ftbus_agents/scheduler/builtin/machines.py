@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ftbus import catalog
-from ftbus_agents.control.fleet import Fleet
+from ftbus_agents.control.fleet import Fleet, Open
 from ftbus_agents.control.selector import Selector
 from ftbus_agents.scheduler.builtin.amount import Amount
 from ftbus_agents.scheduler.builtin.jobs import Books
@@ -16,10 +17,24 @@ npu, scheduling = catalog.npu, catalog.scheduling
 _NONE: frozenset[int] = frozenset()
 
 
+class Spec(NamedTuple):
+    """What placement needs of a node's inventory."""
+
+    name: str
+    inventory: npu.Inventory
+    user: str
+    partition: str
+    rack: str | None
+    pod: int | str | None  # its super-pod, or failing that its rack: ranks within one talk faster
+    chips: frozenset[int]
+    cores: int
+    memory_mb: int
+
+
 @dataclass(slots=True, eq=False)
 class Machine:
     name: str
-    inventory: npu.Inventory
+    spec: Spec
     healthy: frozenset[int]
     weak: frozenset[int]  # usable, but with a fault that is open
     free: frozenset[int]
@@ -27,67 +42,82 @@ class Machine:
     memory_mb: int
 
     @property
-    def partition(self) -> str:
-        return self.inventory.labels.get("partition", scheduling.DEFAULT)
-
-    @property
-    def rack(self) -> str | None:
-        return self.inventory.labels.get("rack")
-
-    @property
-    def pod(self) -> int | str | None:
-        """Its super-pod, or failing that its rack: ranks within one talk faster."""
-        chips = self.inventory.chips
-        return self.rack if not chips or chips[0].super_pod is None else chips[0].super_pod
-
-    @property
     def capacity(self) -> Amount:
-        return Amount(len(self.healthy), self.inventory.cores, self.inventory.memory_mb)
+        return Amount(len(self.healthy), self.spec.cores, self.spec.memory_mb)
 
     @property
     def spare(self) -> Amount:
         return Amount(len(self.free), max(0, self.cores), max(0, self.memory_mb))
 
-    def take(self, chips: Iterable[int], ranks: int, each: scheduling.Resources) -> None:
-        self.free = self.free.difference(chips)
+    def take(self, chips: frozenset[int], ranks: int, each: scheduling.Resources) -> None:
+        self.free = self.free - chips or _NONE
         self.cores -= ranks * each.cores
         self.memory_mb -= ranks * each.memory_mb
 
     def emptied(self) -> "Machine":
-        _, cores, memory_mb = self.capacity
-        return Machine(
-            self.name, self.inventory, self.healthy, self.weak, self.healthy, cores, memory_mb
+        return _empty(self.spec, self.healthy, self.weak)
+
+
+def _empty(spec: Spec, healthy: frozenset[int], weak: frozenset[int]) -> Machine:
+    return Machine(spec.name, spec, healthy, weak, healthy, spec.cores, spec.memory_mb)
+
+
+class Surveyor:
+    """It remembers what it has read of each inventory, only to save time."""
+
+    def __init__(self, only: Selector) -> None:
+        self._only = only
+        self._inventories: list[Open[npu.Inventory]] = []
+        self._specs: list[Spec] = []
+
+    def survey(self, fleet: Fleet, books: Books) -> dict[str, Machine]:
+        if (inventories := fleet.all(npu.NPU_INVENTORY)) != self._inventories:
+            self._inventories = inventories
+            self._specs = list(filter(None, map(self._spec, inventories)))
+        (barred, closed), weak = _barred(fleet), _weak(fleet)
+        machines = {
+            name: _empty(
+                spec,
+                spec.chips - barred[name] if name in barred else spec.chips,
+                weak.get(name, _NONE),
+            )
+            for spec in self._specs
+            if (name := spec.name) not in closed
+        }
+        for gang in books.live.values():
+            _occupy(machines, gang.held, gang.need.each)
+        for running in books.bygone.values():
+            _occupy(machines, running.unended, next(iter(running.orders.values())).payload.each)
+        return machines
+
+    def _spec(self, opened: Open[npu.Inventory]) -> Spec | None:
+        name, inventory = opened.event.node, opened.payload
+        user, labels, chips = inventory.runs_jobs_as, inventory.labels, inventory.chips
+        if not name or not user or UNLISTABLE.search(name) or not self._only.matches(name, labels):
+            return None
+        rack = labels.get("rack")
+        pod = rack if not chips or chips[0].super_pod is None else chips[0].super_pod
+        partition = labels.get("partition", scheduling.DEFAULT)
+        devices = frozenset(chip.device for chip in chips)
+        return Spec(
+            name,
+            inventory,
+            user,
+            partition,
+            rack,
+            pod,
+            devices,
+            inventory.cores,
+            inventory.memory_mb,
         )
 
 
-def survey(fleet: Fleet, books: Books, only: Selector) -> dict[str, Machine]:
-    barred, closed = _barred(fleet)
+def _weak(fleet: Fleet) -> dict[str | None, frozenset[int]]:
     weak: dict[str | None, frozenset[int]] = {}
     for fault in fleet.all(npu.NPU_FAULT):
         if fault.payload.level > npu.Level.NOT_HANDLE:
             weak[fault.event.node] = weak.get(fault.event.node, _NONE) | {fault.payload.device}
-    machines = {}
-    for opened in fleet.all(npu.NPU_INVENTORY):
-        name, inventory = opened.event.node, opened.payload
-        if not name or name in closed or inventory.runs_jobs_as is None or UNLISTABLE.search(name):
-            continue
-        if only.text and not only.matches(name, inventory.labels):
-            continue
-        chips = frozenset([chip.device for chip in inventory.chips]) - barred.get(name, _NONE)
-        machines[name] = Machine(
-            name,
-            inventory,
-            chips,
-            weak.get(name, _NONE),
-            chips,
-            inventory.cores,
-            inventory.memory_mb,
-        )
-    for gang in books.live.values():
-        _occupy(machines, gang.held, gang.need.each)
-    for running in books.bygone.values():
-        _occupy(machines, running.unended(), next(iter(running.orders.values())).payload.each)
-    return machines
+    return weak
 
 
 def _barred(fleet: Fleet) -> tuple[dict[str, frozenset[int]], set[str]]:
@@ -110,7 +140,14 @@ def _occupy(machines: Mapping[str, Machine], layout: Layout, each: scheduling.Re
 
 def capacities(machines: Iterable[Machine]) -> dict[str, Amount]:
     """Healthy capacity, by partition."""
-    parts: dict[str, list[Amount]] = {}
+    parts: dict[str, list[Machine]] = {}
     for machine in machines:
-        parts.setdefault(machine.partition, []).append(machine.capacity)
-    return {name: Amount.total(each) for name, each in parts.items()}
+        parts.setdefault(machine.spec.partition, []).append(machine)
+    return {
+        name: Amount(
+            sum(len(each.healthy) for each in part),
+            sum(each.spec.cores for each in part),
+            sum(each.spec.memory_mb for each in part),
+        )
+        for name, part in parts.items()
+    }

@@ -9,7 +9,7 @@ from dataclasses import replace
 from ftbus import Draft, catalog
 from ftbus_agents.control.fleet import Open
 from ftbus_agents.scheduler.builtin.jobs import Books, Gang, Running
-from ftbus_agents.scheduler.builtin.lifecycle import ENDING_S, first_failure, is_evacuating
+from ftbus_agents.scheduler.builtin.lifecycle import ENDING_S, is_evacuating, is_forgotten
 from ftbus_agents.scheduler.core.round import Round
 
 scheduling = catalog.scheduling
@@ -20,17 +20,17 @@ _PAGE = "unended/"
 def plan_orders(round: Round, books: Books) -> None:
     for gang in books.live.values():
         if gang.launch and gang.active:
-            _run(round, books, gang)
+            _run(round, gang)
     pages = [page for running in books.bygone.values() for page in _end(round, running)]
     paged = (each.event for each in round.fleet.all(catalog.bus.OPERATOR_NEEDED))
     ours = (event for event in paged if (event.condition or "").startswith(_PAGE))
     round.keep_open(ours, pages, catalog.bus.INCIDENT_CLOSED)
 
 
-def _run(round: Round, books: Books, gang: Gang) -> None:
+def _run(round: Round, gang: Gang) -> None:
     orders = gang.running.orders
     # The peers of a failed rank get a moment to abort, and to say so, by themselves.
-    failure = None if gang.job.has_client else first_failure(gang)
+    failure = None if gang.job.has_client else gang.running.failure
     doomed = (
         failure
         and not is_evacuating(round, gang)
@@ -41,7 +41,7 @@ def _run(round: Round, books: Books, gang: Gang) -> None:
     for node, ranks in gang.granted.nodes.items():
         stop = tuple(rank for rank in ranks if doomed or rank in gang.released)
         if node not in orders:
-            if node in books.nodes:
+            if not is_forgotten(round, node):
                 round.publish(_order(gang, node, stop))
         elif not set(stop) <= set(orders[node].payload.stop):
             round.publish(_stop(orders[node], stop))
@@ -79,7 +79,7 @@ def _stop(order: Open[scheduling.RankOrder], ranks: tuple[int, ...]) -> Draft:
 
 def _end(round: Round, running: Running) -> list[Draft]:
     """Returns the pages for ranks that cannot be ended."""
-    unended, pages = running.unended().nodes, []
+    unended, pages = running.unended.nodes, []
     for node, order in running.orders.items():
         if node not in unended:
             round.close(order.event, scheduling.SCHEDULING_CLOSED, "its ranks have ended")

@@ -18,14 +18,16 @@ def suitable(need: Need, machines: Iterable[Machine]) -> list[Machine]:
     """Those that the need allows, whether or not they have room."""
     found = list(machines)
     if need.labels:
-        found = [each for each in found if need.labels.items() <= each.inventory.labels.items()]
+        found = [
+            each for each in found if need.labels.items() <= each.spec.inventory.labels.items()
+        ]
     if avoid := set(need.avoid):
-        found = [each for each in found if each.name not in avoid and each.rack not in avoid]
+        found = [each for each in found if each.name not in avoid and each.spec.rack not in avoid]
     if need.strict:
         hosts, racks = set(need.hosts), set(need.racks)
-        found = [each for each in found if each.name in hosts or each.rack in racks]
+        found = [each for each in found if each.name in hosts or each.spec.rack in racks]
     if need.spread is not None:
-        values = ((each, each.inventory.labels.get(need.spread)) for each in found)
+        values = ((each, each.spec.inventory.labels.get(need.spread)) for each in found)
         found = [each for each, at in values if at and (at in need.weights or not need.weights)]
     return found
 
@@ -66,10 +68,12 @@ def _near(need: Need, room: Room, count: int) -> Room:
     if not need.hosts and not need.racks:
         return _pack(room, count)
     hosts = set(need.hosts)
-    racks = {*need.racks} or {each.rack for each in room if each.name in hosts} - {None}
+    racks = {*need.racks} or {each.spec.rack for each in room if each.name in hosts} - {None}
     tiers: tuple[Room, ...] = ({}, {}, {})
     for machine, ranks in room.items():
-        tiers[0 if machine.name in hosts else 1 if machine.rack in racks else 2][machine] = ranks
+        tiers[0 if machine.name in hosts else 1 if machine.spec.rack in racks else 2][machine] = (
+            ranks
+        )
     chosen: Room = {}
     for tier in tiers:
         if wanted := min(count - sum(chosen.values()), sum(tier.values())):
@@ -79,8 +83,8 @@ def _near(need: Need, room: Room, count: int) -> Room:
 
 def _spread(need: Need, label: str, room: Room, placed: Iterable[str]) -> Room:
     rooms: dict[str, Room] = {value: {} for value in need.weights}
-    for machine in sorted(room, key=lambda each: each.inventory.labels[label]):
-        rooms.setdefault(machine.inventory.labels[label], {})[machine] = room[machine]
+    for machine in sorted(room, key=lambda each: each.spec.inventory.labels[label]):
+        rooms.setdefault(machine.spec.inventory.labels[label], {})[machine] = room[machine]
     values = list(rooms)
     spread: Spread[Hashable] = Spread(
         ({label: value}, need.weights.get(value, 1)) for value in values
@@ -105,7 +109,7 @@ def _pack(room: Room, count: int) -> Room:
     """Few pods first, and then few nodes."""
     pods: dict[Hashable, Room] = {}
     for machine in sorted(room, key=lambda each: (len(each.name), each.name)):
-        pods.setdefault(machine.pod, {})[machine] = room[machine]
+        pods.setdefault(machine.spec.pod, {})[machine] = room[machine]
     sizes = {pod: sum(each.values()) for pod, each in pods.items()}
     if options := [
         (_fewest(pods[pod], count), size) for pod, size in sizes.items() if size >= count
@@ -140,7 +144,9 @@ def _chips(machine: Machine, ranks: int, per_rank: int) -> tuple[tuple[int, ...]
     wanted, sound = ranks * per_rank, machine.free - machine.weak
     usable = sound if len(sound) >= wanted else machine.free
     groups: dict[tuple[int, ...], list[int]] = {}
-    for chip in sorted(machine.inventory.chips, key=lambda c: (c.device in machine.weak, c.device)):
+    for chip in sorted(
+        machine.spec.inventory.chips, key=lambda c: (c.device in machine.weak, c.device)
+    ):
         if chip.device in usable:
             groups.setdefault(chip.reset_group, []).append(chip.device)
     taken = _fewest({group: len(devices) for group, devices in groups.items()}, wanted)

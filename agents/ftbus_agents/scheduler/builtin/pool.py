@@ -30,7 +30,7 @@ class Pool:
         shares = place(need, suitable(need, candidates), placed)
         if shares:
             for share in shares:
-                chips = (device for devices in share.devices for device in devices)
+                chips = frozenset(device for devices in share.devices for device in devices)
                 self._machines[share.node].take(chips, len(share.devices), need.each)
             self._keep_with_chips(self._with_chips)
         return shares

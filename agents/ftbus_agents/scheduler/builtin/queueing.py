@@ -12,7 +12,7 @@ from ftbus_agents.scheduler.builtin.jobs import Books, Gang, Job, attempt_name
 from ftbus_agents.scheduler.builtin.layout import Share, fold
 from ftbus_agents.scheduler.builtin.ledger import Ledger, lineage
 from ftbus_agents.scheduler.builtin.lifecycle import has_stragglers, record, stopping
-from ftbus_agents.scheduler.builtin.machines import Machine, capacities, survey
+from ftbus_agents.scheduler.builtin.machines import Machine, capacities
 from ftbus_agents.scheduler.builtin.pool import Pool
 from ftbus_agents.scheduler.core.round import Round
 
@@ -23,16 +23,22 @@ _PLACEMENT_BYTES = 60_000
 
 
 class Queueing:
-    def __init__(self, round: Round, books: Books, queues: Mapping[str, scheduling.Queue]) -> None:
+    def __init__(
+        self,
+        round: Round,
+        books: Books,
+        queues: Mapping[str, scheduling.Queue],
+        machines: Mapping[str, Machine],
+    ) -> None:
         self._round = round
         self._books = books
-        self._machines = survey(round.fleet, books, round.settings.only)
+        self._machines = machines
         self._ledger = Ledger(queues, capacities(self._machines.values()), books)
         members: dict[tuple[str, str | None], list[Machine]] = {}  # by partition and Unix user
         for machine in self._machines.values():
-            key = machine.partition, machine.inventory.runs_jobs_as
+            key = machine.spec.partition, machine.spec.user
             members.setdefault(key, []).append(machine)
-        self._pools = {key: Pool(machines) for key, machines in members.items()}
+        self._pools = {key: Pool(each) for key, each in members.items()}
         self._blocked: set[tuple[str, str]] = set()  # queues whose headroom an earlier gang awaits
         self._ports = {gang.grant.port for gang in books.live.values() if gang.grant}
         self._moving = {each.event.job for each in round.fleet.all(scheduling.JOB_MOVING)}
@@ -137,18 +143,18 @@ class Queueing:
     def _grant(self, gang: Gang, shares: list[Share]) -> Draft:
         first = self._machines[shares[0].node]
         # Simulated nodes have names that no resolver knows.
-        address = "127.0.0.1" if first.inventory.simulated else first.name
+        address = "127.0.0.1" if first.spec.inventory.simulated else first.name
         grant = scheduling.Grant(
             placement=fold(shares),
             failures=gang.failures,
-            address=first.inventory.labels.get("address", address),
+            address=first.spec.inventory.labels.get("address", address),
             port=self._port(gang),
         )
         if len(grant.model_dump_json().encode()) > _PLACEMENT_BYTES:
             reason = "its placement is too large for one event; number the nodes in sequence"
             return stopping(gang.job.submitted, scheduling.Outcome(state="failed", reason=reason))
         kind = scheduling.CONTAINERS_GRANTED if gang.job.has_client else scheduling.JOB_STARTED
-        return replace(record(gang, kind, grant), owner=first.inventory.runs_jobs_as)
+        return replace(record(gang, kind, grant), owner=first.spec.user)
 
     def _port(self, gang: Gang) -> int:
         """Another for each attempt, so that a rank left over from the last cannot join in."""

@@ -10,7 +10,7 @@ from ftbus_agents.control.selector import Selector
 from ftbus_agents.scheduler.builtin.amount import Amount
 from ftbus_agents.scheduler.builtin.jobs import Bookkeeper, Gang, Job
 from ftbus_agents.scheduler.builtin.ledger import ONE_QUEUE, Ledger
-from ftbus_agents.scheduler.builtin.machines import capacities, survey
+from ftbus_agents.scheduler.builtin.machines import Surveyor, capacities
 from ftbus_agents.scheduler.core.holds import bars, holds_of_others
 
 scheduling = catalog.scheduling
@@ -108,7 +108,7 @@ def container_reports(fleet: Fleet, name: str) -> list[Container]:
 
 
 def containers_of(gang: Gang) -> list[Container]:
-    statuses = gang.running.statuses()
+    statuses = gang.running.statuses
     state: Literal["active", "granted"] = "active" if gang.active else "granted"
     return [
         Container(
@@ -128,7 +128,7 @@ def containers_of(gang: Gang) -> list[Container]:
 
 def queue_reports(fleet: Fleet) -> list[QueueReport]:
     books, queues = Bookkeeper().read(fleet), configured_queues(fleet) or ONE_QUEUE
-    capacity = capacities(survey(fleet, books, Selector()).values())
+    capacity = capacities(Surveyor(Selector()).survey(fleet, books).values())
     ledger = Ledger(queues, capacity, books)
     partitions = list(capacity) or [scheduling.DEFAULT]
     rows = {(at, queue, "") for at in partitions for queue in queues}
@@ -152,7 +152,7 @@ def _queue_report(ledger: Ledger, partition: str, queue: str, user: str | None) 
 
 def node_reports(fleet: Fleet) -> list[NodeReport]:
     books = Bookkeeper().read(fleet)
-    machines = survey(fleet, books, Selector())
+    machines = Surveyor(Selector()).survey(fleet, books)
     reasons: dict[str, list[str]] = {}
     for bar in (*bars(fleet), *holds_of_others(fleet)):
         reasons.setdefault(bar.node, []).append(bar.reason)

@@ -8,6 +8,7 @@ from ftbus_agents.control.fleet import Fleet
 from ftbus_agents.scheduler.builtin import lifecycle
 from ftbus_agents.scheduler.builtin.jobs import Bookkeeper, Books, Job
 from ftbus_agents.scheduler.builtin.ledger import ONE_QUEUE, refusal
+from ftbus_agents.scheduler.builtin.machines import Surveyor
 from ftbus_agents.scheduler.builtin.orders import plan_orders
 from ftbus_agents.scheduler.builtin.queueing import Queueing
 from ftbus_agents.scheduler.core import cluster
@@ -30,6 +31,7 @@ class BuiltinScheduler:
         self._queues = queues
         self._planner = Planner(self._settings)
         self._bookkeeper = Bookkeeper()
+        self._surveyor = Surveyor(settings.only)
         self._since: float | None = None
 
     def hear(self, event: Event) -> None:
@@ -55,7 +57,7 @@ class BuiltinScheduler:
                 outcome = scheduling.Outcome(state="failed", reason=guilty[key])
                 round.publish(lifecycle.stopping(gang.job.submitted, outcome))
             elif key not in moving or seen[key] is None:
-                lifecycle.judge(round, books, gang, seen[key])
+                lifecycle.judge(round, gang, seen[key])
         plan_orders(round, books)
         for event in books.leftovers:
             round.close(event, scheduling.SCHEDULING_CLOSED, "its job or request is over")
@@ -91,7 +93,9 @@ class BuiltinScheduler:
         admitted = (job for job in jobs if job.started or not job.has_client)
         waiting = [gang for job in admitted for gang in job.gangs if gang.waits]
         if unadmitted or waiting:
-            queueing = Queueing(round, books, self._queues)
+            queueing = Queueing(
+                round, books, self._queues, self._surveyor.survey(round.fleet, books)
+            )
             queueing.admit(unadmitted)
             queueing.serve(waiting)
 
@@ -105,7 +109,7 @@ def _view(fleet: Fleet, books: Books, live: list[cluster.Job]) -> cluster.Cluste
     waiting = (cluster.Job(*gang.key, "waiting") for gang in books.gangs() if gang.waits)
     leaving = (
         cluster.Job(
-            *key, "leaving", each.unended().seats, next(iter(each.orders.values())).event.owner
+            *key, "leaving", each.unended.seats, next(iter(each.orders.values())).event.owner
         )
         for key, each in books.bygone.items()
     )

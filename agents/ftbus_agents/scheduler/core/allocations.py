@@ -1,7 +1,8 @@
 """Tells the agents who is on their chips. This is only a report, so it needs no --act."""
 
 from ftbus import Draft, Event, catalog
-from ftbus_agents.scheduler.core.cluster import Job
+from ftbus_agents.scheduler.core.cluster import Attempt, Job
+from ftbus_agents.scheduler.core.index import AttemptIndex
 from ftbus_agents.scheduler.core.round import Round
 
 scheduling = catalog.scheduling
@@ -9,33 +10,37 @@ scheduling = catalog.scheduling
 
 class Allocations:
     def __init__(self) -> None:
-        # The very seats that each open event was found to tell, by its seq. Comparing a whole
-        # fleet's seats afresh would take most of a round.
-        self._agreed: dict[int, object] = {}
+        self._index = AttemptIndex(scheduling.CHIPS_ALLOCATED)
+        self._told: dict[Attempt, Job] = {}  # those whose conditions were found to be right
 
     def plan(self, round: Round) -> None:
-        stale = {
-            (each.event.node, each.event.job, each.event.attempt): each
-            for each in round.fleet.all(scheduling.CHIPS_ALLOCATED)
-        }
-        agreed, self._agreed = self._agreed, {}
-        opening = []
-        for job in round.cluster.jobs:
-            for node, seats in job.seats.items() if job.has_chips else ():
-                if not seats or node not in round.fleet.nodes:
-                    continue
-                old = stale.pop((node, job.name, job.attempt), None)
-                if (
-                    old is not None
-                    and (agreed.get(old.event.seq) is seats or old.payload.seats == seats)
-                    and job.owner in (None, old.event.owner)
-                ):
-                    self._agreed[old.event.seq] = seats
-                else:
-                    opening.append(_draft(job, node, old.event if old else None))
+        changed = self._index.update(round.fleet)
+        jobs = {job.key: job for job in round.cluster.jobs if job.has_chips}
+        for key, nodes in self._index.attempts.items():
+            for old in () if key in jobs else nodes.values():
+                round.close(old.event, scheduling.CHIPS_FREED)
+        told, self._told = self._told, {}
+        for key, job in jobs.items():
+            last = None if key in changed else told.get(key)
+            if (last and last.seats is job.seats and last.owner == job.owner) or self._tell(
+                round, job
+            ):
+                self._told[key] = job
+
+    def _tell(self, round: Round, job: Job) -> bool:
+        """Returns whether the bus had all of it already."""
+        stale, whole = dict(self._index.attempts.get(job.key, ())), True
+        for node, seats in job.seats.items():
+            if not seats:
+                continue
+            old = stale.pop(node, None)
+            if not old or old.payload.seats != seats or job.owner not in (None, old.event.owner):
+                whole = False
+                if node in round.fleet.nodes:
+                    round.publish(_draft(job, node, old.event if old else None))
         for old in stale.values():
             round.close(old.event, scheduling.CHIPS_FREED)
-        round.decision.drafts += opening
+        return whole and not stale
 
 
 def _draft(job: Job, node: str, old: Event | None) -> Draft:
