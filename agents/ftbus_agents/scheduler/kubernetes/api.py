@@ -67,4 +67,8 @@ def _read(path: Path) -> KubeConfig:
     document = yaml.safe_load(read_text(path))
     if not isinstance(document, dict):
         raise InvalidInput(f"{path} is not a kubeconfig file")
-    return KubeConfig.from_dict(document, fname=path)
+    config = KubeConfig.from_dict(document, fname=path)
+    # lightkube would send the credentials to a default address.
+    if not all(each["cluster"].get("server") for each in document["clusters"]):
+        raise InvalidInput(f"{path} has a cluster with no server")
+    return config

@@ -27,7 +27,7 @@ from ftbus_agents.scheduler.kubernetes.mindcluster.resetconfig import Hit, Recov
 log = logging.getLogger(__name__)
 
 _ATTEMPT = "ftbus/attempt"
-_NOT_FOUND, _CONFLICT = 404, 409
+_FORBIDDEN, _NOT_FOUND, _CONFLICT = 403, 404, 409
 _REFRESH_S = 300
 _IDLE_S = 5.0
 _PAUSE_S = 0.5
@@ -58,11 +58,9 @@ class Writer:
         self._scene = scene
         self._shown.set()
 
-    def _forget(self) -> None:
-        self._scene, self._told = None, {}
-
     async def run(self) -> None:
-        self._forget()
+        self._scene = None
+        self._told.clear()
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_IDLE_S):
@@ -88,9 +86,9 @@ class Writer:
             for node in run.job.seats.keys() & nodes:
                 on_node[node].append(run.job)
         writes = [
-            self._tell_job(place, job, scene.fleet)
+            self._tell_job(place, job, scene.fleet, job.seats.keys() <= nodes)
             for place, job in jobs.items()
-            if self._settings.act and not job.unmanaged and job.seats.keys() <= nodes
+            if self._settings.act and not job.unmanaged
         ]
         writes += (self._describe(node, there, scene) for node, there in on_node.items())
         return [failure for failure in await asyncio.gather(*map(self._try, writes)) if failure]
@@ -102,6 +100,7 @@ class Writer:
 
     async def _try(self, write: Awaitable[None]) -> str | None:
         async with self._slots:
+            await asyncio.sleep(0)  # thousands of nodes must not hold up the scheduler
             try:
                 await write
             except BackendError as error:
@@ -131,14 +130,16 @@ class Writer:
         data = device_info(state, used, self._version, now)
         await self._store(config or ConfigMap(metadata=meta), data, {})
 
-    async def _tell_job(self, place: _Place, job: Job, fleet: Fleet) -> None:
-        (namespace, name), hit = place, resetconfig.find_hit(job, fleet)
+    async def _tell_job(self, place: _Place, job: Job, fleet: Fleet, ours: bool) -> None:
+        """On nodes that are not `ours`, it only takes back what it told an earlier attempt."""
+        (namespace, name), hit = place, resetconfig.find_hit(job, fleet) if ours else None
         if self._told.get(place) == (job.attempt, hit):
             return
         config = await self._fetch(namespace, f"reset-config-{name}")
         if config and (written := _written(config)):
             attempt, before = written
-            after = resetconfig.advance(before if attempt == job.attempt else Recovery(), hit)
+            after = before if attempt == job.attempt else Recovery()
+            after = resetconfig.advance(after, hit) if ours else after
             if after != before or (after.ranks and attempt != job.attempt):
                 now = int(time.time())
                 await self._tell_ranks(namespace, name, after, now)
@@ -156,9 +157,11 @@ class Writer:
             with trying_to(f"read the ConfigMap {namespace}/{name}"):
                 return await self._client.get(ConfigMap, name, namespace=namespace)
         except Refused as error:
-            if error.status == _NOT_FOUND:
-                return None
-            raise
+            if error.status == _FORBIDDEN:  # a site may leave a namespace out
+                log.warning("%s", error)
+            elif error.status != _NOT_FOUND:
+                raise
+            return None
 
     async def _store(self, old: ConfigMap, data: dict[str, str], notes: dict[str, str]) -> None:
         """Refused if anyone has written since `old` was read."""

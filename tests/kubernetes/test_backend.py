@@ -1,0 +1,309 @@
+"""The back end against a real API server, with only the rights of deploy/kubernetes/rbac.yaml."""
+
+import asyncio
+import contextlib
+import logging
+import sys
+import time
+
+import pytest
+from lightkube.resources.batch_v1 import Job
+from lightkube.resources.core_v1 import ConfigMap, Event, Node, Pod
+from lightkube.resources.policy_v1 import PodDisruptionBudget
+from lightkube.types import PatchType
+
+from ftbus import catalog
+from ftbus_agents.control.selector import parse_selector
+from ftbus_agents.scheduler.backend import BackendError
+from ftbus_agents.scheduler.kubernetes.api import open_client
+from ftbus_agents.scheduler.kubernetes.changes import Changes
+from ftbus_agents.scheduler.kubernetes.marks import read_node
+from ftbus_agents.scheduler.kubernetes.mirror import Mirror
+from ftbus_agents.scheduler.kubernetes.pods import read_pod
+from tests.kubernetes.site import OUR_TAINT, RESTART_NPU, pod
+from tests.support.waiting import until
+
+pytestmark = [pytest.mark.kubernetes, pytest.mark.xdist_group("kubernetes")]
+
+
+async def test_a_fault_holds_the_node_moves_the_job_resets_the_chips_and_returns_the_node(site):
+    """Kubernetes' own scheduler and Job controller place the pod, and its replacement."""
+    rig, cluster = site.rig, site.cluster
+    await site.add_nodes("n1", "n2")
+    cluster.start("reset-controller", "--act")
+    flags = ("--backend", "kubernetes", "--kubeconfig", rig.kubeconfig_of_scheduler, "--act")
+    scheduler = cluster.start("scheduler", *flags)
+    uid = {"fieldRef": {"fieldPath": "metadata.labels['batch.kubernetes.io/controller-uid']"}}
+    template = pod("", chips=[3], env={"MINDX_TASK_ID": uid}, annotations={"hccl/rankIndex": "0"})
+    template["spec"]["restartPolicy"] = "Never"
+    manifest = {"metadata": {"name": "train"}, "spec": {"template": template}}
+
+    def placed():
+        pods = (each for each in site.admin.list(Pod) if not each.metadata.deletionTimestamp)
+        return next((each for each in pods if each.spec.nodeName), None)
+
+    with rig.controllers("job-controller"):
+        job = site.admin.create(Job.from_dict(manifest)).metadata.uid
+        victim = await until(placed)
+        node, name = victim.spec.nodeName, victim.metadata.name
+        rig.run_pod(name)
+        await site.seated(node, 3)
+
+        await site.inject(node, 3)
+        fault = await site.first("name=NPU_FAULT")
+        moved = await site.first("name=JOB_RESCHEDULED")
+        assert (fault.job, fault.ranks, fault.owner) == (job, (0,), None)
+        assert (moved.job, moved.attempt) == (job, fault.attempt)
+        assert site.evicted() == {name}
+        assert site.taints(node) == [OUR_TAINT]
+        assert RESTART_NPU in await site.held(node)
+
+        replacement = await until(placed)
+        assert replacement.spec.nodeName != node
+        assert (await site.seated(replacement.spec.nodeName, 3))[0].attempt != fault.attempt
+        await site.first("name=RESET_REQUESTED")
+        assert not await site.history("name=GROUP_DRAINED"), "its pod is still terminating"
+
+        rig.remove_pod(name)
+        await site.first("name=RESET_DONE")
+        await site.released(node)
+        assert placed().metadata.uid == replacement.metadata.uid
+
+    def told():
+        events = (each for each in site.admin.list(Event) if each.metadata.name[:6] == "ftbus-")
+        return {(each.involvedObject.name, each.reason) for each in events}
+
+    await until(lambda: told() == {(node, "NodeHeld"), (name, "Evicted"), (node, "NodeReleased")})
+    assert len(await site.history("name=JOB_RESCHEDULED")) == 1
+    assert scheduler.stop() == 0
+    assert "forbidden" not in scheduler.output and "Traceback" not in scheduler.output
+
+
+async def test_only_the_pods_of_the_job_that_was_hit_are_evicted(site):
+    await site.add_nodes("n1", "n2")
+    site.add_pod("hit", "train", "n1", [3])
+    site.add_pod("peer", "train", "n2", [3])
+    site.add_pod("launcher", "train", "n2")
+    site.add_pod("neighbour", "other", "n1", [4])
+    site.add_pod("web", None, "n1")
+    async with site.scheduler():
+        await site.seated("n1", 3)
+        await site.inject("n1", 3)
+        await site.first("name=JOB_RESCHEDULED")
+    assert site.evicted() == {"hit", "peer", "launcher"}
+    assert site.taints("n2") == []
+
+
+def allow_disruptions(site, count):
+    status = {"observedGeneration": 1, "currentHealthy": 2, "desiredHealthy": 1, "expectedPods": 2}
+    patch = {"status": status | {"disruptionsAllowed": count}}
+    site.admin.patch(PodDisruptionBudget.Status, "train", patch, patch_type=PatchType.MERGE)
+
+
+async def test_a_budget_is_honoured_and_the_replacement_is_spared_meanwhile(site):
+    await site.add_nodes("n1", "n2")
+    covered = {"labels": {"app": "train"}}
+    site.add_pod("a-peer", "train", "n2", [0], **covered)
+    site.add_pod("hit", "train", "n1", [3], **covered)
+    spec = {"minAvailable": 1, "selector": {"matchLabels": covered["labels"]}}
+    site.admin.create(PodDisruptionBudget.from_dict({"metadata": {"name": "train"}, "spec": spec}))
+    allow_disruptions(site, 0)
+    async with site.scheduler(stuck_s=1.0):
+        await site.seated("n1", 3)
+        born = site.admin.get(Pod, "hit").metadata.creationTimestamp.timestamp()
+        await until(lambda: time.time() > born + 1)  # a standby knows pods' ages to the second
+        await site.inject("n1", 3)
+        await site.first("name=OPERATOR_NEEDED")
+        assert site.evicted() == set()
+
+        allow_disruptions(site, 1)
+        assert await until(site.evicted) == {"hit"}
+        site.rig.remove_pod("hit")
+        site.add_pod("hit", "train", "n2", [5], **covered)
+        await site.seated("n2", 5)
+    assert not await site.history("name=JOB_RESCHEDULED")
+
+    async with site.scheduler():  # a standby finishes the move
+        allow_disruptions(site, 2)
+        await site.first("name=JOB_RESCHEDULED")
+        await site.first("name=INCIDENT_CLOSED")
+    assert site.evicted() == {"a-peer"}
+
+
+async def test_an_eviction_never_reaches_a_later_pod_of_the_same_name(site):
+    site.add_pod("worker-0", "train", "n1", [3])
+    earlier = read_pod(site.admin.get(Pod, "worker-0"))
+    site.rig.remove_pod("worker-0")
+    changes = Changes(open_client(site.rig.kubeconfig_of_scheduler))
+    await changes.evict([earlier], "it is already gone")
+    site.add_pod("worker-0", "train", "n2", [3])
+    with pytest.raises(BackendError, match="UID"):
+        await changes.evict([earlier], "a fault")
+    assert site.evicted() == set()
+
+
+async def test_a_healthy_job_checkpoints_before_its_pods_are_evicted_for_a_reset(site):
+    await site.add_nodes("n1")
+    site.add_pod("worker", "train", "n1", [3])
+    site.add_pod("launcher", "train", "n1")
+    program = (
+        "import ftbus, time\n"
+        "with ftbus.guard(on_checkpoint=lambda: print('saved', flush=True)) as job:\n"
+        "    while True: time.sleep(0.01); job.progress()"
+    )
+    in_the_pod = {"FTBUS_URL": site.cluster.node_url("n1"), "FTBUS_JOB": "train"}
+    in_the_pod |= {"FTBUS_RANK": "0", "ASCEND_VISIBLE_DEVICES": "3"}
+    rank = site.cluster.spawn(sys.executable, "-c", program, env=in_the_pod)
+    async with site.scheduler(evacuation_s=3600):
+        await site.first("name=RANK_BOUND")
+        await site.request_reset("n1")
+        moved = await site.first("name=JOB_RESCHEDULED")
+        assert moved.payload["why"] == "evacuation" and "saved" in rank.output
+        assert site.evicted() == {"worker", "launcher"}
+        site.rig.remove_pod("worker")
+        await site.first("name=GROUP_DRAINED")
+
+
+async def test_cordons_taints_and_conditions_of_others_outlast_a_fault(site):
+    theirs = {"key": "example.com/repair", "value": "fan", "effect": "NoSchedule"}
+    condition = {"type": "FanBroken", "status": "True", "message": "ticket 7"}
+    await site.add_nodes("before", "during")
+
+    def by_hand(node):
+        site.rig.kubectl("cordon", node)
+        site.rig.kubectl("taint", "node", node, "example.com/repair=fan:NoSchedule")
+        site.admin.patch(Node.Status, node, {"status": {"conditions": [condition]}})
+
+    by_hand("before")
+    async with site.scheduler():
+        for node in ("before", "during"):
+            await site.inject(node, 3)
+            await site.held(node)
+        by_hand("during")
+        for node in ("before", "during"):
+            probe = catalog.npu.ProbeFailure(device=5, reason="timed out")
+            conditions = site.agents[node].conditions
+            draft = catalog.npu.NPU_PROBE_FAILED.draft(probe, condition="probe/5")
+            failed = conditions.publish(draft)
+            await until(lambda at=node: "cannot be read" in site.conditions(at)["FtbusHeld"])
+            conditions.publish(catalog.npu.NPU_PROBE_RESTORED.closing(failed, catalog.Note()))
+            await site.clear(node, 3)
+            await site.released(node)
+    for node in ("before", "during"):
+        spec = site.admin.get(Node, node).spec
+        assert spec.unschedulable and [each.to_dict() for each in spec.taints] == [theirs]
+        assert site.conditions(node) == {"Ready": None, "FanBroken": "ticket 7"}
+
+
+async def test_a_taint_that_someone_removes_comes_back_while_the_fault_is_open(site):
+    await site.add_nodes("n1")
+    async with site.scheduler():
+        await site.inject("n1", 3)
+        await site.held("n1")
+        site.rig.kubectl("taint", "node", "n1", "ftbus/held-")
+        await until(lambda: site.taints("n1") == [OUR_TAINT])
+
+
+def versions(site):
+    objects = [*site.admin.list(Node), *site.admin.list(Pod), *site.admin.list(Event)]
+    objects += site.admin.list(ConfigMap, namespace="*", labels={"mx-consumer-cim": "true"})
+    return {each.metadata.name: each.metadata.resourceVersion for each in objects}
+
+
+async def test_without_act_faults_name_the_job_and_nothing_is_written(site):
+    await site.add_nodes("n1")
+    site.add_pod("hit", "train", "n1", [2, 3], annotations={"hccl/rankIndex": "4"})
+    before = versions(site)
+    async with site.scheduler(act=False):
+        await site.seated("n1", 3)
+        await site.inject("n1", 3)
+        await site.first("name=HOLD_PLANNED")
+        await site.first("name=MOVE_PLANNED")
+        await site.clear("n1", 3)
+        await site.first("name=SCHEDULING_CLOSED")
+    fault = await site.first("name=NPU_FAULT")
+    assert (fault.job, fault.ranks) == ("train", (9,))
+    assert versions(site) == before
+
+
+async def test_only_confines_it_to_the_selected_nodes(site):
+    await site.add_nodes("n1", "n2")
+    site.add_pod("inside", "one", "n1", [3])
+    site.add_pod("outside", "two", "n2", [3])
+    async with site.scheduler(only=parse_selector("n1")):
+        await site.seated("n2", 3)
+        await site.inject("n2", 3)
+        await site.first("name=MOVE_PLANNED,job=two")
+        await site.inject("n1", 3)
+        await site.first("name=JOB_RESCHEDULED,job=one")
+    assert (site.evicted(), site.taints("n1"), site.taints("n2")) == ({"inside"}, [OUR_TAINT], [])
+
+
+@pytest.mark.parametrize("pause", [catalog.bus.OPERATOR_PAUSE, catalog.bus.BREAKER_PAUSE])
+async def test_no_healthy_job_is_evicted_during_a_pause(site, pause):
+    await site.add_nodes("n1")
+    site.add_pod("healthy", "train", "n1", [3])
+    draft = catalog.bus.AUTOMATION_PAUSED.draft(catalog.bus.Pause(), condition=pause)
+    paused = await site.bus.send(draft)
+    async with site.scheduler(evacuation_s=0):
+        await site.request_reset("n1")
+        await site.held("n1")
+        assert not await site.history("name=JOB_EVACUATE") and not site.evicted()
+        await site.bus.send(catalog.bus.AUTOMATION_RESUMED.closing(paused, catalog.Note()))
+        await site.first("name=JOB_RESCHEDULED")
+    assert site.evicted() == {"healthy"}
+
+
+async def test_a_mirror_whose_watch_has_expired_lists_again(empty_rig, caplog):
+    rig = empty_rig
+    caplog.set_level(logging.INFO, "ftbus_agents")
+    rig.add_node("old")
+    mirror = Mirror(open_client(rig.kubeconfig_of_scheduler), Node, read_node, renew_s=0.2)
+
+    async def names():
+        with contextlib.suppress(BackendError):
+            return set(dict(await mirror.items()))
+
+    async def shows_only_the_new_node():
+        return await names() == {"new"}
+
+    async with asyncio.TaskGroup() as tasks:
+        running = tasks.create_task(mirror.run(lambda: None))
+        assert await until(names) == {"old"}
+        rig.admin.create(ConfigMap.from_dict({"metadata": {"name": "later"}}))
+        rig.forget_history()
+        await until(lambda: "the watch of nodes has expired" in caplog.text)
+        rig.admin.delete(Node, "old")
+        rig.add_node("new")
+        await until(shows_only_the_new_node)
+        running.cancel()
+
+
+async def test_a_fault_while_the_api_server_is_down_is_acted_on_when_it_is_back(site):
+    await site.add_nodes("n1")
+    site.add_pod("hit", "train", "n1", [3])
+    async with site.scheduler() as backend:
+        await site.seated("n1", 3)
+        site.rig.api_server.kill()
+        try:
+            await site.inject("n1", 3)
+            assert (await site.first("name=NPU_FAULT")).job == "train"
+            with pytest.raises(BackendError, match=r"cannot (list|watch)"):
+                await backend.look()
+        finally:
+            site.rig.api_server.start()
+            await asyncio.to_thread(site.rig.wait_until_ready)
+        await site.first("name=JOB_RESCHEDULED")
+        site.add_pod("later", "other", "n1", [6])
+        await site.seated("n1", 6)
+    assert site.evicted() == {"hit"}
+
+
+@pytest.mark.parametrize(
+    "request_",
+    ["delete pods", "patch pods", "get secrets", "delete nodes", "update configmaps"],
+)
+def test_the_shipped_rights_allow_no_more(rig, request_):
+    account = "--as=system:serviceaccount:ftbus:ftbus-scheduler"
+    asked = ("auth", "can-i", *request_.split(), "-n", "kube-system", account)
+    assert rig.kubectl(*asked, check=False).stdout.strip() == "no"
