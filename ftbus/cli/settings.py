@@ -95,6 +95,8 @@ def _as_typed(ctx: typer.Context, value: object, option: TyperOption, where: str
     items = [str(each) for each in value] if isinstance(value, list) else [str(value)]
     if len(items) != 1 and not option.multiple and option.name != "url":
         raise InvalidInput(f"{where} takes one value")
+    if "" in items:
+        raise InvalidInput(f"{where} is empty; give a value, or remove the line")
     typed = items if option.multiple else ",".join(items)
     try:
         option.process_value(ctx, typed)

@@ -105,6 +105,7 @@ def test_no_shared_variable_or_setting_switches_act_on(monkeypatch, tmp_path, co
         ),
         ("[agent]\nnode = x", r"ftbus.toml: not valid TOML: .*line 2"),
         ("[agent]\nrun-as = 'a'\nrun_as = 'b'", "given twice"),
+        ("[agent]\nobserve = ''", "observe is empty"),
         ("[agent]\nnode = ['a', 'b']", "node takes one value"),
         ("[agent]\npoll = 'soon'", r"ftbus.toml, \[agent\]: poll: 'soon' is not a duration"),
     ],
