@@ -48,9 +48,9 @@ def alive(pid):
 
 
 @contextlib.asynccontextmanager
-async def scheduler(cluster):
+async def scheduler(cluster, **settings):
     async with cluster.connect(role="controller") as bus:
-        running = asyncio.create_task(run_builtin(bus, Settings()))
+        running = asyncio.create_task(run_builtin(bus, Settings(**settings)))
         try:
             yield
         finally:
@@ -107,7 +107,7 @@ async def test_a_fault_aborts_the_job_which_finishes_on_healthy_chips(cluster, f
 
 async def test_the_cli_tells_how_a_job_failed_and_shows_its_output(cluster, folder):
     name = '[red]a/b "c"'
-    script = r'printf "\033[2J$RANK/$WORLD_SIZE $FTBUS_DEVICES $X\n"; seq 20000; exit 3'
+    script = r'printf "\033[2J$RANK/$WORLD_SIZE $FTBUS_DEVICES $ASCEND_RT_VISIBLE_DEVICES $X\n"; seq 20000; exit 3'
     async with cluster.agent_here("n1", run_as=ME), scheduler(cluster):
         flags = ("--name", name, "--chips", 2, "--env", "X=$(y)", "--retries", 1, "--wait")
         done = await run(cluster, "submit", *flags, "--", "sh", "-c", script)
@@ -120,7 +120,7 @@ async def test_the_cli_tells_how_a_job_failed_and_shows_its_output(cluster, fold
     assert "rank 0 exited with status 3" in done.stderr
     assert done.stdout.count("JOB_STARTED") == 2
     lines = logs.stdout.splitlines()
-    assert lines[:20001] == [r"\x1b[2J0/1 0,1 $(y)", *map(str, range(1, 20001))]
+    assert lines[:20001] == [r"\x1b[2J0/1 0,1 0,1 $(y)", *map(str, range(1, 20001))]
     assert name in listed.stdout and "failed" in listed.stdout
     assert json.loads(queues.stdout)[0]["guarantee"]["chips"] == 8
 
@@ -241,3 +241,31 @@ async def test_a_killed_clients_calls_fail_and_do_not_hang(cluster, folder):
             await client.kill("serve")
             with pytest.raises(ftbus.BusError, match="is over: killed"):
                 await allocating
+
+
+async def test_a_standby_takes_over_and_evacuates_a_healthy_neighbour_for_a_reset(cluster, folder):
+    leader = cluster.start("scheduler")
+    leader.wait_for("holding the lease")
+    async with (
+        cluster.agent_here("n1", run_as=ME),
+        cluster.connect(role="controller") as bus,
+        scheduler(cluster, evacuation_s=1),
+    ):
+        await submit(bus, folder, 1)
+        await first(bus, "name=RANK_BOUND")
+        await until(lambda: pids(folder))
+        leader.send_signal(signal.SIGTERM)
+        await until(lambda: leader.popen.poll() == 0)
+        wanted = catalog.resets.ResetRequest(devices=range(8), faults=())
+        request = await bus.send(
+            catalog.resets.RESET_REQUESTED.draft(wanted, node="n1", condition="request/0")
+        )
+        await first(bus, "name=GROUP_DRAINED")
+        assert not any(map(alive, pids(folder)))
+        await bus.send(catalog.resets.RESET_CLOSED.closing(request, catalog.Note()))
+        await until(lambda: len(pids(folder)) == 2)
+        (folder / "go").write_text("0")
+        assert (await first(bus, "name=JOB_FINISHED")).payload["state"] == "succeeded"
+        [moved] = await history(bus, "name=JOB_RESCHEDULED")
+        assert moved.payload["why"] == "evacuation"
+        assert len(await history(bus, "name=JOB_STARTED")) == 2

@@ -109,6 +109,8 @@ class Launcher:
         # The runtime counts chips by their logic ids, which skip no number.
         logic_ids = {chip.device: chip.logic_id for chip in self._node.chips.health.chips}
         devices = order.devices[rank]
+        # As under torchrun, a rank sees all that the job has here, and LOCAL_RANK picks its own.
+        visible = [logic_ids.get(each, each) for chips in order.devices.values() for each in chips]
         place = {
             "RANK": str(rank),
             "WORLD_SIZE": str(order.world_size),
@@ -120,7 +122,7 @@ class Launcher:
             "LOCAL_WORLD_SIZE": str(len(order.devices)),
             "MASTER_ADDR": order.address,
             "MASTER_PORT": str(order.port),
-            "ASCEND_RT_VISIBLE_DEVICES": ",".join(str(logic_ids.get(d, d)) for d in devices),
+            "ASCEND_RT_VISIBLE_DEVICES": ",".join(map(str, sorted(visible))),
             "FTBUS_URL": self._node.socket.url,
             "FTBUS_JOB": attempt.job,
             "FTBUS_ATTEMPT": attempt.attempt,
