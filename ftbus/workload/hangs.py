@@ -17,7 +17,7 @@ from ftbus.workload.peers import Answers, Peers
 from ftbus.workload.rules import PEER_FAILED, Ending, first_to_stop
 from ftbus.workload.session import Session
 
-_LOOK_S = 0.1
+_LOOK_S = 0.02
 # All ranks of a hung job time out together. Higher ranks wait a little, so that few call.
 _STAGGER_S = 0.05
 _QUIET_S = 1.0  # the roll is closed once no answer has come for this long
@@ -59,9 +59,10 @@ class HangWatch:
     async def run(self, timeout_s: float) -> None:
         patience_s = timeout_s + _STAGGER_S * math.log2(1 + (self._session.identity.rank or 0))
         told: object = None
+        look_s = min(max(timeout_s / 100, _LOOK_S), 1.0)
         while True:
             looked = time.monotonic()
-            await asyncio.sleep(_LOOK_S)
+            await asyncio.sleep(look_s)
             if time.monotonic() - looked > timeout_s:
                 self._marked_at = time.monotonic()  # the whole job was suspended, this too
             if (idle_s := self._idle_s() or 0) > patience_s and told != self._mark:
@@ -86,7 +87,7 @@ class HangWatch:
     async def _call_roll(self, idle_s: float) -> None:
         call = await self._session.publish(ranks.ROLL_CALLED, ranks.Pulse(idle_s=round(idle_s, 3)))
         while not self._roll_is_open():
-            await asyncio.sleep(_LOOK_S / 10)
+            await asyncio.sleep(_LOOK_S)
         if call and self._roll and self._roll.id == call.id:
             await self._judge(call, idle_s)
 

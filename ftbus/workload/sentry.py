@@ -212,7 +212,7 @@ class Sentry:
 
 
 def describe_error(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"[:500]
+    return f"{type(error).__name__}: {error}"[:500].encode(errors="replace").decode()
 
 
 def _in_thread(call: Callable[[], object]) -> asyncio.Future[object]:

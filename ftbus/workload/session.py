@@ -11,7 +11,6 @@ import time
 from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
-from ftbus.cli.text import inert
 from ftbus.client.bus import Bus
 from ftbus.client.connection import Connection
 from ftbus.client.subscription import Subscription
@@ -85,8 +84,9 @@ class Session:
         return self._connection.now() if self._connection else time.time()
 
     def say(self, text: str) -> None:
+        """The text may be a peer's, and must not steer the terminal."""
         who = "" if self.identity.rank is None else f"rank {self.identity.rank}: "
-        log.warning("ftbus: %s%s", who, inert(text))
+        log.warning("ftbus: %s%s", who, text if text.isprintable() else repr(text)[1:-1])
 
     def note(self, text: str) -> None:
         """Say what the wrapper above has not said already."""
@@ -288,7 +288,7 @@ class Session:
             self._following.cancel()  # or each rank would be sent the report of every other
         await self.settle()
         if self._bound:
-            report = {"t": "report", "name": kind.name, "reason": inert(reason), "cause": cause}
+            report = {"t": "report", "name": kind.name, "reason": reason, "cause": cause}
             await self._ask(report, _LAST_WORDS_S)
         elif self.connected:
             stored = self.publish(kind, Note(reason=reason), cause=cause)
@@ -298,7 +298,7 @@ class Session:
         """End the binding. `stuck` says that processes below this one could not be killed."""
         await self.settle()
         if self._bound:
-            goodbye = {"t": "leave", "reason": inert(reason), "stuck": stuck}
+            goodbye = {"t": "leave", "reason": reason, "stuck": stuck}
             await self._ask(goodbye, _LAST_WORDS_S if in_haste else _GOODBYE_S)
         elif self._connection and not self._connection.up and not self._connection.node:
             self._warn_once(str(self._connection.link.unreachable()))
