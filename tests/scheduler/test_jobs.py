@@ -107,7 +107,8 @@ async def test_a_fault_aborts_the_job_which_finishes_on_healthy_chips(cluster, f
 
 async def test_the_cli_tells_how_a_job_failed_and_shows_its_output(cluster, folder):
     name = '[red]a/b "c"'
-    script = r'printf "\033[2J$RANK/$WORLD_SIZE $FTBUS_DEVICES $ASCEND_RT_VISIBLE_DEVICES $X\n"; seq 20000; exit 3'
+    variables = "$RANK/$WORLD_SIZE $FTBUS_DEVICES $ASCEND_RT_VISIBLE_DEVICES $X"
+    script = rf'printf "\033[2J{variables}\n"; seq 20000; exit 3'
     async with cluster.agent_here("n1", run_as=ME), scheduler(cluster):
         flags = ("--name", name, "--chips", 2, "--env", "X=$(y)", "--retries", 1, "--wait")
         done = await run(cluster, "submit", *flags, "--", "sh", "-c", script)

@@ -18,6 +18,7 @@ ROOT = ""
 ONE_QUEUE = {scheduling.DEFAULT: scheduling.Queue(guarantee="100%")}
 
 Slot = Literal["used", "pending", "reserved", "coordinator"]
+Account = tuple[str, str, str]  # partition, queue and user
 
 
 @dataclass(slots=True)
@@ -61,21 +62,21 @@ class Ledger:
         self.capacity = capacity  # healthy, by partition
         self.rows: dict[tuple[str, str, str | None], Usage] = {}  # by partition, queue and user
         self._limits: dict[tuple[str, str], Limits] = {}
-        for job in books.jobs.values():
-            if job.started:
-                self.charge(job, "coordinator", Amount.of(job.spec.coordinator))
-        for gang in books.live.values():
-            self.charge(gang.job, "used", Amount.of(gang.need.each, gang.held.count))
-        for gang in books.gangs():
-            if gang.waits:
-                self.charge(gang.job, "pending", gang.demand)
-                if gang.record:
-                    self.charge(gang.job, "reserved", Amount.of(gang.record.payload.reserved))
+        # Summed first, since thousands of jobs share a few accounts.
+        entries: dict[tuple[Account, Slot], list[Amount]] = {}
+        for job, slot, amount in _entries(books):
+            entries.setdefault((_account(job), slot), []).append(amount)
+        for (account, slot), amounts in entries.items():
+            self._post(account, slot, Amount.total(amounts))
 
     def charge(self, job: Job, slot: Slot, amount: Amount) -> None:
-        for queue in (*lineage(job.spec.queue), ROOT):
-            for user in (None, job.user):
-                row = self.rows.setdefault((job.spec.partition, queue, user), Usage())
+        self._post(_account(job), slot, amount)
+
+    def _post(self, account: Account, slot: Slot, amount: Amount) -> None:
+        partition, leaf, owner = account
+        for queue in (*lineage(leaf), ROOT):
+            for user in (None, owner):
+                row = self.rows.setdefault((partition, queue, user), Usage())
                 setattr(row, slot, getattr(row, slot).plus(amount))
 
     def usage(self, partition: str, queue: str, user: str | None = None) -> Usage:
@@ -122,10 +123,11 @@ class Ledger:
         partition = job.spec.partition
         for queue in reversed([*lineage(job.spec.queue)]):
             ceiling = self.limits(partition, queue).ceiling
-            used = Amount() if when_empty else self.usage(partition, queue).used
             # A ceiling of the whole partition is no limit: placement tells whether there is room.
-            limited = ceiling != self.limits(partition, ROOT).ceiling
-            if limited and not ceiling.minus(used).covers(demand):
+            if ceiling == self.capacity.get(partition):
+                continue
+            used = _NOTHING if when_empty else self.usage(partition, queue).used
+            if not ceiling.minus(used).covers(demand):
                 return queue
         return None
 
@@ -154,6 +156,23 @@ class Ledger:
             if any(charged) and not left.covers(Amount.of(job.spec.coordinator)):
                 return False
         return True
+
+
+def _account(job: Job) -> Account:
+    return job.spec.partition, job.spec.queue, job.user
+
+
+def _entries(books: Books) -> Iterator[tuple[Job, Slot, Amount]]:
+    for job in books.jobs.values():
+        if job.started:
+            yield job, "coordinator", Amount.of(job.spec.coordinator)
+    for gang in books.live.values():
+        yield gang.job, "used", Amount.of(gang.need.each, gang.held.count)
+    for gang in books.gangs():
+        if gang.waits:
+            yield gang.job, "pending", gang.demand
+            if gang.record:
+                yield gang.job, "reserved", Amount.of(gang.record.payload.reserved)
 
 
 def _fraction(percentage: str) -> Fraction:

@@ -1,5 +1,6 @@
 """Decides who starts next, and tells the others why they wait."""
 
+import functools
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -87,7 +88,7 @@ class Queueing:
             reason, reserved = self._start_or_reserve(gang)
         if reason is None:
             return None
-        return scheduling.Wait(reason=reason, failures=gang.failures, reserved=reserved.payload())
+        return _wait(reason, gang.failures, reserved)
 
     def _start_or_reserve(self, gang: Gang) -> tuple[str | None, Amount]:
         pools = self._pools_for(gang)
@@ -165,6 +166,11 @@ class Queueing:
         )
         self._ports.add(port)
         return port
+
+
+@functools.lru_cache(maxsize=256)  # most of a long queue waits for the same reason
+def _wait(reason: str, failures: int, reserved: Amount) -> scheduling.Wait:
+    return scheduling.Wait(reason=reason, failures=failures, reserved=reserved.payload())
 
 
 def _urgency(gang: Gang) -> tuple[int, int]:
