@@ -291,7 +291,9 @@ def test_after_a_pause_an_evacuated_job_is_restarted_if_it_left_and_never_forced
     assert not world.open(scheduling.JOB_EVACUATE)
 
 
-@pytest.mark.parametrize("witness", ["manager", "RANKS_HUNG", "FTB_MPI_PROCS_COMM_ERROR"])
+@pytest.mark.parametrize(
+    "witness", ["manager", "RANKS_HUNG", "FTB_MPI_PROCS_COMM_ERROR", "FTB_MPI_PROCS_ABORTED"]
+)
 def test_a_lost_agent_moves_a_job_only_with_a_second_witness(witness):
     world = Managed()
     world.run(on=("n1", "n2"))

@@ -13,7 +13,9 @@ from ftbus_agents.scheduler.core.cluster import Attempt, Job
 MEMORY_S = 3600.0
 _STRIKES = 3
 
+_ABORTED = catalog.ranks.FTB_MPI_PROCS_ABORTED.name
 _WITNESSES = (
+    _ABORTED,
     catalog.ranks.FTB_MPI_PROCS_DEAD.name,
     catalog.ranks.FTB_MPI_PROCS_COMM_ERROR.name,
     catalog.ranks.FTB_MPI_PROCS_UNREACHABLE.name,
@@ -43,6 +45,8 @@ class Evidence:
         name = event.name.upper()
         if event.job is None or event.role == "publisher":
             return
+        if name == _ABORTED and event.cause is not None:
+            return  # a guard that obeyed another event has seen nothing itself
         if name in _WITNESSES:
             self._note(event).witness = event
         elif name in _ANSWERS:
