@@ -6,6 +6,9 @@ from typing import Annotated
 
 import typer
 
+from ftbus.errors import InvalidInput
+from ftbus.wire.frames import checked_name
+
 Url = Annotated[
     str | None,
     typer.Option(
@@ -39,3 +42,14 @@ def size(text: str | int) -> int:
     if not match:
         raise typer.BadParameter(f"{text!r} is not a size, such as 500M or 10G")
     return int(float(match[1]) * _BYTES[match[2]])
+
+
+def pairs(given: list[str] | None, flag: str, form: str = "K=V") -> dict[str, str]:
+    found: dict[str, str] = {}
+    for each in given or ():
+        key, equals, value = each.partition("=")
+        if not key or not equals:
+            raise InvalidInput(f"expected {flag} {form}, not {each!r}")
+        if found.setdefault(checked_name(key, f"a name in {flag}"), value) != value:
+            raise InvalidInput(f"{flag} gives {key!r} twice")
+    return found

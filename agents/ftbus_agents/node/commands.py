@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from ftbus.cli.daemon import default_data_folder, run_daemon
-from ftbus.cli.options import CredentialsFile, Url, duration
+from ftbus.cli.options import CredentialsFile, Url, duration, pairs
 from ftbus.errors import InvalidInput
 from ftbus.wire.addresses import NODE_SOCKET
 from ftbus.wire.frames import checked_name
@@ -91,9 +91,9 @@ def agent(
         credentials=credentials,
         policy=policy,
         rank_tables={
-            job: Path(file) for job, file in _pairs(rank_table, "--rank-table JOB=FILE").items()
+            job: Path(file) for job, file in pairs(rank_table, "--rank-table", "JOB=FILE").items()
         },
-        labels=_pairs(label, "--label K=V"),
+        labels=pairs(label, "--label"),
         observe=observe,
         run_as=run_as and _checked_user(run_as),
         poll_s=poll,
@@ -113,17 +113,6 @@ def _default_socket(data: Path) -> Path:
     folder = NODE_SOCKET.parent
     usable = os.access(folder if folder.exists() else folder.parent, os.W_OK)
     return NODE_SOCKET if usable else data / NODE_SOCKET.name
-
-
-def _pairs(given: list[str] | None, form: str) -> dict[str, str]:
-    pairs: dict[str, str] = {}
-    for each in given or ():
-        key, _, value = each.partition("=")
-        if not key or not value:
-            raise InvalidInput(f"expected {form}, not {each!r}")
-        if pairs.setdefault(checked_name(key, f"the name in {form}"), value) != value:
-            raise InvalidInput(f"{form.split()[0]} gives {key!r} twice")
-    return pairs
 
 
 def _checked_user(name: str) -> str:

@@ -9,7 +9,7 @@ from pydantic_core import to_jsonable_python
 import ftbus
 from ftbus import catalog
 from ftbus.cli.eventline import event_line
-from ftbus.cli.options import AsJson, CredentialsFile, Url, size
+from ftbus.cli.options import AsJson, CredentialsFile, Url, pairs, size
 from ftbus.cli.output import print_json, print_table, say
 from ftbus.cli.text import inert
 from ftbus.hostlist import expand
@@ -42,17 +42,6 @@ def _on_bus(
             return await work(bus)
 
     return asyncio.run(main())
-
-
-def _pairs(given: list[str] | None, flag: str) -> dict[str, str]:
-    pairs: dict[str, str] = {}
-    for each in given or ():
-        key, equals, value = each.partition("=")
-        if not key or not equals:
-            raise ftbus.InvalidInput(f"expected {flag} K=V, not {each!r}")
-        if pairs.setdefault(key, value) != value:
-            raise ftbus.InvalidInput(f"{flag} gives {key!r} twice")
-    return pairs
 
 
 def _expanded(lists: list[str] | None) -> list[str]:
@@ -112,13 +101,13 @@ def submit(
         need = {
             "count": ranks,
             "each": {"chips": chips, "cores": cores, "memory_mb": -(-memory // 2**20)},
-            "labels": _pairs(label, "--label"),
+            "labels": pairs(label, "--label"),
             "hosts": _expanded(host),
             "racks": _expanded(rack),
             "strict": strict,
             "avoid": _expanded(avoid),
             "spread": spread,
-            "weights": _pairs(weight, "--weight"),
+            "weights": pairs(weight, "--weight"),
         }
         submission = scheduling.Submission(
             queue=queue,
@@ -129,7 +118,7 @@ def submit(
             launch=scheduling.Launch(
                 command=tuple(command),
                 folder=str(chdir.absolute()),
-                environment=_pairs(env, "--env"),
+                environment=pairs(env, "--env"),
             ),
         )
 
