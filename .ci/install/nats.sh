@@ -1,6 +1,9 @@
 #!/usr/bin/env bash
 # Debian 12's nats-server is too old to be safe, so take Debian 13's from the same mirror.
 set -euo pipefail
+source .ci/debian.sh
+debian_packages nftables openssl # to cut the network, and to make certificates
+
 target=.tools/nats/bin/nats-server
 [ -x "$target" ] && exit
 

@@ -51,12 +51,15 @@ class Broker:
         self.delivery = Delivery(ledger)
         self.presence = Presence(ledger, timeout_s)
         self.timeout_s = timeout_s
+        # Set in a cluster: how long a client waits for an answer before it tries another broker.
+        self.failover_s: float | None = None
         self.wall = self.uptime = 0.0
         self.sessions: dict[Hashable, Session] = {}
         self._identify = identify
         self._instances: dict[tuple[str, str], Session] = {}
         self._outgoing: Outgoing = {}
         self._ticked: float | None = None
+        self._claimed_elsewhere: set[tuple[str, str | None]] = set()
         self._handlers: dict[str, Callable[[Session, Message], None]] = {
             "publish": self._publish,
             "ping": self._ping,
@@ -92,7 +95,7 @@ class Broker:
             self.disconnect(peer)
         session = self.sessions.get(peer)
         if session and session.principal.role is Role.AGENT and session.principal.node:
-            self.presence.heard(session.principal.node, self.uptime)
+            self.presence.heard(session.principal.node, session.instance, self.uptime)
 
     def _dispatch(self, peer: Hashable, message: Message) -> None:
         """Raises Rejected where the whole connection is at fault."""
@@ -130,11 +133,16 @@ class Broker:
         # A client that reconnects must not wait for its own old session to time out.
         if previous := self._instances.get(_identity(session)):
             if previous.instance != session.instance:
-                taken = Rejected(f"another agent has connected as {session.principal.node}")
-                previous.send(error_message("refused", taken))
+                previous.send(_supplanted(previous))
             self._close(previous)
         self.sessions[peer] = self._instances[_identity(session)] = session
-        self._welcome(session)
+        if self.failover_s is None:
+            self._welcome(session)
+        else:
+            # Behind an empty record, so that it knows all that another broker told the client.
+            self.ledger.propose(
+                records.Trim(0), lambda _: self._welcome(session, failover=self.failover_s)
+            )
 
     def _principal(self, caller: Caller, hello: Message) -> Principal:
         role, node = optional(hello, "role", str), optional(hello, "node", str)
@@ -168,7 +176,7 @@ class Broker:
             peer, channel, principal, client, instance, None, self.uptime, self._outgoing
         )
 
-    def _welcome(self, session: Session) -> None:
+    def _welcome(self, session: Session, **more: object) -> None:
         principal = session.principal
         session.send(
             {
@@ -180,6 +188,7 @@ class Broker:
                 "role": principal.role.value,
                 "user": principal.user,
                 "node": principal.node,
+                **more,
             }
         )
 
@@ -289,6 +298,17 @@ class Broker:
         if not self.ledger.full:
             self.delivery.promote_standbys()
 
+    def notice(self, record: records.Record) -> None:
+        """What another broker's record, now committed, means for the sessions here."""
+        match record:
+            case records.AgentHeard(node=node) if self.presence.is_elsewhere(node):
+                rival = self._instances.get((Principal(Role.AGENT, node, node).scope, ""))
+                if rival and rival.instance != record.instance:
+                    rival.send(_supplanted(rival))
+                    self._close(rival)
+            case records.ClaimCursor():
+                self._claimed_elsewhere.add((record.scope, record.name))
+
     def _expel_revoked(self) -> None:
         for session in list(self.sessions.values()):
             if session.public_key and not self.ledger.state.admitted(session.public_key):
@@ -315,7 +335,7 @@ class Broker:
 
     def _probe_contested(self) -> None:
         """A send to a dead process fails at once, so its standby need not wait for the time-out."""
-        if contested := self.delivery.contested():
+        if contested := self.delivery.contested() | self._claimed_elsewhere:
             for session in self.sessions.values():
                 if any(
                     isinstance(stream, Subscription)
@@ -360,6 +380,11 @@ class Broker:
         outgoing = dict(self._outgoing)
         self._outgoing.clear()
         return outgoing
+
+
+def _supplanted(agent: Session) -> Message:
+    taken = Rejected(f"another agent has connected as {agent.principal.node}")
+    return error_message("refused", taken)
 
 
 def _identity(session: Session) -> tuple[str, str]:

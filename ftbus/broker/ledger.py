@@ -39,6 +39,11 @@ class Ledger:
             self._continuations[ticket] = then
         self._proposed.append((record, ticket))
 
+    def copy_ticket(self, ticket: int) -> int:
+        """For a record that enters the log in two parts, each of which is answered."""
+        self._continuations[copy := next(self._tickets)] = self._continuations[ticket]
+        return copy
+
     def retry_postponed(self) -> None:
         self._proposed[:0] = [(record, None) for record in self._postponed]
         self._postponed = []

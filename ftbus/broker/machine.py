@@ -62,7 +62,7 @@ class Machine:
             case records.RevokeKeys():
                 self._revoke_keys(record)
             case records.Begin():
-                self._begin(record)
+                self._begin(record, entry.broker)
             case records.Configure():
                 header.retention_age_s = record.retention.age_s
                 header.retention_bytes = record.retention.size_bytes
@@ -199,7 +199,7 @@ class Machine:
                     f"there are already {limits.DURABLES_PER_USER} durable subscribers"
                 )
             cursor = Cursor(claim.start, claim.filter, now)
-        if cursor.holder not in (None, claim.holder):
+        if cursor.holder not in (None, claim.holder) and not _has_moved(cursor, claim):
             return {}
         self.state.cursors[claim.scope, claim.name] = Cursor(
             cursor.seq, claim.filter, now, claim.broker, claim.holder
@@ -266,7 +266,7 @@ class Machine:
         for name in request.names:
             self.state.keys[known[name].public_key] = replace(known[name], revoked=True)
 
-    def _begin(self, begin: records.Begin) -> None:
+    def _begin(self, begin: records.Begin, broker: str) -> None:
         header = self.state.header
         if header.log:
             return
@@ -275,6 +275,8 @@ class Machine:
             header.public_key, header.secret_key = begin.public_key, begin.secret_key
         # What follows matters after a restore: the world has moved on since the backup.
         self.state.leases.clear()
+        for node in self.state.agents:
+            self.state.agents[node] = Agent(broker)
         for key, cursor in list(self.state.cursors.items()):
             self.state.cursors[key] = replace(cursor, broker=None, holder=None, log_changed=True)
         conditions = (each.stored.event for each in self.state.conditions.values())
@@ -295,3 +297,11 @@ class Machine:
         for key, lease in list(self.state.leases.items()):
             if lease.expires < now:
                 del self.state.leases[key]
+
+
+def _has_moved(cursor: Cursor, claim: records.ClaimCursor) -> bool:
+    """Whether the claim is the holder's own, from a later session on another broker."""
+    if cursor.holder is None or cursor.broker == claim.broker:
+        return False
+    (holder, old), (claimant, new) = (each.rsplit("/", 1) for each in (cursor.holder, claim.holder))
+    return holder == claimant and int(new) > int(old)

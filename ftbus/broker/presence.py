@@ -12,11 +12,16 @@ class Presence:
         self._heard: dict[str, float] = {}
         self._announcing: set[str] = set()
 
-    def heard(self, node: str, now: float) -> None:
+    def heard(self, node: str, instance: str, now: float) -> None:
         self._heard[node] = now
         here = Agent(self._ledger.broker)
         if self._ledger.state.agents.get(node) != here and node not in self._announcing:
-            self._announce(node, records.AgentHeard(node, here.broker))
+            self._announce(node, records.AgentHeard(node, here.broker, instance))
+
+    def is_elsewhere(self, node: str) -> bool:
+        """Whether another broker has the last word on this agent."""
+        here = Agent(self._ledger.broker)
+        return self._ledger.state.agents.get(node) != here and node not in self._announcing
 
     def count_afresh(self) -> None:
         """The broker was not listening, so the silence until now proves nothing."""

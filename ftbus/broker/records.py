@@ -97,6 +97,7 @@ class ReleaseLease:
 class AgentHeard:
     node: str
     broker: str
+    instance: str = ""
 
 
 @dataclass(frozen=True, slots=True)

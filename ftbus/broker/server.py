@@ -21,7 +21,7 @@ from ftbus.broker.core import CLIENT_TIMEOUT_S, Broker, Caller
 from ftbus.broker.ledger import Ledger
 from ftbus.broker.state import Retention
 from ftbus.broker.store import FILE_NAME, Store
-from ftbus.errors import BusError
+from ftbus.errors import BusError, InvalidInput
 from ftbus.locks import data_folder
 from ftbus.wire.addresses import checked_url, socket_path
 from ftbus.wire.frames import pack_frames
@@ -44,10 +44,18 @@ class Server:
         self.urls: list[str] = []
         self._insecure = insecure
         self._loop = asyncio.get_running_loop()
-        self._router = Router(self.turn)
+        self._wall_clock = time.time
+        self._router = self._open_router()
         self._next_turn: asyncio.Handle | None = None
         self._next_tick = 0.0
         self._failure: asyncio.Future[None] = self._loop.create_future()
+
+    def _open_router(self) -> Router:
+        return Router(self.turn)
+
+    @property
+    def serving(self) -> bool:
+        return bool(self.urls) and not self._failure.done()
 
     def listen(self, urls: Sequence[str]) -> None:
         bound = {url: self._router.bind(url) for url in urls if socket_path(url)}
@@ -88,7 +96,7 @@ class Server:
 
     def _turn(self) -> None:
         broker = self.broker
-        broker.wall, broker.uptime = time.time(), time.monotonic()
+        broker.wall, broker.uptime = self._wall_clock(), time.monotonic()
         size = 0
         for count, (peer, frame) in enumerate(self._router.frames(), 1):
             try:
@@ -144,6 +152,11 @@ async def embedded_server(
     urls = [checked_url(url) for url in urls]
     with data_folder(data), contextlib.closing(Store(data / FILE_NAME)) as store:
         ledger = Ledger(store, _EMBEDDED)
+        if ledger.state.header.position:
+            raise InvalidInput(
+                f"{data} holds a cluster's copy of the store: give --jetstream, "
+                "or leave the cluster by restoring a backup in another folder"
+            )
         with contextlib.closing(Server(ledger, timeout_s, insecure)) as server:
             ledger.propose(begin_record())
             ledger.propose(records.Configure(retention or Retention()))

@@ -44,6 +44,9 @@ class Header:
     last_fence: int = 0
     retention_age_s: float = Retention().age_s
     retention_bytes: int = Retention().size_bytes
+    # In a cluster: the last message of the stream that was applied, and its checksum.
+    position: int = 0
+    checksum: int = 0
 
 
 @dataclass(slots=True)
@@ -73,6 +76,14 @@ class Lease:
 @dataclass(frozen=True, slots=True)
 class Agent:
     broker: str  # the one that listens for it
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """A broker of a cluster, for one term of service."""
+
+    next: int  # the number of the only batch of its that may be applied now
+    left: int | None = None  # the stream's position when its term ended
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,6 +185,7 @@ class State:
     leases: Table[tuple[str, str], Lease] = field(default_factory=Table)  # by scope and name
     agents: Table[str, Agent] = field(default_factory=Table)  # by node; not those that are lost
     keys: Table[str, Key] = field(default_factory=Table)  # by public key
+    members: Table[str, Member] = field(default_factory=Table)
 
     def admitted(self, public_key: str | None) -> Key | None:
         key = self.keys.get(public_key or "")

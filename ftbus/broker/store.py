@@ -2,7 +2,7 @@
 
 import bisect
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import fields
 from pathlib import Path
@@ -11,7 +11,18 @@ from zlib import crc32
 
 import msgpack
 
-from ftbus.broker.state import Agent, Condition, Cursor, Header, Key, Lease, Producer, State, Stored
+from ftbus.broker.state import (
+    Agent,
+    Condition,
+    Cursor,
+    Header,
+    Key,
+    Lease,
+    Member,
+    Producer,
+    State,
+    Stored,
+)
 from ftbus.database import (
     Damaged,
     Format,
@@ -60,6 +71,7 @@ _ROW_TYPES: dict[str, Any] = {
     "leases": Lease,
     "agents": Agent,
     "keys": Key,
+    "members": Member,
 }
 _SEVERITIES = {each: each.value for each in Severity}
 
@@ -154,6 +166,16 @@ class Store:
 
 def back_up(source: Path, target: Path) -> Header:
     """Copy a store, live or not, and check the copy. A broker that opens it begins a new log."""
+    return copy_store(source, target, detach)
+
+
+def detach(state: State) -> None:
+    """Cut a copy loose from its log, and from its cluster."""
+    state.header.log, state.header.position, state.header.checksum = "", 0, 0
+    state.members.clear()
+
+
+def copy_store(source: Path, target: Path, amend: Callable[[State], None]) -> Header:
     if not source.exists() or not inspect_database(source, FORMAT, lambda _: None):
         raise BusError(f"there is no store at {source}")
     partial = target.with_name(f".{target.name}.partial")
@@ -167,7 +189,7 @@ def back_up(source: Path, target: Path) -> Header:
             live.backup(copy)
             copy.execute("PRAGMA journal_mode=DELETE")
             state = _verify_all(copy)
-            state.header.log = ""
+            amend(state)
             with transaction(copy):
                 _save_state(copy, state)
         partial.replace(target)

@@ -20,6 +20,7 @@ COMMANDS = {
         "ftbus.cli.run:run", "Run a rank, and end it when its job is hit.", passes_on=True
     ),
     "keys": Command("ftbus.cli.keys:keys", "Create, list and revoke clients' keys."),
+    "import": Command("ftbus.cli.serve:import_store", "Begin a cluster from a store or a backup."),
     "backup": Command("ftbus.cli.backup:backup", "Copy the broker's store, while it runs."),
     "libftb": Command("ftbus.cli.libftb:libftb", "Build the drop-in C library for FTB programs."),
 }

@@ -1,22 +1,44 @@
+import asyncio
 import gc
 import logging
 import resource
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ftbus.broker.cluster.settings import DEFAULT_REPLICAS, DEFAULT_STREAM, jetstream_settings
 from ftbus.broker.core import CLIENT_TIMEOUT_S
-from ftbus.broker.server import embedded_server
+from ftbus.broker.server import Server, embedded_server
 from ftbus.broker.state import Retention
 from ftbus.cli.daemon import default_data_folder, run_daemon
-from ftbus.cli.options import duration, size
+from ftbus.cli.options import AsJson, duration, size
+from ftbus.cli.output import print_json, say
 from ftbus.errors import InvalidInput
 from ftbus.wire.addresses import checked_url, own_broker_socket, socket_path
+
+if TYPE_CHECKING:
+    from ftbus.broker.cluster.server import ClusterServer  # it needs nats-py
 
 log = logging.getLogger(__name__)
 
 _SMALLEST_STORE = 2**20
+
+
+def _file(help: str) -> Any:
+    return typer.Option(metavar="FILE", help=help)
+
+
+_JETSTREAM = typer.Option(
+    metavar="URL", help="The NATS servers of a cluster: nats://HOST:PORT, with commas or repeated."
+)
+_Stream = Annotated[str, typer.Option(metavar="NAME", help="The stream that holds the log.")]
+_Replicas = Annotated[int, typer.Option(min=1, max=5, metavar="N", help="For a new stream.")]
+_Login = Annotated[Path | None, _file("A user and password or a token as JSON, or a .creds file.")]
+_Ca = Annotated[Path | None, _file("Use TLS, and trust these certificates.")]
+_Cert = Annotated[Path | None, _file("The certificate to show to NATS.")]
+_Key = Annotated[Path | None, _file("Its key.")]
 
 
 def serve(
@@ -46,10 +68,18 @@ def serve(
         float,
         typer.Option(parser=duration, metavar="TIME", help="A silent agent is lost after this."),
     ] = CLIENT_TIMEOUT_S,
+    jetstream: Annotated[list[str] | None, _JETSTREAM] = None,
+    jetstream_stream: _Stream = DEFAULT_STREAM,
+    jetstream_replicas: _Replicas = DEFAULT_REPLICAS,
+    jetstream_credentials: _Login = None,
+    jetstream_ca: _Ca = None,
+    jetstream_cert: _Cert = None,
+    jetstream_key: _Key = None,
 ) -> None:
     """Run the broker.
 
     Given only TCP addresses, it also listens on DIR/broker.sock, where its owner makes the keys.
+    With --jetstream it is one of several active brokers, which share a log in NATS.
 
     Example: ftbus serve --listen tcp://0.0.0.0:7420 --data /var/lib/ftbus
     """
@@ -62,17 +92,60 @@ def serve(
     if not insecure and not any(map(socket_path, urls)):
         urls.append(f"ipc://{data.absolute() / 'broker.sock'}")
     retention = Retention(retain_age, retain_size)
+    options: dict[str, Any] = {
+        "retention": retention,
+        "timeout_s": client_timeout,
+        "insecure": insecure,
+    }
+    files = (jetstream_credentials, jetstream_ca, jetstream_cert, jetstream_key)
+    opening: AbstractAsyncContextManager[Server | ClusterServer]
+    if jetstream:
+        settings = jetstream_settings(jetstream, jetstream_stream, jetstream_replicas, *files)
+        from ftbus.broker.cluster.server import cluster_server
+
+        opening = cluster_server(data, urls, settings, **options)
+    elif any(files) or (jetstream_stream, jetstream_replicas) != (DEFAULT_STREAM, DEFAULT_REPLICAS):
+        raise InvalidInput("the --jetstream-* flags need --jetstream URL")
+    else:
+        opening = embedded_server(data, urls, **options)
 
     async def main() -> None:
-        async with embedded_server(
-            data, urls, retention=retention, timeout_s=client_timeout, insecure=insecure
-        ) as server:
+        async with opening as server:
             _tune_process()
             head = server.broker.ledger.state.header.head
             log.info("listening on %s, with %d events in %s", " and ".join(server.urls), head, data)
             await server.run()
 
     run_daemon(main())
+
+
+def import_store(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A backup, or a broker's store.db.")],
+    jetstream: Annotated[list[str], _JETSTREAM],
+    jetstream_stream: _Stream = DEFAULT_STREAM,
+    jetstream_replicas: _Replicas = DEFAULT_REPLICAS,
+    jetstream_credentials: _Login = None,
+    jetstream_ca: _Ca = None,
+    jetstream_cert: _Cert = None,
+    jetstream_key: _Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """Begin a cluster with the events, conditions, cursors and keys of a store or a backup.
+
+    Run it before the cluster's first broker starts. The file is left as it is.
+
+    Example: ftbus import /var/lib/ftbus/store.db --jetstream nats://nats1:4222
+    """
+    files = (jetstream_credentials, jetstream_ca, jetstream_cert, jetstream_key)
+    settings = jetstream_settings(jetstream, jetstream_stream, jetstream_replicas, *files)
+    from ftbus.broker.cluster import server
+
+    header = asyncio.run(server.import_store(file, settings))
+    events = header.head - header.trimmed
+    if as_json:
+        print_json({"stream": settings.stream, "events": events, "last": header.head})
+    else:
+        say(f"Imported {events:,} events, up to seq {header.head}, into {settings.stream}")
 
 
 def _tune_process() -> None:

@@ -5,8 +5,10 @@ nothing is lost or reordered, and each new one is known to be new.
 """
 
 import asyncio
+import contextlib
 import itertools
 import logging
+import math
 import os
 import random
 import time
@@ -26,6 +28,8 @@ from ftbus.wire.reader import NOBLOCK, Reader
 log = logging.getLogger(__name__)
 
 _GREETING_S = 10.0
+_FIRST_GREETING_S = 1.0  # where there is another broker to try; it doubles while none answers
+_LOOKS = 4  # at a cluster's broker that owes an answer, within the time that it may take
 _FIRST_RETRY_S = 0.02
 _LAST_RETRY_S = 1.0
 _LINGER_MS = 200
@@ -76,6 +80,8 @@ class Link:
         self._ping_s = 0.0  # 0 until greeted
         self._frames_heard = 0
         self._timer: asyncio.TimerHandle | None = None
+        self._greeting_s = _FIRST_GREETING_S
+        self._vigil: _Vigil | None = None
 
     async def run(self) -> None:
         """Ends only when cancelled, or with the Rejected of a broker that will not have us."""
@@ -87,7 +93,7 @@ class Link:
                 self.troubles[url] = await self._attempt()
                 if self._ping_s:
                     log.info("lost %s: %s", url, self.troubles[url])
-                    complained = False
+                    complained, self._greeting_s = False, _FIRST_GREETING_S
                     if time.monotonic() - began > _LAST_RETRY_S:
                         retry_s = _FIRST_RETRY_S
             if retry_s == _LAST_RETRY_S and not complained:
@@ -96,6 +102,8 @@ class Link:
             # Jitter, or a restarted broker would meet all its handshakes at once.
             await asyncio.sleep(retry_s * random.uniform(0.5, 1.5))
             retry_s = min(retry_s * 2, _LAST_RETRY_S)
+            if not self._ping_s:
+                self._greeting_s = min(self._greeting_s * 2, _GREETING_S)
 
     def unreachable(self) -> Unreachable:
         tried = "; ".join(f"{url} ({why})" for url, why in self.troubles.items())
@@ -115,7 +123,10 @@ class Link:
         try:
             socket.connect(self.url)
             self.send(self._hello)
-            self._wait(_GREETING_S, self._judge, self._frames_heard)
+            patient = path or len(self._urls) == 1
+            self._wait(
+                _GREETING_S if patient else self._greeting_s, self._judge, self._frames_heard
+            )
             return await self._ended
         except zmq.ZMQError as error:
             raise InvalidInput(f"bad URL {self.url!r}: {zmq.strerror(error.errno or 0)}") from None
@@ -125,6 +136,9 @@ class Link:
                 self._queue = []
                 if self._timer:
                     self._timer.cancel()
+                if self._vigil:
+                    self._vigil.close()
+                    self._vigil = None
                 socket.disable_monitor()
                 watcher.close()
                 reader.close()
@@ -183,6 +197,8 @@ class Link:
         queue, self._queue = self._queue, []
         if self._socket is None or self._reader is None or not queue:
             return
+        if self._vigil:
+            self._vigil.sent(queue)
         if linger:
             self._socket.linger = _LINGER_MS
         try:
@@ -205,6 +221,8 @@ class Link:
             self.end(f"it sent something unreadable: {error}")
 
     def _handle(self, message: Message) -> None:
+        if self._vigil:
+            self._vigil.heard(message)
         kind = message["t"] if "via" not in message else None
         if kind == "refused":
             self.end(rejection(message["code"], message["reason"]))
@@ -215,6 +233,8 @@ class Link:
                 log.info("connected to %s", self.url)
                 self._ping_s = message["ping"]
                 self._wait(self._ping_s * random.uniform(0.5, 1), self._ping)
+                if self._reader and (failover_s := message.get("failover")):
+                    self._vigil = _Vigil(self, self._reader, failover_s)
             self._listener.received(message)
 
     def _wait(self, seconds: float, then: Callable[..., None], *arguments: int) -> None:
@@ -237,3 +257,62 @@ class Link:
             self._wait(self._ping_s, self._judge, frames_before, False)
         else:
             self.end("no answer")
+
+
+class _Vigil:
+    """Gives up on a cluster's broker that falls silent while it owes an answer.
+
+    It pings only where an answer is overdue, so an idle client pings no more than usual.
+    """
+
+    def __init__(self, link: Link, reader: Reader, failover_s: float) -> None:
+        self._link = link
+        self._reader = reader
+        self._look_s = failover_s / _LOOKS
+        self._timer: asyncio.TimerHandle | None = None
+        self._unanswered = False
+        self._silent_looks = 0
+        self._looks_since_publishing = 0
+        # By channel and producer: the number after the last event that awaits its receipt.
+        self._awaited: dict[tuple[object, object], int] = {}
+
+    def sent(self, messages: Sequence[Message]) -> None:
+        for message in messages:
+            if message["t"] == "publish":
+                self._looks_since_publishing = 0
+                # What an agent relays is unchecked, so it may be anything.
+                with contextlib.suppress(KeyError, TypeError):
+                    end = message["n"] + len(message["events"])
+                    self._awaited[message.get("via"), message["producer"]] = end
+        self._unanswered = True
+        if self._timer is None:
+            self._look_later()
+
+    def heard(self, message: Message) -> None:
+        self._unanswered, self._silent_looks = False, -1  # the next look ends a partial period
+        if message["t"] == "receipts":
+            key = (message.get("via"), message["producer"])
+            if message.get("next", math.inf) >= self._awaited.get(key, math.inf):
+                self._awaited.pop(key, None)
+
+    def _look_later(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(self._look_s, self._look)
+
+    def _look(self) -> None:
+        self._reader.read_now()  # if our own loop was stuck, the answer is waiting unread
+        self._silent_looks += 1
+        self._looks_since_publishing += 1
+        if self._looks_since_publishing > 3 * _LOOKS:
+            self._awaited.clear()  # the broker lives, so those channels have closed
+        if not (self._unanswered or self._awaited):
+            self._timer, self._silent_looks = None, 0
+        elif self._silent_looks >= _LOOKS:
+            self._link.end("no answer")
+        else:
+            if self._silent_looks == 1:
+                self._link.send({"t": "ping"})
+            self._look_later()
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()

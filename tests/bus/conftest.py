@@ -5,6 +5,7 @@ import pytest
 
 import ftbus
 from ftbus.broker.server import embedded_server
+from tests.support.nats import lone_nats, open_broker  # noqa: F401
 from tests.support.waiting import PATIENCE_S
 
 
@@ -53,9 +54,21 @@ class BrokerHere:
         return ftbus.connect(self.url, **{"timeout": PATIENCE_S, **options})
 
 
-@pytest.fixture
-async def broker(cluster):
-    broker = BrokerHere(cluster.folder)
+class ClusterBrokerHere(BrokerHere):
+    def __init__(self, folder, settings):
+        super().__init__(folder)
+        self._settings = settings
+
+    def _server(self, urls, **options):
+        return open_broker(self.data, urls, self._settings, **options)
+
+
+@pytest.fixture(params=["embedded", pytest.param("cluster", marks=pytest.mark.nats)])
+async def broker(request, cluster):
+    if request.param == "embedded":
+        broker = BrokerHere(cluster.folder)
+    else:
+        broker = ClusterBrokerHere(cluster.folder, request.getfixturevalue("lone_nats").new_bus())
     await broker.start()
     yield broker
     await broker.stop()

@@ -1,0 +1,110 @@
+"""Cluster mode: its throughput beside nats-py's, and the pause when a broker dies.
+
+Three nats-servers run deploy/nats/nats.conf on loopback, under two brokers. nats-py publishes the
+same events, a message each and as many in flight, to a three-replica stream on the same servers.
+The pause runs from the signal to a broker until the client, which is using that broker, has a
+receipt for a new event. SIGSTOP is a silent death, as a partition is: nothing closes the socket.
+"""
+
+import asyncio
+import contextlib
+import json
+import signal
+import time
+from pathlib import Path
+
+import ftbus
+from benchmarks.bus import IN_FLIGHT, flood
+from benchmarks.processes import FTBUS, ROOT, find_program, free_port, running, scratch
+from benchmarks.report import figure, heading
+from benchmarks.systems import Ftbus, _packed
+
+SECONDS = 20
+DEATHS = 3
+LOGIN = {"user": "ftbus", "password": "benchmark"}
+
+
+def _start_nats(stack, folder):
+    ports = [(free_port(), free_port()) for _ in range(3)]
+    for number, (port, route_port) in enumerate(ports):
+        variables = {
+            "NAME": f"nats{number}",
+            "LISTEN": f"127.0.0.1:{port}",
+            "CLUSTER_LISTEN": f"127.0.0.1:{route_port}",
+            "MONITOR": f"127.0.0.1:{free_port()}",
+            "ROUTES": [f"nats://route:routes@127.0.0.1:{each}" for _, each in ports],
+            "DATA": f"{folder}/nats{number}",
+            "PASSWORD": LOGIN["password"],
+            "ROUTE_PASSWORD": "routes",
+        }
+        settings = (f"NATS_{name}={json.dumps(value)}" for name, value in variables.items())
+        server = (find_program("nats-server"), "-c", ROOT / "deploy/nats/nats.conf")
+        stack.enter_context(running("env", *settings, *server, port=port))
+    return [f"nats://127.0.0.1:{port}" for port, _ in ports]
+
+
+class _Cluster(Ftbus):
+    def __init__(self, stack, folder):
+        self.nats_urls = _start_nats(stack, folder)
+        self._stack, self._folder = stack, folder
+        Path(folder, "nats.json").write_text(json.dumps(LOGIN))
+        self.url = [f"tcp://127.0.0.1:{free_port()}" for _ in range(2)]
+        self.brokers = [self.start_broker(number) for number in range(2)]
+
+    def start_broker(self, number):
+        url, folder = self.url[number], self._folder
+        command = (
+            *(*FTBUS, "serve", "--insecure", "--listen", url, "--data", f"{folder}/{number}"),
+            *("--jetstream", ",".join(self.nats_urls)),
+            *("--jetstream-credentials", f"{folder}/nats.json"),
+        )
+        return self._stack.enter_context(running(*command, port=int(url.rpartition(":")[2])))
+
+
+async def _ftbus_rate(cluster):
+    async with cluster.publisher() as publish:
+        return await flood(publish, SECONDS)
+
+
+async def _nats_rate(cluster):
+    import nats
+
+    async with await nats.connect(cluster.nats_urls, **LOGIN) as client:
+        jetstream = client.jetstream(timeout=60)
+        await jetstream.add_stream(name="events", subjects=["events"], num_replicas=3)
+        return await flood(lambda sent: jetstream.publish("events", _packed(sent)), SECONDS)
+
+
+async def _pause(cluster, death):
+    async with ftbus.connect(cluster.url, timeout=120) as bus:
+        for _ in range(20):
+            await bus.publish("site.bench.load", "BEFORE")
+        number = cluster.url.index(bus.url)
+        died = time.monotonic()
+        cluster.brokers[number].send_signal(death)
+        await bus.publish("site.bench.load", "AFTER")
+        pause = time.monotonic() - died
+    cluster.brokers[number].kill()
+    cluster.brokers[number].wait()
+    cluster.brokers[number] = cluster.start_broker(number)
+    return pause
+
+
+def run():
+    if not find_program("nats-server"):
+        print("nats-server is not installed; see .ci/install/nats.sh")
+        return
+    with scratch() as folder, contextlib.ExitStack() as stack:
+        cluster = _Cluster(stack, folder)
+
+        heading(f"Cluster: from a broker's death until publishing resumes, worst of {DEATHS}")
+        for death in (signal.SIGKILL, signal.SIGSTOP):
+            worst = max(asyncio.run(_pause(cluster, death)) for _ in range(DEATHS))
+            figure(death.name, f"{worst:.2f} s", target="at most 3 s", met=worst <= 3)
+
+        heading(f"Cluster: acknowledged events a second, {IN_FLIGHT} in flight, {SECONDS} s")
+        ours, theirs = asyncio.run(_ftbus_rate(cluster)), asyncio.run(_nats_rate(cluster))
+        figure("ftbus, two brokers", f"{ours:,.0f}")
+        figure("nats-py, a message each", f"{theirs:,.0f}")
+        ratio = ours / theirs
+        figure("ftbus / nats-py", f"{ratio:.2f}", target="at least 2", met=ratio >= 2)

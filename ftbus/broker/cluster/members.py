@@ -1,0 +1,49 @@
+"""Which batches count, and which brokers are alive.
+
+A broker takes a new name for each term of service, and numbers that term's batches. Only its
+next number is applied, and none once a BrokerGone has ended the term. So a message that is sent
+twice, arrives late, or comes from a broker that was given up for dead changes nothing.
+"""
+
+from ftbus.broker.cluster.batches import Batch
+from ftbus.broker.records import BrokerGone
+from ftbus.broker.state import Member, State
+
+SILENCE_S = 5.0
+# An ended term is remembered for this many messages, so that its first cannot begin it again.
+_REMEMBERED_MESSAGES = 100_000
+
+
+def admit(state: State, batch: Batch) -> bool:
+    """Whether to apply the batch at the state's position. Every broker decides alike."""
+    members, position = state.members, state.header.position
+    if members.get(batch.broker, Member(0)) != Member(batch.number):
+        return False
+    members[batch.broker] = Member(batch.number + 1)
+    for entry in batch.entries:
+        if isinstance(gone := entry.record, BrokerGone):
+            members[gone.broker] = Member(0, left=position)
+    if batch.number == 0:
+        for name, member in list(members.items()):
+            if member.left is not None and member.left < position - _REMEMBERED_MESSAGES:
+                del members[name]
+    return True
+
+
+def living(state: State) -> dict[str, Member]:
+    return {name: member for name, member in state.members.items() if member.left is None}
+
+
+class Liveness:
+    """Judges the others' silence by this broker's steady clock alone."""
+
+    def __init__(self) -> None:
+        self._changed: dict[str, tuple[Member, float]] = {}
+
+    def silent(self, state: State, known_until: float, now: float) -> list[str]:
+        """`state` holds every batch that was stored before `known_until`."""
+        before, self._changed = self._changed, {}
+        for name, member in living(state).items():
+            seen = before.get(name)
+            self._changed[name] = seen if seen and seen[0] == member else (member, now)
+        return [name for name, (_, at) in self._changed.items() if known_until - at > SILENCE_S]

@@ -1,0 +1,292 @@
+"""A broker of a cluster: one term after another, with snapshots on the side."""
+
+import asyncio
+import contextlib
+import logging
+import tempfile
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ftbus.broker import records
+from ftbus.broker.cluster import members
+from ftbus.broker.cluster.connection import Broken, Connection, Interrupted, Json
+from ftbus.broker.cluster.settings import JetStreamSettings
+from ftbus.broker.cluster.snapshots import Snapshots
+from ftbus.broker.cluster.stream import Stream, Trimmed, survey_risks
+from ftbus.broker.cluster.term import Term
+from ftbus.broker.core import CLIENT_TIMEOUT_S, Broker
+from ftbus.broker.server import begin_record
+from ftbus.broker.state import Header, Retention, State, Stored
+from ftbus.broker.store import FILE_NAME, Store, copy_store, detach
+from ftbus.errors import BusError, InvalidInput, StoreFull
+from ftbus.locks import data_folder
+from ftbus.wire.addresses import checked_url
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 0.2
+# A server that is cut off, or has just started, can make a sound stream look broken.
+_VERDICTS = 6
+_VERDICT_PAUSE_S = 0.3
+_LEAST_MESSAGE_BYTES = 4096  # what a small message counts as, for the time that it takes to replay
+_IMPORTED = 1  # the position of an imported store; the stream then begins after it
+
+
+@dataclass(frozen=True, slots=True)
+class Pace:
+    patience_s: float = 2.0  # for a batch to come back, before clients are sent elsewhere
+    upkeep_s: float = 30.0
+    snapshot_bytes: int = 64 * 2**20  # of the stream between two; half the store, if that is more
+
+
+class _Replica(Store):
+    def commit(self, state: State, events: Sequence[Stored]) -> None:
+        try:
+            super().commit(state, events)
+        except StoreFull as error:
+            # The entries are in the log, and have happened: this broker can only wait.
+            raise Interrupted(str(error)) from None
+
+
+class ClusterServer:
+    """`broker` is that of the latest term, so look it up afresh for each use."""
+
+    def __init__(
+        self,
+        data: Path,
+        urls: Sequence[str],
+        settings: JetStreamSettings,
+        retention: Retention,
+        timeout_s: float,
+        insecure: bool,
+        pace: Pace,
+    ) -> None:
+        self.urls = list(urls)
+        self._path = data / FILE_NAME
+        self._settings = settings
+        self._retention: Retention | None = retention  # until it is in the log
+        self._timeout_s = timeout_s
+        self._insecure = insecure
+        self._pace = pace
+        self._stream = Stream(settings)
+        self._store = _Replica(self._path)
+        self._header = self._store.load().header
+        self._term: Term | None = None  # the latest that has served
+        self._listening = asyncio.Event()
+        self._surveyed = False
+        self._troubles: deque[str] = deque(maxlen=32)  # each is logged once in an outage
+        self._verdicts = 0
+        self._tasks: list[asyncio.Task[None]] = []
+
+    @property
+    def broker(self) -> Broker:
+        assert self._term is not None
+        return self._term.broker
+
+    @property
+    def serving(self) -> bool:
+        """Whether it is listening, and has lately proved that it is current."""
+        return self._term is not None and self._term.serving
+
+    async def start(self) -> None:
+        if self._header.secret_key and not self._header.position:
+            raise InvalidInput(
+                f"{self._path} is an embedded broker's store or a backup: give an empty --data "
+                "folder, and to keep its contents, `ftbus import` it first"
+            )
+        terms = asyncio.create_task(self._serve_terms())
+        self._tasks = [terms, asyncio.create_task(self._keep_up())]
+        terms.add_done_callback(lambda _: self._listening.set())
+        await self._listening.wait()
+        if terms.done():
+            terms.result()
+
+    async def run(self) -> None:
+        """Serve until cancelled, or until the store or the stream is found broken."""
+        done, _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+
+    async def aclose(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._stream.connection.aclose()
+        self._store.close()
+
+    async def _serve_terms(self) -> None:
+        while True:
+            try:
+                try:
+                    await self._serve_term()
+                except Trimmed as trimmed:
+                    await self._load_snapshot(trimmed.first)
+            except Interrupted as error:
+                self._verdicts = 0
+                await self._pause(str(error), _RETRY_S)
+            except Broken as error:
+                self._verdicts += 1
+                if self._verdicts == _VERDICTS:
+                    raise
+                await self._pause(f"{error}; asking again", _VERDICT_PAUSE_S)
+
+    async def _pause(self, trouble: str, seconds: float) -> None:
+        if trouble not in self._troubles:
+            log.warning("not serving: %s", trouble)
+            self._troubles.append(trouble)
+        self._stream.connection.move_on()
+        await asyncio.sleep(seconds)
+
+    async def _serve_term(self) -> None:
+        # A question put during an election is never answered, so it is soon put again.
+        timeout_s = self._pace.patience_s / 2
+        while not (info := await self._stream.info(self._stream.connection, timeout_s)):
+            await self._create_stream()
+        term = Term(
+            self._store, self._stream, self._timeout_s, self._insecure, self._pace.patience_s
+        )
+        with contextlib.closing(term):
+            header = self._header = term.broker.ledger.state.header
+            self._stream.begin(info, header.position)
+            await term.catch_up()
+            await term.join(self._first_records(term))
+            term.listen(self.urls)
+            self.urls, self._term, self._retention = term.urls, term, None
+            self._troubles.clear()
+            self._verdicts = 0
+            if self._listening.is_set():
+                log.info("serving again, as %s", term.name)
+            self._listening.set()
+            await term.serve()
+
+    async def _create_stream(self) -> None:
+        if self._header.position:
+            raise self._stream.broken("it does not exist")
+        if await Snapshots(self._stream.connection).positions():
+            raise Broken(
+                f"there is no stream {self._settings.stream}, but the bucket "
+                f"{self._settings.bucket} holds snapshots of one; to start afresh, delete it"
+            )
+        await self._stream.create()
+
+    def _first_records(self, term: Term) -> list[records.Record]:
+        header = term.broker.ledger.state.header
+        first: list[records.Record] = [] if header.log else [begin_record()]
+        if self._term:
+            first.append(records.BrokerGone(self._term.name, term.name))
+        present = Retention(header.retention_age_s, header.retention_bytes)
+        if self._retention and self._retention != present:
+            if header.log:
+                log.warning("this broker's --retain-* flags differ, and now hold for all brokers")
+            first.append(records.Configure(self._retention))
+        return first
+
+    async def _load_snapshot(self, first_message: int) -> None:
+        log.info("catching up from a snapshot")
+        incoming = self._path.with_name("incoming.db")
+        try:
+            async with contextlib.aclosing(self._stream.connection.fork()) as connection:
+                await Snapshots(connection).download(incoming, first_message)
+            with contextlib.closing(Store(incoming)) as store:
+                header = store.load().header
+            if self._header.log not in ("", header.log):
+                raise self._stream.broken("its snapshot is of another bus")
+            self._store.close()
+            # The store first: SQLite discards a write-ahead log that it finds without one.
+            for suffix in ("", "-wal", "-shm"):
+                Path(f"{self._path}{suffix}").unlink(missing_ok=True)
+            incoming.replace(self._path)
+        finally:
+            incoming.unlink(missing_ok=True)
+        self._store, self._header = _Replica(self._path), header
+
+    async def _keep_up(self) -> None:
+        await self._listening.wait()
+        while True:
+            try:
+                async with contextlib.aclosing(self._stream.connection.fork()) as connection:
+                    if self.serving and (info := await self._stream.info(connection)):
+                        self._check_clock()
+                        if not self._surveyed:
+                            await self._warn_of_risks(connection, info)
+                        await self._snapshot_if_due(Snapshots(connection), info)
+            except BusError as error:
+                log.warning("cannot look after the stream's snapshots for now: %s", error)
+            await asyncio.sleep(self._pace.upkeep_s)
+
+    async def _warn_of_risks(self, connection: Connection, info: Json) -> None:
+        for risk in await survey_risks(connection, info):
+            log.warning("unsafe: %s", risk)
+        self._surveyed = True
+
+    def _check_clock(self) -> None:
+        if error_s := self._stream.clock.error_s:
+            log.warning("this host's clock is %+.1f s from NATS's; going by NATS's", error_s)
+
+    async def _snapshot_if_due(self, snapshots: Snapshots, info: Json) -> None:
+        ledger, state = self.broker.ledger, info["state"]
+        if ledger.broker != min(members.living(ledger.state), default=None):
+            return  # one broker is enough, though two would do no harm
+        latest = max(await snapshots.positions(), default=0)
+        each = max(_LEAST_MESSAGE_BYTES, state["bytes"] // max(1, state["messages"]))
+        due = max(self._pace.snapshot_bytes, self._store.used_bytes() // 2)
+        if (state["last_seq"] - latest) * each < due:
+            return
+        outgoing = self._path.with_name("outgoing.db")
+        try:
+            header = await asyncio.to_thread(copy_store, self._path, outgoing, lambda _: None)
+            await snapshots.upload(outgoing, header.position, info["config"]["num_replicas"])
+        finally:
+            outgoing.unlink(missing_ok=True)
+        await snapshots.trim()
+        log.info("stored a snapshot at message %d", header.position)
+
+
+@contextlib.asynccontextmanager
+async def cluster_server(
+    data: Path,
+    urls: Sequence[str],
+    settings: JetStreamSettings,
+    *,
+    retention: Retention | None = None,
+    timeout_s: float = CLIENT_TIMEOUT_S,
+    insecure: bool = False,
+    pace: Pace | None = None,
+) -> AsyncIterator[ClusterServer]:
+    """Waits for a quorum and catches up. It is listening on entry; await its `run`."""
+    urls = [checked_url(url) for url in urls]
+    with data_folder(data):
+        server = ClusterServer(
+            data, urls, settings, retention or Retention(), timeout_s, insecure, pace or Pace()
+        )
+        async with contextlib.aclosing(server):
+            await server.start()
+            yield server
+
+
+async def import_store(source: Path, settings: JetStreamSettings) -> Header:
+    """Make a new stream that begins with a copy of a store, as a restore would."""
+
+    def as_first_snapshot(state: State) -> None:
+        detach(state)
+        state.header.position = _IMPORTED
+
+    stream = Stream(settings)
+    snapshots = Snapshots(stream.connection)
+    async with contextlib.aclosing(stream.connection):
+        for _ in settings.urls[1:]:
+            with contextlib.suppress(Interrupted):  # a failure moves on to the next server
+                await stream.info(stream.connection)
+        # A snapshot at _IMPORTED alone is left by an import that failed, and is replaced.
+        stored = set(await snapshots.positions())
+        if await stream.info(stream.connection) or stored - {_IMPORTED}:
+            raise InvalidInput(
+                f"the stream {settings.stream} or the bucket {settings.bucket} exists, and an "
+                "import replaces nothing; give another --jetstream-stream, or delete both"
+            )
+        with tempfile.TemporaryDirectory(prefix="ftbus-") as folder:
+            header = copy_store(source, copy := Path(folder, FILE_NAME), as_first_snapshot)
+            await snapshots.upload(copy, _IMPORTED, settings.replicas)
+        await stream.create(first_seq=_IMPORTED + 1)
+    return header

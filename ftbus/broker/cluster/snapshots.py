@@ -1,0 +1,129 @@
+"""Copies of the store in a replicated object store, named for their position in the stream.
+
+Two are kept, and the stream is trimmed only below the older. So a broker that is a little behind
+needs none, and one damaged snapshot loses nothing.
+"""
+
+import asyncio
+import base64
+import contextlib
+import logging
+import os
+from pathlib import Path
+
+from nats.aio.client import Client
+from nats.js.errors import DigestMismatchError
+
+from ftbus.broker.cluster.connection import Broken, Connection, Interrupted, Refused, api
+from ftbus.broker.cluster.stream import NO_STREAM, create_stream
+
+log = logging.getLogger(__name__)
+
+_KEPT = 2
+_STALL_S = 30.0
+
+
+class Snapshots:
+    """Give it a connection that is not the log's, which a transfer would delay."""
+
+    def __init__(self, connection: Connection) -> None:
+        settings = self._settings = connection.settings
+        self._connection = connection
+        self._stream = f"OBJ_{settings.bucket}"
+        self._prefix = f"$O.{settings.bucket}"
+
+    async def positions(self) -> list[int]:
+        """Oldest first."""
+        request = {"subjects_filter": f"{self._prefix}.M.>"}
+        try:
+            info = await self._connection.api(f"STREAM.INFO.{self._stream}", request)
+        except Refused as error:
+            if error.code == NO_STREAM:
+                return []
+            raise
+        subjects = info["state"].get("subjects", ())
+        names = (base64.urlsafe_b64decode(each.rpartition(".")[2]) for each in subjects)
+        return sorted(int(name) for name in names if name.isdigit())
+
+    async def upload(self, path: Path, position: int, replicas: int) -> None:
+        async def put(client: Client) -> None:
+            bucket = await client.jetstream().object_store(self._settings.bucket)
+            with path.open("rb") as file:
+                await bucket.put(str(position), file)
+
+        if not await self.positions():
+            config = {
+                "name": self._stream,
+                "subjects": [f"{self._prefix}.C.>", f"{self._prefix}.M.>"],
+                "storage": "file",
+                "num_replicas": replicas,
+                "discard": "new",
+                "allow_rollup_hdrs": True,
+            }
+            await create_stream(self._connection, config)
+        await self._connection.call(put, None)  # each chunk has a time-out of its own
+
+    async def trim(self) -> None:
+        """Drop the older snapshots, unfinished uploads, and the messages that no snapshot needs."""
+        kept = (await self.positions())[-_KEPT:]
+
+        async def purge(client: Client) -> None:
+            bucket = await client.jetstream().object_store(self._settings.bucket)
+            starts = []
+            for position in kept:
+                chunks = f"{self._prefix}.C.{(await bucket.get_info(str(position))).nuid}"
+                first = await api(
+                    client, f"STREAM.MSG.GET.{self._stream}", {"next_by_subj": chunks}
+                )
+                starts.append(first["message"]["seq"])
+            await api(client, f"STREAM.PURGE.{self._stream}", {"seq": min(starts)})
+            # The snapshot's own last message stays, to prove that the two belong together.
+            await api(client, f"STREAM.PURGE.{self._settings.stream}", {"seq": kept[0]})
+
+        if len(kept) == _KEPT:
+            await self._connection.call(purge)
+
+    async def download(self, path: Path, first_message: int) -> None:
+        """The newest sound snapshot from which the stream, as far as it is kept, goes on."""
+        for position in reversed(await self.positions()):
+            if position >= first_message - 1 and await self._download(path, position):
+                return
+        raise Broken(
+            f"the stream {self._settings.stream} begins at message {first_message}, and no sound "
+            "snapshot holds what came before. Copy the data folder of a stopped broker that is "
+            "up to date, or `ftbus import` a backup into a new stream"
+        )
+
+    async def _download(self, path: Path, position: int) -> bool:
+        async def get(client: Client) -> bool:
+            bucket = await client.jetstream().object_store(self._settings.bucket)
+            info = await bucket.get_info(str(position), show_deleted=True)
+            chunks = f"{self._prefix}.C.{info.nuid}"
+            held = await api(client, f"STREAM.INFO.{self._stream}", {"subjects_filter": chunks})
+            if held["state"].get("subjects", {}).get(chunks) != info.chunks:
+                return False
+            path.unlink(missing_ok=True)
+            path.touch(0o600)  # it holds the bus's secret key
+            with path.open("wb") as file, contextlib.suppress(DigestMismatchError):
+                await _while_growing(path, asyncio.create_task(bucket.get(info.name, file)))
+                file.flush()
+                await asyncio.to_thread(os.fsync, file.fileno())
+                return True
+            return False
+
+        if not (sound := await self._connection.call(get, None)):
+            log.error("the snapshot at message %d is damaged", position)
+        return sound
+
+
+async def _while_growing(path: Path, transfer: asyncio.Task[object]) -> None:
+    """nats-py would wait for ever for a server that has gone."""
+    size = -1
+    try:
+        while not transfer.done():
+            if size == (size := path.stat().st_size):
+                raise Interrupted("the download of a snapshot has stalled")
+            await asyncio.wait([transfer], timeout=_STALL_S)
+        transfer.result()
+    finally:
+        transfer.cancel()

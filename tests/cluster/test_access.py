@@ -1,0 +1,92 @@
+"""Credentials and TLS between brokers and NATS, and the warnings of an unsafe set-up."""
+
+import json
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from ftbus.broker.cluster.settings import jetstream_settings
+from tests.support.cluster import FTBUS
+from tests.support.nats import LoneNats, Network, ThreeNats
+from tests.support.needs import program
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.nats
+
+
+def certificate(folder, name):
+    """Its own authority, for every test host."""
+    cert, key = folder / f"{name}.pem", folder / f"{name}.key"
+    hosts = "IP:127.0.0.1,IP:10.77.0.1,IP:10.77.0.2,IP:10.77.0.3"
+    request = f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name}"
+    files = ("-out", cert, "-keyout", key, "-addext", f"subjectAltName={hosts}")
+    subprocess.run([program("openssl"), *request.split(), *files], check=True, capture_output=True)
+    return cert, key
+
+
+async def test_the_projects_tls_configuration_serves_a_broker(cluster):
+    cert, key = certificate(cluster.folder, "site")
+    variables = {"NATS_CERT": cert, "NATS_KEY": key, "NATS_CA": cert}
+    with Network() as network:
+        quoted = {name: json.dumps(str(path)) for name, path in variables.items()}
+        nats = ThreeNats(cluster, network, "nats-tls.conf", quoted)
+        broker = cluster.spawn(
+            *(*network.host().enter, *FTBUS, "serve", "--listen", cluster.url, *nats.flags),
+            *("--jetstream-ca", cert, "--jetstream-cert", cert, "--jetstream-key", key),
+        )
+        broker.wait_for("listening on")
+        async with cluster.connect() as bus:
+            assert (await bus.publish("a.b.c", "X")).seq == 1
+        assert broker.stop() == 0
+        assert "Traceback" not in broker.output
+
+
+async def test_a_wrong_token_or_authority_is_named_and_the_right_ones_work(cluster, brokers_on):
+    (cert, key), (stranger, _) = (certificate(cluster.folder, name) for name in ("ours", "theirs"))
+    config = f'authorization {{ token: right }}\ntls {{ cert_file: "{cert}", key_file: "{key}" }}'
+    brokers = brokers_on(LoneNats(cluster, config))
+
+    def use(token, ca):
+        (path := cluster.folder / "login.json").write_text(json.dumps({"token": token}))
+        given = jetstream_settings(brokers.settings.urls, credentials=path, ca=ca)
+        brokers.settings = replace(brokers.settings, login=given.login, tls=given.tls)
+
+    use("hunter2", cert)
+    refusal = await brokers.refusal("a")
+    assert "--jetstream-credentials" in refusal and "hunter2" not in refusal
+    use("right", stranger)
+    assert "--jetstream-ca" in await brokers.refusal("a")
+    use("right", cert)
+    async with brokers.serving("a") as server:
+        assert server.serving
+
+
+async def test_tls_that_was_asked_for_is_never_waived(brokers, cluster):
+    ca, _ = certificate(cluster.folder, "ours")
+    tls = jetstream_settings(brokers.settings.urls, ca=ca).tls
+    brokers.settings = replace(brokers.settings, tls=tls)
+    assert "TLS" in await brokers.refusal("a")
+
+
+async def test_a_server_that_does_not_sync_is_warned_of(cluster, brokers_on, caplog):
+    config = """
+        system_account: SYS
+        no_auth_user: anyone
+        accounts {
+          SYS { exports: [{ service: "$SYS.REQ.SERVER.PING.VARZ", response_type: stream }] }
+          BUS {
+            jetstream: enabled
+            users: [{ user: anyone }]
+            imports: [{ service: { account: SYS, subject: "$SYS.REQ.SERVER.PING.VARZ" } }]
+          }
+        }"""
+    async with brokers_on(LoneNats(cluster, config)).serving("a"):
+        await until(lambda: "unsafe" in caplog.text)
+    for warning in ("does not sync every write", "1 of the 3 replicas", "no credentials"):
+        assert warning in caplog.text
+
+
+async def test_three_replicas_on_one_server_are_refused_with_the_remedy(brokers):
+    brokers.settings = replace(brokers.settings, replicas=3)
+    assert "--jetstream-replicas 1" in await brokers.refusal("a")
