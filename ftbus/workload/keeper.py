@@ -5,7 +5,6 @@ is forked before any thread exists, has a process group of its own, and takes no
 """
 
 import contextlib
-import ctypes
 import os
 import select
 import shutil
@@ -18,14 +17,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from ftbus.prctl import adopt_orphans, die_with_parent
 from ftbus.workload import processes
 
 # The wrapper sends single bytes: a signal to pass on, or END. The keeper answers in lines:
 # `exited STATUS`, and later `gone` or `stuck`.
 END = 0
-
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +37,7 @@ def start(
     command: Sequence[str], environment: Mapping[str, str], grace_s: float, folder: Path
 ) -> Kept:
     """Start the command. Returns with all signals blocked. `folder` goes with the keeper."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    adopt_orphans()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     group = os.getpgrp() if _in_foreground() else 0
     ours, theirs = socket.socketpair()
@@ -50,7 +47,7 @@ def start(
     try:
         ours.close()
         os.setpgid(0, 0)
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        adopt_orphans()
         signal.signal(signal.SIGCHLD, lambda *_: None)  # if it were ignored, no status would come
         keeper = os.getpid()
         child = os.fork() or _become(command, environment, keeper, group, mask)
@@ -58,10 +55,6 @@ def start(
         shutil.rmtree(folder, ignore_errors=True)
     finally:
         os._exit(0)
-
-
-def _prctl(option: int, value: int) -> None:
-    ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
 def _in_foreground() -> bool:
@@ -84,7 +77,7 @@ def _become(
         # Apart from the wrapper, or a signal to that group would come twice; but only the
         # foreground group may read the terminal.
         os.setpgid(0, group)
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -156,18 +149,3 @@ class _Keeper:
     def _say(self, text: str) -> None:
         with contextlib.suppress(OSError):
             self._line.sendall(f"{text}\n".encode())
-
-
-def end_orphans() -> bool:
-    """For a wrapper whose keeper was killed, and which has inherited the tree."""
-
-    def all_gone(patience_s: float) -> bool:
-        time.sleep(patience_s)
-        try:
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-        except ChildProcessError:
-            return True
-        return False
-
-    return processes.end_descendants(0, all_gone)

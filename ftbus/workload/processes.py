@@ -104,3 +104,18 @@ def end_descendants(grace_s: float, all_gone: Callable[[float], bool]) -> bool:
         if all_gone(0.05):
             return True
     return False
+
+
+def end_orphans() -> bool:
+    """Kill and reap all below this process, for a subreaper that waits for none of them."""
+
+    def all_gone(patience_s: float) -> bool:
+        time.sleep(patience_s)
+        try:
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            return True
+        return False
+
+    return end_descendants(0, all_gone)

@@ -159,7 +159,7 @@ class _Wrapper:
                 self._exited.set_result(int(last.split()[1]))
         gone = last == b"gone\n"
         if not gone and last != b"stuck\n":
-            gone = keeper.end_orphans()
+            gone = processes.end_orphans()
             shutil.rmtree(self._launch.folder, ignore_errors=True)
         if not self._exited.done():
             self._exited.set_result(-signal.SIGKILL)

@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import ftbus
 from ftbus import catalog
 from ftbus.prctl import adopt_orphans, die_with_parent
 from ftbus.wire.router import user_name
-from ftbus.workload.processes import end_descendants
+from ftbus.workload.processes import end_orphans
 
 _FTBUS = (sys.executable, "-m", "ftbus")
 ALLREDUCE = (sys.executable, "-m", "ftbus_agents.drills.allreduce")
@@ -98,14 +97,4 @@ async def open_stage() -> AsyncIterator[Stage]:
         try:
             yield Stage(Path(folder))
         finally:
-            end_descendants(0, _all_gone)
-
-
-def _all_gone(wait_s: float) -> bool:
-    time.sleep(wait_s)
-    try:
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-    except ChildProcessError:
-        return True
-    return False
+            end_orphans()

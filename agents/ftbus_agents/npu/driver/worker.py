@@ -4,7 +4,6 @@ A call into libdcmi can block for ever or crash, and the library cannot be unloa
 in a process that the daemon can throw away. This one imports only the standard library.
 """
 
-import ctypes
 import os
 import pickle
 import signal
@@ -16,11 +15,10 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ftbus.errors import BusError
+from ftbus.prctl import die_with_parent
 from ftbus_agents.npu.driver.interface import RESET_CALL_LIMIT_S, RESET_CALLS, Driver, DriverError
 from ftbus_agents.npu.driver.outbox import LENGTH, Outbox, Reply
 from ftbus_agents.npu.driver.sources import SimulatedChips, Source
-
-_PR_SET_PDEATHSIG = 1
 
 
 class Server:
@@ -63,13 +61,9 @@ def _load(source: Source, announce: Callable[[str], None]) -> Driver:
     return Dcmi(source.library, announce)
 
 
-def _on_parent_death(signal_number: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal_number))
-
-
 def _die_with(parent: int) -> None:
     """The kernel sees to it, so it works in the middle of a hung call too."""
-    _on_parent_death(signal.SIGKILL)
+    die_with_parent()
     if os.getppid() != parent:
         os._exit(0)
 
@@ -78,7 +72,7 @@ def _die_with(parent: int) -> None:
 def _outliving(parent: int) -> Iterator[None]:
     """A reset takes chips off the bus and puts them back. Dying in between would strand them."""
     signal.alarm(RESET_CALL_LIMIT_S)  # its default action ends the process
-    _on_parent_death(0)
+    die_with_parent(0)
     try:
         yield
     finally:
