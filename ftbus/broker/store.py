@@ -2,7 +2,7 @@
 
 import bisect
 import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import fields
 from pathlib import Path
@@ -64,7 +64,7 @@ _INSERTS = {
     for size in _ROWS_PER_INSERT
 }
 _PAGE_EVENTS = 256
-_SCAN_EVENTS = 8192
+_SCAN_EVENTS = 4096
 _ROW_TYPES: dict[str, Any] = {
     "producers": Producer,
     "cursors": Cursor,
@@ -117,18 +117,15 @@ class Store:
         """
         columns = {key: values for key, values in wanted.texts if key in ("job", "node", "name")}
         index = next((key for key in ("job", "node") if len(columns.get(key, ())) == 1), None)
-        if index:
-            # Only the indexed column narrows the query, so that its cost stays bounded.
-            source, columns, end = f"INDEXED BY events_by_{index}", {index: columns[index]}, head
-        else:
-            source, end = "NOT INDEXED", min(head, after + _SCAN_EVENTS)
-            if wanted.severities:
-                columns["severity"] = frozenset(each.value for each in wanted.severities)
+        source = f"INDEXED BY events_by_{index}" if index else "NOT INDEXED"
+        if wanted.severities:
+            columns["severity"] = frozenset(each.value for each in wanted.severities)
         tests = "".join(
             f" AND {key} IN ({', '.join('?' * len(values))})" for key, values in columns.items()
         )
         found: list[tuple[int, bytes]] = []
         try:
+            end = min(head, self._end_of_stretch(after, index, columns) or head)
             for seq, crc, data in self._database.execute(
                 f"SELECT seq, crc, data FROM events {source} WHERE seq > ? AND seq <= ?{tests} "
                 f"ORDER BY seq LIMIT {_PAGE_EVENTS}",
@@ -140,6 +137,19 @@ class Store:
                 raise Damaged(str(error)) from None
             return found, found[-1][0]
         return found, found[-1][0] if len(found) == _PAGE_EVENTS else end
+
+    def _end_of_stretch(
+        self, after: int, index: str | None, columns: Mapping[str, frozenset[str]]
+    ) -> int | None:
+        """How far a query can go, and look at no more than so many rows."""
+        if index is None:
+            return after + _SCAN_EVENTS
+        row = self._database.execute(
+            f"SELECT seq FROM events WHERE {index} = ? AND seq > ? "
+            f"ORDER BY seq LIMIT 1 OFFSET {_SCAN_EVENTS}",
+            [*columns[index], after],
+        ).fetchone()
+        return int(row[0]) if row else None
 
     def last_before(self, time: float, header: Header) -> int:
         """The last seq that was stored before `time`, or where the kept history begins."""

@@ -43,6 +43,12 @@ async def test_replay_and_live_delivery_agree(bus, wanted):
         assert await take(events, 300) == matching == await history(bus, wanted)
 
 
+async def test_a_replay_finds_a_rare_event_in_a_long_history_of_its_job(bus):
+    await publish(bus, 4500, job="a")
+    rare = await publish(bus, 1, "RARE", job="a")
+    assert await history(bus, "job=a,name=RARE") == await history(bus, "name=RARE") == rare
+
+
 async def test_a_subscription_resumes_across_a_restart_with_no_gap_or_repeat(broker, bus):
     async with bus.subscribe() as events:
         await publish(bus, 3)

@@ -56,6 +56,7 @@ class Chips:
         self._conditions = conditions
         self._loop = asyncio.get_running_loop()
         self._early: list[Observation] | None = []  # held back, since a failed start says nothing
+        self._holders: set[tuple[int, int]] = set()
         self._starting = True
         self._save_due = False
         self._tick: tuple[float, asyncio.TimerHandle] | None = None
@@ -68,6 +69,8 @@ class Chips:
             await self.monitor.release()
         else:
             await self.monitor.open(self.left_resetting)
+        self._holders = set()  # until now, there were no chips to tell
+        self._note_holders()
         early, self._early = self._early or [], None
         for observation in early:
             self._observe(observation)
@@ -168,9 +171,12 @@ class Chips:
             self._conditions.publish(draft)
 
     def _note_holders(self) -> None:
-        for seat in self._bindings if self.simulated else ():
-            if seat.pid:
-                self.monitor.note_holder(seat.pid, [seat.device])
+        """Real chips know who uses them. Simulated ones must be told."""
+        if self.simulated:
+            holders = {(seat.pid, seat.device) for seat in self._bindings if seat.pid}
+            for pid, device in holders - self._holders:
+                self.monitor.note_holder(pid, [device])
+            self._holders = holders
 
     def reload_policy(self) -> None:
         try:
