@@ -16,6 +16,9 @@ COMMANDS = {
     "mqtt-bridge": Command(
         "ftbus_agents.mqtt.commands:mqtt_bridge", "Run the bridge to an MQTT server.", daemon=True
     ),
+    "status": Command(
+        "ftbus_agents.console.commands:status", "Show the fleet on one screen, worst first."
+    ),
     "job": Command("ftbus_agents.scheduler.job_commands:job", "Submit and manage built-in jobs."),
     "node": Command(
         "ftbus_agents.operator.node_commands:node", "List, hold, release or forget nodes."

@@ -15,7 +15,6 @@ COMMANDS = {
     "serve": Command("ftbus.cli.serve:serve", "Run the broker.", daemon=True),
     "publish": Command("ftbus.cli.publish:publish", "Publish an event, or a file of them."),
     "monitor": Command("ftbus.cli.monitor:monitor", "Show events as they happen, or past ones."),
-    "status": Command("ftbus.cli.status:status", "Show the fleet on one screen, worst first."),
     "run": Command(
         "ftbus.cli.run:run", "Run a rank, and end it when its job is hit.", passes_on=True
     ),

@@ -1,0 +1,1 @@
+"""The commands with which people look: `status`, `top`, `explain` and `doctor`."""

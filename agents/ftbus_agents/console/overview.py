@@ -1,0 +1,149 @@
+"""A summary as lines of text, and as JSON. No I/O."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from rich.text import Text
+
+from ftbus.cli.output import SEVERITY_STYLES, plain
+from ftbus.cli.text import span
+from ftbus_agents.console.phrases import counted, numbered
+from ftbus_agents.console.summary import Item, Job, Subscriber, Summary
+
+TITLES = {
+    "pages": "Needs an operator",
+    "pauses": "Automation is paused",
+    "faults": "Faults",
+    "silent": "Silent agents",
+    "resets": "Resets under way",
+    "deferred": "Held back",
+    "planned": "With --act",
+    "holds": "Holds",
+}
+
+
+class _Section(NamedTuple):
+    title: str
+    rows: Sequence[Any]
+    line: Callable[[Any], Text]
+
+
+def headline(summary: Summary) -> list[Text]:
+    jobs = Counter(each.state for each in summary.jobs)
+    paused = "PAUSED, " * bool(summary.items["pauses"])
+    running = [
+        f"{name} {'up' if holder else 'DOWN'}"
+        for name, holder in summary.broker.controllers().items()
+    ]
+    alarming = paused or summary.breaker != "armed"
+    return [
+        _tally("Nodes", summary.nodes),
+        _tally("Chips", summary.chips),
+        _tally("Jobs", jobs),
+        _labelled(
+            "Auto", f"{paused}breaker {summary.breaker}, {', '.join(running)}", "yellow" * alarming
+        ),
+    ]
+
+
+def _tally(label: str, counts: Mapping[str, int]) -> Text:
+    parts = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
+    return _labelled(label, f"{sum(counts.values()):,}: {parts}" if parts else "none")
+
+
+def _labelled(label: str, text: str, style: str = "") -> Text:
+    return Text.assemble(plain(f"{label:<6}", "bold"), plain(text, style))
+
+
+def item_line(item: Item, now: float) -> Text:
+    whom = " ".join(filter(None, [item.job, item.ranks and numbered("rank", item.ranks)]))
+    parts = [
+        plain(f"{item.severity:<7}", SEVERITY_STYLES[item.severity]),
+        plain(f"{age(now - item.since):>7}", "dim"),
+        plain(item.node or "", "bold"),
+        plain(whom and f"[{whom}]", "cyan"),
+        plain(item.text),
+    ]
+    return Text(" ").join(filter(None, parts))
+
+
+def age(seconds: float) -> str:
+    return span(seconds) if seconds >= 10 else f"{max(0, seconds):.0f} s"
+
+
+def job_line(job: Job) -> Text:
+    notes = ": ".join(filter(None, [job.nodes and f"on {counted(job.nodes, 'node')}", job.reason]))
+    return Text(" ").join([plain(f"{job.state:<10}"), plain(job.job, "cyan"), plain(notes)])
+
+
+def _subscriber_line(each: Subscriber) -> Text:
+    away = "" if each.connected else ", not connected"
+    return plain(f"{each.name} ({each.scope}): {counted(each.lag, 'event')} behind{away}")
+
+
+def status_lines(summary: Summary, height: int | None) -> list[Text]:
+    """Within `height` lines if each section can still have a row. None: all rows."""
+    broker = summary.broker
+    kept = (
+        f"{counted(broker.head - broker.first + 1, 'event')} in {broker.store_bytes / 2**20:,.1f}"
+    )
+    lines = [plain(f"! {each}", "yellow") for each in summary.warnings] + headline(summary)
+    lines.append(_labelled("Bus", f"{kept} MiB, {counted(broker.clients, 'client')}, {broker.url}"))
+    sections = _sections(summary)
+    if not any(summary.items.values()):
+        lines += [Text(), plain(_calm(summary))]
+    room = None if height is None else height - len(lines) - len(sections) - 1
+    shares = _shares([len(each.rows) for each in sections], room)
+    lines += [Text()] * bool(sections)
+    for (title, rows, line), share in zip(sections, shares, strict=True):
+        count = f"{len(rows):,}" if share == len(rows) else f"{share} of {len(rows):,}; see --all"
+        lines.append(Text.assemble(plain(title, "bold"), f" ({count})"))
+        lines += [Text("  ") + line(row) for row in rows[:share]]
+    return lines
+
+
+def _calm(summary: Summary) -> str:
+    if not summary.nodes:
+        return "No agent has reported a node yet."
+    if summary.broker.blind_spot:
+        return f"No fault that {summary.broker.user} may see."
+    return "No open faults, and nothing for --act to do."
+
+
+def _sections(summary: Summary) -> list[_Section]:
+    sections = [
+        _Section(title, summary.items[name], lambda item: item_line(item, summary.time))
+        for name, title in TITLES.items()
+    ]
+    subscribers = sorted(summary.broker.subscribers, key=lambda each: -each.lag)
+    sections.append(_Section("Jobs", summary.jobs, job_line))
+    sections.append(_Section("Subscribers", subscribers, _subscriber_line))
+    return [each for each in sections if each.rows]
+
+
+def _shares(wanted: list[int], room: int | None) -> list[int]:
+    """Deals out the rows in turn, so that a storm of faults hides no other section."""
+    if room is None:
+        return wanted
+    shares = [1] * len(wanted)
+    while sum(shares) < room and shares != wanted:
+        for index, most in enumerate(wanted):
+            shares[index] += shares[index] < most and sum(shares) < room
+    return shares
+
+
+def as_json(summary: Summary) -> dict[str, Any]:
+    return {
+        "time": summary.time,
+        "partial": summary.broker.blind_spot is not None,
+        "warnings": summary.warnings,
+        "nodes": summary.nodes,
+        "chips": summary.chips,
+        "controllers": summary.broker.controllers(),
+        "breaker": summary.breaker,
+        **{name: list(map(asdict, items)) for name, items in summary.items.items()},
+        "jobs": list(map(asdict, summary.jobs)),
+        "broker": summary.broker.model_dump(),
+    }
