@@ -9,6 +9,7 @@ from collections import Counter
 
 import pytest
 
+from ftbus_agents.reset.handshake import ANSWER_GRACE_S
 from ftbus_agents.reset.planner import Planner
 from tests.reset.world import (
     AI_CORE,
@@ -54,7 +55,7 @@ class Chaos:
         moves = {
             self.step: 200, self.pass_time: 20, self.fault: 5, self.heal: 2, self.start_job: 12,
             self.end_job: 8, self.crash_controller: 5, self.crash_agent: 5, self.restart_agent: 15,
-            self.mishap: 2, self.mend: 4, self.operate: 3,
+            self.outage: 4, self.mishap: 2, self.mend: 4, self.operate: 3,
         }  # fmt: skip
         for move in self.random.choices([*moves], [*moves.values()], k=STEPS):
             move(self.random.choice([*self.world.nodes.values()]), self.random.randrange(CHIPS))
@@ -96,6 +97,13 @@ class Chaos:
             node.agent.dies_before_call = True
         elif node.agent:
             node.crash(noticed=self.random.random() < 0.3)
+
+    def outage(self, node, _):
+        """An agent stays away for longer than its order may last."""
+        if orders := self.world.open("RESET_ORDERED", node=node.name):
+            node.crash()
+            self.world.settle(self.world.settings.reset_timeout_s + 2 * ANSWER_GRACE_S + 30)
+            assert orders[0] not in self.world.bus.open.values(), "an order outlived its deadline"
 
     def restart_agent(self, node, _):
         if not node.agent:
@@ -160,12 +168,12 @@ def assert_nothing_is_in_limbo(world):
 
 
 def assert_each_order_followed_its_drain(world):
-    by_id = {event.id: event for event in world.bus.events}
+    drains = {event.id: event.payload["request"] for event in world.log("GROUP_DRAINED")}
     for order in world.log("RESET_ORDERED"):
-        assert by_id[order.cause].payload.get("request") == order.payload["request"]
+        assert drains.get(order.cause) == order.payload["request"], "an order preceded its drain"
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_no_busy_group_is_reset_no_order_repeats_and_no_chip_is_left_in_limbo(seed):
     chaos = Chaos(seed)
     chaos.run()

@@ -131,6 +131,7 @@ class Node:
     def call_reset(self, call):
         devices = self.group(call.order.faults[0].device)
         assert not self.jobs_on(devices), "a busy group was reset"
+        assert self.world.now <= call.order.start_by, "a stale order was carried out"
         self.calls[call.order_id] += 1
         assert self.calls[call.order_id] == 1, "one order was carried out twice"
         for device in devices if self.driver_works else ():
