@@ -37,7 +37,7 @@ def headline(summary: Summary) -> list[Text]:
         f"{name} {'up' if holder else 'DOWN'}"
         for name, holder in summary.broker.controllers().items()
     ]
-    alarming = paused or summary.breaker != "armed"
+    alarming = bool(paused) or summary.breaker != "armed"
     return [
         _tally("Nodes", summary.nodes),
         _tally("Chips", summary.chips),
