@@ -26,7 +26,7 @@ class MemoryBus:
         author = Principal(
             role, role.value, draft.node if role in (Role.AGENT, Role.LOCAL) else None
         )
-        _, body = from_draft(draft, f"memory-{number}", role.value, now)
+        _, body = from_draft(draft, f"draft-{number}", role.value, now)
         offer = records.Offer(*admissible_event(author, body), expected_seq(draft.expect))
         answer = self.apply(records.Publish("memory", author, number, number, [offer]), now)
         if "code" in (receipt := answer["receipts"][0]):
