@@ -195,6 +195,7 @@ def test_an_unsafe_server_is_named():
         ({"stream": "a.>"}, "letters, digits"),
         ({"credentials": '{"user": "ann", "pass": "hunter2"}'}, "must hold"),
         ({"credentials": "hunter2"}, "not valid JSON"),
+        ({"credentials": "-----BEGIN NATS USER JWT-----\nhunter2"}, "not a whole .creds"),
         ({"ca": "hunter2"}, "cannot read PEM"),
         ({"cert": "hunter2"}, "cannot read a PEM"),
         ({"key": "hunter2"}, "needs --jetstream-cert"),

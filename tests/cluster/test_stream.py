@@ -1,12 +1,15 @@
 """Damage to the stream, snapshots, and moving a store in and out of a cluster."""
 
 import asyncio
+import contextlib
 import json
 
 import pytest
 
 import ftbus
+from ftbus.broker.cluster.connection import Connection
 from ftbus.broker.cluster.server import Pace, import_store
+from ftbus.broker.cluster.snapshots import Snapshots
 from ftbus.broker.records import BrokerGone
 from ftbus.broker.server import embedded_server
 from ftbus.broker.store import back_up
@@ -157,3 +160,18 @@ async def test_an_embedded_store_is_imported_and_a_backup_leaves_again(brokers, 
     assert "`ftbus import` it first" in await brokers.refusal("restored")
     async with embedded_server(restored, [cluster.url]) as server:
         assert server.broker.ledger.state.header.head == 2
+
+
+async def test_trimming_keeps_two_snapshots_and_all_messages_from_the_older(brokers, cluster):
+    await publish_some(brokers, "a")
+    (file := cluster.folder / "snapshot").write_bytes(b"contents")
+    async with (
+        contextlib.aclosing(Connection(brokers.settings)) as connection,
+        brokers.jetstream() as jetstream,
+    ):
+        snapshots = Snapshots(connection)
+        for position, kept in ((1, [1]), (3, [1, 3]), (5, [3, 5])):
+            await snapshots.upload(file, position, replicas=1)
+            await snapshots.trim()
+            assert await snapshots.positions() == kept
+            assert (await jetstream.stream_info(brokers.settings.stream)).state.first_seq == kept[0]

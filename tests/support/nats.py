@@ -153,9 +153,8 @@ class ThreeNats:
             report = json.loads(host.run(sys.executable, "-S", "-c", fetch))
             for account in report.get("account_details", ()):
                 for stream in account.get("stream_detail", ()):
-                    group = stream["cluster"]
-                    if (stream["name"], group.get("leader")) == ("ftbus", f"nats{number}") and all(
-                        replica["current"] for replica in group["replicas"]
-                    ):
+                    group = stream.get("cluster", {})
+                    leads = (stream["name"], group.get("leader")) == ("ftbus", f"nats{number}")
+                    if leads and sum(each["current"] for each in group.get("replicas", ())) == 2:
                         return self.hosts[number], self.processes[number]
         return None

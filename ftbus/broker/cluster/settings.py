@@ -2,6 +2,7 @@
 
 import re
 import ssl
+from collections import UserString
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -15,6 +16,7 @@ DEFAULT_STREAM = "ftbus"
 DEFAULT_REPLICAS = 3
 
 _URL = re.compile(r"(nats|tls)://(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9][A-Za-z0-9_.-]*)(?::([0-9]{1,5}))?")
+_CREDS = re.compile(r"USER JWT-+\n[\w.-]+\n.*BEGIN USER NKEY SEED-+\nSU[A-Z2-7]{56}\n", re.DOTALL)
 _LOGINS = ({"user", "password"}, {"token"})
 
 
@@ -69,9 +71,11 @@ def _checked_url(url: str) -> str:
 def _read_login(path: Path) -> dict[str, Any]:
     text = read_text(path)
     if "BEGIN NATS USER JWT" in text:
+        if not _CREDS.search(text):
+            raise InvalidInput(f"{path} is not a whole .creds file, with a user's JWT and seed")
         if find_spec("nkeys") is None:
             raise InvalidInput(f"{path} needs nkeys: pip install 'nats-py[nkeys]'")
-        return {"user_credentials": str(path)}
+        return {"user_credentials": UserString(text)}  # a str would be taken for a path
     login = parse_json(text, str(path))
     if not (
         isinstance(login, dict)

@@ -14,8 +14,8 @@ from pathlib import Path
 from nats.aio.client import Client
 from nats.js.errors import DigestMismatchError
 
-from ftbus.broker.cluster.connection import Broken, Connection, Interrupted, Refused, api
-from ftbus.broker.cluster.stream import NO_STREAM, create_stream
+from ftbus.broker.cluster.connection import Broken, Connection, Interrupted, api
+from ftbus.broker.cluster.stream import create_stream, stream_info
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +35,8 @@ class Snapshots:
     async def positions(self) -> list[int]:
         """Oldest first."""
         request = {"subjects_filter": f"{self._prefix}.M.>"}
-        try:
-            info = await self._connection.api(f"STREAM.INFO.{self._stream}", request)
-        except Refused as error:
-            if error.code == NO_STREAM:
-                return []
-            raise
-        subjects = info["state"].get("subjects", ())
+        info = await stream_info(self._connection, self._stream, request)
+        subjects = info["state"].get("subjects", ()) if info else ()
         names = (base64.urlsafe_b64decode(each.rpartition(".")[2]) for each in subjects)
         return sorted(int(name) for name in names if name.isdigit())
 
@@ -76,9 +71,9 @@ class Snapshots:
                     client, f"STREAM.MSG.GET.{self._stream}", {"next_by_subj": chunks}
                 )
                 starts.append(first["message"]["seq"])
-            await api(client, f"STREAM.PURGE.{self._stream}", {"seq": min(starts)})
+            await _purge_below(client, self._stream, min(starts))
             # The snapshot's own last message stays, to prove that the two belong together.
-            await api(client, f"STREAM.PURGE.{self._settings.stream}", {"seq": kept[0]})
+            await _purge_below(client, self._settings.stream, kept[0])
 
         if len(kept) == _KEPT:
             await self._connection.call(purge)
@@ -114,6 +109,11 @@ class Snapshots:
         if not (sound := await self._connection.call(get, None)):
             log.error("the snapshot at message %d is damaged", position)
         return sound
+
+
+async def _purge_below(client: Client, stream: str, seq: int) -> None:
+    if seq > 1:  # NATS takes 1 to mean everything
+        await api(client, f"STREAM.PURGE.{stream}", {"seq": seq})
 
 
 async def _while_growing(path: Path, transfer: asyncio.Task[object]) -> None:

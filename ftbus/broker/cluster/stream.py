@@ -30,7 +30,7 @@ from ftbus.broker.cluster.connection import (
 from ftbus.broker.cluster.settings import JetStreamSettings
 from ftbus.database import Damaged
 
-NO_STREAM, _NO_MESSAGE, _NOT_CLUSTERED = 10059, 10037, 10074
+_NO_STREAM, _NO_MESSAGE, _NOT_CLUSTERED = 10059, 10037, 10074
 _LEAST_PAYLOAD = 256 * 1024
 _MESSAGE_BYTES = 2**20
 _FETCH_MESSAGES = 32  # at their largest, within what a server buffers for one client
@@ -86,17 +86,9 @@ class Stream:
             self._unread_bytes += len(message)
 
     async def info(self, connection: Connection, timeout_s: float = CALL_S) -> Json | None:
-        """None if there is no such stream."""
         asked = time.monotonic()
-        try:
-            info = await connection.api(f"STREAM.INFO.{self.name}", None, timeout_s)
-        except Refused as error:
-            if error.code == NO_STREAM:
-                return None
-            raise
-        if "cluster" in info and not info["cluster"].get("leader"):
-            raise Interrupted("the stream has no leader")
-        if "ts" in info:
+        info = await stream_info(connection, self.name, None, timeout_s)
+        if info and "ts" in info:
             self.clock.compare(datetime.fromisoformat(info["ts"]).timestamp(), asked)
         return info
 
@@ -230,6 +222,21 @@ async def survey_risks(connection: Connection, info: Json) -> list[str]:
         *safety.stream_risks(info["config"]),
         *safety.access_risks(settings.urls, bool(settings.login), bool(settings.tls)),
     ]
+
+
+async def stream_info(
+    connection: Connection, name: str, request: Json | None, timeout_s: float = CALL_S
+) -> Json | None:
+    """None if there is no such stream."""
+    try:
+        info = await connection.api(f"STREAM.INFO.{name}", request, timeout_s)
+    except Refused as error:
+        if error.code == _NO_STREAM:
+            return None
+        raise
+    if "cluster" in info and not info["cluster"].get("leader"):
+        raise Interrupted(f"the stream {name} has no leader")
+    return info
 
 
 async def create_stream(connection: Connection, config: Json) -> None:
