@@ -72,7 +72,7 @@ def run(
     given = Given(job, attempt, rank, tuple(device or ()), launcher or is_launcher(command))
     options = Options(url, credentials, observe, hang_timeout)
     launched = launch(command, given, options, grace)
-    # Only now: the command need not wait for the client to load, nor the keeper carry it.
+    # Only now, so that the keeper does not carry the client.
     from ftbus.workload.wrapper import supervise
 
     supervise(launched, options, number)

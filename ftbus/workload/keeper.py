@@ -31,26 +31,36 @@ class Kept:
     line: socket.socket
     shares_terminal: bool  # so the terminal's signals reach the command by themselves
     mask: set[int | signal.Signals]  # to be restored once the wrapper has its handlers
+    gate: int
+
+    def release(self) -> None:
+        """Let the command begin. Until now its process only waits, and takes signals."""
+        with contextlib.suppress(OSError):
+            os.write(self.gate, b"1")
+        os.close(self.gate)
 
 
 def start(
     command: Sequence[str], environment: Mapping[str, str], grace_s: float, folder: Path
 ) -> Kept:
-    """Start the command. Returns with all signals blocked. `folder` goes with the keeper."""
+    """Ready the command. Returns with all signals blocked. `folder` goes with the keeper."""
     adopt_orphans()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     group = os.getpgrp() if _in_foreground() else 0
     ours, theirs = socket.socketpair()
+    held, gate = os.pipe()
     if pid := os.fork():
         theirs.close()
-        return Kept(pid, ours, bool(group), mask)
+        os.close(held)
+        return Kept(pid, ours, bool(group), mask, gate)
     try:
         ours.close()
+        os.close(gate)
         os.setpgid(0, 0)
         adopt_orphans()
         signal.signal(signal.SIGCHLD, lambda *_: None)  # if it were ignored, no status would come
         keeper = os.getpid()
-        child = os.fork() or _become(command, environment, keeper, group, mask)
+        child = os.fork() or _become(command, environment, keeper, group, mask, held)
         _Keeper(theirs, child).keep(grace_s)
         shutil.rmtree(folder, ignore_errors=True)
     finally:
@@ -71,6 +81,7 @@ def _become(
     keeper: int,
     group: int,
     mask: set[int | signal.Signals],
+    held: int,
 ) -> NoReturn:
     status = 126
     try:
@@ -80,8 +91,10 @@ def _become(
         die_with_parent()
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
             signal.signal(number, signal.SIG_DFL)
+        if callable(signal.getsignal(signal.SIGINT)):
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        if os.getppid() == keeper:
+        if os.getppid() == keeper and os.read(held, 1):
             os.execvpe(command[0], list(command), environment)
     except OSError as error:
         print(f"ftbus: cannot run {command[0]!r}: {error.strerror}", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""The start of `ftbus run`. It loads little, so that the command starts without delay."""
+"""The start of `ftbus run`. It loads little, since the keeper is a fork of it."""
 
 import contextlib
 import os

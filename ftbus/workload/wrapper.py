@@ -1,4 +1,4 @@
-"""`ftbus run`, from the moment that its command has started."""
+"""`ftbus run`, from the moment that its keeper has been forked."""
 
 import asyncio
 import contextlib
@@ -83,6 +83,7 @@ class _Wrapper:
         self._above.tell("attach", True, self._above.same_rank)
         await session.open()
         tree = asyncio.create_task(self._follow_keeper())
+        session.spawn(self._start_command())
         if self._hang_timeout:
             session.spawn(self._hangs.run(self._hang_timeout))
         if self._launch.identity.follows_parent:
@@ -93,6 +94,14 @@ class _Wrapper:
             session.say("some processes cannot be killed; leaving them")
         await session.leave(_describe(status), in_haste=status != 0 and not stuck, stuck=stuck)
         return status
+
+    async def _start_command(self) -> None:
+        """Only once bound: the agent finds the job of what libftb posts by the binding."""
+        try:
+            await self._session.settle()
+        finally:
+            if not (self._ending.done() or self._terminated):
+                self._launch.kept.release()
 
     async def _conclude(self) -> int:
         """Make the rank's last report, and give its exit status."""

@@ -118,6 +118,14 @@ async def test_no_process_survives_whichever_way_its_rank_ends(rig):
     ]
 
 
+async def test_a_command_never_starts_on_a_chip_with_a_fatal_fault(rig):
+    rig.fault(0)
+    await rig.events("name=NPU_FAULT")
+    rank = rig.rank(*shell("echo started"))
+    assert await statuses(rank) == [75]
+    assert "started" not in rank.output
+
+
 async def test_an_unkillable_rank_gives_a_bounded_wait_and_a_page(rig, monkeypatch):
     """No signal arrives, from the wrapper or from the agent, as in an uninterruptible sleep."""
     deaf = """
