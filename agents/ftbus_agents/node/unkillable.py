@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ftbus.events.catalog import Note
-from ftbus.events.catalog.bus import INCIDENT_CLOSED, OPERATOR_NEEDED, Page
+from ftbus.events.catalog.bus import INCIDENT_CLOSED, OPERATOR_NEEDED, UNKILLABLE_PREFIX, Page
 from ftbus.workload import processes
 from ftbus_agents.node.node import Node
 
@@ -31,7 +31,7 @@ class Unkillable:
             survivors = [[each.pid, each.started] for each in found]
             case = {"job": job, "devices": list(devices), "processes": survivors}
             asyncio.get_running_loop().call_later(
-                _LOOK_S, self._open, f"unkillable/{wrapper}", case
+                _LOOK_S, self._open, f"{UNKILLABLE_PREFIX}{wrapper}", case
             )
 
     def _open(self, condition: str, case: dict[str, Any]) -> None:
