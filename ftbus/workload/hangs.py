@@ -22,6 +22,7 @@ _LOOK_S = 0.02
 _STAGGER_S = 0.05
 _QUIET_S = 1.0  # the roll is closed once no answer has come for this long
 _VERDICT_S = 10.0
+_SUSPENDED_S = 1.0
 _RANKS_NAMED = 4096  # what an event has room for
 
 
@@ -63,8 +64,9 @@ class HangWatch:
         while True:
             looked = time.monotonic()
             await asyncio.sleep(look_s)
-            if time.monotonic() - looked > timeout_s:
-                self._marked_at = time.monotonic()  # the whole job was suspended, this too
+            if (late_s := time.monotonic() - looked - look_s) > min(timeout_s, _SUSPENDED_S):
+                # The whole job was suspended, this too, and that time is no part of the step.
+                self._marked_at = min(self._marked_at + late_s, time.monotonic())
             if (idle_s := self._idle_s() or 0) > patience_s and told != self._mark:
                 told = self._mark
                 await self._time_out(idle_s)
