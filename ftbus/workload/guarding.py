@@ -2,15 +2,16 @@
 
 import asyncio
 import contextlib
+import inspect
 import math
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, SupportsIndex
 
 from ftbus.errors import InvalidInput
 from ftbus.events.catalog import Note, ranks
@@ -59,12 +60,16 @@ class Job:
             raise InvalidInput(f"unknown kind of error {kind!r}; use {', '.join(_ERRORS)}")
         if peer is not None and not (type(peer) is int and 0 <= peer < 2**31):
             raise InvalidInput(f"a peer is a rank, from 0, not {peer!r}")
-        about, note = None if peer is None else [peer], Note(reason=reason[:2000])
+        # Called from error handlers, so it takes any reason, such as the exception itself.
+        note = Note(reason=str(reason)[:2000].encode(errors="replace").decode())
+        about = None if peer is None else [peer]
         self._thread.say(lambda sentry: sentry.session.publish(_ERRORS[kind], note, about=about))
 
     def resumed(self, step: int) -> None:
         """Publish that this rank has loaded the checkpoint of a step."""
-        kind, payload = ranks.FTB_MPI_PROCS_RESTARTED, ranks.Step(step=step)
+        if not isinstance(step, SupportsIndex):
+            raise InvalidInput(f"a step is a whole number, not {step!r}")
+        kind, payload = ranks.FTB_MPI_PROCS_RESTARTED, ranks.Step(step=int(step))
         self._thread.say(lambda sentry: sentry.session.publish(kind, payload))
 
 
@@ -131,6 +136,9 @@ def guard(
     for a fault or a peer's failure; if it returns True, the rank runs on. With no bus, the guard
     warns once and the job runs on.
     """
+    _check_callbacks(on_checkpoint=on_checkpoint, on_redo=on_redo, on_fault=on_fault)
+    if not isinstance(devices, Iterable):
+        raise InvalidInput(f"devices is a list of physical ids, not {devices!r}")
     identity = identify_this_process(Given(job, attempt, rank, tuple(devices)))
     observe = observe or os.environ.get(OBSERVE) == "1"
     options = Options(url, credentials, observe, _hang_timeout(hang_timeout))
@@ -146,6 +154,14 @@ def guard(
         raise
     finally:
         thread.close(failure)
+
+
+def _check_callbacks(**callbacks: object) -> None:
+    """Now, and not when the job is hit. A coroutine would save nothing, and count as saved."""
+    for name, callback in callbacks.items():
+        plain = callable(callback) and not inspect.iscoroutinefunction(callback)
+        if callback is not None and not plain:
+            raise InvalidInput(f"{name} must be a function that is not async, not {callback!r}")
 
 
 def _hang_timeout(given: float | None) -> float | None:
