@@ -28,7 +28,7 @@ class _Launcher(NamedTuple):
     size: str
     local_rank: str = ""
     local_size: str = ""
-    stays: bool = False  # it is the rank's parent for as long as the job runs
+    stays: bool = False  # it is the rank's ancestor for as long as the job runs
 
 
 # Innermost first: each may have been started by those below it.
@@ -72,7 +72,7 @@ class Identity:
     # A launcher's counter starts afresh with each launch. A name that was given is never reused.
     attempt_is_unique: bool = False
     scheduled: bool = False  # the attempt is, or begins with, a scheduler's name for it
-    follows_parent: bool = False  # its parent is a launcher, whose end is the job's
+    launcher_sign: str = ""  # the variable set by a launcher above, whose end is the job's
     origin: str | None = None  # its launcher's mark; None if it is a launcher itself
     inherited: bool = False  # the `ftbus run` above is this same rank, and holds the binding
     doubts: tuple[str, ...] = ()
@@ -93,7 +93,7 @@ def identify(environment: Environment, given: Given, fallback_job: str) -> Ident
     origin = None if given.launcher else f"{launcher.sign}={variables.get(launcher.rank, '')}"
     above = _handed_down(variables)
     if above and origin and above.origin == origin and _agrees(given, above):
-        return replace(above, inherited=True, follows_parent=False, doubts=())
+        return replace(above, inherited=True, launcher_sign="", doubts=())
     if above:
         # What named the launcher above, as one rank, says nothing of the ranks that it starts.
         variables = {name: variables[name] for name in variables.keys() - _RANK_VARIABLES}
@@ -117,7 +117,7 @@ def identify(environment: Environment, given: Given, fallback_job: str) -> Ident
         logic_ids,
         attempt_is_unique=named and not inner and (above is None or above.attempt_is_unique),
         scheduled=outer is not None,
-        follows_parent=launcher.stays and "FTBUS_RANK" not in variables,
+        launcher_sign=launcher.sign if launcher.stays and "FTBUS_RANK" not in variables else "",
         origin=origin,
         doubts=tuple(doubts),
     )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ftbus.errors import InvalidInput
-from ftbus.workload import keeper
+from ftbus.workload import keeper, processes
 from ftbus.workload.identity import WRAPPED, Given, Identity, identify
 
 WRAPPER_FOLDER = "FTBUS_WRAPPER"
@@ -43,7 +43,7 @@ class Options:
 class Launch:
     identity: Identity
     kept: keeper.Kept
-    parent: int
+    launcher: processes.Process | None  # above it, if its end is the job's
     folder: Path
     guards: socket.socket
     progress: Path
@@ -63,7 +63,9 @@ def _new_folder() -> Path:
 
 
 def launch(command: Sequence[str], given: Given, options: Options, grace_s: float) -> Launch:
-    identity, parent = identify_this_process(given), os.getppid()
+    identity = identify_this_process(given)
+    # Not the parent, which may be a script that starts ranks in the background and exits.
+    launcher = processes.setter_of(identity.launcher_sign) if identity.launcher_sign else None
     folder = _new_folder()
     guards = socket.socket(socket.AF_UNIX)
     guards.bind(str(folder / GUARDS_SOCKET))
@@ -77,4 +79,4 @@ def launch(command: Sequence[str], given: Given, options: Options, grace_s: floa
         PROGRESS_FILE: str(folder / "progress"),
     }
     kept = keeper.start(command, environment, grace_s, folder)
-    return Launch(identity, kept, parent, folder, guards, folder / "progress", grace_s)
+    return Launch(identity, kept, launcher, folder, guards, folder / "progress", grace_s)

@@ -52,6 +52,18 @@ def lineage(pid: int) -> Iterator[Process]:
         pid = process.parent
 
 
+def setter_of(variable: str) -> Process | None:
+    """The nearest ancestor that did not itself inherit the variable."""
+    for process in lineage(os.getppid()):
+        try:
+            environment = Path(f"/proc/{process.pid}/environ").read_bytes()
+        except OSError:
+            return process  # another user's, as Slurm's step daemon is
+        if f"\0{variable}=".encode() not in b"\0" + environment:
+            return process
+    return None
+
+
 def descendants(pid: int) -> list[int]:
     children = _children if Path("/proc/thread-self/children").exists() else _scan()
     found = children(pid)

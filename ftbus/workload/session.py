@@ -263,6 +263,7 @@ class Session:
         *,
         cause: str | None = None,
         about: Sequence[int] | None = None,
+        attempt: str | None = None,
     ) -> asyncio.Task[Event | None]:
         """About this rank, unless `about` names others. The task gives the event once stored."""
         identity = self.identity
@@ -270,7 +271,7 @@ class Session:
         draft = kind.draft(
             payload,
             job=identity.job,
-            attempt=identity.attempt,
+            attempt=attempt or identity.attempt,
             ranks=own if about is None else about,
             cause=cause,
         )
@@ -317,5 +318,5 @@ def _lookback_s(identity: Identity) -> float:
         return 0.0
     if identity.attempt_is_unique:
         return _LATEST_START_S
-    launch = processes.look_up(os.getppid() if identity.follows_parent else os.getpid())
+    launch = processes.look_up(os.getppid() if identity.launcher_sign else os.getpid())
     return min(launch.age_s, _LATEST_START_S) if launch else 0.0

@@ -25,7 +25,7 @@ _PASSED_ON = (
     *(signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGURG),
     *(signal.SIGABRT, signal.SIGXCPU, signal.SIGPWR, *range(signal.SIGRTMIN, signal.SIGRTMAX)),
 )
-_PARENT_S = 0.2
+_LAUNCHER_S = 0.2
 _GUARDS_FIRST_S = 1.0
 
 
@@ -86,8 +86,8 @@ class _Wrapper:
         session.spawn(self._start_command())
         if self._hang_timeout:
             session.spawn(self._hangs.run(self._hang_timeout))
-        if self._launch.identity.follows_parent:
-            session.spawn(self._follow_parent())
+        if self._launch.launcher:
+            session.spawn(self._follow_launcher(self._launch.launcher))
         await _first_of(self._exited, self._ending)
         status = await self._conclude()
         if stuck := not await tree:
@@ -154,9 +154,9 @@ class _Wrapper:
         if self._evacuation.answered and not self._ending.done():
             self._ending.set_result(Ending(EVACUATED, why))  # it has answered, and only waits
 
-    async def _follow_parent(self) -> None:
-        while os.getppid() == self._launch.parent:
-            await asyncio.sleep(_PARENT_S)
+    async def _follow_launcher(self, launcher: processes.Process) -> None:
+        while processes.look_up(launcher.pid, launcher.started):
+            await asyncio.sleep(_LAUNCHER_S)
         self._terminate("its launcher is gone")
 
     async def _follow_keeper(self) -> bool:

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from ftbus.events.catalog import Note
+from ftbus.events.catalog.ranks import FTB_MPI_PROCS_DEAD
 from ftbus.events.catalog.scheduling import SCHEDULING_CLOSED
 from ftbus.workload import processes
 from tests.support.cluster import history
@@ -23,6 +24,7 @@ STUBBORN = """trap '' TERM
     (setsid sleep 600 & echo pid $!)
     sleep 600 & kill -STOP $!; echo pid $!
     echo pid $$ ready; while :; do sleep 1; done"""
+LINGERING = "sleep 1; echo still here; exec sleep 600"
 STEPPING = 'echo pid $$ ready; while :; do touch "$FTBUS_PROGRESS_FILE"; sleep 0.05; done'
 
 
@@ -89,8 +91,8 @@ def test_a_bad_call_starts_nothing(cluster, flags, variables, complaint):
 
 
 async def test_no_process_survives_whichever_way_its_rank_ends(rig):
-    launcher = ("sh", "-c", '"$@" & wait', "launcher")
-    torchrun = {"FTBUS_RANK": "", "TORCHELASTIC_RUN_ID": "x", "RANK": "4"}
+    launcher = ("sh", "-c", 'TORCHELASTIC_RUN_ID=x "$@" & wait', "launcher")
+    torchrun = {"FTBUS_RANK": "", "RANK": "4"}
     command = shell(STUBBORN, "--grace", "0.2")
     ways = ("fault", "term", "kill", "keeper")
     started = {way: rig.rank(*command, job=way, rank=at) for at, way in enumerate(ways)}
@@ -118,6 +120,21 @@ async def test_no_process_survives_whichever_way_its_rank_ends(rig):
     ]
 
 
+async def test_a_rank_outlives_the_script_that_started_it_but_not_its_launcher(rig):
+    go = rig.folder / "go"
+    script = ("sh", "-c", f'"$@" & until [ -e {go} ]; do sleep 0.05; done', "script")
+    step = ("sh", "-c", 'SLURM_STEP_ID=0 "$@"; echo script gone; exec sleep 600', "step")
+    command = shell(f"echo pid $$ ready; until [ -e {go} ]; do sleep 0.05; done; {LINGERING}")
+    launcher = rig.rank(*step, *script, *command, FTBUS_RANK="")
+    pids = await pids_of(launcher)
+    go.touch()
+    await says(launcher, "script gone"), await says(launcher, "still here")
+    launcher.kill()
+    [ended] = await rig.events("name=FTB_MPI_PROCS_ABORTED")
+    assert ended.payload["reason"] == "its launcher is gone"
+    await until(lambda: not alive(pids))
+
+
 async def test_a_command_never_starts_on_a_chip_with_a_fatal_fault(rig):
     rig.fault(0)
     await rig.events("name=NPU_FAULT")
@@ -126,7 +143,7 @@ async def test_a_command_never_starts_on_a_chip_with_a_fatal_fault(rig):
     assert "started" not in rank.output
 
 
-async def test_an_unkillable_rank_gives_a_bounded_wait_and_a_page(rig, monkeypatch):
+async def test_an_unkillable_rank_gives_a_bounded_wait_a_page_and_a_hold(rig, monkeypatch):
     """No signal arrives, from the wrapper or from the agent, as in an uninterruptible sleep."""
     deaf = """
         from ftbus.cli.main import main
@@ -136,17 +153,20 @@ async def test_an_unkillable_rank_gives_a_bounded_wait_and_a_page(rig, monkeypat
     monkeypatch.setattr(processes, "send", lambda *_: None)
     script = "sleep 600 & echo pid $! ready; wait"
     rank = rig.rank(sys.executable, "-c", textwrap.dedent(deaf), *shell(script, "--grace", "0")[3:])
+    rig.cluster.start("scheduler")
     [stuck] = await pids_of(rank)
     try:
-        await rig.bound(1)
-        rig.fault(0)
-        assert await statuses(rank) == [75]
+        await rig.bus.send(FTB_MPI_PROCS_DEAD.draft(Note(), job="train", attempt="1"))
+        assert await statuses(rank) == [77]
         [page] = await rig.events("name=OPERATOR_NEEDED")
         assert page.payload["devices"] == [0] and str(stuck) in page.payload["reason"]
+        [held] = await rig.events(f"name=NODE_HELD,cause={page.id}")
+        assert (held.node, held.payload["devices"]) == ("n1", [0])
     finally:
         os.kill(stuck, signal.SIGKILL)
     [closed] = await rig.events("name=INCIDENT_CLOSED")
     assert closed.key == page.key
+    assert held.key in [each.key for each in await rig.events("name=NODE_RELEASED")]
 
 
 async def test_a_crash_aborts_peers_early_or_late_but_a_clean_finish_aborts_nobody(rig):
