@@ -12,6 +12,7 @@ from typing import Any
 
 from ftbus.events.catalog import Kind, Note, ranks
 from ftbus.events.catalog.bus import CLIENT_LOST
+from ftbus.events.catalog.scheduling import JOB_EVACUATE
 from ftbus.events.event import Event
 from ftbus.events.filters import quote
 from ftbus.workload.rules import covers
@@ -64,6 +65,7 @@ class Peers:
         self._leads = session.identity.rank == 0
         self._decisions: defaultdict[tuple[str, str | None], asyncio.Future[Event]]
         self._decisions = defaultdict(asyncio.get_running_loop().create_future)
+        self._ordered: dict[str, str | None] = {}  # each evacuation's attempt
         self._witness: asyncio.Task[None] | None = None
         session.listeners.append(self._hear)
 
@@ -72,6 +74,8 @@ class Peers:
             decision = self._decisions[event.name.upper(), event.cause]
             if event.attempt == self._session.identity.attempt and not decision.done():
                 decision.set_result(event)
+        elif JOB_EVACUATE.matches(event):
+            self._ordered[event.id] = event.attempt
         elif event.name.upper() == ranks.FTB_MPI_PROCS_COMM_ERROR.name:
             ours = event.node == self._session.node and not self._session.identity.inherited
             if ours and (self._witness is None or self._witness.done()):
@@ -93,13 +97,28 @@ class Peers:
 
     async def wait_all_answered(self, evacuation: str) -> None:
         """Launchers kill the other ranks when one exits, and those may still be saving."""
-        if self.alone:
+        identity, ordered = self._session.identity, self._ordered.get(evacuation)
+        unheard = identity.size and not covers(ordered, identity.attempt)
+        if self.alone and not unheard:
             return
         if self._leads:
             kinds = [ranks.FTB_MPI_PROCS_CKPTED, ranks.FTB_MPI_PROCS_CKPT_FAIL]
-            await Answers(self._session, kinds, evacuation).collect()
+            answers = Answers(self._session, kinds, evacuation)
+            await answers.collect()
+            if unheard:
+                self._answer_for_all(answers, evacuation, ordered)
             self._session.publish(ranks.EVACUATION_ANSWERED, Note(), cause=evacuation, about=())
         await asyncio.shield(self._decisions[ranks.EVACUATION_ANSWERED.name, evacuation])
+
+    def _answer_for_all(self, answers: Answers, evacuation: str, attempt: str | None) -> None:
+        """Under the scheduler's name for the attempt, which the ranks were not told.
+
+        It does not know their bindings either, so it takes the first answer for the last.
+        """
+        failed = any(map(ranks.FTB_MPI_PROCS_CKPT_FAIL.matches, answers.by_rank.values()))
+        kind = ranks.FTB_MPI_PROCS_CKPT_FAIL if failed else ranks.FTB_MPI_PROCS_CKPTED
+        note = Note(reason="all ranks have answered")
+        self._session.publish(kind, note, cause=evacuation, about=(), attempt=attempt)
 
     async def _bear_witness(self, error: Event) -> None:
         with contextlib.suppress(TimeoutError):

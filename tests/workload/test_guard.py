@@ -8,6 +8,8 @@ import textwrap
 import pytest
 
 import ftbus
+from ftbus_agents.scheduler.core.cluster import Job
+from ftbus_agents.scheduler.core.evidence import Evidence
 from tests.support.cluster import history
 from tests.support.waiting import until
 from tests.workload.rig import RUN, alive, rig_of, says, statuses
@@ -92,6 +94,33 @@ async def test_ranks_at_different_speeds_redo_and_checkpoint_at_one_step(rig):
     assert failed.payload["reason"] == "OSError: disk full"
 
 
+@pytest.mark.parametrize("size", [1, 2])
+async def test_a_scheduler_that_named_the_attempt_itself_hears_once_all_have_saved(rig, size):
+    script = """
+        with ftbus.guard(on_checkpoint=lambda: None) as job:
+            print("ready")
+            while True:
+                time.sleep(0.01)
+                job.progress()"""
+    pod = {"FTBUS_RANK": "", "TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_RESTART_COUNT": "0"}
+    job = [
+        rig.rank(*python(script), rank=at, size=size, attempt="", RANK=str(at), **pod)
+        for at in range(size)
+    ]
+    for rank in job:
+        await says(rank, "ready")
+    await rig.evacuate(attempt="pods-1")
+    assert await statuses(*job) == [76] * size
+    *each_ranks, last = await history(rig.bus, "name=FTB_MPI_PROCS_CKPTED")
+    assert sorted(each.ranks for each in each_ranks) == [(at,) for at in range(size)]
+    evidence, moving = Evidence(), Job("train", "pods-1", "running", {})
+    for each in each_ranks:
+        evidence.hear(each)
+    assert not evidence.of(moving).answered  # or it would evict ranks that are still saving
+    evidence.hear(last)
+    assert evidence.of(moving).answered
+
+
 @pytest.mark.parametrize(
     ("trouble", "evidence", "ends"),
     [("os.kill(os.getpid(), 19)", "stopped by a signal", -9), ("pass", "at step 1, while", 77)],
@@ -123,7 +152,7 @@ async def test_an_exception_is_a_crash_and_a_broker_serves_in_place_of_a_node_so
     peer = rig.rank(*python("with ftbus.guard(): time.sleep(600)"), **direct)
     script = """
         with ftbus.guard() as job:
-            job.report("resources", "out of memory")
+            job.report("resources", MemoryError("no room for " + os.fsdecode(bytes([255]))))
             job.report("communication", peer=0)
             1 / 0"""
     assert await statuses(rig.rank(*python(script), rank=1, **direct), peer) == [1, 77]
@@ -166,12 +195,25 @@ def test_with_no_bus_the_job_finishes_with_one_warning(cluster, caplog):
         job.report("other", "nobody hears this")
         with pytest.raises(ftbus.InvalidInput, match="use other, resources"):
             job.report("oops")
+        with pytest.raises(ftbus.InvalidInput, match="whole number"):
+            job.resumed("last")
     assert (job.name, job.rank) == ("train", 3)
     assert ["the job runs on" in each.message for each in caplog.records] == [True]
     assert signal.pthread_sigmask(signal.SIG_BLOCK, []) == before
 
 
-@pytest.mark.parametrize("bad", [{"hang_timeout": 0}, {"rank": -1}, {"job": ""}, {"devices": "3"}])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"hang_timeout": 0},
+        {"rank": -1},
+        {"job": ""},
+        {"devices": "3"},
+        {"devices": 3},
+        {"on_checkpoint": "save"},
+        {"on_checkpoint": until},
+    ],
+)
 def test_bad_arguments_are_refused(cluster, bad):
     with pytest.raises(ftbus.InvalidInput), ftbus.guard(url=cluster.url, **bad):
         pass
