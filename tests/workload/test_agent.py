@@ -155,3 +155,20 @@ async def test_a_silent_agent_ends_a_job_only_with_a_second_witness(two_nodes):
     assert await statuses(*healthy) == [0, 0]
     await rig.bound(0)
     assert not await history(rig.bus, "job=train,severity>=warning")
+
+
+async def test_a_hang_is_a_second_witness_against_a_silent_node(two_nodes):
+    rig, go = two_nodes, two_nodes.folder / "go"
+    script = f'until [ -e {go} ]; do sleep 0.05; done; touch "$FTBUS_PROGRESS_FILE"; sleep 600'
+    waiting = rig.rank(*RUN, "--hang-timeout", "0.5", "--", "sh", "-c", script, size=2)
+    cut_off = rig.rank(*RUN, "--", "sleep", "600", rank=1, size=2, node="n2")
+    await rig.bound(2)
+    rig.nodes["n2"].send_signal(signal.SIGSTOP)
+    await rig.events("name=CLIENT_LOST,node=n2")
+    go.touch()
+    assert await statuses(waiting) == [77]
+    [unreachable] = await rig.events("name=FTB_MPI_PROCS_UNREACHABLE")
+    assert unreachable.ranks == (1,)
+    assert unreachable.payload["reason"] == "a hang, and the agent of n2 is silent"
+    rig.nodes["n2"].send_signal(signal.SIGCONT)
+    assert await statuses(cut_off) == [77]
