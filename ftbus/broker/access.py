@@ -62,17 +62,20 @@ class Principal:
         if kind is not None and kind.space == space and space in RESERVED_SPACES:
             if kind.space == BUS_SPACE and self.role in UNTRUSTED and event.condition is not None:
                 raise NotPermitted(f"{self} may not open or close conditions in {space}")
-        elif space in RESERVED_SPACES and not self._is_at_home_in(space):
+        elif self._is_kept_out_of(space):
             raise NotPermitted(f"{self} may not publish in {space}")
         elif self.role is Role.PUBLISHER and not space_matches(
             map(parse_space_pattern, self.spaces), space
         ):
             raise NotPermitted(f"{self} may publish in {', '.join(self.spaces)} only, not {space}")
 
-    def _is_at_home_in(self, space: str) -> bool:
-        if self.role is Role.AGENT:
-            return space == NPU_SPACE
-        return self.role is Role.OPERATOR or (self.role is Role.CONTROLLER and space != NPU_SPACE)
+    def _is_kept_out_of(self, space: str) -> bool:
+        """For events other than the built-in ones of that space."""
+        if space not in RESERVED_SPACES:
+            return self.role is Role.LOCAL and space == catalog.npu.SWITCH_SPACE
+        if space == NPU_SPACE:
+            return self.role not in (Role.AGENT, Role.OPERATOR)
+        return self.role not in (Role.CONTROLLER, Role.OPERATOR)
 
     def may_change(self, condition: Event, opener: str) -> bool:
         """Whether it may replace or close a condition that the scope `opener` opened."""

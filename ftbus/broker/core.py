@@ -26,6 +26,7 @@ from ftbus.wire.frames import (
 
 CLIENT_TIMEOUT_S = 20.0
 _PINGS_PER_TIMEOUT = 4
+_SLEW = 0.9
 _TRIM_EVENTS = 10_000
 _KEYS_PER_PAGE = 1000
 
@@ -83,6 +84,11 @@ class Broker:
     @property
     def tick_s(self) -> float:
         return min(1.0, self.timeout_s / 10)
+
+    def set_time(self, wall: float, uptime: float) -> None:
+        """If the host's clock steps back, ours runs slow until they meet: leases must still end."""
+        slewed = self.wall + _SLEW * (uptime - self.uptime)
+        self.wall, self.uptime = max(wall, slewed, self.ledger.state.header.clock), uptime
 
     def receive(self, peer: Hashable, frame: bytes) -> None:
         if session := self.sessions.get(peer):
@@ -259,6 +265,7 @@ class Broker:
                 "t": "reply",
                 "id": required(message, "id", int),
                 "log": header.log,
+                "scope": principal.scope,
                 "first": header.trimmed + 1,
                 "head": header.head,
                 "store_bytes": self.ledger.store.used_bytes(),
@@ -290,9 +297,10 @@ class Broker:
         In that order, a publisher's own watches show its event by the time it has its receipt.
         """
         appended, outcomes = self.ledger.commit(entries)
+        self.delivery.deliver(appended)
+        # Before anything is sent; but after it is offered, or a cursor would pass over it.
         if any(isinstance(entry.record, records.RevokeKeys) for entry in entries):
             self._expel_revoked()
-        self.delivery.deliver(appended)
         self.delivery.flush()
         self.ledger.answer(entries, outcomes)
         if not self.ledger.full:

@@ -65,7 +65,11 @@ class Delivery:
     def _start_of(self, message: Message, log_changed: bool) -> int:
         header = self._ledger.state.header
         if (after := optional(message, "after", int)) is not None:
-            return min(after, header.began_after) if log_changed else after
+            if not log_changed:
+                return after
+            # Its reader drops what it holds of the old log, so what it has not dealt with is due.
+            acked = optional(message, "acked", int)
+            return min(after, header.began_after, after if acked is None else acked)
         if (since := optional(message, "since", float)) is not None:
             return self._ledger.store.last_before(since, header)
         return header.trimmed if optional(message, "first", bool) else header.head

@@ -1,5 +1,6 @@
 """The state machine. The same entries in the same order give the same state, on any broker."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, assert_never
 
@@ -134,13 +135,16 @@ class Machine:
         if offer.expect not in (None, current.stored.event.seq if current else 0):
             now = f"is held open by event {current.stored.event.seq}" if current else "is not open"
             raise Conflict(f"the condition {key.condition!r} {now}")
-        if (
-            current is None
-            and not offer.event.closes
-            and author.role in UNTRUSTED
-            and self.state.conditions.opened_by[author.scope] >= limits.CONDITIONS_PER_USER
-        ):
-            raise InvalidInput(f"{author} already has {limits.CONDITIONS_PER_USER} open conditions")
+        if author.role in UNTRUSTED and not offer.event.closes:
+            conditions = self.state.conditions
+            count = conditions.opened_by[author.scope] + (current is None)
+            size = conditions.bytes_of[author.scope] + len(offer.body)
+            size -= len(current.stored.data) if current else 0
+            if count > limits.CONDITIONS_PER_USER or size > limits.CONDITION_BYTES_PER_USER:
+                raise InvalidInput(
+                    f"{author} may keep {limits.CONDITIONS_PER_USER:,} conditions open, of "
+                    f"{limits.CONDITION_BYTES_PER_USER // 2**20} MiB in all; close some"
+                )
 
     def _append(self, offer: Offer, owner: str | None, scope: str, stamp: wire.Stamper) -> int:
         header, event = self.state.header, offer.event
@@ -169,6 +173,8 @@ class Machine:
         header = self.state.header
         key = (request.scope, request.name)
         lease = self.state.leases.get(key)
+        if lease is None and _count(self.state.leases, request.scope) >= limits.LEASES_PER_USER:
+            raise InvalidInput(f"there are already {limits.LEASES_PER_USER} leases")
         if lease is not None and lease.expires <= header.clock:
             lease = None
         if request.fence is not None and (lease is None or lease.fence != request.fence):
@@ -191,10 +197,7 @@ class Machine:
         now = self.state.header.clock
         cursor = self.state.cursors.get((claim.scope, claim.name))
         if cursor is None:
-            if (
-                sum(scope == claim.scope for scope, _ in self.state.cursors)
-                >= limits.DURABLES_PER_USER
-            ):
+            if _count(self.state.cursors, claim.scope) >= limits.DURABLES_PER_USER:
                 raise InvalidInput(
                     f"there are already {limits.DURABLES_PER_USER} durable subscribers"
                 )
@@ -297,6 +300,10 @@ class Machine:
         for key, lease in list(self.state.leases.items()):
             if lease.expires < now:
                 del self.state.leases[key]
+
+
+def _count(keys: Iterable[tuple[str, str]], scope: str) -> int:
+    return sum(each == scope for each, _ in keys)
 
 
 def _has_moved(cursor: Cursor, claim: records.ClaimCursor) -> bool:

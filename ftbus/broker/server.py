@@ -96,7 +96,7 @@ class Server:
 
     def _turn(self) -> None:
         broker = self.broker
-        broker.wall, broker.uptime = self._wall_clock(), time.monotonic()
+        broker.set_time(self._wall_clock(), time.monotonic())
         size = 0
         for count, (peer, frame) in enumerate(self._router.frames(), 1):
             try:

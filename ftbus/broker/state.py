@@ -132,6 +132,7 @@ class Conditions(Table[ConditionKey, Condition]):
         self._indexes: dict[str, dict[str, set[ConditionKey]]] = {"job": {}, "node": {}}
         self._claims: dict[str, Counter[tuple[bool, str]]] = {}
         self.opened_by: Counter[str] = Counter()
+        self.bytes_of: Counter[str] = Counter()
 
     def __setitem__(self, key: ConditionKey, condition: Condition) -> None:
         if key in self._rows:
@@ -146,6 +147,7 @@ class Conditions(Table[ConditionKey, Condition]):
     def _count(self, key: ConditionKey, condition: Condition, step: int) -> None:
         event = condition.stored.event
         self.opened_by[condition.opener] += step
+        self.bytes_of[condition.opener] += step * len(condition.stored.data)
         for name, index in self._indexes.items():
             if (value := getattr(event, name)) is not None:
                 keys = index.setdefault(value.lower(), set())

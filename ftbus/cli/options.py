@@ -14,7 +14,7 @@ Url = Annotated[
     typer.Option(
         "--url",
         metavar="URL",
-        help="The broker, or several with commas. Default: the node socket, then your own broker.",
+        help="The broker, or several with commas. Default: this host's.",
     ),
 ]
 CredentialsFile = Annotated[

@@ -1,6 +1,7 @@
 import asyncio
 import sys
 import time
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +11,7 @@ import typer
 from ftbus import limits
 from ftbus.cli.options import AsJson, CredentialsFile, Url
 from ftbus.cli.output import print_json, say
-from ftbus.client.bus import connect
+from ftbus.client.bus import Bus, connect, connection_of
 from ftbus.errors import BusError, InvalidInput, Rejected
 from ftbus.events.event import Draft, Event
 from ftbus.textfile import decode_text, parse_json, read_text
@@ -90,6 +91,8 @@ async def _publish_all(
     stored: list[Event] = []
     places = list(drafts)
     async with connect(url, credentials=credentials, name="cli") as bus:
+        if (single := drafts.get("")) and single.closes:
+            await _warn_unless_open(bus, single)
         for start in range(0, len(places), limits.WINDOW_EVENTS):
             chunk = places[start : start + limits.WINDOW_EVENTS]
             sending = (bus.send(drafts[place]) for place in chunk)
@@ -108,6 +111,14 @@ async def _publish_all(
                     f"{len(failures)} {rest}; no later one was sent"
                 )
     return stored
+
+
+async def _warn_unless_open(bus: Bus, draft: Draft) -> None:
+    """A mistyped condition would otherwise look like success."""
+    node = connection_of(bus).welcome.get("node") or draft.node
+    async with bus.watch(f"space={draft.space}") as watch:
+        if replace(draft, node=node).key not in watch.open:
+            print("ftbus: nothing is open under that space, node and condition", file=sys.stderr)
 
 
 def _checked(draft: Draft) -> Draft:

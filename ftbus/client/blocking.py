@@ -5,10 +5,11 @@ import atexit
 import concurrent.futures
 import contextlib
 import logging
+import multiprocessing.util
 import os
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, Generic, Self, TypeVar
 
 from ftbus.client.bus import CONNECT_TIMEOUT_S, PUBLISH_TIMEOUT_S, Bus, connect
@@ -130,10 +131,11 @@ class BlockingBus:
 
     def __init__(self, opener: Callable[..., Any], timeout: float | None) -> None:
         self._opener = opener
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._closed = False
         self._engine: _Engine | None = _Engine(partial(opener, timeout=timeout))
         _open_buses.add(self)
+        _close_at_exit_of_worker(os.getpid())
 
     def _running(self) -> _Engine:
         with self._lock:
@@ -141,6 +143,7 @@ class BlockingBus:
                 raise BusError(_CLOSED)
             if self._engine is None:
                 self._engine = _Engine(partial(self._opener, timeout=0))
+                _close_at_exit_of_worker(os.getpid())
             return self._engine
 
     @property
@@ -228,12 +231,18 @@ _inherited: list[_Engine | None] = []
 def _forget_engines() -> None:
     for bus in _open_buses:
         _inherited.append(bus._engine)
-        bus._engine, bus._lock = None, threading.Lock()
+        bus._engine, bus._lock = None, threading.RLock()
 
 
 def _close_all() -> None:
     for bus in list(_open_buses):
         bus.close()
+
+
+@cache
+def _close_at_exit_of_worker(pid: int) -> None:
+    """A child of multiprocessing leaves by os._exit, past atexit."""
+    multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
 
 
 os.register_at_fork(after_in_child=_forget_engines)

@@ -6,11 +6,12 @@ import logging
 import math
 import threading
 import time
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
 from ftbus import limits
-from ftbus.client.backlog import Backlog
+from ftbus.client.backlog import BACKLOG_EVENTS, Backlog
 from ftbus.client.connection import Connection
 from ftbus.client.lease import Lease
 from ftbus.client.outbox import Outbox, Parcel
@@ -41,6 +42,8 @@ class Publisher:
         self._outbox = Outbox()
         self._backlog = Backlog()  # of events that nobody waits for
         self._backlog_lock = threading.Lock()
+        self._handed: deque[Parcel] = deque()  # on their way into it
+        self._woken = False
         self._pump_due = False
         self._alarm: asyncio.TimerHandle | None = None  # one for all deadlines: timers are costly
         self._alarm_at = math.inf
@@ -64,8 +67,8 @@ class Publisher:
         deadline = math.inf if timeout is None else self._loop.time() + timeout
         receipt: asyncio.Future[Event] = self._loop.create_future()
         parcel.tag = _Caller(receipt, deadline)
-        if self._backlog:
-            self._take_backlog(math.inf)  # they were published first
+        if self._handed or self._backlog:
+            self._take_backlog(BACKLOG_EVENTS)  # they were published first
         self._outbox.add(parcel)
         if deadline < self._alarm_at:
             self._set_alarm(deadline)
@@ -77,22 +80,40 @@ class Publisher:
         return receipt
 
     def submit_unwatched(self, draft: Draft) -> None:
-        """Safe from any thread."""
+        """Safe from any thread, and from a signal handler."""
         self._connection.check()
         parcel = self._wrap(wire.draft_fields(draft), draft.expect)
-        with self._backlog_lock:
-            first = not self._backlog
-            self._backlog.add(parcel)
-        if first:
-            self._loop.call_soon_threadsafe(self._pump)
+        self._handed.append(parcel)
+        # Never wait for the lock: this may be a signal handler that has interrupted its holder.
+        if self._backlog_lock.acquire(blocking=False):
+            try:
+                self._shelve_handed()
+            finally:
+                self._backlog_lock.release()
+        if not self._woken:
+            self._woken = True
+            self._loop.call_soon_threadsafe(self._wake)
+
+    def _shelve_handed(self) -> None:
+        while self._handed:
+            self._backlog.add(self._handed.popleft())
+
+    def _wake(self) -> None:
+        self._woken = False
+        self._pump()
+
+    @property
+    def _unwatched_waiting(self) -> int:
+        return len(self._handed) + len(self._backlog)
 
     def _wrap(self, fields: dict[str, Any], expect: Expectation = None) -> Parcel:
         event, body = wire.from_fields(fields, self._ids.next(), self._connection.name, time.time())
         terms = None if expect is None else {"expect": expected_seq(expect)}
         return Parcel(body, event.severity, terms, None, event)
 
-    def _take_backlog(self, window: float) -> None:
+    def _take_backlog(self, window: int) -> None:
         with self._backlog_lock:
+            self._shelve_handed()
             if len(self._outbox) < window and (report := self._backlog.take_loss_report()):
                 self._outbox.add(self._wrap(wire.draft_fields(report)))
             while self._backlog and len(self._outbox) < window:
@@ -102,7 +123,7 @@ class Publisher:
         self._pump_due = False
         if not self._connection.up:
             return
-        if self._backlog:
+        if self._unwatched_waiting:
             self._take_backlog(limits.WINDOW_EVENTS)
         self._outbox.number_waiting()
         for message in self._outbox.batches():
@@ -136,7 +157,7 @@ class Publisher:
                 stamps["seq"] = run["seq"] + parcel.number - run["n"]
                 wire.stamp(event, stamps)
                 parcel.tag.receipt.set_result(event)
-        if self._outbox.waiting or self._backlog:
+        if self._outbox.waiting or self._unwatched_waiting:
             self._pump()
         elif not self._outbox:
             self._settled.set()
@@ -222,7 +243,7 @@ class Publisher:
 
         def unwatched() -> int:
             parcels = (*self._outbox.flying, *self._outbox.waiting)
-            return len(self._backlog) + sum(parcel.tag is None for parcel in parcels)
+            return self._unwatched_waiting + sum(parcel.tag is None for parcel in parcels)
 
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):

@@ -128,7 +128,8 @@ async def test_controllers_share_their_conditions_and_leases(holder):
 async def test_a_lesser_role_cannot_take_a_controllers_lease_or_cursor(holder, bus):
     async with (
         await holder("controller", "c") as controller,
-        await holder("publisher", "p") as lesser,lesser.lease("leader"),
+        await holder("publisher", "p") as lesser,
+        lesser.lease("leader"),
         lesser.subscribe(durable="d"),
         controller.lease("leader"),
         controller.subscribe(durable="d") as events,
@@ -150,6 +151,23 @@ async def test_revoking_a_key_ends_its_session_and_bars_the_next(holder, bus, br
     with pytest.raises(ftbus.NotPermitted, match="revoked"):
         async with ftbus.connect(broker.tcp_url, credentials=cluster.folder / "n1.key", timeout=60):
             pass
+
+
+async def test_revoking_a_durable_readers_key_under_load_skips_no_event(holder, bus):
+    async with await holder("operator", "old") as old, old.subscribe(durable="d"):
+        revoking = connection_of(bus).request({"t": "revoke_keys", "names": ["old"]})
+        *sent, _ = await asyncio.gather(*(bus.publish("a.b.c", "X") for _ in range(3)), revoking)
+    async with bus.subscribe(durable="d") as events:
+        assert await take(events, 3) == sent
+
+
+async def test_a_publishers_open_conditions_are_bounded_in_size(holder):
+    alarm = {"space": "site.disk.smart", "name": "X", "payload": {"x": "y" * 60_000}}
+    async with await holder("publisher") as publisher:
+        await asyncio.gather(*(publisher.publish(**alarm, condition=str(n)) for n in range(278)))
+        with pytest.raises(ftbus.InvalidInput, match="16 MiB"):
+            await publisher.publish(**alarm, condition="one more")
+        await publisher.publish(**alarm, condition="0")
 
 
 async def test_tcp_admits_no_client_without_a_key(broker):

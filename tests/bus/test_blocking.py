@@ -98,6 +98,28 @@ def test_fire_and_forget_is_flushed_at_exit(blocking, cluster):
     assert [event.name for event in everything(blocking)] == ["BYE"]
 
 
+def test_fire_and_forget_works_in_a_signal_handler_and_in_a_worker(blocking, cluster):
+    run_script(
+        cluster,
+        """
+        import ftbus, multiprocessing, signal
+        bus, handled = ftbus.connect_blocking(timeout=60), []
+        worker = multiprocessing.get_context("fork").Process(
+            target=bus.publish_nowait, args=("a.b.c", "WORKER"))
+        worker.start()
+        worker.join()
+        signal.signal(signal.SIGALRM, lambda *_: handled.append(bus.publish_nowait("a.b.c", "X")))
+        for _ in range(300):
+            signal.setitimer(signal.ITIMER_REAL, 0.00005)
+            for _ in range(5):
+                bus.publish_nowait("a.b.c", "X")
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        assert handled and all(handled)
+        """,
+    )
+    assert everything(blocking)[0].name == "WORKER"
+
+
 def test_fire_and_forget_needs_no_bus_yet(cluster):
     with ftbus.connect_blocking(cluster.url, timeout=0) as bus:
         assert bus.publish_nowait("a.b.c", "EARLY")

@@ -172,6 +172,8 @@ async def test_a_backup_of_a_live_store_restores_as_a_new_log(cluster):
         order = await bus.publish("ftb.reset.ftbus", "RESET_ORDERED", node="n1", condition="order")
         async with bus.subscribe(durable="offline"):
             pass
+        behind = await bus.subscribe(durable="behind", start="first").__aenter__()
+        await behind.ack((await take(behind, 2))[0])
         async with bus.lease("leader", ttl=600) as lease:
             assert (
                 json.loads(cluster.run("backup", "--data", data, copy, "--json").stdout)["events"]
@@ -196,6 +198,9 @@ async def test_a_backup_of_a_live_store_restores_as_a_new_log(cluster):
         assert (dropped.key, dropped.closes, dropped.seq) == (order.key, True, 3)
         assert (again.key, again.time) == (alarm.key, alarm.time)
         await until(lambda: list(watch.open) == [kept.key, alarm.key])
+        with pytest.raises(ftbus.EventsMissed, match="restored"):
+            await take(behind)
+        assert await take(behind) == [order]
         async with bus.subscribe(durable="offline") as offline:
             with pytest.raises(ftbus.EventsMissed, match="restored"):
                 await take(offline)

@@ -66,6 +66,14 @@ def test_the_brokers_own_absence_never_looks_like_lost_nodes(clocked, restarts):
     assert clocked.run(5) == {"n1"}
 
 
+def test_the_buss_time_goes_on_after_the_hosts_clock_steps_back(clocked):
+    clocked.broker.set_time(wall=5000, uptime=10)
+    clocked.broker.set_time(wall=1020, uptime=30)
+    assert clocked.broker.wall == 5018
+    clocked.broker.set_time(wall=51_020, uptime=50_030)
+    assert clocked.broker.wall == 51_020
+
+
 async def test_a_stopped_agent_is_lost_and_comes_back(cluster):
     cluster.broker("--client-timeout", "2s")
     agent = cluster.agent("n1")

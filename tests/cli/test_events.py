@@ -50,6 +50,16 @@ def test_what_is_published_is_monitored_and_can_be_published_again(ftbus):
     assert lines(ftbus("monitor", "--no-follow", "--json", "--durable", "d")) == []
 
 
+def test_a_look_under_another_filter_leaves_a_durable_subscriber_its_events(ftbus):
+    pager = ("monitor", "--durable", "pager", "--no-follow", "--json")
+    ftbus(*pager, "name=PAGE")
+    assert (
+        "nothing is open" in ftbus("publish", "a.b.c", "PAGE", "--condition", "c", "--close").stderr
+    )
+    assert "'pager' reads 'name=PAGE'" in ftbus(*pager, "name=OTHER").stderr
+    assert len(lines(ftbus(*pager, "name=page"))) == 1
+
+
 def test_a_file_as_windows_saves_it_gives_the_same_events(ftbus, tmp_path):
     path = tmp_path / "events.jsonl"
     text = '{"Name": "A", "space": "a.b.c", "severity": "ERROR", "job": 42, "ranks": ["3"]}\r\n\r\n'

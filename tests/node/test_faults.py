@@ -126,7 +126,20 @@ async def test_news_of_a_fault_never_names_a_job_that_has_left_the_chip(cluster,
     assert len(await history(bus, "name=NPU_FAULT,job=job")) == 1
 
 
-async def test_a_rank_table_is_followed_and_names_the_ranks(cluster, bus):
+async def test_a_fault_that_is_said_again_does_not_name_a_job_that_has_left(
+    cluster, bus, conditions
+):
+    async with cluster.agent_here("n1") as node:
+        node.bindings.set("a", [Seat(2, "job")])
+        cluster.silicon("n1").raise_fault(2, SEPARATE)
+        [fault] = await until(lambda: named(conditions, "NPU_FAULT"))
+        node.bindings.set("a", [])
+        await bus.publish(fault.space, "BY_HAND", node="n1", condition=fault.condition, closes=True)
+        await until(lambda: [each.job for each in named(conditions, "NPU_FAULT")] == [None])
+    assert len(await history(bus, "name=NPU_FAULT,job=job")) == 1
+
+
+async def test_a_rank_table_is_followed_and_names_the_ranks(cluster, bus, caplog):
     table = cluster.folder / "hccl.json"
     table.write_text('{"status": "initializing"}')
     devices = [{"device_id": "4", "rank_id": "0"}, {"device_id": "5", "rank_id": "1"}]
@@ -142,6 +155,10 @@ async def test_a_rank_table_is_followed_and_names_the_ranks(cluster, bus):
         cluster.silicon("n1").raise_fault(5, RESTART_NPU)
         fault = await first(bus, "name=NPU_FAULT")
         assert (fault.job, fault.attempt, fault.ranks) == ("llama", None, (1,))
+        (loop := cluster.folder / "loop").symlink_to(table)
+        loop.replace(table)
+        await until(lambda: "keeping the old rank table" in caplog.text)
+        assert node.bindings.on(5)
         table.unlink()
         await until(lambda: not node.bindings.on(5))
 

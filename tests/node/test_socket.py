@@ -4,9 +4,11 @@ import os
 import sys
 import textwrap
 
+import msgpack
 import pytest
 
 import ftbus
+from ftbus.client.bus import connection_of
 from tests.support.cluster import history
 from tests.support.needs import absent
 from tests.support.raw import RawClient, body
@@ -62,7 +64,7 @@ async def test_local_programs_use_the_whole_sdk_over_the_agents_one_connection(c
         assert await take(events) == [sent] == list(watch.open.values())
     assert (sent.node, sent.role) == ("n1", "local")
     async with cluster.connect() as bus:
-        assert (await ftbus.client.bus.connection_of(bus).request({"t": "status"}))["clients"] == 2
+        assert (await connection_of(bus).request({"t": "status"}))["clients"] == 2
 
 
 @pytest.mark.parametrize(
@@ -75,7 +77,7 @@ async def test_local_programs_use_the_whole_sdk_over_the_agents_one_connection(c
         ("ftb.rm_js.ftbus", "JOB_SUBMITTED", {}),
         ("ftb.bus.ftbus", "OPERATOR_NEEDED", {}),
         ("ftb.bus.ftbus", "EVENTS_DROPPED", {"condition": "lost"}),
-        ("ftb.switch.ascend", "SWITCH_FAULT", {}),
+        ("ftb.switch.ascend", "ANYTHING", {}),
         ("site.app.main", "X", {"node": "n2"}),
     ],
 )
@@ -165,7 +167,37 @@ async def test_the_agents_own_fault_overtakes_a_local_flood(cluster, node):
     assert urgent.seq < 25_600 - 20 * 256
 
 
-@pytest.mark.parametrize("frame", [b"\xc1", b"\x91\x81\xa1t\xa4post", b"\x91\x81\xa1t\xa7publish"])
+async def test_a_hung_local_subscriber_gives_up_its_cursor_until_it_speaks(
+    cluster, broker, monkeypatch
+):
+    monkeypatch.setattr("ftbus_agents.node.socket._PING_S", 0.5)
+    async with cluster.connect() as bus, cluster.agent_here("n1"):
+
+        async def cursors_in_use():
+            status = await connection_of(bus).request({"t": "status"})
+            return [each["connected"] for each in status["subscribers"]]
+
+        async def is_free():
+            return await cursors_in_use() == [False]
+
+        with RawClient(cluster.node_url("n1")) as hung:
+            await hung.hello()
+            await hung.send({"t": "subscribe", "id": 1, "durable": "d"})
+            await hung.expect("subscribed")
+            await hung.expect("away")
+            await until(is_free)
+            await hung.send({"t": "ping"})
+            await hung.expect("welcome")
+
+
+FULL_FRAME = msgpack.packb([{"t": "x", "y": bytes(2**20 - 13)}])
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [b"\xc1", b"\x91\x81\xa1t\xa4post", b"\x91\x81\xa1t\xa7publish", FULL_FRAME],
+    ids=["bytes", "post", "publish", "too large to relay"],
+)
 async def test_garbage_on_the_node_socket_costs_only_its_sender(cluster, local, node, frame):
     session = node.connection.welcome
     with RawClient(cluster.node_url("n1")) as client:

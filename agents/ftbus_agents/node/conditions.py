@@ -38,6 +38,7 @@ class OwnConditions:
         self._spool = spool
         self._on_bus = on_bus
         self._closers: dict[str, Closer] = {}
+        self._restaters: dict[str, Callable[[Event], None]] = {}
         self._held: dict[ConditionKey, Event] = {}
         self._refused: set[str] = set()
         self._due: asyncio.TimerHandle | None = None
@@ -53,6 +54,13 @@ class OwnConditions:
 
     def close_strays(self, kind: Kind[Any], closer: Closer) -> None:
         self._closers[kind.name] = closer
+
+    def restate_with(self, kind: Kind[Any], restate: Callable[[Event], None]) -> None:
+        """For a kind whose condition, if the bus has lost it, must not be said just as it was."""
+        self._restaters[kind.name] = restate
+
+    def _restate(self, held: Event) -> None:
+        self.publish(draft_of(held), user=held.user if held.role == Role.LOCAL else None)
 
     def publish(self, draft: Draft, *, user: str | None = None) -> Event:
         """Open, replace or close a condition; see `Spool.publish`."""
@@ -85,8 +93,9 @@ class OwnConditions:
             return
         for key, held in list(self._held.items()):
             seen = self._on_bus.open.get(key)
-            if (seen is None or seen.id != held.id) and held.id not in self._refused:
-                self.publish(draft_of(held), user=held.user if held.role == Role.LOCAL else None)
+            lacking = seen is None or seen.id != held.id
+            if lacking and held.id not in self._refused and self._held.get(key) is held:
+                self._restaters.get(held.name, self._restate)(held)
         for key, event in list(self._on_bus.open.items()):
             closer = self._closers.get(event.name) if key.node == self._node else None
             if closer and key not in self._held and (closing := closer(event)):

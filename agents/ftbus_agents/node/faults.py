@@ -34,6 +34,7 @@ class FaultReporter:
         self._vacated: set[str | None] = set()
         bindings.on_change.append(self._follow_bindings)
         conditions.close_strays(NPU_FAULT, self._close_stray)
+        conditions.restate_with(NPU_FAULT, self._restate)
 
     def hitting(self, job: str) -> list[Event]:
         """The open faults of this node that name the job, in any attempt."""
@@ -51,7 +52,15 @@ class FaultReporter:
         for fault in self._health.faults.values():
             self._publish(fault, None)
 
-    def _publish(self, fault: Fault, time: datetime | None) -> None:
+    def _restate(self, event: Event) -> None:
+        """For those who are on the chip now. Naming a job that has left could end its next run."""
+        if fault := self._health.faults.get(_key_of(event)):
+            self._publish(fault, event.time if event.job is None else None, afresh=True)
+        else:
+            del self._open[_key_of(event)][event.condition]
+            self._close(NPU_FAULT_SUPERSEDED.closing(event, Note()))
+
+    def _publish(self, fault: Fault, time: datetime | None, *, afresh: bool = False) -> None:
         opened = self._open.setdefault((fault.device, fault.code), {})
         chips = (chip for chip in self._health.chips if chip.device == fault.device)
         occupants = self._bindings.on(
@@ -61,12 +70,12 @@ class FaultReporter:
         if not drafts:
             idle = _draft(fault, None, time)
             # An ended attempt's condition carries the fault on, until there is news to tell.
-            if any(event.payload == idle.payload for event in opened.values()):
+            if not afresh and any(event.payload == idle.payload for event in opened.values()):
                 self._vacated |= opened.keys() - {idle.condition}
                 return
             drafts = [idle]
         for draft in drafts:
-            known = opened.get(draft.condition)
+            known = None if afresh else opened.get(draft.condition)
             if known and _says_the_same(known, draft) and draft.condition not in self._vacated:
                 continue
             self._vacated.discard(draft.condition)

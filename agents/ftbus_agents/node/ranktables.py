@@ -83,8 +83,10 @@ class RankTables:
 def _stamp(path: Path) -> Stamp:
     try:
         status = path.stat()
-    except OSError:
+    except FileNotFoundError:
         return None
+    except OSError as error:  # such as a stale mount, which does not mean that the job has ended
+        return error.errno or 0, 0, 0
     return status.st_ino, status.st_mtime_ns, status.st_size
 
 

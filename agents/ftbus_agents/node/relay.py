@@ -17,12 +17,13 @@ from ftbus.client.connection import Connection
 from ftbus.client.spool import Spool
 from ftbus.errors import InvalidInput, Rejected
 from ftbus.events.event import Event, Role
-from ftbus.wire.frames import Message, checked_name, required
+from ftbus.wire.frames import Message, checked_name, pack, required
 from ftbus_agents.node.socket import LocalClient, NodeSocket
 
 _ROUNDS_IN_FLIGHT = 2
 _ROUND_BYTES = 64 * 1024
 _LEAST_MESSAGE_BYTES = 512  # what a small message counts as
+_LARGEST_MESSAGE_BYTES = limits.FRAME_BYTES - 1024
 _WAITING_BYTES_PER_USER = 128 * 2**20
 _POSTS_AHEAD = 1024
 _POSTERS_NOTE = "posters"
@@ -46,6 +47,7 @@ class Relay:
         self._next_posts: dict[str, int] = spool.recall(_POSTERS_NOTE) or {}
         socket.relay = self._enqueue
         socket.on_arrival.append(self._arrived)
+        socket.on_dormancy = self._set_dormant
         socket.on_departure.append(self._departed)
         connection.relayed = self._pass_down
         connection.by_id[self._round_id] = self._round_confirmed
@@ -62,16 +64,31 @@ class Relay:
         self._connection.send({**hello, "via": client.channel, "as": client.user})
 
     def _departed(self, client: LocalClient) -> None:
-        del self._channels[client.channel]
-        # Behind what it has said, so that a program may publish and exit at once.
-        self._enqueue(client, {"t": "bye"}, 0)
+        if self._channels.pop(client.channel, None):
+            # Behind what it has said, so that a program may publish and exit at once.
+            self._enqueue(client, {"t": "bye"})
+
+    def _set_dormant(self, client: LocalClient, dormant: bool) -> None:
+        """A hung program keeps its place on the node, but gives up its cursors to a standby."""
+        if dormant:
+            del self._channels[client.channel]
+            self._connection.send({"t": "bye", "via": client.channel})
+            self._socket.send(client, {"t": "away"})
+        else:
+            self._arrived(client)
 
     def _pass_down(self, message: Message) -> None:
         if client := self._channels.get(message.pop("via")):
             self._socket.send(client, message)
 
-    def _enqueue(self, client: LocalClient, message: Message, size: int) -> None:
-        size = max(size, _LEAST_MESSAGE_BYTES)
+    def _enqueue(self, client: LocalClient, message: Message) -> None:
+        # As it will be sent: what the broker could not take would cost the agent its connection.
+        try:
+            size = max(len(pack([[message]])), _LEAST_MESSAGE_BYTES)
+        except ValueError:
+            raise InvalidInput("the message nests too deeply") from None
+        if size > _LARGEST_MESSAGE_BYTES:
+            raise InvalidInput(f"a message has at most {_LARGEST_MESSAGE_BYTES:,} bytes here")
         if client.open and self._waiting_bytes[client.user] + size > _WAITING_BYTES_PER_USER:
             raise InvalidInput(
                 f"{client.user}'s programs sent more than the protocol's windows allow"

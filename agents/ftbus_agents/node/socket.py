@@ -27,6 +27,7 @@ from ftbus.wire.router import Peer, Router, user_name
 log = logging.getLogger(__name__)
 
 _PING_S = 5.0
+_DORMANT_PINGS = 4
 _FRAMES_PER_READ = 64
 _BYTES_PER_READ = 256 * 1024
 
@@ -39,7 +40,7 @@ class LocalClient:
     channel: int
     name: str
     instance: str
-    heard: bool = True
+    silent_pings: int = 0
     open: bool = True
     waiting: deque[tuple[Message, int]] = field(default_factory=deque)  # for the relay, with sizes
 
@@ -52,9 +53,11 @@ class NodeSocket:
     def __init__(self, path: Path, greeting: Message, now: Callable[[], float]) -> None:
         self.url = checked_url(f"ipc://{path}")
         self.handlers: dict[str, Handler] = {}  # for what the agent answers itself
-        self.relay: Callable[[LocalClient, Message, int], None] = lambda *_: None  # for the rest
+        self.relay: Callable[[LocalClient, Message], None] = lambda *_: None  # for the rest
         self.on_arrival: list[Callable[[LocalClient], None]] = []
         self.on_departure: list[Callable[[LocalClient], None]] = []
+        # Called with True when a client has long been silent, and with False when it speaks again.
+        self.on_dormancy: Callable[[LocalClient, bool], None] = lambda *_: None
         self.clients: dict[Peer, LocalClient] = {}
         self._greeting = {"t": "node", "protocol": PROTOCOL, "ping": _PING_S, **greeting}
         self._now = now
@@ -102,9 +105,8 @@ class NodeSocket:
         size = 0
         for count, (peer, frame) in enumerate(self._router.frames(), 1):
             try:
-                messages = unpack_frame(frame)
-                for message in messages:
-                    self._dispatch(peer, message, len(frame) // len(messages))
+                for message in unpack_frame(frame):
+                    self._dispatch(peer, message)
             except Rejected as error:
                 self.expel(peer, error)
             except Exception:
@@ -114,8 +116,10 @@ class NodeSocket:
             if count == _FRAMES_PER_READ or size >= _BYTES_PER_READ:
                 break
 
-    def _dispatch(self, peer: Peer, message: Message, size: int) -> None:
+    def _dispatch(self, peer: Peer, message: Message) -> None:
         kind, client = message["t"], self.clients.get(peer)
+        if client is not None:
+            self._note_heard(client)
         if kind == "hello":
             self._greet(peer, message)
         elif kind == "bye":
@@ -124,12 +128,16 @@ class NodeSocket:
             if peer not in self._outgoing:
                 self._queue(peer, {"t": "stranger"})
         elif kind == "ping":
-            client.heard = True
             self.send(client, {"t": "pong", "time": self._now()})
         elif kind in self.handlers:
             self.answer(client, message, self.handlers[kind])
         else:
-            self.relay(client, message, size)
+            self.relay(client, message)
+
+    def _note_heard(self, client: LocalClient) -> None:
+        if client.silent_pings > _DORMANT_PINGS:
+            self.on_dormancy(client, False)
+        client.silent_pings = 0
 
     def answer(self, client: LocalClient, message: Message, handler: Handler) -> None:
         request_id = message.get("id")
@@ -172,9 +180,11 @@ class NodeSocket:
         while True:
             await asyncio.sleep(_PING_S)
             for client in self.clients.values():
-                if not client.heard:
+                if client.silent_pings:
                     self.send(client, {"t": "pong", "time": self._now()})
-                client.heard = False
+                if client.silent_pings == _DORMANT_PINGS:
+                    self.on_dormancy(client, True)
+                client.silent_pings += 1
 
     def close(self) -> None:
         self.flush()
