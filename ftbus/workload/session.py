@@ -54,6 +54,7 @@ class Session:
         self.identity = identity
         self.listeners: list[Callable[[Event], None]] = []
         self.watched = False  # the agent can see this process, and so sees it end
+        self.reported = False  # its last report has gone to the agent
         self._options = options
         self._agent_observes = False
         self._began = time.monotonic()
@@ -291,6 +292,7 @@ class Session:
         if self._bound:
             report = {"t": "report", "name": kind.name, "reason": reason, "cause": cause}
             await self._ask(report, _LAST_WORDS_S)
+            self.reported = True
         elif self.connected:
             stored = self.publish(kind, Note(reason=reason), cause=cause)
             await asyncio.wait([stored], timeout=_LAST_WORDS_S)

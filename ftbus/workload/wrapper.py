@@ -92,7 +92,9 @@ class _Wrapper:
         status = await self._conclude()
         if stuck := not await tree:
             session.say("some processes cannot be killed; leaving them")
-        await session.leave(_describe(status), in_haste=status != 0 and not stuck, stuck=stuck)
+        # An agent that has the report and will see the exit needs no goodbye to be waited for.
+        if stuck or not (self._ending.done() and session.reported and session.watched):
+            await session.leave(_describe(status), in_haste=status != 0 and not stuck, stuck=stuck)
         return status
 
     async def _start_command(self) -> None:
