@@ -46,9 +46,9 @@ class PlayedManager:
 
 
 @contextlib.asynccontextmanager
-async def scheduling(cluster, manager):
+async def scheduling(cluster, manager, act=True):
     async with cluster.connect(role="controller") as bus:
-        running = asyncio.create_task(run_backend(bus, manager, Settings(act=True)))
+        running = asyncio.create_task(run_backend(bus, manager, Settings(act=act)))
         try:
             yield
         finally:
@@ -129,3 +129,16 @@ async def test_a_cancelled_job_is_not_announced_as_rescheduled(cluster):
             await first(bus, "name=CHIPS_FREED")
         assert manager.job is None
         assert not await history(bus, "name=JOB_RESCHEDULED")
+
+
+async def test_an_acting_scheduler_takes_over_from_an_observing_one(cluster):
+    cluster.broker()
+    manager = PlayedManager()
+    async with cluster.agent_here("n1"), cluster.connect() as bus:
+        await cluster.ready("n1")
+        async with scheduling(cluster, manager, act=False):
+            await inject(bus, "raise")
+            await first(bus, "name=MOVE_PLANNED")
+            assert not manager.calls
+            async with scheduling(cluster, manager):
+                await first(bus, "name=JOB_RESCHEDULED")

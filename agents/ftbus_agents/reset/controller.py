@@ -4,7 +4,8 @@ import functools
 import logging
 
 import ftbus
-from ftbus_agents.control.loop import Term, lead
+from ftbus_agents.control.copies import mandate, run_copy
+from ftbus_agents.control.loop import Term
 from ftbus_agents.reset.planner import Planner
 from ftbus_agents.reset.settings import ResetSettings
 
@@ -18,7 +19,9 @@ _RETRY_S = 1.0
 async def run_controller(bus: ftbus.Bus, settings: ResetSettings, lease_ttl_s: float) -> None:
     """Runs until cancelled."""
     log.info("acting" if settings.act else "observing: without --act, resets are only planned")
-    await lead(bus, LEASE, functools.partial(_serve, settings), lease_ttl_s)
+    manner = "drained" if settings.scheduler else "idle"
+    acts_under = mandate(settings.only, manner) if settings.act else None
+    await run_copy(bus, LEASE, functools.partial(_serve, settings), acts_under, lease_ttl_s)
 
 
 async def _serve(settings: ResetSettings, term: Term) -> None:

@@ -9,8 +9,9 @@ from typing import Protocol
 
 import ftbus
 from ftbus import catalog
+from ftbus_agents.control.copies import mandate, run_copy
 from ftbus_agents.control.fleet import Fleet
-from ftbus_agents.control.loop import Term, lead
+from ftbus_agents.control.loop import Term
 from ftbus_agents.scheduler.backend import Backend
 from ftbus_agents.scheduler.core import evidence
 from ftbus_agents.scheduler.core.round import Decision, Settings
@@ -49,7 +50,8 @@ async def run_backend(bus: ftbus.Bus, backend: Backend, settings: Settings) -> N
             tasks.create_task(manager.run(bus))
             await drive(term, manager, wake)
 
-    await lead(bus, LEASE, work)
+    acts_under = mandate(settings.only, type(backend).__name__) if settings.act else None
+    await run_copy(bus, LEASE, work, acts_under)
 
 
 async def drive(term: Term, decider: Decider, wake: asyncio.Event) -> None:

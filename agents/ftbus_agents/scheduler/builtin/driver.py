@@ -2,7 +2,8 @@ import asyncio
 from collections.abc import Mapping
 
 import ftbus
-from ftbus_agents.control.loop import Term, lead
+from ftbus_agents.control.copies import mandate, run_copy
+from ftbus_agents.control.loop import Term
 from ftbus_agents.scheduler.builtin.ledger import ONE_QUEUE
 from ftbus_agents.scheduler.builtin.scheduler import BuiltinScheduler
 from ftbus_agents.scheduler.core.round import Settings
@@ -19,4 +20,4 @@ async def run_builtin(
     async def work(term: Term) -> None:
         await drive(term, BuiltinScheduler(settings, queues), asyncio.Event())
 
-    await lead(bus, LEASE, work)
+    await run_copy(bus, LEASE, work, mandate(settings.only, "builtin"))
