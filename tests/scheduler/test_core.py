@@ -143,8 +143,31 @@ def test_other_reasons_bar_new_work_and_move_nothing(kind, payload, condition, d
     assert world.hosts["n1"].held.isprintable()
 
 
-def test_a_foreign_drain_is_reported_and_never_released():
+@pytest.mark.parametrize(("rule", "held"), [("budget", {0}), ("repeats", {0}), ("kept", GROUP)])
+def test_an_isolated_chip_holds_its_neighbours_only_if_it_is_still_to_be_reset(rule, held):
     world = Managed()
+    world.fault("n1")
+    isolation = catalog.resets.Isolation(device=0, reason="", rule=rule)
+    draft = catalog.resets.DEVICE_ISOLATED.draft(isolation, node="n1", condition="isolated/0")
+    isolated = world.publish(draft)
+    world.settle()
+    assert world.hosts["n1"].held_devices == held
+    world.close(isolated)
+    world.settle()
+    assert world.hosts["n1"].held_devices == GROUP
+
+
+def test_a_separated_chips_other_fault_holds_no_neighbour():
+    world = Managed()
+    world.fault("n1")
+    world.fault("n1", level="SeparateNPU", code="BB")
+    world.settle()
+    assert world.hosts["n1"].held_devices == {0}
+
+
+@pytest.mark.parametrize("act", [True, False])
+def test_a_foreign_drain_is_reported_and_never_released(act):
+    world = Managed(act=act)
     world.hosts["n1"] = Host(foreign="fan")
     world.settle()
     assert [e.condition for e in world.open(scheduling.NODE_HELD)] == [scheduling.FOREIGN_HOLD]

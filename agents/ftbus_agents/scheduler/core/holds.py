@@ -46,13 +46,26 @@ def holds_of_others(fleet: Fleet) -> Iterator[Bar]:
             yield Bar(event.node, event.condition, hold.reason, hold.devices, event)
 
 
+def _past_resetting(fleet: Fleet) -> set[tuple[str | None, int]]:
+    """The chips whose faults get no reset, so that their neighbours have none to wait for."""
+    isolated = (each for each in fleet.all(resets.DEVICE_ISOLATED) if each.payload.rule != "kept")
+    separated = (
+        each for each in fleet.all(npu.NPU_FAULT) if each.payload.level is npu.Level.SEPARATE_NPU
+    )
+    return {(each.event.node, each.payload.device) for each in isolated} | {
+        (each.event.node, each.payload.device) for each in separated
+    }
+
+
 def _faults(fleet: Fleet) -> Iterator[Bar]:
+    past_resetting = _past_resetting(fleet)
     for opened in fleet.all(npu.NPU_FAULT):
         fault, node = opened.payload, opened.event.node
         if node is None or fault.level < npu.Level.RESTART_BUSINESS:
             continue
         devices: tuple[int, ...] = (fault.device,)
-        if fault.level in _GROUP_LEVELS and (inventory := fleet.nodes[node].inventory):
+        awaits_reset = fault.level in _GROUP_LEVELS and (node, fault.device) not in past_resetting
+        if awaits_reset and (inventory := fleet.nodes[node].inventory):
             groups = (chip.reset_group for chip in inventory.chips if chip.device == fault.device)
             devices = next(groups, devices)
         reason = f"{fault.code} ({fault.level}) on chip {fault.device}"
@@ -74,8 +87,9 @@ def _repairs(fleet: Fleet) -> Iterator[Bar]:
 
 def _stuck(fleet: Fleet) -> Iterator[Bar]:
     for page in fleet.all(catalog.bus.OPERATOR_NEEDED):
-        kind, _, case = (page.event.condition or "").partition("/")
-        if kind == "unkillable" and (node := page.event.node):
+        condition = page.event.condition or ""
+        if condition.startswith(catalog.bus.UNKILLABLE_PREFIX) and (node := page.event.node):
+            case = condition.removeprefix(catalog.bus.UNKILLABLE_PREFIX)
             reason, devices = "a process survives SIGKILL", page.payload.devices or None
             yield Bar(node, f"hold/stuck/{case}", reason, devices, page.event)
 
@@ -122,6 +136,7 @@ def _draft(kind: catalog.Kind[scheduling.Hold], bar: Bar, condition: str) -> Dra
 
 def _record(round: Round, acting: list[Bar]) -> None:
     drafts = [_draft(scheduling.NODE_HELD, bar, bar.condition) for bar in acting]
+    # Also where it only observes: this is a report, and it keeps resets off the node.
     drafts += (
         scheduling.NODE_HELD.draft(
             scheduling.Hold(reason=host.foreign[:1000]),
@@ -129,7 +144,7 @@ def _record(round: Round, acting: list[Bar]) -> None:
             condition=scheduling.FOREIGN_HOLD,
         )
         for node, host in round.cluster.hosts.items()
-        if host.foreign is not None and node in round.fleet.nodes and round.acts_on(node)
+        if host.foreign is not None and node in round.fleet.nodes
     )
     current = (held.event for held in round.fleet.all(scheduling.NODE_HELD))
     round.keep_open(
