@@ -10,7 +10,7 @@ from ftbus.client.watch import Change
 from ftbus.errors import BusError, EventsMissed
 from ftbus.events.catalog.bus import NODE_FORGOTTEN
 from ftbus.events.catalog.npu import NPU_INJECT, SWITCH_FAULT
-from ftbus.events.catalog.resets import DEVICE_ISOLATED
+from ftbus.events.catalog.resets import DEVICE_ISOLATED, NODE_PARDONED
 from ftbus.events.catalog.scheduling import NODE_HELD, OPERATOR_HOLD
 from ftbus.events.event import Event, Role
 from ftbus.events.filters import quote
@@ -20,6 +20,7 @@ from ftbus_agents.npu.policy.codes import parse_code
 log = logging.getLogger(__name__)
 
 _FRESH_INJECTION_S = 30.0
+_PARDON_NOTE = "pardon"
 
 
 class Directions:
@@ -36,11 +37,19 @@ class Directions:
 
     def _on_bus_change(self, changes: list[Change]) -> None:
         health, now = self._chips.health, time.time()
-        if any(map(_is_pardon, changes)):
+        if self._take_pardon() or any(map(_is_pardon, changes)):
             self._chips.apply(health.forget(now))
         codes = [alarm.code for _, alarm in self._node.open(SWITCH_FAULT)]
         self._chips.apply(health.set_switch_alarms(codes, now))
         self._holds_changed.set()
+
+    def _take_pardon(self) -> bool:
+        """NODE_PARDONED stays open for a while, and counts once however often the agent starts."""
+        for pardon, _ in self._node.open(NODE_PARDONED):
+            if pardon.id != self._node.spool.recall(_PARDON_NOTE):
+                self._node.spool.remember(_PARDON_NOTE, pardon.id)
+                return True
+        return False
 
     async def _follow_maintenance(self) -> None:
         health, monitor = self._chips.health, self._chips.monitor

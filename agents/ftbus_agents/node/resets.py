@@ -8,7 +8,6 @@ from typing import Any
 from ftbus.client.watch import Change
 from ftbus.events.catalog import Kind
 from ftbus.events.catalog.resets import (
-    NODE_PARDONED,
     RESET_DONE,
     RESET_FAILED,
     RESET_REFUSED,
@@ -24,7 +23,6 @@ from ftbus_agents.reset.checks import Call, NodeFacts, OrderBook, refusal, unmen
 log = logging.getLogger(__name__)
 
 _BOOK_NOTE = "resets"
-_PARDON_NOTE = "pardon"
 _MOST_HOLDERS = 32
 _LONGEST_REASON = 2000
 
@@ -57,10 +55,6 @@ class Resets:
     def _on_bus_change(self, _: list[Change]) -> None:
         self._bus_changed.set()
         self._note_answers()
-        for pardon, _note in self._node.open(NODE_PARDONED):
-            if pardon.id != self._node.spool.recall(_PARDON_NOTE):
-                self._node.spool.remember(_PARDON_NOTE, pardon.id)
-                self._chips.apply(self._chips.health.forget(time.time()))
 
     async def _carry_out(self, order: Open[ResetOrder]) -> None:
         call = Call(order_id=order.event.id, order=order.payload)
