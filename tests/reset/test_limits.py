@@ -190,6 +190,36 @@ def test_one_code_on_64_chips_of_a_job_three_times_isolates_none_and_trips_nothi
     assert len(world.log("DEVICE_ISOLATED")) == 1
 
 
+@pytest.mark.parametrize("level", ["RestartBusiness", "RestartNPU", "SeparateNPU"])
+def test_a_blamed_jobs_faults_that_cleared_with_no_reset_isolate_no_chip_later(level):
+    world = World()
+    world.jobs_leave = False
+    for _ in range(2):
+        world.start_job("buggy", {"n1": EVERY_CHIP})
+        faults = [report(world, job="buggy", device=each, level=level) for each in EVERY_CHIP]
+        world.settle(1)
+        for fault in faults:
+            withdraw(world, fault)
+        world.end_job("buggy")
+        world.settle(HOUR)
+    assert (world.resets, len(world.log("JOB_BLAMED"))) == (0, 2)
+    world.restart_controller()
+    for wait_s, isolations in ((0, 0), (24 * HOUR, 1)):
+        world.settle(wait_s)
+        third = report(world, level="RestartBusiness", repeats=3, isolate=True)
+        world.settle(1)
+        withdraw(world, third)
+        assert len(world.log("DEVICE_ISOLATED")) == isolations
+
+
+def test_the_page_for_a_chip_that_is_also_to_be_isolated_asks_for_its_release():
+    world = World()
+    report(world, job="job", level="SeparateNPU", isolate=True)
+    world.settle(HOUR)
+    [page] = world.log("OPERATOR_NEEDED")
+    assert world.open("DEVICE_ISOLATED") and "ftbus node release n1" in page.payload["remedy"]
+
+
 def test_a_reset_is_refunded_when_its_job_is_blamed_afterwards():
     world = World(3, budget=1)
     world.start_job("buggy", dict.fromkeys(world.nodes, (0,)))

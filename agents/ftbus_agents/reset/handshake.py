@@ -32,6 +32,9 @@ class Handshake:
     def advance(self, *, room: bool, suspects: set[int]) -> None:
         """`suspects` are chips that await isolation, whose faults justify no reset."""
         group = self._group
+        if self._history.newly_blamed:  # first, and alone: other steps write the same record
+            self._history.record_blames()
+            return
         if group.under_way:
             self._drop_plan("the reset was requested")
         if group.order:

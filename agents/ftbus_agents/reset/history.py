@@ -10,20 +10,41 @@ from ftbus_agents.reset.turn import Turn, Wait, stored
 
 resets = catalog.resets
 
+_MOST_SPARED = 64  # keeps an event far below its limit
+
 
 class History:
     def __init__(self, view: NodeView, group: Group, blames: Blames, turn: Turn) -> None:
         self._view, self._group, self._blames, self._turn = view, group, blames, turn
         self._as_recorded = group.history.payload if group.history else None
+        self.newly_blamed = self._unrecorded_blames() if turn.act else []
         self.current = self._up_to_date(self._as_recorded or resets.ResetHistory(devices=()))
 
+    def _unrecorded_blames(self) -> list[catalog.resets.Charge]:
+        """The agent counts a blamed job's faults as repeats, whether or not a reset follows."""
+        view, recorded = self._view, self._as_recorded.charges if self._as_recorded else ()
+        spared = [each for each in _standing(recorded, self._blames, self._turn) if each.spared]
+        ours = (each for each in view.symptoms if each.device in self._group.devices)
+        blamed = [each for each in ours if self._blames.covers(each.target)][: _MOST_SPARED // 2]
+        return [
+            resets.Charge(
+                fault=each.target,
+                at=max(self._turn.now, each.target.since),
+                mended=True,
+                spared=True,
+            )
+            for each in blamed
+            if not each.is_among([old.fault for old in spared if old.at >= each.target.since])
+        ]
+
     def _up_to_date(self, history: catalog.resets.ResetHistory) -> catalog.resets.ResetHistory:
-        charges = _standing(history.charges, self._blames, self._turn)
+        charges = _standing((*history.charges, *self.newly_blamed), self._blames, self._turn)
         stall = history.stall
         if stall and not self._group.request:
             lasts = any(each.is_among(stall.faults) for each in self._group.symptoms)
             stall = stall if lasts else None
-        return history.model_copy(update={"charges": charges, "stall": stall})
+        devices = history.devices or self._group.devices
+        return history.model_copy(update={"devices": devices, "charges": charges, "stall": stall})
 
     def cool_down(self) -> Wait | None:
         settings, stall, ended = self._turn.settings, self.current.stall, self.current.ended
@@ -66,6 +87,9 @@ class History:
         update = {"devices": request.payload.devices, "stall": stall}
         self._write(self.current.model_copy(update=update), cause)
 
+    def record_blames(self) -> None:
+        self._write(self.current, None)
+
     def tidy(self) -> None:
         if not (opened := self._group.history):
             return
@@ -74,7 +98,7 @@ class History:
         elif self.current != self._as_recorded:
             self._write(self.current, opened.event.id)
 
-    def _write(self, history: catalog.resets.ResetHistory, cause: str) -> None:
+    def _write(self, history: catalog.resets.ResetHistory, cause: str | None) -> None:
         self._turn.put(
             resets.RESET_RECORDED,
             history,
@@ -96,14 +120,15 @@ def budget_is_spent(view: NodeView, symptom: Symptom, blames: Blames, turn: Turn
 def _standing(
     charges: Iterable[catalog.resets.Charge], blames: Blames, turn: Turn
 ) -> tuple[catalog.resets.Charge, ...]:
-    """Those within the window. Of the spared ones, each chip's last is enough."""
+    """Those within the window. Of the spared ones, the last of each chip and code is enough."""
     counted, spared = [], {}
     for each in charges:
         if turn.reached(each.at + turn.settings.budget_window_s):
             continue
         # A failed reset always counts, or a blamed job's broken chip would be reset without end.
         if each.spared or (each.mended and blames.covers(each.fault)):
-            spared[each.fault.device] = each.model_copy(update={"spared": True})
+            spared[each.fault.device, each.fault.code] = each.model_copy(update={"spared": True})
         else:
             counted.append(each)
-    return (*spared.values(), *counted)
+    latest = sorted(spared.values(), key=lambda each: each.at)[-_MOST_SPARED:]
+    return (*latest, *counted)

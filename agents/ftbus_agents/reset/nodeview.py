@@ -70,7 +70,7 @@ class NodeView:
         out |= {device for device, each in self.isolations.items() if each.payload.rule != "kept"}
         for symptom in self.symptoms:
             mendable = symptom.fault.level in RESET_LEVELS and symptom.device not in out
-            if mendable and (group := self._group_of(symptom.device)):
+            if (group := self._group_of(symptom.device)) and mendable:
                 group.symptoms.append(symptom)
 
     def _group_conditions(self) -> None:

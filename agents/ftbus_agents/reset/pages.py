@@ -90,6 +90,8 @@ def _chip_troubles(view: NodeView, patience_s: float) -> Iterator[Trouble]:
         if level in (Level.SEPARATE_NPU, Level.PRE_SEPARATE_NPU):
             reason = f"code {each.fault.code} is {level}, which no reset mends"
             remedy = f"repair the {each.fault.track}; the chip returns when the code clears"
+            if each.fault.isolate:  # the isolation will come under this same page
+                remedy = f"repair the {each.fault.track}, {release}"
             # Its job runs on, and a link often comes back.
             pages_at = each.target.since + patience_s if level is Level.PRE_SEPARATE_NPU else 0.0
             yield Trouble("chip", device, reason, remedy, each.event.id, pages_at)
