@@ -115,6 +115,23 @@ def test_forget_closes_every_condition_in_its_own_space_but_not_during_a_reset(c
     assert log(cluster, "name=NODE_FORGOTTEN")[-1].space == "site.disk.smart"
 
 
+def test_forget_spares_the_jobs_of_a_live_agent(cluster, run):
+    add_nodes(cluster, "n1")
+    order = scheduling.RankOrder(
+        launch=scheduling.Launch(command=["train"]),
+        devices={0: [0]},
+        each=scheduling.Resources(chips=1),
+        world_size=1,
+        address="n1",
+        port=20000,
+    )
+    draft = scheduling.RANKS_ORDERED.draft(order, node="n1", job="train", condition="order")
+    send(cluster, draft, role="controller")
+    with pytest.raises(ftbus.BusError, match="would end its running jobs"):
+        run("node", "forget", "n1")
+    assert not log(cluster, "name=NODE_FORGOTTEN")
+
+
 def test_resume_ends_a_pause_and_rearms_the_breaker(cluster, run):
     assert run("automation", "resume") == "Automation was not paused.\n"
     run("automation", "pause", "--reason", "power work")

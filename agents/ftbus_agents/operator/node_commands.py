@@ -187,6 +187,11 @@ def forget(
             _check_known(console, [name for name in names if not conditions[name]])
             if busy := [name for name in names if _is_being_reset(_state(console, name))]:
                 raise BusError(f"a reset is under way on {_some(busy)}; nothing was forgotten")
+            if busy := [name for name in names if _runs_ranks(_state(console, name))]:
+                raise BusError(
+                    f"the agent of {_some(busy)} is there, and would end its running jobs;"
+                    " nothing was forgotten"
+                )
             await console.send(
                 draft for each in conditions.values() for draft in actions.forgetting(each, reason)
             )
@@ -202,6 +207,11 @@ def forget(
 def _is_being_reset(state: NodeState) -> bool:
     """Closing its request would hand chips that are booting to the scheduler."""
     return bool(state.all(catalog.resets.RESET_ORDERED)) and not state.lost
+
+
+def _runs_ranks(state: NodeState) -> bool:
+    """An agent ends the ranks whose order has closed."""
+    return bool(state.all(catalog.scheduling.RANKS_ORDERED)) and not state.lost
 
 
 def _expanded(hosts: list[str]) -> list[str]:
