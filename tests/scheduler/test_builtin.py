@@ -154,6 +154,31 @@ def test_a_job_that_is_blamed_for_three_attempts_faults_is_stopped(blamed):
     ] * blamed
 
 
+def test_a_job_is_stopped_though_each_blame_comes_after_its_move():
+    world = started(1, 8)
+    for _ in range(3):
+        fault = world.fault("n1", job="train", attempt=world.job("train").attempt)
+        window = {"since": world.now - 30, "until": world.now + 30}
+        world.settle(10)
+        blame = catalog.resets.Blame(code="80E18005", chips=3, nodes=1, **window)
+        world.publish(catalog.resets.JOB_BLAMED.draft(blame, job="train"))
+        world.settle()
+        world.close(fault)
+        world.settle(100)
+    assert (world.outcome("train").state, len(world.said("JOB_STARTED"))) == ("failed", 3)
+
+
+@pytest.mark.parametrize("level", ["RestartRequest", "RestartBusiness"])
+def test_a_group_that_may_soon_be_reset_is_used_last(level):
+    world = Builtin(2)
+    world.fault("n1", level=level)
+    world.submit("first", 2)
+    world.submit("second", 7)
+    world.settle()
+    assert list(world.chips("first")) == ["n2"]
+    assert world.running() == ["first", "second"]
+
+
 def test_a_moved_job_keeps_its_turn():
     world = started(2, 8)
     world.fault("n1")

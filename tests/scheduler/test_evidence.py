@@ -9,7 +9,8 @@ from ftbus_agents.scheduler.core.evidence import Evidence, Heard
 
 def hear(evidence, seq, space, name, **fields):
     time = datetime.fromtimestamp(seq, UTC)
-    fields |= {"seq": seq, "id": str(seq), "time": time, "stored": time, "severity": "error"}
+    fields |= {"seq": seq, "id": str(seq), "stored": time, "severity": "error"}
+    fields.setdefault("time", time)
     evidence.hear(Event(space=space, name=name, job="train", node="n1", **fields))
 
 
@@ -30,3 +31,14 @@ def test_a_past_fault_with_no_attempt_is_held_against_none():
     hear(evidence, 2, "ftb.npu.ascend", "NPU_FAULT", payload=fault, role="agent")
     assert evidence.of(Job("train", "a")).faults["n1"].seq == 1
     assert not evidence.of(Job("train", "b")).faults
+
+
+def test_a_job_is_found_guilty_though_its_nodes_clock_is_wrong():
+    evidence = Evidence()
+    fault = {"device": 3, "code": "80E18005", "level": "RestartNPU"}
+    for seq in (1000, 2000, 3000):
+        about = {"attempt": str(seq), "role": "agent", "time": datetime.fromtimestamp(0, UTC)}
+        hear(evidence, seq, "ftb.npu.ascend", "NPU_FAULT", payload=fault, **about)
+        blame = {"code": "80E18005", "chips": 3, "nodes": 1, "since": seq - 30, "until": seq + 30}
+        hear(evidence, seq + 1, "ftb.reset.ftbus", "JOB_BLAMED", payload=blame, role="controller")
+    assert "80E18005" in evidence.guilt(Job("train", "3000"))

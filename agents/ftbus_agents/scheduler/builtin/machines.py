@@ -15,6 +15,7 @@ from ftbus_agents.scheduler.core.holds import bars, holds_of_others
 npu, scheduling = catalog.npu, catalog.scheduling
 
 _NONE: frozenset[int] = frozenset()
+_RESET_IF_LASTING = (npu.Level.RESTART_REQUEST, npu.Level.RESTART_BUSINESS)
 
 
 class Spec(NamedTuple):
@@ -36,7 +37,7 @@ class Machine:
     name: str
     spec: Spec
     healthy: frozenset[int]
-    weak: frozenset[int]  # usable, but with a fault that is open
+    weak: frozenset[int]  # usable, but with an open fault, or likely to be reset
     free: frozenset[int]
     cores: int  # free
     memory_mb: int
@@ -114,9 +115,15 @@ class Surveyor:
 
 def _weak(fleet: Fleet) -> dict[str | None, frozenset[int]]:
     weak: dict[str | None, frozenset[int]] = {}
-    for fault in fleet.all(npu.NPU_FAULT):
-        if fault.payload.level > npu.Level.NOT_HANDLE:
-            weak[fault.event.node] = weak.get(fault.event.node, _NONE) | {fault.payload.device}
+    for opened in fleet.all(npu.NPU_FAULT):
+        node, fault = opened.event.node, opened.payload
+        if node is None or fault.level is npu.Level.NOT_HANDLE:
+            continue
+        devices = {fault.device}
+        # A job that started beside such a fault would be evacuated within the minute.
+        if fault.level in _RESET_IF_LASTING and (inventory := fleet.nodes[node].inventory):
+            devices.update(*(c.reset_group for c in inventory.chips if c.device == fault.device))
+        weak[node] = weak.get(node, _NONE) | devices
     return weak
 
 

@@ -6,7 +6,14 @@ from dataclasses import replace
 from ftbus import Event, catalog
 from ftbus_agents.control.fleet import Fleet
 from ftbus_agents.scheduler.builtin import lifecycle
-from ftbus_agents.scheduler.builtin.jobs import Bookkeeper, Books, Job
+from ftbus_agents.scheduler.builtin.jobs import (
+    Bookkeeper,
+    Books,
+    Gang,
+    Job,
+    attempt_name,
+    attempt_number,
+)
 from ftbus_agents.scheduler.builtin.ledger import ONE_QUEUE, refusal
 from ftbus_agents.scheduler.builtin.machines import Surveyor
 from ftbus_agents.scheduler.builtin.orders import plan_orders
@@ -43,6 +50,8 @@ class BuiltinScheduler:
         seen = {key: lifecycle.seen_by_core(gang) for key, gang in books.live.items()}
         evidence = self._planner.evidence
         guilty = {key: why for key, job in seen.items() if job and (why := evidence.guilt(job))}
+        # The verdict on an attempt can come just after it was moved.
+        guilty |= {gang.key: why for gang in books.gangs() if (why := self._last_guilt(gang))}
         # The core would page for a guilty job, which can simply be failed here.
         live = [
             replace(job, unmanaged=True) if key in guilty else job
@@ -52,11 +61,11 @@ class BuiltinScheduler:
         view = _view(fleet, books, live)
         round = Round(fleet, view, self._settings, now, self._planner.decide(fleet, view, now))
         moving = _carry_out_moves(round, books)
+        for (name, _), why in guilty.items():
+            outcome = scheduling.Outcome(state="failed", reason=why)
+            round.publish(lifecycle.stopping(books.jobs[name].submitted, outcome))
         for key, gang in books.live.items():
-            if key in guilty:
-                outcome = scheduling.Outcome(state="failed", reason=guilty[key])
-                round.publish(lifecycle.stopping(gang.job.submitted, outcome))
-            elif key not in moving or seen[key] is None:
+            if key not in guilty and (key not in moving or seen[key] is None):
                 lifecycle.judge(round, gang, seen[key])
         plan_orders(round, books)
         for event in books.leftovers:
@@ -65,6 +74,12 @@ class BuiltinScheduler:
         going_on = [job for job in books.jobs.values() if self._goes_on(round, books, job)]
         self._start(round, books, going_on)
         return round.decision
+
+    def _last_guilt(self, gang: Gang) -> str:
+        if gang.job.has_client or (number := attempt_number(gang.attempt)) == 1:
+            return ""
+        last = attempt_name(gang.job.submitted, number - 1)
+        return self._planner.evidence.guilt(cluster.Job(gang.job.name, last))
 
     def _announce_queues(self, round: Round) -> None:
         kind = scheduling.QUEUES_CONFIGURED

@@ -101,7 +101,7 @@ class Evidence:
 def _is_blamed(heard: Heard, code: str, blames: list[catalog.resets.Blame]) -> bool:
     return any(
         fault.payload["code"] == code == blame.code
-        and blame.since <= fault.time.timestamp() <= blame.until
+        and blame.since <= fault.stored.timestamp() <= blame.until
         for fault in heard.faults.values()
         for blame in blames
     )
