@@ -112,6 +112,7 @@ class Node:
         self.codes = [{} for _ in range(chips)]  # each with whether it survives a reset
         self.boot_ends = [0.0] * chips
         self.unreadable, self.holders, self.jobs = set(), {}, {}
+        self.attempts = {}  # by job, where it has any
         self.driver_works = True
         self.calls = Counter()  # by order
         self.saved_health, self.saved_book, self.spool, self.reported = None, {}, deque(), {}
@@ -205,7 +206,8 @@ class Agent(Follower):
                 self.apply(self.health.observe(reading, now))
         if self.inventory != self.health.chips:
             self.inventory = self.health.chips
-            inventory = npu.Inventory(chips=self.inventory, labels={"name": node.name})
+            labels = {"name": node.name}
+            inventory = npu.Inventory(chips=self.inventory, labels=labels, runs_jobs_as="ml")
             self.say(npu.NPU_INVENTORY, inventory, condition="inventory")
 
     def say(self, kind, payload, **fields):
@@ -217,7 +219,8 @@ class Agent(Follower):
             condition = f"fault/{change.device}/{change.code}"
             if isinstance(change, npu.Fault):
                 job = node.reported.setdefault(condition, [*node.jobs_on([change.device]), None][0])
-                self.say(npu.NPU_FAULT, change, condition=condition, job=job)
+                hit = {"job": job, "attempt": node.attempts.get(job)}
+                self.say(npu.NPU_FAULT, change, condition=condition, **hit)
             else:
                 del node.reported[condition]
                 self.say(npu.NPU_RECOVERED, change, condition=condition, closes=True)

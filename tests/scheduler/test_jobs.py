@@ -26,8 +26,8 @@ RANK = "echo $$ > pid.$FTBUS_ATTEMPT.$RANK; until [ -s go ]; do sleep 0.05; done
 
 
 @pytest.fixture
-def folder(cluster):
-    cluster.broker()
+def folder(cluster, request):
+    cluster.broker(*getattr(request, "param", ()))
     (work := cluster.folder / "work").mkdir()
     yield work
     (work / "go").write_text("0")  # ranks outlive their agents
@@ -270,3 +270,53 @@ async def test_a_standby_takes_over_and_evacuates_a_healthy_neighbour_for_a_rese
         [moved] = await history(bus, "name=JOB_RESCHEDULED")
         assert moved.payload["why"] == "evacuation"
         assert len(await history(bus, "name=JOB_STARTED")) == 2
+
+
+@pytest.mark.parametrize("folder", [("--client-timeout", "5")], indirect=True, ids=["impatient"])
+async def test_the_ranks_of_a_frozen_agent_are_fenced_and_ended_when_it_returns(cluster, folder):
+    frozen = cluster.agent("n1", "--run-as", ME)
+    async with (
+        cluster.agent_here("n2", run_as=ME),
+        scheduler(cluster, abort_s=0.2),
+        cluster.connect() as bus,
+    ):
+        await cluster.ready("n1", "n2")
+        await submit(bus, folder, 2, chips=8)
+        await until(lambda: len(pids(folder)) == 2)
+        old = await first(bus, "name=RANKS_ORDERED,node=n1")
+        [cut_off] = (int((folder / f"pid.{old.attempt}.{at}").read_text()) for at in old.ranks)
+        [peer] = set(pids(folder)) - {cut_off}
+        async with cluster.agent_here("n3", run_as=ME):
+            await cluster.ready("n3")
+            frozen.send_signal(signal.SIGSTOP)
+            await first(bus, "name=CLIENT_LOST,node=n1")
+            assert not await history(bus, "name=JOB_MOVING")  # silence alone moves nothing
+            os.kill(peer, signal.SIGKILL)
+            await until(lambda: len(pids(folder)) == 4)
+            assert alive(cut_off)
+            frozen.send_signal(signal.SIGCONT)
+            await until(lambda: not alive(cut_off))
+            (folder / "go").write_text("0")
+            finished = await first(bus, "name=JOB_FINISHED")
+        starts = await history(bus, "name=JOB_STARTED")
+    assert (finished.payload["state"], len(starts)) == ("succeeded", 2)
+    assert starts[0].payload["port"] != starts[1].payload["port"]
+
+
+async def test_a_job_that_keeps_raising_one_code_is_stopped_and_no_chip_is_isolated(
+    cluster, folder
+):
+    cluster.start("reset-controller", "--act", "--cool-down", "0")
+    async with cluster.agent_here("n1", run_as=ME) as node, cluster.connect() as bus:
+        await submit(bus, folder, 1, chips=8)
+        for attempts in (1, 2, 3):
+            async with scheduler(cluster):
+                await until(lambda attempts=attempts: len(pids(folder)) == attempts)
+            # With the scheduler away, the job keeps its chips until every one has its fault.
+            await asyncio.gather(*(inject(bus, "n1", device) for device in range(8)))
+            await until(lambda: len(node.chips.health.faults) == 8)
+        async with scheduler(cluster), bus.watch("name=NPU_FAULT|NODE_HELD") as troubles:
+            finished = await first(bus, "name=JOB_FINISHED")
+            await until(lambda: troubles.current and not troubles.open)
+        assert not await history(bus, "name=DEVICE_ISOLATED|OPERATOR_NEEDED")
+    assert "80E18005 on many chips" in finished.payload["reason"]
