@@ -1,0 +1,108 @@
+"""Says what a backtest has assumed. The terminal, the JSON and the page all show these."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ftbus.cli.text import span
+from ftbus_agents.drills.backtest.scenario import Scenario
+
+
+class Statement(NamedTuple):
+    flag: str | None  # that sets it
+    value: object  # times are in seconds
+    text: str
+
+
+def statements(scenario: Scenario) -> list[Statement]:
+    return [*_fleet(scenario), *_jobs(scenario), *_faults(scenario), *_model(scenario)]
+
+
+def _fleet(scenario: Scenario) -> Iterator[Statement]:
+    history, count = scenario.history, len(scenario.inventories)
+    if count > len(history.nodes):
+        others = count - len(history.nodes)
+        text = f"{count:,} nodes: {others:,} are not in the history, and never fail."
+    else:
+        text = f"Only the history's {count:,} nodes. It may leave out those that never failed."
+    yield Statement("--nodes", count, text)
+    if unlisted := count - len(history.inventories):
+        chips = scenario.assumptions.chips
+        text = f"{chips} chips, which reset together, on each of {unlisted:,} nodes."
+        yield Statement("--chips", chips, text)
+
+
+def _jobs(scenario: Scenario) -> Iterator[Statement]:
+    assumed, jobs, size = scenario.assumptions, scenario.jobs, scenario.job_chips
+    load = jobs * size / scenario.chips
+    yield Statement(
+        "--jobs", jobs, f"Jobs that never finish: {jobs:,}, on {load:.0%} of the chips."
+    )
+    yield Statement("--job-chips", size, f"Chips that each job needs at once: {size:,}.")
+    for flag, seconds, text in (
+        (
+            "--checkpoint-interval",
+            assumed.checkpoint_interval_s,
+            "A job saves every {}, at no cost.",
+        ),
+        ("--checkpoint-time", assumed.checkpoint_time_s, "An evacuated job stops for {} to save."),
+        ("--restart-time", assumed.restart_time_s, "A job works again {} after it gets chips."),
+    ):
+        yield Statement(flag, seconds, text.format(span(seconds)))
+
+
+def _faults(scenario: Scenario) -> Iterator[Statement]:
+    assumed, faults = scenario.assumptions, scenario.faults
+    percent, mendable = assumed.reset_mends_percent, sum(each.mendable for each in faults)
+    known = sum(each.mended_by_reset is not None for each in scenario.history.episodes)
+    yield Statement(
+        "--reset-mends",
+        percent,
+        f"A reset mends {percent:g}% of the faults whose code calls for one"
+        + (f", apart from the {known:,} whose reset is on record" if known else "")
+        + f": {mendable:,} in all. The others end when the history says.",
+    )
+    yield Statement(
+        "--reset-time", assumed.reset_time_s, f"A reset takes {span(assumed.reset_time_s)}."
+    )
+    yield Statement(
+        "--response-time",
+        assumed.response_time_s,
+        f"After {span(assumed.response_time_s)}, a person does what ftbus has not: drains the "
+        "node, restarts the job, resumes after a breaker trip, releases a sound chip.",
+    )
+    harmless, stopping = sorted(assumed.harmless), sum(each.stops_jobs for each in faults)
+    exceptions = f", apart from {', '.join(harmless)}" if harmless else ""
+    yield Statement(
+        "--harmless",
+        harmless,
+        f"Under any policy, {stopping:,} faults stop a job: those for which the built-in one "
+        f"aborts it{exceptions}. The other {len(faults) - stopping:,} do not even slow it.",
+    )
+    yield Statement(
+        "--seed", assumed.seed, f"Seed {assumed.seed} decides all that is left to chance."
+    )
+
+
+def _model(scenario: Scenario) -> Iterator[Statement]:
+    if scenario.history.format == "InfiniteHBD":
+        text = (
+            "The trace has no chips or codes. Each fault is on one invented chip: ECC faults are "
+            "80E18402, link and cable faults 81078603, and all others 80E18005."
+        )
+    else:
+        text = (
+            "Only the export's faults are replayed, and not its jobs, silent agents or failed "
+            "probes. A fault that a reset ended would otherwise have waited for a person."
+        )
+    yield Statement(None, None, text)
+    if endless := sum(each.end_s == math.inf for each in scenario.faults):
+        yield Statement(
+            None, None, f"Faults with no end in the history last to its end: {endless:,}."
+        )
+    yield Statement(
+        None,
+        None,
+        "Faults come when they did, whatever was done before. The bus, the agents and the cluster "
+        "manager never fail, and take no time.",
+    )

@@ -1,0 +1,197 @@
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from ftbus import InvalidInput
+from ftbus.cli.options import AsJson, duration
+from ftbus.cli.output import plain, print_json, print_table, say
+from ftbus_agents.drills.backtest import page
+from ftbus_agents.drills.backtest.assumed import statements
+from ftbus_agents.drills.backtest.configuration import Configuration, check_fit, configurations
+from ftbus_agents.drills.backtest.reading import read_history
+from ftbus_agents.drills.backtest.replay import Replay
+from ftbus_agents.drills.backtest.report import Report, Run, settings_of
+from ftbus_agents.drills.backtest.scenario import (
+    JOB_CHIPS,
+    LOAD_PERCENT,
+    Assumptions,
+    Scenario,
+    build_scenario,
+)
+from ftbus_agents.npu.policy.codes import format_code, parse_code, parse_switch_code
+
+_DEFAULT = Assumptions()
+
+
+def _positive_duration(text: str | float) -> float:
+    if (seconds := duration(text)) < 1:
+        raise typer.BadParameter("it must be at least 1s")
+    return seconds
+
+
+def _percentage(text: str | float) -> float:
+    try:
+        if 0 <= (percent := float(str(text).removesuffix("%"))) <= 100:
+            return percent
+    except ValueError:
+        pass
+    raise typer.BadParameter(f"{text!r} is not a percentage from 0 to 100")
+
+
+def _code(text: str) -> str:
+    if (code := parse_code(text)) is not None:
+        return format_code(code)
+    if switch_code := parse_switch_code(text):
+        return switch_code
+    raise typer.BadParameter(f"{text!r} is not a fault code, such as 80E18005")
+
+
+def _time(help: str, *, may_be_zero: bool = True) -> Any:
+    parser = duration if may_be_zero else _positive_duration
+    return typer.Option(parser=parser, metavar="TIME", help=help)
+
+
+def _count(help: str, most: int) -> Any:
+    return typer.Option(min=1, max=most, metavar="N", help=help)
+
+
+def backtest(
+    trace: Annotated[
+        Path,
+        typer.Argument(
+            metavar="TRACE", help="From `ftbus monitor --json`, or an InfiniteHBD trace."
+        ),
+    ],
+    config: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE",
+            help="The daemons' settings file. One is compared with observing, two with each other.",
+        ),
+    ] = None,
+    policy: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="MindCluster's policy files, for both configurations."),
+    ] = None,
+    nodes: Annotated[
+        int | None, _count("In the fleet. Default: those in the history.", 2**16)
+    ] = None,
+    chips: Annotated[int, _count("On a node whose inventory is not known.", 64)] = _DEFAULT.chips,
+    jobs: Annotated[
+        int | None, _count(f"Default: as many as fit on {LOAD_PERCENT}% of the chips.", 2**16)
+    ] = None,
+    job_chips: Annotated[
+        int | None,
+        _count(f"Of each job. Default: {JOB_CHIPS}, or a quarter of a small fleet.", 2**17),
+    ] = None,
+    checkpoint_interval: Annotated[
+        float, _time("Between a job's checkpoints.", may_be_zero=False)
+    ] = _DEFAULT.checkpoint_interval_s,
+    checkpoint_time: Annotated[
+        float, _time("For an evacuated job to save.")
+    ] = _DEFAULT.checkpoint_time_s,
+    restart_time: Annotated[
+        float, _time("From getting chips until a job works again.")
+    ] = _DEFAULT.restart_time_s,
+    reset_time: Annotated[float, _time("For a group to reset and boot.")] = _DEFAULT.reset_time_s,
+    reset_mends: Annotated[
+        float,
+        typer.Option(
+            parser=_percentage,
+            metavar="PERCENT",
+            help="Of the faults whose code calls for a reset, those that one mends.",
+        ),
+    ] = _DEFAULT.reset_mends_percent,
+    response_time: Annotated[
+        float, _time("Until a person does what ftbus has not.", may_be_zero=False)
+    ] = _DEFAULT.response_time_s,
+    harmless: Annotated[
+        list[str] | None,
+        typer.Option(parser=_code, metavar="CODE", help="It stops no job by itself; repeatable."),
+    ] = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="For all that is left to chance.")] = 0,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a page with charts.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Replay a fault history under two configurations, and compare what each would have cost.
+
+    The real policy, reset and scheduling code runs on a virtual clock. No bus or chip is touched.
+    With no --config, it compares observing with --act.
+
+    Example: ftbus backtest faults.jsonl --config ftbus.toml --html backtest.html
+    """
+    assumptions = Assumptions(
+        nodes=nodes,
+        chips=chips,
+        jobs=jobs,
+        job_chips=job_chips,
+        checkpoint_interval_s=checkpoint_interval,
+        checkpoint_time_s=checkpoint_time,
+        restart_time_s=restart_time,
+        reset_time_s=reset_time,
+        reset_mends_percent=reset_mends,
+        response_time_s=response_time,
+        harmless=frozenset(harmless or ()),
+        seed=seed,
+    )
+    compared = configurations(config or [], policy)
+    scenario = build_scenario(read_history(trace, chips), assumptions)
+    for each in compared:
+        check_fit(each, scenario.inventories)
+    if html:
+        _check_destination(html, [trace, *(config or [])])
+    report = Report(trace.name, scenario, _replay(scenario, compared))
+    try:
+        # Before the figures, since a reader such as `head` may end this process.
+        if html:
+            html.write_text(page.render(report), encoding="utf-8")
+    except OSError as error:
+        raise InvalidInput(f"cannot write {html}: {error.strerror}") from None
+    finally:
+        print_json(report.as_json()) if as_json else _print(report)
+
+
+def _check_destination(path: Path, inputs: list[Path]) -> None:
+    if not path.parent.is_dir():
+        raise InvalidInput(f"cannot write {path}: there is no folder {path.parent}")
+    if path.exists() and any(map(path.samefile, inputs)):
+        raise InvalidInput(f"--html would overwrite {path}, which this backtest reads")
+
+
+def _replay(scenario: Scenario, compared: list[Configuration]) -> tuple[Run, Run]:
+    hidden = not sys.stderr.isatty()
+    with Progress(console=Console(stderr=True), transient=True, disable=hidden) as progress:
+        task = progress.add_task("Replaying", total=len(compared) * len(scenario.faults))
+        first, second = (
+            Run(each, Replay(scenario, each).run(lambda: progress.advance(task)))
+            for each in compared
+        )
+    return first, second
+
+
+def _print(report: Report) -> None:
+    say(plain(report.headline, "bold"))
+    say()
+    rows = report.rows()
+    columns = [*report.names, "change"]
+    width = max(len(cell) for row in rows for cell in row.cells)
+    widths = [max(width, len(each)) for each in columns]
+    print_table(
+        ["", *(plain(each).plain.rjust(width) for each in columns)],
+        (("  " * row.is_part + row.label, *map(str.rjust, row.cells, widths)) for row in rows),
+    )
+    for run in report.runs:
+        say()
+        say(plain(f"Configuration {run.configuration.name}", "bold"))
+        for daemon, flags in settings_of(run.configuration).items():
+            say(f"  ftbus {daemon} {flags}".rstrip())
+    say()
+    print_table(
+        ["Set by", "Assumed"], ((each.flag, each.text) for each in statements(report.scenario))
+    )

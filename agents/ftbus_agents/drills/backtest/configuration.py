@@ -1,0 +1,106 @@
+"""What is on trial: the settings of the agents, the reset controller and the scheduler."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from ftbus import InvalidInput, catalog
+from ftbus.cli.main import load
+from ftbus_agents.commands import COMMANDS
+from ftbus_agents.control.selector import parse_selector
+from ftbus_agents.npu.policy import Policy, load_policy
+from ftbus_agents.reset.settings import ResetSettings
+from ftbus_agents.scheduler.core.round import Settings as SchedulerSettings
+
+BUILTIN = "builtin"
+
+
+@dataclass(frozen=True, slots=True)
+class Configuration:
+    name: str
+    policy: Policy
+    policy_path: Path | None
+    guards_act: bool
+    reset: ResetSettings
+    backend: str
+    scheduler: SchedulerSettings
+
+
+def configurations(files: Sequence[Path], policy: Path | None) -> list[Configuration]:
+    """Always two. `policy` overrides the files' own, as a flag does for a daemon."""
+    if len(files) > 2:
+        raise InvalidInput("a backtest compares two configurations; give --config at most twice")
+    short = len({file.name for file in files}) == len(files)
+    given = [_read(file, file.name if short else str(file), policy) for file in files]
+    # Not on the built-in back end, which cannot merely observe.
+    observing = Configuration(
+        "observing",
+        load_policy(policy),
+        policy,
+        True,
+        ResetSettings(),
+        "slurm",
+        SchedulerSettings(),
+    )
+    acting = replace(
+        observing,
+        name="--act",
+        reset=ResetSettings(act=True),
+        scheduler=SchedulerSettings(act=True),
+    )
+    return [observing, *(given or [acting])][-2:]
+
+
+def check_fit(configuration: Configuration, nodes: Mapping[str, catalog.npu.Inventory]) -> None:
+    """Refuses settings whose result would only hide that they are a mistake."""
+    name, reset, scheduler = configuration.name, configuration.reset, configuration.scheduler
+    resetting, scheduling = (
+        {node for node, inventory in nodes.items() if only.matches(node, inventory.labels)}
+        for only in (reset.only, scheduler.only)
+    )
+    if not resetting or not scheduling:
+        raise InvalidInput(
+            f"{name}: only = {(scheduler if resetting else reset).only.text!r} selects no node "
+            f"of this backtest, whose nodes are {min(nodes)} to {max(nodes)}"
+        )
+    if (
+        reset.act
+        and reset.scheduler
+        and (alone := resetting - (scheduling if scheduler.act else set()))
+    ):
+        raise InvalidInput(
+            f"{name}: the reset controller acts on {min(alone)}, where no scheduler does, so it "
+            "would wait for ever for a drain; let [scheduler] act there too, or set no-scheduler"
+        )
+
+
+def _read(file: Path, name: str, policy: Path | None) -> Configuration:
+    agent, reset, scheduler = (
+        _flags(each, file) for each in ("agent", "reset-controller", "scheduler")
+    )
+    policy = policy or (Path(agent["policy"]) if agent["policy"] else None)
+    reset |= {"only": parse_selector(reset["only"]), "scheduler": not reset["no_scheduler"]}
+    names = (each.name for each in fields(ResetSettings))
+    backend = str(scheduler["backend"])
+    return Configuration(
+        name,
+        load_policy(policy),
+        policy,
+        not agent["observe"],
+        ResetSettings(**{each: reset[each.removesuffix("_s")] for each in names}),
+        backend,
+        SchedulerSettings(
+            act=scheduler["act"] or backend == BUILTIN,
+            only=parse_selector(scheduler["only"]),
+            evacuation_s=scheduler["evacuation_timeout"],
+        ),
+    )
+
+
+def _flags(daemon: str, file: Path) -> dict[str, Any]:
+    """As the daemon's own parser reads the file, but deaf to this shell's FTBUS_* variables."""
+    command = load(daemon, COMMANDS[daemon])
+    for parameter in command.params:
+        parameter.envvar = None
+    return command.make_context(daemon, [f"--config={file}"]).params

@@ -1,0 +1,62 @@
+"""Shows the scheduler's core only the part of the fleet that has changed.
+
+A live round reads every node, job and fault. A year has ten thousand rounds, nearly all about one
+node. The core decides for each node and each job apart, so it does the same in a part that holds
+every job of its nodes and every node of its jobs.
+"""
+
+from collections.abc import Iterable
+
+from ftbus import Event
+from ftbus_agents.control.fleet import Conditions, Fleet
+from ftbus_agents.drills.backtest.workload import Workload
+
+
+class Focus(Fleet):
+    def __init__(self, whole: Fleet, workload: Workload) -> None:
+        super().__init__()
+        self.nodes = whole.nodes
+        self.jobs_shown: dict[str, None] = {}  # sets, in a repeatable order
+        self.nodes_shown: dict[str, Conditions] = {}
+        self._workload = workload
+        self._nodeless = Fleet()
+
+    def hear(self, event: Event) -> None:
+        if event.node is not None:
+            self.show(nodes=[event.node])
+            return
+        self._nodeless.apply(event)
+        if event.job is not None:
+            self.show(jobs=[event.job])
+        else:
+            self.show(self.nodes, self._workload.jobs)
+
+    def show(self, nodes: Iterable[str] = (), jobs: Iterable[str] = ()) -> None:
+        nodes, jobs = list(nodes), list(jobs)
+        while nodes or jobs:
+            if jobs:
+                self.jobs_shown[job := jobs.pop()] = None
+                attempt = self._workload.attempts.get(job)
+                nodes += attempt.chips if attempt else ()
+            elif (node := nodes.pop()) not in self.nodes_shown:
+                self.nodes_shown[node] = self.nodes[node]
+                here = self._workload.on_node(node)
+                jobs += (each.job for each in here if each.job not in self.jobs_shown)
+
+    def clear(self) -> None:
+        """Only after a round that has left nothing to do, now or later."""
+        self.jobs_shown, self.nodes_shown = {}, {}
+
+    def refresh(self) -> None:
+        """Before each round."""
+        self._by_kind = {}
+        for name, conditions in self._nodeless._by_kind.items():
+            shown = {
+                key: each
+                for key, each in conditions.items()
+                if each.event.job is None or each.event.job in self.jobs_shown
+            }
+            self._by_kind[name] = shown
+        for state in self.nodes_shown.values():
+            for name, conditions in state._by_kind.items():
+                self._by_kind.setdefault(name, {}).update(conditions)

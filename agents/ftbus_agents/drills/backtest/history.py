@@ -1,0 +1,33 @@
+"""A fault history, and what its source does and does not say."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ftbus import catalog
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    """One code on one chip, from its start to its end. Times are the history's own, in seconds."""
+
+    node: str
+    device: int | None  # None: a switch, and so every chip of the node
+    code: str
+    start_s: float
+    end_s: float  # infinity if the history ends first
+    severity: int = 2  # the driver's, which grades a code that a policy does not list
+    mended_by_reset: bool | None = None  # None: no reset was tried, or none is recorded
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    format: Literal["InfiniteHBD", "ftbus"]
+    episodes: list[Episode]  # by their start
+    start_s: float
+    end_s: float
+    inventories: Mapping[str, catalog.npu.Inventory] = field(default_factory=dict)
+
+    @property
+    def nodes(self) -> list[str]:
+        return sorted({*self.inventories, *(each.node for each in self.episodes)})

@@ -1,0 +1,133 @@
+"""A node: played chips, under the agent's real health core and its checks of a reset order."""
+
+from functools import partial
+
+from ftbus import Draft, catalog
+from ftbus.events.event import Role
+from ftbus_agents.drills.backtest.configuration import Configuration
+from ftbus_agents.drills.backtest.scenario import Fault, Scenario
+from ftbus_agents.drills.backtest.site import Site
+from ftbus_agents.drills.backtest.workload import Workload
+from ftbus_agents.npu.health import Changes, NodeHealth
+from ftbus_agents.npu.observations import ChipsFound, Reading
+from ftbus_agents.reset.checks import Call, NodeFacts, OrderBook, refusal, unmended
+
+npu, resets = catalog.npu, catalog.resets
+
+
+class Node:
+    def __init__(
+        self,
+        name: str,
+        site: Site,
+        scenario: Scenario,
+        configuration: Configuration,
+        workload: Workload,
+    ) -> None:
+        self.name = name
+        self.faults: list[Fault] = []  # those that are there now
+        self._site, self._workload = site, workload
+        self._reset_time_s = scenario.assumptions.reset_time_s
+        self._guards_act = configuration.guards_act
+        self._chips = scenario.inventories[name].chips
+        self._health = NodeHealth(configuration.policy)
+        self._health.observe(ChipsFound(self._chips), site.now)
+        self._book = OrderBook()
+        self._tick_at: float | None = None
+        self._hit: dict[str, tuple[str | None, str | None]] = {}  # by condition: job and attempt
+
+    def begin(self, fault: Fault) -> None:
+        self.faults.append(fault)
+        self._read(fault.device)
+
+    def end(self, fault: Fault) -> None:
+        if fault in self.faults:
+            self.faults.remove(fault)
+            self._read(fault.device)
+
+    def pardon(self) -> None:
+        self._report(self._health.forget(self._site.now))
+
+    def follow_orders(self) -> None:
+        state, health = self._site.fleet.nodes[self.name], self._health
+        if self._book.calling or not (order := self._book.next_order(state)):
+            return
+        call = Call(order_id=order.event.id, order=order.payload)
+        attempts = self._workload.on_node(self.name)
+        jobs = [(device, each.job) for each in attempts for device in each.chips[self.name]]
+        facts = NodeFacts(self._site.now, state, self._chips, health.faults.values(), jobs=jobs)
+        if reason := refusal(order, facts):
+            self._say(self._book.answer(call, resets.RESET_REFUSED, self.name, reason=reason))
+            return
+        self._book.begin(call)
+        self._report(health.begin_reset(call.order.devices, self._site.now))
+        mended = [
+            each for each in self.faults if each.mendable and each.device in call.order.devices
+        ]
+        self._site.after(self._reset_time_s, partial(self._finish_reset, call, mended))
+
+    def _finish_reset(self, call: Call, mended: list[Fault]) -> None:
+        devices = call.order.devices
+        self.faults = [each for each in self.faults if each not in mended]
+        for device in sorted({device for device, _ in self._health.faults} & set(devices)):
+            self._read(device)
+        self._report(self._health.end_reset(devices, self._site.now))
+        left = unmended(call.order, {at: [each.code for each in self._on(at)] for at in devices})
+        kind = resets.RESET_FAILED if left else resets.RESET_DONE
+        self._say(self._book.answer(call, kind, self.name, reason=left or ""))
+        self.follow_orders()
+
+    def _on(self, device: int | None) -> list[Fault]:
+        return [each for each in self.faults if each.device == device]
+
+    def _read(self, device: int | None) -> None:
+        faults, now = self._on(device), self._site.now
+        if device is None:
+            self._report(self._health.set_switch_alarms((each.code for each in faults), now))
+            return
+        worst = max((each.severity for each in faults), default=0)
+        codes = {int(each.code, 16): "" for each in faults}
+        self._report(self._health.observe(Reading(device, worst, codes), now))
+
+    def _tick(self) -> None:
+        if self._tick_at is not None and self._tick_at <= self._site.now:
+            self._tick_at = None
+            self._report(self._health.tick(self._site.now))
+
+    def _report(self, changes: Changes) -> None:
+        for change in changes.faults:
+            self._say(self._draft(change))
+        self._workload.set_deadly(self.name, self._deadly())
+        if (due := self._health.next_tick) != self._tick_at:
+            self._tick_at = due
+            if due is not None:
+                self._site.at(due, self._tick)
+
+    def _draft(self, change: npu.Fault | npu.Recovery) -> Draft:
+        condition = f"fault/{change.device}/{change.code}"
+        if isinstance(change, npu.Recovery):
+            del self._hit[condition]
+            return npu.NPU_RECOVERED.draft(change, node=self.name, condition=condition, closes=True)
+        here = self._workload.on_node(self.name)
+        hit = ((each.job, each.name) for each in here if change.device in each.chips[self.name])
+        job, attempt = self._hit[condition] = next(hit, self._hit.get(condition, (None, None)))
+        return npu.NPU_FAULT.draft(
+            change,
+            severity=change.level.severity,
+            node=self.name,
+            job=job,
+            attempt=attempt,
+            condition=condition,
+        )
+
+    def _deadly(self) -> frozenset[int]:
+        """A job dies of the fault itself, or because its guard obeys the policy."""
+        devices = {each.device for each in self.faults if each.stops_jobs}
+        if self._guards_act:
+            devices |= {
+                each.device for each in self._health.faults.values() if each.level.aborts_job
+            }
+        return frozenset(each.device for each in self._chips if {each.device, None} & devices)
+
+    def _say(self, draft: Draft) -> None:
+        self._site.publish([draft], Role.AGENT)

@@ -1,0 +1,109 @@
+"""The site's operators. They do by hand, after a delay, whatever ftbus has left undone."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from ftbus import Event, catalog
+from ftbus.events.event import Role
+from ftbus_agents.drills.backtest.node import Node
+from ftbus_agents.drills.backtest.schedulers import Scheduler
+from ftbus_agents.drills.backtest.site import Site
+from ftbus_agents.drills.backtest.tally import Tally
+from ftbus_agents.drills.backtest.workload import Attempt, Workload
+from ftbus_agents.operator import actions
+
+bus, resets, scheduling = catalog.bus, catalog.resets, catalog.scheduling
+
+
+class People:
+    def __init__(
+        self,
+        site: Site,
+        nodes: Mapping[str, Node],
+        workload: Workload,
+        scheduler: Scheduler,
+        tally: Tally,
+        response_time_s: float,
+    ) -> None:
+        self._site, self._nodes, self._workload = site, nodes, workload
+        self._scheduler, self._tally = scheduler, tally
+        self._response_time_s = response_time_s
+        self._drained: set[str] = set()
+        self._deadly_since: dict[str, float] = {}
+        workload.on_deadly.append(self._notice_node)
+        workload.on_stop.append(lambda attempt: self._later(partial(self._restart, attempt)))
+        site.on(scheduling.JOB_FINISHED, lambda event: self._later(partial(self._submit, event)))
+        site.on(bus.AUTOMATION_PAUSED, lambda event: self._later(partial(self._resume, event)))
+        site.on(resets.DEVICE_ISOLATED, lambda event: self._later(partial(self._release, event)))
+        site.on(
+            catalog.npu.NPU_RECOVERED, lambda event: site.after(0, partial(self._release, event))
+        )
+
+    def _later(self, action: Callable[[], None]) -> None:
+        self._site.after(self._response_time_s, action)
+
+    def _notice_node(self, node: str) -> None:
+        if self._workload.deadly[node]:
+            self._deadly_since.setdefault(node, self._site.now)
+            self._later(partial(self._drain, node))
+        else:
+            del self._deadly_since[node]
+            self._site.after(0, partial(self._undrain, node))
+
+    def _drain(self, node: str) -> None:
+        since = self._deadly_since.get(node)
+        if since is None or self._site.now < since + self._response_time_s or node in self._drained:
+            return
+        unheld = set(self._workload.deadly[node])
+        for hold in self._site.fleet.nodes[node].all(scheduling.NODE_HELD):
+            unheld -= set(hold.payload.devices or unheld)
+        if unheld:
+            self._tally.counts.interventions += 1
+            self._set_drained(node, True)
+
+    def _undrain(self, node: str) -> None:
+        if node in self._drained and node not in self._deadly_since:
+            self._set_drained(node, False)
+
+    def _set_drained(self, node: str, drained: bool) -> None:
+        (self._drained.add if drained else self._drained.discard)(node)
+        self._scheduler.set_drained(node, drained)
+        self._tally.set_drained(node, drained)
+
+    def _restart(self, attempt: Attempt) -> None:
+        if not self._workload.is_current(attempt):
+            return
+        if not (attempt.dead or attempt.saved):  # it is still saving
+            self._later(partial(self._restart, attempt))
+            return
+        for node in attempt.chips:
+            self._drain(node)
+        self._tally.counts.interventions += 1
+        self._scheduler.restart(attempt.job)
+
+    def _submit(self, finished: Event) -> None:
+        assert finished.job is not None
+        self._tally.counts.interventions += 1
+        self._scheduler.restart(finished.job)
+
+    def _resume(self, pause: Event) -> None:
+        self._tally.counts.interventions += 1
+        self._site.publish(actions.resuming([pause], "a person has looked"), Role.OPERATOR)
+
+    def _release(self, about: Event) -> None:
+        """Once the node's isolated chips are sound, and a person has had the time to see that."""
+        assert about.node is not None
+        state, now = self._site.fleet.nodes[about.node], self._site.now
+        isolated = [each for each in state.all(resets.DEVICE_ISOLATED) if not each.payload.lasts_s]
+        faulty = {each.device for each in self._nodes[about.node].faults}
+        # An event's time is rounded to the microsecond.
+        seen_by = now - self._response_time_s + 1e-5
+        if isolated and all(
+            each.payload.device not in faulty and each.event.stored.timestamp() <= seen_by
+            for each in isolated
+        ):
+            self._tally.counts.interventions += 1
+            drafts = actions.releasing(state, "it is repaired")
+            # A hold of their own is for another fault, and stays.
+            kept = scheduling.OPERATOR_HOLD
+            self._site.publish((each for each in drafts if each.condition != kept), Role.OPERATOR)

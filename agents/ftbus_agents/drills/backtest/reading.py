@@ -1,0 +1,159 @@
+"""Reads a history from an InfiniteHBD trace, or from what `ftbus monitor --json` printed."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from ftbus import Event, InvalidInput, catalog
+from ftbus.textfile import parse_json, read_text
+from ftbus_agents.drills.backtest.history import Episode, History
+from ftbus_agents.drills.trace import DAY_S, parse_trace
+from ftbus_agents.npu.policy.codes import format_code, parse_code
+
+npu = catalog.npu
+P = TypeVar("P", bound=catalog.Payload)
+
+_LONGEST_DAYS = 36_500
+_MINOR, _MAJOR = 1, 2
+
+
+def read_history(path: Path, chips: int) -> History:
+    """`chips` is the number on a node, for a trace that names none."""
+    text, source = read_text(path), str(path)
+    if text.lstrip().startswith("{"):
+        history = _from_export(_lines(text, source), source)
+    elif _is_export(document := parse_json(text, source)):  # as `jq --slurp` leaves it
+        entries = ((each, f"{source}, event {at}") for at, each in enumerate(document, 1))
+        history = _from_export(entries, source)
+    else:
+        history = _from_trace(document, source, chips)
+    if not 0 < (days := (history.end_s - history.start_s) / DAY_S) <= _LONGEST_DAYS:
+        raise InvalidInput(
+            f"{source} covers {days:g} days; a history covers more than 0, and at most 100 years"
+        )
+    return history
+
+
+def _from_trace(document: object, source: str, chips: int) -> History:
+    episodes = [
+        Episode(
+            each.node, each.invented_device(chips), each.invented_code, each.start_s, each.end_s
+        )
+        for each in parse_trace(document, source)
+    ]
+    times = [at for each in episodes for at in (each.start_s, each.end_s) if at < math.inf]
+    return History("InfiniteHBD", episodes, min(0, *times), max(times))
+
+
+def _is_export(document: object) -> bool:
+    first = document[0] if isinstance(document, list) and document else None
+    return isinstance(first, dict) and "space" in first
+
+
+def _lines(text: str, source: str) -> Iterator[tuple[object, str]]:
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            yield parse_json(line, source, first_line=number), f"{source}, line {number}"
+
+
+def _from_export(entries: Iterator[tuple[object, str]], source: str) -> History:
+    # By id, since exports that overlap are often joined.
+    events = {(event := _event(*entry)).id: (event, entry[1]) for entry in entries}
+    log = _Log()
+    for event, place in sorted(events.values(), key=lambda each: (each[0].stored, each[0].seq)):
+        if event.node is not None:
+            log.read(event, event.node, place)
+    if not log.episodes:
+        raise InvalidInput(f"{source} has no NPU_FAULT, so there is nothing to replay")
+    episodes = sorted(log.episodes, key=lambda each: each.start_s)
+    times = [event.stored.timestamp() for event, _ in events.values()]
+    times += (at for each in episodes for at in (each.start_s, each.end_s) if at < math.inf)
+    return History("ftbus", episodes, min(times), max(times), log.inventories)
+
+
+def _event(entry: object, place: str) -> Event:
+    try:
+        event = Event.model_validate(entry)
+    except ValidationError as error:
+        raise InvalidInput(
+            f"{place}: not an event from `ftbus monitor --json`: {_flaw(error)}"
+        ) from None
+    if event.time.tzinfo is None or event.stored.tzinfo is None:
+        raise InvalidInput(f"{place}: its times have no zone; end them with Z for UTC")
+    return event
+
+
+def _payload(kind: catalog.Kind[P], event: Event, place: str) -> P:
+    try:
+        return kind.payload.model_validate(event.payload)
+    except ValidationError as error:
+        raise InvalidInput(f"{place}: bad payload of {kind.name}: {_flaw(error)}") from None
+
+
+def _flaw(error: ValidationError) -> str:
+    first = error.errors()[0]
+    return ": ".join((*map(str, first["loc"]), first["msg"]))
+
+
+class _Log:
+    """Folds conditions into episodes. One episode has a condition for each attempt that it hit,
+    and is published again whenever its count or level changes."""
+
+    def __init__(self) -> None:
+        self.episodes: list[Episode] = []
+        self.inventories: dict[str, npu.Inventory] = {}
+        self._open: dict[str, dict[tuple[int | None, str], int]] = {}  # places in `episodes`
+
+    def read(self, event: Event, node: str, place: str) -> None:
+        opened, at = self._open.setdefault(node, {}), event.time.timestamp()
+        if npu.NPU_INVENTORY.matches(event) and not event.closes:
+            if (inventory := _payload(npu.NPU_INVENTORY, event, place)).chips:
+                self.inventories[node] = inventory
+        elif npu.NPU_FAULT.matches(event) and not event.closes:
+            self._fault(node, _payload(npu.NPU_FAULT, event, place), at, place)
+        elif npu.NPU_RECOVERED.matches(event):
+            recovery = _payload(npu.NPU_RECOVERED, event, place)
+            self._end(node, _key(recovery, place), at, by_reset=recovery.reason == "reset")
+        elif catalog.resets.RESET_FAILED.matches(event):
+            devices = _payload(catalog.resets.RESET_FAILED, event, place).devices
+            for (device, _), index in opened.items():
+                if device in devices:
+                    self.episodes[index] = replace(self.episodes[index], mended_by_reset=False)
+        elif event.name.upper() == catalog.bus.NODE_FORGOTTEN.name:
+            for key in list(opened):
+                self._end(node, key, at)
+
+    def _fault(self, node: str, fault: npu.Fault, at: float, place: str) -> None:
+        key, opened = _key(fault, place), self._open[node]
+        start_s = at if fault.first is None else fault.first
+        if not math.isfinite(start_s):
+            raise InvalidInput(f"{place}: `first` must be a time, not {start_s}")
+        if key in opened:
+            if fault.first is None or start_s <= self.episodes[opened[key]].start_s:
+                return
+            self._end(node, key, start_s)  # the export lacks its recovery
+        opened[key] = len(self.episodes)
+        severity = _MAJOR if fault.level > npu.Level.SUB_HEALTH else _MINOR
+        self.episodes.append(Episode(node, *key, start_s, math.inf, severity))
+
+    def _end(
+        self, node: str, key: tuple[int | None, str], at: float, *, by_reset: bool = False
+    ) -> None:
+        if (index := self._open[node].pop(key, None)) is not None:
+            episode = self.episodes[index]
+            mended = by_reset or episode.mended_by_reset
+            end_s = max(at, episode.start_s)
+            self.episodes[index] = replace(episode, end_s=end_s, mended_by_reset=mended)
+
+
+def _key(about: npu.Fault | npu.Recovery, place: str) -> tuple[int | None, str]:
+    """A switch's fault is published for each chip, but is one fault."""
+    if about.code.startswith("["):
+        return None, about.code
+    if (code := parse_code(about.code)) is None:
+        raise InvalidInput(f"{place}: {about.code!r} is not a fault code")
+    return about.device, format_code(code)

@@ -1,0 +1,95 @@
+"""Runs one configuration through one scenario."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ftbus import Event, catalog
+from ftbus.events.event import Role
+from ftbus_agents.drills.backtest.configuration import BUILTIN, Configuration
+from ftbus_agents.drills.backtest.node import Node
+from ftbus_agents.drills.backtest.people import People
+from ftbus_agents.drills.backtest.scenario import Fault, Scenario
+from ftbus_agents.drills.backtest.schedulers import Builtin, Managed, Scheduler
+from ftbus_agents.drills.backtest.site import START, Site
+from ftbus_agents.drills.backtest.tally import Result, Tally
+from ftbus_agents.drills.backtest.workload import Workload
+from ftbus_agents.reset.planner import Planner
+
+_SCHEDULING = catalog.scheduling.NODE_HELD.space
+_TROUBLES: tuple[catalog.Kind[Any], ...] = (catalog.npu.NPU_FAULT, catalog.resets.RESET_REQUESTED)
+
+
+class Replay:
+    def __init__(self, scenario: Scenario, configuration: Configuration) -> None:
+        self._scenario = scenario
+        self.site = site = Site()
+        kind = catalog.npu.NPU_INVENTORY
+        inventories = scenario.inventories.items()
+        site.publish(
+            (kind.draft(each, node=name, condition="inventory") for name, each in inventories),
+            Role.AGENT,
+        )
+        self._tally = tally = Tally(site, scenario)
+        self._workload = jobs = Workload(site, scenario, tally, guards_act=configuration.guards_act)
+        self._nodes = {
+            name: Node(name, site, scenario, configuration, jobs)
+            for name in dict.fromkeys(each.node for each in scenario.faults)
+        }
+        backend = Builtin if configuration.backend == BUILTIN else Managed
+        self._scheduler: Scheduler = backend(site, configuration.scheduler, jobs)
+        self._resets = Planner(configuration.reset, site.fleet)
+        self._changed: dict[str | None, None] = {None: None}  # nodes, in a repeatable order
+        self._scheduler_due = self._resets_due = math.inf
+        People(
+            site, self._nodes, jobs, self._scheduler, tally, scenario.assumptions.response_time_s
+        )
+        site.on_any.append(self._note_change)
+        site.on(catalog.resets.RESET_ORDERED, partial(self._tell_node, Node.follow_orders))
+        site.on(catalog.resets.NODE_PARDONED, partial(self._tell_node, Node.pardon))
+
+    def run(self, on_fault: Callable[[], None] = lambda: None) -> Result:
+        site, end = self.site, START + self._scenario.duration_s
+        self._settle()
+        for fault in self._scenario.faults:
+            site.at(START + fault.start_s, partial(self._begin, fault, on_fault))
+            site.at(START + fault.end_s, partial(self._nodes[fault.node].end, fault))
+        while (moment := min(site.next_timer, self._scheduler_due, self._resets_due)) <= end:
+            site.now = max(site.now, moment)
+            self._settle()
+        site.now = end
+        self._workload.finish()
+        return self._tally.result()
+
+    def _begin(self, fault: Fault, on_fault: Callable[[], None]) -> None:
+        self._tally.counts.faults += 1
+        self._nodes[fault.node].begin(fault)
+        on_fault()
+
+    def _note_change(self, event: Event) -> None:
+        # Jobs come and go mostly on nodes where the reset planner has nothing to decide.
+        if event.space != _SCHEDULING or self._is_troubled(event.node):
+            self._changed[event.node] = None
+
+    def _is_troubled(self, node: str | None) -> bool:
+        state = self.site.fleet.nodes.get(node or "")
+        return state is not None and any(map(state.all, _TROUBLES))
+
+    def _tell_node(self, action: Callable[[Node], None], event: Event) -> None:
+        self.site.after(0, partial(action, self._nodes[event.node or ""]))
+
+    def _settle(self) -> None:
+        """Time stands still until nobody has anything more to say."""
+        site = self.site
+        while True:
+            site.run_timers()
+            if self._scheduler.stale or self._scheduler_due <= site.now:
+                self._scheduler_due = self._scheduler.decide() or math.inf
+            elif self._changed or self._resets_due <= site.now:
+                changed, self._changed = self._changed, {}
+                drafts, wake_at = self._resets.decide(changed, site.now)
+                self._resets_due = wake_at or math.inf
+                site.publish(drafts)
+            else:
+                return

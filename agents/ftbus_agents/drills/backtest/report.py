@@ -1,0 +1,145 @@
+"""A finished backtest: its figures as rows for people, and as JSON."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields
+from typing import Any, NamedTuple
+
+from ftbus.cli.text import span
+from ftbus_agents.control.selector import Selector
+from ftbus_agents.drills.backtest.assumed import statements
+from ftbus_agents.drills.backtest.configuration import Configuration
+from ftbus_agents.drills.backtest.scenario import Scenario
+from ftbus_agents.drills.backtest.tally import Loss, Result
+from ftbus_agents.drills.trace import DAY_S
+from ftbus_agents.reset.settings import ResetSettings
+from ftbus_agents.scheduler.core.round import Settings as SchedulerSettings
+
+LOSSES = {
+    Loss.REDONE: "work done again",
+    Loss.STOPPED: "dead or saving",
+    Loss.WAITING: "waiting for chips",
+    Loss.RESTARTING: "restarting",
+}
+
+
+class Run(NamedTuple):
+    configuration: Configuration
+    result: Result
+
+
+class Row(NamedTuple):
+    label: str
+    cells: tuple[str, str, str]  # each run's figure, and the change
+    is_part: bool  # of the row above
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    source: str
+    scenario: Scenario
+    runs: tuple[Run, Run]
+
+    @property
+    def faulty_nodes(self) -> int:
+        return len({each.node for each in self.scenario.faults})
+
+    @property
+    def names(self) -> list[str]:
+        return [each.configuration.name for each in self.runs]
+
+    @property
+    def headline(self) -> str:
+        scenario = self.scenario
+        return (
+            f"{self.source}: {len(scenario.faults):,} faults on {self.faulty_nodes:,} of "
+            f"{len(scenario.inventories):,} nodes, in {span(scenario.duration_s)}."
+        )
+
+    def rows(self) -> list[Row]:
+        row = self._row
+        return [
+            row("goodput, %", lambda each: 100 * each.goodput, digits=3),
+            row("chip-hours lost", lambda each: each.chip_hours_lost),
+            *(self._loss_row(loss) for loss in Loss),
+            row("node-hours out of service", lambda each: each.node_hours_out),
+            row("faults", lambda each: each.counts.faults, digits=0),
+            row("holds", lambda each: each.counts.holds, digits=0),
+            row("resets", lambda each: each.counts.resets, digits=0),
+            row("failed", lambda each: each.counts.failed_resets, digits=0, is_part=True),
+            row("chips isolated", lambda each: each.counts.isolations, digits=0),
+            row("job restarts", lambda each: each.counts.job_restarts, digits=0),
+            row("evacuations", lambda each: each.counts.evacuations, digits=0),
+            row("breaker trips", lambda each: each.counts.breaker_trips, digits=0),
+            row("pages from ftbus", lambda each: each.counts.pages, digits=0),
+            row("steps taken by people", lambda each: each.counts.interventions, digits=0),
+        ]
+
+    def _loss_row(self, loss: Loss) -> Row:
+        return self._row(LOSSES[loss], lambda each: each.chip_hours_lost_by[loss], is_part=True)
+
+    def _row(
+        self, label: str, of: Callable[[Result], float], *, digits: int = 1, is_part: bool = False
+    ) -> Row:
+        first, second = (round(of(each.result), digits) for each in self.runs)
+        change = f"{second - first:+,.{digits}f}" if first != second else ""
+        return Row(label, (f"{first:,.{digits}f}", f"{second:,.{digits}f}", change), is_part)
+
+    def as_json(self) -> dict[str, Any]:
+        scenario = self.scenario
+        return {
+            "trace": self.source,
+            "format": scenario.history.format,
+            "days": scenario.duration_s / DAY_S,
+            "counts": {
+                "faults": len(scenario.faults),
+                "faulty_nodes": self.faulty_nodes,
+                "nodes": len(scenario.inventories),
+                "chips": scenario.chips,
+            },
+            "assumptions": [each._asdict() for each in statements(scenario)],
+            "configurations": [_as_json(*each) for each in self.runs],
+        }
+
+
+def _as_json(configuration: Configuration, result: Result) -> dict[str, Any]:
+    return {
+        "name": configuration.name,
+        "settings": settings_of(configuration),
+        "counts": asdict(result.counts),
+        "goodput": round(result.goodput, 9),
+        "chip_hours_wanted": round(result.chip_hours_wanted, 3),
+        "chip_hours_lost": round(result.chip_hours_lost, 3),
+        "chip_hours_lost_by": {
+            loss.value: round(hours, 3) for loss, hours in result.chip_hours_lost_by.items()
+        },
+        "node_hours_out": round(result.node_hours_out, 3),
+    }
+
+
+def settings_of(configuration: Configuration) -> dict[str, str]:
+    """For each daemon, the flags that would give it this configuration."""
+    policy, reset, scheduler = (
+        configuration.policy_path,
+        configuration.reset,
+        configuration.scheduler,
+    )
+    agent = [f"--policy {policy}"] * bool(policy) + ["--observe"] * (not configuration.guards_act)
+    scheduling = [f"--backend {configuration.backend}", *_changed(scheduler, SchedulerSettings())]
+    return {
+        "agent": " ".join(agent),
+        "reset-controller": " ".join(_changed(reset, ResetSettings())),
+        "scheduler": " ".join(scheduling),
+    }
+
+
+_FLAGS = {"scheduler": "no-scheduler", "evacuation_s": "evacuation-timeout"}
+
+
+def _changed(settings: ResetSettings | SchedulerSettings, defaults: object) -> list[str]:
+    flags = []
+    for name in (each.name for each in fields(settings)):
+        if (value := getattr(settings, name)) != getattr(defaults, name):
+            flag = "--" + _FLAGS.get(name, name.removesuffix("_s").replace("_", "-"))
+            shown = value.text if isinstance(value, Selector) else f"{value:.10g}"
+            flags.append(flag if isinstance(value, bool) else f"{flag} {shown}")
+    return flags

@@ -1,0 +1,162 @@
+"""A history, with all that it does not say filled in. Every configuration meets the same one."""
+
+import itertools
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ftbus import InvalidInput, catalog
+from ftbus_agents.drills.backtest.history import Episode, History
+from ftbus_agents.npu.policy import load_policy
+from ftbus_agents.reset.nodeview import RESET_LEVELS
+
+npu = catalog.npu
+
+LOAD_PERCENT = 95
+JOB_CHIPS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Assumptions:
+    """The flags of `ftbus backtest`, whose help says what each means."""
+
+    nodes: int | None = None
+    chips: int = 8
+    jobs: int | None = None
+    job_chips: int | None = None
+    checkpoint_interval_s: float = 1800.0
+    checkpoint_time_s: float = 60.0
+    restart_time_s: float = 600.0
+    reset_time_s: float = 120.0
+    reset_mends_percent: float = 50.0
+    response_time_s: float = 1800.0
+    harmless: frozenset[str] = frozenset()
+    seed: int = 0
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Fault:
+    """An episode, and what it really does, whatever a policy makes of it."""
+
+    node: str
+    device: int | None
+    code: str
+    severity: int
+    start_s: float  # from the start of the history
+    end_s: float  # unless a reset mends it first
+    stops_jobs: bool
+    mendable: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Scenario:
+    history: History
+    assumptions: Assumptions
+    inventories: Mapping[str, npu.Inventory]
+    faults: list[Fault]
+    jobs: int
+    job_chips: int
+
+    @property
+    def duration_s(self) -> float:
+        return self.history.end_s - self.history.start_s
+
+    @property
+    def chips(self) -> int:
+        return _chips_of(self.inventories)
+
+
+def build_scenario(history: History, assumptions: Assumptions) -> Scenario:
+    names = _names(history, assumptions)
+    inventories = _inventories(history, assumptions, names)
+    chance = random.Random(assumptions.seed)
+    faults = [
+        _fault(each, names[each.node], history, assumptions, chance.random())
+        for each in history.episodes
+    ]
+    for fault in faults:
+        devices = {chip.device for chip in inventories[fault.node].chips}
+        if fault.device is not None and fault.device not in devices:
+            raise InvalidInput(
+                f"{fault.node} has a fault on device {fault.device}, but has {len(devices)} chips; "
+                "export its NPU_INVENTORY too, or raise --chips"
+            )
+    return Scenario(history, assumptions, inventories, faults, *_jobs(inventories, assumptions))
+
+
+def _names(history: History, assumptions: Assumptions) -> dict[str | int, str]:
+    """The fleet's names, by the history's. A node that is not in the history has a number."""
+    known = history.nodes
+    count = assumptions.nodes or len(known)
+    if count < len(known):
+        raise InvalidInput(f"--nodes is {count}, but the history has {len(known)} nodes")
+    others = range(count - len(known))
+    numbered = (f"n{number:0{len(str(count))}}" for number in itertools.count(1))
+    if history.format == "ftbus":
+        taken = set(known)
+        free = (name for name in numbered if name not in taken)
+        return {**{name: name for name in known}, **dict(zip(others, free, strict=False))}
+    # Placement goes by name, so the nodes that never fail must not all come last.
+    shuffled: list[str | int] = [*known, *others]
+    random.Random(f"nodes/{assumptions.seed}").shuffle(shuffled)
+    return dict(zip(shuffled, numbered, strict=False))
+
+
+def _inventories(
+    history: History, assumptions: Assumptions, names: Mapping[str | int, str]
+) -> dict[str, npu.Inventory]:
+    group = tuple(range(assumptions.chips))
+    chips = (
+        npu.Chip(device=at, logic_id=at, card=at, family="910B", reset_group=group) for at in group
+    )
+    usual = npu.Inventory(chips=tuple(chips))
+    in_service = {"state": "ready", "runs_jobs_as": "backtest"}
+    return {
+        name: history.inventories.get(name, usual).model_copy(update=in_service)
+        for name in sorted(names.values())
+    }
+
+
+def _fault(
+    episode: Episode, node: str, history: History, assumptions: Assumptions, draw: float
+) -> Fault:
+    # The policy on trial must not decide what a fault does, or ignoring them all would win.
+    builtin = load_policy(None)
+    if episode.device is None:
+        level = builtin.grade_switch(episode.code).level
+    else:
+        level = builtin.grade(int(episode.code, 16), episode.severity).level
+    mendable, end_s = episode.mended_by_reset, episode.end_s
+    if mendable is None:
+        mendable = level in RESET_LEVELS and 100 * draw < assumptions.reset_mends_percent
+    elif mendable:  # ftbus ended it. Without ftbus, it would have waited for a person.
+        by_hand_s = assumptions.response_time_s + assumptions.reset_time_s
+        end_s = max(end_s, episode.start_s + by_hand_s)
+    return Fault(
+        node,
+        episode.device,
+        episode.code,
+        episode.severity,
+        episode.start_s - history.start_s,
+        end_s - history.start_s,
+        stops_jobs=level.aborts_job and episode.code not in assumptions.harmless,
+        mendable=mendable,
+    )
+
+
+def _jobs(inventories: Mapping[str, npu.Inventory], assumptions: Assumptions) -> tuple[int, int]:
+    """How many there are, and the chips of each."""
+    chips = _chips_of(inventories)
+    quarter = chips // len(inventories) * max(1, len(inventories) // 4)
+    size = assumptions.job_chips or min(JOB_CHIPS, quarter)
+    count = assumptions.jobs or max(1, chips * LOAD_PERCENT // 100 // size)
+    if count * size > chips:
+        raise InvalidInput(
+            f"the jobs need {count} x {size} chips, but the fleet has {chips}; "
+            "lower --jobs or --job-chips, or raise --nodes"
+        )
+    return count, size
+
+
+def _chips_of(inventories: Mapping[str, npu.Inventory]) -> int:
+    return sum(len(each.chips) for each in inventories.values())
