@@ -15,6 +15,8 @@ from ftbus.broker.state import Retention
 from ftbus.cli.daemon import default_data_folder, run_daemon
 from ftbus.cli.options import AsJson, duration, size
 from ftbus.cli.output import print_json, say
+from ftbus.cli.serving import MetricsAddress, Service
+from ftbus.cli.systemd import notify_started
 from ftbus.errors import InvalidInput
 from ftbus.wire.addresses import checked_url, own_broker_socket, socket_path
 
@@ -75,6 +77,7 @@ def serve(
     jetstream_ca: _Ca = None,
     jetstream_cert: _Cert = None,
     jetstream_key: _Key = None,
+    metrics: MetricsAddress = None,
 ) -> None:
     """Run the broker.
 
@@ -108,15 +111,17 @@ def serve(
         raise InvalidInput("the --jetstream-* flags need --jetstream URL")
     else:
         opening = embedded_server(data, urls, **options)
+    service = Service("broker", metrics)
 
     async def main() -> None:
         async with opening as server:
+            _report_on(server, service)
             _tune_process()
             head = server.broker.ledger.state.header.head
             log.info("listening on %s, with %d events in %s", " and ".join(server.urls), head, data)
             await server.run()
 
-    run_daemon(main())
+    run_daemon(service.run(main))
 
 
 def import_store(
@@ -146,6 +151,18 @@ def import_store(
         print_json({"stream": settings.stream, "events": events, "last": header.head})
     else:
         say(f"Imported {events:,} events, up to seq {header.head}, into {settings.stream}")
+
+
+def _report_on(server: "Server | ClusterServer", service: Service) -> None:
+    service.obstacle = lambda: None if server.serving else "not current with the log"
+    if service.registry:
+        from ftbus.broker.metrics import read_broker
+        from ftbus.gauges import Readings
+
+        # A broker that is cut off from its cluster would give stale figures.
+        readings = Readings(lambda: read_broker(server.broker) if server.serving else ())
+        service.registry.register(readings)
+    notify_started()
 
 
 def _tune_process() -> None:

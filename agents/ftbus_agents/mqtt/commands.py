@@ -1,5 +1,6 @@
 import os
 import re
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -9,8 +10,11 @@ import typer
 import ftbus
 from ftbus.cli.daemon import run_daemon
 from ftbus.cli.options import CredentialsFile, Url
+from ftbus.cli.serving import NO_BROKER, MetricsAddress, Service
+from ftbus.cli.systemd import notify_started
 from ftbus_agents.mqtt.alarms import AllowedSpaces
 from ftbus_agents.mqtt.settings import PASSWORD_VARIABLE, Address, BridgeSettings, Server
+from ftbus_agents.mqtt.state import BridgeState
 from ftbus_agents.mqtt.topics import Topics
 
 
@@ -46,6 +50,7 @@ def mqtt_bridge(
     key_file: Annotated[
         Path | None, typer.Option(metavar="PEM", help="Its key, if that is a file of its own.")
     ] = None,
+    metrics: MetricsAddress = None,
     url: Url = None,
     credentials: CredentialsFile = None,
 ) -> None:
@@ -68,11 +73,32 @@ def mqtt_bridge(
     # A key has its own role. Asking for one keeps the bridge off the node socket, where it would
     # see only its own user's jobs.
     role = None if credentials else "controller"
+    service = Service("mqtt-bridge", metrics)
 
     async def main() -> None:
         async with ftbus.connect(
             url, credentials=credentials, name="mqtt-bridge", role=role, timeout=0
         ) as bus:
-            await Bridge(settings, bus).run()
+            bridge = Bridge(settings, bus)
+            _report_on(bridge.state, service)
+            await bridge.run()
 
-    run_daemon(main())
+    run_daemon(service.run(main))
+
+
+def _report_on(state: Callable[[], BridgeState], service: Service) -> None:
+    service.obstacle = lambda: _obstacle(state())
+    if service.registry:
+        from ftbus.gauges import Readings
+        from ftbus_agents.mqtt.metrics import read_bridge
+
+        service.registry.register(Readings(lambda: read_bridge(state())))
+    notify_started()
+
+
+def _obstacle(state: BridgeState) -> str | None:
+    if not state.bus_connected:
+        return NO_BROKER
+    if not state.out_connected or state.in_connected is False:
+        return "waiting for the MQTT server"
+    return None

@@ -11,10 +11,12 @@ import typer
 
 from ftbus.cli.daemon import default_data_folder, run_daemon
 from ftbus.cli.options import CredentialsFile, Url, duration, pairs
+from ftbus.cli.serving import NO_BROKER, MetricsAddress, Service
 from ftbus.errors import InvalidInput
 from ftbus.wire.addresses import NODE_SOCKET
 from ftbus.wire.frames import checked_name
 from ftbus_agents.node.daemon import open_node, run_node
+from ftbus_agents.node.node import Node
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.npu.driver.sources import RealChips, SimulatedChips
 
@@ -67,6 +69,7 @@ def agent(
         float,
         typer.Option(parser=duration, metavar="TIME", help="A driver call has hung after this."),
     ] = 10.0,
+    metrics: MetricsAddress = None,
     url: Url = None,
     credentials: CredentialsFile = None,
 ) -> None:
@@ -99,13 +102,24 @@ def agent(
         poll_s=poll,
         probe_timeout_s=probe_timeout,
     )
+    service = Service("agent", metrics)
 
     async def main() -> None:
         async with open_node(settings) as opened:
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, opened.chips.reload_policy)
+            _report_on(opened, service)
             await run_node(opened)
 
-    run_daemon(main())
+    run_daemon(service.run(main))
+
+
+def _report_on(node: Node, service: Service) -> None:
+    service.obstacle = lambda: None if node.connection.up else NO_BROKER
+    if service.registry:
+        from ftbus.gauges import Readings
+        from ftbus_agents.node.metrics import read_agent
+
+        service.registry.register(Readings(lambda: read_agent(node)))
 
 
 def _default_socket(data: Path) -> Path:

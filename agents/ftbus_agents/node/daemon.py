@@ -25,6 +25,7 @@ from ftbus_agents.node.relay import Relay
 from ftbus_agents.node.resets import Resets
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.node.socket import NodeSocket
+from ftbus_agents.node.started import Started
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ PARTS: list[Callable[[Node], Part]] = [
     RankTables,
     Ranks,
     Resets,
+    Started,
 ]
 
 

@@ -5,6 +5,8 @@ import typer
 import ftbus
 from ftbus.cli.daemon import run_daemon
 from ftbus.cli.options import CredentialsFile, Url, duration
+from ftbus.cli.serving import NO_BROKER, MetricsAddress, Service
+from ftbus.cli.systemd import notify_started
 from ftbus_agents.control.selector import parse_selector
 from ftbus_agents.reset.controller import run_controller
 from ftbus_agents.reset.settings import ResetSettings
@@ -105,12 +107,13 @@ def reset_controller(
         int, _count("Never trip for fewer nodes.")
     ] = _DEFAULT.breaker_min_nodes,
     lease_ttl: Annotated[float, _time("Before a standby takes over from a dead copy.")] = 10.0,
+    metrics: MetricsAddress = None,
     url: Url = None,
     credentials: CredentialsFile = None,
 ) -> None:
     """Run the reset controller: drain a faulty chip's group, reset it, verify it, return it.
 
-    Several copies may run. One holds the lease, and the others stand by.
+    Several copies may run. One leads and the others stand by; one with --act goes first.
 
     Example: ftbus reset-controller --act --only rack=r7
     """
@@ -137,11 +140,23 @@ def reset_controller(
         breaker_held_percent=breaker_held_percent,
         breaker_min_nodes=breaker_min_nodes,
     )
+    service = Service("reset-controller", metrics, NO_BROKER)
 
     async def main() -> None:
+        notify_started()
         async with ftbus.connect(
             url, credentials=credentials, name="reset-controller", role="controller", timeout=None
         ) as bus:
+            _report_on(bus, service)
             await run_controller(bus, settings, lease_ttl)
 
-    run_daemon(main())
+    run_daemon(service.run(main))
+
+
+def _report_on(bus: ftbus.Bus, service: Service) -> None:
+    service.obstacle = lambda: None if bus.connected else NO_BROKER
+    if service.registry:
+        from ftbus_agents.control.reactions import follow
+        from ftbus_agents.reset.metrics import ResetReactions
+
+        service.run_beside(follow(bus, ResetReactions.KINDS, ResetReactions(service.registry).hear))

@@ -8,6 +8,8 @@ import typer
 import ftbus
 from ftbus.cli.daemon import run_daemon
 from ftbus.cli.options import CredentialsFile, Url, duration
+from ftbus.cli.serving import NO_BROKER, MetricsAddress, Service
+from ftbus.cli.systemd import notify_started
 from ftbus_agents.control.selector import parse_selector
 from ftbus_agents.scheduler.backend import Backend
 from ftbus_agents.scheduler.builtin.driver import run_builtin
@@ -68,6 +70,7 @@ def scheduler(
         Version | None,
         typer.Option(help="Kubernetes: with --act, write the ConfigMaps of this MindCluster."),
     ] = None,
+    metrics: MetricsAddress = None,
     url: Url = None,
     credentials: CredentialsFile = None,
 ) -> None:
@@ -87,11 +90,14 @@ def scheduler(
     kubernetes = None
     if backend is BackendName.KUBERNETES:
         kubernetes = _kubernetes(kubeconfig, mindcluster, settings)
+    service = Service("scheduler", metrics, NO_BROKER)
 
     async def main() -> None:
+        notify_started()
         async with ftbus.connect(
             url, credentials=credentials, name="scheduler", role="controller", timeout=None
         ) as bus:
+            _report_on(bus, service)
             if backend is BackendName.SLURM:
                 await run_backend(bus, SlurmBackend(slurm), settings)
             elif kubernetes:
@@ -99,7 +105,16 @@ def scheduler(
             else:
                 await run_builtin(bus, settings, shares)
 
-    run_daemon(main())
+    run_daemon(service.run(main))
+
+
+def _report_on(bus: ftbus.Bus, service: Service) -> None:
+    service.obstacle = lambda: None if bus.connected else NO_BROKER
+    if service.registry:
+        from ftbus_agents.control.reactions import follow
+        from ftbus_agents.scheduler.metrics import JobReactions
+
+        service.run_beside(follow(bus, JobReactions.KINDS, JobReactions(service.registry).hear))
 
 
 def _kubernetes(kubeconfig: Path | None, version: Version | None, settings: Settings) -> Backend:

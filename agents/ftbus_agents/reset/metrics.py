@@ -1,0 +1,31 @@
+"""How resets end, and how long after its fault a chip is mended."""
+
+from prometheus_client import CollectorRegistry, Counter
+
+from ftbus import Event, catalog
+from ftbus_agents.control.reactions import Onsets, reaction_time
+
+_RESULTS = {
+    "done": catalog.resets.RESET_DONE,
+    "failed": catalog.resets.RESET_FAILED,
+    "refused": catalog.resets.RESET_REFUSED,
+}
+
+
+class ResetReactions:
+    KINDS = (catalog.resets.RESET_ORDERED, *_RESULTS.values())
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._onsets = Onsets()
+        self._mended = reaction_time(registry, "reset", "From a fault to the end of its reset.")
+        results = Counter("ftbus_resets", "Answered reset orders.", ["result"], registry=registry)
+        self._results = [(kind, results.labels(name)) for name, kind in _RESULTS.items()]
+
+    def hear(self, event: Event) -> None:
+        if (order := catalog.resets.RESET_ORDERED.read(event)) and order.faults:
+            self._onsets.note(event, min(fault.since for fault in order.faults))
+        for kind, count in self._results:
+            if kind.matches(event):
+                count.inc()
+        if catalog.resets.RESET_DONE.matches(event) and (onset := self._onsets.behind(event)):
+            self._mended.observe(max(0.0, event.stored.timestamp() - onset))

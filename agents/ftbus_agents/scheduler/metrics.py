@@ -1,0 +1,29 @@
+"""How soon a job that a fault has hit is ended, and sent back to its queue."""
+
+from prometheus_client import CollectorRegistry
+
+from ftbus import Event, catalog
+from ftbus_agents.control.reactions import Onsets, reaction_time
+
+_ABORTED = catalog.ranks.FTB_MPI_PROCS_ABORTED
+_RESCHEDULED = catalog.scheduling.JOB_RESCHEDULED
+
+
+class JobReactions:
+    KINDS = (catalog.npu.NPU_FAULT, _ABORTED, catalog.scheduling.JOB_MOVING, _RESCHEDULED)
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._onsets = Onsets()
+        self._abort = reaction_time(registry, "abort", "From a fault to each rank's abort.")
+        self._reschedule = reaction_time(registry, "reschedule", "From a fault to its job's move.")
+
+    def hear(self, event: Event) -> None:
+        now = event.stored.timestamp()
+        onset = now if catalog.npu.NPU_FAULT.matches(event) else self._onsets.behind(event)
+        if onset is None:
+            return
+        self._onsets.note(event, onset)  # a rank on another node answers an abort, not the fault
+        if _ABORTED.matches(event):
+            self._abort.observe(now - onset)
+        elif _RESCHEDULED.matches(event):
+            self._reschedule.observe(now - onset)

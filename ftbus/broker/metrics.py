@@ -1,0 +1,86 @@
+"""The broker's metrics, and the fleet's: every condition is here, whichever daemon opened it."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from prometheus_client.core import GaugeMetricFamily, Metric
+
+from ftbus.broker.core import Broker
+from ftbus.broker.state import State
+from ftbus.events.catalog import Kind, bus, npu, resets, scheduling
+from ftbus.events.event import Event, Role
+from ftbus.gauges import counter, gauge, gauges
+
+MOST_SUBSCRIBERS = 50
+_LEASES = ("scheduler", "reset-controller")
+_PAUSES = {"operator": bus.OPERATOR_PAUSE, "breaker": bus.BREAKER_PAUSE}
+
+
+def read_broker(broker: Broker) -> Iterator[Metric]:
+    ledger = broker.ledger
+    state, header = ledger.state, ledger.state.header
+    yield counter("events", "The seq of the log's last event.", header.head)
+    yield gauge("clients", "Connections to this broker.", len(broker.sessions))
+    yield gauge("store_bytes", "The space in use in the store.", ledger.store.used_bytes())
+    yield gauge("store_full", "1 while a full disk refuses events.", ledger.full is not None)
+    now = max(broker.wall, header.clock)
+    live = {key for key, lease in state.leases.items() if lease.expires > now}
+    held = {name: (Role.CONTROLLER, name) in live for name in _LEASES}
+    yield gauges("lease_held", "1 while a copy of this controller leads.", "lease", held)
+    yield _subscriber_lag(state)
+    yield from _read_fleet(each.stored.event for each in state.conditions.values())
+
+
+def _subscriber_lag(state: State) -> Metric:
+    """Local users are left out: anybody on a node could make up names without end."""
+    family = GaugeMetricFamily(
+        "ftbus_subscriber_lag_events",
+        "Events after a durable subscriber's cursor.",
+        labels=["scope", "subscriber"],
+    )
+    cursors = (
+        (cursor.seq, scope, name)
+        for (scope, name), cursor in state.cursors.items()
+        if not scope.startswith(f"{Role.LOCAL}:")
+    )
+    for seq, scope, name in heapq.nsmallest(MOST_SUBSCRIBERS, cursors):
+        family.add_metric([scope, name], state.header.head - seq)
+    return family
+
+
+def _read_fleet(conditions: Iterable[Event]) -> Iterator[Metric]:
+    by_name: dict[str, list[Event]] = defaultdict(list)
+    for event in conditions:
+        by_name[event.name.upper()].append(event)
+
+    def opened(kind: Kind[Any]) -> list[Event]:
+        return list(filter(kind.matches, by_name[kind.name]))
+
+    def nodes(kind: Kind[Any]) -> int:
+        return len({event.node for event in opened(kind)})
+
+    faults = _faults_by_level(opened(npu.NPU_FAULT))
+    yield gauges("open_faults", "Open faults, one for each chip and code.", "level", faults)
+    yield gauge("nodes", "Nodes that have reported their chips.", nodes(npu.NPU_INVENTORY))
+    yield gauge("held_nodes", "Nodes with any hold.", nodes(scheduling.NODE_HELD))
+    yield gauge("lost_nodes", "Nodes whose agent is silent.", nodes(bus.CLIENT_LOST))
+    yield gauge("unreadable_nodes", "Nodes with a failed probe.", nodes(npu.NPU_PROBE_FAILED))
+    yield gauge("isolated_chips", "Isolated chips.", len(opened(resets.DEVICE_ISOLATED)))
+    yield gauge("open_resets", "Open reset requests.", len(opened(resets.RESET_REQUESTED)))
+    yield gauge("open_incidents", "Open calls for an operator.", len(opened(bus.OPERATOR_NEEDED)))
+    pauses = {event.condition for event in opened(bus.AUTOMATION_PAUSED)}
+    paused = {by: condition in pauses for by, condition in _PAUSES.items()}
+    yield gauges("automation_paused", "1 while automation is paused.", "by", paused)
+
+
+def _faults_by_level(events: list[Event]) -> dict[str, int]:
+    """A fault has a condition for each job that it hit, and counts once."""
+    levels = {
+        (event.node, fault.device, fault.code): fault.level
+        for event in sorted(events, key=lambda event: event.seq)
+        if (fault := npu.NPU_FAULT.read(event))
+    }
+    counts = Counter(levels.values())
+    return {level.value: counts[level] for level in npu.Level}
