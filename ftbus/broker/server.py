@@ -45,13 +45,10 @@ class Server:
         self._insecure = insecure
         self._loop = asyncio.get_running_loop()
         self._wall_clock = time.time
-        self._router = self._open_router()
+        self._router = Router(self.turn)
         self._next_turn: asyncio.Handle | None = None
         self._next_tick = 0.0
         self._failure: asyncio.Future[None] = self._loop.create_future()
-
-    def _open_router(self) -> Router:
-        return Router(self.turn)
 
     @property
     def serving(self) -> bool:

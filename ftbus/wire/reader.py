@@ -17,6 +17,8 @@ class Reader:
 
     ZeroMQ's descriptor is edge-triggered, and any call on the socket can swallow the edge. So
     `read` need not drain the socket, but whoever sends outside `read` must call `recheck`.
+
+    While a `gate` says no, the socket is not readable. Whoever opens it must call `recheck` too.
     """
 
     def __init__(self, socket: zmq.Socket[bytes], read: Callable[[], None]) -> None:
@@ -27,12 +29,13 @@ class Reader:
         self._descriptor = socket.fileno()
         self._due: asyncio.Handle | None = None
         self._open = True
+        self.gate: Callable[[], bool] | None = None
         self._loop.add_reader(self._descriptor, self.read_now)
         self.recheck()
 
     def readable(self) -> bool:
         events: int = self._socket.get(zmq.EVENTS)  # type: ignore[assignment]
-        return bool(events & _POLLIN)
+        return bool(events & _POLLIN) and (self.gate is None or self.gate())
 
     def read_now(self) -> None:
         # Asking first whether there is a message would cost as much as receiving it.

@@ -12,7 +12,6 @@ from ftbus.broker.cluster.members import living
 from ftbus.broker.cluster.server import Pace
 from ftbus.broker.state import Retention
 from ftbus.client.connection import Connection
-from ftbus.wire.reader import Reader
 from tests.support.cluster import first, history
 from tests.support.nats import LoneNats
 from tests.support.raw import RawClient, body
@@ -176,7 +175,7 @@ async def test_a_flood_waits_outside_the_broker_and_fits_a_small_max_payload(clu
                 batch = {"producer": "p", "n": number, "floor": 1, "events": events}
                 await client.send({"t": "publish", **batch})
             router, batcher = server._term._router, server._term._batcher
-            await until(lambda: Reader.readable(router.reader) and not router.reader.readable())
+            await until(lambda: router._socket.poll(0) and not router.reader.readable())
             assert 0 < batcher.waiting_bytes < 2 * 2**20
             nats.process.send_signal(signal.SIGCONT)
             receipts = []

@@ -14,7 +14,7 @@ import math
 import secrets
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ftbus.broker import records
 from ftbus.broker.cluster import batches, members
@@ -27,8 +27,6 @@ from ftbus.broker.state import Member
 from ftbus.broker.store import Store
 from ftbus.database import Damaged
 from ftbus.errors import InvalidInput
-from ftbus.wire.reader import Reader
-from ftbus.wire.router import Router
 
 log = logging.getLogger(__name__)
 
@@ -36,20 +34,6 @@ HEARTBEAT_S = 1.0
 _ATTEMPTS = 3  # to store a batch, within a term's patience
 # Beyond this, clients' frames wait in ZeroMQ, which slows each of them apart.
 _WAITING_BYTES = 256 * 1024
-
-
-class _GatedReader(Reader):
-    is_open: Callable[[], bool] = staticmethod(lambda: False)
-
-    def readable(self) -> bool:
-        return super().readable() and self.is_open()
-
-
-class _GatedRouter(Router):
-    def __init__(self, read: Callable[[], None], is_open: Callable[[], bool]) -> None:
-        super().__init__(read)
-        self.reader = gated = _GatedReader(self._socket, read)
-        gated.is_open = is_open
 
 
 class Term(Server):
@@ -67,14 +51,13 @@ class Term(Server):
         self._known_until = -math.inf  # on the steady clock
         self._wake = asyncio.Event()
         self._wall_clock = stream.clock.now
+        self._router.reader.gate = self._takes_frames
         self.append = self._enqueue
         self.broker.failover_s = patience_s * 0.75
         stream.on_message = self._wake.set
 
-    def _open_router(self) -> Router:
-        return _GatedRouter(
-            self.turn, lambda: self._batcher.waiting_bytes < _WAITING_BYTES and self._is_current()
-        )
+    def _takes_frames(self) -> bool:
+        return self._batcher.waiting_bytes < _WAITING_BYTES and self._is_current()
 
     def _is_current(self) -> bool:
         return time.monotonic() - self._known_until < HEARTBEAT_S + self._patience_s
