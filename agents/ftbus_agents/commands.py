@@ -6,6 +6,9 @@ COMMANDS = {
     "demo": Command(
         "ftbus_agents.drills.commands:demo", "Watch the whole loop, on simulated chips."
     ),
+    "backtest": Command(
+        "ftbus_agents.drills.backtest.commands:backtest", "Try settings on a history of faults."
+    ),
     "agent": Command("ftbus_agents.node.commands:agent", "Run a node's agent.", daemon=True),
     "reset-controller": Command(
         "ftbus_agents.reset.commands:reset_controller", "Run the reset controller.", daemon=True
@@ -18,6 +21,13 @@ COMMANDS = {
     ),
     "status": Command(
         "ftbus_agents.console.commands:status", "Show the fleet on one screen, worst first."
+    ),
+    "top": Command("ftbus_agents.console.commands:top", "Watch the fleet live."),
+    "doctor": Command(
+        "ftbus_agents.console.doctor.commands:doctor", "Check this host and its way to the bus."
+    ),
+    "explain": Command(
+        "ftbus_agents.console.commands:explain", "Tell an incident, from fault to cure."
     ),
     "job": Command("ftbus_agents.scheduler.job_commands:job", "Submit and manage built-in jobs."),
     "node": Command(

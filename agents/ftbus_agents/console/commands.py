@@ -1,4 +1,6 @@
 import asyncio
+import sys
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -6,8 +8,12 @@ import typer
 import ftbus
 from ftbus.cli.options import AsJson, CredentialsFile, Url
 from ftbus.cli.output import console, print_json, say
+from ftbus.wire.frames import checked_name
 from ftbus_agents.console import overview
-from ftbus_agents.console.broker import ask_broker
+from ftbus_agents.console.broker import ask_broker, visit
+from ftbus_agents.console.explain.explanation import Explanation, Subject
+from ftbus_agents.console.explain.research import research
+from ftbus_agents.console.explain.text import explanation_lines
 from ftbus_agents.console.summary import Board, Summary
 
 
@@ -26,7 +32,7 @@ def status(
 
     async def main() -> Summary:
         async with (
-            ftbus.connect(url, credentials=credentials, name="status") as bus,
+            visit(url, credentials, "status") as bus,
             bus.watch() as watch,
         ):
             await watch.changes()
@@ -41,3 +47,60 @@ def status(
         if one_screen and line.plain.startswith(" "):
             line.truncate(console().width, overflow="ellipsis")
         say(line)
+
+
+def top(url: Url = None, credentials: CredentialsFile = None) -> None:
+    """Watch the fleet live. Enter opens a node, a chip or an incident, and q quits.
+
+    Example: ftbus top
+    """
+    if not all(each.isatty() for each in (sys.stdin, sys.stdout, sys.stderr)):
+        raise ftbus.InvalidInput("top needs a terminal; in a pipe or a script, use `ftbus status`")
+    from ftbus_agents.console.top.app import Top  # Textual takes a while to load
+
+    async def main() -> None:
+        async with visit(url, credentials, "top") as bus:
+            app = Top(bus)
+            if error := await app.run_async():
+                raise error
+            raise typer.Exit(app.return_code or 0)
+
+    asyncio.run(main())
+
+
+def explain(
+    node: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Its open incident, or else its latest.")
+    ] = None,
+    job: Annotated[str | None, typer.Option(metavar="NAME", help="The same, for a job.")] = None,
+    event: Annotated[
+        str | None,
+        typer.Option(metavar="SEQ|ID", help="The incident of this event. A seq is found at once."),
+    ] = None,
+    url: Url = None,
+    credentials: CredentialsFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Tell one incident: what was done, by whom, at what cost, or why nothing was.
+
+    Example: ftbus explain --node n017
+    """
+    flags = {"--node": node, "--job": job, "--event": event}
+    given = [checked_name(value, flag) for flag, value in flags.items() if value is not None]
+    if len(given) != 1:
+        raise ftbus.InvalidInput("give one of --node, --job and --event")
+
+    async def main() -> tuple[Explanation | None, str | None]:
+        async with visit(url, credentials, "explain") as bus:
+            found = await research(bus, Subject(node=node, job=job, event=event))
+            return found, (await ask_broker(bus)).blind_spot
+
+    found, blind_spot = asyncio.run(main())
+    if as_json:
+        gaps = [blind_spot] if blind_spot else []
+        print_json(asdict(found) if found else {"incident": None, "gaps": gaps})
+    elif found is None:
+        say(f"The log has no incident of {given[0]}.", *filter(None, [blind_spot]))
+    else:
+        for line in explanation_lines(found, console().width):
+            say(line)

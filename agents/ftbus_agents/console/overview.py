@@ -9,7 +9,7 @@ from rich.text import Text
 
 from ftbus.cli.output import SEVERITY_STYLES, plain
 from ftbus.cli.text import span
-from ftbus_agents.console.phrases import counted, numbered
+from ftbus_agents.console.phrases import counted, whom
 from ftbus_agents.console.summary import Item, Job, Subscriber, Summary
 
 TITLES = {
@@ -58,12 +58,11 @@ def _labelled(label: str, text: str, style: str = "") -> Text:
 
 
 def item_line(item: Item, now: float) -> Text:
-    whom = " ".join(filter(None, [item.job, item.ranks and numbered("rank", item.ranks)]))
     parts = [
         plain(f"{item.severity:<7}", SEVERITY_STYLES[item.severity]),
         plain(f"{age(now - item.since):>7}", "dim"),
         plain(item.node or "", "bold"),
-        plain(whom and f"[{whom}]", "cyan"),
+        plain(f"[{whom(item.job, item.ranks)}]" if item.job else "", "cyan"),
         plain(item.text),
     ]
     return Text(" ").join(filter(None, parts))
@@ -74,7 +73,9 @@ def age(seconds: float) -> str:
 
 
 def job_line(job: Job) -> Text:
-    notes = ": ".join(filter(None, [job.nodes and f"on {counted(job.nodes, 'node')}", job.reason]))
+    notes = ": ".join(
+        filter(None, [f"on {counted(job.nodes, 'node')}" * bool(job.nodes), job.reason])
+    )
     return Text(" ").join([plain(f"{job.state:<10}"), plain(job.job, "cyan"), plain(notes)])
 
 

@@ -1,6 +1,6 @@
 """What an event says, in a few words. No I/O."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ftbus import Event, catalog
 from ftbus.cli.eventline import ranges
@@ -17,6 +17,11 @@ def numbered(noun: str, numbers: Iterable[int]) -> str:
     """chip 3, or chips 0-7"""
     distinct = set(numbers)
     return f"{noun}{'s' * (len(distinct) != 1)} {ranges(distinct)}"
+
+
+def whom(job: str | None, ranks: Collection[int]) -> str:
+    """llama ranks 0-3"""
+    return _joined(job or "", numbered("rank", ranks) if ranks else "", by=" ")
 
 
 def payload_of(event: Event) -> catalog.Payload | None:

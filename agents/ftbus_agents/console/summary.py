@@ -99,6 +99,7 @@ class Broker(BaseModel):
 class Item:
     """An open condition that is worth a line."""
 
+    section: str
     seq: int
     name: str
     severity: Severity
@@ -215,20 +216,20 @@ class Board:
 
 def _items(conditions: Conditions, node: str | None) -> dict[str, list[Item]]:
     found = {
-        section: [_item(each) for each in _distinct(conditions, kinds, node)]
+        section: [_item(section, each) for each in _open_on(conditions, kinds, node)]
         for section, kinds in _KINDS.items()
     }
     return {section: items for section, items in found.items() if items}
 
 
-def _distinct(
+def _open_on(
     conditions: Conditions, kinds: Iterable[catalog.Kind[Any]], node: str | None
 ) -> Iterator[Open[Any]]:
     for kind in kinds:
         yield from (each for each in conditions.all(kind) if each.event.node == node)
 
 
-def _item(opened: Open[Any]) -> Item:
+def _item(section: str, opened: Open[Any]) -> Item:
     event, payload = opened.event, opened.payload
     since, text = event.stored.timestamp(), phrase(event, payload)
     if isinstance(payload, npu.Fault):
@@ -247,6 +248,6 @@ def _item(opened: Open[Any]) -> Item:
     elif isinstance(payload, resets.ResetResult | resets.ResetOrder):
         text = f"{event.name.upper().removeprefix('RESET_').lower()}: {text}"
     return Item(
-        event.seq, event.name.upper(), event.severity, event.node, event.job, event.ranks,
-        since, text, event.payload,
+        section, event.seq, event.name.upper(), event.severity, event.node, event.job,
+        event.ranks, since, text, event.payload,
     )  # fmt: skip

@@ -1,0 +1,1 @@
+"""`ftbus doctor`: checks a host and its way to the bus. It changes nothing."""

@@ -1,0 +1,82 @@
+import asyncio
+import socket
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ftbus.cli.commands import all_commands
+from ftbus.cli.daemon import default_data_folder
+from ftbus.cli.main import load
+from ftbus.cli.options import AsJson, CredentialsFile, Url
+from ftbus.cli.output import plain, print_json, say
+from ftbus.wire.addresses import NODE_SOCKET, client_urls
+from ftbus.wire.frames import checked_name
+from ftbus_agents.console.doctor.examination import examine
+from ftbus_agents.console.doctor.host import Host
+from ftbus_agents.console.doctor.verdicts import Verdict
+
+_STYLES = {"ok": "green", "skipped": "dim", "warning": "yellow", "failed": "bold red"}
+
+
+def doctor(
+    node: Annotated[str | None, typer.Option(metavar="NAME", help="As the agent's.")] = None,
+    socket_path: Annotated[
+        Path | None, typer.Option("--socket", metavar="PATH", help="As the agent's.")
+    ] = None,
+    dcmi: Annotated[Path | None, typer.Option(metavar="PATH", help="As the agent's.")] = None,
+    policy: Annotated[Path | None, typer.Option(metavar="DIR", help="As the agent's.")] = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="As the agent's or the broker's.")
+    ] = None,
+    url: Url = None,
+    credentials: CredentialsFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check this host and its way to the bus, and say how to mend what fails.
+
+    It resets nothing, and is safe beside a running agent. What no flag says, it takes from the
+    daemons' variables and the settings in FTBUS_CONFIG or /etc/ftbus/ftbus.toml.
+
+    Example: ftbus doctor --policy /etc/ftbus/policy
+    """
+    agent, serve = _settings_of("agent"), _settings_of("serve")
+    folders = [data] if data else [each["data"] for each in (agent, serve) if each["data"]]
+    client_urls(url)  # a malformed one is a wrong call, not a finding
+    host = Host(
+        url=url,
+        credentials=credentials,
+        node=checked_name(node or agent["node"] or socket.gethostname().split(".")[0], "--node"),
+        socket=Path(socket_path or agent["socket_path"] or NODE_SOCKET).absolute(),
+        dcmi=dcmi or (agent["dcmi"] and Path(agent["dcmi"])),
+        policy=policy or (agent["policy"] and Path(agent["policy"])),
+        folders=[*map(Path, folders)] or [default_data_folder("agent").parent],
+    )
+
+    async def main() -> list[Verdict]:
+        found = []
+        async for verdict in examine(host):
+            found.append(verdict)
+            if not as_json:
+                _print(verdict)
+        return found
+
+    found = asyncio.run(main())
+    failed = any(each.result == "failed" for each in found)
+    if as_json:
+        print_json({"ok": not failed, "checks": list(map(asdict, found))})
+    if failed:
+        raise typer.Exit(1)
+
+
+def _settings_of(daemon: str) -> dict[str, Any]:
+    """The values that it would have if it were started here with no flags."""
+    return dict(load(daemon, all_commands()[daemon]).make_context(daemon, []).params)
+
+
+def _print(verdict: Verdict) -> None:
+    result = plain(f"{verdict.result:<7}", _STYLES[verdict.result])
+    say(result, plain(f"{verdict.check:<11}", "bold"), verdict.detail)
+    if verdict.remedy:
+        say(f"{'to mend:':>19}", verdict.remedy)

@@ -1,0 +1,1 @@
+"""`ftbus explain`: one incident, from the log."""

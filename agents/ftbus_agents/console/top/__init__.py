@@ -1,0 +1,1 @@
+"""`ftbus top`: the live view."""

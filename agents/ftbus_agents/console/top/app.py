@@ -1,0 +1,44 @@
+"""The application around the screens."""
+
+from typing import ClassVar
+
+from textual.app import App
+from textual.binding import Binding, BindingType
+
+import ftbus
+from ftbus_agents.console.top.feed import Feed
+from ftbus_agents.console.top.screens import FleetScreen
+
+
+class Top(App[ftbus.BusError]):
+    """Its result is the error that ended it, such as a revoked key."""
+
+    TITLE = "ftbus top"
+    ENABLE_COMMAND_PALETTE = False
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("q", "quit", "Quit"),
+        Binding("ctrl+c", "quit", show=False, priority=True),
+    ]
+    CSS = """
+    #banner { height: 1; background: $panel; text-style: bold; }
+    #banner.away { background: $error; text-style: bold reverse; }
+    #map, #open, #events, #chips { height: 1fr; }
+    #filter, #filter:focus { height: 1; border: none; padding: 0 1; }
+    """
+
+    def __init__(self, bus: ftbus.Bus) -> None:
+        super().__init__()
+        self.feed = Feed(bus)
+
+    def get_default_screen(self) -> FleetScreen:
+        return FleetScreen(self.feed)
+
+    def on_mount(self) -> None:
+        self.run_worker(self._follow())
+
+    async def _follow(self) -> None:
+        try:
+            await self.feed.run()
+        except* ftbus.BusError as errors:
+            error = errors.exceptions[0]
+            self.exit(error if isinstance(error, ftbus.BusError) else ftbus.BusError(error))

@@ -1,0 +1,111 @@
+"""Keeps what `top` shows up to date, in steps so short that a key never waits long."""
+
+import asyncio
+import contextlib
+import itertools
+from collections import deque
+from datetime import datetime
+
+import ftbus
+from ftbus_agents.console.broker import ask_broker
+from ftbus_agents.console.summary import Board, Broker, NodeView
+from ftbus_agents.console.top.cells import ChipView, chip_views
+
+_CHANGES_PER_STEP = 100
+_ASK_EVERY_S = 2.0
+_KEPT_EVENTS = 200
+_FILTERED_LOOK_BACK = 5_000
+_EVENTS_PER_STEP, _REST_S = 250, 0.05
+_MOST_DELAY_S = 2.0
+
+
+class Feed:
+    def __init__(self, bus: ftbus.Bus) -> None:
+        self.bus = bus
+        self.board = Board()
+        self.broker: Broker | None = None  # None until the first view is whole
+        self.version = 0  # grows with each change to either
+        self.events: deque[ftbus.Event] = deque(maxlen=_KEPT_EVENTS)
+        self.has_skipped = False
+        self._watch = bus.watch()
+        self._filters: asyncio.Queue[str] = asyncio.Queue()
+        self._chips: dict[str, tuple[NodeView, list[ChipView]]] = {}
+        self._away_since: datetime | None = None
+
+    def away_since(self) -> datetime | None:
+        """When a caller first found the view stale, if it still is."""
+        if self.bus.connected and (self._watch.current or self.broker is None):
+            self._away_since = None
+        elif self._away_since is None:
+            self._away_since = datetime.now().astimezone()
+        return self._away_since
+
+    def chips(self, node: str) -> list[ChipView]:
+        """Made only for the nodes in sight, and once for each change."""
+        if (view := self.board.views().get(node)) is None:
+            return []
+        if node not in self._chips or self._chips[node][0] is not view:
+            self._chips[node] = view, chip_views(self.board.fleet.nodes[node], view)
+        return self._chips[node][1]
+
+    def set_filter(self, filter: str) -> None:
+        self._filters.put_nowait(filter)
+
+    async def run(self) -> None:
+        async with self._watch, asyncio.TaskGroup() as tasks:
+            await self._take_changes()
+            tasks.create_task(self._follow_fleet())
+            tasks.create_task(self._follow_broker())
+            filter = ""
+            while True:
+                following = tasks.create_task(self._follow_events(filter))
+                filter = await self._filters.get()
+                following.cancel()
+
+    async def _follow_fleet(self) -> None:
+        while True:
+            await self._take_changes()
+
+    async def _take_changes(self) -> None:
+        changes = iter(await self._watch.changes())
+        while step := list(itertools.islice(changes, _CHANGES_PER_STEP)):
+            for change in step:
+                self.board.apply(change.event, ended=change.ended)
+            self.board.views()
+            self.version += 1
+            await asyncio.sleep(0)
+
+    async def _follow_broker(self) -> None:
+        while True:
+            self.broker = await self._ask()
+            self.version += 1
+            await asyncio.sleep(_ASK_EVERY_S)
+
+    async def _ask(self) -> Broker:
+        while True:
+            with contextlib.suppress(ftbus.Unreachable, ftbus.OutcomeUnknown):
+                return await ask_broker(self.bus)
+
+    async def _follow_events(self, filter: str) -> None:
+        """In a flood it skips to the present: nobody reads thousands of lines a second."""
+        self.events.clear()
+        self.has_skipped = False
+        broker = await self._ask()
+        look_back = _FILTERED_LOOK_BACK if filter else _KEPT_EVENTS
+        start = max(broker.first, broker.head - look_back + 1)
+        while True:
+            with contextlib.suppress(ftbus.EventsMissed):
+                await self._read_until_behind(filter, start, broker.head)
+            self.has_skipped = True
+            broker = await self._ask()
+            last = self.events[-1].seq if self.events and self.events[-1].seq <= broker.head else 0
+            start = max(broker.first, broker.head - _KEPT_EVENTS + 1, last + 1)
+
+    async def _read_until_behind(self, filter: str, start: int, head: int) -> None:
+        async with self.bus.subscribe(filter, start=start) as events:
+            while True:
+                for _ in range(_EVENTS_PER_STEP):
+                    self.events.append(event := await anext(events))
+                if event.seq > head and self.bus.now() - event.stored.timestamp() > _MOST_DELAY_S:
+                    return
+                await asyncio.sleep(_REST_S)

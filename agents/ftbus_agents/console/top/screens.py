@@ -1,0 +1,244 @@
+"""The screens of `top`: the fleet, a node, and an incident."""
+
+from typing import Any, ClassVar
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import VerticalScroll
+from textual.screen import Screen
+from textual.widgets import Footer, Input, Static
+
+import ftbus
+from ftbus.cli.output import plain
+from ftbus.events.filters import parse_filter
+from ftbus_agents.console import overview
+from ftbus_agents.console.explain.explanation import Subject
+from ftbus_agents.console.explain.research import research
+from ftbus_agents.console.explain.text import explanation_lines
+from ftbus_agents.console.summary import Job, NodeView
+from ftbus_agents.console.top import cells
+from ftbus_agents.console.top.feed import Feed
+from ftbus_agents.console.top.grid import Grid
+
+_FRAME_S = 0.25
+_LONGEST_NAME = 20
+_LABELS = {
+    "pages": "PAGE", "pauses": "pause", "faults": "fault", "silent": "agent",
+    "resets": "reset", "deferred": "waits", "planned": "--act", "holds": "hold",
+}  # fmt: skip
+
+
+class BusScreen(Screen[None]):
+    """Each screen begins with a line that says whether what follows is live."""
+
+    def __init__(self, feed: Feed) -> None:
+        super().__init__()
+        self.feed = feed
+        self._drawn, self._state = -1, ""
+
+    def compose(self) -> ComposeResult:
+        yield Static(id="banner")
+        yield from self.parts()
+        yield Footer(compact=True)
+
+    def parts(self) -> ComposeResult:
+        raise NotImplementedError
+
+    def draw(self) -> None:
+        """Called when the fleet has changed."""
+
+    def on_mount(self) -> None:
+        self.set_interval(_FRAME_S, self.frame)
+
+    def on_resize(self) -> None:
+        self.call_after_refresh(self.on_screen_resume)
+
+    def on_screen_resume(self) -> None:
+        self._drawn = -1
+        self.frame()
+
+    def frame(self) -> None:
+        if not self.is_active:
+            return
+        feed, banner = self.feed, self.query_one("#banner", Static)
+        since = feed.away_since()
+        if away := since is not None:
+            state = f"!! THE BUS IS AWAY since {since:%H:%M:%S}: all of this may be stale !!"
+        else:
+            state = f"ftbus top  {'live' if feed.broker else 'loading'}  {feed.bus.url}"
+        banner.set_class(away, "away")
+        if state != self._state:
+            self._state = state
+            banner.update(plain(state), layout=False)
+        if feed.broker is not None and self._drawn != feed.version:
+            self._drawn = feed.version
+            self.draw()
+
+    def row_line(self, row: Any) -> Text:
+        if isinstance(row, cells.ChipView):
+            return cells.chip_line(row)
+        if isinstance(row, Job):
+            label, line = "job", overview.job_line(row)
+        else:
+            label, line = _LABELS[row.section], overview.item_line(row, self.feed.bus.now())
+        return Text.assemble(plain(f"{label:<6}", "bold"), line)
+
+    def explain(self, subject: Subject) -> None:
+        self.app.push_screen(IncidentScreen(self.feed, subject))
+
+
+def _identity(row: Any) -> Any:
+    if isinstance(row, cells.ChipView):
+        return "chip", row.chip.device
+    return row.job if isinstance(row, Job) else row.seq
+
+
+class FleetScreen(BusScreen):
+    AUTO_FOCUS = "#map"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("tab", "app.focus_next", "Next pane"),
+        Binding("slash", "app.focus('filter')", "Filter"),
+        Binding("escape", "app.focus('map')", show=False),
+    ]
+
+    def parts(self) -> ComposeResult:
+        yield Static(id="headline")
+        yield Grid("map", lambda view: view.summary.node)
+        yield Grid("open", _identity)
+        yield Grid("events", _identity)
+        yield Input(placeholder="/ filters the events: severity>=error,node=n017", id="filter")
+
+    def on_mount(self) -> None:
+        self.query_one("#map").border_subtitle = cells.LEGEND
+
+    def frame(self) -> None:
+        super().frame()
+        pane, newest_first = self.query_one("#events", Grid), [*reversed(self.feed.events)]
+        if self.is_active and newest_first[:1] != [*pane.cells[:1]]:
+            pane.show(newest_first, cells.brief_event_line)
+        title = "Events, newest first" + "; some were skipped" * self.feed.has_skipped
+        if pane.border_title != title:
+            pane.border_title = title
+
+    def draw(self) -> None:
+        assert self.feed.broker is not None
+        summary = self.feed.board.summary(self.feed.broker, self.feed.bus.now())
+        warnings = [plain(f"! {each}", "yellow") for each in summary.warnings]
+        self.query_one("#headline", Static).update(
+            Text("\n").join(overview.headline(summary) + warnings)
+        )
+        rows = [item for items in summary.items.values() for item in items]
+        pane = self.query_one("#open", Grid)
+        pane.show([*rows, *summary.jobs], self.row_line)
+        pane.border_title = f"Open, worst first ({len(rows):,}), and jobs ({len(summary.jobs):,})"
+        self._draw_map()
+
+    def _draw_map(self) -> None:
+        views = sorted(self.feed.board.views().values(), key=lambda view: view.rank)
+        grid = self.query_one("#map", Grid)
+        names = min(_LONGEST_NAME, max((len(view.summary.node) for view in views), default=0))
+        width = names + 3 + max((sum(view.summary.chips.values()) for view in views), default=1)
+        if len(views) <= grid.room.width // width * grid.room.height:
+            grid.show(views, lambda view: self._node_cell(view, names), width)
+        else:
+            grid.show(views, lambda view: cells.sign(cells.node_state(self._chips(view))), 1)
+        self.on_grid_moved()
+
+    def _chips(self, view: NodeView) -> list[cells.ChipView]:
+        return self.feed.chips(view.summary.node)
+
+    def _node_cell(self, view: NodeView, name_width: int) -> Text:
+        return cells.node_cell(view.summary.node, self._chips(view), name_width)
+
+    def on_grid_moved(self) -> None:
+        grid, title = self.query_one("#map", Grid), Text("Nodes, worst first")
+        if view := grid.selected:
+            cell = self._node_cell(view, len(view.summary.node))
+            title = Text.assemble(title, ": ", cell, f" {view.summary.state}")
+        grid.border_title = title
+
+    def on_grid_chosen(self, chosen: Grid.Chosen) -> None:
+        if isinstance(cell := chosen.cell, NodeView):
+            self.app.push_screen(NodeScreen(self.feed, cell.summary.node))
+        else:
+            self.explain(
+                Subject(job=cell.job) if isinstance(cell, Job) else Subject(event=str(cell.seq))
+            )
+
+    def on_input_submitted(self, submitted: Input.Submitted) -> None:
+        pane = self.query_one("#events", Grid)
+        try:
+            parse_filter(submitted.value.strip())
+        except ftbus.InvalidInput as error:
+            pane.border_subtitle = plain(error, "bold red")
+            return
+        pane.border_subtitle = plain(submitted.value.strip())
+        self.feed.set_filter(submitted.value.strip())
+        pane.focus()
+
+
+class NodeScreen(BusScreen):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape", "app.pop_screen", "Back"),
+        Binding("e", "explain_node", "Explain the node"),
+    ]
+
+    def __init__(self, feed: Feed, node: str) -> None:
+        super().__init__(feed)
+        self._node = node
+
+    def parts(self) -> ComposeResult:
+        yield Static(id="headline")
+        yield Grid("chips", _identity)
+
+    def draw(self) -> None:
+        headline, pane = self.query_one("#headline", Static), self.query_one("#chips", Grid)
+        pane.border_title = "Chips, and what is open"
+        if (view := self.feed.board.views().get(self._node)) is None:
+            headline.update(plain(f"{self._node} is no longer on the bus", "bold"))
+            pane.show([], self.row_line)
+            return
+        labels = "".join(f"  {key}={value}" for key, value in sorted(view.summary.labels.items()))
+        headline.update(plain(f"{self._node}: {view.summary.state}{labels}", "bold"))
+        items = [item for items in view.items.values() for item in items]
+        pane.show([*self.feed.chips(self._node), *items], self.row_line)
+
+    def on_grid_chosen(self, chosen: Grid.Chosen) -> None:
+        if isinstance(chosen.cell, cells.ChipView):
+            self.explain(Subject(node=self._node, device=chosen.cell.chip.device))
+        else:
+            self.explain(Subject(event=str(chosen.cell.seq)))
+
+    def action_explain_node(self) -> None:
+        self.explain(Subject(node=self._node))
+
+
+class IncidentScreen(BusScreen):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape", "app.pop_screen", "Back"),
+        Binding("r", "read", "Read again"),
+    ]
+
+    def __init__(self, feed: Feed, subject: Subject) -> None:
+        super().__init__(feed)
+        self._subject = subject
+
+    def parts(self) -> ComposeResult:
+        with VerticalScroll():
+            yield Static("Reading the log...", id="incident")
+
+    def on_mount(self) -> None:
+        self.action_read()
+
+    def action_read(self) -> None:
+        self.run_worker(self._read(), exclusive=True)
+
+    async def _read(self) -> None:
+        try:
+            found = await research(self.feed.bus, self._subject)
+            lines = explanation_lines(found, self.app.size.width - 2) if found else []
+        except ftbus.BusError as error:
+            lines = [plain(error)]
+        text = Text("\n").join(lines or [Text("The log has no incident here.")])
+        self.query_one("#incident", Static).update(text)
