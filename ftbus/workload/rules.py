@@ -54,14 +54,14 @@ class Audience:
             return covers(event.attempt, identity.attempt)
         if JOB_RESCHEDULED.matches(event):
             return False  # it may be what started this very run
-        if event.role == Role.LOCAL:
-            # With an attempt, it is from inside a launcher that restarts its own ranks. If it is
-            # old, it is an earlier run's last word, which has waited in a spool.
-            old = event.time.timestamp() < self.began - _CLOCK_SKEW_S
-            if event.attempt is not None or old:
-                return False
-        # With no seq it comes straight from the agent, about a chip that the job is on now.
-        return not event.seq or event.stored.timestamp() >= self.began
+        if event.role == Role.LOCAL and event.attempt is not None:
+            return False  # it is from inside a launcher that restarts its own ranks
+        if not event.seq:
+            return True  # it comes straight from the agent, about a chip that the job is on now
+        # What has waited in a node's spool is about an earlier run.
+        spooled = event.role in (Role.LOCAL, Role.AGENT)
+        old = spooled and event.time.timestamp() < self.began - _CLOCK_SKEW_S
+        return not old and event.stored.timestamp() >= self.began
 
 
 def covers(named: str | None, attempt: str | None) -> bool:

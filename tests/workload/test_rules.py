@@ -43,6 +43,7 @@ def event(kind, **fields):
         (None, event(DEAD), True),
         (None, event(DEAD, stored=BEGAN - 1), False),
         (None, event(DEAD, time=BEGAN - 60), False),
+        (None, event(FAULT, time=BEGAN - 60), False),
         (None, event(DEAD, attempt="0"), False),
         (None, event(FAULT, seq=0, stored=BEGAN - 60), True),
     ],

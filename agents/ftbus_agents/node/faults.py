@@ -43,7 +43,9 @@ class FaultReporter:
 
     def report(self, change: Fault | Recovery) -> None:
         if isinstance(change, Fault):
-            self._publish(change, moment(change.last) if change.last else None)
+            # A new fault dates from the driver's callback. News of an old one dates from now.
+            new = (change.device, change.code) not in self._open
+            self._publish(change, moment(change.last) if new and change.last else None)
             return
         for event in self._open.pop((change.device, change.code), {}).values():
             self._close(NPU_RECOVERED.closing(event, change))
