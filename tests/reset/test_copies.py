@@ -28,7 +28,7 @@ def test_a_copy_that_would_act_elsewhere_exits_and_one_alike_stands_by(cluster):
     leader = cluster.start(*QUICK, "--act", "--only", "n1,n2")
     leader.wait_for("holding the lease")
     alike = cluster.start(*QUICK, "--act", "--only", "n2,n1")
-    alike.wait_for("standing by")
+    alike.wait_for("waiting for the turn")
     other = cluster.run(*QUICK, "--act", "--only", "rack=r8")
     assert (other.returncode, "different --only" in other.stderr) == (2, True)
     leader.stop(signal.SIGKILL)

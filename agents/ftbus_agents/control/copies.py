@@ -54,7 +54,7 @@ async def run_copy(
 
 async def _act(bus: ftbus.Bus, name: str, leading: Leading, acts_under: str, ttl: float) -> None:
     digest = hashlib.sha256(acts_under.encode()).hexdigest()[:12]
-    log.info("standing by while another %s acts", name)
+    log.info("waiting for the turn to act as %s", name)
     async with bus.lease(f"{name}/act/{digest}", ttl=ttl):
         # By then a dead copy's lease has run out, and so has a dead observer's probe.
         patience = asyncio.timeout(max(2 * ttl, 3 * _PROBE_S))
