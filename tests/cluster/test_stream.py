@@ -3,6 +3,9 @@
 import asyncio
 import contextlib
 import json
+import socket
+import sys
+from dataclasses import replace
 
 import pytest
 
@@ -10,15 +13,22 @@ import ftbus
 from ftbus.broker.cluster.connection import Connection
 from ftbus.broker.cluster.server import Pace, import_store
 from ftbus.broker.cluster.snapshots import Snapshots
+from ftbus.broker.cluster.stream import Stream
 from ftbus.broker.records import BrokerGone
 from ftbus.broker.server import embedded_server
 from ftbus.broker.store import back_up
-from tests.support.cluster import history
+from tests.support.cluster import FTBUS, history
+from tests.support.nats import Network, ThreeNats
 from tests.support.waiting import PATIENCE_S, take, until
 
 pytestmark = pytest.mark.nats
 
 EAGER = Pace(patience_s=PATIENCE_S, upkeep_s=0.05, snapshot_bytes=1)
+EAGER_FTBUS = (
+    "import functools, runpy; from ftbus.broker.cluster import server;"
+    "server.Pace = functools.partial(server.Pace, upkeep_s=0.2, snapshot_bytes=1);"
+    "runpy.run_module('ftbus', run_name='__main__')"
+)
 
 
 async def publish_some(brokers, name, count=5):
@@ -62,6 +72,30 @@ async def test_a_gap_is_never_skipped(brokers):
         assert "message 3 is missing" in await brokers.refusal("b")
         await jetstream.purge_stream(brokers.settings.stream, seq=5)
         assert "no sound snapshot" in await brokers.refusal("b")
+
+
+async def test_a_gap_stops_a_broker_only_once_most_servers_say_so(brokers, monkeypatch):
+    monkeypatch.setattr("ftbus.broker.cluster.server._RETRY_S", 0.01)
+    await publish_some(brokers, "a")
+    async with brokers.jetstream() as jetstream:
+        await jetstream.delete_msg(brokers.settings.stream, 3)
+    (up,) = brokers.settings.urls
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        port = closed.getsockname()[1]
+        down = [f"nats://{host}:{port}" for host in ("127.0.0.1", "localhost")]
+
+        brokers.settings = replace(brokers.settings, urls=(up, *down))
+        verdicts, broken = [], Stream.broken
+        monkeypatch.setattr(Stream, "broken", lambda *how: verdicts.append(how) or broken(*how))
+        doubting = asyncio.create_task(brokers.refusal("b"))
+        await until(lambda: doubting.done() or len(verdicts) > 8)
+        assert doubting.cancel()
+        await asyncio.wait([doubting])
+
+        also_up = up.replace("127.0.0.1", "localhost")
+        brokers.settings = replace(brokers.settings, urls=(up, also_up, down[0]))
+        assert "message 3 is missing" in await asyncio.wait_for(brokers.refusal("b"), PATIENCE_S)
 
 
 async def test_a_stream_that_was_made_anew_is_refused_however_long_it_is(brokers):
@@ -175,3 +209,42 @@ async def test_trimming_keeps_two_snapshots_and_all_messages_from_the_older(brok
             await snapshots.trim()
             assert await snapshots.positions() == kept
             assert (await jetstream.stream_info(brokers.settings.stream)).state.first_seq == kept[0]
+
+
+@pytest.mark.timeout(400)
+async def test_an_import_and_its_snapshots_outlive_the_leader_of_three_servers(cluster):
+    async with embedded_server(cluster.folder / "old", [cluster.url]) as server:
+        serving = asyncio.create_task(server.run())
+        async with cluster.connect() as bus:
+            sent = [await bus.publish("a.b.c", "IMPORTED", condition="c")]
+        serving.cancel()
+    with Network() as network:
+        nats, host = ThreeNats(cluster, network), network.host()
+
+        def imported():
+            """It fails until NATS has a leader, and is refused if a try had only timed out."""
+            store = cluster.folder / "old" / "store.db"
+            importing = cluster.spawn(*host.enter, *FTBUS, "import", store, *nats.flags)
+            return importing.popen.wait() == 0 or "replaces nothing" in importing.output
+
+        def broker(name, *command):
+            places = ("--listen", cluster.url, "--data", cluster.folder / name)
+            return cluster.spawn(*host.enter, *command, "serve", *places, *nats.flags)
+
+        await until(imported, 2 * PATIENCE_S)
+        eager = broker("a", sys.executable, "-c", EAGER_FTBUS)
+        async with cluster.connect() as bus:
+
+            async def trimmed_past_the_import():
+                sent.append(await bus.publish("a.b.c", "X"))
+                return eager.output.count("stored a snapshot") >= 2
+
+            await until(trimmed_past_the_import, 2 * PATIENCE_S)
+        assert eager.stop() == 0
+        _, leader = await until(nats.settled_leader)
+        leader.kill()
+        fresh = broker("b", *FTBUS)
+        assert int(fresh.wait_for(r"snapshot at message (\d+)\n", 2 * PATIENCE_S)[1]) > 1
+        async with cluster.connect() as bus, bus.watch() as watch:
+            assert await history(bus) == sent
+            assert list(watch.open.values()) == sent[:1]

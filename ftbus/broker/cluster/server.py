@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import tempfile
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +27,8 @@ from ftbus.wire.addresses import checked_url
 log = logging.getLogger(__name__)
 
 _RETRY_S = 0.2
-# A server that is cut off, or has just started, can make a sound stream look broken.
+# A server that is cut off, or has just started, can make a sound stream look broken. So it
+# takes this many verdicts, from most of the servers.
 _VERDICTS = 6
 _VERDICT_PAUSE_S = 0.3
 _LEAST_MESSAGE_BYTES = 4096  # what a small message counts as, for the time that it takes to replay
@@ -77,7 +78,7 @@ class ClusterServer:
         self._listening = asyncio.Event()
         self._surveyed = False
         self._troubles: deque[str] = deque(maxlen=32)  # each is logged once in an outage
-        self._verdicts = 0
+        self._verdicts: Counter[str] = Counter()  # in a row, by server
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
@@ -117,17 +118,19 @@ class ClusterServer:
 
     async def _serve_terms(self) -> None:
         while True:
+            url = self._stream.connection.url
             try:
                 try:
                     await self._serve_term()
                 except Trimmed as trimmed:
                     await self._load_snapshot(trimmed.first)
             except Interrupted as error:
-                self._verdicts = 0
+                del self._verdicts[url]
                 await self._pause(str(error), _RETRY_S)
             except Broken as error:
-                self._verdicts += 1
-                if self._verdicts == _VERDICTS:
+                self._verdicts[url] += 1
+                most_agree = 2 * len(self._verdicts) > len(set(self._settings.urls))
+                if most_agree and self._verdicts.total() >= _VERDICTS:
                     raise
                 await self._pause(f"{error}; asking again", _VERDICT_PAUSE_S)
 
@@ -154,7 +157,7 @@ class ClusterServer:
             term.listen(self.urls)
             self.urls, self._term, self._retention = term.urls, term, None
             self._troubles.clear()
-            self._verdicts = 0
+            self._verdicts.clear()
             if self._listening.is_set():
                 log.info("serving again, as %s", term.name)
             self._listening.set()
@@ -200,6 +203,7 @@ class ClusterServer:
         finally:
             incoming.unlink(missing_ok=True)
         self._store, self._header = _Replica(self._path), header
+        log.info("loaded the snapshot at message %d", header.position)
 
     async def _keep_up(self) -> None:
         await self._listening.wait()
