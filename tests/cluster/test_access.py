@@ -1,16 +1,18 @@
 """Credentials and TLS between brokers and NATS, and the warnings of an unsafe set-up."""
 
+import asyncio
 import json
 import subprocess
 from dataclasses import replace
 
 import pytest
+from nats import connect
 
 from ftbus.broker.cluster.settings import jetstream_settings
 from tests.support.cluster import FTBUS
 from tests.support.nats import LoneNats, Network, ThreeNats
 from tests.support.needs import program
-from tests.support.waiting import until
+from tests.support.waiting import PATIENCE_S, until
 
 pytestmark = pytest.mark.nats
 
@@ -69,7 +71,8 @@ async def test_tls_that_was_asked_for_is_never_waived(brokers, cluster):
     assert "TLS" in await brokers.refusal("a")
 
 
-async def test_a_server_that_does_not_sync_is_warned_of(cluster, brokers_on, caplog):
+async def test_a_server_that_does_not_sync_is_warned_of(cluster, brokers_on, caplog, monkeypatch):
+    monkeypatch.setattr("ftbus.broker.cluster.stream._SURVEY_S", 0)
     config = """
         system_account: SYS
         no_auth_user: anyone
@@ -85,6 +88,22 @@ async def test_a_server_that_does_not_sync_is_warned_of(cluster, brokers_on, cap
         await until(lambda: "unsafe" in caplog.text)
     for warning in ("does not sync every write", "1 of the 3 replicas", "no credentials"):
         assert warning in caplog.text
+
+
+async def test_a_slow_answer_about_the_servers_is_waited_for(brokers, caplog, monkeypatch):
+    monkeypatch.setattr("ftbus.broker.cluster.stream._SURVEY_S", 0)
+    varz = {"server_name": "slow", "version": "2.10.20"}
+
+    async def answer_late(request):
+        await asyncio.sleep(0.1)
+        await request.respond(json.dumps({"data": varz}).encode())
+
+    async with await connect(brokers.settings.urls[0]) as client:
+        await client.subscribe("$SYS.REQ.SERVER.PING.VARZ", cb=answer_late)
+        await client.flush(PATIENCE_S)
+        async with brokers.serving("a"):
+            await until(lambda: "unsafe" in caplog.text)
+    assert "slow runs nats-server 2.10.20" in caplog.text and "cannot tell" not in caplog.text
 
 
 async def test_three_replicas_on_one_server_are_refused_with_the_remedy(brokers):

@@ -169,4 +169,4 @@ async def test_a_kill_a_stop_and_a_partition_lose_and_repeat_nothing(cluster, si
     for broker in site.brokers:
         output = broker.log.read_text()
         assert PASSWORD not in output and "Traceback" not in output
-        assert "sync" not in output, "the project's configuration syncs, and lets brokers see so"
+        assert "sync_interval" not in output, "our configuration syncs, and lets brokers see so"

@@ -39,7 +39,8 @@ _UNREAD_BYTES = 64 * 2**20
 _RESEND_PAUSE_S = 0.05
 # deploy/nats/nats.conf lets the brokers ask this, which is otherwise the system account's.
 _ALL_SERVERS = "$SYS.REQ.SERVER.PING.VARZ"
-_SURVEY_S = 1.0
+_SURVEY_S = 1.0  # for the other servers, once one has answered
+_FIRST_ANSWER_S = 10.0
 
 
 class Trimmed(Exception):
@@ -203,20 +204,24 @@ class Stream:
 
 async def survey_risks(connection: Connection, info: Json) -> list[str]:
     servers: list[Json] = []
+    any_answer = asyncio.Event()
 
     async def answered(message: Msg) -> None:
+        any_answer.set()
         with contextlib.suppress(ValueError, KeyError):  # "no responders" has no body
             servers.append(json.loads(message.data)["data"])
 
     async def survey(client: Client) -> str:
         subscription = await client.subscribe(client.new_inbox(), cb=answered)
         await client.publish(_ALL_SERVERS, reply=subscription.subject)
-        await client.flush()
+        with contextlib.suppress(TimeoutError):  # a user who may not ask hears nothing
+            async with asyncio.timeout(_FIRST_ANSWER_S):
+                await any_answer.wait()
         await asyncio.sleep(_SURVEY_S)
         version = client.connected_server_version
         return f"{version.major}.{version.minor}.{version.patch}"
 
-    version, settings = await connection.call(survey), connection.settings
+    version, settings = await connection.call(survey, _FIRST_ANSWER_S + CALL_S), connection.settings
     return [
         *safety.server_risks(connection.url, version, servers),
         *safety.stream_risks(info["config"]),
