@@ -10,6 +10,7 @@ import pytest
 import ftbus
 from ftbus.broker.cluster.members import living
 from ftbus.broker.cluster.server import Pace
+from ftbus.broker.cluster.term import HEARTBEAT_S
 from ftbus.broker.state import Retention
 from ftbus.client.connection import Connection
 from tests.support.cluster import first, history
@@ -70,7 +71,11 @@ async def test_an_idle_client_sends_nothing_between_its_usual_pings(brokers):
             assert session.heard == heard
 
 
-async def test_a_broker_that_wakes_from_a_long_stop_shows_no_stale_state(brokers, cluster):
+async def test_a_broker_that_wakes_from_a_long_stop_shows_no_stale_state(
+    brokers, cluster, monkeypatch
+):
+    # As soon as the sleeper must doubt that it is current.
+    monkeypatch.setattr("ftbus.broker.cluster.members.SILENCE_S", HEARTBEAT_S + Pace().patience_s)
     sleeper = cluster.start(*brokers.flags("a"))
     sleeper.wait_for("listening on")
     with RawClient(brokers.url("a")) as client:
@@ -153,7 +158,7 @@ async def test_without_its_log_a_broker_stops_listening_and_then_serves_again(cl
         brokers.connect("a") as bus,
         bus.watch() as watch,
     ):
-        nats.process.send_signal(signal.SIGSTOP)
+        nats.freeze()
         publishing = asyncio.ensure_future(bus.publish("a.b.c", "X", condition="c"))
         await until(lambda: not (cluster.folder / "a.sock").exists() and not watch.current)
         assert not server.serving and not publishing.done()
@@ -170,7 +175,7 @@ async def test_a_flood_waits_outside_the_broker_and_fits_a_small_max_payload(clu
     async with brokers.serving("a") as server:
         with RawClient(brokers.url("a")) as client:
             await client.hello()
-            nats.process.send_signal(signal.SIGSTOP)
+            nats.freeze()
             for number in range(1, 150, 15):
                 batch = {"producer": "p", "n": number, "floor": 1, "events": events}
                 await client.send({"t": "publish", **batch})

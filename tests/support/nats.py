@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import secrets
+import signal
 import subprocess
 import sys
 import tempfile
@@ -39,6 +41,11 @@ class LoneNats:
         self.process.wait_for("Server is ready")
         self._path.write_text(f'listen: "{address}"\n{self._config}')  # for a restart
         self.url = f"nats://{address}"
+
+    def freeze(self):
+        """Its other threads run on until the one that takes the signal gets a core."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
 
     def new_bus(self, **settings):
         """Settings for a stream that no other test uses."""
