@@ -69,6 +69,7 @@ async def test_a_retained_alarm_comes_in_once(bus, mosquitto, bridge_here):
     mosquitto.publish(f"{TOPIC}/n2", {"name": "WHILE_AWAY"}, retain=True)
     async with bridge_here(bus.url, spaces=BMC) as bridge:
         await until(lambda: bridge.state().alarms_in)
+    await mosquitto.status_is("offline")  # so it has read the bridge's last acknowledgement
     mosquitto.process.stop()
     mosquitto.start(*DURABLE)
     async with bridge_here(bus.url, spaces=BMC) as bridge:
