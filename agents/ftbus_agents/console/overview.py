@@ -110,6 +110,8 @@ def _calm(summary: Summary) -> str:
         return "No agent has reported a node yet."
     if summary.broker.blind_spot:
         return f"No fault that {summary.broker.user} may see."
+    if not all(summary.broker.controllers().values()):
+        return "No open faults."
     return "No open faults, and nothing for --act to do."
 
 

@@ -143,7 +143,7 @@ class Summary:
         if self.broker.disk_full:
             found.append("The broker's disk is full: it takes no events.")
         found += [
-            f"No {name} is running, so {CONTROLLERS[name]}, and no plan of its is current."
+            f"No {name} is running: {CONTROLLERS[name]}, and its plans may be stale."
             for name, holder in self.broker.controllers().items()
             if holder is None
         ]

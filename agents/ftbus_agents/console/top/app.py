@@ -1,5 +1,6 @@
 """The application around the screens."""
 
+import os
 from typing import ClassVar
 
 from textual.app import App
@@ -27,7 +28,8 @@ class Top(App[ftbus.BusError]):
     """
 
     def __init__(self, bus: ftbus.Bus) -> None:
-        super().__init__()
+        # Under NO_COLOR, Textual would otherwise still paint in shades of grey.
+        super().__init__(ansi_color="NO_COLOR" in os.environ or None)
         self.feed = Feed(bus)
 
     def get_default_screen(self) -> FleetScreen:

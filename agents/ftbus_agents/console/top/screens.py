@@ -115,7 +115,7 @@ class FleetScreen(BusScreen):
     def frame(self) -> None:
         super().frame()
         pane, newest_first = self.query_one("#events", Grid), [*reversed(self.feed.events)]
-        if self.is_active and newest_first[:1] != [*pane.cells[:1]]:
+        if self.is_active and newest_first != pane.cells:
             pane.show(newest_first, cells.brief_event_line)
         title = "Events, newest first" + "; some were skipped" * self.feed.has_skipped
         if pane.border_title != title:

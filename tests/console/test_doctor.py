@@ -1,0 +1,135 @@
+import asyncio
+import json
+import signal
+import socket
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from ftbus_agents.console.doctor import examination, verdicts
+from ftbus_agents.console.doctor.examination import examine
+from ftbus_agents.console.doctor.host import Host
+from ftbus_agents.console.summary import Board
+from tests.console.rig import broker
+from tests.reset.world import World
+from tests.support.cluster import history
+from tests.support.fake_dcmi import FakeDcmi
+
+
+@pytest.fixture
+def host(cluster):
+    return Host(cluster.url, None, "n1", cluster.socket("n1"), None, None, [cluster.folder])
+
+
+async def examined(host, **changes):
+    found = [verdict async for verdict in examine(replace(host, **changes))]
+    assert all(each.remedy for each in found if each.result in ("failed", "warning"))
+    return {each.check: each for each in found}
+
+
+def failures(found):
+    return {check for check, verdict in found.items() if verdict.result == "failed"}
+
+
+async def test_a_host_with_no_driver_and_no_agent_is_well_and_nobody_is_paged(cluster, host):
+    cluster.broker()
+    found = await examined(host)
+    assert not failures(found)
+    assert [found[each].result for each in ("driver", "loop", "controllers")] == [
+        "skipped",
+        "ok",
+        "warning",
+    ]
+    async with cluster.connect() as bus:
+        (ping,) = await history(bus)
+    assert (ping.space, ping.severity, ping.condition) == ("ftb.doctor.ftbus", "info", None)
+
+
+def test_each_failure_says_how_to_mend_it_and_the_status_is_1(cluster):
+    (cluster.folder / "faultCode.json").write_text("{")
+    (cluster.folder / "key").write_text("{}")
+    (cluster.folder / "ftbus.toml").write_text(f'[agent]\npolicy = "{cluster.folder}"\n')
+    done = cluster.run(
+        "doctor", "--json", "--socket", cluster.socket("n1"),
+        "--dcmi", cluster.folder / "libdcmi.so", "--credentials", cluster.folder / "key",
+        env={"FTBUS_CONFIG": str(cluster.folder / "ftbus.toml")},
+    )  # fmt: skip
+    failed = {c["check"]: c for c in json.loads(done.stdout)["checks"] if c["result"] == "failed"}
+    assert (done.returncode, set(failed)) == (1, {"keys", "broker", "agent", "driver", "policy"})
+    assert all(each["remedy"] for each in failed.values())
+    assert "ftbus policy check" in failed["policy"]["remedy"]
+
+
+@pytest.mark.cc
+async def test_the_driver_is_loaded_only_where_no_agent_has_it(cluster, host, monkeypatch):
+    cluster.broker()
+    with FakeDcmi(cluster.folder / "dcmi", "910B") as dcmi:
+        host = replace(host, dcmi=Path(dcmi.library))
+
+        def loaders():
+            return {call.pid for call in dcmi.calls() if call.name == "dcmi_init"}
+
+        found = await examined(host)
+        assert (found["driver"].detail, failures(found)) == (
+            "libdcmi lists 8 chips (910B)",
+            {"agent"},
+        )
+        dcmi.fail("dcmi_init", -8005)
+        assert "dcmi_init" in (await examined(host))["driver"].detail
+        dcmi.mend()
+
+        agent = cluster.agent("n1", "--dcmi", dcmi.library, model=None)
+        await cluster.ready("n1")
+        before = loaders()
+        assert (await examined(host))["driver"].detail == "the agent reads 8 chips (910B)"
+        assert (await examined(host, socket=cluster.socket("other")))["agent"].result == "warning"
+        agent.send_signal(signal.SIGSTOP)
+        monkeypatch.setattr(examination, "CONNECT_TIMEOUT_S", 0.05)
+        assert "does not answer" in (await examined(host, node="other"))["agent"].detail
+        assert loaders() == before
+        assert not any("reset" in call.name for call in dcmi.calls())
+
+
+async def test_no_command_puts_an_agent_off_the_bus_with_its_key(cluster, host):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        url = f"tcp://127.0.0.1:{free.getsockname()[1]}"
+    cluster.broker("--listen", url)
+    cluster.run("keys", "create", "--role", "agent", "--out", cluster.folder / "keys", "n1")
+    (key,) = (cluster.folder / "keys").iterdir()
+    async with cluster.agent_here("n1", url=url, credentials=key) as node:
+        await cluster.ready("n1")
+        found = await examined(host, url=url, credentials=key)
+        assert not failures(found)
+        assert found["loop"].result == found["agent"].result == "ok"
+        status = await asyncio.to_thread(cluster.run, "status", "--url", url, "--credentials", key)
+        assert "is an agent's key" in status.stderr
+        assert node.connection.up and not node.connection.failure
+        key.chmod(0o644)
+        assert failures(await examined(host, credentials=key)) == {"keys"}
+
+
+@pytest.mark.parametrize(
+    ("brokers", "result", "detail"),
+    [(130, "ok", "within"), (90, "failed", "10 s ahead of"), (165, "failed", "5.0 s behind")],
+)
+def test_a_slow_answer_is_not_skew(brokers, result, detail):
+    verdict = verdicts.of_clock(100, brokers, 160)
+    assert verdict.result == result and detail in verdict.detail
+
+
+def test_space_and_rights_are_graded():
+    grades = [verdicts.of_space(Path("/x"), free).result for free in (2**20, 2**29, 2**31)]
+    assert grades == ["failed", "warning", "ok"]
+    assert verdicts.of_store(broker(disk_full=True)).result == "failed"
+    assert verdicts.of_rights("it", 1000, [Path("/dev/davinci0")]).result == "failed"
+    assert [verdicts.of_rights("it", uid).result for uid in (1000, 0)] == ["warning", "ok"]
+
+
+def test_a_chip_that_the_agent_cannot_read_is_a_failure():
+    world = World()
+    world.n1.unreadable.add(2)
+    world.n1.poll()
+    world.settle()
+    verdict = verdicts.of_reported_chips(Board(world.bus.events).fleet.nodes["n1"])
+    assert (verdict.result, verdict.detail) == ("failed", "chip 2 cannot be read: it hangs")

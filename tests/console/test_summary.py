@@ -1,0 +1,102 @@
+import json
+
+from ftbus import catalog
+from ftbus.broker.memory import MemoryBus
+from ftbus.events.event import Role
+from ftbus_agents.console import overview
+from ftbus_agents.console.summary import Board
+from tests.console.rig import allocation, broker, fault, inventory, scheduling
+from tests.reset.world import FREE, RESTART, World
+
+
+def summary_of(world, **changes):
+    return Board(world.bus.events).summary(broker(**changes), world.now)
+
+
+def published(*drafts):
+    bus = MemoryBus()
+    for draft in drafts:
+        bus.publish(draft, 100, Role.AGENT if draft.name.startswith("NPU") else Role.CONTROLLER)
+    return Board(bus.events).summary(broker(), 160)
+
+
+def text_of(summary, height=None):
+    return "\n".join(line.plain for line in overview.status_lines(summary, height))
+
+
+def test_the_worst_fault_comes_first():
+    summary = published(
+        inventory("a"), inventory("b"), fault("a", 1, "SubHealthFault"), fault("b", 2)
+    )
+    assert [(each.node, each.severity) for each in summary.items["faults"]] == [
+        ("b", "fatal"),
+        ("a", "warning"),
+    ]
+    assert summary.nodes == {"degraded": 1, "ready": 1}
+    assert summary.chips == {"free": 15, "used": 0, "faulty": 1, "held": 0}
+    assert "fatal      60 s b chip 2: 80E18005 RestartNPU" in text_of(summary)
+
+
+def test_it_says_what_act_would_do_and_what_is_in_the_way():
+    world = World(2, act=False)
+    world.nodes["n2"].jobs["llama"] = [5]
+    world.publish(allocation("n2", "llama", [5]))
+    world.n1.raise_fault(3, RESTART)
+    world.nodes["n2"].raise_fault(1, FREE)
+    world.settle()
+    planned = {each.node: each.text for each in summary_of(world).items["planned"]}
+    assert planned["n1"] == "reset chips 0-7 for 80C98001"
+    assert "not now (busy)" in planned["n2"]
+    assert "With --act (2)" in text_of(summary_of(world))
+
+
+def test_a_silent_agent_and_a_tripped_breaker_are_shown():
+    world = World()
+    world.n1.crash(noticed=True)
+    trip = catalog.bus.Pause(reason="9 nodes in 5 min")
+    world.publish(catalog.bus.AUTOMATION_PAUSED.draft(trip, condition=catalog.bus.BREAKER_PAUSE))
+    text = text_of(summary_of(world))
+    assert "PAUSED, breaker tripped" in text
+    assert "paused by the breaker: 9 nodes in 5 min" in text
+    assert "10 s n1 the agent is silent" in text
+
+
+def test_a_lease_of_another_scope_is_no_controller():
+    leases = [{"name": "reset-controller", "scope": "local:eve", "holder": "eve"}]
+    summary = summary_of(World(), leases=leases, disk_full=True)
+    assert summary.breaker == "off"
+    for warning in ("No reset-controller is running", "No scheduler is running", "disk is full"):
+        assert warning in text_of(summary)
+    assert "nothing for --act to do" not in text_of(summary)
+
+
+def test_a_local_user_is_not_told_that_the_fleet_is_healthy():
+    partial = summary_of(World(), role="local", user="ann")
+    assert "ann sees neither other users' jobs nor their faults" in text_of(partial)
+    assert "No open faults" not in text_of(partial)
+    assert overview.as_json(partial)["partial"]
+    assert "No open faults" in text_of(summary_of(World(), role="local", user="root"))
+
+
+def test_a_storm_fits_the_screen_and_hides_no_other_section():
+    wait = scheduling.Wait(reason="no room")
+    summary = published(
+        *(draft for at in range(100) for draft in (inventory(f"n{at}"), fault(f"n{at}"))),
+        scheduling.JOB_WAITING.draft(wait, job="llama", condition="attempt/llama"),
+    )
+    lines = text_of(summary, 22).splitlines()
+    assert len(lines) == 22
+    assert "Faults (13 of 100; see --all)" in lines
+    assert lines[-1] == "  waiting    llama no room"
+    assert len(json.loads(json.dumps(overview.as_json(summary)))["faults"]) == 100
+
+
+def test_a_board_that_is_kept_up_equals_one_made_afresh():
+    world, board, seen = World(2), Board(), 0
+    world.n1.raise_fault(3, RESTART)
+    for _ in world.steps(60):
+        for event in world.bus.events[seen:]:
+            board.apply(event)
+        seen = len(world.bus.events)
+        assert board.summary(broker(), world.now) == summary_of(world)
+    assert any(each.name == "RESET_DONE" for each in world.bus.events)
