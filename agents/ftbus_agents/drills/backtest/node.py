@@ -53,7 +53,7 @@ class Node:
         if self._book.calling or not (order := self._book.next_order(state)):
             return
         call = Call(order_id=order.event.id, order=order.payload)
-        attempts = self._workload.on_node(self.name)
+        attempts = (each for each in self._workload.on_node(self.name) if not each.dead)
         jobs = [(device, each.job) for each in attempts for device in each.chips[self.name]]
         facts = NodeFacts(self._site.now, state, self._chips, health.faults.values(), jobs=jobs)
         if reason := refusal(order, facts):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from ftbus import Event, catalog
 from ftbus.events.event import Role
@@ -18,7 +17,6 @@ from ftbus_agents.drills.backtest.workload import Workload
 from ftbus_agents.reset.planner import Planner
 
 _SCHEDULING = catalog.scheduling.NODE_HELD.space
-_TROUBLES: tuple[catalog.Kind[Any], ...] = (catalog.npu.NPU_FAULT, catalog.resets.RESET_REQUESTED)
 
 
 class Replay:
@@ -69,27 +67,34 @@ class Replay:
 
     def _note_change(self, event: Event) -> None:
         # Jobs come and go mostly on nodes where the reset planner has nothing to decide.
-        if event.space != _SCHEDULING or self._is_troubled(event.node):
+        if event.space != _SCHEDULING or event.node in self.site.troubled:
             self._changed[event.node] = None
-
-    def _is_troubled(self, node: str | None) -> bool:
-        state = self.site.fleet.nodes.get(node or "")
-        return state is not None and any(map(state.all, _TROUBLES))
 
     def _tell_node(self, action: Callable[[Node], None], event: Event) -> None:
         self.site.after(0, partial(action, self._nodes[event.node or ""]))
 
     def _settle(self) -> None:
         """Time stands still until nobody has anything more to say."""
-        site = self.site
-        while True:
-            site.run_timers()
-            if self._scheduler.stale or self._scheduler_due <= site.now:
-                self._scheduler_due = self._scheduler.decide() or math.inf
-            elif self._changed or self._resets_due <= site.now:
-                changed, self._changed = self._changed, {}
-                drafts, wake_at = self._resets.decide(changed, site.now)
-                self._resets_due = wake_at or math.inf
-                site.publish(drafts)
-            else:
-                return
+        faults = self._tally.counts.faults
+        self.site.run_timers()
+        if self._tally.counts.faults > faults + 1:
+            # Both see a burst at once, so that its job is blamed before it has been moved.
+            self._schedule()
+            self._plan_resets()
+            self.site.run_timers()
+        while self._schedule() or self._plan_resets():
+            self.site.run_timers()
+
+    def _schedule(self) -> bool:
+        """False if no round was due."""
+        if due := self._scheduler.stale or self._scheduler_due <= self.site.now:
+            self._scheduler_due = self._scheduler.decide() or math.inf
+        return due
+
+    def _plan_resets(self) -> bool:
+        if due := bool(self._changed) or self._resets_due <= self.site.now:
+            changed, self._changed = self._changed, {}
+            drafts, wake_at = self._resets.decide(changed, self.site.now)
+            self._resets_due = wake_at or math.inf
+            self.site.publish(drafts)
+        return due

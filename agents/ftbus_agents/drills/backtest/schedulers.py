@@ -135,7 +135,7 @@ class Managed:
     def __init__(self, site: Site, settings: Settings, workload: Workload) -> None:
         self.stale = True
         self._site, self._workload = site, workload
-        self._planner = Planner(settings)
+        self._planner, self._acts = Planner(settings), settings.act
         self._machines = Surveyor(Selector()).survey(site.fleet, Books({}, {}, {}, []))
         self._hosts = dict.fromkeys(self._machines, cluster.Host())
         self._jobs = {name: cluster.Job(name, "1", "waiting") for name in workload.jobs}
@@ -150,7 +150,7 @@ class Managed:
         focus = self._focus
         focus.refresh()
         hosts = {name: self._hosts[name] for name in focus.nodes_shown}
-        view = cluster.Cluster(hosts, [self._jobs[name] for name in focus.jobs_shown])
+        view = cluster.Cluster(hosts, [self._seen(self._jobs[name]) for name in focus.jobs_shown])
         decision = self._planner.decide(focus, view, self._site.now)
         if not (decision.drafts or decision.actions or decision.wake_at):
             focus.clear()
@@ -183,6 +183,15 @@ class Managed:
             self.stale = True
             self._focus.hear(event)
             self._planner.hear(event)
+
+    def _seen(self, job: cluster.Job) -> cluster.Job:
+        """With its chips named only where that matters. Elsewhere, each would cost two events."""
+        troubled = self._site.troubled
+        seats = {node: each if node in troubled else () for node, each in job.seats.items()}
+        attempt = self._workload.attempts.get(job.name)
+        # Where nothing moves it, a dead job's chips are idle, and --no-scheduler may reset them.
+        failed = attempt is not None and attempt.dead and not self._acts
+        return cluster.Job(job.name, job.attempt, "failed" if failed else job.state, seats)
 
     def _change(self, node: str, host: cluster.Host) -> None:
         self._hosts[node] = host

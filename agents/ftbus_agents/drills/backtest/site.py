@@ -13,7 +13,13 @@ from ftbus.broker.memory import MemoryBus
 from ftbus.events.event import Role
 from ftbus_agents.control.fleet import Fleet
 
+npu, resets = catalog.npu, catalog.resets
+
 START = 1e9  # the bus's time when the history begins
+_TROUBLE_NEWS = {
+    kind.name
+    for kind in (npu.NPU_FAULT, npu.NPU_RECOVERED, resets.RESET_REQUESTED, resets.RESET_CLOSED)
+}
 
 Listener = Callable[[Event], None]
 
@@ -24,6 +30,7 @@ class Site:
     def __init__(self) -> None:
         self.now = START
         self.fleet = Fleet()
+        self.troubled: set[str] = set()  # nodes with an open fault, or a request for a reset
         self.on_any: list[Listener] = []
         self._bus = MemoryBus()
         self._listeners: defaultdict[str, list[Listener]] = defaultdict(list)
@@ -39,9 +46,16 @@ class Site:
             with contextlib.suppress(Conflict):
                 event = self._bus.publish(draft, self.now, role)
                 self.fleet.apply(event)
+                if event.node and event.name in _TROUBLE_NEWS:
+                    self._note_trouble(event.node)
                 for listener in (*self.on_any, *self._listeners[event.name]):
                     listener(event)
         self._bus.events.clear()
+
+    def _note_trouble(self, node: str) -> None:
+        state = self.fleet.nodes[node]
+        troubled = any((state.all(npu.NPU_FAULT), state.all(resets.RESET_REQUESTED)))
+        (self.troubled.add if troubled else self.troubled.discard)(node)
 
     def at(self, moment: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._timers, (moment, next(self._order), action))
