@@ -124,8 +124,9 @@ async def test_a_lease_outlives_a_quick_restart(broker, bus):
 async def test_a_holder_that_cannot_renew_is_stopped(broker, bus):
     with pytest.raises(ftbus.LeaseLost, match="could not be renewed"):
         async with bus.lease("leader", ttl=1):
-            await asyncio.shield(broker.stop())
+            stopping = asyncio.create_task(broker.stop())
             await asyncio.Event().wait()
+    await stopping
     await broker.start()
     async with bus.lease("leader") as lease:
         await bus.publish("a.b.c", "X", lease=lease)

@@ -375,6 +375,26 @@ async def test_an_agent_says_its_conditions_again_to_a_wiped_bus(cluster, broker
         await until(lambda: inventory(conditions))
 
 
+async def test_an_isolation_that_is_lost_with_the_store_pardons_nothing(
+    cluster, broker, bus, conditions
+):
+    async with cluster.agent_here("n1") as node:
+        cluster.silicon("n1").raise_fault(0, RESTART_NPU)
+        await until(lambda: faults(conditions))
+        cluster.silicon("n1").clear_fault(0, RESTART_NPU)
+        isolation = await bus.publish(
+            "ftb.reset.ftbus", "DEVICE_ISOLATED", node="n1", condition="isolated/0"
+        )
+        await until(lambda: isolation.key in node.on_bus.open and not faults(conditions))
+        broker.kill()
+        shutil.rmtree(cluster.folder / "broker")
+        broker.start()
+        await until(lambda: isolation.key not in node.on_bus.open)
+        cluster.silicon("n1").raise_fault(0, RESTART_NPU)
+        [fault] = await until(lambda: named(conditions, "NPU_FAULT"))
+        assert fault.payload["repeats"] == 2
+
+
 async def test_a_second_agent_for_a_node_stops_the_first(cluster, broker):
     older = cluster.agent("n1")
     await cluster.ready("n1")

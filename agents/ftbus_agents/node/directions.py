@@ -101,10 +101,9 @@ class Directions:
 
 def _is_pardon(change: Change) -> bool:
     """An operator released or forgot the node, so its repeat counters start again."""
-    if not change.ended or change.previous is None:
+    # An end that was not seen may be a restore's doing. A real release leaves NODE_PARDONED.
+    if not change.ended or change.previous is None or change.previous == change.event:
         return False
-    if change.event == change.previous:  # it ended while the bus was away
-        return DEVICE_ISOLATED.matches(change.previous)
     return change.event.role == Role.OPERATOR and (
         change.event.name == NODE_FORGOTTEN.name
         or DEVICE_ISOLATED.matches(change.previous)
