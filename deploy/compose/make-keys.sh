@@ -1,0 +1,6 @@
+#!/bin/sh
+# Makes the keys that are missing. The arguments are the nodes' names.
+set -eu
+ftbus keys create --out /var/lib/ftbus-keys --role agent "$@"
+ftbus keys create --out /var/lib/ftbus-keys --role controller scheduler reset-controller
+ftbus keys create --out /var/lib/ftbus-keys --role reader mqtt-bridge
