@@ -11,11 +11,12 @@ from ftbus_agents.console.broker import ask_broker
 from ftbus_agents.console.summary import Board, Broker, NodeView
 from ftbus_agents.console.top.cells import ChipView, chip_views
 
-_CHANGES_PER_STEP = 100
+_CHANGES_PER_STEP = 50
+_GATHER_S = 0.25  # what opens and closes within this costs one change
 _ASK_EVERY_S = 2.0
 _KEPT_EVENTS = 200
 _FILTERED_LOOK_BACK = 5_000
-_EVENTS_PER_STEP, _REST_S = 250, 0.05
+_EVENTS_PER_STEP, _REST_S = 100, 0.05
 _MOST_DELAY_S = 2.0
 
 
@@ -65,15 +66,17 @@ class Feed:
     async def _follow_fleet(self) -> None:
         while True:
             await self._take_changes()
+            await asyncio.sleep(_GATHER_S)
 
     async def _take_changes(self) -> None:
-        changes = iter(await self._watch.changes())
-        while step := list(itertools.islice(changes, _CHANGES_PER_STEP)):
+        latest = iter({change.key: change for change in await self._watch.changes()}.values())
+        while step := list(itertools.islice(latest, _CHANGES_PER_STEP)):
             for change in step:
                 self.board.apply(change.event, ended=change.ended)
             self.board.views()
             self.version += 1
-            await asyncio.sleep(0)
+            # A key takes many turns of the loop, which must not each carry a step.
+            await asyncio.sleep(0 if self.broker is None else _REST_S / 2)
 
     async def _follow_broker(self) -> None:
         while True:

@@ -1,5 +1,6 @@
 """The screens of `top`: the fleet, a node, and an incident."""
 
+import time
 from typing import Any, ClassVar
 
 from rich.text import Text
@@ -22,6 +23,10 @@ from ftbus_agents.console.top.feed import Feed
 from ftbus_agents.console.top.grid import Grid
 
 _FRAME_S = 0.25
+_REST_PER_WORK, _LONGEST_REST_S = (
+    30,
+    2.0,
+)  # a large fleet is drawn less often, to leave time for keys
 _LONGEST_NAME = 20
 _LABELS = {
     "pages": "PAGE", "pauses": "pause", "faults": "fault", "silent": "agent",
@@ -35,7 +40,7 @@ class BusScreen(Screen[None]):
     def __init__(self, feed: Feed) -> None:
         super().__init__()
         self.feed = feed
-        self._drawn, self._state = -1, ""
+        self._drawn, self._rested, self._state = -1, 0.0, ""
 
     def compose(self) -> ComposeResult:
         yield Static(id="banner")
@@ -55,7 +60,7 @@ class BusScreen(Screen[None]):
         self.call_after_refresh(self.on_screen_resume)
 
     def on_screen_resume(self) -> None:
-        self._drawn = -1
+        self._drawn, self._rested = -1, 0.0
         self.frame()
 
     def frame(self) -> None:
@@ -71,9 +76,12 @@ class BusScreen(Screen[None]):
         if state != self._state:
             self._state = state
             banner.update(plain(state), layout=False)
-        if feed.broker is not None and self._drawn != feed.version:
+        began = time.monotonic()
+        if feed.broker is not None and self._drawn != feed.version and began >= self._rested:
             self._drawn = feed.version
             self.draw()
+            rest_s = min(_LONGEST_REST_S, _REST_PER_WORK * (time.monotonic() - began))
+            self._rested = began + rest_s
 
     def row_line(self, row: Any) -> Text:
         if isinstance(row, cells.ChipView):
