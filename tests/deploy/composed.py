@@ -79,6 +79,9 @@ class Composed:
         entry = service.get("entrypoint") or (["ftbus"] if "build" in service else [])
         self._processes[name] = self.spawn(name, *entry, *(service.get("command") or ()))
 
+    def kill(self, name):
+        self._processes[name].kill()
+
     def settle(self, name):
         """Wait until it is healthy or, if it has no health check, until it has succeeded."""
         process = self._processes[name]

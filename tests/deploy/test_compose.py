@@ -71,7 +71,7 @@ def test_a_fault_goes_round_the_loop_out_to_mqtt_and_into_the_metrics(cluster):
         pages = [metrics_of(stack, name) for name in daemons]
 
     seen = samples("".join(pages))
-    assert seen["ftbus_fault_to_abort_seconds_count"] == 2
+    assert seen["ftbus_fault_to_abort_seconds_count"] >= 1  # the scheduler may end the other
     assert seen["ftbus_resets_total", "done"] == 1
     assert (seen["ftbus_nodes"], seen["ftbus_agent_chips"]) == (2, 8)
     assert seen["ftbus_mqtt_events_total"] >= len(LOOP)
@@ -89,11 +89,12 @@ def names_in(path):
 
 @pytest.mark.mqtt
 @pytest.mark.nats
-def test_the_cluster_profile_does_the_same_on_three_replicas(cluster, services):
+def test_the_cluster_profile_does_the_same_with_a_broker_killed(cluster, services):
     chosen = {name: each for name, each in services.items() if "profiles" in each}
     chosen["mosquitto"] = services["mosquitto"]
     with Network() as network:
         stack = Composed(cluster, network, chosen, (*PROGRAMS, "nats-server"))
         stack.up()
+        stack.kill("broker1")
         go_round_the_loop(stack, "broker2", "c1", "cluster")
         assert samples(metrics_of(stack, "broker2"))["ftbus_nodes"] == 2

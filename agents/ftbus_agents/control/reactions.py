@@ -26,7 +26,7 @@ class Onsets:
             self._times.popitem(last=False)
 
     def behind(self, event: ftbus.Event) -> float | None:
-        if event.cause not in self._times:
+        if event.cause is None or event.cause not in self._times:
             return None
         self._times.move_to_end(event.cause)
         return self._times[event.cause]

@@ -1,11 +1,13 @@
 """How resets end, and how long after its fault a chip is mended."""
 
+from typing import Any
+
 from prometheus_client import CollectorRegistry, Counter
 
 from ftbus import Event, catalog
 from ftbus_agents.control.reactions import Onsets, reaction_time
 
-_RESULTS = {
+_RESULTS: dict[str, catalog.Kind[Any]] = {
     "done": catalog.resets.RESET_DONE,
     "failed": catalog.resets.RESET_FAILED,
     "refused": catalog.resets.RESET_REFUSED,
@@ -13,7 +15,7 @@ _RESULTS = {
 
 
 class ResetReactions:
-    KINDS = (catalog.resets.RESET_ORDERED, *_RESULTS.values())
+    KINDS: tuple[catalog.Kind[Any], ...] = (catalog.resets.RESET_ORDERED, *_RESULTS.values())
 
     def __init__(self, registry: CollectorRegistry) -> None:
         self._onsets = Onsets()
