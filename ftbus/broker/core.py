@@ -100,7 +100,7 @@ class Broker:
             self._outgoing.setdefault(peer, []).append(error_message("refused", error))
             self.disconnect(peer)
         session = self.sessions.get(peer)
-        if session and session.principal.role is Role.AGENT and session.principal.node:
+        if session and session.is_agent and session.principal.node:
             self.presence.heard(session.principal.node, session.instance, self.uptime)
 
     def _dispatch(self, peer: Hashable, message: Message) -> None:
@@ -135,6 +135,7 @@ class Broker:
         caller = self._identify(peer)
         session = self._new_session(peer, None, self._principal(caller, hello), hello)
         session.public_key = caller.public_key
+        session.is_agent = hello.get("role") == Role.AGENT
         self.disconnect(peer)
         # A client that reconnects must not wait for its own old session to time out.
         if previous := self._instances.get(_identity(session)):
@@ -397,5 +398,4 @@ def _supplanted(agent: Session) -> Message:
 
 def _identity(session: Session) -> tuple[str, str]:
     """A node has one agent: two would undo each other's conditions."""
-    is_agent = session.principal.role is Role.AGENT
-    return session.principal.scope, "" if is_agent else session.instance
+    return session.principal.scope, "" if session.is_agent else session.instance

@@ -25,6 +25,7 @@ class Session:
     public_key: str | None
     heard: float
     outgoing: Outgoing
+    is_agent: bool = False  # the node's daemon itself, and not a command that holds its key
     open: bool = True
     streams: dict[int, "Stream"] = field(default_factory=dict)
     channels: dict[int, "Session"] = field(default_factory=dict)

@@ -47,7 +47,8 @@ def load(name: str, command: Command) -> TyperCommand | TyperGroup:
         holder.command(name, context_settings=context)(target)
         loaded = typer.main.get_command(holder)
     for leaf in leaves(loaded):
-        settings.attach(leaf, name if command.daemon else None)
+        if not command.passes_on:  # a rank belongs on its node socket, whatever the file's url
+            settings.attach(leaf, name if command.daemon else None)
         # A paragraph that starts with \b is not rewrapped, so an example can be pasted.
         leaf.help = (leaf.help or "").replace("\n\nExample", "\n\n\b\nExample")
     return loaded  # type: ignore[no-any-return]

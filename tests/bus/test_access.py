@@ -85,6 +85,12 @@ async def test_an_agent_speaks_for_its_own_node_only(holder, cluster, broker):
             await posing.wait_up(PATIENCE_S)
 
 
+async def test_a_command_with_an_agents_key_is_not_taken_for_the_agent(holder, broker):
+    async with await holder("agent") as command:
+        await command.publish("a.b.c", "X")
+    assert not broker.state.agents
+
+
 async def test_a_key_cannot_claim_another_role(holder):
     with pytest.raises(ftbus.NotPermitted, match="has the role reader"):
         async with await holder("reader", role="controller"):

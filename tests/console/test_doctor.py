@@ -103,7 +103,7 @@ async def test_no_command_puts_an_agent_off_the_bus_with_its_key(cluster, host):
         assert not failures(found)
         assert found["loop"].result == found["agent"].result == "ok"
         status = await asyncio.to_thread(cluster.run, "status", "--url", url, "--credentials", key)
-        assert "is an agent's key" in status.stderr
+        assert (status.returncode, status.stderr) == (0, "")
         assert node.connection.up and not node.connection.failure
         key.chmod(0o644)
         assert failures(await examined(host, credentials=key)) == {"keys"}

@@ -10,7 +10,7 @@ from ftbus.cli.options import AsJson, CredentialsFile, Url
 from ftbus.cli.output import console, print_json, say
 from ftbus.wire.frames import checked_name
 from ftbus_agents.console import overview
-from ftbus_agents.console.broker import ask_broker, visit
+from ftbus_agents.console.broker import ask_broker
 from ftbus_agents.console.explain.explanation import Explanation, Subject
 from ftbus_agents.console.explain.research import research
 from ftbus_agents.console.explain.text import explanation_lines
@@ -32,7 +32,7 @@ def status(
 
     async def main() -> Summary:
         async with (
-            visit(url, credentials, "status") as bus,
+            ftbus.connect(url, credentials=credentials, name="status") as bus,
             bus.watch() as watch,
         ):
             await watch.changes()
@@ -59,7 +59,7 @@ def top(url: Url = None, credentials: CredentialsFile = None) -> None:
     from ftbus_agents.console.top.app import Top  # Textual takes a while to load
 
     async def main() -> None:
-        async with visit(url, credentials, "top") as bus:
+        async with ftbus.connect(url, credentials=credentials, name="top") as bus:
             app = Top(bus)
             if error := await app.run_async():
                 raise error
@@ -91,7 +91,7 @@ def explain(
         raise ftbus.InvalidInput("give one of --node, --job and --event")
 
     async def main() -> tuple[Explanation | None, str | None]:
-        async with visit(url, credentials, "explain") as bus:
+        async with ftbus.connect(url, credentials=credentials, name="explain") as bus:
             found = await research(bus, Subject(node=node, job=job, event=event))
             return found, (await ask_broker(bus)).blind_spot
 

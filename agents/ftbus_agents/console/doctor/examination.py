@@ -14,7 +14,7 @@ import ftbus
 from ftbus.cli.text import span
 from ftbus.client.bus import CONNECT_TIMEOUT_S, PUBLISH_TIMEOUT_S, connection_of
 from ftbus.client.connection import Connection
-from ftbus_agents.console.broker import AgentsKey, ask_broker, visit
+from ftbus_agents.console.broker import ask_broker
 from ftbus_agents.console.doctor import verdicts
 from ftbus_agents.console.doctor.host import (
     NEW_KEY,
@@ -76,16 +76,8 @@ async def _greet(path: Path) -> str | None:
 
 async def _check_bus(host: Host, agent: _Agent) -> AsyncIterator[Verdict]:
     try:
-        try:
-            async for verdict in _check_broker(host.url, host.credentials, agent):
-                yield verdict
-        except AgentsKey:
-            yield Verdict("keys", "ok", "the broker accepts it, as an agent's key")
-            if not agent.answers:
-                yield Verdict("broker", "skipped", "only the agent may use that key")
-                return
-            async for verdict in _check_broker(f"ipc://{host.socket}", None, agent):
-                yield verdict
+        async for verdict in _check_broker(host.url, host.credentials, agent):
+            yield verdict
     except ftbus.NotPermitted as refusal:
         yield Verdict("broker", "failed", str(refusal), NEW_KEY)
     except ftbus.BusError as error:
@@ -96,7 +88,7 @@ async def _check_broker(
     url: str | None, credentials: Path | None, agent: _Agent
 ) -> AsyncIterator[Verdict]:
     before = time.time()
-    async with visit(url, credentials, "doctor") as bus:
+    async with ftbus.connect(url, credentials=credentials, name="doctor") as bus:
         connection = connection_of(bus)
         clock = verdicts.of_clock(before, connection.welcome["time"], time.time())
         if connection.node:
