@@ -24,11 +24,11 @@ def _fleet(scenario: Scenario) -> Iterator[Statement]:
         others = count - len(history.nodes)
         text = f"{count:,} nodes: {others:,} are not in the history, and never fail."
     else:
-        text = f"Only the history's {count:,} nodes. It may leave out those that never failed."
+        text = f"Only the history's nodes: {count:,}. It may leave out those that never failed."
     yield Statement("--nodes", count, text)
-    if unlisted := count - len(history.inventories):
+    if count > len(history.inventories):
         chips = scenario.assumptions.chips
-        text = f"{chips} chips, which reset together, on each of {unlisted:,} nodes."
+        text = f"Chips, which reset together, on each node with no inventory: {chips}."
         yield Statement("--chips", chips, text)
 
 

@@ -54,7 +54,7 @@ class Result:
 
     @property
     def goodput(self) -> float:
-        return 1 - self.chip_hours_lost / self.chip_hours_wanted
+        return max(0.0, 1 - self.chip_hours_lost / self.chip_hours_wanted)
 
 
 class Tally:
