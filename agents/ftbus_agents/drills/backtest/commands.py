@@ -1,3 +1,5 @@
+import multiprocessing
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,6 +24,7 @@ from ftbus_agents.drills.backtest.scenario import (
     Scenario,
     build_scenario,
 )
+from ftbus_agents.drills.backtest.tally import Result
 from ftbus_agents.npu.policy.codes import format_code, parse_code, parse_switch_code
 
 _DEFAULT = Assumptions()
@@ -165,14 +168,22 @@ def _check_destination(path: Path, inputs: list[Path]) -> None:
 
 
 def _replay(scenario: Scenario, compared: list[Configuration]) -> tuple[Run, Run]:
-    hidden = not sys.stderr.isatty()
-    with Progress(console=Console(stderr=True), transient=True, disable=hidden) as progress:
-        task = progress.add_task("Replaying", total=len(compared) * len(scenario.faults))
-        first, second = (
-            Run(each, Replay(scenario, each).run(lambda: progress.advance(task)))
-            for each in compared
-        )
-    return first, second
+    """The first runs in a child process meanwhile. The bar follows the second."""
+    first, second = compared
+    bar = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    leave_ctrl_c_to_us = (signal.SIGINT, signal.SIG_IGN)
+    with (
+        multiprocessing.get_context("fork").Pool(1, signal.signal, leave_ctrl_c_to_us) as child,
+        bar,
+    ):
+        pending = child.apply_async(_result_of, (scenario, first))
+        task = bar.add_task("Replaying", total=len(scenario.faults))
+        result = Replay(scenario, second).run(lambda: bar.advance(task))
+        return Run(first, pending.get()), Run(second, result)
+
+
+def _result_of(scenario: Scenario, configuration: Configuration) -> Result:
+    return Replay(scenario, configuration).run()
 
 
 def _print(report: Report) -> None:
