@@ -38,6 +38,8 @@ class OrderedNames(StrEnum):
 
 
 class Severity(OrderedNames):
+    """As in FTB, but ordered: `event.severity >= "error"`."""
+
     INFO = "info"
     WARNING = "warning"
     ERROR = "error"
