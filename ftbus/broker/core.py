@@ -185,13 +185,15 @@ class Broker:
 
     def _welcome(self, session: Session, **more: object) -> None:
         principal = session.principal
+        # Pings are most of an idle broker's work, and only an agent's silence has consequences.
+        pings = _PINGS_PER_TIMEOUT if session.is_agent else _PINGS_PER_TIMEOUT - 1
         session.send(
             {
                 "t": "welcome",
                 "protocol": PROTOCOL,
                 "log": self.ledger.state.header.log,
                 "time": self._bus_time(),
-                "ping": self.timeout_s / _PINGS_PER_TIMEOUT,
+                "ping": self.timeout_s / pings,
                 "role": principal.role.value,
                 "user": principal.user,
                 "node": principal.node,
