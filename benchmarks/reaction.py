@@ -14,6 +14,7 @@ and broker. Each clock starts just before the simulator records the fault and ca
 
 import asyncio
 import contextlib
+import math
 import os
 import resource
 import signal
@@ -38,6 +39,7 @@ from tests.support.waiting import until, until_blocking
 FATAL = 0x80E18005
 CHIPS = 8
 HANG_TIMEOUT_S = 3
+STALL_S = 75
 TORCH = ROOT / ".tools" / "environments" / "torch" / "bin"
 RANKS = {
     "ftbus run": (*FTBUS, "run", "--", "sleep", "600"),
@@ -234,7 +236,7 @@ def hang_samples(cluster, peer, rounds):
     }
 
     def first_step(restarts):
-        until_blocking(lambda: marks.read_text().count("\n") > restarts, timeout=300)
+        until_blocking(lambda: marks.read_text().count("\n") > restarts, timeout=STALL_S)
         pid, moment = marks.read_text().splitlines()[restarts].split()
         return int(pid), float(moment)
 
@@ -248,12 +250,14 @@ def hang_samples(cluster, peer, rounds):
                 began = time.monotonic()
                 os.kill(pid, signal.SIGSTOP)
                 samples.append(first_step(restarts + 1)[1] - began)
+        except AssertionError:  # a restart that never connects again, which torchrun can suffer
+            samples.append(math.inf)
         finally:
             job.stop()
     return samples
 
 
-def measure_hangs(rounds=5, peers=("torchrun", "ft_launcher", "ftbus")):
+def measure_hangs(rounds=3, peers=("torchrun", "ft_launcher", "ftbus")):
     if not (TORCH / "ft_launcher").exists():
         figure("hang until the first new step", "not measured: run .ci/install/torch.sh")
         return
@@ -264,7 +268,7 @@ def measure_hangs(rounds=5, peers=("torchrun", "ft_launcher", "ftbus")):
             median, p99 = percentile(samples, 0.5), percentile(samples, 0.99)
             figure(
                 f"hang until the first new step ({HANG_TIMEOUT_S} s time-out): {peer}",
-                f"median {median:.2f} s, p99 {p99:.2f} s, n={rounds}",
+                f"median {median:.2f} s, p99 {p99:.2f} s, n={len(samples)}",
                 target="ahead of both" if peer == "ftbus" else None,
                 met=all(median < other for other in medians),
             )
