@@ -1,4 +1,5 @@
 import shlex
+from dataclasses import replace
 
 import pytest
 
@@ -10,9 +11,10 @@ from ftbus.testing import local_bus
 from ftbus_agents.console.explain.explanation import Subject, explain
 from ftbus_agents.console.explain.research import research
 from ftbus_agents.console.explain.text import explanation_lines
+from ftbus_agents.control.fleet import Fleet
 from ftbus_agents.operator import actions
 from tests.console.rig import allocation, fault, inventory, npu, scheduling, send
-from tests.reset.world import RESTART, RESTART_TOO, SEPARATE, World
+from tests.reset.world import BUSINESS, REQUEST, RESTART, RESTART_TOO, SEPARATE, World
 from tests.support.cluster import history
 from tests.support.waiting import until
 
@@ -99,6 +101,12 @@ def held_by_a_process():
     return world
 
 
+def held(condition):
+    world, hold = World(), scheduling.Hold(reason="fan swap")
+    world.publish(scheduling.NODE_HELD.draft(hold, node="n1", condition=condition))
+    return world
+
+
 def spent():
     world = World()
     world.n1.driver_works = False
@@ -116,15 +124,12 @@ def without(actor):
     [
         (observing, 60, "observe mode: the reset controller has no --act", None),
         (paused, 60, "not now (paused): automation is paused: hall B", "ftbus automation resume"),
-        (
-            held_by_a_process,
-            5,
-            "refused to reset chips 0-7: held by pid 77",
-            "ftbus automation pause",
-        ),
+        (held_by_a_process, 5, "refused to reset chips 0-7: held by pid 77", "ftbus node hold n1"),
+        (lambda: held(scheduling.OPERATOR_HOLD), 5, "an operator holds", "ftbus node release n1"),
+        (lambda: held(scheduling.FOREIGN_HOLD), 5, "someone else has drained", None),
         (held_by_a_process, 3 * HOUR, "given up", "ftbus node release n1"),
         (spent, 3 * HOUR, "no more resets: chip 3 is isolated", "ftbus node release n1"),
-        (lambda: without("scheduler"), 5, "no scheduler has drained", "ftbus automation pause"),
+        (lambda: without("scheduler"), 5, "no scheduler has drained", "ftbus node hold n1"),
         (lambda: without("controller"), 5, "no reset controller has answered", None),
     ],
 )
@@ -135,6 +140,62 @@ def test_it_says_why_nothing_was_done_and_what_undoes_it(make, seconds, why, und
     told = explained(world)
     assert any(why in each for each in told.why_not), told.why_not
     assert [each.command for each in told.undo] == ([undo] if undo else [])
+
+
+def test_the_command_that_undoes_a_request_withdraws_it():
+    world = without("scheduler")
+    world.n1.raise_fault(3, RESTART)
+    run(world, 5)
+    assert [each.command for each in explained(world).undo] == ["ftbus node hold n1"]
+    node = Fleet(world.bus.events).nodes["n1"]
+    world.publish(*actions.holding(node, "not now", maintenance=False), Role.OPERATOR)
+    run(world, 5)
+    assert not world.open("RESET_REQUESTED")
+
+
+@pytest.mark.parametrize("code", [REQUEST, BUSINESS])
+def test_no_reset_is_promised_while_no_controller_runs(code):
+    world = without("controller")
+    world.n1.raise_fault(3, code)
+    run(world, HOUR)
+    (why,) = explained(world).why_not
+    assert "no reset controller has answered" in why
+
+
+def test_a_new_fault_of_an_isolated_chip_is_not_put_down_to_a_missing_controller():
+    world = spent()
+    world.n1.raise_fault(3, RESTART)
+    run(world, 3 * HOUR)
+    world.n1.raise_fault(3, RESTART_TOO)
+    run(world, 5)
+    told = explained(world)
+    assert told.why_not == ["n1: chip 3 is isolated, or has SeparateNPU, so it gets no reset"]
+    assert [each.command for each in told.undo] == ["ftbus node release n1"]
+
+
+def test_a_fault_that_comes_during_another_ones_reset_points_to_it():
+    world = without("scheduler")
+    world.n1.raise_fault(3, RESTART)
+    run(world, 5)
+    world.n1.raise_fault(4, RESTART_TOO)
+    run(world, 5)
+    (request,), (why,) = world.open("RESET_REQUESTED"), explained(world).why_not
+    assert why.endswith(f"another incident; see --event {request.seq}")
+
+
+def test_a_fault_that_waited_for_the_bus_says_that_it_began_earlier():
+    bus, draft = MemoryBus(), fault("n1")
+    bus.publish(replace(draft, payload={**draft.payload, "first": HOUR}), 4 * HOUR, Role.AGENT)
+    (gap,) = explain(N1, bus.events, 5 * HOUR).gaps
+    assert "began 3.0 h earlier" in gap
+
+
+def test_an_incident_lasts_until_the_last_of_the_events_in_one_step():
+    bus = MemoryBus()
+    for at in (10, 40):
+        about = {"job": "llama", "attempt": "1", "ranks": [at]}
+        bus.publish(catalog.ranks.FTB_MPI_PROCS_ABORTED.draft(catalog.Note(), **about), at)
+    assert explain(Subject(job="llama"), bus.events, HOUR).duration_s == 30
 
 
 def test_the_breaker_is_named():

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from ftbus import Event, catalog
 from ftbus_agents.console.explain.incidents import Incident, name_of
 from ftbus_agents.console.phrases import payload_of, phrase
+from ftbus_agents.control.fleet import Fleet, NodeState
 from ftbus_agents.npu.policy.explain import EFFECTS
+from ftbus_agents.reset.nodeview import RESET_LEVELS, NodeView
 
 npu, resets, scheduling = catalog.npu, catalog.resets, catalog.scheduling
 
@@ -33,7 +35,7 @@ _REASONS: dict[str, tuple[str, tuple[str, ...]]] = {
     ),
     "JOB_WAITING": ("the job waits:", ("JOB_WAITING", "JOB_STARTED", "CONTAINERS_GRANTED")),
 }
-_RESET_LEVELS = (npu.Level.FREE_RESTART_NPU, npu.Level.RESTART_NPU)
+_NEVER_HEALING = (npu.Level.FREE_RESTART_NPU, npu.Level.RESTART_NPU)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +44,9 @@ class Undo:
     effect: str
 
 
-def why_not(incident: Incident) -> list[str]:
-    return list(dict.fromkeys([*_stated_reasons(incident), *_unstated_reasons(incident)]))
+def why_not(incident: Incident, fleet: Fleet) -> list[str]:
+    """`fleet` has all that is open on its nodes, since another incident may be in its way."""
+    return list(dict.fromkeys([*_stated_reasons(incident), *_unstated_reasons(incident, fleet)]))
 
 
 def _stated_reasons(incident: Incident) -> Iterator[str]:
@@ -57,7 +60,7 @@ def _stated_reasons(incident: Incident) -> Iterator[str]:
             yield f"{event.node}: the reset was given up: {history.stall.reason}"
 
 
-def _unstated_reasons(incident: Incident) -> Iterator[str]:
+def _unstated_reasons(incident: Incident, fleet: Fleet) -> Iterator[str]:
     answered = {each.node for each in incident.events if each.space == resets.RESET_CLOSED.space}
     faults = {
         (event.node, fault.device, fault.code): (event, fault)
@@ -65,39 +68,63 @@ def _unstated_reasons(incident: Incident) -> Iterator[str]:
         if (fault := npu.NPU_FAULT.read(event)) and event.node not in answered
     }
     for event, fault in faults.values():
-        if fault.level not in _RESET_LEVELS:
+        if fault.level in RESET_LEVELS and event.node and event in incident.open:
+            yield f"{event.node}: {_why_unanswered(fault.device, fleet.nodes[event.node])}"
+        elif fault.level in _NEVER_HEALING:
+            yield f"{event.node}: {fault.code} was gone before any reset controller answered"
+        else:
             job, scheduler, controller = EFFECTS[fault.level]
             yield (
                 f"at {fault.level}, the job {job}; the scheduler {scheduler}; "
                 f"the reset controller {controller}"
             )
-        elif event in incident.open:
-            yield f"{event.node}: no reset controller has answered; `ftbus status` says if one runs"
-        else:
-            yield f"{event.node}: {fault.code} was gone before any reset controller answered"
     for event in incident.open:
         if name_of(event) in ("CLIENT_LOST", "NPU_PROBE_FAILED"):
             yield f"{event.node}: its health is unknown, which justifies no reset"
 
 
-def undoing(incident: Incident) -> list[Undo]:
-    found = [undo for event in incident.open if (undo := _undo(event))]
+def _why_unanswered(device: int, node: NodeState) -> str:
+    view = NodeView(node)
+    for group in view.groups.values():
+        if device not in group.devices:
+            continue
+        if not any(each.device == device for each in group.symptoms):
+            return f"chip {device} is isolated, or has SeparateNPU, so it gets no reset"
+        if other := group.request or group.plan:
+            return f"its group's reset is part of another incident; see --event {other.event.seq}"
+    return "no reset controller has answered; `ftbus status` says if one runs"
+
+
+def undoing(incident: Incident, fleet: Fleet) -> list[Undo]:
+    faulty = {
+        (event.node, fault.device)
+        for event in incident.open
+        if (fault := npu.NPU_FAULT.read(event))
+    }
+    isolations = [
+        each.event
+        for each in fleet.all(resets.DEVICE_ISOLATED)
+        if (each.event.node, each.payload.device) in faulty
+    ]
+    found = [undo for event in incident.open + isolations if (undo := _undo(event, fleet))]
     return list({undo.command: undo for undo in found}.values())
 
 
-def _undo(event: Event) -> Undo | None:
+def _undo(event: Event, fleet: Fleet) -> Undo | None:
     node, name = shlex.quote(event.node or ""), name_of(event)
     obstacle = event.payload.get("obstacle") if name in _RESET + _ISOLATION else None
     if name == "DEVICE_ISOLATED":
         return Undo(f"ftbus node release {node}", "returns the chip, and renews its budget")
-    if name == "NODE_HELD" and event.condition == scheduling.OPERATOR_HOLD:
+    is_held = event.condition == scheduling.OPERATOR_HOLD or obstacle in ("held", "maintenance")
+    # No command of ours ends someone else's drain or cordon.
+    if is_held and fleet.get(scheduling.NODE_HELD, event.node, scheduling.OPERATOR_HOLD):
         return Undo(f"ftbus node release {node}", "ends the operator's hold")
-    if obstacle in ("budget", "repeats", "stalled", "held", "maintenance"):
-        return Undo(f"ftbus node release {node}", "ends an operator's hold, and renews budgets")
+    if obstacle in ("budget", "repeats", "stalled"):
+        return Undo(f"ftbus node release {node}", "renews budgets, so that a reset is tried")
     if obstacle in ("paused", "breaker") or name == "AUTOMATION_PAUSED":
         return Undo("ftbus automation resume", "ends the pause, and rearms the breaker")
     if name == "RESET_REQUESTED":
-        return Undo("ftbus automation pause", "stops all resets that are not yet ordered")
+        return Undo(f"ftbus node hold {node}", "withdraws the reset, unless the node has begun it")
     if name == "CLIENT_LOST":
         return Undo(f"ftbus node forget {node}", "if it is gone for good; else start its agent")
     return None

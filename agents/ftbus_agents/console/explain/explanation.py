@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from ftbus import Event, Severity, catalog
+from ftbus.cli.text import span
 from ftbus_agents.console.explain.advice import Undo, undoing, why_not
 from ftbus_agents.console.explain.cost import Cost, cost_of
 from ftbus_agents.console.explain.incidents import (
@@ -15,11 +16,13 @@ from ftbus_agents.console.explain.incidents import (
     name_of,
 )
 from ftbus_agents.console.phrases import payload_of, phrase
+from ftbus_agents.control.fleet import Fleet
 
 npu = catalog.npu
 
 _BOOKKEEPING = ("RESET_RECORDED", "SCHEDULING_CLOSED", "NPU_FAULT_SUPERSEDED", "RESET_CLOSED")
 _MOST_OTHERS = 5
+_LATE_S = 10.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,18 +116,22 @@ def explain(
     if not (found := incidents_of(subject, log)):
         return None
     incident, *others = found
-    timeline = _timeline(incident, subject)
+    nodes = {event.node for event in incident.events}
+    fleet = Fleet(event for event in log if event.node in nodes)
     began = incident.first.stored.timestamp()
+    ended = max(
+        (each.stored.timestamp() for each in incident.events if _is_news(each)), default=began
+    )
     latest_first = sorted(others, key=lambda each: -each.first.seq)
     return Explanation(
         _mention(incident),
-        now - began if incident.open else timeline[-1].after_s,
+        (now if incident.open else ended) - began,
         _gradings(incident),
-        timeline,
+        _timeline(incident, subject),
         cost_of(incident, log, now),
-        why_not(incident),
-        undoing(incident),
-        [*gaps, *_broken_links(incident, log)],
+        why_not(incident, fleet),
+        undoing(incident, fleet),
+        [*gaps, *_late_start(incident.first), *_broken_links(incident, log)],
         [_mention(each) for each in latest_first[:_MOST_OTHERS]],
     )
 
@@ -210,6 +217,14 @@ def missing_causes(incident: Incident, log: Iterable[Event]) -> dict[str, Event]
     known = {event.id for event in log}
     links = ((each.cause, each) for each in reversed(incident.events))
     return {cause: event for cause, event in links if cause and cause not in known}
+
+
+def _late_start(first: Event) -> list[str]:
+    """As when the fault waited in a spool, or its first report is no longer in the log."""
+    fault, stored = npu.NPU_FAULT.read(first), first.stored.timestamp()
+    if fault is None or (late_s := stored - (fault.first or stored)) < _LATE_S:
+        return []
+    return [f"by its node's clock the fault began {span(late_s)} earlier, which is not counted"]
 
 
 def _broken_links(incident: Incident, log: Iterable[Event]) -> list[str]:
