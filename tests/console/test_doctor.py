@@ -109,6 +109,21 @@ async def test_no_command_puts_an_agent_off_the_bus_with_its_key(cluster, host):
         assert failures(await examined(host, credentials=key)) == {"keys"}
 
 
+@pytest.mark.parametrize("layout", ["[agent]\n{url}\n{key}", "{url}\n[agent]\n{key}"])
+def test_it_goes_to_the_bus_as_the_agents_settings_would(cluster, layout):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        url = f"tcp://127.0.0.1:{free.getsockname()[1]}"
+    cluster.broker("--listen", url)
+    cluster.run("keys", "create", "--role", "agent", "--out", cluster.folder, "n1")
+    settings, key = cluster.folder / "ftbus.toml", cluster.folder / "n1.key"
+    settings.write_text(layout.format(url=f'url = "{url}"', key=f'credentials = "{key}"'))
+    variables = {"FTBUS_CONFIG": str(settings), "FTBUS_URL": ""}
+    done = cluster.run("doctor", "--json", "--socket", cluster.socket("n1"), env=variables)
+    found = {each["check"]: each for each in json.loads(done.stdout)["checks"]}
+    assert found["keys"]["result"] == "ok"
+    assert found["broker"]["detail"] == f"{url} knows us as n1 (agent)"
+
+
 @pytest.mark.parametrize(
     ("brokers", "result", "detail"),
     [(130, "ok", "within"), (90, "failed", "10 s ahead of"), (165, "failed", "5.0 s behind")],

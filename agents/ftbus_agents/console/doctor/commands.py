@@ -1,4 +1,5 @@
 import asyncio
+import os
 import socket
 from dataclasses import asdict
 from pathlib import Path
@@ -43,6 +44,8 @@ def doctor(
     """
     agent, serve = _settings_of("agent"), _settings_of("serve")
     folders = [data] if data else [each["data"] for each in (agent, serve) if each["data"]]
+    if credentials is None and url in (None, agent["url"]) and _may_use(agent["credentials"]):
+        url, credentials = agent["url"], Path(agent["credentials"])
     client_urls(url)  # a malformed one is a wrong call, not a finding
     host = Host(
         url=url,
@@ -73,6 +76,11 @@ def doctor(
 def _settings_of(daemon: str) -> dict[str, Any]:
     """The values that it would have if it were started here with no flags."""
     return dict(load(daemon, all_commands()[daemon]).make_context(daemon, []).params)
+
+
+def _may_use(key: str | Path | None) -> bool:
+    """The agent's key is closed to other users, who go through its socket."""
+    return key is not None and (os.geteuid() == 0 or os.access(key, os.R_OK))
 
 
 def _print(verdict: Verdict) -> None:
