@@ -35,6 +35,7 @@ async def picture():
         local_bus() as bus,
         ftbus.connect(bus.url, name="reset-controller", role="controller") as controller,
         controller.lease("scheduler"),
+        controller.lease("scheduler/act/everywhere"),
     ):
         await populate(bus, controller)
         acting = asyncio.create_task(run_controller(controller, ResetSettings(act=True), 10))

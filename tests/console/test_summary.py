@@ -1,4 +1,5 @@
 import json
+import math
 
 from ftbus import catalog
 from ftbus.broker.memory import MemoryBus
@@ -7,6 +8,8 @@ from ftbus_agents.console import overview
 from ftbus_agents.console.summary import Board
 from tests.console.rig import allocation, broker, fault, inventory, scheduling
 from tests.reset.world import FREE, RESTART, World
+
+SCREEN = overview.Screen(80, 22)
 
 
 def summary_of(world, **changes):
@@ -20,8 +23,12 @@ def published(*drafts):
     return Board(bus.events).summary(broker(), 160)
 
 
-def text_of(summary, height=None):
-    return "\n".join(line.plain for line in overview.status_lines(summary, height))
+def text_of(summary, screen=None):
+    return "\n".join(line.plain for line in overview.status_lines(summary, screen))
+
+
+def rows_on_screen(text):
+    return sum(max(1, math.ceil(len(line) / SCREEN.width)) for line in text.splitlines())
 
 
 def test_the_worst_fault_comes_first():
@@ -84,11 +91,42 @@ def test_a_storm_fits_the_screen_and_hides_no_other_section():
         *(draft for at in range(100) for draft in (inventory(f"n{at}"), fault(f"n{at}"))),
         scheduling.JOB_WAITING.draft(wait, job="llama", condition="attempt/llama"),
     )
-    lines = text_of(summary, 22).splitlines()
+    lines = text_of(summary, SCREEN).splitlines()
     assert len(lines) == 22
-    assert "Faults (13 of 100; see --all)" in lines
+    assert "Faults (12 of 100; see --all)" in lines
     assert lines[-1] == "  waiting    llama no room"
     assert len(json.loads(json.dumps(overview.as_json(summary)))["faults"]) == 100
+
+
+def test_a_remedy_is_shown_whole_while_the_screen_has_room():
+    page = catalog.bus.Page(reason="isolated " * 8, remedy="run: ftbus node release n0")
+    pages = [
+        catalog.bus.OPERATOR_NEEDED.draft(page, node=f"n{at}", condition="page") for at in range(30)
+    ]
+    assert "ftbus node release n0" in text_of(published(pages[0]), SCREEN)
+    for count in (10, 30):
+        text = text_of(published(*pages[:count]), SCREEN)
+        assert "…" in text
+        assert rows_on_screen(text) == SCREEN.height
+
+
+def test_long_warnings_do_not_push_the_top_off_the_screen():
+    world = World(30)
+    for node in world.nodes.values():
+        node.raise_fault(3, RESTART)
+    world.settle()
+    summary = summary_of(world, role="local", user="ann", leases=[])
+    assert rows_on_screen(text_of(summary, SCREEN)) == SCREEN.height
+
+
+def test_it_says_which_controller_acts_and_names_the_leaders():
+    # An observer takes NAME/act for a moment, to see whether it is free.
+    names = ("scheduler", "scheduler/act/5d41", "reset-controller", "reset-controller/act")
+    leases = [{"name": name, "scope": "controller", "holder": f"{name}@head"} for name in names]
+    summary = summary_of(World(), leases=leases)
+    assert "reset-controller observes, scheduler acts" in text_of(summary)
+    assert "reset-controller@head, scheduler@head" in text_of(summary)
+    assert overview.as_json(summary)["acting"] == ["scheduler"]
 
 
 def test_a_board_that_is_kept_up_equals_one_made_afresh():

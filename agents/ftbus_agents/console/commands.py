@@ -43,9 +43,8 @@ def status(
         print_json(overview.as_json(summary))
         return
     one_screen = console().is_terminal and not everything
-    for line in overview.status_lines(summary, console().height - 2 if one_screen else None):
-        if one_screen and line.plain.startswith(" "):
-            line.truncate(console().width, overflow="ellipsis")
+    screen = overview.Screen(console().width, console().height - 2)
+    for line in overview.status_lines(summary, screen if one_screen else None):
         say(line)
 
 

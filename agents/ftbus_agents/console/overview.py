@@ -1,5 +1,6 @@
 """A summary as lines of text, and as JSON. No I/O."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
@@ -24,6 +25,14 @@ TITLES = {
 }
 
 
+class Screen(NamedTuple):
+    width: int
+    height: int
+
+    def rows_of(self, *lines: Text) -> int:
+        return sum(max(1, math.ceil(line.cell_len / self.width)) for line in lines)
+
+
 class _Section(NamedTuple):
     title: str
     rows: Sequence[Any]
@@ -33,8 +42,9 @@ class _Section(NamedTuple):
 def headline(summary: Summary) -> list[Text]:
     jobs = Counter(each.state for each in summary.jobs)
     paused = "PAUSED, " * bool(summary.items["pauses"])
+    acting = summary.broker.acting()
     running = [
-        f"{name} {'up' if holder else 'DOWN'}"
+        f"{name} {'acts' if name in acting else 'observes' if holder else 'DOWN'}"
         for name, holder in summary.broker.controllers().items()
     ]
     alarming = bool(paused) or summary.breaker != "armed"
@@ -84,25 +94,39 @@ def _subscriber_line(each: Subscriber) -> Text:
     return plain(f"{each.name} ({each.scope}): {counted(each.lag, 'event')} behind{away}")
 
 
-def status_lines(summary: Summary, height: int | None) -> list[Text]:
-    """Within `height` lines if each section can still have a row. None: all rows."""
+def status_lines(summary: Summary, screen: Screen | None) -> list[Text]:
+    """Within the screen if each section can still have a row. With none, all rows in full."""
     broker = summary.broker
     kept = (
         f"{counted(broker.head - broker.first + 1, 'event')} in {broker.store_bytes / 2**20:,.1f}"
     )
     lines = [plain(f"! {each}", "yellow") for each in summary.warnings] + headline(summary)
+    if leaders := ", ".join(filter(None, broker.controllers().values())):
+        lines.append(_labelled("Lead", leaders))
     lines.append(_labelled("Bus", f"{kept} MiB, {counted(broker.clients, 'client')}, {broker.url}"))
     sections = _sections(summary)
     if not any(summary.items.values()):
         lines += [Text(), plain(_calm(summary))]
-    room = None if height is None else height - len(lines) - len(sections) - 1
+    room = None if screen is None else screen.height - screen.rows_of(*lines) - len(sections) - 1
     shares = _shares([len(each.rows) for each in sections], room)
     lines += [Text()] * bool(sections)
+    head = len(lines)
     for (title, rows, line), share in zip(sections, shares, strict=True):
         count = f"{len(rows):,}" if share == len(rows) else f"{share} of {len(rows):,}; see --all"
         lines.append(Text.assemble(plain(title, "bold"), f" ({count})"))
         lines += [Text("  ") + line(row) for row in rows[:share]]
+    if screen is not None and room is not None:
+        _cut(lines[head:], screen, spare=max(0, room - sum(shares)))
     return lines
+
+
+def _cut(lines: list[Text], screen: Screen, spare: int) -> None:
+    """The first ones run on into the spare rows, since a page ends with its remedy."""
+    for line in lines:
+        if (more := screen.rows_of(line) - 1) <= spare:
+            spare -= more
+        else:
+            line.truncate(screen.width, overflow="ellipsis")
 
 
 def _calm(summary: Summary) -> str:
@@ -145,6 +169,7 @@ def as_json(summary: Summary) -> dict[str, Any]:
         "nodes": summary.nodes,
         "chips": summary.chips,
         "controllers": summary.broker.controllers(),
+        "acting": summary.broker.acting(),
         "breaker": summary.breaker,
         **{name: list(map(asdict, items)) for name, items in summary.items.items()},
         "jobs": list(map(asdict, summary.jobs)),

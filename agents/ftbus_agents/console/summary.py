@@ -94,6 +94,15 @@ class Broker(BaseModel):
         held = {each.name: each.holder for each in self.leases if each.scope == "controller"}
         return {name: held.get(name) for name in CONTROLLERS}
 
+    def acting(self) -> list[str]:
+        """The controllers that run with --act, on all nodes or on some."""
+        leases = [each.name for each in self.leases if each.scope == "controller"]
+        return [
+            name
+            for name, holder in self.controllers().items()
+            if holder and any(lease.startswith(f"{name}/act/") for lease in leases)
+        ]
+
 
 @dataclass(frozen=True, slots=True)
 class Item:
