@@ -18,8 +18,8 @@ from ftbus_agents.node.conditions import OwnConditions
 from ftbus_agents.node.directions import Directions
 from ftbus_agents.node.launcher import Launcher
 from ftbus_agents.node.node import Node, Part
-from ftbus_agents.node.ranks import Ranks
 from ftbus_agents.node.ranklogs import RankLogs
+from ftbus_agents.node.ranks import Ranks
 from ftbus_agents.node.ranktables import RankTables
 from ftbus_agents.node.relay import Relay
 from ftbus_agents.node.resets import Resets
