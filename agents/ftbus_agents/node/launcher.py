@@ -148,9 +148,9 @@ class Launcher:
             job=attempt.job,
             attempt=attempt.attempt,
             ranks=list(statuses),
-            owner=order.owner if order else last and last.owner,
+            owner=order.owner if order else (last.owner if last else None),
             condition=f"ranks/{attempt.job}/{attempt.attempt}",
-            cause=order.id if order else last and last.cause,
+            cause=order.id if order else (last.cause if last else None),
         )
         if last is None or (last.payload, last.cause) != (draft.payload, draft.cause):
             attempt.report = self._node.conditions.publish(draft)
