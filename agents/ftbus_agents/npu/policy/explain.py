@@ -40,12 +40,18 @@ EFFECTS = {
     Level.RESTART_NPU: Effects(
         "aborts", "reschedules the job", "evacuates the group, resets, verifies and returns it"
     ),
-    Level.PRE_SEPARATE_NPU: Effects("runs on", "puts no new work on the chip"),
+    Level.PRE_SEPARATE_NPU: Effects(
+        "runs on", "puts no new work on the chip", "calls an operator if it lasts"
+    ),
     Level.SEPARATE_NPU: Effects(
-        "aborts", "reschedules the job, and holds the chip until the code clears"
+        "aborts",
+        "reschedules the job, and holds the chip until the code clears",
+        "calls an operator",
     ),
     Level.MANUALLY_SEPARATE_NPU: Effects(
-        "aborts", "reschedules the job, and holds the chip until `ftbus node release`"
+        "aborts",
+        "reschedules the job, and holds the chip until `ftbus node release`",
+        "isolates the chip, and calls an operator",
     ),
 }
 
