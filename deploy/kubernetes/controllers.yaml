@@ -65,6 +65,7 @@ spec:
         - name: key
           secret:
             secretName: ftbus-controllers
+            defaultMode: 0440
             items: [{key: scheduler.key, path: scheduler.key}]
 ---
 apiVersion: apps/v1
@@ -133,4 +134,5 @@ spec:
         - name: key
           secret:
             secretName: ftbus-controllers
+            defaultMode: 0440
             items: [{key: reset-controller.key, path: reset-controller.key}]
