@@ -1,6 +1,7 @@
 """Options that many commands share, and the parsers of their values."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -42,6 +43,13 @@ def size(text: str | int) -> int:
     if not match:
         raise typer.BadParameter(f"{text!r} is not a size, such as 500M or 10G")
     return int(float(match[1]) * _BYTES[match[2]])
+
+
+def percentage(text: str | float) -> float:
+    with suppress(ValueError):
+        if 0 <= (percent := float(str(text).removesuffix("%"))) <= 100:
+            return percent
+    raise typer.BadParameter(f"{text!r} is not a percentage from 0 to 100")
 
 
 def pairs(given: list[str] | None, flag: str, form: str = "K=V") -> dict[str, str]:

@@ -117,12 +117,6 @@ class Connection:
         except TimeoutError:
             raise self.link.unreachable() from None
 
-    async def wait_failure(self) -> None:
-        """Raises once the broker has refused this client for good."""
-        while True:
-            self.check()
-            await self._changed.wait()
-
     async def request(self, message: Message, timeout: float | None = REQUEST_TIMEOUT_S) -> Message:
         """Raises OutcomeUnknown if the connection breaks before the reply."""
         self.check()

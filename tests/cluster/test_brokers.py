@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 
-import ftbus
 from ftbus.broker.cluster.members import living
 from ftbus.broker.cluster.server import Pace
 from ftbus.broker.cluster.term import HEARTBEAT_S
@@ -112,8 +111,7 @@ async def test_a_node_has_one_agent_across_brokers(brokers):
     async with brokers.serving("a"), brokers.serving("b"), old.running():
         await old.wait_up(PATIENCE_S)
         async with brokers.connect("a"), new.running():
-            with pytest.raises(ftbus.Rejected, match="another agent has connected as n1"):
-                await asyncio.wait_for(old.wait_failure(), PATIENCE_S)
+            assert "another agent has connected as n1" in str(await until(lambda: old.failure))
             await new.request({"t": "status"})
 
 

@@ -4,7 +4,7 @@ import typer
 
 import ftbus
 from ftbus.cli.daemon import run_daemon
-from ftbus.cli.options import CredentialsFile, Url, duration
+from ftbus.cli.options import CredentialsFile, Url, duration, percentage
 from ftbus.cli.serving import NO_BROKER, MetricsAddress, Service
 from ftbus.cli.systemd import notify_started
 from ftbus_agents.control.selector import parse_selector
@@ -20,13 +20,10 @@ def _positive_duration(text: str | float) -> float:
     return seconds
 
 
-def _percentage(text: str | float) -> float:
-    try:
-        if 0 < (percent := float(str(text).removesuffix("%"))) <= 100:
-            return percent
-    except ValueError:
-        pass
-    raise typer.BadParameter(f"{text!r} is not a percentage above 0 and up to 100")
+def _positive_percentage(text: str | float) -> float:
+    if (percent := percentage(text)) == 0:
+        raise typer.BadParameter(f"{text!r} is not a percentage above 0 and up to 100")
+    return percent
 
 
 def _time(help: str, *, may_be_zero: bool = False) -> Any:
@@ -39,7 +36,7 @@ def _count(help: str, least: int = 1) -> Any:
 
 
 def _percent(help: str) -> Any:
-    return typer.Option(parser=_percentage, metavar="PERCENT", help=help)
+    return typer.Option(parser=_positive_percentage, metavar="PERCENT", help=help)
 
 
 def reset_controller(

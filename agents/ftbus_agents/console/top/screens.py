@@ -48,7 +48,8 @@ class BusScreen(Screen[None]):
         yield Footer(compact=True)
 
     def parts(self) -> ComposeResult:
-        raise NotImplementedError
+        """What stands between the banner and the footer."""
+        return ()
 
     def draw(self) -> None:
         """Called when the fleet has changed."""

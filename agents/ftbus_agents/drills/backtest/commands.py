@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ftbus import InvalidInput
-from ftbus.cli.options import AsJson, duration
+from ftbus.cli.options import AsJson, duration, percentage
 from ftbus.cli.output import plain, print_json, print_table, say
 from ftbus_agents.drills.backtest import page
 from ftbus_agents.drills.backtest.assumed import statements
@@ -34,15 +34,6 @@ def _positive_duration(text: str | float) -> float:
     if (seconds := duration(text)) < 1:
         raise typer.BadParameter("it must be at least 1s")
     return seconds
-
-
-def _percentage(text: str | float) -> float:
-    try:
-        if 0 <= (percent := float(str(text).removesuffix("%"))) <= 100:
-            return percent
-    except ValueError:
-        pass
-    raise typer.BadParameter(f"{text!r} is not a percentage from 0 to 100")
 
 
 def _code(text: str) -> str:
@@ -104,7 +95,7 @@ def backtest(
     reset_mends: Annotated[
         float,
         typer.Option(
-            parser=_percentage,
+            parser=percentage,
             metavar="PERCENT",
             help="Of the faults whose code calls for a reset, those that one mends.",
         ),
