@@ -5,12 +5,19 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from ftbus.cli.output import console
 from tests.support.cluster import Cluster
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def fresh_console():
+    """It decides on colour when first used, which must not carry over from another test."""
+    console.cache_clear()
 
 
 @pytest.fixture
