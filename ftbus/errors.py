@@ -12,6 +12,11 @@ BusError
 └── EventsMissed         a subscription has a gap
 """
 
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
 
 class BusError(Exception):
     """The root of ftbus's errors. Its text is written for the user."""
@@ -74,3 +79,21 @@ _BY_CODE = {kind.code: kind for kind in Rejected.__subclasses__()}
 def rejection(code: str, reason: str) -> Rejected:
     """Rebuild a refusal that came over the wire. A newer broker may send codes unknown here."""
     return _BY_CODE.get(code, Rejected)(reason)
+
+
+class Flaw(NamedTuple):
+    """One thing that pydantic refused. As text, it is `place: reason`."""
+
+    place: str
+    """Such as `need.each.chips`; empty where the value as a whole is at fault."""
+    reason: str
+    given: object
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.reason}" if self.place else self.reason
+
+
+def first_flaw(error: "ValidationError") -> Flaw:
+    """The part of a failed validation that fits in a one-line message."""
+    first = error.errors()[0]
+    return Flaw(".".join(map(str, first["loc"])), first["msg"], first["input"])

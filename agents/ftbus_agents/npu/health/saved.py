@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from ftbus.errors import InvalidInput
+from ftbus.errors import InvalidInput, first_flaw
 from ftbus.events.catalog.npu import Chip
 from ftbus_agents.npu.health.chip import Counters
 from ftbus_agents.npu.health.episode import Episode
@@ -34,8 +34,6 @@ def read_saved(saved: Any) -> SavedNode:
     try:
         return SavedNode.model_validate(saved)
     except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"])) or "top level"
         raise InvalidInput(
-            f"the saved health is damaged, or from a newer ftbus: {place}: {first['msg']}"
+            f"the saved health is damaged, or from a newer ftbus: {first_flaw(error)}"
         ) from None
