@@ -12,7 +12,7 @@ import subprocess
 import time
 from pathlib import Path
 
-import msgpack
+from msgspec import msgpack
 
 import ftbus
 from benchmarks.processes import FTBUS, find_program, free_port, running
@@ -21,7 +21,7 @@ PAYLOAD = {"device": 3, "code": "80E18005", "level": "RestartNPU", "detail": "x"
 
 
 def _packed(sent):
-    return msgpack.packb(
+    return msgpack.encode(
         {
             "id": "0123456789abcdef-1234",
             "time": time.time(),
@@ -38,7 +38,7 @@ def _packed(sent):
 
 
 def _sent(data):
-    return msgpack.unpackb(data)["payload"]["sent"]
+    return msgpack.decode(data)["payload"]["sent"]
 
 
 class Ftbus:

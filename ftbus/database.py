@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from zlib import crc32
 
 from ftbus.errors import BusError, StoreFull
 
@@ -71,6 +72,12 @@ def inspect_database(
             raise BusError(f"cannot open the {form.what} {path}: {error}") from None
         raise BusError(f"the {form.what} {path} is damaged ({error}); {form.remedy}") from None
     return True
+
+
+def intact(crc: int, data: object, what: str) -> bytes:
+    if not isinstance(data, bytes) or crc32(data) != crc:
+        raise Damaged(f"{what} fails its checksum")
+    return data
 
 
 def check_pages(database: sqlite3.Connection) -> None:

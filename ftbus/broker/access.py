@@ -1,6 +1,8 @@
 """Who may publish, change and read what. docs/security.md states these rules for users."""
 
-from dataclasses import dataclass
+from functools import lru_cache
+
+from msgspec import Struct
 
 from ftbus.errors import NotPermitted
 from ftbus.events import catalog
@@ -11,16 +13,16 @@ from ftbus.events.catalog.kind import (
     RESET_SPACE,
     SCHEDULER_SPACE,
 )
-from ftbus.events.event import Event, Role
+from ftbus.events.event import Role
 from ftbus.events.filters import parse_space_pattern, space_matches
+from ftbus.events.raw import RawEvent
 
 # Here a controller finishes what others began: a submitted job, the result of a reset.
 _CONTROL_SPACES = frozenset({SCHEDULER_SPACE, RESET_SPACE})
 UNTRUSTED = frozenset({Role.LOCAL, Role.PUBLISHER, Role.READER})
 
 
-@dataclass(frozen=True, slots=True)
-class Principal:
+class Principal(Struct, frozen=True, cache_hash=True):
     role: Role
     user: str
     node: str | None = None  # an agent's or a local program's
@@ -38,7 +40,7 @@ class Principal:
         # Root on a node could read the agent's key anyway.
         return self.role is not Role.LOCAL or self.user == "root"
 
-    def may_read(self, event: Event) -> bool:
+    def may_read(self, event: RawEvent) -> bool:
         return event.owner is None or event.owner == self.user or self.reads_everything
 
     def on_behalf_of(self, user: str) -> "Principal":
@@ -46,21 +48,24 @@ class Principal:
             raise NotPermitted("only an agent speaks for local programs")
         return Principal(Role.LOCAL, user, self.node)
 
-    def check_publish(self, event: Event) -> None:
+    def check_publish(self, event: RawEvent) -> None:
         """The rules that need no state."""
+        _check_kind(self, event.space, event.name, event.condition is not None)
+        if self.node is not None and event.node != self.node:
+            raise NotPermitted(f"{self} speaks for {self.node} only, not for {event.node}")
+
+    def _check_kind(self, space: str, name: str, conditional: bool) -> None:
         if self.role is Role.READER:
             raise NotPermitted(f"{self} may not publish")
-        if self.node is not None and event.node not in (None, self.node):
-            raise NotPermitted(f"{self} speaks for {self.node} only, not for {event.node}")
-        space = event.space.lower()
+        space = space.lower()
         # Names are guarded in every space, or `name=NPU_FAULT` could be fed a forgery.
-        kind = catalog.KINDS.get(event.name.upper())
+        kind = catalog.KINDS.get(name.upper())
         if kind is not None and self.role not in kind.roles:
             raise NotPermitted(
                 f"{self} may not publish {kind.name}: it is for {_either(kind.roles)}"
             )
         if kind is not None and kind.space == space and space in RESERVED_SPACES:
-            if kind.space == BUS_SPACE and self.role in UNTRUSTED and event.condition is not None:
+            if kind.space == BUS_SPACE and self.role in UNTRUSTED and conditional:
                 raise NotPermitted(f"{self} may not open or close conditions in {space}")
         elif self._is_kept_out_of(space):
             raise NotPermitted(f"{self} may not publish in {space}")
@@ -77,7 +82,7 @@ class Principal:
             return self.role not in (Role.AGENT, Role.OPERATOR)
         return self.role not in (Role.CONTROLLER, Role.OPERATOR)
 
-    def may_change(self, condition: Event, opener: str) -> bool:
+    def may_change(self, condition: RawEvent, opener: str) -> bool:
         """Whether it may replace or close a condition that the scope `opener` opened."""
         return (
             opener == self.scope
@@ -89,6 +94,8 @@ class Principal:
     def __str__(self) -> str:
         return f"the {'local user' if self.role is Role.LOCAL else self.role} {self.user}"
 
+
+_check_kind = lru_cache(maxsize=1024)(Principal._check_kind)
 
 BROKER = Principal(Role.BROKER, "broker")
 

@@ -359,7 +359,7 @@ class Broker:
         if isinstance(previous, Rejected):
             return
         header, store = self.ledger.state.header, self.ledger.store
-        last = store.last_before(self._bus_time() - header.retention_age_s, header)
+        last = store.history.last_before(self._bus_time() - header.retention_age_s, header)
         if (used := store.used_bytes()) > header.retention_bytes:
             kept = header.head - header.trimmed
             # A little more than the excess, so that a steady flow is trimmed in few commits.

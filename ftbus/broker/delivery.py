@@ -1,25 +1,25 @@
 """Gets stored events to the subscriptions and watches that want them."""
 
-import bisect
 import logging
 from collections.abc import Iterable
 from functools import partial
 
 from ftbus import limits
 from ftbus.broker import records
+from ftbus.broker.history import Unreadable
 from ftbus.broker.ledger import Ledger, Outcome
 from ftbus.broker.machine import Appended
 from ftbus.broker.session import Session
 from ftbus.broker.streams import FilterIndex, Stream, Subscription, Watch
-from ftbus.database import Damaged
 from ftbus.errors import InvalidInput, Rejected, StoreFull
 from ftbus.events.filters import Filter, parse_filter
-from ftbus.wire.events import decode
+from ftbus.wire.events import read
 from ftbus.wire.frames import Message, checked_name, error_message, optional, required
 
 log = logging.getLogger(__name__)
 
 _REPLAYS_PER_TURN = 4
+_REPLAY_BYTES = 512 * 1024
 _EVERYTHING = Filter()
 _NEW_LOG = "the bus's store was restored or wiped: events since then may be lost"
 
@@ -71,7 +71,7 @@ class Delivery:
             acked = optional(message, "acked", int)
             return min(after, header.began_after, after if acked is None else acked)
         if (since := optional(message, "since", float)) is not None:
-            return self._ledger.store.last_before(since, header)
+            return self._ledger.store.history.last_before(since, header)
         return header.trimmed if optional(message, "first", bool) else header.head
 
     def _begin(self, stream: Subscription, after: int, log_changed: bool) -> None:
@@ -195,9 +195,11 @@ class Delivery:
                 )
 
     def deliver(self, appended: Iterable[Appended]) -> None:
+        if not (self._subscriptions or self._watches):
+            return
         touched = self._touched
         for stored, replaced in appended:
-            event, data = stored
+            event, data = stored.event, stored.data
             for stream in self._subscriptions.matching(event):
                 if stream.live and (
                     event.owner is None or stream.session.principal.may_read(event)
@@ -235,9 +237,10 @@ class Delivery:
         if stream.position < header.head and stream.credit > 0:
             try:
                 self._read_page(stream)
-            except Damaged as error:
-                log.error("the store is damaged after event %d: %s", stream.position, error)
-                self._skip(stream, self._first_unreadable(stream), "damage to the store took")
+            except Unreadable as error:
+                log.error("the store is damaged: %s", error)
+                stream.position = error.first - 1
+                self._skip(stream, error.last, "damage to the store took")
         if stream.position >= header.head:
             stream.live = True
         elif stream.credit > 0:
@@ -245,27 +248,18 @@ class Delivery:
         self._touched[stream] = None
 
     def _read_page(self, stream: Subscription) -> None:
-        head = self._ledger.state.header.head
-        rows, covered = self._ledger.store.read(stream.filter, stream.position, head)
+        history, head = self._ledger.store.history, self._ledger.state.header.head
+        seqs, covered = history.search(stream.filter, stream.position, head)
         takes_all = stream.filter == _EVERYTHING and stream.session.principal.reads_everything
-        for seq, data in rows:
-            if takes_all or stream.shows(decode(data)):
+        size = 0
+        for seq, data in history.events(seqs):
+            if takes_all or stream.shows(read(data)):
                 stream.push(seq, data)
-                if stream.credit <= 0:
-                    covered = seq
-                    break
+            size += len(data)
+            if stream.credit <= 0 or size >= _REPLAY_BYTES:
+                covered = seq
+                break
         stream.position = covered
-
-    def _first_unreadable(self, stream: Subscription) -> int:
-        def fails(last: int) -> bool:
-            try:
-                self._ledger.store.read(stream.filter, stream.position, last)
-            except Damaged:
-                return True
-            return False
-
-        candidates = range(stream.position + 1, self._ledger.state.header.head)
-        return candidates.start + bisect.bisect_left(candidates, True, key=fails)
 
     def _skip(self, stream: Subscription, last: int, why: str) -> None:
         stream.flush(self._ledger.state.header.head)

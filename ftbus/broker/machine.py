@@ -9,11 +9,12 @@ from ftbus.broker import records
 from ftbus.broker.access import BROKER, UNTRUSTED, Principal
 from ftbus.broker.records import Entry, Offer, Refusal
 from ftbus.broker.state import Agent, Condition, Cursor, Lease, Producer, State, Stored
-from ftbus.errors import Conflict, InvalidInput, LeaseLost, NotPermitted, Rejected
+from ftbus.errors import Conflict, InvalidInput, LeaseLost, NotPermitted, Rejected, rejection
 from ftbus.events import catalog
 from ftbus.events.catalog.bus import CLIENT_BACK, CLIENT_LOST, LOST_CONDITION, Silence
 from ftbus.events.catalog.kind import BUS_SPACE, Note
 from ftbus.events.event import ConditionKey, Draft, Role
+from ftbus.events.raw import RawEvent, to_event
 from ftbus.wire import events as wire
 
 # A resend after this long would be stored twice. An agent's spool can be away for longer.
@@ -86,28 +87,42 @@ class Machine:
         ]
         if batch.number > producer.next:
             return {"receipts": [], "next": producer.next}
-        stamp, scope = wire.Stamper(now, batch.author.user, batch.author.role), batch.author.scope
-        earlier = len(receipts)
-        for item in batch.items[producer.next - batch.number :]:
-            try:
-                if isinstance(item, Refusal):
-                    receipts.append({"n": producer.next, "code": item.code, "reason": item.reason})
-                    continue
-                owner = self._admit(item, batch.author)
-                seq = self._append(item, owner, scope, stamp)
-                run = receipts[-1] if len(receipts) > earlier else {}
-                if "seq" in run and run["owner"] == owner:
-                    run["count"] += 1
-                else:
-                    receipts.append(
-                        {"n": producer.next, "count": 1, "seq": seq, "stored": now, "owner": owner}
-                    )
-            except Rejected as error:
-                receipts.append({"n": producer.next, "code": error.code, "reason": str(error)})
-            finally:
-                producer.next += 1
+        fresh = batch.items[producer.next - batch.number :]
+        receipts += self._take(fresh, producer.next, batch.author)
+        producer.next += len(fresh)
         answered = [each for each in receipts if each["n"] + each.get("count", 1) > batch.number]
         return {"receipts": answered, "next": producer.next}
+
+    def _take(
+        self, items: Iterable[Offer | Refusal], first: int, author: Principal
+    ) -> list[Answer]:
+        """The receipts, with one for each run of stored events that have the same owner."""
+        receipts: list[Answer] = []
+        run: Answer | None = None
+        role = author.role.value
+        for number, item in enumerate(items, first):
+            try:
+                if isinstance(item, Refusal):
+                    raise rejection(item.code, item.reason)
+                owner = self._admit(item, author)
+            except Rejected as error:
+                receipts.append({"n": number, "code": error.code, "reason": str(error)})
+                run = None
+                continue
+            event = item.event
+            event.user, event.role, event.owner = author.user, role, owner
+            self._append(event, author)
+            if run is None or run["owner"] != owner:
+                run = {
+                    "n": number,
+                    "count": 0,
+                    "seq": event.seq,
+                    "stored": event.stored,
+                    "owner": owner,
+                }
+                receipts.append(run)
+            run["count"] += 1
+        return receipts
 
     def _admit(self, offer: Offer, author: Principal) -> str | None:
         """The rules that need the state. Returns whose job the event is about."""
@@ -122,11 +137,13 @@ class Machine:
         if event.job is None:
             return None
         owner = self.state.conditions.owner_of(event.job)
+        if author.role not in UNTRUSTED:
+            return event.owner or owner
         if author.role is Role.LOCAL:
             if owner not in (None, author.user):
                 raise NotPermitted(f"the job {event.job!r} belongs to another user")
             return author.user
-        return owner if author.role is Role.PUBLISHER else event.owner or owner
+        return owner
 
     def _check_condition(self, key: ConditionKey, offer: Offer, author: Principal) -> None:
         current = self.state.conditions.get(key)
@@ -138,7 +155,7 @@ class Machine:
         if author.role in UNTRUSTED and not offer.event.closes:
             conditions = self.state.conditions
             count = conditions.opened_by[author.scope] + (current is None)
-            size = conditions.bytes_of[author.scope] + len(offer.body)
+            size = conditions.bytes_of[author.scope] + len(wire.write(offer.event))
             size -= len(current.stored.data) if current else 0
             if count > limits.CONDITIONS_PER_USER or size > limits.CONDITION_BYTES_PER_USER:
                 raise InvalidInput(
@@ -146,28 +163,24 @@ class Machine:
                     f"{limits.CONDITION_BYTES_PER_USER // 2**20} MiB in all; close some"
                 )
 
-    def _append(self, offer: Offer, owner: str | None, scope: str, stamp: wire.Stamper) -> int:
-        header, event = self.state.header, offer.event
-        header.head += 1
-        stored = Stored(event, stamp(event, offer.body, header.head, owner))
-        replaced = None
+    def _append(self, event: RawEvent, author: Principal) -> None:
+        header = self.state.header
+        event.seq = header.head = header.head + 1
+        event.stored = header.clock
+        stored, previous = Stored(event, wire.write(event)), None
         if event.condition is not None and (key := event.key):
             previous = self.state.conditions.pop(key, None)
-            replaced = previous.stored if previous else None
             if not event.closes:
-                self.state.conditions[key] = Condition(
-                    stored, previous.opener if previous else scope
-                )
-        self.appended.append((stored, replaced))
-        return header.head
+                opener = previous.opener if previous else author.scope
+                self.state.conditions[key] = Condition(stored, opener)
+        self.appended.append((stored, previous.stored if previous else None))
 
     def _announce(self, draft: Draft) -> None:
         header = self.state.header
-        _, body = wire.from_draft(
-            draft, f"{header.log}-{header.head + 1:x}", "broker", header.clock
-        )
-        stamp = wire.Stamper(header.clock, BROKER.user, BROKER.role)
-        self._append(Offer(*wire.from_publisher(body)), None, BROKER.scope, stamp)
+        event_id = f"{header.log}-{header.head + 1:x}"
+        event, _ = wire.from_caller(wire.drafted(draft, event_id, "broker", header.clock))
+        event.user, event.role, event.owner = BROKER.user, BROKER.role.value, None
+        self._append(event, BROKER)
 
     def _take_lease(self, request: records.TakeLease) -> Answer:
         header = self.state.header
@@ -228,7 +241,7 @@ class Machine:
     def _agent_heard(self, heard: records.AgentHeard) -> None:
         self.state.agents[heard.node] = Agent(heard.broker)
         if lost := self.state.conditions.get(ConditionKey(BUS_SPACE, heard.node, LOST_CONDITION)):
-            self._announce(CLIENT_BACK.closing(lost.stored.event, Note()))
+            self._announce(CLIENT_BACK.closing(to_event(lost.stored.event), Note()))
 
     def _agent_silent(self, silent: records.AgentSilent) -> None:
         # An agent that has moved to another broker is that broker's to judge.
@@ -286,7 +299,7 @@ class Machine:
         orders = [event for event in conditions if catalog.resets.RESET_ORDERED.matches(event)]
         for order in sorted(orders, key=lambda event: event.seq):
             note = Note(reason="the store was restored")
-            self._announce(catalog.resets.RESET_CLOSED.closing(order, note))
+            self._announce(catalog.resets.RESET_CLOSED.closing(to_event(order), note))
 
     def _expire_idle(self, now: float) -> None:
         """`now` is the time of the entry before, so that a long outage alone expires nothing."""

@@ -9,7 +9,8 @@ from ftbus.broker.requests import admissible_event
 from ftbus.broker.state import State
 from ftbus.errors import rejection
 from ftbus.events.event import ConditionKey, Draft, Event, Role, expected_seq
-from ftbus.wire.events import from_draft
+from ftbus.events.raw import to_event
+from ftbus.wire.events import drafted, from_caller
 
 
 class MemoryBus:
@@ -26,17 +27,17 @@ class MemoryBus:
         author = Principal(
             role, role.value, draft.node if role in (Role.AGENT, Role.LOCAL) else None
         )
-        _, body = from_draft(draft, f"draft-{number}", role.value, now)
-        offer = records.Offer(*admissible_event(author, body), expected_seq(draft.expect))
+        _, body = from_caller(drafted(draft, f"draft-{number}", role.value, now))
+        offer = records.Offer(admissible_event(author, body), expected_seq(draft.expect))
         answer = self.apply(records.Publish("memory", author, number, number, [offer]), now)
         if "code" in (receipt := answer["receipts"][0]):
             raise rejection(receipt["code"], receipt["reason"])
-        return offer.event
+        return self.events[-1]
 
     def apply(self, record: records.Record, now: float) -> Answer:
         answer = self._machine.apply(records.Entry(record, now, "memory"))
-        for (event, _), _ in self._machine.appended:
-            self.events.append(event)
+        for stored, _ in self._machine.appended:
+            self.events.append(event := to_event(stored.event))
             if key := event.key:
                 self.open.pop(key, None)
                 if not event.closes:

@@ -10,7 +10,8 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from ftbus.broker.core import Broker
 from ftbus.broker.state import State
 from ftbus.events.catalog import Kind, bus, npu, resets, scheduling
-from ftbus.events.event import Event, Role
+from ftbus.events.event import Role
+from ftbus.events.raw import RawEvent, to_event
 from ftbus.gauges import counter, gauge, gauges
 
 MOST_SUBSCRIBERS = 50
@@ -50,12 +51,12 @@ def _subscriber_lag(state: State) -> Metric:
     return family
 
 
-def _read_fleet(conditions: Iterable[Event]) -> Iterator[Metric]:
-    by_name: dict[str, list[Event]] = defaultdict(list)
+def _read_fleet(conditions: Iterable[RawEvent]) -> Iterator[Metric]:
+    by_name: dict[str, list[RawEvent]] = defaultdict(list)
     for event in conditions:
         by_name[event.name.upper()].append(event)
 
-    def opened(kind: Kind[Any]) -> list[Event]:
+    def opened(kind: Kind[Any]) -> list[RawEvent]:
         return list(filter(kind.matches, by_name[kind.name]))
 
     def nodes(kind: Kind[Any]) -> int:
@@ -75,12 +76,12 @@ def _read_fleet(conditions: Iterable[Event]) -> Iterator[Metric]:
     yield gauges("automation_paused", "1 while automation is paused.", "by", paused)
 
 
-def _faults_by_level(events: list[Event]) -> dict[str, int]:
+def _faults_by_level(events: list[RawEvent]) -> dict[str, int]:
     """A fault has a condition for each job that it hit, and counts once."""
     levels = {
         (event.node, fault.device, fault.code): fault.level
         for event in sorted(events, key=lambda event: event.seq)
-        if (fault := npu.NPU_FAULT.read(event))
+        if (fault := npu.NPU_FAULT.read(to_event(event)))
     }
     counts = Counter(levels.values())
     return {level.value: counts[level] for level in npu.Level}

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from ftbus.broker.access import Principal
 from ftbus.broker.state import Key, Retention
-from ftbus.events.event import Event
+from ftbus.events.raw import RawEvent
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,12 +23,10 @@ class Configure:
     retention: Retention
 
 
-@dataclass(slots=True)
-class Offer:
+class Offer(Struct, gc=False):
     """An event that passed the checks that need no state."""
 
-    event: Event
-    body: bytes
+    event: RawEvent
     expect: int | None = None  # the seq that must hold its condition open; 0 for none
     lease: tuple[str, int] | None = None  # a name and its fencing number
 

@@ -7,8 +7,9 @@ from ftbus.broker import records
 from ftbus.broker.access import Principal
 from ftbus.broker.state import Key
 from ftbus.errors import InvalidInput, NotPermitted, Rejected
-from ftbus.events.event import Event, Role
+from ftbus.events.event import Role
 from ftbus.events.filters import parse_space_pattern
+from ftbus.events.raw import RawEvent
 from ftbus.wire import events as wire
 from ftbus.wire.credentials import is_curve_key
 from ftbus.wire.frames import Message, checked_name, optional, required
@@ -34,8 +35,8 @@ def publish(principal: Principal, message: Message) -> records.Publish:
 def _offer(author: Principal, item: Any) -> records.Offer | records.Refusal:
     try:
         if type(item) is not dict:
-            return records.Offer(*admissible_event(author, item))
-        offer = records.Offer(*admissible_event(author, item.get("event")))
+            return records.Offer(admissible_event(author, item))
+        offer = records.Offer(admissible_event(author, item.get("event")))
         offer.expect = optional(item, "expect", int)
         if offer.expect is not None and offer.event.condition is None:
             raise InvalidInput("bad event: it expects something of a condition, but names none")
@@ -46,10 +47,12 @@ def _offer(author: Principal, item: Any) -> records.Offer | records.Refusal:
         return records.Refusal(error.code, str(error))
 
 
-def admissible_event(author: Principal, body: object) -> tuple[Event, bytes]:
-    admitted = wire.from_publisher(body, author.node)
-    author.check_publish(admitted[0])
-    return admitted
+def admissible_event(author: Principal, body: object) -> RawEvent:
+    event = wire.from_publisher(body)
+    if event.node is None:
+        event.node = author.node
+    author.check_publish(event)
+    return event
 
 
 def lease(principal: Principal, message: Message) -> records.TakeLease | records.ReleaseLease:

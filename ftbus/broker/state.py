@@ -3,10 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, MutableMapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
-from ftbus.events.event import ConditionKey, Event
+from msgspec import Struct
+
+from ftbus.events.event import ConditionKey
 from ftbus.events.filters import Filter
+from ftbus.events.raw import RawEvent
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -15,8 +18,8 @@ V = TypeVar("V")
 _CLAIMING = frozenset({"RANK_BOUND", "JOB_SUBMITTED", "JOB_STARTED", "CHIPS_ALLOCATED"})
 
 
-class Stored(NamedTuple):
-    event: Event
+class Stored(Struct, frozen=True, gc=False):
+    event: RawEvent
     data: bytes
 
 

@@ -12,8 +12,9 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 from ftbus import limits
 from ftbus.broker.session import Session
 from ftbus.broker.state import Stored
-from ftbus.events.event import ConditionKey, Event, Severity
+from ftbus.events.event import ConditionKey, Severity
 from ftbus.events.filters import Filter
+from ftbus.events.raw import RawEvent
 
 
 class Stream:
@@ -27,7 +28,7 @@ class Stream:
     def add_credit(self, size: int) -> None:
         self.credit = min(self.credit + size, limits.CREDIT_BYTES)
 
-    def shows(self, event: Event) -> bool:
+    def shows(self, event: RawEvent) -> bool:
         return self.filter.matches(event) and self.session.principal.may_read(event)
 
 
@@ -140,7 +141,7 @@ class FilterIndex(Generic[S]):
     def __bool__(self) -> bool:
         return bool(self._shelves)
 
-    def matching(self, event: Event) -> Iterator[S]:
+    def matching(self, event: RawEvent) -> Iterator[S]:
         for key, shelves in self._shelves.items():
             if key == "ranks":
                 found = {}

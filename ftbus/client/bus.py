@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import time
 from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,8 @@ from ftbus.client.publisher import Publisher
 from ftbus.client.subscription import Start, Subscription
 from ftbus.client.watch import Watch
 from ftbus.events.event import Draft, Event, Expectation, Severity
-from ftbus.wire.events import draft_fields
+from ftbus.events.raw import RawEvent
+from ftbus.wire import payloads
 
 log = logging.getLogger(__name__)
 
@@ -66,26 +68,32 @@ class Bus:
         Raises Rejected or Unreachable if it was not stored, and OutcomeUnknown if it may be.
         Cancelling the call does not recall an event that has been sent.
         """
-        fields = {
-            "space": space,
-            "name": name,
-            "severity": severity,
-            "node": node,
-            "job": job,
-            "attempt": attempt,
-            "ranks": None if ranks == () else ranks,
-            "condition": condition,
-            "closes": closes or None,
-            "cause": cause,
-            "payload": payload,
-        }
-        return await self._publisher.submit(fields, expect, lease, timeout)
+        publisher = self._publisher
+        # Not by way of a Draft, which would add a tenth to the cost of this call.
+        event = RawEvent(
+            id=next(publisher.ids),
+            time=time.time(),
+            space=space,
+            name=name,
+            severity=severity,  # type: ignore[arg-type]
+            node=node,
+            client=self._connection.name,
+            job=job,
+            attempt=attempt,
+            ranks=() if ranks is None else ranks,  # type: ignore[arg-type]
+            condition=condition,
+            closes=closes or False,
+            cause=cause,
+            payload=payloads.packed(payload),
+        )
+        return await publisher.submit(event, expect, lease, timeout)
 
     async def send(
         self, draft: Draft, *, lease: Lease | None = None, timeout: float | None = PUBLISH_TIMEOUT_S
     ) -> Event:
         """`publish`, for an event that was drafted elsewhere."""
-        return await self._publisher.submit(draft_fields(draft), draft.expect, lease, timeout)
+        event = self._publisher.drafted(draft)
+        return await self._publisher.submit(event, draft.expect, lease, timeout)
 
     def publish_nowait(
         self, space: str, name: str, severity: Severity | str = Severity.INFO, **fields: Any

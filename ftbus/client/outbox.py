@@ -3,24 +3,25 @@
 import secrets
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from msgspec import Struct
+
 from ftbus import limits
-from ftbus.events.event import Event, Severity
+from ftbus.events.event import Severity
+from ftbus.events.raw import RawEvent
 from ftbus.wire.frames import Message
 
 
-@dataclass(eq=False, slots=True)
-class Parcel:
+class Parcel(Struct, eq=False):
     """An event on its way to the broker."""
 
     body: bytes
     severity: Severity
     terms: dict[str, Any] | None = None  # what it expects of its condition, and its lease
     user: str | None = None  # the local user for whom an agent sends it
-    event: Event | None = None  # where its sender needs it after the receipt
+    event: RawEvent | None = None  # where its sender needs it after the receipt
     tag: Any = None  # its sender's own
     number: int = 0  # given when it is first sent
     sends: int = 0
@@ -82,11 +83,14 @@ class Outbox:
         if message:
             yield message
 
-    def settle(self, message: Message) -> Iterator[tuple[Parcel, Message]]:
-        """The parcels that these receipts answer, in order, each with its receipt."""
+    def settle(self, message: Message) -> Iterator[tuple[Message, list[Parcel]]]:
+        """Each receipt that is news, with the parcels that it answers."""
         flying = self.flying
         for receipt in message["receipts"]:
             first, end = receipt["n"], receipt["n"] + receipt.get("count", 1)
+            parcels = []
             while flying and first <= flying[0].number < end:
-                self._sent = max(0, self._sent - 1)
-                yield flying.popleft(), receipt
+                parcels.append(flying.popleft())
+            if parcels:
+                self._sent = max(0, self._sent - len(parcels))
+                yield receipt, parcels

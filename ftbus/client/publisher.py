@@ -7,8 +7,8 @@ import math
 import threading
 import time
 from collections import deque
-from dataclasses import dataclass
-from typing import Any
+
+from msgspec import Struct
 
 from ftbus import limits
 from ftbus.client.backlog import BACKLOG_EVENTS, Backlog
@@ -17,7 +17,8 @@ from ftbus.client.lease import Lease
 from ftbus.client.outbox import Outbox, Parcel
 from ftbus.errors import BusError, OutcomeUnknown, rejection
 from ftbus.events.catalog.kind import RESERVED_SPACES
-from ftbus.events.event import ConditionKey, Draft, Event, Expectation, draft_of, expected_seq
+from ftbus.events.event import ConditionKey, Draft, Event, Expectation, expected_seq
+from ftbus.events.raw import RawEvent, to_event
 from ftbus.wire import events as wire
 from ftbus.wire.frames import Message
 
@@ -28,8 +29,7 @@ _RETRY_FULL_S = 1.0
 _EARLY_BATCH = 128
 
 
-@dataclass(slots=True)
-class _Caller:
+class _Caller(Struct, gc=False):
     receipt: asyncio.Future[Event]
     deadline: float
 
@@ -38,7 +38,7 @@ class Publisher:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._loop = asyncio.get_running_loop()
-        self._ids = wire.EventIds()
+        self.ids = wire.event_ids()
         self._outbox = Outbox()
         self._backlog = Backlog()  # of events that nobody waits for
         self._backlog_lock = threading.Lock()
@@ -49,25 +49,25 @@ class Publisher:
         self._alarm_at = math.inf
         self._settled = asyncio.Event()
         self._log: str | None = None
-        self._opened: dict[ConditionKey, Event] = {}  # to open again on a new log
+        self._opened: dict[ConditionKey, RawEvent] = {}  # to open again on a new log
         connection.parties[self] = None
         connection.by_type["receipts"] = self._on_receipts
 
     def submit(
         self,
-        fields: dict[str, Any],
+        event: RawEvent,
         expect: Expectation,
         lease: Lease | None,
         timeout: float | None,
     ) -> asyncio.Future[Event]:
         self._connection.check()
-        parcel = self._wrap(fields, expect)
+        parcel = _wrap(event, expect)
         if lease is not None:
             parcel.terms = {**(parcel.terms or {}), "lease": lease.name, "fence": lease.fence}
         deadline = math.inf if timeout is None else self._loop.time() + timeout
         receipt: asyncio.Future[Event] = self._loop.create_future()
         parcel.tag = _Caller(receipt, deadline)
-        if self._handed or self._backlog:
+        if self._handed or self._backlog.parcels:
             self._take_backlog(BACKLOG_EVENTS)  # they were published first
         self._outbox.add(parcel)
         if deadline < self._alarm_at:
@@ -82,7 +82,7 @@ class Publisher:
     def submit_unwatched(self, draft: Draft) -> None:
         """Safe from any thread, and from a signal handler."""
         self._connection.check()
-        parcel = self._wrap(wire.draft_fields(draft), draft.expect)
+        parcel = _wrap(self.drafted(draft), draft.expect)
         self._handed.append(parcel)
         # Never wait for the lock: this may be a signal handler that has interrupted its holder.
         if self._backlog_lock.acquire(blocking=False):
@@ -106,16 +106,14 @@ class Publisher:
     def _unwatched_waiting(self) -> int:
         return len(self._handed) + len(self._backlog)
 
-    def _wrap(self, fields: dict[str, Any], expect: Expectation = None) -> Parcel:
-        event, body = wire.from_fields(fields, self._ids.next(), self._connection.name, time.time())
-        terms = None if expect is None else {"expect": expected_seq(expect)}
-        return Parcel(body, event.severity, terms, None, event)
+    def drafted(self, draft: Draft | Event) -> RawEvent:
+        return wire.drafted(draft, next(self.ids), self._connection.name, time.time())
 
     def _take_backlog(self, window: int) -> None:
         with self._backlog_lock:
             self._shelve_handed()
             if len(self._outbox) < window and (report := self._backlog.take_loss_report()):
-                self._outbox.add(self._wrap(wire.draft_fields(report)))
+                self._outbox.add(_wrap(self.drafted(report)))
             while self._backlog and len(self._outbox) < window:
                 self._outbox.add(self._backlog.take())
 
@@ -136,38 +134,39 @@ class Publisher:
         if "code" in message:
             self._on_disk_full(message)
             return
-        welcome = self._connection.welcome
-        run: Message = {}
-        stamps: dict[str, object] = {}
-        for parcel, receipt in self._outbox.settle(message):
+        for receipt, parcels in self._outbox.settle(message):
             if "code" in receipt:
-                _fail(parcel, rejection(receipt["code"], receipt["reason"]))
-                continue
-            event = parcel.event
-            assert event is not None
-            if event.condition is not None:
-                self._note_condition(event, fenced="lease" in (parcel.terms or ()))
-            if parcel.tag is not None and not parcel.tag.receipt.done():
-                if receipt is not run:
-                    run = receipt
-                    stamps = {"stored": wire.moment(run["stored"]), "owner": run["owner"]}
-                    stamps |= {"user": welcome["user"], "role": welcome["role"]}
-                    if welcome.get("node"):
-                        stamps["node"] = welcome["node"]
-                stamps["seq"] = run["seq"] + parcel.number - run["n"]
-                wire.stamp(event, stamps)
-                parcel.tag.receipt.set_result(event)
+                for parcel in parcels:
+                    _fail(parcel, rejection(receipt["code"], receipt["reason"]))
+            else:
+                self._confirm(parcels, receipt)
         if self._outbox.waiting or self._unwatched_waiting:
             self._pump()
         elif not self._outbox:
             self._settled.set()
 
-    def _note_condition(self, event: Event, *, fenced: bool) -> None:
+    def _confirm(self, parcels: list[Parcel], receipt: Message) -> None:
+        """Fill in what the broker did, which spares it sending the events back."""
+        welcome = self._connection.welcome
+        user, role, node = welcome["user"], welcome["role"], welcome.get("node")
+        stored, owner, shift = receipt["stored"], receipt["owner"], receipt["seq"] - receipt["n"]
+        for parcel in parcels:
+            event, caller = parcel.event, parcel.tag
+            assert event is not None
+            if event.condition is not None:
+                self._note_condition(event, fenced="lease" in (parcel.terms or ()))
+            if caller is not None and not caller.receipt.done():
+                event.seq, event.stored, event.owner = parcel.number + shift, stored, owner
+                event.user, event.role, event.node = user, role, node or event.node
+                caller.receipt.set_result(to_event(event))
+
+    def _note_condition(self, event: RawEvent, *, fenced: bool) -> None:
         """Those in ftbus's own spaces, or under a lease, are for a controller to reconcile."""
-        assert event.key is not None
-        self._opened.pop(event.key, None)
-        if not (event.closes or fenced or event.key.space in RESERVED_SPACES):
-            self._opened[event.key] = event
+        key = event.key
+        assert key is not None
+        self._opened.pop(key, None)
+        if not (event.closes or fenced or key.space in RESERVED_SPACES):
+            self._opened[key] = event
             if len(self._opened) > limits.CONDITIONS_PER_USER:
                 del self._opened[next(iter(self._opened))]
 
@@ -177,7 +176,7 @@ class Publisher:
         changing = {parcel.event.key for parcel in pending if parcel.event}
         for key, event in self._opened.items():
             if key not in changing:
-                self._outbox.add(self._wrap(wire.draft_fields(draft_of(event))))
+                self._outbox.add(_wrap(self.drafted(to_event(event))))
 
     def _on_disk_full(self, message: Message) -> None:
         """Tell those who wait, and keep the rest for later, all under a new producer."""
@@ -252,6 +251,12 @@ class Publisher:
                     await self._settled.wait()
         if left := unwatched():
             log.warning("closing with %d events that the bus has not acknowledged", left)
+
+
+def _wrap(given: RawEvent, expect: Expectation = None) -> Parcel:
+    event, body = wire.from_caller(given)
+    terms = None if expect is None else {"expect": expected_seq(expect)}
+    return Parcel(body, event.severity, terms, None, event)
 
 
 def _fail(parcel: Parcel, error: BusError) -> None:

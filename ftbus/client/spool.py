@@ -20,7 +20,7 @@ from zlib import crc32
 from ftbus.client.backlog import BACKLOG_EVENTS, Backlog
 from ftbus.client.connection import Connection
 from ftbus.client.outbox import Outbox, Parcel
-from ftbus.database import Damaged, Format, check_pages, open_database, transaction
+from ftbus.database import Format, check_pages, intact, open_database, transaction
 from ftbus.errors import BusError, Rejected, rejection
 from ftbus.events.event import Draft, Event, Role, Severity
 from ftbus.wire import events as wire
@@ -60,7 +60,7 @@ class Spool:
         self._node = node
         self._capacity = capacity
         self._loop = asyncio.get_running_loop()
-        self._ids = wire.EventIds()
+        self._ids = wire.event_ids()
         self._database = open_database(path, FORMAT, _verify)
         # The agent's own queue is under None. Each user has another, and can overflow only that.
         self._backlogs: dict[str | None, Backlog] = {}
@@ -110,7 +110,7 @@ class Spool:
 
         Returns the event as it will be stored, but with no seq. `draft.expect` is not used.
         """
-        event, body = wire.from_draft(draft, self._ids.next(), self._connection.name, time.time())
+        event, body = wire.from_draft(draft, next(self._ids), self._connection.name, time.time())
         self._store(None, Parcel(body, event.severity, user=user))
         role = Role.AGENT if user is None else Role.LOCAL
         owner = user or event.owner
@@ -201,7 +201,7 @@ class Spool:
         backlog = self._backlog(lane)
         if most > 0 and (report := backlog.take_loss_report()):
             event, body = wire.from_draft(
-                report, self._ids.next(), self._connection.name, time.time()
+                report, next(self._ids), self._connection.name, time.time()
             )
             parcel = Parcel(body, event.severity, user=lane)
             self._mirror(parcel, handed_over=lane is not None)
@@ -240,17 +240,21 @@ class Spool:
         if "code" in message:
             self._loop.call_later(_RETRY_FULL_S, self._resend_if_stuck, self._oldest())
             return
-        for parcel, receipt in self._outbox.settle(message):
-            self._erase(parcel)
-            if "code" in receipt:
-                event = wire.decode(parcel.body)
-                wire.stamp(event, {"user": parcel.user})
-                log.warning("the broker refused %s: %s", event.name, receipt["reason"])
-                for refused in self.on_refused:
-                    refused(event, rejection(receipt["code"], receipt["reason"]))
+        for receipt, parcels in self._outbox.settle(message):
+            for parcel in parcels:
+                self._erase(parcel)
+                if "code" in receipt:
+                    self._report(parcel, rejection(receipt["code"], receipt["reason"]))
         self._pump_soon()
         for settled in self.on_settled:
             settled()
+
+    def _report(self, parcel: Parcel, refusal: Rejected) -> None:
+        event = wire.decode(parcel.body)
+        wire.stamp(event, {"user": parcel.user})
+        log.warning("the broker refused %s: %s", event.name, refusal)
+        for refused in self.on_refused:
+            refused(event, refusal)
 
     def _oldest(self) -> tuple[Parcel, int] | None:
         return (
@@ -279,5 +283,4 @@ class Spool:
 def _verify(database: sqlite3.Connection) -> None:
     check_pages(database)
     for crc, body in database.execute("SELECT crc, body FROM events"):
-        if not isinstance(body, bytes) or crc32(body) != crc:
-            raise Damaged("an event fails its checksum")
+        intact(crc, body, "an event")

@@ -6,7 +6,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, Strict, StrictBool, StringConstraints
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StringConstraints
 
 from ftbus import limits
 from ftbus.errors import InvalidInput
@@ -66,32 +66,29 @@ class ConditionKey(NamedTuple):
     condition: str
 
 
-_NO_CONTROLS = r"^[^\x00-\x1f\x7f-\x9f]+$"
-# Strict, since the broker passes a publisher's bytes on as they are.
-_Text = Annotated[str, Strict()]
-Space = Annotated[
-    _Text,
-    StringConstraints(pattern=r"^[A-Za-z0-9_]+\.[A-Za-z0-9_]+\.[A-Za-z0-9_]+$", max_length=63),
-]
-EventName = Annotated[_Text, StringConstraints(pattern=r"^[A-Za-z0-9_]+$", max_length=63)]
-Name = Annotated[_Text, StringConstraints(pattern=_NO_CONTROLS, max_length=limits.NAME_CHARS)]
-ConditionName = Annotated[
-    _Text, StringConstraints(pattern=_NO_CONTROLS, max_length=limits.CONDITION_CHARS)
-]
-Rank = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
+WORD_PATTERN = r"[A-Za-z0-9_]+"
+SPACE_PATTERN = r"\.".join([WORD_PATTERN] * 3)
+NAME_PATTERN = r"[^\x00-\x1f\x7f-\x9f]+"
+
+
+def _text(pattern: str, most: int) -> StringConstraints:
+    return StringConstraints(strict=True, pattern=f"^{pattern}$", max_length=most)
+
+
+Name = Annotated[str, _text(NAME_PATTERN, limits.NAME_CHARS)]
 
 
 class Event(BaseModel):
     """One entry of the log. docs/events.md describes each field."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
     seq: int = 0
     id: Name
     time: datetime
     stored: datetime
-    space: Space
-    name: EventName
+    space: Annotated[str, _text(SPACE_PATTERN, limits.WORD_CHARS)]
+    name: Annotated[str, _text(WORD_PATTERN, limits.WORD_CHARS)]
     severity: Severity
     node: Name | None = None
     client: Name | None = None
@@ -99,12 +96,12 @@ class Event(BaseModel):
     role: str | None = None
     job: Name | None = None
     attempt: Name | None = None
-    ranks: tuple[Rank, ...] = ()
+    ranks: tuple[Annotated[int, Field(strict=True, ge=0, lt=limits.RANKS)], ...] = ()
     owner: Name | None = None
-    condition: ConditionName | None = None
+    condition: Annotated[str, _text(NAME_PATTERN, limits.CONDITION_CHARS)] | None = None
     closes: StrictBool = False
     cause: Name | None = None
-    payload: dict[_Text, Any] = Field(default_factory=dict)
+    payload: dict[str, Any] = Field(default_factory=dict)
 
     @property
     def key(self) -> ConditionKey | None:

@@ -14,6 +14,7 @@ from typing import Any
 from ftbus import limits
 from ftbus.errors import InvalidInput
 from ftbus.events.event import Event, Severity
+from ftbus.events.raw import RawEvent
 
 
 class Flaw(IntEnum):
@@ -63,7 +64,7 @@ class Filter:
     ranks: frozenset[int] = frozenset()
     source: str = field(default="", compare=False)
 
-    def matches(self, event: Event) -> bool:
+    def matches(self, event: Event | RawEvent) -> bool:
         if self.severities and event.severity not in self.severities:
             return False
         for key, wanted in self.texts:

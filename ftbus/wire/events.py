@@ -1,167 +1,152 @@
-"""Events as bytes. An event is checked where it enters, and its bytes are passed on unread."""
+"""Events as bytes. An event is checked where it enters, and trusted from then on."""
 
 import itertools
-import math
+import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from datetime import UTC, datetime
-from typing import Any
+from functools import lru_cache
 
-import msgpack
-from pydantic import ValidationError
+import msgspec
 
 from ftbus import limits
 from ftbus.errors import InvalidInput
-from ftbus.events.event import Draft, Event
-from ftbus.wire.frames import pack, unpack
+from ftbus.events.event import NAME_PATTERN, SPACE_PATTERN, WORD_PATTERN, Draft, Event
+from ftbus.events.raw import RawEvent, to_event
+from ftbus.wire import payloads
 
-_validate = Event.__pydantic_validator__.validate_python
-_DRAFTED = tuple(name for name in Draft.__slots__ if name not in ("time", "expect"))
-# Fewer than 16, so that their map has a header of one byte.
-_PUBLISHERS = frozenset(Event.model_fields) - {"seq", "stored", "user", "role", "owner"}
-_SMALL_MAP = 0x80
-_MAP_OF = [msgpack.Packer().pack_map_header(count) for count in range(len(Event.model_fields) + 1)]
-_PLAIN = frozenset({str, int, bool, type(None)})
-_LATEST_TIME = 2e10  # pydantic would take a greater number for milliseconds
+_NAMES = ("id", "node", "client", "job", "attempt", "owner", "condition", "cause")
+_WORDS = f"letters, digits and _, {limits.WORD_CHARS} characters at most"
 _ADVICE = {
-    "space": "must be region.category.component: letters, digits and _, 63 characters at most",
-    "name": "must be letters, digits and _, 63 characters at most",
+    "time": "must be Unix seconds, from 1970 on",
+    "space": f"must be region.category.component: {_WORDS}",
+    "name": f"must be {_WORDS}",
     "severity": "must be info, warning, error or fatal",
     "ranks": "must be a list of whole numbers from 0",
-    "payload": "must be a map with text keys",
     "closes": "must be true or false",
-    "condition": f"must be 1 to {limits.CONDITION_CHARS} characters, with no control characters",
+} | {
+    name: f"must be text of 1 to {most} characters, with no control characters"
+    for name in _NAMES
+    for most in [limits.CONDITION_CHARS if name == "condition" else limits.NAME_CHARS]
 }
-_NAME_ADVICE = f"must be text of 1 to {limits.NAME_CHARS} characters, with no control characters"
+_FIELD_IN_ERROR = re.compile(r" - at `\$\.(\w+)[^`]*`$|^Object missing required field `(\w+)`$")
 
 
-class EventIds:
+def _plain(value: object) -> object:
+    """What msgspec does not know, as something that it does. The check that follows decides."""
+    if isinstance(value, str):
+        return str(value)
+    return list(value) if isinstance(value, Collection) else {}
+
+
+write = msgspec.msgpack.Encoder(enc_hook=_plain).encode
+read = msgspec.msgpack.Decoder(RawEvent).decode
+_read_fields = msgspec.msgpack.Decoder(dict[str, msgspec.Raw]).decode
+_read_scalar = msgspec.msgpack.Decoder(str | int | float).decode
+
+
+def event_ids() -> Iterator[str]:
     """Ids that are unique across publishers, and far cheaper than a UUID each."""
-
-    def __init__(self) -> None:
-        self._prefix = secrets.token_hex(8)
-        self._counter = itertools.count(1)
-
-    def next(self) -> str:
-        return f"{self._prefix}-{next(self._counter):x}"
+    return map(f"{secrets.token_hex(8)}-%x".__mod__, itertools.count(1))
 
 
-def draft_fields(draft: Draft) -> dict[str, Any]:
-    fields = {name: getattr(draft, name) for name in _DRAFTED}
-    if draft.time is not None:
-        if getattr(draft.time, "tzinfo", None) is None:
-            raise InvalidInput("bad event: time must be a datetime with a time zone")
-        fields["time"] = draft.time.timestamp()
-    return fields
-
-
-def from_draft(draft: Draft, event_id: str, client: str | None, now: float) -> tuple[Event, bytes]:
-    return from_fields(draft_fields(draft), event_id, client, now)
-
-
-def from_fields(
-    given: dict[str, Any], event_id: str, client: str | None, now: float
-) -> tuple[Event, bytes]:
-    """Check what a caller gave, and return the event that it will become, with its bytes."""
-    fields = {"id": event_id, "time": now, "client": client}
-    for name, value in given.items():
-        if value is not None:
-            fields[name] = value
-    event = _checked(fields)
-    del fields["stored"]
-    if "ranks" in fields:
-        fields["ranks"] = event.ranks  # it may have been any sequence
-    if "payload" in fields:
-        fields["payload"] = event.payload
-    try:
-        body = pack(fields)
-    except (OverflowError, TypeError, UnicodeEncodeError) as error:
-        raise InvalidInput(f"bad event: it cannot be sent: {error}") from None
-    if len(body) > limits.EVENT_BYTES:
-        raise _too_large(body)
-    return event, body
-
-
-def from_publisher(body: object, node: str | None = None) -> tuple[Event, bytes]:
-    """Check what a publisher sent. `node` is that of an event which names none.
-
-    The bytes returned hold only fields that a publisher may give, and this version knows.
-    """
-    if type(body) is not bytes:
-        raise InvalidInput("bad event: it must be sent as msgpack inside a bin")
-    if len(body) > limits.EVENT_BYTES:
-        raise _too_large(body)
-    fields = unpack(body, "the event")
-    if type(fields) is not dict:
-        raise InvalidInput("bad event: it must be a map")
-    plain = body[0] == _SMALL_MAP + len(fields) and fields.keys() <= _PUBLISHERS
-    if node is not None and fields.get("node") is None:
-        fields["node"], plain = node, False
-    if plain:
-        return _checked(fields), body
-    known = {name: value for name, value in fields.items() if name in _PUBLISHERS}
-    event = _checked({**known, "owner": fields.get("owner")})
-    return event, pack(known)
-
-
-def _too_large(body: bytes) -> InvalidInput:
-    return InvalidInput(
-        f"bad event: it is {len(body):,} bytes; the limit is {limits.EVENT_BYTES:,}"
+def drafted(draft: Draft | Event, event_id: str, client: str | None, now: float) -> RawEvent:
+    """Only its payload is checked yet: it is for `from_caller`."""
+    if draft.time is not None and getattr(draft.time, "tzinfo", None) is None:
+        raise InvalidInput("bad event: time must be a datetime with a time zone")
+    return RawEvent(
+        id=event_id,
+        time=now if draft.time is None else draft.time.timestamp(),
+        space=draft.space,
+        name=draft.name,
+        severity=draft.severity,  # type: ignore[arg-type]
+        node=draft.node,
+        client=client,
+        job=draft.job,
+        attempt=draft.attempt,
+        ranks=() if draft.ranks is None else draft.ranks,  # type: ignore[arg-type]
+        owner=draft.owner,
+        condition=draft.condition,
+        closes=draft.closes or False,
+        cause=draft.cause,
+        payload=payloads.packed(draft.payload),
     )
 
 
-def _checked(fields: dict[str, Any]) -> Event:
-    time: Any = fields.get("time")
-    if type(time) not in (float, int) or not 0 <= time < _LATEST_TIME:
-        raise InvalidInput("bad event: time must be Unix seconds, from 1970 on")
-    fields["stored"] = time
+def from_caller(given: RawEvent) -> tuple[RawEvent, bytes]:
+    """Check what a caller gave, just as the broker will, and return it with its bytes."""
     try:
-        event: Event = _validate(fields)
-    except ValidationError as error:
-        flaw = error.errors()[0]
-        name = str(flaw["loc"][0]) if flaw["loc"] else "a field's name"
-        given = "and is missing" if flaw["type"] == "missing" else f"not {_brief(flaw['input'])}"
-        raise InvalidInput(
-            f"bad event: {name} {_ADVICE.get(name, _NAME_ADVICE)}, {given}"
-        ) from None
-    if event.closes and event.condition is None:
-        raise InvalidInput("bad event: it closes a condition, but names none")
-    for value in event.payload.values():
-        if type(value) not in _PLAIN and not (type(value) is float and math.isfinite(value)):
-            _check_json(value, 2)
+        body = write(given)
+    except (OverflowError, RecursionError, TypeError, ValueError) as error:
+        raise InvalidInput(f"bad event: it cannot be sent: {error}") from None
+    return _checked(body), body
+
+
+def from_draft(draft: Draft, event_id: str, client: str | None, now: float) -> tuple[Event, bytes]:
+    """The event that a draft will become, and its bytes."""
+    event, body = from_caller(drafted(draft, event_id, client, now))
+    return to_event(event), body
+
+
+def from_publisher(body: object) -> RawEvent:
+    """Check what a publisher sent, and drop what it may not give, or this version does not know."""
+    if type(body) is not bytes:
+        raise InvalidInput("bad event: it must be sent as msgpack inside a bin")
+    event = _checked(body)
+    event.payload = payloads.admitted(event.payload)
+    event.seq, event.stored, event.user, event.role = 0, 0.0, None, None
     return event
 
 
-def _brief(value: object) -> str:
-    return repr(value)[:80] if isinstance(value, str | int | float) else type(value).__name__
-
-
-def _check_json(value: object, depth: int) -> None:
-    """Payloads hold what JSON holds, so that every export and bridge can carry them."""
-    if isinstance(value, float):
-        if not math.isfinite(value):
-            raise InvalidInput(f"bad event: the payload holds {value}, which JSON cannot")
-    elif isinstance(value, dict | list) or type(value) is tuple:
-        if depth > limits.PAYLOAD_DEPTH:
-            raise InvalidInput(f"bad event: the payload nests deeper than {limits.PAYLOAD_DEPTH}")
-        if isinstance(value, Mapping):
-            if not all(isinstance(key, str) for key in value):
-                raise InvalidInput("bad event: the payload's keys must be text")
-            value = value.values()
-        for item in value:
-            if type(item) not in _PLAIN:
-                _check_json(item, depth + 1)
-    elif not isinstance(value, str | int):
+def _checked(body: bytes) -> RawEvent:
+    if len(body) > limits.EVENT_BYTES:
         raise InvalidInput(
-            f"bad event: the payload holds a {type(value).__name__}, which JSON cannot"
+            f"bad event: it is {len(body):,} bytes; the limit is {limits.EVENT_BYTES:,}"
         )
+    try:
+        event = read(body)
+    except (ValueError, RecursionError) as error:
+        raise _unreadable(body, error) from None
+    _check_kind(event.space, event.name)
+    names = f"{event.id}{event.node or ''}{event.client or ''}{event.job or ''}"
+    if event.attempt or event.owner or event.condition or event.cause:
+        names += f"{event.attempt}{event.owner}{event.condition}{event.cause}"
+    # Far quicker than the pattern, and stricter.
+    if not names.isprintable():
+        for field in _NAMES:
+            if (value := getattr(event, field)) and not re.fullmatch(NAME_PATTERN, value):
+                raise _bad(field, f"not {value!r:.80}")
+    if event.closes and event.condition is None:
+        raise InvalidInput("bad event: it closes a condition, but names none")
+    return event
+
+
+@lru_cache(maxsize=1024)
+def _check_kind(space: str, name: str) -> None:
+    if not re.fullmatch(SPACE_PATTERN, space):
+        raise _bad("space", f"not {space!r}")
+    if not re.fullmatch(WORD_PATTERN, name):
+        raise _bad("name", f"not {name!r}")
+
+
+def _bad(field: str, given: str) -> InvalidInput:
+    return InvalidInput(f"bad event: {field} {_ADVICE[field]}, {given}")
+
+
+def _unreadable(body: bytes, error: Exception) -> InvalidInput:
+    found = _FIELD_IN_ERROR.search(str(error))
+    if found is None or (field := found[1] or found[2]) not in _ADVICE:
+        return InvalidInput(f"bad event: it must be a msgpack map of its fields: {error!s:.200}")
+    if found[2]:
+        return _bad(field, "and is missing")
+    try:
+        return _bad(field, f"not {_read_scalar(_read_fields(body)[field])!r:.80}")
+    except (ValueError, RecursionError):
+        return _bad(field, "and is not")
 
 
 def stamp(event: Event, stamps: Mapping[str, object]) -> None:
-    """Fill in the broker's fields of an event that nobody else has seen yet.
-
-    Copying the frozen model instead would cost as much as validating it again.
-    """
+    """Fill in the broker's fields of an event that nobody else has seen yet."""
     event.__dict__.update(stamps)
 
 
@@ -170,34 +155,14 @@ def moment(unix_time: float) -> datetime:
 
 
 def encode(event: Event) -> bytes:
-    """An event that is not stored yet, whole."""
-    fields = {name: value for name, value in event.__dict__.items() if value and name != "stored"}
-    return pack({**fields, "time": event.time.timestamp()})
-
-
-class Stamper:
-    """Adds the broker's fields to one author's events, and to their bytes without reading them."""
-
-    def __init__(self, stored: float, user: str, role: str) -> None:
-        role = str(role)
-        self._fields: dict[str, object] = {"stored": moment(stored), "user": user, "role": role}
-        self._packed = pack({"stored": stored, "user": user, "role": role})[1:] + pack("seq")
-
-    def __call__(self, event: Event, body: bytes, seq: int, owner: str | None) -> bytes:
-        """`body` is from `from_publisher`."""
-        fields = event.__dict__
-        fields.update(self._fields)
-        fields["seq"], fields["owner"] = seq, owner
-        if owner is None:
-            return b"".join((_MAP_OF[body[0] - _SMALL_MAP + 4], body[1:], self._packed, pack(seq)))
-        tail = pack(seq) + pack("owner") + pack(owner)
-        return b"".join((_MAP_OF[body[0] - _SMALL_MAP + 5], body[1:], self._packed, tail))
+    """An event that has been checked, but may not be stored yet."""
+    raw = drafted(event, event.id, event.client, 0)
+    raw.user, raw.role = event.user, event.role
+    if event.seq:
+        raw.seq, raw.stored = event.seq, event.stored.timestamp()
+    return write(raw)
 
 
 def decode(data: bytes) -> Event:
     """Read an event that a broker or an agent has checked."""
-    fields = msgpack.unpackb(data)
-    if "stored" not in fields:
-        fields["stored"] = fields["time"]
-    event: Event = _validate(fields)
-    return event
+    return to_event(read(data))

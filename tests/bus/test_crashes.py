@@ -129,7 +129,7 @@ DAMAGE = {
     ),
     "cut short": (lambda path: path.write_bytes(path.read_bytes()[:-8192]), "damaged"),
     "lost event": (
-        lambda path: _sql(path, "DELETE FROM events WHERE seq = 7"),
+        lambda path: _sql(path, "DELETE FROM blocks WHERE last = 7"),
         "event 7 is missing",
     ),
     "newer": (lambda path: _sql(path, "PRAGMA user_version = 2"), "format 2.*upgrade ftbus"),
@@ -152,7 +152,7 @@ async def test_a_damaged_or_newer_store_is_refused_and_left_untouched(broker, bu
 
 async def test_damage_found_while_replaying_is_a_gap_and_not_an_outage(broker, bus):
     sent = [await bus.publish("a.b.c", "X") for _ in range(5)]
-    _sql(broker.data / "store.db", "UPDATE events SET crc = 0 WHERE seq = 3")
+    _sql(broker.data / "store.db", "UPDATE blocks SET crc = 0 WHERE last = 3")
     async with bus.subscribe(start="first") as events:
         assert await take(events, 2) == sent[:2]
         with pytest.raises(ftbus.EventsMissed, match="damage"):

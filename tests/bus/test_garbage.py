@@ -79,11 +79,11 @@ def test_any_bytes_are_a_frame_or_a_clear_refusal(data):
 @given(bodies)
 def test_whatever_event_is_admitted_can_be_read_back_and_printed_as_json(data):
     try:
-        event, checked = wire.from_publisher(data)
+        admitted = wire.from_publisher(data)
     except ftbus.InvalidInput:
         return
-    stored = wire.Stamper(1.5, "user", "operator")(event, checked, 1, event.owner)
-    assert wire.decode(stored).model_dump_json() == event.model_dump_json()
+    event = wire.decode(wire.write(admitted))
+    assert ftbus.Event.model_validate_json(event.model_dump_json()) == event
 
 
 def test_no_run_of_frames_breaks_the_broker_or_its_store(tmp_path):

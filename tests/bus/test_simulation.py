@@ -3,6 +3,7 @@
 import random
 import sqlite3
 
+import msgpack
 import pytest
 
 from ftbus.broker import records
@@ -88,8 +89,9 @@ class Producer(Client):
 
     def handle(self, message):
         if message["t"] == "receipts" and "code" not in message:
-            for parcel, receipt in self.outbox.settle(message):
-                self.acked[parcel.tag] = receipt["seq"] + parcel.number - receipt["n"]
+            for receipt, parcels in self.outbox.settle(message):
+                for parcel in parcels:
+                    self.acked[parcel.tag] = receipt["seq"] + parcel.number - receipt["n"]
 
 
 class Reader(Client):
@@ -203,10 +205,8 @@ class World:
 
     def log(self):
         with sqlite3.connect(self.path) as database:
-            return [
-                wire.decode(row[0])
-                for row in database.execute("SELECT data FROM events ORDER BY seq")
-            ]
+            blocks = database.execute("SELECT events FROM blocks ORDER BY last")
+            return [wire.decode(data) for (block,) in blocks for data in msgpack.unpackb(block)]
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -17,6 +17,7 @@ from ftbus.client.connection import Connection
 from ftbus.client.spool import Spool
 from ftbus.errors import InvalidInput, Rejected
 from ftbus.events.event import Event, Role
+from ftbus.events.raw import to_event
 from ftbus.wire.frames import Message, checked_name, pack, required
 from ftbus_agents.node.socket import LocalClient, NodeSocket
 
@@ -159,7 +160,7 @@ class Relay:
         for number, body in enumerate(bodies, first):
             try:
                 if number >= taken:
-                    event = self.amend_post(client, admissible_event(author, body)[0])
+                    event = self.amend_post(client, to_event(admissible_event(author, body)))
                     self._spool.hand_over(event, client.user)
             except Rejected as error:
                 refused.append({"n": number, "code": error.code, "reason": str(error)})

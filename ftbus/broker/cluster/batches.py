@@ -114,9 +114,8 @@ def _fields(record: Record) -> object:
 
 
 def _rows(items: Iterable[Offer | Refusal]) -> list[object]:
-    # The owner that a publisher claims is not in the event's bytes.
     return [
-        (item.body, item.event.owner, item.expect, item.lease)
+        (wire.write(item.event), item.expect, item.lease)
         if isinstance(item, Offer)
         else (item.code, item.reason)
         for item in items
@@ -131,11 +130,8 @@ def _record(kind: str, fields: Any) -> Record:
     return Publish(producer, Principal(Role(role), user, node, tuple(spaces)), number, floor, items)
 
 
-def _offer(body: bytes, owner: str | None, expect: int | None, lease: list[Any] | None) -> Offer:
-    event = wire.decode(body)
-    if owner is not None:
-        wire.stamp(event, {"owner": owner})
-    return Offer(event, body, expect, (lease[0], lease[1]) if lease else None)
+def _offer(body: bytes, expect: int | None, lease: list[Any] | None) -> Offer:
+    return Offer(wire.read(body), expect, (lease[0], lease[1]) if lease else None)
 
 
 @cache

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ftbus.events.event import Draft, Event, Expectation, Role, Severity
+from ftbus.events.raw import RawEvent
 
 NPU_SPACE = "ftb.npu.ascend"
 MPI_SPACE = "ftb.mpi.ftbus"
@@ -50,7 +51,7 @@ class Kind(Generic[P]):
     roles: frozenset[Role]
     summary: str
 
-    def matches(self, event: Event) -> bool:
+    def matches(self, event: Event | RawEvent) -> bool:
         return event.name.upper() == self.name and event.space.lower() == self.space
 
     def read(self, event: Event) -> P | None:

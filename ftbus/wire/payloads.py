@@ -1,0 +1,77 @@
+"""Payloads hold what JSON holds, so that every export and bridge can carry them."""
+
+import math
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Raw
+
+from ftbus import limits
+from ftbus.errors import InvalidInput
+from ftbus.events.raw import NO_PAYLOAD
+from ftbus.wire.frames import pack, unpack
+
+_PLAIN = frozenset({str, int, bool, type(None)})
+_Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+_read_flat = msgspec.msgpack.Decoder(dict[str, str | int | _Finite | bool | None]).decode
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def packed(payload: object) -> Raw:
+    """Check what a caller gave."""
+    if payload is None:
+        return NO_PAYLOAD
+    try:
+        if type(payload) is dict and _is_flat(payload):
+            return Raw(_encode(payload)) if payload else NO_PAYLOAD
+        if not isinstance(payload, Mapping):
+            raise InvalidInput(f"bad event: payload must be a map, not {type(payload).__name__}")
+        _check(payload := dict(payload), 1)
+        return Raw(pack(payload))
+    except (OverflowError, UnicodeEncodeError) as error:
+        raise InvalidInput(f"bad event: it cannot be sent: {error}") from None
+
+
+def admitted(payload: Raw) -> Raw:
+    """Check what a publisher sent."""
+    try:
+        _read_flat(payload)
+    except (ValueError, RecursionError):
+        # msgspec would take any key in a nested map, and keys made to collide would stall us.
+        return packed(unpack(bytes(payload), "the payload"))
+    return payload
+
+
+def _is_flat(payload: dict[object, object]) -> bool:
+    for key, value in payload.items():
+        if type(key) is not str or (
+            type(value) not in _PLAIN and not (type(value) is float and math.isfinite(value))
+        ):
+            return False
+    return True
+
+
+def _check(value: object, depth: int) -> None:
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            raise InvalidInput(f"bad event: the payload holds {value}, which JSON cannot")
+    elif isinstance(value, dict):
+        if not all(isinstance(key, str) for key in value):
+            raise InvalidInput("bad event: the payload's keys must be text")
+        _check_items(value.values(), depth)
+    elif isinstance(value, list) or type(value) is tuple:
+        _check_items(value, depth)
+    elif not isinstance(value, str | int):
+        raise InvalidInput(
+            f"bad event: the payload holds a {type(value).__name__}, which JSON cannot"
+        )
+
+
+def _check_items(items: Iterable[object], depth: int) -> None:
+    if depth > limits.PAYLOAD_DEPTH:
+        raise InvalidInput(f"bad event: the payload nests deeper than {limits.PAYLOAD_DEPTH}")
+    for item in items:
+        if type(item) not in _PLAIN:
+            _check(item, depth + 1)
