@@ -1,22 +1,14 @@
 """An event as one line for people."""
 
 import json
-from collections.abc import Iterable
-from itertools import groupby
 
 from rich.text import Text
 
 from ftbus.cli.output import SEVERITY_STYLES, plain
 from ftbus.events.event import Event
+from ftbus.hostlist import ranges
 
 _LONGEST_VALUE = 120
-
-
-def ranges(numbers: Iterable[int]) -> str:
-    """0-3,7"""
-    numbered = enumerate(sorted(set(numbers)))
-    runs = [[number for _, number in run] for _, run in groupby(numbered, lambda at: at[1] - at[0])]
-    return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
 
 
 def event_line(event: Event) -> Text:

@@ -86,7 +86,7 @@ def test_what_only_the_node_knows_forbids_it(world, facts, reason):
 def test_an_order_for_a_smaller_group_than_would_go_down_is_refused(world):
     whole = {"reset_group": tuple(range(8))}
     chips = [chip.model_copy(update=whole) for chip in world.n1.agent.health.chips]
-    assert "resets with devices 0, 1, 2, 3, 4" in verdict(world, chips=chips)
+    assert "resets with devices 0-7" in verdict(world, chips=chips)
 
 
 def test_an_answered_order_is_not_new_to_the_record_nor_to_a_wiped_one(world):

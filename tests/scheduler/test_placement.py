@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ftbus import InvalidInput, catalog
-from ftbus.hostlist import expand
-from ftbus_agents.scheduler.builtin.layout import host_list
+from ftbus.hostlist import compress, expand
 from ftbus_agents.scheduler.builtin.spread import Spread
 from tests.scheduler.rig import Builtin
 from tests.support.needs import outside_data
@@ -98,7 +97,7 @@ def test_the_placement_of_thousands_of_ranks_fits_one_event():
     )
 )
 def test_a_host_list_gives_back_its_nodes_in_order(nodes):
-    assert expand(host_list(nodes)) == nodes
+    assert expand(compress(nodes)) == nodes
 
 
 def zones(*weights, counts=()):

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable
 
 from ftbus import Event, catalog
-from ftbus.cli.eventline import ranges
 from ftbus.cli.text import span
+from ftbus.hostlist import ranges
 
 bus, npu, resets, scheduling = catalog.bus, catalog.npu, catalog.resets, catalog.scheduling
 

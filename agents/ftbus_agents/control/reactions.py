@@ -1,14 +1,14 @@
 """Times what follows from a fault, from the log alone: measuring stays out of the decisions."""
 
-import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
-from typing import Any
-
-from prometheus_client import CollectorRegistry, Histogram
+from typing import TYPE_CHECKING, Any, Protocol
 
 import ftbus
 from ftbus import catalog
+from ftbus_agents.control.reading import over_gaps
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry, Histogram
 
 REMEMBERED = 50_000
 _BUCKETS_S = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 60, 120, 300, 600, 1800, 3600)
@@ -32,14 +32,21 @@ class Onsets:
         return self._times[event.cause]
 
 
-def reaction_time(registry: CollectorRegistry, until: str, help: str) -> Histogram:
+def reaction_time(registry: "CollectorRegistry", until: str, help: str) -> "Histogram":
+    from prometheus_client import Histogram  # loaded only with --metrics
+
     return Histogram(f"ftbus_fault_to_{until}_seconds", help, buckets=_BUCKETS_S, registry=registry)
 
 
-async def follow(
-    bus: ftbus.Bus, kinds: Iterable[catalog.Kind[Any]], hear: Callable[[ftbus.Event], None]
-) -> None:
-    async with bus.subscribe("name=" + "|".join(kind.name for kind in kinds)) as events:
-        while True:
-            with contextlib.suppress(ftbus.EventsMissed):
-                hear(await anext(events))
+class Reactions(Protocol):
+    """A controller's metrics, which it keeps from the events of these kinds."""
+
+    KINDS: tuple[catalog.Kind[Any], ...]
+
+    def hear(self, event: ftbus.Event) -> None: ...
+
+
+async def follow(bus: ftbus.Bus, reactions: Reactions) -> None:
+    async with bus.subscribe("name=" + "|".join(kind.name for kind in reactions.KINDS)) as events:
+        async for event in over_gaps(events):
+            reactions.hear(event)

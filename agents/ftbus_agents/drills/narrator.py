@@ -7,9 +7,9 @@ from collections.abc import Callable
 from datetime import datetime
 
 import ftbus
-from ftbus.cli.eventline import ranges
 from ftbus.cli.output import SEVERITY_STYLES, plain, print_json, say
 from ftbus.cli.text import inert, span
+from ftbus.hostlist import ranges
 
 
 def _ranks(event: ftbus.Event) -> str:

@@ -5,10 +5,9 @@ from typing import Annotated
 import typer
 
 from ftbus import BusError, Event, InvalidInput, catalog
-from ftbus.cli.eventline import ranges
 from ftbus.cli.options import AsJson, CredentialsFile, Url, duration
 from ftbus.cli.output import print_json, print_table, say
-from ftbus.hostlist import expand
+from ftbus.hostlist import expand_all, ranges
 from ftbus_agents.control.fleet import NodeState
 from ftbus_agents.operator import actions, nodes
 from ftbus_agents.operator.console import NO_REASON, Console, Reason, open_console
@@ -37,7 +36,7 @@ def list_nodes(
 
     Example: ftbus node list 'n[001-016]'
     """
-    names = _expanded(hosts or [])
+    names = expand_all(hosts or [])
 
     async def main() -> list[nodes.NodeSummary]:
         async with open_console(url, credentials, role=None) as console:
@@ -86,7 +85,7 @@ def hold(
 
     Example: ftbus node hold 'n[001-004]' --maintenance --reason 'driver 25.2'
     """
-    names = _expanded(hosts)
+    names = expand_all(hosts)
 
     async def main() -> tuple[list[nodes.NodeSummary], list[str]]:
         async with open_console(url, credentials) as console:
@@ -131,7 +130,7 @@ def release(
 
     Example: ftbus node release n001 --reason 'card reseated'
     """
-    names = _expanded(hosts)
+    names = expand_all(hosts)
 
     async def main() -> tuple[list[nodes.NodeSummary], list[str]]:
         async with open_console(url, credentials) as console:
@@ -176,7 +175,7 @@ def forget(
 
     Example: ftbus node forget n017 --reason 'returned to the vendor'
     """
-    names = _expanded(hosts)
+    names = expand_all(hosts)
 
     async def main() -> dict[str, int]:
         async with open_console(url, credentials) as console:
@@ -212,10 +211,6 @@ def _is_being_reset(state: NodeState) -> bool:
 def _runs_ranks(state: NodeState) -> bool:
     """An agent ends the ranks whose order has closed."""
     return bool(state.all(catalog.scheduling.RANKS_ORDERED)) and not state.lost
-
-
-def _expanded(hosts: list[str]) -> list[str]:
-    return list(dict.fromkeys(name for each in hosts for name in expand(each)))
 
 
 def _check_known(console: Console, names: list[str]) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from ftbus import Draft, catalog
+from ftbus.hostlist import ranges
 from ftbus_agents.control.fleet import NodeState, Open
 from ftbus_agents.reset.nodeview import RESET_LEVELS, persons_hold, same_chip, use_of
-from ftbus_agents.reset.turn import listed
 
 resets = catalog.resets
 
@@ -59,7 +59,7 @@ def _out_of_bounds(
     if hold := persons_hold(bus):
         return hold.reason
     if jobs := sorted({job for device, job in facts.jobs if device in order.devices}):
-        return f"the group is in use by {listed(jobs[:8])}"
+        return f"the group is in use by {', '.join(jobs[:8])}"
     if in_use := use_of(bus, order.devices):
         return f"the group is {in_use.reason}"
     if silent := [device for device in order.devices if device in facts.maybe_booting]:
@@ -74,7 +74,7 @@ def _needless(order: catalog.resets.ResetOrder, facts: NodeFacts) -> str | None:
         if chip is None or not same_chip(target, chip):
             return f"device {target.device} is not the chip that had the fault"
         if {chip.device, *chip.reset_group} != set(order.devices):
-            return f"device {target.device} resets with devices {listed(chip.reset_group)}"
+            return f"device {target.device} resets with devices {ranges(chip.reset_group)}"
     still_open = {(each.device, each.code) for each in facts.faults if each.level in RESET_LEVELS}
     devices = [each.device for each in order.faults if (each.device, each.code) in still_open]
     if not devices:

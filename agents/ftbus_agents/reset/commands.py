@@ -2,13 +2,12 @@ from typing import Annotated, Any
 
 import typer
 
-import ftbus
-from ftbus.cli.daemon import run_daemon
 from ftbus.cli.options import CredentialsFile, Url, duration, percentage
-from ftbus.cli.serving import NO_BROKER, MetricsAddress, Service
-from ftbus.cli.systemd import notify_started
+from ftbus.cli.serving import MetricsAddress
+from ftbus_agents.control.commands import serve_controller
 from ftbus_agents.control.selector import parse_selector
 from ftbus_agents.reset.controller import run_controller
+from ftbus_agents.reset.metrics import ResetReactions
 from ftbus_agents.reset.settings import ResetSettings
 
 _DEFAULT = ResetSettings()
@@ -137,23 +136,11 @@ def reset_controller(
         breaker_held_percent=breaker_held_percent,
         breaker_min_nodes=breaker_min_nodes,
     )
-    service = Service("reset-controller", metrics, NO_BROKER)
-
-    async def main() -> None:
-        notify_started()
-        async with ftbus.connect(
-            url, credentials=credentials, name="reset-controller", role="controller", timeout=None
-        ) as bus:
-            _report_on(bus, service)
-            await run_controller(bus, settings, lease_ttl)
-
-    run_daemon(service.run(main))
-
-
-def _report_on(bus: ftbus.Bus, service: Service) -> None:
-    service.obstacle = lambda: None if bus.connected else NO_BROKER
-    if service.registry:
-        from ftbus_agents.control.reactions import follow
-        from ftbus_agents.reset.metrics import ResetReactions
-
-        service.run_beside(follow(bus, ResetReactions.KINDS, ResetReactions(service.registry).hear))
+    serve_controller(
+        "reset-controller",
+        lambda bus: run_controller(bus, settings, lease_ttl),
+        ResetReactions,
+        metrics=metrics,
+        url=url,
+        credentials=credentials,
+    )

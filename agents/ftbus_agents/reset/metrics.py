@@ -1,11 +1,12 @@
 """How resets end, and how long after its fault a chip is mended."""
 
-from typing import Any
-
-from prometheus_client import CollectorRegistry, Counter
+from typing import TYPE_CHECKING, Any
 
 from ftbus import Event, catalog
 from ftbus_agents.control.reactions import Onsets, reaction_time
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
 
 _RESULTS: dict[str, catalog.Kind[Any]] = {
     "done": catalog.resets.RESET_DONE,
@@ -17,7 +18,9 @@ _RESULTS: dict[str, catalog.Kind[Any]] = {
 class ResetReactions:
     KINDS: tuple[catalog.Kind[Any], ...] = (catalog.resets.RESET_ORDERED, *_RESULTS.values())
 
-    def __init__(self, registry: CollectorRegistry) -> None:
+    def __init__(self, registry: "CollectorRegistry") -> None:
+        from prometheus_client import Counter  # loaded only with --metrics
+
         self._onsets = Onsets()
         self._mended = reaction_time(registry, "reset", "From a fault to the end of its reset.")
         results = Counter("ftbus_resets", "Answered reset orders.", ["result"], registry=registry)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ftbus import Event, catalog
 from ftbus_agents.control.fleet import NodeState, Open
-from ftbus_agents.reset.turn import Wait, listed, stored
+from ftbus_agents.reset.turn import Wait, stored
 
 npu, resets, scheduling = catalog.npu, catalog.resets, catalog.scheduling
 Level = npu.Level
@@ -143,7 +143,7 @@ def use_of(state: NodeState, devices: Collection[int]) -> Wait | None:
         if any(device in devices for device in each.payload.devices)
     ]
     jobs = sorted({job or "a job with no name" for job in users})
-    return Wait("busy", f"in use by {listed(jobs[:8])}") if jobs else None
+    return Wait("busy", f"in use by {', '.join(jobs[:8])}") if jobs else None
 
 
 def same_chip(

@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ftbus import catalog
+from ftbus.hostlist import ranges
 from ftbus_agents.reset.nodeview import Level, NodeView
-from ftbus_agents.reset.turn import Turn, listed, stored
+from ftbus_agents.reset.turn import Turn, stored
 
 bus = catalog.bus
 
@@ -47,7 +48,7 @@ def page(view: NodeView, turn: Turn) -> None:
             covered |= {(each.topic, device) for device in devices}
             incidents.setdefault((each.topic, each.reason), (each, []))[1].extend(devices)
     for trouble, devices in incidents.values():
-        chips_named = f"device{'s' * (len(devices) > 1)} {listed(sorted(devices))}"
+        chips_named = f"device{'s' * (len(devices) > 1)} {ranges(devices)}"
         alarm = bus.Page(
             reason=trouble.reason
             if trouble.topic == "agent"

@@ -1,7 +1,6 @@
 """What one decision knows of the whole fleet, and what it has drafted so far."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -66,7 +65,3 @@ class Turn:
 
 def stored(opened: Open[Any]) -> float:
     return opened.event.stored.timestamp()
-
-
-def listed(things: Iterable[object]) -> str:
-    return ", ".join(map(str, dict.fromkeys(things)))

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 
 import ftbus
 from ftbus import catalog
+from ftbus_agents.control.reading import snapshot
 from ftbus_agents.scheduler import submissions
 from ftbus_agents.scheduler.builtin import reports
 from ftbus_agents.scheduler.builtin.reports import Container, JobReport, NodeReport, QueueReport
@@ -66,15 +67,15 @@ class Client:
     async def jobs(self, *, finished: bool = False) -> list[JobReport]:
         """Those that wait or run, and with `finished` also those that the log still has."""
         past = await submissions.finished_jobs(self._bus) if finished else []
-        fleet = await submissions.snapshot(self._bus, f"space={scheduling.JOB_STARTED.space}")
+        fleet = await snapshot(self._bus, f"space={scheduling.JOB_STARTED.space}")
         return past + reports.job_reports(fleet)
 
     async def containers(self, job: str) -> list[Container]:
-        fleet = await submissions.snapshot(self._bus, f"job={ftbus.quote(job)}")
+        fleet = await snapshot(self._bus, f"job={ftbus.quote(job)}")
         return reports.container_reports(fleet, job)
 
     async def queues(self) -> list[QueueReport]:
-        return reports.queue_reports(await submissions.snapshot(self._bus))
+        return reports.queue_reports(await snapshot(self._bus))
 
     async def nodes(self) -> list[NodeReport]:
-        return reports.node_reports(await submissions.snapshot(self._bus))
+        return reports.node_reports(await snapshot(self._bus))

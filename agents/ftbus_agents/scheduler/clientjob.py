@@ -10,6 +10,7 @@ from typing import Literal, TypeVar
 import ftbus
 from ftbus import catalog
 from ftbus_agents.control.fleet import Fleet
+from ftbus_agents.control.reading import snapshot
 from ftbus_agents.scheduler import submissions
 from ftbus_agents.scheduler.builtin.jobs import Bookkeeper, Gang, attempt_name
 from ftbus_agents.scheduler.builtin.jobs import Job as JobRecord
@@ -158,7 +159,7 @@ class Job:
         self, count: int, spread: str, weights: Mapping[str, int] | None = None
     ) -> list[Container]:
         """The containers to release, so as to shrink by `count` and stay spread over a label."""
-        nodes = (await submissions.snapshot(self._bus, "name=NPU_INVENTORY")).nodes
+        nodes = (await snapshot(self._bus, "name=NPU_INVENTORY")).nodes
         held = [each for each in self.containers if each.state != "lost"]
         values = [
             nodes[each.node].labels.get(spread) if each.node in nodes else "" for each in held

@@ -1,4 +1,5 @@
 from enum import StrEnum
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -6,10 +7,9 @@ from typing import Annotated
 import typer
 
 import ftbus
-from ftbus.cli.daemon import run_daemon
 from ftbus.cli.options import CredentialsFile, Url, duration
-from ftbus.cli.serving import NO_BROKER, MetricsAddress, Service
-from ftbus.cli.systemd import notify_started
+from ftbus.cli.serving import MetricsAddress
+from ftbus_agents.control.commands import serve_controller
 from ftbus_agents.control.selector import parse_selector
 from ftbus_agents.scheduler.backend import Backend
 from ftbus_agents.scheduler.builtin.driver import run_builtin
@@ -18,6 +18,7 @@ from ftbus_agents.scheduler.builtin.queuefile import read_queues
 from ftbus_agents.scheduler.core.round import Settings
 from ftbus_agents.scheduler.driver import run_backend
 from ftbus_agents.scheduler.kubernetes.mindcluster.formats import Version
+from ftbus_agents.scheduler.metrics import JobReactions
 from ftbus_agents.scheduler.slurm.backend import SlurmBackend, SlurmSettings
 
 
@@ -86,35 +87,17 @@ def scheduler(
     slurm = SlurmSettings(slurm_gres, slurm_poll, slurm_cancel)
     if queues is not None and backend is not BackendName.BUILTIN:
         raise ftbus.InvalidInput(f"--queues is for the built-in back end; {backend} has its own")
-    shares = ONE_QUEUE if queues is None else read_queues(queues)
-    kubernetes = None
-    if backend is BackendName.KUBERNETES:
+    if backend is BackendName.BUILTIN:
+        shares = ONE_QUEUE if queues is None else read_queues(queues)
+        work = partial(run_builtin, settings=settings, queues=shares)
+    elif backend is BackendName.SLURM:
+        work = partial(run_backend, backend=SlurmBackend(slurm), settings=settings)
+    else:
         kubernetes = _kubernetes(kubeconfig, mindcluster, settings)
-    service = Service("scheduler", metrics, NO_BROKER)
-
-    async def main() -> None:
-        notify_started()
-        async with ftbus.connect(
-            url, credentials=credentials, name="scheduler", role="controller", timeout=None
-        ) as bus:
-            _report_on(bus, service)
-            if backend is BackendName.SLURM:
-                await run_backend(bus, SlurmBackend(slurm), settings)
-            elif kubernetes:
-                await run_backend(bus, kubernetes, settings)
-            else:
-                await run_builtin(bus, settings, shares)
-
-    run_daemon(service.run(main))
-
-
-def _report_on(bus: ftbus.Bus, service: Service) -> None:
-    service.obstacle = lambda: None if bus.connected else NO_BROKER
-    if service.registry:
-        from ftbus_agents.control.reactions import follow
-        from ftbus_agents.scheduler.metrics import JobReactions
-
-        service.run_beside(follow(bus, JobReactions.KINDS, JobReactions(service.registry).hear))
+        work = partial(run_backend, backend=kubernetes, settings=settings)
+    serve_controller(
+        "scheduler", work, JobReactions, metrics=metrics, url=url, credentials=credentials
+    )
 
 
 def _kubernetes(kubeconfig: Path | None, version: Version | None, settings: Settings) -> Backend:

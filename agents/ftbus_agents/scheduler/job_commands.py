@@ -12,10 +12,9 @@ from ftbus.cli.eventline import event_line
 from ftbus.cli.options import AsJson, CredentialsFile, Url, pairs, size
 from ftbus.cli.output import print_json, print_table, say
 from ftbus.cli.text import inert
-from ftbus.hostlist import expand
+from ftbus.hostlist import compress, expand_all
 from ftbus_agents.scheduler import logs as rank_logs
 from ftbus_agents.scheduler import submissions
-from ftbus_agents.scheduler.builtin.layout import host_list
 from ftbus_agents.scheduler.builtin.lifecycle import ENDING_S
 from ftbus_agents.scheduler.client import Client
 
@@ -42,10 +41,6 @@ def _on_bus(
             return await work(bus)
 
     return asyncio.run(main())
-
-
-def _expanded(lists: list[str] | None) -> list[str]:
-    return [name for each in lists or () for name in expand(each)]
 
 
 def _show(event: ftbus.Event, as_json: bool) -> None:
@@ -102,10 +97,10 @@ def submit(
             "count": ranks,
             "each": {"chips": chips, "cores": cores, "memory_mb": -(-memory // 2**20)},
             "labels": pairs(label, "--label"),
-            "hosts": _expanded(host),
-            "racks": _expanded(rack),
+            "hosts": expand_all(host or ()),
+            "racks": expand_all(rack or ()),
             "strict": strict,
-            "avoid": _expanded(avoid),
+            "avoid": expand_all(avoid or ()),
             "spread": spread,
             "weights": pairs(weight, "--weight"),
         }
@@ -157,7 +152,7 @@ def list_jobs(
         print_table(
             ("NAME", "STATE", "USER", "QUEUE", "RANKS", "ATTEMPT", "NODES", "REASON"),
             (
-                (j.name, j.state, j.user, j.queue, j.ranks, j.attempt, host_list(j.nodes), j.reason)
+                (j.name, j.state, j.user, j.queue, j.ranks, j.attempt, compress(j.nodes), j.reason)
                 for j in jobs
             ),
         )

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 
 import ftbus
 from ftbus import catalog
+from ftbus_agents.control.reading import history, snapshot
 from ftbus_agents.scheduler.builtin.layout import unfold
-from ftbus_agents.scheduler.submissions import history, snapshot
 
 scheduling = catalog.scheduling
 

@@ -1,18 +1,22 @@
 """How soon a job that a fault has hit is ended, and sent back to its queue."""
 
-from prometheus_client import CollectorRegistry
+from typing import TYPE_CHECKING, Any
 
 from ftbus import Event, catalog
 from ftbus_agents.control.reactions import Onsets, reaction_time
 
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
+
 _ABORTED = catalog.ranks.FTB_MPI_PROCS_ABORTED
+_MOVING = catalog.scheduling.JOB_MOVING
 _RESCHEDULED = catalog.scheduling.JOB_RESCHEDULED
 
 
 class JobReactions:
-    KINDS = (catalog.npu.NPU_FAULT, _ABORTED, catalog.scheduling.JOB_MOVING, _RESCHEDULED)
+    KINDS: tuple[catalog.Kind[Any], ...] = (catalog.npu.NPU_FAULT, _ABORTED, _MOVING, _RESCHEDULED)
 
-    def __init__(self, registry: CollectorRegistry) -> None:
+    def __init__(self, registry: "CollectorRegistry") -> None:
         self._onsets = Onsets()
         self._abort = reaction_time(registry, "abort", "From a fault to each rank's abort.")
         self._reschedule = reaction_time(registry, "reschedule", "From a fault to its job's move.")

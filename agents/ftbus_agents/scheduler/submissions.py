@@ -8,7 +8,8 @@ from pydantic import ValidationError
 
 import ftbus
 from ftbus import catalog
-from ftbus_agents.control.fleet import Fleet
+from ftbus.errors import first_flaw
+from ftbus_agents.control.reading import history, over_gaps, snapshot
 from ftbus_agents.scheduler.builtin.jobs import Job
 from ftbus_agents.scheduler.builtin.ledger import refusal
 from ftbus_agents.scheduler.builtin.lifecycle import stopping
@@ -26,9 +27,8 @@ def checked() -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        flaw = error.errors()[0]
-        name = ".".join(map(str, flaw["loc"]))
-        raise ftbus.InvalidInput(f"bad {name} {flaw['input']!r}: {flaw['msg']}") from None
+        flaw = first_flaw(error)
+        raise ftbus.InvalidInput(f"bad {flaw.place} {flaw.given!r}: {flaw.reason}") from None
 
 
 def check_need(need: scheduling.Need) -> None:
@@ -43,25 +43,6 @@ def check_need(need: scheduling.Need) -> None:
 def check_launch(launch: scheduling.Launch) -> None:
     if len(launch.model_dump_json().encode()) > _LAUNCH_BYTES:
         raise ftbus.InvalidInput("the command and its variables are over 32 KiB; use a script")
-
-
-async def snapshot(bus: ftbus.Bus, filter: str = "") -> Fleet:
-    async with bus.watch(filter) as watch:
-        await watch.changes()
-        return Fleet(watch.open.values())
-
-
-async def history(bus: ftbus.Bus, filter: str, start: int | None = None) -> list[ftbus.Event]:
-    async with bus.subscribe(filter, start=start or "first", follow=False) as events:
-        return [event async for event in over_gaps(events)]
-
-
-async def over_gaps(events: ftbus.Subscription) -> AsyncIterator[ftbus.Event]:
-    while True:
-        with contextlib.suppress(ftbus.EventsMissed):
-            async for event in events:
-                yield event
-            return
 
 
 async def submit(bus: ftbus.Bus, name: str, submission: scheduling.Submission) -> ftbus.Event:

@@ -7,11 +7,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ftbus import catalog
-from ftbus.hostlist import expand
+from ftbus.hostlist import compress, expand
 
 scheduling = catalog.scheduling
 
-_NUMBERED = re.compile(r"(.*?)([0-9]{1,9})")
 # A name that a host list cannot hold.
 UNLISTABLE = re.compile(r"[\[\],]|^\s|\s$")
 
@@ -73,30 +72,5 @@ def fold(shares: Iterable[Share]) -> tuple[scheduling.Block, ...]:
     for share in shares:
         alike.setdefault(share.devices, []).append(share.node)
     return tuple(
-        scheduling.Block(hosts=host_list(nodes), devices=devices)
-        for devices, nodes in alike.items()
+        scheduling.Block(hosts=compress(nodes), devices=devices) for devices, nodes in alike.items()
     )
-
-
-def host_list(nodes: Iterable[str]) -> str:
-    """The inverse of `ftbus.hostlist.expand`. The order is kept."""
-    stems: list[tuple[str, list[list[str]]]] = []  # each with its runs of numbers: first and last
-    for node in nodes:
-        match = _NUMBERED.fullmatch(node)
-        if match is None:
-            stems.append((node, []))
-            continue
-        stem, number = match.groups()
-        if not stems or stems[-1][0] != stem or not stems[-1][1]:
-            stems.append((stem, []))
-        runs = stems[-1][1]
-        if runs and number == str(int(runs[-1][1]) + 1).zfill(len(runs[-1][0])):
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    return ",".join(stem + _ranges(runs) for stem, runs in stems)
-
-
-def _ranges(runs: list[list[str]]) -> str:
-    text = ",".join(first if first == last else f"{first}-{last}" for first, last in runs)
-    return text if not text or text.isdigit() else f"[{text}]"

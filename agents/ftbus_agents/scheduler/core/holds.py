@@ -1,9 +1,10 @@
 """Which chips take no new work, and when a reset group is drained."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ftbus import Draft, Event, catalog
+from ftbus.hostlist import ranges
 from ftbus_agents.control.fleet import Fleet
 from ftbus_agents.scheduler.core.cluster import HoldNode, ReleaseNode
 from ftbus_agents.scheduler.core.round import Round
@@ -76,8 +77,8 @@ def _repairs(fleet: Fleet) -> Iterator[Bar]:
     for request in fleet.all(resets.RESET_REQUESTED):
         if node := request.event.node:
             devices = request.payload.devices
-            reason = f"reset of chips {_listed(devices)}"
-            yield Bar(node, f"hold/reset/{_listed(devices)}", reason, devices, request.event)
+            reason = f"reset of chips {ranges(devices)}"
+            yield Bar(node, f"hold/reset/{ranges(devices)}", reason, devices, request.event)
     for isolated in fleet.all(resets.DEVICE_ISOLATED):
         if node := isolated.event.node:
             device = isolated.payload.device
@@ -205,7 +206,7 @@ def plan_drains(round: Round) -> None:
                 scheduling.GROUP_DRAINED.draft(
                     scheduling.Drained(devices=devices, request=request.event.id),
                     node=node,
-                    condition=f"drained/{_listed(devices)}",
+                    condition=f"drained/{ranges(devices)}",
                     cause=request.event.id,
                 )
             )
@@ -217,12 +218,7 @@ def _is_drained(round: Round, node: str, devices: tuple[int, ...]) -> bool:
     return (
         host is not None
         and round.acts_on(node)
-        and round.fleet.get(scheduling.NODE_HELD, node, f"hold/reset/{_listed(devices)}")
-        is not None
+        and round.fleet.get(scheduling.NODE_HELD, node, f"hold/reset/{ranges(devices)}") is not None
         and host.bars(frozenset(devices))
         and not any(job.may_use(node, devices) for job in round.cluster.jobs)
     )
-
-
-def _listed(devices: Iterable[int]) -> str:
-    return ",".join(map(str, sorted(devices)))

@@ -1,7 +1,6 @@
 """Joins the mirrors, the attempts and the writes into a back end."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -11,6 +10,7 @@ from lightkube.resources.core_v1 import ConfigMap, Node, Pod
 
 import ftbus
 from ftbus_agents.control.fleet import Fleet
+from ftbus_agents.control.reading import over_gaps
 from ftbus_agents.scheduler.backend import BackendError
 from ftbus_agents.scheduler.core.cluster import (
     Attempt,
@@ -72,9 +72,8 @@ class KubernetesBackend:
     async def _recall_moves(self, bus: ftbus.Bus) -> None:
         since = datetime.fromtimestamp(bus.now() - MEMORY_S, UTC)
         async with bus.subscribe("name=JOB_RESCHEDULED", start=since, follow=False) as events:
-            with contextlib.suppress(ftbus.EventsMissed):
-                async for event in events:
-                    self._attempts.spend((event.job or "", event.attempt or ""))
+            async for event in over_gaps(events):
+                self._attempts.spend((event.job or "", event.attempt or ""))
 
     async def _follow_conditions(self, bus: ftbus.Bus, changed: Callable[[], None]) -> None:
         async with bus.watch(_CONDITIONS) as watch:

@@ -1,0 +1,39 @@
+"""What the controllers' commands share."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import ftbus
+from ftbus.cli.daemon import run_daemon
+from ftbus.cli.serving import NO_BROKER, Address, Service
+from ftbus.cli.systemd import notify_started
+from ftbus_agents.control.reactions import Reactions, follow
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
+
+
+def serve_controller(
+    name: str,
+    work: Callable[[ftbus.Bus], Awaitable[None]],
+    reactions: Callable[["CollectorRegistry"], Reactions],
+    *,
+    metrics: Address | None,
+    url: str | None,
+    credentials: Path | None,
+) -> None:
+    """Run `work` as a daemon, which is ready whenever it has a broker."""
+    service = Service(name, metrics, NO_BROKER)
+
+    async def main() -> None:
+        notify_started()
+        async with ftbus.connect(
+            url, credentials=credentials, name=name, role="controller", timeout=None
+        ) as bus:
+            service.obstacle = lambda: None if bus.connected else NO_BROKER
+            if service.registry:
+                service.run_beside(follow(bus, reactions(service.registry)))
+            await work(bus)
+
+    run_daemon(service.run(main))
