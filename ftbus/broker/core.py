@@ -1,14 +1,15 @@
 """The broker without its sockets and clocks: frames and the time go in, messages come out."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import asdict, dataclass
 from functools import partial
 
-from ftbus.broker import records, requests
-from ftbus.broker.access import UNTRUSTED, Principal
+from ftbus.broker import records, reports, requests
+from ftbus.broker.access import Principal
+from ftbus.broker.callers import Caller
 from ftbus.broker.delivery import Delivery
 from ftbus.broker.ledger import Ledger, Outcome
 from ftbus.broker.presence import Presence
+from ftbus.broker.retention import enforce_retention
 from ftbus.broker.session import Outgoing, Session
 from ftbus.broker.streams import Subscription
 from ftbus.errors import InvalidInput, NotPermitted, Rejected
@@ -27,16 +28,6 @@ from ftbus.wire.frames import (
 CLIENT_TIMEOUT_S = 20.0
 _PINGS_PER_TIMEOUT = 4
 _SLEW = 0.9
-_TRIM_EVENTS = 10_000
-_KEYS_PER_PAGE = 1000
-
-
-@dataclass(frozen=True, slots=True)
-class Caller:
-    """What the transport vouches for: a CURVE key, or a user who is trusted with any role."""
-
-    public_key: str | None = None
-    trusted_user: str | None = None
 
 
 class Broker:
@@ -60,7 +51,7 @@ class Broker:
         self._instances: dict[tuple[str, str], Session] = {}
         self._outgoing: Outgoing = {}
         self._ticked: float | None = None
-        self._claimed_elsewhere: set[tuple[str, str | None]] = set()
+        self._claimed_elsewhere: set[tuple[str, str]] = set()
         self._handlers: dict[str, Callable[[Session, Message], None]] = {
             "publish": self._publish,
             "ping": self._ping,
@@ -75,9 +66,7 @@ class Broker:
             "revoke_keys": partial(self._request, requests.key_change),
             "keys": self._keys,
             "status": self._status,
-            "sync": lambda session, message: session.send(
-                {"t": "reply", "id": required(message, "id", int)}
-            ),
+            "sync": partial(_reply, fields={}),
             "bye": lambda session, _: self._close(session),
         }
 
@@ -133,7 +122,7 @@ class Broker:
     def _greet(self, peer: Hashable, hello: Message) -> None:
         check_protocol(hello)
         caller = self._identify(peer)
-        session = self._new_session(peer, None, self._principal(caller, hello), hello)
+        session = self._new_session(peer, None, caller.principal(hello, self.ledger.state), hello)
         session.public_key = caller.public_key
         session.is_agent = hello.get("role") == Role.AGENT
         self.disconnect(peer)
@@ -150,22 +139,6 @@ class Broker:
             self.ledger.propose(
                 records.Trim(0), lambda _: self._welcome(session, failover=self.failover_s)
             )
-
-    def _principal(self, caller: Caller, hello: Message) -> Principal:
-        role, node = optional(hello, "role", str), optional(hello, "node", str)
-        if caller.trusted_user is not None:
-            if role not in (None, Role.AGENT, Role.CONTROLLER, Role.OPERATOR, Role.READER):
-                raise InvalidInput("the role must be agent, controller, operator or reader")
-            node = checked_name(node or "", "an agent's node") if role == Role.AGENT else None
-            return Principal(Role(role or Role.OPERATOR), caller.trusted_user, node)
-        key = self.ledger.state.admitted(caller.public_key)
-        if key is None:
-            raise NotPermitted("the broker does not know this client's key, or it was revoked")
-        if role not in (None, key.role):
-            raise NotPermitted(f"the key {key.name!r} has the role {key.role}, not {role!r:.40}")
-        if key.node is not None and node not in (None, key.node):
-            raise NotPermitted(f"the key {key.name!r} is for that node only, not for {node!r:.80}")
-        return Principal(Role(key.role), key.name, key.node, key.spaces)
 
     def _open_channel(self, agent: Session, channel: int, hello: Message) -> None:
         principal = agent.principal.on_behalf_of(checked_name(required(hello, "as", str), "a user"))
@@ -245,54 +218,12 @@ class Broker:
             self._request(lambda *_: records.Trim(0), session, message)
 
     def _keys(self, session: Session, message: Message) -> None:
-        requests.require_operator(session.principal)
-        state = self.ledger.state
-        keys = sorted(
-            (key for key in state.keys.values() if not key.revoked), key=lambda key: key.name
-        )
         skip = optional(message, "skip", int) or 0
-        reply = {
-            "t": "reply",
-            "id": required(message, "id", int),
-            "bus_key": state.header.public_key,
-        }
-        page = [asdict(key) for key in keys[skip : skip + _KEYS_PER_PAGE]]
-        session.send({**reply, "keys": page, "count": len(keys)})
+        _reply(session, message, reports.keys(self.ledger.state, session.principal, skip))
 
     def _status(self, session: Session, message: Message) -> None:
-        state, principal = self.ledger.state, session.principal
-        header = state.header
-        own_only = principal.role in UNTRUSTED and principal.role is not Role.READER
-        session.send(
-            {
-                "t": "reply",
-                "id": required(message, "id", int),
-                "log": header.log,
-                "scope": principal.scope,
-                "first": header.trimmed + 1,
-                "head": header.head,
-                "store_bytes": self.ledger.store.used_bytes(),
-                "disk_full": self.ledger.full is not None,
-                "clients": len(self.sessions),
-                "subscribers": [
-                    {
-                        "name": name,
-                        "scope": scope,
-                        "filter": cursor.filter,
-                        "lag": header.head - cursor.seq,
-                        "connected": cursor.holder is not None,
-                    }
-                    for (scope, name), cursor in state.cursors.items()
-                    if scope == principal.scope or not own_only
-                ],
-                "leases": [
-                    {"name": name, "scope": scope, "holder": lease.holder}
-                    for (scope, name), lease in state.leases.items()
-                    if lease.expires > self._bus_time()
-                    and (scope in (principal.scope, Role.CONTROLLER) or not own_only)
-                ],
-            }
-        )
+        status = reports.status(self.ledger, session.principal, self._bus_time())
+        _reply(session, message, status | {"clients": len(self.sessions)})
 
     def commit(self, entries: Sequence[records.Entry]) -> None:
         """Apply entries that have their place in the log, then deliver, then acknowledge.
@@ -342,10 +273,16 @@ class Broker:
         self.ledger.retry_postponed()
         self.delivery.promote_standbys()
         self._probe_contested()
-        self._enforce_retention()
+        enforce_retention(self.ledger, self._bus_time())
 
     def _probe_contested(self) -> None:
         """A send to a dead process fails at once, so its standby need not wait for the time-out."""
+        cursors = self.ledger.state.cursors
+        self._claimed_elsewhere = {
+            key
+            for key in self._claimed_elsewhere
+            if key in cursors and cursors[key].broker == self.ledger.broker
+        }
         if contested := self.delivery.contested() | self._claimed_elsewhere:
             for session in self.sessions.values():
                 if any(
@@ -354,21 +291,6 @@ class Broker:
                     for stream in session.streams.values()
                 ):
                     session.send({"t": "pong", "time": self._bus_time()})
-
-    def _enforce_retention(self, previous: Outcome | None = None) -> None:
-        if isinstance(previous, Rejected):
-            return
-        header, store = self.ledger.state.header, self.ledger.store
-        last = store.history.last_before(self._bus_time() - header.retention_age_s, header)
-        if (used := store.used_bytes()) > header.retention_bytes:
-            kept = header.head - header.trimmed
-            # A little more than the excess, so that a steady flow is trimmed in few commits.
-            share = 1 - 0.98 * header.retention_bytes / used
-            last = max(last, min(header.head, header.trimmed + 1 + int(kept * share)))
-        if last > header.trimmed:
-            step = min(last, header.trimmed + _TRIM_EVENTS)
-            then = self._enforce_retention if step < last else lambda _: None
-            self.ledger.propose(records.Trim(step), then)
 
     def disconnect(self, peer: Hashable) -> None:
         if session := self.sessions.get(peer):
@@ -391,6 +313,10 @@ class Broker:
         outgoing = dict(self._outgoing)
         self._outgoing.clear()
         return outgoing
+
+
+def _reply(session: Session, request: Message, fields: Message) -> None:
+    session.send({"t": "reply", "id": required(request, "id", int), **fields})
 
 
 def _supplanted(agent: Session) -> Message:

@@ -17,14 +17,14 @@ from pathlib import Path
 import zmq
 
 from ftbus.broker import records
-from ftbus.broker.core import CLIENT_TIMEOUT_S, Broker, Caller
+from ftbus.broker.callers import Caller
+from ftbus.broker.core import CLIENT_TIMEOUT_S, Broker
 from ftbus.broker.ledger import Ledger
 from ftbus.broker.state import Retention
 from ftbus.broker.store import FILE_NAME, Store
 from ftbus.errors import BusError, InvalidInput
 from ftbus.locks import data_folder
 from ftbus.wire.addresses import checked_url, socket_path
-from ftbus.wire.frames import pack_frames
 from ftbus.wire.router import Peer, Router, user_name
 
 log = logging.getLogger(__name__)
@@ -112,7 +112,7 @@ class Server:
         broker.delivery.replay_some()
         for target, messages in broker.take_outgoing().items():
             assert isinstance(target, Peer)
-            if not all(self._router.send(target, frame) for frame in pack_frames(messages)):
+            if not self._router.send(target, messages):
                 broker.disconnect(target)
         if broker.ledger.has_proposals or broker.delivery.has_replays:
             self.turn_soon()

@@ -61,6 +61,7 @@ class Connection:
         self.by_type: dict[str, Handler] = {}
         self.relayed: Handler | None = None  # takes what is for an agent's local programs
         self.ids = itertools.count(1)
+        self.loop = asyncio.get_running_loop()
         self._pid = os.getpid()
         self._offset_s = time.time() - time.monotonic()
         self._changed = asyncio.Event()
@@ -134,7 +135,7 @@ class Connection:
 
     async def _exchange(self, pending: Replies, message: Message, timeout: float | None) -> Message:
         request_id = next(self.ids)
-        reply: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
+        reply: asyncio.Future[Message] = self.loop.create_future()
         pending[request_id] = reply
         self.send({**message, "id": request_id})
         try:

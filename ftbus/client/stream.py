@@ -82,6 +82,7 @@ class Stream(ABC):
         for waiter in self._waiters:
             if not waiter.done():
                 waiter.set_result(None)
+        self._waiters.clear()
 
     def _repay(self, size: int, *, at_once: bool = False) -> None:
         """Give the broker credit for what the reader has taken."""
@@ -91,17 +92,20 @@ class Stream(ABC):
             self._owed_bytes = 0
 
     async def _until(self, ready: Callable[[], object]) -> None:
+        while not ready():
+            await self._news()
+
+    def _news(self) -> asyncio.Future[None]:
+        """Done with the next message, or when the bus comes or goes."""
         if not self._entered:
             raise BusError("enter a subscription or watch with `async with` before reading it")
-        while not ready():
-            self._connection.check()
-            if self._error is not None:
-                raise self._error
-            self._waiters.append(waiter := asyncio.get_running_loop().create_future())
-            try:
-                await waiter
-            finally:
-                self._waiters.remove(waiter)
+        self._connection.check()
+        if self._error is not None:
+            raise self._error
+        if self._waiters:  # a reader that keeps timing out must not pile them up
+            self._waiters = [each for each in self._waiters if not each.done()]
+        self._waiters.append(waiter := self._connection.loop.create_future())
+        return waiter
 
 
 class _Party:

@@ -1,6 +1,5 @@
 """A subscription: the events that match a filter, in the log's order, across reconnects."""
 
-import asyncio
 import contextlib
 from collections import OrderedDict, deque
 from datetime import datetime
@@ -79,10 +78,10 @@ class Subscription(Stream):
 
     async def __anext__(self) -> Event:
         """Raises EventsMissed once for each gap; iterate again to go on after it."""
-        if not self._inbox:
-            await self._until(lambda: self._inbox or self._has_ended())
-            if not self._inbox:
+        while not self._inbox:
+            if self._has_ended():
                 raise StopAsyncIteration
+            await self._news()
         item = self._inbox.popleft()
         if isinstance(item, _Gap):
             self._taken = item.seq
@@ -120,7 +119,7 @@ class Subscription(Stream):
     def _ack_soon(self) -> None:
         if self._durable is not None and not self._ack_due:
             self._ack_due = True
-            asyncio.get_running_loop().call_soon(self._send_ack)
+            self._connection.loop.call_soon(self._send_ack)
 
     def _send_ack(self) -> None:
         self._ack_due = False

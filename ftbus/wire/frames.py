@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import msgpack
@@ -31,25 +31,18 @@ def pack(value: object) -> bytes:
     return data
 
 
-def pack_frames(messages: Iterable[Message]) -> Iterator[bytes]:
-    """The messages in order, in as few frames as the limits allow."""
-    packer = _local.packer
-    parts: list[bytes] = []
-    size = 0
-    for message in messages:
-        part = packer.pack(message)
-        if parts and (
-            size + len(part) > limits.FRAME_BYTES - 8 or len(parts) == limits.FRAME_MESSAGES
-        ):
-            yield packer.pack_array_header(len(parts)) + b"".join(parts)
-            parts, size = [], 0
-        parts.append(part)
-        size += len(part)
-    if parts:
-        yield packer.pack_array_header(len(parts)) + b"".join(parts)
+def pack_frames(messages: Sequence[Message]) -> list[bytes]:
+    """The messages in order, in one frame if the limits allow."""
+    if len(messages) <= limits.FRAME_MESSAGES:
+        frame = _local.packer.pack(messages)
+        if len(frame) <= limits.FRAME_BYTES or len(messages) == 1:
+            return [frame] if messages else []
+    half = len(messages) // 2
+    return pack_frames(messages[:half]) + pack_frames(messages[half:])
 
 
 def unpack(data: bytes, what: str) -> Any:
+    """Unlike msgspec, this refuses keys that are not text, which could be made to collide."""
     try:
         return msgpack.unpackb(data)
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:

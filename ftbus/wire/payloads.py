@@ -39,7 +39,6 @@ def admitted(payload: Raw) -> Raw:
     try:
         _read_flat(payload)
     except (ValueError, RecursionError):
-        # msgspec would take any key in a nested map, and keys made to collide would stall us.
         return packed(unpack(bytes(payload), "the payload"))
     return payload
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import pwd
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from ftbus import limits
 from ftbus.errors import BusError
 from ftbus.locks import exclusive_lock
 from ftbus.wire.addresses import socket_path
+from ftbus.wire.frames import Message, pack_frames
 from ftbus.wire.reader import NOBLOCK, SNDMORE, Reader
 
 _KEY_PREFIX = "key:"
@@ -127,11 +128,12 @@ class Router:
             return Peer(route, address)
         return Peer(route, address, _property(frame, "User-Id").removeprefix(_KEY_PREFIX))
 
-    def send(self, peer: Peer, frame: bytes) -> bool:
+    def send(self, peer: Peer, messages: Sequence[Message]) -> bool:
         """False if the peer has gone, or has not read for so long that its queue is full."""
         try:
-            self._socket.send(peer.route, NOBLOCK | SNDMORE)
-            self._socket.send(frame, NOBLOCK)
+            for frame in pack_frames(messages):
+                self._socket.send(peer.route, NOBLOCK | SNDMORE)
+                self._socket.send(frame, NOBLOCK)
         except zmq.ZMQError:
             return False
         return True

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 import ftbus
 from ftbus import limits
-from ftbus.broker.core import Broker, Caller
+from ftbus.broker.callers import Caller
+from ftbus.broker.core import Broker
 from ftbus.broker.ledger import Ledger
 from ftbus.broker.server import begin_record
 from ftbus.broker.store import Store

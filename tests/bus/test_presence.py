@@ -4,7 +4,8 @@ import msgpack
 import pytest
 
 from ftbus.broker import records
-from ftbus.broker.core import Broker, Caller
+from ftbus.broker.callers import Caller
+from ftbus.broker.core import Broker
 from ftbus.broker.ledger import Ledger
 from ftbus.broker.store import Store
 from tests.support.cluster import first

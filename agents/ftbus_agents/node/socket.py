@@ -18,7 +18,6 @@ from ftbus.wire.frames import (
     checked_name,
     error_message,
     optional,
-    pack_frames,
     required,
     unpack_frame,
 )
@@ -87,7 +86,7 @@ class NodeSocket:
         if self._closed or not outgoing:
             return
         for peer, messages in outgoing.items():
-            if not all(self._router.send(peer, frame) for frame in pack_frames(messages)):
+            if not self._router.send(peer, messages):
                 self._forget(peer)
         self._router.reader.recheck()
 

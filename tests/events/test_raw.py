@@ -1,0 +1,80 @@
+import copy
+import enum
+import pickle
+from types import MappingProxyType
+
+import msgpack
+import pydantic
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ftbus
+from ftbus.events.raw import RawEvent, to_event
+from ftbus.wire import events as wire
+from tests.support.raw import body
+
+TEXT_FIELDS = ["id", "space", "name", "node", "client", "job", "attempt", "condition", "cause"]
+texts = st.text("a_. \n\x7f\x9f\xa0é\u2028", max_size=6) | st.sampled_from(
+    ["a.b.c", "a.b.c\n", "a.b." + "c" * 60, *("x" * size for size in (63, 64, 255, 256, 1025))]
+)
+
+
+def test_it_has_the_fields_of_an_event_in_their_order():
+    assert RawEvent.__struct_fields__ == tuple(ftbus.Event.model_fields)
+
+
+@settings(max_examples=500)
+@given(st.sampled_from(TEXT_FIELDS), texts)
+def test_the_bus_admits_just_the_text_that_the_model_does(field, text):
+    data = body(**{field: text})
+    try:
+        expected = ftbus.Event(**msgpack.unpackb(data), stored=msgpack.unpackb(data)["time"])
+    except pydantic.ValidationError:
+        with pytest.raises(ftbus.InvalidInput, match=f"{field} must be"):
+            wire.from_publisher(data)
+    else:
+        assert to_event(wire.from_publisher(data)) == expected
+
+
+def test_an_event_from_the_bus_is_a_whole_pydantic_model():
+    event = wire.decode(body(seq=1, stored=2.5, ranks=[1], payload={"a": [1]}))
+    assert pickle.loads(pickle.dumps(event)) == copy.deepcopy(event) == event
+    assert event.model_copy(update={"job": "j"}).job == "j"
+    assert ftbus.Event.model_validate_json(event.model_dump_json()) == event
+    with pytest.raises(pydantic.ValidationError, match="frozen"):
+        event.job = "j"
+
+
+def test_a_caller_may_give_subclasses_and_any_sequence_or_mapping():
+    class Text(str):
+        pass
+
+    class Loss(float):
+        pass
+
+    payload = MappingProxyType({"loss": Loss(0.5), "kind": enum.StrEnum("Kind", "a").a, "at": (1,)})
+    draft = ftbus.Draft("a.b.c", "X", "ERROR", job=Text("j"), ranks=range(2), payload=payload)
+    event, _ = wire.from_draft(draft, "id", None, 0)
+    assert (event.job, event.ranks, event.severity) == ("j", (0, 1), "error")
+    assert event.payload == {"loss": 0.5, "kind": "a", "at": [1]}
+
+
+@pytest.mark.parametrize(
+    ("payload", "cause"),
+    [
+        ({"a": {(1, 2): 3}}, "not valid msgpack"),
+        ({"a": float("inf")}, "holds inf"),
+        ({"a": msgpack.Timestamp(1)}, "holds a Timestamp"),
+        ([1], "must be a map"),
+    ],
+)
+def test_the_broker_checks_a_payload_that_no_client_did(payload, cause):
+    with pytest.raises(ftbus.InvalidInput, match=cause):
+        wire.from_publisher(body(payload=payload))
+
+
+def test_a_value_hidden_behind_a_repeated_key_is_not_passed_on():
+    hidden = msgpack.packb(msgpack.Timestamp(2**62))
+    data = body(payload="PLACE").replace(b"\xa5PLACE", b"\x82\xa1k" + hidden + b"\xa1k\x01")
+    assert wire.decode(wire.write(wire.from_publisher(data))).payload == {"k": 1}
