@@ -7,6 +7,9 @@ import signal
 
 import pytest
 
+from ftbus.events.catalog import Note
+from ftbus.events.catalog.npu import NPU_INJECT, Injection
+from ftbus.events.catalog.scheduling import NODE_HELD, NODE_RELEASED, OPERATOR_HOLD, Hold
 from ftbus_agents.node.bindings import Seat
 from ftbus_agents.npu.driver.sources import RealChips
 from tests.support.cluster import first, history
@@ -274,12 +277,32 @@ async def test_chips_that_appear_late_become_usable_with_no_restart(cluster, bus
     assert await history(bus, "name=NPU_FAULT") == []
 
 
-async def test_a_chip_that_is_missing_since_the_last_start_has_dropped(cluster, conditions):
-    async with cluster.agent_here("n1"):
+@pytest.mark.cc
+async def test_after_a_restart_a_missing_chip_has_dropped_but_one_with_no_id_is_only_unknown(
+    cluster, bus, dcmi, conditions
+):
+    async with agent_on(cluster, dcmi):
         await until(lambda: inventory(conditions))
-    cluster.silicon("n1").hide(5)
-    async with cluster.agent_here("n1"):
-        await until(lambda: faults(conditions) == {(5, 0x40F84E00)})
+    dcmi.chips[5].listed = False
+    dcmi.fail("dcmi_get_device_phyid_from_logicid", -8006, device=2)
+    async with agent_on(cluster, dcmi):
+        await until(lambda: "probe/2" in [key.condition for key in conditions.open])
+        dcmi.mend()
+        await until(lambda: not named(conditions, "NPU_PROBE_FAILED"))
+        assert faults(conditions) == {(5, 0x40F84E00)}
+    assert len(await history(bus, "name=NPU_FAULT")) == 1
+
+
+async def test_simulated_chips_take_injections_after_a_restart_in_maintenance(cluster, bus):
+    hold = Hold(reason="a new driver", maintenance=True)
+    held = await bus.send(NODE_HELD.draft(hold, node="n1", condition=OPERATOR_HOLD))
+    async with cluster.agent_here("n1") as node:
+        await until(lambda: node.chips.health.in_maintenance)
+    async with cluster.agent_here("n1") as node:
+        await bus.send(NODE_RELEASED.closing(held, Note()))
+        await until(lambda: node.chips.health.all_read)
+        await bus.send(NPU_INJECT.draft(Injection(device=3, code="80E18402"), node="n1"))
+        await first(bus, "name=NPU_FAULT")
 
 
 @pytest.mark.cc

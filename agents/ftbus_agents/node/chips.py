@@ -69,8 +69,6 @@ class Chips:
             await self.monitor.release()
         else:
             await self.monitor.open(self.left_resetting)
-        self._holders = set()  # until now, there were no chips to tell
-        self._note_holders()
         early, self._early = self._early or [], None
         for observation in early:
             self._observe(observation)

@@ -81,15 +81,15 @@ class Directions:
         async with Subscription(self._node.connection, wanted, "now", None, True) as events:
             while True:
                 with contextlib.suppress(EventsMissed):
-                    await self._inject(await anext(events))
+                    self._inject(await anext(events))
 
-    async def _inject(self, event: Event) -> None:
+    def _inject(self, event: Event) -> None:
         injection = NPU_INJECT.read(event)
         age_s = self._node.connection.now() - event.stored.timestamp()
         if injection is None or event.node != self._node.name or age_s > _FRESH_INJECTION_S:
             return
         try:
-            await self._chips.monitor.inject(
+            self._chips.monitor.inject(
                 injection.device,
                 parse_code(injection.code) or 0,
                 clear=injection.action == "clear",

@@ -17,6 +17,12 @@ class ChipsFound:
     """Every chip that the driver lists now. Comes at the start, and whenever that changes."""
 
     chips: tuple[Chip, ...]
+    # The card, and the index in it, of each other listed chip: its physical id cannot be read.
+    unidentified: frozenset[tuple[int, int]] = frozenset()
+
+    def may_hide(self, known: Chip) -> bool:
+        """Whether a chip that is not among `chips` may be there all the same."""
+        return (known.card, known.index_in_card) in self.unidentified
 
 
 @dataclass(frozen=True, slots=True)

@@ -171,3 +171,14 @@ async def test_chips_keep_their_identity_when_logic_ids_change(dcmi, watch):
     assert all([chip.die_id for chip in found.chips] == dies for found in watching.all(ChipsFound))
     dcmi.raise_fault(5, CODE)
     assert (await watching.next(Alarm)).device == 5
+
+
+async def test_a_910_that_lost_a_chip_at_boot_checks_both_rings(fake, watch, sleeper):
+    """Logic ids close the gap, so the first chip of the second ring seems to be in the first."""
+    dcmi = fake("910")
+    dcmi.chips[1].listed = False
+    for logic, chip in enumerate(chip for chip in dcmi.chips if chip.listed):
+        chip.logic = logic
+    dcmi.set_holders(4, sleeper.pid)
+    await (await watch(dcmi)).reset(5)
+    assert not dcmi.calls("dcmi_set_device_reset")

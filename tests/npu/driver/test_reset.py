@@ -69,6 +69,23 @@ async def test_a_late_vetoed_or_misaddressed_order_touches_nothing(dcmi, watch):
     assert not dcmi.calls(RESET)
 
 
+async def test_the_veto_judges_the_whole_group_as_it_is_now(dcmi, watch):
+    dcmi.raise_fault(5, CODE)
+    watching = await watch(dcmi, poll_s=3600)
+    await watching.next(Reading, since=0, device=7)
+    dcmi.clear_fault(5, CODE, callback=False)
+    dcmi.fail("dcmi_get_device_health", -8010, device=0)
+    at_the_veto = []
+
+    def veto():
+        at_the_veto.append([each.device for each in watching.all(ProbeFailed)])
+        at_the_veto.append(watching.all(Reading, device=5)[-1].codes)
+        return "it healed"
+
+    assert await watching.reset(0, veto=veto) == ResetRefused("it healed")
+    assert at_the_veto == [[0], {}]
+
+
 async def test_a_call_that_fails_is_made_once(dcmi, watch):
     dcmi.fail(RESET, -8015)
     watching = await watch(dcmi)
@@ -113,6 +130,19 @@ async def test_the_network_is_waited_for(dcmi, watch, pass_deadline):
     assert await reset == ResetFailed(
         "the deadline passed while waiting for the network of device 2 (unreachable)"
     )
+
+
+async def test_an_address_that_the_reset_took_away_is_waited_for(dcmi, watch):
+    dcmi.hang(AFTER_RESET)
+    reset = (await watch(dcmi)).reset(0)
+    await until(lambda: dcmi.calls(AFTER_RESET))
+    dcmi.set_ips(2)
+    asked = len(dcmi.calls("dcmi_get_device_ip", device=2))
+    dcmi.mend()
+    await until(lambda: reset.done() or len(dcmi.calls("dcmi_get_device_ip", device=2)) > asked + 6)
+    assert not reset.done()
+    dcmi.set_ips(2, "192.0.2.3")
+    assert await reset == ResetDone(ALL, {})
 
 
 @pytest.mark.parametrize(("when", "outcome"), [(RESET, ResetFailed), (AFTER_RESET, ResetDone)])
@@ -235,4 +265,16 @@ async def test_a_holder_that_appears_meanwhile_stops_the_fallback(fake, watch, s
     dcmi.set_holders(9, sleeper.pid)
     dcmi.mend(device=0)
     assert "no out-of-band reset, since device 9 is held by sleep" in (await reset).reason
+    assert not dcmi.calls("dcmi_pre_reset_soc")
+
+
+async def test_a_chip_that_is_up_and_will_not_list_its_holders_stops_the_fallback(fake, watch):
+    dcmi = fake("910A3")
+    dcmi.hang(RESET, device=0)
+    dcmi.fail(RESET, -8015)
+    reset = (await watch(dcmi)).reset(0)
+    await until(lambda: dcmi.calls(RESET))
+    dcmi.fail("dcmi_get_device_resource_info", -8005, device=9)
+    dcmi.mend(device=0)
+    assert "no out-of-band reset, since device 9 counts as busy" in (await reset).reason
     assert not dcmi.calls("dcmi_pre_reset_soc")

@@ -38,9 +38,9 @@ def source(tmp_path):
 async def test_each_model_resets_its_real_group(tmp_path, watch, model, group):
     watching = await watch(SimulatedChips(model, tmp_path, "node-1", boot_s=0.05), poll_s=3600)
     await watching.next(Reading, device=7)
-    await watching.monitor.inject(5, CODE)
+    watching.monitor.inject(5, CODE)
     await watching.next(Reading if model == "310" else Alarm, device=5)
-    await watching.monitor.inject(5, CODE + 1, survives_reset=True)
+    watching.monitor.inject(5, CODE + 1, survives_reset=True)
     assert watching.monitor.chips[5].reset_group == group
     assert await watching.reset(5) == ResetDone(group, {5: (CODE + 1,)})
     assert tuple(d for d, chip in enumerate(Silicon(tmp_path).chips) if chip.resets) == group
@@ -49,8 +49,8 @@ async def test_each_model_resets_its_real_group(tmp_path, watch, model, group):
 
 async def test_clearing_a_fault_calls_back_too(source, watch):
     watching = await watch(source, poll_s=3600)
-    await watching.monitor.inject(1, CODE)
-    await watching.monitor.inject(1, CODE, clear=True)
+    watching.monitor.inject(1, CODE)
+    watching.monitor.inject(1, CODE, clear=True)
     await watching.next(Alarm, assertion=Assertion.RECOVER)
     assert [alarm.assertion for alarm in watching.all(Alarm)] == [
         Assertion.OCCUR,

@@ -194,7 +194,7 @@ async def test_maintenance_lets_go_of_the_library_until_resumed(dcmi, watch):
 
 async def test_real_chips_take_no_injection(dcmi, watch):
     with pytest.raises(InvalidInput, match="only into simulated chips"):
-        await (await watch(dcmi)).monitor.inject(0, CODE)
+        (await watch(dcmi)).monitor.inject(0, CODE)
 
 
 def test_the_worker_imports_nothing_heavy():

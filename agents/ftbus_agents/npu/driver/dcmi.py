@@ -220,10 +220,10 @@ class Dcmi:
     def boot_status(self, slot: Slot) -> int:
         return self._get("dcmi_get_device_boot_status", slot, c_int()).value
 
-    def network_trouble(self, slot: Slot) -> str | None:
+    def network_trouble(self, slot: Slot, had_address: bool) -> str | None:
         with suppress(DriverError):
             if self._ip(slot) is None:
-                return None
+                return "its IP address has not come back" if had_address else None
         state = _if_any(self._get, "dcmi_get_device_network_health", slot, c_int())
         if state is None or state.value in abi.NETWORK_GOOD:
             return None

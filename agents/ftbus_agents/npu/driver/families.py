@@ -34,6 +34,8 @@ def reset_group(slot: Slot, chips: Mapping[Slot, Facts]) -> list[Slot]:
     """The chips that go down with this one. In doubt, the larger group."""
     facts = chips[slot]
     match facts["family"]:
+        case "910" if len(chips) % _RING_SIZE:  # a chip is lost, and logic ids close the gap
+            return list(chips)
         case "910":
             ring = slot.logic_id // _RING_SIZE
             return [other for other in chips if other.logic_id // _RING_SIZE == ring]

@@ -84,8 +84,8 @@ class Driver(Protocol):
 
     def boot_status(self, slot: Slot) -> int: ...
 
-    def network_trouble(self, slot: Slot) -> str | None:
-        """None if the chip's network works, or if it has none."""
+    def network_trouble(self, slot: Slot, had_address: bool) -> str | None:
+        """None if the chip's network works, or if it has no address and had none before."""
 
     def reset(self, slot: Slot) -> None:
         """Reset the chip's whole group, in band."""

@@ -43,10 +43,12 @@ class ChipMonitor:
         poll_s: float = 5.0,
         call_timeout_s: float = 10.0,
     ) -> None:
-        self._source, self._poll_s, self._timeout_s = source, poll_s, call_timeout_s
+        self._poll_s, self._timeout_s = poll_s, call_timeout_s
         self._session = Session(source, observe, poll_s, call_timeout_s)
         self._one_reset = asyncio.Lock()  # the kernel refuses resets that overlap
         self._silicon: Silicon | None = None
+        if isinstance(source, SimulatedChips):
+            self._silicon = Silicon.create(source.folder, source.model, source.node, source.boot_s)
         self._polls = 0
 
     @property
@@ -62,9 +64,7 @@ class ChipMonitor:
         `resetting` names chips that an earlier agent left in mid-reset: they count as being
         reset until `verify` has been called for them.
         """
-        session, source = self._session, self._source
-        if isinstance(source, SimulatedChips):
-            self._silicon = Silicon.create(source.folder, source.model, source.node, source.boot_s)
+        session = self._session
         session.begin_reset(set(resetting))
         errors: list[DriverError | None]
         try:
@@ -110,12 +110,7 @@ class ChipMonitor:
         for slot in list(session.roster.seats):
             async with session.turn:  # taken anew for each chip, so that a reset need not wait
                 await session.prepare()
-                seat = session.roster.seats.get(slot)
-                if seat and seat.device not in session.report.resetting:
-                    try:
-                        await session.read(seat)
-                    except DriverError as error:
-                        session.blame(seat, error)
+                await session.poll(session.roster.seats.get(slot))
 
     async def release(self) -> None:
         """Let go of libdcmi, as a driver upgrade needs. Nothing is observed until `resume`.
@@ -147,7 +142,7 @@ class ChipMonitor:
         if self._silicon:
             self._silicon.note_holder(pid, devices)
 
-    async def inject(
+    def inject(
         self, device: int, code: int, *, clear: bool = False, survives_reset: bool = False
     ) -> None:
         """Raise or clear a code. Raises InvalidInput for real chips, or a bad device or code."""
@@ -163,8 +158,8 @@ class ChipMonitor:
     async def reset(self, device: int, deadline: float, veto: Veto | None = None) -> ResetOutcome:
         """Reset the device's whole group, and wait until it is up. Returns by the deadline.
 
-        Resets take turns. `veto` is asked last thing before the call, after a fresh Reading of
-        the device, and may return a reason to refuse. Each chip's Reading after the boot is
+        Resets take turns. `veto` is asked last thing before the call, after a fresh poll of
+        the group, and may return a reason to refuse. Each chip's Reading after the boot is
         observed before ResetDone is returned.
         """
         reset = Reset(self._session, deadline)

@@ -21,28 +21,29 @@ class Reporter:
         self.resetting: set[int] = set()  # these are never called dropped or unreadable
         self.booting: set[int] = set()  # and these lose their heartbeat, so alarms are noise too
         self._observe = observe
-        self._inventory_told = False
+        self._inventory_told: ChipsFound | None = None
         self._failing: dict[int, ProbeFailed] = {}
         self._troubles: dict[str, ProbeFailed] = {}
         self._driver_told: ProbeFailed | DriverRestored | None = None
 
     def start_over(self) -> None:
         """Say everything again, changed or not."""
-        self._inventory_told, self._driver_told = False, None
+        self._inventory_told, self._driver_told = None, None
         self._failing.clear()
         self._troubles.clear()
 
-    def inventory(self, chips: tuple[Chip, ...]) -> None:
-        listed = {chip.device: chip for chip in chips}
-        if not listed or (self._inventory_told and listed == self.chips):
+    def inventory(self, found: ChipsFound) -> None:
+        if not found.chips or found == self._inventory_told:
             return
-        for device in self.chips.keys() - listed.keys():
-            self.chip(Dropped(device, "the driver no longer lists the chip"))
+        listed = {chip.device: chip for chip in found.chips}
+        for device, chip in self.chips.items():
+            if device not in listed and not found.may_hide(chip):
+                self.chip(Dropped(device, "the driver no longer lists the chip"))
         self.chips = listed
         # A list that lacks a chip in mid-reset would say that it has gone missing.
-        self._inventory_told = self.resetting <= listed.keys()
+        self._inventory_told = found if self.resetting <= listed.keys() else None
         if self._inventory_told:
-            self._observe(ChipsFound(chips))
+            self._observe(found)
 
     def chip(self, news: Alarm | Reading | Dropped) -> None:
         if news.device not in self.chips or news.device in self.booting:

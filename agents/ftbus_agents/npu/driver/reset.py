@@ -60,6 +60,7 @@ class Reset:
         self._session, self._deadline = session, deadline
         self._group: tuple[int, ...] = ()
         self._step = "waiting for the driver or another reset"
+        self._had_address: set[int] = set()
         self._mishaps: list[str] = []
         self._out_of_band = False
         self._seen_down = False
@@ -71,6 +72,9 @@ class Reset:
 
     def cover(self, group: Iterable[int]) -> None:
         self._group = tuple(sorted(set(group)))
+        self._had_address |= {
+            each.device for each in self._session.report.chips.values() if each.ip
+        }
         self._session.begin_reset(self._group)
 
     def finish(self) -> None:
@@ -92,18 +96,18 @@ class Reset:
         if chip.family == "910A3" and not (failure and failure.code in _DECLINED):
             # An A3 returns 0 whatever became of its steps, so only a boot shows success.
             patience_s = min(_IN_BAND_PATIENCE_S, (self._deadline - time.time()) / 2)
-            if (failure or not await self._boots_within(patience_s)) and await self._use_bmc(
-                device
-            ):
+            has_booted = not failure and await self._boots_within(patience_s)
+            if not has_booted and await self._use_bmc(device):
                 failure = None
         return ResetFailed("; ".join(self._mishaps)) if failure else await self.verify()
 
     async def _check(self, device: int, veto: Veto | None) -> ResetRefused | None:
         session = self._session
         self._step = "checking the chips"
-        _, seat = await session.find(device)
-        with suppress(DriverError):
-            await session.read(seat)  # so that the veto judges the chip as it is now
+        await session.find(device)
+        if chip := session.report.chips.get(device):
+            for member in chip.reset_group:  # so that the veto judges the chips as they are now
+                await session.poll(session.roster.seat_of(member))
         if session.workers.stuck_on("reset"):
             return ResetRefused("an earlier reset call has not returned")
         if session.roster.nameless() or device not in session.report.chips:
@@ -147,11 +151,11 @@ class Reset:
     async def _use_bmc(self, device: int) -> bool:
         """The A3's fallback. True if it may have reset the chips."""
         async with self._session.turn:
-            # Chips that the first try took down cannot answer, and they were idle just before it.
-            holders = [h for h in await find_holders(self._session, self._group) if h.pid]
-            if holders:
-                self._mishaps.append(f"no out-of-band reset, since {holders[0]}")
-                return False
+            for holder in await find_holders(self._session, self._group):
+                # A chip that the first try took down cannot answer, and was idle just before it.
+                if holder.pid is not None or await self._is_up(holder.device):
+                    self._mishaps.append(f"no out-of-band reset, since {holder}")
+                    return False
             try:
                 failure = await self._call("reset_out_of_band", device, self._group)
             except DriverError as error:
@@ -159,6 +163,11 @@ class Reset:
                 return False
         self._out_of_band = failure is None or isinstance(failure, WorkerLost)
         return self._out_of_band
+
+    async def _is_up(self, device: int) -> bool:
+        with suppress(DriverError):
+            return bool(await self._session.ask("boot_status", device) == BOOTED)
+        return False
 
     async def _judge_lost_call(self, codes_before: set[tuple[int, int]]) -> ResetOutcome:
         """The call may have gone through, so it is never made again. The chips must tell."""
@@ -217,9 +226,10 @@ class Reset:
                 await self._session.look_for_returning_chips()
 
     async def _network_is_up(self, device: int) -> bool:
+        had_address = device in self._had_address
         async with self._session.turn:
             try:
-                trouble = await self._session.ask("network_trouble", device)
+                trouble = await self._session.ask("network_trouble", device, had_address)
             except DriverError as error:
                 trouble = str(error)
         if trouble:

@@ -4,8 +4,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ftbus.events.catalog.npu import Chip, VirtualChip
+from ftbus_agents.npu.driver.abi import Code
 from ftbus_agents.npu.driver.families import reset_group, vnpu_resource
 from ftbus_agents.npu.driver.interface import DriverError, Facts, Slot
+
+_GONE = (Code.DEVICE_NOT_EXIST, Code.NOT_REDAY)
 
 
 @dataclass
@@ -54,6 +57,11 @@ class Roster:
         """Listed chips that cannot be put in the inventory."""
         described = self._described()
         return [seat for seat in self.seats.values() if seat.slot not in described]
+
+    def unidentified(self) -> frozenset[tuple[int, int]]:
+        """Where the nameless chips are, but for those that the driver says have gone."""
+        seats = (s for s in self.nameless() if not (s.error and s.error.code in _GONE))
+        return frozenset((seat.slot.card, seat.slot.index_in_card) for seat in seats)
 
     def chips(self) -> tuple[Chip, ...]:
         described = self._described()

@@ -25,7 +25,14 @@ from ftbus_agents.npu.driver.reporter import Reporter
 from ftbus_agents.npu.driver.roster import Roster, Seat
 from ftbus_agents.npu.driver.sources import Source
 from ftbus_agents.npu.driver.workers import Worker, WorkerLost, Workers
-from ftbus_agents.npu.observations import Alarm, Assertion, Dropped, Observation, Reading
+from ftbus_agents.npu.observations import (
+    Alarm,
+    Assertion,
+    ChipsFound,
+    Dropped,
+    Observation,
+    Reading,
+)
 
 _LONGEST_RETRY_S = 60
 _LONGEST_SUSPICION_S = 300
@@ -146,7 +153,7 @@ class Session:
             backoff.failed(monotonic())
             self._suspects[subject] = backoff, error
             if isinstance(subject, Slot) and (seat := self.roster.seats.get(subject)):
-                self.blame(seat, error)
+                self._blame(seat, error)
             raise
 
     def _excuse(self, subject: Hashable) -> DriverError | None:
@@ -177,7 +184,7 @@ class Session:
         self._reopen.clear()
         await self.renew(only_for_new_chips=True)
 
-    def blame(self, seat: Seat, error: DriverError) -> None:
+    def _blame(self, seat: Seat, error: DriverError) -> None:
         if not self._closed and seat.device is not None and seat.device in self.report.chips:
             self.report.chip_failed(seat.device, error)
 
@@ -197,7 +204,7 @@ class Session:
 
     def _announce(self) -> None:
         self._roster_changed = False
-        self.report.inventory(self.roster.chips())
+        self.report.inventory(ChipsFound(self.roster.chips(), self.roster.unidentified()))
         self.report.mended("inventory")
         for seat in self.roster.nameless():
             if error := seat.error:
@@ -279,10 +286,10 @@ class Session:
                 return worker, seat
         raise DriverError("dcmi_get_card_list", "the driver does not list the chip")
 
-    async def ask(self, method: str, device: int) -> Any:
-        """Call a method of `interface.Driver` that takes a slot."""
+    async def ask(self, method: str, device: int, *arguments: object) -> Any:
+        """Call a method of `interface.Driver` that takes a slot first."""
         worker, seat = await self.find(device)
-        return await self._call(worker, seat.slot, method, seat.slot)
+        return await self._call(worker, seat.slot, method, seat.slot, *arguments)
 
     async def holding_pids(self, device: int) -> list[int]:
         """Our own worker is left out: it is the one that would make the reset call."""
@@ -293,8 +300,16 @@ class Session:
     async def send_reset(self, worker: Worker, method: str, slot: Slot) -> None:
         await worker.call("reset", RESET_CALL_LIMIT_S, method, slot)
 
+    async def poll(self, seat: Seat | None) -> None:
+        """Report what a chip says, or that it cannot be read. One in mid-reset is left alone."""
+        if seat and seat.device not in self.report.resetting:
+            try:
+                await self.read(seat)
+            except DriverError as error:
+                self._blame(seat, error)
+
     async def read(self, seat: Seat) -> Reading | Dropped | None:
-        """Poll one chip and report it. None if it cannot even be named."""
+        """Read one chip and report it. None if it cannot even be named."""
         worker = await self._reach(seat)
         if (device := seat.device) is None or device not in self.report.chips:
             return None

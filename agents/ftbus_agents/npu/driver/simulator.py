@@ -72,7 +72,7 @@ class Simulator:
             return _UNINITIALISED
         return _OS_UP if now < chip.boot_ends else BOOTED
 
-    def network_trouble(self, slot: Slot) -> str | None:
+    def network_trouble(self, slot: Slot, had_address: bool) -> str | None:
         return None if self.boot_status(slot) == BOOTED else "unreachable"
 
     def reset(self, slot: Slot) -> None:

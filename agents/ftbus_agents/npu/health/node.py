@@ -20,6 +20,7 @@ from ftbus_agents.npu.policy.codes import SWITCH_CODE_CHARS, parse_switch_code
 from ftbus_agents.npu.policy.rules import LONGEST_WINDOW_S, Policy
 
 _MISSING = "the driver no longer lists the chip"
+_UNIDENTIFIED = "the driver lists a chip in its place, but does not give that chip's id"
 
 
 class NodeHealth:
@@ -91,8 +92,8 @@ class NodeHealth:
                 self._device(observation.device).reading(observation, now)
             case Dropped(device, reason):
                 self._device(device).dropped(reason, now)
-            case ChipsFound(chips):
-                self._chips_found(chips, now)
+            case ChipsFound():
+                self._chips_found(observation, now)
             case ProbeFailed(None, call, reason):
                 self._report.probe_failed(ProbeFailure(call=call, reason=reason))
             case ProbeFailed(int(device), call, reason):
@@ -217,8 +218,8 @@ class NodeHealth:
             self._devices[device] = ChipHealth(device, self._policy, self._report)
         return self._devices[device]
 
-    def _chips_found(self, chips: tuple[Chip, ...], now: float) -> None:
-        before = self.chips
+    def _chips_found(self, found: ChipsFound, now: float) -> None:
+        before, chips = self.chips, found.chips
         self._listed = True
         # All removals come first, so that two cards that change places keep their histories.
         for chip in chips:
@@ -230,7 +231,11 @@ class NodeHealth:
                 device.counters.update(self._removed_dies.pop(chip.die_id))
         listed = {chip.device for chip in chips}
         for device in self._devices.values():
-            if device.chip and device.device not in listed:
+            if device.chip is None or device.device in listed:
+                continue
+            if found.may_hide(device.chip):
+                device.probe_failed(ProbeFailure(device=device.device, reason=_UNIDENTIFIED))
+            else:
                 device.missing = True
                 device.dropped(_MISSING, now)
         self._report_switch_alarms()
