@@ -1,26 +1,18 @@
-import ast
-import inspect
 import re
 import shlex
 import tomllib
 
 import pytest
-import typer
 
 import ftbus
 import ftbus.testing
 import ftbus_agents.scheduler
 from ftbus.cli.commands import all_commands
-from ftbus.cli.main import app, load
+from ftbus.cli.main import load
+from ftbus_agents.scheduler.builtin.queuefile import read_queues
+from tests.docs import not_run
+from tests.docs.pages import PAGES, Command, blocks, commands
 from tests.docs.references import pages
-from tests.support.needs import ROOT
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def test_the_references_are_those_of_the_code():
@@ -28,44 +20,57 @@ def test_the_references_are_those_of_the_code():
         assert path.read_text() == text, "run `make docs`"
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/sdk.md"])
-async def test_the_sdk_examples_run(cluster, monkeypatch, name):
-    cluster.broker()
-    monkeypatch.setenv("FTBUS_URL", cluster.url)
-    names, examples = {}, blocks(ROOT / name, "python")
-    assert examples
-    for example in examples:
-        running = eval(compile(example, name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
-        if inspect.iscoroutine(running):
-            await running
+@pytest.mark.parametrize("page", PAGES)
+def test_each_example_is_run_or_has_a_reason(page):
+    known = {"", "sh", "console", "python", "toml", *not_run.LANGUAGES}
+    assert [each for each in blocks(page) if each.language not in known and not each.file] == []
 
 
-@every_page
-def test_each_command_in_the_docs_has_those_flags(page):
-    root = typer.main.get_command(app)
-    for block in blocks(page, "sh"):
-        for line in re.findall(r"(?:^|\s)ftbus +([a-z].*)", block.replace("\\\n", " ")):
-            words = shlex.split(re.split(r" (?:--|\||&&|&|;|>) ", line + " ")[0], comments=True)
-            command = root.get_command(None, words.pop(0))
-            assert command is not None, line
+def test_each_reason_not_to_run_still_applies():
+    lines = "\n".join(command.line for page in PAGES for command in commands(page))
+    assert [each for each in not_run.COMMANDS if not re.search(each, lines, re.MULTILINE)] == []
+    assert not_run.PAGES.keys() <= PAGES.keys()
+    assert not_run.LANGUAGES.keys() <= {each.language for page in PAGES for each in blocks(page)}
+
+
+def test_shown_output_must_match_but_for_spacing_and_dots():
+    command = Command("ftbus job list", "NAME  STATE\n… running")
+    assert command.prints("NAME STATE\nllama  running\n")
+    assert not command.prints("NAME STATE\nllama  failed\n")
+    assert not command.prints("a warning\nNAME STATE\nllama  running\n")
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_parser_accepts_each_command_that_is_not_run(page):
+    for line in (c.line for c in commands(page) if page in not_run.PAGES or not not_run.is_run(c)):
+        if found := re.search(r"(?:^|\s)ftbus +([a-z].*?)(?: [|>&]|$)", line):
+            name, *words = shlex.split(found[1])
+            command = load(name, all_commands()[name])
             if hasattr(command, "commands"):
                 command = command.commands[words.pop(0)]
-            known = {flag for param in command.params for flag in param.opts}
-            assert {word.partition("=")[0] for word in words if word.startswith("--")} <= known, (
-                line
-            )
+            command.make_context(name, words)
 
 
-@every_page
-def test_each_settings_file_in_the_docs_is_accepted(page, tmp_path):
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "toml")])
+def test_the_real_loaders_accept_each_toml_example(page, tmp_path):
+    path = tmp_path / "example.toml"
     for block in blocks(page, "toml"):
-        (tmp_path / "ftbus.toml").write_text(block)
-        for daemon in tomllib.loads(block).keys() & all_commands().keys():
-            arguments = ["--config", str(tmp_path / "ftbus.toml")]
-            assert load(daemon, all_commands()[daemon]).make_context(daemon, arguments).default_map
+        path.write_text(block.text)
+        sections = tomllib.loads(block.text).keys()
+        if not sections & {"url", "credentials", *all_commands()}:
+            assert read_queues(path).keys() == sections
+            continue
+        for name in sections & all_commands().keys() or ["status"]:
+            command = load(name, all_commands()[name])
+            assert command.make_context(name, ["--config", str(path)]).default_map
 
 
-@every_page
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\(docs/([\w-]+)\.md\)", PAGES["README"].read_text())
+    assert {"README", *listed} == PAGES.keys()
+
+
+@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
