@@ -12,7 +12,7 @@ from typing import Any
 
 from ftbus.cli.text import inert
 
-_STOP_AGAIN_S = 15.0
+_STOP_WITHIN_S = 15.0
 
 
 class _Formatter(logging.Formatter):
@@ -22,7 +22,7 @@ class _Formatter(logging.Formatter):
         return inert(super().formatMessage(record))
 
 
-def run_daemon(main: Coroutine[Any, Any, None]) -> None:
+def run_daemon(main: Coroutine[Any, Any, None], stop_within_s: float = _STOP_WITHIN_S) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(
         _Formatter("%(asctime)s.%(msecs)03dZ %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S")
@@ -30,10 +30,14 @@ def run_daemon(main: Coroutine[Any, Any, None]) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     for package in ("ftbus", "ftbus_agents"):
         logging.getLogger(package).setLevel(logging.INFO)
-    run_until_signalled(main)
+    run_until_signalled(main, stop_within_s)
 
 
-def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
+def run_until_signalled(
+    main: Coroutine[Any, Any, None], stop_within_s: float = _STOP_WITHIN_S
+) -> None:
+    """A signal cancels `main`. So does a second one, or the end of the time that it has to stop."""
+
     async def supervise() -> None:
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
 
@@ -41,7 +45,7 @@ def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
             assert task is not None
             task.cancel()
             # Before Python 3.13, a TaskGroup that fails just then swallows the cancellation.
-            loop.call_later(_STOP_AGAIN_S, stop)
+            loop.call_later(stop_within_s, stop)
 
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stop)

@@ -178,6 +178,7 @@ async def test_a_fault_on_a_chip_hits_the_jobs_on_its_vnpus(cluster, bus, dcmi, 
                 == {("a", (0,)), ("b", (4,))}
             )
         )
+        assert [fault.ranks for fault in node.chips.faults.hitting("b")] == [(4,)]
 
 
 @pytest.mark.cc

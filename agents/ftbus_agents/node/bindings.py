@@ -3,6 +3,13 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
+from ftbus.events.catalog.npu import Chip
+
+
+def ids_of(chip: Chip) -> set[int]:
+    """A rank in a container may know only its vNPU's id, which is never that of a chip."""
+    return {chip.device, *(vnpu.id for vnpu in chip.vnpus)}
+
 
 @dataclass(frozen=True, slots=True)
 class Seat:
@@ -42,12 +49,10 @@ class Bindings:
         for changed in self.on_change:
             changed()
 
-    def on(self, device: int, vnpus: Iterable[int] = ()) -> list[Occupant]:
-        """A rank in a container may know only its vNPU's id, which is never that of a chip."""
-        names = {device, *vnpus}
+    def on(self, *ids: int) -> list[Occupant]:
         attempts: dict[tuple[str, str | None], list[Seat]] = {}
         for seat in self:
-            if seat.device in names:
+            if seat.device in ids:
                 attempts.setdefault((seat.job, seat.attempt), []).append(seat)
         # A rank table knows ranks but no attempt: it speaks of whichever attempt is running.
         for (job, attempt), seats in list(attempts.items()):

@@ -8,7 +8,7 @@ from ftbus.events.catalog import Kind, Payload, ranks
 from ftbus.events.event import Draft
 from ftbus.wire.frames import Message, checked_name, optional, required
 from ftbus.workload import processes
-from ftbus_agents.node.bindings import Seat
+from ftbus_agents.node.bindings import Seat, ids_of
 from ftbus_agents.node.conditions import condition_name
 from ftbus_agents.node.node import Node
 from ftbus_agents.node.socket import LocalClient
@@ -92,7 +92,7 @@ def _deduce(node: Node, job: str, rank: int | None, logic_ids: tuple[int, ...]) 
 
 def doubt_about(node: Node, rank: Rank) -> str | None:
     """What the rank should warn its user of."""
-    present = {chip.device for chip in node.chips.health.chips}
+    present = {each for chip in node.chips.health.chips for each in ids_of(chip)}
     if not rank.devices:
         return "cannot tell the chip, so its faults will be missed (set FTBUS_DEVICES)"
     if present and (absent := set(rank.devices) - present):

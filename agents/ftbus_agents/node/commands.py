@@ -17,6 +17,7 @@ from ftbus.wire.addresses import NODE_SOCKET
 from ftbus.wire.frames import checked_name
 from ftbus_agents.node.daemon import open_node, run_node
 from ftbus_agents.node.node import Node
+from ftbus_agents.node.resets import LONGEST_STOP_S
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.npu.driver.sources import RealChips, SimulatedChips
 
@@ -110,7 +111,7 @@ def agent(
             _report_on(opened, service)
             await run_node(opened)
 
-    run_daemon(service.run(main))
+    run_daemon(service.run(main), stop_within_s=LONGEST_STOP_S)
 
 
 def _report_on(node: Node, service: Service) -> None:

@@ -5,6 +5,7 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable
 
+from ftbus.cli.systemd import notify_started
 from ftbus.client.connection import Connection
 from ftbus.client.spool import Spool
 from ftbus.client.watch import Watch
@@ -25,7 +26,6 @@ from ftbus_agents.node.relay import Relay
 from ftbus_agents.node.resets import Resets
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.node.socket import NodeSocket
-from ftbus_agents.node.started import Started
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,6 @@ PARTS: list[Callable[[Node], Part]] = [
     RankTables,
     Ranks,
     Resets,
-    Started,
 ]
 
 
@@ -66,14 +65,19 @@ async def run_node(node: Node) -> None:
     """Runs until cancelled, or until the broker refuses this agent."""
     parts = [make(node) for make in PARTS]
     await node.chips.open()
+    notify_started()  # only now, so that a missing library fails `systemctl start`
     count = len(node.chips.health.chips)
     log.info("%s has %d chips, and its socket is %s", node.name, count, node.settings.socket)
     async with node.connection.running(), asyncio.TaskGroup() as tasks:
-        for work in (
-            _follow_bus(node),
-            *(each.run() for each in (*parts, node.chips, node.socket)),
-        ):
-            tasks.create_task(work)
+        following = tasks.create_task(_follow_bus(node))
+        for each in (*parts, node.chips, node.socket):
+            tasks.create_task(each.run())
+        try:
+            await asyncio.wait([following])
+        except asyncio.CancelledError:
+            for finish in node.before_stop:
+                await finish()
+            raise
 
 
 async def _follow_bus(node: Node) -> None:

@@ -1,13 +1,11 @@
 """Follows what people and their tools tell this node: maintenance, releases, alarms and drills."""
 
 import asyncio
-import contextlib
 import logging
 import time
 
-from ftbus.client.subscription import Subscription
 from ftbus.client.watch import Change
-from ftbus.errors import BusError, EventsMissed
+from ftbus.errors import BusError
 from ftbus.events.catalog.bus import NODE_FORGOTTEN
 from ftbus.events.catalog.npu import NPU_INJECT, SWITCH_FAULT
 from ftbus.events.catalog.resets import DEVICE_ISOLATED, NODE_PARDONED
@@ -33,7 +31,8 @@ class Directions:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._follow_maintenance())
-            await self._take_injections()
+            wanted = f"node={quote(self._node.name)},name={NPU_INJECT.name}"
+            await self._node.follow(wanted, self._inject, within_s=_FRESH_INJECTION_S)
 
     def _on_bus_change(self, changes: list[Change]) -> None:
         health, now = self._chips.health, time.time()
@@ -76,17 +75,9 @@ class Directions:
             return not any(hold.maintenance for _, hold in self._node.open(NODE_HELD))
         return True
 
-    async def _take_injections(self) -> None:
-        wanted = f"node={quote(self._node.name)},name={NPU_INJECT.name}"
-        async with Subscription(self._node.connection, wanted, "now", None, True) as events:
-            while True:
-                with contextlib.suppress(EventsMissed):
-                    self._inject(await anext(events))
-
     def _inject(self, event: Event) -> None:
         injection = NPU_INJECT.read(event)
-        age_s = self._node.connection.now() - event.stored.timestamp()
-        if injection is None or event.node != self._node.name or age_s > _FRESH_INJECTION_S:
+        if injection is None or event.node != self._node.name:
             return
         try:
             self._chips.monitor.inject(

@@ -8,12 +8,13 @@ from ftbus.events.catalog.npu import (
     NPU_FAULT,
     NPU_FAULT_SUPERSEDED,
     NPU_RECOVERED,
+    Chip,
     Fault,
     Recovery,
 )
 from ftbus.events.event import Draft, Event
 from ftbus.wire.events import moment
-from ftbus_agents.node.bindings import Bindings, Occupant
+from ftbus_agents.node.bindings import Bindings, Occupant, ids_of
 from ftbus_agents.node.conditions import OwnConditions, condition_name
 from ftbus_agents.npu.health import NodeHealth
 
@@ -37,9 +38,24 @@ class FaultReporter:
         conditions.restate_with(NPU_FAULT, self._restate)
 
     def hitting(self, job: str) -> list[Event]:
-        """The open faults of this node that name the job, in any attempt."""
-        events = (event for each in self._open.values() for event in each.values())
-        return [event for event in events if event.job == job]
+        """The open faults that name an attempt of the job which is still on their chip.
+
+        The condition of a run that has left the chip stays open, and may bear the same name.
+        """
+        return [
+            event
+            for (device, _), opened in self._open.items()
+            for event in opened.values()
+            if event.job == job
+            and any((job, event.attempt) == (on.job, on.attempt) for on in self._occupants(device))
+        ]
+
+    def _occupants(self, device: int) -> list[Occupant]:
+        chip = self._chip(device)
+        return self._bindings.on(*(ids_of(chip) if chip else [device]))
+
+    def _chip(self, device: int) -> Chip | None:
+        return next((chip for chip in self._health.chips if chip.device == device), None)
 
     def report(self, change: Fault | Recovery) -> None:
         if isinstance(change, Fault):
@@ -64,11 +80,7 @@ class FaultReporter:
 
     def _publish(self, fault: Fault, time: datetime | None, *, afresh: bool = False) -> None:
         opened = self._open.setdefault((fault.device, fault.code), {})
-        chips = (chip for chip in self._health.chips if chip.device == fault.device)
-        occupants = self._bindings.on(
-            fault.device, (vnpu.id for chip in chips for vnpu in chip.vnpus)
-        )
-        drafts = [_draft(fault, occupant, time) for occupant in occupants]
+        drafts = [_draft(fault, occupant, time) for occupant in self._occupants(fault.device)]
         if not drafts:
             idle = _draft(fault, None, time)
             # An ended attempt's condition carries the fault on, until there is news to tell.
@@ -98,7 +110,7 @@ class FaultReporter:
             return None
         if (fault.device, fault.code) in self._health.faults:
             return NPU_FAULT_SUPERSEDED.closing(event, Note())
-        chip = next((each for each in self._health.chips if each.device == fault.device), None)
+        chip = self._chip(fault.device)
         if not self._health.all_read or chip is None or fault.device in self._health.probe_failures:
             return None
         swapped = None not in (fault.die_id, chip.die_id) and fault.die_id != chip.die_id

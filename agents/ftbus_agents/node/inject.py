@@ -40,7 +40,7 @@ def inject(
 
     async def main() -> ftbus.Event | None:
         async with ftbus.connect(url, credentials=credentials, name="cli", role="operator") as bus:
-            return await inject_and_wait(bus, node, injection)
+            return await _inject_and_wait(bus, node, injection)
 
     event = asyncio.run(main())
     if as_json:
@@ -49,15 +49,14 @@ def inject(
         say(event_line(event) if event else f"{injection.code} is not open on that chip")
 
 
-async def inject_and_wait(bus: ftbus.Bus, node: str, injection: Injection) -> ftbus.Event | None:
+async def _inject_and_wait(bus: ftbus.Bus, node: str, injection: Injection) -> ftbus.Event | None:
     """Returns the event that opened or closed the fault, or None if there was none to close."""
+
+    target = injection.device, injection.code
 
     def is_ours(event: ftbus.Event | None) -> bool:
         fault = NPU_FAULT.read(event) if event and event.node == node else None
-        return fault is not None and (fault.device, fault.code) == (
-            injection.device,
-            injection.code,
-        )
+        return fault is not None and (fault.device, fault.code) == target
 
     async with bus.watch(f"node={ftbus.quote(node)}") as conditions:
         await conditions.changes()

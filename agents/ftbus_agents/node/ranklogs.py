@@ -1,11 +1,8 @@
 """Sends parts of a rank's output over the bus, for `ftbus job logs` on any host."""
 
 import base64
-import contextlib
 import os
 
-from ftbus.client.subscription import Subscription
-from ftbus.errors import EventsMissed
 from ftbus.events.catalog.scheduling import LOG_REQUESTED, LOG_SENT, LogPart, LogRequest
 from ftbus.events.event import Event
 from ftbus.events.filters import quote
@@ -25,15 +22,11 @@ class RankLogs:
         if self._node.settings.run_as is None:
             return
         wanted = f"node={quote(self._node.name)},name={LOG_REQUESTED.name}"
-        async with Subscription(self._node.connection, wanted, "now", None, True) as requests:
-            while True:
-                with contextlib.suppress(EventsMissed):
-                    self._answer(await anext(requests))
+        await self._node.follow(wanted, self._answer, within_s=_FRESH_S)
 
     def _answer(self, event: Event) -> None:
         request = LOG_REQUESTED.read(event)
-        age_s = self._node.connection.now() - event.stored.timestamp()
-        if request is None or event.node != self._node.name or age_s > _FRESH_S:
+        if request is None or event.node != self._node.name:
             return
         self._node.spool.publish(
             LOG_SENT.draft(

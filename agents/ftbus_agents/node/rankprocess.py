@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ftbus.events.catalog.scheduling import LOST_STATUS, Launch
+from ftbus.workload import processes
 
 _KEEPER = 'trap : TERM; echo $$ >&0; cd -- "$1" && shift && "$@" </dev/null; echo $? >&0'
 _CANNOT_START = 126
@@ -114,7 +115,7 @@ class RankProcess:
     def _is_its_users(self, pid: int) -> bool:
         """The shell that gave this pid is the user's, and the agent may be root."""
         try:
-            return Path(f"/proc/{pid}").stat().st_uid == self._log.stat().st_uid
+            return processes.user_of(pid) == self._log.stat().st_uid
         except OSError:
             return False
 

@@ -9,8 +9,7 @@ import signal
 import time
 from dataclasses import asdict, dataclass, field
 
-from ftbus.client.subscription import Subscription
-from ftbus.errors import EventsMissed, InvalidInput, NotPermitted, Rejected
+from ftbus.errors import InvalidInput, NotPermitted, Rejected
 from ftbus.events.catalog import Kind, Note, ranks
 from ftbus.events.catalog.kind import MPI_SPACE
 from ftbus.events.event import Draft, Event, Role
@@ -35,6 +34,7 @@ _REPORTS = {
         ranks.FTB_MPI_PROCS_CKPT_FAIL,
     )
 }
+_HANGS = f"space={MPI_SPACE},name={ranks.ROLL_CALLED.name}|{ranks.RANKS_HUNG.name}"
 _LOOK_S = 0.25
 _LAST_WORDS_S = 0.02  # a goodbye may still be on its way when its process has gone
 _RETURN_S = 15.0  # a rank that has lost its agent is back within this time
@@ -79,7 +79,7 @@ class Ranks:
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._follow_hangs())
+                tasks.create_task(self._node.follow(_HANGS, self._hear_of_hang, within_s=_RETURN_S))
                 tasks.create_task(self._unkillable.run())
                 while True:
                     self._note_time()
@@ -208,10 +208,7 @@ class Ranks:
 
     def _tell_open_faults(self, client: LocalClient, job: str) -> None:
         for fault in self._node.chips.faults.hitting(job):
-            # The condition of a run that has left the chip stays open, and may bear the same name.
-            occupants = self._node.bindings.on(fault.payload["device"])
-            if any((each.job, each.attempt) == (job, fault.attempt) for each in occupants):
-                self._send([client], fault)
+            self._send([client], fault)
 
     def _send(self, clients: list[LocalClient], event: Event) -> None:
         message = {"t": "hit", "event": wire.encode(event)}
@@ -250,19 +247,13 @@ class Ranks:
                 answer = bound.rank.draft(ranks.ROLL_ANSWERED, ranks.Pulse(stopped=True), call.id)
                 self._node.spool.publish(answer, user=bound.rank.user)
 
-    async def _follow_hangs(self) -> None:
-        wanted = f"space={MPI_SPACE},name={ranks.ROLL_CALLED.name}|{ranks.RANKS_HUNG.name}"
-        async with Subscription(self._node.connection, wanted, "now", None, True) as events:
-            while True:
-                with contextlib.suppress(EventsMissed):
-                    event = await anext(events)
-                    age_s = self._node.connection.now() - event.stored.timestamp()
-                    if age_s > _RETURN_S or event.role == Role.PUBLISHER:
-                        continue
-                    if ranks.ROLL_CALLED.matches(event):
-                        self._answer_for_the_stopped(event)
-                    else:
-                        self._doom(event, event.id)
+    def _hear_of_hang(self, event: Event) -> None:
+        if event.role == Role.PUBLISHER:
+            return
+        if ranks.ROLL_CALLED.matches(event):
+            self._answer_for_the_stopped(event)
+        else:
+            self._doom(event, event.id)
 
     def _watch(self, bound: _Bound) -> None:
         """Where the kernel can, hear of the process's end at once. `run` finds it otherwise."""

@@ -1,6 +1,7 @@
 """Carries out RESET_ORDERED: one order at a time, each at most once, and each answered."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from typing import Any
@@ -15,6 +16,7 @@ from ftbus.events.catalog.resets import (
     ResetOrder,
 )
 from ftbus_agents.control.fleet import Fleet, NodeState, Open
+from ftbus_agents.node.bindings import ids_of
 from ftbus_agents.node.node import Node
 from ftbus_agents.npu.driver.outcomes import ResetFailed, ResetOutcome, ResetRefused
 from ftbus_agents.npu.policy.codes import CARD_DROP, format_code
@@ -22,7 +24,12 @@ from ftbus_agents.reset.checks import Call, NodeFacts, OrderBook, refusal, unmen
 
 log = logging.getLogger(__name__)
 
+# Above the longest reset that a policy allows: an A3's two boots of 180 s, and a driver call.
+LONGEST_STOP_S = 380.0
+
 _BOOK_NOTE = "resets"
+_LOOK_S = 0.02
+_LAST_ANSWER_S = 2.0
 _MOST_HOLDERS = 32
 _LONGEST_REASON = 2000
 
@@ -36,10 +43,13 @@ class Resets:
         self._watching_since = time.monotonic()
         self._heard: set[int] = set()  # chips that have answered since then
         self._was_in_maintenance = False
+        self._under_way = False  # a reset for which this run has called the driver
+        self._stopping = False
         if self._book.calling:
             node.chips.left_resetting = set(self._book.calling.order.devices)
         node.on_bus_change.append(self._on_bus_change)
         node.chips.on_inventory.append(self._note_answers)
+        node.before_stop.append(self._finish)
 
     async def run(self) -> None:
         if call := self._book.calling:
@@ -49,8 +59,25 @@ class Resets:
         while True:
             await self._bus_changed.wait()
             self._bus_changed.clear()
-            while (bus := self._view()) and (order := self._book.next_order(bus)):
+            while order := self._next_order():
                 await self._carry_out(order)
+
+    async def _finish(self) -> None:
+        """A container ends with its agent, and a call that is cut short can strand the chips."""
+        self._stopping = True
+        if not self._under_way:
+            return
+        log.warning("stopping once the reset has ended")
+        while self._under_way:
+            await asyncio.sleep(_LOOK_S)
+        with contextlib.suppress(TimeoutError):  # the answer then waits for the next run
+            async with asyncio.timeout(_LAST_ANSWER_S):
+                while not self._node.spool.own_events_stored:
+                    await asyncio.sleep(_LOOK_S)
+
+    def _next_order(self) -> Open[ResetOrder] | None:
+        bus = None if self._stopping else self._view()
+        return self._book.next_order(bus) if bus else None
 
     def _on_bus_change(self, _: list[Change]) -> None:
         self._bus_changed.set()
@@ -68,7 +95,10 @@ class Resets:
         began = time.time()
         time_left_s = call.order.deadline - self._node.connection.now()
         deadline = began + min(time_left_s, self._boot_wait_s(call.order))
-        outcome = await self._chips.monitor.reset(call.order.faults[0].device, deadline, veto)
+        try:
+            outcome = await self._chips.monitor.reset(call.order.faults[0].device, deadline, veto)
+        finally:
+            self._under_way = False
         self._conclude(call, outcome, round(time.time() - began, 3))
 
     def _begin(self, call: Call) -> str | None:
@@ -76,6 +106,7 @@ class Resets:
         self._node.spool.remember(_BOOK_NOTE, self._book.model_dump(mode="json"))
         if not self._node.spool.sync():
             return "the agent cannot record the order on its disk"
+        self._under_way = True
         log.warning("resetting devices %s", ", ".join(map(str, call.order.devices)))
         self._chips.apply(self._chips.health.begin_reset(call.order.devices, time.time()))
         return None
@@ -145,6 +176,11 @@ class Resets:
             unreadable=list(health.probe_failures),
             maybe_booting=silent if just_started else (),
             # A rank table names no process, and its file outlives its job.
-            jobs=[(seat.device, seat.job) for seat in self._node.bindings if seat.pid],
+            jobs=[
+                (chip.device, seat.job)
+                for chip in health.chips
+                for seat in self._node.bindings
+                if seat.pid and seat.device in ids_of(chip)
+            ],
             in_maintenance=health.in_maintenance,
         )

@@ -72,9 +72,8 @@ class Reset:
 
     def cover(self, group: Iterable[int]) -> None:
         self._group = tuple(sorted(set(group)))
-        self._had_address |= {
-            each.device for each in self._session.report.chips.values() if each.ip
-        }
+        chips = self._session.report.chips
+        self._had_address |= {device for device, chip in chips.items() if chip.ip}
         self._session.begin_reset(self._group)
 
     def finish(self) -> None:
