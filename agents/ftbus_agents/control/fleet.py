@@ -1,12 +1,14 @@
 """The open conditions, sorted by node and kind, with their payloads read once. No I/O."""
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from ftbus import ConditionKey, Event, catalog
 
 P = TypeVar("P", bound=catalog.Payload)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,10 +22,18 @@ class Conditions:
 
     def __init__(self) -> None:
         self._by_kind: dict[str, dict[ConditionKey, Open[Any]]] = {}
+        self._listed: dict[str, tuple[Open[Any], ...]] = {}
 
-    def all(self, kind: catalog.Kind[P]) -> list[Open[P]]:
-        """In the order in which they were opened or last replaced."""
-        return list(self._by_kind.get(kind.name, {}).values())
+    def all(self, kind: catalog.Kind[P]) -> tuple[Open[P], ...]:
+        """In the order in which they were opened or last replaced.
+
+        It is the very same tuple until one changes, so comparing two answers costs little.
+        """
+        if (name := kind.name) not in self._by_kind:
+            return ()
+        if name not in self._listed:
+            self._listed[name] = tuple(self._by_kind[name].values())
+        return self._listed[name]
 
     def get(self, kind: catalog.Kind[P], node: str | None, condition: str) -> Open[P] | None:
         return self._by_kind.get(kind.name, {}).get(ConditionKey(kind.space, node, condition))
@@ -31,11 +41,13 @@ class Conditions:
     def _put(self, key: ConditionKey, opened: Open[Any] | None) -> None:
         for name, conditions in self._by_kind.items():
             if conditions.pop(key, None):
+                self._listed.pop(name, None)
                 if not conditions:
                     del self._by_kind[name]
                 break
         if opened is not None:
-            self._by_kind.setdefault(opened.event.name.upper(), {})[key] = opened
+            self._by_kind.setdefault(name := opened.event.name.upper(), {})[key] = opened
+            self._listed.pop(name, None)
 
 
 class NodeState(Conditions):
@@ -74,6 +86,7 @@ class Fleet(Conditions):
     def __init__(self, events: Iterable[Event] = ()) -> None:
         super().__init__()
         self.nodes: dict[str, NodeState] = {}  # those with any open condition
+        self._derived: dict[object, tuple[object, Any]] = {}  # by function: its inputs and result
         for event in events:
             self.apply(event)
 
@@ -91,7 +104,29 @@ class Fleet(Conditions):
         opened = None if payload is None else Open(event, payload)
         self._put(key, opened)
         if key.node is not None and (opened or key.node in self.nodes):
-            node = self.nodes.setdefault(key.node, NodeState(key.node))
+            if (node := self.nodes.get(key.node)) is None:
+                node = self.nodes[key.node] = NodeState(key.node)
             node._put(key, opened)
             if not node._by_kind:
                 del self.nodes[key.node]
+
+
+def derived_from(
+    *kinds: catalog.Kind[Any],
+) -> Callable[[Callable[[Fleet], T]], Callable[[Fleet], T]]:
+    """For a function that reads only these kinds: it runs again only once one has changed.
+
+    Its callers share the result, so they must not change it.
+    """
+
+    def decorate(derive: Callable[[Fleet], T]) -> Callable[[Fleet], T]:
+        @functools.wraps(derive)
+        def remembered(fleet: Fleet) -> T:
+            inputs, last = [*map(fleet.all, kinds)], fleet._derived.get(derive)
+            result: T = last[1] if last and last[0] == inputs else derive(fleet)
+            fleet._derived[derive] = inputs, result
+            return result
+
+        return remembered
+
+    return decorate

@@ -49,7 +49,7 @@ class Focus(Fleet):
 
     def refresh(self) -> None:
         """Before each round."""
-        self._by_kind = {}
+        self._by_kind, self._listed = {}, {}
         for name, conditions in self._nodeless._by_kind.items():
             shown = {
                 key: each

@@ -14,7 +14,7 @@ Each step of a job replaces one condition, so no crash can leave half of it done
 `SEQ-N`: the place of the submission in the log, which no later job shares, and a count.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -37,6 +37,7 @@ _RECORDS: tuple[catalog.Kind[Any], ...] = (
     scheduling.CONTAINERS_GRANTED,
     scheduling.CONTAINERS_LOST,
 )
+_READ = (*_RECORDS, scheduling.JOB_SUBMITTED, scheduling.RANKS_ORDERED, scheduling.RANKS_REPORTED)
 _NOWHERE = Layout({})
 
 
@@ -144,15 +145,33 @@ class Job:
         return self.record is not None and scheduling.JOB_STARTED.matches(self.record.event)
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True)
 class Books:
+    """They serve for as many rounds as no job changes, and so do their summaries."""
+
     jobs: dict[str, Job]  # in the order of submission
     live: dict[Attempt, Gang]  # granted, and not being stopped
     bygone: dict[Attempt, Running]  # attempts that are over, but still have orders
     leftovers: list[Event]  # records of jobs that have finished
 
-    def gangs(self) -> Iterator[Gang]:
-        return (gang for job in self.jobs.values() if not job.stop for gang in job.gangs)
+    @cached_property
+    def waiting(self) -> list[Gang]:
+        return [gang for gang in _gangs(self.jobs.values()) if gang.waits]
+
+    @cached_property
+    def unsteady(self) -> dict[Attempt, Gang]:
+        """The live gangs, less those whose ranks are all ordered and simply run."""
+        return {
+            key: gang
+            for key, gang in self.live.items()
+            if gang.running.statuses
+            or gang.released
+            or len(gang.running.orders) != len(gang.granted.nodes)
+        }
+
+
+def _gangs(jobs: Iterable[Job]) -> Iterator[Gang]:
+    return (gang for job in jobs if not job.stop for gang in job.gangs)
 
 
 class Bookkeeper:
@@ -163,8 +182,15 @@ class Bookkeeper:
         self._orders = AttemptIndex(scheduling.RANKS_ORDERED)
         self._reports = AttemptIndex(scheduling.RANKS_REPORTED)
         self._running: dict[Attempt, Running] = {}
+        self._last: tuple[object, Books] | None = None  # with what they were read from
 
     def read(self, fleet: Fleet) -> Books:
+        sources = [*map(fleet.all, _READ)]
+        if self._last is None or self._last[0] != sources:
+            self._last = sources, self._read(fleet)
+        return self._last[1]
+
+    def _read(self, fleet: Fleet) -> Books:
         records = {each.event.key: each for kind in _RECORDS for each in fleet.all(kind)}
         running = self._read_orders(fleet)
         jobs = {
@@ -177,11 +203,10 @@ class Bookkeeper:
         for request in fleet.all(scheduling.CONTAINERS_REQUESTED):
             if (owner := jobs.get(request.event.job or "")) and owner.has_client:
                 _read_request(owner, request, records, running)
-        books = Books(jobs, {}, {}, [each.event for each in records.values()])
         self._lay_out([gang for job in jobs.values() for gang in job.gangs])
-        books.live = {gang.key: gang for gang in books.gangs() if gang.grant}
-        books.bygone = {key: each for key, each in running.items() if key not in books.live}
-        return books
+        live = {gang.key: gang for gang in _gangs(jobs.values()) if gang.grant}
+        bygone = {key: each for key, each in running.items() if key not in live}
+        return Books(jobs, live, bygone, [each.event for each in records.values()])
 
     def _read_orders(self, fleet: Fleet) -> dict[Attempt, Running]:
         for key in sorted(self._orders.update(fleet) | self._reports.update(fleet)):

@@ -168,11 +168,10 @@ def _entries(books: Books) -> Iterator[tuple[Job, Slot, Amount]]:
             yield job, "coordinator", Amount.of(job.spec.coordinator)
     for gang in books.live.values():
         yield gang.job, "used", Amount.of(gang.need.each, gang.held.count)
-    for gang in books.gangs():
-        if gang.waits:
-            yield gang.job, "pending", gang.demand
-            if gang.record:
-                yield gang.job, "reserved", Amount.of(gang.record.payload.reserved)
+    for gang in books.waiting:
+        yield gang.job, "pending", gang.demand
+        if gang.record:
+            yield gang.job, "reserved", Amount.of(gang.record.payload.reserved)
 
 
 def _fraction(percentage: str) -> Fraction:

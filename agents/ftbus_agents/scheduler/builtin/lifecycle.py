@@ -156,6 +156,11 @@ def has_stragglers(round: Round, books: Books, job: Job) -> bool:
     return False
 
 
+def last_attempt_is_ending(round: Round, books: Books, job: Job) -> bool:
+    moving = (each.event.job for each in round.fleet.all(scheduling.JOB_MOVING))
+    return not job.has_client and (job.name in moving or has_stragglers(round, books, job))
+
+
 def finish(round: Round, books: Books, job: Job) -> None:
     assert job.stop is not None
     if not has_stragglers(round, books, job):

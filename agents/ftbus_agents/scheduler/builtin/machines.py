@@ -55,20 +55,13 @@ class Machine:
         self.cores -= ranks * each.cores
         self.memory_mb -= ranks * each.memory_mb
 
-    def emptied(self) -> "Machine":
-        return _empty(self.spec, self.healthy, self.weak)
-
-
-def _empty(spec: Spec, healthy: frozenset[int], weak: frozenset[int]) -> Machine:
-    return Machine(spec.name, spec, healthy, weak, healthy, spec.cores, spec.memory_mb)
-
 
 class Surveyor:
     """It remembers what it has read of each inventory, only to save time."""
 
     def __init__(self, only: Selector) -> None:
         self._only = only
-        self._inventories: list[Open[npu.Inventory]] = []
+        self._inventories: tuple[Open[npu.Inventory], ...] = ()
         self._specs: list[Spec] = []
 
     def survey(self, fleet: Fleet, books: Books) -> dict[str, Machine]:
@@ -76,15 +69,13 @@ class Surveyor:
             self._inventories = inventories
             self._specs = list(filter(None, map(self._spec, inventories)))
         (barred, closed), weak = _barred(fleet), _weak(fleet)
-        machines = {
-            name: _empty(
-                spec,
-                spec.chips - barred[name] if name in barred else spec.chips,
-                weak.get(name, _NONE),
-            )
-            for spec in self._specs
-            if (name := spec.name) not in closed
-        }
+        machines = {}
+        for spec in self._specs:
+            if (name := spec.name) not in closed:
+                healthy = spec.chips - barred[name] if name in barred else spec.chips
+                machines[name] = Machine(
+                    name, spec, healthy, weak.get(name, _NONE), healthy, spec.cores, spec.memory_mb
+                )
         for gang in books.live.values():
             _occupy(machines, gang.held, gang.need.each)
         for running in books.bygone.values():

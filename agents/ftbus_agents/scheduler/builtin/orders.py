@@ -18,7 +18,7 @@ _PAGE = "unended/"
 
 
 def plan_orders(round: Round, books: Books) -> None:
-    for gang in books.live.values():
+    for gang in books.unsteady.values():
         if gang.launch and gang.active:
             _run(round, gang)
     pages = [page for running in books.bygone.values() for page in _end(round, running)]

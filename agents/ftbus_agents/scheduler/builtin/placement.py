@@ -33,15 +33,22 @@ def suitable(need: Need, machines: Iterable[Machine]) -> list[Machine]:
 
 
 def room_on(machine: Machine, need: Need, *, weak_too: bool = True) -> int:
-    each, room = need.each, need.count
-    if each.chips:
-        chips = machine.free if weak_too or not machine.weak else machine.free - machine.weak
-        room = len(chips) // each.chips
+    chips = machine.free if weak_too or not machine.weak else machine.free - machine.weak
+    return _room(need, len(chips), machine.cores, machine.memory_mb)
+
+
+def room_once_empty(machine: Machine, need: Need) -> int:
+    return _room(need, len(machine.healthy), machine.spec.cores, machine.spec.memory_mb)
+
+
+def _room(need: Need, chips: int, cores: int, memory_mb: int) -> int:
+    each = need.each
+    room = chips // each.chips if each.chips else need.count
     if each.cores:
-        room = min(room, machine.cores // each.cores)
+        room = min(room, max(0, cores) // each.cores)
     if each.memory_mb:
-        room = min(room, machine.memory_mb // each.memory_mb)
-    return max(0, room)
+        room = min(room, max(0, memory_mb) // each.memory_mb)
+    return room
 
 
 def place(

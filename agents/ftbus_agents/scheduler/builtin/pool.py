@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from ftbus_agents.scheduler.builtin.amount import Amount
 from ftbus_agents.scheduler.builtin.layout import Share
 from ftbus_agents.scheduler.builtin.machines import Machine
-from ftbus_agents.scheduler.builtin.placement import Need, place, room_on, suitable
+from ftbus_agents.scheduler.builtin.placement import Need, place, room_on, room_once_empty, suitable
 
 # Each reservation looks at every node. A gang further back gets its own as it moves up.
 _RESERVATIONS = 4
@@ -55,7 +55,7 @@ class Pool:
         if not chosen and not self.could_hold(need):
             return None
         # If it also needs nodes that an earlier gang waits for, it keeps all the others.
-        kept = set(chosen or (each for each in candidates if room_on(each.emptied(), need)))
+        kept = set(chosen or (each for each in candidates if room_once_empty(each, need)))
         self._reservations += 1
         self._unreserved = [each for each in self._unreserved if each not in kept]
         self._keep_with_chips(each for each in self._with_chips if each not in kept)
@@ -66,7 +66,7 @@ def _enough(need: Need, machines: Iterable[Machine]) -> list[Machine]:
     """The first machines that, once empty, hold the gang. None of them, if all do not."""
     chosen, missing = [], need.count
     for machine in machines:
-        if room := room_on(machine.emptied(), need):
+        if room := room_once_empty(machine, need):
             chosen.append(machine)
             if (missing := missing - room) <= 0:
                 return chosen

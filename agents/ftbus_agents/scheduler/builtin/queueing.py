@@ -12,7 +12,7 @@ from ftbus_agents.scheduler.builtin.amount import Amount
 from ftbus_agents.scheduler.builtin.jobs import Books, Gang, Job, attempt_name
 from ftbus_agents.scheduler.builtin.layout import Share, fold
 from ftbus_agents.scheduler.builtin.ledger import Ledger, lineage
-from ftbus_agents.scheduler.builtin.lifecycle import has_stragglers, record, stopping
+from ftbus_agents.scheduler.builtin.lifecycle import last_attempt_is_ending, record, stopping
 from ftbus_agents.scheduler.builtin.machines import Machine, capacities
 from ftbus_agents.scheduler.builtin.pool import Pool
 from ftbus_agents.scheduler.core.round import Round
@@ -42,7 +42,6 @@ class Queueing:
         self._pools = {key: Pool(each) for key, each in members.items()}
         self._blocked: set[tuple[str, str]] = set()  # queues whose headroom an earlier gang awaits
         self._ports = {gang.grant.port for gang in books.live.values() if gang.grant}
-        self._moving = {each.event.job for each in round.fleet.all(scheduling.JOB_MOVING)}
 
     def admit(self, jobs: list[Job]) -> None:
         """A job whose coordinator does not fit is passed over, and holds up no other."""
@@ -134,9 +133,7 @@ class Queueing:
         """A job that is still on the move keeps the chips for this round, and so its turn."""
         job = gang.job
         self._ledger.charge(job, "used", gang.demand)
-        if not job.has_client and (
-            job.name in self._moving or has_stragglers(self._round, self._books, job)
-        ):
+        if last_attempt_is_ending(self._round, self._books, job):
             return "its last attempt is ending"
         self._round.publish(self._grant(gang, shares))
         return None

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from ftbus import Event, catalog
-from ftbus_agents.control.fleet import Fleet
+from ftbus_agents.control.fleet import Fleet, derived_from
 from ftbus_agents.scheduler.builtin import lifecycle
 from ftbus_agents.scheduler.builtin.jobs import (
     Bookkeeper,
@@ -28,6 +29,14 @@ scheduling = catalog.scheduling
 _OPEN = cluster.Host()
 
 
+class _Roster(NamedTuple):
+    """The attempts in these books, as the core is to see them."""
+
+    books: Books
+    live: dict[cluster.Attempt, cluster.Job | None]  # None: it has succeeded
+    others: list[cluster.Job]  # waiting or leaving
+
+
 class BuiltinScheduler:
     """Decide, publish the drafts, bring the fleet up to date, and decide again."""
 
@@ -39,6 +48,7 @@ class BuiltinScheduler:
         self._planner = Planner(self._settings)
         self._bookkeeper = Bookkeeper()
         self._surveyor = Surveyor(settings.only)
+        self._roster: _Roster | None = None
         self._since: float | None = None
 
     def hear(self, event: Event) -> None:
@@ -47,24 +57,23 @@ class BuiltinScheduler:
     def decide(self, fleet: Fleet, now: float) -> Decision:
         self._since = now if self._since is None else self._since
         books = self._bookkeeper.read(fleet)
-        seen = {key: lifecycle.seen_by_core(gang) for key, gang in books.live.items()}
-        evidence = self._planner.evidence
-        guilty = {key: why for key, job in seen.items() if job and (why := evidence.guilt(job))}
-        # The verdict on an attempt can come just after it was moved.
-        guilty |= {gang.key: why for gang in books.gangs() if (why := self._last_guilt(gang))}
+        if self._roster is None or self._roster.books is not books:
+            self._roster = _roster(books)
+        seen = self._roster.live
+        guilty = self._guilty(books, seen)
         # The core would page for a guilty job, which can simply be failed here.
         live = [
             replace(job, unmanaged=True) if key in guilty else job
             for key, job in seen.items()
             if job
         ]
-        view = _view(fleet, books, live)
+        view = cluster.Cluster(_hosts(fleet), live + self._roster.others)
         round = Round(fleet, view, self._settings, now, self._planner.decide(fleet, view, now))
         moving = _carry_out_moves(round, books)
         for (name, _), why in guilty.items():
             outcome = scheduling.Outcome(state="failed", reason=why)
             round.publish(lifecycle.stopping(books.jobs[name].submitted, outcome))
-        for key, gang in books.live.items():
+        for key, gang in books.unsteady.items():
             if key not in guilty and (key not in moving or seen[key] is None):
                 lifecycle.judge(round, gang, seen[key])
         plan_orders(round, books)
@@ -75,7 +84,19 @@ class BuiltinScheduler:
         self._start(round, books, going_on)
         return round.decision
 
+    def _guilty(
+        self, books: Books, seen: Mapping[cluster.Attempt, cluster.Job | None]
+    ) -> dict[cluster.Attempt, str]:
+        evidence, guilty = self._planner.evidence, {}
+        for name in sorted(evidence.hit_jobs() & books.jobs.keys()):
+            for gang in () if books.jobs[name].stop else books.jobs[name].gangs:
+                live = seen.get(gang.key)
+                if why := self._last_guilt(gang) or (live and evidence.guilt(live)):
+                    guilty[gang.key] = why
+        return guilty
+
     def _last_guilt(self, gang: Gang) -> str:
+        """The verdict on an attempt can come just after it was moved."""
         if gang.job.has_client or (number := attempt_number(gang.attempt)) == 1:
             return ""
         last = attempt_name(gang.job.submitted, number - 1)
@@ -103,11 +124,16 @@ class BuiltinScheduler:
     def _start(self, round: Round, books: Books, jobs: list[Job]) -> None:
         # A new job's record would meet that of the last job of its name.
         untidy = {each.job for each in books.leftovers if each.condition == f"attempt/{each.job}"}
-        jobs = [job for job in jobs if job.name not in untidy]
-        unadmitted = [job for job in jobs if job.has_client and not job.started]
-        admitted = (job for job in jobs if job.started or not job.has_client)
-        waiting = [gang for job in admitted for gang in job.gangs if gang.waits]
-        if unadmitted or waiting:
+        ready = {job.name: job for job in jobs if job.name not in untidy}
+        unadmitted = [job for job in ready.values() if job.has_client and not job.started]
+        waiting = [
+            gang
+            for gang in books.waiting
+            if gang.job.name in ready and (gang.job.started or not gang.job.has_client)
+        ]
+        # Queueing reads every node, which is wasted while none of them could start.
+        ending = (lifecycle.last_attempt_is_ending(round, books, gang.job) for gang in waiting)
+        if unadmitted or not all(ending):
             queueing = Queueing(
                 round, books, self._queues, self._surveyor.survey(round.fleet, books)
             )
@@ -115,20 +141,29 @@ class BuiltinScheduler:
             queueing.serve(waiting)
 
 
-def _view(fleet: Fleet, books: Books, live: list[cluster.Job]) -> cluster.Cluster:
-    # Placement obeys the holds on the bus, so each is in force as soon as it is there.
-    hosts = dict.fromkeys(fleet.nodes, _OPEN) | {
-        node: cluster.Host(held=hold.reason, held_devices=hold.devices)
-        for node, hold in on_record(fleet).items()
-    }
-    waiting = (cluster.Job(*gang.key, "waiting") for gang in books.gangs() if gang.waits)
+def _hosts(fleet: Fleet) -> dict[str, cluster.Host]:
+    """Placement obeys the holds on the bus, so each is in force as soon as it is there."""
+    hosts = dict.fromkeys(fleet.nodes, _OPEN)
+    hosts.update(_held_hosts(fleet))
+    return hosts
+
+
+@derived_from(scheduling.NODE_HELD)
+def _held_hosts(fleet: Fleet) -> Mapping[str, cluster.Host]:
+    holds = on_record(fleet).items()
+    return {node: cluster.Host(held=hold.reason, held_devices=hold.devices) for node, hold in holds}
+
+
+def _roster(books: Books) -> _Roster:
+    live = {key: lifecycle.seen_by_core(gang) for key, gang in books.live.items()}
+    waiting = (cluster.Job(*gang.key, "waiting") for gang in books.waiting)
     leaving = (
         cluster.Job(
             *key, "leaving", each.unended.seats, next(iter(each.orders.values())).event.owner
         )
         for key, each in books.bygone.items()
     )
-    return cluster.Cluster(hosts, [*live, *waiting, *leaving])
+    return _Roster(books, live, [*waiting, *leaving])
 
 
 def _carry_out_moves(round: Round, books: Books) -> set[tuple[str | None, str | None]]:

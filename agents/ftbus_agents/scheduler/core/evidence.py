@@ -75,6 +75,9 @@ class Evidence:
             return replace(heard, witness=latest, answered=max(heard.answered, unnamed.answered))
         return heard
 
+    def hit_jobs(self) -> set[str]:
+        return {name for (name, _), heard in self._heard.items() if heard.faults}
+
     def guilt(self, job: Job) -> str:
         """A job that keeps raising one code on many chips would otherwise be moved for ever."""
         heard = self._heard.get((job.name, managers_attempt(job.attempt)))

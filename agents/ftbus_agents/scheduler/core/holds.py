@@ -1,11 +1,13 @@
 """Which chips take no new work, and when a reset group is drained."""
 
-from collections.abc import Iterator
+import functools
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ftbus import Draft, Event, catalog
 from ftbus.hostlist import ranges
-from ftbus_agents.control.fleet import Fleet
+from ftbus_agents.control.fleet import Fleet, derived_from
 from ftbus_agents.scheduler.core.cluster import HoldNode, ReleaseNode
 from ftbus_agents.scheduler.core.round import Round
 
@@ -21,6 +23,7 @@ _OURS = (
 )
 _GROUP_LEVELS = (npu.Level.FREE_RESTART_NPU, npu.Level.RESTART_NPU)
 _REASON_CHARS = 200
+_UNPRINTABLE = re.compile(r"[^ -~]")
 
 
 class Bar(NamedTuple):
@@ -30,12 +33,16 @@ class Bar(NamedTuple):
     condition: str
     reason: str
     devices: tuple[int, ...] | None  # None: the whole node
-    cause: Event
+    cause: str  # an event's id
 
 
-def bars(fleet: Fleet) -> list[Bar]:
+@derived_from(
+    npu.NPU_FAULT, npu.NPU_INVENTORY, npu.NPU_PROBE_FAILED, resets.RESET_REQUESTED,
+    resets.DEVICE_ISOLATED, catalog.bus.OPERATOR_NEEDED, catalog.bus.CLIENT_LOST,
+)  # fmt: skip
+def bars(fleet: Fleet) -> Sequence[Bar]:
     """Every reason that the scheduler finds by itself. Others' holds are not among them."""
-    found = (*_faults(fleet), *_repairs(fleet), *_stuck(fleet), *_unknowns(fleet))
+    found = (*_faults(fleet), *_repairs(fleet), *_stuck(fleet), *_unknowns(fleet), *_unready(fleet))
     # A fault has a condition for each attempt that it hit, but is one reason.
     return list({(bar.node, bar.condition): bar for bar in reversed(found)}.values())
 
@@ -44,7 +51,7 @@ def holds_of_others(fleet: Fleet) -> Iterator[Bar]:
     for held in fleet.all(scheduling.NODE_HELD):
         event, hold = held.event, held.payload
         if event.node and event.condition and not event.condition.startswith(_OURS):
-            yield Bar(event.node, event.condition, hold.reason, hold.devices, event)
+            yield Bar(event.node, event.condition, hold.reason, hold.devices, event.id)
 
 
 def _past_resetting(fleet: Fleet) -> set[tuple[str | None, int]]:
@@ -70,7 +77,7 @@ def _faults(fleet: Fleet) -> Iterator[Bar]:
             groups = (chip.reset_group for chip in inventory.chips if chip.device == fault.device)
             devices = next(groups, devices)
         reason = f"{fault.code} ({fault.level}) on chip {fault.device}"
-        yield Bar(node, f"hold/fault/{fault.device}/{fault.code}", reason, devices, opened.event)
+        yield Bar(node, f"hold/fault/{fault.device}/{fault.code}", reason, devices, opened.event.id)
 
 
 def _repairs(fleet: Fleet) -> Iterator[Bar]:
@@ -78,12 +85,12 @@ def _repairs(fleet: Fleet) -> Iterator[Bar]:
         if node := request.event.node:
             devices = request.payload.devices
             reason = f"reset of chips {ranges(devices)}"
-            yield Bar(node, f"hold/reset/{ranges(devices)}", reason, devices, request.event)
+            yield Bar(node, f"hold/reset/{ranges(devices)}", reason, devices, request.event.id)
     for isolated in fleet.all(resets.DEVICE_ISOLATED):
         if node := isolated.event.node:
             device = isolated.payload.device
             reason = f"chip {device} is isolated"
-            yield Bar(node, f"hold/isolated/{device}", reason, (device,), isolated.event)
+            yield Bar(node, f"hold/isolated/{device}", reason, (device,), isolated.event.id)
 
 
 def _stuck(fleet: Fleet) -> Iterator[Bar]:
@@ -92,23 +99,29 @@ def _stuck(fleet: Fleet) -> Iterator[Bar]:
         if condition.startswith(catalog.bus.UNKILLABLE_PREFIX) and (node := page.event.node):
             case = condition.removeprefix(catalog.bus.UNKILLABLE_PREFIX)
             reason, devices = "a process survives SIGKILL", page.payload.devices or None
-            yield Bar(node, f"hold/stuck/{case}", reason, devices, page.event)
+            yield Bar(node, f"hold/stuck/{case}", reason, devices, page.event.id)
 
 
 def _unknowns(fleet: Fleet) -> Iterator[Bar]:
     for probe in fleet.all(npu.NPU_PROBE_FAILED):
         node, device = probe.event.node, probe.payload.device
         if node and device is None:
-            yield Bar(node, "hold/probe/driver", "the driver cannot be read", None, probe.event)
+            yield Bar(node, "hold/probe/driver", "the driver cannot be read", None, probe.event.id)
         elif node and device is not None:
             reason = f"chip {device} cannot be read"
-            yield Bar(node, f"hold/probe/{device}", reason, (device,), probe.event)
+            yield Bar(node, f"hold/probe/{device}", reason, (device,), probe.event.id)
     for lost in fleet.all(catalog.bus.CLIENT_LOST):
         if node := lost.event.node:
-            yield Bar(node, "hold/unready", "its agent is silent", None, lost.event)
-    for inventory in fleet.all(npu.NPU_INVENTORY):
-        if inventory.payload.state != "ready" and (node := inventory.event.node):
-            yield Bar(node, "hold/unready", "its chips are not verified", None, inventory.event)
+            yield Bar(node, "hold/unready", "its agent is silent", None, lost.event.id)
+
+
+@derived_from(npu.NPU_INVENTORY)
+def _unready(fleet: Fleet) -> Sequence[Bar]:
+    return [
+        Bar(node, "hold/unready", "its chips are not verified", None, inventory.event.id)
+        for inventory in fleet.all(npu.NPU_INVENTORY)
+        if inventory.payload.state != "ready" and (node := inventory.event.node)
+    ]
 
 
 def plan_holds(round: Round) -> set[str]:
@@ -119,7 +132,7 @@ def plan_holds(round: Round) -> set[str]:
     planned = (bar for bar in wanted if not round.acts_on(bar.node))
     round.keep_open(
         (each.event for each in round.fleet.all(scheduling.HOLD_PLANNED)),
-        (_draft(scheduling.HOLD_PLANNED, bar, f"plan/{bar.condition}") for bar in planned),
+        (_draft(bar, planned=True) for bar in planned),
         scheduling.SCHEDULING_CLOSED,
     )
     _enforce(round, {bar.node for bar in acting})
@@ -130,13 +143,16 @@ def plan_holds(round: Round) -> set[str]:
     }
 
 
-def _draft(kind: catalog.Kind[scheduling.Hold], bar: Bar, condition: str) -> Draft:
+@functools.lru_cache(maxsize=4096)  # each round drafts every hold, and few are new
+def _draft(bar: Bar, *, planned: bool) -> Draft:
+    kind = scheduling.HOLD_PLANNED if planned else scheduling.NODE_HELD
     hold = scheduling.Hold(reason=bar.reason, devices=bar.devices)
-    return kind.draft(hold, node=bar.node, condition=condition, cause=bar.cause.id)
+    condition = f"plan/{bar.condition}" if planned else bar.condition
+    return kind.draft(hold, node=bar.node, condition=condition, cause=bar.cause)
 
 
 def _record(round: Round, acting: list[Bar]) -> None:
-    drafts = [_draft(scheduling.NODE_HELD, bar, bar.condition) for bar in acting]
+    drafts = [_draft(bar, planned=False) for bar in acting]
     # Also where it only observes: this is a report, and it keeps resets off the node.
     drafts += (
         scheduling.NODE_HELD.draft(
@@ -167,17 +183,20 @@ def _enforce(round: Round, about_to_be_held: set[str]) -> None:
     """Makes the cluster manager agree with the holds that are on the bus."""
     holds = on_record(round.fleet)
     for node, host in round.cluster.hosts.items():
-        if (hold := holds.get(node)) and round.acts_on(node):
+        if (host.held is None and node not in holds) or not round.acts_on(node):
+            continue
+        if hold := holds.get(node):
             if not host.exclusive and (host.held != hold.reason or not host.bars(hold.devices)):
                 round.decision.actions.append(hold)
-        elif host.held is not None and node not in about_to_be_held and round.acts_on(node):
+        elif node not in about_to_be_held:
             # No conditions may also mean a wiped store, so only the agent's word releases a node.
             state = round.fleet.nodes.get(node)
             if state is not None and state.ready:
                 round.decision.actions.append(ReleaseNode(node))
 
 
-def on_record(fleet: Fleet) -> dict[str, HoldNode]:
+@derived_from(scheduling.NODE_HELD)
+def on_record(fleet: Fleet) -> Mapping[str, HoldNode]:
     """Each node's holds on the bus, an operator's too, as one."""
     holds: dict[str, list[scheduling.Hold]] = {}
     for held in fleet.all(scheduling.NODE_HELD):
@@ -188,7 +207,7 @@ def on_record(fleet: Fleet) -> dict[str, HoldNode]:
 
 def _merged(node: str, holds: list[scheduling.Hold]) -> HoldNode:
     text = "; ".join(sorted(hold.reason for hold in holds))
-    line = "".join(each if " " <= each <= "~" else "?" for each in text)[:_REASON_CHARS].strip()
+    line = _UNPRINTABLE.sub("?", text)[:_REASON_CHARS].strip()
     whole = any(hold.devices is None for hold in holds)
     devices = frozenset(device for hold in holds for device in hold.devices or ())
     return HoldNode(node, line or "held", None if whole else devices)

@@ -17,11 +17,14 @@ class AttemptIndex(Generic[P]):
     def __init__(self, kind: catalog.Kind[P]) -> None:
         self.attempts: dict[Attempt, dict[str, Open[P]]] = {}
         self._kind = kind
+        self._opened: tuple[Open[P], ...] = ()
         self._known: dict[int, Open[P]] = {}  # by identity
 
     def update(self, fleet: Fleet) -> set[Attempt]:
         """Returns the attempts that have changed."""
-        opened = fleet.all(self._kind)
+        if (opened := fleet.all(self._kind)) is self._opened:
+            return set()
+        self._opened = opened
         known, self._known = self._known, dict(zip(map(id, opened), opened, strict=True))
         changed = set()
         for gone in map(known.__getitem__, known.keys() - self._known.keys()):

@@ -59,7 +59,11 @@ class Moves:
             if job.state in ("running", "failed") and not job.unmanaged
         }
         self._close_bygones(movable)
+        under_way = {name for name, _ in (*self._moving, *self._evacuating)}
+        of_note = under_way | self._evidence.hit_jobs()
         for job in movable.values():
+            if job.name not in of_note and not self._troubles.may_concern(job):
+                continue
             if guilt := self._evidence.guilt(job):
                 job = replace(job, immovable=guilt)
             self._plan(job, self._evidence.of(job))

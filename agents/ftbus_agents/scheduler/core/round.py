@@ -35,8 +35,11 @@ class Round:
     decision: Decision = field(default_factory=Decision)
 
     def acts_on(self, node: str) -> bool:
+        only = self.settings.only
+        if not (self.settings.act and (only.labels or only.hosts)):
+            return self.settings.act
         state = self.fleet.nodes.get(node)
-        return self.settings.act and self.settings.only.matches(node, state.labels if state else {})
+        return only.matches(node, state.labels if state else {})
 
     def has_come(self, moment: float) -> bool:
         """If it has not, there will be another round when it does."""

@@ -20,7 +20,7 @@ class Trouble(NamedTuple):
 
 
 class Troubles:
-    """The open conditions that can trouble a job, by node."""
+    """The open conditions that can trouble a job."""
 
     def __init__(self, round: Round) -> None:
         self._round = round
@@ -30,6 +30,14 @@ class Troubles:
         self._lost = round.fleet.all(catalog.bus.CLIENT_LOST)
         requests = round.fleet.all(catalog.resets.RESET_REQUESTED)
         self._requests = [] if round.fleet.paused else [r for r in requests if r.payload.evacuate]
+        self._nodes = {each.event.node for each in self._faults}
+        self._nodes |= {each.event.node for each in self._lost}
+        self._nodes |= {each.event.node for each in self._requests}
+        self._jobs = {each.event.job for each in self._faults}
+
+    def may_concern(self, job: Job) -> bool:
+        """A quick test, which most jobs of a large fleet fail."""
+        return job.name in self._jobs or not self._nodes.isdisjoint(job.seats)
 
     def of(self, job: Job, heard: Heard) -> list[Trouble]:
         """The gravest first."""
@@ -73,7 +81,7 @@ class Troubles:
 
 def _strikes(fault: Event, device: int, job: Job) -> bool:
     seats = job.seats.get(fault.node or "")
-    if job.state == "running" and any(seat.device == device for seat in seats or ()):
+    if seats and job.state == "running" and any(seat.device == device for seat in seats):
         return True
     if fault.job != job.name or (seats is None and job.seats):
         return False
