@@ -21,7 +21,7 @@ COMMANDS = {
 
 # Blocks with no language are pictures, or output.
 LANGUAGES = {
-    "ini": "lines for a site's slurm.conf and gres.conf; tests/slurm/rig.py has the same settings",
+    "ini": "lines for a site's slurm.conf and gres.conf; tests/slurm/rig.py has their like",
 }
 
 

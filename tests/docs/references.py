@@ -1,5 +1,6 @@
 """Writes the parts of the docs that come from the code: `make docs`."""
 
+import re
 import typing
 
 import typer
@@ -91,6 +92,7 @@ def _command(path, command):
         ]
     context = typer.Context(command, info_name=path)
     usage = " ".join([path, *command.collect_usage_pieces(context)[1:]])
+    usage = re.sub(r"[{}]", "", usage).replace("......", "...")
     text, _, example = command.help.replace("\b\n", "").partition("Example:")
     lines = [
         f"## `{usage}`",
@@ -103,10 +105,9 @@ def _command(path, command):
         "",
     ]
     shared = ("--url", "--credentials", "--config")
-    records = [
-        param.get_help_record(context) for param in command.params if param.opts[0] not in shared
-    ]
-    if flags := [record for record in records if record and record[0].startswith("-")]:
+    options = (each for each in command.params if each.opts[0].startswith("--"))
+    records = (each.get_help_record(context) for each in options if each.opts[0] not in shared)
+    if flags := [(flag, _with_units(flag, meaning)) for flag, meaning in filter(None, records)]:
         lines += [
             "| Flag | Meaning |",
             "|---|---|",
@@ -114,6 +115,19 @@ def _command(path, command):
             "",
         ]
     return lines
+
+
+def _with_units(flag, meaning):
+    """Help gives a time's default in seconds."""
+
+    def largest_unit(match):
+        seconds = int(match[1])
+        units = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
+        return next(f"{seconds // size}{unit}" for unit, size in units if seconds % size == 0)
+
+    if not flag.endswith(" TIME"):
+        return meaning
+    return re.sub(r"(?<=default: )([1-9]\d*)\.0\b", largest_unit, meaning)
 
 
 def pages():

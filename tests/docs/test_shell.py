@@ -4,7 +4,6 @@ A block is saved first if the sentence before it ends with: as `NAME`:
 """
 
 import json
-import os
 
 import pytest
 
@@ -22,6 +21,8 @@ SETTINGS = "/etc/ftbus/ftbus.toml", 'url = "ipc:///var/lib/ftbus/broker.sock"'
 
 
 def follow(host, page):
+    for name in NEEDS.get(page, ()):
+        program(name)
     for block in blocks(page):
         if block.file:
             host.write(block.file, block.text)
@@ -48,6 +49,11 @@ def a_user_for_jobs(host):
     host.type("echo train:x:0:0::/:/bin/sh >> /etc/passwd")
 
 
+def a_fault(host):
+    a_node(host)
+    host.type("ftbus inject n1 3 80E18005")
+
+
 def a_job_that_was_hit(host):
     a_node(host)
     host.type("ftbus run --job llama --device 3 -- sleep 600", "ftbus inject n1 3 80E18005")
@@ -65,14 +71,19 @@ def mosquitto(host):
 
 
 GIVEN = {
-    "backtest": a_job_that_was_hit,
+    "backtest": a_fault,
     "bare-metal": a_user_for_jobs,
     "console": a_job_that_was_hit,
-    "libftb": lambda host: (program("cc"), program("pkg-config")),
     "mqtt": mosquitto,
     "operations": a_node,
     "security": a_broker,
     "workloads": mpi,
+}
+NEEDS = {
+    "console": ["jq"],
+    "libftb": ["cc", "pkg-config"],
+    "metrics": ["curl"],
+    "mqtt": ["mosquitto_pub", "mosquitto_sub"],
 }
 MARKS = {"libftb": pytest.mark.cc, "mqtt": pytest.mark.mqtt, "workloads": pytest.mark.mpi}
 
@@ -141,7 +152,7 @@ def test_a_reader_can_follow_the_kubernetes_guide(host):
     rig.start()
     nodes = [{"apiVersion": "v1", "kind": "Node", "metadata": {"name": n}} for n in ("n1", "n2")]
     rig.kubectl("create", "-f-", input="".join(map(json.dumps, nodes)))
-    host.cluster.environment["KUBECONFIG"] = os.fspath(rig.kubeconfig)
+    host.cluster.environment["KUBECONFIG"] = str(rig.kubeconfig)
     host.install("kubectl", KUBECTL.format(kubectl=program("kubectl")))
     a_node(host)
     follow(host, "kubernetes")
