@@ -61,8 +61,7 @@ def start(
         signal.signal(signal.SIGCHLD, lambda *_: None)  # if it were ignored, no status would come
         keeper = os.getpid()
         child = os.fork() or _become(command, environment, keeper, group, mask, held)
-        _Keeper(theirs, child).keep(grace_s)
-        shutil.rmtree(folder, ignore_errors=True)
+        _Keeper(theirs, child).keep(grace_s, folder)
     finally:
         os._exit(0)
 
@@ -111,11 +110,16 @@ class _Keeper:
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
 
-    def keep(self, grace_s: float) -> None:
+    def keep(self, grace_s: float, folder: Path) -> None:
         order = self._follow_orders()
         # A wrapper that was killed gets no grace for its ranks: its launcher thinks them gone.
         gone = processes.end_descendants(0 if order is None else grace_s, self._all_gone)
+        # First, since a launcher may kill all that is left as soon as the wrapper has exited.
+        shutil.rmtree(folder, ignore_errors=True)
         self._say("gone" if gone else "stuck")
+        # The agent is about to walk the tree, and would miss a process that was changing parents.
+        while not gone and self._order() is not None:
+            pass
 
     def _follow_orders(self) -> int | None:
         """Until the command ends, or the wrapper says END, or dies (None)."""

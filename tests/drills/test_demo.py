@@ -56,10 +56,11 @@ def test_the_loop_closes_and_the_kept_cluster_takes_the_suggested_commands(clust
 
 
 def test_ctrl_c_in_the_middle_leaves_nothing(cluster):
-    demo = cluster.start("demo")
+    (temporary := cluster.folder / "tmp").mkdir()
+    demo = cluster.start("demo", env={"TMPDIR": str(temporary)})
     demo.wait_for("NPU_FAULT +n1 chip 2: 80E18005", timeout=200)
     assert demo.stop(signal.SIGINT) == 130
-    assert survivors(cluster) == []
+    assert (survivors(cluster), list(temporary.iterdir())) == ([], [])
     assert "Traceback" not in demo.output
 
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -62,8 +63,8 @@ async def test_signals_reach_the_command_and_its_death_by_one_is_passed_back(clu
     await says(rank, "ready")
     rank.send_signal(signal.SIGUSR1)
     await says(rank, "usr1")
-    rank.send_signal(signal.SIGHUP)
-    assert await statuses(rank, missing) == [-signal.SIGHUP, 127]
+    rank.send_signal(signal.SIGUSR2)
+    assert await statuses(rank, missing) == [-signal.SIGUSR2, 127]
     assert "cannot run 'no-such-program'" in missing.output
 
 
@@ -151,14 +152,24 @@ async def test_an_unkillable_rank_gives_a_bounded_wait_a_page_and_a_hold(rig, mo
         processes.send, processes.UNKILLABLE_S = lambda *_: None, 0.2
         main()"""
     monkeypatch.setattr(processes, "send", lambda *_: None)
+    walk, ancestries = processes.descendants, []
+
+    def walk_late(wrapper):
+        time.sleep(0.1)  # time enough for the tree to fall apart, if it were going to
+        ancestries.append([each.pid for each in processes.lineage(stuck)])
+        return walk(wrapper)
+
+    monkeypatch.setattr(processes, "descendants", walk_late)
     script = "sleep 600 & echo pid $! ready; wait"
     rank = rig.rank(sys.executable, "-c", textwrap.dedent(deaf), *shell(script, "--grace", "0")[3:])
     rig.cluster.start("scheduler")
     [stuck] = await pids_of(rank)
+    ancestry = [each.pid for each in processes.lineage(stuck)]
     try:
         await rig.bus.send(FTB_MPI_PROCS_DEAD.draft(Note(), job="train", attempt="1"))
         assert await statuses(rank) == [77]
         [page] = await rig.events("name=OPERATOR_NEEDED")
+        assert ancestries == [ancestry], "a walk can miss a process that is changing parents"
         assert page.payload["devices"] == [0] and str(stuck) in page.payload["reason"]
         [held] = await rig.events(f"name=NODE_HELD,cause={page.id}")
         assert (held.node, held.payload["devices"]) == ("n1", [0])

@@ -28,7 +28,9 @@ class Stage:
         inherited = {
             key: value for key, value in os.environ.items() if not key.startswith("FTBUS_")
         }
-        self._environment = {**inherited, "FTBUS_CONFIG": str(folder / "ftbus.toml")}
+        # Ranks are killed outright at the end, and cannot remove their own temporary files.
+        own = {"FTBUS_CONFIG": str(folder / "ftbus.toml"), "TMPDIR": str(folder)}
+        self._environment = inherited | own
         (folder / "ftbus.toml").write_text("# The demo uses no settings.\n")
 
     def spawn(self, name: str, *command: object, **variables: str) -> subprocess.Popen[bytes]:
@@ -48,18 +50,11 @@ class Stage:
     ) -> None:
         """`limits` are flags for the reset controller."""
         self._daemon("broker", "serve", "--listen", self.url, "--data", self.folder / "broker")
+        user = user_name(os.getuid())
         for node in nodes:
             self._daemon(
                 node,
-                *(
-                    "agent",
-                    "--node",
-                    node,
-                    "--simulate",
-                    "910B",
-                    "--run-as",
-                    user_name(os.getuid()),
-                ),
+                *("agent", "--node", node, "--simulate", "910B", "--run-as", user),
                 *("--data", self.folder / node, "--socket", self.folder / f"{node}.sock"),
                 *(("--policy", policy) if policy else ()),
             )
@@ -81,18 +76,16 @@ class Stage:
 
 
 async def until_ready(bus: ftbus.Bus, nodes: Sequence[str]) -> None:
-    async with bus.watch(f"name={catalog.npu.NPU_INVENTORY.name}") as inventories:
-        while sum(each.payload["state"] == "ready" for each in inventories.open.values()) < len(
-            nodes
-        ):
-            await inventories.changes()
+    async with bus.watch(f"name={catalog.npu.NPU_INVENTORY.name}") as watch:
+        while sum(each.payload["state"] == "ready" for each in watch.open.values()) < len(nodes):
+            await watch.changes()
 
 
 @contextlib.asynccontextmanager
 async def open_stage() -> AsyncIterator[Stage]:
     adopt_orphans()  # ranks outlive their agents by design, but must not outlive the demo
     # A socket's path is short, and TMPDIR may not be.
-    parent = None if len(tempfile.gettempdir()) < 60 else "/tmp"
+    parent = None if len(tempfile.gettempdir()) < 50 else "/tmp"
     with tempfile.TemporaryDirectory(prefix="ftbus-demo-", dir=parent) as folder:
         try:
             yield Stage(Path(folder))

@@ -23,10 +23,8 @@ class Unkillable:
     def examine(self, wrapper: int, job: str, devices: Sequence[int]) -> None:
         """A wrapper says so; but any user may, and only what survives the agent's kill counts."""
         owner = processes.user_of(wrapper)
-        # The keeper and the command are dying now, and a walk misses a child that is just then
-        # being passed up to the wrapper. Each of the two can spoil one walk.
-        pids = {pid for _ in range(3) for pid in processes.descendants(wrapper)}
-        below = filter(None, map(processes.look_up, sorted(pids)))
+        # The tree stands still: the wrapper waits for our reply, and its keeper for the wrapper.
+        below = filter(None, map(processes.look_up, processes.descendants(wrapper)))
         found = [each for each in below if processes.user_of(each.pid) == owner]
         for process in found:
             processes.send(process.pid, signal.SIGKILL)
