@@ -42,9 +42,6 @@ def publish(
     payload: Annotated[str | None, typer.Option(metavar="JSON", help="A JSON object.")] = None,
     condition: Annotated[str | None, typer.Option(help="Open or replace this condition.")] = None,
     close: Annotated[bool, typer.Option("--close", help="Close the condition instead.")] = False,
-    cause: Annotated[
-        str | None, typer.Option(metavar="ID", help="The event that it answers.")
-    ] = None,
     file: Annotated[
         Path | None,
         typer.Option(metavar="JSONL", help="Publish one event a line; - is standard input."),
@@ -62,7 +59,7 @@ def publish(
     flags = {
         "space": space, "name": name, "severity": severity, "node": node, "job": job,
         "attempt": attempt, "ranks": rank, "condition": condition, "closes": close or None,
-        "cause": cause, "payload": None if payload is None else parse_json(payload, "--payload"),
+        "payload": None if payload is None else parse_json(payload, "--payload"),
     }  # fmt: skip
     given: dict[str, Any] = {key: value for key, value in flags.items() if value is not None}
     if file is not None:

@@ -9,7 +9,7 @@ from ftbus.client.bus import Bus, connect
 
 
 @contextlib.asynccontextmanager
-async def local_bus(*, role: str | None = None) -> AsyncIterator[Bus]:
+async def local_bus() -> AsyncIterator[Bus]:
     """Start a private broker with a throw-away store, and connect to it.
 
     More clients, in this process or another, can connect to the bus's `url`.
@@ -20,7 +20,7 @@ async def local_bus(*, role: str | None = None) -> AsyncIterator[Bus]:
             # Not a TaskGroup, which would wrap a test's own failure in an ExceptionGroup.
             serving = asyncio.create_task(server.run())
             try:
-                async with connect(url, role=role, timeout=None) as bus:
+                async with connect(url, timeout=None) as bus:
                     yield bus
             finally:
                 serving.cancel()

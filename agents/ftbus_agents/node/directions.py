@@ -80,12 +80,8 @@ class Directions:
         if injection is None or event.node != self._node.name:
             return
         try:
-            self._chips.monitor.inject(
-                injection.device,
-                parse_code(injection.code) or 0,
-                clear=injection.action == "clear",
-                survives_reset=injection.survives_reset,
-            )
+            code = parse_code(injection.code) or 0
+            self._chips.monitor.inject(injection.device, code, clear=injection.action == "clear")
         except BusError as error:
             log.warning("not injecting %s: %s", injection.code, error)
 

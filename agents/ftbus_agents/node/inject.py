@@ -19,7 +19,6 @@ def inject(
     device: Annotated[int, typer.Argument(metavar="DEVICE", help="The chip's physical id.")],
     code: Annotated[str, typer.Argument(metavar="CODE", help="In hex, such as 80E18005.")],
     clear: Annotated[bool, typer.Option("--clear", help="End the fault instead.")] = False,
-    lasting: Annotated[bool, typer.Option("--lasting", help="No reset will mend it.")] = False,
     url: Url = None,
     credentials: CredentialsFile = None,
     as_json: AsJson = False,
@@ -32,10 +31,7 @@ def inject(
     if number is None or number in NOT_FAULTS or number >= 2**32:
         raise ftbus.InvalidInput(f"{code!r} is not a fault code: up to 8 hex digits, like 80E18005")
     injection = Injection(
-        device=device,
-        code=format_code(number),
-        action="clear" if clear else "raise",
-        survives_reset=lasting,
+        device=device, code=format_code(number), action="clear" if clear else "raise"
     )
 
     async def main() -> ftbus.Event | None:

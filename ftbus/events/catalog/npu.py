@@ -108,7 +108,6 @@ class Injection(Payload):
     device: int
     code: str
     action: Literal["raise", "clear"] = "raise"
-    survives_reset: bool = False
 
 
 NPU_INVENTORY = Kind(

@@ -142,16 +142,14 @@ class ChipMonitor:
         if self._silicon:
             self._silicon.note_holder(pid, devices)
 
-    def inject(
-        self, device: int, code: int, *, clear: bool = False, survives_reset: bool = False
-    ) -> None:
+    def inject(self, device: int, code: int, *, clear: bool = False) -> None:
         """Raise or clear a code. Raises InvalidInput for real chips, or a bad device or code."""
         if not self._silicon:
             raise InvalidInput("faults can be injected only into simulated chips; these are real")
         if clear:
             self._silicon.clear_fault(device, code)
         else:
-            self._silicon.raise_fault(device, code, survives_reset=survives_reset)
+            self._silicon.raise_fault(device, code)
         if self._silicon.model == "310":  # it has no callbacks
             self._session.wake.set()
 
