@@ -97,3 +97,10 @@ def first_flaw(error: "ValidationError") -> Flaw:
     """The part of a failed validation that fits in a one-line message."""
     first = error.errors()[0]
     return Flaw(".".join(map(str, first["loc"])), first["msg"], first["input"])
+
+
+def first_cause(error: BaseException) -> BaseException:
+    """What a task group's error stands for, however deeply groups are nested."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

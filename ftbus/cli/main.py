@@ -1,5 +1,6 @@
 """The entry point: finds the command, loads only that, and turns errors into one line."""
 
+import gc
 import os
 import signal
 import sys
@@ -13,7 +14,7 @@ from typer.core import TyperCommand, TyperGroup
 from ftbus.cli import settings
 from ftbus.cli.commands import COMMANDS, Command, all_commands
 from ftbus.cli.text import inert
-from ftbus.errors import BusError, InvalidInput
+from ftbus.errors import BusError, InvalidInput, first_cause
 
 # Plain help and errors: Rich's panels would read users' text as markup, and cost 100 ms.
 _PLAIN: dict[str, Any] = {"rich_markup_mode": None, "pretty_exceptions_enable": False}
@@ -28,7 +29,13 @@ class _LazyGroup(TyperGroup):
         if command is None:
             self.commands = dict.fromkeys(all_commands(), self)  # for "Did you mean"
             return None
-        return load(cmd_name, command)
+        # What is imported lives for good. Walking it, now and at exit, costs a sixth of a start.
+        gc.disable()
+        try:
+            return load(cmd_name, command)
+        finally:
+            gc.freeze()
+            gc.enable()
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         with formatter.section("Commands"):
@@ -91,7 +98,7 @@ def main() -> None:
     try:
         app(prog_name="ftbus")
     except BaseException as error:
-        cause = _first_cause(error)
+        cause = first_cause(error)
         if isinstance(cause, BusError):
             print(f"ftbus: {inert(cause)}", file=sys.stderr)
             sys.exit(2 if isinstance(cause, InvalidInput) else 1)
@@ -102,9 +109,3 @@ def main() -> None:
         if isinstance(cause, KeyboardInterrupt):
             sys.exit(128 + signal.SIGINT)
         raise
-
-
-def _first_cause(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error

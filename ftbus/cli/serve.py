@@ -14,7 +14,6 @@ from ftbus.broker.server import Server, embedded_server
 from ftbus.broker.state import Retention
 from ftbus.cli.daemon import default_data_folder, run_daemon
 from ftbus.cli.options import AsJson, duration, size
-from ftbus.cli.output import print_json, say
 from ftbus.cli.serving import MetricsAddress, Service
 from ftbus.cli.systemd import notify_started
 from ftbus.errors import InvalidInput
@@ -117,6 +116,7 @@ def serve(
         async with opening as server:
             _report_on(server, service)
             _tune_process()
+            notify_started()
             head = server.broker.ledger.state.header.head
             log.info("listening on %s, with %d events in %s", " and ".join(server.urls), head, data)
             await server.run()
@@ -144,6 +144,7 @@ def import_store(
     files = (jetstream_credentials, jetstream_ca, jetstream_cert, jetstream_key)
     settings = jetstream_settings(jetstream, jetstream_stream, jetstream_replicas, *files)
     from ftbus.broker.cluster import server
+    from ftbus.cli.output import print_json, say  # a broker has no use for Rich
 
     header = asyncio.run(server.import_store(file, settings))
     events = header.head - header.trimmed
@@ -162,7 +163,6 @@ def _report_on(server: "Server | ClusterServer", service: Service) -> None:
         # A broker that is cut off from its cluster would give stale figures.
         readings = Readings(lambda: read_broker(server.broker) if server.serving else ())
         service.registry.register(readings)
-    notify_started()
 
 
 def _tune_process() -> None:

@@ -81,6 +81,7 @@ def mqtt_bridge(
         ) as bus:
             bridge = Bridge(settings, bus)
             _report_on(bridge.state, service)
+            notify_started()
             await bridge.run()
 
     run_daemon(service.run(main))
@@ -93,7 +94,6 @@ def _report_on(state: Callable[[], BridgeState], service: Service) -> None:
         from ftbus_agents.mqtt.metrics import read_bridge
 
         service.registry.register(Readings(lambda: read_bridge(state())))
-    notify_started()
 
 
 def _obstacle(state: BridgeState) -> str | None:

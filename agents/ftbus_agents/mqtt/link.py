@@ -21,7 +21,7 @@ from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
-from ftbus import InvalidInput
+from ftbus.errors import InvalidInput, first_cause
 from ftbus_agents.mqtt.settings import Server
 
 log = logging.getLogger(__name__)
@@ -189,7 +189,7 @@ async def stay_connected(label: str, session: Callable[[], Coroutine[Any, Any, N
         except* (MqttError, InvalidInput) as failures:  # the latter: a secret's file is unreadable
             if time.monotonic() - began > _LONGEST_PAUSE_S:
                 pause_s, last_trouble = _FIRST_PAUSE_S, None
-            if (trouble := _first_cause(failures)) != last_trouble:
+            if (trouble := str(first_cause(failures))) != last_trouble:
                 log.warning("%s: %s; trying again", label, trouble)
             last_trouble = trouble
         await asyncio.sleep(pause_s)
@@ -206,7 +206,3 @@ async def _run_apart(session: Coroutine[Any, Any, None]) -> None:
         await asyncio.gather(task, return_exceptions=True)
         raise
     task.result()
-
-
-def _first_cause(error: BaseException) -> str:
-    return _first_cause(error.exceptions[0]) if isinstance(error, ExceptionGroup) else str(error)

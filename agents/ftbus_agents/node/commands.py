@@ -3,7 +3,6 @@ import logging
 import os
 import pwd
 import signal
-import socket
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +17,7 @@ from ftbus.wire.frames import checked_name
 from ftbus_agents.node.daemon import open_node, run_node
 from ftbus_agents.node.node import Node
 from ftbus_agents.node.resets import LONGEST_STOP_S
-from ftbus_agents.node.settings import AgentSettings
+from ftbus_agents.node.settings import AgentSettings, default_node_name
 from ftbus_agents.npu.driver.sources import RealChips, SimulatedChips
 
 log = logging.getLogger(__name__)
@@ -82,7 +81,7 @@ def agent(
         raise InvalidInput("give --dcmi or --simulate, not both")
     if poll <= 0 or probe_timeout <= 0:
         raise InvalidInput("--poll and --probe-timeout must be more than 0")
-    name = checked_name(socket.gethostname().partition(".")[0] if node is None else node, "--node")
+    name = checked_name(default_node_name() if node is None else node, "--node")
     data = (data or default_data_folder(f"agent-{name.replace('/', '_')}")).absolute()
     settings = AgentSettings(
         node=name,

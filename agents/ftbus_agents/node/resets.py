@@ -143,9 +143,7 @@ class Resets:
         """An A3 has a second try, out of band."""
         health = self._chips.health
         is_a3 = any(chip.family == "910A3" for chip in health.chips if chip.device in order.devices)
-        return (
-            health.policy.grace.boot_s * (2 if is_a3 else 1) + self._node.settings.probe_timeout_s
-        )
+        return health.policy.boot_s * (2 if is_a3 else 1) + self._node.settings.probe_timeout_s
 
     def _view(self) -> NodeState | None:
         if not self._node.on_bus.current:
@@ -166,7 +164,7 @@ class Resets:
     def _facts(self) -> NodeFacts:
         self._note_answers()
         health = self._chips.health
-        just_started = time.monotonic() - self._watching_since < health.policy.grace.boot_s
+        just_started = time.monotonic() - self._watching_since < health.policy.boot_s
         silent = {chip.device for chip in health.chips} - self._heard
         return NodeFacts(
             now=self._node.connection.now(),

@@ -1,8 +1,14 @@
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ftbus_agents.npu.driver.sources import Source
+
+
+def default_node_name() -> str:
+    """The host's name without its domain, as cluster managers know it."""
+    return socket.gethostname().partition(".")[0]
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,7 +40,7 @@ async def test_each_model_resets_its_real_group(tmp_path, watch, model, group):
     await watching.next(Reading, device=7)
     watching.monitor.inject(5, CODE)
     await watching.next(Reading if model == "310" else Alarm, device=5)
-    watching.monitor.inject(5, CODE + 1, survives_reset=True)
+    Silicon(tmp_path).raise_fault(5, CODE + 1, survives_reset=True)
     assert watching.monitor.chips[5].reset_group == group
     assert await watching.reset(5) == ResetDone(group, {5: (CODE + 1,)})
     assert tuple(d for d, chip in enumerate(Silicon(tmp_path).chips) if chip.resets) == group
@@ -99,16 +99,9 @@ async def test_a_process_holds_a_chip_only_while_it_lives(source, watch, sleeper
     await until(is_idle)
 
 
-async def test_chips_can_be_revealed_dropped_and_swapped(source, watch):
-    silicon = Silicon.create(source.folder, source.model, source.node)
-    silicon.hide(*range(8))
+async def test_a_chip_can_be_swapped(source, watch):
     watching = await watch(source)
-    assert [news.device for news in watching.seen] == [None]
-    silicon.reveal(*range(8))
-    before = await watching.next(ChipsFound)
-    silicon.drop(1)
-    await watching.next(Dropped, device=1)
-    assert isinstance(await watching.reset(1), ResetDone)
+    before, silicon = await watching.next(ChipsFound, since=0), Silicon(source.folder)
     silicon.swap(6)
     after = await watching.next(ChipsFound)
     assert [old.device for old in before.chips if old not in after.chips] == [6]

@@ -5,7 +5,7 @@ import pytest
 from ftbus.errors import InvalidInput
 from ftbus.events.catalog.npu import Level
 from ftbus_agents.npu.policy import check_policy, load_policy
-from ftbus_agents.npu.policy.rules import DurationRule, FrequencyRule, GraceTolerance
+from ftbus_agents.npu.policy.rules import DurationRule, FrequencyRule
 from tests.support.needs import outside_data
 
 CODES, RULES, SWITCH = "faultCode.json", "faultCustomization.json", "SwitchFaultCode.json"
@@ -57,7 +57,7 @@ def test_the_built_in_policy_equals_huaweis_newest():
     assert levels(ours.codes) == levels(theirs.codes)
     assert levels(ours.switch_codes) == levels(theirs.switch_codes)
     assert (ours.frequency, ours.duration) == (theirs.frequency, theirs.duration)
-    assert ours.grace == theirs.grace
+    assert ours.boot_s == theirs.boot_s
 
 
 @pytest.mark.data
@@ -147,7 +147,7 @@ def test_files_as_people_save_them_give_the_same_policy(tmp_path, form):
     for name, content in CLEAN.items():
         (tmp_path / name).write_text(json.dumps(content))
     clean = load_policy(tmp_path)
-    assert clean.grace == GraceTolerance(boot_s=90)
+    assert clean.boot_s == 90
     assert clean.frequency == {0x80E18005: FrequencyRule(2, 3600, Level.MANUALLY_SEPARATE_NPU)}
     for name, content in CLEAN.items():
         (tmp_path / name).write_bytes(SAVED_AS[form](json.dumps(content, indent=1)))
@@ -294,5 +294,5 @@ def test_the_first_valid_rule_for_a_code_wins(check):
 def test_a_grace_value_out_of_range_takes_its_default(check):
     grace = {"WaitDeviceResetTime": 181, "WaitProcessReadCMTime": 5, "WaitFaultSelfHealingTime": 30}
     checked = check(RULES, {"GraceTolerance": grace})
-    assert checked.policy.grace == GraceTolerance(process_read_s=5, boot_s=150, self_healing_s=30)
+    assert checked.policy.boot_s == 150
     assert "60..180" in only_finding(checked).message

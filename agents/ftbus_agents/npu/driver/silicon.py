@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ftbus.errors import InvalidInput
+from ftbus.workload.processes import look_up
 from ftbus_agents.npu.driver.families import reset_group
 from ftbus_agents.npu.driver.interface import Facts, Slot
 
@@ -45,9 +46,7 @@ MODELS = {
 @dataclass
 class ChipState:
     faults: dict[str, int] = field(default_factory=dict)  # severity, by code in hex
-    dropped: bool = False
-    lasting: list[str] = field(default_factory=list)  # codes, or "drop", that survive a reset
-    hidden: bool = False
+    lasting: list[str] = field(default_factory=list)  # codes that survive a reset
     boot_began: float = 0.0
     boot_ends: float = 0.0
     resets: int = 0
@@ -142,24 +141,6 @@ class Silicon:
             chip.faults.pop(name, None)
             _set_lasting(chip, name, False)
 
-    def drop(self, device: int, *, survives_reset: bool = False) -> None:
-        """The chip stays listed, but answers "not ready" until it is reset or revealed."""
-        with self._changing(device) as chip:
-            chip.dropped = True
-            _set_lasting(chip, "drop", survives_reset)
-
-    def hide(self, *devices: int) -> None:
-        """The chips leave the driver's list."""
-        with self._changing(devices[0]):
-            for device in self._checked(devices):
-                self.chips[device].hidden = True
-
-    def reveal(self, *devices: int) -> None:
-        """Undo `hide` and `drop`."""
-        with self._changing(devices[0]):
-            for device in self._checked(devices):
-                self.chips[device].hidden = self.chips[device].dropped = False
-
     def swap(self, device: int) -> None:
         """Put a sound chip with another die id in this slot."""
         with self._changing(device) as chip:
@@ -178,15 +159,14 @@ class Silicon:
             for member in reset_group(self.slot(device), everything):
                 chip = self.chips[member.logic_id]
                 chip.faults = {code: s for code, s in chip.faults.items() if code in chip.lasting}
-                chip.dropped = chip.dropped and "drop" in chip.lasting
                 chip.boot_began, chip.boot_ends = now, now + self.boot_s
                 chip.resets += 1
 
     def note_holder(self, pid: int, devices: Iterable[int]) -> None:
         """The process holds these chips for as long as it lives."""
-        if started := _start_time(pid):
+        if process := look_up(pid):
             for device in devices:
-                (self.folder / "holders" / f"{device}-{pid}-{started}").touch()
+                (self.folder / "holders" / f"{device}-{pid}-{process.started}").touch()
         self._live_holders()  # on a node that is never reset, nothing else would sweep
 
     def holders(self, device: int) -> list[int]:
@@ -196,7 +176,7 @@ class Silicon:
         live = []
         for path in (self.folder / "holders").iterdir():
             device, pid, started = path.name.rsplit("-", 2)
-            if _start_time(int(pid)) == started:
+            if look_up(int(pid), int(started)):
                 live.append((device, int(pid)))
             else:
                 path.unlink(missing_ok=True)
@@ -211,17 +191,12 @@ class Silicon:
             fifo = os.open(path, os.O_RDWR)  # being a writer too, it never reads an end
         return (list(map(int, line.split())) for line in os.fdopen(fifo, "rb"))
 
-    def _checked(self, devices: tuple[int, ...]) -> tuple[int, ...]:
-        for device in devices:
-            self.chip(device)
-        return devices
-
     @contextmanager
     def _changing(self, device: int, callback: tuple[int, ...] = ()) -> Iterator[ChipState]:
         with _locked(self.folder):
-            yield (chip := self.chip(device))
+            yield self.chip(device)
             _save(self.folder, self.model, self.node, self.boot_s, self.chips)
-            if callback and not chip.hidden:
+            if callback:
                 self._call_back(b"%d %d %d %d\n" % (device, *callback))
 
     def _call_back(self, line: bytes) -> None:
@@ -252,8 +227,8 @@ def _save(folder: Path, model: str, node: str, boot_s: float, chips: list[ChipSt
     draft.replace(folder / "chips.json")
 
 
-def _set_lasting(chip: ChipState, what: str, lasts: bool) -> None:
-    chip.lasting = [other for other in chip.lasting if other != what] + [what] * lasts
+def _set_lasting(chip: ChipState, code: str, lasts: bool) -> None:
+    chip.lasting = [other for other in chip.lasting if other != code] + [code] * lasts
 
 
 def _hex(code: int) -> str:
@@ -264,12 +239,3 @@ def _hex(code: int) -> str:
 
 def _digest(text: str) -> bytes:
     return hashlib.sha256(text.encode()).digest()
-
-
-def _start_time(pid: int) -> str | None:
-    """With the pid, this names one process for good. None once it has ended."""
-    try:
-        state, *rest = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except (OSError, ValueError):
-        return None
-    return None if state in (b"Z", b"X") else rest[18].decode()

@@ -8,7 +8,6 @@ from ftbus_agents.npu.driver.interface import (
     BOOTED,
     Absent,
     AlarmHandler,
-    DriverError,
     Facts,
     Slot,
     Status,
@@ -25,12 +24,10 @@ class Simulator:
         self._silicon = Silicon(folder)
 
     def open(self) -> list[Slot]:
-        self._silicon.refresh()
-        chips = enumerate(self._silicon.chips)
-        return [self._silicon.slot(device) for device, chip in chips if not chip.hidden]
+        return [self._silicon.slot(device) for device in range(len(self._silicon.chips))]
 
     def count(self) -> int | None:
-        return len(self.open())
+        return len(self._silicon.chips)
 
     def physical_id(self, slot: Slot) -> int:
         return slot.logic_id
@@ -41,9 +38,7 @@ class Simulator:
 
     def read(self, slot: Slot) -> Status | Absent:
         chip = self._silicon.chip(slot.logic_id)
-        if chip.hidden:
-            return Absent("the chip has left the driver's list")
-        if chip.dropped or time.time() < chip.boot_ends:
+        if time.time() < chip.boot_ends:
             return Absent("the chip is not ready")
         codes = {int(code, 16): DESCRIPTION for code in chip.faults}
         die_id = self._silicon.facts(slot.logic_id)["die_id"]
@@ -66,9 +61,7 @@ class Simulator:
 
     def boot_status(self, slot: Slot) -> int:
         chip, now = self._silicon.chip(slot.logic_id), time.time()
-        if chip.hidden:
-            raise DriverError("boot_status", "the chip is not listed")
-        if chip.dropped or now < (chip.boot_began + chip.boot_ends) / 2:
+        if now < (chip.boot_began + chip.boot_ends) / 2:
             return _UNINITIALISED
         return _OS_UP if now < chip.boot_ends else BOOTED
 

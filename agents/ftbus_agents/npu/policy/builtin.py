@@ -7,7 +7,7 @@ from importlib import resources
 from typing import Any, TypeVar
 
 from ftbus.events.catalog.npu import Level
-from ftbus_agents.npu.policy.rules import DurationRule, FrequencyRule, GraceTolerance, Grade, Policy
+from ftbus_agents.npu.policy.rules import DEFAULT_BOOT_S, DurationRule, FrequencyRule, Grade, Policy
 
 Rule = TypeVar("Rule", FrequencyRule, DurationRule)
 
@@ -30,7 +30,7 @@ def builtin_policy() -> Policy:
         },
         frequency=_rules(FrequencyRule, facts["frequency"]),
         duration=_rules(DurationRule, facts["duration"]),
-        grace=GraceTolerance(),
+        boot_s=DEFAULT_BOOT_S,
     )
 
 

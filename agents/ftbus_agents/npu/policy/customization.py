@@ -8,21 +8,21 @@ from ftbus_agents.npu.jsonvalues import show, whole_number
 from ftbus_agents.npu.policy.codes import format_code
 from ftbus_agents.npu.policy.document import Document, suggestion
 from ftbus_agents.npu.policy.rules import (
+    DEFAULT_BOOT_S,
     LONGEST_WINDOW_S,
     MOST_TIMES,
     Customization,
     DurationRule,
     FrequencyRule,
-    GraceTolerance,
 )
 
 Rule = TypeVar("Rule", FrequencyRule, DurationRule)
 
 SECTIONS = ("GraceTolerance", "FaultFrequency", "FaultDuration")
-_GRACE = {
-    "WaitProcessReadCMTime": ("process_read_s", 5, 90),
-    "WaitDeviceResetTime": ("boot_s", 60, 180),
-    "WaitFaultSelfHealingTime": ("self_healing_s", 1, 30),
+_GRACE = {  # the least, the most and the default
+    "WaitProcessReadCMTime": (5, 90, 30),
+    "WaitDeviceResetTime": (60, 180, DEFAULT_BOOT_S),
+    "WaitFaultSelfHealingTime": (1, 30, 15),
 }
 _RETIRED_GRACE_KEY = "WaitFlushingCMTime"
 _FREQUENCY_KEYS = ("EventId", "TimeWindow", "Times", "FaultHandling", "ReleaseTimeWindow")
@@ -36,24 +36,24 @@ class _UnusableError(Exception):
 def read_customization(document: Document, content: object) -> Customization:
     sections = document.fields(content, "top level", SECTIONS)
     return Customization(
-        grace=_grace(document, sections.get("GraceTolerance", {})),
+        boot_s=_grace(document, sections.get("GraceTolerance", {}))["WaitDeviceResetTime"],
         frequency=_rules(document, sections, "FaultFrequency", _FREQUENCY_KEYS, _frequency_rule),
         duration=_rules(document, sections, "FaultDuration", _DURATION_KEYS, _duration_rule),
     )
 
 
-def _grace(document: Document, content: object) -> GraceTolerance:
+def _grace(document: Document, content: object) -> dict[str, int]:
     given = document.fields(content, "GraceTolerance", [*_GRACE, _RETIRED_GRACE_KEY])
     if _RETIRED_GRACE_KEY in given:
         document.note("GraceTolerance", f"{_RETIRED_GRACE_KEY} is no longer used")
     values = {}
-    for key, (name, low, high) in _GRACE.items():
-        default = getattr(GraceTolerance(), name)
+    for key, (low, high, default) in _GRACE.items():
         try:
-            values[name] = _number(given, key, low, high, default)
+            values[key] = _number(given, key, low, high, default)
         except _UnusableError as error:
             document.skip("GraceTolerance", f"{error}; the default, {default}, applies")
-    return GraceTolerance(**values)
+            values[key] = default
+    return values
 
 
 def _rules(

@@ -64,7 +64,7 @@ def _overlay(policy: Policy, name: str, document: Document) -> Policy:
     if name == SWITCH_FILE:
         return replace(policy, switch_codes=read_switch_table(document, content))
     rules = read_customization(document, content)
-    return replace(policy, frequency=rules.frequency, duration=rules.duration, grace=rules.grace)
+    return replace(policy, frequency=rules.frequency, duration=rules.duration, boot_s=rules.boot_s)
 
 
 def _files_in(folder: Path) -> tuple[dict[str, Path], list[Finding]]:

@@ -9,6 +9,7 @@ from ftbus_agents.npu.policy.codes import NETWORK_CODES
 
 LONGEST_WINDOW_S = 864_000
 MOST_TIMES = 100
+DEFAULT_BOOT_S = 150
 
 
 class Grade(NamedTuple):
@@ -54,19 +55,12 @@ class DurationRule:
 
 
 @dataclass(frozen=True, slots=True)
-class GraceTolerance:
-    process_read_s: int = 30  # WaitProcessReadCMTime
-    boot_s: int = 150  # WaitDeviceResetTime: how long a chip may take to boot after a reset
-    self_healing_s: int = 15  # WaitFaultSelfHealingTime
-
-
-@dataclass(frozen=True, slots=True)
 class Customization:
     """What faultCustomization.json sets."""
 
     frequency: Mapping[int, FrequencyRule]
     duration: Mapping[int, DurationRule]
-    grace: GraceTolerance
+    boot_s: int
 
 
 _UNLISTED_NETWORK = Grade(Level.PRE_SEPARATE_NPU, "a network code that the policy does not list")
@@ -89,7 +83,7 @@ class Policy:
     switch_codes: Mapping[str, Grade]
     frequency: Mapping[int, FrequencyRule]
     duration: Mapping[int, DurationRule]
-    grace: GraceTolerance
+    boot_s: int  # WaitDeviceResetTime: how long a chip may take to boot after a reset
 
     def grade(self, code: int, severity: int | None = None) -> Grade:
         """A code's own level. Each is graded alone, so a harmless one never hides another."""
