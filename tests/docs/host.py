@@ -12,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+import ftbus
 from tests.support.needs import ROOT, absent, program
 from tests.support.waiting import PATIENCE_S
 
@@ -109,7 +110,10 @@ class Host:
             return ""
         for pattern, started in _STAYS.items():
             if match := re.match(pattern, line):
-                return self._open_terminal(match[0], line).wait_for(started).string
+                output = self._open_terminal(match[0], line).wait_for(started).string
+                if socket := re.search(r"its socket is (\S+)", output):
+                    self._wait_for_chips(socket[1])
+                return output
         for name, flag in _FOLLOWS.items():
             line = line.replace(name, f"{name} {flag}")
         process = self._start(line)
@@ -124,6 +128,14 @@ class Host:
             line = shlex.join([program("script"), "-qfec", f"stty rows 24 cols 80; exec {line}"])
         self._terminals[name] = self._start(f"exec {line}")
         return self._terminals[name]
+
+    def _wait_for_chips(self, node_socket):
+        with (
+            ftbus.connect_blocking(f"ipc://{self.root}{node_socket}", timeout=PATIENCE_S) as bus,
+            bus.subscribe("name=NPU_INVENTORY", start="first") as inventories,
+        ):
+            while inventories.get(timeout=PATIENCE_S).payload["state"] != "ready":
+                pass
 
     def _start(self, line):
         script = "\n".join([*self._definitions, line])
