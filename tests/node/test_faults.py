@@ -142,7 +142,8 @@ async def test_a_fault_that_is_said_again_does_not_name_a_job_that_has_left(
     assert len(await history(bus, "name=NPU_FAULT,job=job")) == 1
 
 
-async def test_a_rank_table_is_followed_and_names_the_ranks(cluster, bus, caplog):
+async def test_a_rank_table_is_followed_and_names_the_ranks(cluster, bus, caplog, monkeypatch):
+    monkeypatch.setattr("ftbus_agents.node.ranktables._LOOK_S", 0.02)
     table = cluster.folder / "hccl.json"
     table.write_text('{"status": "initializing"}')
     devices = [{"device_id": "4", "rank_id": "0"}, {"device_id": "5", "rank_id": "1"}]
@@ -260,7 +261,10 @@ async def test_a_swapped_card_closes_its_faults_as_replaced(cluster, bus, condit
 
 
 @pytest.mark.cc
-async def test_chips_that_appear_late_become_usable_with_no_restart(cluster, bus, dcmi, conditions):
+async def test_chips_that_appear_late_become_usable_with_no_restart(
+    cluster, bus, dcmi, conditions, monkeypatch
+):
+    monkeypatch.setattr("ftbus_agents.node.chips._FIRST_READING_S", 0.1)
     for device in range(8):
         dcmi.chips[device].listed = False
     async with agent_on(cluster, dcmi):

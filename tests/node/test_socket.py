@@ -13,6 +13,7 @@ from tests.support.cluster import history
 from tests.support.needs import absent
 from tests.support.raw import RawClient, body
 from tests.support.waiting import PATIENCE_S, take, until
+from tests.workload.rig import broker_here
 
 ALICE, BOB = 61001, 61002
 
@@ -23,8 +24,8 @@ def broker(cluster):
 
 
 @pytest.fixture
-async def node(cluster, broker):
-    async with cluster.agent_here("n1") as node:
+async def node(cluster):
+    async with broker_here(cluster), cluster.agent_here("n1") as node:
         yield node
 
 

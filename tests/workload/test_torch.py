@@ -2,7 +2,7 @@
 
 import os
 import signal
-import subprocess
+import zipfile
 
 import pytest
 
@@ -14,19 +14,21 @@ from tests.workload.rig import RUN, alive, environment, statuses
 
 pytestmark = [pytest.mark.torch, pytest.mark.timeout(600)]
 
-COMPARE = """
-import sys, torch
-ours, theirs = map(torch.load, sys.argv[1:])
-assert ours["done"] == theirs["done"] and ours["model"].keys() == theirs["model"].keys()
-assert all(torch.equal(ours["model"][name], theirs["model"][name]) for name in ours["model"])
-"""
+EXAMPLE = ROOT / "examples" / "torch_job.py"
+
+
+def contents(checkpoint):
+    """The step and the weights, to the bit, with no wait for torch to load."""
+    with zipfile.ZipFile(checkpoint) as archive:
+        names = {name.partition("/")[2]: name for name in archive.namelist()}
+        parts = ("data.pkl", "data/0", "data/1", "data/2", "data/3")
+        return [archive.read(names[part]) for part in parts]
 
 
 async def test_training_survives_a_kill_a_stop_a_fault_and_an_evacuation(rig):
     programs, checkpoint = environment("torch"), rig.folder / "model.pt"
 
-    def torchrun(attempt, steps=10**9, path=checkpoint, chips="2,3", wrapper=(*RUN, "--")):
-        """As `srun ftbus run -- torchrun ...` starts it."""
+    def start(attempt, chips, *command, **more):
         variables = {
             "FTBUS_URL": rig.cluster.node_url("n1"),
             "FTBUS_HANG_TIMEOUT": "4",
@@ -38,11 +40,19 @@ async def test_training_survives_a_kill_a_stop_a_fault_and_an_evacuation(rig):
             "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
             "TMPDIR": str(rig.folder),
         }
+        return rig.cluster.spawn(*inside, *command, env=variables | more)
+
+    def torchrun(attempt, chips):
+        """As `srun ftbus run -- torchrun ...` starts it."""
         flags = "--nproc-per-node 2 --max-restarts 2 --rdzv-backend c10d --local-addr 127.0.0.1"
         meeting = ("--rdzv-endpoint", f"127.0.0.1:{29400 + attempt}")  # in a network of its own
-        example = (ROOT / "examples" / "torch_job.py", path, steps)
-        command = (*inside, *wrapper, programs / "torchrun", *flags.split(), *meeting, *example)
-        return rig.cluster.spawn(*command, env=variables)
+        launcher = (programs / "torchrun", *flags.split(), *meeting)
+        return start(attempt, chips, *RUN, "--", *launcher, EXAMPLE, checkpoint, 10**9)
+
+    def bare_ranks(attempt, chips, path, steps):
+        world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(29400 + attempt), "WORLD_SIZE": "2"}
+        command = (programs / "python", EXAMPLE, path, steps)
+        return [start(attempt, chips, *command, RANK=at, LOCAL_RANK=at, **world) for at in "01"]
 
     def stamp():
         return checkpoint.exists() and checkpoint.stat().st_mtime_ns
@@ -57,7 +67,7 @@ async def test_training_survives_a_kill_a_stop_a_fault_and_an_evacuation(rig):
         return [each.ranks for each in await rig.events(f"name={name},attempt={attempt}")]
 
     with private_network() as inside:
-        job = torchrun(0)
+        job = torchrun(0, chips="2,3")
         os.kill((await training("0.0"))[1], signal.SIGKILL)
         assert (await ranks_of("FTB_MPI_PROCS_DEAD", "0.0"))[0] == (1,)
 
@@ -79,12 +89,11 @@ async def test_training_survives_a_kill_a_stop_a_fault_and_an_evacuation(rig):
         [agreed] = await history(rig.bus, "name=STEP_AGREED")
         evacuated_at = resumed.payload["step"] + agreed.payload["step"]
 
-        # The last two are bare, side by side: one resumes, and one was never disturbed.
+        # Side by side: one job resumes, and one was never disturbed.
         steps, reference = evacuated_at + 10, rig.folder / "reference.pt"
-        last = torchrun(2, steps, chips="4,5", wrapper=())
-        undisturbed = torchrun(3, steps, reference, chips="6,7", wrapper=())
-        await until(lambda: None not in (last.popen.poll(), undisturbed.popen.poll()), timeout=240)
-        assert await statuses(last, undisturbed) == [0, 0]
-    [resumed] = await history(rig.bus, "name=FTB_MPI_PROCS_RESTARTED,attempt=2.0,rank=0")
+        last = bare_ranks(2, "4,5", checkpoint, steps) + bare_ranks(3, "6,7", reference, steps)
+        await until(lambda: all(rank.popen.poll() is not None for rank in last), timeout=240)
+        assert await statuses(*last) == [0] * 4
+    [resumed] = await history(rig.bus, "name=FTB_MPI_PROCS_RESTARTED,attempt=2,rank=0")
     assert resumed.payload["step"] == evacuated_at
-    subprocess.run([programs / "python", "-c", COMPARE, checkpoint, reference], check=True)
+    assert contents(checkpoint) == contents(reference)
