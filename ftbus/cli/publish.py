@@ -94,14 +94,16 @@ async def _publish_all(
             chunk = places[start : start + limits.WINDOW_EVENTS]
             sending = (bus.send(drafts[place]) for place in chunk)
             results = await asyncio.gather(*sending, return_exceptions=True)
-            stored += [each for each in results if isinstance(each, Event)]
-            failures = [
-                pair for pair in zip(chunk, results, strict=True) if not isinstance(pair[1], Event)
-            ]
-            for place, error in failures[:1]:
-                if len(drafts) == 1 or not isinstance(error, BusError):
-                    assert isinstance(error, BaseException)
-                    raise error
+            failures: dict[str, BusError] = {}
+            for place, result in zip(chunk, results, strict=True):
+                if isinstance(result, Event):
+                    stored.append(result)
+                elif isinstance(result, BusError) and len(drafts) > 1:
+                    failures[place] = result
+                else:
+                    raise result
+            if failures:
+                place, error = next(iter(failures.items()))
                 rest = "were refused" if isinstance(error, Rejected) else "failed"
                 raise type(error)(
                     f"{place}: {error}. Up to {chunk[-1]}, {len(stored)} events were stored and "

@@ -78,17 +78,20 @@ async def test_a_retained_alarm_comes_in_once(bus, mosquitto, bridge_here):
         assert bridge.state().alarms_rejected == 0
 
 
-async def test_two_bridges_that_feed_each_other_make_no_loop(bus, mosquitto, bridge_here):
+async def test_two_bridges_that_feed_each_other_make_no_loop(bus, mosquitto, bridge_here, caplog):
+    def echoes():
+        return caplog.text.count("ignored a bridge's own output")
+
     mosquitto.start()
     # All that the second says lands among the first one's alarms.
     async with (
-        bridge_here(bus.url, spaces=BMC) as one,
-        bridge_here(bus.url, name="two", prefix=f"{TOPIC}/two", spaces=BMC) as two,
+        bridge_here(bus.url, spaces=BMC),
+        bridge_here(bus.url, name="two", prefix=f"{TOPIC}/two", spaces=BMC),
     ):
         mosquitto.publish(TOPIC, {"name": "FAN_FAILED", "condition": "fan3"})
-        await until(lambda: one.state().echoes_ignored == 2)  # the event, and the condition
+        await until(lambda: echoes() == 2)  # the event, and the condition
         # And a relay brings the first one's output to the second.
         (body,) = mosquitto.retained(f"{TOPIC}/two/conditions/#").values()
         mosquitto.publish(f"{TOPIC}/two/in/site.bmc.fan", body.encode())
-        await until(lambda: two.state().echoes_ignored == 1)
+        await until(lambda: echoes() == 4)  # that topic is among the alarms of both
         assert await names_up_to_a_last_alarm(bus, mosquitto) == ["FAN_FAILED"]

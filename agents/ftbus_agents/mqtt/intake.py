@@ -41,7 +41,6 @@ class Intake:
             self._state.alarms_in += 1
         else:
             log.warning("ignored a bridge's own output on %s", messages.excerpt(topic))
-            self._state.echoes_ignored += 1
 
     async def _store(self, draft: Draft) -> None:
         """Raises Rejected only where the alarm is at fault."""

@@ -14,4 +14,3 @@ class BridgeState:
     gaps: int = 0
     alarms_in: int = 0  # that the bus has stored
     alarms_rejected: int = 0
-    echoes_ignored: int = 0

@@ -7,7 +7,7 @@ import pytest
 
 from ftbus_agents.npu.driver.monitor import ChipMonitor
 from ftbus_agents.npu.driver.sources import RealChips
-from ftbus_agents.npu.observations import Reading
+from ftbus_agents.npu.observations import ChipsFound, Reading
 from tests.support.fake_dcmi import FakeDcmi
 from tests.support.waiting import PATIENCE_S, until
 
@@ -18,6 +18,10 @@ class Watch:
     def __init__(self, source, **settings):
         self.seen = []
         self.monitor = ChipMonitor(source, self.seen.append, **settings)
+
+    @property
+    def chips(self):
+        return self.all(ChipsFound)[-1].chips
 
     def all(self, kind, since=0, **fields):
         return [
@@ -37,6 +41,10 @@ class Watch:
 
     def reset(self, device, within_s=PATIENCE_S, **options):
         return asyncio.create_task(self.monitor.reset(device, time.time() + within_s, **options))
+
+    async def holders(self, device):
+        """Who would stand in the way of a reset of its group."""
+        return (await self.reset(device, veto=lambda: "only asking")).holders
 
 
 @pytest.fixture

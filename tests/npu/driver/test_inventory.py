@@ -64,7 +64,7 @@ async def test_each_family_resets_the_group_that_it_names(
 ):
     dcmi = fake(model)
     watching = await watch(dcmi)
-    chip = watching.monitor.chips[3]
+    chip = watching.chips[3]
     assert (chip.family, chip.product, chip.reset_group) == (family, product, group)
     assert (await watching.reset(3)).devices == group
     assert tuple(chip.phy for chip in dcmi.chips if chip.resets) == group
@@ -76,7 +76,7 @@ async def test_an_old_driver_is_polled_with_the_calls_that_it_has(fake, watch):
     watching = await watch(dcmi)
     dcmi.raise_fault(1, CODE)
     await watching.next(Reading, device=1, codes={CODE: ""})
-    assert (watching.monitor.chips[1].model, watching.monitor.chips[1].die_id) == ("910B3", None)
+    assert (watching.chips[1].model, watching.chips[1].die_id) == ("910B3", None)
     assert not watching.all(ProbeFailed)
 
 
@@ -128,12 +128,12 @@ async def test_a_driver_that_is_not_ready_or_has_no_chips_is_waited_for(dcmi, wa
 async def test_a_chip_that_is_down_at_the_start_is_listed_with_its_group(dcmi, watch):
     dcmi.chips[0].dropped = True
     watching = await watch(dcmi)
-    sick = watching.monitor.chips[0]
+    sick = watching.chips[0]
     assert (sick.family, sick.die_id, sick.reset_group) == ("910B", None, tuple(range(8)))
     await watching.next(Dropped, device=0)
     dcmi.chips[0].dropped = False
     await watching.next(Reading, device=0)
-    assert watching.monitor.chips[0].model == "910B3"
+    assert watching.chips[0].model == "910B3"
 
 
 async def test_a_swapped_card_is_announced_before_its_clean_reading(dcmi, watch):
@@ -149,17 +149,17 @@ async def test_a_swapped_card_is_announced_before_its_clean_reading(dcmi, watch)
 
 async def test_new_vnpus_appear_but_a_failed_query_changes_nothing(dcmi, watch):
     watching = await watch(dcmi, poll_s=0.005)
-    before = watching.monitor.chips
+    before = watching.chips
     dcmi.fail("dcmi_get_device_die_v2", -8005)
     dcmi.fail("dcmi_get_device_ip", -8006)
     dcmi.set_vnpus(7, "vir05_1c_16g")
-    await until(lambda: watching.monitor.chips[7].vnpus)
-    assert watching.monitor.chips[:7] == before[:7]
+    await until(lambda: watching.chips[7].vnpus)
+    assert watching.chips[:7] == before[:7]
 
 
 async def test_chips_keep_their_identity_when_logic_ids_change(dcmi, watch):
     watching = await watch(dcmi)
-    dies = [chip.die_id for chip in watching.monitor.chips]
+    dies = [chip.die_id for chip in watching.chips]
     dcmi.hang(AFTER_RESET)
     reset = watching.reset(0)
     await until(lambda: dcmi.calls(AFTER_RESET))
@@ -167,7 +167,7 @@ async def test_chips_keep_their_identity_when_logic_ids_change(dcmi, watch):
         chip.logic = (chip.logic + 3) % 8
     dcmi.mend()
     assert (await reset).devices == tuple(range(8))
-    assert [chip.logic_id for chip in watching.monitor.chips] == [c.logic for c in dcmi.chips]
+    assert [chip.logic_id for chip in watching.chips] == [c.logic for c in dcmi.chips]
     assert all([chip.die_id for chip in found.chips] == dies for found in watching.all(ChipsFound))
     dcmi.raise_fault(5, CODE)
     assert (await watching.next(Alarm)).device == 5

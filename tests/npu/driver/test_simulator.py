@@ -41,7 +41,7 @@ async def test_each_model_resets_its_real_group(tmp_path, watch, model, group):
     watching.monitor.inject(5, CODE)
     await watching.next(Reading if model == "310" else Alarm, device=5)
     Silicon(tmp_path).raise_fault(5, CODE + 1, survives_reset=True)
-    assert watching.monitor.chips[5].reset_group == group
+    assert watching.chips[5].reset_group == group
     assert await watching.reset(5) == ResetDone(group, {5: (CODE + 1,)})
     assert tuple(d for d, chip in enumerate(Silicon(tmp_path).chips) if chip.resets) == group
     assert not watching.all((Dropped, ProbeFailed))
@@ -87,14 +87,14 @@ def test_a_boot_passes_through_the_real_states(tmp_path, monkeypatch):
 
 
 async def test_a_process_holds_a_chip_only_while_it_lives(source, watch, sleeper):
-    monitor = (await watch(source)).monitor
-    monitor.note_holder(sleeper.pid, [3])
+    watching = await watch(source)
+    watching.monitor.note_holder(sleeper.pid, [3])
     (source.folder / "holders" / f"4-{sleeper.pid}-1").touch()  # an older process with that pid
-    assert await monitor.holders(range(8)) == (Holder(3, sleeper.pid, "sleep"),)
+    assert await watching.holders(0) == (Holder(3, sleeper.pid, "sleep"),)
     sleeper.kill()  # and not reaped: a zombie holds nothing
 
     async def is_idle():
-        return not await monitor.holders(range(8))
+        return not await watching.holders(0)
 
     await until(is_idle)
 

@@ -49,7 +49,7 @@ async def test_a_boot_is_complete_at_16_and_not_at_3(dcmi, watch):
 async def test_the_process_list_has_room_for_64(dcmi, watch):
     pids = range(5_000_000, 5_000_064)
     dcmi.set_holders(1, *pids)
-    holders = await (await watch(dcmi)).monitor.holders([1])
+    holders = await (await watch(dcmi)).holders(1)
     assert [holder.pid for holder in holders] == list(pids)
 
 
@@ -91,13 +91,13 @@ async def test_an_alarm_has_our_time_and_not_the_drivers(dcmi, watch):
 async def test_there_is_one_caller_at_a_time(dcmi, watch):
     watching = await watch(dcmi)
     dcmi.hang("dcmi_get_device_resource_info", device=0)
-    queries = asyncio.gather(*(watching.monitor.holders([device]) for device in range(8)))
+    queries = asyncio.gather(*(watching.holders(device) for device in range(2)))
     await until(lambda: dcmi.calls("dcmi_get_device_resource_info"))
     dcmi.raise_fault(1, CODE)
     await watching.next(Alarm)
     assert dcmi.calls()[-1][1:3] == ("dcmi_get_device_resource_info", 0)
     dcmi.mend()
-    assert await queries == [()] * 8
+    assert await queries == [(), ()]
     assert dcmi.state.overlaps == 0
 
 
@@ -191,5 +191,5 @@ async def test_an_ascend_950_is_plainly_not_supported(dcmi, watch):
 async def test_a_chip_needs_no_product_type(dcmi, watch):
     watching = await watch(dcmi)
     assert dcmi.calls("dcmi_get_product_type")
-    assert [chip.product for chip in watching.monitor.chips] == [None] * 8
+    assert [chip.product for chip in watching.chips] == [None] * 8
     assert not watching.all(ProbeFailed)

@@ -138,7 +138,7 @@ async def test_unkillable_workers_are_capped(dcmi, watch, unkillable):
 async def test_a_worker_that_is_killed_is_replaced_without_waiting_for_a_poll(dcmi, watch):
     watching = await watch(dcmi, poll_s=3600)
     await until(lambda: dcmi.calls("dcmi_get_all_device_count"))
-    await watching.monitor.holders([0])  # queues behind the end of the poll
+    await watching.holders(0)  # queues behind the end of the poll
     os.kill(*dcmi.loaded_by(), signal.SIGKILL)
     dcmi.raise_fault(2, CODE, callback=False)
     await watching.next(Reading, device=2, health=2)
@@ -181,8 +181,8 @@ async def test_maintenance_lets_go_of_the_library_until_resumed(dcmi, watch):
     await watching.next(Reading, device=7)
     await watching.monitor.release()
     mark = len(watching.seen)
-    assert isinstance(await watching.reset(0), ResetRefused)
-    assert "maintenance" in str(*await watching.monitor.holders([0]))
+    refusal = await watching.reset(0)
+    assert isinstance(refusal, ResetRefused) and "maintenance" in refusal.reason
     assert not dcmi.loaded_by()
     assert watching.seen[mark:] == []
     dcmi.raise_fault(2, CODE)

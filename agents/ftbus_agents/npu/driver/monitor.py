@@ -3,7 +3,7 @@
 monitor = ChipMonitor(SimulatedChips("910B", folder, "node-1"), observe)
 await monitor.open()
 try:
-    await monitor.run()    # meanwhile, from other tasks: reset, holders, inject, release...
+    await monitor.run()    # meanwhile, from other tasks: reset, inject, release...
 finally:
     await monitor.close()
 """
@@ -14,10 +14,9 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from ftbus.errors import BusError, InvalidInput
-from ftbus.events.catalog.npu import Chip
 from ftbus_agents.npu.driver.interface import DriverError, Unusable
-from ftbus_agents.npu.driver.outcomes import Holder, ResetDone, ResetFailed, ResetOutcome
-from ftbus_agents.npu.driver.reset import Reset, Veto, find_holders
+from ftbus_agents.npu.driver.outcomes import ResetDone, ResetFailed, ResetOutcome
+from ftbus_agents.npu.driver.reset import Reset, Veto
 from ftbus_agents.npu.driver.session import Session
 from ftbus_agents.npu.driver.silicon import Silicon
 from ftbus_agents.npu.driver.sources import SimulatedChips, Source
@@ -50,11 +49,6 @@ class ChipMonitor:
         if isinstance(source, SimulatedChips):
             self._silicon = Silicon.create(source.folder, source.model, source.node, source.boot_s)
         self._polls = 0
-
-    @property
-    def chips(self) -> tuple[Chip, ...]:
-        """The chips that the driver lists."""
-        return tuple(self._session.report.chips.values())
 
     async def open(self, resetting: Iterable[int] = ()) -> None:
         """Load the driver and report ChipsFound. Health is first read by `run`.
@@ -131,11 +125,6 @@ class ChipMonitor:
         async with self._session.turn:
             self._session.reopen()
         await self._poll()
-
-    async def holders(self, devices: Iterable[int]) -> tuple[Holder, ...]:
-        """Who uses these chips. Empty only if each is known to be idle."""
-        async with self._session.turn:
-            return await find_holders(self._session, devices)
 
     def note_holder(self, pid: int, devices: Iterable[int]) -> None:
         """Tell simulated chips that a process uses them, until it ends. Real ones know."""

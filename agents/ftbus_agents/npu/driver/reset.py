@@ -33,7 +33,7 @@ _DECLINED = (
 )
 
 
-async def find_holders(session: Session, devices: Iterable[int]) -> tuple[Holder, ...]:
+async def _find_holders(session: Session, devices: Iterable[int]) -> tuple[Holder, ...]:
     """The caller holds the session's turn."""
     holders = []
     await session.workers.settle()  # one of ours that is on its way out is no holder
@@ -77,7 +77,8 @@ class Reset:
         self._session.begin_reset(self._group)
 
     def finish(self) -> None:
-        self._session.end_reset(self._group)
+        if self._group:
+            self._session.end_reset(self._group)
 
     async def perform(self, device: int, veto: Veto | None) -> ResetOutcome:
         session = self._session
@@ -114,7 +115,7 @@ class Reset:
         group = session.report.chips[device].reset_group
         if session.report.resetting.intersection(group):
             return ResetRefused("the group is still booting from an earlier reset")
-        if holders := await find_holders(session, group):
+        if holders := await _find_holders(session, group):
             return ResetRefused("; ".join(map(str, holders)), holders)
         if veto and (reason := veto()):
             return ResetRefused(reason)
@@ -150,7 +151,7 @@ class Reset:
     async def _use_bmc(self, device: int) -> bool:
         """The A3's fallback. True if it may have reset the chips."""
         async with self._session.turn:
-            for holder in await find_holders(self._session, self._group):
+            for holder in await _find_holders(self._session, self._group):
                 # A chip that the first try took down cannot answer, and was idle just before it.
                 if holder.pid is not None or await self._is_up(holder.device):
                     self._mishaps.append(f"no out-of-band reset, since {holder}")
