@@ -60,6 +60,15 @@ def test_an_attempt_that_is_spared_goes_on_under_its_name():
     assert only(attempts.sort([A, B], {})).key == key
 
 
+def test_an_attempt_that_is_being_moved_falters_once_a_pod_has_left():
+    attempts = Attempts()
+    key = only(attempts.sort([A, B], {})).key
+    seen = ([A, B], [replace(A, state="leaving"), B], [B])
+    assert [only(attempts.sort(pods, {key: MOVE})).faltering for pods in seen] == [
+        False, True, True,
+    ]  # fmt: skip
+
+
 def test_terminating_pods_hold_up_a_drain_but_name_no_chips():
     job = only(Attempts().sort([replace(A, state="leaving")], {}))
     assert (job.state, job.seats) == ("leaving", {"node-a": ()})

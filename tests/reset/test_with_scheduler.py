@@ -144,6 +144,36 @@ def test_a_job_that_raises_one_code_on_64_chips_three_times_is_stopped_and_isola
     assert not site.log("DEVICE_ISOLATED") + site.log("AUTOMATION_PAUSED") + site.open("NODE_HELD")
 
 
+@pytest.mark.parametrize("code", [AI_CORE, BUSINESS])
+@pytest.mark.parametrize("chips", [1, 2])
+def test_a_small_job_whose_code_follows_it_is_stopped_and_isolates_none(chips, code):
+    site = Site(4, breaker_min_nodes=9)
+    site.submit("buggy", chips)
+    for _ in range(12):
+        site.settle(300)
+        for node in site.nodes.values():
+            for device in node.jobs.get("buggy", ()):
+                node.raise_fault(device, code)
+        site.ranks.exit("buggy", 75)
+    site.settle(HOUR)
+    [finished] = site.log("JOB_FINISHED")
+    assert f"{code:X} on 3 nodes" in finished.payload["reason"]
+    assert len(site.log("JOB_STARTED")) == 3
+    assert not site.log("DEVICE_ISOLATED") + site.open("NODE_HELD")
+
+
+def test_a_small_job_goes_back_to_its_only_node_and_is_not_blamed_for_that_nodes_chips():
+    site = Site(1)
+    site.submit("healthy", 1)
+    for _ in range(5):
+        site.settle(300)
+        site.n1.raise_fault(*site.n1.jobs["healthy"], AI_CORE)
+        site.ranks.exit("healthy", 75)
+    site.settle(HOUR)
+    assert site.states() == {"healthy": "running"}
+    assert [each.payload["device"] for each in site.open("DEVICE_ISOLATED")] == [0]
+
+
 def test_the_neighbours_of_a_chip_that_never_heals_go_back_to_work():
     site = Site()
     site.submit("healthy", 7)

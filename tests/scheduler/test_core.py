@@ -40,6 +40,9 @@ class Managed(World):
         actions = [each for each in decision.actions if not isinstance(each, self.refuses)]
         for action in actions:
             self._perform(action)
+        for action in decision.actions:
+            if isinstance(action, MoveJob) and action not in actions:
+                self.core.moved(action.attempt, "a budget forbids it")
         for draft in decision.drafts:
             self.publish(draft)
         return bool(actions), decision.wake_at
@@ -199,6 +202,18 @@ def test_a_job_is_not_moved_until_its_node_is_held_and_a_stuck_move_pages_once()
     assert not world.open(catalog.bus.OPERATOR_NEEDED)
 
 
+def test_a_scheduler_that_finds_an_old_move_makes_it_and_pages_nobody():
+    world = Managed()
+    world.run()
+    world.bind()
+    world.fault("n1")
+    world.settle(1)
+    world.now += 1000
+    world.restart()
+    world.settle()
+    assert world.said("JOB_RESCHEDULED") and not world.said("OPERATOR_NEEDED")
+
+
 @pytest.mark.parametrize("leaves", [True, False])
 def test_hit_ranks_get_a_moment_to_abort_by_themselves(leaves):
     world = Managed()
@@ -274,6 +289,20 @@ def test_a_group_is_drained_once_its_healthy_job_has_left(ending):
     assert not world.open(scheduling.GROUP_DRAINED) and world.hosts["n1"] == Host()
 
 
+@pytest.mark.parametrize("answered", [True, False])
+def test_a_job_that_may_have_finished_its_work_runs_again_only_if_it_left_as_asked(answered):
+    world = Managed()
+    world.run()
+    world.request_reset("n1")
+    world.settle(1)
+    world.jobs["train"] = Job("train", "0", "failed", doubtful=True)
+    if answered:
+        world.rank_says(ranks.FTB_MPI_PROCS_CKPTED, "n1", "train", "0")
+    world.settle(1000)
+    assert len(world.said("JOB_RESCHEDULED")) == answered
+    assert world.said("GROUP_DRAINED") and not world.open(scheduling.JOB_EVACUATE)
+
+
 def test_a_request_without_evacuation_waits_even_for_a_job_on_unknown_chips():
     world = Managed()
     world.jobs["train"] = Job("train", "0", seats={"n1": ()})
@@ -334,3 +363,60 @@ def test_a_lost_agent_moves_a_job_only_with_a_second_witness(witness):
     [report] = world.said("FTB_MPI_PROCS_UNREACHABLE")
     assert (report.node, report.ranks, report.owner) == ("n2", (1,), "ann")
     assert world.done == ["HoldNode", "MoveJob"]
+
+
+def test_a_head_node_that_is_cut_off_moves_no_job_but_that_of_a_node_which_stays_away():
+    world = Managed(nodes=5)
+    for node in world.hosts:
+        world.run(f"on-{node}", on=(node,))
+    silences = {node: world.lose(node) for node in world.hosts}
+    world.settle(15)
+    world.hosts = {node: replace(host, down=True) for node, host in world.hosts.items()}
+    world.settle(1000)
+    for node in ("n1", "n2", "n3", "n4"):
+        back = catalog.bus.CLIENT_BACK.closing(silences[node], catalog.Note())
+        world.publish(back, Role.BROKER)
+        world.settle(20)
+    assert not world.said("JOB_MOVING")
+    world.settle(120)
+    assert [event.job for event in world.said("JOB_RESCHEDULED")] == ["on-n5"]
+
+
+@pytest.mark.parametrize("end", ["paused", "given up"])
+@pytest.mark.parametrize("broken", [False, True])
+def test_a_refused_evacuation_ends_with_its_reset_unless_it_has_broken_the_job(end, broken):
+    world = Managed()
+    world.run()
+    world.refuses = MoveJob
+    request = world.request_reset("n1")
+    world.settle(1000)
+    assert world.open(scheduling.JOB_MOVING) and world.open(catalog.bus.OPERATOR_NEEDED)
+    world.jobs["train"] = replace(world.jobs["train"], faltering=broken)
+    world.pause() if end == "paused" else world.close(request)
+    world.refuses = ()
+    world.settle(1000)
+    assert ("MoveJob" in world.done) == broken
+    assert not world.open(scheduling.JOB_MOVING) + world.open(catalog.bus.OPERATOR_NEEDED)
+
+
+def test_a_fault_that_names_no_attempt_spares_one_that_has_no_chips_yet():
+    """As when a launcher's pod has been placed again, and the workers' pods have not."""
+    world = Managed()
+    world.run()
+    world.fault("n1", job="train")
+    world.settle()
+    world.jobs["train"] = Job("train", "1")
+    world.settle(1000)
+    assert [event.attempt for event in world.said("JOB_MOVING")] == ["0"]
+
+
+def test_only_the_attempt_that_follows_a_move_has_it_as_the_cause_of_its_chips():
+    world = Managed()
+    world.run()
+    world.fault("n1", job="train", attempt="0")
+    world.settle()
+    for attempt in "12":
+        world.jobs["train"] = Job("train", attempt, seats={"n2": (scheduling.Seat(device=0),)})
+        world.settle()
+    [moved] = world.said("JOB_RESCHEDULED")
+    assert [event.cause for event in world.said("CHIPS_ALLOCATED")] == [None, moved.id, None]

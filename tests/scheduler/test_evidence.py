@@ -1,8 +1,10 @@
-"""What is heard from ranks that know no attempt, as in a pod without FTBUS_ATTEMPT."""
+"""What is heard of attempts, and when that makes their job guilty."""
 
 from datetime import UTC, datetime
 
-from ftbus import Event
+import pytest
+
+from ftbus import Event, catalog
 from ftbus_agents.scheduler.core.cluster import Job
 from ftbus_agents.scheduler.core.evidence import Evidence, Heard
 
@@ -10,8 +12,8 @@ from ftbus_agents.scheduler.core.evidence import Evidence, Heard
 def hear(evidence, seq, space, name, **fields):
     time = datetime.fromtimestamp(seq, UTC)
     fields |= {"seq": seq, "id": str(seq), "stored": time, "severity": "error"}
-    fields.setdefault("time", time)
-    evidence.hear(Event(space=space, name=name, job="train", node="n1", **fields))
+    fields = {"time": time, "job": "train", "node": "n1", **fields}
+    evidence.hear(Event(space=space, name=name, **fields))
 
 
 def test_answers_and_witnesses_with_no_attempt_count_for_their_own_job():
@@ -42,3 +44,29 @@ def test_a_job_is_found_guilty_though_its_nodes_clock_is_wrong():
         blame = {"code": "80E18005", "chips": 3, "nodes": 1, "since": seq - 30, "until": seq + 30}
         hear(evidence, seq + 1, "ftb.reset.ftbus", "JOB_BLAMED", payload=blame, role="controller")
     assert "80E18005" in evidence.guilt(Job("train", "3000"))
+
+
+@pytest.mark.parametrize(
+    ("case", "guilty"),
+    [
+        ({}, True),
+        ({"chips": 2, "others": 2}, True),
+        ({"chips": 3}, False),
+        ({"chips": 0}, False),
+        ({"nodes": ["n1", "n2", "n1", "n2"]}, False),
+        ({"others": 3}, False),
+        ({"fault": {"code": "40F84E00"}}, False),
+        ({"fault": {"track": "network"}}, False),
+        ({"fault": {"first": 0}}, False),
+    ],
+    ids=str,
+)
+def test_a_small_job_is_guilty_only_of_a_code_that_follows_it_alone(case, guilty):
+    evidence, nodes = Evidence(), case.get("nodes", ["n1", "n2", "n3"])
+    fault = {"device": 0, "code": "80E18005", "level": "RestartNPU", **case.get("fault", {})}
+    hits = [(f"other{at}", f"m{at}") for at in range(case.get("others", 0))]
+    for seq, (job, node) in enumerate(hits + [("train", node) for node in nodes], 1000):
+        about = {"job": job, "attempt": str(seq), "node": node, "role": "agent"}
+        hear(evidence, seq, "ftb.npu.ascend", "NPU_FAULT", payload=fault, **about)
+    seats = tuple(catalog.scheduling.Seat(device=at) for at in range(case.get("chips", 1)))
+    assert bool(evidence.guilt(Job("train", str(seq), seats={node: seats}))) == guilty

@@ -107,6 +107,14 @@ def test_a_script_that_hides_its_steps_abort_still_counts_as_failed(derived, mov
     assert bool(attempts("24", {"24": {"DerivedEC": derived}})) == moves
 
 
+def test_an_abort_that_may_be_an_earlier_attempts_is_no_proof_against_a_later_one():
+    """Slurm 22.05 keeps DerivedEC across a requeue."""
+    stale = {"RestartCnt": "1", "DerivedEC": str(75 << 8)}
+    found = {job.name: job for job in snapshot({"22": stale, "24": stale}).cluster(False).jobs}
+    assert (found["22"].state, found["22"].seats) == ("failed", {}), "no dead node brings it back"
+    assert [name for name, job in found.items() if job.doubtful] == ["24"]
+
+
 def test_array_tasks_are_named_to_slurm_by_array_and_index():
     targets = {record.id: record.target for record in snapshot().records}
     assert (targets["26"], targets["27"], targets["16"]) == ("18_1", "18_2", "16")

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ftbus import Event, catalog
+from ftbus_agents.control.faults import job_can_cause
 from ftbus_agents.control.fleet import NodeState, Open
 from ftbus_agents.reset.turn import Wait, stored
 
 npu, resets, scheduling = catalog.npu, catalog.resets, catalog.scheduling
 Level = npu.Level
 
-CARD_DROP = "40F84E00"
 RESET_LEVELS = frozenset(
     {Level.RESTART_REQUEST, Level.RESTART_BUSINESS, Level.FREE_RESTART_NPU, Level.RESTART_NPU}
 )
@@ -167,13 +167,11 @@ def _symptoms(state: NodeState) -> list[Symptom]:
 def _symptom(carriers: list[Open[catalog.npu.Fault]]) -> Symptom:
     first = next((each for each in carriers if each.event.job), carriers[0])
     fault = carriers[-1].payload
-    # No job pulls a card off the bus, or takes a link or a switch down.
-    job_can_cause = fault.track == "chip" and fault.code != CARD_DROP
     target = resets.Target(
         device=fault.device,
         code=fault.code,
         die_id=fault.die_id,
-        job=first.event.job if job_can_cause else None,
+        job=first.event.job if job_can_cause(fault) else None,
         since=min(map(_onset, carriers)),
     )
     return Symptom(first.event, fault, target)

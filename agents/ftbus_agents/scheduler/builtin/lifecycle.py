@@ -67,8 +67,10 @@ def seen_by_core(gang: Gang) -> cluster.Job | None:
     if over and not faltering:
         return None
     state: Literal["failed", "running"] = "failed" if over else "running"
-    owner = gang.record.event.owner
-    return cluster.Job(gang.job.name, gang.attempt, state, gang.held.seats, owner, faltering)
+    granted = gang.record.event
+    return cluster.Job(
+        *gang.key, state, gang.held.seats, granted.owner, faltering, cause=granted.id
+    )
 
 
 def requeue(gang: Gang, moving: Event, move: scheduling.Move) -> Draft:

@@ -1,6 +1,7 @@
 """Decides who starts next, and tells the others why they wait."""
 
 import functools
+import itertools
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,7 @@ from ftbus_agents.scheduler.builtin.ledger import Ledger, lineage
 from ftbus_agents.scheduler.builtin.lifecycle import last_attempt_is_ending, record, stopping
 from ftbus_agents.scheduler.builtin.machines import Machine, capacities
 from ftbus_agents.scheduler.builtin.pool import Pool
+from ftbus_agents.scheduler.core.evidence import Evidence
 from ftbus_agents.scheduler.core.round import Round
 
 scheduling = catalog.scheduling
@@ -30,7 +32,9 @@ class Queueing:
         books: Books,
         queues: Mapping[str, scheduling.Queue],
         machines: Mapping[str, Machine],
+        evidence: Evidence,
     ) -> None:
+        self._evidence, self._hit = evidence, evidence.hit_jobs()
         self._round = round
         self._books = books
         self._machines = machines
@@ -91,13 +95,20 @@ class Queueing:
 
     def _start_or_reserve(self, gang: Gang) -> tuple[str | None, Amount]:
         pools = self._pools_for(gang)
-        for pool in pools:
-            if shares := pool.take(gang.need, self._spread_so_far(gang)):
+        for need, pool in itertools.product(self._needs(gang), pools):
+            if shares := pool.take(need, self._spread_so_far(gang)):
                 return self._start(gang, shares), Amount()
         for pool in pools:
             if (reserved := pool.reserve(gang.need)) is not None:
                 return "it waits for room", reserved.at_most(gang.demand)
         return "too few healthy nodes suit it", Amount()
+
+    def _needs(self, gang: Gang) -> list[scheduling.Need]:
+        """Other nodes first, or a faulty job would use up one node's chips after another."""
+        need, name = gang.need, gang.job.name
+        if name not in self._hit or not (nodes := self._evidence.suspect_nodes(name)):
+            return [need]
+        return [need.model_copy(update={"avoid": (*need.avoid, *nodes)}), need]
 
     def _obstacle(self, gang: Gang) -> str | None:
         job, partition = gang.job, gang.job.spec.partition

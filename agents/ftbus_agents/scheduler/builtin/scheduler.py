@@ -134,9 +134,8 @@ class BuiltinScheduler:
         # Queueing reads every node, which is wasted while none of them could start.
         ending = (lifecycle.last_attempt_is_ending(round, books, gang.job) for gang in waiting)
         if unadmitted or not all(ending):
-            queueing = Queueing(
-                round, books, self._queues, self._surveyor.survey(round.fleet, books)
-            )
+            machines = self._surveyor.survey(round.fleet, books)
+            queueing = Queueing(round, books, self._queues, machines, self._planner.evidence)
             queueing.admit(unadmitted)
             queueing.serve(waiting)
 

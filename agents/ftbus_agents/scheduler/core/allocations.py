@@ -2,6 +2,7 @@
 
 from ftbus import Draft, Event, catalog
 from ftbus_agents.scheduler.core.cluster import Attempt, Job
+from ftbus_agents.scheduler.core.evidence import Evidence
 from ftbus_agents.scheduler.core.index import AttemptIndex
 from ftbus_agents.scheduler.core.round import Round
 
@@ -9,7 +10,8 @@ scheduling = catalog.scheduling
 
 
 class Allocations:
-    def __init__(self) -> None:
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence = evidence
         self._index = AttemptIndex(scheduling.CHIPS_ALLOCATED)
         self._told: dict[Attempt, Job] = {}  # those whose conditions were found to be right
 
@@ -30,6 +32,7 @@ class Allocations:
     def _tell(self, round: Round, job: Job) -> bool:
         """Returns whether the bus had all of it already."""
         stale, whole = dict(self._index.attempts.get(job.key, ())), True
+        cause = job.cause
         for node, seats in job.seats.items():
             if not seats:
                 continue
@@ -37,13 +40,14 @@ class Allocations:
             if not old or old.payload.seats != seats or job.owner not in (None, old.event.owner):
                 whole = False
                 if node in round.fleet.nodes:
-                    round.publish(_draft(job, node, old.event if old else None))
+                    cause = cause or self._evidence.move_before(job)
+                    round.publish(_draft(job, node, old.event if old else None, cause))
         for old in stale.values():
             round.close(old.event, scheduling.CHIPS_FREED)
         return whole and not stale
 
 
-def _draft(job: Job, node: str, old: Event | None) -> Draft:
+def _draft(job: Job, node: str, old: Event | None, cause: str | None) -> Draft:
     seats = job.seats[node]
     return scheduling.CHIPS_ALLOCATED.draft(
         scheduling.Allocation(seats=seats),
@@ -53,5 +57,6 @@ def _draft(job: Job, node: str, old: Event | None) -> Draft:
         ranks=sorted({seat.rank for seat in seats if seat.rank is not None}),
         owner=job.owner,
         condition=f"chips/{job.name}/{job.attempt}",
+        cause=cause,
         expect=old or "absent",
     )

@@ -30,10 +30,12 @@ class Job:
     # By node. No seats on a node: the job is there, on chips that are not known.
     seats: Mapping[str, tuple[catalog.scheduling.Seat, ...]] = field(default_factory=dict)
     owner: str | None = None  # the Unix user of its processes
-    faltering: bool = False  # some of its processes have failed: a witness against a lost node
+    faltering: bool = False  # some of its processes are gone: a witness against a lost node
+    doubtful: bool = False  # though "failed", it may as well have succeeded
     immovable: str = ""  # why it cannot run again; an operator is paged in place of a move
     cancel: bool = False  # though immovable, pass it to `move`, which ends it for good
     unmanaged: bool = False  # another system moves it: it is only waited for
+    cause: str | None = None  # the id of the event that gave it its chips, where there is one
 
     @property
     def key(self) -> Attempt:

@@ -33,6 +33,7 @@ class Moves:
     def __init__(
         self,
         round: Round,
+        troubles: Troubles,
         evidence: Evidence,
         outcomes: Mapping[Attempt, str | None],
         unheld: set[str],
@@ -41,7 +42,7 @@ class Moves:
         self._evidence = evidence
         self._outcomes = outcomes
         self._unheld = unheld
-        self._troubles = Troubles(round)
+        self._troubles = troubles
         self._moving = self._by_attempt(scheduling.JOB_MOVING)
         self._evacuating = self._by_attempt(scheduling.JOB_EVACUATE)
         self._plans: list[Draft] = []
@@ -150,7 +151,8 @@ class Moves:
         the reset is still wanted are they made to."""
         round, deadline = self._round, order.payload.deadline
         answered = heard.answered >= order.event.stored.timestamp()
-        left = job.state == "failed" or (answered and not self._has_ranks(job))
+        failed = job.state == "failed" and (answered or not job.doubtful)
+        left = failed or (answered and not self._has_ranks(job))
         if round.settings.act and (left or (wanted and round.has_come(deadline))):
             nodes = tuple(dict.fromkeys(trouble.node for trouble in wanted))[:_MOST_NODES]
             move = scheduling.Move(reason=order.payload.reason, why="evacuation", nodes=nodes)
@@ -168,6 +170,9 @@ class Moves:
             self._drop(moving.event, "the job cannot run again")
         elif self._was_made(job.key):
             round.publish(scheduling.JOB_RESCHEDULED.closing(moving.event, move))
+        elif move.why == "evacuation" and self._can_stay(job, heard):
+            if round.has_come(began + round.settings.abort_s):
+                self._drop(moving.event, "the evacuation is no longer wanted")
         else:
             # Hold first, or the job could start again on the chips that it is leaving.
             held = self._unheld.isdisjoint((*move.nodes, *job.seats))
@@ -175,8 +180,15 @@ class Moves:
             if held and due:
                 round.decision.actions.append(MoveJob(job, job.key, move.reason))
             if not job.immovable and round.has_come(began + round.settings.stuck_s):
-                error = self._outcomes.get(job.key) or "its node cannot be held"
-                self._page(job, f"{move.reason}, but {error}", moving.event)
+                error = self._outcomes.get(job.key) if held else "its node cannot be held"
+                # A new scheduler finds an old move, and tries it before it wakes anyone.
+                if error or self._paged(job):
+                    self._page(job, f"{move.reason}, but {error}", moving.event)
+
+    def _can_stay(self, job: Job, heard: Heard) -> bool:
+        """A move can be refused for hours, and its reset be paused or given up meanwhile."""
+        whole = job.state == "running" and not job.faltering and not heard.answered
+        return whole and not self._troubles.of(job, heard)
 
     def _has_settled(self, job: Job, heard: Heard) -> bool:
         """Its ranks have had their say, and no more of its nodes are failing.
@@ -202,12 +214,15 @@ class Moves:
             for bound in node.all(catalog.ranks.RANK_BOUND)
         )
 
+    def _paged(self, job: Job) -> Open[catalog.bus.Page] | None:
+        return self._round.fleet.get(catalog.bus.OPERATOR_NEEDED, None, _condition(_PAGE, job))
+
     def _page(self, job: Job, reason: str, cause: Event) -> None:
         remedy = "End the job, or have it run again, with the cluster manager's own commands."
         page = catalog.bus.Page(reason=f"The job must move: {reason}", remedy=remedy)
         draft = _about(job, catalog.bus.OPERATOR_NEEDED, page, _PAGE)
         # One page for an incident: a changed wording must not wake anyone again.
-        paged = self._round.fleet.get(catalog.bus.OPERATOR_NEEDED, None, draft.condition or "")
+        paged = self._paged(job)
         payload = paged.event.payload if paged else draft.payload
         self._pages.append(replace(draft, cause=cause.id, payload=payload))
 
@@ -229,5 +244,9 @@ def _about(job: Job, kind: catalog.Kind[Any], payload: catalog.Payload, prefix: 
         job=job.name,
         attempt=job.attempt,
         owner=job.owner,
-        condition=f"{prefix}{job.name}/{job.attempt}",
+        condition=_condition(prefix, job),
     )
+
+
+def _condition(prefix: str, job: Job) -> str:
+    return f"{prefix}{job.name}/{job.attempt}"

@@ -8,6 +8,7 @@ from ftbus_agents.scheduler.core.evidence import Evidence
 from ftbus_agents.scheduler.core.holds import plan_drains, plan_holds
 from ftbus_agents.scheduler.core.moves import Moves
 from ftbus_agents.scheduler.core.round import Decision, Round, Settings
+from ftbus_agents.scheduler.core.troubles import Blackout, Troubles
 
 scheduling = catalog.scheduling
 
@@ -18,7 +19,8 @@ class Planner:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.evidence = Evidence()
-        self._allocations = Allocations()
+        self._allocations = Allocations(self.evidence)
+        self._blackout = Blackout()
         self._outcomes: dict[Attempt, str | None] = {}
 
     def hear(self, event: Event) -> None:
@@ -31,7 +33,8 @@ class Planner:
     def decide(self, fleet: Fleet, cluster: Cluster, now: float) -> Decision:
         round = Round(fleet, cluster, self._settings, now)
         unheld = plan_holds(round)
-        Moves(round, self.evidence, self._outcomes, unheld).plan()
+        troubles = Troubles(round, blackout=self._blackout.lasts(round))
+        Moves(round, troubles, self.evidence, self._outcomes, unheld).plan()
         self._allocations.plan(round)
         plan_drains(round)
         self._forget(round)

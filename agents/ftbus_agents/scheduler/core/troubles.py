@@ -1,5 +1,6 @@
 """Why an attempt cannot stay where it is."""
 
+import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -10,6 +11,8 @@ from ftbus_agents.scheduler.core.round import Round
 
 # A peer can notice that a node is gone a little before its agent's last heartbeat is due.
 _WITNESS_SLACK_S = 30.0
+_FEWEST_SILENT = 3
+_RETURN_S = 120.0
 
 
 class Trouble(NamedTuple):
@@ -19,11 +22,32 @@ class Trouble(NamedTuple):
     cause: Event
 
 
+class Blackout:
+    """With most agents silent, it is more likely the head node that is cut off.
+
+    The cluster manager then takes healthy nodes for dead too, and so is no witness. Nor is it
+    just afterwards, while they come back one by one.
+    """
+
+    def __init__(self) -> None:
+        self._ends = -math.inf
+
+    def lasts(self, round: Round) -> bool:
+        hosts = round.cluster.hosts
+        silent = sum(each.event.node in hosts for each in round.fleet.all(catalog.bus.CLIENT_LOST))
+        if silent >= _FEWEST_SILENT and 2 * silent > len(round.fleet.nodes.keys() & hosts.keys()):
+            self._ends = math.inf
+            return True
+        self._ends = min(self._ends, round.now + _RETURN_S)
+        return not round.has_come(self._ends)
+
+
 class Troubles:
     """The open conditions that can trouble a job."""
 
-    def __init__(self, round: Round) -> None:
+    def __init__(self, round: Round, *, blackout: bool) -> None:
         self._round = round
+        self._blackout = blackout
         self._faults = [
             each for each in round.fleet.all(catalog.npu.NPU_FAULT) if each.payload.level.aborts_job
         ]
@@ -62,7 +86,7 @@ class Troubles:
                 continue
             silent_since = lost.event.stored.timestamp() - lost.payload.silent_s
             host, report = self._round.cluster.hosts.get(node), heard.witness
-            if host and host.down:
+            if host and host.down and not self._blackout:
                 witness = "the cluster manager cannot reach it"
             elif report and report.stored.timestamp() >= silent_since - _WITNESS_SLACK_S:
                 witness = f"a rank reported {report.name}"
@@ -86,5 +110,5 @@ def _strikes(fault: Event, device: int, job: Job) -> bool:
     if fault.job != job.name or (seats is None and job.seats):
         return False
     if fault.attempt is None:  # from a rank table, which speaks of whichever attempt is running
-        return job.state == "running"
+        return job.state == "running" and seats is not None
     return managers_attempt(fault.attempt) == managers_attempt(job.attempt)

@@ -10,7 +10,7 @@ moved for its predecessor's fault, however long a disruption budget keeps the re
 import hashlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from ftbus import catalog
@@ -96,7 +96,7 @@ class Attempts:
         for roll in self._close_rolls(group, pods, struck, shared_name):
             members, strike = [pod for pod in pods if pod.uid in roll.uids], struck[roll.attempt]
             if members and (strike.ordered or any(pod.state == "live" for pod in members)):
-                yield _struck_run(group[1], roll.attempt, members, strike)
+                yield _struck_run(group[1], roll, members, strike)
                 pods = [pod for pod in pods if pod.uid not in roll.uids]
         # Their chips go unreported: a fault that named the job now would abort their successors.
         leaving = [pod for pod in pods if pod.state == "leaving"]
@@ -147,13 +147,17 @@ class Attempts:
         return _Roll(_prefix(group) + _digest(sorted(uids))[:8], uids)
 
 
-def _struck_run(name: str, attempt: str, pods: list[Member], strike: Strike) -> Run:
+def _struck_run(name: str, roll: _Roll, pods: list[Member], strike: Strike) -> Run:
     """It counts as running while any pod is left, so that the core sees its move through."""
     if all(pod.state == "failed" for pod in pods):
-        return _run(name, attempt, "failed", pods)
+        return _run(name, roll.attempt, "failed", pods)
     # A fault strikes only an attempt that is on its node, and there the pod may have failed.
     vacated = () if strike.ordered else [pod for pod in pods if pod.state == "failed"]
-    return _run(name, attempt, "running", [pod for pod in pods if pod.state != "failed"], vacated)
+    left = [pod for pod in pods if pod.state != "failed"]
+    run = _run(name, roll.attempt, "running", left, vacated)
+    # Once one pod has been evicted, the others cannot be spared.
+    broken = strike.ordered and sum(pod.state == "live" for pod in pods) < len(roll.uids)
+    return replace(run, job=replace(run.job, faltering=broken))
 
 
 def _run(

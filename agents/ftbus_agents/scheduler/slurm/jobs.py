@@ -49,6 +49,7 @@ class Record:
     owner: str
     immovable: str
     nodes: Sequence[str]
+    doubtful: bool  # as `Job.doubtful`
 
     @property
     def run(self) -> Run:
@@ -68,13 +69,15 @@ def read_records(rows: Iterable[Sequence[str]]) -> list[Record]:
 def _record(row: Mapping[str, str]) -> Record:
     job_id, state, restarts = row["JobID"], row["State"], int(row["RestartCnt"])
     phase = _PHASES.get(state, "running" if row["NodeList"] else "waiting")
-    aborted = not _ABORTS.isdisjoint(map(_exit_status, (row["exit_code"], row["DerivedEC"])))
+    # The highest status of its steps outlives a requeue, so it may be an earlier attempt's.
+    step_aborted = _exit_status(row["DerivedEC"]) in _ABORTS
+    aborted = _exit_status(row["exit_code"]) in _ABORTS or (step_aborted and not restarts)
     # Other failures are the job's own, and a node that dies later must not bring it back.
     lost_its_nodes = state == "NODE_FAIL" or (phase == "failed" and aborted)
     placed = lost_its_nodes or phase in ("running", "ending")
     if phase == "ending" and restarts and row["TimeUsed"] == "0:00":
         phase = "requeued"  # COMPLETING hides PENDING, but a pending job has used no time
-    elif state == "COMPLETED" and aborted:
+    elif state == "COMPLETED" and step_aborted:
         phase = "failed"  # its script went on after srun
     in_array = row["ArrayTaskID"].isdecimal()
     return Record(
@@ -87,6 +90,7 @@ def _record(row: Mapping[str, str]) -> Record:
         owner=row["UserName"],
         immovable=_immovable(row),
         nodes=expand(row["NodeList"]) if placed and row["NodeList"] else (),
+        doubtful=state == "COMPLETED" and not aborted,
     )
 
 
@@ -134,4 +138,5 @@ def attempts(
     elif leader.phase in ("waiting", "requeued"):
         yield replace(job, state="waiting")
     elif leader.phase == "failed":
-        yield replace(job, state="failed", seats={n: () for part in parts for n in part.nodes})
+        nodes = dict.fromkeys((node for part in parts for node in part.nodes), ())
+        yield replace(job, state="failed", seats=nodes, doubtful=leader.doubtful)
