@@ -227,6 +227,32 @@ def test_a_stopped_job_costs_its_chips_until_it_runs_again_without_any_link():
     assert (told.chip_hours.jobs_stopped, told.chip_hours.out_of_service) == (8, 1.75)
 
 
+def test_pods_whose_ranks_know_no_attempt_are_counted_once_and_a_later_run_stays_out():
+    bus, ranks, about = MemoryBus(), catalog.ranks, {"job": "llama", "attempt": "a"}
+    for node, time in (("n9", 1), ("n1", HOUR)):
+        binding = ranks.Binding(devices=[0])
+        draft = ranks.RANK_BOUND.draft(binding, node=node, job="llama", condition="rank")
+        bound = bus.publish(draft, time, Role.AGENT)
+        if node == "n9":
+            bus.publish(ranks.RANK_LEFT.closing(bound, catalog.Note()), 2, Role.AGENT)
+    bus.publish(allocation("n1", "llama", [0], attempt="a"), HOUR)
+    hit = bus.publish(fault("n1", **about), 2 * HOUR, Role.AGENT)
+    aborted = ranks.FTB_MPI_PROCS_ABORTED.draft(catalog.Note(), job="llama", cause=hit.id)
+    bus.publish(aborted, 2 * HOUR)
+    assert "no next attempt of job llama" in explain(N1, bus.events, 3 * HOUR).gaps[0]
+
+    move = scheduling.Move(reason="a fault", why="fault")
+    moving = scheduling.JOB_MOVING.draft(move, condition="move", cause=hit.id, **about)
+    moving = bus.publish(moving, 2 * HOUR)
+    bus.publish(allocation("n2", "llama", [0], attempt="b"), 3 * HOUR)
+    bus.publish(scheduling.JOB_RESCHEDULED.closing(moving, move), 3 * HOUR + 1)
+    bus.publish(ranks.FTB_MPI_PROCS_RESTARTED.draft(ranks.Step(step=7), job="llama"), 3 * HOUR + 9)
+    bus.publish(allocation("n3", "llama", [0], attempt="c"), 50 * HOUR)
+    told = explain(N1, bus.events, 51 * HOUR)
+    assert (told.chip_hours.jobs_stopped, told.gaps) == (1, [])
+    assert (told.timeline[-1].name, told.timeline[-1].took_s) == ("FTB_MPI_PROCS_RESTARTED", 9)
+
+
 def test_a_killed_job_is_no_incident():
     bus, about = MemoryBus(), {"job": "llama", "attempt": "1"}
     bus.publish(catalog.ranks.FTB_MPI_PROCS_ABORTED.draft(catalog.Note(), **about), 1)

@@ -13,6 +13,8 @@ from lightkube.resources.policy_v1 import PodDisruptionBudget
 from lightkube.types import PatchType
 
 from ftbus import catalog
+from ftbus_agents.console.explain.explanation import Subject
+from ftbus_agents.console.explain.research import research
 from ftbus_agents.control.selector import parse_selector
 from ftbus_agents.scheduler.backend import BackendError
 from ftbus_agents.scheduler.kubernetes.api import open_client
@@ -75,6 +77,22 @@ async def test_a_fault_holds_the_node_moves_the_job_resets_the_chips_and_returns
 
     await until(lambda: told() == {(node, "NodeHeld"), (name, "Evicted"), (node, "NodeReleased")})
     assert len(await site.history("name=JOB_RESCHEDULED")) == 1
+    explained = await research(site.bus, Subject(job=job))
+    assert [(each.node, each.job, each.ranks) for each in explained.faults] == [(node, job, (0,))]
+    taken = {step.name: step for step in explained.timeline}
+    for step, who in (
+        ("NODE_HELD", "scheduler"),
+        ("JOB_RESCHEDULED", "scheduler"),
+        ("CHIPS_ALLOCATED", "scheduler"),
+        ("RESET_ORDERED", "reset-controller"),
+        ("RESET_DONE", "agent"),
+    ):
+        assert taken[step].by == who and taken[step].took_s >= 0
+    cost, stopped_s = explained.chip_hours, taken["CHIPS_ALLOCATED"].after_s
+    assert cost.jobs_stopped == pytest.approx(stopped_s / 3600, rel=1e-3)
+    held_s = taken["RESET_DONE"].after_s - taken["RESET_REQUESTED"].after_s
+    assert cost.out_of_service * 3600 >= 7 * held_s  # the eighth had its pod for a while
+    assert (explained.incident.open, explained.why_not, explained.gaps) == (False, [], [])
     assert scheduler.stop() == 0
     assert "forbidden" not in scheduler.output and "Traceback" not in scheduler.output
 
@@ -115,6 +133,8 @@ async def test_a_budget_is_honoured_and_the_replacement_is_spared_meanwhile(site
         await site.inject("n1", 3)
         await site.first("name=OPERATOR_NEEDED")
         assert site.evicted() == set()
+        why = (await research(site.bus, Subject(job="train"))).why_not[0]
+        assert why.startswith("job train needs an operator") and "disruption budget" in why
 
         allow_disruptions(site, 1)
         assert await until(site.evicted) == {"hit"}
@@ -162,6 +182,9 @@ async def test_a_healthy_job_checkpoints_before_its_pods_are_evicted_for_a_reset
         assert site.evicted() == {"worker", "launcher"}
         site.rig.remove_pod("worker")
         await site.first("name=GROUP_DRAINED")
+        told = await research(site.bus, Subject(job="train"))
+        assert [each.command for each in told.undo] == ["ftbus node hold n1"]
+        assert "no next attempt of job train" in told.gaps[0]
 
 
 async def test_cordons_taints_and_conditions_of_others_outlast_a_fault(site):

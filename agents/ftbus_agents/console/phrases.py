@@ -84,6 +84,8 @@ def _of_jobs(event: Event, payload: catalog.Payload | None) -> str:
             return f"hold {what}: {payload.reason}"
         case scheduling.Drained():
             return f"no job is on {numbered('chip', payload.devices)}"
+        case scheduling.Move() if scheduling.JOB_RESCHEDULED.matches(event):
+            return f"the job is to run again ({payload.why}): {payload.reason}"
         case scheduling.Move():
             return f"move the job ({payload.why}): {payload.reason}"
         case scheduling.Grant():

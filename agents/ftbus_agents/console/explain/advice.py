@@ -55,7 +55,9 @@ def _stated_reasons(incident: Incident) -> Iterator[str]:
         lead, sequels = _REASONS.get(name_of(event), ("", ()))
         overtaken = any(last.get((name, event.node, event.job), 0) > event.seq for name in sequels)
         if lead and not overtaken:
-            yield f"{event.node or event.job}: {lead} {phrase(event, payload_of(event))}"
+            yield f"{event.node or f'job {event.job}'}: {lead} {phrase(event, payload_of(event))}"
+        elif name_of(event) == "OPERATOR_NEEDED" and event.job and event in incident.open:
+            yield f"job {event.job} needs an operator: {phrase(event, payload_of(event))}"
         elif (history := resets.RESET_RECORDED.read(event)) and history.stall:
             yield f"{event.node}: the reset was given up: {history.stall.reason}"
 

@@ -20,6 +20,7 @@ Period = tuple[float, float]
 
 _BARS = ("NODE_HELD", "RESET_REQUESTED", "DEVICE_ISOLATED", "CLIENT_LOST")
 _TO_RUN_AGAIN = ("JOB_MOVING", "JOB_WAITING")
+_JUST_LEFT_S = 10.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,25 +83,43 @@ def _seats(event: Event) -> list[Chip]:
     return [(event.node, device) for device in binding.devices] if binding else []
 
 
-def _stopped_s(incident: Incident, log: Sequence[Event], now: float) -> float:
+def unended_stops(incident: Incident) -> list[str]:
+    """The jobs of which the log shows neither a next attempt, nor an end, nor that they wait."""
+    stops = _stops(incident)
+    return sorted({str(each.job) for each in stops if _end_of_stop(incident, each, 0.0) is None})
+
+
+def _stops(incident: Incident) -> Iterable[Event]:
+    """The first of each attempt."""
     stops: dict[tuple[str | None, str | None], Event] = {}
     for event in filter(stops_attempt, incident.events):
         stops.setdefault((event.job, event.attempt), event)
-    chips: dict[tuple[str | None, str | None], set[Chip]] = defaultdict(set)
-    for event in log:
-        if (stop := stops.get((event.job, event.attempt))) and event.seq < stop.seq:
-            chips[event.job, event.attempt].update(_seats(event))
-    return sum(
-        len(chips[attempt]) * (_end_of_stop(incident, stop, now) - stop.stored.timestamp())
-        for attempt, stop in stops.items()
-    )
+    return stops.values()
 
 
-def _end_of_stop(incident: Incident, stop: Event, now: float) -> float:
-    later = [each for each in incident.events if each.job == stop.job and each.seq >= stop.seq]
-    for event in later:
-        if name_of(event) in STARTS or name_of(event) == "JOB_FINISHED":
+def _stopped_s(incident: Incident, log: Sequence[Event], now: float) -> float:
+    """By chip, since ranks and their scheduler may have different names for one attempt."""
+    seated: dict[tuple[str | None, str | None], list[tuple[Event, Period]]] = defaultdict(list)
+    for event, period in periods(log, now):
+        seated[event.job, event.attempt].append((event, period))
+    stopped: dict[tuple[str | None, Chip], list[Period]] = defaultdict(list)
+    for stop in _stops(incident):
+        start, end = stop.stored.timestamp(), _end_of_stop(incident, stop, now)
+        if end is None:
+            ours = (each for each in incident.events if each.job == stop.job)
+            end = max(each.stored for each in filter(stops_attempt, ours)).timestamp()
+        for event, (_, left) in seated[stop.job, stop.attempt]:
+            # With no attempt, only the time tells this run's ranks from those of earlier ones.
+            if event.seq < stop.seq and (stop.attempt or left >= start - _JUST_LEFT_S):
+                for chip in _seats(event):
+                    stopped[stop.job, chip].append((start, end))
+    return sum(map(_length, stopped.values()))
+
+
+def _end_of_stop(incident: Incident, stop: Event, now: float) -> float | None:
+    for event in incident.events:
+        is_sequel = event.job == stop.job and event.seq >= stop.seq
+        if is_sequel and (name_of(event) in STARTS or name_of(event) == "JOB_FINISHED"):
             return event.stored.timestamp()
-    if any(name_of(event) in _TO_RUN_AGAIN for event in incident.open if event.job == stop.job):
-        return now
-    return max(event.stored for event in filter(stops_attempt, later)).timestamp()
+    waits = (name_of(event) in _TO_RUN_AGAIN for event in incident.open if event.job == stop.job)
+    return now if any(waits) else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from ftbus import Event, Severity, catalog
 from ftbus.cli.text import span
 from ftbus_agents.console.explain.advice import Undo, undoing, why_not
-from ftbus_agents.console.explain.cost import Cost, cost_of
+from ftbus_agents.console.explain.cost import Cost, cost_of, unended_stops
 from ftbus_agents.console.explain.incidents import (
     STARTS,
     Incident,
@@ -131,7 +131,7 @@ def explain(
         cost_of(incident, log, now),
         why_not(incident, fleet),
         undoing(incident, fleet),
-        [*gaps, *_late_start(incident.first), *_broken_links(incident, log)],
+        [*gaps, *_late_start(incident.first), *_broken_links(incident, log), *_unended(incident)],
         [_mention(each) for each in latest_first[:_MOST_OTHERS]],
     )
 
@@ -158,11 +158,17 @@ def _gradings(incident: Incident) -> list[Grading]:
 def _timeline(incident: Incident, subject: Subject) -> list[Step]:
     by_id = {event.id: event for event in incident.events}
     steps: dict[Hashable, Step] = {}
+    starts: dict[str | None, Event] = {}  # by job
     for event in incident.events:
+        if name_of(event) in STARTS:
+            starts[event.job] = event
         asked_for = subject.event is not None and subject.concerns(event)
         if not (asked_for or event is incident.first or _is_news(event)):
             continue
-        step = _step(event, by_id.get(event.cause or ""), incident.first)
+        cause = by_id.get(event.cause or "")
+        if name_of(event) == "FTB_MPI_PROCS_RESTARTED":  # a rank cannot know why it was started
+            cause = cause or starts.get(event.job)
+        step = _step(event, cause, incident.first)
         likeness = _likeness(event, step)
         if like := steps.get(likeness):
             step = replace(
@@ -225,6 +231,14 @@ def _late_start(first: Event) -> list[str]:
     if fault is None or (late_s := stored - (fault.first or stored)) < _LATE_S:
         return []
     return [f"by its node's clock the fault began {span(late_s)} earlier, which is not counted"]
+
+
+def _unended(incident: Incident) -> list[str]:
+    """As while a cluster manager has the job in its queue."""
+    return [
+        f"no next attempt of job {job} has been seen, so its wait for one is not counted"
+        for job in unended_stops(incident)
+    ]
 
 
 def _broken_links(incident: Incident, log: Iterable[Event]) -> list[str]:

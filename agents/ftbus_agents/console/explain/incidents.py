@@ -11,6 +11,7 @@ from functools import cached_property
 
 from ftbus import Event, Severity, catalog
 from ftbus_agents.console.phrases import payload_of
+from ftbus_agents.scheduler.core.evidence import managers_attempt
 
 npu, resets, scheduling = catalog.npu, catalog.resets, catalog.scheduling
 
@@ -96,6 +97,7 @@ class _Linker:
         self._routine: set[str] = set()
         self._stopped: dict[str | None, Event] = {}  # by job, until it runs again
         self._started: set[tuple[str | None, str | None]] = set()  # attempts
+        self._followed: set[tuple[str | None, str]] = set()  # those that have had a next one
 
     def root(self, seq: int) -> int:
         while (parent := self._parents[seq]) != seq:
@@ -127,7 +129,9 @@ class _Linker:
         for device, code in _codes(event):
             yield event.node, device, code
         if stops_attempt(event):
-            self._stopped[event.job] = event
+            # A pod's replacement can start before the move of its predecessor is over.
+            if (event.job, event.attempt) not in self._followed:
+                self._stopped[event.job] = event
             yield "attempt", event.job, event.attempt
         elif name_of(event) == "JOB_FINISHED":
             yield "attempt", event.job, event.attempt
@@ -144,17 +148,23 @@ class _Linker:
         self._join(event, self._threads.pop(event.key, None))  # such as the end of a wait
         attempt = (event.job, event.attempt)
         if name_of(event) == "FTB_MPI_PROCS_RESTARTED":
-            self._join(event, self._threads.pop(("restart", *attempt), None))
+            self._join(event, self._threads.pop(_restart(event), None))
         if name_of(event) not in STARTS:
             return
         stop = self._stopped.get(event.job)
         is_new = stop and event.attempt != stop.attempt and attempt not in self._started
         if stop and (is_new or event.attempt is None):
             self._join(event, self._stopped.pop(event.job).seq)
-            self._threads["restart", *attempt] = event.seq
-            if stop.attempt is None:  # or every later run of the job would pass for this one
-                self._threads.pop(("attempt", stop.job, None), None)
+            self._threads[_restart(event)] = self._threads["restart", event.job, ""] = event.seq
+            # Or every later run of ranks that know no attempt would pass for this one.
+            self._threads.pop(("attempt", stop.job, None), None)
+            if stop.attempt is not None:
+                self._followed.add((stop.job, stop.attempt))
         self._started.add(attempt)
+
+
+def _restart(event: Event) -> Hashable:
+    return "restart", event.job, managers_attempt(event.attempt or "")
 
 
 def _codes(event: Event) -> list[tuple[int, str]]:
