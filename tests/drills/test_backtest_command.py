@@ -12,8 +12,10 @@ import pytest
 from ftbus import InvalidInput, catalog
 from ftbus.broker.memory import MemoryBus
 from ftbus.events.event import Role
+from ftbus_agents.drills.backtest.configuration import configurations
 from ftbus_agents.drills.backtest.history import Episode
 from ftbus_agents.drills.backtest.reading import read_history
+from ftbus_agents.drills.backtest.report import settings_of
 from tests.support.cluster import FTBUS, first
 from tests.support.needs import outside_data
 
@@ -58,6 +60,17 @@ def test_the_seed_alone_decides_the_result(cluster, trace, tmp_path):
     )
     assert one == again
     assert one["configurations"] != other["configurations"]
+
+
+@pytest.mark.parametrize(
+    ("line", "backend", "name"),
+    [("", "builtin", "no --act"), ("backend = 'kubernetes'", "kubernetes", "observing")],
+)
+def test_a_lone_file_is_compared_on_its_own_back_end(tmp_path, line, backend, name):
+    (file := tmp_path / "a.toml").write_text(f"[reset-controller]\nact = true\n[scheduler]\n{line}")
+    before, after = configurations([file], None)
+    assert (before.name, before.reset.act, after.reset.act) == (name, False, True)
+    assert {settings_of(each)["scheduler"] for each in (before, after)} == {f"--backend {backend}"}
 
 
 def test_two_files_are_compared_and_the_policy_flag_overrides_both(cluster, trace, tmp_path):

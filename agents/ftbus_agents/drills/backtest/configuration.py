@@ -33,15 +33,17 @@ def configurations(files: Sequence[Path], policy: Path | None) -> list[Configura
         raise InvalidInput("a backtest compares two configurations; give --config at most twice")
     short = len({file.name for file in files}) == len(files)
     given = [_read(file, file.name if short else str(file), policy) for file in files]
-    # Not on the built-in back end, which cannot merely observe.
+    # On the back end of a lone file, or the comparison would be mostly one of back ends. With
+    # none, on Slurm: the built-in scheduler cannot merely observe.
+    backend = given[0].backend if given else "slurm"
     observing = Configuration(
-        "observing",
+        "no --act" if backend == BUILTIN else "observing",
         load_policy(policy),
         policy,
         True,
         ResetSettings(),
-        "slurm",
-        SchedulerSettings(),
+        backend,
+        SchedulerSettings(act=backend == BUILTIN),
     )
     acting = replace(
         observing,

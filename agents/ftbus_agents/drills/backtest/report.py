@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ftbus.cli.text import span
 from ftbus_agents.control.selector import Selector
 from ftbus_agents.drills.backtest.assumed import statements
-from ftbus_agents.drills.backtest.configuration import Configuration
+from ftbus_agents.drills.backtest.configuration import BUILTIN, Configuration
 from ftbus_agents.drills.backtest.scenario import Scenario
 from ftbus_agents.drills.backtest.tally import Loss, Result
 from ftbus_agents.drills.trace import DAY_S
@@ -124,7 +124,8 @@ def settings_of(configuration: Configuration) -> dict[str, str]:
         configuration.scheduler,
     )
     agent = [f"--policy {policy}"] * bool(policy) + ["--observe"] * (not configuration.guards_act)
-    scheduling = [f"--backend {configuration.backend}", *_changed(scheduler, SchedulerSettings())]
+    usual = SchedulerSettings(act=configuration.backend == BUILTIN)
+    scheduling = [f"--backend {configuration.backend}", *_changed(scheduler, usual)]
     return {
         "agent": " ".join(agent),
         "reset-controller": " ".join(_changed(reset, ResetSettings())),
