@@ -21,7 +21,7 @@ def holding(node: NodeState, reason: str, *, maintenance: bool) -> list[Draft]:
 def releasing(node: NodeState, reason: str) -> list[Draft]:
     """In this order, so that the controller finds no ground to isolate a chip again."""
     note = catalog.Note(reason=reason)
-    drafts = [resets.NODE_PARDONED.draft(note, node=node.name, condition=resets.PARDON_CONDITION)]
+    drafts = [resets.NODE_PARDONED.draft(note, node=node.name, condition="pardon")]
     undone: tuple[tuple[catalog.Kind[Any], catalog.Kind[catalog.Note]], ...] = (
         (resets.RESET_RECORDED, resets.RESET_CLOSED),
         (resets.ISOLATION_DEFERRED, resets.RESET_CLOSED),
@@ -51,7 +51,7 @@ def resuming(pauses: Sequence[Event], reason: str) -> list[Draft]:
     """The breaker is rearmed first, or the same faults would trip it again."""
     note = catalog.Note(reason=reason)
     rearming = [
-        bus.BREAKER_REARMED.draft(note, condition=bus.REARMED_CONDITION, cause=each.id)
+        bus.BREAKER_REARMED.draft(note, condition="breaker/rearmed", cause=each.id)
         for each in pauses
         if each.condition != bus.OPERATOR_PAUSE
     ]

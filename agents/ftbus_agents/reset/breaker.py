@@ -84,8 +84,7 @@ class Breaker:
 
     def _overload(self, fleet: Fleet, turn: Turn) -> tuple[catalog.bus.Pause, str] | None:
         settings, size = turn.settings, len(self._fleet)
-        rearmed = fleet.get(bus.BREAKER_REARMED, None, bus.REARMED_CONDITION)
-        accepted = stored(rearmed) if rearmed else -math.inf
+        accepted = max(map(stored, fleet.all(bus.BREAKER_REARMED)), default=-math.inf)
         window_s = settings.breaker_window_s
         for troubles, within_s, percent, what in (
             (self._hit, window_s, settings.breaker_percent, f"had faults within {window_s:g} s"),

@@ -24,7 +24,7 @@ class Case(NamedTuple):
 class Isolator:
     def __init__(self, view: NodeView, blames: Blames, turn: Turn) -> None:
         self._view, self._blames, self._turn = view, blames, turn
-        self._pardon = view.state.get(resets.NODE_PARDONED, view.name, resets.PARDON_CONDITION)
+        self._pardon = max(view.state.all(resets.NODE_PARDONED), key=stored, default=None)
         self._plans = {
             plan.payload.device: plan
             for kind in (resets.ISOLATION_PLANNED, resets.ISOLATION_DEFERRED)

@@ -19,7 +19,6 @@ _BROKER = frozenset({Role.BROKER})
 LOST_CONDITION = "lost"
 OPERATOR_PAUSE = "pause/operator"
 BREAKER_PAUSE = "pause/breaker"
-REARMED_CONDITION = "breaker/rearmed"
 UNKILLABLE_PREFIX = "unkillable/"  # then a pid: a page whose chips take no new work
 
 

@@ -14,8 +14,6 @@ from ftbus.events.catalog.kind import (
 )
 from ftbus.events.event import Severity
 
-PARDON_CONDITION = "pardon"
-
 # Why a fault that calls for a reset or an isolation is not acted on. docs/resets.md has each.
 Obstacle = Literal[
     "maintenance",

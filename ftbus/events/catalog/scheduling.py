@@ -101,20 +101,20 @@ NODE_RELEASED = Kind(
 
 # The built-in scheduler.
 
-Count = Annotated[int, Field(ge=0, lt=2**40)]
-Argument = Annotated[str, Field(pattern=r"^[^\x00]*$")]
-Variable = Annotated[str, Field(pattern=r"^[^\x00=]+$")]
+_Count = Annotated[int, Field(ge=0, lt=2**40)]
+_Argument = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+_Variable = Annotated[str, Field(pattern=r"^[^\x00=]+$")]
 # A number of chips, or a percentage of the parent's, such as "60%".
-Share = Count | Annotated[str, Field(pattern=r"^(100|[0-9]{1,2}(\.[0-9]+)?)%$")]
+_Share = _Count | Annotated[str, Field(pattern=r"^(100|[0-9]{1,2}(\.[0-9]+)?)%$")]
 
 DEFAULT = "default"  # the queue, and the partition of a node with no `partition` label
 LOST_STATUS = -100  # in place of an exit status: never started, or gone with its node
 
 
 class Resources(Payload):
-    chips: Count = 0
-    cores: Count = 0
-    memory_mb: Count = 0
+    chips: _Count = 0
+    cores: _Count = 0
+    memory_mb: _Count = 0
 
 
 class Need(Payload):
@@ -132,16 +132,16 @@ class Need(Payload):
 
 
 class Launch(Payload):
-    command: Annotated[tuple[Argument, ...], Field(min_length=1)]
-    folder: Argument = "/"
-    environment: dict[Variable, Argument] = Field(default_factory=dict)
+    command: Annotated[tuple[_Argument, ...], Field(min_length=1)]
+    folder: _Argument = "/"
+    environment: dict[_Variable, _Argument] = Field(default_factory=dict)
 
 
 class Submission(Payload):
     queue: str = DEFAULT
     partition: str = DEFAULT
     priority: int = 0  # higher goes first
-    retries: Count = 0
+    retries: _Count = 0
     need: Need | None = None  # None, and no `launch`: a client asks for containers as it goes
     launch: Launch | None = None
     coordinator: Resources = Resources()  # what that client itself uses
@@ -196,7 +196,7 @@ class RankReport(Payload):
 
 
 class LogRequest(Payload):
-    rank: Count
+    rank: _Count
     offset: int  # in bytes; below 0, from the end
 
 
@@ -208,8 +208,8 @@ class LogPart(Payload):
 
 
 class Bounds(Payload):
-    guarantee: Share = 0
-    ceiling: Share = "100%"
+    guarantee: _Share = 0
+    ceiling: _Share = "100%"
 
 
 class Queue(Bounds):
