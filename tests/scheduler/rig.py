@@ -1,5 +1,6 @@
 """The scheduler's pure cores on the broker's own rules and a virtual clock."""
 
+import asyncio
 import contextlib
 from dataclasses import replace
 
@@ -14,6 +15,17 @@ from ftbus_agents.scheduler.builtin.scheduler import BuiltinScheduler
 from ftbus_agents.scheduler.core.round import Settings
 
 npu, scheduling, Note = catalog.npu, catalog.scheduling, catalog.Note
+
+
+@contextlib.asynccontextmanager
+async def in_background(work):
+    running = asyncio.create_task(work)
+    try:
+        yield
+    finally:
+        running.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await running
 
 
 def inventory(group=8, super_pod=None, run_as="ml", state="ready", **labels):

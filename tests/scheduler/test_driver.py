@@ -4,11 +4,15 @@ import asyncio
 import contextlib
 from dataclasses import replace
 
+import pytest
+
 from ftbus import catalog
+from ftbus_agents.control import copies
 from ftbus_agents.scheduler.backend import BackendError
 from ftbus_agents.scheduler.core.cluster import Cluster, Host, Job
 from ftbus_agents.scheduler.core.round import Settings
 from ftbus_agents.scheduler.driver import run_backend
+from tests.scheduler.rig import in_background
 from tests.support.cluster import first, history
 from tests.support.waiting import until
 
@@ -45,72 +49,69 @@ class PlayedManager:
         self.job = Job("train", "1", "waiting")
 
 
-@contextlib.asynccontextmanager
-async def scheduling(cluster, manager, act=True):
-    async with cluster.connect(role="controller") as bus:
-        running = asyncio.create_task(run_backend(bus, manager, Settings(act=act)))
-        try:
+class Site:
+    def __init__(self, cluster, bus, node):
+        self.cluster, self.bus, self.node = cluster, bus, node
+
+    @contextlib.asynccontextmanager
+    async def scheduling(self, manager, act=True):
+        """From the moment when the agent knows of the manager's job."""
+        async with (
+            self.cluster.connect(role="controller") as bus,
+            in_background(run_backend(bus, manager, Settings(act=act))),
+        ):
+            await until(lambda: self.node.bindings.on(3) or manager.job.state != "running")
             yield
-        finally:
-            running.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await running
+
+    async def inject(self, action):
+        injection = catalog.npu.Injection(device=3, code="80E18005", action=action)
+        await self.bus.send(catalog.npu.NPU_INJECT.draft(injection, node="n1"))
 
 
-async def inject(bus, action):
-    injection = catalog.npu.Injection(device=3, code="80E18005", action=action)
-    await bus.send(catalog.npu.NPU_INJECT.draft(injection, node="n1"))
-
-
-async def test_failed_calls_are_repeated_in_the_order_hold_move_release(cluster):
+@pytest.fixture
+async def site(cluster):
     cluster.broker()
-    manager = PlayedManager()
     async with cluster.agent_here("n1") as node, cluster.connect() as bus:
         await cluster.ready("n1")
-        async with scheduling(cluster, manager):
-            await until(lambda: node.bindings.on(3))
-            await inject(bus, "raise")
-            fault = await first(bus, "name=NPU_FAULT")
-            await first(bus, "name=JOB_RESCHEDULED")
-            await first(bus, "name=CHIPS_FREED")
-            await inject(bus, "clear")
-            await until(lambda: manager.host == Host())
+        yield Site(cluster, bus, node)
+
+
+async def test_failed_calls_are_repeated_in_the_order_hold_move_release(site):
+    async with site.scheduling(manager := PlayedManager()):
+        await site.inject("raise")
+        fault = await first(site.bus, "name=NPU_FAULT")
+        await first(site.bus, "name=JOB_RESCHEDULED")
+        await first(site.bus, "name=CHIPS_FREED")
+        await site.inject("clear")
+        await until(lambda: manager.host == Host())
     assert (fault.job, fault.attempt, fault.ranks) == ("train", "0", (0,))
     assert manager.calls == ["hold", "hold", "move", "move", "release", "release"]
 
 
-async def test_a_job_aborted_by_a_fault_that_cleared_unseen_is_moved_once(cluster):
-    cluster.broker()
-    manager = PlayedManager()
-    async with cluster.agent_here("n1") as node, cluster.connect() as bus:
-        await cluster.ready("n1")
-        async with scheduling(cluster, manager):
-            await until(lambda: node.bindings.on(3))
-        await inject(bus, "raise")
-        await first(bus, "name=NPU_FAULT")
-        await inject(bus, "clear")
-        await first(bus, "name=NPU_RECOVERED")
-        manager.job = replace(manager.job, state="failed")
-        async with scheduling(cluster, manager):
-            await first(bus, "name=JOB_RESCHEDULED")
-        assert len(await history(bus, "name=JOB_MOVING")) == 1
+async def test_a_job_aborted_by_a_fault_that_cleared_unseen_is_moved_once(site):
+    async with site.scheduling(manager := PlayedManager()):
+        pass
+    await site.inject("raise")
+    await first(site.bus, "name=NPU_FAULT")
+    await site.inject("clear")
+    await first(site.bus, "name=NPU_RECOVERED")
+    manager.job = replace(manager.job, state="failed")
+    async with site.scheduling(manager):
+        await first(site.bus, "name=JOB_RESCHEDULED")
+    assert len(await history(site.bus, "name=JOB_MOVING")) == 1
     assert manager.calls == ["move", "move"]
 
 
-async def test_a_hold_waits_for_an_exclusive_foreign_one_to_end(cluster):
-    cluster.broker()
+async def test_a_hold_waits_for_an_exclusive_foreign_one_to_end(site):
     manager = PlayedManager()
     manager.host = Host(foreign="fan", exclusive=True)
-    async with cluster.agent_here("n1") as node, cluster.connect() as bus:
-        await cluster.ready("n1")
-        async with scheduling(cluster, manager):
-            await until(lambda: node.bindings.on(3))
-            await inject(bus, "raise")
-            await first(bus, "name=JOB_RESCHEDULED")
+    async with site.scheduling(manager):
+        await site.inject("raise")
+        await first(site.bus, "name=JOB_RESCHEDULED")
     assert manager.calls == ["move", "move"]
 
 
-async def test_a_cancelled_job_is_not_announced_as_rescheduled(cluster):
+async def test_a_cancelled_job_is_not_announced_as_rescheduled(site):
     class Cancelling(PlayedManager):
         async def look(self):
             return Cluster({"n1": self.host}, [self.job] if self.job else [])
@@ -118,27 +119,20 @@ async def test_a_cancelled_job_is_not_announced_as_rescheduled(cluster):
         async def move(self, order):
             self.job = None
 
-    cluster.broker()
     manager = Cancelling()
     manager.job = replace(manager.job, immovable="it is interactive", cancel=True)
-    async with cluster.agent_here("n1") as node, cluster.connect() as bus:
-        await cluster.ready("n1")
-        async with scheduling(cluster, manager):
-            await until(lambda: node.bindings.on(3))
-            await inject(bus, "raise")
-            await first(bus, "name=CHIPS_FREED")
-        assert manager.job is None
-        assert not await history(bus, "name=JOB_RESCHEDULED")
+    async with site.scheduling(manager):
+        await site.inject("raise")
+        await first(site.bus, "name=CHIPS_FREED")
+    assert manager.job is None
+    assert not await history(site.bus, "name=JOB_RESCHEDULED")
 
 
-async def test_an_acting_scheduler_takes_over_from_an_observing_one(cluster):
-    cluster.broker()
-    manager = PlayedManager()
-    async with cluster.agent_here("n1"), cluster.connect() as bus:
-        await cluster.ready("n1")
-        async with scheduling(cluster, manager, act=False):
-            await inject(bus, "raise")
-            await first(bus, "name=MOVE_PLANNED")
-            assert not manager.calls
-            async with scheduling(cluster, manager):
-                await first(bus, "name=JOB_RESCHEDULED")
+async def test_an_acting_scheduler_takes_over_from_an_observing_one(site, monkeypatch):
+    monkeypatch.setattr(copies, "_PROBE_S", 0.5)  # tests/reset/test_copies.py has the real pace
+    async with site.scheduling(manager := PlayedManager(), act=False):
+        await site.inject("raise")
+        await first(site.bus, "name=MOVE_PLANNED")
+        assert not manager.calls
+        async with site.scheduling(manager):
+            await first(site.bus, "name=JOB_RESCHEDULED")

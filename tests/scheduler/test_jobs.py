@@ -15,6 +15,7 @@ from ftbus import catalog
 from ftbus_agents.scheduler import Client, submissions
 from ftbus_agents.scheduler.builtin.driver import run_builtin
 from ftbus_agents.scheduler.core.round import Settings
+from tests.scheduler.rig import in_background
 from tests.support.cluster import first, history
 from tests.support.waiting import PATIENCE_S, until
 
@@ -49,14 +50,11 @@ def alive(pid):
 
 @contextlib.asynccontextmanager
 async def scheduler(cluster, **settings):
-    async with cluster.connect(role="controller") as bus:
-        running = asyncio.create_task(run_builtin(bus, Settings(**settings)))
-        try:
-            yield
-        finally:
-            running.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await running
+    async with (
+        cluster.connect(role="controller") as bus,
+        in_background(run_builtin(bus, Settings(**settings))),
+    ):
+        yield
 
 
 async def submit(bus, folder, ranks, script=RANK, chips=1, **settings):
@@ -250,7 +248,7 @@ async def test_a_standby_takes_over_and_evacuates_a_healthy_neighbour_for_a_rese
     async with (
         cluster.agent_here("n1", run_as=ME),
         cluster.connect(role="controller") as bus,
-        scheduler(cluster, evacuation_s=1),
+        scheduler(cluster, evacuation_s=1, abort_s=0.2),
     ):
         await submit(bus, folder, 1)
         await first(bus, "name=RANK_BOUND")

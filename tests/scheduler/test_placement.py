@@ -2,7 +2,7 @@ import json
 from collections import Counter
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from ftbus import InvalidInput, catalog
@@ -90,12 +90,10 @@ def test_the_placement_of_thousands_of_ranks_fits_one_event():
     assert catalog.scheduling.JOB_STARTED.matches(world.bus.events[-1])
 
 
-@settings(derandomize=True, max_examples=100, deadline=None, database=None)
-@given(
-    st.lists(
-        st.from_regex(r"[a-b-]?[019]{0,3}", fullmatch=True).filter(bool), min_size=1, unique=True
-    )
-)
+HOSTS = st.tuples(st.sampled_from(["", "a", "b", "-"]), st.text("019", max_size=3)).map("".join)
+
+
+@given(st.lists(HOSTS.filter(bool), min_size=1, unique=True))
 def test_a_host_list_gives_back_its_nodes_in_order(nodes):
     assert expand(compress(nodes)) == nodes
 
