@@ -19,11 +19,22 @@ from tests.support.waiting import PATIENCE_S, until, until_blocking
 FTBUS = (sys.executable, "-m", "ftbus")
 
 
+@contextlib.contextmanager
+def _on_failure(print_logs):
+    """Teardown prints them too, but pytest drops that if what failed was a fixture's set-up."""
+    try:
+        yield
+    except Exception:
+        print_logs()
+        raise
+
+
 class Process:
     """A child in its own session, whose output goes to a file. It can be started again."""
 
-    def __init__(self, command, log, environment):
+    def __init__(self, command, log, environment, print_logs=None):
         self.command, self.log, self.environment = [*map(str, command)], log, environment
+        self._print_logs, self._printed = print_logs or self.print_log, 0
         self.start()
 
     def start(self):
@@ -55,7 +66,15 @@ class Process:
             assert match or not ended, f"{self.command} ended:\n{self.output}"
             return match
 
-        return until_blocking(found, timeout)
+        with _on_failure(self._print_logs):
+            return until_blocking(found, timeout)
+
+    def print_log(self):
+        """The end of what it has not printed yet."""
+        if news := self.log.read_bytes()[self._printed :]:
+            self._printed += len(news)
+            print("---", *self.command)
+            print(news[-8000:].decode(errors="replace"))
 
     def send_signal(self, number):
         self.popen.send_signal(number)
@@ -86,7 +105,8 @@ class Cluster:
 
     def spawn(self, *command, env=None):
         log = self.folder / f"process-{len(self.processes)}.log"
-        self.processes.append(Process(command, log, {**self.environment, **(env or {})}))
+        environment = {**self.environment, **(env or {})}
+        self.processes.append(Process(command, log, environment, self.print_logs))
         return self.processes[-1]
 
     def start(self, *arguments, env=None):
@@ -155,13 +175,17 @@ class Cluster:
                 states = {each.node: each.payload["state"] for each in inventories.open.values()}
                 return all(states.get(node) == "ready" for node in nodes)
 
-            await until(all_ready)
+            with _on_failure(self.print_logs):
+                await until(all_ready)
+
+    def print_logs(self):
+        for process in reversed(self.processes):
+            process.print_log()
 
     def close(self):
         for process in reversed(self.processes):
             process.kill_group()
-            print("---", *process.command)
-            print(process.log.read_text(errors="replace")[-8000:])
+        self.print_logs()
 
 
 async def history(bus, filter=""):
