@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import subprocess
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import pytest
 from nats import connect
 
 from ftbus.broker.cluster.settings import jetstream_settings
+from tests.cluster.nats_operator import Operator
 from tests.support.cluster import FTBUS
 from tests.support.nats import LoneNats, Network, ThreeNats
 from tests.support.needs import program
@@ -27,16 +29,27 @@ def certificate(folder, name):
     return cert, key
 
 
-async def test_the_projects_tls_configuration_serves_a_broker(cluster):
+def log_in(brokers, text, **files):
+    (path := brokers.folder / "login").write_bytes(text.encode())
+    given = jetstream_settings(brokers.settings.urls, credentials=path, **files)
+    brokers.settings = replace(brokers.settings, login=given.login, tls=given.tls)
+
+
+async def test_over_the_projects_tls_one_broker_serves_and_one_says_what_it_lacks(cluster):
     cert, key = certificate(cluster.folder, "site")
     variables = {"NATS_CERT": cert, "NATS_KEY": key, "NATS_CA": cert}
     with Network() as network:
         quoted = {name: json.dumps(str(path)) for name, path in variables.items()}
         nats = ThreeNats(cluster, network, "nats-tls.conf", quoted)
-        broker = cluster.spawn(
-            *(*network.host().enter, *FTBUS, "serve", "--listen", cluster.url, *nats.flags),
-            *("--jetstream-ca", cert, "--jetstream-cert", cert, "--jetstream-key", key),
+        tls = ("--jetstream-ca", cert, "--jetstream-cert", cert, "--jetstream-key", key)
+        serve = (*network.host().enter, *FTBUS, "serve", *nats.flags, *tls)
+        broker = cluster.spawn(*serve, "--listen", cluster.url)
+        # One server short, as when nats-server 2.10 has left one mute.
+        short = cluster.spawn(
+            *(*serve, "--data", cluster.folder / "short", "--listen", f"{cluster.url}2"),
+            *("--jetstream-stream", "short", "--jetstream-replicas", 4),
         )
+        short.wait_for("waiting to make the stream short: .* takes 4 servers .* restart them")
         broker.wait_for("listening on")
         async with cluster.connect() as bus:
             assert (await bus.publish("a.b.c", "X")).seq == 1
@@ -50,9 +63,7 @@ async def test_a_wrong_token_or_authority_is_named_and_the_right_ones_work(clust
     brokers = brokers_on(LoneNats(cluster, config))
 
     def use(token, ca):
-        (path := cluster.folder / "login.json").write_text(json.dumps({"token": token}))
-        given = jetstream_settings(brokers.settings.urls, credentials=path, ca=ca)
-        brokers.settings = replace(brokers.settings, login=given.login, tls=given.tls)
+        log_in(brokers, json.dumps({"token": token}), ca=ca)
 
     use("hunter2", cert)
     refusal = await brokers.refusal("a")
@@ -64,6 +75,22 @@ async def test_a_wrong_token_or_authority_is_named_and_the_right_ones_work(clust
         assert server.serving
 
 
+async def test_a_creds_file_logs_in_unless_it_is_foreign_expired_or_not_the_users(
+    cluster, brokers_on
+):
+    operator = Operator()
+    brokers = brokers_on(LoneNats(cluster, operator.config))
+    seed = re.search(r"SEED-+\n(\w+)", operator.creds())[1]
+    for creds in (Operator().creds(), operator.creds(expires=1), operator.creds(seed=seed)):
+        log_in(brokers, creds)
+        assert "refuses this broker; check --jetstream-credentials" in await brokers.refusal("a")
+    from_windows = "\ufeff" + operator.creds().replace("\n", "\r\n")
+    for seq, creds in enumerate((operator.creds(), from_windows), 1):
+        log_in(brokers, creds)
+        async with brokers.serving("a"), brokers.connect("a") as bus:
+            assert (await bus.publish("a.b.c", "X")).seq == seq
+
+
 async def test_tls_that_was_asked_for_is_never_waived(brokers, cluster):
     ca, _ = certificate(cluster.folder, "ours")
     tls = jetstream_settings(brokers.settings.urls, ca=ca).tls
@@ -72,7 +99,7 @@ async def test_tls_that_was_asked_for_is_never_waived(brokers, cluster):
 
 
 async def test_a_server_that_does_not_sync_is_warned_of(cluster, brokers_on, caplog, monkeypatch):
-    monkeypatch.setattr("ftbus.broker.cluster.stream._SURVEY_S", 0)
+    monkeypatch.setattr("ftbus.broker.cluster.upkeep._SURVEY_S", 0)
     config = """
         system_account: SYS
         no_auth_user: anyone
@@ -91,7 +118,7 @@ async def test_a_server_that_does_not_sync_is_warned_of(cluster, brokers_on, cap
 
 
 async def test_a_slow_answer_about_the_servers_is_waited_for(brokers, caplog, monkeypatch):
-    monkeypatch.setattr("ftbus.broker.cluster.stream._SURVEY_S", 0)
+    monkeypatch.setattr("ftbus.broker.cluster.upkeep._SURVEY_S", 0)
     varz = {"server_name": "slow", "version": "2.10.20"}
 
     async def answer_late(request):

@@ -177,13 +177,22 @@ def test_an_unsafe_server_is_named():
     servers = [
         server("sound", "2.11.0-beta", sync_always=True),
         server("old", "2.9.25", sync_always=True),
-        server("lazy", "2.10.23", sync_interval=120e9),
+        server("mute", "2.10.27", sync_always=True),
+        server("lazy", "2.12.1", sync_interval=120e9),
     ]
-    old, lazy = safety.server_risks("url", "2.11.0", servers)
-    assert old.startswith("old runs nats-server 2.9.25")
+    old, mute, lazy = safety.server_risks("url", "2.11.0", servers)
+    assert old.startswith("old runs nats-server 2.9.25, which can lose a stream")
+    assert mute.startswith("mute runs nats-server 2.10.27") and "never replicates" in mute
     assert lazy.startswith("lazy does not sync")
     old, unknown = safety.server_risks("url", "2.10.22", [])
     assert "2.10.22" in old and "cannot tell" in unknown
+
+
+def test_a_replica_is_silent_if_long_unheard_or_never_and_not_if_it_only_lags():
+    heard_ns = {"lagging": 5 * 10**8, "gone": 60 * 10**9, "mute": 0}
+    replicas = [{"name": name, "current": False, "active": ns} for name, ns in heard_ns.items()]
+    assert safety.silent_replicas({"cluster": {"replicas": replicas}}) == {"gone", "mute"}
+    assert not safety.silent_replicas({})
 
 
 @pytest.mark.parametrize(

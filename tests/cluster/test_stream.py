@@ -25,9 +25,12 @@ pytestmark = pytest.mark.nats
 
 EAGER = Pace(patience_s=PATIENCE_S, upkeep_s=0.05, snapshot_bytes=1)
 EAGER_FTBUS = (
-    "import functools, runpy; from ftbus.broker.cluster import server;"
+    sys.executable,
+    "-c",
+    "import functools, runpy; from ftbus.broker.cluster import safety, server, upkeep;"
     "server.Pace = functools.partial(server.Pace, upkeep_s=0.2, snapshot_bytes=1);"
-    "runpy.run_module('ftbus', run_name='__main__')"
+    "upkeep._SURVEY_S = 0; safety._SILENT_NS = 2e9;"
+    "runpy.run_module('ftbus', run_name='__main__')",
 )
 
 
@@ -222,17 +225,17 @@ async def test_an_import_and_its_snapshots_outlive_the_leader_of_three_servers(c
         nats, host = ThreeNats(cluster, network), network.host()
 
         def imported():
-            """It fails until NATS has a leader, and is refused if a try had only timed out."""
+            """It fails until NATS has a leader."""
             store = cluster.folder / "old" / "store.db"
             importing = cluster.spawn(*host.enter, *FTBUS, "import", store, *nats.flags)
-            return importing.popen.wait() == 0 or "replaces nothing" in importing.output
+            return importing.popen.wait() == 0
 
-        def broker(name, *command):
+        def broker(name):
             places = ("--listen", cluster.url, "--data", cluster.folder / name)
-            return cluster.spawn(*host.enter, *command, "serve", *places, *nats.flags)
+            return cluster.spawn(*host.enter, *EAGER_FTBUS, "serve", *places, *nats.flags)
 
         await until(imported, 2 * PATIENCE_S)
-        eager = broker("a", sys.executable, "-c", EAGER_FTBUS)
+        eager = broker("a")
         async with cluster.connect() as bus:
 
             async def trimmed_past_the_import():
@@ -243,8 +246,9 @@ async def test_an_import_and_its_snapshots_outlive_the_leader_of_three_servers(c
         assert eager.stop() == 0
         _, leader = await until(nats.settled_leader)
         leader.kill()
-        fresh = broker("b", *FTBUS)
+        fresh = broker("b")
         assert int(fresh.wait_for(r"snapshot at message (\d+)\n", 2 * PATIENCE_S)[1]) > 1
         async with cluster.connect() as bus, bus.watch() as watch:
             assert await history(bus) == sent
             assert list(watch.open.values()) == sent[:1]
+        fresh.wait_for(f"unsafe: nats{nats.processes.index(leader)} is not replicating")

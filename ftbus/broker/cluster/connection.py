@@ -5,9 +5,8 @@ nats-py's own reconnecting is off: it takes minutes to notice a server that has 
 
 import asyncio
 import contextlib
-import json
 import ssl
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -19,10 +18,11 @@ from ftbus.broker.cluster.settings import JetStreamSettings
 from ftbus.errors import BusError
 
 T = TypeVar("T")
-Json = dict[str, Any]
 
 CALL_S = 5.0
 _CLOSE_S = 1.0
+# A server that does not even greet would use up a whole time-out at each of its turns.
+_TURNS_MISSED = 3
 
 
 class Interrupted(BusError):
@@ -31,14 +31,6 @@ class Interrupted(BusError):
 
 class Broken(BusError):
     """Something that only an operator can mend, unless a server that is out of date said it."""
-
-
-class Refused(Interrupted):
-    """JetStream answered with an error."""
-
-    def __init__(self, error: Json) -> None:
-        super().__init__(f"JetStream says: {error.get('description')}")
-        self.code = error.get("err_code")
 
 
 class Connection:
@@ -53,6 +45,8 @@ class Connection:
         self._client: Client | None = None
         self._closing: set[asyncio.Task[None]] = set()
         self._complaint = ""
+        self._greeted = False
+        self._turns_to_miss: Counter[str] = Counter()
 
     @property
     def url(self) -> str:
@@ -79,17 +73,15 @@ class Connection:
             return task.result()
         except (OSError, nats.errors.Error) as error:
             failure = self._explain(error)
+            if isinstance(error, TimeoutError) and not self._greeted:
+                self._turns_to_miss[self.url] = _TURNS_MISSED
             self.move_on()
             raise failure from None
         except asyncio.CancelledError:
             self.move_on()
             raise
         finally:
-            task.cancel()
-            task.add_done_callback(lambda _: task.cancelled() or task.exception())
-
-    async def api(self, subject: str, request: Json | None, timeout_s: float = CALL_S) -> Json:
-        return await self.call(lambda client: api(client, subject, request), timeout_s)
+            abandon(task)
 
     def _explain(self, error: Exception) -> BusError:
         text = getattr(error, "strerror", None) or str(error).removeprefix("nats: ")
@@ -111,6 +103,7 @@ class Connection:
                 self._complaint = str(error)  # the cause, which nats-py does not raise
 
         client = self._client = Client()
+        self._greeted = False
         await client.connect(
             self.url,
             name="ftbus",
@@ -121,6 +114,7 @@ class Connection:
             tls=self.settings.tls,
             **self.settings.login,
         )
+        self._greeted = True
         if self._prepare:
             await self._prepare(client)
         return client
@@ -129,6 +123,9 @@ class Connection:
         client, self._client, self._complaint = self._client, None, ""
         if client:
             self._urls.rotate(-1)
+            while self._turns_to_miss[self.url]:
+                self._turns_to_miss[self.url] -= 1
+                self._urls.rotate(-1)
             self._closing.add(task := asyncio.create_task(_close(client)))
             task.add_done_callback(self._closing.discard)
 
@@ -143,12 +140,7 @@ async def _close(client: Client) -> None:
         await asyncio.wait_for(client.close(), _CLOSE_S)
 
 
-async def api(client: Client, subject: str, request: Json | None) -> Json:
-    return await ask(client, f"$JS.API.{subject}", json.dumps(request).encode() if request else b"")
-
-
-async def ask(client: Client, subject: str, data: bytes) -> Json:
-    reply: Json = json.loads((await client.request(subject, data, timeout=CALL_S)).data)
-    if "error" in reply:
-        raise Refused(reply["error"])
-    return reply
+def abandon(task: asyncio.Task[Any]) -> None:
+    """Cancel it without waiting, and take no interest in how it ends."""
+    task.cancel()
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())

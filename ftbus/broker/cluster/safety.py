@@ -4,8 +4,15 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-# Earlier servers can erase a stream after mere process kills (nats-server issue 6888).
-_OLDEST_SAFE = (2, 10, 23)
+# By the version that mends each.
+_FLAWS = {
+    # After mere process kills (nats-server issue 6888).
+    (2, 10, 23): "can lose a stream",
+    # Its sender of Raft messages races the system account's set-up. If it wins, it drops them all
+    # until a restart, while /healthz says "ok". Seen in 2.10.27, in 1 of 100 starts under load.
+    (2, 11, 0): "can start as a healthy-looking server that never replicates",
+}
+_SILENT_NS = 10 * 10**9  # a stream's leader hears from each replica every second
 _LIMITS = ("max_age", "max_msgs", "max_bytes", "max_msgs_per_subject")
 
 Report = Mapping[str, Any]
@@ -23,12 +30,19 @@ def stream_risks(config: Report) -> Iterator[str]:
         yield f"the stream {name} has {' and '.join(limits)} set; only the brokers may trim it"
 
 
+def silent_replicas(info: Report) -> set[str]:
+    """`active` is the time since the leader heard from one, or 0 if it never has."""
+    replicas = info.get("cluster", {}).get("replicas", ())
+    return {each["name"] for each in replicas if not 0 < each["active"] < _SILENT_NS}
+
+
 def server_risks(url: str, version: str, servers: Sequence[Report]) -> Iterator[str]:
     """`version` is that of the server at `url`. `servers` are the VARZ of all that gave theirs."""
     versions = {each["server_name"]: each["version"] for each in servers} or {url: version}
     for name, text in versions.items():
-        if tuple(map(int, re.findall(r"\d+", text)[:3])) < _OLDEST_SAFE:
-            yield f"{name} runs nats-server {text}, which can lose a stream; use 2.10.23 or later"
+        running = tuple(map(int, re.findall(r"\d+", text)[:3]))
+        if flaw := next((flaw for mended, flaw in _FLAWS.items() if running < mended), None):
+            yield f"{name} runs nats-server {text}, which {flaw}; use 2.11 or later"
     if not servers:
         yield "cannot tell whether NATS syncs every write; make sure of sync_interval: always"
     for each in servers:

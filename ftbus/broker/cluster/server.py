@@ -1,21 +1,24 @@
-"""A broker of a cluster: one term after another, with snapshots on the side."""
+"""A broker of a cluster: one term after another, with upkeep on the side."""
 
 import asyncio
 import contextlib
 import logging
 import tempfile
+import time
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from ftbus.broker import records
-from ftbus.broker.cluster import members
-from ftbus.broker.cluster.connection import Broken, Connection, Interrupted, Json
+from ftbus.broker.cluster.connection import Broken, Interrupted
+from ftbus.broker.cluster.jetstream import Json
 from ftbus.broker.cluster.settings import JetStreamSettings
 from ftbus.broker.cluster.snapshots import Snapshots
-from ftbus.broker.cluster.stream import Stream, Trimmed, survey_risks
+from ftbus.broker.cluster.stream import Stream, Trimmed
 from ftbus.broker.cluster.term import Term
+from ftbus.broker.cluster.upkeep import Upkeep
 from ftbus.broker.core import CLIENT_TIMEOUT_S, Broker
 from ftbus.broker.server import begin_record
 from ftbus.broker.state import Header, Retention, State, Stored
@@ -26,12 +29,15 @@ from ftbus.wire.addresses import checked_url
 
 log = logging.getLogger(__name__)
 
-_RETRY_S = 0.2
+T = TypeVar("T")
+
+_RETRY_S = 0.1
+_REMINDER_S = 30.0
+_FAR_BEHIND_MESSAGES = 1000
 # A server that is cut off, or has just started, can make a sound stream look broken. So it
 # takes this many verdicts, from most of the servers.
 _VERDICTS = 6
 _VERDICT_PAUSE_S = 0.3
-_LEAST_MESSAGE_BYTES = 4096  # what a small message counts as, for the time that it takes to replay
 _IMPORTED = 1  # the position of an imported store; the stream then begins after it
 
 
@@ -76,8 +82,8 @@ class ClusterServer:
         self._header = self._store.load().header
         self._term: Term | None = None  # the latest that has served
         self._listening = asyncio.Event()
-        self._surveyed = False
-        self._troubles: deque[str] = deque(maxlen=32)  # each is logged once in an outage
+        self._troubles: deque[str] = deque(maxlen=32)  # logged since the last reminder
+        self._next_reminder = 0.0
         self._verdicts: Counter[str] = Counter()  # in a row, by server
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -123,7 +129,8 @@ class ClusterServer:
                 try:
                     await self._serve_term()
                 except Trimmed as trimmed:
-                    await self._load_snapshot(trimmed.first)
+                    with _waiting("for a snapshot"):
+                        await self._load_snapshot(trimmed.first)
             except Interrupted as error:
                 del self._verdicts[url]
                 await self._pause(str(error), _RETRY_S)
@@ -135,6 +142,9 @@ class ClusterServer:
                 await self._pause(f"{error}; asking again", _VERDICT_PAUSE_S)
 
     async def _pause(self, trouble: str, seconds: float) -> None:
+        if (now := time.monotonic()) >= self._next_reminder:
+            self._next_reminder = now + _REMINDER_S
+            self._troubles.clear()
         if trouble not in self._troubles:
             log.warning("not serving: %s", trouble)
             self._troubles.append(trouble)
@@ -142,26 +152,40 @@ class ClusterServer:
         await asyncio.sleep(seconds)
 
     async def _serve_term(self) -> None:
-        # A question put during an election is never answered, so it is soon put again.
-        timeout_s = self._pace.patience_s / 2
-        while not (info := await self._stream.info(self._stream.connection, timeout_s)):
-            await self._create_stream()
+        info = await self._find_stream()
         term = Term(
             self._store, self._stream, self._timeout_s, self._insecure, self._pace.patience_s
         )
         with contextlib.closing(term):
             header = self._header = term.broker.ledger.state.header
             self._stream.begin(info, header.position)
-            await term.catch_up()
-            await term.join(self._first_records(term))
+            if (behind := self._stream.head - header.position) > _FAR_BEHIND_MESSAGES:
+                log.info("catching up on %d messages", behind)
+            with _waiting("to catch up"):
+                await term.catch_up()
+            with _waiting("to join the other brokers"):
+                await term.join(self._first_records(term))
             term.listen(self.urls)
             self.urls, self._term, self._retention = term.urls, term, None
-            self._troubles.clear()
+            self._next_reminder = 0.0
             self._verdicts.clear()
             if self._listening.is_set():
                 log.info("serving again, as %s", term.name)
             self._listening.set()
             await term.serve()
+
+    async def _find_stream(self) -> Json:
+        stream = self._stream
+        # This server may be the one that is cut off, so the next is soon asked.
+        timeout_s = self._pace.patience_s / 2
+        with _waiting("for NATS to have a leader"):
+            if info := await stream.info(stream.connection, timeout_s):
+                return info
+        with _waiting(f"to make the stream {stream.name}"):
+            await self._create_stream()
+            if info := await stream.info(stream.connection, timeout_s):
+                return info
+            raise Interrupted("JetStream does not have it yet")
 
     async def _create_stream(self) -> None:
         if self._header.position:
@@ -206,45 +230,23 @@ class ClusterServer:
         log.info("loaded the snapshot at message %d", header.position)
 
     async def _keep_up(self) -> None:
+        upkeep = Upkeep(self._stream, self._path, self._pace.snapshot_bytes)
         await self._listening.wait()
         while True:
             try:
-                async with contextlib.aclosing(self._stream.connection.fork()) as connection:
-                    if self.serving and (info := await self._stream.info(connection)):
-                        self._check_clock()
-                        if not self._surveyed:
-                            await self._warn_of_risks(connection, info)
-                        await self._snapshot_if_due(Snapshots(connection), info)
+                if self.serving:
+                    await upkeep.round(self.broker.ledger)
             except BusError as error:
                 log.warning("cannot look after the stream's snapshots for now: %s", error)
             await asyncio.sleep(self._pace.upkeep_s)
 
-    async def _warn_of_risks(self, connection: Connection, info: Json) -> None:
-        for risk in await survey_risks(connection, info):
-            log.warning("unsafe: %s", risk)
-        self._surveyed = True
 
-    def _check_clock(self) -> None:
-        if error_s := self._stream.clock.error_s:
-            log.warning("this host's clock is %+.1f s from NATS's; going by NATS's", error_s)
-
-    async def _snapshot_if_due(self, snapshots: Snapshots, info: Json) -> None:
-        ledger, state = self.broker.ledger, info["state"]
-        if ledger.broker != min(members.living(ledger.state), default=None):
-            return  # one broker is enough, though two would do no harm
-        latest = max(await snapshots.positions(), default=0)
-        each = max(_LEAST_MESSAGE_BYTES, state["bytes"] // max(1, state["messages"]))
-        due = max(self._pace.snapshot_bytes, self._store.used_bytes() // 2)
-        if (state["last_seq"] - latest) * each < due:
-            return
-        outgoing = self._path.with_name("outgoing.db")
-        try:
-            header = await asyncio.to_thread(copy_store, self._path, outgoing, lambda _: None)
-            await snapshots.upload(outgoing, header.position, info["config"]["num_replicas"])
-        finally:
-            outgoing.unlink(missing_ok=True)
-        await snapshots.trim()
-        log.info("stored a snapshot at message %d", header.position)
+@contextlib.contextmanager
+def _waiting(what_for: str) -> Iterator[None]:
+    try:
+        yield
+    except Interrupted as error:
+        raise Interrupted(f"waiting {what_for}: {error}") from None
 
 
 @contextlib.asynccontextmanager
@@ -276,15 +278,18 @@ async def import_store(source: Path, settings: JetStreamSettings) -> Header:
         detach(state)
         state.header.position = _IMPORTED
 
+    async def on_any_server(action: Callable[[], Awaitable[T]]) -> T:
+        for _ in settings.urls[1:]:
+            with contextlib.suppress(Interrupted):  # a failure moves on to the next server
+                return await action()
+        return await action()
+
     stream = Stream(settings)
     snapshots = Snapshots(stream.connection)
     async with contextlib.aclosing(stream.connection):
-        for _ in settings.urls[1:]:
-            with contextlib.suppress(Interrupted):  # a failure moves on to the next server
-                await stream.info(stream.connection)
+        exists = await on_any_server(lambda: stream.info(stream.connection))
         # A snapshot at _IMPORTED alone is left by an import that failed, and is replaced.
-        stored = set(await snapshots.positions())
-        if await stream.info(stream.connection) or stored - {_IMPORTED}:
+        if exists or set(await snapshots.positions()) - {_IMPORTED}:
             raise InvalidInput(
                 f"the stream {settings.stream} or the bucket {settings.bucket} exists, and an "
                 "import replaces nothing; give another --jetstream-stream, or delete both"
@@ -292,5 +297,6 @@ async def import_store(source: Path, settings: JetStreamSettings) -> Header:
         with tempfile.TemporaryDirectory(prefix="ftbus-") as folder:
             header = copy_store(source, copy := Path(folder, FILE_NAME), as_first_snapshot)
             await snapshots.upload(copy, _IMPORTED, settings.replicas)
-        await stream.create(first_seq=_IMPORTED + 1)
+        # A try that only timed out may have made the stream, which would bar a second import.
+        await on_any_server(lambda: stream.create(first_seq=_IMPORTED + 1))
     return header

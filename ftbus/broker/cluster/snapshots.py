@@ -14,8 +14,8 @@ from pathlib import Path
 from nats.aio.client import Client
 from nats.js.errors import DigestMismatchError
 
-from ftbus.broker.cluster.connection import Broken, Connection, Interrupted, api
-from ftbus.broker.cluster.stream import create_stream, stream_info
+from ftbus.broker.cluster.connection import Broken, Connection, Interrupted, abandon
+from ftbus.broker.cluster.jetstream import api, create_stream, stream_info
 
 log = logging.getLogger(__name__)
 
@@ -47,15 +47,9 @@ class Snapshots:
                 await bucket.put(str(position), file)
 
         if not await self.positions():
-            config = {
-                "name": self._stream,
-                "subjects": [f"{self._prefix}.C.>", f"{self._prefix}.M.>"],
-                "storage": "file",
-                "num_replicas": replicas,
-                "discard": "new",
-                "allow_rollup_hdrs": True,
-            }
-            await create_stream(self._connection, config)
+            subjects = [f"{self._prefix}.C.>", f"{self._prefix}.M.>"]
+            config = {"subjects": subjects, "allow_rollup_hdrs": True}
+            await create_stream(self._connection, self._stream, replicas, config)
         await self._connection.call(put, None)  # each chunk has a time-out of its own
 
     async def trim(self) -> None:
@@ -126,4 +120,4 @@ async def _while_growing(path: Path, transfer: asyncio.Task[object]) -> None:
             await asyncio.wait([transfer], timeout=_STALL_S)
         transfer.result()
     finally:
-        transfer.cancel()
+        abandon(transfer)

@@ -6,8 +6,6 @@ message once it is committed, and what a broker misses it fetches by number.
 
 import asyncio
 import base64
-import contextlib
-import json
 import time
 from collections.abc import Callable
 from datetime import datetime
@@ -15,32 +13,20 @@ from datetime import datetime
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from ftbus.broker.cluster import batches, safety
+from ftbus.broker.cluster import batches
 from ftbus.broker.cluster.clock import Clock
-from ftbus.broker.cluster.connection import (
-    CALL_S,
-    Broken,
-    Connection,
-    Interrupted,
-    Json,
-    Refused,
-    api,
-    ask,
-)
+from ftbus.broker.cluster.connection import CALL_S, Broken, Connection, Interrupted
+from ftbus.broker.cluster.jetstream import Json, Refused, api, ask, create_stream, stream_info
 from ftbus.broker.cluster.settings import JetStreamSettings
 from ftbus.database import Damaged
 
-_NO_STREAM, _NO_MESSAGE, _NOT_CLUSTERED = 10059, 10037, 10074
+_NO_MESSAGE = 10037
 _LEAST_PAYLOAD = 256 * 1024
 _MESSAGE_BYTES = 2**20
 _FETCH_MESSAGES = 32  # at their largest, within what a server buffers for one client
 _PAGE_BYTES = 2**20
 _UNREAD_BYTES = 64 * 2**20
 _RESEND_PAUSE_S = 0.05
-# deploy/nats/nats.conf lets the brokers ask this, which is otherwise the system account's.
-_ALL_SERVERS = "$SYS.REQ.SERVER.PING.VARZ"
-_SURVEY_S = 1.0  # for the other servers, once one has answered
-_FIRST_ANSWER_S = 10.0
 
 
 class Trimmed(Exception):
@@ -88,24 +74,19 @@ class Stream:
 
     async def info(self, connection: Connection, timeout_s: float = CALL_S) -> Json | None:
         asked = time.monotonic()
-        info = await stream_info(connection, self.name, None, timeout_s)
+        info = await stream_info(connection, self.name, timeout_s=timeout_s)
         if info and "ts" in info:
             self.clock.compare(datetime.fromisoformat(info["ts"]).timestamp(), asked)
         return info
 
     async def create(self, first_seq: int = 0) -> None:
-        replicas = self.connection.settings.replicas
         config = {
-            "name": self.name,
             "description": "The log of an ftbus cluster. Only its brokers may write or trim it.",
             "subjects": [self._subject],
             "republish": self._republish,
-            "storage": "file",
-            "num_replicas": replicas,
-            "discard": "new",
             "first_seq": first_seq,
         }
-        await create_stream(self.connection, config)
+        await create_stream(self.connection, self.name, self.connection.settings.replicas, config)
 
     def begin(self, info: Json, position: int) -> None:
         """Forget what was heard, to read on after `position`."""
@@ -200,57 +181,3 @@ class Stream:
             raise Trimmed(first)
         if missing[-1] >= first:
             raise self.broken(f"message {next(seq for seq in missing if seq >= first)} is missing")
-
-
-async def survey_risks(connection: Connection, info: Json) -> list[str]:
-    servers: list[Json] = []
-    any_answer = asyncio.Event()
-
-    async def answered(message: Msg) -> None:
-        any_answer.set()
-        with contextlib.suppress(ValueError, KeyError):  # "no responders" has no body
-            servers.append(json.loads(message.data)["data"])
-
-    async def survey(client: Client) -> str:
-        subscription = await client.subscribe(client.new_inbox(), cb=answered)
-        await client.publish(_ALL_SERVERS, reply=subscription.subject)
-        with contextlib.suppress(TimeoutError):  # a user who may not ask hears nothing
-            async with asyncio.timeout(_FIRST_ANSWER_S):
-                await any_answer.wait()
-        await asyncio.sleep(_SURVEY_S)
-        version = client.connected_server_version
-        return f"{version.major}.{version.minor}.{version.patch}"
-
-    version, settings = await connection.call(survey, _FIRST_ANSWER_S + CALL_S), connection.settings
-    return [
-        *safety.server_risks(connection.url, version, servers),
-        *safety.stream_risks(info["config"]),
-        *safety.access_risks(settings.urls, bool(settings.login), bool(settings.tls)),
-    ]
-
-
-async def stream_info(
-    connection: Connection, name: str, request: Json | None, timeout_s: float = CALL_S
-) -> Json | None:
-    """None if there is no such stream."""
-    try:
-        info = await connection.api(f"STREAM.INFO.{name}", request, timeout_s)
-    except Refused as error:
-        if error.code == _NO_STREAM:
-            return None
-        raise
-    if "cluster" in info and not info["cluster"].get("leader"):
-        raise Interrupted(f"the stream {name} has no leader")
-    return info
-
-
-async def create_stream(connection: Connection, config: Json) -> None:
-    try:
-        await connection.api(f"STREAM.CREATE.{config['name']}", config)
-    except Refused as error:
-        if error.code == _NOT_CLUSTERED:
-            raise Broken(
-                f"{connection.url} is a single server, which cannot hold "
-                f"{config['num_replicas']} replicas; for a trial give --jetstream-replicas 1"
-            ) from None
-        raise
