@@ -59,7 +59,7 @@ x-cluster-broker: &cluster-broker
     nats3: {condition: service_healthy}
 
 x-nats: &nats
-  image: nats:2.10.27-alpine
+  image: nats:2.15.1-alpine
   profiles: [cluster]
   restart: unless-stopped
   command: [sh, -c, ". /var/lib/ftbus-nats/nats.env && exec nats-server -c /run/setup/nats.conf"]

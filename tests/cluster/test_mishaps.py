@@ -13,7 +13,7 @@ import pytest
 import ftbus
 from tests.support.cluster import FTBUS, history
 from tests.support.nats import PASSWORD, Network, ThreeNats
-from tests.support.waiting import PATIENCE_S, until, until_blocking
+from tests.support.waiting import PATIENCE_S, until
 
 pytestmark = [pytest.mark.nats, pytest.mark.timeout(400)]
 
@@ -26,16 +26,15 @@ class Site:
         self.cluster, self.nats = cluster, ThreeNats(cluster, network)
         self.hosts = [network.host(), network.host()]
         self.urls = [f"ipc://{cluster.folder}/{name}.sock" for name in "ab"]
-        elected = "Self is new JetStream cluster metadata leader"
-        until_blocking(lambda: any(elected in each.output for each in self.nats.processes))
-        self.brokers = []
-        for name, host, url in zip("ab", self.hosts, self.urls, strict=True):
-            broker = cluster.spawn(
+        self.brokers = [
+            cluster.spawn(
                 *(*host.enter, *FTBUS, "serve", *self.nats.flags, "--data", cluster.folder / name),
                 *("--listen", url, "--listen", f"tcp://{host.address}:7420"),
             )
+            for name, host, url in zip("ab", self.hosts, self.urls, strict=True)
+        ]
+        for broker in self.brokers:
             broker.wait_for("listening on")
-            self.brokers.append(broker)
         cluster.url = cluster.environment["FTBUS_URL"] = ",".join(self.urls)
         node = ("--node", "n1", "--simulate", "910B", "--poll", "0.2")
         places = ("--data", cluster.folder / "n1", "--socket", cluster.socket("n1"))
