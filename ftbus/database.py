@@ -11,6 +11,7 @@ from ftbus.errors import BusError, StoreFull
 
 # A failed write, as under a quota, leaves the transaction undone. A failed sync leaves it unknown.
 _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
+_LOG_BYTES = 16 * 2**20
 
 
 class Damaged(Exception):
@@ -37,6 +38,9 @@ def open_database(
         database = sqlite3.connect(path, isolation_level=None)
         database.execute("PRAGMA journal_mode=WAL")
         database.execute("PRAGMA synchronous=FULL")
+        # Some builds zero what they free, through the log: a trim would need room to make room.
+        database.execute("PRAGMA secure_delete=FAST")
+        database.execute(f"PRAGMA journal_size_limit={_LOG_BYTES}")
         if not exists:
             database.executescript(
                 f"BEGIN; {form.schema}; PRAGMA application_id={form.application_id};"
@@ -74,8 +78,13 @@ def inspect_database(
     return True
 
 
-def intact(crc: int, data: object, what: str) -> bytes:
-    if not isinstance(data, bytes) or crc32(data) != crc:
+def checksum(data: bytes, key: bytes = b"") -> int:
+    """Over a row's key too: damage to that would hide the row, or put it in another's place."""
+    return crc32(data, crc32(key))
+
+
+def intact(crc: int, data: object, what: str, key: bytes = b"") -> bytes:
+    if not isinstance(data, bytes) or checksum(data, key) != crc:
         raise Damaged(f"{what} fails its checksum")
     return data
 
@@ -98,4 +107,6 @@ def transaction(database: sqlite3.Connection) -> Iterator[None]:
             database.execute("ROLLBACK")
         if error.sqlite_errorcode in _NO_ROOM:
             raise StoreFull(f"the disk is full ({error})") from None
+        if error.sqlite_errorcode == sqlite3.SQLITE_CORRUPT:
+            raise BusError(f"the file is damaged ({error}); restore a backup") from None
         raise BusError(f"cannot write to disk: {error}") from None

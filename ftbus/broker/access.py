@@ -50,7 +50,7 @@ class Principal(Struct, frozen=True, cache_hash=True):
 
     def check_publish(self, event: RawEvent) -> None:
         """The rules that need no state."""
-        _check_kind(self, event.space, event.name, event.condition is not None)
+        _check_kind_once(self, event.space, event.name, event.condition is not None)
         if self.node is not None and event.node != self.node:
             raise NotPermitted(f"{self} speaks for {self.node} only, not for {event.node}")
 
@@ -95,7 +95,8 @@ class Principal(Struct, frozen=True, cache_hash=True):
         return f"the {'local user' if self.role is Role.LOCAL else self.role} {self.user}"
 
 
-_check_kind = lru_cache(maxsize=1024)(Principal._check_kind)
+# A flood repeats itself, and these checks would be a tenth of its cost.
+_check_kind_once = lru_cache(maxsize=1024)(Principal._check_kind)
 
 BROKER = Principal(Role.BROKER, "broker")
 

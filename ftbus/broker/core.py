@@ -135,9 +135,9 @@ class Broker:
         if self.failover_s is None:
             self._welcome(session)
         else:
-            # Behind an empty record, so that it knows all that another broker told the client.
+            # So that it knows all that another broker told the client.
             self.ledger.propose(
-                records.Trim(0), lambda _: self._welcome(session, failover=self.failover_s)
+                records.BARRIER, lambda _: self._welcome(session, failover=self.failover_s)
             )
 
     def _open_channel(self, agent: Session, channel: int, hello: Message) -> None:
@@ -214,8 +214,8 @@ class Broker:
         if stream := session.streams.get(required(message, "stream", int)):
             self.delivery.close(stream)
         if "id" in message:
-            # An empty record behind the cursor's, so that the reply means that it is saved.
-            self._request(lambda *_: records.Trim(0), session, message)
+            # Behind the cursor's record, so that the reply means that it is saved.
+            self._request(lambda *_: records.BARRIER, session, message)
 
     def _keys(self, session: Session, message: Message) -> None:
         skip = optional(message, "skip", int) or 0

@@ -6,7 +6,7 @@ from functools import partial
 
 from ftbus import limits
 from ftbus.broker import records
-from ftbus.broker.history import Unreadable
+from ftbus.broker.blocks import Unreadable
 from ftbus.broker.ledger import Ledger, Outcome
 from ftbus.broker.machine import Appended
 from ftbus.broker.session import Session
@@ -19,7 +19,6 @@ from ftbus.wire.frames import Message, checked_name, error_message, optional, re
 log = logging.getLogger(__name__)
 
 _REPLAYS_PER_TURN = 4
-_REPLAY_BYTES = 512 * 1024
 _EVERYTHING = Filter()
 _NEW_LOG = "the bus's store was restored or wiped: events since then may be lost"
 
@@ -80,7 +79,8 @@ class Delivery:
             stream.session.send({"t": "gap", "id": stream.id, "seq": after, "reason": _NEW_LOG})
         stream.position = stream.last_sent = after
         self._replaying[stream] = None
-        self._replay(stream)
+        if after >= self._ledger.state.header.head:  # else it waits for its turn
+            self._replay(stream)
 
     def _confirm(self, stream: Subscription, after: int | None) -> None:
         header = self._ledger.state.header
@@ -249,17 +249,13 @@ class Delivery:
 
     def _read_page(self, stream: Subscription) -> None:
         history, head = self._ledger.store.history, self._ledger.state.header.head
-        seqs, covered = history.search(stream.filter, stream.position, head)
         takes_all = stream.filter == _EVERYTHING and stream.session.principal.reads_everything
-        size = 0
-        for seq, data in history.events(seqs):
-            if takes_all or stream.shows(read(data)):
+        for seq, data in history.page(stream.filter, stream.position, head):
+            if data is not None and (takes_all or stream.shows(read(data))):
                 stream.push(seq, data)
-            size += len(data)
-            if stream.credit <= 0 or size >= _REPLAY_BYTES:
-                covered = seq
+            stream.position = seq
+            if stream.credit <= 0:
                 break
-        stream.position = covered
 
     def _skip(self, stream: Subscription, last: int, why: str) -> None:
         stream.flush(self._ledger.state.header.head)

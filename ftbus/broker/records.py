@@ -132,6 +132,9 @@ class Trim:
     seq: int
 
 
+# Changes nothing. Its outcome says that all before it in the log has been applied.
+BARRIER = Trim(0)
+
 Record = (
     Begin
     | Configure

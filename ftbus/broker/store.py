@@ -6,7 +6,6 @@ from contextlib import closing
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
-from zlib import crc32
 
 import msgpack
 
@@ -27,6 +26,7 @@ from ftbus.database import (
     Damaged,
     Format,
     check_pages,
+    checksum,
     inspect_database,
     intact,
     open_database,
@@ -67,23 +67,17 @@ class Store:
     def __init__(self, path: Path) -> None:
         thorough = path.exists() and path.stat().st_size <= _FULL_CHECK_BYTES
         self._database = open_database(path, FORMAT, _verify_all if thorough else _verify_ends)
-        self.history: history.History  # from `load` on
+        self.history = history.History(self._database, _load_state(self._database, "header").header)
 
     def close(self) -> None:
         self._database.close()
 
     def load(self) -> State:
-        """At the start, and again after a commit that failed."""
-        state = _load_state(self._database)
-        self.history = history.History(self._database, state.header)
-        return state
+        return _load_state(self._database)
 
     def commit(self, state: State, events: Sequence[Stored]) -> None:
         """Save the events and what changed in the state, in one synced transaction."""
-        with transaction(self._database):
-            if events:
-                self.history.append(events)
-            self.history.trim(state.header.trimmed)
+        with self.history.committing(events, state.header.trimmed):
             _save_state(self._database, state)
 
     def used_bytes(self) -> int:
@@ -146,7 +140,7 @@ def _save_state(database: sqlite3.Connection, state: State) -> None:
             value = pack({slot: getattr(row, slot) for slot in row.__slots__})
         database.execute(
             "INSERT OR REPLACE INTO state VALUES (?, ?, ?, ?)",
-            [kind, name, crc32(name + value), value],
+            [kind, name, checksum(value, kind.encode() + name), value],
         )
 
     save("header", "", state.header)
@@ -157,12 +151,13 @@ def _save_state(database: sqlite3.Connection, state: State) -> None:
         table.changed.clear()
 
 
-def _load_state(database: sqlite3.Connection) -> State:
+def _load_state(database: sqlite3.Connection, kinds: str = "*") -> State:
     state = State()
-    for kind, name, crc, value in database.execute("SELECT kind, key, crc, value FROM state"):
-        if not (isinstance(name, bytes) and isinstance(value, bytes)):
+    query = "SELECT kind, key, crc, value FROM state WHERE kind GLOB ?"
+    for kind, name, crc, value in database.execute(query, [kinds]):
+        if not (isinstance(name, bytes) and isinstance(kind, str)):
             raise Damaged("its state is unreadable")
-        intact(crc, name + value, "its state")
+        intact(crc, value, "its state", kind.encode() + name)
         key, row = msgpack.unpackb(name, use_list=False), msgpack.unpackb(value, use_list=False)
         if kind == "header":
             state.header = _build(Header, row)

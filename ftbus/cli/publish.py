@@ -19,6 +19,7 @@ from ftbus.wire.events import from_draft
 
 # `monitor --json` prints these too, but only the broker and the client can give them.
 _NOT_OURS = frozenset({"seq", "id", "stored", "client", "user", "role"})
+_LONGEST_ID = "0" * 25  # a line near the limit must not pass here, and fail on sending
 _TEXT_FIELDS = ("node", "job", "attempt", "condition", "cause", "owner")
 _FIELDS = frozenset(
     {"space", "name", "severity", "time", "ranks", "closes", "payload", *_TEXT_FIELDS}
@@ -121,7 +122,7 @@ async def _warn_unless_open(bus: Bus, draft: Draft) -> None:
 
 
 def _checked(draft: Draft) -> Draft:
-    from_draft(draft, "check", "cli", time.time())
+    from_draft(draft, _LONGEST_ID, "cli", time.time())
     return draft
 
 

@@ -15,30 +15,30 @@ class Backlog:
         self.dropped: Counter[str] = Counter()
         self._most_events = events
         self._room = size
-        self.parcels: OrderedDict[Parcel, None] = OrderedDict()
+        self._all: OrderedDict[Parcel, None] = OrderedDict()
         self._by_severity: dict[Severity, OrderedDict[Parcel, None]] = {
             severity: OrderedDict() for severity in Severity
         }
 
     def __len__(self) -> int:
-        return len(self.parcels)
+        return len(self._all)
 
     def add(self, parcel: Parcel) -> list[Parcel]:
         """Returns those that had to go: the oldest of the lowest severity, maybe `parcel`."""
-        self.parcels[parcel] = self._by_severity[parcel.severity][parcel] = None
+        self._all[parcel] = self._by_severity[parcel.severity][parcel] = None
         self._room -= len(parcel.body)
         dropped = []
-        while len(self.parcels) > self._most_events or self._room < 0:
+        while len(self._all) > self._most_events or self._room < 0:
             victim = next(iter(next(queue for queue in self._by_severity.values() if queue)))
             self.dropped[victim.severity.value] += 1
             dropped.append(self._remove(victim))
         return dropped
 
     def take(self) -> Parcel:
-        return self._remove(next(iter(self.parcels)))
+        return self._remove(next(iter(self._all)))
 
     def _remove(self, parcel: Parcel) -> Parcel:
-        del self.parcels[parcel], self._by_severity[parcel.severity][parcel]
+        del self._all[parcel], self._by_severity[parcel.severity][parcel]
         self._room += len(parcel.body)
         return parcel
 

@@ -49,7 +49,7 @@ class Publisher:
         self._alarm_at = math.inf
         self._settled = asyncio.Event()
         self._log: str | None = None
-        self._opened: dict[ConditionKey, RawEvent] = {}  # to open again on a new log
+        self._opened: dict[ConditionKey, bytes] = {}  # to open again on a new log
         connection.parties[self] = None
         connection.by_type["receipts"] = self._on_receipts
 
@@ -67,7 +67,7 @@ class Publisher:
         deadline = math.inf if timeout is None else self._loop.time() + timeout
         receipt: asyncio.Future[Event] = self._loop.create_future()
         parcel.tag = _Caller(receipt, deadline)
-        if self._handed or self._backlog.parcels:
+        if self._handed or self._backlog:
             self._take_backlog(BACKLOG_EVENTS)  # they were published first
         self._outbox.add(parcel)
         if deadline < self._alarm_at:
@@ -106,7 +106,7 @@ class Publisher:
     def _unwatched_waiting(self) -> int:
         return len(self._handed) + len(self._backlog)
 
-    def drafted(self, draft: Draft | Event) -> RawEvent:
+    def drafted(self, draft: Draft) -> RawEvent:
         return wire.drafted(draft, next(self.ids), self._connection.name, time.time())
 
     def _take_backlog(self, window: int) -> None:
@@ -154,19 +154,19 @@ class Publisher:
             event, caller = parcel.event, parcel.tag
             assert event is not None
             if event.condition is not None:
-                self._note_condition(event, fenced="lease" in (parcel.terms or ()))
+                self._note_condition(event, parcel)
             if caller is not None and not caller.receipt.done():
                 event.seq, event.stored, event.owner = parcel.number + shift, stored, owner
                 event.user, event.role, event.node = user, role, node or event.node
                 caller.receipt.set_result(to_event(event))
 
-    def _note_condition(self, event: RawEvent, *, fenced: bool) -> None:
+    def _note_condition(self, event: RawEvent, parcel: Parcel) -> None:
         """Those in ftbus's own spaces, or under a lease, are for a controller to reconcile."""
-        key = event.key
+        key, fenced = event.key, "lease" in (parcel.terms or ())
         assert key is not None
         self._opened.pop(key, None)
         if not (event.closes or fenced or key.space in RESERVED_SPACES):
-            self._opened[key] = event
+            self._opened[key] = parcel.body
             if len(self._opened) > limits.CONDITIONS_PER_USER:
                 del self._opened[next(iter(self._opened))]
 
@@ -174,9 +174,12 @@ class Publisher:
         """After a restore or a wipe. One that is about to change again is left to that event."""
         pending = (*self._outbox.flying, *self._outbox.waiting)
         changing = {parcel.event.key for parcel in pending if parcel.event}
-        for key, event in self._opened.items():
+        for key, body in self._opened.items():
             if key not in changing:
-                self._outbox.add(_wrap(self.drafted(to_event(event))))
+                event = wire.read(body)
+                event.id = next(self.ids)
+                # Unchecked: should the longer id make it too large, the broker refuses it alone.
+                self._outbox.add(Parcel(wire.write(event), event.severity, event=event))
 
     def _on_disk_full(self, message: Message) -> None:
         """Tell those who wait, and keep the rest for later, all under a new producer."""

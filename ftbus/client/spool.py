@@ -15,16 +15,16 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
-from zlib import crc32
 
 from ftbus.client.backlog import BACKLOG_EVENTS, Backlog
 from ftbus.client.connection import Connection
 from ftbus.client.outbox import Outbox, Parcel
-from ftbus.database import Format, check_pages, intact, open_database, transaction
+from ftbus.database import Format, check_pages, checksum, intact, open_database, transaction
 from ftbus.errors import BusError, Rejected, rejection
 from ftbus.events.event import Draft, Event, Role, Severity
 from ftbus.wire import events as wire
 from ftbus.wire.frames import Message
+from ftbus.wire.payloads import check_size
 
 log = logging.getLogger(__name__)
 
@@ -110,16 +110,21 @@ class Spool:
 
         Returns the event as it will be stored, but with no seq. `draft.expect` is not used.
         """
-        event, body = wire.from_draft(draft, next(self._ids), self._connection.name, time.time())
-        self._store(None, Parcel(body, event.severity, user=user))
+        event, parcel = self._wrap(draft, user)
+        self._store(None, parcel)
         role = Role.AGENT if user is None else Role.LOCAL
         owner = user or event.owner
         wire.stamp(event, {"node": self._node, "role": role.value, "user": user, "owner": owner})
         return event
 
+    def _wrap(self, draft: Draft, user: str | None) -> tuple[Event, Parcel]:
+        event, body = wire.from_draft(draft, next(self._ids), self._connection.name, time.time())
+        return event, Parcel(body, event.severity, user=user)
+
     def hand_over(self, event: Event, user: str) -> None:
-        """Take charge of a local program's event, which has been checked."""
-        self._store(user, Parcel(wire.encode(event), event.severity, user=user))
+        """Take charge of a local program's checked event, unless it has grown too large since."""
+        check_size(len(body := wire.encode(event)))
+        self._store(user, Parcel(body, event.severity, user=user))
 
     def after_sync(self, callback: Callable[[], None]) -> None:
         """Call back once all that has been queued or noted so far is on disk."""
@@ -148,7 +153,7 @@ class Spool:
 
     def _mirror(self, parcel: Parcel, *, handed_over: bool) -> None:
         parcel.tag = next(self._rows)
-        row = [parcel.tag, parcel.user, handed_over, parcel.severity.value, crc32(parcel.body)]
+        row = [parcel.tag, parcel.user, handed_over, parcel.severity.value, checksum(parcel.body)]
         self._writes.append(
             ("INSERT INTO events VALUES (?, NULL, NULL, ?, ?, ?, ?, ?)", [*row, parcel.body])
         )
@@ -200,10 +205,7 @@ class Spool:
     def _take_from(self, lane: str | None, most: int) -> None:
         backlog = self._backlog(lane)
         if most > 0 and (report := backlog.take_loss_report()):
-            event, body = wire.from_draft(
-                report, next(self._ids), self._connection.name, time.time()
-            )
-            parcel = Parcel(body, event.severity, user=lane)
+            _, parcel = self._wrap(report, lane)
             self._mirror(parcel, handed_over=lane is not None)
             self._outbox.add(parcel)
         for _ in range(min(most, len(backlog))):

@@ -81,7 +81,7 @@ Name = Annotated[str, _text(NAME_PATTERN, limits.NAME_CHARS)]
 class Event(BaseModel):
     """One entry of the log. docs/events.md describes each field."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    model_config = ConfigDict(frozen=True)
 
     seq: int = 0
     id: Name

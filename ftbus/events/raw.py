@@ -4,44 +4,39 @@ Reading one takes a tenth of the time that pydantic needs, and leaves its payloa
 """
 
 from datetime import UTC, datetime
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-from msgspec import Meta, Raw, Struct
+from msgspec import Raw, Struct
 from msgspec.structs import asdict
 from pydantic import BaseModel
 
-from ftbus import limits
 from ftbus.events.event import ConditionKey, Event, Severity
 
 NO_PAYLOAD = Raw(b"\x80")
 
-_Word = Annotated[str, Meta(max_length=limits.WORD_CHARS)]
-_Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_CHARS)]
-_Time = Annotated[float, Meta(ge=0, lt=2e10)]
-
 
 class RawEvent(Struct, kw_only=True, omit_defaults=True, gc=False):
-    """The fields of `Event`, in its order. Types and lengths are checked only by decoding."""
+    """The fields of `Event`, in its order. Making one checks nothing."""
 
     seq: int = 0
-    id: _Name
-    time: _Time
-    stored: _Time = 0.0
-    space: _Word
-    name: _Word
+    id: str
+    time: float
+    stored: float = 0.0
+    space: str
+    name: str
     severity: Severity
-    node: _Name | None = None
-    client: _Name | None = None
+    node: str | None = None
+    client: str | None = None
     user: str | None = None
     role: str | None = None
-    job: _Name | None = None
-    attempt: _Name | None = None
-    ranks: tuple[Annotated[int, Meta(ge=0, lt=limits.RANKS)], ...] = ()
-    owner: _Name | None = None
-    condition: Annotated[str, Meta(min_length=1, max_length=limits.CONDITION_CHARS)] | None = None
+    job: str | None = None
+    attempt: str | None = None
+    ranks: tuple[int, ...] = ()
+    owner: str | None = None
+    condition: str | None = None
     closes: bool = False
-    cause: _Name | None = None
+    cause: str | None = None
     payload: Raw = NO_PAYLOAD
 
     @property

@@ -2,18 +2,22 @@
 
 import itertools
 import re
+import reprlib
 import secrets
 from collections.abc import Collection, Iterator, Mapping
 from datetime import UTC, datetime
 from functools import lru_cache
+from typing import Annotated
 
 import msgspec
+from msgspec import Meta
 
 from ftbus import limits
 from ftbus.errors import InvalidInput
 from ftbus.events.event import NAME_PATTERN, SPACE_PATTERN, WORD_PATTERN, Draft, Event
 from ftbus.events.raw import RawEvent, to_event
 from ftbus.wire import payloads
+from ftbus.wire.frames import unpack
 
 _NAMES = ("id", "node", "client", "job", "attempt", "owner", "condition", "cause")
 _WORDS = f"letters, digits and _, {limits.WORD_CHARS} characters at most"
@@ -22,7 +26,7 @@ _ADVICE = {
     "space": f"must be region.category.component: {_WORDS}",
     "name": f"must be {_WORDS}",
     "severity": "must be info, warning, error or fatal",
-    "ranks": "must be a list of whole numbers from 0",
+    "ranks": f"must be a list of whole numbers from 0 to {limits.RANKS - 1:,}",
     "closes": "must be true or false",
 } | {
     name: f"must be text of 1 to {most} characters, with no control characters"
@@ -30,19 +34,37 @@ _ADVICE = {
     for most in [limits.CONDITION_CHARS if name == "condition" else limits.NAME_CHARS]
 }
 _FIELD_IN_ERROR = re.compile(r" - at `\$\.(\w+)[^`]*`$|^Object missing required field `(\w+)`$")
+_Word = Annotated[str, Meta(max_length=limits.WORD_CHARS)]
+_Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_CHARS)]
+
+
+class _Bounded(RawEvent, kw_only=True):
+    """Only what enters is held to the limits, so that they can change under a stored event."""
+
+    id: _Name
+    time: Annotated[float, Meta(ge=0, lt=2e10)]
+    space: _Word
+    name: _Word
+    node: _Name | None = None
+    client: _Name | None = None
+    job: _Name | None = None
+    attempt: _Name | None = None
+    ranks: tuple[Annotated[int, Meta(ge=0, lt=limits.RANKS)], ...] = ()
+    owner: _Name | None = None
+    condition: Annotated[str, Meta(min_length=1, max_length=limits.CONDITION_CHARS)] | None = None
+    cause: _Name | None = None
 
 
 def _plain(value: object) -> object:
     """What msgspec does not know, as something that it does. The check that follows decides."""
     if isinstance(value, str):
-        return str(value)
+        return str.__str__(value)
     return list(value) if isinstance(value, Collection) else {}
 
 
 write = msgspec.msgpack.Encoder(enc_hook=_plain).encode
 read = msgspec.msgpack.Decoder(RawEvent).decode
-_read_fields = msgspec.msgpack.Decoder(dict[str, msgspec.Raw]).decode
-_read_scalar = msgspec.msgpack.Decoder(str | int | float).decode
+_read_bounded = msgspec.msgpack.Decoder(_Bounded).decode
 
 
 def event_ids() -> Iterator[str]:
@@ -79,7 +101,7 @@ def from_caller(given: RawEvent) -> tuple[RawEvent, bytes]:
         body = write(given)
     except (OverflowError, RecursionError, TypeError, ValueError) as error:
         raise InvalidInput(f"bad event: it cannot be sent: {error}") from None
-    return _checked(body), body
+    return _checked(body, given), body
 
 
 def from_draft(draft: Draft, event_id: str, client: str | None, now: float) -> tuple[Event, bytes]:
@@ -98,15 +120,12 @@ def from_publisher(body: object) -> RawEvent:
     return event
 
 
-def _checked(body: bytes) -> RawEvent:
-    if len(body) > limits.EVENT_BYTES:
-        raise InvalidInput(
-            f"bad event: it is {len(body):,} bytes; the limit is {limits.EVENT_BYTES:,}"
-        )
+def _checked(body: bytes, given: RawEvent | None = None) -> RawEvent:
+    payloads.check_size(len(body))
     try:
-        event = read(body)
+        event = _read_bounded(body)
     except (ValueError, RecursionError) as error:
-        raise _unreadable(body, error) from None
+        raise _unreadable(body, error, given) from None
     _check_kind(event.space, event.name)
     names = f"{event.id}{event.node or ''}{event.client or ''}{event.job or ''}"
     if event.attempt or event.owner or event.condition or event.cause:
@@ -133,16 +152,14 @@ def _bad(field: str, given: str) -> InvalidInput:
     return InvalidInput(f"bad event: {field} {_ADVICE[field]}, {given}")
 
 
-def _unreadable(body: bytes, error: Exception) -> InvalidInput:
+def _unreadable(body: bytes, error: Exception, given: RawEvent | None) -> InvalidInput:
     found = _FIELD_IN_ERROR.search(str(error))
     if found is None or (field := found[1] or found[2]) not in _ADVICE:
         return InvalidInput(f"bad event: it must be a msgpack map of its fields: {error!s:.200}")
     if found[2]:
         return _bad(field, "and is missing")
-    try:
-        return _bad(field, f"not {_read_scalar(_read_fields(body)[field])!r:.80}")
-    except (ValueError, RecursionError):
-        return _bad(field, "and is not")
+    value = getattr(given, field) if given else unpack(body, "the event")[field]
+    return _bad(field, f"not {reprlib.repr(value)}")
 
 
 def stamp(event: Event, stamps: Mapping[str, object]) -> None:

@@ -36,11 +36,20 @@ def packed(payload: object) -> Raw:
 
 def admitted(payload: Raw) -> Raw:
     """Check what a publisher sent."""
+    if payload is NO_PAYLOAD:
+        return payload
     try:
         _read_flat(payload)
     except (ValueError, RecursionError):
-        return packed(unpack(bytes(payload), "the payload"))
-    return payload
+        payload = packed(unpack(bytes(payload), "the payload"))
+        check_size(len(payload))  # short floats have become long ones
+        return payload
+    return payload.copy()  # a view would keep all of the publisher's bytes in memory
+
+
+def check_size(size: int) -> None:
+    if size > limits.EVENT_BYTES:
+        raise InvalidInput(f"bad event: it is {size:,} bytes; the limit is {limits.EVENT_BYTES:,}")
 
 
 def _is_flat(payload: dict[object, object]) -> bool:

@@ -2,19 +2,25 @@ import asyncio
 import random
 import sqlite3
 from contextlib import closing
+from datetime import timedelta
 
+import msgspec
 import pytest
 
 import ftbus
-from ftbus.broker import history, records
+from ftbus.broker import blocks, history, index, records
 from ftbus.broker.access import Principal
+from ftbus.broker.callers import Caller
+from ftbus.broker.core import Broker
 from ftbus.broker.ledger import Ledger
 from ftbus.broker.store import Store
 from ftbus.events.event import Role
 from ftbus.events.filters import parse_filter
 from ftbus.events.raw import RawEvent
 from ftbus.wire import events as wire
+from ftbus.wire.frames import pack
 from tests.support.cluster import history as replay
+from tests.support.waiting import take
 
 SEGMENT = 16
 FILTERS = ["", "job=J1", "node=n2|N3", "name=y", "job=j0,node=n1", "job=none", "severity=fatal"]
@@ -22,10 +28,11 @@ FILTERS = ["", "job=J1", "node=n2|N3", "name=y", "job=j0,node=n1", "job=none", "
 
 @pytest.fixture(autouse=True)
 def small_steps(monkeypatch):
-    monkeypatch.setattr(history, "SEGMENT_EVENTS", SEGMENT)
-    monkeypatch.setattr(history, "_SEARCH_EVENTS", 5)
-    monkeypatch.setattr(history, "_SEARCH_LOOKUPS", 4)
-    monkeypatch.setattr(history, "_BLOCK_BYTES", 600)
+    monkeypatch.setattr(index, "SEGMENT_EVENTS", SEGMENT)
+    monkeypatch.setattr(index, "_SEARCH_SEGMENTS", 3)
+    monkeypatch.setattr(index, "_SEARCH_BYTES", 20)
+    monkeypatch.setattr(history, "_PAGE_BYTES", 4000)
+    monkeypatch.setattr(blocks, "_BLOCK_BYTES", 600)
 
 
 def sql(path, statement):
@@ -45,12 +52,19 @@ def any_event(chance):
     )
 
 
+def publishing(events, at):
+    offers = [records.Offer(each) for each in events]
+    batch = records.Publish(str(at), Principal(Role.OPERATOR, "u"), 1, 1, offers)
+    return records.Entry(batch, at, "b")
+
+
 def found(ledger, wanted, after):
     head, past = ledger.state.header.head, ledger.store.history
     while after < head:
-        seqs, after = past.search(wanted, after, head)
-        events = (wire.read(data) for _, data in past.events(seqs))
-        yield from filter(wanted.matches, events)
+        for seq, data in past.page(wanted, after, head):
+            after = seq
+            if data and wanted.matches(event := wire.read(data)):
+                yield event
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -60,10 +74,9 @@ def test_a_search_finds_what_a_scan_would_through_trims_and_restarts(tmp_path, s
     for now in range(1, 40):
         entries = []
         for at in (now, now + 0.5):
-            offers = [records.Offer(any_event(chance)) for _ in range(chance.choice([0, 1, 7, 40]))]
-            batch = records.Publish(str(at), Principal(Role.OPERATOR, "u"), 1, 1, offers)
-            entries.append(records.Entry(batch, at, "b"))
-            log += [offer.event for offer in offers]
+            events = [any_event(chance) for _ in range(chance.choice([0, 1, 7, 40]))]
+            entries.append(publishing(events, at))
+            log += events
         if chance.random() < 0.2:
             entries.append(records.Entry(records.Trim(chance.randint(0, len(log))), now, "b"))
         ledger.commit(entries)
@@ -82,25 +95,86 @@ def test_a_search_finds_what_a_scan_would_through_trims_and_restarts(tmp_path, s
         assert ledger.store.history.last_before(time, header) == max(earlier, header.trimmed)
 
     ledger.commit([records.Entry(records.Trim(len(log)), 99, "b")])
-    assert sql(tmp_path / "store.db", "SELECT * FROM blocks UNION SELECT * FROM mentions") == []
+    for table in ("blocks", "terms", "mentions"):
+        assert sql(tmp_path / "store.db", f"SELECT * FROM {table}") == []
 
 
-async def test_a_damaged_index_hides_no_event_and_is_refused_at_the_next_start(broker, bus):
-    sent = [await bus.publish("a.b.c", "X", node=f"n{n % 3}") for n in range(2 * SEGMENT + 1)]
-    sql(broker.data / "store.db", "UPDATE mentions SET offsets = x'90' WHERE term = 'node=n1'")
+async def fill_two_segments(bus):
+    return [await bus.publish("a.b.c", "X", node=f"n{n % 3}") for n in range(2 * SEGMENT + 2)]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE mentions SET offsets = x'90' WHERE term = 'n1'",
+        "UPDATE mentions SET term = 'm1' WHERE term = 'n1'",
+        "UPDATE terms SET terms = x'0a' WHERE field = 'node'",
+        "UPDATE terms SET field = 'mode' WHERE field = 'node'",
+    ],
+)
+async def test_a_damaged_index_hides_no_event_and_is_refused_at_the_next_start(broker, bus, damage):
+    sent = await fill_two_segments(bus)
+    sql(broker.data / "store.db", damage)
     assert await replay(bus, "node=n1|n2") == [each for each in sent if each.node != "n0"]
     await broker.stop()
     with pytest.raises(ftbus.BusError, match="its index fails its checksum"):
         await broker.start()
 
 
-async def test_a_damaged_block_is_one_gap_that_names_its_events(broker, bus):
+async def test_a_damaged_time_misleads_no_search_by_time(broker, bus):
+    sent = await fill_two_segments(bus)
+    sql(broker.data / "store.db", "UPDATE blocks SET stored = 1 WHERE last = 18")
+    async with bus.subscribe(start=sent[3].stored - timedelta(microseconds=1)) as events:
+        assert await take(events, 14) == sent[3:17]
+        with pytest.raises(ftbus.EventsMissed, match="events 18 to 18"):
+            await anext(events)
+
+
+async def test_damage_among_the_newest_events_of_a_large_store_is_a_gap(broker, bus, monkeypatch):
+    monkeypatch.setattr("ftbus.broker.store._FULL_CHECK_BYTES", 0)
+    sent = [await bus.publish("a.b.c", "X", node="n1") for _ in range(3)]
+    await broker.stop()
+    sql(broker.data / "store.db", "UPDATE blocks SET crc = 0 WHERE last = 2")
+    await broker.start()
+    await fill_two_segments(bus)
+    async with bus.subscribe("node=n1", start="first") as events:
+        assert await anext(events) == sent[0]
+        with pytest.raises(ftbus.EventsMissed, match="events 2 to 2"):
+            await anext(events)
+
+
+def test_a_failed_commit_leaves_the_index_as_it_was(tmp_path):
+    chance = random.Random(0)
+    ledger = Ledger(Store(tmp_path / "store.db"), "b")
+    database, log = ledger.store._database, []
+    for at in range(1, 30):
+        events = [any_event(chance) for _ in range(SEGMENT - 3)]
+        events[0].payload = msgspec.Raw(pack({"needs": "new pages" * 2000}))
+        database.execute(f"PRAGMA max_page_count = {1 if at % 2 else 10**6}")
+        ledger.commit([publishing(events, at)])
+        log += [] if ledger.full else events
+        wanted = parse_filter("job=j1")
+        assert list(found(ledger, wanted, 0)) == list(filter(wanted.matches, log))
+    assert len(log) == 14 * (SEGMENT - 3)
+
+
+async def test_many_replays_are_begun_in_turn_and_not_at_once(broker, bus):
+    await bus.publish("a.b.c", "X")
+    core = Broker(broker.server.broker.ledger, lambda _: Caller(trusted_user="reader"))
+    subscribing = [{"t": "subscribe", "id": n, "first": True} for n in range(100)]
+    core.receive("peer", pack([{"t": "hello", "protocol": 1, "instance": "i"}, *subscribing]))
+    core.delivery.replay_some()
+    assert 0 < sum(each["t"] == "events" for each in core.take_outgoing()["peer"]) < 10
+
+
+async def test_damaged_blocks_side_by_side_are_one_gap_that_names_their_events(broker, bus):
     first = await bus.publish("a.b.c", "X")
     await asyncio.gather(*(bus.publish("a.b.c", "X") for _ in range(3)))
+    await bus.publish("a.b.c", "X")
     last = await bus.publish("a.b.c", "X")
-    sql(broker.data / "store.db", "UPDATE blocks SET crc = 0 WHERE last = 4")
+    sql(broker.data / "store.db", "UPDATE blocks SET crc = 0 WHERE last IN (4, 5)")
     async with bus.subscribe("name=X", start="first") as events:
         assert await anext(events) == first
-        with pytest.raises(ftbus.EventsMissed, match="events 2 to 4"):
+        with pytest.raises(ftbus.EventsMissed, match="events 2 to 5"):
             await anext(events)
         assert await anext(events) == last

@@ -1,6 +1,7 @@
 import copy
 import enum
 import pickle
+import sys
 from types import MappingProxyType
 
 import msgpack
@@ -10,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ftbus
-from ftbus.events.raw import RawEvent, to_event
+from ftbus.events.raw import to_event
 from ftbus.wire import events as wire
 from tests.support.raw import body
 
@@ -21,7 +22,8 @@ texts = st.text("a_. \n\x7f\x9f\xa0é\u2028", max_size=6) | st.sampled_from(
 
 
 def test_it_has_the_fields_of_an_event_in_their_order():
-    assert RawEvent.__struct_fields__ == tuple(ftbus.Event.model_fields)
+    for raw in (wire.read(body()), wire.from_publisher(body())):
+        assert list(to_event(raw).model_dump()) == list(ftbus.Event.model_fields)
 
 
 @settings(max_examples=500)
@@ -78,3 +80,16 @@ def test_a_value_hidden_behind_a_repeated_key_is_not_passed_on():
     hidden = msgpack.packb(msgpack.Timestamp(2**62))
     data = body(payload="PLACE").replace(b"\xa5PLACE", b"\x82\xa1k" + hidden + b"\xa1k\x01")
     assert wire.decode(wire.write(wire.from_publisher(data))).payload == {"k": 1}
+
+
+def test_an_admitted_event_keeps_none_of_what_was_dropped_from_it():
+    data = body(payload={"a": 1}, padding="x" * 60_000)
+    users = sys.getrefcount(data)
+    event = wire.from_publisher(data)
+    assert (sys.getrefcount(data), to_event(event).payload) == (users, {"a": 1})
+
+
+def test_short_floats_cannot_swell_an_event_past_the_limit():
+    floats = msgpack.packb({"a": [0.5] * 12_000}, use_single_float=True)
+    with pytest.raises(ftbus.InvalidInput, match="the limit is"):
+        wire.from_publisher(body(payload="PLACE").replace(b"\xa5PLACE", floats))

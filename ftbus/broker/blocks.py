@@ -1,0 +1,91 @@
+"""The stored events, in blocks: a row for each would cost more than all else in a commit."""
+
+import sqlite3
+import struct
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import msgpack
+
+from ftbus.broker.state import Stored
+from ftbus.database import Damaged, checksum, intact
+from ftbus.wire.frames import pack
+
+SCHEMA = """
+    CREATE TABLE blocks (
+        last INTEGER PRIMARY KEY, stored REAL NOT NULL, crc INTEGER NOT NULL, events BLOB NOT NULL)
+"""
+
+_BLOCK_BYTES = 8 * 1024
+_KEY = struct.Struct(">qd")
+_PROBES = 1024
+
+
+class Block(NamedTuple):
+    seqs: range
+    stored: float  # the same for all its events
+    events: list[bytes]
+    size: int
+
+
+class Unreadable(Damaged):
+    """The events from `first` to `last` are lost."""
+
+    def __init__(self, first: int, last: int, reason: str) -> None:
+        super().__init__(reason)
+        self.first, self.last = first, last
+
+
+def append(database: sqlite3.Connection, appended: Sequence[Stored]) -> None:
+    database.executemany("INSERT INTO blocks VALUES (?, ?, ?, ?)", _rows(appended))
+
+
+def _rows(appended: Sequence[Stored]) -> Iterator[tuple[int, float, int, bytes]]:
+    block: list[bytes] = []
+    size = 0
+    for each, following in zip(appended, [*appended[1:], None], strict=True):
+        block.append(each.data)
+        size += len(each.data)
+        if following is None or following.event.stored != each.event.stored or size >= _BLOCK_BYTES:
+            last, stored, data = each.event.seq, each.event.stored, pack(block)
+            yield last, stored, checksum(data, _KEY.pack(last, stored)), data
+            block, size = [], 0
+
+
+def holding(database: sqlite3.Connection, seq: int, head: int) -> Block:
+    """Raises Unreadable, for as many events from `seq` on as are."""
+    try:
+        return _holding(database, seq)
+    except Unreadable as damage:
+        for _ in range(_PROBES):
+            try:
+                if damage.last < head:
+                    _holding(database, damage.last + 1)
+                break
+            except Unreadable as more:
+                damage.last = more.last
+        damage.last = min(damage.last, head)
+        raise
+
+
+def _holding(database: sqlite3.Connection, seq: int) -> Block:
+    query = "SELECT last, stored, crc, events FROM blocks WHERE last >= ? ORDER BY last LIMIT 1"
+    last = seq
+    try:
+        if row := database.execute(query, [seq]).fetchone():
+            last, stored, crc, data = row
+            intact(crc, data, f"the block with event {seq}", _KEY.pack(last, stored))
+            events = msgpack.unpackb(data)
+            seqs = range(last + 1 - len(events), last + 1)
+            if seq in seqs:
+                return Block(seqs, stored, events, len(data))
+            last = seqs.start - 1
+    except (Damaged, sqlite3.DatabaseError, struct.error) as error:
+        raise Unreadable(seq, max(seq, last), str(error)) from None
+    raise Unreadable(seq, max(seq, last), f"event {seq} is missing")
+
+
+def verify(database: sqlite3.Connection, seqs: range) -> None:
+    seq = seqs.start
+    while seq in seqs:
+        seq = _holding(database, seq).seqs.stop
