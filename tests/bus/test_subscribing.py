@@ -109,6 +109,14 @@ async def test_a_stalled_subscriber_is_sent_little_delays_nobody_and_misses_noth
         assert seqs(await take(stalled, 1001)) == list(range(1, 1002))
 
 
+async def test_retention_by_size_frees_little_more_than_it_must(broker, bus):
+    await publish(bus, 30, payload={"filler": "x" * 50_000})
+    await publish(bus, 1000)
+    await broker.restart(retention=Retention(size_bytes=2**20), timeout_s=5)
+    await until(lambda: broker.server.broker.ledger.store.used_bytes() <= 2**20)
+    assert 10 < broker.state.header.trimmed < 20
+
+
 async def test_retention_by_size_keeps_conditions_and_tells_an_overtaken_cursor(broker, bus):
     await broker.restart(retention=Retention(size_bytes=2**20), timeout_s=5)
     async with bus.subscribe(durable="d"):

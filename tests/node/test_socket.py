@@ -8,6 +8,7 @@ import msgpack
 import pytest
 
 import ftbus
+from ftbus import limits
 from ftbus.client.bus import connection_of
 from tests.support.cluster import history
 from tests.support.needs import absent
@@ -90,6 +91,17 @@ async def test_local_programs_do_not_inherit_the_agents_rights(cluster, node, sp
         await client.send({"t": "post", "id": 1, "producer": "q", "n": 1, "events": [forged]})
         posted = await client.expect("reply")
     assert relayed["receipts"][0]["code"] == posted["refused"][0]["code"] == "forbidden"
+
+
+async def test_a_post_that_its_node_would_push_over_the_limit_is_refused_at_once(cluster, node):
+    room = limits.EVENT_BYTES - len(body(payload={"x": "y" * 1000})) + 1000
+    with RawClient(cluster.node_url("n1")) as client:
+        await client.hello()
+        full = body(payload={"x": "y" * room})
+        await client.send({"t": "post", "id": 1, "producer": "q", "n": 1, "events": [full]})
+        [refusal] = (await client.expect("reply"))["refused"]
+    assert len(full) == limits.EVENT_BYTES
+    assert "the limit is 65,536" in refusal["reason"]
 
 
 async def test_the_node_socket_grants_no_role_and_no_other_name(cluster, local):
