@@ -13,12 +13,21 @@ _TCP = re.compile(r"tcp://(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9*][A-Za-z0-9_.-]*):([0-9
 
 
 def own_broker_socket() -> Path:
+    return _own_folder() / "broker.sock"
+
+
+def own_node_socket() -> Path:
+    """For an ordinary user who tries an agent out, and cannot make the system's socket."""
+    return _own_folder() / NODE_SOCKET.name
+
+
+def _own_folder() -> Path:
     runtime = os.environ.get("XDG_RUNTIME_DIR")
     folder = Path(runtime, "ftbus") if runtime else Path(f"/tmp/ftbus-{os.getuid()}")
     # Under /tmp another user could have made the folder first, to pose as our broker.
     if folder.exists() and folder.lstat().st_uid != os.getuid():
         raise InvalidInput(f"{folder} belongs to another user; remove it, or give a URL")
-    return folder / "broker.sock"
+    return folder
 
 
 def socket_path(url: str) -> Path | None:
@@ -39,6 +48,7 @@ def client_urls(url: str | Sequence[str] | None, *, node_socket: bool = True) ->
     """The addresses to try, in order: those given, or FTBUS_URL, or the local defaults."""
     url = url or os.environ.get("FTBUS_URL")
     if not url:
-        paths = [NODE_SOCKET, own_broker_socket()] if node_socket else [own_broker_socket()]
+        nodes = [NODE_SOCKET, *filter(Path.exists, [own_node_socket()])] if node_socket else []
+        paths = [*nodes, own_broker_socket()]
         return [checked_url(f"ipc://{path}") for path in paths]
     return [checked_url(each.strip()) for each in (url.split(",") if isinstance(url, str) else url)]

@@ -12,7 +12,7 @@ from ftbus.cli.daemon import default_data_folder, run_daemon
 from ftbus.cli.options import CredentialsFile, Url, duration, pairs
 from ftbus.cli.serving import NO_BROKER, MetricsAddress, Service
 from ftbus.errors import InvalidInput
-from ftbus.wire.addresses import NODE_SOCKET
+from ftbus.wire.addresses import NODE_SOCKET, own_node_socket
 from ftbus.wire.frames import checked_name
 from ftbus_agents.node.daemon import open_node, run_node
 from ftbus_agents.node.node import Node
@@ -89,7 +89,7 @@ def agent(
         if simulate
         else RealChips(dcmi),
         data=data,
-        socket=(socket_path or _default_socket(data)).absolute(),
+        socket=(socket_path or _default_socket()).absolute(),
         url=url,
         credentials=credentials,
         policy=policy,
@@ -122,11 +122,10 @@ def _report_on(node: Node, service: Service) -> None:
         service.registry.register(Readings(lambda: read_agent(node)))
 
 
-def _default_socket(data: Path) -> Path:
-    """An ordinary user who tries an agent out cannot make the system's socket."""
+def _default_socket() -> Path:
     folder = NODE_SOCKET.parent
     usable = os.access(folder if folder.exists() else folder.parent, os.W_OK)
-    return NODE_SOCKET if usable else data / NODE_SOCKET.name
+    return NODE_SOCKET if usable else own_node_socket()
 
 
 def _checked_user(name: str) -> str:
