@@ -1,6 +1,5 @@
 """A Kubernetes site: the rig, a bus, agents, and the scheduler under the rights that we ship."""
 
-import asyncio
 import contextlib
 
 from lightkube.resources.core_v1 import ConfigMap, Node, Pod
@@ -10,6 +9,7 @@ from ftbus_agents.scheduler.core.round import Settings
 from ftbus_agents.scheduler.driver import run_backend
 from ftbus_agents.scheduler.kubernetes.api import open_client
 from ftbus_agents.scheduler.kubernetes.backend import KubernetesBackend
+from tests.scheduler.rig import in_background
 from tests.support.cluster import first, history
 from tests.support.needs import ROOT
 from tests.support.waiting import until
@@ -67,13 +67,10 @@ class Site:
         client = open_client(self.rig.kubeconfig_of_scheduler)
         async with self.cluster.connect(role="controller") as bus:
             backend = KubernetesBackend(client, settings, mindcluster)
-            running = asyncio.create_task(run_backend(bus, backend, settings))
             try:
-                yield backend
+                async with in_background(run_backend(bus, backend, settings)):
+                    yield backend
             finally:
-                running.cancel()
-                with contextlib.suppress(asyncio.CancelledError):
-                    await running
                 await client.close()
 
     async def seated(self, node, device):

@@ -77,7 +77,12 @@ async def test_a_fault_holds_the_node_moves_the_job_resets_the_chips_and_returns
 
     await until(lambda: told() == {(node, "NodeHeld"), (name, "Evicted"), (node, "NodeReleased")})
     assert len(await site.history("name=JOB_RESCHEDULED")) == 1
-    explained = await research(site.bus, Subject(job=job))
+
+    async def over():
+        found = await research(site.bus, Subject(job=job))
+        return not found.incident.open and found
+
+    explained = await until(over)
     assert [(each.node, each.job, each.ranks) for each in explained.faults] == [(node, job, (0,))]
     taken = {step.name: step for step in explained.timeline}
     for step, who in (
@@ -92,7 +97,7 @@ async def test_a_fault_holds_the_node_moves_the_job_resets_the_chips_and_returns
     assert cost.jobs_stopped == pytest.approx(stopped_s / 3600, rel=1e-3)
     held_s = taken["RESET_DONE"].after_s - taken["RESET_REQUESTED"].after_s
     assert cost.out_of_service * 3600 >= 7 * held_s  # the eighth had its pod for a while
-    assert (explained.incident.open, explained.why_not, explained.gaps) == (False, [], [])
+    assert (explained.why_not, explained.undo, explained.gaps) == ([], [], [])
     assert scheduler.stop() == 0
     assert "forbidden" not in scheduler.output and "Traceback" not in scheduler.output
 
@@ -134,7 +139,7 @@ async def test_a_budget_is_honoured_and_the_replacement_is_spared_meanwhile(site
         await site.first("name=OPERATOR_NEEDED")
         assert site.evicted() == set()
         why = (await research(site.bus, Subject(job="train"))).why_not[0]
-        assert why.startswith("job train needs an operator") and "disruption budget" in why
+        assert why.startswith("job train needs an operator") and "must move: 80E18005" in why
 
         allow_disruptions(site, 1)
         assert await until(site.evicted) == {"hit"}
