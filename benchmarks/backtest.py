@@ -2,7 +2,7 @@
 
 The figure is the whole command, from its start to its exit: both of the default configurations,
 the JSON and the page. It is the median of three runs. Then a settings file for the built-in
-scheduler, whose every round reads the whole fleet, is compared with observing, once.
+scheduler, whose every round reads the whole fleet, is compared with the defaults on it, once.
 The trace is not part of the project: set FTBUS_TEST_DATA to a folder with infinitehbd/ in it.
 """
 
@@ -50,4 +50,4 @@ def run() -> None:
             "observing and --act", *sorted(timed("--html", f"{folder}/p.html") for _ in range(3))[1]
         )
         (settings := Path(folder) / "builtin.toml").write_text("[reset-controller]\nact = true\n")
-        show("observing and the built-in scheduler", *timed("--config", settings))
+        show("two policies on the built-in scheduler", *timed("--config", settings))

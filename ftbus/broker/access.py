@@ -77,7 +77,7 @@ class Principal(Struct, frozen=True, cache_hash=True):
     def _is_kept_out_of(self, space: str) -> bool:
         """For events other than the built-in ones of that space."""
         if space not in RESERVED_SPACES:
-            return self.role is Role.LOCAL and space == catalog.npu.SWITCH_SPACE
+            return self.role is Role.LOCAL and space == catalog.npu.SWITCH_FAULT.space
         if space == NPU_SPACE:
             return self.role not in (Role.AGENT, Role.OPERATOR)
         return self.role not in (Role.CONTROLLER, Role.OPERATOR)

@@ -11,7 +11,7 @@ from ftbus.broker.records import Entry, Offer, Refusal
 from ftbus.broker.state import Agent, Condition, Cursor, Lease, Producer, State, Stored
 from ftbus.errors import Conflict, InvalidInput, LeaseLost, NotPermitted, Rejected, rejection
 from ftbus.events import catalog
-from ftbus.events.catalog.bus import CLIENT_BACK, CLIENT_LOST, LOST_CONDITION, Silence
+from ftbus.events.catalog.bus import CLIENT_BACK, CLIENT_LOST, Silence
 from ftbus.events.catalog.kind import BUS_SPACE, Note
 from ftbus.events.event import ConditionKey, Draft, Role
 from ftbus.events.raw import RawEvent, to_event
@@ -22,6 +22,7 @@ PRODUCER_IDLE_S = 86400
 AGENT_PRODUCER_IDLE_S = 30 * 86400
 CURSOR_IDLE_S = 90 * 86400
 _EXPIRY_PERIOD_S = 3600
+_LOST_CONDITION = "lost"
 
 Answer = dict[str, Any]
 # An event, and what held its condition open before.
@@ -240,7 +241,7 @@ class Machine:
 
     def _agent_heard(self, heard: records.AgentHeard) -> None:
         self.state.agents[heard.node] = Agent(heard.broker)
-        if lost := self.state.conditions.get(ConditionKey(BUS_SPACE, heard.node, LOST_CONDITION)):
+        if lost := self.state.conditions.get(ConditionKey(BUS_SPACE, heard.node, _LOST_CONDITION)):
             self._announce(CLIENT_BACK.closing(to_event(lost.stored.event), Note()))
 
     def _agent_silent(self, silent: records.AgentSilent) -> None:
@@ -248,7 +249,7 @@ class Machine:
         if self.state.agents.get(silent.node) == Agent(silent.broker):
             del self.state.agents[silent.node]
             silence = Silence(silent_s=round(silent.silent_s, 1))
-            self._announce(CLIENT_LOST.draft(silence, node=silent.node, condition=LOST_CONDITION))
+            self._announce(CLIENT_LOST.draft(silence, node=silent.node, condition=_LOST_CONDITION))
 
     def _broker_gone(self, gone: records.BrokerGone) -> None:
         for key, cursor in list(self.state.cursors.items()):

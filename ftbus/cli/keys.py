@@ -11,7 +11,7 @@ from ftbus.cli.options import AsJson, CredentialsFile, Url
 from ftbus.cli.output import print_json, print_table, say
 from ftbus.client.connection import Connection
 from ftbus.errors import BusError, Conflict, InvalidInput
-from ftbus.hostlist import expand
+from ftbus.hostlist import expand_all
 from ftbus.wire.credentials import Credentials, read_credentials
 from ftbus.wire.frames import Message
 
@@ -42,10 +42,6 @@ def _all_keys(url: str | None, credentials: Path | None) -> tuple[list[Message],
     return [key for each in (page, *pages) for key in each["keys"]], page["bus_key"]
 
 
-def _expanded(names: list[str]) -> list[str]:
-    return list(dict.fromkeys(name for each in names for name in expand(each)))
-
-
 @keys.command()
 def create(
     names: Names,
@@ -73,7 +69,7 @@ def create(
     """
     listed, bus_key = _all_keys(url, credentials)
     known = {key["name"]: key["public_key"] for key in listed}
-    files = {name: _file_for(out, name) for name in _expanded(names)}
+    files = {name: _file_for(out, name) for name in expand_all(names)}
     made = {name: _credentials_for(name, path, bus_key, known) for name, path in files.items()}
     wanted = [
         {"name": name, "public_key": each.public_key, "role": role.lower(), "spaces": space}
@@ -157,6 +153,6 @@ def revoke(names: Names, url: Url = None, credentials: CredentialsFile = None) -
 
     Example: ftbus keys revoke n042
     """
-    revoked = _expanded(names)
+    revoked = expand_all(names)
     _ask(url, credentials, {"t": "revoke_keys", "names": revoked})
     say(f"{len(revoked)} revoked")

@@ -4,7 +4,6 @@ from typing import Annotated
 import typer
 
 import ftbus
-from ftbus.cli.eventline import event_line
 from ftbus.cli.options import AsJson, CredentialsFile, Url
 from ftbus.cli.output import print_json, say
 from ftbus.events.catalog.bus import CLIENT_LOST
@@ -42,7 +41,16 @@ def inject(
     if as_json:
         print_json(event and event.model_dump(mode="json"))
     else:
-        say(event_line(event) if event else f"{injection.code} is not open on that chip")
+        say(f"{node} chip {device}: {injection.code} {_effect(event)}")
+
+
+def _effect(event: ftbus.Event | None) -> str:
+    if event is None:
+        return "is not open"
+    if event.closes:
+        return "has cleared"
+    whom = f"job {event.job}" if event.job else "no job"
+    return f"is open as {event.payload['level']}, and hits {whom}"
 
 
 async def _inject_and_wait(bus: ftbus.Bus, node: str, injection: Injection) -> ftbus.Event | None:

@@ -46,6 +46,10 @@ def _on_bus(
 def _show(event: ftbus.Event, as_json: bool) -> None:
     if as_json:
         print_json(event.model_dump(mode="json"))
+    elif scheduling.JOB_SUBMITTED.matches(event):
+        say(f"Submitted {event.job}")
+    elif outcome := scheduling.JOB_FINISHED.read(event):
+        say(f"{event.job} has finished: {outcome.state}")
     else:
         say(event_line(event))
 

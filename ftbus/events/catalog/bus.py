@@ -16,7 +16,6 @@ from ftbus.events.event import Role, Severity
 
 _BROKER = frozenset({Role.BROKER})
 
-LOST_CONDITION = "lost"
 OPERATOR_PAUSE = "pause/operator"
 BREAKER_PAUSE = "pause/breaker"
 UNKILLABLE_PREFIX = "unkillable/"  # then a pid: a page whose chips take no new work

@@ -7,7 +7,7 @@ from pydantic import Field
 from ftbus.events.catalog.kind import AGENTS, ANYONE, NPU_SPACE, OPERATORS, Kind, Note, Payload
 from ftbus.events.event import OrderedNames, Role, Severity
 
-SWITCH_SPACE = "ftb.switch.ascend"
+_SWITCH_SPACE = "ftb.switch.ascend"
 
 
 class Level(OrderedNames):
@@ -140,6 +140,6 @@ NPU_INJECT = Kind(
     "Raises or clears a code on a simulated chip. An agent with real chips ignores it.",
 )  # fmt: skip
 SWITCH_FAULT = Kind(
-    SWITCH_SPACE, "SWITCH_FAULT", Severity.WARNING, SwitchAlarm, ANYONE - {Role.LOCAL},
+    _SWITCH_SPACE, "SWITCH_FAULT", Severity.WARNING, SwitchAlarm, ANYONE - {Role.LOCAL},
     "A site's collector opens this for a node, whose agent grades it as a fault of each chip.",
 )  # fmt: skip

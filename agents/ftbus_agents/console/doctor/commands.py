@@ -1,6 +1,5 @@
 import asyncio
 import os
-import socket
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +16,7 @@ from ftbus.wire.frames import checked_name
 from ftbus_agents.console.doctor.examination import examine
 from ftbus_agents.console.doctor.host import Host
 from ftbus_agents.console.doctor.verdicts import Verdict
+from ftbus_agents.node.settings import default_node_name
 
 _STYLES = {"ok": "green", "skipped": "dim", "warning": "yellow", "failed": "bold red"}
 
@@ -50,7 +50,7 @@ def doctor(
     host = Host(
         url=url,
         credentials=credentials,
-        node=checked_name(node or agent["node"] or socket.gethostname().split(".")[0], "--node"),
+        node=checked_name(node or agent["node"] or default_node_name(), "--node"),
         socket=Path(socket_path or agent["socket_path"] or NODE_SOCKET).absolute(),
         dcmi=dcmi or (agent["dcmi"] and Path(agent["dcmi"])),
         policy=policy or (agent["policy"] and Path(agent["policy"])),
