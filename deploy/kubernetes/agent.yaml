@@ -19,6 +19,7 @@ spec:
       nodeSelector: {ftbus/agent: "true"} # set by add-nodes.sh
       tolerations:
         - {key: ftbus/held, operator: Exists, effect: NoSchedule} # or no fault could clear
+      terminationGracePeriodSeconds: 400 # it sees a reset through before it stops
       hostPID: true # the driver lists holders, and the agent follows ranks, by the host's pids
       hostNetwork: true # a rank table names a server by its address
       dnsPolicy: ClusterFirstWithHostNet

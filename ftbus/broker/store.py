@@ -1,8 +1,7 @@
 """The SQLite file that holds the events and the state. docs/operations.md has the format."""
 
 import sqlite3
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -27,12 +26,9 @@ from ftbus.database import (
     Format,
     check_pages,
     checksum,
-    inspect_database,
     intact,
     open_database,
-    transaction,
 )
-from ftbus.errors import BusError
 from ftbus.events.event import ConditionKey
 from ftbus.wire.events import read
 from ftbus.wire.frames import pack
@@ -66,7 +62,7 @@ _ROW_TYPES: dict[str, Any] = {
 class Store:
     def __init__(self, path: Path) -> None:
         thorough = path.exists() and path.stat().st_size <= _FULL_CHECK_BYTES
-        self._database = open_database(path, FORMAT, _verify_all if thorough else _verify_ends)
+        self._database = open_database(path, FORMAT, verify_all if thorough else _verify_ends)
         self.history = history.History(self._database, _load_state(self._database, "header").header)
 
     def close(self) -> None:
@@ -78,7 +74,7 @@ class Store:
     def commit(self, state: State, events: Sequence[Stored]) -> None:
         """Save the events and what changed in the state, in one synced transaction."""
         with self.history.committing(events, state.header.trimmed):
-            _save_state(self._database, state)
+            save_state(self._database, state)
 
     def used_bytes(self) -> int:
         """SQLite reuses freed pages, so the file stays about as large as this has ever been."""
@@ -89,46 +85,7 @@ class Store:
         return int(used)
 
 
-def back_up(source: Path, target: Path) -> Header:
-    """Copy a store, live or not, and check the copy. A broker that opens it begins a new log."""
-    return copy_store(source, target, detach)
-
-
-def detach(state: State) -> None:
-    """Cut a copy loose from its log, and from its cluster."""
-    state.header.log, state.header.position, state.header.checksum = "", 0, 0
-    state.members.clear()
-
-
-def copy_store(source: Path, target: Path, amend: Callable[[State], None]) -> Header:
-    if not source.exists() or not inspect_database(source, FORMAT, lambda _: None):
-        raise BusError(f"there is no store at {source}")
-    partial = target.with_name(f".{target.name}.partial")
-    try:
-        partial.unlink(missing_ok=True)
-        partial.touch(0o600)  # it holds the bus's secret key
-        with (
-            closing(sqlite3.connect(f"{source.absolute().as_uri()}?mode=ro", uri=True)) as live,
-            closing(sqlite3.connect(partial, isolation_level=None)) as copy,
-        ):
-            live.backup(copy)
-            copy.execute("PRAGMA journal_mode=DELETE")
-            state = _verify_all(copy)
-            amend(state)
-            with transaction(copy):
-                _save_state(copy, state)
-        partial.replace(target)
-    except Damaged as error:
-        raise BusError(f"the store {source} is damaged ({error}); no backup was made") from None
-    except (OSError, sqlite3.Error) as error:
-        raise BusError(f"cannot write {target}: {getattr(error, 'strerror', error)}") from None
-    finally:
-        if partial.exists():
-            partial.unlink()
-    return state.header
-
-
-def _save_state(database: sqlite3.Connection, state: State) -> None:
+def save_state(database: sqlite3.Connection, state: State) -> None:
     def save(kind: str, key: object, row: Any) -> None:
         name = pack(key)
         if row is None:
@@ -181,7 +138,7 @@ def _verify_ends(database: sqlite3.Connection) -> None:
     history.verify_ends(database, _load_state(database).header)
 
 
-def _verify_all(database: sqlite3.Connection) -> State:
+def verify_all(database: sqlite3.Connection) -> State:
     check_pages(database)
     state = _load_state(database)
     history.verify_all(database, state.header)

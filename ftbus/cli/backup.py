@@ -3,7 +3,8 @@ from typing import Annotated
 
 import typer
 
-from ftbus.broker.store import FILE_NAME, back_up
+from ftbus.broker.backups import back_up
+from ftbus.broker.store import FILE_NAME
 from ftbus.cli.daemon import default_data_folder
 from ftbus.cli.options import AsJson
 from ftbus.cli.output import print_json, say

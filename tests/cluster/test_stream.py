@@ -10,13 +10,13 @@ from dataclasses import replace
 import pytest
 
 import ftbus
+from ftbus.broker.backups import back_up
 from ftbus.broker.cluster.connection import Connection
 from ftbus.broker.cluster.server import Pace, import_store
 from ftbus.broker.cluster.snapshots import Snapshots
 from ftbus.broker.cluster.stream import Stream
 from ftbus.broker.records import BrokerGone
 from ftbus.broker.server import embedded_server
-from ftbus.broker.store import back_up
 from tests.support.cluster import FTBUS, history
 from tests.support.nats import Network, ThreeNats
 from tests.support.waiting import PATIENCE_S, take, until

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ftbus.broker import records
+from ftbus.broker.backups import copy_store, detach
 from ftbus.broker.cluster.connection import Broken, Interrupted
 from ftbus.broker.cluster.jetstream import Json
 from ftbus.broker.cluster.settings import JetStreamSettings
@@ -22,7 +23,7 @@ from ftbus.broker.cluster.upkeep import Upkeep
 from ftbus.broker.core import CLIENT_TIMEOUT_S, Broker
 from ftbus.broker.server import begin_record
 from ftbus.broker.state import Header, Retention, State, Stored
-from ftbus.broker.store import FILE_NAME, Store, copy_store, detach
+from ftbus.broker.store import FILE_NAME, Store
 from ftbus.errors import BusError, InvalidInput, StoreFull
 from ftbus.locks import data_folder
 from ftbus.wire.addresses import checked_url

@@ -9,13 +9,13 @@ from pathlib import Path
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
+from ftbus.broker.backups import copy_store
 from ftbus.broker.cluster import members, safety
 from ftbus.broker.cluster.connection import CALL_S, Connection
 from ftbus.broker.cluster.jetstream import Json
 from ftbus.broker.cluster.snapshots import Snapshots
 from ftbus.broker.cluster.stream import Stream
 from ftbus.broker.ledger import Ledger
-from ftbus.broker.store import copy_store
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,57 @@
+"""Checked copies of a store: backups, and a cluster's snapshots."""
+
+import sqlite3
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+from ftbus.broker.state import (
+    Header,
+    State,
+)
+from ftbus.broker.store import FORMAT, save_state, verify_all
+from ftbus.database import (
+    Damaged,
+    inspect_database,
+    transaction,
+)
+from ftbus.errors import BusError
+
+
+def back_up(source: Path, target: Path) -> Header:
+    """Copy a store, live or not, and check the copy. A broker that opens it begins a new log."""
+    return copy_store(source, target, detach)
+
+
+def detach(state: State) -> None:
+    """Cut a copy loose from its log, and from its cluster."""
+    state.header.log, state.header.position, state.header.checksum = "", 0, 0
+    state.members.clear()
+
+
+def copy_store(source: Path, target: Path, amend: Callable[[State], None]) -> Header:
+    if not source.exists() or not inspect_database(source, FORMAT, lambda _: None):
+        raise BusError(f"there is no store at {source}")
+    partial = target.with_name(f".{target.name}.partial")
+    try:
+        partial.unlink(missing_ok=True)
+        partial.touch(0o600)  # it holds the bus's secret key
+        with (
+            closing(sqlite3.connect(f"{source.absolute().as_uri()}?mode=ro", uri=True)) as live,
+            closing(sqlite3.connect(partial, isolation_level=None)) as copy,
+        ):
+            live.backup(copy)
+            copy.execute("PRAGMA journal_mode=DELETE")
+            state = verify_all(copy)
+            amend(state)
+            with transaction(copy):
+                save_state(copy, state)
+        partial.replace(target)
+    except Damaged as error:
+        raise BusError(f"the store {source} is damaged ({error}); no backup was made") from None
+    except (OSError, sqlite3.Error) as error:
+        raise BusError(f"cannot write {target}: {getattr(error, 'strerror', error)}") from None
+    finally:
+        if partial.exists():
+            partial.unlink()
+    return state.header
