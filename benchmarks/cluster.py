@@ -1,17 +1,22 @@
-"""Cluster mode: its throughput beside nats-py's, and the pause when a broker dies.
+"""Cluster mode: its throughput beside nats-py's, and the pause when a server dies.
 
 Three nats-servers run deploy/nats/nats.conf on loopback, under two brokers. nats-py publishes the
 same events, a message each and as many in flight, to a three-replica stream on the same servers.
 The pause runs from the signal to a broker until the client, which is using that broker, has a
 receipt for a new event. SIGSTOP is a silent death, as a partition is: nothing closes the socket.
+When the stream's leader dies, NATS's share of the pause ends with its advisory of a new leader.
 """
 
 import asyncio
 import contextlib
 import json
+import os
 import signal
+import statistics
 import time
 from pathlib import Path
+
+import nats
 
 import ftbus
 from benchmarks.bus import IN_FLIGHT, flood
@@ -21,35 +26,36 @@ from benchmarks.systems import Ftbus, _packed
 
 SECONDS = 20
 DEATHS = 3
+SETTLING_S = 2
+ELECTED = "$JS.EVENT.ADVISORY.STREAM.LEADER_ELECTED.ftbus"
 LOGIN = {"user": "ftbus", "password": "benchmark"}
 
 
-def _start_nats(stack, folder):
-    ports = [(free_port(), free_port()) for _ in range(3)]
-    for number, (port, route_port) in enumerate(ports):
+class _Cluster(Ftbus):
+    def __init__(self, stack, folder):
+        self._stack, self._folder = stack, folder
+        self._ports = [(free_port(), free_port()) for _ in range(3)]
+        self.nats_urls = [f"nats://127.0.0.1:{port}" for port, _ in self._ports]
+        self.nats = [self.start_nats(number) for number in range(3)]
+        Path(folder, "nats.json").write_text(json.dumps(LOGIN))
+        self.url = [f"tcp://127.0.0.1:{free_port()}" for _ in range(2)]
+        self.brokers = [self.start_broker(number) for number in range(2)]
+
+    def start_nats(self, number):
+        port, route_port = self._ports[number]
         variables = {
             "NAME": f"nats{number}",
             "LISTEN": f"127.0.0.1:{port}",
             "CLUSTER_LISTEN": f"127.0.0.1:{route_port}",
             "MONITOR": f"127.0.0.1:{free_port()}",
-            "ROUTES": [f"nats://route:routes@127.0.0.1:{each}" for _, each in ports],
-            "DATA": f"{folder}/nats{number}",
+            "ROUTES": [f"nats://route:routes@127.0.0.1:{each}" for _, each in self._ports],
+            "DATA": f"{self._folder}/nats{number}",
             "PASSWORD": LOGIN["password"],
             "ROUTE_PASSWORD": "routes",
         }
         settings = (f"NATS_{name}={json.dumps(value)}" for name, value in variables.items())
         server = (find_program("nats-server"), "-c", ROOT / "deploy/nats/nats.conf")
-        stack.enter_context(running("env", *settings, *server, port=port))
-    return [f"nats://127.0.0.1:{port}" for port, _ in ports]
-
-
-class _Cluster(Ftbus):
-    def __init__(self, stack, folder):
-        self.nats_urls = _start_nats(stack, folder)
-        self._stack, self._folder = stack, folder
-        Path(folder, "nats.json").write_text(json.dumps(LOGIN))
-        self.url = [f"tcp://127.0.0.1:{free_port()}" for _ in range(2)]
-        self.brokers = [self.start_broker(number) for number in range(2)]
+        return self._stack.enter_context(running("env", *settings, *server, port=port))
 
     def start_broker(self, number):
         url, folder = self.url[number], self._folder
@@ -67,8 +73,6 @@ async def _ftbus_rate(cluster):
 
 
 async def _nats_rate(cluster):
-    import nats
-
     async with await nats.connect(cluster.nats_urls, **LOGIN) as client:
         jetstream = client.jetstream(timeout=60)
         await jetstream.add_stream(name="events", subjects=["events"], num_replicas=3)
@@ -90,6 +94,47 @@ async def _pause(cluster, death):
     return pause
 
 
+async def _settled_leader(cluster):
+    """The number of the server that leads the stream, once the others are up to date."""
+    async with await nats.connect(cluster.nats_urls, **LOGIN) as client:
+        while True:
+            await asyncio.sleep(SETTLING_S)
+            with contextlib.suppress(nats.errors.Error):
+                group = (await client.jetstream().stream_info("ftbus")).cluster
+                if group.leader and all(each.current for each in group.replicas):
+                    return int(group.leader.removeprefix("nats"))
+
+
+async def _leaderless_pause(cluster, death):
+    """NATS's share, and ours."""
+
+    async def next_election(advisories):
+        await advisories.next_msg(120)
+        return time.monotonic()
+
+    number = await _settled_leader(cluster)
+    leader = cluster.nats[number]
+    async with (
+        ftbus.connect(cluster.url, timeout=120) as bus,
+        await nats.connect(cluster.nats_urls[number - 1], **LOGIN) as witness,
+    ):
+        election = asyncio.create_task(next_election(await witness.subscribe(ELECTED)))
+        await bus.publish("site.bench.load", "BEFORE")
+        died = time.monotonic()
+        leader.send_signal(death)
+        os.waitid(os.P_PID, leader.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+        await bus.publish("site.bench.load", "AFTER")
+        resumed, elected = time.monotonic(), await election
+    leader.kill()
+    leader.wait()
+    cluster.nats[number] = cluster.start_nats(number)
+    return elected - died, resumed - elected
+
+
+def _spread(seconds):
+    return f"median {statistics.median(seconds):.2f} s, worst {max(seconds):.2f} s"
+
+
 def run():
     if not find_program("nats-server"):
         print("nats-server is not installed; see .ci/install/nats.sh")
@@ -101,6 +146,12 @@ def run():
         for death in (signal.SIGKILL, signal.SIGSTOP):
             worst = max(asyncio.run(_pause(cluster, death)) for _ in range(DEATHS))
             figure(death.name, f"{worst:.2f} s", target="at most 3 s", met=worst <= 3)
+
+        heading(f"Cluster: the pause when the stream's leader is killed or stopped, {DEATHS} each")
+        deaths = (signal.SIGKILL, signal.SIGSTOP) * DEATHS
+        pauses = [asyncio.run(_leaderless_pause(cluster, death)) for death in deaths]
+        figure("until NATS has elected another", _spread([election for election, _ in pauses]))
+        figure("from then until publishing resumes", _spread([ours for _, ours in pauses]))
 
         heading(f"Cluster: acknowledged events a second, {IN_FLIGHT} in flight, {SECONDS} s")
         ours, theirs = asyncio.run(_ftbus_rate(cluster)), asyncio.run(_nats_rate(cluster))
