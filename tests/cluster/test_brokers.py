@@ -93,6 +93,7 @@ async def test_a_broker_that_wakes_from_a_long_stop_shows_no_stale_state(
 
 
 async def test_a_dead_brokers_agents_and_cursors_pass_to_the_living(brokers, monkeypatch):
+    monkeypatch.setattr("ftbus.broker.cluster.term.HEARTBEAT_S", 0.1)
     async with brokers.serving("b", timeout_s=1), brokers.connect("b") as bus:
         with RawClient(brokers.url("a")) as doomed:
             async with brokers.serving("a"):

@@ -8,6 +8,7 @@ from typing import get_args
 from zlib import crc32
 
 import pytest
+from msgspec.structs import asdict
 
 import ftbus
 from ftbus.broker import records, requests
@@ -20,13 +21,18 @@ from ftbus.broker.records import Entry
 from ftbus.broker.state import Key, Member, Retention, State
 from ftbus.database import Damaged
 from ftbus.events.event import Role
+from ftbus.events.raw import RawEvent
 from tests.support.raw import body
 
 CONTROLLER = Principal(Role.CONTROLLER, "c")
 
 
 def publish(*events, author=CONTROLLER):
-    return requests.publish(author, {"producer": "p", "n": 1, "floor": 1, "events": [*events]})
+    record = requests.publish(author, {"producer": "p", "n": 1, "floor": 1, "events": [*events]})
+    for item in record.items:
+        if isinstance(item, records.Offer):
+            item.event = RawEvent(**asdict(item.event))  # a subclass would never compare equal
+    return record
 
 
 def batcher(message_bytes=2**20):
