@@ -120,6 +120,9 @@ class Table(MutableMapping[K, V], Generic[K, V]):
         del self._rows[key]
         self.changed[key] = None
 
+    def __contains__(self, key: object) -> bool:
+        return key in self._rows
+
     def __iter__(self) -> Iterator[K]:
         return iter(self._rows)
 

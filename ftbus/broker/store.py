@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import msgpack
+import msgspec
 
 from ftbus.broker import history
 from ftbus.broker.state import (
@@ -31,7 +32,6 @@ from ftbus.database import (
 )
 from ftbus.events.event import ConditionKey
 from ftbus.wire.events import read
-from ftbus.wire.frames import pack
 
 FILE_NAME = "store.db"
 FORMAT = Format(
@@ -57,6 +57,8 @@ _ROW_TYPES: dict[str, Any] = {
     "keys": Key,
     "members": Member,
 }
+_TABLES = ("conditions", *_ROW_TYPES)
+_encode = msgspec.msgpack.Encoder().encode
 
 
 class Store:
@@ -86,26 +88,21 @@ class Store:
 
 
 def save_state(database: sqlite3.Connection, state: State) -> None:
-    def save(kind: str, key: object, row: Any) -> None:
-        name = pack(key)
-        if row is None:
-            database.execute("DELETE FROM state WHERE kind = ? AND key = ?", [kind, name])
-            return
-        if isinstance(row, Condition):
-            value = pack({"event": row.stored.data, "opener": row.opener})
-        else:
-            value = pack({slot: getattr(row, slot) for slot in row.__slots__})
-        database.execute(
-            "INSERT OR REPLACE INTO state VALUES (?, ?, ?, ?)",
-            [kind, name, checksum(value, kind.encode() + name), value],
-        )
+    rows = [_row("header", "", state.header)]
+    for kind in _TABLES:
+        if changed := (table := getattr(state, kind)).changed:
+            rows += [_row(kind, key, table[key]) for key in changed if key in table]
+            if gone := [(kind, _encode(key)) for key in changed if key not in table]:
+                database.executemany("DELETE FROM state WHERE kind = ? AND key = ?", gone)
+            changed.clear()
+    database.executemany("INSERT OR REPLACE INTO state VALUES (?, ?, ?, ?)", rows)
 
-    save("header", "", state.header)
-    for kind in ("conditions", *_ROW_TYPES):
-        table = getattr(state, kind)
-        for key in table.changed:
-            save(kind, key, table.get(key))
-        table.changed.clear()
+
+def _row(kind: str, key: object, row: object) -> tuple[str, bytes, int, bytes]:
+    if isinstance(row, Condition):
+        row = {"event": row.stored.data, "opener": row.opener}
+    name, value = _encode(key), _encode(row)
+    return kind, name, checksum(value, kind.encode() + name), value
 
 
 def _load_state(database: sqlite3.Connection, kinds: str = "*") -> State:
@@ -125,7 +122,7 @@ def _load_state(database: sqlite3.Connection, kinds: str = "*") -> State:
             getattr(state, kind)[key] = _build(_ROW_TYPES[kind], row)
         else:
             raise Damaged(f"its state has a table named {kind!r}")
-    for kind in ("conditions", *_ROW_TYPES):
+    for kind in _TABLES:
         getattr(state, kind).changed.clear()
     return state
 

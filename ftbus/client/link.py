@@ -1,29 +1,21 @@
-"""Keeps one socket to a broker or a node socket: connects, greets, pings, and starts again.
-
-ZeroMQ's own reconnecting is off. Each attempt has a new socket, so that within one connection
-nothing is lost or reordered, and each new one is known to be new.
-"""
+"""Keeps one line to a broker or a node socket: connects, greets, pings, and starts again."""
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import math
 import os
 import random
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Protocol
 
-import zmq
-from zmq.utils.monitor import parse_monitor_message
-
-from ftbus.errors import BusError, InvalidInput, NotPermitted, Unreachable, rejection
+from ftbus.errors import BusError, NotPermitted, Unreachable, rejection
+from ftbus.wire import plain
 from ftbus.wire.addresses import socket_path
 from ftbus.wire.credentials import Credentials
 from ftbus.wire.frames import Message, pack_frames, unpack_frame
-from ftbus.wire.reader import NOBLOCK, Reader
+from ftbus.wire.line import Hangup, Line
 
 log = logging.getLogger(__name__)
 
@@ -32,29 +24,13 @@ _FIRST_GREETING_S = 1.0  # where there is another broker to try; it doubles whil
 _LOOKS = 4  # at a cluster's broker that owes an answer, within the time that it may take
 _FIRST_RETRY_S = 0.02
 _LAST_RETRY_S = 1.0
-_LINGER_MS = 200
-_FAILURES = (
-    zmq.EVENT_CLOSED
-    | zmq.EVENT_DISCONNECTED
-    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
-    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-)
-_monitor_numbers = itertools.count()
+_NOT_LISTENING = "nothing is listening"
 
 
 class Listener(Protocol):
     def received(self, message: Message) -> None: ...
 
     def link_ended(self) -> None: ...
-
-
-@cache
-def _context(pid: int) -> zmq.Context[zmq.Socket[bytes]]:
-    """One for each process, since a context does not survive a fork."""
-    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-    context.set(zmq.MAX_SOCKETS, 65535)
-    return context
 
 
 class Link:
@@ -73,8 +49,8 @@ class Link:
         self._listener = listener
         self._loop = asyncio.get_running_loop()
         self._pid = os.getpid()
-        self._socket: zmq.Socket[bytes] | None = None
-        self._reader: Reader | None = None
+        self._line: Line | None = None
+        self._linger = False
         self._ended: asyncio.Future[str] = self._loop.create_future()
         self._queue: list[Message] = []
         self._ping_s = 0.0  # 0 until greeted
@@ -116,55 +92,44 @@ class Link:
             hidden = os.path.lexists(path.parent) and not os.access(path.parent, os.X_OK)
             return "permission denied" if hidden or os.path.lexists(path) else "no such socket"
         self._ended = self._loop.create_future()
-        socket = self._socket = self._new_socket()
-        monitor = socket.get_monitor_socket(_FAILURES, f"inproc://link-{next(_monitor_numbers)}")
-        watcher = Reader(monitor, lambda: self._on_failure(monitor.recv_multipart(NOBLOCK)))
-        reader = self._reader = Reader(socket, self._read)
         try:
-            socket.connect(self.url)
+            line = self._line = await self._dial()
+        except ConnectionRefusedError:
+            return _NOT_LISTENING
+        except OSError as error:
+            return str(error.strerror).lower()
+        try:
             self.send(self._hello)
             patient = path or len(self._urls) == 1
             self._wait(
                 _GREETING_S if patient else self._greeting_s, self._judge, self._frames_heard
             )
             return await self._ended
-        except zmq.ZMQError as error:
-            raise InvalidInput(f"bad URL {self.url!r}: {zmq.strerror(error.errno or 0)}") from None
         finally:
             if os.getpid() == self._pid:
-                self._socket = None
+                self._line = None
                 self._queue = []
                 if self._timer:
                     self._timer.cancel()
                 if self._vigil:
                     self._vigil.close()
                     self._vigil = None
-                socket.disable_monitor()
-                watcher.close()
-                reader.close()
+                line.close(self._linger)
                 self._listener.link_ended()
 
-    def _new_socket(self) -> zmq.Socket[bytes]:
-        socket = _context(self._pid).socket(zmq.DEALER)
-        socket.linger = 0
-        socket.reconnect_ivl = -1
-        socket.ipv6 = "[" in self.url
-        socket.sndhwm = 0  # windows and credit bound what is queued
+    async def _dial(self) -> Line:
         if self._credentials and not socket_path(self.url):
-            socket.curve_serverkey = self._credentials.bus_key.encode()
-            socket.curve_secretkey = self._credentials.secret_key.encode()
-            socket.curve_publickey = self._credentials.public_key.encode()
-        return socket
+            from ftbus.wire.curve import CurveLine  # most clients never need to load libzmq
 
-    def _on_failure(self, parts: list[bytes]) -> None:
-        event = parse_monitor_message(parts)["event"]
-        while self._reader and self._reader.readable():
-            self._reader.read_now()  # last words, such as the reason for a refusal
-        if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH and self._credentials:
+            return CurveLine(self.url, self._credentials, self._read, self._on_hangup)
+        return plain.PlainLine(await plain.resolve(self.url), self._read, self._on_hangup)
+
+    def _on_hangup(self, how: Hangup) -> None:
+        if how is Hangup.KEY_REFUSED and self._credentials:
             name = self._credentials.name
             self.end(NotPermitted(f"{self.url} does not know the key {name!r}, or it was revoked"))
-        elif event == zmq.EVENT_CLOSED:
-            self.end("nothing is listening")
+        elif how is Hangup.NOT_LISTENING:
+            self.end(_NOT_LISTENING)
         elif self._ping_s or socket_path(self.url):
             self.end("the connection closed")
         elif self._credentials:
@@ -187,30 +152,21 @@ class Link:
 
     def send(self, message: Message) -> None:
         """Queue a message for the end of this loop turn. With no connection it is dropped."""
-        if self._socket is not None:
+        if self._line is not None:
             if not self._queue:
                 self._loop.call_soon(self.flush)
             self._queue.append(message)
 
     def flush(self, *, linger: bool = False) -> None:
-        """With `linger`, closing the socket leaves ZeroMQ a moment to send what it holds."""
+        """With `linger`, closing the line leaves it a moment to send what it holds."""
         queue, self._queue = self._queue, []
-        if self._socket is None or self._reader is None or not queue:
-            return
-        if self._vigil:
-            self._vigil.sent(queue)
-        if linger:
-            self._socket.linger = _LINGER_MS
-        try:
-            for frame in pack_frames(queue):
-                self._socket.send(frame, NOBLOCK)
-        except zmq.Again:
-            return  # the connection has gone, and the monitor is about to say why
-        self._reader.recheck()
+        self._linger |= linger
+        if self._line is not None and queue:
+            if self._vigil:
+                self._vigil.sent(queue)
+            self._line.send(pack_frames(queue))
 
-    def _read(self) -> None:
-        assert self._socket is not None
-        frame = self._socket.recv(NOBLOCK)
+    def _read(self, frame: bytes) -> None:
         self._frames_heard += 1
         try:
             for message in unpack_frame(frame):
@@ -233,8 +189,8 @@ class Link:
                 log.info("connected to %s", self.url)
                 self._ping_s = message["ping"]
                 self._wait(self._ping_s * random.uniform(0.5, 1), self._ping)
-                if self._reader and (failover_s := message.get("failover")):
-                    self._vigil = _Vigil(self, self._reader, failover_s)
+                if self._line and (failover_s := message.get("failover")):
+                    self._vigil = _Vigil(self, self._line, failover_s)
             self._listener.received(message)
 
     def _wait(self, seconds: float, then: Callable[..., None], *arguments: int) -> None:
@@ -247,9 +203,9 @@ class Link:
         self._wait(self._ping_s, self._judge, self._frames_heard)
 
     def _judge(self, frames_before: int, second_chance: bool = True) -> None:
-        assert self._reader is not None
+        assert self._line is not None
         # If our own loop was stuck, the answer is waiting unread.
-        self._reader.read_now()
+        self._line.read_now()
         if self._frames_heard > frames_before and self._ping_s:
             self._ping()
         elif second_chance and self._ping_s:
@@ -265,9 +221,9 @@ class _Vigil:
     It pings only where an answer is overdue, so an idle client pings no more than usual.
     """
 
-    def __init__(self, link: Link, reader: Reader, failover_s: float) -> None:
+    def __init__(self, link: Link, line: Line, failover_s: float) -> None:
         self._link = link
-        self._reader = reader
+        self._line = line
         self._look_s = failover_s / _LOOKS
         self._timer: asyncio.TimerHandle | None = None
         self._unanswered = False
@@ -299,7 +255,7 @@ class _Vigil:
         self._timer = asyncio.get_running_loop().call_later(self._look_s, self._look)
 
     def _look(self) -> None:
-        self._reader.read_now()  # if our own loop was stuck, the answer is waiting unread
+        self._line.read_now()  # if our own loop was stuck, the answer is waiting unread
         self._silent_looks += 1
         self._looks_since_publishing += 1
         if self._looks_since_publishing > 3 * _LOOKS:

@@ -6,9 +6,6 @@ import struct
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-import zmq
-from zmq.utils import z85
-
 from ftbus.errors import InvalidInput
 from ftbus.textfile import read_json
 
@@ -23,6 +20,8 @@ class Credentials:
 
     @property
     def public_key(self) -> str:
+        import zmq  # here, since a client with no key does not need it
+
         return zmq.curve_public(self.secret_key.encode()).decode()
 
     def write(self, path: Path) -> None:
@@ -37,6 +36,8 @@ class Credentials:
 
 
 def is_curve_key(text: object) -> bool:
+    from zmq.utils import z85
+
     try:
         return isinstance(text, str) and len(z85.decode(text)) == 32
     except (ValueError, KeyError, struct.error):

@@ -1,0 +1,151 @@
+"""A line with no CURVE: ZMTP 3.0 as a DEALER, on an ordinary socket.
+
+This is every rank's way to its node. libzmq would give each a thread, and a hop through that
+thread and half a dozen system calls for each frame.
+"""
+
+import asyncio
+import contextlib
+import errno
+import os
+import socket
+import struct
+from collections.abc import Iterable
+from typing import Any
+
+from ftbus import limits
+from ftbus.wire.addresses import socket_path
+from ftbus.wire.line import LINGER_S, Hangup, OnFrame, OnHangup
+
+_LONG, _COMMAND = 2, 4
+_LONG_HEADER = struct.Struct(">BQ")
+_GREETING = (b"\xff" + bytes(8) + b"\x7f\x03\x00NULL").ljust(64, b"\0")
+_MECHANISM = slice(12, 32)
+_READY = b"\x05READY"
+_AS_DEALER = _READY + b"\x0bSocket-Type\0\0\0\x06DEALER"
+_READ_BYTES = 64 * 1024
+
+Address = tuple[socket.AddressFamily, Any]
+
+
+async def resolve(url: str) -> Address:
+    """Raises OSError if the host's name is unknown."""
+    if path := socket_path(url):
+        name = str(path)
+        return socket.AF_UNIX, "\0" + name[1:] if name.startswith("@") else name
+    host, _, port = url.removeprefix("tcp://").rpartition(":")
+    family, host = socket.AF_INET6 if "[" in host else socket.AF_INET, host.strip("[]")
+    with contextlib.suppress(OSError):
+        socket.inet_pton(family, host)
+        return family, (host, int(port))
+    found = await asyncio.get_running_loop().getaddrinfo(host.encode(), port, family=family)
+    return family, found[0][4]
+
+
+class PlainLine:
+    def __init__(self, address: Address, on_frame: OnFrame, on_hangup: OnHangup) -> None:
+        """Raises OSError if the connection fails at once."""
+        self._on_frame, self._on_hangup = on_frame, on_hangup
+        self._loop = asyncio.get_running_loop()
+        self._socket = _connecting(*address)
+        self._unread = bytearray()
+        self._unsent = bytearray()
+        self._held: list[bytes] | None = []  # until the other side is ready, or it would hang up
+        self._greeted = False
+        self._loop.add_reader(self._socket, self.read_now)
+        self._write(_GREETING + bytes([_COMMAND, len(_AS_DEALER)]) + _AS_DEALER)
+
+    def send(self, frames: Iterable[bytes]) -> None:
+        if self._held is not None:
+            self._held += frames
+            return
+        for frame in frames:
+            self._write(_LONG_HEADER.pack(_LONG, len(frame)) + frame)
+
+    def _write(self, data: bytes) -> None:
+        if not self._unsent:
+            if not (data := data[self._try_sending(data) :]):
+                return
+            self._loop.add_writer(self._socket, self._write_unsent)
+        self._unsent += data
+
+    def _write_unsent(self) -> None:
+        del self._unsent[: self._try_sending(self._unsent)]
+        if not self._unsent:
+            self._loop.remove_writer(self._socket)
+
+    def _try_sending(self, data: bytes | bytearray) -> int:
+        try:
+            return self._socket.send(data, socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            if self._never_connected(error):  # only one call is told of it
+                self._hang_up(Hangup.NOT_LISTENING)
+            return len(data)  # reading finds the end, after the other side's last words
+
+    def read_now(self) -> None:
+        try:
+            data = self._socket.recv(_READ_BYTES)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            self._hang_up(Hangup.NOT_LISTENING if self._never_connected(error) else Hangup.CLOSED)
+            return
+        self._unread += data
+        if not data or not (self._greeted or self._take_greeting()) or not self._take_frames():
+            self._hang_up(Hangup.CLOSED)
+
+    def _never_connected(self, error: OSError) -> bool:
+        return not self._greeted and not isinstance(error, ConnectionResetError | BrokenPipeError)
+
+    def _take_greeting(self) -> bool:
+        """False if it is not ZeroMQ's, or asks for CURVE."""
+        theirs = self._unread[: len(_GREETING)]
+        if len(theirs) < len(_GREETING):
+            return theirs[0] == _GREETING[0]
+        del self._unread[: len(_GREETING)]
+        self._greeted = True
+        return theirs[0] == _GREETING[0] and theirs[_MECHANISM] == _GREETING[_MECHANISM]
+
+    def _take_frames(self) -> bool:
+        """False if one is larger than any that ftbus sends."""
+        unread = self._unread
+        while self._greeted and len(unread) >= 2:
+            flags, size, start = unread[0], unread[1], 2
+            if flags & _LONG:
+                if len(unread) < (start := _LONG_HEADER.size):
+                    break
+                _, size = _LONG_HEADER.unpack_from(unread)
+            if len(unread) < start + size:
+                return size <= 16 * limits.FRAME_BYTES
+            frame = bytes(unread[start : start + size])
+            del unread[: start + size]
+            if not flags & _COMMAND:
+                self._on_frame(frame)
+            elif frame.startswith(_READY) and self._held is not None:
+                held, self._held = self._held, None
+                self.send(held)
+        return True
+
+    def _hang_up(self, how: Hangup) -> None:
+        self._loop.remove_reader(self._socket)
+        self._on_hangup(how)
+
+    def close(self, linger: bool) -> None:
+        self._loop.remove_reader(self._socket)
+        self._loop.remove_writer(self._socket)
+        with self._socket, contextlib.suppress(OSError):
+            if linger and self._unsent:
+                self._socket.settimeout(LINGER_S)
+                self._socket.sendall(self._unsent, socket.MSG_NOSIGNAL)
+
+
+def _connecting(family: socket.AddressFamily, address: Any) -> socket.socket:
+    connection = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    if family != socket.AF_UNIX:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if (failure := connection.connect_ex(address)) not in (0, errno.EINPROGRESS):
+        connection.close()
+        raise OSError(failure, os.strerror(failure))
+    return connection

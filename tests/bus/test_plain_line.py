@@ -1,0 +1,88 @@
+"""The client's own ZMTP, against libzmq and against peers that behave badly."""
+
+import asyncio
+import contextlib
+import socket
+
+import pytest
+import zmq
+import zmq.asyncio
+
+import ftbus
+from ftbus.wire.line import Hangup
+from ftbus.wire.plain import PlainLine, resolve
+from tests.support.waiting import PATIENCE_S, until
+
+GREETING = (b"\xff" + bytes(8) + b"\x7f\x03\x01NULL").ljust(64, b"\0")
+READY = b"\x04\x06\x05READY"
+
+
+@contextlib.asynccontextmanager
+async def dialled(url):
+    heard = []
+    line = PlainLine(await resolve(url), heard.append, heard.append)
+    try:
+        yield line, heard
+    finally:
+        line.close(linger=False)
+
+
+@pytest.fixture
+def listener():
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        listening.settimeout(PATIENCE_S)
+        yield listening, f"tcp://localhost:{listening.getsockname()[1]}"
+
+
+@pytest.mark.parametrize("where", ["tcp://127.0.0.1:0", "ipc://{}/s", "ipc://@{}"])
+async def test_frames_of_any_size_cross_to_libzmq_and_back_in_order(cluster, where):
+    frames = [bytes([n]) * size for n, size in enumerate([0, 1, 255, 256, *[2**20] * 12, 3])]
+    with zmq.asyncio.Context() as context, context.socket(zmq.ROUTER) as router:
+        router.linger = 0
+        router.bind(where.format(cluster.folder))
+        async with dialled(router.last_endpoint.decode()) as (line, heard):
+            line.send(frames)  # before the handshake, and more than the kernel will take
+            for _ in frames:
+                await router.send_multipart(await router.recv_multipart())
+            await until(lambda: len(heard) == len(frames))
+            assert heard == frames
+
+
+async def test_frames_may_come_a_byte_at_a_time_and_last_words_precede_the_hangup(listener):
+    listening, url = listener
+    async with dialled(url) as (line, heard):
+        peer, _ = listening.accept()
+        with peer:
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            for byte in GREETING + READY + b"\x00\x02hi" + b"\x02" + (3).to_bytes(8) + b"bye":
+                peer.send(bytes([byte]))
+                line.read_now()
+        line.send([b"into the void"] * 2)
+        await until(lambda: Hangup.CLOSED in heard)
+        assert heard == [b"hi", b"bye", Hangup.CLOSED]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        b"SSH-2.0\r\n",
+        GREETING.replace(b"NULL\0", b"CURVE"),
+        GREETING + READY + b"\x02" + b"\x7f" * 8,
+    ],
+    ids=["another protocol", "another mechanism", "an endless frame"],
+)
+async def test_it_hangs_up_on_a_peer_that_is_not_ftbus(listener, words):
+    listening, url = listener
+    async with dialled(url) as (_, heard):
+        with listening.accept()[0] as peer:
+            peer.sendall(words)
+            assert await until(lambda: heard) == [Hangup.CLOSED]
+
+
+async def test_a_closed_port_is_named():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        url = f"tcp://127.0.0.1:{reserved.getsockname()[1]}"
+        with pytest.raises(ftbus.Unreachable, match="nothing is listening"):
+            async with ftbus.connect(url, timeout=0.5):
+                await asyncio.Event().wait()
