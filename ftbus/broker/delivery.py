@@ -59,6 +59,7 @@ class Delivery:
             stream.log_changed = log_changed
             self._claim(stream)
         else:
+            stream.from_oldest = "after" not in message and stream.start == header.trimmed
             self._begin(stream, stream.start, log_changed)
 
     def _start_of(self, message: Message, log_changed: bool) -> int:
@@ -232,6 +233,8 @@ class Delivery:
     def _replay(self, stream: Subscription) -> None:
         del self._replaying[stream]
         header = self._ledger.state.header
+        if stream.from_oldest:
+            stream.position, stream.from_oldest = header.trimmed, False
         if stream.position < header.trimmed:
             self._skip(stream, header.trimmed, "retention removed")
         if stream.position < header.head and stream.credit > 0:

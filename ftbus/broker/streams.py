@@ -42,6 +42,7 @@ class Subscription(Stream):
         self.told = -1  # the position that its reader knows of
         self.last_sent = 0
         self.start = 0
+        self.from_oldest = False  # it asked for whatever is kept, and has yet to begin reading
         # The rest is for a durable subscriber, which waits until it holds its cursor.
         self.durable: str | None = None
         self.claim: Literal["waiting", "asked", "held"] = "waiting"

@@ -167,6 +167,18 @@ async def test_many_replays_are_begun_in_turn_and_not_at_once(broker, bus):
     assert 0 < sum(each["t"] == "events" for each in core.take_outgoing()["peer"]) < 10
 
 
+def test_a_trim_before_its_first_page_is_no_gap_for_a_replay_of_whatever_is_kept(tmp_path):
+    core = Broker(Ledger(Store(tmp_path / "store.db"), "b"), lambda _: Caller(trusted_user="u"))
+    core.commit([publishing([any_event(random.Random(0)) for _ in range(3)], 1)])
+    starts = [{"t": "subscribe", "id": 1, "first": True}, {"t": "subscribe", "id": 2, "after": 0}]
+    core.receive("peer", pack([{"t": "hello", "protocol": 1, "instance": "i"}, *starts]))
+    core.commit([records.Entry(records.Trim(2), 2, "b")])
+    core.delivery.replay_some()
+    told = core.take_outgoing()["peer"]
+    assert [each["id"] for each in told if each["t"] == "gap"] == [2]
+    assert [len(each["events"]) for each in told if each.get("events")] == [1, 1]
+
+
 async def test_damaged_blocks_side_by_side_are_one_gap_that_names_their_events(broker, bus):
     first = await bus.publish("a.b.c", "X")
     await asyncio.gather(*(bus.publish("a.b.c", "X") for _ in range(3)))
