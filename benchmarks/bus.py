@@ -2,7 +2,7 @@
 
 Publisher, server and subscribers are separate processes on loopback. Latency runs from just
 before the publish call until the subscriber has decoded the event, on the shared monotonic clock.
-The systems take turns at the latency measures, and the median round counts.
+The systems take turns at each measure, and the median round counts.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ IN_FLIGHT = 256
 ROUNDS = 3
 
 
-async def flood(publish, seconds):
+async def flood(publish, seconds, in_flight=IN_FLIGHT):
     """Acknowledged events a second."""
     began, count = time.monotonic(), 0
 
@@ -27,7 +27,7 @@ async def flood(publish, seconds):
             await publish(now)
             count += 1
 
-    await asyncio.gather(*(worker() for _ in range(IN_FLIGHT)))
+    await asyncio.gather(*(worker() for _ in range(in_flight)))
     return count / (time.monotonic() - began)
 
 
@@ -108,7 +108,8 @@ def run():
             print(f"{each.needs} is not installed; run benchmarks/peers.sh")
 
     heading(f"Acknowledged events a second, {IN_FLIGHT} in flight, 20 s")
-    rates = {each.name: throughput(each) for each in systems}
+    rounds = [{each.name: throughput(each) for each in systems} for _ in range(ROUNDS)]
+    rates = {name: statistics.median(one[name] for one in rounds) for name in rounds[0]}
     for name, rate in rates.items():
         figure(name, f"{rate:,.0f}")
     for peer, times in ((Redis.name, 1.25), (JetStream.name, 5)):
@@ -135,7 +136,7 @@ def run():
         )
 
     heading("Until the last of 256 subscribers has it, median")
-    fan_out = _rounds(systems, (0.5,), subscribers=256, rate=8, events=24)
+    fan_out = _rounds(systems, (0.5,), subscribers=256, rate=8, events=48)
     for name, (median,) in fan_out.items():
         figure(name, f"{median:.1f} ms")
     if peers := [median for name, (median,) in fan_out.items() if not name.startswith("ftbus")]:

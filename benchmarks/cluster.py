@@ -2,6 +2,7 @@
 
 Three nats-servers run deploy/nats/nats.conf on loopback, under two brokers. nats-py publishes the
 same events, a message each and as many in flight, to a three-replica stream on the same servers.
+The two take turns, and the median round counts.
 The pause runs from the signal to a broker until the client, which is using that broker, has a
 receipt for a new event. SIGSTOP is a silent death, as a partition is: nothing closes the socket.
 When the stream's leader dies, NATS's share of the pause ends with its advisory of a new leader.
@@ -19,7 +20,7 @@ from pathlib import Path
 import nats
 
 import ftbus
-from benchmarks.bus import IN_FLIGHT, flood
+from benchmarks.bus import IN_FLIGHT, ROUNDS, flood
 from benchmarks.processes import FTBUS, ROOT, find_program, free_port, running, scratch
 from benchmarks.report import figure, heading
 from benchmarks.systems import Ftbus, _packed
@@ -72,11 +73,13 @@ async def _ftbus_rate(cluster):
         return await flood(publish, SECONDS)
 
 
-async def _nats_rate(cluster):
+async def _nats_rate(cluster, in_flight):
     async with await nats.connect(cluster.nats_urls, **LOGIN) as client:
         jetstream = client.jetstream(timeout=60)
         await jetstream.add_stream(name="events", subjects=["events"], num_replicas=3)
-        return await flood(lambda sent: jetstream.publish("events", _packed(sent)), SECONDS)
+        return await flood(
+            lambda sent: jetstream.publish("events", _packed(sent)), SECONDS, in_flight
+        )
 
 
 async def _pause(cluster, death):
@@ -154,8 +157,15 @@ def run():
         figure("from then until publishing resumes", _spread([ours for _, ours in pauses]))
 
         heading(f"Cluster: acknowledged events a second, {IN_FLIGHT} in flight, {SECONDS} s")
-        ours, theirs = asyncio.run(_ftbus_rate(cluster)), asyncio.run(_nats_rate(cluster))
+        rounds = [
+            (asyncio.run(_ftbus_rate(cluster)), asyncio.run(_nats_rate(cluster, IN_FLIGHT)))
+            for _ in range(ROUNDS)
+        ]
+        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
         figure("ftbus, two brokers", f"{ours:,.0f}")
         figure("nats-py, a message each", f"{theirs:,.0f}")
+        figure(
+            "nats-py, awaiting each before the next", f"{asyncio.run(_nats_rate(cluster, 1)):,.0f}"
+        )
         ratio = ours / theirs
         figure("ftbus / nats-py", f"{ratio:.2f}", target="at least 2", met=ratio >= 2)
