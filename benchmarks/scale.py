@@ -2,7 +2,8 @@
 
 The clients are real SDK connections over TCP, in a few processes, each with a filter for its own
 job or node. The large store is filled through the SDK, with 4,096 nodes and a new job every 1,000
-events. The two stores are measured in turns, and the median round counts.
+events. The two stores are measured in turns, as are brokers with and without the clients, and the
+median round counts.
 """
 
 import asyncio
@@ -47,21 +48,28 @@ def _cost_of_an_event_us(system, broker, idle_percent):
             busy = (cpu_seconds(broker.pid) - before) / (time.monotonic() - began)
             return 1e6 * (busy - idle_percent / 100) / rate
 
-    return statistics.median(asyncio.run(measure()) for _ in range(3))
+    return asyncio.run(measure())
 
 
 def many_clients():
     heading(f"{CLIENTS:,} connected clients, each with its own filter")
     system = Ftbus()
     with scratch() as folder, system.serve(folder) as broker, contextlib.ExitStack() as stack:
-        alone = _cost_of_an_event_us(system, broker, 0)
         shares = [range(first, CLIENTS, CLIENT_PROCESSES) for first in range(CLIENT_PROCESSES)]
         for share in shares:
             stack.enter_context(child(_idle_clients, system, share)).recv()
         percent, memory = cpu_percent(15, broker.pid), resident_mib(broker.pid)
         figure("broker's memory", f"{memory:.0f} MiB", target="under 400", met=memory < 400)
         figure("broker's CPU, of a core", f"{percent:.1f}%", target="under 25", met=percent < 25)
-        crowded = _cost_of_an_event_us(system, broker, percent)
+        lone_broker = stack.enter_context((lone := Ftbus()).serve(stack.enter_context(scratch())))
+        rounds = [
+            (
+                _cost_of_an_event_us(lone, lone_broker, 0),
+                _cost_of_an_event_us(system, broker, percent),
+            )
+            for _ in range(ROUNDS)
+        ]
+        alone, crowded = map(statistics.median, zip(*rounds, strict=True))
         figure(
             "broker's CPU for an event that none matches, alone / now",
             f"{alone:.1f} / {crowded:.1f} µs",

@@ -104,7 +104,7 @@ class Server:
             size += len(frame)
             if count == _TURN_FRAMES or size >= _TURN_BYTES:
                 break
-        if broker.uptime >= self._next_tick:
+        if ticking := broker.uptime >= self._next_tick:
             self._next_tick = broker.uptime + broker.tick_s * 0.9
             broker.tick()
         if entries := broker.ledger.take_proposals(broker.wall):
@@ -114,6 +114,8 @@ class Server:
             assert isinstance(target, Peer)
             if not self._router.send(target, messages):
                 broker.disconnect(target)
+        if ticking:
+            broker.ledger.store.checkpoint()
         if broker.ledger.has_proposals or broker.delivery.has_replays:
             self.turn_soon()
 

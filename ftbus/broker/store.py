@@ -1,5 +1,6 @@
 """The SQLite file that holds the events and the state. docs/operations.md has the format."""
 
+import contextlib
 import sqlite3
 from collections.abc import Sequence
 from dataclasses import fields
@@ -49,6 +50,7 @@ FORMAT = Format(
 
 # Reading every page of a larger store would make a restart as slow as its history is long.
 _FULL_CHECK_BYTES = 64 * 2**20
+_LOG_PAGES = 2000  # more than a second of lone commits writes, so only a flood gets this far
 _ROW_TYPES: dict[str, Any] = {
     "producers": Producer,
     "cursors": Cursor,
@@ -65,6 +67,7 @@ class Store:
     def __init__(self, path: Path) -> None:
         thorough = path.exists() and path.stat().st_size <= _FULL_CHECK_BYTES
         self._database = open_database(path, FORMAT, verify_all if thorough else _verify_ends)
+        self._database.execute(f"PRAGMA wal_autocheckpoint={_LOG_PAGES}")
         self.history = history.History(self._database, _load_state(self._database, "header").header)
 
     def close(self) -> None:
@@ -77,6 +80,11 @@ class Store:
         """Save the events and what changed in the state, in one synced transaction."""
         with self.history.committing(events, state.header.trimmed):
             save_state(self._database, state)
+
+    def checkpoint(self) -> None:
+        """Else SQLite does it inside a commit, and a fault waits. A failure loses nothing."""
+        with contextlib.suppress(sqlite3.Error):
+            self._database.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def used_bytes(self) -> int:
         """SQLite reuses freed pages, so the file stays about as large as this has ever been."""

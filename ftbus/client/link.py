@@ -24,6 +24,8 @@ _FIRST_GREETING_S = 1.0  # where there is another broker to try; it doubles whil
 _LOOKS = 4  # at a cluster's broker that owes an answer, within the time that it may take
 _FIRST_RETRY_S = 0.02
 _LAST_RETRY_S = 1.0
+# Pings keep to this beat of the clock, so that a broker wakes once for many of them.
+_BEAT_S = 0.01
 _NOT_LISTENING = "nothing is listening"
 
 
@@ -200,7 +202,8 @@ class Link:
 
     def _ping(self) -> None:
         self.send({"t": "ping"})
-        self._wait(self._ping_s, self._judge, self._frames_heard)
+        early_s = (time.time() + self._ping_s) % min(_BEAT_S, self._ping_s / 10)
+        self._wait(self._ping_s - early_s, self._judge, self._frames_heard)
 
     def _judge(self, frames_before: int, second_chance: bool = True) -> None:
         assert self._line is not None
