@@ -59,7 +59,10 @@ class Delivery:
             stream.log_changed = log_changed
             self._claim(stream)
         else:
-            stream.from_oldest = "after" not in message and stream.start == header.trimmed
+            stream.from_oldest = bool(message.get("first")) and not message.keys() & {
+                "after",
+                "since",
+            }
             self._begin(stream, stream.start, log_changed)
 
     def _start_of(self, message: Message, log_changed: bool) -> int:

@@ -49,9 +49,13 @@ class Index:
         self._spoilt: set[int] = set()
 
     def written_through(self) -> int:
-        """The last seq of the newest segment on disk."""
-        query = "SELECT coalesce(max(segment), -1) + 1 FROM terms WHERE field = 'name'"
-        return int(self._database.execute(query).fetchone()[0]) * SEGMENT_EVENTS
+        """The last seq of the newest segment that is on disk, and whole."""
+        query = "SELECT segment, crc, terms FROM terms WHERE field = 'name' ORDER BY segment DESC"
+        with contextlib.closing(self._database.execute(query)) as rows:
+            for segment, crc, listed in rows:
+                if isinstance(listed, bytes) and crc == checksum(listed, _key(segment, "name")):
+                    return int(segment + 1) * SEGMENT_EVENTS
+        return 0
 
     def add(self, events: Sequence[RawEvent]) -> None:
         """Events that are on disk, with consecutive seqs."""
@@ -79,7 +83,8 @@ class Index:
         """Write all but the newest segment. Once that is committed, `forget` them."""
         full = list(self._unwritten)[:-1]
         for segment in full:
-            if segment not in self._spoilt and segment >= trimmed // SEGMENT_EVENTS:
+            # The index of a segment that is partly gone could outweigh a small store's events.
+            if segment not in self._spoilt and segment * SEGMENT_EVENTS >= trimmed:
                 for field, mentions in self._unwritten[segment].items():
                     self._write(segment, field, mentions)
         return full
@@ -89,13 +94,13 @@ class Index:
         # No name holds a line feed, so a term is found in these without unpacking them.
         listed = "\n".join(["", *terms, ""]).encode()
         row = (field, segment, checksum(listed, _key(segment, field)), listed)
-        self._database.execute("INSERT INTO terms VALUES (?, ?, ?, ?)", row)
+        self._database.execute("INSERT OR REPLACE INTO terms VALUES (?, ?, ?, ?)", row)
         rows = (
             (segment, field, term, checksum(offsets, _key(segment, field, term)), offsets)
             for term in terms
             for offsets in [pack(mentions[term])]
         )
-        self._database.executemany("INSERT INTO mentions VALUES (?, ?, ?, ?, ?)", rows)
+        self._database.executemany("INSERT OR REPLACE INTO mentions VALUES (?, ?, ?, ?, ?)", rows)
 
     def forget(self, segments: Iterable[int]) -> None:
         for segment in segments:

@@ -94,18 +94,19 @@ class Link:
             hidden = os.path.lexists(path.parent) and not os.access(path.parent, os.X_OK)
             return "permission denied" if hidden or os.path.lexists(path) else "no such socket"
         self._ended = self._loop.create_future()
+        patience_s = _GREETING_S if path or len(self._urls) == 1 else self._greeting_s
         try:
-            line = self._line = await self._dial()
+            async with asyncio.timeout(patience_s):
+                line = self._line = await self._dial()
+        except TimeoutError:
+            return "its name was not resolved in time"
         except ConnectionRefusedError:
             return _NOT_LISTENING
         except OSError as error:
             return str(error.strerror).lower()
         try:
             self.send(self._hello)
-            patient = path or len(self._urls) == 1
-            self._wait(
-                _GREETING_S if patient else self._greeting_s, self._judge, self._frames_heard
-            )
+            self._wait(patience_s, self._judge, self._frames_heard)
             return await self._ended
         finally:
             if os.getpid() == self._pid:

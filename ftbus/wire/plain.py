@@ -5,11 +5,13 @@ thread and half a dozen system calls for each frame.
 """
 
 import asyncio
+import concurrent.futures
 import contextlib
 import errno
 import os
 import socket
 import struct
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,6 +26,7 @@ _MECHANISM = slice(12, 32)
 _READY = b"\x05READY"
 _AS_DEALER = _READY + b"\x0bSocket-Type\0\0\0\x06DEALER"
 _READ_BYTES = 64 * 1024
+_READS = limits.FRAME_BYTES // _READ_BYTES + 1
 
 Address = tuple[socket.AddressFamily, Any]
 
@@ -38,8 +41,25 @@ async def resolve(url: str) -> Address:
     with contextlib.suppress(OSError):
         socket.inet_pton(family, host)
         return family, (host, int(port))
-    found = await asyncio.get_running_loop().getaddrinfo(host.encode(), port, family=family)
-    return family, found[0][4]
+    return family, await _look_up(host, port, family)
+
+
+def _look_up(host: str, port: str, family: int) -> asyncio.Future[Any]:
+    """Not in the loop's executor, which closing waits for, and which takes no work at exit."""
+    found: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    found.set_running_or_notify_cancel()
+
+    def ask() -> None:
+        try:
+            found.set_result(socket.getaddrinfo(host.encode(), port, family)[0][4])
+        except OSError as error:
+            found.set_exception(error)
+
+    try:
+        threading.Thread(target=ask, name="ftbus-resolver", daemon=True).start()
+    except RuntimeError:  # the interpreter is exiting
+        ask()
+    return asyncio.wrap_future(found)
 
 
 class PlainLine:
@@ -47,6 +67,7 @@ class PlainLine:
         """Raises OSError if the connection fails at once."""
         self._on_frame, self._on_hangup = on_frame, on_hangup
         self._loop = asyncio.get_running_loop()
+        self._pid = os.getpid()  # a forked child shares the socket, and must leave it alone
         self._socket = _connecting(*address)
         self._unread = bytearray()
         self._unsent = bytearray()
@@ -75,6 +96,8 @@ class PlainLine:
             self._loop.remove_writer(self._socket)
 
     def _try_sending(self, data: bytes | bytearray) -> int:
+        if os.getpid() != self._pid:
+            return len(data)
         try:
             return self._socket.send(data, socket.MSG_NOSIGNAL)
         except BlockingIOError:
@@ -85,16 +108,25 @@ class PlainLine:
             return len(data)  # reading finds the end, after the other side's last words
 
     def read_now(self) -> None:
+        """Enough to finish a frame, since only a whole one is a sign of life."""
+        if os.getpid() == self._pid:
+            for _ in range(_READS):
+                if self._read_some() < _READ_BYTES:
+                    break
+
+    def _read_some(self) -> int:
         try:
             data = self._socket.recv(_READ_BYTES)
         except BlockingIOError:
-            return
+            return 0
         except OSError as error:
             self._hang_up(Hangup.NOT_LISTENING if self._never_connected(error) else Hangup.CLOSED)
-            return
+            return 0
         self._unread += data
-        if not data or not (self._greeted or self._take_greeting()) or not self._take_frames():
-            self._hang_up(Hangup.CLOSED)
+        if data and (self._greeted or self._take_greeting()) and self._take_frames():
+            return len(data)
+        self._hang_up(Hangup.CLOSED)
+        return 0
 
     def _never_connected(self, error: OSError) -> bool:
         return not self._greeted and not isinstance(error, ConnectionResetError | BrokenPipeError)
@@ -122,11 +154,19 @@ class PlainLine:
             frame = bytes(unread[start : start + size])
             del unread[: start + size]
             if not flags & _COMMAND:
-                self._on_frame(frame)
+                self._deliver(frame)
             elif frame.startswith(_READY) and self._held is not None:
                 held, self._held = self._held, None
                 self.send(held)
         return True
+
+    def _deliver(self, frame: bytes) -> None:
+        try:
+            self._on_frame(frame)
+        except Exception as error:  # the frames behind it must not wait for more to arrive
+            self._loop.call_exception_handler(
+                {"message": "a frame's handler failed", "exception": error}
+            )
 
     def _hang_up(self, how: Hangup) -> None:
         self._loop.remove_reader(self._socket)

@@ -59,6 +59,7 @@ class Router:
         self._socket.router_mandatory = True
         self._socket.maxmsgsize = limits.FRAME_BYTES
         self._socket.rcvhwm = 16
+        self._socket.sndhwm = 4096  # a stream's whole credit, in frames of one small event
         self._socket.backlog = 4096
         self._socket.tcp_keepalive = 1
         self._curve = False

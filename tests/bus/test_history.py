@@ -121,6 +121,17 @@ async def test_a_damaged_index_hides_no_event_and_is_refused_at_the_next_start(b
         await broker.start()
 
 
+@pytest.mark.parametrize("damage", ["segment = 9", "field = 'mame'"])
+async def test_a_large_store_rebuilds_its_newest_index_if_damaged(broker, bus, monkeypatch, damage):
+    monkeypatch.setattr("ftbus.broker.store._FULL_CHECK_BYTES", 0)
+    sent = await fill_two_segments(bus)
+    await broker.stop()
+    sql(broker.data / "store.db", f"UPDATE terms SET {damage} WHERE field = 'name' AND segment = 1")
+    await broker.start()
+    sent.append(await bus.publish("a.b.c", "X"))
+    assert await replay(bus, "name=X") == sent
+
+
 async def test_a_damaged_time_misleads_no_search_by_time(broker, bus):
     sent = await fill_two_segments(bus)
     sql(broker.data / "store.db", "UPDATE blocks SET stored = 1 WHERE last = 18")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import sys
 
 import pytest
 import zmq
@@ -11,6 +12,7 @@ import zmq.asyncio
 import ftbus
 from ftbus.wire.line import Hangup
 from ftbus.wire.plain import PlainLine, resolve
+from tests.support.cluster import first
 from tests.support.waiting import PATIENCE_S, until
 
 GREETING = (b"\xff" + bytes(8) + b"\x7f\x03\x01NULL").ljust(64, b"\0")
@@ -77,6 +79,54 @@ async def test_it_hangs_up_on_a_peer_that_is_not_ftbus(listener, words):
         with listening.accept()[0] as peer:
             peer.sendall(words)
             assert await until(lambda: heard) == [Hangup.CLOSED]
+
+
+async def test_one_reading_finishes_a_frame_and_outlives_a_handler_that_fails(cluster):
+    heard, failures = [], []
+    asyncio.get_running_loop().set_exception_handler(lambda _, told: failures.append(told))
+    with socket.socket(socket.AF_UNIX) as listening:
+        listening.bind(path := f"{cluster.folder}/s")
+        listening.listen()
+        line = PlainLine(
+            await resolve(f"ipc://{path}"), lambda frame: heard.append(frame[0]), print
+        )
+        with listening.accept()[0] as peer:
+            peer.sendall(GREETING + READY + b"\x00\x00\x02" + (10**5).to_bytes(8) + b"x" * 10**5)
+            line.read_now()
+            line.close(linger=False)
+    assert (heard, [type(each["exception"]) for each in failures]) == ([ord("x")], [IndexError])
+
+
+def test_a_child_that_unwinds_after_a_fork_leaves_its_parent_s_subscription_alone(cluster):
+    cluster.broker()
+    program = """
+import asyncio, os, sys, ftbus
+async def main():
+    async with ftbus.connect(timeout=60) as bus, bus.subscribe() as events:
+        if not os.fork():
+            sys.exit()
+        os.wait()
+        await bus.publish("a.b.c", "X")
+        print("heard", (await anext(events)).name, flush=True)
+asyncio.run(main())
+"""
+    cluster.spawn(sys.executable, "-c", program).wait_for("heard X")
+
+
+async def test_a_host_s_name_is_resolved_even_as_the_program_exits(cluster):
+    broker = cluster.broker("--insecure", "--listen", "tcp://127.0.0.1:0")
+    port = broker.wait_for(r"listening on .*127.0.0.1:(\d+)")[1]
+    program = f"""
+import threading, ftbus
+def late():
+    threading.main_thread().join()
+    bus.publish("a.b.c", "LATE")
+bus = ftbus.connect_blocking(["ipc://{cluster.folder}/none", "tcp://localhost:{port}"], timeout=0)
+threading.Thread(target=late).start()
+"""
+    cluster.spawn(sys.executable, "-c", program)
+    async with cluster.connect() as bus:
+        assert (await first(bus, "")).name == "LATE"
 
 
 async def test_a_closed_port_is_named():
