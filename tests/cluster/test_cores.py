@@ -1,9 +1,11 @@
 """The parts of cluster mode that need no server."""
 
+import functools
 import itertools
 import random
 import struct
 import sys
+from pathlib import Path
 from typing import get_args
 from zlib import crc32
 
@@ -46,12 +48,13 @@ def message_of(*entries):
     return waiting.take()[1]
 
 
-def test_every_kind_of_record_reaches_another_broker_as_it_was_proposed():
-    fenced = {"event": body(condition="c"), "expect": 0, "lease": "l", "fence": 7}
+def one_of_each():
+    event = functools.partial(body, time=1e9)
+    fenced = {"event": event(condition="c"), "expect": 0, "lease": "l", "fence": 7}
     proposed = [
-        publish(body(job="j", owner="ann", payload={"é": [1.5, None]}), fenced, b"garbage"),
-        publish(body(), author=Principal(Role.PUBLISHER, "p", None, ("a.*.*",))),
-        publish(body(), author=Principal(Role.LOCAL, "ann", "n1")),
+        publish(event(job="j", owner="ann", payload={"é": [1.5, None]}), fenced, b"garbage"),
+        publish(event(), author=Principal(Role.PUBLISHER, "p", None, ("a.*.*",))),
+        publish(event(), author=Principal(Role.LOCAL, "ann", "n1")),
         records.Begin("log", "public", "secret"),
         records.Configure(Retention(1.5, 2**40)),
         records.ClaimCursor("s", "n", "job=a", 3, "b", "i/1"),
@@ -66,8 +69,18 @@ def test_every_kind_of_record_reaches_another_broker_as_it_was_proposed():
         records.RevokeKeys(("k",)),
         records.Trim(9),
     ]
-    assert set(map(type, proposed)) == set(get_args(records.Record))
-    entries = [Entry(each, 1e9 + n / 3, "b", n or None) for n, each in enumerate(proposed)]
+    return [Entry(each, 1e9 + n / 3, "b", n or None) for n, each in enumerate(proposed)]
+
+
+def test_a_message_that_format_1_wrote_is_still_read():
+    message = (Path(__file__).parents[1] / "formats" / "stream-1.message").read_bytes()
+    batches.checksum(message)
+    assert batches.decode(message) == Batch("b", 0, one_of_each())
+
+
+def test_every_kind_of_record_reaches_another_broker_as_it_was_proposed():
+    entries = one_of_each()
+    assert {type(each.record) for each in entries} == set(get_args(records.Record))
     arrived = batches.decode(message_of(*entries))
     assert arrived == Batch("b", 0, entries)
     assert arrived.entries[0].record.items[0].event.owner == "ann"
