@@ -3,47 +3,34 @@
 Only chips and ranks are played. A seed replays a failure.
 """
 
-import contextlib
 import random
-from collections import Counter, deque
+from collections import Counter
 
 import pytest
 
-from ftbus import Conflict, catalog
+from ftbus import catalog
 from ftbus.events.event import Role
 from ftbus_agents.control.fleet import Fleet
 from ftbus_agents.scheduler.builtin.reports import job_reports
 from ftbus_agents.scheduler.builtin.scheduler import BuiltinScheduler
 from ftbus_agents.scheduler.core.round import Settings
 from tests.reset.test_simulation import CODES, assert_nothing_is_in_limbo
-from tests.reset.world import AI_CORE, BUSINESS, RESTART, Follower, World
+from tests.reset.world import AI_CORE, BUSINESS, RESTART, Decider, Follower, World
 
 scheduling = catalog.scheduling
 HOUR = 3600
 
 
-class Scheduler(Follower):
+class Scheduler(Decider):
     def __init__(self, world):
-        super().__init__(world)
+        super().__init__(world, own_last=len(world.bus.events))
         self.core = BuiltinScheduler(Settings(evacuation_s=30))
-        self.outbox, self.wake_at, self.own_last = deque(), world.now, len(world.bus.events)
 
-    def step(self, most=10**9):
-        world = self.world
-        if self.outbox:
-            with contextlib.suppress(Conflict):
-                world.publish(self.outbox.popleft())
-            self.own_last = len(world.bus.events)
-            return True
-        news = self.catch_up(max(most, self.own_last - self.seen))
-        if not news and (self.wake_at is None or world.now < self.wake_at):
-            return False
+    def decide(self, news):
         for event in news:
             self.core.hear(event)
-        decision = self.core.decide(self.fleet, world.now)
-        self.wake_at = decision.wake_at
-        self.outbox.extend(decision.drafts)
-        return True
+        decision = self.core.decide(self.fleet, self.world.now)
+        return decision.drafts, decision.wake_at
 
 
 class Ranks(Follower):

@@ -49,12 +49,12 @@ class Follower:
         return news
 
 
-class Controller(Follower):
-    def __init__(self, world):
+class Decider(Follower):
+    """Publishes one draft a step, and decides again only once it has seen its own."""
+
+    def __init__(self, world, own_last=0):
         super().__init__(world)
-        self.catch_up()
-        self.planner = Planner(world.settings, self.fleet)
-        self.outbox, self.wake_at, self.own_last = deque(), world.now, 0
+        self.outbox, self.wake_at, self.own_last = deque(), world.now, own_last
 
     def step(self, most=math.inf):
         world = self.world
@@ -66,11 +66,23 @@ class Controller(Follower):
         news = self.catch_up(max(most, self.own_last - self.seen))
         if not news and (self.wake_at is None or world.now < self.wake_at):
             return False
-        drafts, self.wake_at = self.planner.decide((each.node for each in news), world.now)
-        assert self.wake_at is None or self.wake_at > world.now, "it would spin"
-        world.on_decision(self, drafts)
+        drafts, self.wake_at = self.decide(news)
         self.outbox.extend(drafts)
         return True
+
+
+class Controller(Decider):
+    def __init__(self, world):
+        super().__init__(world)
+        self.catch_up()
+        self.planner = Planner(world.settings, self.fleet)
+
+    def decide(self, news):
+        world = self.world
+        drafts, wake_at = self.planner.decide((each.node for each in news), world.now)
+        assert wake_at is None or wake_at > world.now, "it would spin"
+        world.on_decision(self, drafts)
+        return drafts, wake_at
 
 
 class Scheduler(Follower):
