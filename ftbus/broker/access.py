@@ -95,7 +95,7 @@ class Principal(Struct, frozen=True, cache_hash=True):
         return f"the {'local user' if self.role is Role.LOCAL else self.role} {self.user}"
 
 
-# A flood repeats itself, and these checks would be a tenth of its cost.
+# A flood repeats itself, so the same checks need not be made for each of its events.
 _check_kind_once = lru_cache(maxsize=1024)(Principal._check_kind)
 
 BROKER = Principal(Role.BROKER, "broker")

@@ -101,7 +101,7 @@ def verify_ends(database: sqlite3.Connection, header: Header) -> None:
     (last,) = database.execute("SELECT max(last) FROM blocks").fetchone()
     if last != (header.head if kept else None):
         raise Damaged(f"it should hold events {kept.start} to {header.head}")
-    index.Index(database).written_through()
+    index.Index(database).written_through()  # so that a bad page there refuses the store
     for end in (kept[:1], kept[-1:]):
         blocks.verify(database, end)
 

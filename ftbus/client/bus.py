@@ -69,7 +69,7 @@ class Bus:
         Cancelling the call does not recall an event that has been sent.
         """
         publisher = self._publisher
-        # Not by way of a Draft, which would add a tenth to the cost of this call.
+        # Not by way of a Draft: a frozen dataclass is slow to make, and this is the hot path.
         event = RawEvent(
             id=next(publisher.ids),
             time=time.time(),
