@@ -14,7 +14,7 @@ from benchmarks.report import figure, heading, milliseconds, percentile
 from ftbus import catalog
 from ftbus.broker.memory import MemoryBus
 from ftbus.events.event import Role
-from ftbus_agents.control.fleet import Fleet
+from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.builtin.scheduler import BuiltinScheduler
 from ftbus_agents.scheduler.core.round import Settings
 

@@ -11,13 +11,15 @@ COMMANDS = {
     ),
     "agent": Command("ftbus_agents.node.commands:agent", "Run a node's agent.", daemon=True),
     "reset-controller": Command(
-        "ftbus_agents.reset.commands:reset_controller", "Run the reset controller.", daemon=True
+        "ftbus_agents.repair.commands:reset_controller", "Run the reset controller.", daemon=True
     ),
     "scheduler": Command(
         "ftbus_agents.scheduler.commands:scheduler", "Run the scheduler.", daemon=True
     ),
     "mqtt-bridge": Command(
-        "ftbus_agents.mqtt.commands:mqtt_bridge", "Run the bridge to an MQTT server.", daemon=True
+        "ftbus_agents.gateways.mqtt.commands:mqtt_bridge",
+        "Run the bridge to an MQTT server.",
+        daemon=True,
     ),
     "status": Command(
         "ftbus_agents.console.commands:status", "Show the fleet on one screen, worst first."
@@ -31,10 +33,11 @@ COMMANDS = {
     ),
     "job": Command("ftbus_agents.scheduler.job_commands:job", "Submit and manage built-in jobs."),
     "node": Command(
-        "ftbus_agents.operator.node_commands:node", "List, hold, release or forget nodes."
+        "ftbus_agents.console.operator.node_commands:node", "List, hold, release or forget nodes."
     ),
     "automation": Command(
-        "ftbus_agents.operator.automation_commands:automation", "Pause or resume automatic action."
+        "ftbus_agents.console.operator.automation_commands:automation",
+        "Pause or resume automatic action.",
     ),
     "policy": Command(
         "ftbus_agents.npu.commands:policy", "Check a fault policy, or explain a code."

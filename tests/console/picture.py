@@ -9,8 +9,8 @@ import re
 import ftbus
 from ftbus.testing import local_bus
 from ftbus_agents.console.top.app import Top
-from ftbus_agents.reset.controller import run_controller
-from ftbus_agents.reset.settings import ResetSettings
+from ftbus_agents.repair.controller import run_controller
+from ftbus_agents.repair.settings import ResetSettings
 from tests.console.rig import allocation, fault, inventory, scheduling, screen_text, send
 from tests.support.needs import ROOT
 from tests.support.waiting import until

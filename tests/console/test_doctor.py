@@ -12,7 +12,7 @@ from ftbus_agents.console.doctor.examination import examine
 from ftbus_agents.console.doctor.host import Host
 from ftbus_agents.console.summary import Board
 from tests.console.rig import broker
-from tests.reset.world import World
+from tests.repair.world import World
 from tests.support.cluster import history
 from tests.support.fake_dcmi import FakeDcmi
 

@@ -11,10 +11,10 @@ from ftbus.testing import local_bus
 from ftbus_agents.console.explain.explanation import Subject, explain
 from ftbus_agents.console.explain.research import research
 from ftbus_agents.console.explain.text import explanation_lines
-from ftbus_agents.control.fleet import Fleet
-from ftbus_agents.operator import actions
+from ftbus_agents.console.operator import actions
+from ftbus_agents.fleet.state import Fleet
 from tests.console.rig import allocation, fault, inventory, npu, scheduling, send
-from tests.reset.world import BUSINESS, REQUEST, RESTART, RESTART_TOO, SEPARATE, World
+from tests.repair.world import BUSINESS, REQUEST, RESTART, RESTART_TOO, SEPARATE, World
 from tests.support.cluster import history
 from tests.support.waiting import until
 

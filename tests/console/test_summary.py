@@ -7,7 +7,7 @@ from ftbus.events.event import Role
 from ftbus_agents.console import overview
 from ftbus_agents.console.summary import Board
 from tests.console.rig import allocation, broker, fault, inventory, scheduling
-from tests.reset.world import FREE, RESTART, World
+from tests.repair.world import FREE, RESTART, World
 
 SCREEN = overview.Screen(80, 22)
 

@@ -10,7 +10,7 @@ from ftbus.broker.memory import MemoryBus
 from ftbus.broker.metrics import MOST_SUBSCRIBERS
 from ftbus.events.event import Role
 from ftbus_agents.control import reactions
-from ftbus_agents.reset.metrics import ResetReactions
+from ftbus_agents.repair.metrics import ResetReactions
 from ftbus_agents.scheduler.metrics import JobReactions
 from tests.deploy.probes import METRICS, samples, scrape
 from tests.support.needs import ROOT, program

@@ -15,7 +15,7 @@ from lightkube.types import PatchType
 from ftbus import catalog
 from ftbus_agents.console.explain.explanation import Subject
 from ftbus_agents.console.explain.research import research
-from ftbus_agents.control.selector import parse_selector
+from ftbus_agents.fleet.selector import parse_selector
 from ftbus_agents.scheduler.backend import BackendError
 from ftbus_agents.scheduler.kubernetes.api import open_client
 from ftbus_agents.scheduler.kubernetes.changes import Changes

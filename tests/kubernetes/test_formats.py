@@ -7,7 +7,7 @@ import pytest
 from lightkube.resources.core_v1 import ConfigMap
 
 from ftbus import Event, catalog
-from ftbus_agents.control.fleet import Fleet
+from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.core.cluster import Job
 from ftbus_agents.scheduler.kubernetes.mindcluster import plugin
 from ftbus_agents.scheduler.kubernetes.mindcluster.deviceinfo import device_info, envelope

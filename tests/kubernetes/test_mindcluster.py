@@ -6,7 +6,7 @@ import json
 import pytest
 from lightkube.resources.core_v1 import ConfigMap
 
-from ftbus_agents.control.selector import parse_selector
+from ftbus_agents.fleet.selector import parse_selector
 from ftbus_agents.scheduler.kubernetes.mindcluster.deviceinfo import envelope
 from ftbus_agents.scheduler.kubernetes.mindcluster.formats import Version
 from tests.kubernetes.site import RBAC, RESTART_NPU

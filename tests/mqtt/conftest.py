@@ -5,10 +5,10 @@ import pytest
 
 import ftbus
 from ftbus.testing import local_bus
-from ftbus_agents.mqtt.alarms import AllowedSpaces
-from ftbus_agents.mqtt.bridge import Bridge
-from ftbus_agents.mqtt.settings import Address, BridgeSettings, Server
-from ftbus_agents.mqtt.topics import Topics
+from ftbus_agents.gateways.mqtt.alarms import AllowedSpaces
+from ftbus_agents.gateways.mqtt.bridge import Bridge
+from ftbus_agents.gateways.mqtt.settings import Address, BridgeSettings, Server
+from ftbus_agents.gateways.mqtt.topics import Topics
 from tests.mqtt.mosquitto import Mosquitto
 from tests.support.waiting import until
 

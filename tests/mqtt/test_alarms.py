@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from ftbus import Draft, InvalidInput, catalog
 from ftbus.wire.events import from_draft
-from ftbus_agents.mqtt import messages
-from ftbus_agents.mqtt.alarms import AllowedSpaces, read_alarm
+from ftbus_agents.gateways.mqtt import messages
+from ftbus_agents.gateways.mqtt.alarms import AllowedSpaces, read_alarm
 
 BMC, SWITCH = "site.bmc.fan", "ftb.switch.ascend"
 EVERYTHING = AllowedSpaces(["*.*.*", SWITCH])

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 import pytest
 from aiomqtt import MqttError
 
-from ftbus_agents.mqtt.link import stay_connected
+from ftbus_agents.gateways.mqtt.link import stay_connected
 from tests.mqtt.mosquitto import DURABLE
 from tests.support.waiting import until
 

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from ftbus import InvalidInput
-from ftbus_agents.mqtt.settings import Address, Server
+from ftbus_agents.gateways.mqtt.settings import Address, Server
 from tests.support.needs import program
 from tests.support.waiting import until
 

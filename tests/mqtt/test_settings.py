@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from ftbus import InvalidInput
-from ftbus_agents.mqtt.settings import Address, Server
+from ftbus_agents.gateways.mqtt.settings import Address, Server
 
 PLAIN = Address("127.0.0.1", 1883, False)
 

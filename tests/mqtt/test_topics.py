@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ftbus import ConditionKey, InvalidInput, limits
-from ftbus_agents.mqtt.topics import ABSENT, PREFIX_CHARS, Topics, level
+from ftbus_agents.gateways.mqtt.topics import ABSENT, PREFIX_CHARS, Topics, level
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ftbus import Conflict, catalog
 from ftbus.broker.memory import MemoryBus
 from ftbus.events.event import Role
-from ftbus_agents.control.fleet import Fleet
+from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.builtin import lifecycle, reports
 from ftbus_agents.scheduler.builtin.layout import unfold
 from ftbus_agents.scheduler.builtin.ledger import ONE_QUEUE

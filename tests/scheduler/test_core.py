@@ -6,7 +6,7 @@ import pytest
 
 from ftbus import catalog
 from ftbus.events.event import Role
-from ftbus_agents.control.selector import parse_selector
+from ftbus_agents.fleet.selector import parse_selector
 from ftbus_agents.scheduler.core.cluster import Cluster, HoldNode, Host, Job, MoveJob
 from ftbus_agents.scheduler.core.planner import Planner
 from ftbus_agents.scheduler.core.round import Settings

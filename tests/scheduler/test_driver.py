@@ -129,7 +129,7 @@ async def test_a_cancelled_job_is_not_announced_as_rescheduled(site):
 
 
 async def test_an_acting_scheduler_takes_over_from_an_observing_one(site, monkeypatch):
-    monkeypatch.setattr(copies, "_PROBE_S", 0.5)  # tests/reset/test_copies.py has the real pace
+    monkeypatch.setattr(copies, "_PROBE_S", 0.5)  # tests/repair/test_copies.py has the real pace
     async with site.scheduling(manager := PlayedManager(), act=False):
         await site.inject("raise")
         await first(site.bus, "name=MOVE_PLANNED")

@@ -8,10 +8,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from ftbus import Event, Severity, catalog
+from ftbus_agents.console.operator import nodes
 from ftbus_agents.console.phrases import phrase
-from ftbus_agents.control.fleet import Conditions, Fleet, Open
-from ftbus_agents.operator import nodes
-from ftbus_agents.reset.controller import LEASE as RESET_LEASE
+from ftbus_agents.fleet.state import ConditionSet, Fleet, OpenCondition
+from ftbus_agents.repair.controller import LEASE as RESET_LEASE
 from ftbus_agents.scheduler.driver import LEASE as SCHEDULER_LEASE
 
 bus, npu, resets, scheduling = catalog.bus, catalog.npu, catalog.resets, catalog.scheduling
@@ -223,7 +223,7 @@ class Board:
         return sorted(jobs, key=lambda each: (_JOB_ORDER.index(each.state), each.job))
 
 
-def _items(conditions: Conditions, node: str | None) -> dict[str, list[Item]]:
+def _items(conditions: ConditionSet, node: str | None) -> dict[str, list[Item]]:
     found = {
         section: [_item(section, each) for each in _open_on(conditions, kinds, node)]
         for section, kinds in _KINDS.items()
@@ -232,13 +232,13 @@ def _items(conditions: Conditions, node: str | None) -> dict[str, list[Item]]:
 
 
 def _open_on(
-    conditions: Conditions, kinds: Iterable[catalog.Kind[Any]], node: str | None
-) -> Iterator[Open[Any]]:
+    conditions: ConditionSet, kinds: Iterable[catalog.Kind[Any]], node: str | None
+) -> Iterator[OpenCondition[Any]]:
     for kind in kinds:
         yield from (each for each in conditions.all(kind) if each.event.node == node)
 
 
-def _item(section: str, opened: Open[Any]) -> Item:
+def _item(section: str, opened: OpenCondition[Any]) -> Item:
     event, payload = opened.event, opened.payload
     since, text = event.stored.timestamp(), phrase(event, payload)
     if isinstance(payload, npu.Fault):

@@ -17,7 +17,7 @@ from typing import Any
 
 import ftbus
 from ftbus_agents.control.loop import Term, lead
-from ftbus_agents.control.selector import Selector
+from ftbus_agents.fleet.selector import Selector
 
 log = logging.getLogger(__name__)
 

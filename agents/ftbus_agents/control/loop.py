@@ -6,7 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 
 import ftbus
-from ftbus_agents.control.fleet import Fleet
+from ftbus_agents.fleet.state import Fleet
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import ftbus
 from ftbus import catalog
-from ftbus_agents.control.reading import over_gaps
+from ftbus_agents.fleet.reading import over_gaps
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry, Histogram

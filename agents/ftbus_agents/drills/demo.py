@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import ftbus
 from ftbus import catalog
-from ftbus_agents.control.fleet import Fleet
 from ftbus_agents.drills.narrator import Narrator
 from ftbus_agents.drills.stage import ALLREDUCE, Stage
 from ftbus_agents.drills.trace import DAY_S, TraceFault
+from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.submissions import submit
 
 CHIPS = 8

@@ -16,7 +16,7 @@ from ftbus.wire.addresses import NODE_SOCKET, own_node_socket
 from ftbus.wire.frames import checked_name
 from ftbus_agents.node.daemon import open_node, run_node
 from ftbus_agents.node.node import Node
-from ftbus_agents.node.resets import LONGEST_STOP_S
+from ftbus_agents.node.remedies.reset import LONGEST_STOP_S
 from ftbus_agents.node.settings import AgentSettings, default_node_name
 from ftbus_agents.npu.driver.sources import RealChips, SimulatedChips
 

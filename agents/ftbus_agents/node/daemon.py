@@ -23,7 +23,7 @@ from ftbus_agents.node.ranklogs import RankLogs
 from ftbus_agents.node.ranks import Ranks
 from ftbus_agents.node.ranktables import RankTables
 from ftbus_agents.node.relay import Relay
-from ftbus_agents.node.resets import Resets
+from ftbus_agents.node.remedies.reset import Resets
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.node.socket import NodeSocket
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 
 import ftbus
 from ftbus import catalog
-from ftbus_agents.control.reading import snapshot
+from ftbus_agents.fleet.reading import snapshot
 from ftbus_agents.scheduler import submissions
 from ftbus_agents.scheduler.builtin import reports
 from ftbus_agents.scheduler.builtin.reports import Container, JobReport, NodeReport, QueueReport

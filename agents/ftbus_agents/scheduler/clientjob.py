@@ -9,8 +9,8 @@ from typing import Literal, TypeVar
 
 import ftbus
 from ftbus import catalog
-from ftbus_agents.control.fleet import Fleet
-from ftbus_agents.control.reading import snapshot
+from ftbus_agents.fleet.reading import snapshot
+from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler import submissions
 from ftbus_agents.scheduler.builtin.jobs import Bookkeeper, Gang, attempt_name
 from ftbus_agents.scheduler.builtin.jobs import Job as JobRecord

@@ -10,7 +10,7 @@ import ftbus
 from ftbus.cli.options import CredentialsFile, Url, duration
 from ftbus.cli.serving import MetricsAddress
 from ftbus_agents.control.commands import serve_controller
-from ftbus_agents.control.selector import parse_selector
+from ftbus_agents.fleet.selector import parse_selector
 from ftbus_agents.scheduler.backend import Backend
 from ftbus_agents.scheduler.builtin.driver import run_builtin
 from ftbus_agents.scheduler.builtin.ledger import ONE_QUEUE

@@ -10,9 +10,9 @@ from typing import Protocol
 import ftbus
 from ftbus import catalog
 from ftbus_agents.control.copies import mandate, run_copy
-from ftbus_agents.control.fleet import Fleet
 from ftbus_agents.control.loop import Term
-from ftbus_agents.control.reading import over_gaps
+from ftbus_agents.fleet.reading import over_gaps
+from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.backend import Backend
 from ftbus_agents.scheduler.core import evidence
 from ftbus_agents.scheduler.core.round import Decision, Settings

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 
 import ftbus
 from ftbus import catalog
-from ftbus_agents.control.reading import history, snapshot
+from ftbus_agents.fleet.reading import history, snapshot
 from ftbus_agents.scheduler.builtin.layout import unfold
 
 scheduling = catalog.scheduling

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import ftbus
 from ftbus import catalog
-from ftbus_agents.control.fleet import Fleet
+from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.backend import Backend, BackendError
 from ftbus_agents.scheduler.core.cluster import Action, Cluster, HoldNode, MoveJob, ReleaseNode
 from ftbus_agents.scheduler.core.planner import Planner

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 import ftbus
 from ftbus import catalog
 from ftbus.errors import first_flaw
-from ftbus_agents.control.reading import history, over_gaps, snapshot
+from ftbus_agents.fleet.reading import history, over_gaps, snapshot
 from ftbus_agents.scheduler.builtin.jobs import Job
 from ftbus_agents.scheduler.builtin.ledger import refusal
 from ftbus_agents.scheduler.builtin.lifecycle import stopping

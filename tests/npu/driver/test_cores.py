@@ -2,7 +2,7 @@
 
 import pytest
 
-from ftbus_agents.npu.driver.backoff import Backoff
+from ftbus.backoff import Backoff
 from ftbus_agents.npu.driver.crosscheck import CALLBACK_GRACE_S, CrossCheck
 from ftbus_agents.npu.driver.families import family_of, reset_group, vnpu_resource
 from ftbus_agents.npu.driver.interface import Slot

@@ -25,7 +25,7 @@ from ftbus_agents.console.doctor.host import (
     probe_driver,
 )
 from ftbus_agents.console.doctor.verdicts import Verdict
-from ftbus_agents.control.fleet import Fleet, NodeState
+from ftbus_agents.fleet.state import Fleet, NodeState
 
 SPACE = "ftb.doctor.ftbus"
 _FIND_BROKER = "start `ftbus serve`, or name it with --url; over TCP, give --credentials too"

@@ -10,7 +10,7 @@ from ftbus import catalog
 from ftbus.cli.text import span
 from ftbus_agents.console.phrases import counted, phrase
 from ftbus_agents.console.summary import CONTROLLERS, Broker
-from ftbus_agents.control.fleet import NodeState
+from ftbus_agents.fleet.state import NodeState
 from ftbus_agents.npu.observations import ChipsFound, Observation, ProbeFailed
 
 _MOST_SKEW_S = 2.0

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ftbus import Event, catalog
+from ftbus.health import RESET_LEVELS
 from ftbus_agents.console.explain.incidents import Incident, name_of
 from ftbus_agents.console.phrases import payload_of, phrase
-from ftbus_agents.control.fleet import Fleet, NodeState
+from ftbus_agents.fleet.state import Fleet, NodeState
 from ftbus_agents.npu.policy.explain import EFFECTS
-from ftbus_agents.reset.nodeview import RESET_LEVELS, NodeView
+from ftbus_agents.repair.nodeview import NodeView
 
 npu, resets, scheduling = catalog.npu, catalog.resets, catalog.scheduling
 

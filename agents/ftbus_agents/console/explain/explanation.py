@@ -16,7 +16,7 @@ from ftbus_agents.console.explain.incidents import (
     name_of,
 )
 from ftbus_agents.console.phrases import payload_of, phrase
-from ftbus_agents.control.fleet import Fleet
+from ftbus_agents.fleet.state import Fleet
 
 npu = catalog.npu
 

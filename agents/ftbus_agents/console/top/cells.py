@@ -8,7 +8,7 @@ from ftbus import Event, Severity, catalog
 from ftbus.cli.output import SEVERITY_STYLES, plain
 from ftbus_agents.console.phrases import payload_of, phrase, whom
 from ftbus_agents.console.summary import NodeView
-from ftbus_agents.control.fleet import NodeState
+from ftbus_agents.fleet.state import NodeState
 
 npu = catalog.npu
 

@@ -8,9 +8,9 @@ from typing import Any
 from ftbus import InvalidInput, catalog
 from ftbus.cli.main import load
 from ftbus_agents.commands import COMMANDS
-from ftbus_agents.control.selector import parse_selector
+from ftbus_agents.fleet.selector import parse_selector
 from ftbus_agents.npu.policy import Policy, load_policy
-from ftbus_agents.reset.settings import ResetSettings
+from ftbus_agents.repair.settings import ResetSettings
 from ftbus_agents.scheduler.core.round import Settings as SchedulerSettings
 
 BUILTIN = "builtin"

@@ -8,8 +8,8 @@ every job of its nodes and every node of its jobs.
 from collections.abc import Iterable
 
 from ftbus import Event
-from ftbus_agents.control.fleet import Conditions, Fleet
 from ftbus_agents.drills.backtest.workload import Workload
+from ftbus_agents.fleet.state import Fleet, NodeState
 
 
 class Focus(Fleet):
@@ -17,7 +17,7 @@ class Focus(Fleet):
         super().__init__()
         self.nodes = whole.nodes
         self.jobs_shown: dict[str, None] = {}  # sets, in a repeatable order
-        self.nodes_shown: dict[str, Conditions] = {}
+        self.nodes_shown: dict[str, NodeState] = {}
         self._workload = workload
         self._nodeless = Fleet()
 

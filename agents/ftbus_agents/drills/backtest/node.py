@@ -8,9 +8,9 @@ from ftbus_agents.drills.backtest.configuration import Configuration
 from ftbus_agents.drills.backtest.scenario import Fault, Scenario
 from ftbus_agents.drills.backtest.site import Site
 from ftbus_agents.drills.backtest.workload import Workload
+from ftbus_agents.node.remedies.reset_checks import Call, NodeFacts, OrderBook, refusal, unmended
 from ftbus_agents.npu.health import Changes, NodeHealth
 from ftbus_agents.npu.observations import ChipsFound, Reading
-from ftbus_agents.reset.checks import Call, NodeFacts, OrderBook, refusal, unmended
 
 npu, resets = catalog.npu, catalog.resets
 

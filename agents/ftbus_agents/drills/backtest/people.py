@@ -5,12 +5,12 @@ from functools import partial
 
 from ftbus import Event, catalog
 from ftbus.events.event import Role
+from ftbus_agents.console.operator import actions
 from ftbus_agents.drills.backtest.node import Node
 from ftbus_agents.drills.backtest.schedulers import Scheduler
 from ftbus_agents.drills.backtest.site import Site
 from ftbus_agents.drills.backtest.tally import Tally
 from ftbus_agents.drills.backtest.workload import Attempt, Workload
-from ftbus_agents.operator import actions
 
 bus, resets, scheduling = catalog.bus, catalog.resets, catalog.scheduling
 

@@ -14,7 +14,7 @@ from ftbus_agents.drills.backtest.schedulers import Builtin, Managed, Scheduler
 from ftbus_agents.drills.backtest.site import START, Site
 from ftbus_agents.drills.backtest.tally import Result, Tally
 from ftbus_agents.drills.backtest.workload import Workload
-from ftbus_agents.reset.planner import Planner
+from ftbus_agents.repair.planner import Planner
 
 _SCHEDULING = catalog.scheduling.NODE_HELD.space
 

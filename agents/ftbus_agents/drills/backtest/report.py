@@ -5,13 +5,13 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, NamedTuple
 
 from ftbus.cli.text import span
-from ftbus_agents.control.selector import Selector
 from ftbus_agents.drills.backtest.assumed import statements
 from ftbus_agents.drills.backtest.configuration import BUILTIN, Configuration
 from ftbus_agents.drills.backtest.scenario import Scenario
 from ftbus_agents.drills.backtest.tally import Loss, Result
 from ftbus_agents.drills.trace import DAY_S
-from ftbus_agents.reset.settings import ResetSettings
+from ftbus_agents.fleet.selector import Selector
+from ftbus_agents.repair.settings import ResetSettings
 from ftbus_agents.scheduler.core.round import Settings as SchedulerSettings
 
 LOSSES = {

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ftbus import InvalidInput, catalog
+from ftbus.health import RESET_LEVELS
 from ftbus_agents.drills.backtest.history import Episode, History
 from ftbus_agents.npu.policy import load_policy
-from ftbus_agents.reset.nodeview import RESET_LEVELS
 
 npu = catalog.npu
 

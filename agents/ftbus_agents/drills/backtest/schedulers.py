@@ -7,11 +7,11 @@ from typing import Protocol
 
 from ftbus import Event, catalog
 from ftbus.events.event import Role
-from ftbus_agents.control.selector import Selector
+from ftbus_agents.console.operator import actions
 from ftbus_agents.drills.backtest.focus import Focus
 from ftbus_agents.drills.backtest.site import Site
 from ftbus_agents.drills.backtest.workload import Workload
-from ftbus_agents.operator import actions
+from ftbus_agents.fleet.selector import Selector
 from ftbus_agents.scheduler.builtin.jobs import Books
 from ftbus_agents.scheduler.builtin.layout import Layout, fold, unfold
 from ftbus_agents.scheduler.builtin.machines import Surveyor

@@ -11,7 +11,7 @@ from typing import Any
 from ftbus import Conflict, Draft, Event, catalog
 from ftbus.broker.memory import MemoryBus
 from ftbus.events.event import Role
-from ftbus_agents.control.fleet import Fleet
+from ftbus_agents.fleet.state import Fleet
 
 npu, resets = catalog.npu, catalog.resets
 

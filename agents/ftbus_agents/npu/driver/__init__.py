@@ -1,6 +1,6 @@
 """Everything between libdcmi and the node daemon. Start at `monitor.ChipMonitor`.
 
-in the daemon     monitor, reset ── session ── roster, crosscheck, backoff (pure)
+in the daemon     monitor, reset ── session ── roster, crosscheck (pure)
                                        │
                                     workers
                                        │ socket pair

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from ftbus.backoff import Backoff
 from ftbus_agents.npu.driver.abi import Code
-from ftbus_agents.npu.driver.backoff import Backoff
 from ftbus_agents.npu.driver.interface import BOOTED, DriverError
 from ftbus_agents.npu.driver.outcomes import (
     Holder,

@@ -11,7 +11,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
-from ftbus_agents.npu.driver.backoff import Backoff
+from ftbus.backoff import Backoff
 from ftbus_agents.npu.driver.crosscheck import CrossCheck
 from ftbus_agents.npu.driver.interface import (
     RESET_CALL_LIMIT_S,

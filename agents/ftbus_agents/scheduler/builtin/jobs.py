@@ -20,7 +20,7 @@ from functools import cached_property
 from typing import Any
 
 from ftbus import ConditionKey, Event, catalog
-from ftbus_agents.control.fleet import Fleet, Open
+from ftbus_agents.fleet.state import Fleet, OpenCondition
 from ftbus_agents.scheduler.builtin.amount import Amount
 from ftbus_agents.scheduler.builtin.layout import Layout, unfold
 from ftbus_agents.scheduler.core.cluster import Attempt
@@ -53,8 +53,8 @@ def attempt_number(attempt: str) -> int:
 class Running:
     """The orders for one attempt, and the agents' reports, by node."""
 
-    orders: dict[str, Open[scheduling.RankOrder]] = field(default_factory=dict)
-    reports: dict[str, Open[scheduling.RankReport]] = field(default_factory=dict)
+    orders: dict[str, OpenCondition[scheduling.RankOrder]] = field(default_factory=dict)
+    reports: dict[str, OpenCondition[scheduling.RankReport]] = field(default_factory=dict)
 
     @cached_property
     def statuses(self) -> dict[int, int]:
@@ -93,7 +93,7 @@ class Gang:
     need: scheduling.Need
     priority: int
     launch: scheduling.Launch | None
-    record: Open[Any] | None  # what holds `condition` open
+    record: OpenCondition[Any] | None  # what holds `condition` open
     running: Running
     active: bool = True
     released: tuple[int, ...] = ()
@@ -127,8 +127,8 @@ class Job:
     name: str
     submitted: Event
     spec: scheduling.Submission
-    record: Open[Any] | None = None  # of `attempt/NAME`
-    stop: Open[scheduling.Outcome] | None = None
+    record: OpenCondition[Any] | None = None  # of `attempt/NAME`
+    stop: OpenCondition[scheduling.Outcome] | None = None
     heartbeat: Event | None = None
     gangs: list[Gang] = field(default_factory=list)
 
@@ -230,10 +230,10 @@ class Bookkeeper:
                     gang.held = gang.granted.without(set(gang.released) - busy)
 
 
-Records = dict[ConditionKey | None, Open[Any]]
+Records = dict[ConditionKey | None, OpenCondition[Any]]
 
 
-def _take(records: Records, job: Job, condition: str) -> Open[Any] | None:
+def _take(records: Records, job: Job, condition: str) -> OpenCondition[Any] | None:
     """A record of an earlier job of the same name stays behind, to be closed."""
     key = ConditionKey(scheduling.JOB_SUBMITTED.space, None, condition)
     if (record := records.get(key)) is None:
@@ -264,7 +264,7 @@ def _read_job(job: Job, records: Records, running: dict[Attempt, Running]) -> No
 
 def _read_request(
     job: Job,
-    request: Open[scheduling.ContainerRequest],
+    request: OpenCondition[scheduling.ContainerRequest],
     records: Records,
     running: dict[Attempt, Running],
 ) -> None:

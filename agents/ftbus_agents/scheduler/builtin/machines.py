@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ftbus import catalog
-from ftbus_agents.control.fleet import Fleet, Open
-from ftbus_agents.control.selector import Selector
+from ftbus_agents.fleet.selector import Selector
+from ftbus_agents.fleet.state import Fleet, OpenCondition
 from ftbus_agents.scheduler.builtin.amount import Amount
 from ftbus_agents.scheduler.builtin.jobs import Books
 from ftbus_agents.scheduler.builtin.layout import UNLISTABLE, Layout
@@ -61,7 +61,7 @@ class Surveyor:
 
     def __init__(self, only: Selector) -> None:
         self._only = only
-        self._inventories: tuple[Open[npu.Inventory], ...] = ()
+        self._inventories: tuple[OpenCondition[npu.Inventory], ...] = ()
         self._specs: list[Spec] = []
 
     def survey(self, fleet: Fleet, books: Books) -> dict[str, Machine]:
@@ -82,7 +82,7 @@ class Surveyor:
             _occupy(machines, running.unended, next(iter(running.orders.values())).payload.each)
         return machines
 
-    def _spec(self, opened: Open[npu.Inventory]) -> Spec | None:
+    def _spec(self, opened: OpenCondition[npu.Inventory]) -> Spec | None:
         name, inventory = opened.event.node, opened.payload
         user, labels, chips = inventory.runs_jobs_as, inventory.labels, inventory.chips
         if not name or not user or UNLISTABLE.search(name) or not self._only.matches(name, labels):

@@ -7,7 +7,7 @@ cut off stay taken, and the agent ends the old attempt's ranks as soon as it is 
 from dataclasses import replace
 
 from ftbus import Draft, catalog
-from ftbus_agents.control.fleet import Open
+from ftbus_agents.fleet.state import OpenCondition
 from ftbus_agents.scheduler.builtin.jobs import Books, Gang, Running
 from ftbus_agents.scheduler.builtin.lifecycle import ENDING_S, is_evacuating, is_forgotten
 from ftbus_agents.scheduler.core.round import Round
@@ -72,7 +72,7 @@ def _order(gang: Gang, node: str, stop: tuple[int, ...]) -> Draft:
     )
 
 
-def _stop(order: Open[scheduling.RankOrder], ranks: tuple[int, ...]) -> Draft:
+def _stop(order: OpenCondition[scheduling.RankOrder], ranks: tuple[int, ...]) -> Draft:
     payload = order.payload.model_copy(update={"stop": ranks})
     return replace(scheduling.RANKS_ORDERED.closing(order.event, payload), closes=False)
 

@@ -5,8 +5,8 @@ from datetime import datetime
 from typing import Literal
 
 from ftbus import catalog
-from ftbus_agents.control.fleet import Fleet
-from ftbus_agents.control.selector import Selector
+from ftbus_agents.fleet.selector import Selector
+from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.builtin.amount import Amount
 from ftbus_agents.scheduler.builtin.jobs import Bookkeeper, Gang, Job
 from ftbus_agents.scheduler.builtin.ledger import ONE_QUEUE, Ledger

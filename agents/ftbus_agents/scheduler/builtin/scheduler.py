@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ftbus import Event, catalog
-from ftbus_agents.control.fleet import Fleet, derived_from
+from ftbus_agents.fleet.state import Fleet, derived_from
 from ftbus_agents.scheduler.builtin import lifecycle
 from ftbus_agents.scheduler.builtin.jobs import (
     Bookkeeper,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ftbus import Draft, Event, catalog
 from ftbus.hostlist import ranges
-from ftbus_agents.control.fleet import Fleet, derived_from
+from ftbus_agents.fleet.state import Fleet, derived_from
 from ftbus_agents.scheduler.core.cluster import HoldNode, ReleaseNode
 from ftbus_agents.scheduler.core.round import Round
 

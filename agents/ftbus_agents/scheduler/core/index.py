@@ -7,7 +7,7 @@ most of a round on a large fleet.
 from typing import Generic, TypeVar
 
 from ftbus import catalog
-from ftbus_agents.control.fleet import Fleet, Open
+from ftbus_agents.fleet.state import Fleet, OpenCondition
 from ftbus_agents.scheduler.core.cluster import Attempt
 
 P = TypeVar("P", bound=catalog.Payload)
@@ -15,10 +15,10 @@ P = TypeVar("P", bound=catalog.Payload)
 
 class AttemptIndex(Generic[P]):
     def __init__(self, kind: catalog.Kind[P]) -> None:
-        self.attempts: dict[Attempt, dict[str, Open[P]]] = {}
+        self.attempts: dict[Attempt, dict[str, OpenCondition[P]]] = {}
         self._kind = kind
-        self._opened: tuple[Open[P], ...] = ()
-        self._known: dict[int, Open[P]] = {}  # by identity
+        self._opened: tuple[OpenCondition[P], ...] = ()
+        self._known: dict[int, OpenCondition[P]] = {}  # by identity
 
     def update(self, fleet: Fleet) -> set[Attempt]:
         """Returns the attempts that have changed."""
@@ -41,5 +41,5 @@ class AttemptIndex(Generic[P]):
         return changed
 
 
-def _attempt(opened: Open[P]) -> Attempt:
+def _attempt(opened: OpenCondition[P]) -> Attempt:
     return opened.event.job or "", opened.event.attempt or ""

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from ftbus import Draft, Event, catalog
-from ftbus_agents.control.fleet import Open
+from ftbus_agents.fleet.state import OpenCondition
 from ftbus_agents.scheduler.core.cluster import Attempt, Job, MoveJob
 from ftbus_agents.scheduler.core.evidence import Evidence, Heard, managers_attempt
 from ftbus_agents.scheduler.core.round import Round
@@ -48,7 +48,7 @@ class Moves:
         self._plans: list[Draft] = []
         self._pages: list[Draft] = []
 
-    def _by_attempt(self, kind: catalog.Kind[P]) -> dict[Attempt, Open[P]]:
+    def _by_attempt(self, kind: catalog.Kind[P]) -> dict[Attempt, OpenCondition[P]]:
         opened = self._round.fleet.all(kind)
         return {(each.event.job or "", each.event.attempt or ""): each for each in opened}
 
@@ -145,7 +145,11 @@ class Moves:
         self._round.publish(moving_draft(job, move, cause))
 
     def _follow_evacuation(
-        self, job: Job, heard: Heard, order: Open[scheduling.Evacuation], wanted: list[Trouble]
+        self,
+        job: Job,
+        heard: Heard,
+        order: OpenCondition[scheduling.Evacuation],
+        wanted: list[Trouble],
     ) -> None:
         """Ranks that were asked to leave are always restarted, even after a pause. Only while
         the reset is still wanted are they made to."""
@@ -160,7 +164,7 @@ class Moves:
         elif not wanted and round.has_come(deadline + round.settings.abort_s):
             self._drop(order.event, "the evacuation is no longer wanted")
 
-    def _carry_out(self, job: Job, heard: Heard, moving: Open[scheduling.Move]) -> None:
+    def _carry_out(self, job: Job, heard: Heard, moving: OpenCondition[scheduling.Move]) -> None:
         round, move, began = self._round, moving.payload, moving.event.stored.timestamp()
         if job.immovable:
             self._page(job, f"{move.reason}, but {job.immovable}", moving.event)
@@ -214,7 +218,7 @@ class Moves:
             for bound in node.all(catalog.ranks.RANK_BOUND)
         )
 
-    def _paged(self, job: Job) -> Open[catalog.bus.Page] | None:
+    def _paged(self, job: Job) -> OpenCondition[catalog.bus.Page] | None:
         return self._round.fleet.get(catalog.bus.OPERATOR_NEEDED, None, _condition(_PAGE, job))
 
     def _page(self, job: Job, reason: str, cause: Event) -> None:

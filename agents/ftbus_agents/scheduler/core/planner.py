@@ -1,7 +1,7 @@
 """The core's front door."""
 
 from ftbus import Event, catalog
-from ftbus_agents.control.fleet import Fleet
+from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.core.allocations import Allocations
 from ftbus_agents.scheduler.core.cluster import Attempt, Cluster
 from ftbus_agents.scheduler.core.evidence import Evidence

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ftbus import Draft, Event, catalog
-from ftbus_agents.control.fleet import Fleet
-from ftbus_agents.control.selector import Selector
+from ftbus_agents.fleet.selector import Selector
+from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.core.cluster import Action, Cluster
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from ftbus import catalog
-from ftbus_agents.control.fleet import Fleet
+from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.core.cluster import Attempt, Job
 from ftbus_agents.scheduler.kubernetes.pods import Member, Seat
 

@@ -9,8 +9,8 @@ from lightkube import ALL_NS, AsyncClient
 from lightkube.resources.core_v1 import ConfigMap, Node, Pod
 
 import ftbus
-from ftbus_agents.control.fleet import Fleet
-from ftbus_agents.control.reading import over_gaps
+from ftbus_agents.fleet.reading import over_gaps
+from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.backend import BackendError
 from ftbus_agents.scheduler.core.cluster import (
     Attempt,

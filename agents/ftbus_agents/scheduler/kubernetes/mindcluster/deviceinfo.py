@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from ftbus import catalog
-from ftbus_agents.control.fleet import NodeState
+from ftbus_agents.fleet.state import NodeState
 from ftbus_agents.scheduler.kubernetes.mindcluster.formats import (
     Version,
     check_code,

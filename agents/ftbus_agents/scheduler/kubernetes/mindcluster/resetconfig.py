@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ftbus import catalog
-from ftbus_agents.control.fleet import Fleet, NodeState
+from ftbus_agents.fleet.state import Fleet, NodeState
 from ftbus_agents.scheduler.core.cluster import Job
 from ftbus_agents.scheduler.kubernetes.mindcluster.deviceinfo import faults_by_chip
 from ftbus_agents.scheduler.kubernetes.mindcluster.formats import (

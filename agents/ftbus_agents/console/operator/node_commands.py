@@ -1,0 +1,249 @@
+import asyncio
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from ftbus import BusError, Event, InvalidInput, catalog
+from ftbus.cli.options import AsJson, CredentialsFile, Url, duration
+from ftbus.cli.output import print_json, print_table, say
+from ftbus.hostlist import expand_all, ranges
+from ftbus_agents.console.operator import actions, nodes
+from ftbus_agents.console.operator.console import NO_REASON, Console, Reason, open_console
+from ftbus_agents.fleet.state import NodeState
+
+node = typer.Typer()
+
+_HOSTS_HELP = "Names, or host lists such as 'n[001-016]'."
+Hosts = Annotated[list[str], typer.Argument(metavar="NODE...", help=_HOSTS_HELP)]
+Timeout = Annotated[
+    float, typer.Option(parser=duration, metavar="TIME", help="How long to wait for the agents.")
+]
+_AGENT_S = 400.0  # an agent finishes a reset before it lets go of the driver
+_SETTLE_S = 1.0  # for the agent and the scheduler to drop what followed from a released hold
+
+
+@node.command("list")
+def list_nodes(
+    hosts: Annotated[
+        list[str] | None, typer.Argument(metavar="[NODE]...", help=_HOSTS_HELP)
+    ] = None,
+    url: Url = None,
+    credentials: CredentialsFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show each node's state, chips, jobs, labels and holds.
+
+    Example: ftbus node list 'n[001-016]'
+    """
+    names = expand_all(hosts or [])
+
+    async def main() -> list[nodes.NodeSummary]:
+        async with open_console(url, credentials, role=None) as console:
+            _check_known(console, names)
+            return _summaries(console, names or sorted(console.fleet.nodes))
+
+    summaries = asyncio.run(main())
+    if as_json:
+        print_json([asdict(each) for each in summaries])
+    elif not summaries:
+        say("No agent has reported a node yet.")
+    else:
+        columns = ["node", "state", *nodes.CHIP_STATES, "jobs", "labels", "holds"]
+        print_table([column.upper() for column in columns], map(_row, summaries))
+
+
+def _row(summary: nodes.NodeSummary) -> list[object]:
+    labels = ",".join(f"{key}={value}" for key, value in sorted(summary.labels.items()))
+    holds = "; ".join(map(_told, summary.holds))
+    return [
+        summary.node,
+        summary.state,
+        *summary.chips.values(),
+        ",".join(summary.jobs),
+        labels,
+        holds,
+    ]
+
+
+@node.command()
+def hold(
+    hosts: Hosts,
+    reason: Reason = NO_REASON,
+    maintenance: Annotated[
+        bool,
+        typer.Option("--maintenance", help="For a driver upgrade: the agent lets go of libdcmi."),
+    ] = False,
+    timeout: Timeout = _AGENT_S,
+    url: Url = None,
+    credentials: CredentialsFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Keep new work and resets off nodes until their release. Running jobs go on.
+
+    With --maintenance, it returns once each agent has let go of the driver.
+
+    Example: ftbus node hold 'n[001-004]' --maintenance --reason 'driver 25.2'
+    """
+    names = expand_all(hosts)
+
+    async def main() -> tuple[list[nodes.NodeSummary], list[str]]:
+        async with open_console(url, credentials) as console:
+            _check_known(console, names)
+            states = [_state(console, name) for name in names]
+            await console.send(
+                draft
+                for state in states
+                for draft in actions.holding(state, reason, maintenance=maintenance)
+            )
+            awaited = names if maintenance else []
+            late = await _await_agents(console, awaited, "maintenance", timeout)
+            return _summaries(console, names), late
+
+    summaries, late = asyncio.run(main())
+    if as_json:
+        print_json([asdict(each) for each in summaries])
+    for each in () if as_json else summaries:
+        let_go = maintenance and each.node not in late
+        say(f"{each.node}: held{', and its agent has let go of the driver' * let_go}")
+        if each.jobs:
+            say(f"  still running: {', '.join(each.jobs)}")
+    if late:
+        raise BusError(
+            f"the hold stands, but the driver may still be loaded on {_some(late)}: "
+            "the agent is silent, or has not let go in time"
+        )
+
+
+@node.command()
+def release(
+    hosts: Hosts,
+    reason: Reason = NO_REASON,
+    timeout: Timeout = _AGENT_S,
+    url: Url = None,
+    credentials: CredentialsFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Undo an operator's hold, isolation and spent budgets, and say what still holds each node.
+
+    After maintenance, it returns once each agent has read its chips again.
+
+    Example: ftbus node release n001 --reason 'card reseated'
+    """
+    names = expand_all(hosts)
+
+    async def main() -> tuple[list[nodes.NodeSummary], list[str]]:
+        async with open_console(url, credentials) as console:
+            _check_known(console, names)
+            states = [_state(console, name) for name in names]
+            upgraded = [state.name for state in states if state.in_maintenance]
+            await console.send(
+                draft for state in states for draft in actions.releasing(state, reason)
+            )
+            late = await _await_agents(console, upgraded, "ready", timeout)
+            await console.until(
+                lambda: not any(nodes.restraints(_state(console, name)) for name in names),
+                _SETTLE_S,
+            )
+            return _summaries(console, names), late
+
+    summaries, late = asyncio.run(main())
+    if as_json:
+        print_json([asdict(each) for each in summaries])
+    for each in () if as_json else summaries:
+        say(f"{each.node}: released{', but still held by' * bool(each.holds)}")
+        for restraint in each.holds:
+            say(f"  {_told(restraint)}")
+    if late:
+        raise BusError(
+            f"the release stands, but the chips of {_some(late)} are not verified: "
+            "the agent is silent, or cannot read them yet"
+        )
+
+
+@node.command()
+def forget(
+    hosts: Hosts,
+    reason: Reason = NO_REASON,
+    url: Url = None,
+    credentials: CredentialsFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Close every condition of nodes that are gone for good.
+
+    An agent that is still running reports its node again.
+
+    Example: ftbus node forget n017 --reason 'returned to the vendor'
+    """
+    names = expand_all(hosts)
+
+    async def main() -> dict[str, int]:
+        async with open_console(url, credentials) as console:
+            conditions: dict[str, list[Event]] = {name: [] for name in names}
+            for event in console.watch.open.values():
+                if event.node in conditions:
+                    conditions[event.node].append(event)
+            _check_known(console, [name for name in names if not conditions[name]])
+            if busy := [name for name in names if _is_being_reset(_state(console, name))]:
+                raise BusError(f"a reset is under way on {_some(busy)}; nothing was forgotten")
+            if busy := [name for name in names if _runs_ranks(_state(console, name))]:
+                raise BusError(
+                    f"the agent of {_some(busy)} is there, and would end its running jobs;"
+                    " nothing was forgotten"
+                )
+            await console.send(
+                draft for each in conditions.values() for draft in actions.forgetting(each, reason)
+            )
+            return {name: len(each) for name, each in conditions.items()}
+
+    closed = asyncio.run(main())
+    if as_json:
+        print_json([{"node": name, "closed": count} for name, count in closed.items()])
+    for name, count in () if as_json else closed.items():
+        say(f"{name}: forgotten; {count} condition{'s' * (count != 1)} closed")
+
+
+def _is_being_reset(state: NodeState) -> bool:
+    """Closing its request would hand chips that are booting to the scheduler."""
+    return bool(state.all(catalog.resets.RESET_ORDERED)) and not state.lost
+
+
+def _runs_ranks(state: NodeState) -> bool:
+    """An agent ends the ranks whose order has closed."""
+    return bool(state.all(catalog.scheduling.RANKS_ORDERED)) and not state.lost
+
+
+def _check_known(console: Console, names: list[str]) -> None:
+    if unknown := [name for name in names if name not in console.fleet.nodes]:
+        raise InvalidInput(f"there is no node named {_some(unknown)}; see `ftbus node list`")
+
+
+def _state(console: Console, name: str) -> NodeState:
+    return console.fleet.nodes.get(name) or NodeState(name)
+
+
+def _summaries(console: Console, names: list[str]) -> list[nodes.NodeSummary]:
+    return [nodes.summarize(_state(console, name)) for name in names]
+
+
+async def _await_agents(
+    console: Console, names: list[str], wanted: str, timeout_s: float
+) -> list[str]:
+    """Returns the nodes whose inventory has not reached that state."""
+
+    def late() -> list[NodeState]:
+        states = (_state(console, name) for name in names)
+        return [each for each in states if not each.inventory or each.inventory.state != wanted]
+
+    await console.until(lambda: all(each.lost for each in late()), timeout_s)
+    return [each.name for each in late()]
+
+
+def _told(restraint: nodes.Restraint) -> str:
+    who = f" ({restraint.by})" if restraint.by else ""
+    where = "" if restraint.devices is None else f" on {ranges(restraint.devices)}"
+    return f"{restraint.kind}{who}{where}: {restraint.reason}"
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

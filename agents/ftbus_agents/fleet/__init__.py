@@ -1,0 +1,1 @@
+"""The read model: what the open conditions say about nodes and jobs."""

@@ -1,0 +1,26 @@
+"""Reads the open conditions or the log once, and goes on over what retention has taken."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+import ftbus
+from ftbus_agents.fleet.state import Fleet
+
+
+async def snapshot(bus: ftbus.Bus, filter: str = "") -> Fleet:
+    async with bus.watch(filter) as watch:
+        await watch.changes()
+        return Fleet(watch.open.values())
+
+
+async def history(bus: ftbus.Bus, filter: str) -> list[ftbus.Event]:
+    async with bus.subscribe(filter, start="first", follow=False) as events:
+        return [event async for event in over_gaps(events)]
+
+
+async def over_gaps(events: ftbus.Subscription) -> AsyncIterator[ftbus.Event]:
+    while True:
+        with contextlib.suppress(ftbus.EventsMissed):
+            async for event in events:
+                yield event
+            return

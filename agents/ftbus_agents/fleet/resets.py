@@ -1,0 +1,47 @@
+"""The checks before a reset that the controller makes, and that the node then makes again."""
+
+from collections.abc import Collection
+
+from ftbus import catalog
+from ftbus_agents.fleet.state import NodeState
+
+scheduling = catalog.scheduling
+
+_JOBS_NAMED = 8
+
+
+def manual_hold(node: NodeState) -> str | None:
+    """Describe a person's hold on the node. Someone may be working on it, so nothing is reset."""
+    for condition, who in (
+        (scheduling.OPERATOR_HOLD, "an operator holds the node"),
+        (scheduling.FOREIGN_HOLD, "someone else has drained or cordoned the node"),
+    ):
+        if hold := node.get(scheduling.NODE_HELD, node.name, condition):
+            return f"{who}: {hold.payload.reason}"
+    return None
+
+
+def in_use(node: NodeState, devices: Collection[int]) -> str | None:
+    """Name the jobs that the bus shows on these chips, as in "in use by llama"."""
+    users = [
+        each.event.job
+        for each in node.all(scheduling.CHIPS_ALLOCATED)
+        if any(seat.device in devices for seat in each.payload.seats)
+    ]
+    users += [
+        each.event.job
+        for each in node.all(catalog.ranks.RANK_BOUND)
+        if any(device in devices for device in each.payload.devices)
+    ]
+    jobs = sorted({job or "a job with no name" for job in users})
+    return f"in use by {', '.join(jobs[:_JOBS_NAMED])}" if jobs else None
+
+
+def same_chip(
+    one: catalog.resets.Target | catalog.resets.Isolation,
+    other: catalog.resets.Target | catalog.npu.Chip,
+) -> bool:
+    """Compare chips by die id, so that history stays with a card, or by slot if one has none."""
+    if one.die_id and other.die_id:
+        return one.die_id == other.die_id
+    return one.device == other.device

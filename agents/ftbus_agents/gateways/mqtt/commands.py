@@ -1,0 +1,104 @@
+import os
+import re
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import ftbus
+from ftbus.cli.daemon import run_daemon
+from ftbus.cli.options import CredentialsFile, Url
+from ftbus.cli.serving import NO_BROKER, MetricsAddress, Service
+from ftbus.cli.systemd import notify_started
+from ftbus_agents.gateways.mqtt.alarms import AllowedSpaces
+from ftbus_agents.gateways.mqtt.settings import PASSWORD_VARIABLE, Address, BridgeSettings, Server
+from ftbus_agents.gateways.mqtt.state import BridgeState
+from ftbus_agents.gateways.mqtt.topics import Topics
+
+
+def mqtt_bridge(
+    mqtt: Annotated[
+        str, typer.Option(metavar="URL", help="mqtt://HOST[:PORT], or mqtts:// for TLS.")
+    ] = "mqtt://localhost:1883",
+    filter: Annotated[
+        str, typer.Option("--filter", metavar="FILTER", help="What goes out. Default: everything.")
+    ] = "",
+    name: Annotated[
+        str, typer.Option("--name", metavar="NAME", help="Each bridge needs its own.")
+    ] = "ftbus",
+    prefix: Annotated[
+        str | None, typer.Option(metavar="TOPIC", help="The topic tree's root. Default: the name.")
+    ] = None,
+    in_space: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SPACE", help="Take alarms in, such as for site.bmc.*; repeatable."),
+    ] = None,
+    username: Annotated[str | None, typer.Option(metavar="USER", help="The MQTT user.")] = None,
+    password_file: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help=f"Holds its password. Or set {PASSWORD_VARIABLE}."),
+    ] = None,
+    ca_file: Annotated[
+        Path | None,
+        typer.Option(metavar="PEM", help="Vouches for the server. Default: the system's CAs."),
+    ] = None,
+    cert_file: Annotated[
+        Path | None, typer.Option(metavar="PEM", help="The bridge's client certificate.")
+    ] = None,
+    key_file: Annotated[
+        Path | None, typer.Option(metavar="PEM", help="Its key, if that is a file of its own.")
+    ] = None,
+    metrics: MetricsAddress = None,
+    url: Url = None,
+    credentials: CredentialsFile = None,
+) -> None:
+    """Send events and open conditions to an MQTT server, and take alarms from it if asked to.
+
+    Example: ftbus mqtt-bridge --mqtt mqtt://localhost --filter 'severity>=error'
+    """
+    if find_spec("aiomqtt") is None:
+        raise ftbus.BusError("the MQTT bridge needs aiomqtt: pip install 'ftbus[mqtt]'")
+    from ftbus_agents.gateways.mqtt.bridge import Bridge
+
+    if not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", name):
+        raise ftbus.InvalidInput(f"--name takes 1 to 64 letters, digits, _, . or -, not {name!r}")
+    password = os.environ.get(PASSWORD_VARIABLE) or None
+    server = Server(
+        Address.parse(mqtt), username, password, password_file, ca_file, cert_file, key_file
+    )
+    topics = Topics(name if prefix is None else prefix)
+    settings = BridgeSettings(name, server, topics, filter, AllowedSpaces(in_space or ()))
+    # A key has its own role. Asking for one keeps the bridge off the node socket, where it would
+    # see only its own user's jobs.
+    role = None if credentials else "controller"
+    service = Service("mqtt-bridge", metrics)
+
+    async def main() -> None:
+        async with ftbus.connect(
+            url, credentials=credentials, name="mqtt-bridge", role=role, timeout=0
+        ) as bus:
+            bridge = Bridge(settings, bus)
+            _report_on(bridge.state, service)
+            notify_started()
+            await bridge.run()
+
+    run_daemon(service.run(main))
+
+
+def _report_on(state: Callable[[], BridgeState], service: Service) -> None:
+    service.obstacle = lambda: _obstacle(state())
+    if service.registry:
+        from ftbus.gauges import Readings
+        from ftbus_agents.gateways.mqtt.metrics import read_bridge
+
+        service.registry.register(Readings(lambda: read_bridge(state())))
+
+
+def _obstacle(state: BridgeState) -> str | None:
+    if not state.bus_connected:
+        return NO_BROKER
+    if not state.out_connected or state.in_connected is False:
+        return "waiting for the MQTT server"
+    return None

@@ -1,0 +1,146 @@
+from typing import Annotated, Any
+
+import typer
+
+from ftbus.cli.options import CredentialsFile, Url, duration, percentage
+from ftbus.cli.serving import MetricsAddress
+from ftbus_agents.control.commands import serve_controller
+from ftbus_agents.fleet.selector import parse_selector
+from ftbus_agents.repair.controller import run_controller
+from ftbus_agents.repair.metrics import ResetReactions
+from ftbus_agents.repair.settings import ResetSettings
+
+_DEFAULT = ResetSettings()
+
+
+def _positive_duration(text: str | float) -> float:
+    if (seconds := duration(text)) <= 0:
+        raise typer.BadParameter("it must be more than 0")
+    return seconds
+
+
+def _positive_percentage(text: str | float) -> float:
+    if (percent := percentage(text)) == 0:
+        raise typer.BadParameter(f"{text!r} is not a percentage above 0 and up to 100")
+    return percent
+
+
+def _time(help: str, *, may_be_zero: bool = False) -> Any:
+    parser = duration if may_be_zero else _positive_duration
+    return typer.Option(parser=parser, metavar="TIME", help=help)
+
+
+def _count(help: str, least: int = 1) -> Any:
+    return typer.Option(min=least, metavar="N", help=help)
+
+
+def _percent(help: str) -> Any:
+    return typer.Option(parser=_positive_percentage, metavar="PERCENT", help=help)
+
+
+def reset_controller(
+    act: Annotated[
+        bool, typer.Option("--act", help="Reset and isolate. Without it, only publish plans.")
+    ] = False,
+    only: Annotated[
+        str | None,
+        typer.Option(metavar="SELECTOR", help="Act only on these nodes: rack=r7, or n[001-016]."),
+    ] = None,
+    no_scheduler: Annotated[
+        bool,
+        typer.Option("--no-scheduler", help="Wait for no drain: reset a group when it is idle."),
+    ] = False,
+    keep_held: Annotated[
+        bool, typer.Option("--keep-held", help="Keep healed chips held until they are released.")
+    ] = False,
+    budget: Annotated[
+        int, _count("Resets of one chip in the window, before it is isolated.")
+    ] = _DEFAULT.budget,
+    budget_window: Annotated[
+        float, _time("How long a reset counts against its chip.")
+    ] = _DEFAULT.budget_window_s,
+    cool_down: Annotated[
+        float, _time("Between two resets of one group.", may_be_zero=True)
+    ] = _DEFAULT.cool_down_s,
+    max_concurrent: Annotated[
+        int, _count("Nodes that are being drained or reset at once.")
+    ] = _DEFAULT.max_concurrent,
+    request_wait: Annotated[
+        float, _time("For a RestartRequest fault to clear by itself.", may_be_zero=True)
+    ] = _DEFAULT.request_wait_s,
+    business_wait: Annotated[
+        float, _time("For a RestartBusiness fault to clear, once idle.", may_be_zero=True)
+    ] = _DEFAULT.business_wait_s,
+    drain_timeout: Annotated[
+        float, _time("For the group to be free, before an operator is paged.")
+    ] = _DEFAULT.drain_timeout_s,
+    retry: Annotated[
+        float, _time("The least pause after the node has refused an order.")
+    ] = _DEFAULT.retry_s,
+    start_within: Annotated[
+        float, _time("The node refuses an order that is older.")
+    ] = _DEFAULT.start_within_s,
+    reset_timeout: Annotated[
+        float, _time("From the order until the reset has failed.")
+    ] = _DEFAULT.reset_timeout_s,
+    page_after: Annotated[
+        float, _time("Before a silent agent, a failed probe or PreSeparateNPU pages.")
+    ] = _DEFAULT.page_after_s,
+    blame_chips: Annotated[
+        int, _count("One code on this many chips of one job is the job's fault.", least=2)
+    ] = _DEFAULT.blame_chips,
+    blame_window: Annotated[
+        float, _time("The time within which those faults must begin.")
+    ] = _DEFAULT.blame_window_s,
+    breaker_percent: Annotated[
+        float, _percent("Trip when this share of nodes has faults within the window.")
+    ] = _DEFAULT.breaker_percent,
+    breaker_window: Annotated[float, _time("That window.")] = _DEFAULT.breaker_window_s,
+    breaker_held_percent: Annotated[
+        float, _percent("Trip when this share of nodes has chips out of service.")
+    ] = _DEFAULT.breaker_held_percent,
+    breaker_min_nodes: Annotated[
+        int, _count("Never trip for fewer nodes.")
+    ] = _DEFAULT.breaker_min_nodes,
+    lease_ttl: Annotated[float, _time("Before a standby takes over from a dead copy.")] = 10.0,
+    metrics: MetricsAddress = None,
+    url: Url = None,
+    credentials: CredentialsFile = None,
+) -> None:
+    """Run the reset controller: drain a faulty chip's group, reset it, verify it, return it.
+
+    Several copies may run. One leads and the others stand by; one with --act goes first.
+
+    Example: ftbus reset-controller --act --only rack=r7
+    """
+    settings = ResetSettings(
+        act=act,
+        only=parse_selector(only),
+        scheduler=not no_scheduler,
+        keep_held=keep_held,
+        budget=budget,
+        budget_window_s=budget_window,
+        cool_down_s=cool_down,
+        max_concurrent=max_concurrent,
+        request_wait_s=request_wait,
+        business_wait_s=business_wait,
+        drain_timeout_s=drain_timeout,
+        retry_s=retry,
+        start_within_s=start_within,
+        reset_timeout_s=reset_timeout,
+        page_after_s=page_after,
+        blame_chips=blame_chips,
+        blame_window_s=blame_window,
+        breaker_percent=breaker_percent,
+        breaker_window_s=breaker_window,
+        breaker_held_percent=breaker_held_percent,
+        breaker_min_nodes=breaker_min_nodes,
+    )
+    serve_controller(
+        "reset-controller",
+        lambda bus: run_controller(bus, settings, lease_ttl),
+        ResetReactions,
+        metrics=metrics,
+        url=url,
+        credentials=credentials,
+    )

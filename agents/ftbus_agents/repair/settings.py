@@ -1,0 +1,34 @@
+from dataclasses import dataclass, field
+
+from ftbus_agents.fleet.selector import Selector
+
+
+@dataclass(frozen=True, slots=True)
+class ResetSettings:
+    """The flags of `ftbus reset-controller`, whose help says what each means."""
+
+    act: bool = False
+    only: Selector = field(default_factory=Selector)
+    scheduler: bool = True
+    keep_held: bool = False
+
+    budget: int = 2
+    budget_window_s: float = 86400.0
+    cool_down_s: float = 120.0
+    max_concurrent: int = 8
+
+    request_wait_s: float = 30.0
+    business_wait_s: float = 15.0
+    drain_timeout_s: float = 900.0
+    retry_s: float = 5.0
+    start_within_s: float = 30.0
+    reset_timeout_s: float = 360.0
+    page_after_s: float = 600.0
+
+    blame_chips: int = 3
+    blame_window_s: float = 30.0
+
+    breaker_percent: float = 5.0
+    breaker_window_s: float = 300.0
+    breaker_held_percent: float = 10.0
+    breaker_min_nodes: int = 3

@@ -1,0 +1,95 @@
+"""What a problem is: how far it reaches, what it does to jobs, and what mends it."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal
+
+from ftbus.events.catalog.npu import Fault, Level
+from ftbus.events.event import Event, OrderedNames
+
+_CARD_DROP = "40F84E00"
+
+
+class Scope(StrEnum):
+    """The chips that a problem keeps from new work, if its impact is `hold` or worse."""
+
+    CHIP = "chip"
+    GROUP = "group"  # the chip, and the others that are reset together with it
+    NODE = "node"
+
+
+class Impact(OrderedNames):
+    """What a problem means for jobs, mildest first: `problem.impact >= Impact.HOLD`."""
+
+    NOTE = "note"  # it is only recorded
+    AVOID = "avoid"  # other chips are preferred
+    HOLD = "hold"  # no new work starts, and running jobs stay
+    ABORT = "abort"  # the jobs on the chip are ended now
+
+
+class Remedy(StrEnum):
+    """What mends a problem that does not go away by itself."""
+
+    NONE = "none"
+    RESET = "reset"  # a hot reset of the chip's reset group
+    REPAIR = "repair"  # a person
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """Something that is wrong with a node's hardware, as one event reports it.
+
+    The agent publishes a fault once for each job attempt that it hits, so several problems can
+    stand for one fault. They have the same `kind`, `device` and `code`.
+    """
+
+    event: Event  # names the node, and the job and ranks that are hit
+    # A "fault" is an error code. After a failed "probe" the chip's health is unknown. An
+    # "isolation" is the repair controller's decision to take a chip out of service.
+    kind: Literal["fault", "probe", "isolation"]
+    scope: Scope
+    impact: Impact
+    remedy: Remedy
+    device: int | None  # None: the whole node, or a chip that the event does not name
+    code: str = ""
+    reason: str = ""  # what the source says of it, for people
+    level: Level | None = None  # MindCluster's grade of a fault
+    # The whole report of a chip's fault. A reset or an isolation needs it, so a payload that
+    # could only be read in part leads to neither.
+    fault: Fault | None = None
+
+    @property
+    def summary(self) -> str:
+        """The problem in a few words, such as "80E18005 (RestartNPU) on chip 3"."""
+        chip = "an unknown chip" if self.device is None else f"chip {self.device}"
+        if self.kind == "probe":
+            return f"{'the driver' if self.device is None else chip} cannot be read"
+        if self.kind == "isolation":
+            return f"{chip} is isolated"
+        return f"{self.code} ({self.level}) on {chip}"
+
+    @property
+    def age_s(self) -> float:
+        """How long the problem had lasted when its event was published."""
+        if self.fault is None or self.fault.first is None:
+            return 0.0
+        return max(0.0, self.event.time.timestamp() - self.fault.first)
+
+    @property
+    def since(self) -> float:
+        """When the problem began, on the broker's clock.
+
+        The node's clock gives only the age, so an error in that clock cancels out.
+        """
+        return self.event.stored.timestamp() - self.age_s
+
+    @property
+    def episode(self) -> tuple[object, ...]:
+        """A key that stays the same when the agent restates a fault, as with a higher count."""
+        first = self.fault.first if self.fault else None
+        return self.event.node, self.kind, self.device, self.code, first, self.level
+
+    @property
+    def job_can_cause(self) -> bool:
+        """Whether a job's own bug can raise this. No job drops a card, a link or a switch."""
+        return self.fault is not None and self.fault.track == "chip" and self.code != _CARD_DROP

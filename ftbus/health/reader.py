@@ -1,0 +1,92 @@
+"""Turns the events of every source into problems."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ftbus.events.catalog import Kind
+from ftbus.events.catalog.npu import NPU_FAULT, NPU_PROBE_FAILED, Level
+from ftbus.events.catalog.resets import DEVICE_ISOLATED
+from ftbus.events.event import Event
+from ftbus.health.problem import Impact, Problem, Remedy, Scope
+
+# RestartRequest and RestartBusiness often clear by themselves, so the other chips of the group
+# go on working. They are reset only if the fault lasts.
+_MEANING_OF_LEVEL = {
+    Level.NOT_HANDLE: (Scope.CHIP, Impact.NOTE, Remedy.NONE),
+    Level.SUB_HEALTH: (Scope.CHIP, Impact.AVOID, Remedy.NONE),
+    Level.RESTART_REQUEST: (Scope.CHIP, Impact.AVOID, Remedy.RESET),
+    Level.RESTART_BUSINESS: (Scope.CHIP, Impact.ABORT, Remedy.RESET),
+    Level.FREE_RESTART_NPU: (Scope.GROUP, Impact.HOLD, Remedy.RESET),
+    Level.RESTART_NPU: (Scope.GROUP, Impact.ABORT, Remedy.RESET),
+    Level.PRE_SEPARATE_NPU: (Scope.CHIP, Impact.HOLD, Remedy.REPAIR),
+    Level.SEPARATE_NPU: (Scope.CHIP, Impact.ABORT, Remedy.REPAIR),
+    Level.MANUALLY_SEPARATE_NPU: (Scope.CHIP, Impact.ABORT, Remedy.REPAIR),
+}
+RESET_LEVELS = frozenset(
+    level for level, (_, _, remedy) in _MEANING_OF_LEVEL.items() if remedy is Remedy.RESET
+)
+_LONGEST_CODE = 64
+
+
+def read_problem(event: Event) -> Problem | None:
+    """Return the problem that an event reports, or None if it reports none. It never raises."""
+    kind, read = _READERS.get(event.name.upper(), (None, None))
+    return read(event) if kind and read and kind.matches(event) and not event.closes else None
+
+
+def _read_chip_fault(event: Event) -> Problem | None:
+    if (fault := NPU_FAULT.read(event)) is None:
+        return _read_incomplete_fault(event)
+    scope, impact, remedy = _MEANING_OF_LEVEL[fault.level]
+    return Problem(
+        event, "fault", scope, impact, remedy, fault.device, fault.code, fault.description,
+        fault.level, fault,
+    )  # fmt: skip
+
+
+def _read_incomplete_fault(event: Event) -> Problem | None:
+    """Read what can be read of an NPU_FAULT that fails validation, as one typed by hand may.
+
+    The level alone says what becomes of the job that the event names. With no device, any chip
+    of the node may be the faulty one. Such a report is too weak to reset anything for, so it is
+    left to a person.
+    """
+    level, device, code = map(event.payload.get, ("level", "device", "code"))
+    try:
+        level = Level(str(level))
+    except ValueError:
+        return None
+    _, impact, _ = _MEANING_OF_LEVEL[level]
+    device = device if type(device) is int else None
+    scope = Scope.NODE if device is None else Scope.CHIP
+    remedy = Remedy.REPAIR if impact >= Impact.HOLD else Remedy.NONE
+    is_code = isinstance(code, str) and 0 < len(code) <= _LONGEST_CODE and code.isprintable()
+    code = str(code) if is_code else "unknown"
+    return Problem(event, "fault", scope, impact, remedy, device, code, level=level)
+
+
+def _read_failed_probe(event: Event) -> Problem | None:
+    if (probe := NPU_PROBE_FAILED.read(event)) is None:
+        return None
+    scope = Scope.NODE if probe.device is None else Scope.CHIP
+    return Problem(event, "probe", scope, Impact.HOLD, Remedy.NONE, probe.device, "", probe.reason)
+
+
+def _read_isolation(event: Event) -> Problem | None:
+    if (isolation := DEVICE_ISOLATED.read(event)) is None:
+        return None
+    # A chip that --keep-held isolates is still reset. No other isolated chip is.
+    remedy = Remedy.RESET if isolation.rule == "kept" else Remedy.REPAIR
+    device, reason = isolation.device, isolation.reason
+    return Problem(event, "isolation", Scope.CHIP, Impact.HOLD, remedy, device, "", reason)
+
+
+_READERS: dict[str, tuple[Kind[Any], Callable[[Event], Problem | None]]] = {
+    kind.name: (kind, read)
+    for kind, read in (
+        (NPU_FAULT, _read_chip_fault),
+        (NPU_PROBE_FAILED, _read_failed_probe),
+        (DEVICE_ISOLATED, _read_isolation),
+    )
+}
+PROBLEM_KINDS = tuple(kind for kind, _ in _READERS.values())
