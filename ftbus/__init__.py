@@ -2,6 +2,18 @@
 
 The names in `__all__` are the public API, with those of `ftbus.testing` and
 `ftbus_agents.scheduler`. Every other module is internal.
+
+The subpackages are layers, listed here from the bottom. None imports from a layer above it.
+
+    events            the event, filters, and the catalog of built-in events
+    wire, health      the protocol's messages and sockets; the model of a problem
+    broker, client    the two ends of the protocol
+    workload, libftb  what runs in or around a rank, in Python and in C
+    cli, testing      the `ftbus` command; a private bus for tests
+
+The modules beside this file serve every layer: `errors` and `limits` say what is refused,
+`database` and `locks` keep a daemon's files, `textfile` and `hostlist` read what users write,
+`backoff` paces retries, `gauges` makes metrics, and `prctl` ties processes to their parents.
 """
 
 from importlib import import_module
@@ -63,7 +75,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that the driver's worker and `ftbus --help` do not pay for pydantic.
-_HOMES = {
+_MODULE_OF = {
     "BlockingBus": "client.blocking",
     "Bus": "client.bus",
     "Change": "client.watch",
@@ -87,8 +99,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name == "catalog":
             value = import_module("ftbus.events.catalog")
-        elif name in _HOMES:
-            value = getattr(import_module(f"ftbus.{_HOMES[name]}"), name)
+        elif name in _MODULE_OF:
+            value = getattr(import_module(f"ftbus.{_MODULE_OF[name]}"), name)
         else:
             raise AttributeError(f"module 'ftbus' has no attribute {name!r}")
         globals()[name] = value

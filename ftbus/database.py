@@ -9,22 +9,25 @@ from zlib import crc32
 
 from ftbus.errors import BusError, StoreFull
 
-# A failed write, as under a quota, leaves the transaction undone. A failed sync leaves it unknown.
+# After these errors, as under a quota, the transaction is known to be undone. A failed sync is not
+# among them, because it leaves the outcome unknown.
 _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
-_LOG_BYTES = 16 * 2**20
+_MAX_WAL_BYTES = 16 * 2**20
 
 
 class Damaged(Exception):
-    """What was read is not what was written."""
+    """The data that was read from a file is not the data that was written."""
 
 
 @dataclass(frozen=True, slots=True)
 class Format:
-    what: str
+    """Describes one kind of SQLite file: how to create it, recognize it and speak of it."""
+
+    what: str  # the file's name in messages, such as "spool"
     application_id: int
     version: int
     schema: str
-    remedy: str
+    remedy: str  # what to tell the user to do about a damaged file
 
 
 def open_database(
@@ -38,9 +41,10 @@ def open_database(
         database = sqlite3.connect(path, isolation_level=None)
         database.execute("PRAGMA journal_mode=WAL")
         database.execute("PRAGMA synchronous=FULL")
-        # Some builds zero what they free, through the log: a trim would need room to make room.
+        # Some builds of SQLite zero freed pages, by way of the write-ahead log. Deleting old events
+        # would then need free space, just when the disk is full.
         database.execute("PRAGMA secure_delete=FAST")
-        database.execute(f"PRAGMA journal_size_limit={_LOG_BYTES}")
+        database.execute(f"PRAGMA journal_size_limit={_MAX_WAL_BYTES}")
         if not exists:
             database.executescript(
                 f"BEGIN; {form.schema}; PRAGMA application_id={form.application_id};"
@@ -54,7 +58,10 @@ def open_database(
 def inspect_database(
     path: Path, form: Format, verify: Callable[[sqlite3.Connection], object]
 ) -> bool:
-    """Check the file without writing to it. False if it is still blank."""
+    """Check the file without writing to it, and return False if it is still blank.
+
+    `verify` makes the checks that are particular to this format, and raises Damaged.
+    """
     # Without a write-ahead log to read, "immutable" spares SQLite from making one.
     mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
     try:
@@ -79,20 +86,25 @@ def inspect_database(
 
 
 def checksum(data: bytes, key: bytes = b"") -> int:
-    """Over a row's key too: damage to that would hide the row, or put it in another's place."""
+    """Return the CRC of a row's data and key.
+
+    The key is included because damage to it would hide the row, or put it in another's place.
+    """
     return crc32(data, crc32(key))
 
 
 def intact(crc: int, data: object, what: str, key: bytes = b"") -> bytes:
+    """Return a row's data if it matches its checksum, and raise Damaged if not."""
     if not isinstance(data, bytes) or checksum(data, key) != crc:
         raise Damaged(f"{what} fails its checksum")
     return data
 
 
 def check_pages(database: sqlite3.Connection) -> None:
-    (verdict,) = database.execute("PRAGMA quick_check(1)").fetchone()
-    if verdict != "ok":
-        raise Damaged(" ".join(verdict.split()))
+    """Raise Damaged if SQLite finds a fault in the file's own structure."""
+    (result,) = database.execute("PRAGMA quick_check(1)").fetchone()
+    if result != "ok":
+        raise Damaged(" ".join(result.split()))
 
 
 @contextmanager

@@ -81,11 +81,11 @@ def rejection(code: str, reason: str) -> Rejected:
     return _BY_CODE.get(code, Rejected)(reason)
 
 
-class Flaw(NamedTuple):
-    """One thing that pydantic refused. As text, it is `place: reason`."""
+class FieldError(NamedTuple):
+    """Says which field pydantic refused, why, and what was given. It prints as `place: reason`."""
 
     place: str
-    """Such as `need.each.chips`; empty where the value as a whole is at fault."""
+    """The field's path, such as `need.each.chips`. It is empty if the whole value is at fault."""
     reason: str
     given: object
 
@@ -93,14 +93,14 @@ class Flaw(NamedTuple):
         return f"{self.place}: {self.reason}" if self.place else self.reason
 
 
-def first_flaw(error: "ValidationError") -> Flaw:
-    """The part of a failed validation that fits in a one-line message."""
+def first_flaw(error: "ValidationError") -> FieldError:
+    """Return the first error of a failed validation, since a message has room for only one."""
     first = error.errors()[0]
-    return Flaw(".".join(map(str, first["loc"])), first["msg"], first["input"])
+    return FieldError(".".join(map(str, first["loc"])), first["msg"], first["input"])
 
 
 def first_cause(error: BaseException) -> BaseException:
-    """What a task group's error stands for, however deeply groups are nested."""
+    """Return the first real error inside an exception group, however deeply groups are nested."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error

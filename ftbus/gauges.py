@@ -9,6 +9,8 @@ from prometheus_client.registry import Collector
 
 @dataclass(frozen=True, eq=False)
 class Readings(Collector):
+    """A Prometheus collector that calls `read` at each scrape."""
+
     read: Callable[[], Iterable[Metric]]
 
     def collect(self) -> Iterable[Metric]:
@@ -24,6 +26,7 @@ def counter(name: str, help: str, value: float) -> Metric:
 
 
 def gauges(name: str, help: str, label: str, values: Mapping[str, float]) -> Metric:
+    """Return a gauge with one sample for each value of `label`."""
     family = GaugeMetricFamily(f"ftbus_{name}", help, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)

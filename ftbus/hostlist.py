@@ -1,4 +1,4 @@
-"""Lists as Slurm and pdsh write them: of hosts, `n[001-500],login`, and of numbers, `0-3,7`."""
+"""Reads and writes lists as Slurm and pdsh do: `n[001-500],login` and `0-3,7`."""
 
 import itertools
 import math
@@ -7,14 +7,14 @@ from collections.abc import Iterable, Sequence
 
 from ftbus.errors import InvalidInput
 
-_MOST_HOSTS = 100_000
+_MAX_HOSTS = 100_000
 _ITEM = re.compile(r"(?:[^,\[\]]|\[[^\[\]]*\])+")
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})")
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 
 
 def expand(text: str) -> list[str]:
-    """Every name once, in order. A range keeps the zeros with which its start is written."""
+    """Return each name in a host list once, in order. A range keeps its start's leading zeros."""
     items = _ITEM.findall(text)
     if not items or ",".join(items) != text:
         raise InvalidInput(f"bad host list {text!r}: write it like n[001-500],login")
@@ -22,7 +22,8 @@ def expand(text: str) -> list[str]:
     for item in items:
         pieces = re.split(r"\[([^\]]*)\]", item.strip())
         choices: list[Sequence[str]] = [
-            _numbers(piece, text) if index % 2 else [piece] for index, piece in enumerate(pieces)
+            _expand_ranges(piece, text) if index % 2 else [piece]
+            for index, piece in enumerate(pieces)
         ]
         _check_count(len(names) + math.prod(map(len, choices)), text)
         names |= dict.fromkeys(map("".join, itertools.product(*choices)))
@@ -30,10 +31,11 @@ def expand(text: str) -> list[str]:
 
 
 def expand_all(lists: Iterable[str]) -> list[str]:
+    """Expand several host lists into one list, with each name once."""
     return list(dict.fromkeys(name for each in lists for name in expand(each)))
 
 
-def _numbers(spans: str, text: str) -> list[str]:
+def _expand_ranges(spans: str, text: str) -> list[str]:
     numbers: list[str] = []
     for each in spans.split(","):
         match = _RANGE.fullmatch(each.strip())
@@ -46,32 +48,32 @@ def _numbers(spans: str, text: str) -> list[str]:
 
 
 def _check_count(count: int, text: str) -> None:
-    if count > _MOST_HOSTS:
-        raise InvalidInput(f"the host list {text!r} has more than {_MOST_HOSTS:,} names")
+    if count > _MAX_HOSTS:
+        raise InvalidInput(f"the host list {text!r} has more than {_MAX_HOSTS:,} names")
 
 
 def compress(hosts: Iterable[str]) -> str:
-    """The inverse of `expand`. The order is kept."""
-    stems: list[tuple[str, list[str]]] = []  # each with its numbers
+    """Write names as a host list, in the same order. It is the inverse of `expand`."""
+    groups: list[tuple[str, list[str]]] = []  # each prefix with its numbers
     for host in hosts:
         if not (match := _NUMBERED.fullmatch(host)):
-            stems.append((host, []))
-        elif stems and stems[-1][0] == match[1] and stems[-1][1]:
-            stems[-1][1].append(match[2])
+            groups.append((host, []))
+        elif groups and groups[-1][0] == match[1] and groups[-1][1]:
+            groups[-1][1].append(match[2])
         else:
-            stems.append((match[1], [match[2]]))
+            groups.append((match[1], [match[2]]))
     return ",".join(
-        f"{stem}[{_runs(numbers)}]" if len(numbers) > 1 else stem + _runs(numbers)
-        for stem, numbers in stems
+        f"{prefix}[{_join_ranges(numbers)}]" if len(numbers) > 1 else prefix + _join_ranges(numbers)
+        for prefix, numbers in groups
     )
 
 
 def ranges(numbers: Iterable[int]) -> str:
-    """Each number once, in rising order."""
-    return _runs(map(str, sorted(set(numbers))))
+    """Write numbers as ranges such as `0-3,7`, each number once and in rising order."""
+    return _join_ranges(map(str, sorted(set(numbers))))
 
 
-def _runs(numbers: Iterable[str]) -> str:
+def _join_ranges(numbers: Iterable[str]) -> str:
     runs: list[list[str]] = []  # the first and the last of each
     for number in numbers:
         if runs and number == str(int(runs[-1][1]) + 1).zfill(len(runs[-1][0])):

@@ -11,6 +11,7 @@ from ftbus.errors import BusError
 
 @contextmanager
 def exclusive_lock(path: Path, what: str) -> Iterator[None]:
+    """Hold a lock on the file, or fail at once with an error that names `what` and its holder."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
         try:
@@ -28,7 +29,7 @@ def exclusive_lock(path: Path, what: str) -> Iterator[None]:
 
 @contextmanager
 def data_folder(path: Path) -> Iterator[None]:
-    """Create a daemon's private folder if need be, and hold it."""
+    """Create a daemon's private folder if need be, and lock it against a second daemon."""
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         (path / "lock").touch(0o600)

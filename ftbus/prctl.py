@@ -1,4 +1,4 @@
-"""Linux's means of leaving no process behind."""
+"""Wraps the two prctl(2) calls with which Linux lets us leave no process behind."""
 
 import ctypes
 import signal
@@ -8,12 +8,12 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def adopt_orphans() -> None:
-    """Descendants whose parents end become this process's children, rather than init's."""
+    """Become a subreaper: orphaned descendants become this process's children, and not init's."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def die_with_parent(signal_number: int = signal.SIGKILL) -> None:
-    """With 0, outlive it again."""
+    """Have the kernel send this process a signal when its parent ends. Signal 0 undoes that."""
     _prctl(_PR_SET_PDEATHSIG, signal_number)
 
 

@@ -1,3 +1,5 @@
+"""`ftbus backup`, which copies the broker's store."""
+
 from pathlib import Path
 from typing import Annotated
 

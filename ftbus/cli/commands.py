@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 
 class Command(NamedTuple):
+    """Says where a command's code is, and what must be known before that code is imported."""
+
     target: str  # "module:name" of a function or a Typer group
-    summary: str
+    summary: str  # its line in `ftbus --help`
     daemon: bool = False  # its flags can also come from FTBUS_* variables and the settings file
-    passes_on: bool = False  # what follows its first argument is another program's
+    wraps_program: bool = False  # all from its first argument on is another program's command
 
 
 COMMANDS = {
@@ -16,7 +18,7 @@ COMMANDS = {
     "publish": Command("ftbus.cli.publish:publish", "Publish an event, or a file of them."),
     "monitor": Command("ftbus.cli.monitor:monitor", "Show events as they happen, or past ones."),
     "run": Command(
-        "ftbus.cli.run:run", "Run a rank, and end it when its job is hit.", passes_on=True
+        "ftbus.cli.run:run", "Run a rank, and end it when its job is hit.", wraps_program=True
     ),
     "keys": Command("ftbus.cli.keys:keys", "Create, list and revoke clients' keys."),
     "import": Command("ftbus.cli.serve:import_store", "Begin a cluster from a store or a backup."),
@@ -26,6 +28,7 @@ COMMANDS = {
 
 
 def all_commands() -> dict[str, Command]:
+    """Return the bus's own commands, and those that `ftbus_agents` adds by an entry point."""
     commands = dict(COMMANDS)
     for entry_point in entry_points(group="ftbus.commands"):
         commands |= entry_point.load()

@@ -15,7 +15,9 @@ from ftbus.cli.text import inert
 _STOP_WITHIN_S = 15.0
 
 
-class _Formatter(logging.Formatter):
+class _LogFormatter(logging.Formatter):
+    """Writes times in UTC, and escapes control characters so that no text can fake a log line."""
+
     converter = staticmethod(time.gmtime)
 
     def formatMessage(self, record: logging.LogRecord) -> str:
@@ -23,9 +25,10 @@ class _Formatter(logging.Formatter):
 
 
 def run_daemon(main: Coroutine[Any, Any, None], stop_within_s: float = _STOP_WITHIN_S) -> None:
+    """Send the log to standard error, and run `main` until it ends or a signal stops it."""
     handler = logging.StreamHandler()
     handler.setFormatter(
-        _Formatter("%(asctime)s.%(msecs)03dZ %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S")
+        _LogFormatter("%(asctime)s.%(msecs)03dZ %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S")
     )
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     for package in ("ftbus", "ftbus_agents"):
@@ -36,7 +39,10 @@ def run_daemon(main: Coroutine[Any, Any, None], stop_within_s: float = _STOP_WIT
 def run_until_signalled(
     main: Coroutine[Any, Any, None], stop_within_s: float = _STOP_WITHIN_S
 ) -> None:
-    """A signal cancels `main`. So does a second one, or the end of the time that it has to stop."""
+    """Run `main`, and cancel it on SIGTERM or SIGINT.
+
+    Its clean-up is cancelled in turn by a second signal, or after `stop_within_s` seconds.
+    """
 
     async def supervise() -> None:
         loop, task = asyncio.get_running_loop(), asyncio.current_task()

@@ -1,3 +1,5 @@
+"""`ftbus libftb install`, which builds the C library."""
+
 import os
 import shlex
 from pathlib import Path
@@ -14,6 +16,7 @@ libftb = typer.Typer()
 
 
 def _words_in(variable: str) -> list[str]:
+    """Split an environment variable into words, as a shell would."""
     try:
         return shlex.split(os.environ.get(variable, ""))
     except ValueError as error:

@@ -21,6 +21,8 @@ _PLAIN: dict[str, Any] = {"rich_markup_mode": None, "pretty_exceptions_enable": 
 
 
 class _LazyGroup(TyperGroup):
+    """The top-level command group, which imports a command's module only when it is needed."""
+
     def list_commands(self, ctx: Any) -> list[str]:
         return list(all_commands())
 
@@ -29,7 +31,8 @@ class _LazyGroup(TyperGroup):
         if command is None:
             self.commands = dict.fromkeys(all_commands(), self)  # for "Did you mean"
             return None
-        # What is imported lives for good. Walking it, now and at exit, costs a sixth of a start.
+        # Imported objects are never garbage. Letting the collector scan them, now and at exit,
+        # costs a sixth of the start-up time.
         gc.disable()
         try:
             return load(cmd_name, command)
@@ -43,25 +46,28 @@ class _LazyGroup(TyperGroup):
 
 
 def load(name: str, command: Command) -> TyperCommand | TyperGroup:
+    """Import a command and build its parser, with its variables and `--config`."""
     module, _, attribute = command.target.partition(":")
     target = getattr(import_module(module), attribute)
-    holder = typer.Typer(add_completion=False, **_PLAIN)
+    parent = typer.Typer(add_completion=False, **_PLAIN)
     if isinstance(target, typer.Typer):
-        holder.add_typer(target, name=name, help=command.summary, no_args_is_help=True)
-        loaded: Any = typer.main.get_group(holder).commands[name]
+        parent.add_typer(target, name=name, help=command.summary, no_args_is_help=True)
+        loaded: Any = typer.main.get_group(parent).commands[name]
     else:
-        context = {"allow_interspersed_args": not command.passes_on}
-        holder.command(name, context_settings=context)(target)
-        loaded = typer.main.get_command(holder)
+        context = {"allow_interspersed_args": not command.wraps_program}
+        parent.command(name, context_settings=context)(target)
+        loaded = typer.main.get_command(parent)
     for leaf in leaves(loaded):
-        if not command.passes_on:  # a rank belongs on its node socket, whatever the file's url
-            settings.attach(leaf, name if command.daemon else None)
+        # A rank must use its node socket, whatever `url` the settings file gives.
+        if not command.wraps_program:
+            settings.add_settings(leaf, name if command.daemon else None)
         # A paragraph that starts with \b is not rewrapped, so an example can be pasted.
         leaf.help = (leaf.help or "").replace("\n\nExample", "\n\n\b\nExample")
     return loaded  # type: ignore[no-any-return]
 
 
 def leaves(command: Any) -> Iterator[TyperCommand]:
+    """Yield the command itself or, for a group such as `keys`, each of its subcommands."""
     if isinstance(command, TyperGroup):
         for each in command.commands.values():
             yield from leaves(each)
@@ -95,6 +101,7 @@ def _root(
 
 
 def main() -> None:
+    """Run `ftbus`. An error becomes one line, and the exit status is 2 for bad input, else 1."""
     try:
         app(prog_name="ftbus")
     except BaseException as error:

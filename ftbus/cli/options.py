@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -30,7 +30,7 @@ _NUMBER = r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*"
 
 
 def duration(text: str | float) -> float:
-    """Seconds, from `90`, `500ms`, `30s`, `5m`, `1h` or `7d`. For `typer.Option(parser=...)`."""
+    """Parse `90`, `500ms`, `30s`, `5m`, `1h` or `7d` into seconds."""
     match = re.fullmatch(_NUMBER + "([a-z]*)", str(text).strip().lower())
     if not match or match[2] not in _SECONDS:
         raise typer.BadParameter(f"{text!r} is not a duration, such as 30s, 5m, 1h or 7d")
@@ -38,7 +38,7 @@ def duration(text: str | float) -> float:
 
 
 def size(text: str | int) -> int:
-    """Bytes, from `500M` or `10GiB`. Units are powers of 1,024."""
+    """Parse `500M` or `10GiB` into bytes. Units are powers of 1,024."""
     match = re.fullmatch(_NUMBER + "([kmgt]?)(?:i?b)?", str(text).strip().lower())
     if not match:
         raise typer.BadParameter(f"{text!r} is not a size, such as 500M or 10G")
@@ -52,7 +52,26 @@ def percentage(text: str | float) -> float:
     raise typer.BadParameter(f"{text!r} is not a percentage from 0 to 100")
 
 
+class ListenAddress(NamedTuple):
+    """The host and port on which a daemon serves HTTP."""
+
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def listen_address(text: str) -> ListenAddress:
+    """Parse `HOST:PORT`. An IPv6 address may be in brackets."""
+    match = re.fullmatch(r"\[?([A-Za-z0-9_.:%-]+)\]?:([0-9]{1,5})", text.strip())
+    if not match or int(match[2]) > 65535:
+        raise typer.BadParameter(f"{text!r} is not HOST:PORT, such as 127.0.0.1:7430")
+    return ListenAddress(match[1], int(match[2]))
+
+
 def pairs(given: list[str] | None, flag: str, form: str = "K=V") -> dict[str, str]:
+    """Parse the values of a repeated `KEY=VALUE` flag. `flag` and `form` are shown in errors."""
     found: dict[str, str] = {}
     for each in given or ():
         key, equals, value = each.partition("=")

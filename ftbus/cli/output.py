@@ -1,4 +1,4 @@
-"""Printing. Whatever came from a user, a file or the bus goes through `plain` first."""
+"""Prints lines, tables and JSON. Text from a user, a file or the bus goes through `plain`."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,7 @@ SEVERITY_STYLES = {
 
 
 def plain(text: object, style: str = "") -> Text:
-    """Text that Rich shows as it is: no markup, emoji codes or escapes."""
+    """Make text that Rich shows literally, with no markup, emoji codes or terminal escapes."""
     return Text(inert(text), style)
 
 
@@ -38,6 +38,7 @@ def say(*parts: Text | str) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print aligned columns, with no borders and no blanks at the ends of lines."""
     table = Table(box=None, pad_edge=False, header_style="bold")
     for column in columns:
         table.add_column(column, overflow="fold")
@@ -51,5 +52,5 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 
 def print_json(value: Any) -> None:
-    """One line of ASCII, which is safe in any terminal and locale."""
+    """Print JSON as one line of ASCII, which is safe in any terminal and locale."""
     print(json.dumps(value, separators=(",", ":")).replace("\x7f", "\\u007f"), flush=True)

@@ -1,3 +1,5 @@
+"""`ftbus publish`, which publishes one event from its flags, or many from a JSON Lines file."""
+
 import asyncio
 import sys
 import time
@@ -17,9 +19,10 @@ from ftbus.events.event import Draft, Event
 from ftbus.textfile import decode_text, parse_json, read_text
 from ftbus.wire.events import from_draft
 
-# `monitor --json` prints these too, but only the broker and the client can give them.
-_NOT_OURS = frozenset({"seq", "id", "stored", "client", "user", "role"})
-_LONGEST_ID = "0" * 25  # a line near the limit must not pass here, and fail on sending
+# `monitor --json` prints these fields too, but only the broker and the client may set them.
+_IGNORED_FIELDS = frozenset({"seq", "id", "stored", "client", "user", "role"})
+# Sizes are checked with the longest id, so that no event passes the check and fails on sending.
+_LONGEST_ID = "0" * 25
 _TEXT_FIELDS = ("node", "job", "attempt", "condition", "cause", "owner")
 _FIELDS = frozenset(
     {"space", "name", "severity", "time", "ranks", "closes", "payload", *_TEXT_FIELDS}
@@ -86,6 +89,10 @@ def publish(
 async def _publish_all(
     url: str | None, credentials: Path | None, drafts: dict[str, Draft]
 ) -> list[Event]:
+    """Send the drafts, a window at a time, and stop after the first window with a failure.
+
+    Each draft's key is its place in the file, or the empty string for an event made from flags.
+    """
     stored: list[Event] = []
     places = list(drafts)
     async with connect(url, credentials=credentials, name="cli") as bus:
@@ -114,7 +121,7 @@ async def _publish_all(
 
 
 async def _warn_unless_open(bus: Bus, draft: Draft) -> None:
-    """A mistyped condition would otherwise look like success."""
+    """Warn if the condition to close is not open, since a typing error would look like success."""
     node = connection_of(bus).welcome.get("node") or draft.node
     async with bus.watch(f"space={draft.space}") as watch:
         if replace(draft, node=node).key not in watch.open:
@@ -122,12 +129,13 @@ async def _warn_unless_open(bus: Bus, draft: Draft) -> None:
 
 
 def _checked(draft: Draft) -> Draft:
+    """Return the draft, or raise the InvalidInput that sending it would raise."""
     from_draft(draft, _LONGEST_ID, "cli", time.time())
     return draft
 
 
 def _read_drafts(file: Path) -> dict[str, Draft]:
-    """By their place in the file."""
+    """Read and check every line. Each draft's key is its place, such as `a.jsonl, line 3`."""
     source = "standard input" if str(file) == "-" else str(file)
     text = decode_text(sys.stdin.buffer.read(), source) if str(file) == "-" else read_text(file)
     drafts = {}
@@ -145,12 +153,13 @@ def _read_drafts(file: Path) -> dict[str, Draft]:
 
 
 def _draft_from(line: object) -> Draft:
+    """Make a draft from one line's JSON, in which keys may have any case and null means absent."""
     if not isinstance(line, dict):
         raise InvalidInput("each line must be one JSON object")
     fields = {key.lower(): value for key, value in line.items() if value is not None}
     if len(fields) < sum(value is not None for value in line.values()):
         raise InvalidInput("a field is given twice, in two spellings")
-    if unknown := sorted(fields.keys() - _FIELDS - _NOT_OURS):
+    if unknown := sorted(fields.keys() - _FIELDS - _IGNORED_FIELDS):
         raise InvalidInput(f"unknown field {unknown[0]!r}; your own data goes in the payload")
     if missing := [key for key in ("space", "name") if key not in fields]:
         raise InvalidInput(f"the field {missing[0]!r} is missing")
@@ -158,7 +167,7 @@ def _draft_from(line: object) -> Draft:
         if type(fields.get(key)) is int:
             fields[key] = str(fields[key])
     if isinstance(ranks := fields.get("ranks"), list):
-        fields["ranks"] = [_number(each) for each in ranks]
+        fields["ranks"] = [_coerce_int(each) for each in ranks]
     if "time" in fields:
         try:
             fields["time"] = datetime.fromisoformat(fields["time"])
@@ -167,7 +176,8 @@ def _draft_from(line: object) -> Draft:
     return Draft(**{key: value for key, value in fields.items() if key in _FIELDS})
 
 
-def _number(value: object) -> object:
+def _coerce_int(value: object) -> object:
+    """Turn `"3"` or `3.0` into 3. Any other value is left for the event's own checks."""
     if isinstance(value, str) and value.isascii() and value.strip().isdigit() and len(value) < 20:
         return int(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value

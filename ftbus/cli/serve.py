@@ -1,3 +1,5 @@
+"""`ftbus serve`, which runs a broker, and `ftbus import`, which seeds a cluster's log."""
+
 import asyncio
 import gc
 import logging
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_SMALLEST_STORE = 2**20
+_MIN_STORE_BYTES = 2**20
 
 
 def _file(help: str) -> Any:
@@ -85,7 +87,7 @@ def serve(
 
     Example: ftbus serve --listen tcp://0.0.0.0:7420 --data /var/lib/ftbus
     """
-    if retain_age < 1 or retain_size < _SMALLEST_STORE:
+    if retain_age < 1 or retain_size < _MIN_STORE_BYTES:
         raise InvalidInput("--retain-age must be at least 1s, and --retain-size at least 1M")
     if client_timeout < 0.5:
         raise InvalidInput("--client-timeout must be at least 500ms")
@@ -114,7 +116,7 @@ def serve(
 
     async def main() -> None:
         async with opening as server:
-            _report_on(server, service)
+            _expose_health(server, service)
             _tune_process()
             notify_started()
             head = server.broker.ledger.state.header.head
@@ -154,7 +156,8 @@ def import_store(
         say(f"Imported {events:,} events, up to seq {header.head}, into {settings.stream}")
 
 
-def _report_on(server: "Server | ClusterServer", service: Service) -> None:
+def _expose_health(server: "Server | ClusterServer", service: Service) -> None:
+    """Connect the broker to the readiness probe and to /metrics."""
     service.obstacle = lambda: None if server.serving else "not current with the log"
     if service.registry:
         from ftbus.broker.metrics import read_broker
@@ -166,6 +169,7 @@ def _report_on(server: "Server | ClusterServer", service: Service) -> None:
 
 
 def _tune_process() -> None:
+    """Set the limit on open files and the garbage collector for thousands of clients."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a file for each client
     # A batch allocates thousands of short-lived objects. At the default threshold the collector

@@ -1,45 +1,32 @@
-"""What every daemon offers to those who watch over it: systemd, probes and Prometheus.
+"""Lets systemd, Kubernetes probes and Prometheus see how a daemon is doing.
 
-A daemon is alive while its event loop turns, since a restart mends nothing else: not an absent
-broker, and not a lease that another copy holds. It is ready while it can do its work.
+A daemon counts as alive while its event loop runs, since a stuck loop is all that a restart mends:
+it would not bring back a broker, or free a lease that another copy holds. A daemon counts as ready
+while it can do its work.
 """
 
 import asyncio
 import contextlib
-import re
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ftbus.cli import systemd
+from ftbus.cli.options import ListenAddress, listen_address
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
 NO_BROKER = "waiting for a broker"
-
-
-class Address(NamedTuple):
-    host: str
-    port: int
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-
-def _address(text: str) -> Address:
-    match = re.fullmatch(r"\[?([A-Za-z0-9_.:%-]+)\]?:([0-9]{1,5})", text.strip())
-    if not match or int(match[2]) > 65535:
-        raise typer.BadParameter(f"{text!r} is not HOST:PORT, such as 127.0.0.1:7430")
-    return Address(match[1], int(match[2]))
+Address = ListenAddress
 
 
 MetricsAddress = Annotated[
-    Any,  # an Address or None; Typer would read a tuple as two arguments
+    Any,  # a ListenAddress or None; Typer would read a tuple as two arguments
     typer.Option(
         "--metrics",
-        parser=_address,
+        parser=listen_address,
         metavar="HOST:PORT",
         help="Serve /metrics, /healthz and /readyz there, to anybody. Default: off.",
     ),
@@ -47,31 +34,41 @@ MetricsAddress = Annotated[
 
 
 class Service:
-    def __init__(self, daemon: str, address: Address | None, waiting: str = "starting") -> None:
-        # Why the daemon cannot do its work just now, or None if it is ready.
+    """Runs a daemon's main coroutine together with the watchdog and the `--metrics` server.
+
+    It holds the daemon's readiness check and its Prometheus registry. Once it has started, the
+    daemon sets the check and registers its collectors. Until then /readyz answers with `waiting`.
+    """
+
+    def __init__(
+        self, daemon: str, address: ListenAddress | None, waiting: str = "starting"
+    ) -> None:
+        # Returns why the daemon cannot do its work just now, or None if it is ready.
         self.obstacle: Callable[[], str | None] = lambda: waiting
-        # Set while it runs with --metrics. Collectors are called in the event loop.
+        # This is set only while the daemon runs with --metrics.
+        # Collectors are called in the event loop.
         self.registry: CollectorRegistry | None = None
         self._daemon = daemon
         self._address = address
         self._tasks = asyncio.TaskGroup()
-        self._beside: list[asyncio.Task[None]] = []
+        self._background: list[asyncio.Task[None]] = []
 
     def run_beside(self, work: Coroutine[Any, Any, None]) -> None:
-        """Until the daemon ends."""
-        self._beside.append(self._tasks.create_task(work))
+        """Run `work` in the background until the daemon ends. If it fails, so does the daemon."""
+        self._background.append(self._tasks.create_task(work))
 
     async def run(self, main: Callable[[], Coroutine[Any, Any, None]]) -> None:
         async with contextlib.AsyncExitStack() as stack:
             if self._address is not None:
-                from ftbus.cli.endpoint import Endpoint
+                from ftbus.cli.endpoint import MetricsServer  # it loads prometheus-client
 
-                endpoint = Endpoint(self._daemon, lambda: self.obstacle())
+                endpoint = MetricsServer(self._daemon, lambda: self.obstacle())
                 stack.callback((await endpoint.listen(self._address)).close)
                 self.registry = endpoint.registry
             async with self._tasks:
                 self.run_beside(systemd.feed_watchdog())
-                await asyncio.sleep(0)  # it takes its variables before any child can inherit them
+                # Let that task take systemd's variables before any child process inherits them.
+                await asyncio.sleep(0)
                 await main()
-                for task in self._beside:
+                for task in self._background:
                     task.cancel()

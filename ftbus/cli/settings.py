@@ -1,12 +1,12 @@
-"""Where a flag's value comes from when it is not given: FTBUS_* variables, then a TOML file.
+"""Gives flags their defaults: from FTBUS_* variables first, and then from a TOML file.
 
-A daemon's every flag is a setting, under the same name, so that neither list can fall behind.
+Every flag of a daemon is also a setting of the same name. The settings are derived from the flags,
+so that neither list can fall behind the other.
 """
 
 import difflib
 import os
 import tomllib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,13 +18,18 @@ from ftbus.errors import InvalidInput
 from ftbus.textfile import read_text
 
 SYSTEM_FILE = Path("/etc/ftbus/ftbus.toml")
+# Every command that has one of these flags also reads it from the top of the file.
 _SHARED = ("url", "credentials")
 # These take effect only under one daemon's own name, never from a shared variable.
 _DANGEROUS = ("act", "insecure", "no-scheduler", "run-as")
 
 
-def attach(command: TyperCommand, daemon: str | None) -> None:
-    """Give the command's options their variables, and its `--config`."""
+def add_settings(command: TyperCommand, daemon: str | None) -> None:
+    """Let a command's options come from variables and the settings file, and add `--config`.
+
+    `daemon` is the daemon's name, which is also its section in the file. For any other command it
+    is None, and only the shared options are settings.
+    """
     options = {
         param.opts[0].removeprefix("--"): param
         for param in command.params
@@ -41,20 +46,32 @@ def attach(command: TyperCommand, daemon: str | None) -> None:
     def load_defaults(ctx: typer.Context, given: Path | None) -> None:
         path = given or SYSTEM_FILE
         if given or os.access(path, os.R_OK):
-            ctx.default_map = _defaults(ctx, path, options, daemon)
+            ctx.default_map = _read_defaults(ctx, path, options, daemon)
 
-    command.params.append(_config_option(load_defaults))
+    config_option = typer.Option(
+        "--config", metavar="FILE", envvar="FTBUS_CONFIG", show_envvar=False,
+        help=f"A TOML file of settings. Default: {SYSTEM_FILE}",
+        is_eager=True, expose_value=False, callback=load_defaults,
+    )  # fmt: skip
+    template = typer.Typer(add_completion=False)
+
+    @template.command()
+    def with_config(config: Annotated[Path | None, config_option] = None) -> None:
+        """Typer builds options only from a signature, so this command exists to lend its one."""
+
+    command.params += typer.main.get_command(template).params
 
 
 def _variable(*words: str) -> str:
     return "_".join(("ftbus", *words)).upper().replace("-", "_")
 
 
-def _defaults(
+def _read_defaults(
     ctx: typer.Context, path: Path, options: dict[str, TyperOption], daemon: str | None
 ) -> dict[str, Any]:
+    """Read the settings file, and return the command's values by their parameter names."""
     try:
-        document = _normalized(tomllib.loads(read_text(path)), path)
+        document = _normalize_keys(tomllib.loads(read_text(path)), path)
     except tomllib.TOMLDecodeError as error:
         raise InvalidInput(f"{path}: not valid TOML: {error}") from None
     daemons = [name for name, command in all_commands().items() if command.daemon]
@@ -62,17 +79,18 @@ def _defaults(
     section = document.get(daemon or "", {})
     if not isinstance(section, dict):
         raise InvalidInput(f"{path}: {daemon} must be a section, [{daemon}]")
-    section = _normalized(section, path)
+    section = _normalize_keys(section, path)
     where = f"{path}, [{daemon}]" if section else str(path)
     _check_keys(section, list(options), where)
     values = {flag: document[flag] for flag in _SHARED if flag in document and flag in options}
     return {
-        str(options[flag].name): _as_typed(ctx, value, options[flag], f"{where}: {flag}")
+        str(options[flag].name): _as_flag_value(ctx, value, options[flag], f"{where}: {flag}")
         for flag, value in (values | section).items()
     }
 
 
-def _normalized(table: dict[str, Any], path: Path) -> dict[str, Any]:
+def _normalize_keys(table: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Spell each key as its flag is spelt, so that `Probe_Timeout` means `probe-timeout`."""
     result: dict[str, Any] = {}
     for key, value in table.items():
         if result.setdefault(key.strip().lower().replace("_", "-"), value) != value:
@@ -88,8 +106,11 @@ def _check_keys(table: dict[str, Any], known: list[str], where: str) -> None:
             raise InvalidInput(f"{where}: unknown setting {key!r}; {hint}")
 
 
-def _as_typed(ctx: typer.Context, value: object, option: TyperOption, where: str) -> object:
-    """The value as it would have been typed after the flag, checked by the flag's own parser."""
+def _as_flag_value(ctx: typer.Context, value: object, option: TyperOption, where: str) -> object:
+    """Return the value as it would be typed after the flag, once the flag's parser accepts it.
+
+    It is checked here so that an error names the file, and not a flag that nobody typed.
+    """
     if isinstance(value, dict):
         value = [f"{key}={each}" for key, each in value.items()]
     items = [str(each) for each in value] if isinstance(value, list) else [str(value)]
@@ -103,18 +124,3 @@ def _as_typed(ctx: typer.Context, value: object, option: TyperOption, where: str
     except typer.BadParameter as error:
         raise InvalidInput(f"{where}: {error.message}") from None
     return typed
-
-
-def _config_option(callback: Callable[[typer.Context, Path | None], None]) -> Any:
-    def carrier(config: Any = None) -> None:
-        """Typer makes options only from a function's parameters."""
-
-    help_text = f"A TOML file of settings. Default: {SYSTEM_FILE}"
-    option = typer.Option(
-        "--config", metavar="FILE", envvar="FTBUS_CONFIG", show_envvar=False, help=help_text,
-        is_eager=True, expose_value=False, callback=callback,
-    )  # fmt: skip
-    carrier.__annotations__["config"] = Annotated[Path | None, option]
-    holder = typer.Typer(add_completion=False)
-    holder.command()(carrier)
-    return typer.main.get_command(holder).params[0]

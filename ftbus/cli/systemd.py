@@ -12,19 +12,19 @@ _PINGS_PER_WATCHDOG = 4
 
 
 @functools.cache
-def _take(variable: str) -> str:
-    """Removed from the environment, or an agent's ranks would take it to be meant for them."""
+def _pop_env(variable: str) -> str:
+    """Read a variable and remove it, so that the ranks that an agent starts do not inherit it."""
     return os.environ.pop(variable, "")
 
 
 def notify_started() -> None:
-    """The daemon's own set-up has worked. It says nothing of the servers that it talks to."""
+    """Tell systemd that the daemon has started, whether or not it has reached its servers yet."""
     _notify(b"READY=1")
 
 
 async def feed_watchdog() -> None:
-    """Runs in the event loop, so that a loop that is stuck starves the watchdog."""
-    address, pid, limit_us = map(_take, ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC"))
+    """Ping systemd's watchdog from the event loop, so that systemd notices a stuck loop."""
+    address, pid, limit_us = map(_pop_env, ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC"))
     if address and limit_us.isdecimal() and int(limit_us) and pid in ("", str(os.getpid())):
         while True:
             _notify(b"WATCHDOG=1")
@@ -32,7 +32,7 @@ async def feed_watchdog() -> None:
 
 
 def _notify(state: bytes) -> None:
-    if not (address := _take("NOTIFY_SOCKET")):
+    if not (address := _pop_env("NOTIFY_SOCKET")):
         return
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:

@@ -1,4 +1,4 @@
-"""Text for people, with no terminal library: daemons and `ftbus run` must start quickly."""
+"""Formats text for people without Rich, since daemons and `ftbus run` must start quickly."""
 
 
 def inert(text: object) -> str:
@@ -13,7 +13,7 @@ _UNITS = ((1, "ms", 0.001), (120, "s", 1), (7200, "min", 60), (172800, "h", 3600
 
 
 def span(seconds: float) -> str:
-    """A length of time, in the one unit that suits it."""
+    """Format a length of time in the one unit that suits it, such as `250 ms` or `3.5 h`."""
     for limit, unit, size in _UNITS:
         if abs(seconds) < limit:
             amount = seconds / size
