@@ -16,24 +16,26 @@ from ftbus import catalog
 from ftbus_agents.scheduler.backend import BackendError
 from ftbus_agents.scheduler.core.cluster import Cluster, HoldNode, Host, MoveJob, ReleaseNode
 from ftbus_agents.scheduler.slurm import gres, jobs, nodes
+from ftbus_agents.scheduler.slurm.output import OutputFormat
 from ftbus_agents.scheduler.slurm.programs import run
-from ftbus_agents.scheduler.slurm.table import Table
-from ftbus_agents.scheduler.slurm.view import Snapshot
+from ftbus_agents.scheduler.slurm.snapshot import SlurmSnapshot
 
 log = logging.getLogger(__name__)
 
-# In a storm of faults the driver asks for look after look, and each one loads slurmctld.
-_REST_S = 0.5
-_EVERYTHING_HERE = ("--all", "--local")  # hidden partitions too, and no federated cluster
+# In a storm of faults `look` is called again and again, and each call loads slurmctld.
+_BETWEEN_READS_S = 0.5
+_WHOLE_CLUSTER = ("--all", "--local")  # hidden partitions too, and no federated cluster
 _NODES_NAMED = 8
 _SHORTEST_POLL_S = 0.1
 
 
 @dataclass(frozen=True, slots=True)
 class SlurmSettings:
+    """The values of the scheduler's --slurm-* options."""
+
     gres: str = "npu"
     poll_s: float = 5.0
-    cancel: bool = False  # a job that must move, but cannot be requeued
+    cancel: bool = False  # whether to cancel a job that must move, but cannot be requeued
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[\w.-]+", self.gres):
@@ -43,17 +45,23 @@ class SlurmSettings:
 
 
 class SlurmBackend:
+    """Implements `Backend` by polling Slurm.
+
+    Between polls it keeps each node's chip ids, which come from the agents, and each running job's
+    GRES indexes, which Slurm forgets as soon as the job begins to end.
+    """
+
     def __init__(self, settings: SlurmSettings) -> None:
         self._settings = settings
-        mark = f"|{secrets.token_hex(6)}|"
-        self._node_table = Table(nodes.FIELDS, mark)
-        self._job_table = Table(jobs.FIELDS, mark)
-        self._allocations: dict[gres.Run, gres.Indexes] = {}
+        delimiter = f"|{secrets.token_hex(6)}|"
+        self._sinfo_format = OutputFormat(nodes.FIELDS, delimiter)
+        self._squeue_format = OutputFormat(jobs.FIELDS, delimiter)
+        self._allocations: dict[gres.JobRun, gres.Indexes] = {}
         self._chips: dict[str, tuple[int, ...]] = {}
         self._chips_known = asyncio.Event()
         self._mismatched: set[str] = set()
-        self._silences = nodes.Silences()
-        self._rested_at = 0.0
+        self._not_responding = nodes.NotRespondingTimer()
+        self._next_read_at = 0.0
 
     async def follow(self, bus: ftbus.Bus, changed: Callable[[], None]) -> None:
         self._chips = {}
@@ -67,6 +75,7 @@ class SlurmBackend:
             self._chips_known.clear()
 
     async def _follow_inventories(self, bus: ftbus.Bus, changed: Callable[[], None]) -> None:
+        """Keep each node's chip ids up to date from its agent's inventory."""
         kind = catalog.npu.NPU_INVENTORY
         async with bus.watch(f"space={kind.space},name={kind.name}") as inventories:
             while True:
@@ -80,30 +89,31 @@ class SlurmBackend:
 
     async def look(self) -> Cluster:
         await self._chips_known.wait()
-        await asyncio.sleep(self._rested_at - time.monotonic())
+        await asyncio.sleep(self._next_read_at - time.monotonic())
         try:
-            snapshot = await self._snapshot()
+            snapshot = await self._read_snapshot()
         finally:
-            self._rested_at = time.monotonic() + min(_REST_S, self._settings.poll_s)
+            self._next_read_at = time.monotonic() + min(_BETWEEN_READS_S, self._settings.poll_s)
         self._warn_of_mismatches(snapshot)
         return snapshot.cluster(self._settings.cancel)
 
-    async def _snapshot(self) -> Snapshot:
-        found = self._silences.judge(await self._nodes(), time.monotonic())
+    async def _read_snapshot(self) -> SlurmSnapshot:
+        found = self._not_responding.apply(await self._read_nodes(), time.monotonic())
         if not found:
             raise BackendError("sinfo shows no nodes")
-        snapshot = Snapshot(found, await self._records(), self._allocations, self._chips)
+        snapshot = SlurmSnapshot(found, await self._read_jobs(), self._allocations, self._chips)
         known = self._allocations
-        if snapshot.lacks_allocations():  # costly, and the same for as long as a job runs
+        if snapshot.lacks_allocations():  # --json is costly, and a running job keeps its indexes
             states = "--states=RUNNING,SUSPENDED,CONFIGURING,STOPPED"
-            output = await run("squeue", *_EVERYTHING_HERE, states, "--json")
+            output = await run("squeue", *_WHOLE_CLUSTER, states, "--json")
             known = known | gres.read_allocations(output, self._settings.gres)
         self._allocations = {
             each.run: known[each.run] for each in snapshot.records if each.run in known
         }
         return replace(snapshot, allocations=self._allocations)
 
-    def _warn_of_mismatches(self, snapshot: Snapshot) -> None:
+    def _warn_of_mismatches(self, snapshot: SlurmSnapshot) -> None:
+        """Warn once about each node whose GRES indexes cannot be mapped to chips."""
         mismatched = set(snapshot.mismatched_nodes())
         if new := sorted(mismatched - self._mismatched):
             log.warning(
@@ -116,21 +126,22 @@ class SlurmBackend:
         self._mismatched = mismatched
 
     async def hold(self, order: HoldNode) -> None:
-        host = await self._host(order.node)
+        host = await self._read_host(order.node)
         if host.foreign is None and host.held != order.reason:
-            reason = f"Reason={nodes.signed(order.reason)}"
+            reason = f"Reason={nodes.drain_reason(order.reason)}"
             await run("scontrol", "update", f"NodeName={order.node}", "State=DRAIN", reason)
 
     async def release(self, order: ReleaseNode) -> None:
-        if (await self._host(order.node)).held is not None:
+        if (await self._read_host(order.node)).held is not None:
             await run("scontrol", "update", f"NodeName={order.node}", "State=RESUME")
 
     async def move(self, order: MoveJob) -> None:
+        """Requeue the attempt, or cancel it if it cannot be requeued and the site allows that."""
         name, attempt = order.attempt
-        parts = jobs.by_job(await self._records(f"--jobs={name}")).get(name)
-        if not parts:
+        components = jobs.group_components(await self._read_jobs(f"--jobs={name}")).get(name)
+        if not components:
             raise BackendError(f"Slurm no longer has job {name}")
-        leader = parts[0]
+        leader = components[0]
         if leader.restarts > int(attempt):
             return
         if leader.restarts < int(attempt) or leader.phase in ("waiting", "over"):
@@ -145,20 +156,19 @@ class SlurmBackend:
         else:
             raise BackendError(leader.immovable)
 
-    async def _nodes(self, *filters: str) -> dict[str, nodes.Node]:
-        table = self._node_table
-        options = ("--noheader", "--Node", table.option, *filters)
-        output = await run("sinfo", *_EVERYTHING_HERE, *options)
-        return nodes.read_nodes(table.rows(output), self._settings.gres)
+    async def _read_nodes(self, *filters: str) -> dict[str, nodes.SlurmNode]:
+        options = ("--noheader", "--Node", self._sinfo_format.option, *filters)
+        output = await run("sinfo", *_WHOLE_CLUSTER, *options)
+        return nodes.read_nodes(self._sinfo_format.rows(output), self._settings.gres)
 
-    async def _host(self, name: str) -> Host:
-        node = (await self._nodes(f"--nodes={name}")).get(name)
-        if node is None or node.asleep:
+    async def _read_host(self, name: str) -> Host:
+        node = (await self._read_nodes(f"--nodes={name}")).get(name)
+        if node is None or node.power_saving:
             raise BackendError(f"Slurm has no node {name}, or has powered it down")
         return node.host
 
-    async def _records(self, *filters: str) -> list[jobs.Record]:
-        table = self._job_table
+    async def _read_jobs(self, *filters: str) -> list[jobs.SlurmJob]:
         # Without --array, a requeued task would be folded into its array's pending ones.
-        options = ("--noheader", "--array", "--states=all", table.option, *filters)
-        return jobs.read_records(table.rows(await run("squeue", *_EVERYTHING_HERE, *options)))
+        options = ("--noheader", "--array", "--states=all", self._squeue_format.option, *filters)
+        output = await run("squeue", *_WHOLE_CLUSTER, *options)
+        return jobs.read_jobs(self._squeue_format.rows(output))

@@ -1,7 +1,7 @@
-"""Which GRES indexes each job has, and which chips they stand for.
+"""Finds the GRES (generic resource) indexes of each job, and the chips that they stand for.
 
-Only two outputs have the indexes. In `scontrol -d show job`, a job's name can forge any line,
-another job's too. So they come from `squeue --json`, of which only a few fields are read.
+Only two of Slurm's outputs have the indexes. In `scontrol -d show job`, a job's name can forge any
+line, another job's too. So they come from `squeue --json`, of which only a few fields are read.
 """
 
 import json
@@ -13,30 +13,31 @@ from ftbus import InvalidInput
 from ftbus.hostlist import expand
 from ftbus_agents.scheduler.backend import BackendError
 
-Run = tuple[str, int]  # a job id, and its restart count
-Indexes = Mapping[str, tuple[int, ...] | None]  # by node. None: some, but Slurm only counts them
+JobRun = tuple[str, int]  # a job id, and its restart count
+Indexes = Mapping[str, tuple[int, ...] | None]  # by node; None if Slurm gives only a count
 
 # Such as npu:8, npu:910b:8(S:0-1), npu:910b:3(IDX:0,2-3) and npu(CNT:2).
-_ITEM = re.compile(r"([^,(]+)(?:\(([^)]*)\))?")
+_ENTRY = re.compile(r"([^,(]+)(?:\(([^)]*)\))?")
 _INDEXES = re.compile(r"IDX:([0-9][0-9,-]*)")
 
 
-def _items(text: str, gres: str) -> Iterator[tuple[str, str]]:
-    """The count and the bracketed detail of each type of that GRES."""
-    for item, detail in _ITEM.findall(text):
+def _entries(text: str, gres: str) -> Iterator[tuple[str, str]]:
+    """Yield the count and the bracketed detail of each type of that GRES in a GRES list."""
+    for item, detail in _ENTRY.findall(text):
         name, *rest = item.split(":")
         if name == gres:
             yield rest[-1] if rest else "", detail
 
 
 def count(text: str, gres: str) -> int:
-    """How many a node has, from sinfo's Gres field."""
-    return sum(int(number) if number.isdecimal() else 1 for number, _ in _items(text, gres))
+    """Return how many of that GRES a node has, from sinfo's Gres field."""
+    return sum(int(number) if number.isdecimal() else 1 for number, _ in _entries(text, gres))
 
 
 def indexes(text: str, gres: str) -> tuple[int, ...] | None:
+    """Return a job's indexes on one node, or None if it has some that Slurm only counts."""
     found: set[int] = set()
-    for number, detail in _items(text, gres):
+    for number, detail in _entries(text, gres):
         if match := _INDEXES.fullmatch(detail):
             found.update(map(int, expand(f"[{match[1]}]")))
         elif number != "0":
@@ -44,14 +45,17 @@ def indexes(text: str, gres: str) -> tuple[int, ...] | None:
     return tuple(sorted(found))
 
 
-def read_allocations(output: str, gres: str) -> dict[Run, Indexes]:
-    """Of the running jobs. Slurm forgets the indexes as soon as a job begins to end."""
+def read_allocations(output: str, gres: str) -> dict[JobRun, Indexes]:
+    """Read the running jobs' indexes from the output of `squeue --json`.
+
+    Other jobs are left out, because Slurm forgets the indexes as soon as a job begins to end.
+    """
     try:
         report = json.loads(output, strict=False)
         if report.get("errors"):
             raise BackendError(f"squeue --json failed: {str(report['errors'])[:500]}")
         return {
-            (str(job["job_id"]), int(job["restart_cnt"])): _by_node(job, gres)
+            (str(job["job_id"]), int(job["restart_cnt"])): _indexes_by_node(job, gres)
             for job in report["jobs"]
             if _is_running(job)
         }
@@ -65,7 +69,8 @@ def _is_running(job: Mapping[str, Any]) -> bool:
     return bool(words & {"RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED", "SIGNALING", "RESIZING"})
 
 
-def _by_node(job: Mapping[str, Any], gres: str) -> Indexes:
+def _indexes_by_node(job: Mapping[str, Any], gres: str) -> Indexes:
+    """Pair a job's nodes with its `gres_detail`, which has one entry for each of them."""
     listed = (job.get("job_resources") or {}).get("nodes")
     hosts = (listed.get("list") if isinstance(listed, dict) else listed) or job["nodes"]
     nodes = expand(hosts) if hosts else []
@@ -76,9 +81,14 @@ def _by_node(job: Mapping[str, Any], gres: str) -> Indexes:
     return {node: parsed[text] for node, text in zip(nodes, details, strict=True)}
 
 
-def devices(held: Sequence[int], gres_count: int, chips: Sequence[int]) -> tuple[int, ...] | None:
-    """Index i is the node's i-th lowest physical id. With a chip or a file missing, any guess
-    could blame the wrong job."""
+def physical_ids(
+    held: Sequence[int], gres_count: int, chips: Sequence[int]
+) -> tuple[int, ...] | None:
+    """Map GRES indexes to chips: index i is the node's i-th lowest physical id.
+
+    Return None if Slurm and the agent count the chips differently. A chip or a device file is then
+    missing, and any guess could blame the wrong job.
+    """
     if gres_count != len(chips) or max(held, default=0) >= len(chips):
         return None
     ordered = sorted(chips)

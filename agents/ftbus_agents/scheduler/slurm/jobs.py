@@ -1,6 +1,8 @@
-"""Jobs as squeue shows them, turned into attempts under the names that their ranks find.
+"""Reads squeue's rows, and turns them into job attempts for the scheduler's core.
 
-A job's name is its SLURM_JOB_ID: an array task's own id, or the leader's in a heterogeneous job.
+The names are those that the ranks find in their environment. A job's name is its SLURM_JOB_ID,
+which is an array task's own id, or the leader's id in a heterogeneous job. An attempt's name is the
+restart count.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,9 +13,9 @@ from ftbus import InvalidInput, catalog
 from ftbus.hostlist import expand
 from ftbus_agents.scheduler.backend import BackendError
 from ftbus_agents.scheduler.core.cluster import Job
-from ftbus_agents.scheduler.slurm.gres import Run
+from ftbus_agents.scheduler.slurm.gres import JobRun
 
-# Users can write none of these.
+# The fields to ask squeue for. Users can write none of these.
 FIELDS = (
     "JobID", "HetJobID", "ArrayJobID", "ArrayTaskID", "State", "RestartCnt", "BatchFlag",
     "Requeue", "UserName", "exit_code", "DerivedEC", "TimeUsed", "NodeList",
@@ -30,48 +32,49 @@ _PHASES: dict[str, Phase] = {
     **dict.fromkeys(("COMPLETED", "CANCELLED", "TIMEOUT", "DEADLINE"), "over"),
     **dict.fromkeys(("PREEMPTED", "REVOKED"), "over"),
 }
-_ABORTS = frozenset({75, 76, 77})  # the exit statuses with which `ftbus run` ends a rank
+_ABORT_STATUSES = frozenset({75, 76, 77})  # the exit statuses with which `ftbus run` ends a rank
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
-    """A job, an array's task, or one component of a heterogeneous job.
+class SlurmJob:
+    """One row of squeue: a job, an array's task, or one component of a heterogeneous job.
 
-    "ending" hides whether it has failed or was cancelled. "requeued" is still leaving its nodes,
-    though its restart count is already that of the next attempt.
+    `phase` condenses Slurm's job states. In "ending" (COMPLETING), Slurm does not show whether the
+    job has failed or was cancelled. In "requeued", the job is still leaving its nodes, though its
+    restart count is already that of the next attempt.
     """
 
     id: str
-    name: str
-    target: str  # what names it alone to scontrol and scancel
+    name: str  # the SLURM_JOB_ID that its ranks see
+    target: str  # the argument that selects only this job in scontrol and scancel
     phase: Phase
     restarts: int
     owner: str
-    immovable: str
+    immovable: str  # why Slurm cannot requeue it, or ""
     nodes: Sequence[str]
     doubtful: bool  # as `Job.doubtful`
 
     @property
-    def run(self) -> Run:
-        """The run that has, or last had, its nodes."""
+    def run(self) -> JobRun:
+        """The job id and restart count of the run that has, or last had, the nodes."""
         return self.id, self.restarts - (self.phase == "requeued")
 
 
-def read_records(rows: Iterable[Sequence[str]]) -> list[Record]:
-    """Leaves out jobs that have never run."""
+def read_jobs(rows: Iterable[Sequence[str]]) -> list[SlurmJob]:
+    """Parse squeue's rows, and leave out the jobs that have never run."""
     try:
-        records = (_record(dict(zip(FIELDS, row, strict=True))) for row in rows)
+        records = (_read_job(dict(zip(FIELDS, row, strict=True))) for row in rows)
         return [each for each in records if each.phase != "waiting" or each.restarts]
     except (ValueError, InvalidInput) as error:
         raise BackendError(f"cannot read the output of squeue: {error}") from None
 
 
-def _record(row: Mapping[str, str]) -> Record:
+def _read_job(row: Mapping[str, str]) -> SlurmJob:
     job_id, state, restarts = row["JobID"], row["State"], int(row["RestartCnt"])
     phase = _PHASES.get(state, "running" if row["NodeList"] else "waiting")
     # The highest status of its steps outlives a requeue, so it may be an earlier attempt's.
-    step_aborted = _exit_status(row["DerivedEC"]) in _ABORTS
-    aborted = _exit_status(row["exit_code"]) in _ABORTS or (step_aborted and not restarts)
+    step_aborted = _exit_status(row["DerivedEC"]) in _ABORT_STATUSES
+    aborted = _exit_status(row["exit_code"]) in _ABORT_STATUSES or (step_aborted and not restarts)
     # Other failures are the job's own, and a node that dies later must not bring it back.
     lost_its_nodes = state == "NODE_FAIL" or (phase == "failed" and aborted)
     placed = lost_its_nodes or phase in ("running", "ending")
@@ -80,7 +83,7 @@ def _record(row: Mapping[str, str]) -> Record:
     elif state == "COMPLETED" and step_aborted:
         phase = "failed"  # its script went on after srun
     in_array = row["ArrayTaskID"].isdecimal()
-    return Record(
+    return SlurmJob(
         id=job_id,
         name=row["HetJobID"] if row["HetJobID"].isdecimal() else job_id,
         # One task has the array's own id, and that alone would mean every task.
@@ -88,43 +91,44 @@ def _record(row: Mapping[str, str]) -> Record:
         phase=phase,
         restarts=restarts,
         owner=row["UserName"],
-        immovable=_immovable(row),
+        immovable=_why_not_requeueable(row),
         nodes=expand(row["NodeList"]) if placed and row["NodeList"] else (),
         doubtful=state == "COMPLETED" and not aborted,
     )
 
 
 def _exit_status(text: str) -> int:
-    """From a wait status, or from STATUS:SIGNAL."""
+    """Return the exit status in a raw wait status, or in Slurm's STATUS:SIGNAL."""
     status, colon, _ = text.partition(":")
     return (int(status) if colon else int(status) >> 8) if status.isdecimal() else 0
 
 
-def _immovable(row: Mapping[str, str]) -> str:
+def _why_not_requeueable(row: Mapping[str, str]) -> str:
     if row["BatchFlag"] == "0":
         return "Slurm cannot requeue a job of srun or salloc"
     return "it does not allow a requeue (Requeue=0)" if row["Requeue"] == "0" else ""
 
 
-def by_job(records: Iterable[Record]) -> dict[str, list[Record]]:
-    """Each job's components, the leader first."""
-    jobs: dict[str, list[Record]] = {}
+def group_components(records: Iterable[SlurmJob]) -> dict[str, list[SlurmJob]]:
+    """Group the rows by job name, with the leader of a heterogeneous job first."""
+    jobs: dict[str, list[SlurmJob]] = {}
     for record in sorted(records, key=lambda record: record.id != record.name):
         jobs.setdefault(record.name, []).append(record)
     return jobs
 
 
 def attempts(
-    parts: Sequence[Record], seats_of: Callable[[Record], Seats], cancel: bool
+    components: Sequence[SlurmJob], seats_of: Callable[[SlurmJob], Seats], cancel: bool
 ) -> Iterator[Job]:
-    """One job's attempts: two while it leaves its nodes for the queue."""
-    leader, phases = parts[0], {part.phase for part in parts}
+    """Yield one job's attempts. A requeued job has two until it has left its nodes."""
+    leader, phases = components[0], {component.phase for component in components}
     job = Job(leader.name, str(leader.restarts), owner=leader.owner, immovable=leader.immovable)
 
     def seats(*wanted: Phase) -> Seats:
+        """Merge the components' chips. If one's are unknown on a node, so are the job's."""
         merged: dict[str, tuple[catalog.scheduling.Seat, ...]] = {}
-        for part in parts:
-            for node, more in seats_of(part).items() if part.phase in wanted else ():
+        for component in components:
+            for node, more in seats_of(component).items() if component.phase in wanted else ():
                 known = more and merged.get(node) != ()
                 merged[node] = (*merged.get(node, ()), *more) if known else ()
         return merged
@@ -138,5 +142,5 @@ def attempts(
     elif leader.phase in ("waiting", "requeued"):
         yield replace(job, state="waiting")
     elif leader.phase == "failed":
-        nodes = dict.fromkeys((node for part in parts for node in part.nodes), ())
+        nodes = dict.fromkeys((node for component in components for node in component.nodes), ())
         yield replace(job, state="failed", seats=nodes, doubtful=leader.doubtful)

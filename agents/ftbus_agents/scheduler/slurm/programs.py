@@ -7,11 +7,14 @@ import os
 from ftbus_agents.scheduler.backend import BackendError
 
 # Someone's defaults for these programs would hide jobs from us, or aim at another cluster.
-_PERSONAL = ("SINFO_", "SQUEUE_", "SCONTROL_", "SCANCEL_", "SLURM_CLUSTERS")
+_USER_DEFAULTS = ("SINFO_", "SQUEUE_", "SCONTROL_", "SCANCEL_", "SLURM_CLUSTERS")
 
 
 async def run(program: str, *arguments: str) -> str:
-    """Its standard output. Cancelling kills the program, whose request may still take effect."""
+    """Run the program and return its standard output, or raise BackendError.
+
+    Cancelling kills the program, but its request may still take effect.
+    """
     try:
         process = await asyncio.create_subprocess_exec(
             program,
@@ -19,7 +22,11 @@ async def run(program: str, *arguments: str) -> str:
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
-            env={key: value for key, value in os.environ.items() if not key.startswith(_PERSONAL)},
+            env={
+                key: value
+                for key, value in os.environ.items()
+                if not key.startswith(_USER_DEFAULTS)
+            },
         )
     except OSError as error:
         raise BackendError(f"cannot run Slurm's {program}: {error.strerror}") from None

@@ -7,18 +7,21 @@ from dataclasses import dataclass
 from ftbus import catalog
 from ftbus_agents.scheduler.core.cluster import Cluster
 from ftbus_agents.scheduler.slurm import gres
-from ftbus_agents.scheduler.slurm.jobs import Record, Seats, attempts, by_job
-from ftbus_agents.scheduler.slurm.nodes import Node
+from ftbus_agents.scheduler.slurm.jobs import Seats, SlurmJob, attempts, group_components
+from ftbus_agents.scheduler.slurm.nodes import SlurmNode
 
 
 @dataclass(frozen=True, slots=True)
-class Snapshot:
-    nodes: Mapping[str, Node]
-    records: Sequence[Record]
-    allocations: Mapping[gres.Run, gres.Indexes]
+class SlurmSnapshot:
+    """All that one poll has learnt about the cluster."""
+
+    nodes: Mapping[str, SlurmNode]
+    records: Sequence[SlurmJob]
+    allocations: Mapping[gres.JobRun, gres.Indexes]
     chips: Mapping[str, Sequence[int]]  # each node's physical ids, from its agent
 
     def lacks_allocations(self) -> bool:
+        """Whether a job runs on a node with chips, and its GRES indexes are not yet known."""
         return any(
             record.phase == "running"
             and record.run not in self.allocations
@@ -27,19 +30,20 @@ class Snapshot:
         )
 
     def mismatched_nodes(self) -> Iterable[str]:
-        """Their GRES indexes cannot be told as chips."""
+        """Yield the nodes where Slurm's GRES count is not the agent's count of chips."""
         counted = ((node, self._gres_count(node)) for node in self.chips)
         return (node for node, count in counted if count and count != len(self.chips[node]))
 
     def cluster(self, cancel: bool) -> Cluster:
-        hosts = {name: node.host for name, node in self.nodes.items() if not node.asleep}
-        jobs = by_job(self.records).values()
+        hosts = {name: node.host for name, node in self.nodes.items() if not node.power_saving}
+        jobs = group_components(self.records).values()
         return Cluster(hosts, [job for each in jobs for job in attempts(each, self._seats, cancel)])
 
     def _gres_count(self, node: str) -> int:
         return self.nodes[node].gres_count if node in self.nodes else 0
 
-    def _seats(self, record: Record) -> Seats:
+    def _seats(self, record: SlurmJob) -> Seats:
+        """Return the job's chips by node. An empty tuple means that they are not known."""
         allocation = self.allocations.get(record.run, {})
         seats = {}
         for node in record.nodes:
@@ -47,11 +51,11 @@ class Snapshot:
             held = allocation.get(node) if count else None
             if held == ():
                 continue  # it asked for no chips here, so a reset does not concern it
-            devices = held and gres.devices(held, count, self.chips.get(node, ()))
+            devices = held and gres.physical_ids(held, count, self.chips.get(node, ()))
             seats[node] = _seats_on(devices or ())
         return seats
 
 
-@functools.lru_cache(maxsize=1024)  # every look asks for each job's on each node, and few differ
+@functools.lru_cache(maxsize=1024)  # called for each job and node, with few different arguments
 def _seats_on(devices: tuple[int, ...]) -> tuple[catalog.scheduling.Seat, ...]:
     return tuple(catalog.scheduling.Seat(device=device) for device in devices)

@@ -19,12 +19,12 @@ from ftbus_agents.scheduler.backend import BackendError
 from ftbus_agents.scheduler.core.cluster import Host
 from ftbus_agents.scheduler.slurm import gres, jobs, nodes
 from ftbus_agents.scheduler.slurm.backend import SlurmSettings
+from ftbus_agents.scheduler.slurm.output import OutputFormat
 from ftbus_agents.scheduler.slurm.programs import run
-from ftbus_agents.scheduler.slurm.table import Table
-from ftbus_agents.scheduler.slurm.view import Snapshot
+from ftbus_agents.scheduler.slurm.snapshot import SlurmSnapshot
 
 MARK = "|k7|"
-OURS = nodes.signed("a fault")
+OURS = nodes.drain_reason("a fault")
 
 
 def captured(name):
@@ -33,12 +33,12 @@ def captured(name):
 
 def snapshot(changes=None, **fields):
     """`changes` replaces fields of squeue's rows, by job id."""
-    rows = Table(jobs.FIELDS, MARK).rows(captured("squeue.txt"))
+    rows = OutputFormat(jobs.FIELDS, MARK).rows(captured("squeue.txt"))
     named = [dict(zip(jobs.FIELDS, row, strict=True)) for row in rows]
     changed = [[*(row | (changes or {}).get(row["JobID"], {})).values()] for row in named]
-    whole = Snapshot(
-        nodes.read_nodes(Table(nodes.FIELDS, MARK).rows(captured("sinfo.txt")), "npu"),
-        jobs.read_records(changed),
+    whole = SlurmSnapshot(
+        nodes.read_nodes(OutputFormat(nodes.FIELDS, MARK).rows(captured("sinfo.txt")), "npu"),
+        jobs.read_jobs(changed),
         gres.read_allocations(captured("squeue.json"), "npu"),
         dict.fromkeys(("n1", "n2", "n3"), range(8)),
     )
@@ -224,15 +224,15 @@ def foreign(reason, down=False):
 )
 def test_whose_drain_it_is(state, reason, expected):
     found = nodes.read_nodes([["n1", state, "npu:8", reason]], "npu")
-    assert Snapshot(found, [], {}, {}).cluster(cancel=False).hosts.get("n1") == expected
+    assert SlurmSnapshot(found, [], {}, {}).cluster(cancel=False).hosts.get("n1") == expected
 
 
 def test_only_a_lasting_silence_is_a_witness_against_a_node():
-    silences = nodes.Silences()
+    silences = nodes.NotRespondingTimer()
 
     def down(state, now):
         found = nodes.read_nodes([["n1", state, "npu:8", "none"]], "npu")
-        return silences.judge(found, now)["n1"].host.down
+        return silences.apply(found, now)["n1"].host.down
 
     silent = "mixed+not_responding"
     looks = [(silent, 0), ("mixed", 5), (silent, 20), (silent, 30), (silent, 35), ("mixed", 40)]
@@ -242,13 +242,13 @@ def test_only_a_lasting_silence_is_a_witness_against_a_node():
 @given(st.lists(st.text("a |\n\r\x85,", max_size=8), max_size=4))
 def test_any_last_field_stays_in_its_row(texts):
     output = "".join(f"n1{MARK}{text}{MARK}\n" for text in texts)
-    assert Table(("a", "b"), MARK).rows(output) == [["n1", text.strip()] for text in texts]
+    assert OutputFormat(("a", "b"), MARK).rows(output) == [["n1", text.strip()] for text in texts]
 
 
 @pytest.mark.parametrize("output", ["n1 idle\n", f"n1{MARK}\n", f"a{MARK}b{MARK}c{MARK}\n"])
 def test_a_table_of_another_shape_is_an_error(output):
     with pytest.raises(BackendError, match="expected a, b from Slurm"):
-        Table(("a", "b"), MARK).rows(output)
+        OutputFormat(("a", "b"), MARK).rows(output)
 
 
 @pytest.mark.parametrize("change", [{"RestartCnt": "N/A"}, {"NodeList": "n[1"}])
