@@ -17,10 +17,10 @@ from ftbus_agents.console.explain.explanation import Subject
 from ftbus_agents.console.explain.research import research
 from ftbus_agents.fleet.selector import parse_selector
 from ftbus_agents.scheduler.backend import BackendError
+from ftbus_agents.scheduler.kubernetes.actions import ApiActions
 from ftbus_agents.scheduler.kubernetes.api import open_client
-from ftbus_agents.scheduler.kubernetes.changes import Changes
-from ftbus_agents.scheduler.kubernetes.marks import read_node
-from ftbus_agents.scheduler.kubernetes.mirror import Mirror
+from ftbus_agents.scheduler.kubernetes.informer import Informer
+from ftbus_agents.scheduler.kubernetes.nodes import read_node
 from ftbus_agents.scheduler.kubernetes.pods import read_pod
 from tests.kubernetes.site import OUR_TAINT, RESTART_NPU, pod
 from tests.support.waiting import until
@@ -159,11 +159,11 @@ async def test_an_eviction_never_reaches_a_later_pod_of_the_same_name(site):
     site.add_pod("worker-0", "train", "n1", [3])
     earlier = read_pod(site.admin.get(Pod, "worker-0"))
     site.rig.remove_pod("worker-0")
-    changes = Changes(open_client(site.rig.kubeconfig_of_scheduler))
-    await changes.evict([earlier], "it is already gone")
+    actions = ApiActions(open_client(site.rig.kubeconfig_of_scheduler))
+    await actions.evict([earlier], "it is already gone")
     site.add_pod("worker-0", "train", "n2", [3])
     with pytest.raises(BackendError, match="UID"):
-        await changes.evict([earlier], "a fault")
+        await actions.evict([earlier], "a fault")
     assert site.evicted() == set()
 
 
@@ -282,21 +282,21 @@ async def test_no_healthy_job_is_evicted_during_a_pause(site, pause):
     assert site.evicted() == {"healthy"}
 
 
-async def test_a_mirror_whose_watch_has_expired_lists_again(empty_rig, caplog):
+async def test_an_informer_whose_watch_has_expired_lists_again(empty_rig, caplog):
     rig = empty_rig
     caplog.set_level(logging.INFO, "ftbus_agents")
     rig.add_node("old")
-    mirror = Mirror(open_client(rig.kubeconfig_of_scheduler), Node, read_node, renew_s=0.2)
+    informer = Informer(open_client(rig.kubeconfig_of_scheduler), Node, read_node, renew_s=0.2)
 
     async def names():
         with contextlib.suppress(BackendError):
-            return set(dict(await mirror.items()))
+            return set(dict(await informer.items()))
 
     async def shows_only_the_new_node():
         return await names() == {"new"}
 
     async with asyncio.TaskGroup() as tasks:
-        running = tasks.create_task(mirror.run(lambda: None))
+        running = tasks.create_task(informer.run(lambda: None))
         assert await until(names) == {"old"}
         rig.admin.create(ConfigMap.from_dict({"metadata": {"name": "later"}}))
         rig.forget_history()

@@ -10,15 +10,15 @@ from ftbus import Event, catalog
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.core.cluster import Job
 from ftbus_agents.scheduler.kubernetes.mindcluster import plugin
-from ftbus_agents.scheduler.kubernetes.mindcluster.deviceinfo import device_info, envelope
+from ftbus_agents.scheduler.kubernetes.mindcluster.deviceinfo import device_info, device_info_cfg
 from ftbus_agents.scheduler.kubernetes.mindcluster.formats import Version, check_code, go_json
 from ftbus_agents.scheduler.kubernetes.mindcluster.resetconfig import (
-    Hit,
-    Rank,
-    Recovery,
+    JobFault,
+    RankDevice,
+    ResetInfo,
     advance,
     fault_config,
-    find_hit,
+    find_job_fault,
     read_reset_config,
     reset_config,
 )
@@ -27,8 +27,8 @@ from tests.support.needs import outside_data
 
 npu, resets = catalog.npu, catalog.resets
 NOW = 1700000000
-RANKS = (Rank(3, 3, "80E18005"),)
-RESETTING = Recovery(RANKS, "unrecovered", "reset", "reset", 1)
+RANKS = (RankDevice(3, 3, "80E18005"),)
+RESETTING = ResetInfo(RANKS, "unrecovered", "reset", "reset", 1)
 
 
 def fleet(*conditions, chips=8, family="910B"):
@@ -79,7 +79,7 @@ def test_json_and_check_codes_are_those_of_go():
 def test_the_check_codes_of_huaweis_samples(name, right):
     theirs = json.loads(sample(f"deviceinfo-{name}.json"))
     shuffled = dict(reversed(theirs["DeviceInfo"]["DeviceList"].items()))
-    ours = json.loads(envelope(shuffled, theirs["DeviceInfo"]["UpdateTime"]))
+    ours = json.loads(device_info_cfg(shuffled, theirs["DeviceInfo"]["UpdateTime"]))
     assert (ours["CheckCode"] == theirs["CheckCode"]) is right
 
 
@@ -107,9 +107,9 @@ def test_each_version_has_its_own_reset_fields(version, fields):
 
 @pytest.mark.data
 def test_an_empty_reset_and_a_list_of_faulty_ranks():
-    empty = reset_config(Recovery(), Version.V6_RC3, NOW)
+    empty = reset_config(ResetInfo(), Version.V6_RC3, NOW)
     assert empty["checkCode"] == vectors()["reset-empty"]["sha256"]
-    ranks = fault_config(Recovery((Rank(0, 4, ""), Rank(1, 5, ""))), NOW)
+    ranks = fault_config(ResetInfo((RankDevice(0, 4, ""), RankDevice(1, 5, ""))), NOW)
     assert ranks["checkCode"] == vectors()["fault-npus"]["sha256"]
 
 
@@ -175,18 +175,18 @@ JOB = Job("train", "a", seats={"n1": tuple(Seat(device=n, rank=8 + n) for n in (
 
 
 def test_a_hit_lists_the_jobs_chips_in_the_whole_reset_group():
-    hit = find_hit(JOB, fleet(fault(3, "RestartBusiness"), fault(7, "RestartNPU")))
-    assert hit == Hit("restart", (Rank(10, 102, ""), Rank(11, 103, "80E18005")))
+    hit = find_job_fault(JOB, fleet(fault(3, "RestartBusiness"), fault(7, "RestartNPU")))
+    assert hit == JobFault("restart", (RankDevice(10, 102, ""), RankDevice(11, 103, "80E18005")))
 
 
 @pytest.mark.parametrize("level", ["SubHealthFault", "FreeRestartNPU", "PreSeparateNPU"])
 def test_a_job_that_runs_on_is_not_hit(level):
-    assert find_hit(JOB, fleet(fault(3, level))) is None
+    assert find_job_fault(JOB, fleet(fault(3, level))) is None
 
 
 def test_a_reset_request_raises_the_policy():
     request = resets.RESET_REQUESTED, {"devices": [0, 1, 2, 3], "faults": []}
-    assert find_hit(JOB, fleet(fault(3, "RestartRequest"), request)).policy == "reset"
+    assert find_job_fault(JOB, fleet(fault(3, "RestartRequest"), request)).policy == "reset"
 
 
 @pytest.mark.parametrize(
@@ -202,9 +202,9 @@ def test_a_reset_request_raises_the_policy():
     ],
 )
 def test_the_transitions_of_a_reset_config(policies, expected):
-    state = Recovery()
+    state = ResetInfo()
     for policy in policies:
-        state = advance(state, policy and Hit(policy, RANKS))
+        state = advance(state, policy and JobFault(policy, RANKS))
         assert read_reset_config(reset_config(state, Version.V6, NOW)) == state
     assert (state.status, state.policy, state.initial_policy, state.retries) == expected
 
@@ -218,5 +218,5 @@ def test_a_device_map_that_cannot_be_read_is_still_the_plugins(text):
 
 def test_only_jobs_on_chips_that_the_plugin_resets_are_left_to_it():
     beside = Job("beside", "b", seats={"n1": (Seat(device=7),)})
-    jobs = plugin.give_way([JOB, beside], [plugin.DeviceMap("n1", resetting=(2, 3))])
+    jobs = plugin.defer_to_plugin([JOB, beside], [plugin.DeviceInfoMap("n1", resetting=(2, 3))])
     assert {job.name for job in jobs if not job.unmanaged} == {"beside"}

@@ -7,7 +7,7 @@ import pytest
 from lightkube.resources.core_v1 import ConfigMap
 
 from ftbus_agents.fleet.selector import parse_selector
-from ftbus_agents.scheduler.kubernetes.mindcluster.deviceinfo import envelope
+from ftbus_agents.scheduler.kubernetes.mindcluster.deviceinfo import device_info_cfg
 from ftbus_agents.scheduler.kubernetes.mindcluster.formats import Version
 from tests.kubernetes.site import RBAC, RESTART_NPU
 from tests.support.waiting import until
@@ -46,7 +46,7 @@ def checked(site, name, key):
 
 def as_the_plugin(site, node, recovering=""):
     """It keeps any annotation that is there, as a patch does."""
-    data = {"DeviceInfoCfg": envelope({"huawei.com/Ascend910-Recovering": recovering}, 1)}
+    data = {"DeviceInfoCfg": device_info_cfg({"huawei.com/Ascend910-Recovering": recovering}, 1)}
     name = f"mindx-dl-deviceinfo-{node}"
     if node in device_maps(site):
         return site.admin.patch(ConfigMap, name, {"data": data}, namespace="kube-system")

@@ -11,7 +11,7 @@ from lightkube.resources.core_v1 import Node, Pod
 from ftbus import catalog
 from ftbus.workload.identity import Given, identify
 from ftbus_agents.scheduler.core.cluster import Host
-from ftbus_agents.scheduler.kubernetes.marks import condition_patch, read_node, taint_patch
+from ftbus_agents.scheduler.kubernetes.nodes import condition_patch, read_node, taint_patch
 from ftbus_agents.scheduler.kubernetes.pods import read_pod, read_seats
 from tests.kubernetes.site import pod
 

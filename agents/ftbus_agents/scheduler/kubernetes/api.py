@@ -1,4 +1,4 @@
-"""Reaching the API server, and putting its failures into words."""
+"""Connects to the API server, and turns its failures into errors that an operator can read."""
 
 import contextlib
 import os
@@ -18,8 +18,8 @@ COMPONENT = "ftbus-scheduler"
 _TIMEOUT_S = 20.0
 
 
-class Refused(BackendError):
-    """The API server answered, with this HTTP status."""
+class ApiStatusError(BackendError):
+    """The API server answered a request with this HTTP error status."""
 
     def __init__(self, message: str, status: int | None) -> None:
         super().__init__(message)
@@ -28,21 +28,25 @@ class Refused(BackendError):
 
 @contextlib.contextmanager
 def trying_to(action: str) -> Iterator[None]:
+    """Raise any failure in the block as a BackendError that says "cannot ACTION: why"."""
     try:
         yield
     except ApiError as error:
         causes = error.status.details and error.status.details.causes
         why = " ".join(each.message or "" for each in (error.status, *(causes or ())))
-        raise Refused(f"cannot {action}: {why}", error.status.code) from None
+        raise ApiStatusError(f"cannot {action}: {why}", error.status.code) from None
     except httpx2.HTTPStatusError as error:
         status = error.response.status_code
-        raise Refused(f"cannot {action}: {error.response.reason_phrase}", status) from None
+        raise ApiStatusError(f"cannot {action}: {error.response.reason_phrase}", status) from None
     except (httpx2.HTTPError, ConfigError, OSError, ValueError) as error:
         raise BackendError(f"cannot {action}: {str(error) or type(error).__name__}") from None
 
 
 def open_client(kubeconfig: Path | None) -> AsyncClient:
-    """With no file: $KUBECONFIG, the pod's service account or ~/.kube/config, in that order."""
+    """Make a client from a kubeconfig file.
+
+    With no file it uses $KUBECONFIG, the pod's service account or ~/.kube/config, in that order.
+    """
     if kubeconfig is None and os.environ.get("KUBECONFIG"):
         kubeconfig = Path(os.environ["KUBECONFIG"])
     if kubeconfig is None and "KUBERNETES_SERVICE_HOST" not in os.environ:
@@ -50,7 +54,7 @@ def open_client(kubeconfig: Path | None) -> AsyncClient:
         if not kubeconfig.exists():
             raise InvalidInput("no cluster to talk to: give --kubeconfig, or run in a pod")
     try:
-        config = _read(kubeconfig) if kubeconfig else KubeConfig.from_service_account()
+        config = _read_kubeconfig(kubeconfig) if kubeconfig else KubeConfig.from_service_account()
         return AsyncClient(config, field_manager=COMPONENT, timeout=httpx2.Timeout(_TIMEOUT_S))
     except InvalidInput:
         raise
@@ -63,7 +67,7 @@ def open_client(kubeconfig: Path | None) -> AsyncClient:
     raise InvalidInput(f"cannot use {kubeconfig or 'the service account'}: {problem}")
 
 
-def _read(path: Path) -> KubeConfig:
+def _read_kubeconfig(path: Path) -> KubeConfig:
     document = yaml.safe_load(read_text(path))
     if not isinstance(document, dict):
         raise InvalidInput(f"{path} is not a kubeconfig file")

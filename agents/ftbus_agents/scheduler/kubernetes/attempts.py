@@ -1,172 +1,208 @@
-"""Sorts pods into attempts, which Kubernetes does not have. No I/O and no clock.
+"""Groups pods into job attempts, which Kubernetes itself does not have. No I/O and no clock.
 
-An attempt is the pods of one job that run together. It keeps its name while pods only come, or
-only go. Once one has been replaced, those that are left begin the next attempt with the newcomer.
+An attempt is the pods of one job that run together. It keeps its name while pods only come, or only
+go. Once a pod has been replaced, those that are left begin the next attempt with the new one. The
+name is the pods' FTBUS_ATTEMPT if they agree on an unused one, and is generated otherwise.
 
-An attempt that has been struck takes in nobody, and hands nobody on. So a replacement is never
-moved for its predecessor's fault, however long a disruption budget keeps the rest in place.
+An attempt is *disrupted* while a fault, an evacuation or a move names it. Its membership is then
+frozen: no pod joins it, and none passes on to the next attempt. So a replacement pod is never moved
+for its predecessor's fault, however long a PodDisruptionBudget keeps the rest in place.
 """
 
 import hashlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from dataclasses import replace
+from typing import Literal, NamedTuple
 
 from ftbus import catalog
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.core.cluster import Attempt, Job
-from ftbus_agents.scheduler.kubernetes.pods import Member, Seat
-
-Group = tuple[str, str]  # a namespace, and a job's name
-
-_ORDERS: tuple[catalog.Kind[Any], ...] = (
-    catalog.scheduling.JOB_EVACUATE,
-    catalog.scheduling.JOB_MOVING,
-)
+from ftbus_agents.scheduler.kubernetes.pods import JobPod, Seat
 
 
-class Strike(NamedTuple):
-    time: float
-    ordered: bool  # a move or an evacuation is open, and not only a fault
+class JobKey(NamedTuple):
+    """Identifies a job in the cluster. The bus knows only `job`, which namespaces may share."""
+
+    namespace: str
+    job: str
+
+    def attempt_name(self, suffix: str) -> str:
+        """Generate an attempt's name, with a prefix that no other namespace's job has."""
+        return f"{_digest(self)[:6]}-{suffix}"
+
+    def generated(self, attempt: str) -> bool:
+        """Whether the name came from `attempt_name`, and not from FTBUS_ATTEMPT."""
+        return attempt.startswith(self.attempt_name(""))
 
 
-def strikes(fleet: Fleet) -> dict[Attempt, Strike]:
+class Disruption(NamedTuple):
+    """Says that a fault, an evacuation or a move is open against an attempt."""
+
+    time: float  # of the earliest such event
+    ordered: bool  # whether a move or an evacuation is open, and not only a fault
+
+
+def disruptions(fleet: Fleet) -> dict[Attempt, Disruption]:
     faults = (each for each in fleet.all(catalog.npu.NPU_FAULT) if each.payload.level.aborts_job)
     events = [(each.event, False) for each in faults]
-    events += ((each.event, True) for kind in _ORDERS for each in fleet.all(kind))
-    found: dict[Attempt, Strike] = {}
+    events += ((each.event, True) for each in fleet.all(catalog.scheduling.JOB_EVACUATE))
+    events += ((each.event, True) for each in fleet.all(catalog.scheduling.JOB_MOVING))
+    found: dict[Attempt, Disruption] = {}
     for event, ordered in events:
         if event.job and event.attempt:
             time, key = event.time.timestamp(), (event.job, event.attempt)
-            found[key] = Strike(min(time, found[key].time if key in found else time), ordered)
+            found[key] = Disruption(min(time, found[key].time if key in found else time), ordered)
     return found
 
 
-@dataclass(frozen=True, slots=True)
-class Run:
-    """An attempt, as the core sees it and as pods."""
+class PodAttempt(NamedTuple):
+    """An attempt as the scheduler's core sees it, with the pods that make it up."""
 
     job: Job
-    pods: tuple[Member, ...]
+    pods: tuple[JobPod, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class _Roll:
+class _Membership(NamedTuple):
     attempt: str
-    uids: frozenset[str]  # all that have ever been in it
+    uids: frozenset[str]  # of all pods that have ever been in it
 
 
-class Attempts:
+class AttemptTracker:
+    """Remembers which pods belong to which attempt, from one look at the cluster to the next.
+
+    Each job has at most one current attempt, and any number of frozen ones that are disrupted.
+    Nothing is stored: after a restart, the pods' creation times tell who was in a disrupted
+    attempt.
+    """
+
     def __init__(self) -> None:
-        self._current: dict[Group, _Roll] = {}
-        self._struck: dict[Group, dict[str, _Roll]] = {}
-        self._spent: set[Attempt] = set()  # FTBUS_ATTEMPT values that must not name new pods
+        self._current: dict[JobKey, _Membership] = {}
+        self._frozen: dict[JobKey, dict[str, _Membership]] = {}
+        self._retired: set[Attempt] = set()  # FTBUS_ATTEMPT values that must not name new pods
 
-    def spend(self, attempt: Attempt) -> None:
-        """That attempt was moved before this scheduler took over."""
-        self._spent.add(attempt)
+    def retire(self, attempt: Attempt) -> None:
+        """Never give this name to new pods, because an earlier scheduler has moved the attempt."""
+        self._retired.add(attempt)
 
-    def sort(self, pods: Iterable[Member], struck: Mapping[Attempt, Strike]) -> list[Run]:
-        """Within a job, the newest attempt comes last."""
-        groups: dict[Group, list[Member]] = {}
+    def assign(
+        self, pods: Iterable[JobPod], disrupted: Mapping[Attempt, Disruption]
+    ) -> list[PodAttempt]:
+        """Group the pods into attempts. Within a job, the newest attempt comes last."""
+        by_key: dict[JobKey, list[JobPod]] = {}
         for pod in pods:
-            groups.setdefault((pod.namespace, pod.job), []).append(pod)
-        by_job: dict[str, dict[str, Strike]] = {}
-        for (job, attempt), strike in struck.items():
-            by_job.setdefault(job, {})[attempt] = strike
-        namesakes = Counter(job for _, job in groups)
-        self._current = {group: each for group, each in self._current.items() if group in groups}
-        self._struck = {
-            group: each
-            for group, each in self._struck.items()
-            if group in groups or group[1] in by_job
-        }
-        return [
-            run
-            for group, members in groups.items()
-            if any(pod.seats is not None for pod in members) or self._struck.get(group)
-            for run in self._runs(group, members, by_job.get(group[1], {}), namesakes[group[1]] > 1)
-        ]
+            by_key.setdefault(JobKey(pod.namespace, pod.job), []).append(pod)
+        by_job: dict[str, dict[str, Disruption]] = {}
+        for (job, attempt), disruption in disrupted.items():
+            by_job.setdefault(job, {})[attempt] = disruption
+        name_counts = Counter(job for _, job in by_key)
+        self._current = {key: each for key, each in self._current.items() if key in by_key}
+        self._frozen = {k: v for k, v in self._frozen.items() if k in by_key or k.job in by_job}
+        attempts: list[PodAttempt] = []
+        for key, members in by_key.items():
+            if any(pod.seats is not None for pod in members) or self._frozen.get(key):
+                shared_name = name_counts[key.job] > 1
+                attempts += self._attempts_of(key, members, by_job.get(key.job, {}), shared_name)
+        return attempts
 
-    def _runs(
-        self, group: Group, pods: list[Member], struck: Mapping[str, Strike], shared_name: bool
-    ) -> Iterator[Run]:
-        """Where namespaces share a job's name, FTBUS_ATTEMPT cannot tell their attempts apart."""
-        for roll in self._close_rolls(group, pods, struck, shared_name):
-            members, strike = [pod for pod in pods if pod.uid in roll.uids], struck[roll.attempt]
-            if members and (strike.ordered or any(pod.state == "live" for pod in members)):
-                yield _struck_run(group[1], roll, members, strike)
-                pods = [pod for pod in pods if pod.uid not in roll.uids]
-        # Their chips go unreported: a fault that named the job now would abort their successors.
+    def _attempts_of(
+        self,
+        key: JobKey,
+        pods: list[JobPod],
+        disrupted: Mapping[str, Disruption],
+        shared_name: bool,
+    ) -> Iterator[PodAttempt]:
+        """Yield one job's disrupted attempts, then its terminating pods, then its current attempt.
+
+        `shared_name` says that another namespace has a job of this name. FTBUS_ATTEMPT cannot tell
+        their attempts apart, and so is not used.
+        """
+        for membership in self._freeze_disrupted(key, pods, disrupted, shared_name):
+            members = [pod for pod in pods if pod.uid in membership.uids]
+            disruption = disrupted[membership.attempt]
+            if members and (disruption.ordered or any(pod.state == "live" for pod in members)):
+                yield _disrupted_attempt(key.job, membership, members, disruption)
+                pods = [pod for pod in pods if pod.uid not in membership.uids]
+        # Terminating pods report no chips: a fault that named the job would abort their successors.
         leaving = [pod for pod in pods if pod.state == "leaving"]
         if nodes := {pod.node for pod in leaving if pod.node and pod.seats is not None}:
-            job = Job(group[1], _prefix(group) + "leaving", "leaving", dict.fromkeys(nodes, ()))
-            yield Run(job, tuple(leaving))
+            job = Job(key.job, key.attempt_name("leaving"), "leaving", dict.fromkeys(nodes, ()))
+            yield PodAttempt(job, tuple(leaving))
         if live := [pod for pod in pods if pod.state == "live"]:
-            roll = self._current[group] = self._enrol(group, live, shared_name)
+            membership = self._current[key] = self._enroll(key, live, shared_name)
             started = any(pod.node for pod in live)
-            yield _run(group[1], roll.attempt, "running" if started else "waiting", live)
+            yield _attempt(key.job, membership.attempt, "running" if started else "waiting", live)
 
-    def _close_rolls(
-        self, group: Group, pods: list[Member], struck: Mapping[str, Strike], shared_name: bool
-    ) -> list[_Roll]:
-        """The group's struck attempts. Those that were seen have first claim to a pod."""
-        before = self._struck.pop(group, {})
-        rolls = {attempt: roll for attempt, roll in before.items() if attempt in struck}
-        if (current := self._current.get(group)) and current.attempt in struck:
-            rolls[current.attempt] = self._current.pop(group)
-        for attempt, strike in sorted(struck.items(), key=lambda item: item[1].time):
-            made_up = attempt.startswith(_prefix(group))
-            if attempt in rolls or (not made_up and (group[1], attempt) in self._spent):
+    def _freeze_disrupted(
+        self,
+        key: JobKey,
+        pods: list[JobPod],
+        disrupted: Mapping[str, Disruption],
+        shared_name: bool,
+    ) -> list[_Membership]:
+        """Return the job's disrupted attempts, and unfreeze one whose disruption is over.
+
+        Attempts that this scheduler has seen running come first, and so have first claim to a pod.
+        """
+        before = self._frozen.pop(key, {})
+        frozen = {attempt: each for attempt, each in before.items() if attempt in disrupted}
+        if (current := self._current.get(key)) and current.attempt in disrupted:
+            frozen[current.attempt] = self._current.pop(key)
+        for attempt, disruption in sorted(disrupted.items(), key=lambda item: item[1].time):
+            generated = key.generated(attempt)
+            if attempt in frozen or (not generated and (key.job, attempt) in self._retired):
                 continue
-            # From before a restart: take the pods that were surely there when it was struck.
-            older = (pod for pod in pods if pod.created + 1 <= strike.time)
-            own = (pod for pod in older if made_up or (pod.attempt == attempt and not shared_name))
+            # This scheduler never saw the attempt: take the pods that surely predate the event.
+            own = [pod for pod in pods if pod.created + 1 <= disruption.time]
+            if not generated:
+                own = [pod for pod in own if pod.attempt == attempt and not shared_name]
             if uids := frozenset(pod.uid for pod in own):
-                rolls[attempt] = _Roll(attempt, uids)
+                frozen[attempt] = _Membership(attempt, uids)
         live = {pod.uid for pod in pods if pod.state == "live"}
-        for roll in before.values():
-            if roll.attempt not in struck and live and live <= roll.uids:
-                self._current[group] = roll  # spared, and as it was
-        if rolls:
-            self._struck[group] = rolls
-            self._spent |= {
-                (group[1], each) for each in rolls if not each.startswith(_prefix(group))
-            }
-        return list(rolls.values())
+        for membership in before.values():
+            if membership.attempt not in disrupted and live and live <= membership.uids:
+                self._current[key] = membership  # the disruption is over, and no pod was replaced
+        if frozen:
+            self._frozen[key] = frozen
+            self._retired |= {(key.job, each) for each in frozen if not key.generated(each)}
+        return list(frozen.values())
 
-    def _enrol(self, group: Group, live: list[Member], shared_name: bool) -> _Roll:
+    def _enroll(self, key: JobKey, live: list[JobPod], shared_name: bool) -> _Membership:
+        """Put the live pods into the current attempt, or into a new one if a pod was replaced."""
         uids = frozenset(pod.uid for pod in live)
-        roll = self._current.get(group)
-        if roll and (uids <= roll.uids or uids >= roll.uids):
-            return _Roll(roll.attempt, uids | roll.uids)
+        membership = self._current.get(key)
+        if membership and (uids <= membership.uids or uids >= membership.uids):
+            return _Membership(membership.attempt, uids | membership.uids)
         declared, *others = {pod.attempt for pod in live}
-        if declared and not (others or shared_name or (group[1], declared) in self._spent):
-            return _Roll(declared, uids)
-        return _Roll(_prefix(group) + _digest(sorted(uids))[:8], uids)
+        if declared and not (others or shared_name or (key.job, declared) in self._retired):
+            return _Membership(declared, uids)
+        return _Membership(key.attempt_name(_digest(sorted(uids))[:8]), uids)
 
 
-def _struck_run(name: str, roll: _Roll, pods: list[Member], strike: Strike) -> Run:
-    """It counts as running while any pod is left, so that the core sees its move through."""
+def _disrupted_attempt(
+    name: str, membership: _Membership, pods: list[JobPod], disruption: Disruption
+) -> PodAttempt:
+    """Report the attempt as running while any pod is left, so that the core finishes its move."""
     if all(pod.state == "failed" for pod in pods):
-        return _run(name, roll.attempt, "failed", pods)
-    # A fault strikes only an attempt that is on its node, and there the pod may have failed.
-    vacated = () if strike.ordered else [pod for pod in pods if pod.state == "failed"]
+        return _attempt(name, membership.attempt, "failed", pods)
+    # The core moves an attempt for a fault only if it is on that node, where its pod may have
+    # failed. So the nodes of failed pods stay listed until the move is ordered.
+    vacated = () if disruption.ordered else [pod for pod in pods if pod.state == "failed"]
     left = [pod for pod in pods if pod.state != "failed"]
-    run = _run(name, roll.attempt, "running", left, vacated)
-    # Once one pod has been evicted, the others cannot be spared.
-    broken = strike.ordered and sum(pod.state == "live" for pod in pods) < len(roll.uids)
-    return replace(run, job=replace(run.job, faltering=broken))
+    job = _attempt(name, membership.attempt, "running", left, vacated).job
+    # Once one pod has been evicted, the move can no longer be called off.
+    broken = disruption.ordered and sum(pod.state == "live" for pod in pods) < len(membership.uids)
+    return PodAttempt(replace(job, faltering=broken), tuple(left))
 
 
-def _run(
+def _attempt(
     name: str,
     attempt: str,
     state: Literal["waiting", "running", "failed"],
-    pods: list[Member],
-    vacated: Collection[Member] = (),
-) -> Run:
+    pods: list[JobPod],
+    vacated: Collection[JobPod] = (),
+) -> PodAttempt:
+    """Build an attempt from its pods. The nodes of `vacated` pods are listed with no chips."""
     by_node: dict[str, list[tuple[Seat, ...]]] = {pod.node: [] for pod in vacated if pod.node}
     for pod in sorted(pods, key=lambda pod: pod.name):
         if pod.node and pod.seats is not None:
@@ -179,11 +215,7 @@ def _run(
         immovable=next((pod.immovable for pod in pods if pod.immovable), ""),
         unmanaged=any(pod.unmanaged for pod in pods),
     )
-    return Run(job, tuple(pods))
-
-
-def _prefix(group: Group) -> str:
-    return _digest(group)[:6] + "-"
+    return PodAttempt(job, tuple(pods))
 
 
 def _digest(parts: Iterable[str]) -> str:

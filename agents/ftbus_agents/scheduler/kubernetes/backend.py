@@ -1,4 +1,4 @@
-"""Joins the mirrors, the attempts and the writes into a back end."""
+"""Joins the informers, the attempt tracker and the API writes into a back end."""
 
 import asyncio
 from collections.abc import Callable
@@ -22,58 +22,64 @@ from ftbus_agents.scheduler.core.cluster import (
 )
 from ftbus_agents.scheduler.core.evidence import MEMORY_S
 from ftbus_agents.scheduler.core.round import Settings
+from ftbus_agents.scheduler.kubernetes.actions import ApiActions
 from ftbus_agents.scheduler.kubernetes.api import trying_to
-from ftbus_agents.scheduler.kubernetes.attempts import Attempts, Run, strikes
-from ftbus_agents.scheduler.kubernetes.changes import Changes
-from ftbus_agents.scheduler.kubernetes.marks import read_node
+from ftbus_agents.scheduler.kubernetes.attempts import AttemptTracker, PodAttempt, disruptions
+from ftbus_agents.scheduler.kubernetes.informer import Informer
 from ftbus_agents.scheduler.kubernetes.mindcluster import plugin
 from ftbus_agents.scheduler.kubernetes.mindcluster.formats import Version
-from ftbus_agents.scheduler.kubernetes.mindcluster.writer import Scene, Writer
-from ftbus_agents.scheduler.kubernetes.mirror import Mirror
-from ftbus_agents.scheduler.kubernetes.pods import Member, read_pod
+from ftbus_agents.scheduler.kubernetes.mindcluster.writer import ConfigMapWriter, WriterInputs
+from ftbus_agents.scheduler.kubernetes.nodes import read_node
+from ftbus_agents.scheduler.kubernetes.pods import JobPod, read_pod
 
 _CONDITIONS = (
     "name=NPU_FAULT|JOB_MOVING|JOB_EVACUATE"
     "|NPU_INVENTORY|CLIENT_LOST|DEVICE_ISOLATED|RESET_REQUESTED|RESET_ORDERED"
 )
-_CATCH_UP_S = 0.05
+_CACHE_POLL_S = 0.05
 
 
 class KubernetesBackend:
+    """Implements `Backend` with watches on the API server.
+
+    It keeps caches of nodes, pods and the device plugin's ConfigMaps, and its own view of the bus.
+    It also remembers the evictions that it has made and that the cache of pods does not show yet.
+    """
+
     def __init__(
         self, client: AsyncClient, settings: Settings, mindcluster: Version | None = None
     ) -> None:
         self._client = client
-        self._changes = Changes(client)
-        self._writer = Writer(client, settings, mindcluster) if mindcluster else None
-        self._nodes = Mirror(client, Node, read_node)
-        self._pods = Mirror(client, Pod, read_pod, ALL_NS)
-        self._device_maps = Mirror(client, ConfigMap, plugin.read_device_map, plugin.NAMESPACE)
+        self._actions = ApiActions(client)
+        self._writer = ConfigMapWriter(client, settings, mindcluster) if mindcluster else None
+        self._nodes = Informer(client, Node, read_node)
+        self._pods = Informer(client, Pod, read_pod, ALL_NS)
+        self._device_maps = Informer(client, ConfigMap, plugin.read_device_map, plugin.NAMESPACE)
         self._fleet = Fleet()
         self._fleet_known = asyncio.Event()
-        self._attempts = Attempts()
-        self._runs: dict[Attempt, Run] = {}
+        self._tracker = AttemptTracker()
+        self._attempts: dict[Attempt, PodAttempt] = {}
         self._evicting: dict[Attempt, Job] = {}
         self._evicted: set[str] = set()
 
     async def follow(self, bus: ftbus.Bus, changed: Callable[[], None]) -> None:
-        self._fleet, self._attempts = Fleet(), Attempts()
+        self._fleet, self._tracker = Fleet(), AttemptTracker()
         try:
             async with asyncio.TaskGroup() as tasks:
-                for mirror in (self._nodes, self._pods, self._device_maps):
-                    tasks.create_task(mirror.run(changed))
+                for informer in (self._nodes, self._pods, self._device_maps):
+                    tasks.create_task(informer.run(changed))
                 if self._writer:
                     tasks.create_task(self._writer.run())
-                await self._recall_moves(bus)
+                await self._retire_moved_attempts(bus)
                 await self._follow_conditions(bus, changed)
         finally:
             self._fleet_known.clear()
 
-    async def _recall_moves(self, bus: ftbus.Bus) -> None:
+    async def _retire_moved_attempts(self, bus: ftbus.Bus) -> None:
         since = datetime.fromtimestamp(bus.now() - MEMORY_S, UTC)
         async with bus.subscribe("name=JOB_RESCHEDULED", start=since, follow=False) as events:
             async for event in over_gaps(events):
-                self._attempts.spend((event.job or "", event.attempt or ""))
+                self._tracker.retire((event.job or "", event.attempt or ""))
 
     async def _follow_conditions(self, bus: ftbus.Bus, changed: Callable[[], None]) -> None:
         async with bus.watch(_CONDITIONS) as watch:
@@ -87,51 +93,57 @@ class KubernetesBackend:
         await self._fleet_known.wait()
         hosts = dict(await self._nodes.items())
         maps = {each.node: each for each in await self._device_maps.items()}
-        runs = self._attempts.sort(await self._members(), strikes(self._fleet))
-        self._runs = {run.job.key: run for run in runs}
+        attempts = self._tracker.assign(await self._current_pods(), disruptions(self._fleet))
+        self._attempts = {attempt.job.key: attempt for attempt in attempts}
         if self._writer:
-            self._writer.show(Scene(self._fleet, hosts.keys(), runs, maps))
+            self._writer.update(WriterInputs(self._fleet, hosts.keys(), attempts, maps))
         # Pods can be gone before `move` returns, and the core would take the job for cancelled.
-        jobs = {run.job.key: run.job for run in runs} | self._evicting
-        return Cluster(hosts, plugin.give_way(jobs.values(), maps.values()))
+        jobs = {key: each.job for key, each in self._attempts.items()} | self._evicting
+        return Cluster(hosts, plugin.defer_to_plugin(jobs.values(), maps.values()))
 
-    async def _members(self) -> list[Member]:
-        """The watch can lag behind our evictions, and those pods must not join the next attempt."""
+    async def _current_pods(self) -> list[JobPod]:
+        """Return the cached pods, with those that we have evicted shown as leaving.
+
+        The watch can lag behind our evictions, and those pods must not join the next attempt.
+        """
         pods = await self._pods.items()
         self._evicted &= {pod.uid for pod in pods if pod.state == "live"}
         return [replace(pod, state="leaving") if pod.uid in self._evicted else pod for pod in pods]
 
     async def hold(self, order: HoldNode) -> None:
-        node = await self._changes.taint(order.node, held=True)
-        # The condition makes the hold show, so by then the view must have every pod that got in.
-        await self._catch_up(order.node)
-        await self._changes.explain(node, order.reason)
+        node = await self._actions.taint(order.node, held=True)
+        # The core takes the hold as complete once the condition is set. By then the cache must
+        # show every pod that was bound before the taint.
+        await self._wait_for_pods_of(order.node)
+        await self._actions.set_condition(node, order.reason)
 
-    async def _catch_up(self, node: str) -> None:
+    async def _wait_for_pods_of(self, node: str) -> None:
+        """Wait until the cache has every pod that the API server lists on the node."""
         with trying_to(f"list the pods of {node}"):
             listing = self._client.list(Pod, namespace=ALL_NS, fields={"spec.nodeName": node})
             there = {member.uid async for pod in listing if (member := read_pod(pod))}
         for _ in range(20):
             if there <= {pod.uid for pod in await self._pods.items() if pod.node == node}:
                 return
-            await asyncio.sleep(_CATCH_UP_S)
+            await asyncio.sleep(_CACHE_POLL_S)
         raise BackendError(f"the watch of pods does not yet show all those of {node}")
 
     async def release(self, order: ReleaseNode) -> None:
-        await self._changes.explain(await self._changes.taint(order.node, held=False), None)
+        node = await self._actions.taint(order.node, held=False)
+        await self._actions.set_condition(node, None)
 
     async def move(self, order: MoveJob) -> None:
         hosts = dict(await self._nodes.items())
-        run = self._runs.get(order.attempt)
-        if run is None:
+        attempt = self._attempts.get(order.attempt)
+        if attempt is None:
             raise BackendError("its pods have changed")
-        live = [pod for pod in run.pods if pod.state == "live"]
+        live = [pod for pod in attempt.pods if pod.state == "live"]
         held = {name for name, host in hosts.items() if host.held is not None}
         self._evicting[order.attempt] = order.job
         try:
-            # What a disruption budget allows must go to the pods that are in harm's way.
-            await self._changes.evict([pod for pod in live if pod.node in held], order.reason)
-            await self._changes.evict([pod for pod in live if pod.node not in held], order.reason)
+            # A PodDisruptionBudget may allow only some evictions, so held nodes go first.
+            await self._actions.evict([pod for pod in live if pod.node in held], order.reason)
+            await self._actions.evict([pod for pod in live if pod.node not in held], order.reason)
             self._evicted |= {pod.uid for pod in live}
         finally:
             del self._evicting[order.attempt]

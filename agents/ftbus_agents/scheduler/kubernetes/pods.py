@@ -1,4 +1,4 @@
-"""What a pod says of its job, ranks and chips. Users write pods, so no value may raise."""
+"""Reads a pod's job, ranks and chips. Users write pods, so no value in one may cause an error."""
 
 import json
 import re
@@ -13,19 +13,20 @@ from lightkube.resources.core_v1 import Pod
 from ftbus import catalog
 
 Seat = catalog.scheduling.Seat
+ChipId = tuple[int, int | None]  # a physical id, and the id of a virtual chip on it
 
 _JOB_VARIABLES = ("FTBUS_JOB", "MINDX_TASK_ID")
 _MINDCLUSTER_JOB_LABELS = ("volcano.sh/job-name", "training.kubeflow.org/job-name")
 _JOB_LABELS = (*_MINDCLUSTER_JOB_LABELS, "jobset.sigs.k8s.io/jobset-name")
 _CHIP_RESOURCES = ("huawei.com/Ascend", "huawei.com/npu")
 _CONFIGURATION = "ascend.kubectl.kubernetes.io/ascend-910-configuration"
-_CHOSEN = ("huawei.com/Ascend910", "huawei.com/Ascend310P", "huawei.com/Ascend310")
+_SCHEDULER_ANNOTATIONS = ("huawei.com/Ascend910", "huawei.com/Ascend310P", "huawei.com/Ascend310")
 _MOST_CHIPS = 64
 
 _NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f]{1,255}")
 _NUMBER = re.compile(r"[0-9]{1,6}")
 # Ascend910-3, or a share of it, Ascend910-3-12.
-_WHOLE = re.compile(r"(?:Ascend\w+|npu)(?:-[A-Za-z]+)?-([0-9]{1,4})(?:-[0-9]+)?")
+_PHYSICAL = re.compile(r"(?:Ascend\w+|npu)(?:-[A-Za-z]+)?-([0-9]{1,4})(?:-[0-9]+)?")
 # Ascend910-5c.1cpu.16g-100-3: virtual chip 100, on chip 3.
 _VIRTUAL = re.compile(r"Ascend\w+-[0-9]+c[\w.]*-([0-9]{1,6})-([0-9]{1,4})")
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
@@ -33,24 +34,25 @@ _KEYED_FIELD = re.compile(r"metadata\.(labels|annotations)\['(.+)'\]")
 
 
 @dataclass(frozen=True, slots=True)
-class Member:
-    """A pod that has chips, or belongs to a job that may have some."""
+class JobPod:
+    """What the scheduler keeps of a pod that has chips, or whose job may have some."""
 
     uid: str
     namespace: str
     name: str
-    created: float  # by the API server's clock, in whole seconds
+    created: float  # by the API server's clock, in physical seconds
     job: str
     attempt: str | None = None  # its FTBUS_ATTEMPT
     state: Literal["live", "leaving", "failed"] = "live"
     node: str | None = None
     seats: tuple[Seat, ...] | None = None  # None: it has no chips. Empty: they are not known
-    immovable: str = ""
-    unmanaged: bool = False
+    immovable: str = ""  # why an eviction would end it for good
+    unmanaged: bool = False  # MindCluster reschedules it
     mindcluster_job: str | None = None  # as in the names of the job's ConfigMaps
 
 
-def read_pod(pod: Pod) -> Member | None:
+def read_pod(pod: Pod) -> JobPod | None:
+    """Return what the scheduler needs of a pod, or None if the pod does not concern it."""
     meta, spec, phase = pod.metadata, pod.spec, pod.status and pod.status.phase
     if not (meta and spec and meta.uid and meta.name and meta.namespace) or phase == "Succeeded":
         return None
@@ -63,8 +65,8 @@ def read_pod(pod: Pod) -> Member | None:
     group = _first(labels, _JOB_LABELS) or batch_job
     job = _variable(environments, _JOB_VARIABLES) or (group and f"{meta.namespace}/{group}")
     if (job is None and seats is None) or (owner and owner.kind in ("DaemonSet", "Node")):
-        return None  # Nor can a node's own pods go anywhere else.
-    return Member(
+        return None  # It is no job's, or it belongs to its node and cannot move.
+    return JobPod(
         uid=meta.uid,
         namespace=meta.namespace,
         name=meta.name,
@@ -81,12 +83,15 @@ def read_pod(pod: Pod) -> Member | None:
 
 
 def read_seats(annotations: Mapping[str, str]) -> tuple[Seat, ...]:
-    """The chips that were really given outrank those that the scheduler chose."""
+    """Return the pod's chips and their ranks, or nothing if its annotations do not show them.
+
+    The chips that the device plugin really gave count before those that the scheduler chose.
+    """
     chips = (
         read_chips(annotations.get("huawei.com/AscendReal", ""))
-        or _configured(annotations.get(_CONFIGURATION, ""))
-        or read_chips(_first(annotations, _CHOSEN) or "")
-        or _numbered(annotations.get("huawei.com/npu-core", "").partition("-")[0].split(","))
+        or _chips_in_configuration(annotations.get(_CONFIGURATION, ""))
+        or read_chips(_first(annotations, _SCHEDULER_ANNOTATIONS) or "")
+        or _chips_from_ids(annotations.get("huawei.com/npu-core", "").partition("-")[0].split(","))
     )
     if len(chips) > _MOST_CHIPS:
         return ()
@@ -98,27 +103,27 @@ def read_seats(annotations: Mapping[str, str]) -> tuple[Seat, ...]:
     )
 
 
-def read_chips(names: str) -> list[tuple[int, int | None]]:
-    """Physical and virtual ids, in order. None at all if one name is not understood."""
-    chips: set[tuple[int, int | None]] = set()
+def read_chips(names: str) -> list[ChipId]:
+    """Parse a list of chip names, in order of id. It is empty if any name is not understood."""
+    chips: set[ChipId] = set()
     for name in filter(None, map(str.strip, names.split(","))):
         if virtual := _VIRTUAL.fullmatch(name):
             chips.add((int(virtual[2]), int(virtual[1])))
-        elif whole := _WHOLE.fullmatch(name):
-            chips.add((int(whole[1]), None))
+        elif physical := _PHYSICAL.fullmatch(name):
+            chips.add((int(physical[1]), None))
         else:
             return []
     return sorted(chips, key=lambda chip: (chip[0], chip[1] or 0))
 
 
-def _configured(text: str) -> list[tuple[int, int | None]]:
+def _chips_in_configuration(text: str) -> list[ChipId]:
     try:
-        return _numbered([str(each["device_id"]) for each in json.loads(text)["devices"]])
+        return _chips_from_ids([str(each["device_id"]) for each in json.loads(text)["devices"]])
     except (KeyError, RecursionError, TypeError, ValueError):
         return []
 
 
-def _numbered(ids: list[str]) -> list[tuple[int, int | None]]:
+def _chips_from_ids(ids: list[str]) -> list[ChipId]:
     if not all(map(_NUMBER.fullmatch, ids)):
         return []
     return [(device, None) for device in sorted(set(map(int, ids)))]
@@ -134,24 +139,28 @@ def _first(values: Mapping[str, str], keys: tuple[str, ...]) -> str | None:
 
 
 def _variable(environments: list[dict[str, str | None]], names: tuple[str, ...]) -> str | None:
+    """Return the first value of these variables that can serve as a name."""
     values = ((each.get(name) or "").strip() for name in names for each in environments)
     return next(filter(_NAME.fullmatch, values), None)
 
 
 def _environment(container: Container, meta: ObjectMeta, spec: PodSpec) -> dict[str, str | None]:
-    """As the kubelet will set it. None is a value that the pod alone does not show."""
+    """Work out the variables that the kubelet will set. None is a value the pod does not show."""
     variables: dict[str, str | None] = {}
     for each in container.env or ():
         if each.valueFrom is None:
             variables[each.name] = _expand(each.value or "", variables)
         else:
             field = each.valueFrom.fieldRef
-            variables[each.name] = _field(field.fieldPath, meta, spec) if field else None
+            variables[each.name] = (
+                _downward_api_field(field.fieldPath, meta, spec) if field else None
+            )
     return variables
 
 
 def _expand(value: str, variables: Mapping[str, str | None]) -> str | None:
-    # Too long for a name is as good as unknown, and so no chain of references can blow up.
+    """Substitute $(NAME) and $$ as the kubelet does, or return None if a reference is unknown."""
+    # A value too long for a name counts as unknown, so no chain of references can blow up.
     if len(value) > 1024 or any(
         each[1] is not None and variables.get(each[1]) is None
         for each in _REFERENCE.finditer(value)
@@ -161,7 +170,7 @@ def _expand(value: str, variables: Mapping[str, str | None]) -> str | None:
     return text if len(text) <= 1024 else None
 
 
-def _field(path: str, meta: ObjectMeta, spec: PodSpec) -> str | None:
+def _downward_api_field(path: str, meta: ObjectMeta, spec: PodSpec) -> str | None:
     if keyed := _KEYED_FIELD.fullmatch(path):
         values = meta.labels if keyed[1] == "labels" else meta.annotations
         value = (values or {}).get(keyed[2], "")

@@ -1,7 +1,10 @@
-"""The data of a node's `mindx-dl-deviceinfo` ConfigMap."""
+"""Builds and reads the data of a node's `mindx-dl-deviceinfo` ConfigMap."""
 
+import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
+
+import msgspec
 
 from ftbus import catalog
 from ftbus_agents.fleet.state import NodeState
@@ -19,8 +22,15 @@ _UNSUPPORTED = -2
 _HEALTHY_IN_USE = (Level.FREE_RESTART_NPU, Level.PRE_SEPARATE_NPU)
 
 
+class DeviceInfo(msgspec.Struct, rename="pascal"):
+    """The part of the `DeviceInfoCfg` entry that its check code covers."""
+
+    device_list: dict[str, str]  # chip names or faults, by resource name
+    update_time: int = 0
+
+
 def faults_by_chip(node: NodeState) -> dict[int, list[Fault]]:
-    """Each code once, though it has a condition for each attempt that it hit."""
+    """Return each chip's faults, each once, though it has a condition for each attempt it hit."""
     faults = (each.payload for each in node.all(catalog.npu.NPU_FAULT))
     by_chip: dict[int, list[Fault]] = {}
     for fault in {(each.device, each.code): each for each in faults}.values():
@@ -31,6 +41,7 @@ def faults_by_chip(node: NodeState) -> dict[int, list[Fault]]:
 def device_info(
     node: NodeState, used: Collection[int], version: Version, now: int
 ) -> dict[str, str]:
+    """Build the ConfigMap's data for a node whose `used` chips have jobs."""
     assert node.inventory and node.inventory.chips
     chip = node.inventory.chips[0]
     model = "Ascend910" if chip.family.startswith("910") else f"Ascend{chip.family}"
@@ -43,65 +54,69 @@ def device_info(
     lists = _device_list(node, model, used, isolated, version)
     super_pod = _UNSUPPORTED if chip.super_pod is None else chip.super_pod
     return {
-        "DeviceInfoCfg": envelope(lists, now, super_pod),
+        "DeviceInfoCfg": device_info_cfg(lists, now, super_pod),
         "ManuallySeparateNPU": _names(model, isolated),
     }
 
 
-def envelope(lists: Mapping[str, str], now: int, super_pod: int = _UNSUPPORTED) -> str:
-    info = {"DeviceList": dict(sorted(lists.items())), "UpdateTime": now}
-    return go_json(
-        {
-            "DeviceInfo": info,
-            "SuperPodID": super_pod,
-            "ServerIndex": _UNSUPPORTED,
-            "CheckCode": check_code(go_json(info)),
-        }
-    )
+def device_info_cfg(lists: Mapping[str, str], now: int, super_pod: int = _UNSUPPORTED) -> str:
+    """Encode the `DeviceInfoCfg` entry, with its check code."""
+    info = msgspec.to_builtins(DeviceInfo(dict(sorted(lists.items())), now))
+    fields = {"DeviceInfo": info, "SuperPodID": super_pod, "ServerIndex": _UNSUPPORTED}
+    return go_json(fields | {"CheckCode": check_code(go_json(info))})
+
+
+def read_device_info(data: Mapping[str, str]) -> DeviceInfo:
+    """Decode the `DeviceInfoCfg` entry. One that cannot be read counts as empty."""
+    try:
+        return msgspec.convert(json.loads(data["DeviceInfoCfg"])["DeviceInfo"], DeviceInfo)
+    except (KeyError, RecursionError, TypeError, ValueError, msgspec.ValidationError):
+        return DeviceInfo({})
 
 
 def _device_list(
     node: NodeState, model: str, used: Collection[int], isolated: set[int], version: Version
 ) -> dict[str, str]:
+    """Build the lists of free, faulty, unhealthy and recovering chips, under the plugin's keys."""
     assert node.inventory
     devices = sorted(chip.device for chip in node.inventory.chips)
     orders = node.all(catalog.resets.RESET_ORDERED)
     recovering = {device for order in orders for device in order.payload.devices}
-    unhealthy, unconnected, items = recovering | isolated, set(), []
+    unhealthy, network_unhealthy, entries = recovering | isolated, set(), []
     faults = faults_by_chip(node)
     for device in devices:
         name = f"{model}-{device}"
         if network := [each for each in faults.get(device, ()) if each.track == "network"]:
             level = max(each.level for each in network)
-            items.append(_item("CardNetworkUnhealthy", name, level, network, version))
+            entries.append(_fault_entry("CardNetworkUnhealthy", name, level, network, version))
             if level > Level.SUB_HEALTH:
-                unconnected.add(device)
+                network_unhealthy.add(device)
         own = [each for each in faults.get(device, ()) if each.track != "network"]
         if own or device in isolated:
             manual = device in isolated
             level = Level.MANUALLY_SEPARATE_NPU if manual else max(each.level for each in own)
-            items.append(_item("CardUnhealthy", name, level, own, version))
-            if any(_spoils(each.level, device in used) for each in own):
+            entries.append(_fault_entry("CardUnhealthy", name, level, own, version))
+            if any(_makes_unhealthy(each.level, device in used) for each in own):
                 unhealthy.add(device)
     lists = {
         "": _names(model, set(devices) - unhealthy - set(used)),
-        "-Fault": go_json(items),
+        "-Fault": go_json(entries),
         "-Unhealthy": _names(model, unhealthy),
     }
     if model == "Ascend910":
-        lists["-NetworkUnhealthy"] = _names(model, unconnected)
+        lists["-NetworkUnhealthy"] = _names(model, network_unhealthy)
         lists["-Recovering"] = _names(model, recovering)
     return {f"huawei.com/{model}{suffix}": value for suffix, value in lists.items()}
 
 
-def _spoils(level: Level, in_use: bool) -> bool:
+def _makes_unhealthy(level: Level, in_use: bool) -> bool:
     return level > Level.SUB_HEALTH and not (in_use and level in _HEALTHY_IN_USE)
 
 
-def _item(
+def _fault_entry(
     kind: str, name: str, level: Level, faults: Sequence[Fault], version: Version
 ) -> dict[str, Any]:
-    # Readers take each code for a number, which a switch's is not.
+    # Readers parse each code as a number, and a switch's codes are not numbers.
     codes = {hex_code(each.code): each for each in faults if each.track != "switch"}
     item: dict[str, Any] = {
         "fault_type": kind,

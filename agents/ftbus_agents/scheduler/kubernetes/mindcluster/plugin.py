@@ -1,55 +1,60 @@
-"""Keeping out of the device plugin's way: whose a ConfigMap is, and what the plugin resets."""
+"""Keeps out of the device plugin's way: tells who wrote a ConfigMap, and what the plugin resets."""
 
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from lightkube.resources.core_v1 import ConfigMap
 
 from ftbus_agents.scheduler.core.cluster import Job
+from ftbus_agents.scheduler.kubernetes.mindcluster.deviceinfo import read_device_info
 from ftbus_agents.scheduler.kubernetes.mindcluster.formats import check_code, go_json
 from ftbus_agents.scheduler.kubernetes.pods import read_chips
 
 NAMESPACE = "kube-system"
-DEVICE_MAP_PREFIX = "mindx-dl-deviceinfo-"
-SEAL = "ftbus/written"
+DEVICE_INFO_PREFIX = "mindx-dl-deviceinfo-"
+HASH_ANNOTATION = "ftbus/written"
 
 
-def seal(data: Mapping[str, str]) -> str:
-    """Other writers may keep our annotation, but then their data no longer matches it."""
+def data_hash(data: Mapping[str, str]) -> str:
+    """Hash a ConfigMap's data, for the annotation that marks it as written by us.
+
+    Another writer may keep our annotation, but its data then no longer matches the hash.
+    """
     return check_code(go_json(sorted(data.items())))
 
 
 def is_ours(config: ConfigMap) -> bool:
     annotations = (config.metadata and config.metadata.annotations) or {}
-    return annotations.get(SEAL) == seal(config.data or {})
+    return annotations.get(HASH_ANNOTATION) == data_hash(config.data or {})
 
 
 @dataclass(frozen=True, slots=True)
-class DeviceMap:
+class DeviceInfoMap:
+    """What the scheduler keeps of a node's `mindx-dl-deviceinfo` ConfigMap."""
+
     node: str
     ours: ConfigMap | None = field(default=None, compare=False)  # None: it is the plugin's
-    written: str = ""  # the seal of ours
-    resetting: tuple[int, ...] = ()  # by the plugin
+    written: str = ""  # the hash of `ours`, so that a change to it counts as news
+    resetting: tuple[int, ...] = ()  # the chips that the plugin is resetting
 
 
-def read_device_map(config: ConfigMap) -> DeviceMap | None:
+def read_device_map(config: ConfigMap) -> DeviceInfoMap | None:
     name = (config.metadata and config.metadata.name) or ""
-    if not name.startswith(DEVICE_MAP_PREFIX):
+    if not name.startswith(DEVICE_INFO_PREFIX):
         return None
-    node, data = name.removeprefix(DEVICE_MAP_PREFIX), config.data or {}
+    node, data = name.removeprefix(DEVICE_INFO_PREFIX), config.data or {}
     if is_ours(config):
-        return DeviceMap(node, config, seal(data))
-    try:
-        lists = json.loads(data["DeviceInfoCfg"])["DeviceInfo"]["DeviceList"]
-        names = ",".join(value for key, value in lists.items() if key.endswith("-Recovering"))
-    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
-        names = ""
-    return DeviceMap(node, resetting=tuple(device for device, _ in read_chips(names)))
+        return DeviceInfoMap(node, config, data_hash(data))
+    lists = read_device_info(data).device_list
+    names = ",".join(value for key, value in lists.items() if key.endswith("-Recovering"))
+    return DeviceInfoMap(node, resetting=tuple(device for device, _ in read_chips(names)))
 
 
-def give_way(jobs: Iterable[Job], maps: Iterable[DeviceMap]) -> list[Job]:
-    """While the plugin resets chips, their jobs are its own, and their node is never drained."""
+def defer_to_plugin(jobs: Iterable[Job], maps: Iterable[DeviceInfoMap]) -> list[Job]:
+    """Mark the jobs on chips that the plugin is resetting as unmanaged, so that none is moved.
+
+    A placeholder job is added on those nodes, so that they never count as drained meanwhile.
+    """
     resets = {each.node: each.resetting for each in maps if each.resetting}
     if not resets:
         return list(jobs)

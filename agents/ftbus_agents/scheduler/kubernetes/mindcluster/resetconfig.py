@@ -1,9 +1,13 @@
-"""The data of a job's `reset-config` and `fault-config` ConfigMaps."""
+"""Builds and reads the data of a job's `reset-config` and `fault-config` ConfigMaps.
 
-import json
+Through them, MindCluster tells a job's processes which ranks have a fault, and how to recover.
+"""
+
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+import msgspec
 
 from ftbus import catalog
 from ftbus_agents.fleet.state import Fleet, NodeState
@@ -18,7 +22,7 @@ from ftbus_agents.scheduler.kubernetes.mindcluster.formats import (
 
 Level = catalog.npu.Level
 
-_POLICY_ORDER = ("restart_request", "restart", "reset", "isolate")
+_POLICY_ORDER = ("restart_request", "restart", "reset", "isolate")  # mildest first
 # FreeRestartNPU and PreSeparateNPU are not here: the job runs on, and nothing must stop it.
 _POLICIES = {
     Level.RESTART_REQUEST: "restart_request",
@@ -27,6 +31,7 @@ _POLICIES = {
     Level.SEPARATE_NPU: "isolate",
     Level.MANUALLY_SEPARATE_NPU: "isolate",
 }
+# The fields that later versions add to `reset.json`. The check code covers them too.
 _LATER_FIELDS: dict[Version, dict[str, int]] = {
     Version.V6_RC3: {},
     Version.V6: {"FaultFlushing": False, "GracefulExit": 0},
@@ -34,40 +39,63 @@ _LATER_FIELDS: dict[Version, dict[str, int]] = {
 }
 
 
-class Rank(NamedTuple):
+class RankDevice(NamedTuple):
+    """One chip of a job, with its rank and its fault codes."""
+
     rank: int  # -1 where it is not known
     logic_id: int
     codes: str
 
 
-class Hit(NamedTuple):
-    """A job's chips in the reset groups where it has a fault, and the gravest policy."""
+class JobFault(NamedTuple):
+    """A job's chips in the reset groups where it has a fault, and the gravest recovery policy."""
 
     policy: str
-    ranks: tuple[Rank, ...]
+    ranks: tuple[RankDevice, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Recovery:
-    """One `reset.json`, in which all ranks share a status and a policy."""
+class ResetInfo:
+    """The content of one `reset.json`, in which all ranks share a status and a policy."""
 
-    ranks: tuple[Rank, ...] = ()
+    ranks: tuple[RankDevice, ...] = ()
     status: str = ""
     policy: str = ""
     initial_policy: str = ""
     retries: int = 0
 
 
-def find_hit(job: Job, fleet: Fleet) -> Hit | None:
+class _RankJson(msgspec.Struct, rename="pascal"):
+    """One entry of `RankList`, with its fields in the order of the plugin's Go struct."""
+
+    rank_id: int
+    logic_id: int
+    status: str
+    policy: str
+    initial_policy: str
+    error_code: list[int]
+    error_code_hex: str
+
+
+class _ResetJson(msgspec.Struct, rename="pascal"):
+    """The fields of `reset.json` that all versions have."""
+
+    rank_list: list[_RankJson]
+    update_time: int
+    retry_time: int
+
+
+def find_job_fault(job: Job, fleet: Fleet) -> JobFault | None:
+    """Sum up the faults that the job must recover from, or return None if it has none."""
     nodes = (fleet.nodes[name] for name in job.seats if name in fleet.nodes)
-    hits = [hit for node in nodes if (hit := _hit_on(node, job.seats[node.name]))]
-    if not hits:
+    found = [fault for node in nodes if (fault := _fault_on(node, job.seats[node.name]))]
+    if not found:
         return None
-    policy = max((hit.policy for hit in hits), key=_POLICY_ORDER.index)
-    return Hit(policy, tuple(sorted(rank for hit in hits for rank in hit.ranks)))
+    policy = max((each.policy for each in found), key=_POLICY_ORDER.index)
+    return JobFault(policy, tuple(sorted(rank for each in found for rank in each.ranks)))
 
 
-def _hit_on(node: NodeState, seats: tuple[catalog.scheduling.Seat, ...]) -> Hit | None:
+def _fault_on(node: NodeState, seats: tuple[catalog.scheduling.Seat, ...]) -> JobFault | None:
     faults = faults_by_chip(node)
     if not faults or node.inventory is None:
         return None
@@ -88,61 +116,55 @@ def _hit_on(node: NodeState, seats: tuple[catalog.scheduling.Seat, ...]) -> Hit 
         return ",".join(hex_code(each.code) for each in numbered)
 
     ranks = (
-        Rank(
-            -1 if seat.rank is None else seat.rank, chips[seat.device].logic_id, codes(seat.device)
-        )
-        for seat in seats
-        if seat.device in ring
+        RankDevice(-1 if s.rank is None else s.rank, chips[s.device].logic_id, codes(s.device))
+        for s in seats
+        if s.device in ring
     )
-    return Hit(max(policies, key=_POLICY_ORDER.index), tuple(ranks))
+    return JobFault(max(policies, key=_POLICY_ORDER.index), tuple(ranks))
 
 
-def advance(recovery: Recovery, hit: Hit | None) -> Recovery:
-    """The device plugin's transitions, within one attempt. The next starts from `Recovery()`."""
-    if recovery.status == "failed":
-        return recovery
-    if recovery.status != "unrecovered":
-        if hit is None or hit.policy == "isolate":
-            return recovery
-        return Recovery(hit.ranks, "unrecovered", hit.policy, hit.policy, recovery.retries + 1)
-    if hit is None:
-        return replace(recovery, status="recovered")
-    policy = max(recovery.policy, hit.policy, key=_POLICY_ORDER.index)
+def advance(info: ResetInfo, fault: JobFault | None) -> ResetInfo:
+    """Return the next state of an attempt's `reset.json`, by the device plugin's transitions.
+
+    A fault makes it "unrecovered". It is then "recovered" once the fault has gone, or "failed" for
+    good if the chip must be isolated. The job's next attempt starts again from `ResetInfo()`.
+    """
+    if info.status == "failed":
+        return info
+    if info.status != "unrecovered":
+        if fault is None or fault.policy == "isolate":
+            return info
+        return ResetInfo(fault.ranks, "unrecovered", fault.policy, fault.policy, info.retries + 1)
+    if fault is None:
+        return replace(info, status="recovered")
+    policy = max(info.policy, fault.policy, key=_POLICY_ORDER.index)
     status = "failed" if policy == "isolate" else "unrecovered"
-    return replace(recovery, ranks=hit.ranks, status=status, policy=policy)
+    return replace(info, ranks=fault.ranks, status=status, policy=policy)
 
 
-def reset_config(recovery: Recovery, version: Version, now: int) -> dict[str, str]:
-    ranks = [
-        {
-            "RankId": rank.rank,
-            "LogicId": rank.logic_id,
-            "Status": recovery.status,
-            "Policy": recovery.policy,
-            "InitialPolicy": recovery.initial_policy,
-            "ErrorCode": [],
-            "ErrorCodeHex": rank.codes,
-        }
-        for rank in recovery.ranks
-    ]
-    fields = {"RankList": ranks, "UpdateTime": now, "RetryTime": recovery.retries}
+def reset_config(info: ResetInfo, version: Version, now: int) -> dict[str, str]:
+    state = info.status, info.policy, info.initial_policy
+    ranks = [_RankJson(each.rank, each.logic_id, *state, [], each.codes) for each in info.ranks]
+    fields = msgspec.to_builtins(_ResetJson(ranks, now, info.retries))
     text = go_json(fields | _LATER_FIELDS[version])
     restart = "hotReset" if ranks else "podReschedule"
     return {"reset.json": text, "checkCode": check_code(text), "restartType": restart}
 
 
-def read_reset_config(data: Mapping[str, str]) -> Recovery:
-    """Only for what `reset_config` wrote."""
-    fields = json.loads(data["reset.json"])
-    if not (items := fields["RankList"]):
-        return Recovery()
-    ranks = tuple(Rank(each["RankId"], each["LogicId"], each["ErrorCodeHex"]) for each in items)
-    status, policy, initial = (items[0][key] for key in ("Status", "Policy", "InitialPolicy"))
-    if policy not in _POLICY_ORDER:
-        raise ValueError(f"unknown policy {policy!r}")
-    return Recovery(ranks, status, policy, initial, int(fields["RetryTime"]))
+def read_reset_config(data: Mapping[str, str]) -> ResetInfo | None:
+    """Decode what `reset_config` wrote, or return None if the data is anything else."""
+    try:
+        stored = msgspec.json.decode(data["reset.json"], type=_ResetJson)
+    except (KeyError, RecursionError, ValueError, msgspec.DecodeError):
+        return None
+    if not stored.rank_list:
+        return ResetInfo()
+    ranks = tuple(RankDevice(r.rank_id, r.logic_id, r.error_code_hex) for r in stored.rank_list)
+    first = stored.rank_list[0]
+    info = ResetInfo(ranks, first.status, first.policy, first.initial_policy, stored.retry_time)
+    return info if info.policy in _POLICY_ORDER else None
 
 
-def fault_config(recovery: Recovery, now: int) -> dict[str, str]:
-    text = go_json({"FaultRank": [rank.rank for rank in recovery.ranks], "UpdateTime": now})
+def fault_config(info: ResetInfo, now: int) -> dict[str, str]:
+    text = go_json({"FaultRank": [rank.rank for rank in info.ranks], "UpdateTime": now})
     return {"fault-npus": text, "checkCode": check_code(text)}

@@ -1,13 +1,13 @@
-"""Stands in for the device plugin as the writer of MindCluster's ConfigMaps."""
+"""Writes MindCluster's ConfigMaps on nodes where the device plugin does not."""
 
 import asyncio
 import contextlib
 import copy
-import json
 import logging
 import time
 from collections.abc import Awaitable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from http import HTTPStatus
+from typing import NamedTuple
 
 from lightkube import AsyncClient
 from lightkube.models.meta_v1 import ObjectMeta
@@ -17,84 +17,92 @@ from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.backend import BackendError
 from ftbus_agents.scheduler.core.cluster import Job
 from ftbus_agents.scheduler.core.round import Settings
-from ftbus_agents.scheduler.kubernetes.api import Refused, trying_to
-from ftbus_agents.scheduler.kubernetes.attempts import Run
+from ftbus_agents.scheduler.kubernetes.api import ApiStatusError, trying_to
+from ftbus_agents.scheduler.kubernetes.attempts import PodAttempt
 from ftbus_agents.scheduler.kubernetes.mindcluster import plugin, resetconfig
-from ftbus_agents.scheduler.kubernetes.mindcluster.deviceinfo import device_info
+from ftbus_agents.scheduler.kubernetes.mindcluster.deviceinfo import device_info, read_device_info
 from ftbus_agents.scheduler.kubernetes.mindcluster.formats import Version
-from ftbus_agents.scheduler.kubernetes.mindcluster.resetconfig import Hit, Recovery
+from ftbus_agents.scheduler.kubernetes.mindcluster.resetconfig import JobFault, ResetInfo
 
 log = logging.getLogger(__name__)
 
 _ATTEMPT = "ftbus/attempt"
-_FORBIDDEN, _NOT_FOUND, _CONFLICT = 403, 404, 409
 _REFRESH_S = 300
 _IDLE_S = 5.0
 _PAUSE_S = 0.5
 _WRITES_AT_ONCE = 16
 
-_Place = tuple[str, str]  # a namespace, and MindCluster's name for a job
+_NamespacedName = tuple[str, str]  # a namespace, and MindCluster's name for a job
 
 
-@dataclass(frozen=True, slots=True)
-class Scene:
+class WriterInputs(NamedTuple):
+    """The latest view of the bus and the cluster, from which the ConfigMaps are built."""
+
     fleet: Fleet
     hosts: Collection[str]
-    runs: Sequence[Run]
-    device_maps: Mapping[str, plugin.DeviceMap]
+    attempts: Sequence[PodAttempt]
+    device_maps: Mapping[str, plugin.DeviceInfoMap]
 
 
-class Writer:
+class ConfigMapWriter:
+    """Brings the ConfigMaps up to date in a task of its own, so that it delays no decision.
+
+    It holds the latest inputs, and the attempt and fault that it last handled for each job. It
+    never overwrites what another writer has written.
+    """
+
     def __init__(self, client: AsyncClient, settings: Settings, version: Version) -> None:
         self._client = client
         self._settings = settings
         self._version = version
-        self._scene: Scene | None = None
-        self._shown = asyncio.Event()
+        self._inputs: WriterInputs | None = None
+        self._updated = asyncio.Event()
         self._slots = asyncio.Semaphore(_WRITES_AT_ONCE)
-        self._told: dict[_Place, tuple[str, Hit | None]] = {}
+        self._last_written: dict[_NamespacedName, tuple[str, JobFault | None]] = {}
 
-    def show(self, scene: Scene) -> None:
-        self._scene = scene
-        self._shown.set()
+    def update(self, inputs: WriterInputs) -> None:
+        self._inputs = inputs
+        self._updated.set()
 
     async def run(self) -> None:
-        self._scene = None
-        self._told.clear()
+        self._inputs = None
+        self._last_written.clear()
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_IDLE_S):
-                    await self._shown.wait()
-            self._shown.clear()
-            if self._scene and (failures := await self._write(self._scene)):
+                    await self._updated.wait()
+            self._updated.clear()
+            if self._inputs and (failures := await self._write(self._inputs)):
                 log.warning("%s (%d ConfigMaps are behind)", failures[0], len(failures))
                 await asyncio.sleep(_IDLE_S)
             await asyncio.sleep(_PAUSE_S)
 
-    async def _write(self, scene: Scene) -> list[str]:
-        nodes = {node for node in scene.hosts if self._stands_in(node, scene)}
+    async def _write(self, inputs: WriterInputs) -> list[str]:
+        """Write each ConfigMap that is out of date, and return the failures."""
+        nodes = {node for node in inputs.hosts if self._replaces_plugin(node, inputs)}
         jobs = {
-            (pod.namespace, pod.mindcluster_job): run.job
-            for run in scene.runs
-            if run.job.state in ("waiting", "running")
-            for pod in run.pods
+            (pod.namespace, pod.mindcluster_job): attempt.job
+            for attempt in inputs.attempts
+            if attempt.job.state in ("waiting", "running")
+            for pod in attempt.pods
             if pod.mindcluster_job
         }
-        self._told = {place: told for place, told in self._told.items() if place in jobs}
+        self._last_written = {key: last for key, last in self._last_written.items() if key in jobs}
         on_node: dict[str, list[Job]] = {node: [] for node in nodes}
-        for run in scene.runs:
-            for node in run.job.seats.keys() & nodes:
-                on_node[node].append(run.job)
+        for attempt in inputs.attempts:
+            for node in attempt.job.seats.keys() & nodes:
+                on_node[node].append(attempt.job)
         writes = [
-            self._tell_job(place, job, scene.fleet, job.seats.keys() <= nodes)
-            for place, job in jobs.items()
+            self._write_reset_config(key, job, inputs.fleet, job.seats.keys() <= nodes)
+            for key, job in jobs.items()
             if self._settings.act and not job.unmanaged
         ]
-        writes += (self._describe(node, there, scene) for node, there in on_node.items())
+        writes += (self._write_device_info(node, there, inputs) for node, there in on_node.items())
         return [failure for failure in await asyncio.gather(*map(self._try, writes)) if failure]
 
-    def _stands_in(self, node: str, scene: Scene) -> bool:
-        state, known = scene.fleet.nodes.get(node), scene.device_maps.get(node)
+    def _replaces_plugin(self, node: str, inputs: WriterInputs) -> bool:
+        """Whether we may act on the node, and no device plugin has written its ConfigMap."""
+        state, known = inputs.fleet.nodes.get(node), inputs.device_maps.get(node)
         selected = state is not None and self._settings.only.matches(node, state.labels)
         return self._settings.act and selected and (known is None or known.ours is not None)
 
@@ -105,88 +113,97 @@ class Writer:
                 await write
             except BackendError as error:
                 # Someone else was first. The next round sees whether the map is still ours.
-                overtaken = isinstance(error, Refused) and error.status == _CONFLICT
-                return None if overtaken else str(error)
+                conflict = isinstance(error, ApiStatusError) and error.status == HTTPStatus.CONFLICT
+                return None if conflict else str(error)
         return None
 
-    async def _describe(self, node: str, jobs: list[Job], scene: Scene) -> None:
-        state, known = scene.fleet.nodes.get(node), scene.device_maps.get(node)
+    async def _write_device_info(self, node: str, jobs: list[Job], inputs: WriterInputs) -> None:
+        """Write the node's ConfigMap if its content has changed, or is due for a refresh."""
+        state, known = inputs.fleet.nodes.get(node), inputs.device_maps.get(node)
         if state is None or not state.ready or not (state.inventory and state.inventory.chips):
             return
         devices = [chip.device for chip in state.inventory.chips]
         used = {each for each in devices if any(job.may_use(node, [each]) for job in jobs)}
         now, config = int(time.time()), known and known.ours
         if config and config.data:
-            then = json.loads(config.data["DeviceInfoCfg"])["DeviceInfo"]["UpdateTime"]
+            then = read_device_info(config.data).update_time
             same = device_info(state, used, self._version, then) == config.data
             if same and now - then < _REFRESH_S:
                 return
             now = max(now, then + 1)  # readers skip a map whose time has not moved on
         meta = ObjectMeta(
-            name=plugin.DEVICE_MAP_PREFIX + node,
+            name=plugin.DEVICE_INFO_PREFIX + node,
             namespace=plugin.NAMESPACE,
             labels={"mx-consumer-cim": "true"},
         )
         data = device_info(state, used, self._version, now)
         await self._store(config or ConfigMap(metadata=meta), data, {})
 
-    async def _tell_job(self, place: _Place, job: Job, fleet: Fleet, ours: bool) -> None:
-        """On nodes that are not `ours`, it only takes back what it told an earlier attempt."""
-        (namespace, name), hit = place, resetconfig.find_hit(job, fleet) if ours else None
-        if self._told.get(place) == (job.attempt, hit):
+    async def _write_reset_config(
+        self, key: _NamespacedName, job: Job, fleet: Fleet, ours: bool
+    ) -> None:
+        """Advance the job's `reset-config`, and its `fault-config` with it.
+
+        `ours` says that we replace the plugin on all of the job's nodes. If we do not, this only
+        clears what we wrote for an earlier attempt.
+        """
+        namespace, name = key
+        fault = resetconfig.find_job_fault(job, fleet) if ours else None
+        if self._last_written.get(key) == (job.attempt, fault):
             return
         config = await self._fetch(namespace, f"reset-config-{name}")
-        if config and (written := _written(config)):
+        if config and (written := _read_own_reset_config(config)):
             attempt, before = written
-            after = before if attempt == job.attempt else Recovery()
-            after = resetconfig.advance(after, hit) if ours else after
+            after = before if attempt == job.attempt else ResetInfo()
+            after = resetconfig.advance(after, fault) if ours else after
             if after != before or (after.ranks and attempt != job.attempt):
                 now = int(time.time())
-                await self._tell_ranks(namespace, name, after, now)
+                await self._write_fault_config(namespace, name, after, now)
                 data = resetconfig.reset_config(after, self._version, now)
                 await self._store(config, data, {_ATTEMPT: job.attempt})
-        self._told[place] = job.attempt, hit
+        self._last_written[key] = job.attempt, fault
 
-    async def _tell_ranks(self, namespace: str, name: str, recovery: Recovery, now: int) -> None:
+    async def _write_fault_config(
+        self, namespace: str, name: str, info: ResetInfo, now: int
+    ) -> None:
         config = await self._fetch(namespace, f"fault-config-{name}")
         if config and (plugin.is_ours(config) or _is_unwritten(config)):
-            await self._store(config, resetconfig.fault_config(recovery, now), {})
+            await self._store(config, resetconfig.fault_config(info, now), {})
 
     async def _fetch(self, namespace: str, name: str) -> ConfigMap | None:
+        """Read a ConfigMap. Return None if there is none, or if we may not read it."""
         try:
             with trying_to(f"read the ConfigMap {namespace}/{name}"):
                 return await self._client.get(ConfigMap, name, namespace=namespace)
-        except Refused as error:
-            if error.status == _FORBIDDEN:  # a site may leave a namespace out
+        except ApiStatusError as error:
+            if error.status == HTTPStatus.FORBIDDEN:  # a site may leave a namespace out
                 log.warning("%s", error)
-            elif error.status != _NOT_FOUND:
+            elif error.status != HTTPStatus.NOT_FOUND:
                 raise
             return None
 
-    async def _store(self, old: ConfigMap, data: dict[str, str], notes: dict[str, str]) -> None:
-        """Refused if anyone has written since `old` was read."""
+    async def _store(self, old: ConfigMap, data: dict[str, str], extra: dict[str, str]) -> None:
+        """Write the data and `extra` annotations, unless `old` has changed since it was read."""
         assert old.metadata
         data = {**(old.data or {}), **data}
         meta = copy.copy(old.metadata)
-        meta.annotations = {**(meta.annotations or {}), **notes, plugin.SEAL: plugin.seal(data)}
+        meta.annotations = {**(meta.annotations or {}), **extra}
+        meta.annotations[plugin.HASH_ANNOTATION] = plugin.data_hash(data)
         new = ConfigMap(metadata=meta, data=data, binaryData=old.binaryData)
         with trying_to(f"write the ConfigMap {meta.namespace}/{meta.name}"):
             await (self._client.replace(new) if meta.resourceVersion else self._client.create(new))
 
 
 def _is_unwritten(config: ConfigMap) -> bool:
-    """As its user created it. Every writer gives a check code."""
+    """Whether the ConfigMap is still as its user created it. Every writer adds a check code."""
     return not (config.data or {}).get("checkCode")
 
 
-def _written(config: ConfigMap) -> tuple[str | None, Recovery] | None:
-    """What a reset-config says, and of which attempt. None if it is another writer's."""
+def _read_own_reset_config(config: ConfigMap) -> tuple[str | None, ResetInfo] | None:
+    """Return the attempt and content of a `reset-config`, or None if it is another writer's."""
     if _is_unwritten(config):
-        return None, Recovery()
+        return None, ResetInfo()
     if not (plugin.is_ours(config) and config.metadata and config.metadata.annotations):
         return None
-    try:
-        recovery = resetconfig.read_reset_config(config.data or {})
-    except (KeyError, OverflowError, RecursionError, TypeError, ValueError):
-        return None
-    return config.metadata.annotations.get(_ATTEMPT), recovery
+    info = resetconfig.read_reset_config(config.data or {})
+    return None if info is None else (config.metadata.annotations.get(_ATTEMPT), info)

@@ -1,30 +1,30 @@
-"""A copy of one kind of object, kept by listing and then watching."""
+"""Keeps a cache of one kind of object by listing and then watching, like client-go's informer."""
 
 import asyncio
 import contextlib
 import logging
 import random
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import Any, Generic, TypeVar
 
 from lightkube import AsyncClient
 
 from ftbus_agents.scheduler.backend import BackendError
-from ftbus_agents.scheduler.kubernetes.api import Refused, trying_to
+from ftbus_agents.scheduler.kubernetes.api import ApiStatusError, trying_to
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _PAGE = 500
-_GONE = 410
 _FIRST_PAUSE_S = 0.25
 _LONGEST_PAUSE_S = 8.0
 _RELIST_S = 3.0
 
 
-class Mirror(Generic[T]):
-    """Keeps only what `read` makes of each object, and nothing where that is None.
+class Informer(Generic[T]):
+    """Caches what `read` makes of each object, and nothing where `read` returns None.
 
     A dead connection looks like a quiet cluster, so the watch is opened anew every `renew_s`.
     """
@@ -44,41 +44,43 @@ class Mirror(Generic[T]):
         self._renew_s = renew_s
         self._plural = f"{kind.__name__.lower()}s"
         self._items: dict[str, T] = {}  # by UID
-        self._current = asyncio.Event()
-        self._problem = ""
+        self._synced = asyncio.Event()
+        self._error = ""
 
     async def items(self) -> list[T]:
-        """Waits a little for a new list, but raises rather than give a stale one."""
+        """Return the cached items. If the cache is stale, wait a little for it, and then raise."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_RELIST_S):
-                await self._current.wait()
-        if not self._current.is_set():
-            raise BackendError(self._problem or f"still listing {self._plural}")
+                await self._synced.wait()
+        if not self._synced.is_set():
+            raise BackendError(self._error or f"still listing {self._plural}")
         return list(self._items.values())
 
     async def run(self, changed: Callable[[], None]) -> None:
+        """Keep the cache up to date until cancelled, and call `changed` after each change."""
         pause_s = _FIRST_PAUSE_S
         while True:
             try:
                 version = await self._list()
-                self._problem = ""
-                self._current.set()
+                self._error = ""
+                self._synced.set()
                 changed()
                 while True:
                     version = await self._watch(version, changed)
                     pause_s = _FIRST_PAUSE_S
             except BackendError as error:
-                if isinstance(error, Refused) and error.status == _GONE:
+                if isinstance(error, ApiStatusError) and error.status == HTTPStatus.GONE:
                     log.info("the watch of %s has expired; listing them again", self._plural)
                 else:
-                    self._problem = str(error)
+                    self._error = str(error)
             finally:
-                self._current.clear()
+                self._synced.clear()
             changed()
             await asyncio.sleep(random.uniform(pause_s / 2, pause_s))
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
     async def _list(self) -> str:
+        """Fill the cache anew, and return the resourceVersion to watch from."""
         items = {}
         with trying_to(f"list {self._plural}"):
             listing = self._client.list(self._kind, namespace=self._namespace, chunk_size=_PAGE)
@@ -89,6 +91,7 @@ class Mirror(Generic[T]):
         return listing.resourceVersion
 
     async def _watch(self, version: str, changed: Callable[[], None]) -> str:
+        """Apply changes for `renew_s`, and return the resourceVersion to go on from."""
         events: Any = self._client.watch(
             self._kind, namespace=self._namespace, resource_version=version
         )

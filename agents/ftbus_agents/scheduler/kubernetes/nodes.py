@@ -1,4 +1,8 @@
-"""Our two marks on a node, a taint and a condition: how to read, make and undo them."""
+"""Reads Node objects, and builds the patches that hold and release them. No I/O.
+
+A hold has two parts: a taint, which keeps new pods away, and a node condition, which gives the
+reason. They are separate writes, so a crash can leave one without the other.
+"""
 
 from datetime import datetime
 from typing import Any
@@ -13,16 +17,20 @@ CONDITION = "FtbusHeld"
 
 Patch = dict[str, Any]
 
+_OUR_TAINT = {"key": TAINT, "effect": "NoSchedule"}
+
 
 def read_node(node: Node) -> tuple[str, Host]:
+    """Return the node's name, and the node as the scheduler's core sees it."""
     assert node.metadata and node.metadata.name
     ours, ready = _condition(node, CONDITION), _condition(node, "Ready")
     tainted = any(each["key"] == TAINT for each in _taints(node))
-    whole = _taint() in _taints(node) and ours is not None and ours.status == "True"
+    complete = _OUR_TAINT in _taints(node) and ours is not None and ours.status == "True"
+    # Half a hold bars no chip. The core then has it completed, or undone.
+    partial = not complete and (ours or tainted)
     return node.metadata.name, Host(
-        # Half a hold bars no chip. The core then has it made whole, or undone.
-        held=(ours.message or "") if ours and whole else "" if ours or tainted else None,
-        held_devices=frozenset() if not whole and (ours or tainted) else None,
+        held="" if partial else (ours.message or "") if ours else None,
+        held_devices=frozenset() if partial else None,
         # Others' taints do not count: jobs tolerate those that reserve a node for them.
         foreign="cordoned" if node.spec and node.spec.unschedulable else None,
         down=ready is not None and ready.status == "Unknown",
@@ -30,10 +38,13 @@ def read_node(node: Node) -> tuple[str, Host]:
 
 
 def taint_patch(node: Node, *, held: bool) -> Patch | None:
-    """A patch replaces all taints, so it is good only for the version that was read."""
+    """Build the merge patch that adds or removes our taint, or None if nothing would change.
+
+    The patch replaces all taints, so it is valid only for the resourceVersion that was read.
+    """
     assert node.metadata
     taints = _taints(node)
-    ours, wanted = [each for each in taints if each["key"] == TAINT], [_taint()] if held else []
+    ours, wanted = [each for each in taints if each["key"] == TAINT], [_OUR_TAINT] if held else []
     if ours == wanted:
         return None
     return {
@@ -43,7 +54,10 @@ def taint_patch(node: Node, *, held: bool) -> Patch | None:
 
 
 def condition_patch(node: Node, reason: str | None, now: datetime) -> Patch | None:
-    """A strategic patch, which leaves other conditions alone. With no reason, ours is removed."""
+    """Build the patch that sets our condition or removes it, or None if nothing would change.
+
+    It is a strategic merge patch, which leaves other conditions alone.
+    """
     ours = _condition(node, CONDITION)
     if reason is None:
         removal = {"type": CONDITION, "$patch": "delete"}
@@ -55,10 +69,6 @@ def condition_patch(node: Node, reason: str | None, now: datetime) -> Patch | No
     times = ["lastHeartbeatTime"] if held else ["lastHeartbeatTime", "lastTransitionTime"]
     stamp = now.strftime("%Y-%m-%dT%H:%M:%SZ")
     return {"status": {"conditions": [condition | dict.fromkeys(times, stamp)]}}
-
-
-def _taint() -> Patch:
-    return {"key": TAINT, "effect": "NoSchedule"}
 
 
 def _taints(node: Node) -> list[Patch]:
