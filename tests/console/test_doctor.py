@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from ftbus_agents.console.doctor import examination, verdicts
-from ftbus_agents.console.doctor.examination import examine
-from ftbus_agents.console.doctor.host import Host
+from ftbus_agents.console.doctor import checks, results
+from ftbus_agents.console.doctor.checks import run_checks
+from ftbus_agents.console.doctor.host import HostSettings
 from ftbus_agents.console.summary import Board
 from tests.console.rig import broker
 from tests.repair.world import World
@@ -19,22 +19,22 @@ from tests.support.fake_dcmi import FakeDcmi
 
 @pytest.fixture
 def host(cluster):
-    return Host(cluster.url, None, "n1", cluster.socket("n1"), None, None, [cluster.folder])
+    return HostSettings(cluster.url, None, "n1", cluster.socket("n1"), None, None, [cluster.folder])
 
 
-async def examined(host, **changes):
-    found = [verdict async for verdict in examine(replace(host, **changes))]
+async def checked(host, **changes):
+    found = [each async for each in run_checks(replace(host, **changes))]
     assert all(each.remedy for each in found if each.result in ("failed", "warning"))
     return {each.check: each for each in found}
 
 
 def failures(found):
-    return {check for check, verdict in found.items() if verdict.result == "failed"}
+    return {check for check, each in found.items() if each.result == "failed"}
 
 
 async def test_a_host_with_no_driver_and_no_agent_is_well_and_nobody_is_paged(cluster, host):
     cluster.broker()
-    found = await examined(host)
+    found = await checked(host)
     assert not failures(found)
     assert [found[each].result for each in ("driver", "loop", "controllers")] == [
         "skipped",
@@ -70,23 +70,23 @@ async def test_the_driver_is_loaded_only_where_no_agent_has_it(cluster, host, mo
         def loaders():
             return {call.pid for call in dcmi.calls() if call.name == "dcmi_init"}
 
-        found = await examined(host)
+        found = await checked(host)
         assert (found["driver"].detail, failures(found)) == (
             "libdcmi lists 8 chips (910B)",
             {"agent"},
         )
         dcmi.fail("dcmi_init", -8005)
-        assert "dcmi_init" in (await examined(host))["driver"].detail
+        assert "dcmi_init" in (await checked(host))["driver"].detail
         dcmi.mend()
 
         agent = cluster.agent("n1", "--dcmi", dcmi.library, model=None)
         await cluster.ready("n1")
         before = loaders()
-        assert (await examined(host))["driver"].detail == "the agent reads 8 chips (910B)"
-        assert (await examined(host, socket=cluster.socket("other")))["agent"].result == "warning"
+        assert (await checked(host))["driver"].detail == "the agent reads 8 chips (910B)"
+        assert (await checked(host, socket=cluster.socket("other")))["agent"].result == "warning"
         agent.send_signal(signal.SIGSTOP)
-        monkeypatch.setattr(examination, "CONNECT_TIMEOUT_S", 0.05)
-        assert "does not answer" in (await examined(host, node="other"))["agent"].detail
+        monkeypatch.setattr(checks, "CONNECT_TIMEOUT_S", 0.05)
+        assert "does not answer" in (await checked(host, node="other"))["agent"].detail
         assert loaders() == before
         assert not any("reset" in call.name for call in dcmi.calls())
 
@@ -99,14 +99,14 @@ async def test_no_command_puts_an_agent_off_the_bus_with_its_key(cluster, host):
     (key,) = (cluster.folder / "keys").iterdir()
     async with cluster.agent_here("n1", url=url, credentials=key) as node:
         await cluster.ready("n1")
-        found = await examined(host, url=url, credentials=key)
+        found = await checked(host, url=url, credentials=key)
         assert not failures(found)
         assert found["loop"].result == found["agent"].result == "ok"
         status = await asyncio.to_thread(cluster.run, "status", "--url", url, "--credentials", key)
         assert (status.returncode, status.stderr) == (0, "")
         assert node.connection.up and not node.connection.failure
         key.chmod(0o644)
-        assert failures(await examined(host, credentials=key)) == {"keys"}
+        assert failures(await checked(host, credentials=key)) == {"keys"}
 
 
 @pytest.mark.parametrize("layout", ["[agent]\n{url}\n{key}", "{url}\n[agent]\n{key}"])
@@ -129,16 +129,16 @@ def test_it_goes_to_the_bus_as_the_agents_settings_would(cluster, layout):
     [(130, "ok", "within"), (90, "failed", "10 s ahead of"), (165, "failed", "5.0 s behind")],
 )
 def test_a_slow_answer_is_not_skew(brokers, result, detail):
-    verdict = verdicts.of_clock(100, brokers, 160)
-    assert verdict.result == result and detail in verdict.detail
+    found = results.grade_clock(100, brokers, 160)
+    assert found.result == result and detail in found.detail
 
 
 def test_space_and_rights_are_graded():
-    grades = [verdicts.of_space(Path("/x"), free).result for free in (2**20, 2**29, 2**31)]
+    grades = [results.grade_free_space(Path("/x"), free).result for free in (2**20, 2**29, 2**31)]
     assert grades == ["failed", "warning", "ok"]
-    assert verdicts.of_store(broker(disk_full=True)).result == "failed"
-    assert verdicts.of_rights("it", 1000, [Path("/dev/davinci0")]).result == "failed"
-    assert [verdicts.of_rights("it", uid).result for uid in (1000, 0)] == ["warning", "ok"]
+    assert results.grade_store(broker(disk_full=True)).result == "failed"
+    assert results.grade_permissions("it", 1000, [Path("/dev/davinci0")]).result == "failed"
+    assert [results.grade_permissions("it", uid).result for uid in (1000, 0)] == ["warning", "ok"]
 
 
 def test_a_chip_that_the_agent_cannot_read_is_a_failure():
@@ -146,5 +146,5 @@ def test_a_chip_that_the_agent_cannot_read_is_a_failure():
     world.n1.unreadable.add(2)
     world.n1.poll()
     world.settle()
-    verdict = verdicts.of_reported_chips(Board(world.bus.events).fleet.nodes["n1"])
-    assert (verdict.result, verdict.detail) == ("failed", "chip 2 cannot be read: it hangs")
+    found = results.grade_reported_chips(Board(world.bus.events).fleet.nodes["n1"])
+    assert (found.result, found.detail) == ("failed", "chip 2 cannot be read: it hangs")

@@ -8,9 +8,9 @@ from ftbus import catalog
 from ftbus.broker.memory import MemoryBus
 from ftbus.events.event import Role
 from ftbus.testing import local_bus
-from ftbus_agents.console.explain.explanation import Subject, explain
-from ftbus_agents.console.explain.research import research
-from ftbus_agents.console.explain.text import explanation_lines
+from ftbus_agents.console.explain.report import Subject, explain
+from ftbus_agents.console.explain.search import fetch_report
+from ftbus_agents.console.explain.text import report_lines
 from ftbus_agents.console.operator import actions
 from ftbus_agents.fleet.state import Fleet
 from tests.console.rig import allocation, fault, inventory, npu, scheduling, send
@@ -273,7 +273,7 @@ async def test_an_evacuated_job_and_its_fault_find_each_other_by_index(monkeypat
             bus, "subscribe", lambda text, **more: filters.append(text) or subscribe(text, **more)
         )
         for subject in (N1, Subject(job="Bystander")):
-            told = await research(bus, subject)
+            told = await fetch_report(bus, subject)
             assert (names(told), told.gaps) == (["NPU_FAULT", "JOB_MOVING"], [])
         assert {each.partition(",")[0].lower() for each in filters} == {
             'node="n1"',
@@ -287,11 +287,11 @@ async def test_a_sites_own_events_are_followed_both_ways_by_seq_or_id():
         for name in ("DISK_FAILING", "TICKET_OPENED", "TICKET_CLOSED"):
             cause = await bus.publish("site.disk.smart", name, cause=cause and cause.id)
         for event in ("2", cause.id):
-            told = await research(bus, Subject(event=event))
+            told = await fetch_report(bus, Subject(event=event))
             assert names(told) == ["DISK_FAILING", "TICKET_OPENED", "TICKET_CLOSED"]
         for unknown in (Subject(event="0"), Subject(event="9"), Subject(event="x"), N1):
             with pytest.raises(ftbus.InvalidInput, match="the log has no"):
-                await research(bus, unknown)
+                await fetch_report(bus, unknown)
 
 
 async def test_an_open_fault_is_explained_after_retention_has_taken_it(cluster):
@@ -304,7 +304,7 @@ async def test_an_open_fault_is_explained_after_retention_has_taken_it(cluster):
 
         await until(is_trimmed)
         for subject in (N1, Subject(event=str(hit.seq))):
-            told = await research(bus, subject)
+            told = await fetch_report(bus, subject)
             assert names(told) == ["NPU_FAULT"]
             assert "are gone" in told.gaps[0]
 
@@ -316,5 +316,5 @@ def test_names_stay_text_in_the_lines_and_in_the_command():
     bus.publish(draft, 1, Role.OPERATOR)
     told = explain(Subject(node=node), bus.events, 2)
     assert shlex.split(told.undo[0].command) == ["ftbus", "node", "release", node]
-    text = "".join(line.plain for line in explanation_lines(told, 80))
+    text = "".join(line.plain for line in report_lines(told, 80))
     assert r"\x1b[2J" in text and "\x1b" not in text

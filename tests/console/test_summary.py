@@ -9,7 +9,7 @@ from ftbus_agents.console.summary import Board
 from tests.console.rig import allocation, broker, fault, inventory, scheduling
 from tests.repair.world import FREE, RESTART, World
 
-SCREEN = overview.Screen(80, 22)
+SCREEN = overview.ScreenSize(80, 22)
 
 
 def summary_of(world, **changes):

@@ -13,8 +13,8 @@ from lightkube.resources.policy_v1 import PodDisruptionBudget
 from lightkube.types import PatchType
 
 from ftbus import catalog
-from ftbus_agents.console.explain.explanation import Subject
-from ftbus_agents.console.explain.research import research
+from ftbus_agents.console.explain.report import Subject
+from ftbus_agents.console.explain.search import fetch_report
 from ftbus_agents.fleet.selector import parse_selector
 from ftbus_agents.scheduler.backend import BackendError
 from ftbus_agents.scheduler.kubernetes.actions import ApiActions
@@ -79,7 +79,7 @@ async def test_a_fault_holds_the_node_moves_the_job_resets_the_chips_and_returns
     assert len(await site.history("name=JOB_RESCHEDULED")) == 1
 
     async def over():
-        found = await research(site.bus, Subject(job=job))
+        found = await fetch_report(site.bus, Subject(job=job))
         return not found.incident.open and found
 
     explained = await until(over)
@@ -138,7 +138,7 @@ async def test_a_budget_is_honoured_and_the_replacement_is_spared_meanwhile(site
         await site.inject("n1", 3)
         await site.first("name=OPERATOR_NEEDED")
         assert site.evicted() == set()
-        why = (await research(site.bus, Subject(job="train"))).why_not[0]
+        why = (await fetch_report(site.bus, Subject(job="train"))).why_not[0]
         assert why.startswith("job train needs an operator") and "must move: 80E18005" in why
 
         allow_disruptions(site, 1)
@@ -187,7 +187,7 @@ async def test_a_healthy_job_checkpoints_before_its_pods_are_evicted_for_a_reset
         assert site.evicted() == {"worker", "launcher"}
         site.rig.remove_pod("worker")
         await site.first("name=GROUP_DRAINED")
-        told = await research(site.bus, Subject(job="train"))
+        told = await fetch_report(site.bus, Subject(job="train"))
         assert [each.command for each in told.undo] == ["ftbus node hold n1"]
         assert "no next attempt of job train" in told.gaps[0]
 

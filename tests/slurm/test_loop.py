@@ -7,8 +7,8 @@ import shlex
 import pytest
 
 from ftbus import catalog
-from ftbus_agents.console.explain.explanation import Subject
-from ftbus_agents.console.explain.research import research
+from ftbus_agents.console.explain.report import Subject
+from ftbus_agents.console.explain.search import fetch_report
 from ftbus_agents.npu.driver.sources import RealChips
 from tests.slurm.rig import NODES, TIMED_OUT
 from tests.support.cluster import FTBUS, first, history
@@ -136,8 +136,8 @@ async def test_a_fault_moves_its_job_evacuates_a_neighbour_and_the_node_returns_
     for job, restarts in ((hit, 1), (healthy, 1), (no_chips, 0), (elsewhere, 0)):
         assert (await slurm.field(job, "State"), await slurm.restarts(job)) == ("RUNNING", restarts)
 
-    told = await research(site.bus, Subject(node="n1"))
-    assert (await research(site.bus, Subject(job=healthy))).incident == told.incident
+    told = await fetch_report(site.bus, Subject(node="n1"))
+    assert (await fetch_report(site.bus, Subject(job=healthy))).incident == told.incident
     assert [(each.job, each.attempt) for each in told.faults] == [(hit, "0")]
     taken = {(step.name, step.job): step for step in told.timeline}
     assert taken["FTB_MPI_PROCS_ABORTED", hit].ranks == (0, 1)
@@ -207,7 +207,7 @@ async def test_observing_names_the_job_and_owner_of_an_unwrapped_program_and_cha
     assert (fault.job, fault.attempt, fault.owner) == (job, "0", owner)
     assert await site.names("name=NODE_HELD|JOB_MOVING|JOB_EVACUATE") == []
     assert clients.changes() == []
-    hold, move, _ = (await research(site.bus, Subject(job=job))).why_not
+    hold, move, _ = (await fetch_report(site.bus, Subject(job=job))).why_not
     assert hold.startswith("n1: observe mode") and "It would hold chips 0-7" in hold
     assert move.startswith(f"job {job}: observe mode") and "It would move the job" in move
 
@@ -241,7 +241,7 @@ async def test_a_pause_spares_a_healthy_job_and_an_unwrapped_one_moves_at_its_de
     await slurm.reason_becomes("n1", bool)
     await site.clients.polls()
     assert await site.names("name=JOB_EVACUATE|JOB_MOVING|GROUP_DRAINED") == []
-    told = await research(site.bus, Subject(node="n1"))
+    told = await fetch_report(site.bus, Subject(node="n1"))
     assert [each.command for each in told.undo] == ["ftbus node hold n1"]
     cluster.start("automation", "resume")
     assert (await site.requeued_once(job)).payload["why"] == "evacuation"
@@ -261,7 +261,7 @@ async def test_a_job_that_cannot_be_requeued_is_reported_and_cancelled_only_on_r
     await clients.polls()
     assert "Requeue=0" in page.payload["reason"]
     assert await slurm.field(job, "State") == "RUNNING"
-    why = (await research(site.bus, Subject(node="n1"))).why_not[0]
+    why = (await fetch_report(site.bus, Subject(node="n1"))).why_not[0]
     assert why.startswith(f"job {job} needs an operator") and "Requeue=0" in why
 
     assert scheduler.stop() == 0

@@ -1,1 +1,14 @@
-"""The commands with which people look: `status`, `top`, `explain` and `doctor`."""
+"""The commands with which people look at the fleet and steer it.
+
+Only those in `operator/` change anything. All of them read the fleet through `fleet/`, and its
+trouble through `ftbus.health`.
+
+- `commands.py` has `status`, `top` and `explain`.
+- `summary.py` sums the fleet up, worst first. `overview.py` prints that for `status`, and `top/`
+  shows it live. `broker.py` asks the broker about itself, for the same summary.
+- `explain/` tells one incident from the log.
+- `doctor/` checks one host.
+- `operator/` has `ftbus node` and `ftbus automation`.
+- `phrases.py` puts an event into a few words, for all of the above. A new kind of event that
+  people should see gets its words there, unless it is a problem, which already has them.
+"""

@@ -1,3 +1,5 @@
+"""The commands `ftbus status`, `ftbus top` and `ftbus explain`."""
+
 import asyncio
 import sys
 from dataclasses import asdict
@@ -11,9 +13,9 @@ from ftbus.cli.output import console, print_json, say
 from ftbus.wire.frames import checked_name
 from ftbus_agents.console import overview
 from ftbus_agents.console.broker import ask_broker
-from ftbus_agents.console.explain.explanation import Explanation, Subject
-from ftbus_agents.console.explain.research import research
-from ftbus_agents.console.explain.text import explanation_lines
+from ftbus_agents.console.explain.report import IncidentReport, Subject
+from ftbus_agents.console.explain.search import fetch_report
+from ftbus_agents.console.explain.text import report_lines
 from ftbus_agents.console.summary import Board, Summary
 
 
@@ -43,7 +45,7 @@ def status(
         print_json(overview.as_json(summary))
         return
     one_screen = console().is_terminal and not everything
-    screen = overview.Screen(console().width, console().height - 2)
+    screen = overview.ScreenSize(console().width, console().height - 2)
     for line in overview.status_lines(summary, screen if one_screen else None):
         say(line)
 
@@ -89,9 +91,9 @@ def explain(
     if len(given) != 1:
         raise ftbus.InvalidInput("give one of --node, --job and --event")
 
-    async def main() -> tuple[Explanation | None, str | None]:
+    async def main() -> tuple[IncidentReport | None, str | None]:
         async with ftbus.connect(url, credentials=credentials, name="explain") as bus:
-            found = await research(bus, Subject(node=node, job=job, event=event))
+            found = await fetch_report(bus, Subject(node=node, job=job, event=event))
             return found, (await ask_broker(bus)).blind_spot
 
     found, blind_spot = asyncio.run(main())
@@ -101,5 +103,5 @@ def explain(
     elif found is None:
         say(f"The log has no incident of {given[0]}.", *filter(None, [blind_spot]))
     else:
-        for line in explanation_lines(found, console().width):
+        for line in report_lines(found, console().width):
             say(line)

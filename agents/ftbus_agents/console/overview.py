@@ -1,4 +1,4 @@
-"""A summary as lines of text, and as JSON. No I/O."""
+"""Lays the fleet's summary out as lines of text and as JSON, for `status` and `top`. No I/O."""
 
 import math
 from collections import Counter
@@ -10,7 +10,7 @@ from rich.text import Text
 
 from ftbus.cli.output import SEVERITY_STYLES, plain
 from ftbus.cli.text import span
-from ftbus_agents.console.phrases import counted, whom
+from ftbus_agents.console.phrases import counted, job_tag
 from ftbus_agents.console.summary import Item, Job, Subscriber, Summary
 
 TITLES = {
@@ -25,21 +25,27 @@ TITLES = {
 }
 
 
-class Screen(NamedTuple):
+class ScreenSize(NamedTuple):
+    """The room that the output may take, in columns and rows."""
+
     width: int
     height: int
 
     def rows_of(self, *lines: Text) -> int:
+        """Return how many rows these lines take once the terminal has wrapped them."""
         return sum(max(1, math.ceil(line.cell_len / self.width)) for line in lines)
 
 
 class _Section(NamedTuple):
+    """A titled list, with the function that turns one of its rows into a line."""
+
     title: str
     rows: Sequence[Any]
     line: Callable[[Any], Text]
 
 
 def headline(summary: Summary) -> list[Text]:
+    """Return the four lines that count nodes, chips and jobs, and say what automation does."""
     jobs = Counter(each.state for each in summary.jobs)
     paused = "PAUSED, " * bool(summary.items["pauses"])
     acting = summary.broker.acting()
@@ -49,16 +55,16 @@ def headline(summary: Summary) -> list[Text]:
     ]
     alarming = bool(paused) or summary.breaker != "armed"
     return [
-        _tally("Nodes", summary.nodes),
-        _tally("Chips", summary.chips),
-        _tally("Jobs", jobs),
+        _counts_line("Nodes", summary.nodes),
+        _counts_line("Chips", summary.chips),
+        _counts_line("Jobs", jobs),
         _labelled(
             "Auto", f"{paused}breaker {summary.breaker}, {', '.join(running)}", "yellow" * alarming
         ),
     ]
 
 
-def _tally(label: str, counts: Mapping[str, int]) -> Text:
+def _counts_line(label: str, counts: Mapping[str, int]) -> Text:
     parts = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
     return _labelled(label, f"{sum(counts.values()):,}: {parts}" if parts else "none")
 
@@ -70,15 +76,15 @@ def _labelled(label: str, text: str, style: str = "") -> Text:
 def item_line(item: Item, now: float) -> Text:
     parts = [
         plain(f"{item.severity:<7}", SEVERITY_STYLES[item.severity]),
-        plain(f"{age(now - item.since):>7}", "dim"),
+        plain(f"{_age(now - item.since):>7}", "dim"),
         plain(item.node or "", "bold"),
-        plain(f"[{whom(item.job, item.ranks)}]" if item.job else "", "cyan"),
+        job_tag(item.job, item.ranks),
         plain(item.text),
     ]
     return Text(" ").join(filter(None, parts))
 
 
-def age(seconds: float) -> str:
+def _age(seconds: float) -> str:
     return span(seconds) if seconds >= 10 else f"{max(0, seconds):.0f} s"
 
 
@@ -94,8 +100,12 @@ def _subscriber_line(each: Subscriber) -> Text:
     return plain(f"{each.name} ({each.scope}): {counted(each.lag, 'event')} behind{away}")
 
 
-def status_lines(summary: Summary, screen: Screen | None) -> list[Text]:
-    """Within the screen if each section can still have a row. With none, all rows in full."""
+def status_lines(summary: Summary, screen: ScreenSize | None) -> list[Text]:
+    """Return the output of `ftbus status`.
+
+    With a screen, it is cut to fit, but each section keeps at least one row. With None, every row
+    is given in full.
+    """
     broker = summary.broker
     kept = (
         f"{counted(broker.head - broker.first + 1, 'event')} in {broker.store_bytes / 2**20:,.1f}"
@@ -106,9 +116,9 @@ def status_lines(summary: Summary, screen: Screen | None) -> list[Text]:
     lines.append(_labelled("Bus", f"{kept} MiB, {counted(broker.clients, 'client')}, {broker.url}"))
     sections = _sections(summary)
     if not any(summary.items.values()):
-        lines += [Text(), plain(_calm(summary))]
+        lines += [Text(), plain(_all_clear(summary))]
     room = None if screen is None else screen.height - screen.rows_of(*lines) - len(sections) - 1
-    shares = _shares([len(each.rows) for each in sections], room)
+    shares = _rows_per_section([len(each.rows) for each in sections], room)
     lines += [Text()] * bool(sections)
     head = len(lines)
     for (title, rows, line), share in zip(sections, shares, strict=True):
@@ -116,12 +126,15 @@ def status_lines(summary: Summary, screen: Screen | None) -> list[Text]:
         lines.append(Text.assemble(plain(title, "bold"), f" ({count})"))
         lines += [Text("  ") + line(row) for row in rows[:share]]
     if screen is not None and room is not None:
-        _cut(lines[head:], screen, spare=max(0, room - sum(shares)))
+        _truncate(lines[head:], screen, spare=max(0, room - sum(shares)))
     return lines
 
 
-def _cut(lines: list[Text], screen: Screen, spare: int) -> None:
-    """The first ones run on into the spare rows, since a page ends with its remedy."""
+def _truncate(lines: list[Text], screen: ScreenSize, spare: int) -> None:
+    """Truncate long lines in place, but let the first ones wrap into the spare rows.
+
+    The first lines are pages, and a page ends with its remedy.
+    """
     for line in lines:
         if (more := screen.rows_of(line) - 1) <= spare:
             spare -= more
@@ -129,7 +142,8 @@ def _cut(lines: list[Text], screen: Screen, spare: int) -> None:
             line.truncate(screen.width, overflow="ellipsis")
 
 
-def _calm(summary: Summary) -> str:
+def _all_clear(summary: Summary) -> str:
+    """Say that nothing is open, and claim no more than this user can know."""
     if not summary.nodes:
         return "No agent has reported a node yet."
     if summary.broker.blind_spot:
@@ -150,8 +164,8 @@ def _sections(summary: Summary) -> list[_Section]:
     return [each for each in sections if each.rows]
 
 
-def _shares(wanted: list[int], room: int | None) -> list[int]:
-    """Deals out the rows in turn, so that a storm of faults hides no other section."""
+def _rows_per_section(wanted: list[int], room: int | None) -> list[int]:
+    """Deal the rows out to the sections in turn, so that a storm of faults hides no other one."""
     if room is None:
         return wanted
     shares = [1] * len(wanted)

@@ -1,50 +1,82 @@
-"""What an event says, in a few words. No I/O."""
+"""Says in a few words what an event reports, for `status`, `top` and `explain`. No I/O."""
 
 from collections.abc import Collection, Iterable
+from typing import Any
+
+from rich.text import Text
 
 from ftbus import Event, catalog
+from ftbus.cli.output import plain
 from ftbus.cli.text import span
+from ftbus.events.catalog import bus, npu, resets, scheduling
+from ftbus.health import Problem, read_problem
 from ftbus.hostlist import ranges
-
-bus, npu, resets, scheduling = catalog.bus, catalog.npu, catalog.resets, catalog.scheduling
 
 
 def counted(count: int, noun: str) -> str:
+    """Return "1 chip" or "1,024 chips"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def numbered(noun: str, numbers: Iterable[int]) -> str:
-    """chip 3, or chips 0-7"""
+    """Return "chip 3" or "chips 0-7"."""
     distinct = set(numbers)
     return f"{noun}{'s' * (len(distinct) != 1)} {ranges(distinct)}"
 
 
 def whom(job: str | None, ranks: Collection[int]) -> str:
-    """llama ranks 0-3"""
+    """Return "llama ranks 0-3", or as much of that as is known."""
     return _joined(job or "", numbered("rank", ranks) if ranks else "", by=" ")
 
 
-def payload_of(event: Event) -> catalog.Payload | None:
+def job_tag(job: str | None, ranks: Collection[int]) -> Text:
+    """Return "[llama ranks 0-3]" in the colour of jobs, or nothing if there is no job."""
+    return plain(f"[{whom(job, ranks)}]" if job else "", "cyan")
+
+
+def kind_of(event: Event) -> catalog.Kind[Any] | None:
+    """Return a built-in event's kind, and None for any other, even one of the same name."""
     kind = catalog.KINDS.get(event.name.upper())
-    return kind.read(event) if kind else None
+    return kind if kind and kind.matches(event) else None
 
 
-def phrase(event: Event, payload: catalog.Payload | None) -> str:
-    """Leaves out the event's name, node and job, which the caller shows as it likes."""
-    said = _of_chips(payload) or _of_resets(payload) or _of_jobs(event, payload)
+def payload_of(event: Event) -> catalog.Payload | None:
+    """Return a built-in event's typed payload, or None if it is malformed or not built in."""
+    return kind.read(event) if (kind := kind_of(event)) else None
+
+
+def began_at(event: Event) -> float:
+    """Return when the event's fault began by its node's clock, or else when it was stored."""
+    problem, stored = read_problem(event), event.stored.timestamp()
+    return min(stored, problem.fault.first or stored) if problem and problem.fault else stored
+
+
+def phrase(event: Event, _: object = None) -> str:
+    """Say what the event reports, without its name, node and job, which the caller lays out."""
+    if problem := read_problem(event):
+        return _of_problem(problem)
+    payload = payload_of(event)
+    said = _of_nodes(payload) or _of_resets(payload) or _of_jobs(event, payload)
+    # The event may be a site's own, so this one field is looked up without a type.
     return said or str(event.payload.get("reason") or "")
 
 
-def _of_chips(payload: catalog.Payload | None) -> str:
+def graded_code(problem: Problem) -> str:
+    """Return "80E18005 RestartNPU", with the impact in place of a level if there is none."""
+    return f"{problem.code} {problem.level or problem.impact}"
+
+
+def _of_problem(problem: Problem) -> str:
+    if not problem.code:
+        return f"{problem.summary}{' for' if problem.kind == 'isolation' else ':'} {problem.reason}"
+    where = "the node" if problem.device is None else f"chip {problem.device}"
+    return _joined(f"{where}: {graded_code(problem)}", problem.reason, by=", ")
+
+
+def _of_nodes(payload: catalog.Payload | None) -> str:
     match payload:
-        case npu.Fault():
-            told = f"chip {payload.device}: {payload.code} {payload.level}"
-            return _joined(told, payload.description, by=", ")
         case npu.Recovery():
             return f"chip {payload.device}: {payload.code} is gone ({payload.reason})"
-        case npu.ProbeFailure():
-            what = "the driver" if payload.device is None else f"chip {payload.device}"
-            return f"{what} cannot be read: {payload.reason}"
         case npu.Injection():
             return f"{payload.action} {payload.code} on simulated chip {payload.device}"
         case npu.Inventory():
@@ -69,8 +101,6 @@ def _of_resets(payload: catalog.Payload | None) -> str:
         case resets.IsolationPlan():
             told = f"isolate chip {payload.device} for {payload.reason}"
             return _joined(told, _obstacle(payload.obstacle, ""), by="; ")
-        case resets.Isolation():
-            return f"chip {payload.device} is isolated for {payload.reason}"
         case resets.Blame():
             hit = f"{counted(payload.chips, 'chip')} of {counted(payload.nodes, 'node')}"
             return f"{payload.code} hit {hit} at once, so the job is to blame"
@@ -98,7 +128,7 @@ def _of_jobs(event: Event, payload: catalog.Payload | None) -> str:
     return ""
 
 
-def _reset(request: catalog.resets.ResetRequest | catalog.resets.ResetOrder) -> str:
+def _reset(request: resets.ResetRequest | resets.ResetOrder) -> str:
     codes = ", ".join(sorted({fault.code for fault in request.faults}))
     return _joined(f"reset {numbered('chip', request.devices)}", codes, by=" for ")
 
@@ -107,10 +137,11 @@ def _obstacle(obstacle: str | None, reason: str) -> str:
     return "" if obstacle is None else _joined(f"not now ({obstacle})", reason)
 
 
-def _holder(holder: catalog.resets.Holder) -> str:
+def _holder(holder: resets.Holder) -> str:
     process = _joined("" if holder.pid is None else f"pid {holder.pid}", holder.command, by=" ")
     return f"{process or 'a process'} on chip {holder.device}"
 
 
 def _joined(*parts: str, by: str = ": ") -> str:
+    """Join the parts that are not empty."""
     return by.join(filter(None, parts))

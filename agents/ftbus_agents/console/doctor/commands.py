@@ -1,3 +1,5 @@
+"""The command `ftbus doctor`."""
+
 import asyncio
 import os
 from dataclasses import asdict
@@ -13,9 +15,9 @@ from ftbus.cli.options import AsJson, CredentialsFile, Url
 from ftbus.cli.output import plain, print_json, say
 from ftbus.wire.addresses import NODE_SOCKET, client_urls
 from ftbus.wire.frames import checked_name
-from ftbus_agents.console.doctor.examination import examine
-from ftbus_agents.console.doctor.host import Host
-from ftbus_agents.console.doctor.verdicts import Verdict
+from ftbus_agents.console.doctor.checks import run_checks
+from ftbus_agents.console.doctor.host import HostSettings
+from ftbus_agents.console.doctor.results import CheckResult
 from ftbus_agents.node.settings import default_node_name
 
 _STYLES = {"ok": "green", "skipped": "dim", "warning": "yellow", "failed": "bold red"}
@@ -47,7 +49,7 @@ def doctor(
     if credentials is None and url in (None, agent["url"]) and _may_use(agent["credentials"]):
         url, credentials = agent["url"], Path(agent["credentials"])
     client_urls(url)  # a malformed one is a wrong call, not a finding
-    host = Host(
+    host = HostSettings(
         url=url,
         credentials=credentials,
         node=checked_name(node or agent["node"] or default_node_name(), "--node"),
@@ -57,12 +59,12 @@ def doctor(
         folders=[*map(Path, folders)] or [default_data_folder("agent").parent],
     )
 
-    async def main() -> list[Verdict]:
+    async def main() -> list[CheckResult]:
         found = []
-        async for verdict in examine(host):
-            found.append(verdict)
+        async for each in run_checks(host):
+            found.append(each)
             if not as_json:
-                _print(verdict)
+                _print(each)
         return found
 
     found = asyncio.run(main())
@@ -74,17 +76,17 @@ def doctor(
 
 
 def _settings_of(daemon: str) -> dict[str, Any]:
-    """The values that it would have if it were started here with no flags."""
+    """Return the settings that a daemon would have if it were started here with no flags."""
     return dict(load(daemon, all_commands()[daemon]).make_context(daemon, []).params)
 
 
 def _may_use(key: str | Path | None) -> bool:
-    """The agent's key is closed to other users, who go through its socket."""
+    """Whether this user may read the agent's key. Other users go through the agent's socket."""
     return key is not None and (os.geteuid() == 0 or os.access(key, os.R_OK))
 
 
-def _print(verdict: Verdict) -> None:
-    result = plain(f"{verdict.result:<7}", _STYLES[verdict.result])
-    say(result, plain(f"{verdict.check:<11}", "bold"), verdict.detail)
-    if verdict.remedy:
-        say(f"{'to mend:':>19}", verdict.remedy)
+def _print(found: CheckResult) -> None:
+    result = plain(f"{found.result:<7}", _STYLES[found.result])
+    say(result, plain(f"{found.check:<11}", "bold"), found.detail)
+    if found.remedy:
+        say(f"{'to mend:':>19}", found.remedy)

@@ -1,43 +1,45 @@
-"""The chip-hours that an incident cost. No I/O."""
+"""Works out how many chip-hours an incident cost. No I/O."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ftbus import ConditionKey, Event, catalog
-from ftbus_agents.console.explain.incidents import (
-    STARTS,
-    Incident,
-    devices_of,
-    name_of,
-    stops_attempt,
-)
+from ftbus import ConditionKey, Event
+from ftbus.events.catalog import bus, npu, ranks, resets, scheduling
+from ftbus.health import Impact, Remedy, read_problem
+from ftbus_agents.console.explain.incidents import STARTS, Incident, devices_of, stops_attempt
+from ftbus_agents.console.phrases import kind_of
 
-npu, scheduling = catalog.npu, catalog.scheduling
+Chip = tuple[str | None, int]  # a node and a device
+Period = tuple[float, float]  # a start and an end
 
-Chip = tuple[str | None, int]
-Period = tuple[float, float]
-
-_BARS = ("NODE_HELD", "RESET_REQUESTED", "DEVICE_ISOLATED", "CLIENT_LOST")
-_TO_RUN_AGAIN = ("JOB_MOVING", "JOB_WAITING")
-_JUST_LEFT_S = 10.0
+_HOLDS = (scheduling.NODE_HELD, resets.RESET_REQUESTED, bus.CLIENT_LOST)
+_TO_RUN_AGAIN = (scheduling.JOB_MOVING, scheduling.JOB_WAITING)
+_JUST_LEFT_S = 10.0  # a rank that left this shortly before its job's stop was part of it
 
 
 @dataclass(frozen=True, slots=True)
 class Cost:
-    """The two overlap where a job waits for the very chips that are out, so they have no sum."""
+    """The chip-hours that an incident cost, counted in two ways.
 
-    out_of_service: float  # chips that were barred from work, and had none
+    The two figures must not be added: they overlap where a job waits for the very chips that are
+    out of service.
+    """
+
+    out_of_service: float  # chips that could take no work, and had none
     jobs_stopped: float  # a job's chips, from its stop until its next attempt
 
 
 def cost_of(incident: Incident, log: Sequence[Event], now: float) -> Cost:
-    """`log` is in order, and has the inventories, allocations and bindings around the incident."""
-    return Cost(_barred_s(incident, log, now) / 3600, _stopped_s(incident, log, now) / 3600)
+    """Return the incident's cost until `now`.
+
+    `log` is in order, and has the inventories, allocations and bindings around the incident.
+    """
+    return Cost(_out_of_service_s(incident, log, now) / 3600, _stopped_s(incident, log, now) / 3600)
 
 
-def periods(events: Iterable[Event], now: float) -> Iterator[tuple[Event, Period]]:
-    """For how long each event held its condition open."""
+def open_periods(events: Iterable[Event], now: float) -> Iterator[tuple[Event, Period]]:
+    """Yield each event that opened or replaced a condition, with the period for which it stood."""
     holding: dict[ConditionKey, Event] = {}
     for event in events:
         if key := event.key:
@@ -48,27 +50,38 @@ def periods(events: Iterable[Event], now: float) -> Iterator[tuple[Event, Period
     yield from ((event, (event.stored.timestamp(), now)) for event in holding.values())
 
 
-def _barred_s(incident: Incident, log: Sequence[Event], now: float) -> float:
+def _takes_out_of_service(event: Event) -> bool:
+    """Whether the event's chips count as out of service for as long as its condition is open.
+
+    A chip that awaits a reset counts. One that cannot be read counts only once it is held.
+    """
+    if (problem := read_problem(event)) is None:
+        return kind_of(event) in _HOLDS
+    is_serious = problem.impact >= Impact.HOLD or problem.remedy is not Remedy.NONE
+    return is_serious and problem.kind != "probe"
+
+
+def _out_of_service_s(incident: Incident, log: Sequence[Event], now: float) -> float:
+    """Return the chip-seconds for which chips were out of service and no job was on them."""
     inventories = {
         event.node: {chip.device for chip in inventory.chips}
         for event in log
         if (inventory := npu.NPU_INVENTORY.read(event))
     }
-    barred: dict[Chip, list[Period]] = defaultdict(list)
-    for event, period in periods(incident.events, now):
-        fault = npu.NPU_FAULT.read(event)
-        if name_of(event) in _BARS or (fault and fault.level > npu.Level.SUB_HEALTH):
+    out: dict[Chip, list[Period]] = defaultdict(list)
+    for event, period in open_periods(incident.events, now):
+        if _takes_out_of_service(event):
             for device in devices_of(event) or inventories.get(event.node) or ():
-                barred[event.node, device].append(period)
+                out[event.node, device].append(period)
     used: dict[Chip, list[Period]] = defaultdict(list)
-    for event, period in periods(log, now):
-        for chip in _seats(event):
+    for event, period in open_periods(log, now):
+        for chip in _chips_used(event):
             used[chip].append(period)
-    return sum(_length(some + used[chip]) - _length(used[chip]) for chip, some in barred.items())
+    return sum(_union_s(some + used[chip]) - _union_s(used[chip]) for chip, some in out.items())
 
 
-def _length(some: list[Period]) -> float:
-    """Of their union."""
+def _union_s(some: list[Period]) -> float:
+    """Return the time that the open_periods cover, counting an overlap once."""
     total = reached = 0.0
     for start, end in sorted(some):
         total += max(0.0, end - max(start, reached))
@@ -76,21 +89,22 @@ def _length(some: list[Period]) -> float:
     return total
 
 
-def _seats(event: Event) -> list[Chip]:
+def _chips_used(event: Event) -> list[Chip]:
+    """Return the chips that an allocation or a rank's binding gives to a job."""
     if allocation := scheduling.CHIPS_ALLOCATED.read(event):
         return [(event.node, seat.device) for seat in allocation.seats]
-    binding = catalog.ranks.RANK_BOUND.read(event)
+    binding = ranks.RANK_BOUND.read(event)
     return [(event.node, device) for device in binding.devices] if binding else []
 
 
-def unended_stops(incident: Incident) -> list[str]:
-    """The jobs of which the log shows neither a next attempt, nor an end, nor that they wait."""
-    stops = _stops(incident)
+def jobs_not_seen_again(incident: Incident) -> list[str]:
+    """Return the stopped jobs for which the log shows no next attempt, no end and no wait."""
+    stops = _first_stops(incident)
     return sorted({str(each.job) for each in stops if _end_of_stop(incident, each, 0.0) is None})
 
 
-def _stops(incident: Incident) -> Iterable[Event]:
-    """The first of each attempt."""
+def _first_stops(incident: Incident) -> Iterable[Event]:
+    """Return, for each attempt that the incident stopped, the first event that shows it."""
     stops: dict[tuple[str | None, str | None], Event] = {}
     for event in filter(stops_attempt, incident.events):
         stops.setdefault((event.job, event.attempt), event)
@@ -98,28 +112,32 @@ def _stops(incident: Incident) -> Iterable[Event]:
 
 
 def _stopped_s(incident: Incident, log: Sequence[Event], now: float) -> float:
-    """By chip, since ranks and their scheduler may have different names for one attempt."""
-    seated: dict[tuple[str | None, str | None], list[tuple[Event, Period]]] = defaultdict(list)
-    for event, period in periods(log, now):
-        seated[event.job, event.attempt].append((event, period))
+    """Return the chip-seconds that jobs lost between a stop and their next attempt.
+
+    It counts by chip, because ranks and their scheduler may have different names for one attempt.
+    """
+    by_attempt: dict[tuple[str | None, str | None], list[tuple[Event, Period]]] = defaultdict(list)
+    for event, period in open_periods(log, now):
+        by_attempt[event.job, event.attempt].append((event, period))
     stopped: dict[tuple[str | None, Chip], list[Period]] = defaultdict(list)
-    for stop in _stops(incident):
+    for stop in _first_stops(incident):
         start, end = stop.stored.timestamp(), _end_of_stop(incident, stop, now)
         if end is None:
             ours = (each for each in incident.events if each.job == stop.job)
             end = max(each.stored for each in filter(stops_attempt, ours)).timestamp()
-        for event, (_, left) in seated[stop.job, stop.attempt]:
+        for event, (_, left) in by_attempt[stop.job, stop.attempt]:
             # With no attempt, only the time tells this run's ranks from those of earlier ones.
             if event.seq < stop.seq and (stop.attempt or left >= start - _JUST_LEFT_S):
-                for chip in _seats(event):
+                for chip in _chips_used(event):
                     stopped[stop.job, chip].append((start, end))
-    return sum(map(_length, stopped.values()))
+    return sum(map(_union_s, stopped.values()))
 
 
 def _end_of_stop(incident: Incident, stop: Event, now: float) -> float | None:
+    """Return when the job ran again or finished, `now` if it still waits, or None if unknown."""
     for event in incident.events:
-        is_sequel = event.job == stop.job and event.seq >= stop.seq
-        if is_sequel and (name_of(event) in STARTS or name_of(event) == "JOB_FINISHED"):
+        is_later = event.job == stop.job and event.seq >= stop.seq
+        if is_later and (kind_of(event) in STARTS or scheduling.JOB_FINISHED.matches(event)):
             return event.stored.timestamp()
-    waits = (name_of(event) in _TO_RUN_AGAIN for event in incident.open if event.job == stop.job)
+    waits = (kind_of(event) in _TO_RUN_AGAIN for event in incident.open if event.job == stop.job)
     return now if any(waits) else None

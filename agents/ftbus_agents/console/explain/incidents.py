@@ -1,39 +1,46 @@
-"""Sorts events into incidents. No I/O.
+"""Groups the events of the log into incidents. No I/O.
 
-Events belong together if one is the other's `cause`. Links end where a job runs again, and the log
-may have gaps, so they also belong together if they are about one condition, one spell of a code on
-a chip, or the end of one attempt.
+Two events are in one incident if one is the other's `cause`. The log may have gaps, so they are
+also in one incident if they are about the same condition, the same occurrence of a fault code, or
+the end of the same job attempt. An incident does not reach past the point where its job runs again.
 """
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from ftbus import Event, Severity, catalog
-from ftbus_agents.console.phrases import payload_of
+from ftbus import Event, Severity
+from ftbus.events.catalog import bus, npu, ranks, resets, scheduling
+from ftbus.health import Impact, read_problem
+from ftbus_agents.console.phrases import kind_of, payload_of
 from ftbus_agents.scheduler.core.evidence import managers_attempt
 
-npu, resets, scheduling = catalog.npu, catalog.resets, catalog.scheduling
-
 # The first sign of an attempt, whichever scheduler started it.
-STARTS = frozenset({"JOB_STARTED", "CONTAINERS_GRANTED", "CHIPS_ALLOCATED", "RANK_BOUND"})
-STOPS = frozenset({
-    "FTB_MPI_PROCS_ABORTED", "FTB_MPI_PROCS_DEAD", "FTB_MPI_PROCS_UNREACHABLE",
-    "FTB_MPI_PROCS_COMM_ERROR", "FTB_MPI_PROCS_CKPTED", "FTB_MPI_PROCS_CKPT_FAIL", "RANKS_HUNG",
-    "JOB_MOVING", "JOB_RESCHEDULED", "CONTAINERS_LOST",
+STARTS = frozenset({
+    scheduling.JOB_STARTED, scheduling.CONTAINERS_GRANTED, scheduling.CHIPS_ALLOCATED,
+    ranks.RANK_BOUND,
 })  # fmt: skip
-# What a healthy cluster says too. It may end an incident, but nothing joins one through it.
-ROUTINE = STARTS | {
-    "NPU_INVENTORY", "NPU_INJECT", "NODE_PARDONED", "JOB_SUBMITTED", "JOB_STOPPING",
-    "CONTAINERS_REQUESTED", "CHIPS_FREED", "RANKS_ORDERED", "RANKS_REPORTED", "RANK_LEFT",
-    "FTB_MPI_PROCS_RESTARTED",
+# The signs that an attempt has stopped working.
+_STOPS = frozenset({
+    ranks.FTB_MPI_PROCS_ABORTED, ranks.FTB_MPI_PROCS_DEAD, ranks.FTB_MPI_PROCS_UNREACHABLE,
+    ranks.FTB_MPI_PROCS_COMM_ERROR, ranks.FTB_MPI_PROCS_CKPTED, ranks.FTB_MPI_PROCS_CKPT_FAIL,
+    ranks.RANKS_HUNG, scheduling.JOB_MOVING, scheduling.JOB_RESCHEDULED, scheduling.CONTAINERS_LOST,
+})  # fmt: skip
+# A healthy cluster publishes these too. One may end an incident, but it never links two events.
+_ROUTINE = STARTS | {
+    npu.NPU_INVENTORY, npu.NPU_INJECT, resets.NODE_PARDONED, scheduling.JOB_SUBMITTED,
+    scheduling.JOB_STOPPING, scheduling.CONTAINERS_REQUESTED, scheduling.CHIPS_FREED,
+    scheduling.RANKS_ORDERED, scheduling.RANKS_REPORTED, ranks.RANK_LEFT,
+    ranks.FTB_MPI_PROCS_RESTARTED,
 }  # fmt: skip
-# These stay open after the trouble is over.
-_RECORDS = frozenset({"RESET_RECORDED", "JOB_BLAMED", "BREAKER_REARMED"})
+# These conditions stay open after the trouble is over.
+_RECORDS = frozenset({resets.RESET_RECORDED, resets.JOB_BLAMED, bus.BREAKER_REARMED})
 
 
 @dataclass(frozen=True)
 class Incident:
+    """A group of related events, such as a fault with everything that was done about it."""
+
     events: list[Event]  # in the log's order
 
     @property
@@ -42,12 +49,9 @@ class Incident:
 
     @cached_property
     def open(self) -> list[Event]:
+        """The conditions that are still open and mean trouble. With none, the incident is over."""
         latest = {event.key: event for event in self.events if event.key}
-        return [
-            event
-            for event in latest.values()
-            if not event.closes and name_of(event) not in ROUTINE | _RECORDS
-        ]
+        return [event for event in latest.values() if not event.closes and is_trouble(event)]
 
     @property
     def severity(self) -> Severity:
@@ -55,51 +59,66 @@ class Incident:
 
     @property
     def is_a_kill(self) -> bool:
-        """Ranks that abort because their job was killed are no incident."""
+        """Whether its ranks aborted only because someone killed the job, which is no trouble."""
         outcome = scheduling.JOB_FINISHED.read(self.events[-1])
-        aborts = (name_of(each) == "FTB_MPI_PROCS_ABORTED" for each in self.events[:-1])
+        aborts = map(ranks.FTB_MPI_PROCS_ABORTED.matches, self.events[:-1])
         return outcome is not None and outcome.state == "killed" and all(aborts)
 
 
 def name_of(event: Event) -> str:
-    """The name of a built-in event, and nothing for a namesake in another space."""
-    kind = catalog.KINDS.get(event.name.upper())
-    return kind.name if kind and kind.matches(event) else ""
+    return kind.name if (kind := kind_of(event)) else ""
 
 
 def stops_attempt(event: Event) -> bool:
-    if fault := npu.NPU_FAULT.read(event):
-        return event.job is not None and fault.level.aborts_job
-    return event.job is not None and name_of(event) in STOPS
+    """Whether the event ends its job's attempt, or shows that the attempt has ended."""
+    problem = read_problem(event)
+    stops = problem.impact >= Impact.ABORT if problem else kind_of(event) in _STOPS
+    return stops and event.job is not None
 
 
 def is_trouble(event: Event) -> bool:
+    """Whether the event makes its group an incident that someone may ask about."""
     if outcome := scheduling.JOB_FINISHED.read(event):
         return outcome.state == "failed"
-    return not event.closes and name_of(event) not in ROUTINE | _RECORDS
+    return not event.closes and kind_of(event) not in _ROUTINE | _RECORDS
+
+
+def devices_of(event: Event) -> set[int] | None:
+    """Return the chips that an event names, or None if it is about its whole node."""
+    about = read_problem(event) or payload_of(event)
+    if (device := getattr(about, "device", None)) is not None:
+        return {device}
+    return set(getattr(about, "devices", None) or ()) or None
 
 
 def find_incidents(events: Iterable[Event]) -> list[Incident]:
-    """Every event is in one group. A group with no trouble in it is only routine."""
-    linker, ordered = _Linker(), sorted(events, key=lambda event: event.seq)
+    """Put every event into exactly one group. Some groups hold nothing but routine events."""
+    grouper, ordered = _EventGrouper(), sorted(events, key=lambda event: event.seq)
     for event in ordered:
-        linker.add(event)
+        grouper.add(event)
     groups: dict[int, list[Event]] = {}
     for event in ordered:
-        groups.setdefault(linker.root(event.seq), []).append(event)
+        groups.setdefault(grouper.root(event.seq), []).append(event)
     return [Incident(group) for group in groups.values()]
 
 
-class _Linker:
+class _EventGrouper:
+    """A union-find over the seqs of events, which are added in the log's order.
+
+    Each event has some topics: its id, its cause, its condition, its fault codes and the attempt
+    that it stops. It joins the group of the latest event on each of them.
+    """
+
     def __init__(self) -> None:
         self._parents: dict[int, int] = {}
-        self._threads: dict[Hashable, int] = {}  # the last event about each thing
-        self._routine: set[str] = set()
-        self._stopped: dict[str | None, Event] = {}  # by job, until it runs again
-        self._started: set[tuple[str | None, str | None]] = set()  # attempts
-        self._followed: set[tuple[str | None, str]] = set()  # those that have had a next one
+        self._latest: dict[Hashable, int] = {}  # the seq of the latest event, by topic
+        self._routine_ids: set[str] = set()
+        self._stopped: dict[str | None, Event] = {}  # what stopped each job, until it runs again
+        self._started: set[tuple[str | None, str | None]] = set()  # jobs and attempts
+        self._replaced: set[tuple[str | None, str]] = set()  # attempts that have had a next one
 
     def root(self, seq: int) -> int:
+        """Return the seq that stands for this event's whole group."""
         while (parent := self._parents[seq]) != seq:
             self._parents[seq] = self._parents[parent]
             seq = parent
@@ -107,78 +126,73 @@ class _Linker:
 
     def add(self, event: Event) -> None:
         self._parents[event.seq] = event.seq
-        if name_of(event) in ROUTINE:
-            self._routine.add(event.id)
+        if kind_of(event) in _ROUTINE:
+            self._routine_ids.add(event.id)
             self._add_routine(event)
         else:
-            for thread in self._threads_of(event):
-                self._join(event, self._threads.get(thread))
-                self._threads[thread] = event.seq
-            self._end_threads(event)
+            for topic in self._topics_of(event):
+                self._join(event, self._latest.get(topic))
+                self._latest[topic] = event.seq
+            self._end_topics(event)
 
     def _join(self, event: Event, other: int | None) -> None:
         if other is not None:
             self._parents[self.root(event.seq)] = self.root(other)
 
-    def _threads_of(self, event: Event) -> Iterator[Hashable]:
+    def _topics_of(self, event: Event) -> Iterator[Hashable]:
         yield "id", event.id
-        if event.cause and event.cause not in self._routine:
+        if event.cause and event.cause not in self._routine_ids:
             yield "id", event.cause
-        if event.key and name_of(event) not in _RECORDS:
+        if event.key and kind_of(event) not in _RECORDS:
             yield event.key
-        for device, code in _codes(event):
+        for device, code in _fault_codes(event):
             yield event.node, device, code
         if stops_attempt(event):
             # A pod's replacement can start before the move of its predecessor is over.
-            if (event.job, event.attempt) not in self._followed:
+            if (event.job, event.attempt) not in self._replaced:
                 self._stopped[event.job] = event
             yield "attempt", event.job, event.attempt
-        elif name_of(event) == "JOB_FINISHED":
+        elif scheduling.JOB_FINISHED.matches(event):
             yield "attempt", event.job, event.attempt
 
-    def _end_threads(self, event: Event) -> None:
+    def _end_topics(self, event: Event) -> None:
+        """Forget what the event ends, so that the next occurrence is an incident of its own."""
         if event.closes:
-            self._threads.pop(event.key, None)
+            self._latest.pop(event.key, None)
         if recovery := npu.NPU_RECOVERED.read(event):
-            self._threads.pop((event.node, recovery.device, recovery.code), None)
-        if name_of(event) == "JOB_FINISHED":
+            self._latest.pop((event.node, recovery.device, recovery.code), None)
+        if scheduling.JOB_FINISHED.matches(event):
             self._stopped.pop(event.job, None)
 
     def _add_routine(self, event: Event) -> None:
-        self._join(event, self._threads.pop(event.key, None))  # such as the end of a wait
+        """Let a routine event join the incident that it ends, as a job's next start does."""
+        self._join(event, self._latest.pop(event.key, None))  # such as the end of a wait
         attempt = (event.job, event.attempt)
-        if name_of(event) == "FTB_MPI_PROCS_RESTARTED":
-            self._join(event, self._threads.pop(_restart(event), None))
-        if name_of(event) not in STARTS:
+        if ranks.FTB_MPI_PROCS_RESTARTED.matches(event):
+            self._join(event, self._latest.pop(_restart_topic(event), None))
+        if kind_of(event) not in STARTS:
             return
         stop = self._stopped.get(event.job)
         is_new = stop and event.attempt != stop.attempt and attempt not in self._started
         if stop and (is_new or event.attempt is None):
             self._join(event, self._stopped.pop(event.job).seq)
-            self._threads[_restart(event)] = self._threads["restart", event.job, ""] = event.seq
-            # Or every later run of ranks that know no attempt would pass for this one.
-            self._threads.pop(("attempt", stop.job, None), None)
+            self._latest[_restart_topic(event)] = self._latest["restart", event.job, ""] = event.seq
+            # Otherwise every later run of ranks that know no attempt would pass for this one.
+            self._latest.pop(("attempt", stop.job, None), None)
             if stop.attempt is not None:
-                self._followed.add((stop.job, stop.attempt))
+                self._replaced.add((stop.job, stop.attempt))
         self._started.add(attempt)
 
 
-def _restart(event: Event) -> Hashable:
+def _restart_topic(event: Event) -> Hashable:
     return "restart", event.job, managers_attempt(event.attempt or "")
 
 
-def _codes(event: Event) -> list[tuple[int, str]]:
-    match payload := payload_of(event):
-        case npu.Fault():
-            return [(payload.device, payload.code)]
-        case resets.ResetRequest() | resets.ResetOrder():
-            return [(fault.device, fault.code) for fault in payload.faults]
+def _fault_codes(event: Event) -> list[tuple[int, str]]:
+    """Return the chips and codes that the event reports, or asks a reset for."""
+    # A problem of the whole node is never reset, and its condition alone holds it together.
+    if (problem := read_problem(event)) and problem.code and problem.device is not None:
+        return [(problem.device, problem.code)]
+    if isinstance(payload := payload_of(event), resets.ResetRequest | resets.ResetOrder):
+        return [(fault.device, fault.code) for fault in payload.faults]
     return []
-
-
-def devices_of(event: Event) -> set[int] | None:
-    """The chips of its node that an event names. None: it names none, so it is about all."""
-    payload = payload_of(event)
-    if (device := getattr(payload, "device", None)) is not None:
-        return {device}
-    return set(getattr(payload, "devices", None) or ()) or None

@@ -1,4 +1,4 @@
-"""An explanation as lines of text."""
+"""Lays an incident's report out as lines of text."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -7,27 +7,32 @@ from rich.text import Text
 
 from ftbus.cli.output import SEVERITY_STYLES, console, plain
 from ftbus.cli.text import span
-from ftbus_agents.console.explain.explanation import Explanation, Grading, Mention, Step
-from ftbus_agents.console.phrases import numbered, whom
+from ftbus_agents.console.explain.report import (
+    GradedFault,
+    IncidentHeading,
+    IncidentReport,
+    TimelineEntry,
+)
+from ftbus_agents.console.phrases import job_tag, whom
 
 
-def explanation_lines(explanation: Explanation, width: int) -> list[Text]:
+def report_lines(report: IncidentReport, width: int) -> list[Text]:
     def section(title: str, rows: Iterable[str]) -> list[Text]:
-        lines = [line for row in rows for line in _hanging(Text("  "), plain(row), width)]
+        lines = [line for row in rows for line in _wrap_after(Text("  "), plain(row), width)]
         return [Text(), plain(title, "bold"), *lines] if lines else []
 
-    incident, cost = explanation.incident, explanation.chip_hours
+    incident, cost = report.incident, report.chip_hours
     state = "still open after" if incident.open else "over after"
     lines = [
-        *_hanging(Text(), plain(incident.title, "bold"), width),
-        plain(f"Began {_when(incident.began)}; {state} {span(explanation.duration_s)}."),
-        *section("Graded", map(_grading, explanation.faults)),
-        *section("Why nothing was done, or no more", explanation.why_not),
+        *_wrap_after(Text(), plain(incident.title, "bold"), width),
+        plain(f"Began {_when(incident.began)}; {state} {span(report.duration_s)}."),
+        *section("Graded", map(_fault_line, report.faults)),
+        *section("Why nothing was done, or no more", report.why_not),
         Text(),
         Text.assemble(plain("Timeline", "bold"), plain(" (who, and how long after its cause)")),
     ]
-    for step in explanation.timeline:
-        lines += _step(step, width)
+    for entry in report.timeline:
+        lines += _entry_lines(entry, width)
     lost = (
         f"{_hours(cost.out_of_service)} out of service, {_hours(cost.jobs_stopped)} in stopped "
         "jobs; work since a checkpoint is not counted"
@@ -36,45 +41,46 @@ def explanation_lines(explanation: Explanation, width: int) -> list[Text]:
     nothing = "No command: it ends with its cause." if incident.open else "Nothing is left to undo."
     lines += [Text(), plain("To undo", "bold")]
     # Never wrapped, so that it can be pasted.
-    commands = [plain(f"  {each.command}  # {each.effect}") for each in explanation.undo]
+    commands = [plain(f"  {each.command}  # {each.effect}") for each in report.undo]
     lines += commands or [plain(f"  {nothing}")]
-    lines += section("Gaps", explanation.gaps)
-    return lines + section("Other incidents", map(_other, explanation.others))
+    lines += section("Gaps", report.gaps)
+    return lines + section("Other incidents", map(_other_line, report.others))
 
 
-def _grading(fault: Grading) -> str:
+def _fault_line(fault: GradedFault) -> str:
     attempt = f" (attempt {fault.attempt})" if fault.attempt else ""
     hit = f"job {whom(fault.job, fault.ranks)}{attempt}" if fault.job else "no job"
     rule = f": {fault.rule}" if fault.rule else ""
-    where = f"{fault.node} {numbered('chip', [fault.device])}"
+    where = fault.node if fault.device is None else f"{fault.node} chip {fault.device}"
     return f"{fault.code} on {where} is {fault.level}{rule}. It hit {hit}."
 
 
-def _step(step: Step, width: int) -> list[Text]:
+def _entry_lines(entry: TimelineEntry, width: int) -> list[Text]:
     head = Text.assemble(
-        plain(f"{'+' + span(step.after_s):>9} ", "dim"),
-        plain(step.name, "bold" if step.severity == "info" else SEVERITY_STYLES[step.severity]),
-        " " * max(1, 24 - len(step.name)),
+        plain(f"{'+' + span(entry.after_s):>9} ", "dim"),
+        plain(entry.name, "bold" if entry.severity == "info" else SEVERITY_STYLES[entry.severity]),
+        " " * max(1, 24 - len(entry.name)),
     )
     notes = [
-        step.by,
-        step.took_s is not None and span(step.took_s),
-        step.count > 1 and f"{step.count:,} events",
+        entry.by,
+        entry.took_s is not None and span(entry.took_s),
+        entry.count > 1 and f"{entry.count:,} events",
     ]
     parts = [
-        plain(step.node or ""),
-        plain(f"[{whom(step.job, step.ranks)}]" if step.job else "", "cyan"),
-        plain(step.text),
+        plain(entry.node or ""),
+        job_tag(entry.job, entry.ranks),
+        plain(entry.text),
         plain(f"({', '.join(note for note in notes if isinstance(note, str))})", "dim"),
     ]
-    return _hanging(head, Text(" ").join(filter(None, parts)), width)
+    return _wrap_after(head, Text(" ").join(filter(None, parts)), width)
 
 
-def _other(other: Mention) -> str:
+def _other_line(other: IncidentHeading) -> str:
     return f"--event {other.seq}: {_when(other.began)}{', open' * other.open}, {other.title}"
 
 
-def _hanging(head: Text, body: Text, width: int) -> list[Text]:
+def _wrap_after(head: Text, body: Text, width: int) -> list[Text]:
+    """Wrap `body` to the right of `head`, with a hanging indent."""
     wrapped = body.wrap(console(), max(20, width - head.cell_len))
     for line in wrapped:
         line.rstrip()

@@ -1,4 +1,4 @@
-"""The application around the screens."""
+"""The Textual application of `ftbus top`."""
 
 import os
 from typing import ClassVar
@@ -12,7 +12,10 @@ from ftbus_agents.console.top.screens import FleetScreen
 
 
 class Top(App[ftbus.BusError]):
-    """Its result is the error that ended it, such as a revoked key."""
+    """The application, which runs the feed for as long as its screens are shown.
+
+    Its result is the error that ended it, such as a revoked key, or None if the user quit.
+    """
 
     TITLE = "ftbus top"
     ENABLE_COMMAND_PALETTE = False

@@ -12,37 +12,42 @@ from ftbus_agents.console.summary import Board, Broker, NodeView
 from ftbus_agents.console.top.cells import ChipView, chip_views
 
 _CHANGES_PER_STEP = 50
-_GATHER_S = 0.25  # what opens and closes within this costs one change
+_BATCH_S = 0.25  # what opens and closes within this costs one change
 _ASK_EVERY_S = 2.0
 _KEPT_EVENTS = 200
 _FILTERED_LOOK_BACK = 5_000
-_EVENTS_PER_STEP, _REST_S = 100, 0.05
+_EVENTS_PER_STEP, _PAUSE_S = 100, 0.05
 _MOST_DELAY_S = 2.0
 
 
 class Feed:
+    """What the screens draw from: the fleet, the broker's status and the latest events.
+
+    `run` keeps them up to date. The screens only read them, and poll `version` to see a change.
+    """
+
     def __init__(self, bus: ftbus.Bus) -> None:
         self.bus = bus
         self.board = Board()
-        self.broker: Broker | None = None  # None until the first view is whole
-        self.version = 0  # grows with each change to either
+        self.broker: Broker | None = None  # None until the fleet has been read once
+        self.version = 0  # grows with each change to the fleet or to the broker's status
         self.events: deque[ftbus.Event] = deque(maxlen=_KEPT_EVENTS)
         self.has_skipped = False
         self._watch = bus.watch()
         self._filters: asyncio.Queue[str] = asyncio.Queue()
         self._chips: dict[str, tuple[NodeView, list[ChipView]]] = {}
-        self._away_since: datetime | None = None
+        self._stale_since: datetime | None = None
 
-    def away_since(self) -> datetime | None:
-        """When a caller first found the view stale, if it still is."""
+    def stale_since(self) -> datetime | None:
+        """Return when a caller first found the view out of date, or None if it is current."""
         if self.bus.connected and (self._watch.current or self.broker is None):
-            self._away_since = None
-        elif self._away_since is None:
-            self._away_since = datetime.now().astimezone()
-        return self._away_since
+            self._stale_since = None
+        elif self._stale_since is None:
+            self._stale_since = datetime.now().astimezone()
+        return self._stale_since
 
     def chips(self, node: str) -> list[ChipView]:
-        """Made only for the nodes in sight, and once for each change."""
+        """Return a node's chips, which are worked out on demand and once for each change."""
         if (view := self.board.views().get(node)) is None:
             return []
         if node not in self._chips or self._chips[node][0] is not view:
@@ -53,8 +58,9 @@ class Feed:
         self._filters.put_nowait(filter)
 
     async def run(self) -> None:
+        """Follow the bus until cancelled. Each new filter starts the list of events afresh."""
         async with self._watch, asyncio.TaskGroup() as tasks:
-            await self._take_changes()
+            await self._apply_changes()
             tasks.create_task(self._follow_fleet())
             tasks.create_task(self._follow_broker())
             filter = ""
@@ -65,10 +71,11 @@ class Feed:
 
     async def _follow_fleet(self) -> None:
         while True:
-            await self._take_changes()
-            await asyncio.sleep(_GATHER_S)
+            await self._apply_changes()
+            await asyncio.sleep(_BATCH_S)
 
-    async def _take_changes(self) -> None:
+    async def _apply_changes(self) -> None:
+        """Wait for changes to the open conditions, and apply them a few at a time."""
         latest = iter({change.key: change for change in await self._watch.changes()}.values())
         while step := list(itertools.islice(latest, _CHANGES_PER_STEP)):
             for change in step:
@@ -76,39 +83,41 @@ class Feed:
             self.board.views()
             self.version += 1
             # A key takes many turns of the loop, which must not each carry a step.
-            await asyncio.sleep(0 if self.broker is None else _REST_S / 2)
+            await asyncio.sleep(0 if self.broker is None else _PAUSE_S / 2)
 
     async def _follow_broker(self) -> None:
         while True:
-            self.broker = await self._ask()
+            self.broker = await self._broker_status()
             self.version += 1
             await asyncio.sleep(_ASK_EVERY_S)
 
-    async def _ask(self) -> Broker:
+    async def _broker_status(self) -> Broker:
+        """Ask the broker for its status, again and again while it is away."""
         while True:
             with contextlib.suppress(ftbus.Unreachable, ftbus.OutcomeUnknown):
                 return await ask_broker(self.bus)
 
     async def _follow_events(self, filter: str) -> None:
-        """In a flood it skips to the present: nobody reads thousands of lines a second."""
+        """Keep the latest events. In a flood, skip to the present: nobody could read them all."""
         self.events.clear()
         self.has_skipped = False
-        broker = await self._ask()
+        broker = await self._broker_status()
         look_back = _FILTERED_LOOK_BACK if filter else _KEPT_EVENTS
         start = max(broker.first, broker.head - look_back + 1)
         while True:
             with contextlib.suppress(ftbus.EventsMissed):
                 await self._read_until_behind(filter, start, broker.head)
             self.has_skipped = True
-            broker = await self._ask()
+            broker = await self._broker_status()
             last = self.events[-1].seq if self.events and self.events[-1].seq <= broker.head else 0
             start = max(broker.first, broker.head - _KEPT_EVENTS + 1, last + 1)
 
     async def _read_until_behind(self, filter: str, start: int, head: int) -> None:
+        """Read events from `start`, and return once those after `head` arrive too late."""
         async with self.bus.subscribe(filter, start=start) as events:
             while True:
                 for _ in range(_EVENTS_PER_STEP):
                     self.events.append(event := await anext(events))
                 if event.seq > head and self.bus.now() - event.stored.timestamp() > _MOST_DELAY_S:
                     return
-                await asyncio.sleep(_REST_S)
+                await asyncio.sleep(_PAUSE_S)

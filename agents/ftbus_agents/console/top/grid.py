@@ -1,4 +1,4 @@
-"""A list or a map that draws only the cells in sight, so that its length costs nothing."""
+"""A scrolling widget that draws only the cells in sight, so that its length costs nothing."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,11 @@ from textual.strip import Strip
 
 
 class Grid(ScrollView, can_focus=True):
-    """The cursor stays on the first cell until it is moved, and then follows its own cell."""
+    """Lays cells out in rows, with a cursor that the keys and the mouse move.
+
+    The cursor stays on the first cell until it is moved. From then on it follows its cell when the
+    order changes, for which `identify` gives each cell a key.
+    """
 
     DEFAULT_CSS = """
     Grid {
@@ -37,10 +41,12 @@ class Grid(ScrollView, can_focus=True):
 
     @dataclass
     class Chosen(Message):
+        """The user has opened a cell, with Enter or a double click."""
+
         cell: Any
 
     class Moved(Message):
-        pass
+        """The user has moved the cursor."""
 
     def __init__(self, id: str, identify: Callable[[Any], Hashable]) -> None:
         super().__init__(id=id)
@@ -66,16 +72,16 @@ class Grid(ScrollView, can_focus=True):
     def show(
         self, cells: Sequence[Any], draw: Callable[[Any], Text], cell_width: int | None = None
     ) -> None:
-        """With no `cell_width`, a cell is a line."""
+        """Replace the cells. With no `cell_width`, each cell takes a whole line."""
         self.cells, self._draw, self._cell_width = cells, draw, cell_width
         cursor = max(0, min(self._cursor, len(cells) - 1))
         if self._followed is not None:
             found = (at for at, cell in enumerate(cells) if self._identify(cell) == self._followed)
             cursor = next(found, cursor)
         self.virtual_size = Size(self.room.width, -(-len(cells) // self._columns))
-        self._place(cursor)
+        self._move_cursor(cursor)
 
-    def _place(self, cursor: int) -> None:
+    def _move_cursor(self, cursor: int) -> None:
         if cursor != self._cursor:
             self._cursor = cursor
             row = Region(0, cursor // self._columns, 1, 1)
@@ -98,7 +104,7 @@ class Grid(ScrollView, can_focus=True):
         self._select(self._cursor + cells + (rows + pages * self.room.height) * self._columns)
 
     def _select(self, cursor: int) -> None:
-        self._place(max(0, min(cursor, len(self.cells) - 1)))
+        self._move_cursor(max(0, min(cursor, len(self.cells) - 1)))
         self._followed = self._identify(self.selected) if self._cursor else None
         self.post_message(self.Moved())
 

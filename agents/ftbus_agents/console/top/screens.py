@@ -14,20 +14,19 @@ import ftbus
 from ftbus.cli.output import plain
 from ftbus.events.filters import parse_filter
 from ftbus_agents.console import overview
-from ftbus_agents.console.explain.explanation import Subject
-from ftbus_agents.console.explain.research import research
-from ftbus_agents.console.explain.text import explanation_lines
+from ftbus_agents.console.explain.report import Subject
+from ftbus_agents.console.explain.search import fetch_report
+from ftbus_agents.console.explain.text import report_lines
 from ftbus_agents.console.summary import Job, NodeView
 from ftbus_agents.console.top import cells
 from ftbus_agents.console.top.feed import Feed
 from ftbus_agents.console.top.grid import Grid
 
-_FRAME_S = 0.25
-_REST_PER_WORK, _LONGEST_REST_S = (
-    30,
-    2.0,
-)  # a large fleet is drawn less often, to leave time for keys
+_TICK_S = 0.25
+# After a draw, a screen pauses for a multiple of the time that it took, to leave time for keys.
+_PAUSE_PER_DRAW, _LONGEST_PAUSE_S = 30, 2.0
 _LONGEST_NAME = 20
+# What a row is labelled with, by its section of the summary.
 _LABELS = {
     "pages": "PAGE", "pauses": "pause", "faults": "fault", "silent": "agent",
     "resets": "reset", "deferred": "waits", "planned": "--act", "holds": "hold",
@@ -35,12 +34,16 @@ _LABELS = {
 
 
 class BusScreen(Screen[None]):
-    """Each screen begins with a line that says whether what follows is live."""
+    """The base of every screen: a banner that says whether the view is live, and a redraw timer.
+
+    A screen remembers which version of the feed it last drew, and draws again when that has
+    changed.
+    """
 
     def __init__(self, feed: Feed) -> None:
         super().__init__()
         self.feed = feed
-        self._drawn, self._rested, self._state = -1, 0.0, ""
+        self._drawn_version, self._next_draw_at, self._banner_text = -1, 0.0, ""
 
     def compose(self) -> ComposeResult:
         yield Static(id="banner")
@@ -48,43 +51,49 @@ class BusScreen(Screen[None]):
         yield Footer(compact=True)
 
     def parts(self) -> ComposeResult:
-        """What stands between the banner and the footer."""
+        """Yield the widgets that stand between the banner and the footer."""
         return ()
 
     def draw(self) -> None:
-        """Called when the fleet has changed."""
+        """Fill the widgets from the feed. It is called when the fleet has changed."""
 
     def on_mount(self) -> None:
-        self.set_interval(_FRAME_S, self.frame)
+        self.set_interval(_TICK_S, self.tick)
 
     def on_resize(self) -> None:
         self.call_after_refresh(self.on_screen_resume)
 
     def on_screen_resume(self) -> None:
-        self._drawn, self._rested = -1, 0.0
-        self.frame()
+        self._drawn_version, self._next_draw_at = -1, 0.0
+        self.tick()
 
-    def frame(self) -> None:
+    def tick(self) -> None:
+        """Update the banner, and draw if the fleet has changed and the last pause is over."""
         if not self.is_active:
             return
         feed, banner = self.feed, self.query_one("#banner", Static)
-        since = feed.away_since()
+        since = feed.stale_since()
         if away := since is not None:
             state = f"!! THE BUS IS AWAY since {since:%H:%M:%S}: all of this may be stale !!"
         else:
             state = f"ftbus top  {'live' if feed.broker else 'loading'}  {feed.bus.url}"
         banner.set_class(away, "away")
-        if state != self._state:
-            self._state = state
+        if state != self._banner_text:
+            self._banner_text = state
             banner.update(plain(state), layout=False)
         began = time.monotonic()
-        if feed.broker is not None and self._drawn != feed.version and began >= self._rested:
-            self._drawn = feed.version
+        if (
+            feed.broker is not None
+            and self._drawn_version != feed.version
+            and began >= self._next_draw_at
+        ):
+            self._drawn_version = feed.version
             self.draw()
-            rest_s = min(_LONGEST_REST_S, _REST_PER_WORK * (time.monotonic() - began))
-            self._rested = began + rest_s
+            pause_s = min(_LONGEST_PAUSE_S, _PAUSE_PER_DRAW * (time.monotonic() - began))
+            self._next_draw_at = began + pause_s
 
     def row_line(self, row: Any) -> Text:
+        """Return the line for a chip, a job or an open condition."""
         if isinstance(row, cells.ChipView):
             return cells.chip_line(row)
         if isinstance(row, Job):
@@ -97,13 +106,16 @@ class BusScreen(Screen[None]):
         self.app.push_screen(IncidentScreen(self.feed, subject))
 
 
-def _identity(row: Any) -> Any:
+def _row_key(row: Any) -> Any:
+    """Return what identifies a row from one draw to the next, so that the cursor stays on it."""
     if isinstance(row, cells.ChipView):
         return "chip", row.chip.device
     return row.job if isinstance(row, Job) else row.seq
 
 
 class FleetScreen(BusScreen):
+    """The first screen: a map of the nodes, the open conditions and jobs, and the latest events."""
+
     AUTO_FOCUS = "#map"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("tab", "app.focus_next", "Next pane"),
@@ -114,15 +126,15 @@ class FleetScreen(BusScreen):
     def parts(self) -> ComposeResult:
         yield Static(id="headline")
         yield Grid("map", lambda view: view.summary.node)
-        yield Grid("open", _identity)
-        yield Grid("events", _identity)
+        yield Grid("open", _row_key)
+        yield Grid("events", _row_key)
         yield Input(placeholder="/ filters the events: severity>=error,node=n017", id="filter")
 
     def on_mount(self) -> None:
         self.query_one("#map").border_subtitle = cells.LEGEND
 
-    def frame(self) -> None:
-        super().frame()
+    def tick(self) -> None:
+        super().tick()
         pane, newest_first = self.query_one("#events", Grid), [*reversed(self.feed.events)]
         if self.is_active and newest_first != pane.cells:
             pane.show(newest_first, cells.brief_event_line)
@@ -144,6 +156,7 @@ class FleetScreen(BusScreen):
         self._draw_map()
 
     def _draw_map(self) -> None:
+        """Show each node with its name and chips if all fit, and otherwise as a single sign."""
         views = sorted(self.feed.board.views().values(), key=lambda view: view.rank)
         grid = self.query_one("#map", Grid)
         names = min(_LONGEST_NAME, max((len(view.summary.node) for view in views), default=0))
@@ -188,6 +201,8 @@ class FleetScreen(BusScreen):
 
 
 class NodeScreen(BusScreen):
+    """One node: a line for each chip, and then the node's open conditions."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "app.pop_screen", "Back"),
         Binding("e", "explain_node", "Explain the node"),
@@ -199,7 +214,7 @@ class NodeScreen(BusScreen):
 
     def parts(self) -> ComposeResult:
         yield Static(id="headline")
-        yield Grid("chips", _identity)
+        yield Grid("chips", _row_key)
 
     def draw(self) -> None:
         headline, pane = self.query_one("#headline", Static), self.query_one("#chips", Grid)
@@ -224,6 +239,8 @@ class NodeScreen(BusScreen):
 
 
 class IncidentScreen(BusScreen):
+    """What `ftbus explain` says about one subject. It is read once, and again on request."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "app.pop_screen", "Back"),
         Binding("r", "read", "Read again"),
@@ -245,8 +262,8 @@ class IncidentScreen(BusScreen):
 
     async def _read(self) -> None:
         try:
-            found = await research(self.feed.bus, self._subject)
-            lines = explanation_lines(found, self.app.size.width - 2) if found else []
+            found = await fetch_report(self.feed.bus, self._subject)
+            lines = report_lines(found, self.app.size.width - 2) if found else []
         except ftbus.BusError as error:
             lines = [plain(error)]
         text = Text("\n").join(lines or [Text("The log has no incident here.")])

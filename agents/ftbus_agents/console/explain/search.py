@@ -1,47 +1,63 @@
-"""Reads from the bus what one incident needs, by the store's node and job indexes."""
+"""Reads from the bus the events that one incident needs, without scanning the whole log.
+
+It starts from the subject, and then follows the nodes and jobs that the incident touches through
+the store's node and job indexes.
+"""
 
 import ftbus
 from ftbus import Event, InvalidInput, catalog, quote
+from ftbus.events.catalog import ranks, scheduling
+from ftbus.events.event import Role
+from ftbus.health import PROBLEM_KINDS
 from ftbus_agents.console.broker import ask_broker
-from ftbus_agents.console.explain.cost import periods
-from ftbus_agents.console.explain.explanation import (
-    Explanation,
+from ftbus_agents.console.explain.cost import open_periods
+from ftbus_agents.console.explain.incidents import STARTS, Incident
+from ftbus_agents.console.explain.report import (
+    IncidentReport,
     Subject,
     explain,
     incidents_of,
     missing_causes,
 )
-from ftbus_agents.console.explain.incidents import STARTS, Incident, name_of
-from ftbus_agents.console.phrases import payload_of
+from ftbus_agents.console.phrases import kind_of, payload_of
 
-_CHATTER = ("LOG_", "JOB_HEARTBEAT", "STEP_", "ROLL_ANSWERED", "EVACUATION_", "QUEUES_")
+# These are frequent, and say nothing about an incident.
+_SKIPPED = (
+    scheduling.LOG_REQUESTED, scheduling.LOG_SENT, scheduling.JOB_HEARTBEAT,
+    scheduling.QUEUES_CONFIGURED, ranks.STEP_OFFERED, ranks.STEP_AGREED, ranks.ROLL_ANSWERED,
+    ranks.EVACUATION_ANSWERED,
+)  # fmt: skip
+_SOURCE_SPACES = {kind.space for kind in PROBLEM_KINDS if Role.AGENT in kind.roles}
 # The broker drops the rest by a column, so a job's own flood of events is never decoded.
-_BUILT_IN = "name=" + "|".join(name for name in catalog.KINDS if not name.startswith(_CHATTER))
+_BUILT_IN = "name=" + "|".join(name for name, kind in catalog.KINDS.items() if kind not in _SKIPPED)
 _MOST_READS = 64
 _IDS_PER_SCAN = 6  # of up to 255 characters, in a filter of 2,048
 
 
-async def research(bus: ftbus.Bus, subject: Subject) -> Explanation | None:
-    """None if the subject has had no incident. Raises InvalidInput if the log lacks it."""
+async def fetch_report(bus: ftbus.Bus, subject: Subject) -> IncidentReport | None:
+    """Report on the subject's incident, or return None if it has had none.
+
+    It raises InvalidInput if the log has nothing at all on the subject.
+    """
     broker = await ask_broker(bus)
-    reader = _Reader(bus, broker.first)
+    excerpt = _LogExcerpt(bus, broker.first)
     if subject.event is not None:
-        await reader.read_event(subject, broker.head)
+        await excerpt.read_event(subject, broker.head)
     elif subject.job is not None:
-        await reader.read_index(f"job={quote(subject.job)}")
+        await excerpt.read_index(f"job={quote(subject.job)}")
     else:
-        await reader.read_index(f"node={quote(subject.node or '')}")
-    if not reader.events:
-        raise InvalidInput(" ".join(filter(None, [_unknown(subject), broker.blind_spot])))
-    while (found := incidents_of(subject, reader.log())) and await reader.widen(found[0]):
-        pass
+        await excerpt.read_index(f"node={quote(subject.node or '')}")
+    if not excerpt.events:
+        raise InvalidInput(" ".join(filter(None, [_not_found(subject), broker.blind_spot])))
+    while (found := incidents_of(subject, excerpt.log())) and await excerpt.read_related(found[0]):
+        pass  # each read may link more events to the incident, which name more nodes and jobs
     if found and found[0].first.seq < broker.first:
-        reader.gaps.append(f"events before {broker.first} are gone, but for open conditions")
-    gaps = [*reader.gaps, *filter(None, [broker.blind_spot])]
-    return explain(subject, reader.log(), bus.now(), list(dict.fromkeys(gaps)))
+        excerpt.gaps.append(f"events before {broker.first} are gone, but for open conditions")
+    gaps = [*excerpt.gaps, *filter(None, [broker.blind_spot])]
+    return explain(subject, excerpt.log(), bus.now(), list(dict.fromkeys(gaps)))
 
 
-def _unknown(subject: Subject) -> str:
+def _not_found(subject: Subject) -> str:
     if subject.event is not None:
         return f"the log has no event {subject.event!r}; see `ftbus monitor --no-follow`."
     if subject.job is not None:
@@ -49,17 +65,20 @@ def _unknown(subject: Subject) -> str:
     return f"the log has nothing on a node named {subject.node!r}; see `ftbus node list`."
 
 
-class _Reader:
+class _LogExcerpt:
+    """The events read so far, by seq, with the queries already made and the gaps that they met."""
+
     def __init__(self, bus: ftbus.Bus, first_kept: int) -> None:
         self.events: dict[int, Event] = {}
         self.gaps: list[str] = []
         self._bus, self._first_kept = bus, first_kept
-        self._asked: set[str] = set()
+        self._asked: set[str] = set()  # filter terms, such as node="n1"
 
     def log(self) -> list[Event]:
         return [self.events[seq] for seq in sorted(self.events)]
 
     async def read_event(self, subject: Subject, head: int) -> None:
+        """Read the one event that the subject names. An open condition outlives retention."""
         wanted = str(subject.event)
         if not (wanted.isascii() and wanted.isdigit() and len(wanted) < 19):
             await self._read(f"id={quote(wanted)}", only_first=True)
@@ -68,17 +87,18 @@ class _Reader:
         self.events = {seq: each for seq, each in self.events.items() if subject.concerns(each)}
         if not self.events and self._first_kept > 1:
             self.events = {
-                each.seq: each for each in await self._open("") if subject.concerns(each)
+                each.seq: each for each in await self._open_conditions("") if subject.concerns(each)
             }
 
     async def read_index(self, term: str) -> None:
+        """Read the built-in events of one node or job."""
         self._asked.add(term)
-        await self._read(f"{term},{_BUILT_IN}")
+        await self._read(filter := f"{term},{_BUILT_IN}")
         if self._first_kept > 1:
-            self.events |= {each.seq: each for each in await self._open(f"{term},{_BUILT_IN}")}
+            self.events |= {each.seq: each for each in await self._open_conditions(filter)}
 
-    async def widen(self, incident: Incident) -> bool:
-        """Read more of what it touches. False once there is no more."""
+    async def read_related(self, incident: Incident) -> bool:
+        """Read more of what the incident touches, and return False once there is no more."""
         terms = [term for term in _index_terms(incident, self.log()) if term not in self._asked]
         scans = [] if terms else _scans(incident, self.log(), self._asked)
         if len(self._asked) >= _MOST_READS and (terms or scans):
@@ -103,25 +123,28 @@ class _Reader:
                 except ftbus.EventsMissed as gap:
                     self.gaps.append(str(gap))
 
-    async def _open(self, filter: str) -> list[Event]:
+    async def _open_conditions(self, filter: str) -> list[Event]:
         async with self._bus.watch(filter) as watch:
             await watch.changes()
             return list(watch.open.values())
 
 
 def _index_terms(incident: Incident, log: list[Event]) -> list[str]:
-    """Not the node of every rank: its job's index has what the ranks said."""
+    """Return a filter term for each job and node that the incident touches.
+
+    The nodes of ranks are left out, because their job's index has what they said.
+    """
     nodes: list[str | None] = []
     for event in incident.events:
-        if event.job is None or event.space == catalog.npu.NPU_FAULT.space:
+        if event.job is None or event.space in _SOURCE_SPACES:
             nodes.append(event.node)
-        if isinstance(payload := payload_of(event), catalog.scheduling.Move | catalog.bus.Pause):
+        if isinstance(payload := payload_of(event), scheduling.Move | catalog.bus.Pause):
             nodes += payload.nodes
     jobs = [event.job for event in incident.events]
     # An evacuation names no node, so it is found through the jobs that were there.
     began, ended = (incident.events[at].stored.timestamp() for at in (0, -1))
-    for event, (start, end) in periods(log, ended):
-        if name_of(event) in STARTS and event.node in nodes and start <= ended and end >= began:
+    for event, (start, end) in open_periods(log, ended):
+        if kind_of(event) in STARTS and event.node in nodes and start <= ended and end >= began:
             jobs.append(event.job)
     terms = [f"job={quote(job)}" for job in jobs if job]
     return list(dict.fromkeys(terms + [f"node={quote(node)}" for node in nodes if node]))
@@ -130,12 +153,16 @@ def _index_terms(incident: Incident, log: list[Event]) -> list[str]:
 def _scans(
     incident: Incident, log: list[Event], asked: set[str]
 ) -> list[tuple[str, list[str], int | None]]:
-    """What no index finds: a cause elsewhere, and answers to events of no node and no job."""
+    """Return the scans for what no index finds, each as a filter key, its values and a start.
+
+    They look for missing causes, and for answers to a site's own events or to those with no node
+    and no job.
+    """
     causes = [each for each in missing_causes(incident, log) if f"id={each}" not in asked]
     unplaced = [
         each
         for each in incident.events
-        if not (name_of(each) and (each.node or each.job)) and f"cause={each.id}" not in asked
+        if not (kind_of(each) and (each.node or each.job)) and f"cause={each.id}" not in asked
     ][:_IDS_PER_SCAN]
     scans: list[tuple[str, list[str], int | None]] = []
     if causes:

@@ -1,0 +1,113 @@
+"""Grades the facts that doctor has gathered, and says how to mend what fails. No I/O."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ftbus import catalog
+from ftbus.cli.text import span
+from ftbus_agents.console.phrases import counted, phrase
+from ftbus_agents.console.summary import CONTROLLERS, Broker
+from ftbus_agents.fleet.state import NodeState
+from ftbus_agents.npu.observations import ChipsFound, Observation, ProbeFailed
+
+_MOST_SKEW_S = 2.0
+_LEAST_FREE_BYTES, _LITTLE_FREE_BYTES = 64 * 2**20, 2**30
+_MEND_DRIVER = "check that `npu-smi info` works for the agent's user; see docs/dcmi.md"
+
+
+@dataclass(frozen=True, slots=True)
+class CheckResult:
+    """The outcome of one check. Its fields are the keys of the `--json` output."""
+
+    check: str
+    result: Literal["ok", "skipped", "warning", "failed"]
+    detail: str
+    remedy: str = ""
+
+
+def grade_clock(before: float, broker_time: float, after: float) -> CheckResult:
+    """Compare the broker's clock with ours, which was read before and after it.
+
+    Only a time outside those two readings counts, so a slow answer is never taken for skew.
+    """
+    skew = max(before - broker_time, 0) + min(after - broker_time, 0)
+    if abs(skew) <= _MOST_SKEW_S:
+        return CheckResult(
+            "clock", "ok", f"within {span(abs(skew) + after - before)} of the broker's"
+        )
+    detail = f"{span(abs(skew))} {'ahead of' if skew > 0 else 'behind'} the broker's"
+    return CheckResult("clock", "failed", detail, "run chrony or another NTP client on both hosts")
+
+
+def grade_free_space(folder: Path, free_bytes: int) -> CheckResult:
+    detail = f"{free_bytes / 2**30:,.2f} GiB free for {folder}"
+    if free_bytes >= _LITTLE_FREE_BYTES:
+        return CheckResult("disk", "ok", detail)
+    remedy = "free some space there, or give the daemon --data on a larger disk"
+    return CheckResult(
+        "disk", "failed" if free_bytes < _LEAST_FREE_BYTES else "warning", detail, remedy
+    )
+
+
+def grade_store(broker: Broker) -> CheckResult:
+    if broker.disk_full:
+        remedy = "free some space on its host, or lower --retain-size; it resumes by itself"
+        return CheckResult(
+            "store", "failed", "the broker's disk is full: it takes no events", remedy
+        )
+    return CheckResult("store", "ok", f"the broker keeps {broker.store_bytes / 2**20:,.1f} MiB")
+
+
+def grade_controllers(broker: Broker) -> CheckResult:
+    if absent := [name for name, holder in broker.controllers().items() if holder is None]:
+        detail = "; ".join(f"no {name} is running, so {CONTROLLERS[name]}" for name in absent)
+        remedy = "start " + " and ".join(f"`ftbus {name}`" for name in absent)
+        return CheckResult("controllers", "warning", detail, remedy)
+    return CheckResult("controllers", "ok", "a scheduler and a reset controller hold their leases")
+
+
+def grade_reported_chips(node: NodeState) -> CheckResult:
+    """Grade the driver by what the agent has published, so that it is not loaded twice."""
+    if node.in_maintenance:
+        remedy = f"after the work, run: ftbus node release {shlex.quote(node.name)}"
+        return CheckResult(
+            "driver", "warning", f"{node.name} is in maintenance: not loaded", remedy
+        )
+    if failures := node.all(catalog.npu.NPU_PROBE_FAILED):
+        detail = "; ".join(phrase(each.event) for each in failures)
+        return CheckResult("driver", "failed", detail, _MEND_DRIVER)
+    if node.inventory is None or not node.ready:
+        remedy = "wait a moment, then see the agent's log"
+        return CheckResult("driver", "warning", "the agent has not reported its chips yet", remedy)
+    chips = _chips(node.inventory.chips) + ", simulated" * node.inventory.simulated
+    return CheckResult("driver", "ok", f"the agent reads {chips}")
+
+
+def grade_probed_chips(observations: Sequence[Observation]) -> CheckResult:
+    """Grade the driver by what doctor's own worker read from it."""
+    if failures := [each for each in observations if isinstance(each, ProbeFailed)]:
+        detail = "; ".join(f"{each.call}: {each.reason}" for each in failures)
+        return CheckResult("driver", "failed", detail, _MEND_DRIVER)
+    lists = [each.chips for each in observations if isinstance(each, ChipsFound)]
+    if not lists or not lists[-1]:
+        return CheckResult("driver", "failed", "libdcmi lists no chips", _MEND_DRIVER)
+    return CheckResult("driver", "ok", f"libdcmi lists {_chips(lists[-1])}")
+
+
+def grade_permissions(who: str, uid: int, closed_devices: Sequence[Path] = ()) -> CheckResult:
+    if closed_devices:
+        remedy = "run the agent as root, or add its user to the group that owns the device"
+        return CheckResult(
+            "permissions", "failed", f"{who} cannot open {closed_devices[0]}", remedy
+        )
+    if uid != 0:
+        detail = f"{who} is not root, so it can read chips but not reset them"
+        return CheckResult("permissions", "warning", detail, "run the agent as root")
+    return CheckResult("permissions", "ok", f"{who} is root, as resets need")
+
+
+def _chips(chips: Sequence[catalog.npu.Chip]) -> str:
+    return f"{counted(len(chips), 'chip')} ({', '.join(sorted({each.family for each in chips}))})"
