@@ -19,13 +19,13 @@ from typing import Any
 
 import ftbus
 
-_TRUTH = (3.0, -2.0, 0.5, 7.0)
-_VECTOR = struct.Struct(f"!{len(_TRUTH)}d")
+_TRUE_WEIGHTS = (3.0, -2.0, 0.5, 7.0)
+_VECTOR = struct.Struct(f"!{len(_TRUE_WEIGHTS)}d")
 _HELLO = struct.Struct("!16sI")
-_RATE = 0.05
+_LEARNING_RATE = 0.05
 _CHECKPOINT_STEPS = 5
-_MEETING_S = 120.0
-_EXPLANATION_S = 5.0
+_RENDEZVOUS_S = 120.0
+_GUARD_WAIT_S = 5.0
 
 
 def write_atomically(path: Path, value: object) -> None:
@@ -34,34 +34,39 @@ def write_atomically(path: Path, value: object) -> None:
     draft.replace(path)
 
 
-class World:
-    """Rank 0 adds the vectors in the order of the ranks, so that rounding never varies."""
+class ProcessGroup:
+    """One rank's sockets to its peers, in a star around rank 0.
+
+    Rank 0 adds the vectors in the order of the ranks, so that rounding never varies.
+    """
 
     def __init__(self, folder: Path, attempt: str, rank: int, size: int) -> None:
         self._rank = rank
         # A file for each attempt: the last attempt's address must never be taken for this one's.
         address = folder / f"address-{hashlib.sha256(attempt.encode()).hexdigest()[:16]}.json"
-        self._peers = self._host(address, size) if rank == 0 else [self._join(address)]
+        self._peers = (
+            self._accept_peers(address, size) if rank == 0 else [self._connect_to_root(address)]
+        )
         for peer in self._peers:
             peer.settimeout(None)
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    def _host(self, address: Path, size: int) -> list[socket.socket]:
+    def _accept_peers(self, address: Path, size: int) -> list[socket.socket]:
         token = os.urandom(16)
         peers: dict[int, socket.socket] = {}
         with socket.create_server(("127.0.0.1", 0), backlog=size) as server:
-            server.settimeout(_MEETING_S)
+            server.settimeout(_RENDEZVOUS_S)
             write_atomically(address, {"port": server.getsockname()[1], "token": token.hex()})
             while len(peers) < size - 1:
                 peer, _ = server.accept()
-                shown, rank = _HELLO.unpack(_receive(peer, _HELLO.size))
-                if shown == token:
+                their_token, rank = _HELLO.unpack(_receive(peer, _HELLO.size))
+                if their_token == token:
                     peers[rank] = peer
         address.unlink()
         return [peers[rank] for rank in sorted(peers)]
 
-    def _join(self, address: Path) -> socket.socket:
-        deadline = time.monotonic() + _MEETING_S
+    def _connect_to_root(self, address: Path) -> socket.socket:
+        deadline = time.monotonic() + _RENDEZVOUS_S
         while time.monotonic() < deadline:
             try:
                 host = json.loads(address.read_text())
@@ -95,18 +100,20 @@ def _receive(peer: socket.socket, size: int) -> bytes:
 
 
 def gradient(weights: list[float], step: int, rank: int) -> list[float]:
-    """Of the squared error on one sample, which depends only on the step and the rank."""
+    """Return the gradient of the squared error on a sample that the step and the rank fix."""
     generator = random.Random(f"{step}/{rank}")
-    sample = [generator.uniform(-1, 1) for _ in _TRUTH]
-    error = sum(x * (w - t) for x, w, t in zip(sample, weights, _TRUTH, strict=True))
+    sample = [generator.uniform(-1, 1) for _ in _TRUE_WEIGHTS]
+    error = sum(x * (w - t) for x, w, t in zip(sample, weights, _TRUE_WEIGHTS, strict=True))
     return [2 * error * x for x in sample]
 
 
 class Training:
+    """One rank's training loop. Its state, the step and the weights, is also its checkpoint."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._rank = 0
-        self._state: dict[str, Any] = {"steps": 0, "weights": [0.0] * len(_TRUTH)}
+        self._state: dict[str, Any] = {"steps": 0, "weights": [0.0] * len(_TRUE_WEIGHTS)}
 
     def save(self) -> None:
         if self._rank == 0:
@@ -114,7 +121,7 @@ class Training:
 
     def run(self, job: ftbus.Job, steps: int, step_s: float) -> None:
         self._rank, size = job.rank or 0, job.size or 1
-        world = World(self._folder, job.attempt or "", self._rank, size)
+        group = ProcessGroup(self._folder, job.attempt or "", self._rank, size)
         # Rank 0 saves only after a step of all ranks, so all read the same checkpoint.
         if (checkpoint := self._folder / "checkpoint.json").exists():
             self._state = json.loads(checkpoint.read_text())
@@ -124,8 +131,8 @@ class Training:
         for step in range(self._state["steps"], steps):
             time.sleep(step_s)
             weights = self._state["weights"]
-            total = world.allreduce(gradient(weights, step, self._rank))
-            weights = [w - _RATE * g / size for w, g in zip(weights, total, strict=True)]
+            total = group.allreduce(gradient(weights, step, self._rank))
+            weights = [w - _LEARNING_RATE * g / size for w, g in zip(weights, total, strict=True)]
             self._state = {"steps": step + 1, "weights": weights}
             if (step + 1) % _CHECKPOINT_STEPS == 0:
                 self.save()
@@ -147,7 +154,7 @@ def main() -> None:
         try:
             training.run(job, arguments.steps, arguments.step_time)
         except ConnectionError:
-            time.sleep(_EXPLANATION_S)  # the guard will end this rank, with the true cause
+            time.sleep(_GUARD_WAIT_S)  # the guard will end this rank, with the true cause
             raise
 
 

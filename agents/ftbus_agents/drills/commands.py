@@ -1,3 +1,5 @@
+"""The command `ftbus demo`."""
+
 import asyncio
 import shlex
 import signal
@@ -8,13 +10,13 @@ from typing import Annotated
 import typer
 
 import ftbus
-from ftbus_agents.drills.demo import OneFault, TraceOpening
+from ftbus_agents.drills.cluster import ALLREDUCE, DemoCluster, open_cluster, until_ready
+from ftbus_agents.drills.demo import OneFaultDemo, TraceDemo
 from ftbus_agents.drills.narrator import Narrator
-from ftbus_agents.drills.stage import ALLREDUCE, Stage, open_stage, until_ready
 from ftbus_agents.drills.trace import TraceFault, read_trace
 from ftbus_agents.npu.policy import load_policy
 
-_PATIENCE_S = 150
+_TIMEOUT_S = 150
 
 
 def demo(
@@ -44,33 +46,35 @@ def demo(
 async def _run(
     narrator: Narrator, faults: list[TraceFault] | None, policy: Path | None, keep: bool
 ) -> bool:
-    """False if it was interrupted before the loop had closed."""
+    """Run the demo, and return False if it was interrupted before the loop had closed."""
     task, closed = asyncio.current_task(), False
     assert task is not None
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     try:
         async with (
-            open_stage() as stage,
-            ftbus.connect(stage.url, name="demo", timeout=0) as bus,
+            open_cluster() as cluster,
+            ftbus.connect(cluster.url, name="demo", timeout=0) as bus,
             asyncio.TaskGroup() as tasks,
         ):
-            show = TraceOpening(stage, narrator, faults) if faults else OneFault(stage, narrator)
-            show.introduce()
+            chosen = (
+                TraceDemo(cluster, narrator, faults) if faults else OneFaultDemo(cluster, narrator)
+            )
+            chosen.introduce()
             narrator.tell()
-            stage.start_cluster(show.nodes, policy, show.limits)
-            supervising = tasks.create_task(stage.supervise())
+            cluster.start(chosen.nodes, policy, chosen.reset_flags)
+            supervising = tasks.create_task(cluster.supervise())
             following = tasks.create_task(narrator.follow(bus))
             try:
-                async with asyncio.timeout(_PATIENCE_S):
-                    await until_ready(bus, show.nodes)
-                    await show.play(bus)
+                async with asyncio.timeout(_TIMEOUT_S):
+                    await until_ready(bus, chosen.nodes)
+                    await chosen.play(bus)
             except TimeoutError:
-                raise ftbus.BusError(f"the loop did not close within {_PATIENCE_S} s") from None
+                raise ftbus.BusError(f"the loop did not close within {_TIMEOUT_S} s") from None
             closed = True
             supervising.cancel()  # from here on, killing a daemon is one of the things to try
             if keep:
-                _suggest(narrator, stage, show.nodes[1])
+                _suggest_commands(narrator, cluster, chosen.nodes[1])
             else:
                 following.cancel()
     except asyncio.CancelledError:
@@ -78,14 +82,14 @@ async def _run(
     return closed
 
 
-def _suggest(narrator: Narrator, stage: Stage, node: str) -> None:
-    job = (*ALLREDUCE, "--dir", str(stage.folder / "mine"), "--steps", "2000")
+def _suggest_commands(narrator: Narrator, cluster: DemoCluster, node: str) -> None:
+    job = (*ALLREDUCE, "--dir", str(cluster.folder / "mine"), "--steps", "2000")
     scripts = sysconfig.get_path("scripts")
     narrator.tell()
     narrator.tell("The cluster stays up until Ctrl-C. Try these in another terminal:")
     narrator.tell()
     for command in (
-        f'export FTBUS_URL={shlex.quote(stage.url)} PATH={shlex.quote(scripts)}:"$PATH"',
+        f'export FTBUS_URL={shlex.quote(cluster.url)} PATH={shlex.quote(scripts)}:"$PATH"',
         "ftbus status",
         f"ftbus job submit --name mine --ranks 2 --host {node} -- {shlex.join(job)}",
         f"ftbus inject {node} 0 80E18005",

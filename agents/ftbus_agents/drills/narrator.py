@@ -1,66 +1,79 @@
-"""Tells the demo's story as it happens: the bus's events, with the times that the bus measured."""
+"""Prints the demo's events as they happen, with the times that the bus measured."""
 
 import asyncio
 import sys
-from collections import Counter
 from collections.abc import Callable
 from datetime import datetime
+from typing import Any
 
 import ftbus
+from ftbus import Event, catalog
 from ftbus.cli.output import SEVERITY_STYLES, plain, print_json, say
 from ftbus.cli.text import inert, span
+from ftbus.events.catalog import bus, npu, ranks, resets, scheduling
+from ftbus.health import Problem, read_problem
 from ftbus.hostlist import ranges
+from ftbus_agents.console.phrases import kind_of, numbered, payload_of
 
 
-def _ranks(event: ftbus.Event) -> str:
-    return f"rank{'s' * (len(event.ranks) > 1)} {ranges(event.ranks)}"
+def _job_and_ranks(event: Event) -> str:
+    return f"job {event.job}, {numbered('rank', event.ranks)}"
 
 
-def _fault(event: ftbus.Event) -> str:
-    fault = event.payload
-    whom = f"hits job {event.job}, {_ranks(event)}" if event.job else "hits no job"
-    return f"{event.node} chip {fault['device']}: {fault['code']} ({fault['level']}) {whom}"
+def _chips(event: Event, payload: Any) -> str:
+    return f"{event.node} chips {ranges(payload.devices)}"
 
 
-def _chips(event: ftbus.Event) -> str:
-    return f"{event.node} chips {ranges(event.payload.get('devices', ()))}"
+def _chip(event: Event, payload: Any) -> str:
+    return f"{event.node} chip {payload.device}"
 
 
-def _started(event: ftbus.Event) -> str:
-    hosts = ", ".join(block["hosts"] for block in event.payload.get("placement", ()))
+def _started(event: Event, grant: scheduling.Grant) -> str:
+    hosts = ", ".join(block.hosts for block in grant.placement)
     return f"job {event.job}, attempt {event.attempt}, on {hosts}"
 
 
-_LINES: dict[str, Callable[[ftbus.Event], str]] = {
-    "JOB_STARTED": _started,
-    "NPU_FAULT": _fault,
-    "FTB_MPI_PROCS_ABORTED": lambda event: f"job {event.job}, {_ranks(event)}",
-    "RESET_REQUESTED": _chips,
-    "JOB_EVACUATE": lambda event: f"job {event.job} is asked to checkpoint and leave",
-    "JOB_RESCHEDULED": lambda event: f"job {event.job}: every rank has gone",
-    "GROUP_DRAINED": _chips,
-    "RESET_ORDERED": _chips,
-    "FTB_MPI_PROCS_RESTARTED": lambda event: (
-        f"job {event.job} resumes after step {event.payload['step']}"
-    ),
-    "NPU_RECOVERED": lambda event: f"{event.node} chip {event.payload['device']}",
-    "RESET_DONE": lambda event: f"{_chips(event)} booted clean",
-    "RESET_FAILED": lambda event: f"{_chips(event)}: {event.payload.get('reason')}",
-    "DEVICE_ISOLATED": lambda event: f"{event.node} chip {event.payload['device']}",
-    "OPERATOR_NEEDED": lambda event: str(event.payload.get("reason")),
-    "JOB_FINISHED": lambda event: f"job {event.job} {event.payload['state']}",
+def _resumed(event: Event, checkpoint: ranks.Step) -> str:
+    return f"job {event.job} resumes after step {checkpoint.step}"
+
+
+def _fault(problem: Problem) -> str:
+    event = problem.event
+    where = event.node if problem.device is None else _chip(event, problem)
+    hit = _job_and_ranks(event) if event.job else "no job"
+    return f"{where}: {problem.code} ({problem.level or problem.impact}) hits {hit}"
+
+
+# The events that are printed, besides faults. Each gets its text from the event and its payload.
+_LINES: dict[catalog.Kind[Any] | None, Callable[[Event, Any], str]] = {
+    scheduling.JOB_STARTED: _started,
+    ranks.FTB_MPI_PROCS_ABORTED: lambda event, _: _job_and_ranks(event),
+    resets.RESET_REQUESTED: _chips,
+    scheduling.JOB_EVACUATE: lambda event, _: f"job {event.job} is asked to checkpoint and leave",
+    scheduling.JOB_RESCHEDULED: lambda event, _: f"job {event.job}: every rank has gone",
+    scheduling.GROUP_DRAINED: _chips,
+    resets.RESET_ORDERED: _chips,
+    ranks.FTB_MPI_PROCS_RESTARTED: _resumed,
+    npu.NPU_RECOVERED: _chip,
+    resets.RESET_DONE: lambda event, result: f"{_chips(event, result)} booted clean",
+    resets.RESET_FAILED: lambda event, result: f"{_chips(event, result)}: {result.reason}",
+    resets.DEVICE_ISOLATED: _chip,
+    bus.OPERATOR_NEEDED: lambda _, page: page.reason,
+    scheduling.JOB_FINISHED: lambda event, outcome: f"job {event.job} {outcome.state}",
 }
 
 
 class Narrator:
+    """Prints the demo's output, and keeps every event so that the demo can wait on the log."""
+
     def __init__(self, as_json: bool) -> None:
-        self.events: list[ftbus.Event] = []
+        self.events: list[Event] = []
         self._as_json = as_json
-        self._origin: datetime | None = None
-        self._grew = asyncio.Event()
+        self._first_fault_at: datetime | None = None  # the printed times count from here
+        self._new_event = asyncio.Event()
 
     def tell(self, text: str = "", style: str = "") -> None:
-        """With --json, standard output is for the events alone."""
+        """Print a line of commentary. With --json it goes to stderr, and stdout has only events."""
         if self._as_json:
             print(inert(text), file=sys.stderr)
         else:
@@ -70,33 +83,33 @@ class Narrator:
         async with bus.subscribe(start="first") as events:
             async for event in events:
                 self.events.append(event)
-                self._show(event)
-                self._grew.set()
+                self._print_event(event)
+                self._new_event.set()
 
-    def _show(self, event: ftbus.Event) -> None:
+    def _print_event(self, event: Event) -> None:
         if self._as_json:
             print_json(event.model_dump(mode="json"))
-        elif line := _LINES.get(event.name):
-            if event.name == "NPU_FAULT" and self._origin is None:
-                self._origin = event.time  # when the driver's callback ran
-            since = (
-                f"+{span((event.stored - self._origin).total_seconds())}" if self._origin else ""
-            )
-            say(
-                plain(f"{since:>9}", "dim"),
-                plain(f"{event.severity:<7}", SEVERITY_STYLES[event.severity]),
-                plain(f"{event.name:<23}", "bold"),
-                plain(line(event)),
-            )
+        elif (problem := read_problem(event)) and problem.code:
+            self._first_fault_at = self._first_fault_at or event.time  # of the driver's callback
+            self._print_line(event, _fault(problem))
+        elif (line := _LINES.get(kind_of(event))) and (payload := payload_of(event)):
+            self._print_line(event, line(event, payload))
 
-    @property
-    def counts(self) -> Counter[str]:
-        return Counter(event.name for event in self.events)
+    def _print_line(self, event: Event, text: str) -> None:
+        origin = self._first_fault_at
+        since = f"+{span((event.stored - origin).total_seconds())}" if origin else ""
+        say(
+            plain(f"{since:>9}", "dim"),
+            plain(f"{event.severity:<7}", SEVERITY_STYLES[event.severity]),
+            plain(f"{event.name:<23}", "bold"),
+            plain(text),
+        )
 
-    def named(self, name: str) -> list[ftbus.Event]:
-        return [event for event in self.events if event.name == name]
+    def seen(self, kind: catalog.Kind[Any]) -> list[Event]:
+        return list(filter(kind.matches, self.events))
 
     async def until(self, happened: Callable[[], object]) -> None:
+        """Wait until `happened` is true. It is asked again after each event."""
         while not happened():
-            self._grew.clear()
-            await self._grew.wait()
+            self._new_event.clear()
+            await self._new_event.wait()

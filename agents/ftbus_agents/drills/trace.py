@@ -22,6 +22,8 @@ _OTHER_CODE = "80E18005"  # HBM controller parity error: a reset mends it
 
 @dataclass(frozen=True, slots=True)
 class TraceFault:
+    """One fault of the trace. The trace names no chip and no code, so both are invented."""
+
     node: str
     start_s: float
     end_s: float  # infinity if the trace ends first
@@ -34,7 +36,7 @@ class TraceFault:
         return next(fitting, _OTHER_CODE)
 
     def invented_device(self, chips: int) -> int:
-        """The same for each fault of one kind on one node, as a weak chip's would be."""
+        """Pick a chip, the same for each fault of one kind on a node, as a weak chip would be."""
         return zlib.crc32(f"{self.node}/{self.description}".encode(errors="replace")) % chips
 
 
@@ -43,7 +45,7 @@ def read_trace(path: Path) -> list[TraceFault]:
 
 
 def parse_trace(document: object, source: str) -> list[TraceFault]:
-    """The faults, by their start."""
+    """Pair each fault's start with its end, and return the faults in the order of their starts."""
     if not isinstance(document, list) or not document:
         raise InvalidInput(f"{source}: a trace is a JSON array of fault_start and fault_end events")
     entries = [_entry(each, f"{source}, event {at}") for at, each in enumerate(document, 1)]
@@ -64,6 +66,7 @@ def parse_trace(document: object, source: str) -> list[TraceFault]:
 
 
 def _entry(entry: object, place: str) -> tuple[TraceFault, bool, str]:
+    """Return the fault that an entry names, whether the entry starts it, and the entry's place."""
     fields = fields_of(entry, place)
     node, kind = fields.get("node_id"), str(fields.get("event_type")).strip().lower()
     if not isinstance(node, str | int) or not str(node).strip():

@@ -1,4 +1,4 @@
-"""Says what a backtest has assumed. The terminal, the JSON and the page all show these."""
+"""Puts a backtest's assumptions into sentences, for the terminal, the JSON and the page."""
 
 import math
 from collections.abc import Iterator
@@ -9,13 +9,19 @@ from ftbus_agents.drills.backtest.scenario import Scenario
 
 
 class Statement(NamedTuple):
-    flag: str | None  # that sets it
+    """One assumption. Its fields are keys of the JSON output."""
+
+    flag: str | None  # None: no flag changes it
     value: object  # times are in seconds
     text: str
 
 
 def statements(scenario: Scenario) -> list[Statement]:
     return [*_fleet(scenario), *_jobs(scenario), *_faults(scenario), *_model(scenario)]
+
+
+def _time(flag: str, seconds: float, text: str) -> Statement:
+    return Statement(flag, seconds, text.format(span(seconds)))
 
 
 def _fleet(scenario: Scenario) -> Iterator[Statement]:
@@ -39,16 +45,12 @@ def _jobs(scenario: Scenario) -> Iterator[Statement]:
         "--jobs", jobs, f"Jobs that never finish: {jobs:,}, on {load:.0%} of the chips."
     )
     yield Statement("--job-chips", size, f"Chips that each job needs at once: {size:,}.")
-    for flag, seconds, text in (
-        (
-            "--checkpoint-interval",
-            assumed.checkpoint_interval_s,
-            "A job saves every {}, at no cost.",
-        ),
-        ("--checkpoint-time", assumed.checkpoint_time_s, "An evacuated job stops for {} to save."),
-        ("--restart-time", assumed.restart_time_s, "A job works again {} after it gets chips."),
-    ):
-        yield Statement(flag, seconds, text.format(span(seconds)))
+    interval_s, save_s = assumed.checkpoint_interval_s, assumed.checkpoint_time_s
+    yield _time("--checkpoint-interval", interval_s, "A job saves every {}, at no cost.")
+    yield _time("--checkpoint-time", save_s, "An evacuated job stops for {} to save.")
+    yield _time(
+        "--restart-time", assumed.restart_time_s, "A job works again {} after it gets chips."
+    )
 
 
 def _faults(scenario: Scenario) -> Iterator[Statement]:
@@ -62,13 +64,11 @@ def _faults(scenario: Scenario) -> Iterator[Statement]:
         + (f", apart from the {known:,} whose reset is on record" if known else "")
         + f": {mendable:,} in all. The others end when the history says.",
     )
-    yield Statement(
-        "--reset-time", assumed.reset_time_s, f"A reset takes {span(assumed.reset_time_s)}."
-    )
-    yield Statement(
+    yield _time("--reset-time", assumed.reset_time_s, "A reset takes {}.")
+    yield _time(
         "--response-time",
         assumed.response_time_s,
-        f"After {span(assumed.response_time_s)}, a person does what ftbus has not: drains the "
+        "After {}, a person does what ftbus has not: drains the "
         "node, restarts the job, resumes after a breaker trip, releases a sound chip.",
     )
     harmless, stopping = sorted(assumed.harmless), sum(each.stops_jobs for each in faults)

@@ -29,12 +29,13 @@ DEFINITIONS = (
 
 
 def key(series: int, *, for_bars: bool = False) -> str:
+    """Return the sample that a legend shows for the first or the second configuration."""
     shape = 'rect x="1" y="1" width="42" height="12"' if for_bars else 'polyline points="0,7 44,7"'
     return f'<svg class="key" aria-hidden="true"><{shape} class="{_SERIES[series]}"/></svg>'
 
 
 def lines(title: str, series: Sequence[Sequence[tuple[float, float]]], duration_s: float) -> str:
-    """Each point is a share of the duration, and a value."""
+    """Draw a line for each series. A point is a share of the duration, and a value."""
     top, axes = _axes(max(value for each in series for _, value in each), duration_s)
     for style, points in zip(_SERIES, series, strict=True):
         path = " ".join(f"{_x(share):.1f},{_y(value / top):.1f}" for share, value in points)
@@ -43,6 +44,7 @@ def lines(title: str, series: Sequence[Sequence[tuple[float, float]]], duration_
 
 
 def columns(title: str, values: Sequence[int], duration_s: float) -> str:
+    """Draw a column for each of the equal periods of the duration."""
     top, parts = _axes(max(5, *values), duration_s)
     width = _x(1 / len(values)) - _x(0) - 1
     parts += (
@@ -55,6 +57,7 @@ def columns(title: str, values: Sequence[int], duration_s: float) -> str:
 
 
 def bars(title: str, groups: Mapping[str, Sequence[float]]) -> str:
+    """Draw a pair of horizontal bars for each label."""
     left, room, row = 130, _WIDTH - 230, 54
     largest = max(value for each in groups.values() for value in each) or 1
     parts = []
@@ -71,7 +74,7 @@ def bars(title: str, groups: Mapping[str, Sequence[float]]) -> str:
 
 
 def _axes(largest: float, duration_s: float) -> tuple[float, list[str]]:
-    """Returns the value at the top, too."""
+    """Return the value at the top of the chart, and the SVG of its grid and labels."""
     step = _step(largest or 1, 5)
     count = max(1, math.ceil(largest / step))
     parts = []
@@ -89,7 +92,7 @@ def _axes(largest: float, duration_s: float) -> tuple[float, list[str]]:
 
 
 def _step(largest: float, most: int) -> float:
-    """The least round step that reaches `largest` in `most` steps."""
+    """Return the least round step that reaches `largest` in `most` steps."""
     power: float = 10.0 ** math.floor(math.log10(largest / most))
     return next((each * power for each in (1, 2, 5) if each * power * most >= largest), 10 * power)
 

@@ -1,3 +1,5 @@
+"""The command `ftbus backtest`."""
+
 import multiprocessing
 import signal
 import sys
@@ -159,7 +161,10 @@ def _check_destination(path: Path, inputs: list[Path]) -> None:
 
 
 def _replay(scenario: Scenario, compared: list[Configuration]) -> tuple[Run, Run]:
-    """The first runs in a child process meanwhile. The bar follows the second."""
+    """Replay both configurations at once, the first in a child process.
+
+    The progress bar follows the second.
+    """
     first, second = compared
     bar = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
     leave_ctrl_c_to_us = (signal.SIGINT, signal.SIG_IGN)

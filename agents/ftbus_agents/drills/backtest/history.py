@@ -1,4 +1,4 @@
-"""A fault history, and what its source does and does not say."""
+"""A fault history as it was recorded, before any assumption fills its gaps."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,6 +22,8 @@ class Episode:
 
 @dataclass(frozen=True, slots=True)
 class History:
+    """The faults that a trace or an export recorded, and the nodes' chips if it has them."""
+
     format: Literal["InfiniteHBD", "ftbus"]
     episodes: list[Episode]  # by their start
     start_s: float

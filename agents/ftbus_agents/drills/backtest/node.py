@@ -1,4 +1,4 @@
-"""A node: played chips, under the agent's real health core and its checks of a reset order."""
+"""Simulates a node's chips, under the agent's real fault grading and checks of a reset order."""
 
 from functools import partial
 
@@ -16,6 +16,8 @@ npu, resets = catalog.npu, catalog.resets
 
 
 class Node:
+    """A node with the faults that are on its chips now, which publishes what its agent would."""
+
     def __init__(
         self,
         name: str,
@@ -34,21 +36,22 @@ class Node:
         self._health.observe(ChipsFound(self._chips), site.now)
         self._book = OrderBook()
         self._tick_at: float | None = None
-        self._hit: dict[str, tuple[str | None, str | None]] = {}  # by condition: job and attempt
+        self._job_hit: dict[str, tuple[str | None, str | None]] = {}  # by condition
 
     def begin(self, fault: Fault) -> None:
         self.faults.append(fault)
-        self._read(fault.device)
+        self._poll(fault.device)
 
     def end(self, fault: Fault) -> None:
         if fault in self.faults:
             self.faults.remove(fault)
-            self._read(fault.device)
+            self._poll(fault.device)
 
     def pardon(self) -> None:
-        self._report(self._health.forget(self._site.now))
+        self._publish_changes(self._health.forget(self._site.now))
 
     def follow_orders(self) -> None:
+        """Begin the next reset that is ordered, or refuse it as the agent would."""
         state, health = self._site.fleet.nodes[self.name], self._health
         if self._book.calling or not (order := self._book.next_order(state)):
             return
@@ -57,10 +60,10 @@ class Node:
         jobs = [(device, each.job) for each in attempts for device in each.chips[self.name]]
         facts = NodeFacts(self._site.now, state, self._chips, health.faults.values(), jobs=jobs)
         if reason := refusal(order, facts):
-            self._say(self._book.answer(call, resets.RESET_REFUSED, self.name, reason=reason))
+            self._publish(self._book.answer(call, resets.RESET_REFUSED, self.name, reason=reason))
             return
         self._book.begin(call)
-        self._report(health.begin_reset(call.order.devices, self._site.now))
+        self._publish_changes(health.begin_reset(call.order.devices, self._site.now))
         mended = [
             each for each in self.faults if each.mendable and each.device in call.order.devices
         ]
@@ -70,34 +73,40 @@ class Node:
         devices = call.order.devices
         self.faults = [each for each in self.faults if each not in mended]
         for device in sorted({device for device, _ in self._health.faults} & set(devices)):
-            self._read(device)
-        self._report(self._health.end_reset(devices, self._site.now))
-        left = unmended(call.order, {at: [each.code for each in self._on(at)] for at in devices})
+            self._poll(device)
+        self._publish_changes(self._health.end_reset(devices, self._site.now))
+        left = unmended(
+            call.order, {at: [each.code for each in self._faults_on(at)] for at in devices}
+        )
         kind = resets.RESET_FAILED if left else resets.RESET_DONE
-        self._say(self._book.answer(call, kind, self.name, reason=left or ""))
+        self._publish(self._book.answer(call, kind, self.name, reason=left or ""))
         self.follow_orders()
 
-    def _on(self, device: int | None) -> list[Fault]:
+    def _faults_on(self, device: int | None) -> list[Fault]:
         return [each for each in self.faults if each.device == device]
 
-    def _read(self, device: int | None) -> None:
-        faults, now = self._on(device), self._site.now
+    def _poll(self, device: int | None) -> None:
+        """Show the agent's health core what the driver would say of a chip, or of the switch."""
+        faults, now = self._faults_on(device), self._site.now
         if device is None:
-            self._report(self._health.set_switch_alarms((each.code for each in faults), now))
+            self._publish_changes(
+                self._health.set_switch_alarms((each.code for each in faults), now)
+            )
             return
         worst = max((each.severity for each in faults), default=0)
         codes = {int(each.code, 16): "" for each in faults}
-        self._report(self._health.observe(Reading(device, worst, codes), now))
+        self._publish_changes(self._health.observe(Reading(device, worst, codes), now))
 
     def _tick(self) -> None:
         if self._tick_at is not None and self._tick_at <= self._site.now:
             self._tick_at = None
-            self._report(self._health.tick(self._site.now))
+            self._publish_changes(self._health.tick(self._site.now))
 
-    def _report(self, changes: Changes) -> None:
+    def _publish_changes(self, changes: Changes) -> None:
+        """Publish what the health core has found, tell the jobs, and set its next timer."""
         for change in changes.faults:
-            self._say(self._draft(change))
-        self._workload.set_deadly(self.name, self._deadly())
+            self._publish(self._draft(change))
+        self._workload.set_fatal_chips(self.name, self._fatal_chips())
         if (due := self._health.next_tick) != self._tick_at:
             self._tick_at = due
             if due is not None:
@@ -106,11 +115,13 @@ class Node:
     def _draft(self, change: npu.Fault | npu.Recovery) -> Draft:
         condition = f"fault/{change.device}/{change.code}"
         if isinstance(change, npu.Recovery):
-            del self._hit[condition]
+            del self._job_hit[condition]
             return npu.NPU_RECOVERED.draft(change, node=self.name, condition=condition, closes=True)
         here = self._workload.on_node(self.name)
         hit = ((each.job, each.name) for each in here if change.device in each.chips[self.name])
-        job, attempt = self._hit[condition] = next(hit, self._hit.get(condition, (None, None)))
+        job, attempt = self._job_hit[condition] = next(
+            hit, self._job_hit.get(condition, (None, None))
+        )
         return npu.NPU_FAULT.draft(
             change,
             severity=change.level.severity,
@@ -120,8 +131,8 @@ class Node:
             condition=condition,
         )
 
-    def _deadly(self) -> frozenset[int]:
-        """A job dies of the fault itself, or because its guard obeys the policy."""
+    def _fatal_chips(self) -> frozenset[int]:
+        """Return the chips that kill a job, by the fault itself or because its guard obeys."""
         devices = {each.device for each in self.faults if each.stops_jobs}
         if self._guards_act:
             devices |= {
@@ -129,5 +140,5 @@ class Node:
             }
         return frozenset(each.device for each in self._chips if {each.device, None} & devices)
 
-    def _say(self, draft: Draft) -> None:
+    def _publish(self, draft: Draft) -> None:
         self._site.publish([draft], Role.AGENT)

@@ -1,4 +1,4 @@
-"""A backtest as one HTML file, which has no scripts and fetches nothing."""
+"""Renders a backtest as one HTML file, which has no scripts and fetches nothing."""
 
 import html
 from itertools import accumulate

@@ -1,9 +1,10 @@
-"""The site's operators. They do by hand, after a delay, whatever ftbus has left undone."""
+"""Simulates the site's operators, who do by hand whatever ftbus has left undone."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from ftbus import Event, catalog
+from ftbus import Event
+from ftbus.events.catalog import bus, npu, resets, scheduling
 from ftbus.events.event import Role
 from ftbus_agents.console.operator import actions
 from ftbus_agents.drills.backtest.node import Node
@@ -12,10 +13,14 @@ from ftbus_agents.drills.backtest.site import Site
 from ftbus_agents.drills.backtest.tally import Tally
 from ftbus_agents.drills.backtest.workload import Attempt, Workload
 
-bus, resets, scheduling = catalog.bus, catalog.resets, catalog.scheduling
-
 
 class People:
+    """Reacts to each piece of trouble after the response time, if it is still there by then.
+
+    The operators drain a node that kills jobs, restart a stopped job, resume after a breaker trip,
+    and release a repaired chip. Each such step counts as an intervention.
+    """
+
     def __init__(
         self,
         site: Site,
@@ -28,33 +33,32 @@ class People:
         self._site, self._nodes, self._workload = site, nodes, workload
         self._scheduler, self._tally = scheduler, tally
         self._response_time_s = response_time_s
-        self._drained: set[str] = set()
-        self._deadly_since: dict[str, float] = {}
-        workload.on_deadly.append(self._notice_node)
+        self._drained: set[str] = set()  # nodes
+        self._fatal_since: dict[str, float] = {}  # by node: since when no job survives there
+        workload.on_fatal_chips.append(self._on_node_change)
         workload.on_stop.append(lambda attempt: self._later(partial(self._restart, attempt)))
-        site.on(scheduling.JOB_FINISHED, lambda event: self._later(partial(self._submit, event)))
+        site.on(scheduling.JOB_FINISHED, lambda event: self._later(partial(self._resubmit, event)))
         site.on(bus.AUTOMATION_PAUSED, lambda event: self._later(partial(self._resume, event)))
         site.on(resets.DEVICE_ISOLATED, lambda event: self._later(partial(self._release, event)))
-        site.on(
-            catalog.npu.NPU_RECOVERED, lambda event: site.after(0, partial(self._release, event))
-        )
+        site.on(npu.NPU_RECOVERED, lambda event: site.after(0, partial(self._release, event)))
 
     def _later(self, action: Callable[[], None]) -> None:
         self._site.after(self._response_time_s, action)
 
-    def _notice_node(self, node: str) -> None:
-        if self._workload.deadly[node]:
-            self._deadly_since.setdefault(node, self._site.now)
+    def _on_node_change(self, node: str) -> None:
+        if self._workload.fatal_chips[node]:
+            self._fatal_since.setdefault(node, self._site.now)
             self._later(partial(self._drain, node))
         else:
-            del self._deadly_since[node]
+            del self._fatal_since[node]
             self._site.after(0, partial(self._undrain, node))
 
     def _drain(self, node: str) -> None:
-        since = self._deadly_since.get(node)
+        """Drain a node that still kills jobs, unless ftbus already holds the bad chips."""
+        since = self._fatal_since.get(node)
         if since is None or self._site.now < since + self._response_time_s or node in self._drained:
             return
-        unheld = set(self._workload.deadly[node])
+        unheld = set(self._workload.fatal_chips[node])
         for hold in self._site.fleet.nodes[node].all(scheduling.NODE_HELD):
             unheld -= set(hold.payload.devices or unheld)
         if unheld:
@@ -62,7 +66,7 @@ class People:
             self._set_drained(node, True)
 
     def _undrain(self, node: str) -> None:
-        if node in self._drained and node not in self._deadly_since:
+        if node in self._drained and node not in self._fatal_since:
             self._set_drained(node, False)
 
     def _set_drained(self, node: str, drained: bool) -> None:
@@ -81,7 +85,7 @@ class People:
         self._tally.counts.interventions += 1
         self._scheduler.restart(attempt.job)
 
-    def _submit(self, finished: Event) -> None:
+    def _resubmit(self, finished: Event) -> None:
         assert finished.job is not None
         self._tally.counts.interventions += 1
         self._scheduler.restart(finished.job)
@@ -91,7 +95,7 @@ class People:
         self._site.publish(actions.resuming([pause], "a person has looked"), Role.OPERATOR)
 
     def _release(self, about: Event) -> None:
-        """Once the node's isolated chips are sound, and a person has had the time to see that."""
+        """Release a node once its isolated chips are sound, and a person has had time to see it."""
         assert about.node is not None
         state, now = self._site.fleet.nodes[about.node], self._site.now
         isolated = [each for each in state.all(resets.DEVICE_ISOLATED) if not each.payload.lasts_s]

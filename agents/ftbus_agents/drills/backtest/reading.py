@@ -19,11 +19,11 @@ npu = catalog.npu
 P = TypeVar("P", bound=catalog.Payload)
 
 _LONGEST_DAYS = 36_500
-_MINOR, _MAJOR = 1, 2
+_MINOR, _MAJOR = 1, 2  # the driver's severities
 
 
 def read_history(path: Path, chips: int) -> History:
-    """`chips` is the number on a node, for a trace that names none."""
+    """Read a history in either format. `chips` is the number on a node, if the file names none."""
     text, source = read_text(path), str(path)
     if text.lstrip().startswith("{"):
         history = _from_export(_lines(text, source), source)
@@ -64,16 +64,16 @@ def _lines(text: str, source: str) -> Iterator[tuple[object, str]]:
 def _from_export(entries: Iterator[tuple[object, str]], source: str) -> History:
     # By id, since exports that overlap are often joined.
     events = {(event := _event(*entry)).id: (event, entry[1]) for entry in entries}
-    log = _Log()
+    reader = _ExportReader()
     for event, place in sorted(events.values(), key=lambda each: (each[0].stored, each[0].seq)):
         if event.node is not None:
-            log.read(event, event.node, place)
-    if not log.episodes:
+            reader.read(event, event.node, place)
+    if not reader.episodes:
         raise InvalidInput(f"{source} has no NPU_FAULT, so there is nothing to replay")
-    episodes = sorted(log.episodes, key=lambda each: each.start_s)
+    episodes = sorted(reader.episodes, key=lambda each: each.start_s)
     times = [event.stored.timestamp() for event, _ in events.values()]
     times += (at for each in episodes for at in (each.start_s, each.end_s) if at < math.inf)
-    return History("ftbus", episodes, min(times), max(times), log.inventories)
+    return History("ftbus", episodes, min(times), max(times), reader.inventories)
 
 
 def _event(entry: object, place: str) -> Event:
@@ -89,20 +89,25 @@ def _event(entry: object, place: str) -> Event:
 
 
 def _payload(kind: catalog.Kind[P], event: Event, place: str) -> P:
+    """Return the event's payload, or say what is wrong with it, which `Kind.read` would not."""
     try:
         return kind.payload.model_validate(event.payload)
     except ValidationError as error:
         raise InvalidInput(f"{place}: bad payload of {kind.name}: {first_flaw(error)}") from None
 
 
-class _Log:
-    """Folds conditions into episodes. One episode has a condition for each attempt that it hit,
-    and is published again whenever its count or level changes."""
+class _ExportReader:
+    """Collects faults and inventories from exported events, which it must be given in order.
+
+    A fault is published for each attempt that it hit, and again whenever its count or level
+    changes. All those events become one fault.
+    """
 
     def __init__(self) -> None:
         self.episodes: list[Episode] = []
         self.inventories: dict[str, npu.Inventory] = {}
-        self._open: dict[str, dict[tuple[int | None, str], int]] = {}  # places in `episodes`
+        # By node, and then by chip and code: where in `episodes` each open fault is.
+        self._open: dict[str, dict[tuple[int | None, str], int]] = {}
 
     def read(self, event: Event, node: str, place: str) -> None:
         opened, at = self._open.setdefault(node, {}), event.time.timestamp()
@@ -110,7 +115,7 @@ class _Log:
             if (inventory := _payload(npu.NPU_INVENTORY, event, place)).chips:
                 self.inventories[node] = inventory
         elif npu.NPU_FAULT.matches(event) and not event.closes:
-            self._fault(node, _payload(npu.NPU_FAULT, event, place), at, place)
+            self._begin(node, _payload(npu.NPU_FAULT, event, place), at, place)
         elif npu.NPU_RECOVERED.matches(event):
             recovery = _payload(npu.NPU_RECOVERED, event, place)
             self._end(node, _key(recovery, place), at, by_reset=recovery.reason == "reset")
@@ -119,11 +124,11 @@ class _Log:
             for (device, _), index in opened.items():
                 if device in devices:
                     self.episodes[index] = replace(self.episodes[index], mended_by_reset=False)
-        elif event.name.upper() == catalog.bus.NODE_FORGOTTEN.name:
+        elif event.name.upper() == catalog.bus.NODE_FORGOTTEN.name:  # of any space
             for key in list(opened):
                 self._end(node, key, at)
 
-    def _fault(self, node: str, fault: npu.Fault, at: float, place: str) -> None:
+    def _begin(self, node: str, fault: npu.Fault, at: float, place: str) -> None:
         key, opened = _key(fault, place), self._open[node]
         start_s = at if fault.first is None else fault.first
         if not math.isfinite(start_s):
@@ -147,7 +152,7 @@ class _Log:
 
 
 def _key(about: npu.Fault | npu.Recovery, place: str) -> tuple[int | None, str]:
-    """A switch's fault is published for each chip, but is one fault."""
+    """Return the chip and the code. A switch's fault is published for each chip, and gets None."""
     if about.code.startswith("["):
         return None, about.code
     if (code := parse_code(about.code)) is None:

@@ -1,4 +1,4 @@
-"""A finished backtest: its figures as rows for people, and as JSON."""
+"""Presents a finished backtest: its figures as rows for people, and as JSON."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
@@ -23,11 +23,15 @@ LOSSES = {
 
 
 class Run(NamedTuple):
+    """A configuration, with the result of its replay."""
+
     configuration: Configuration
     result: Result
 
 
 class Row(NamedTuple):
+    """One figure in the table that compares the two configurations."""
+
     label: str
     cells: tuple[str, str, str]  # each run's figure, and the change
     is_part: bool  # of the row above
@@ -35,7 +39,9 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    source: str
+    """The two replays of one scenario, side by side."""
+
+    source: str  # the name of the history's file
     scenario: Scenario
     runs: tuple[Run, Run]
 
@@ -117,26 +123,24 @@ def _as_json(configuration: Configuration, result: Result) -> dict[str, Any]:
 
 
 def settings_of(configuration: Configuration) -> dict[str, str]:
-    """For each daemon, the flags that would give it this configuration."""
-    policy, reset, scheduler = (
-        configuration.policy_path,
-        configuration.reset,
-        configuration.scheduler,
-    )
+    """Return, for each daemon, the flags that would give it this configuration."""
+    policy, scheduler = configuration.policy_path, configuration.scheduler
     agent = [f"--policy {policy}"] * bool(policy) + ["--observe"] * (not configuration.guards_act)
     usual = SchedulerSettings(act=configuration.backend == BUILTIN)
     scheduling = [f"--backend {configuration.backend}", *_changed(scheduler, usual)]
     return {
         "agent": " ".join(agent),
-        "reset-controller": " ".join(_changed(reset, ResetSettings())),
+        "reset-controller": " ".join(_changed(configuration.reset, ResetSettings())),
         "scheduler": " ".join(scheduling),
     }
 
 
+# The settings whose flag is not simply their name.
 _FLAGS = {"scheduler": "no-scheduler", "evacuation_s": "evacuation-timeout"}
 
 
 def _changed(settings: ResetSettings | SchedulerSettings, defaults: object) -> list[str]:
+    """Return the flags for the settings that differ from the defaults."""
     flags = []
     for name in (each.name for each in fields(settings)):
         if (value := getattr(settings, name)) != getattr(defaults, name):

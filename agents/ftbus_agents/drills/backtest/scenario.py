@@ -1,4 +1,4 @@
-"""A history, with all that it does not say filled in. Every configuration meets the same one."""
+"""Fills in what a history does not say. Both configurations replay the same scenario."""
 
 import itertools
 import random
@@ -36,7 +36,7 @@ class Assumptions:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Fault:
-    """An episode, and what it really does, whatever a policy makes of it."""
+    """A recorded fault, with what it really does to jobs, whatever a policy makes of it."""
 
     node: str
     device: int | None
@@ -45,11 +45,13 @@ class Fault:
     start_s: float  # from the start of the history
     end_s: float  # unless a reset mends it first
     stops_jobs: bool
-    mendable: bool
+    mendable: bool  # by a reset
 
 
 @dataclass(frozen=True, slots=True)
 class Scenario:
+    """Everything that a replay needs but the configuration: the fleet, the jobs and the faults."""
+
     history: History
     assumptions: Assumptions
     inventories: Mapping[str, npu.Inventory]
@@ -85,7 +87,10 @@ def build_scenario(history: History, assumptions: Assumptions) -> Scenario:
 
 
 def _names(history: History, assumptions: Assumptions) -> dict[str | int, str]:
-    """The fleet's names, by the history's. A node that is not in the history has a number."""
+    """Return each node's name in the replay, by its name in the history.
+
+    The nodes that `--nodes` adds have a number for a key.
+    """
     known = history.nodes
     count = assumptions.nodes or len(known)
     if count < len(known):
@@ -120,6 +125,7 @@ def _inventories(
 def _fault(
     episode: Episode, node: str, history: History, assumptions: Assumptions, draw: float
 ) -> Fault:
+    """Decide what a recorded fault does. `draw` is a random number from 0 to 1."""
     # The policy on trial must not decide what a fault does, or ignoring them all would win.
     builtin = load_policy(None)
     if episode.device is None:
@@ -145,7 +151,7 @@ def _fault(
 
 
 def _jobs(inventories: Mapping[str, npu.Inventory], assumptions: Assumptions) -> tuple[int, int]:
-    """How many there are, and the chips of each."""
+    """Return how many jobs there are, and how many chips each needs."""
     chips = _chips_of(inventories)
     quarter = chips // len(inventories) * max(1, len(inventories) // 4)
     size = assumptions.job_chips or min(JOB_CHIPS, quarter)

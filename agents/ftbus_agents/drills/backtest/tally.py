@@ -1,22 +1,21 @@
-"""What a replay counts and measures."""
+"""Counts what happens in a replay, and measures the chip-hours that it loses."""
 
-from collections.abc import Iterable
+from collections import Counter
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import partial
 
-from ftbus import Event, catalog
+from ftbus import Event
+from ftbus.events.catalog import bus, resets, scheduling
+from ftbus.events.event import Role
 from ftbus_agents.drills.backtest.scenario import Scenario
 from ftbus_agents.drills.backtest.site import START, Site
 
-resets, scheduling = catalog.resets, catalog.scheduling
-
-PERIODS = 120
+PERIODS = 120  # the charts divide the history into this many equal parts
 _HOUR_S = 3600
 
 
 class Loss(StrEnum):
-    """What a job's chips do in place of work that is kept."""
+    """What a job's chips were doing when they did no work that was kept."""
 
     REDONE = "redone"  # work since the last checkpoint
     STOPPED = "stopped"  # on its chips, but dead or saving
@@ -26,6 +25,8 @@ class Loss(StrEnum):
 
 @dataclass(slots=True)
 class Counts:
+    """How often each thing happened. Its fields are keys of the JSON output."""
+
     faults: int = 0
     holds: int = 0
     resets: int = 0
@@ -35,11 +36,13 @@ class Counts:
     evacuations: int = 0
     breaker_trips: int = 0
     pages: int = 0
-    interventions: int = 0
+    interventions: int = 0  # steps taken by people
 
 
 @dataclass(frozen=True, slots=True)
 class Result:
+    """The figures of one finished replay."""
+
     counts: Counts
     chip_hours_wanted: float
     chip_hours_lost_by: dict[Loss, float]
@@ -54,47 +57,54 @@ class Result:
 
     @property
     def goodput(self) -> float:
+        """The share of the jobs' chip-hours that went into work that was kept."""
         return max(0.0, 1 - self.chip_hours_lost / self.chip_hours_wanted)
 
 
 class Tally:
+    """The running totals of a replay.
+
+    It counts events and holds by listening to the bus. The simulated jobs and operators report the
+    rest to it.
+    """
+
     def __init__(self, site: Site, scenario: Scenario) -> None:
         self.counts = Counts()
         self._site, self._scenario = site, scenario
         self._period_s = scenario.duration_s / PERIODS
         self._lost_by = dict.fromkeys(Loss, 0.0)
         self._lost_in, self._out_in = [0.0] * PERIODS, [0.0] * PERIODS
-        self._held: set[str] = set()
-        self._drained: set[str] = set()
+        self._published: Counter[str] = Counter()  # events, by name
+        self._held: set[str] = set()  # nodes that ftbus holds
+        self._drained: set[str] = set()  # nodes that a person has drained
         self._out_since: dict[str, float] = {}
-        for kind, names in (
-            (resets.RESET_DONE, ["resets"]),
-            (resets.RESET_FAILED, ["resets", "failed_resets"]),
-            (resets.DEVICE_ISOLATED, ["isolations"]),
-            (scheduling.JOB_EVACUATE, ["evacuations"]),
-            (catalog.bus.AUTOMATION_PAUSED, ["breaker_trips"]),
-            (catalog.bus.OPERATOR_NEEDED, ["pages"]),
-        ):
-            site.on(kind, partial(self._count, names))
+        site.on_any.append(self._count)
         site.on(scheduling.NODE_HELD, self._follow_holds)
         site.on(scheduling.NODE_RELEASED, self._follow_holds)
 
     def lose(self, loss: Loss, start: float, end: float) -> None:
-        """One job's chips, for that time."""
+        """Count one job's chips as lost from `start` to `end`."""
         chips = self._scenario.job_chips
         self._lost_by[loss] += chips * (end - start) / _HOUR_S
         self._spread(self._lost_in, start, end, chips / _HOUR_S)
 
     def set_drained(self, node: str, drained: bool) -> None:
         (self._drained.add if drained else self._drained.discard)(node)
-        self._follow_service(node)
+        self._update_service(node)
 
     def result(self) -> Result:
+        """Close the accounts at the end of the history. Call it only once."""
         for since in self._out_since.values():
             self._spread(self._out_in, since, self._site.now, 1)
-        scenario = self._scenario
+        scenario, counts, published = self._scenario, self.counts, self._published
+        counts.failed_resets = published[resets.RESET_FAILED.name]
+        counts.resets = published[resets.RESET_DONE.name] + counts.failed_resets
+        counts.isolations = published[resets.DEVICE_ISOLATED.name]
+        counts.evacuations = published[scheduling.JOB_EVACUATE.name]
+        counts.breaker_trips = published[bus.AUTOMATION_PAUSED.name]
+        counts.pages = published[bus.OPERATOR_NEEDED.name]
         return Result(
-            self.counts,
+            counts,
             scenario.jobs * scenario.job_chips * scenario.duration_s / _HOUR_S,
             self._lost_by,
             sum(self._out_in) / _HOUR_S,
@@ -102,11 +112,10 @@ class Tally:
             [seconds / self._period_s for seconds in self._out_in],
         )
 
-    def _count(self, names: Iterable[str], event: Event) -> None:
-        # A node that answers after the controller's time-out tells of the same reset.
-        if not (event.condition or "").startswith("timeout/"):
-            for name in names:
-                setattr(self.counts, name, getattr(self.counts, name) + 1)
+    def _count(self, event: Event) -> None:
+        # The controller reports a failure when a reset times out, and then the node answers too.
+        if not (resets.RESET_FAILED.matches(event) and event.role == Role.CONTROLLER):
+            self._published[event.name] += 1
 
     def _follow_holds(self, event: Event) -> None:
         assert event.node is not None
@@ -115,15 +124,17 @@ class Tally:
         held = any(each.event.condition not in by_people for each in holds)
         self.counts.holds += held and event.node not in self._held
         (self._held.add if held else self._held.discard)(event.node)
-        self._follow_service(event.node)
+        self._update_service(event.node)
 
-    def _follow_service(self, node: str) -> None:
+    def _update_service(self, node: str) -> None:
+        """Start or stop the clock of a node's time out of service."""
         if node in self._held or node in self._drained:
             self._out_since.setdefault(node, self._site.now)
         elif node in self._out_since:
             self._spread(self._out_in, self._out_since.pop(node), self._site.now, 1)
 
     def _spread(self, periods: list[float], start: float, end: float, rate: float) -> None:
+        """Add `rate` for each second from `start` to `end` to the periods that they fall in."""
         start, end, size = start - START, end - START, self._period_s
         for at in range(int(start / size), min(int(end / size) + 1, PERIODS)):
             periods[at] += rate * max(0, min(end, (at + 1) * size) - max(start, at * size))

@@ -1,4 +1,4 @@
-"""The jobs: each wants its chips for the whole history, and works whenever it can."""
+"""Simulates the jobs. Each wants its chips for the whole history, and works whenever it can."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,24 +15,32 @@ _CKPTED = catalog.ranks.FTB_MPI_PROCS_CKPTED
 
 @dataclass(slots=True)
 class Attempt:
+    """One run of a job, from when it gets its chips until the scheduler takes them back."""
+
     job: str
     name: str
     chips: Mapping[str, frozenset[int]]  # by node
-    placed: float
-    works_from: float
-    stopped: float | None = None
+    placed: float  # when it got its chips
+    works_from: float  # when it has restarted
+    stopped: float | None = None  # when it stopped working, to die or to save
     dead: bool = False
-    saved: bool = False
+    saved: bool = False  # it has checkpointed for an evacuation
 
 
 class Workload:
+    """The jobs, the attempt that each is running, and the chips that would kill one.
+
+    A scheduler starts and ends attempts, and a node says which of its chips are fatal. When an
+    attempt ends, the time that it lost is added to the replay's totals.
+    """
+
     def __init__(self, site: Site, scenario: Scenario, tally: Tally, *, guards_act: bool) -> None:
         self.jobs = [f"job{number}" for number in range(1, scenario.jobs + 1)]
         self.need = catalog.scheduling.Need(count=scenario.job_chips)
         self.attempts: dict[str, Attempt] = {}  # by job
-        self.deadly: dict[str, frozenset[int]] = {}  # by node: the chips that no job survives
+        self.fatal_chips: dict[str, frozenset[int]] = {}  # by node: the chips that no job survives
         self.on_stop: list[Callable[[Attempt], None]] = []
-        self.on_deadly: list[Callable[[str], None]] = []
+        self.on_fatal_chips: list[Callable[[str], None]] = []
         self._site, self._assumed, self._tally = site, scenario.assumptions, tally
         self._waiting_since = dict.fromkeys(self.jobs, START)
         self._has_run: set[str] = set()
@@ -46,14 +54,15 @@ class Workload:
     def is_current(self, attempt: Attempt) -> bool:
         return self.attempts.get(attempt.job) is attempt
 
-    def set_deadly(self, node: str, devices: frozenset[int]) -> None:
-        if devices == self.deadly.get(node, frozenset()):
+    def set_fatal_chips(self, node: str, devices: frozenset[int]) -> None:
+        """Record which chips of a node no job survives, and kill the attempts on them."""
+        if devices == self.fatal_chips.get(node, frozenset()):
             return
-        self.deadly[node] = devices
+        self.fatal_chips[node] = devices
         for attempt in self.on_node(node):
             self._die_if_hit(attempt)
-        for tell in self.on_deadly:
-            tell(node)
+        for listener in self.on_fatal_chips:
+            listener(node)
 
     def start(self, job: str, name: str, chips: Mapping[str, frozenset[int]]) -> None:
         now, again = self._site.now, job in self._has_run
@@ -72,16 +81,16 @@ class Workload:
         for node in attempt.chips:
             self._jobs_on[node].remove(job)
         self._waiting_since[job] = self._site.now
-        self._charge(attempt, interrupted=True)
+        self._count_losses(attempt, interrupted=True)
 
     def finish(self) -> None:
-        """The history is over. What a healthy job has done since its checkpoint is not lost."""
+        """Count the losses at the history's end, when a healthy job's unsaved work is not lost."""
         for attempt in self.attempts.values():
-            self._charge(attempt, interrupted=attempt.dead)
+            self._count_losses(attempt, interrupted=attempt.dead)
         for since in self._waiting_since.values():
             self._tally.lose(Loss.WAITING, since, self._site.now)
 
-    def _charge(self, attempt: Attempt, *, interrupted: bool) -> None:
+    def _count_losses(self, attempt: Attempt, *, interrupted: bool) -> None:
         now, lose = self._site.now, self._tally.lose
         stopped = now if attempt.stopped is None else attempt.stopped
         lose(Loss.RESTARTING, attempt.placed, min(attempt.works_from, stopped))
@@ -91,17 +100,16 @@ class Workload:
             lose(Loss.REDONE, stopped - unsaved_s, stopped)
 
     def _die_if_hit(self, attempt: Attempt) -> None:
-        if any(
-            not chips.isdisjoint(self.deadly.get(at, ())) for at, chips in attempt.chips.items()
-        ):
+        fatal = self.fatal_chips
+        if any(not chips.isdisjoint(fatal.get(node, ())) for node, chips in attempt.chips.items()):
             attempt.dead = True
             self._stop(attempt)
 
     def _stop(self, attempt: Attempt) -> None:
         if attempt.stopped is None:
             attempt.stopped = self._site.now
-            for tell in self.on_stop:
-                tell(attempt)
+            for listener in self.on_stop:
+                listener(attempt)
 
     def _evacuate(self, order: Event) -> None:
         attempt = self.attempts.get(order.job or "")

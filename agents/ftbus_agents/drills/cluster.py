@@ -14,12 +14,15 @@ from ftbus import catalog
 from ftbus.prctl import adopt_orphans, die_with_parent
 from ftbus.wire.router import user_name
 from ftbus.workload.processes import end_orphans
+from ftbus_agents.fleet.state import Fleet
 
 _FTBUS = (sys.executable, "-m", "ftbus")
 ALLREDUCE = (sys.executable, "-m", "ftbus_agents.drills.allreduce")
 
 
-class Stage:
+class DemoCluster:
+    """The demo's daemons, with the folder that holds their sockets, data and logs."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.url = f"ipc://{folder}/broker.sock"
@@ -34,6 +37,7 @@ class Stage:
         (folder / "ftbus.toml").write_text("# The demo uses no settings.\n")
 
     def spawn(self, name: str, *command: object, **variables: str) -> subprocess.Popen[bytes]:
+        """Start a process that uses this cluster's bus, and logs to NAME.log."""
         with (self.folder / f"{name}.log").open("wb") as log:
             return subprocess.Popen(
                 [str(each) for each in command],
@@ -45,27 +49,27 @@ class Stage:
                 preexec_fn=die_with_parent,
             )
 
-    def start_cluster(
-        self, nodes: Sequence[str], policy: Path | None, limits: Sequence[object]
-    ) -> None:
-        """`limits` are flags for the reset controller."""
-        self._daemon("broker", "serve", "--listen", self.url, "--data", self.folder / "broker")
+    def start(self, nodes: Sequence[str], policy: Path | None, reset_flags: Sequence[str]) -> None:
+        """Start the broker, an agent for each node, the scheduler and the reset controller."""
+        self._start_daemon(
+            "broker", "serve", "--listen", self.url, "--data", self.folder / "broker"
+        )
         user = user_name(os.getuid())
         for node in nodes:
-            self._daemon(
+            self._start_daemon(
                 node,
                 *("agent", "--node", node, "--simulate", "910B", "--run-as", user),
                 *("--data", self.folder / node, "--socket", self.folder / f"{node}.sock"),
                 *(("--policy", policy) if policy else ()),
             )
-        self._daemon("scheduler", "scheduler")
-        self._daemon("reset-controller", "reset-controller", "--act", *limits)
+        self._start_daemon("scheduler", "scheduler")
+        self._start_daemon("reset-controller", "reset-controller", "--act", *reset_flags)
 
-    def _daemon(self, name: str, *arguments: object) -> None:
+    def _start_daemon(self, name: str, *arguments: object) -> None:
         self._daemons[name] = self.spawn(name, *_FTBUS, *arguments)
 
     async def supervise(self) -> None:
-        """Raises as soon as a daemon has ended."""
+        """Raise BusError as soon as a daemon has ended, with the last line of its log."""
         while True:
             for name, process in self._daemons.items():
                 if process.poll() is not None:
@@ -77,17 +81,18 @@ class Stage:
 
 async def until_ready(bus: ftbus.Bus, nodes: Sequence[str]) -> None:
     async with bus.watch(f"name={catalog.npu.NPU_INVENTORY.name}") as watch:
-        while sum(each.payload["state"] == "ready" for each in watch.open.values()) < len(nodes):
+        while sum(each.ready for each in Fleet(watch.open.values()).nodes.values()) < len(nodes):
             await watch.changes()
 
 
 @contextlib.asynccontextmanager
-async def open_stage() -> AsyncIterator[Stage]:
+async def open_cluster() -> AsyncIterator[DemoCluster]:
+    """Give an empty cluster, and on leaving end all its processes and remove its folder."""
     adopt_orphans()  # ranks outlive their agents by design, but must not outlive the demo
     # A socket's path is short, and TMPDIR may not be.
     parent = None if len(tempfile.gettempdir()) < 50 else "/tmp"
     with tempfile.TemporaryDirectory(prefix="ftbus-demo-", dir=parent) as folder:
         try:
-            yield Stage(Path(folder))
+            yield DemoCluster(Path(folder))
         finally:
             end_orphans()
