@@ -16,7 +16,11 @@ scheduling = catalog.scheduling
 
 
 class Client:
-    """It needs a bus with an operator's or a controller's rights. Reports need only a reader's."""
+    """Creates and kills jobs of the built-in scheduler, and reports on jobs, queues and nodes.
+
+    Creating and killing need a bus with an operator's or a controller's rights. The reports need
+    only a reader's.
+    """
 
     def __init__(self, bus: ftbus.Bus) -> None:
         self._bus = bus
@@ -31,11 +35,13 @@ class Client:
         priority: int = 0,
         coordinator: scheduling.Resources | None = None,
     ) -> AsyncIterator[Job]:
-        """Waits until the job is admitted. Leaving the block finishes it: as failed, on an error.
+        """Create a job, and wait until the scheduler has admitted it.
 
-        `coordinator` is what the caller itself uses. It is counted, but not placed.
+        Leaving the block finishes the job: as succeeded, or as failed if the block raised.
+        `coordinator` is what the calling program itself uses, like YARN's ApplicationMaster. The
+        queue counts it, but it is not placed on a node.
         """
-        with submissions.checked():
+        with submissions.validating():
             submission = scheduling.Submission(
                 queue=queue,
                 partition=partition,
@@ -46,7 +52,7 @@ class Client:
         job = Job(self._bus, submitted, priority)
         running = asyncio.create_task(job._run())
         try:
-            await job._admitted()
+            await job._wait_until_admitted()
             yield job
             await job.finish()
         except BaseException as error:
@@ -62,20 +68,23 @@ class Client:
         """Kill any job, and wait until it has finished."""
         submitted = await submissions.find(self._bus, name)
         await submissions.stop(self._bus, submitted, scheduling.Outcome(state="killed"))
-        await submissions.finished(self._bus, submitted)
+        await submissions.wait_until_finished(self._bus, submitted)
 
     async def jobs(self, *, finished: bool = False) -> list[JobReport]:
-        """Those that wait or run, and with `finished` also those that the log still has."""
+        """List the jobs that wait or run, and with `finished` also those still in the log."""
         past = await submissions.finished_jobs(self._bus) if finished else []
         fleet = await snapshot(self._bus, f"space={scheduling.JOB_STARTED.space}")
         return past + reports.job_reports(fleet)
 
     async def containers(self, job: str) -> list[Container]:
+        """List a job's containers that have been granted and not released."""
         fleet = await snapshot(self._bus, f"job={ftbus.quote(job)}")
         return reports.container_reports(fleet, job)
 
     async def queues(self) -> list[QueueReport]:
+        """List the limits and the usage of each queue, and each user's part of it."""
         return reports.queue_reports(await snapshot(self._bus))
 
     async def nodes(self) -> list[NodeReport]:
+        """List each node's state, and its healthy and free resources."""
         return reports.node_reports(await snapshot(self._bus))

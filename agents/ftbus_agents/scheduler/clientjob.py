@@ -1,11 +1,11 @@
-"""A job, as the client that created it holds it."""
+"""The handle through which a client asks for containers for its job, and gives them back."""
 
 import asyncio
 import contextlib
 import itertools
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, TypeVar
+from typing import Literal
 
 import ftbus
 from ftbus import catalog
@@ -19,7 +19,6 @@ from ftbus_agents.scheduler.builtin.reports import Container, containers_of
 from ftbus_agents.scheduler.builtin.spread import Spread
 
 scheduling = catalog.scheduling
-T = TypeVar("T")
 
 _HEARTBEAT_S = EXPIRY_S / 10
 _START_S = 60.0
@@ -27,14 +26,22 @@ _START_S = 60.0
 
 @dataclass(slots=True)
 class _Request:
-    asked: scheduling.ContainerRequest
+    """One call of `allocate`: the request as last published, and what has come of it."""
+
+    payload: scheduling.ContainerRequest
     containers: Sequence[Container] = ()  # as last seen, and not released
     lost: bool = False
 
 
 class Job:
-    """Made by `Client.create_job`. The containers of one `allocate` are a grant: they are given,
-    activated and lost together, and released one by one."""
+    """A job of the built-in scheduler, as `Client.create_job` gives it to its creator.
+
+    The containers of one `allocate` are a *grant*. They are given, activated and lost together, and
+    released one by one. On the bus each grant is one attempt of the job.
+
+    This object holds the open requests and the job's latest state. A task of `create_job` keeps
+    that state up to date, and sends the heartbeats without which the scheduler ends the job.
+    """
 
     def __init__(self, bus: ftbus.Bus, submitted: ftbus.Event, priority: int) -> None:
         self.name = submitted.job or ""
@@ -45,24 +52,24 @@ class Job:
         self._requests: dict[str, _Request] = {}  # by attempt
         self._bookkeeper = Bookkeeper()
         self._record: JobRecord | None = None
-        self._end: str | None = None  # why the job is over
-        self._news = asyncio.Event()
+        self._end_reason: str | None = None  # None until the job is over
+        self._changed = asyncio.Event()
         self._losses: asyncio.Queue[list[Container] | None] = asyncio.Queue()
 
     @property
     def healthy(self) -> bool:
-        """The bus is there, and the scheduler has neither ended the job nor begun to."""
+        """Whether the bus is there, and the scheduler has neither ended the job nor begun to."""
         stopping = self._record is not None and self._record.stop is not None
-        return self._bus.connected and self._end is None and not stopping
+        return self._bus.connected and self._end_reason is None and not stopping
 
     @property
     def containers(self) -> list[Container]:
-        """All that have been granted and not released, lost ones too."""
+        """The containers that have been granted and not released, lost ones included."""
         return [each for request in self._requests.values() for each in request.containers]
 
     @property
     def failed_containers(self) -> list[Container]:
-        """Those that were lost, or whose command failed. They stay here until released."""
+        """The containers that were lost or whose command failed. They stay until released."""
         return [each for each in self.containers if each.state == "lost" or each.status]
 
     async def allocate(
@@ -82,7 +89,7 @@ class Job:
         weights: Mapping[str, int] | None = None,
     ) -> list[Container]:
         """Wait for all `count` containers. Cancelling, as by a time-out, withdraws the request."""
-        with submissions.checked():
+        with submissions.validating():
             each = scheduling.Resources(chips=chips, cores=cores, memory_mb=memory_mb)
             place = {"hosts": hosts, "racks": racks, "strict": strict, "avoid": avoid}
             shape = {"labels": labels or {}, "spread": spread, "weights": weights or {}}
@@ -93,8 +100,8 @@ class Job:
         attempt = attempt_name(self._submitted, next(self._numbers))
         self._requests[attempt] = request
         try:
-            await self._send(attempt)
-            await self._until(lambda: request.containers or request.lost)
+            await self._publish(attempt)
+            await self._wait_until(lambda: request.containers or request.lost)
             if not request.containers:
                 raise ftbus.BusError("the grant was lost before it reached this client; ask again")
             return list(request.containers)
@@ -117,48 +124,51 @@ class Job:
         """
         launch = None
         if command is not None:
-            with submissions.checked():
+            with submissions.validating():
                 given = {"command": command, "folder": folder, "environment": environment or {}}
                 launch = scheduling.Launch.model_validate(given)
             submissions.check_launch(launch)
         attempts = {each.attempt for each in containers} & self._requests.keys()
-        if any(self._requests[each].asked.launch not in (None, launch) for each in attempts):
+        if any(self._requests[each].payload.launch not in (None, launch) for each in attempts):
             raise ftbus.InvalidInput("these containers already run another command")
         for attempt in attempts:
             request = self._requests[attempt]
-            request.asked = request.asked.model_copy(update={"active": True, "launch": launch})
-            await self._send(attempt)
+            request.payload = request.payload.model_copy(update={"active": True, "launch": launch})
+            await self._publish(attempt)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_START_S):
-                await self._until(lambda: not any(map(self._unstarted, attempts)))
+                await self._wait_until(lambda: not any(map(self._not_started, attempts)))
         failed = (each for each in self.failed_containers if each.attempt in attempts)
-        return [*failed, *itertools.chain(*map(self._unstarted, attempts))]
+        return [*failed, *itertools.chain(*map(self._not_started, attempts))]
 
-    def _unstarted(self, attempt: str) -> list[Container]:
+    def _not_started(self, attempt: str) -> list[Container]:
+        """Return the grant's containers whose activation, or command, has not yet shown."""
         gang, request = self._gang(attempt), self._requests.get(attempt)
         if gang is None or request is None or request.lost:
             return []
-        taken_up = gang.active and gang.launch == request.asked.launch
+        acknowledged = gang.active and gang.launch == request.payload.launch
         return [
             each
             for each in request.containers
-            if not taken_up or (gang.launch and each.node not in gang.running.reports)
+            if not acknowledged or (gang.launch and each.node not in gang.running.reports)
         ]
 
     async def release(self, containers: Iterable[Container]) -> None:
-        """End their commands and give them back. A repeat is harmless."""
+        """End the containers' commands and give the containers back. A repeat is harmless."""
         gone = {(each.attempt, each.rank) for each in containers}
         for attempt in {attempt for attempt, _ in gone} & self._requests.keys():
             request = self._requests[attempt]
-            ranks = sorted({*request.asked.released, *(rank for at, rank in gone if at == attempt)})
-            request.asked = request.asked.model_copy(update={"released": tuple(ranks)})
+            ranks = sorted(
+                {*request.payload.released, *(rank for at, rank in gone if at == attempt)}
+            )
+            request.payload = request.payload.model_copy(update={"released": tuple(ranks)})
             request.containers = [each for each in request.containers if each.rank not in ranks]
-            await (self._send(attempt) if request.containers else self._withdraw(attempt))
+            await (self._publish(attempt) if request.containers else self._withdraw(attempt))
 
     async def surplus(
         self, count: int, spread: str, weights: Mapping[str, int] | None = None
     ) -> list[Container]:
-        """The containers to release, so as to shrink by `count` and stay spread over a label."""
+        """Choose `count` containers to release, so that the rest stay spread over a label."""
         nodes = (await snapshot(self._bus, "name=NPU_INVENTORY")).nodes
         held = [each for each in self.containers if each.state != "lost"]
         values = [
@@ -178,7 +188,7 @@ class Job:
         return [each for each in held if each in chosen]
 
     async def losses(self) -> AsyncIterator[list[Container]]:
-        """Each grant that is taken back, as it happens, until the job is over."""
+        """Yield the containers of each grant that is taken back, until the job is over."""
         while (lost := await self._losses.get()) is not None:
             yield lost
         self._losses.put_nowait(None)
@@ -187,28 +197,29 @@ class Job:
         self, state: Literal["succeeded", "failed", "killed"] = "succeeded", reason: str = ""
     ) -> None:
         """End every container and the job, and wait until that is done."""
-        with submissions.checked():
+        with submissions.validating():
             outcome = scheduling.Outcome(state=state, reason=reason)
         await self._stop(outcome)
-        while self._end is None:
-            await self._news.wait()
+        while self._end_reason is None:
+            await self._changed.wait()
 
     async def _stop(self, outcome: scheduling.Outcome) -> None:
-        if self._end is None:
+        if self._end_reason is None:
             await submissions.stop(self._bus, self._submitted, outcome)
 
-    async def _send(self, attempt: str) -> None:
-        await self._bus.send(self._draft(attempt))
+    async def _publish(self, attempt: str) -> None:
+        await self._bus.send(self._request_draft(attempt))
 
     async def _withdraw(self, attempt: str) -> None:
-        asked = self._draft(attempt)
+        """Close the request, which also gives back whatever was granted for it."""
+        draft = self._request_draft(attempt)
         del self._requests[attempt]
         name = scheduling.SCHEDULING_CLOSED.name
-        await self._bus.send(replace(asked, name=name, closes=True, payload={"reason": "released"}))
+        await self._bus.send(replace(draft, name=name, closes=True, payload={"reason": "released"}))
 
-    def _draft(self, attempt: str) -> ftbus.Draft:
+    def _request_draft(self, attempt: str) -> ftbus.Draft:
         return scheduling.CONTAINERS_REQUESTED.draft(
-            self._requests[attempt].asked,
+            self._requests[attempt].payload,
             job=self.name,
             attempt=attempt,
             condition=f"request/{self.name}/{attempt}",
@@ -219,30 +230,31 @@ class Job:
         gangs = self._record.gangs if self._record else ()
         return next((gang for gang in gangs if gang.attempt == attempt), None)
 
-    async def _admitted(self) -> None:
-        await self._until(lambda: self._record and self._record.started)
+    async def _wait_until_admitted(self) -> None:
+        await self._wait_until(lambda: self._record and self._record.started)
 
-    async def _until(self, condition: Callable[[], T]) -> T:
-        while not (value := condition()):
-            if self._end is not None:
-                raise ftbus.BusError(f"the job {self.name!r} is over: {self._end}")
-            await self._news.wait()
-        return value
+    async def _wait_until(self, condition: Callable[[], object]) -> None:
+        """Wait until the condition holds, or raise BusError if the job ends first."""
+        while not condition():
+            if self._end_reason is not None:
+                raise ftbus.BusError(f"the job {self.name!r} is over: {self._end_reason}")
+            await self._changed.wait()
 
     async def _run(self) -> None:
-        beating = asyncio.create_task(self._beat())
+        """Follow the job and send heartbeats until it is over, and then wake all who wait."""
+        heartbeats = asyncio.create_task(self._send_heartbeats())
         end = "its client has let go of it"
         try:
             end = await self._follow()
         except ftbus.BusError as error:
             end = str(error)
         finally:
-            beating.cancel()
-            self._end = end
+            heartbeats.cancel()
+            self._end_reason = end
             self._losses.put_nowait(None)
-            self._news.set()
+            self._changed.set()
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         heartbeat = scheduling.JOB_HEARTBEAT.draft(
             catalog.Note(),
             job=self.name,
@@ -255,7 +267,7 @@ class Job:
                 await self._bus.send(heartbeat)
 
     async def _follow(self) -> str:
-        """Returns why the job is over."""
+        """Keep the job's state up to date from the bus, and return why the job is over."""
         fleet = Fleet()
         async with self._bus.watch(f"job={ftbus.quote(self.name)}") as watch:
             while True:
@@ -268,16 +280,16 @@ class Job:
                 if self._record is None or self._record.submitted.id != self._submitted.id:
                     return end
                 for gang in self._record.gangs:
-                    self._update(gang)
-                self._news.set()
-                self._news = asyncio.Event()
+                    self._update_containers(gang)
+                self._changed.set()
+                self._changed = asyncio.Event()
 
-    def _update(self, gang: Gang) -> None:
+    def _update_containers(self, gang: Gang) -> None:
         request = self._requests.get(gang.attempt)
         if request is None or request.lost or gang.record is None:
             return
         if gang.grant:
-            released = request.asked.released
+            released = request.payload.released
             request.containers = [each for each in containers_of(gang) if each.rank not in released]
         elif note := scheduling.CONTAINERS_LOST.read(gang.record.event):
             request.lost = True

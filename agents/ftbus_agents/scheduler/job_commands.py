@@ -1,3 +1,5 @@
+"""`ftbus job`: submits, lists and kills jobs of the built-in scheduler, and prints their logs."""
+
 import asyncio
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -13,10 +15,10 @@ from ftbus.cli.options import AsJson, CredentialsFile, Url, pairs, size
 from ftbus.cli.output import print_json, print_table, say
 from ftbus.cli.text import inert
 from ftbus.hostlist import compress, expand_all
-from ftbus_agents.scheduler import logs as rank_logs
 from ftbus_agents.scheduler import submissions
 from ftbus_agents.scheduler.builtin.lifecycle import ENDING_S
 from ftbus_agents.scheduler.client import Client
+from ftbus_agents.scheduler.logs import fetch_log
 
 scheduling = catalog.scheduling
 T = TypeVar("T")
@@ -36,6 +38,8 @@ def _on_bus(
     work: Callable[[ftbus.Bus], Awaitable[T]],
     role: str | None = "operator",
 ) -> T:
+    """Connect to the bus, run `work` on it, and return its result."""
+
     async def main() -> T:
         async with ftbus.connect(url, credentials=credentials, name="cli", role=role) as bus:
             return await work(bus)
@@ -96,7 +100,7 @@ def submit(
 
     Example: ftbus job submit --name llama --ranks 16 --wait -- python train.py
     """
-    with submissions.checked():
+    with submissions.validating():
         need = {
             "count": ranks,
             "each": {"chips": chips, "cores": cores, "memory_mb": -(-memory // 2**20)},
@@ -180,23 +184,13 @@ def logs(
     """
     if tail == 0:
         raise ftbus.InvalidInput("--tail must be more than 0")
-
-    async def work(bus: ftbus.Bus) -> dict[str, Any]:
-        found, nodes = await rank_logs.locate(bus, name, attempt)
-        if rank not in nodes:
-            raise ftbus.InvalidInput(f"{name} has no rank {rank}; it has 0 to {len(nodes) - 1}")
-        parts = [each async for each in rank_logs.read(bus, name, found, rank, nodes[rank], tail)]
-        text = b"".join(data for _, data in parts).decode(errors="replace")
-        where = {"job": name, "attempt": found, "rank": rank, "node": nodes[rank]}
-        return where | {"offset": parts[0][0] if parts else 0, "text": text}
-
-    output = _on_bus(url, credentials, work)
+    log = _on_bus(url, credentials, lambda bus: fetch_log(bus, name, attempt, rank, tail))
     if as_json:
-        print_json(output)
+        print_json(log._asdict())
         return
-    if output["offset"]:
-        typer.echo(f"ftbus: {output['offset']:,} earlier bytes are left out; see --tail", err=True)
-    for line in output["text"].splitlines():
+    if log.offset:
+        typer.echo(f"ftbus: {log.offset:,} earlier bytes are left out; see --tail", err=True)
+    for line in log.text.splitlines():
         print("\t".join(map(inert, line.split("\t"))))
 
 
@@ -214,7 +208,7 @@ def kill(
         await submissions.stop(bus, submitted, scheduling.Outcome(state="killed"))
         try:
             async with asyncio.timeout(ENDING_S + 10):
-                return await submissions.finished(bus, submitted)
+                return await submissions.wait_until_finished(bus, submitted)
         except TimeoutError:
             raise ftbus.BusError(
                 f"{name} will be killed, but no scheduler is running now"

@@ -2,7 +2,7 @@
 
 import asyncio
 import base64
-from collections.abc import AsyncIterator
+from typing import NamedTuple
 
 import ftbus
 from ftbus import catalog
@@ -15,8 +15,41 @@ _ANSWER_S = 20.0
 _GRANTS = (scheduling.JOB_STARTED, scheduling.CONTAINERS_GRANTED)
 
 
-async def locate(bus: ftbus.Bus, job: str, attempt: str | None) -> tuple[str, dict[int, str]]:
-    """The attempt, by default the latest, and the node of each of its ranks."""
+class RankLog(NamedTuple):
+    """The end of one rank's output. `ftbus job logs --json` prints these fields."""
+
+    job: str
+    attempt: str
+    rank: int
+    node: str
+    offset: int  # the number of bytes that come before `text`
+    text: str
+
+
+async def fetch_log(bus: ftbus.Bus, job: str, attempt: str | None, rank: int, tail: int) -> RankLog:
+    """Fetch at most the last `tail` bytes that a rank has written so far."""
+    attempt, nodes = await _locate(bus, job, attempt)
+    if rank not in nodes:
+        raise ftbus.InvalidInput(f"{job} has no rank {rank}; it has 0 to {len(nodes) - 1}")
+    node, data = nodes[rank], bytearray()
+    start, offset, end = 0, -tail, None
+    while end is None or offset < end:
+        request = scheduling.LogRequest(rank=rank, offset=offset)
+        draft = scheduling.LOG_REQUESTED.draft(request, node=node, job=job, attempt=attempt)
+        part = await _wait_for_answer(bus, await bus.send(draft))
+        if part.error:
+            raise ftbus.BusError(f"{node} has no output of rank {rank}: {part.error}")
+        if not (chunk := base64.b64decode(part.base64)):
+            break
+        if not data:
+            start = part.offset
+        data += chunk
+        offset, end = part.offset + len(chunk), end or part.size
+    return RankLog(job, attempt, rank, node, start, data.decode(errors="replace"))
+
+
+async def _locate(bus: ftbus.Bus, job: str, attempt: str | None) -> tuple[str, dict[int, str]]:
+    """Return the attempt, by default the latest, and the node of each of its ranks."""
     wanted = f"name={'|'.join(kind.name for kind in _GRANTS)},job={ftbus.quote(job)}"
     fleet = await snapshot(bus, wanted)  # an open one outlives the log's retention
     events = [each.event for kind in _GRANTS for each in fleet.all(kind)]
@@ -35,24 +68,7 @@ async def locate(bus: ftbus.Bus, job: str, attempt: str | None) -> tuple[str, di
     return attempt, {rank: node for node, ranks in nodes.items() for rank in ranks}
 
 
-async def read(
-    bus: ftbus.Bus, job: str, attempt: str, rank: int, node: str, tail_bytes: int
-) -> AsyncIterator[tuple[int, bytes]]:
-    """The end of the log as it is now, in parts, each with its offset."""
-    offset, end = -tail_bytes, None
-    while end is None or offset < end:
-        request = scheduling.LogRequest(rank=rank, offset=offset)
-        draft = scheduling.LOG_REQUESTED.draft(request, node=node, job=job, attempt=attempt)
-        part = await _answer(bus, await bus.send(draft))
-        if part.error:
-            raise ftbus.BusError(f"{node} has no output of rank {rank}: {part.error}")
-        if not (data := base64.b64decode(part.base64)):
-            return
-        yield part.offset, data
-        offset, end = part.offset + len(data), end or part.size
-
-
-async def _answer(bus: ftbus.Bus, asked: ftbus.Event) -> scheduling.LogPart:
+async def _wait_for_answer(bus: ftbus.Bus, asked: ftbus.Event) -> scheduling.LogPart:
     wanted = f"name={scheduling.LOG_SENT.name},cause={ftbus.quote(asked.id)}"
     try:
         async with asyncio.timeout(_ANSWER_S), bus.subscribe(wanted, start=asked.seq) as answers:

@@ -1,4 +1,4 @@
-"""Submitting, killing and waiting for jobs: what the CLI and the client share."""
+"""Submits, stops and waits for jobs of the built-in scheduler, for `ftbus job` and `Client`."""
 
 import contextlib
 from collections.abc import AsyncIterator, Iterator
@@ -22,8 +22,8 @@ _LAUNCH_BYTES = 32 * 1024
 
 
 @contextlib.contextmanager
-def checked() -> Iterator[None]:
-    """Turns a payload's objection to a caller's value into InvalidInput."""
+def validating() -> Iterator[None]:
+    """Raise InvalidInput if a payload built in the block rejects one of the caller's values."""
     try:
         yield
     except ValidationError as error:
@@ -46,6 +46,7 @@ def check_launch(launch: scheduling.Launch) -> None:
 
 
 async def submit(bus: ftbus.Bus, name: str, submission: scheduling.Submission) -> ftbus.Event:
+    """Check the submission and publish it. Raise Conflict if an unfinished job has the name."""
     if not name.strip():
         raise ftbus.InvalidInput("a job needs a name")
     if submission.need:
@@ -71,7 +72,7 @@ async def submit(bus: ftbus.Bus, name: str, submission: scheduling.Submission) -
 
 
 async def find(bus: ftbus.Bus, name: str) -> ftbus.Event:
-    """The submission of a job that has not finished."""
+    """Return the JOB_SUBMITTED event of the unfinished job of this name."""
     fleet = await snapshot(bus, f"name=JOB_SUBMITTED,job={ftbus.quote(name)}")
     if found := fleet.get(scheduling.JOB_SUBMITTED, None, f"job/{name}"):
         return found.event
@@ -79,13 +80,13 @@ async def find(bus: ftbus.Bus, name: str) -> ftbus.Event:
 
 
 async def stop(bus: ftbus.Bus, submitted: ftbus.Event, outcome: scheduling.Outcome) -> None:
-    """If the job is being stopped already, that outcome stands."""
+    """Ask the scheduler to end the job. If it is already being stopped, that outcome stands."""
     with contextlib.suppress(ftbus.Conflict):
         await bus.send(stopping(submitted, outcome))
 
 
 async def follow(bus: ftbus.Bus, submitted: ftbus.Event) -> AsyncIterator[ftbus.Event]:
-    """The job's steps, up to the event that closes its submission."""
+    """Yield the job's changes of state, up to the event that closes its submission."""
     names = "JOB_WAITING|JOB_STARTED|JOB_RESCHEDULED|JOB_FINISHED"
     wanted = f"name={names},job={ftbus.quote(submitted.job or '')}"
     async with bus.subscribe(wanted, start=submitted.seq) as events:
@@ -96,12 +97,13 @@ async def follow(bus: ftbus.Bus, submitted: ftbus.Event) -> AsyncIterator[ftbus.
                 return
 
 
-async def finished(bus: ftbus.Bus, submitted: ftbus.Event) -> ftbus.Event:
+async def wait_until_finished(bus: ftbus.Bus, submitted: ftbus.Event) -> ftbus.Event:
+    """Return the event that closes the job's submission, once there is one."""
     return [event async for event in follow(bus, submitted)][-1]
 
 
 async def finished_jobs(bus: ftbus.Bus) -> list[JobReport]:
-    """Those that the log still has."""
+    """Report on the finished jobs that the log still has."""
     reports, unfinished = [], {}
     for event in await history(bus, "name=JOB_SUBMITTED|JOB_FINISHED"):
         if event.job and (spec := scheduling.JOB_SUBMITTED.read(event)):
