@@ -1,0 +1,50 @@
+"""Runs the released ftbus beside today's, from a copy of its commit.
+
+The copy comes first on PYTHONPATH, so the workers and ranks that a released process starts are
+released too. Both versions share the installed dependencies.
+"""
+
+import subprocess
+import sys
+
+from tests.support.needs import ROOT, absent, program
+
+COMMIT = "6098323"
+
+# Python imports `sitecustomize` as it starts. This one logs each file that the process executes.
+_LOG_MODULES = """
+import os, sys
+
+def log(event, arguments):
+    if event == "exec" and hasattr(arguments[0], "co_filename"):
+        with open(f"{os.path.dirname(__file__)}/modules/{os.getpid()}", "a") as file:
+            print(arguments[0].co_filename, file=file)
+
+sys.addaudithook(log)
+"""
+
+
+class Released:
+    """A copy of the released source in `folder`, and the commands that run it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        archive = [program("git"), "-C", ROOT, "archive", COMMIT, "ftbus", "agents"]
+        done = subprocess.run(archive, capture_output=True)
+        if done.returncode:
+            absent(f"git cannot give the released commit {COMMIT}: {done.stderr.decode().strip()}")
+        subprocess.run(["tar", "-x", "-C", folder], input=done.stdout, check=True)
+        (folder / "modules").mkdir()
+        (folder / "sitecustomize.py").write_text(_LOG_MODULES)
+        # Without -P, the current folder would come first, and it may hold today's source.
+        self.python = ("env", f"PYTHONPATH={folder}:{folder}/agents", sys.executable, "-P")
+        self.ftbus = (*self.python, "-m", "ftbus")
+
+    def ran_in(self, pid):
+        """Whether that process has loaded modules of ftbus, and all of them from this copy."""
+        log = self.folder / "modules" / str(pid)
+        files = log.read_text().splitlines() if log.exists() else []
+        packages = (f"{ROOT}/ftbus/", f"{ROOT}/agents/")
+        return f"{self.folder}/ftbus/__init__.py" in files and not any(
+            file.startswith(packages) for file in files
+        )
