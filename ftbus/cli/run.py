@@ -1,3 +1,5 @@
+"""`ftbus run`: its flags. ftbus/workload/ does the work."""
+
 import signal
 from typing import Annotated
 
@@ -5,8 +7,7 @@ import typer
 
 from ftbus.cli.options import CredentialsFile, Url, duration
 from ftbus.errors import InvalidInput
-from ftbus.workload.identity import Given, is_launcher
-from ftbus.workload.launch import CHECKPOINT_SIGNAL, HANG_TIMEOUT, OBSERVE, Options, launch
+from ftbus.workload import identity, launch
 
 
 def run(
@@ -31,7 +32,7 @@ def run(
         typer.Option(
             parser=duration,
             metavar="TIME",
-            envvar=HANG_TIMEOUT,
+            envvar=launch.HANG_TIMEOUT,
             help="End the job if $FTBUS_PROGRESS_FILE is not touched again for this long.",
         ),
     ] = None,
@@ -49,12 +50,13 @@ def run(
         str | None,
         typer.Option(
             metavar="SIGNAL",
-            envvar=CHECKPOINT_SIGNAL,
+            envvar=launch.CHECKPOINT_SIGNAL,
             help="Asks COMMAND to checkpoint and exit, such as USR1.",
         ),
     ] = None,
     observe: Annotated[
-        bool, typer.Option("--observe", envvar=OBSERVE, help="Report faults, but end nothing.")
+        bool,
+        typer.Option("--observe", envvar=launch.OBSERVE, help="Report faults, but end nothing."),
     ] = False,
     url: Url = None,
     credentials: CredentialsFile = None,
@@ -68,14 +70,17 @@ def run(
     """
     if hang_timeout == 0:
         raise InvalidInput("--hang-timeout must be above 0")
-    number = None if checkpoint_signal is None else _signal_number(checkpoint_signal)
-    given = Given(job, attempt, rank, tuple(device or ()), launcher or is_launcher(command))
-    options = Options(url, credentials, observe, hang_timeout)
-    launched = launch(command, given, options, grace)
-    # Only now, so that the keeper does not carry the client.
-    from ftbus.workload.wrapper import supervise
+    number = 0 if checkpoint_signal is None else _signal_number(checkpoint_signal)
+    launcher = launcher or identity.is_launcher(command)
+    given = identity.Given(job, attempt, rank, tuple(device or ()), launcher)
+    options = launch.Options(url, credentials, observe, hang_timeout)
+    launched = launch.WrappedCommand(command, given, options, grace)
+    # Imported only now, so that the reaper, which is a fork, does not carry them.
+    import asyncio
 
-    supervise(launched, options, number)
+    from ftbus.workload.wrapper import Wrapper
+
+    asyncio.run(Wrapper(launched, options, number).run())
 
 
 def _signal_number(text: str) -> int:

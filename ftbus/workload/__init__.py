@@ -1,1 +1,27 @@
-"""What runs beside a rank: `ftbus.guard()` and `ftbus run`."""
+"""What runs beside a rank, and ends it when its job is hit: `ftbus.guard()` and `ftbus run`.
+
+An event reaches a rank through these files, in this order:
+
+- `session.py` binds the rank to its chips, and receives events from the agent and the broker.
+- `rules.py` says whether the rank obeys an event, and what the event means.
+- `machine.py` decides what the rank then does. It is a pure state machine, and the place to start.
+- `driver.py` feeds that machine, and carries out its effects on the bus. Its two subclasses carry
+  out the effects on the program.
+
+The guard is a thread inside the program:
+
+- `guarding.py` is its public API, and `guard_runtime.py` is its driver.
+- `steps.py` counts the program's steps, and stops it at the one that the ranks agree on.
+
+`ftbus run`, the wrapper, is a process around the program:
+
+- `launch.py` prepares the command, and `wrapper.py` is the driver.
+- `reaper.py` is a process between the wrapper and the command, which leaves no process behind.
+
+Both use the rest:
+
+- `identity.py` works out the job, attempt, rank and chips from the launchers' variables.
+- `peers.py` is what ranks settle among themselves, and `hangs.py` detects hangs.
+- `nesting.py` lets a guard talk to a wrapper above it, so that the rank reports only once.
+- `processes.py` reads /proc, and ends trees of processes.
+"""

@@ -13,11 +13,11 @@ from typing import Protocol
 
 from ftbus.events.catalog import Note, ranks
 from ftbus.events.event import Event
-from ftbus.workload.peers import Answers, Peers
+from ftbus.workload.peers import AnswerCollector, PeerProtocol
 from ftbus.workload.rules import PEER_FAILED, Ending, first_to_stop
 from ftbus.workload.session import Session
 
-_LOOK_S = 0.02
+_POLL_S = 0.02
 # All ranks of a hung job time out together. Higher ranks wait a little, so that few call.
 _STAGGER_S = 0.05
 _QUIET_S = 1.0  # the roll is closed once no answer has come for this long
@@ -26,17 +26,29 @@ _SUSPENDED_S = 1.0
 _RANKS_NAMED = 4096  # what an event has room for
 
 
-class Progress(Protocol):
-    def mark(self) -> object:
-        """Changes with each step. None before the first."""
+class StepSource(Protocol):
+    """How a driver shows the program's progress."""
+
+    def step_mark(self) -> object:
+        """Return a value that changes with each step, or None while no step is being timed."""
 
     def pulse(self, idle_s: float | None) -> ranks.Pulse | None:
-        """This rank's answer to a roll call, or None if another process gives it."""
+        """Return this rank's answer to a roll call, or None if another process gives it."""
 
 
-class HangWatch:
+class HangDetector:
+    """Times one rank's steps, and calls, answers and judges roll calls.
+
+    It keeps the time of the last step, and the roll call in progress. A verdict ends the ranks as
+    any other failure does, through the bus. `end` is called only when no verdict comes.
+    """
+
     def __init__(
-        self, session: Session, peers: Peers, progress: Progress, end: Callable[[Ending], None]
+        self,
+        session: Session,
+        peers: PeerProtocol,
+        progress: StepSource,
+        end: Callable[[Ending], None],
     ) -> None:
         self._session = session
         self._peers = peers
@@ -46,11 +58,11 @@ class HangWatch:
         self._marked_at = time.monotonic()
         self._roll: Event | None = None  # the first call since the last step
         self._rolled_at = -math.inf
-        self._judged = asyncio.Event()
-        session.listeners.append(self._hear)
+        self._verdict_heard = asyncio.Event()
+        session.listeners.append(self._on_event)
 
     def _idle_s(self) -> float | None:
-        if (mark := self._progress.mark()) != self._mark:
+        if (mark := self._progress.step_mark()) != self._mark:
             self._mark, self._marked_at = mark, time.monotonic()
         return None if mark is None else time.monotonic() - self._marked_at
 
@@ -58,44 +70,46 @@ class HangWatch:
         return time.monotonic() < self._rolled_at + _VERDICT_S
 
     async def run(self, timeout_s: float) -> None:
-        patience_s = timeout_s + _STAGGER_S * math.log2(1 + (self._session.identity.rank or 0))
-        told: object = None
-        look_s = min(max(timeout_s / 100, _LOOK_S), 1.0)
+        """Watch the steps for ever. A rank with no time-out of its own still answers the roll."""
+        limit_s = timeout_s + _STAGGER_S * math.log2(1 + (self._session.identity.rank or 0))
+        timed_out_at: object = None
+        poll_s = min(max(timeout_s / 100, _POLL_S), 1.0)
         while True:
-            looked = time.monotonic()
-            await asyncio.sleep(look_s)
-            if (late_s := time.monotonic() - looked - look_s) > min(timeout_s, _SUSPENDED_S):
+            polled = time.monotonic()
+            await asyncio.sleep(poll_s)
+            if (late_s := time.monotonic() - polled - poll_s) > min(timeout_s, _SUSPENDED_S):
                 # The whole job was suspended, this too, and that time is no part of the step.
                 self._marked_at = min(self._marked_at + late_s, time.monotonic())
-            if (idle_s := self._idle_s() or 0) > patience_s and told != self._mark:
-                told = self._mark
+            if (idle_s := self._idle_s() or 0) > limit_s and timed_out_at != self._mark:
+                timed_out_at = self._mark
                 await self._time_out(idle_s)
 
     async def _time_out(self, idle_s: float) -> None:
         mark, session = self._mark, self._session
         if session.connected:
             if not self._roll_is_open():
-                self._judged.clear()
+                self._verdict_heard.clear()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_VERDICT_S):
                     if not self._roll_is_open():
                         await self._call_roll(idle_s)
-                    await self._judged.wait()
+                    await self._verdict_heard.wait()
                 return
         # With no word from the bus, this rank's own clock is evidence enough.
-        if self._progress.mark() == mark:
+        if self._progress.step_mark() == mark:
             self._end(Ending(PEER_FAILED, f"no progress for {idle_s:.1f} s"))
 
     async def _call_roll(self, idle_s: float) -> None:
+        """Publish ROLL_CALLED, and judge the answers if this call is the first in the log."""
         call = await self._session.publish(ranks.ROLL_CALLED, ranks.Pulse(idle_s=round(idle_s, 3)))
         while not self._roll_is_open():
-            await asyncio.sleep(_LOOK_S)
+            await asyncio.sleep(_POLL_S)
         if call and self._roll and self._roll.id == call.id:
-            await self._judge(call, idle_s)
+            await self._publish_verdict(call, idle_s)
 
-    def _hear(self, event: Event) -> None:
+    def _on_event(self, event: Event) -> None:
         if ranks.RANKS_HUNG.matches(event):
-            self._judged.set()
+            self._verdict_heard.set()
         if not ranks.ROLL_CALLED.matches(event) or self._roll_is_open():
             return
         if self._session.now() - event.stored.timestamp() < _VERDICT_S:
@@ -103,8 +117,8 @@ class HangWatch:
             if pulse := self._progress.pulse(self._idle_s()):
                 self._session.publish(ranks.ROLL_ANSWERED, pulse, cause=event.id)
 
-    async def _judge(self, call: Event, idle_s: float) -> None:
-        answers = Answers(self._session, [ranks.ROLL_ANSWERED], call.id)
+    async def _publish_verdict(self, call: Event, idle_s: float) -> None:
+        answers = AnswerCollector(self._session, [ranks.ROLL_ANSWERED], call.id)
         collecting = self._session.spawn(answers.collect())
         heard = -1
         # Silence means nothing until the bus has shown that it carries answers.

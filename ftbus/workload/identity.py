@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
 from pathlib import PurePath
 from typing import NamedTuple
+
+import msgspec
 
 from ftbus.errors import InvalidInput
 from ftbus.wire.frames import checked_name
@@ -22,37 +23,34 @@ _LAUNCHER_MODULES = frozenset({"torch.distributed.run", "torch.distributed.launc
 _CHIP_ITEM = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?|Ascend\w+(?:-[\w.]+-[0-9]+)?-([0-9]{1,4})")
 
 
-class _Launcher(NamedTuple):
-    sign: str  # the variable that shows it
-    rank: str
-    size: str
+class _LauncherVariables(NamedTuple):
+    """The names of the environment variables that one kind of launcher sets for its ranks."""
+
+    sign: str = ""  # the variable whose presence shows this launcher
+    rank: str = ""
+    size: str = ""
     local_rank: str = ""
     local_size: str = ""
     stays: bool = False  # it is the rank's ancestor for as long as the job runs
 
 
 # Innermost first: each may have been started by those below it.
-_LAUNCHERS = (
-    _Launcher("TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", True),
-    _Launcher("RANK_ID", "RANK_ID", "RANK_SIZE"),
-    _Launcher(
-        "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
-        "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE", True,
-    ),
-    _Launcher(
-        "MPI_LOCALRANKID", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", True
-    ),
-    _Launcher("SLURM_STEP_ID", "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", stays=True),
-    _Launcher("PMI_RANK", "PMI_RANK", "PMI_SIZE"),
-    _Launcher("RANK", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
-    _Launcher("SLURM_PROCID", "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"),
-)  # fmt: skip
-_NO_LAUNCHER = _Launcher("", "", "")
+_LAUNCHERS = [_LauncherVariables(*row) for row in (
+    ("TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", True),
+    ("RANK_ID", "RANK_ID", "RANK_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+     "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE", True),
+    ("MPI_LOCALRANKID", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", True),
+    ("SLURM_STEP_ID", "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "", True),
+    ("PMI_RANK", "PMI_RANK", "PMI_SIZE"),
+    ("RANK", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"),
+)]  # fmt: skip
+_NO_LAUNCHER = _LauncherVariables()
 
 
-@dataclass(frozen=True, slots=True)
-class Given:
-    """Flags, or the guard's arguments. They outrank every variable."""
+class Given(NamedTuple):
+    """What the user gave as flags, or as the guard's arguments. It outranks every variable."""
 
     job: str | None = None
     attempt: str | None = None
@@ -61,8 +59,9 @@ class Given:
     launcher: bool = False  # the command starts ranks, and is not one
 
 
-@dataclass(frozen=True, slots=True)
-class Identity:
+class Identity(msgspec.Struct, frozen=True):
+    """Who a process is within its job, and how sure that is. None means that nothing tells."""
+
     job: str
     attempt: str | None = None
     rank: int | None = None
@@ -73,12 +72,13 @@ class Identity:
     attempt_is_unique: bool = False
     scheduled: bool = False  # the attempt is, or begins with, a scheduler's name for it
     launcher_sign: str = ""  # the variable set by a launcher above, whose end is the job's
-    origin: str | None = None  # its launcher's mark; None if it is a launcher itself
+    origin: str | None = None  # its launcher's sign and rank; None if it is a launcher itself
     inherited: bool = False  # the `ftbus run` above is this same rank, and holds the binding
-    doubts: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()  # warnings for the user
 
     def as_json(self) -> str:
-        return json.dumps(asdict(self))
+        # The standard library escapes what is not ASCII, so any locale can pass it on.
+        return json.dumps(msgspec.to_builtins(self))
 
 
 def is_launcher(command: Sequence[str]) -> bool:
@@ -87,34 +87,47 @@ def is_launcher(command: Sequence[str]) -> bool:
 
 
 def identify(environment: Environment, given: Given, fallback_job: str) -> Identity:
-    """Raises InvalidInput for what was given, or an FTBUS_ variable. Others become doubts."""
+    """Work out an identity from the user's overrides, the wrapper above, and the launchers.
+
+    A bad override or FTBUS_ variable raises InvalidInput. Any other bad variable becomes a doubt,
+    since the program may run well without us.
+    """
     variables = {name: value.strip() for name, value in environment.items() if value.strip()}
-    launcher = _innermost(variables)
+    launcher = _innermost_launcher(variables)
     origin = None if given.launcher else f"{launcher.sign}={variables.get(launcher.rank, '')}"
     above = _handed_down(variables)
     if above and origin and above.origin == origin and _agrees(given, above):
-        return replace(above, inherited=True, launcher_sign="", doubts=())
+        return msgspec.structs.replace(above, inherited=True, launcher_sign="", doubts=())
     if above:
         # What named the launcher above, as one rank, says nothing of the ranks that it starts.
         variables = {name: variables[name] for name in variables.keys() - _RANK_VARIABLES}
         variables |= {"FTBUS_JOB": above.job, "FTBUS_ATTEMPT": above.attempt or ""}
     doubts: list[str] = []
     job = given.job if given.job is not None else _job(variables)
-    rank, size = _place(variables, given, launcher)
+    rank, size = _rank_and_size(variables, given, launcher)
     if job is None and rank is not None and size != 1:
         doubts.append("cannot tell the job, so ranks will not hear of each other (set FTBUS_JOB)")
         size = None
     outer, inner = (given.attempt, None) if given.attempt is not None else _attempts(variables)
     attempt = outer if inner is None else inner if outer is None else f"{outer}.{inner}"
     named = given.attempt is not None or bool(variables.get("FTBUS_ATTEMPT"))
-    devices, logic_ids = _chips(variables, given, launcher, above, doubts)
+    if not all(type(each) is int and 0 <= each < 2**31 for each in given.devices):
+        raise InvalidInput(f"a device is a physical id, from 0, not {list(given.devices)}")
+    chips = tuple(dict.fromkeys(given.devices)) or _chip_list(variables, "FTBUS_DEVICES")
+    physical = True
+    if not chips:
+        try:
+            visible, physical = _visible_chips(variables, above)
+            chips = visible if given.launcher else _own_chips(visible, variables, launcher)
+        except InvalidInput as error:
+            doubts.append(f"cannot tell the chip: {error}")
     return Identity(
         checked_name(fallback_job if job is None else job, "a job's name"),
         None if attempt is None else checked_name(attempt, "an attempt"),
         rank,
         size,
-        devices,
-        logic_ids,
+        devices=chips if physical else (),
+        logic_ids=() if physical else chips,
         attempt_is_unique=named and not inner and (above is None or above.attempt_is_unique),
         scheduled=outer is not None,
         launcher_sign=launcher.sign if launcher.stays and "FTBUS_RANK" not in variables else "",
@@ -124,10 +137,10 @@ def identify(environment: Environment, given: Given, fallback_job: str) -> Ident
 
 
 def _handed_down(variables: Environment) -> Identity | None:
+    """Return the identity of the `ftbus run` above this process, if there is one."""
     try:
-        above = Identity(**json.loads(variables[WRAPPED]))
-        return replace(above, devices=tuple(above.devices), logic_ids=tuple(above.logic_ids))
-    except (KeyError, ValueError, TypeError):
+        return msgspec.convert(json.loads(variables[WRAPPED]), Identity)
+    except (KeyError, ValueError):
         return None
 
 
@@ -140,7 +153,7 @@ def _agrees(given: Given, above: Identity) -> bool:
     )
 
 
-def _innermost(variables: Environment) -> _Launcher:
+def _innermost_launcher(variables: Environment) -> _LauncherVariables:
     launcher = next((each for each in _LAUNCHERS if each.sign in variables), _NO_LAUNCHER)
     # MindCluster's operator sets RANK to the node's rank, and LOCAL_RANK to a list.
     from_operator = "MINDX_TASK_ID" in variables or "," in variables.get("LOCAL_RANK", "")
@@ -156,7 +169,7 @@ def _job(variables: Environment) -> str | None:
 
 
 def _attempts(variables: Environment) -> tuple[str | None, str | None]:
-    """The scheduler's, and that of a launcher inside it."""
+    """Return the scheduler's attempt, and that of a launcher inside it."""
     outer = variables.get("FTBUS_ATTEMPT") or None
     if outer is None and "SLURM_JOB_ID" in variables:
         outer = variables.get("SLURM_RESTART_COUNT", "0")
@@ -164,15 +177,15 @@ def _attempts(variables: Environment) -> tuple[str | None, str | None]:
     return outer, inner
 
 
-def _place(
-    variables: Environment, given: Given, launcher: _Launcher
+def _rank_and_size(
+    variables: Environment, given: Given, launcher: _LauncherVariables
 ) -> tuple[int | None, int | None]:
     found = _NO_LAUNCHER if given.launcher else launcher
-    ranks = (given.rank, _ours(variables, "FTBUS_RANK"), _number(variables, found.rank))
+    ranks = (given.rank, _strict_number(variables, "FTBUS_RANK"), _number(variables, found.rank))
     rank = next((each for each in ranks if each is not None), None)
     if rank is not None and not (type(rank) is int and 0 <= rank < 2**31):
         raise InvalidInput(f"a rank is a whole number from 0, not {rank!r}")
-    size = _ours(variables, "FTBUS_WORLD_SIZE") or _number(variables, found.size)
+    size = _strict_number(variables, "FTBUS_WORLD_SIZE") or _number(variables, found.size)
     return rank, size if rank is not None and size and rank < size else None
 
 
@@ -181,7 +194,7 @@ def _number(variables: Environment, name: str) -> int | None:
     return int(text) if re.fullmatch(r"[0-9]{1,9}", text) else None
 
 
-def _ours(variables: Environment, name: str) -> int | None:
+def _strict_number(variables: Environment, name: str) -> int | None:
     if name in variables and _number(variables, name) is None:
         raise InvalidInput(f"{name} must be a whole number from 0, not {variables[name]!r}")
     return _number(variables, name)
@@ -198,29 +211,8 @@ def _chip_list(variables: Environment, name: str) -> tuple[int, ...]:
     return tuple(dict.fromkeys(chips))
 
 
-def _chips(
-    variables: Environment,
-    given: Given,
-    launcher: _Launcher,
-    above: Identity | None,
-    doubts: list[str],
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Physical ids, or else the host's logic ids."""
-    if not all(type(each) is int and 0 <= each < 2**31 for each in given.devices):
-        raise InvalidInput(f"a device is a physical id, from 0, not {list(given.devices)}")
-    if named := tuple(dict.fromkeys(given.devices)) or _chip_list(variables, "FTBUS_DEVICES"):
-        return named, ()
-    try:
-        visible, physical = _visible(variables, above)
-        chips = visible if given.launcher else _own(visible, variables, launcher)
-    except InvalidInput as error:
-        doubts.append(f"cannot tell the chip: {error}")
-        return (), ()
-    return (chips, ()) if physical else ((), chips)
-
-
-def _visible(variables: Environment, above: Identity | None) -> tuple[tuple[int, ...], bool]:
-    """The chips that the program's device numbers stand for, and whether the ids are physical."""
+def _visible_chips(variables: Environment, above: Identity | None) -> tuple[tuple[int, ...], bool]:
+    """Return the chips behind the program's device numbers, and whether the ids are physical."""
     # A container numbers the chips that it was given from 0, in the order of their ids.
     mounted = sorted(_chip_list(variables, "ASCEND_VISIBLE_DEVICES"))
     chosen = _chip_list(variables, "ASCEND_RT_VISIBLE_DEVICES")
@@ -235,7 +227,10 @@ def _visible(variables: Environment, above: Identity | None) -> tuple[tuple[int,
     return (above.devices, True) if above and above.devices else ((), False)
 
 
-def _own(visible: tuple[int, ...], variables: Environment, launcher: _Launcher) -> tuple[int, ...]:
+def _own_chips(
+    visible: tuple[int, ...], variables: Environment, launcher: _LauncherVariables
+) -> tuple[int, ...]:
+    """Return those of the visible chips that this rank uses."""
     named = [_number(variables, name) for name in ("ASCEND_DEVICE_ID", "DEVICE_ID")]
     index = next((each for each in named if each is not None), None)
     if not visible:
@@ -252,7 +247,7 @@ def _own(visible: tuple[int, ...], variables: Environment, launcher: _Launcher) 
     return (visible[index],)
 
 
-def _alone_on_node(variables: Environment, launcher: _Launcher) -> bool:
+def _alone_on_node(variables: Environment, launcher: _LauncherVariables) -> bool:
     if launcher.rank == "SLURM_PROCID":
         return variables.get("SLURM_NTASKS", "1") == variables.get("SLURM_NNODES")
     return _number(variables, launcher.local_size) == 1

@@ -1,16 +1,17 @@
-"""The start of `ftbus run`. It loads little, since the keeper is a fork of it."""
+"""The start of `ftbus run`. It loads little, since the reaper is a fork of it."""
 
 import contextlib
 import os
 import socket
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ftbus.errors import InvalidInput
-from ftbus.workload import keeper, processes
+from ftbus.workload import processes
 from ftbus.workload.identity import WRAPPED, Given, Identity, identify
+from ftbus.workload.reaper import ReaperHandle
 
 WRAPPER_FOLDER = "FTBUS_WRAPPER"
 PROGRESS_FILE = "FTBUS_PROGRESS_FILE"
@@ -21,15 +22,16 @@ GUARDS_SOCKET = "guards"
 _LONGEST_TEMPORARY_PATH = 70  # a socket's path has at most 107 bytes
 
 
-@dataclass(frozen=True, slots=True)
-class Options:
+class Options(NamedTuple):
+    """The settings that the guard and `ftbus run` have in common."""
+
     url: str | None = None
     credentials: str | Path | None = None
     observe: bool = False
     hang_timeout: float | None = None
 
     def as_variables(self) -> dict[str, str]:
-        """How a guard inside the command learns them."""
+        """Return them as the environment variables that a guard inside the command reads."""
         values = {
             "FTBUS_URL": self.url,
             "FTBUS_CREDENTIALS": self.credentials and Path(self.credentials).absolute(),
@@ -37,17 +39,6 @@ class Options:
             HANG_TIMEOUT: self.hang_timeout,
         }
         return {name: str(value) for name, value in values.items() if value}
-
-
-@dataclass(frozen=True, slots=True)
-class Launch:
-    identity: Identity
-    kept: keeper.Kept
-    launcher: processes.Process | None  # above it, if its end is the job's
-    folder: Path
-    guards: socket.socket
-    progress: Path
-    grace_s: float
 
 
 def identify_this_process(given: Given) -> Identity:
@@ -62,21 +53,28 @@ def _new_folder() -> Path:
     raise InvalidInput("cannot write to $TMPDIR, /tmp or /dev/shm; set TMPDIR to a short path")
 
 
-def launch(command: Sequence[str], given: Given, options: Options, grace_s: float) -> Launch:
-    identity = identify_this_process(given)
-    # Not the parent, which may be a script that starts ranks in the background and exits.
-    launcher = processes.setter_of(identity.launcher_sign) if identity.launcher_sign else None
-    folder = _new_folder()
-    guards = socket.socket(socket.AF_UNIX)
-    guards.bind(str(folder / GUARDS_SOCKET))
-    guards.listen(socket.SOMAXCONN)
-    environment = {
-        # A wrapper further in must not send the signal a second time.
-        **{name: value for name, value in os.environ.items() if name != CHECKPOINT_SIGNAL},
-        **options.as_variables(),
-        WRAPPED: identity.as_json(),
-        WRAPPER_FOLDER: str(folder),
-        PROGRESS_FILE: str(folder / "progress"),
-    }
-    kept = keeper.start(command, environment, grace_s, folder)
-    return Launch(identity, kept, launcher, folder, guards, folder / "progress", grace_s)
+class WrappedCommand:
+    """A command that is forked and waits to begin, with all that its wrapper needs of it.
+
+    Its private `folder` holds the progress file, and the socket for the guards inside the command.
+    """
+
+    def __init__(self, argv: Sequence[str], given: Given, options: Options, grace_s: float) -> None:
+        self.identity, self.grace_s = identify_this_process(given), grace_s
+        # The launcher, if its end is the job's. The parent will not do: it may be a script that
+        # starts ranks in the background and exits.
+        sign = self.identity.launcher_sign
+        self.launcher = processes.setter_of(sign) if sign else None
+        self.folder = _new_folder()
+        self.progress = self.folder / "progress"
+        path = str(self.folder / GUARDS_SOCKET)
+        self.guards = socket.create_server(path, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
+        environment = {
+            # A wrapper further in must not send the signal a second time.
+            **{name: value for name, value in os.environ.items() if name != CHECKPOINT_SIGNAL},
+            **options.as_variables(),
+            WRAPPED: self.identity.as_json(),
+            WRAPPER_FOLDER: str(self.folder),
+            PROGRESS_FILE: str(self.progress),
+        }
+        self.reaper = ReaperHandle(argv, environment, grace_s, self.folder)

@@ -12,6 +12,8 @@ UNKILLABLE_S = 10.0
 
 
 class Process(NamedTuple):
+    """A process as /proc/PID/stat showed it at one moment."""
+
     pid: int
     parent: int
     state: str
@@ -27,7 +29,7 @@ class Process(NamedTuple):
 
 
 def look_up(pid: int, started: int | None = None) -> Process | None:
-    """None if it has ended, or if the pid now belongs to a process that started at another time."""
+    """Return a process, or None if it has ended, or its pid has gone to one started later."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         process = Process(pid, int(fields[1]), fields[0].decode(), int(fields[19]))
@@ -46,14 +48,14 @@ def user_of(pid: int) -> int | None:
 
 
 def lineage(pid: int) -> Iterator[Process]:
-    """The process, its parent, and so on up."""
+    """Yield the process, its parent, and so on up."""
     while process := look_up(pid):
         yield process
         pid = process.parent
 
 
 def setter_of(variable: str) -> Process | None:
-    """The nearest ancestor that did not itself inherit the variable."""
+    """Return the ancestor that set a variable: the nearest one that did not inherit it."""
     for process in lineage(os.getppid()):
         try:
             environment = Path(f"/proc/{process.pid}/environ").read_bytes()
@@ -82,7 +84,7 @@ def _children(pid: int) -> list[int]:
 
 
 def _scan() -> Callable[[int], list[int]]:
-    """For kernels built without the `children` files."""
+    """Read all of /proc, and return a stand-in for `_children` on kernels without its files."""
     families: dict[int, list[int]] = {}
     for entry in Path("/proc").iterdir():
         if entry.name.isdigit() and (process := look_up(int(entry.name))):
@@ -121,8 +123,8 @@ def end_descendants(grace_s: float, all_gone: Callable[[float], bool]) -> bool:
 def end_orphans() -> bool:
     """Kill and reap all below this process, for a subreaper that waits for none of them."""
 
-    def all_gone(patience_s: float) -> bool:
-        time.sleep(patience_s)
+    def all_gone(wait_s: float) -> bool:
+        time.sleep(wait_s)
         try:
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass

@@ -1,16 +1,19 @@
-"""Which events a rank obeys, and what each means for it."""
+"""Which events a rank obeys, and what each means for it. machine.py decides what it then does."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from ftbus.events.catalog import Kind, Note, ranks
+from msgspec import Struct, convert, to_builtins
+
+from ftbus.events.catalog import ranks
 from ftbus.events.catalog.kind import MPI_SPACE, SCHEDULER_SPACE
-from ftbus.events.catalog.npu import NPU_FAULT, Level
-from ftbus.events.catalog.scheduling import JOB_RESCHEDULED
+from ftbus.events.catalog.npu import Level
+from ftbus.events.catalog.scheduling import JOB_EVACUATE, JOB_RESCHEDULED
 from ftbus.events.event import Event, Role
+from ftbus.health import Impact, Problem, read_problem
 from ftbus.workload.identity import Identity
 
+# A rank's exit statuses.
 HARDWARE_FAULT = 75
 EVACUATED = 76
 PEER_FAILED = 77
@@ -28,12 +31,44 @@ _CLOCK_SKEW_S = 5.0
 _RANKS_SHOWN = 8
 
 
-class Ending(NamedTuple):
-    """Why a rank is ended: its exit status, the words for people, and the event behind it."""
+class Ending(Struct, tag="end", array_like=True):
+    """Why a rank ends: its exit status, the words for people, and the id of the event behind it.
+
+    It is also the message that tells a wrapper so (nesting.py), which fixes the fields' order.
+    """
 
     status: int
     reason: str
     cause: str | None = None
+
+
+class Alarm(Struct):
+    """An event that tells of a hardware problem, a peer's failure, or the job's move."""
+
+    event: Event
+    incident: str  # the same for all events about one thing, such as a fault whose count changes
+    reason: str
+    status: int | None  # what it ends the rank with; None if it is only worth a warning
+    redo: bool = False  # the chip works on, but its last results cannot be trusted
+
+    @property
+    def ending(self) -> Ending | None:
+        return Ending(self.status, self.reason, self.event.id) if self.status else None
+
+
+class EvacuationOrder(Struct):
+    """A JOB_EVACUATE, with its payload read."""
+
+    event: Event
+    reason: str
+    deadline: float
+
+
+class _StatedCause(Struct):
+    """What a move or a failure says of its cause. A rank ends even if the payload is malformed."""
+
+    why: object = None
+    reason: object = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,50 +100,48 @@ class Audience:
 
 
 def covers(named: str | None, attempt: str | None) -> bool:
-    """A scheduler's attempt "2" includes "2.0", "2.1" and so on of a launcher inside it."""
+    """Whether an event that names one attempt applies to a rank of another.
+
+    A scheduler's attempt "2" includes "2.0", "2.1" and so on of a launcher inside it.
+    """
     return None in (named, attempt) or f"{attempt}.".startswith(f"{named}.")
 
 
-def fault_level(event: Event) -> Level | None:
-    try:
-        return Level(event.payload["level"]) if NPU_FAULT.matches(event) else None
-    except (KeyError, ValueError):
+def interpret(event: Event) -> Alarm | EvacuationOrder | None:
+    """Return what an event means for a rank that obeys it, as an input of its state machine."""
+    if JOB_RESCHEDULED.matches(event):
+        evacuated = convert(event.payload, _StatedCause).why == "evacuation"
+        status = EVACUATED if evacuated else PEER_FAILED
+        return Alarm(event, event.id, "the job has been moved", status)
+    if event.closes:
         return None
+    if problem := read_problem(event):
+        return _alarm_for(problem) if problem.impact > Impact.NOTE else None
+    if verb := FAILURES.get(event.name.upper()):
+        why = event.space.lower() == MPI_SPACE and convert(event.payload, _StatedCause).reason
+        reason = f"{_name_ranks(event.ranks)} {verb}" + (f": {str(why)[:300]}" if why else "")
+        return Alarm(event, event.id, reason, PEER_FAILED)
+    order = JOB_EVACUATE.read(event)
+    return EvacuationOrder(event, order.reason, order.deadline) if order else None
 
 
-def incident(event: Event) -> str:
-    """The same for all that tell of one thing, such as a fault whose count has changed."""
-    if not NPU_FAULT.matches(event):
-        return event.id
-    return repr([event.node, *map(event.payload.get, ("device", "code", "first", "level"))])
-
-
-def describe_fault(event: Event) -> str:
-    code, level, device = map(event.payload.get, ("code", "level", "device"))
-    return f"fault {code} ({level}) on device {device} of {event.node}"
+def _alarm_for(problem: Problem) -> Alarm:
+    # A guard names the incident to its wrapper, which may be of another release: keep the form.
+    node, _, *details = to_builtins(problem.episode)
+    device = "an unknown device" if problem.device is None else f"device {problem.device}"
+    fault = f"fault {problem.code} ({problem.level}) on {device} of {node}"
+    reason = fault if problem.level else f"{node}: {problem.summary}"
+    status = HARDWARE_FAULT if problem.impact >= Impact.ABORT else None
+    redo = problem.level is Level.RESTART_REQUEST
+    return Alarm(problem.event, repr([node, *details]), reason, status, redo)
 
 
 def ending_for(event: Event) -> Ending | None:
-    if JOB_RESCHEDULED.matches(event):
-        evacuated = event.payload.get("why") == "evacuation"
-        return Ending(EVACUATED if evacuated else PEER_FAILED, "the job has been moved", event.id)
-    if event.closes:
-        return None
-    if level := fault_level(event):
-        return Ending(HARDWARE_FAULT, describe_fault(event), event.id) if level.aborts_job else None
-    if verb := FAILURES.get(event.name.upper()):
-        why = event.payload.get("reason") if event.space.lower() == MPI_SPACE else None
-        reason = f"{name_ranks(event.ranks)} {verb}" + (f": {str(why)[:300]}" if why else "")
-        return Ending(PEER_FAILED, reason, event.id)
-    return None
+    """Return the ending that an event calls for at once, if any."""
+    return alarm.ending if isinstance(alarm := interpret(event), Alarm) else None
 
 
-def report_of(ending: Ending) -> Kind[Note]:
-    evacuated = ending.status == EVACUATED
-    return ranks.FTB_MPI_PROCS_CKPT_FAIL if evacuated else ranks.FTB_MPI_PROCS_ABORTED
-
-
-def name_ranks(numbers: Collection[int]) -> str:
+def _name_ranks(numbers: Collection[int]) -> str:
     shown = ", ".join(map(str, sorted(numbers)[:_RANKS_SHOWN]))
     more = f" and {len(numbers) - _RANKS_SHOWN} more" if len(numbers) > _RANKS_SHOWN else ""
     return f"rank{'s' * (len(numbers) > 1)} {shown}{more}" if numbers else "the job"
@@ -117,8 +150,11 @@ def name_ranks(numbers: Collection[int]) -> str:
 def first_to_stop(
     answers: Mapping[int, ranks.Pulse], silent: Collection[int]
 ) -> tuple[list[int], str]:
-    """The ranks to blame for a hang, and the evidence. Times are not compared: in a job that
-    moves in step, which rank finished the last step first is chance."""
+    """Return the ranks to blame for a hang, and the evidence, from the answers to a roll call.
+
+    Times are not compared: in a job that moves in step, which rank finished the last step first
+    is chance.
+    """
     if stopped := sorted(rank for rank, pulse in answers.items() if pulse.stopped):
         return stopped, "stopped by a signal"
     if silent:

@@ -7,12 +7,16 @@ from collections.abc import Callable
 _HOLD_S = 10.0
 
 
-class Steps:
-    """The program's thread calls `progress`, and the guard's thread all else."""
+class StepCounter:
+    """A program's step count, and the step at which it must stop and call an action.
+
+    The program's thread calls `progress`, and the guard's thread all else. Until the count reaches
+    the limit, `progress` takes no lock, so a step costs almost nothing.
+    """
 
     def __init__(self) -> None:
         self.count = 0
-        self.holding = False
+        self.holding = False  # the guard keeps the program from its next step, so that is no hang
         self._limit: float = math.inf
         self._action: Callable[[], None] | None = None
         self._changed = threading.Condition()
@@ -20,9 +24,9 @@ class Steps:
     def progress(self) -> None:
         self.count += 1
         if self.count >= self._limit:
-            self._arrive()
+            self._stop_at_limit()
 
-    def _arrive(self) -> None:
+    def _stop_at_limit(self) -> None:
         with self._changed:
             self.holding = True
             # With the bus away no agreement comes, and the job must run on.
@@ -38,7 +42,7 @@ class Steps:
             self.holding = False
 
     def promise(self) -> int:
-        """A step that the program has not passed, and will wait at."""
+        """Return the earliest step that the program has not passed, and make it wait there."""
         with self._changed:
             self._limit = 0  # first, so that no step slips by while the count is read
             self._limit = earliest = self.count + 1
@@ -54,6 +58,7 @@ class Steps:
         return in_time
 
     def release(self) -> None:
+        """Withdraw a promise, and let the program run on."""
         with self._changed:
             self._limit, self._action = math.inf, None
             self._changed.notify()

@@ -20,8 +20,8 @@ async def test_time_for_which_a_job_is_suspended_is_no_part_of_its_step(monkeypa
     monkeypatch.setattr(hangs, "time", SimpleNamespace(monotonic=lambda: now))
     monkeypatch.setattr(hangs, "asyncio", SimpleNamespace(sleep=sleep, Event=asyncio.Event))
     session = SimpleNamespace(identity=Identity("train"), listeners=[], connected=False)
-    stuck = SimpleNamespace(mark=lambda: 1)
-    watch = hangs.HangWatch(session, None, stuck, lambda _: ended_at.append(now))
+    stuck = SimpleNamespace(step_mark=lambda: 1)
+    watch = hangs.HangDetector(session, None, stuck, lambda _: ended_at.append(now))
     with contextlib.suppress(asyncio.CancelledError):
         await watch.run(timeout_s=300)
     assert 550 < ended_at[0] < 555

@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+from ftbus.events.catalog.npu import Level
 from ftbus.events.catalog.ranks import Pulse
 from ftbus.events.event import Event
 from ftbus.workload import rules, steps
@@ -79,6 +80,26 @@ def test_an_event_gives_its_exit_status(heard, status):
     assert (ending and ending.status) == status
 
 
+def test_a_fault_keeps_the_words_and_the_incident_that_released_ranks_know():
+    payload = {"device": 3, "code": "80E18005", "level": "RestartNPU", "first": 17.5, "count": 2}
+    alarm = rules.interpret(event(FAULT, node="n1", payload=payload))
+    assert alarm.reason == "fault 80E18005 (RestartNPU) on device 3 of n1"
+    assert alarm.incident == "['n1', 3, '80E18005', 17.5, 'RestartNPU']"
+
+
+@pytest.mark.parametrize("level", Level)
+def test_a_level_ends_a_rank_warns_it_or_passes_it_by(level):
+    alarm = rules.interpret(event(FAULT, payload={"device": 0, "code": "1", "level": level.value}))
+    assert (alarm is None) == (level is Level.NOT_HANDLE)
+    assert (alarm is not None and alarm.status == 75) == level.aborts_job
+
+
+def test_a_problem_that_is_no_chip_fault_reaches_a_rank_too():
+    probe = event(FAULT, name="NPU_PROBE_FAILED", node="n1", payload={"device": 2, "reason": "x"})
+    alarm = rules.interpret(probe)
+    assert (alarm.reason, alarm.status) == ("n1: chip 2 cannot be read", None)
+
+
 @pytest.mark.parametrize(
     ("answers", "silent", "blamed"),
     [
@@ -94,7 +115,7 @@ def test_a_hang_is_blamed_only_on_evidence(answers, silent, blamed):
 
 
 def test_a_program_waits_at_the_step_that_it_promised_and_acts_at_the_agreed_one():
-    counter, acted = steps.Steps(), []
+    counter, acted = steps.StepCounter(), []
     assert counter.promise() == 1
     program = threading.Thread(target=lambda: [counter.progress() for _ in range(9)])
     program.start()
@@ -107,7 +128,7 @@ def test_a_program_waits_at_the_step_that_it_promised_and_acts_at_the_agreed_one
 
 def test_with_no_agreement_a_program_runs_on_and_a_late_one_is_refused(monkeypatch):
     monkeypatch.setattr(steps, "_HOLD_S", 0.01)
-    counter = steps.Steps()
+    counter = steps.StepCounter()
     promised = counter.promise()
     counter.progress()
     assert not counter.schedule(promised, pytest.fail)

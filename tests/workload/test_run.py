@@ -95,7 +95,7 @@ async def test_no_process_survives_whichever_way_its_rank_ends(rig):
     launcher = ("sh", "-c", 'TORCHELASTIC_RUN_ID=x "$@" & wait', "launcher")
     torchrun = {"FTBUS_RANK": "", "RANK": "4"}
     command = shell(STUBBORN, "--grace", "0.2")
-    ways = ("fault", "term", "kill", "keeper")
+    ways = ("fault", "term", "kill", "reaper")
     started = {way: rig.rank(*command, job=way, rank=at) for at, way in enumerate(ways)}
     started["launcher"] = rig.rank(*launcher, *command, job="launcher", rank=4, **torchrun)
     pids = [pid for rank in started.values() for pid in await pids_of(rank)]
@@ -105,7 +105,7 @@ async def test_no_process_survives_whichever_way_its_rank_ends(rig):
     rig.fault(0)
     started["term"].send_signal(signal.SIGTERM)
     started["kill"].kill_group()
-    os.kill(processes.descendants(started["keeper"].pid)[0], signal.SIGKILL)
+    os.kill(processes.descendants(started["reaper"].pid)[0], signal.SIGKILL)
     started["launcher"].kill()
 
     assert await statuses(*started.values()) == [75, -9, -9, -9, -9]
@@ -114,9 +114,9 @@ async def test_no_process_survives_whichever_way_its_rank_ends(rig):
     reports = await history(rig.bus, "name=FTB_MPI_PROCS_DEAD|FTB_MPI_PROCS_ABORTED")
     assert sorted((each.job, each.name[14:]) for each in reports) == [
         ("fault", "ABORTED"),
-        ("keeper", "DEAD"),
         ("kill", "DEAD"),
         ("launcher", "ABORTED"),
+        ("reaper", "DEAD"),
         ("term", "ABORTED"),
     ]
 

@@ -1,0 +1,123 @@
+"""Connects a rank's state machine to the bus. The guard and `ftbus run` share this part."""
+
+import asyncio
+import contextlib
+from abc import abstractmethod
+
+from ftbus.errors import BusError
+from ftbus.events.catalog.bus import AUTOMATION_PAUSED
+from ftbus.events.event import Event
+from ftbus.events.filters import quote
+from ftbus.workload import machine, rules
+from ftbus.workload.hangs import HangDetector, StepSource
+from ftbus.workload.identity import Identity
+from ftbus.workload.launch import Options
+from ftbus.workload.nesting import GuardAttached, IncidentHandled, WrapperChannel
+from ftbus.workload.peers import PeerProtocol
+from ftbus.workload.session import Session
+
+_CHECK_S = 5.0
+
+
+class RankDriver(StepSource):
+    """Feeds one rank's machine with inputs, and carries out its effects. It decides nothing.
+
+    Effects on the bus are carried out here. A subclass carries out those on the program, which is
+    another thread for the guard, and a child process for the wrapper.
+    """
+
+    is_wrapper: bool
+
+    def __init__(self, identity: Identity, options: Options, can_checkpoint: bool) -> None:
+        self.session = Session(identity, options)
+        self._machine = machine.RankMachine()
+        self._can_checkpoint = can_checkpoint
+        self._hang_timeout = options.hang_timeout
+        self._peers = PeerProtocol(self.session)
+        self._hangs = HangDetector(self.session, self._peers, self, self._feed)
+        self._above = WrapperChannel(identity)
+        self._report: asyncio.Task[None] | None = None
+        self._exits: asyncio.Queue[rules.Ending] = asyncio.Queue()  # only ever one
+        self.session.listeners.append(lambda event: self._feed(rules.interpret(event)))
+
+    @abstractmethod
+    def _can_consult(self) -> bool:
+        """Whether there is anyone to ask before an alarm takes effect."""
+
+    @abstractmethod
+    async def _is_handled(self, alarm: rules.Alarm) -> bool:
+        """Ask the program about an alarm, and return whether it chose to run on."""
+
+    @abstractmethod
+    def _act_on_program(self, effect: machine.RankEffect) -> None:
+        """Carry out RequestRedo, RequestCheckpoint or KillCommand, where it applies."""
+
+    async def _open(self) -> None:
+        decides = self.is_wrapper or self._can_consult()
+        self._above.send(GuardAttached(decides, self._above.same_rank))
+        await self.session.open()
+        if self._hang_timeout:
+            self.session.spawn(self._hangs.run(self._hang_timeout))
+
+    async def _wait_for_end(self) -> rules.Ending:
+        """Return the rank's ending, once its last report is out and the wrapper above knows."""
+        ending = await self._exits.get()
+        await self._wait_for_report()
+        if self._machine.state is not machine.FINISHED:
+            self._above.send(rules.Ending(ending.status, ending.reason, ending.cause))
+        return ending
+
+    def _feed(self, given: machine.RankInput | None) -> None:
+        session = self.session
+        facts = machine.RankFacts(
+            session.now(), session.identity.size, session.observing, self.is_wrapper,
+            self._above.same_rank, self._can_consult(), self._can_checkpoint,
+        )  # fmt: skip
+        for effect in self._machine.receive(given, facts) if given else ():
+            match effect:
+                case machine.PrintLine(text, always):
+                    (session.say if always else session.note)(text)
+                case machine.StartTimer(delay_s, then):
+                    asyncio.get_running_loop().call_later(delay_s, self._feed, then)
+                case machine.ConsultProgram(alarm):
+                    session.spawn(self._consult(alarm))
+                case machine.CheckOrder(order):
+                    session.spawn(self._check_order(order))
+                case machine.AwaitPeers(order):
+                    session.spawn(self._await_peers(order))
+                case machine.LastReport(kind, reason, cause):
+                    self._report = session.spawn(session.report(kind, reason, cause))
+                case machine.ExitRank(ending):
+                    self._exits.put_nowait(ending)
+                case _:
+                    self._act_on_program(effect)
+
+    async def _wait_for_report(self) -> None:
+        if self._report:
+            await asyncio.wait([self._report])
+
+    async def _consult(self, alarm: rules.Alarm) -> None:
+        if await self._is_handled(alarm):
+            self._above.send(IncidentHandled(alarm.incident))
+        else:
+            self._feed(machine.AlarmUnhandled(alarm))
+
+    async def _check_order(self, order: Event) -> None:
+        """An order stands if the bus answers, it is not withdrawn, and automation is not paused."""
+        stands, session = False, self.session
+        if session.connected:
+            with contextlib.suppress(TimeoutError, BusError):
+                async with (
+                    asyncio.timeout(_CHECK_S),
+                    session.watch(f"job={quote(str(order.job))},id={quote(order.id)}") as orders,
+                    session.watch(f"name={AUTOMATION_PAUSED.name}") as pauses,
+                ):
+                    stands = bool(orders.open or order.condition is None) and not pauses.open
+        self._feed(machine.OrderChecked(stands))
+
+    async def _await_peers(self, order: Event) -> None:
+        try:
+            await self._wait_for_report()
+            await self._peers.wait_all_answered(order)
+        finally:
+            self._feed(machine.PeersAnswered())
