@@ -1,4 +1,4 @@
-"""`ftbus policy` and `ftbus rank-table`. They read files, and need no bus."""
+"""Implements `ftbus policy` and `ftbus rank-table`, which read files and need no bus."""
 
 import sys
 from dataclasses import asdict
@@ -10,7 +10,7 @@ import typer
 from ftbus.cli.options import AsJson
 from ftbus.cli.output import SEVERITY_STYLES, plain, print_json, print_table, say
 from ftbus.cli.text import inert
-from ftbus_agents.npu.policy.explain import EFFECTS, Explanation, explain_code
+from ftbus_agents.npu.policy.explain import EFFECTS, CodeExplanation, explain_code
 from ftbus_agents.npu.policy.load import FILE_NAMES, CheckedPolicy, check_policy, load_policy
 from ftbus_agents.npu.ranktable import read_rank_table
 
@@ -105,7 +105,7 @@ def explain(
     )
 
 
-def _print_explanation(explained: Explanation) -> None:
+def _print_explanation(explained: CodeExplanation) -> None:
     level, rule = explained.grade
     effects = EFFECTS[level]
     heading = plain(f"{level} ({level.severity})", SEVERITY_STYLES[level.severity])

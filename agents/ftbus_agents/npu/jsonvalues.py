@@ -1,4 +1,4 @@
-"""Values in Huawei's JSON files, whose keys come in any case and numbers with or without quotes."""
+"""Reads values from Huawei's JSON files, where keys come in any case and numbers may be quoted."""
 
 import json
 import re
@@ -11,7 +11,10 @@ _SHOWN_CHARS = 60
 
 
 def fields_of(value: object, where: str) -> dict[str, Any]:
-    """An object under lower-case keys, without its nulls."""
+    """Return a JSON object with its keys in lower case, and without its nulls.
+
+    Raises InvalidInput, beginning with `where`, if it is no object or gives one key two values.
+    """
     if not isinstance(value, dict):
         raise InvalidInput(f"{where}: expected an object in {{ }}, not {show(value)}")
     fields: dict[str, Any] = {}
@@ -25,12 +28,13 @@ def fields_of(value: object, where: str) -> dict[str, Any]:
 
 
 def whole_number(value: object) -> int | None:
+    """Return the integer that 3, 3.0 or "3" stands for, or None for anything else."""
     digits = _WHOLE.fullmatch(str(value).strip()) if isinstance(value, str | int | float) else None
     return int(digits[1]) if digits else None
 
 
 def show(value: object) -> str:
-    """A value for a message: short, on one line, and with no control characters."""
+    """Spell a value for a message: short, on one line, and with no control characters."""
     if isinstance(value, list | dict):
         return "a list" if isinstance(value, list) else "an object"
     text = json.dumps(value)

@@ -1,4 +1,7 @@
-"""What watching the driver yields. Chips are named by physical id, and codes are unsigned."""
+"""Defines the observations that the driver package produces and the health package consumes.
+
+A `device` is always a chip's physical id, and codes are unsigned.
+"""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -7,6 +10,8 @@ from ftbus.events.catalog.npu import Chip
 
 
 class Assertion(IntEnum):
+    """Says whether a fault has recovered, has occurred, or is a one-off. The values are DCMI's."""
+
     RECOVER = 0
     OCCUR = 1
     ONCE = 2
@@ -14,20 +19,20 @@ class Assertion(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class ChipsFound:
-    """Every chip that the driver lists now. Comes at the start, and whenever that changes."""
+    """Lists every chip that the driver has now. It comes at the start, and after each change."""
 
     chips: tuple[Chip, ...]
-    # The card, and the index in it, of each other listed chip: its physical id cannot be read.
+    # The card, and the index in it, of each listed chip whose physical id cannot be read.
     unidentified: frozenset[tuple[int, int]] = frozenset()
 
     def may_hide(self, known: Chip) -> bool:
-        """Whether a chip that is not among `chips` may be there all the same."""
+        """Say whether a chip that is not among `chips` may be one of the unidentified ones."""
         return (known.card, known.index_in_card) in self.unidentified
 
 
 @dataclass(frozen=True, slots=True)
 class Alarm:
-    """A fault callback: fast, but it can be lost."""
+    """The driver called back about a fault. Callbacks are fast, but they can be lost."""
 
     device: int
     code: int
@@ -35,12 +40,12 @@ class Alarm:
     severity: int  # the driver's: 0 notice, 1 minor, 2 major, 3 critical
     description: str
     received: float  # Unix time at which the callback ran
-    count: int = 1  # like callbacks in a row that this one stands for
+    count: int = 1  # how many repeats of the callback were merged into this alarm
 
 
 @dataclass(frozen=True, slots=True)
 class Reading:
-    """A successful poll of one chip: the truth, as of every observation before it."""
+    """A poll of one chip succeeded. Its result overrules every earlier observation of the chip."""
 
     device: int
     health: int  # the worst active alarm, on the scale of Alarm.severity
@@ -49,7 +54,7 @@ class Reading:
 
 @dataclass(frozen=True, slots=True)
 class Dropped:
-    """The chip answers as absent or not ready."""
+    """The driver says that the chip is absent or not ready. MindCluster calls this a card drop."""
 
     device: int
     reason: str
@@ -57,7 +62,7 @@ class Dropped:
 
 @dataclass(frozen=True, slots=True)
 class ProbeFailed:
-    """A call failed, hung or crashed, so health is unknown: nothing clears and nothing opens."""
+    """A call failed, hung or crashed. Health is then unknown, so no fault opens or clears."""
 
     device: int | None  # None: the driver as a whole, or its stream of callbacks
     call: str
@@ -66,7 +71,10 @@ class ProbeFailed:
 
 @dataclass(frozen=True, slots=True)
 class DriverRestored:
-    """Ends a ProbeFailed of the whole driver. A Reading or Dropped ends that of a chip."""
+    """The driver as a whole works again, after a ProbeFailed that named no device.
+
+    The failed probe of a single chip is ended by that chip's next Reading or Dropped.
+    """
 
 
 Observation = ChipsFound | Alarm | Reading | Dropped | ProbeFailed | DriverRestored

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
+from ftbus_agents.npu.driver.config import RealChips
 from ftbus_agents.npu.driver.monitor import ChipMonitor
-from ftbus_agents.npu.driver.sources import RealChips
 from ftbus_agents.npu.observations import ChipsFound, Reading
 from tests.support.fake_dcmi import FakeDcmi
 from tests.support.waiting import PATIENCE_S, until
@@ -15,9 +15,9 @@ from tests.support.waiting import PATIENCE_S, until
 class Watch:
     """A monitor, and all that it has observed."""
 
-    def __init__(self, source, **settings):
+    def __init__(self, config, **settings):
         self.seen = []
-        self.monitor = ChipMonitor(source, self.seen.append, **settings)
+        self.monitor = ChipMonitor(config, self.seen.append, **settings)
 
     @property
     def chips(self):
@@ -60,13 +60,13 @@ def dcmi(fake):
 
 @pytest.fixture
 async def watch():
-    """Opens and runs a monitor, on a source or a FakeDcmi."""
+    """Opens and runs a monitor, on a DriverConfig or a FakeDcmi."""
     monitors, tasks = [], []
 
-    async def start(source, *, poll_s=0.03, call_timeout_s=PATIENCE_S, resetting=()):
-        if isinstance(source, FakeDcmi):
-            source = RealChips(source.library)
-        watching = Watch(source, poll_s=poll_s, call_timeout_s=call_timeout_s)
+    async def start(config, *, poll_s=0.03, call_timeout_s=PATIENCE_S, resetting=()):
+        if isinstance(config, FakeDcmi):
+            config = RealChips(config.library)
+        watching = Watch(config, poll_s=poll_s, call_timeout_s=call_timeout_s)
         monitors.append(watching.monitor)
         await watching.monitor.open(resetting)
         tasks.append(asyncio.create_task(watching.monitor.run()))

@@ -3,9 +3,9 @@
 import pytest
 
 from ftbus.backoff import Backoff
-from ftbus_agents.npu.driver.crosscheck import CALLBACK_GRACE_S, CrossCheck
 from ftbus_agents.npu.driver.families import family_of, reset_group, vnpu_resource
-from ftbus_agents.npu.driver.interface import Slot
+from ftbus_agents.npu.driver.interface import ChipAddress
+from ftbus_agents.npu.driver.reporter import CALLBACK_GRACE_S, CrossCheck
 from ftbus_agents.npu.observations import Alarm, Assertion, Reading
 
 
@@ -55,11 +55,13 @@ def test_vnpus_have_huaweis_resource_names(family, template, resource):
     [({0: 4, 4: 0}, {0, 4}), ({4: 0}, {0, 4}), ({0: None}, {0}), ({1: 5}, set(range(8)))],
 )
 def test_an_a3_resets_with_its_partner_card_or_in_doubt_with_the_node(partners, cards):
-    chips = {Slot(i // 2, i % 2, i): {"family": "910A3"} for i in range(16)}
+    chips = {ChipAddress(i // 2, i % 2, i): {"family": "910A3"} for i in range(16)}
     for slot, facts in chips.items():
         if slot.card in partners:
             facts["partner_card"] = partners[slot.card]
-    assert reset_group(Slot(0, 1, 1), chips) == [slot for slot in chips if slot.card in cards]
+    assert reset_group(ChipAddress(0, 1, 1), chips) == [
+        slot for slot in chips if slot.card in cards
+    ]
 
 
 def test_backoff_doubles_to_its_limit_and_starts_over_after_calm():
@@ -80,7 +82,7 @@ def alarm(code, assertion=Assertion.OCCUR, device=0):
 def poll(check, codes, *during):
     check.begin_poll(0)
     for each in during:
-        check.heard(each)
+        check.note_alarm(each)
     return check.end_poll(Reading(0, 1 if codes else 0, dict.fromkeys(codes, "polled")), now=0)
 
 
@@ -93,20 +95,20 @@ def test_a_poll_never_contradicts_an_alarm_that_came_while_it_ran():
 
 def test_a_poll_overrules_an_alarm_that_came_before_it():
     check = CrossCheck()
-    check.heard(alarm(1))
+    check.note_alarm(alarm(1))
     assert poll(check, []).codes == {}
 
 
-def test_only_a_change_with_no_callback_around_it_means_a_dead_source():
+def test_only_a_change_with_no_callback_around_it_means_that_callbacks_have_stopped():
     check = CrossCheck()
     poll(check, [])
-    check.heard(alarm(1))
+    check.note_alarm(alarm(1))
     poll(check, [1, 0xA8028802])  # older drivers list a black-box code beside the real one
     check.forget(0)
     poll(check, [])
-    assert check.silently_changed(now=100) is None
+    assert check.device_with_missed_callback(now=100) is None
     poll(check, [2])
-    assert check.silently_changed(now=CALLBACK_GRACE_S / 2) is None
-    assert check.silently_changed(now=CALLBACK_GRACE_S) == 0
-    check.heard(alarm(2))
-    assert check.silently_changed(now=100) is None
+    assert check.device_with_missed_callback(now=CALLBACK_GRACE_S / 2) is None
+    assert check.device_with_missed_callback(now=CALLBACK_GRACE_S) == 0
+    check.note_alarm(alarm(2))
+    assert check.device_with_missed_callback(now=100) is None

@@ -6,8 +6,8 @@ import pytest
 from ftbus.errors import InvalidInput
 from ftbus.events.catalog.npu import Chip, VirtualChip
 from ftbus_agents.npu.driver import library
-from ftbus_agents.npu.driver.interface import Unusable
-from ftbus_agents.npu.driver.sources import RealChips
+from ftbus_agents.npu.driver.config import RealChips
+from ftbus_agents.npu.driver.interface import FatalDriverError
 from ftbus_agents.npu.observations import (
     Alarm,
     ChipsFound,
@@ -93,10 +93,10 @@ async def test_another_library_is_one_clear_error(tmp_path, watch):
 def test_the_usual_places_are_tried_in_turn(dcmi, tmp_path, monkeypatch):
     places = (str(tmp_path / "a.so"), str(tmp_path / "b.so"))
     monkeypatch.setattr(library, "SEARCH", places)
-    with pytest.raises(Unusable, match=r"a\.so.*b\.so"):
-        library.Library(None, announce=lambda call: None)
+    with pytest.raises(FatalDriverError, match=r"a\.so.*b\.so"):
+        library.DcmiLibrary(None, announce=lambda call: None)
     monkeypatch.setattr(library, "SEARCH", (*places, str(dcmi.library)))
-    library.Library(None, announce=lambda call: None).call("dcmi_init")
+    library.DcmiLibrary(None, announce=lambda call: None).call("dcmi_init")
     assert dcmi.calls("dcmi_init")
 
 

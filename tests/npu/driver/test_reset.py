@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from ftbus_agents.npu.driver.outcomes import Holder, ResetDone, ResetFailed, ResetRefused
+from ftbus_agents.npu.driver.reset import DeviceProcess, ResetDone, ResetFailed, ResetRefused
 from ftbus_agents.npu.observations import ChipsFound, Dropped, ProbeFailed, Reading
 from tests.support.fake_dcmi import AFTER_RESET, DOES_NOTHING, STRANDS
 from tests.support.waiting import PATIENCE_S, until, until_blocking
@@ -56,7 +56,9 @@ async def test_a_failed_process_query_counts_as_busy(dcmi, watch):
     dcmi.fail("dcmi_get_device_resource_info", -8005, device=5)
     refusal = await (await watch(dcmi)).reset(0)
     assert refusal.holders == (
-        Holder(5, None, "dcmi_get_device_resource_info: returned -8005 (DCMI_ERR_CODE_INNER_ERR)"),
+        DeviceProcess(
+            5, None, "dcmi_get_device_resource_info: returned -8005 (DCMI_ERR_CODE_INNER_ERR)"
+        ),
     )
     assert not dcmi.calls(RESET)
 
@@ -212,7 +214,7 @@ async def test_an_agent_that_starts_in_mid_reset_verifies_chips_that_are_still_a
 DAEMON = """
 import asyncio, pathlib, sys, time
 from ftbus_agents.npu.driver.monitor import ChipMonitor
-from ftbus_agents.npu.driver.sources import RealChips
+from ftbus_agents.npu.driver.config import RealChips
 
 async def main():
     monitor = ChipMonitor(RealChips(pathlib.Path(sys.argv[1])), id, call_timeout_s=600)

@@ -7,9 +7,9 @@ import time
 import pytest
 
 from ftbus.errors import InvalidInput
-from ftbus_agents.npu.driver.dcmi import Dcmi
-from ftbus_agents.npu.driver.library import Library
-from ftbus_agents.npu.driver.outcomes import ResetDone, ResetRefused
+from ftbus_agents.npu.driver.dcmi import DcmiDriver
+from ftbus_agents.npu.driver.library import DcmiLibrary
+from ftbus_agents.npu.driver.reset import ResetDone, ResetRefused
 from ftbus_agents.npu.observations import (
     Alarm,
     Assertion,
@@ -64,16 +64,16 @@ async def test_ecc_counts_are_read_from_a_driver_that_writes_36_bytes(dcmi, watc
 
 def test_the_ecc_buffer_is_long_enough_and_zeroed(dcmi, monkeypatch):
     # An overrun of 8 bytes would go unnoticed above, so look at the buffer itself.
-    buffers, call = [], Library.call
+    buffers, call = [], DcmiLibrary.call
 
     def spy(library, name, *arguments):
         if name == "dcmi_get_device_ecc_info":
             buffers.append(ctypes.string_at(arguments[-1], ctypes.sizeof(arguments[-1]._obj)))
         call(library, name, *arguments)
 
-    monkeypatch.setattr(Library, "call", spy)
+    monkeypatch.setattr(DcmiLibrary, "call", spy)
     dcmi.raise_fault(0, 0x80E01801)
-    driver = Dcmi(dcmi.library, announce=lambda call: None)
+    driver = DcmiDriver(dcmi.library, announce=lambda call: None)
     driver.read(driver.open()[0])
     assert [buffer[:36] for buffer in buffers] == [bytes(36)]
 
@@ -114,7 +114,7 @@ async def test_a_910b_is_reset_only_when_the_whole_machine_is_idle(dcmi, watch, 
 
 
 async def test_an_a3_that_returns_0_but_never_boots_is_reset_out_of_band(fake, watch, monkeypatch):
-    monkeypatch.setattr("ftbus_agents.npu.driver.reset._IN_BAND_PATIENCE_S", 0.1)
+    monkeypatch.setattr("ftbus_agents.npu.driver.reset._IN_BAND_BOOT_S", 0.1)
     dcmi = fake("910A3")
     dcmi.state.in_band = STRANDS
     dcmi.raise_fault(3, CODE)

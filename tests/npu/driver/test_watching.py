@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from ftbus.errors import BusError, InvalidInput
-from ftbus_agents.npu.driver.outcomes import ResetRefused
-from ftbus_agents.npu.driver.workers import MAX_STUCK
+from ftbus_agents.npu.driver.reset import ResetRefused
+from ftbus_agents.npu.driver.supervisor import MAX_STUCK
 from ftbus_agents.npu.observations import (
     Alarm,
     Assertion,
@@ -38,7 +38,7 @@ def resident_kib(pid):
 def unkillable(monkeypatch):
     """SIGKILL does nothing, as for a process that sleeps in the kernel."""
     monkeypatch.setattr(subprocess.Popen, "kill", lambda process: None)
-    monkeypatch.setattr("ftbus_agents.npu.driver.workers.TIME_TO_DIE_S", 0.02)
+    monkeypatch.setattr("ftbus_agents.npu.driver.supervisor.EXIT_WAIT_S", 0.02)
 
 
 async def test_a_callback_needs_no_poll_and_overtakes_one_that_began_before_it(dcmi, watch):

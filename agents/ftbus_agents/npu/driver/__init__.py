@@ -1,12 +1,25 @@
-"""Everything between libdcmi and the node daemon. Start at `monitor.ChipMonitor`.
+"""This package watches and resets a node's chips. Start reading at `monitor.ChipMonitor`.
 
-in the daemon     monitor, reset ── session ── roster, crosscheck (pure)
-                                       │
-                                    workers
-                                       │ socket pair
-in the worker                        worker ── outbox
-                                       │ interface.Driver
-                           dcmi ── abi, simulator ── silicon
+A call into libdcmi can hang or crash, so every call is made in a worker process that the agent can
+replace.
 
-The worker imports this package, and must stay small: so nothing is imported here.
+In the agent's process:
+
+    monitor.py     is the entry point: it runs the poll loop, and starts resets
+    reset.py       is the reset procedure, and its outcomes
+    session.py     makes calls for both, and recovers when a worker or the callbacks fail
+    supervisor.py  starts, calls and kills worker processes
+    reporter.py    decides which callbacks and poll results become observations
+    inventory.py   keeps what is known of each chip
+
+In the worker's process:
+
+    worker.py      answers calls, and forwards fault callbacks with floods merged
+    dcmi.py        is the real driver, loaded by library.py with the C types of abi.py
+    simulator.py   is the simulated driver, and the simulated chips behind it
+
+In both: config.py chooses between the two drivers, interface.py is what both offer, messages.py is
+what crosses the socket between the processes, and families.py knows the kinds of chip.
+
+The worker imports this package and must stay small, so this file imports nothing.
 """

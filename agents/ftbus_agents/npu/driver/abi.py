@@ -1,4 +1,4 @@
-"""The part of libdcmi's binary interface that ftbus uses. Names are the driver's own."""
+"""Declares the part of libdcmi's binary interface that ftbus uses, under the driver's names."""
 
 from ctypes import (
     CFUNCTYPE,
@@ -23,10 +23,11 @@ MAX_PROCESSES = 64  # the call takes no length, and writes up to 64 where the ma
 HEALTH_ABSENT = 0xFFFFFFFF
 HEALTH_CRITICAL = 3
 NO_SUPER_POD = 0xFFFFFFFF
-VDIE = 1
+VDIE = 1  # the kind of die id that 910B and A3 chips support
 ROCE_PORT = 1
 HBM = 2
-OUT_OF_BAND, IN_BAND = 0, 1
+OUT_OF_BAND, IN_BAND = 0, 1  # the channels of a reset
+# The main command and subcommand of dcmi_get_device_info.
 SUPER_POD_QUERY = (12, 1)
 VNPU_QUERY = (52, 0)
 VNPU_LIST_QUERY = (52, 1)
@@ -43,7 +44,9 @@ NETWORK_TROUBLE = {
 }
 
 
-class Code(IntEnum):
+class ReturnCode(IntEnum):
+    """Names the errors that a DCMI call can return. The header prefixes DCMI_ERR_CODE_."""
+
     INVALID_PARAMETER = -8001
     OPER_NOT_PERMITTED = -8002
     MEM_OPERATE_FAIL = -8003
@@ -55,7 +58,7 @@ class Code(IntEnum):
     IOCTL_FAIL = -8009
     SEND_MSG_FAIL = -8010
     RECV_MSG_FAIL = -8011
-    NOT_REDAY = -8012  # sic
+    NOT_REDAY = -8012  # the header spells it so
     NOT_SUPPORT_IN_CONTAINER = -8013
     FILE_OPERATE_FAIL = -8014
     RESET_FAIL = -8015
@@ -68,14 +71,15 @@ class Code(IntEnum):
 
 
 def name_of(code: int) -> str:
-    """A return code as people search for it: by number and by name."""
+    """Spell a return code by number and by name, since people search for either."""
     try:
-        return f"{code} (DCMI_ERR_CODE_{Code(code).name})"
+        return f"{code} (DCMI_ERR_CODE_{ReturnCode(code).name})"
     except ValueError:
         return f"{code} (an unknown return code)"
 
 
 def _each(kind: Any, names: str) -> tuple[tuple[str, Any], ...]:
+    """Declare several struct fields of one type, given their names with spaces between."""
     return tuple((name, kind) for name in names.split())
 
 
@@ -107,8 +111,8 @@ class dcmi_ecc_info(Structure):
     )
 
 
-class RoomyEccInfo(dcmi_ecc_info):
-    """Some drivers write 36 bytes, not 28. Only the first 28 mean the same in all."""
+class PaddedEccInfo(dcmi_ecc_info):
+    """Leaves room for drivers that write 36 bytes. Only the first 28 mean the same in all."""
 
     _fields_ = (("spare", c_uint8 * 36),)
 
@@ -188,7 +192,7 @@ FaultHandler = CFUNCTYPE(None, POINTER(dcmi_event))
 _CHIP = (c_int, c_int)  # card id, and device id within the card
 _INT, _UINT = POINTER(c_int), POINTER(c_uint)
 
-# A library without one of these is no libdcmi.
+# The argument types of each call. A library that lacks one of these is not libdcmi.
 REQUIRED: dict[str, tuple[Any, ...]] = {
     "dcmi_init": (),
     "dcmi_get_card_list": (_INT, _INT, c_int),
@@ -211,7 +215,7 @@ OPTIONAL: dict[str, tuple[Any, ...]] = {
     "dcmi_get_netdev_brother_device": (*_CHIP, _INT),
     "dcmi_get_device_errorcode_string": (*_CHIP, c_uint, c_char_p, c_int),
     "dcmi_get_device_ecc_info": (*_CHIP, c_int, POINTER(dcmi_ecc_info)),
-    # The filter goes by value, whatever other bindings do.
+    # The driver's header passes the filter by value. Other bindings get this wrong.
     "dcmi_subscribe_fault_event": (*_CHIP, dcmi_event_filter, FaultHandler),
     "dcmi_get_device_resource_info": (*_CHIP, POINTER(dcmi_proc_mem_info), _INT),
     "dcmi_get_device_boot_status": (*_CHIP, _INT),

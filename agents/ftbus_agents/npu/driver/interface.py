@@ -1,17 +1,16 @@
-"""What the real binding and the simulator both offer, and the values that leave the worker."""
+"""Defines `Driver`, which the DCMI binding and the simulator both implement, and its values."""
 
+import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypedDict
 
-BOOTED = 16  # not 3, which the header calls FINISH: the chip's services start after that
-
-# The first reaches the BMC, retries and sleeps for about a minute in all.
-RESET_CALLS = ("reset_out_of_band", "reset")
-RESET_CALL_LIMIT_S = 120
+# The boot status of a chip that is up. The header calls 3 FINISH, but services start after that.
+BOOTED = 16
 
 
 class DriverError(Exception):
-    """A call failed. `code` is its return code, if it returned one."""
+    """A driver call failed. `code` is its return code, if it returned one."""
 
     def __init__(self, call: str, reason: str, code: int | None = None) -> None:
         super().__init__(call, reason, code)
@@ -21,20 +20,28 @@ class DriverError(Exception):
         return f"{self.call}: {self.reason}"
 
 
-class Unusable(DriverError):
-    """The library or the hardware is of the wrong kind. Waiting will not help."""
+class FatalDriverError(DriverError):
+    """The library or the hardware is of the wrong kind, so trying again will not help."""
 
 
-class Slot(NamedTuple):
-    """How the driver addresses a chip. It holds for one process, and may differ in the next."""
+class ChipAddress(NamedTuple):
+    """Holds the ids by which DCMI calls name a chip.
+
+    They are valid in one process, and may differ in the next. The rest of ftbus names a chip by its
+    physical id, which it calls `device`.
+    """
 
     card: int
     index_in_card: int
     logic_id: int
 
 
-class Facts(TypedDict, total=False):
-    """What a chip says of itself. None: it has no such thing. Absent: that could not be read."""
+class ChipInfo(TypedDict, total=False):
+    """Holds what a chip says about itself.
+
+    A value of None means that the chip has no such thing. A missing key means that the value could
+    not be read, so merging a new reading with `|` keeps what was known before.
+    """
 
     family: str
     model: str
@@ -48,46 +55,72 @@ class Facts(TypedDict, total=False):
     vnpus: dict[int, str]  # the template of each vNPU, by its id
 
 
-class Status(NamedTuple):
+class HealthStatus(NamedTuple):
+    """Holds the result of polling a chip: its health, and its active codes with their texts."""
+
     health: int
     codes: dict[int, str]
-    die_id: str | None  # read last, so that a new card is never taken for a healed one
+    # This is read last, so that a card swapped during the poll is not taken for a recovered one.
+    die_id: str | None
 
 
-class Absent(NamedTuple):
+class ChipAbsent(NamedTuple):
+    """The polled chip has dropped off the bus, or has not finished booting."""
+
     reason: str
 
 
-# Takes the logic id, code, assertion, severity and description, on a thread of the driver's.
-AlarmHandler = Callable[[int, int, int, int, str], None]
+@dataclass(slots=True)
+class FaultEvent:
+    """The driver called back to say that a fault has occurred on a chip, or has recovered."""
+
+    logic_id: int
+    code: int
+    assertion: int  # as in observations.Assertion, but not yet checked
+    severity: int
+    description: str
+    received: float = field(default_factory=time.time)
+    count: int = 1  # how many repeats were merged into this event
 
 
 class Driver(Protocol):
-    """One caller at a time. Any method may raise DriverError, block for ever, or crash."""
+    """Offers the operations that ftbus needs from an NPU driver, to one caller at a time.
 
-    def open(self) -> list[Slot]:
-        """List the chips. Call it once: only a new process sees a new list."""
+    Any method may raise DriverError, block for ever, or crash the process. A method's name is shown
+    to users when it fails before its first DCMI call.
+    """
+
+    def open(self) -> list[ChipAddress]:
+        """List the chips. Call this once, since only a new process can see a new list."""
 
     def count(self) -> int | None:
-        """How many chips the host has now, if that can be known."""
+        """Return how many chips the host has now, or None if the driver will not say."""
 
-    def physical_id(self, slot: Slot) -> int: ...
+    def physical_id(self, chip: ChipAddress) -> int: ...
 
-    def describe(self, slot: Slot) -> Facts: ...
+    def describe(self, chip: ChipAddress) -> ChipInfo: ...
 
-    def read(self, slot: Slot) -> Status | Absent: ...
+    def read(self, chip: ChipAddress) -> HealthStatus | ChipAbsent: ...
 
-    def subscribe(self, handler: AlarmHandler) -> bool:
-        """Start the callbacks, once in a process. False if these chips have none."""
+    def subscribe(self, handler: Callable[[FaultEvent], None]) -> bool:
+        """Have a thread of the driver's call `handler` for each fault event.
 
-    def processes(self, slot: Slot) -> list[int]: ...
+        A process can subscribe only once. Returns False if these chips have no callbacks.
+        """
 
-    def boot_status(self, slot: Slot) -> int: ...
+    def processes(self, chip: ChipAddress) -> list[int]:
+        """Return the pids of the processes that are using the chip."""
 
-    def network_trouble(self, slot: Slot, had_address: bool) -> str | None:
-        """None if the chip's network works, or if it has no address and had none before."""
+    def boot_status(self, chip: ChipAddress) -> int: ...
 
-    def reset(self, slot: Slot) -> None:
-        """Reset the chip's whole group, in band."""
+    def network_trouble(self, chip: ChipAddress, had_ip: bool) -> str | None:
+        """Say what is wrong with the chip's network, or return None if nothing is.
 
-    def reset_out_of_band(self, slot: Slot) -> None: ...
+        Having no IP address is only wrong for a chip that had one before its reset.
+        """
+
+    def reset(self, chip: ChipAddress) -> None:
+        """Reset the chip's whole reset group in band, which means through the host's driver."""
+
+    def reset_out_of_band(self, chip: ChipAddress) -> None:
+        """Reset the chip's whole reset group through the server's BMC."""

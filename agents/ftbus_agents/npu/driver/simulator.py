@@ -1,74 +1,336 @@
-"""The simulated driver: `interface.Driver` over `Silicon`, with the real one's habits."""
+"""Simulates a node's chips, and a driver for them.
 
+`SimulatedHardware` is the chips, which tests and `ftbus inject` break and repair. `SimulatedDriver`
+is the worker's view of them. The chips live in a folder, so they outlive any process:
+
+    chips.json           holds every chip's state, and is replaced whole under `lock`
+    holders/D-PID-START  says that the process with this pid and start time uses device D
+    listeners/PID        is a FIFO that carries fault callbacks to one subscribed process
+"""
+
+import errno
+import fcntl
+import hashlib
+import os
 import threading
 import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
+import msgspec
+
+from ftbus.errors import InvalidInput
+from ftbus.workload.processes import look_up
+from ftbus_agents.npu.driver.config import SimulatedChips
+from ftbus_agents.npu.driver.families import reset_group
 from ftbus_agents.npu.driver.interface import (
     BOOTED,
-    Absent,
-    AlarmHandler,
-    Facts,
-    Slot,
-    Status,
+    ChipAbsent,
+    ChipAddress,
+    ChipInfo,
+    FaultEvent,
+    HealthStatus,
 )
-from ftbus_agents.npu.driver.silicon import DESCRIPTION, Silicon
 
-_UNINITIALISED, _OS_UP = 0, 3
+DEFAULT_BOOT_S = 1.0
+DESCRIPTION = "simulated fault"
+_RECOVER, _OCCUR = 0, 1  # the assertions of a callback
+_UNINITIALISED, _OS_UP = 0, 3  # the boot statuses that come before BOOTED
 
 
-class Simulator:
-    """A simulated chip's logic id is its physical id."""
+class ServerModel(NamedTuple):
+    """Describes the chips that a simulated server of one family is fitted with."""
+
+    chip_name: str
+    cards: int
+    chips_per_card: int
+    product: str | None = None
+
+
+MODELS = {
+    "910": ServerModel("910A", 8, 1),
+    "910B": ServerModel("910B3", 8, 1),
+    "910A3": ServerModel("Ascend910", 8, 2),
+    "310": ServerModel("310", 2, 4),
+    "310P": ServerModel("310P3", 4, 2, "Atlas 300I Duo"),
+}
+
+
+@dataclass
+class ChipState:
+    """Holds one simulated chip's faults and history, as chips.json has them."""
+
+    faults: dict[str, int] = field(default_factory=dict)  # severity, by code in hex
+    lasting: list[str] = field(default_factory=list)  # codes that survive a reset
+    boot_began: float = 0.0
+    boot_ends: float = 0.0
+    resets: int = 0
+    swaps: int = 0  # how often the chip has been replaced, which its die id depends on
+
+
+@dataclass
+class HardwareState:
+    """Holds the whole of chips.json. A change to these fields changes the saved format."""
+
+    model: str
+    node: str
+    boot_s: float
+    chips: list[ChipState]
+
+
+class SimulatedHardware:
+    """Reads and changes one node's simulated chips, from any process, with or without an agent.
+
+    The folder holds the truth, and `state` is a copy of it as of the last `refresh`.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self._silicon = Silicon(folder)
+        """Attach to the chips that `create` made."""
+        self.folder = folder
+        self.refresh()
 
-    def open(self) -> list[Slot]:
-        return [self._silicon.slot(device) for device in range(len(self._silicon.chips))]
+    @classmethod
+    def create(cls, config: SimulatedChips) -> "SimulatedHardware":
+        """Make the chips, or attach to those already in the folder."""
+        folder, model = config.folder, config.model
+        if model not in MODELS:
+            raise InvalidInput(f"cannot simulate {model!r}: choose one of {', '.join(MODELS)}")
+        try:
+            for part in ("holders", "listeners"):
+                (folder / part).mkdir(parents=True, exist_ok=True)
+            with _locked(folder):
+                if not (folder / "chips.json").exists():
+                    chips = [ChipState()] * (MODELS[model].cards * MODELS[model].chips_per_card)
+                    _save(folder, HardwareState(model, config.node, DEFAULT_BOOT_S, chips))
+        except OSError as error:
+            raise InvalidInput(f"cannot keep simulated chips in {folder}: {error}") from None
+        hardware = cls(folder)
+        if hardware.state.model != model:
+            raise InvalidInput(
+                f"{folder} holds simulated {hardware.state.model} chips, not {model}: "
+                "remove it, or use another data folder"
+            )
+        if config.boot_s is not None:
+            hardware.set_boot_time(config.boot_s)
+        return hardware
+
+    def refresh(self) -> None:
+        """Bring `state` up to date with what other processes have done."""
+        path = self.folder / "chips.json"
+        try:
+            self.state = msgspec.json.decode(path.read_bytes(), type=HardwareState)
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            raise InvalidInput(f"cannot read the simulated chips in {path}: {error}") from None
+
+    def chip(self, device: int) -> ChipState:
+        """Return the chip's state as it is now. Raises InvalidInput if there is no such chip."""
+        self.refresh()
+        node, last = self.state.node, len(self.state.chips) - 1
+        if not 0 <= device <= last:
+            raise InvalidInput(f"{node} has no device {device}: its devices are 0 to {last}")
+        return self.state.chips[device]
+
+    def address(self, device: int) -> ChipAddress:
+        return ChipAddress(*divmod(device, MODELS[self.state.model].chips_per_card), device)
+
+    def info(self, device: int) -> ChipInfo:
+        """Describe a chip. Its ids derive from the node's name, so they are stable and distinct."""
+        model = MODELS[self.state.model]
+        die = _digest(f"{self.state.node}/{device}/{self.state.chips[device].swaps}")[:20]
+        info = ChipInfo(family=self.state.model, model=model.chip_name, product=model.product)
+        info["die_id"] = die.hex("-", 4).upper()
+        host = int.from_bytes(_digest(self.state.node)[:4])
+        if self.state.model.startswith("910"):
+            info["ip"] = "10.{}.{}.{}".format(*(host % 2**20 << 4 | device).to_bytes(3))
+        if self.state.model == "910A3":
+            card, die_index, _ = self.address(device)
+            info["partner_card"] = (card + 4) % 8
+            info["super_pod"] = 0
+            # An SDID packs the server's index, the chip, the die and the device id.
+            info["sdid"] = host % 48 << 22 | card << 18 | die_index << 16 | device
+        return info
+
+    def raise_fault(
+        self, device: int, code: int, *, survives_reset: bool = False, severity: int = 2
+    ) -> None:
+        """Make a code active on a chip, and call back about it.
+
+        `severity` is the driver's, from 0 to 3. It only matters for codes that the policy does not
+        list.
+        """
+        name, event = _hex(code), FaultEvent(device, code, _OCCUR, severity, DESCRIPTION)
+        with self._updating(device, event) as chip:
+            chip.faults[name] = severity
+            _set_lasting(chip, name, survives_reset)
+
+    def clear_fault(self, device: int, code: int) -> None:
+        name = _hex(code)
+        with self._updating(device, FaultEvent(device, code, _RECOVER, 0, DESCRIPTION)) as chip:
+            chip.faults.pop(name, None)
+            _set_lasting(chip, name, False)
+
+    def swap(self, device: int) -> None:
+        """Replace the chip with a healthy one that has another die id."""
+        with self._updating(device) as chip:
+            self.state.chips[device] = ChipState(swaps=chip.swaps + 1)
+
+    def set_boot_time(self, boot_s: float) -> None:
+        """Set how long a boot takes, for the resets that begin from now on."""
+        with self._updating(0):
+            self.state.boot_s = boot_s
+
+    def reset(self, device: int) -> None:
+        """Reboot the device's whole group. Codes vanish with no callback, as real ones may."""
+        with self._updating(device):
+            everything = {self.address(d): self.info(d) for d in range(len(self.state.chips))}
+            now = time.time()
+            for member in reset_group(self.address(device), everything):
+                chip = self.state.chips[member.logic_id]
+                chip.faults = {code: s for code, s in chip.faults.items() if code in chip.lasting}
+                chip.boot_began, chip.boot_ends = now, now + self.state.boot_s
+                chip.resets += 1
+
+    def note_holder(self, pid: int, devices: Iterable[int]) -> None:
+        """Record that the process uses these chips for as long as it lives."""
+        if process := look_up(pid):
+            for device in devices:
+                (self.folder / "holders" / f"{device}-{pid}-{process.started}").touch()
+        self._live_holders()  # removes dead holders, which pile up on a node that is never reset
+
+    def holders(self, device: int) -> list[int]:
+        return sorted(pid for held, pid in self._live_holders() if held == device)
+
+    def _live_holders(self) -> list[tuple[int, int]]:
+        """Return the device and pid of each living holder, and remove the files of the dead."""
+        live = []
+        for path in (self.folder / "holders").iterdir():
+            device, pid, started = map(int, path.name.rsplit("-", 2))
+            if look_up(pid, started):
+                live.append((device, pid))
+            else:
+                path.unlink(missing_ok=True)
+        return live
+
+    def listen(self) -> Iterator[FaultEvent]:
+        """Subscribe this process, and return an endless iterator over the callbacks to come."""
+        path = self.folder / "listeners" / str(os.getpid())
+        with _locked(self.folder):
+            path.unlink(missing_ok=True)
+            os.mkfifo(path)
+            fifo = os.open(path, os.O_RDWR)  # as a writer too, this process never reads EOF
+        return map(_parse_callback, os.fdopen(fifo, "rb"))
+
+    @contextmanager
+    def _updating(self, device: int, event: FaultEvent | None = None) -> Iterator[ChipState]:
+        """Lock and load the state for a change, then save it and send the event to listeners."""
+        with _locked(self.folder):
+            yield self.chip(device)
+            _save(self.folder, self.state)
+            if event:
+                self._call_back(event)
+
+    def _call_back(self, event: FaultEvent) -> None:
+        line = f"{event.logic_id} {event.code} {event.assertion} {event.severity}\n".encode()
+        for path in (self.folder / "listeners").iterdir():
+            try:
+                fifo = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+            except OSError as error:
+                if error.errno != errno.ENXIO:
+                    raise
+                path.unlink()  # nobody reads this FIFO: its process has ended
+                continue
+            with suppress(BlockingIOError, BrokenPipeError):  # a real queue loses events too
+                os.write(fifo, line)
+            os.close(fifo)
+
+
+class SimulatedDriver:
+    """Implements `interface.Driver` over simulated chips, whose logic and physical ids match."""
+
+    def __init__(self, folder: Path) -> None:
+        self._hardware = SimulatedHardware(folder)
+
+    def open(self) -> list[ChipAddress]:
+        return [self._hardware.address(device) for device in range(len(self._hardware.state.chips))]
 
     def count(self) -> int | None:
-        return len(self._silicon.chips)
+        return len(self._hardware.state.chips)
 
-    def physical_id(self, slot: Slot) -> int:
-        return slot.logic_id
+    def physical_id(self, address: ChipAddress) -> int:
+        return address.logic_id
 
-    def describe(self, slot: Slot) -> Facts:
-        self._silicon.refresh()
-        return self._silicon.facts(slot.logic_id)
+    def describe(self, address: ChipAddress) -> ChipInfo:
+        self._hardware.refresh()
+        return self._hardware.info(address.logic_id)
 
-    def read(self, slot: Slot) -> Status | Absent:
-        chip = self._silicon.chip(slot.logic_id)
+    def read(self, address: ChipAddress) -> HealthStatus | ChipAbsent:
+        chip = self._hardware.chip(address.logic_id)
         if time.time() < chip.boot_ends:
-            return Absent("the chip is not ready")
+            return ChipAbsent("the chip is not ready")
         codes = {int(code, 16): DESCRIPTION for code in chip.faults}
-        die_id = self._silicon.facts(slot.logic_id)["die_id"]
-        return Status(max(chip.faults.values(), default=0), codes, die_id)
+        die_id = self._hardware.info(address.logic_id)["die_id"]
+        return HealthStatus(max(chip.faults.values(), default=0), codes, die_id)
 
-    def subscribe(self, handler: AlarmHandler) -> bool:
-        if self._silicon.model == "310":
+    def subscribe(self, handler: Callable[[FaultEvent], None]) -> bool:
+        if self._hardware.state.model == "310":
             return False
-        callbacks = self._silicon.listen()
+        callbacks = self._hardware.listen()
 
         def deliver() -> None:
-            for device, code, assertion, severity in callbacks:
-                handler(device, code, assertion, severity, DESCRIPTION)
+            for event in callbacks:
+                handler(event)
 
         threading.Thread(target=deliver, daemon=True).start()
         return True
 
-    def processes(self, slot: Slot) -> list[int]:
-        return self._silicon.holders(slot.logic_id)
+    def processes(self, address: ChipAddress) -> list[int]:
+        return self._hardware.holders(address.logic_id)
 
-    def boot_status(self, slot: Slot) -> int:
-        chip, now = self._silicon.chip(slot.logic_id), time.time()
+    def boot_status(self, address: ChipAddress) -> int:
+        chip, now = self._hardware.chip(address.logic_id), time.time()
         if now < (chip.boot_began + chip.boot_ends) / 2:
             return _UNINITIALISED
         return _OS_UP if now < chip.boot_ends else BOOTED
 
-    def network_trouble(self, slot: Slot, had_address: bool) -> str | None:
-        return None if self.boot_status(slot) == BOOTED else "unreachable"
+    def network_trouble(self, address: ChipAddress, had_ip: bool) -> str | None:
+        return None if self.boot_status(address) == BOOTED else "unreachable"
 
-    def reset(self, slot: Slot) -> None:
-        self._silicon.reset(slot.logic_id)
+    def reset(self, address: ChipAddress) -> None:
+        self._hardware.reset(address.logic_id)
 
     reset_out_of_band = reset
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    with (folder / "lock").open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _save(folder: Path, state: HardwareState) -> None:
+    draft = folder / "chips.new"
+    draft.write_bytes(msgspec.json.encode(state))
+    draft.replace(folder / "chips.json")
+
+
+def _set_lasting(chip: ChipState, code: str, lasts: bool) -> None:
+    chip.lasting = [other for other in chip.lasting if other != code] + [code] * lasts
+
+
+def _parse_callback(line: bytes) -> FaultEvent:
+    device, code, assertion, severity = map(int, line.split())
+    return FaultEvent(device, code, assertion, severity, DESCRIPTION)
+
+
+def _hex(code: int) -> str:
+    if not 0 <= code < 2**32:
+        raise InvalidInput(f"a chip cannot raise {code:X}: its codes have 8 hex digits at most")
+    return f"{code:08X}"
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()

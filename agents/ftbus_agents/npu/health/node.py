@@ -1,12 +1,14 @@
-"""The health of one node: its chips, their open faults, and what cannot be read."""
+"""Keeps the health of one node: its chips, their open faults, and what cannot be read."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
+from pydantic import BaseModel, ValidationError
+
+from ftbus.errors import InvalidInput, first_flaw
 from ftbus.events.catalog.npu import Chip, Fault, ProbeFailure, Recovery
-from ftbus_agents.npu.health.chip import ChipHealth, Counters, Reason
-from ftbus_agents.npu.health.report import Changes, Report
-from ftbus_agents.npu.health.saved import SavedChip, SavedNode, read_saved
+from ftbus_agents.npu.health.changes import HealthChanges, ReportedHealth
+from ftbus_agents.npu.health.chip import ChipHealth, EpisodeTimes, RecoveryReason, SavedChip
 from ftbus_agents.npu.observations import (
     Alarm,
     ChipsFound,
@@ -23,6 +25,19 @@ _MISSING = "the driver no longer lists the chip"
 _UNIDENTIFIED = "the driver lists a chip in its place, but does not give that chip's id"
 
 
+class SavedNode(BaseModel, defer_build=True):
+    """Holds what of a `NodeHealth` outlives the agent.
+
+    This is a stored format: an agent must be able to read what any released one has saved.
+    """
+
+    version: Literal[1]
+    in_maintenance: bool
+    chips: list[SavedChip]
+    removed_dies: dict[str, EpisodeTimes]
+    switch_alarms: dict[str, float]
+
+
 class NodeHealth:
     """Grades what the driver says about one node. It has no clock and does no I/O.
 
@@ -36,15 +51,16 @@ class NodeHealth:
 
     def __init__(self, policy: Policy, saved: Mapping[str, Any] | None = None) -> None:
         self._policy = policy
-        self._report = Report()
-        self._devices: dict[int, ChipHealth] = {}
-        self._removed_dies: dict[str, Counters] = {}
-        self._switch_alarms: dict[str, float] = {}  # when each opened
+        self._reported = ReportedHealth()
+        self._chips: dict[int, ChipHealth] = {}
+        # The counters of chips that were swapped out, by die id, in case they come back.
+        self._removed_dies: dict[str, EpisodeTimes] = {}
+        self._switch_alarms: dict[str, float] = {}  # when each open switch code was first seen
         self._in_maintenance = False
-        self._listed = False
+        self._listed = False  # the driver has listed its chips since the start
         self._all_read = False
         if saved is not None:
-            self._restore(read_saved(saved))
+            self._restore(saved)
 
     @property
     def policy(self) -> Policy:
@@ -52,22 +68,22 @@ class NodeHealth:
 
     @property
     def chips(self) -> tuple[Chip, ...]:
-        """By physical id. One that has dropped or gone missing stays, with fault 40F84E00."""
-        return tuple(each.chip for _, each in sorted(self._devices.items()) if each.chip)
+        """Return the chips by physical id. A dropped or missing one stays, with fault 40F84E00."""
+        return tuple(each.chip for _, each in sorted(self._chips.items()) if each.chip)
 
     @property
     def faults(self) -> Mapping[tuple[int, str], Fault]:
-        """The open faults by device and code, each as it was last reported. A live view."""
-        return self._report.faults
+        """Return a live view of the open faults by device and code, each as last reported."""
+        return self._reported.faults
 
     @property
     def probe_failures(self) -> Mapping[int | None, ProbeFailure]:
-        """What cannot be read, by device; None is the driver as a whole. A live view."""
-        return self._report.probe_failures
+        """Return a live view of what cannot be read, by device. None is the whole driver."""
+        return self._reported.probe_failures
 
     @property
     def all_read(self) -> bool:
-        """Whether each chip was read, or found dropped, since the start or since maintenance."""
+        """Say whether each chip was read or found dropped, since the start or maintenance."""
         return self._all_read
 
     @property
@@ -76,161 +92,157 @@ class NodeHealth:
 
     @property
     def next_tick(self) -> float | None:
-        """When `tick` next has something to do; it may be past. None if nothing waits on time."""
-        devices = (each for each in self._devices.values() if each.episodes)
+        """Return when `tick` next has work, which may be past, or None if nothing waits on time."""
+        devices = (each for each in self._chips.values() if each.episodes)
         return min((due for each in devices for due in each.deadlines()), default=None)
 
-    def observe(self, observation: Observation, now: float) -> Changes:
+    def observe(self, observation: Observation, now: float) -> HealthChanges:
         """Take in what the driver said. Observations must come in the order they were made."""
         if self._in_maintenance:
-            return Changes()
+            return HealthChanges()
         match observation:
             case Alarm():
-                self._device(observation.device).alarm(observation, now)
-                return self._report.take()
+                self._chip_health(observation.device).alarm(observation, now)
+                return self._reported.take()
             case Reading():
-                self._device(observation.device).reading(observation, now)
+                self._chip_health(observation.device).reading(observation, now)
             case Dropped(device, reason):
-                self._device(device).dropped(reason, now)
+                self._chip_health(device).dropped(reason, now)
             case ChipsFound():
                 self._chips_found(observation, now)
             case ProbeFailed(None, call, reason):
-                self._report.probe_failed(ProbeFailure(call=call, reason=reason))
+                self._reported.probe_failed(ProbeFailure(call=call, reason=reason))
             case ProbeFailed(int(device), call, reason):
                 failure = ProbeFailure(device=device, call=call, reason=reason)
-                self._device(device).probe_failed(failure)
+                self._chip_health(device).probe_failed(failure)
             case DriverRestored():
-                self._report.probe_restored(None)
-        return self._changes()
+                self._reported.probe_restored(None)
+        return self._take_changes()
 
-    def tick(self, now: float) -> Changes:
-        """Apply time-outs, and report the counts of floods. Harmless if early or late."""
-        for device in self._devices.values():
+    def tick(self, now: float) -> HealthChanges:
+        """Apply time-outs, and report the counts of floods. An early or late call is harmless."""
+        for device in self._chips.values():
             device.tick(now)
-        return self._changes()
+        return self._take_changes()
 
-    def set_policy(self, policy: Policy, now: float) -> Changes:
-        """Grade the open faults again. Counters are kept."""
+    def set_policy(self, policy: Policy, now: float) -> HealthChanges:
+        """Grade the open faults again. EpisodeTimes are kept."""
         self._policy = policy
-        for device in self._devices.values():
+        for device in self._chips.values():
             device.set_policy(policy, now)
         self._report_switch_alarms()
-        return self._changes()
+        return self._take_changes()
 
-    def set_switch_alarms(self, codes: Iterable[str], now: float) -> Changes:
-        """Say which switch codes are open on this node: all of them, so any other closes.
+    def set_switch_alarms(self, codes: Iterable[str], now: float) -> HealthChanges:
+        """Replace the set of switch codes that are open on this node.
 
-        Each is a fault of every chip. Text that is no switch code counts as an unlisted one.
+        Each is a fault of every chip. Text that is not a switch code counts as an unlisted one.
         """
         names = [parse_switch_code(code) or f"[{code[: SWITCH_CODE_CHARS - 2]}]" for code in codes]
         self._switch_alarms = {name: self._switch_alarms.get(name, now) for name in names}
         self._report_switch_alarms()
-        return self._changes()
+        return self._take_changes()
 
-    def set_maintenance(self, on: bool, now: float) -> Changes:
-        """In maintenance, observations are ignored and the chips' faults stay as they are.
+    def set_maintenance(self, on: bool, now: float) -> HealthChanges:
+        """Begin or end maintenance, in which observations are ignored and faults stay as they are.
 
         End it before the driver is opened again. `all_read` is false until each chip is read.
         """
         if on == self._in_maintenance:
-            return Changes()
+            return HealthChanges()
         self._in_maintenance = on
-        self._report.inventory_changed = True
-        for failing in list(self._report.probe_failures):
-            self._report.probe_restored(failing)
-        for device in self._devices.values():
-            device.doubt()
+        self._reported.inventory_changed = True
+        for failing in list(self._reported.probe_failures):
+            self._reported.probe_restored(failing)
+        for device in self._chips.values():
+            device.mark_unconfirmed()
             device.read = device.missing and device.read
             for episode in device.episodes.values():
                 episode.since = now  # time in maintenance counts towards no rule
-        return self._changes()
+        return self._take_changes()
 
-    def begin_reset(self, devices: Iterable[int], now: float) -> Changes:
-        """Until `end_reset`, these chips may drop, lose their links and fail their probes.
+    def begin_reset(self, devices: Iterable[int], now: float) -> HealthChanges:
+        """Allow these chips to drop, lose their links and fail their probes until `end_reset`.
 
-        Their faults clear only by a reading, then or later, and with the reason "reset".
-        This is not saved: an agent that restarts during a reset says so again.
+        Their faults clear only by a reading, then or later, and with the reason "reset". This is
+        not saved, so an agent that restarts during a reset must call it again.
         """
         for device in devices:
-            self._device(device).begin_reset()
+            self._chip_health(device).begin_reset()
         return self.tick(now)
 
-    def end_reset(self, devices: Iterable[int], now: float) -> Changes:
-        """Call this whether or not the reset worked, after passing on what was seen of the chips.
+    def end_reset(self, devices: Iterable[int], now: float) -> HealthChanges:
+        """End what `begin_reset` allowed, whether or not the reset worked.
 
-        One that has left the driver's list drops now; one that has not booted, at its next poll.
+        Pass on what was seen of the chips first. A chip that has left the driver's list is reported
+        as dropped now, and one that has not booted at its next poll.
         """
-        for device in map(self._device, devices):
+        for device in map(self._chip_health, devices):
             device.end_reset()
             if device.missing:
                 device.dropped(_MISSING, now)
-        return self._changes()
+        return self._take_changes()
 
-    def forget(self, now: float) -> Changes:
-        """An operator has released or forgotten the node.
+    def forget(self, now: float) -> HealthChanges:
+        """Forget the node's history, because an operator has released or forgotten the node.
 
-        Counters start again, and chips that the driver no longer lists leave the inventory.
-        Faults that only a rule kept open end as "forgotten". Active codes stay open.
+        Counters start again, and chips that the driver no longer lists leave the inventory. Faults
+        that only a rule kept open end as "forgotten". Active codes stay open.
         """
-        for device in list(self._devices.values()):
+        for device in list(self._chips.values()):
             if (device.missing or device.chip is None) and not device.resetting:
                 device.close_all("forgotten")
-                del self._devices[device.device]
+                del self._chips[device.device]
             else:
                 device.forget_counters(now)
         self._removed_dies.clear()
         self._report_switch_alarms("forgotten")
-        self._report.inventory_changed = True
-        return self._changes()
+        self._reported.inventory_changed = True
+        return self._take_changes()
 
     def save(self) -> dict[str, Any]:
-        """The known chips, open faults and counters, as a versioned value that JSON can hold."""
+        """Return the chips, open faults and counters as a versioned value that JSON can hold."""
         return SavedNode(
             version=1,
             in_maintenance=self._in_maintenance,
-            chips=[
-                SavedChip(
-                    device=each.device,
-                    chip=each.chip,
-                    missing=each.missing,
-                    episodes=list(each.episodes.values()),
-                    counters=each.counters,
-                )
-                for each in self._devices.values()
-            ],
+            chips=[each.save() for each in self._chips.values()],
             removed_dies=self._removed_dies,
             switch_alarms=self._switch_alarms,
         ).model_dump(mode="json")
 
-    def _restore(self, saved: SavedNode) -> None:
+    def _restore(self, value: Mapping[str, Any]) -> None:
+        try:
+            saved = SavedNode.model_validate(value)
+        except ValidationError as error:
+            problem = "the saved health is damaged, or from a newer ftbus"
+            raise InvalidInput(f"{problem}: {first_flaw(error)}") from None
         self._in_maintenance = saved.in_maintenance
         self._removed_dies = saved.removed_dies
         self._switch_alarms = saved.switch_alarms
         for each in saved.chips:
-            device = self._device(each.device)
-            device.chip, device.missing = each.chip, each.missing
-            device.restore(each.episodes, each.counters)
+            self._chip_health(each.device).restore(each)
         self._report_switch_alarms()
-        self._report.take()
+        self._reported.take()
 
-    def _device(self, device: int) -> ChipHealth:
-        if device not in self._devices:
-            self._devices[device] = ChipHealth(device, self._policy, self._report)
-        return self._devices[device]
+    def _chip_health(self, device: int) -> ChipHealth:
+        if device not in self._chips:
+            self._chips[device] = ChipHealth(device, self._policy, self._reported)
+        return self._chips[device]
 
     def _chips_found(self, found: ChipsFound, now: float) -> None:
+        """Take in a new inventory, in which chips may be new, swapped or missing."""
         before, chips = self.chips, found.chips
         self._listed = True
         # All removals come first, so that two cards that change places keep their histories.
         for chip in chips:
             self._remove_if_swapped(chip, now)
         for chip in chips:
-            device = self._device(chip.device)
+            device = self._chip_health(chip.device)
             device.found(chip, now)
             if chip.die_id in self._removed_dies:
                 device.counters.update(self._removed_dies.pop(chip.die_id))
         listed = {chip.device for chip in chips}
-        for device in self._devices.values():
+        for device in self._chips.values():
             if device.chip is None or device.device in listed:
                 continue
             if found.may_hide(device.chip):
@@ -239,34 +251,36 @@ class NodeHealth:
                 device.missing = True
                 device.dropped(_MISSING, now)
         self._report_switch_alarms()
-        self._report.inventory_changed |= self.chips != before
+        self._reported.inventory_changed |= self.chips != before
 
     def _remove_if_swapped(self, chip: Chip, now: float) -> None:
-        old = self._device(chip.device)
+        """If the device has another die id now, end the old chip's faults and keep its counters."""
+        old = self._chip_health(chip.device)
         old_die = old.chip.die_id if old.chip else None
         if not old_die or not chip.die_id or old_die == chip.die_id:
             return
         old.close_all("replaced")
-        del self._devices[chip.device]
-        self._device(chip.device).resetting = old.resetting
+        del self._chips[chip.device]
+        self._chip_health(chip.device).resetting = old.resetting
         self._removed_dies = {
             die: counters
             for die, counters in (self._removed_dies | {old_die: old.counters}).items()
             if any(now - times[-1] <= LONGEST_WINDOW_S for times in counters.values())
         }
 
-    def _report_switch_alarms(self, reason: Reason = "cleared") -> None:
+    def _report_switch_alarms(self, reason: RecoveryReason = "cleared") -> None:
+        """Report each open switch code as a fault of each chip, and end the other switch faults."""
         wanted = {
             (chip.device, code): opened
             for code, opened in self._switch_alarms.items()
             for chip in self.chips
         }
-        for (device, code), fault in list(self._report.faults.items()):
+        for (device, code), fault in list(self._reported.faults.items()):
             if fault.track == "switch" and (device, code) not in wanted:
-                self._report.recovery(Recovery(device=device, code=code, reason=reason))
+                self._reported.recovery(Recovery(device=device, code=code, reason=reason))
         for (device, code), opened in wanted.items():
             level, rule = self._policy.grade_switch(code)
-            self._report.fault(
+            self._reported.fault(
                 Fault(
                     device=device,
                     code=code,
@@ -278,13 +292,14 @@ class NodeHealth:
                 )
             )
 
-    def _changes(self) -> Changes:
+    def _take_changes(self) -> HealthChanges:
+        """Bring `all_read` up to date, and return all that has changed since the last call."""
         all_read = (
             self._listed
             and not self._in_maintenance
-            and all(each.read for each in self._devices.values() if each.chip)
+            and all(each.read for each in self._chips.values() if each.chip)
         )
         if all_read != self._all_read:
             self._all_read = all_read
-            self._report.inventory_changed = True
-        return self._report.take()
+            self._reported.inventory_changed = True
+        return self._reported.take()

@@ -1,4 +1,16 @@
-"""The fault policy: which level a code has, and when repeats or duration raise it."""
+"""This package holds the fault policy: each code's level, and the rules that raise it.
+
+The files' formats and the built-in levels are MindCluster's. docs/policy.md describes them.
+
+    rules.py          is a policy as a value, and grades a code. The health package uses it.
+    codes.py          parses and spells fault codes.
+    load.py           builds a policy, by laying a site's files over the built-in one:
+    builtin.py          reads builtin.toml,
+    tables.py           reads faultCode.json and SwitchFaultCode.json, and
+    customization.py    reads faultCustomization.json.
+    document.py       helps those last two to read JSON, and records what is odd in a file.
+    explain.py        says what a policy makes of a code, for `ftbus policy explain`.
+"""
 
 from ftbus_agents.npu.policy.load import check_policy, load_policy
 from ftbus_agents.npu.policy.rules import Policy

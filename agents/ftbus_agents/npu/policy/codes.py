@@ -1,8 +1,9 @@
-"""How fault codes are spelled, and the few that have a meaning of their own."""
+"""Parses and spells fault codes, and names the few that ftbus treats specially."""
 
 import re
+from typing import Literal
 
-CARD_DROP = 0x40F84E00
+CARD_DROP = 0x40F84E00  # ftbus raises this itself for a chip that has dropped or gone missing
 LINK_DOWN = 0x81078603
 RESET_FINISHED = 0x8C2FA009
 NOT_FAULTS = frozenset({0, RESET_FINISHED})
@@ -14,7 +15,7 @@ _HEX = re.compile(r"(?:0x)?([0-9a-f]+)", re.IGNORECASE)
 
 
 def parse_code(text: str) -> int | None:
-    """A chip's code from hex digits in either case, with or without 0x. None if it is not one."""
+    """Parse a chip's code from hex digits, with or without 0x. Return None if it is not one."""
     digits = _HEX.fullmatch(text.strip())
     # MindCluster makes up codes of more than 32 bits, and holds them in an int64.
     return code if digits and (code := int(digits[1], 16)) < 2**63 else None
@@ -24,8 +25,13 @@ def format_code(code: int) -> str:
     return f"{code:08X}"
 
 
+def track_of(code: int) -> Literal["chip", "network"]:
+    """Say whether a chip's code is about the chip itself or about its network port."""
+    return "network" if code in NETWORK_CODES else "chip"
+
+
 def parse_switch_code(text: str) -> str | None:
-    """`[alarmId,faultId,peer,port]` as MindCluster spells it. None if it is not of that form."""
+    """Return `[alarmId,faultId,peer,port]` as MindCluster spells it, or None for other text."""
     code = "".join(text.split()).lower()
     if len(code) > SWITCH_CODE_CHARS or code[:1] + code[-1:] != "[]" or code.count(",") != 3:
         return None

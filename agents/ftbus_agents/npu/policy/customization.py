@@ -1,69 +1,72 @@
 """Reads faultCustomization.json, with the ranges and defaults of MindCluster's device plugin."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any
 
 from ftbus.events.catalog.npu import Level
 from ftbus_agents.npu.jsonvalues import show, whole_number
 from ftbus_agents.npu.policy.codes import format_code
-from ftbus_agents.npu.policy.document import Document, suggestion
+from ftbus_agents.npu.policy.document import PolicyFile, suggestion
 from ftbus_agents.npu.policy.rules import (
     DEFAULT_BOOT_S,
     LONGEST_WINDOW_S,
     MOST_TIMES,
-    Customization,
     DurationRule,
     FrequencyRule,
+    Policy,
+    Rule,
 )
 
-Rule = TypeVar("Rule", FrequencyRule, DurationRule)
-
 SECTIONS = ("GraceTolerance", "FaultFrequency", "FaultDuration")
-_GRACE = {  # the least, the most and the default
-    "WaitProcessReadCMTime": (5, 90, 30),
-    "WaitDeviceResetTime": (60, 180, DEFAULT_BOOT_S),
-    "WaitFaultSelfHealingTime": (1, 30, 15),
-}
+_GRACE_KEYS = ("WaitProcessReadCMTime", "WaitDeviceResetTime", "WaitFaultSelfHealingTime")
 _RETIRED_GRACE_KEY = "WaitFlushingCMTime"
 _FREQUENCY_KEYS = ("EventId", "TimeWindow", "Times", "FaultHandling", "ReleaseTimeWindow")
 _DURATION_KEYS = ("EventId", "FaultTimeout", "RecoverTimeout", "FaultHandling")
 
 
-class _UnusableError(Exception):
-    """A field is missing or out of range."""
+class _BadFieldError(Exception):
+    """A field is missing or out of range, so its rule is dropped or its default applies."""
 
 
-def read_customization(document: Document, content: object) -> Customization:
+def read_customization(document: PolicyFile, content: object, policy: Policy) -> Policy:
+    """Return the policy with its frequency rules, duration rules and boot time replaced."""
     sections = document.fields(content, "top level", SECTIONS)
-    return Customization(
-        boot_s=_grace(document, sections.get("GraceTolerance", {}))["WaitDeviceResetTime"],
+    return replace(
+        policy,
+        boot_s=_boot_time(document, sections.get("GraceTolerance", {})),
         frequency=_rules(document, sections, "FaultFrequency", _FREQUENCY_KEYS, _frequency_rule),
         duration=_rules(document, sections, "FaultDuration", _DURATION_KEYS, _duration_rule),
     )
 
 
-def _grace(document: Document, content: object) -> dict[str, int]:
-    given = document.fields(content, "GraceTolerance", [*_GRACE, _RETIRED_GRACE_KEY])
+def _boot_time(document: PolicyFile, content: object) -> int:
+    """Check the GraceTolerance section, and return the one value in it that ftbus uses."""
+    given = document.fields(content, "GraceTolerance", [*_GRACE_KEYS, _RETIRED_GRACE_KEY])
     if _RETIRED_GRACE_KEY in given:
         document.note("GraceTolerance", f"{_RETIRED_GRACE_KEY} is no longer used")
-    values = {}
-    for key, (low, high, default) in _GRACE.items():
+
+    def seconds(key: str, low: int, high: int, default: int) -> int:
         try:
-            values[key] = _number(given, key, low, high, default)
-        except _UnusableError as error:
+            return _number(given, key, low, high, default)
+        except _BadFieldError as error:
             document.skip("GraceTolerance", f"{error}; the default, {default}, applies")
-            values[key] = default
-    return values
+            return default
+
+    seconds("WaitProcessReadCMTime", low=5, high=90, default=30)
+    boot_s = seconds("WaitDeviceResetTime", low=60, high=180, default=DEFAULT_BOOT_S)
+    seconds("WaitFaultSelfHealingTime", low=1, high=30, default=15)
+    return boot_s
 
 
 def _rules(
-    document: Document,
+    document: PolicyFile,
     sections: dict[str, Any],
     section: str,
     keys: Sequence[str],
     build: Callable[[dict[str, Any]], Rule],
 ) -> dict[int, Rule]:
-    """The first valid rule for each code."""
+    """Read one section of rules, and return the first valid rule for each code."""
     rules: dict[int, Rule] = {}
     for place, entry in document.entries(sections.get(section, []), section):
         given = document.fields(entry, place, keys)
@@ -73,7 +76,7 @@ def _rules(
         try:
             codes = list(document.codes(_required(given, "EventId"), f"{place}.EventId"))
             rule = build(given)
-        except _UnusableError as error:
+        except _BadFieldError as error:
             document.skip(place, f"{error}; the rule is dropped")
             continue
         if isinstance(rule, FrequencyRule) and not (rule.isolates or rule.release_s):
@@ -109,7 +112,7 @@ def _frequency_rule(given: dict[str, Any]) -> FrequencyRule:
 def _duration_rule(given: dict[str, Any]) -> DurationRule:
     level = _level(given)
     if level is Level.MANUALLY_SEPARATE_NPU:
-        raise _UnusableError(f"a duration rule cannot ask for {level}")
+        raise _BadFieldError(f"a duration rule cannot ask for {level}")
     return DurationRule(
         fault_s=_number(given, "FaultTimeout", 0, 600, default=0),
         recover_s=_number(given, "RecoverTimeout", 0, 86_400, default=0),
@@ -119,18 +122,19 @@ def _duration_rule(given: dict[str, Any]) -> DurationRule:
 
 def _required(given: dict[str, Any], key: str) -> Any:
     if key not in given:
-        raise _UnusableError(f"{key} is missing")
+        raise _BadFieldError(f"{key} is missing")
     return given[key]
 
 
 def _number(
     given: dict[str, Any], key: str, low: int, high: int, default: int | None = None
 ) -> int:
+    """Return a field as a whole number from `low` to `high`. With no default it is required."""
     if key not in given and default is not None:
         return default
     number = whole_number(_required(given, key))
     if number is None or not low <= number <= high:
-        raise _UnusableError(f"{key} is {show(given[key])}, not a whole number in {low}..{high}")
+        raise _BadFieldError(f"{key} is {show(given[key])}, not a whole number in {low}..{high}")
     return number
 
 
@@ -140,4 +144,4 @@ def _level(given: dict[str, Any]) -> Level:
         return Level(str(name).strip())
     except ValueError:
         hint = suggestion(str(name), list(Level))
-        raise _UnusableError(f"FaultHandling is {show(name)}, not a level{hint}") from None
+        raise _BadFieldError(f"FaultHandling is {show(name)}, not a level{hint}") from None

@@ -6,16 +6,11 @@ from pathlib import Path
 from ftbus.errors import InvalidInput
 from ftbus.textfile import read_json
 from ftbus_agents.npu.jsonvalues import fields_of
+from ftbus_agents.npu.policy import tables
 from ftbus_agents.npu.policy.builtin import builtin_policy
 from ftbus_agents.npu.policy.customization import SECTIONS, read_customization
-from ftbus_agents.npu.policy.document import Document, Finding, nearest
+from ftbus_agents.npu.policy.document import PolicyFile, PolicyFinding, nearest
 from ftbus_agents.npu.policy.rules import Policy
-from ftbus_agents.npu.policy.tables import (
-    CHIP_LISTS,
-    SWITCH_LISTS,
-    read_chip_table,
-    read_switch_table,
-)
 
 CHIP_FILE = "faultCode.json"
 CUSTOMIZATION_FILE = "faultCustomization.json"
@@ -23,51 +18,54 @@ SWITCH_FILE = "SwitchFaultCode.json"
 FILE_NAMES = (CHIP_FILE, CUSTOMIZATION_FILE, SWITCH_FILE)
 
 _USUAL_NAMES = {name.lower(): name for name in FILE_NAMES}
-_TELLING_KEYS = {
-    CHIP_FILE: CHIP_LISTS.keys() - SWITCH_LISTS.keys(),
+# The keys that only one of the three files has, by which a file with another name is recognised.
+_UNIQUE_KEYS = {
+    CHIP_FILE: tables.CHIP_LISTS.keys() - tables.SWITCH_LISTS.keys(),
     CUSTOMIZATION_FILE: set(SECTIONS),
-    SWITCH_FILE: SWITCH_LISTS.keys() - CHIP_LISTS.keys(),
+    SWITCH_FILE: tables.SWITCH_LISTS.keys() - tables.CHIP_LISTS.keys(),
 }
 
 
 @dataclass(frozen=True, slots=True)
 class CheckedPolicy:
+    """Holds a loaded policy, the files that it came from, and what is odd in them."""
+
     policy: Policy
     files: dict[str, Path]  # by Huawei's name; the built-in policy stands in for the others
-    findings: tuple[Finding, ...]
+    findings: tuple[PolicyFinding, ...]
 
 
 def load_policy(path: Path | None) -> Policy:
-    """The policy in a folder or a single file, or the built-in one.
+    """Load the policy in a folder or a single file, or the built-in one for None.
 
-    Raises InvalidInput if there is none there, or if a file is broken or ambiguous.
+    Raises InvalidInput if there is no policy there, or if a file is broken or ambiguous.
     """
     return builtin_policy() if path is None else check_policy(path).policy
 
 
 def check_policy(path: Path) -> CheckedPolicy:
-    """As `load_policy`, with all that is odd in the files, or was skipped."""
+    """Load a policy as `load_policy` does, and also return what was odd or skipped in it."""
     files, findings = _files_in(path) if path.is_dir() else ({_kind_of(path): path}, [])
     policy = builtin_policy()
     for name, file in files.items():
-        document = Document(file)
+        document = PolicyFile(file)
         policy = _overlay(policy, name, document)
         findings += document.findings
     return CheckedPolicy(policy, files, tuple(findings))
 
 
-def _overlay(policy: Policy, name: str, document: Document) -> Policy:
-    """A file replaces the whole of its built-in counterpart."""
+def _overlay(policy: Policy, name: str, document: PolicyFile) -> Policy:
+    """Return the policy with one file's part of it wholly replaced by that file."""
     content = read_json(document.path)
     if name == CHIP_FILE:
-        return replace(policy, codes=read_chip_table(document, content))
+        return replace(policy, codes=tables.read_chip_table(document, content))
     if name == SWITCH_FILE:
-        return replace(policy, switch_codes=read_switch_table(document, content))
-    rules = read_customization(document, content)
-    return replace(policy, frequency=rules.frequency, duration=rules.duration, boot_s=rules.boot_s)
+        return replace(policy, switch_codes=tables.read_switch_table(document, content))
+    return read_customization(document, content, policy)
 
 
-def _files_in(folder: Path) -> tuple[dict[str, Path], list[Finding]]:
+def _files_in(folder: Path) -> tuple[dict[str, Path], list[PolicyFinding]]:
+    """Return a folder's policy files by Huawei's names, and findings about near-miss names."""
     try:
         paths = sorted(folder.iterdir())
     except OSError as error:
@@ -79,7 +77,7 @@ def _files_in(folder: Path) -> tuple[dict[str, Path], list[Finding]]:
             raise InvalidInput(f"{folder} has both {files[name].name} and {path.name}; keep one")
     absent = [name for name in FILE_NAMES if name not in files]
     misnamed = [
-        Finding(str(path), "file name", f"not read (did you mean {meant}?)", skipped=True)
+        PolicyFinding(str(path), "file name", f"not read (did you mean {meant}?)", skipped=True)
         for path in paths
         if path not in files.values()
         and path.name.lower().endswith((".json", ".json.txt"))
@@ -92,11 +90,11 @@ def _files_in(folder: Path) -> tuple[dict[str, Path], list[Finding]]:
 
 
 def _kind_of(file: Path) -> str:
-    """Which of the three a lone file is: by its name, or else by its keys."""
+    """Tell which of the three files a lone file is, by its name or else by its keys."""
     if name := _USUAL_NAMES.get(file.name.lower()):
         return name
     given = fields_of(read_json(file), f"{file}, top level")
-    kinds = [name for name, keys in _TELLING_KEYS.items() if any(k.lower() in given for k in keys)]
+    kinds = [name for name, keys in _UNIQUE_KEYS.items() if any(k.lower() in given for k in keys)]
     if len(kinds) != 1:
         raise InvalidInput(
             f"{file}: cannot tell which policy file this is; name it one of {', '.join(FILE_NAMES)}"

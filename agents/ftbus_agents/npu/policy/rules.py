@@ -1,25 +1,35 @@
-"""A policy as a value. The rules that depend on time are applied by the health core."""
+"""Defines a policy as a value, and grades a code by it.
+
+The frequency and duration rules depend on time, so health/chip.py applies them.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ftbus.events.catalog.npu import Level
 from ftbus_agents.npu.policy.codes import NETWORK_CODES
 
+# MindCluster's limits on a frequency rule. They also bound how much history is kept.
 LONGEST_WINDOW_S = 864_000
 MOST_TIMES = 100
 DEFAULT_BOOT_S = 150
 
 
 class Grade(NamedTuple):
+    """Holds a fault's level, and why it has that level."""
+
     level: Level
-    rule: str  # why, for people
+    rule: str  # the reason for the level, in words for an operator
 
 
 @dataclass(frozen=True, slots=True)
 class FrequencyRule:
-    """`times` episodes of a code on one chip, within a sliding window, ask for `level`."""
+    """Asks for `level` once a chip has had `times` episodes of a code within `window_s`.
+
+    `release_s` is how long the isolation lasts if the rule isolates. Otherwise it is how long the
+    code must stay clear before the fault ends.
+    """
 
     times: int
     window_s: int
@@ -31,17 +41,18 @@ class FrequencyRule:
         return self.level is Level.MANUALLY_SEPARATE_NPU
 
     def __str__(self) -> str:
-        text = f"{self.times} or more episodes in {_span(self.window_s)}"
+        text = f"{self.times} or more episodes in {_in_words(self.window_s)}"
+        release = _in_words(self.release_s) if self.release_s else None
         if self.isolates:
-            until = f"for {_span(self.release_s)}" if self.release_s else "until it is released"
+            until = f"for {release}" if release else "until it is released"
             return f"{text} ask for {self.level}: the chip is isolated {until}"
-        until = f"has been clear for over {_span(self.release_s)}" if self.release_s else "clears"
+        until = f"has been clear for over {release}" if release else "clears"
         return f"{text} make it {self.level}, until it {until}"
 
 
 @dataclass(frozen=True, slots=True)
 class DurationRule:
-    """A code that stays active for over `fault_s` has `level`, until clear for over `recover_s`."""
+    """Gives `level` to a code that is active for over `fault_s`, until clear for `recover_s`."""
 
     fault_s: int
     recover_s: int
@@ -49,19 +60,12 @@ class DurationRule:
 
     def __str__(self) -> str:
         return (
-            f"lasting over {_span(self.fault_s)} makes it {self.level}, "
-            f"until it has been clear for over {_span(self.recover_s)}"
+            f"lasting over {_in_words(self.fault_s)} makes it {self.level}, "
+            f"until it has been clear for over {_in_words(self.recover_s)}"
         )
 
 
-@dataclass(frozen=True, slots=True)
-class Customization:
-    """What faultCustomization.json sets."""
-
-    frequency: Mapping[int, FrequencyRule]
-    duration: Mapping[int, DurationRule]
-    boot_s: int
-
+Rule = TypeVar("Rule", FrequencyRule, DurationRule)
 
 _UNLISTED_NETWORK = Grade(Level.PRE_SEPARATE_NPU, "a network code that the policy does not list")
 _UNLISTED_SWITCH = Grade(Level.SUB_HEALTH, "a switch code that the policy does not list")
@@ -79,14 +83,20 @@ _UNLISTED_BY_SEVERITY = {
 
 @dataclass(frozen=True, slots=True)
 class Policy:
+    """Holds the level of each listed code, and the rules that can raise a chip code's level."""
+
     codes: Mapping[int, Grade]
     switch_codes: Mapping[str, Grade]
     frequency: Mapping[int, FrequencyRule]
     duration: Mapping[int, DurationRule]
-    boot_s: int  # WaitDeviceResetTime: how long a chip may take to boot after a reset
+    # WaitDeviceResetTime: how long a chip may take to boot after a reset.
+    boot_s: int = DEFAULT_BOOT_S
 
     def grade(self, code: int, severity: int | None = None) -> Grade:
-        """A code's own level. Each is graded alone, so a harmless one never hides another."""
+        """Return a code's own level. The driver's `severity` decides for one that is not listed.
+
+        Each code is graded alone, so a harmless one never hides another on the same chip.
+        """
         if listed := self.codes.get(code):
             return listed
         if code in NETWORK_CODES:
@@ -96,13 +106,13 @@ class Policy:
         return _UNLISTED_BY_SEVERITY.get(severity, _UNLISTED_UNRATED)
 
     def grade_switch(self, code: str) -> Grade:
-        """The level of a code as `parse_switch_code` spells it.
+        """Return the level of a switch code, spelled as `parse_switch_code` spells it.
 
-        An unlisted one has no severity to go by, and hits every chip of a node: it is shown,
-        and stops nothing.
+        An unlisted one has no severity to go by, and hits every chip of a node. So it gets a level
+        that shows it and stops nothing.
         """
         return self.switch_codes.get(code, _UNLISTED_SWITCH)
 
 
-def _span(seconds: int) -> str:
+def _in_words(seconds: int) -> str:
     return f"{seconds // 3600} h" if seconds and seconds % 3600 == 0 else f"{seconds} s"

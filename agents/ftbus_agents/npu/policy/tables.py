@@ -1,15 +1,15 @@
 """Reads the lists of codes in faultCode.json and SwitchFaultCode.json."""
 
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from ftbus.events.catalog.npu import Level
 from ftbus_agents.npu.jsonvalues import show
 from ftbus_agents.npu.policy.codes import NETWORK_CODES, format_code, parse_switch_code
-from ftbus_agents.npu.policy.document import Document
+from ftbus_agents.npu.policy.document import PolicyFile
 from ftbus_agents.npu.policy.rules import Grade
 
-Code = TypeVar("Code", int, str)
+CodeT = TypeVar("CodeT", int, str)  # a chip's code is a number, and a switch's is text
 
 _NETWORK_LEVELS = (Level.NOT_HANDLE, Level.SUB_HEALTH, Level.PRE_SEPARATE_NPU, Level.SEPARATE_NPU)
 _NETWORK_LISTS = {f"{level}NetworkCodes": level for level in _NETWORK_LEVELS}
@@ -34,15 +34,24 @@ SWITCH_LISTS = {
 }
 
 
-def read_chip_table(document: Document, content: object) -> dict[int, Grade]:
-    return _highest(document, _chip_entries(document, content))
+class _Listing(NamedTuple, Generic[CodeT]):
+    """Says that a code appears at one place, in the list `key`, which gives it `level`."""
+
+    place: str
+    code: CodeT
+    key: str
+    level: Level
 
 
-def read_switch_table(document: Document, content: object) -> dict[str, Grade]:
-    return _highest(document, _switch_entries(document, content))
+def read_chip_table(document: PolicyFile, content: object) -> dict[int, Grade]:
+    return _highest_levels(document, _chip_entries(document, content))
 
 
-def _chip_entries(document: Document, content: object) -> Iterator[tuple[str, int, str, Level]]:
+def read_switch_table(document: PolicyFile, content: object) -> dict[str, Grade]:
+    return _highest_levels(document, _switch_entries(document, content))
+
+
+def _chip_entries(document: PolicyFile, content: object) -> Iterator[_Listing[int]]:
     for key, codes in document.fields(content, "top level", CHIP_LISTS).items():
         for place, code in document.codes(codes, key):
             level = CHIP_LISTS[key]
@@ -56,10 +65,10 @@ def _chip_entries(document: Document, content: object) -> Iterator[tuple[str, in
                     f"and counts as {Level.NOT_HANDLE}",
                 )
                 level = Level.NOT_HANDLE
-            yield place, code, key, level
+            yield _Listing(place, code, key, level)
 
 
-def _switch_entries(document: Document, content: object) -> Iterator[tuple[str, str, str, Level]]:
+def _switch_entries(document: PolicyFile, content: object) -> Iterator[_Listing[str]]:
     for key, codes in document.fields(content, "top level", SWITCH_LISTS).items():
         for place, entry in document.entries(codes, key):
             code = parse_switch_code(entry) if isinstance(entry, str) else None
@@ -72,15 +81,13 @@ def _switch_entries(document: Document, content: object) -> Iterator[tuple[str, 
                 continue
             if code != entry:
                 document.note_spelling(place, entry, show(code))
-            yield place, code, key, SWITCH_LISTS[key]
+            yield _Listing(place, code, key, SWITCH_LISTS[key])
 
 
-def _highest(
-    document: Document, entries: Iterator[tuple[str, Code, str, Level]]
-) -> dict[Code, Grade]:
+def _highest_levels(document: PolicyFile, entries: Iterator[_Listing[CodeT]]) -> dict[CodeT, Grade]:
     """Give each code the highest level under which it is listed."""
-    grades: dict[Code, Grade] = {}
-    last_list: dict[Code, str] = {}
+    grades: dict[CodeT, Grade] = {}
+    last_list: dict[CodeT, str] = {}
     for place, code, key, level in entries:
         if code not in grades or level > grades[code].level:
             grades[code] = Grade(level, f"listed under {key} in {document.path.name}")

@@ -1,4 +1,4 @@
-"""What the core has said so far, and what it has yet to say."""
+"""Remembers which faults and failed probes have been reported, and collects what has changed."""
 
 from dataclasses import dataclass
 
@@ -6,25 +6,33 @@ from ftbus.events.catalog.npu import Fault, ProbeFailure, Recovery
 
 
 @dataclass(frozen=True, slots=True)
-class Changes:
-    """What one call changed. It is false if nothing did; whenever it is true, store `save()`."""
+class HealthChanges:
+    """Lists what one call of `NodeHealth` changed, for the caller to publish.
 
-    # In order. A Fault opens or replaces that of its device and code, and a Recovery ends it.
+    It is false if nothing changed. Whenever it is true, the caller should store
+    `NodeHealth.save()`.
+    """
+
+    # These are in order. A Fault opens or replaces the fault with its device and code, and a
+    # Recovery ends it.
     faults: tuple[Fault | Recovery, ...] = ()
     probes_failed: tuple[ProbeFailure, ...] = ()
     probes_restored: tuple[int | None, ...] = ()  # devices; None is the driver as a whole
-    # `chips`, `all_read` or `in_maintenance` is different, or counters were forgotten.
+    # True if NodeHealth's `chips`, `all_read` or `in_maintenance` changed, or it forgot counters.
     inventory: bool = False
 
     def __bool__(self) -> bool:
         return bool(self.faults or self.probes_failed or self.probes_restored or self.inventory)
 
 
-_NOTHING = Changes()
+_NOTHING = HealthChanges()
 
 
-class Report:
-    """Holds the reported state, and collects each difference from it until `take`."""
+class ReportedHealth:
+    """Holds a node's open faults and failed probes, and their changes since the last `take`.
+
+    A `NodeHealth` shares one with all its chips. Reporting the same thing again changes nothing.
+    """
 
     def __init__(self) -> None:
         self.faults: dict[tuple[int, str], Fault] = {}
@@ -52,11 +60,12 @@ class Report:
         if self.probe_failures.pop(device, None):
             self._probes.append(device)
 
-    def take(self) -> Changes:
+    def take(self) -> HealthChanges:
+        """Return the changes since the last call, and start collecting again."""
         if not (self._faults or self._probes or self.inventory_changed):
             return _NOTHING
         failing = self.probe_failures
-        changes = Changes(
+        changes = HealthChanges(
             tuple(self._faults),
             tuple(failing[device] for device in self._probes if device in failing),
             tuple(device for device in self._probes if device not in failing),
