@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from ftbus.broker.access import Principal
+from ftbus.access import Principal
 from ftbus.broker.state import State
 from ftbus.errors import InvalidInput, NotPermitted
 from ftbus.events.event import Role
-from ftbus.wire.frames import Message, checked_name, optional
+from ftbus.wire.frames import checked_name
+from ftbus.wire.messages import Hello
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,8 +17,8 @@ class Caller:
     public_key: str | None = None
     trusted_user: str | None = None
 
-    def principal(self, hello: Message, state: State) -> Principal:
-        role, node = optional(hello, "role", str), optional(hello, "node", str)
+    def principal(self, hello: Hello, state: State) -> Principal:
+        role, node = hello.role, hello.node
         if self.trusted_user is not None:
             if role not in (None, Role.AGENT, Role.CONTROLLER, Role.OPERATOR, Role.READER):
                 raise InvalidInput("the role must be agent, controller, operator or reader")

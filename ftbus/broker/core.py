@@ -1,10 +1,10 @@
 """The broker without its sockets and clocks: frames and the time go in, messages come out."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from typing import Any
 
+from ftbus.access import Principal
 from ftbus.broker import records, reports, requests
-from ftbus.broker.access import Principal
 from ftbus.broker.callers import Caller
 from ftbus.broker.delivery import Delivery
 from ftbus.broker.ledger import Ledger, Outcome
@@ -14,20 +14,14 @@ from ftbus.broker.session import Outgoing, Session
 from ftbus.broker.streams import Subscription
 from ftbus.errors import InvalidInput, NotPermitted, Rejected
 from ftbus.events.event import Role
-from ftbus.wire.frames import (
-    PROTOCOL,
-    Message,
-    check_protocol,
-    checked_name,
-    error_message,
-    optional,
-    required,
-    unpack_frame,
-)
+from ftbus.wire import messages
+from ftbus.wire.frames import checked_name, unpack_frame
+from ftbus.wire.messages import Envelope, ErrorReply, Message, SessionRefused
 
 CLIENT_TIMEOUT_S = 20.0
 _PINGS_PER_TIMEOUT = 4
 _SLEW = 0.9
+_AnyHello = messages.Hello | messages.ChannelHello
 
 
 class Broker:
@@ -52,22 +46,22 @@ class Broker:
         self._outgoing: Outgoing = {}
         self._ticked: float | None = None
         self._claimed_elsewhere: set[tuple[str, str]] = set()
-        self._handlers: dict[str, Callable[[Session, Message], None]] = {
-            "publish": self._publish,
-            "ping": self._ping,
-            "subscribe": self.delivery.subscribe,
-            "watch": self.delivery.watch,
-            "credit": self.delivery.credit,
-            "ack": self.delivery.ack,
-            "cancel": self._cancel,
-            "lease": partial(self._request, requests.lease),
-            "release": partial(self._request, requests.lease),
-            "add_keys": partial(self._request, requests.key_change),
-            "revoke_keys": partial(self._request, requests.key_change),
-            "keys": self._keys,
-            "status": self._status,
-            "sync": partial(_reply, fields={}),
-            "bye": lambda session, _: self._close(session),
+        self._handlers: dict[type[Message], Callable[[Session, Any], None]] = {
+            messages.PublishBatch: self._publish,
+            messages.Ping: self._ping,
+            messages.OpenSubscription: self.delivery.subscribe,
+            messages.OpenWatch: self.delivery.watch,
+            messages.Credit: self.delivery.credit,
+            messages.Ack: self.delivery.ack,
+            messages.CancelStream: self._cancel,
+            messages.LeaseRequest: self._propose,
+            messages.ReleaseRequest: self._propose,
+            messages.AddKeysRequest: self._propose,
+            messages.RevokeKeysRequest: self._propose,
+            messages.KeysRequest: self._report,
+            messages.StatusRequest: self._report,
+            messages.SyncRequest: self._report,
+            messages.Bye: lambda session, _: self._close(session),
         }
 
     @property
@@ -86,144 +80,138 @@ class Broker:
             for message in unpack_frame(frame):
                 self._dispatch(peer, message)
         except Rejected as error:
-            self._outgoing.setdefault(peer, []).append(error_message("refused", error))
+            self._outgoing.setdefault(peer, []).append(SessionRefused.of(error))
             self.disconnect(peer)
         session = self.sessions.get(peer)
         if session and session.is_agent and session.principal.node:
             self.presence.heard(session.principal.node, session.instance, self.uptime)
 
-    def _dispatch(self, peer: Hashable, message: Message) -> None:
+    def _dispatch(self, peer: Hashable, message: Envelope) -> None:
         """Raises Rejected where the whole connection is at fault."""
-        session = self.sessions.get(peer)
-        channel = optional(message, "via", int)
-        if message["t"] == "hello" and channel is None:
-            self._greet(peer, message)
+        session, kind, channel = self.sessions.get(peer), message.kind, message.via
+        if not (channel is None or (type(channel) is int and 0 <= channel < messages.NUMBER_LIMIT)):
+            raise InvalidInput("the field 'via' must be a channel's number")
+        if kind is messages.Hello and channel is None:
+            self._greet(peer, messages.read_hello(message))
         elif session is None:
-            if message["t"] != "bye" and not self._outgoing.get(peer):
-                self._outgoing[peer] = [{"t": "stranger"}]
-        elif message["t"] == "hello" and channel is not None:
-            self._open_channel(session, channel, message)
+            if kind is not messages.Bye and not self._outgoing.get(peer):
+                self._outgoing[peer] = [messages.Stranger()]
+        elif kind is messages.Hello and channel is not None:
+            self._open_channel(session, channel, message.read(messages.ChannelHello))
         elif target := session if channel is None else session.channels.get(channel):
             self._handle(target, message)
 
-    def _handle(self, session: Session, message: Message) -> None:
+    def _handle(self, session: Session, message: Envelope) -> None:
+        """A bad message with an `id` is answered with an error. One without ends its session."""
         try:
-            if handler := self._handlers.get(message["t"]):
-                handler(session, message)
-            elif "id" in message:
-                raise InvalidInput(f"this broker does not know the request {message['t'][:40]!r}")
+            if (kind := message.kind) and (handler := self._handlers.get(kind)):
+                if kind is not messages.PublishBatch:  # whose events are authorized one by one
+                    requests.authorize(session.principal, kind)
+                handler(session, message.read(kind))
+            elif message.id is not None:
+                raise InvalidInput(f"this broker does not know the request {message.tag[:40]!r}")
         except Rejected as error:
-            if type(message.get("id")) is int:
-                session.send(error_message("error", error, id=message["id"]))
+            if type(message.id) is int:
+                session.send(ErrorReply.of(error, message.id))
             else:
-                session.send(error_message("refused", error))
-                self._close(session)
+                self._refuse(session, error)
 
-    def _greet(self, peer: Hashable, hello: Message) -> None:
-        check_protocol(hello)
+    def _refuse(self, session: Session, why: Rejected) -> None:
+        session.send(SessionRefused.of(why))
+        self._close(session)
+
+    def _greet(self, peer: Hashable, hello: messages.Hello) -> None:
         caller = self._identify(peer)
         session = self._new_session(peer, None, caller.principal(hello, self.ledger.state), hello)
         session.public_key = caller.public_key
-        session.is_agent = hello.get("role") == Role.AGENT
+        session.is_agent = hello.role == Role.AGENT
         self.disconnect(peer)
         # A client that reconnects must not wait for its own old session to time out.
         if previous := self._instances.get(_identity(session)):
             if previous.instance != session.instance:
-                previous.send(_supplanted(previous))
+                previous.send(SessionRefused.of(_supplanted(previous)))
             self._close(previous)
         self.sessions[peer] = self._instances[_identity(session)] = session
         if self.failover_s is None:
             self._welcome(session)
         else:
             # So that it knows all that another broker told the client.
-            self.ledger.propose(
-                records.BARRIER, lambda _: self._welcome(session, failover=self.failover_s)
-            )
+            self.ledger.propose(records.BARRIER, lambda _: self._welcome(session, self.failover_s))
 
-    def _open_channel(self, agent: Session, channel: int, hello: Message) -> None:
-        principal = agent.principal.on_behalf_of(checked_name(required(hello, "as", str), "a user"))
+    def _open_channel(self, agent: Session, channel: int, hello: messages.ChannelHello) -> None:
+        principal = agent.principal.on_behalf_of(checked_name(hello.user, "a user"))
         if previous := agent.channels.get(channel):
             self._close(previous)
         session = agent.channels[channel] = self._new_session(agent.peer, channel, principal, hello)
         self._welcome(session)
 
     def _new_session(
-        self, peer: Hashable, channel: int | None, principal: Principal, hello: Message
+        self, peer: Hashable, channel: int | None, principal: Principal, hello: _AnyHello
     ) -> Session:
-        client = checked_name(optional(hello, "client", str) or "client", "a client's name")
-        instance = checked_name(required(hello, "instance", str), "a client's instance")
+        client = checked_name(hello.client or "client", "a client's name")
+        instance = checked_name(hello.instance, "a client's instance")
         return Session(
             peer, channel, principal, client, instance, None, self.uptime, self._outgoing
         )
 
-    def _welcome(self, session: Session, **more: object) -> None:
-        principal = session.principal
+    def _welcome(self, session: Session, failover_s: float | None = None) -> None:
         # Pings are most of an idle broker's work, and only an agent's silence has consequences.
         pings = _PINGS_PER_TIMEOUT if session.is_agent else _PINGS_PER_TIMEOUT - 1
+        who, log, ping_s = session.principal, self.ledger.state.header.log, self.timeout_s / pings
+        identity = (who.role.value, who.user, who.node)
         session.send(
-            {
-                "t": "welcome",
-                "protocol": PROTOCOL,
-                "log": self.ledger.state.header.log,
-                "time": self._bus_time(),
-                "ping": self.timeout_s / pings,
-                "role": principal.role.value,
-                "user": principal.user,
-                "node": principal.node,
-                **more,
-            }
+            messages.Welcome(
+                messages.PROTOCOL, log, self._bus_time(), ping_s, *identity, failover_s
+            )
         )
 
     def _bus_time(self) -> float:
         return max(self.wall, self.ledger.state.header.clock)
 
     def _ping(self, session: Session, _: Message) -> None:
-        session.send({"t": "pong", "time": self._bus_time()})
+        session.send(messages.Pong(self._bus_time()))
         for each in (session, *session.channels.values()):
             self.delivery.report_progress(each)
 
-    def _publish(self, session: Session, message: Message) -> None:
-        batch = requests.publish(session.principal, message)
-        producer = message["producer"]
+    def _publish(self, session: Session, batch: messages.PublishBatch) -> None:
+        producer = batch.producer
 
         def acknowledge(outcome: Outcome) -> None:
             if isinstance(outcome, Rejected):
-                session.send(error_message("receipts", outcome, producer=producer))
-            else:
-                session.send({"t": "receipts", "producer": producer, **outcome})
+                outcome = messages.Receipts(outcome.code, str(outcome))
+            assert isinstance(outcome, messages.Receipts)
+            outcome.producer = producer
+            session.send(outcome)
 
-        self.ledger.propose(batch, acknowledge)
+        self.ledger.propose(requests.publish(session.principal, batch), acknowledge)
 
-    def _request(
-        self,
-        to_record: Callable[[Principal, Message], records.Record],
-        session: Session,
-        message: Message,
-    ) -> None:
-        request_id = required(message, "id", int)
+    def _propose(self, session: Session, request: messages.Request) -> None:
+        """Put a request in the log, and answer it once it has been committed."""
+        request_id = request.required_id()
 
-        def reply(outcome: Outcome) -> None:
+        def answer(outcome: Outcome) -> None:
             if isinstance(outcome, Rejected):
-                session.send(error_message("error", outcome, id=request_id))
+                session.send(ErrorReply.of(outcome, request_id))
             else:
-                session.send({"t": "reply", "id": request_id, **outcome})
+                session.send(messages.reply(request_id, outcome))
 
-        self.ledger.propose(to_record(session.principal, message), reply)
+        self.ledger.propose(requests.to_record(session.principal, request), answer)
 
-    def _cancel(self, session: Session, message: Message) -> None:
-        if stream := session.streams.get(required(message, "stream", int)):
+    def _cancel(self, session: Session, request: messages.CancelStream) -> None:
+        if stream := session.streams.get(request.stream):
             self.delivery.close(stream)
-        if "id" in message:
-            # Behind the cursor's record, so that the reply means that it is saved.
-            self._request(lambda *_: records.BARRIER, session, message)
+        if request.id is not None:
+            self._propose(session, request)
 
-    def _keys(self, session: Session, message: Message) -> None:
-        skip = optional(message, "skip", int) or 0
-        _reply(session, message, reports.keys(self.ledger.state, session.principal, skip))
-
-    def _status(self, session: Session, message: Message) -> None:
-        status = reports.status(self.ledger, session.principal, self._bus_time())
-        _reply(session, message, status | {"clients": len(self.sessions)})
+    def _report(self, session: Session, request: messages.Request) -> None:
+        """Answer at once a request that changes nothing."""
+        body: object = None
+        if isinstance(request, messages.KeysRequest):
+            body = reports.keys(self.ledger.state, request.skip or 0)
+        elif isinstance(request, messages.StatusRequest):
+            clients = len(self.sessions)
+            body = reports.status(self.ledger, session.principal, self._bus_time(), clients)
+        session.send(messages.reply(request.required_id(), body))
 
     def commit(self, entries: Sequence[records.Entry]) -> None:
         """Apply entries that have their place in the log, then deliver, then acknowledge.
@@ -246,18 +234,14 @@ class Broker:
             case records.AgentHeard(node=node) if self.presence.is_elsewhere(node):
                 rival = self._instances.get((Principal(Role.AGENT, node, node).scope, ""))
                 if rival and rival.instance != record.instance:
-                    rival.send(_supplanted(rival))
-                    self._close(rival)
+                    self._refuse(rival, _supplanted(rival))
             case records.ClaimCursor():
                 self._claimed_elsewhere.add((record.scope, record.name))
 
     def _expel_revoked(self) -> None:
         for session in list(self.sessions.values()):
             if session.public_key and not self.ledger.state.admitted(session.public_key):
-                session.send(
-                    error_message("refused", NotPermitted("this client's key was revoked"))
-                )
-                self._close(session)
+                self._refuse(session, NotPermitted("this client's key was revoked"))
 
     def tick(self) -> None:
         """Call this every `tick_s`."""
@@ -290,7 +274,7 @@ class Broker:
                     and (session.principal.scope, stream.durable) in contested
                     for stream in session.streams.values()
                 ):
-                    session.send({"t": "pong", "time": self._bus_time()})
+                    session.send(messages.Pong(self._bus_time()))
 
     def disconnect(self, peer: Hashable) -> None:
         if session := self.sessions.get(peer):
@@ -315,13 +299,8 @@ class Broker:
         return outgoing
 
 
-def _reply(session: Session, request: Message, fields: Message) -> None:
-    session.send({"t": "reply", "id": required(request, "id", int), **fields})
-
-
-def _supplanted(agent: Session) -> Message:
-    taken = Rejected(f"another agent has connected as {agent.principal.node}")
-    return error_message("refused", taken)
+def _supplanted(agent: Session) -> Rejected:
+    return Rejected(f"another agent has connected as {agent.principal.node}")
 
 
 def _identity(session: Session) -> tuple[str, str]:

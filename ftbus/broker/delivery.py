@@ -10,11 +10,14 @@ from ftbus.broker.blocks import Unreadable
 from ftbus.broker.ledger import Ledger, Outcome
 from ftbus.broker.machine import Appended
 from ftbus.broker.session import Session
+from ftbus.broker.state import Cursor
 from ftbus.broker.streams import FilterIndex, Stream, Subscription, Watch
 from ftbus.errors import InvalidInput, Rejected, StoreFull
 from ftbus.events.filters import Filter, parse_filter
+from ftbus.wire import messages
 from ftbus.wire.events import read
-from ftbus.wire.frames import Message, checked_name, error_message, optional, required
+from ftbus.wire.frames import checked_name
+from ftbus.wire.messages import OpenSubscription, OpenWatch
 
 log = logging.getLogger(__name__)
 
@@ -36,51 +39,41 @@ class Delivery:
     def has_replays(self) -> bool:
         return bool(self._replaying)
 
-    def subscribe(self, session: Session, message: Message) -> None:
-        stream_id, wanted = _new_stream(session, message)
-        credit = optional(message, "credit", int)
-        stream = Subscription(
-            session, stream_id, wanted, limits.CREDIT_BYTES if credit is None else credit
-        )
+    def subscribe(self, session: Session, request: OpenSubscription) -> None:
+        credit = limits.CREDIT_BYTES if request.credit is None else request.credit
+        stream = Subscription(session, request.id, _filter_of(session, request), credit)
         header = self._ledger.state.header
-        log_changed = optional(message, "log", str) not in (None, header.log)
-        stream.start = self._start_of(message, log_changed)
-        resumes = "log" in message
-        if (durable := optional(message, "durable", str)) is not None:
-            stream.durable = checked_name(durable, "a durable subscriber's name")
-            stream.position = stream.start if resumes else 0
-            stream.acked = (
-                0 if log_changed else min(optional(message, "acked", int) or 0, header.head)
-            )
-        session.streams[stream_id] = stream
+        stream.log_changed = request.log not in (None, header.log)
+        stream.start = self._start_of(request, stream.log_changed)
+        if request.durable is not None:
+            stream.durable = checked_name(request.durable, "a durable subscriber's name")
+            stream.position = 0 if request.log is None else stream.start
+            stream.acked = 0 if stream.log_changed else min(request.acked or 0, header.head)
+        session.streams[stream.id] = stream
         self._subscriptions.add(stream)
         if stream.durable is not None:
             self._standbys[stream] = None
-            stream.log_changed = log_changed
             self._claim(stream)
         else:
-            stream.from_oldest = bool(message.get("first")) and not message.keys() & {
-                "after",
-                "since",
-            }
-            self._begin(stream, stream.start, log_changed)
+            has_start = request.after is not None or request.since is not None
+            stream.from_oldest = bool(request.first) and not has_start
+            self._begin(stream, stream.start, stream.log_changed)
 
-    def _start_of(self, message: Message, log_changed: bool) -> int:
+    def _start_of(self, request: OpenSubscription, log_changed: bool) -> int:
         header = self._ledger.state.header
-        if (after := optional(message, "after", int)) is not None:
+        if (after := request.after) is not None:
             if not log_changed:
                 return after
             # Its reader drops what it holds of the old log, so what it has not dealt with is due.
-            acked = optional(message, "acked", int)
-            return min(after, header.began_after, after if acked is None else acked)
-        if (since := optional(message, "since", float)) is not None:
-            return self._ledger.store.history.last_before(since, header)
-        return header.trimmed if optional(message, "first", bool) else header.head
+            return min(after, header.began_after, after if request.acked is None else request.acked)
+        if request.since is not None:
+            return self._ledger.store.history.last_before(request.since, header)
+        return header.trimmed if request.first else header.head
 
     def _begin(self, stream: Subscription, after: int, log_changed: bool) -> None:
         self._confirm(stream, after)
         if log_changed:
-            stream.session.send({"t": "gap", "id": stream.id, "seq": after, "reason": _NEW_LOG})
+            stream.session.send(messages.Gap(stream.id, after, _NEW_LOG))
         stream.position = stream.last_sent = after
         self._replaying[stream] = None
         if after >= self._ledger.state.header.head:  # else it waits for its turn
@@ -88,15 +81,7 @@ class Delivery:
 
     def _confirm(self, stream: Subscription, after: int | None) -> None:
         header = self._ledger.state.header
-        stream.session.send(
-            {
-                "t": "subscribed",
-                "id": stream.id,
-                "log": header.log,
-                "head": header.head,
-                "seq": after,
-            }
-        )
+        stream.session.send(messages.Subscribed(stream.id, header.log, header.head, after))
 
     def _claim(self, stream: Subscription) -> None:
         assert stream.durable is not None
@@ -115,17 +100,17 @@ class Delivery:
         if stream not in self._standbys:
             return
         stream.claim = "waiting"
-        if isinstance(outcome, StoreFull) or not outcome:
-            self._confirm(stream, None)
-        elif isinstance(outcome, Rejected):
-            stream.session.send(error_message("error", outcome, id=stream.id))
-            self.close(stream)
-        else:
+        if isinstance(outcome, Cursor):
             del self._standbys[stream]
             stream.claim = "held"
-            stream.acked = max(stream.acked, outcome["seq"])
-            log_changed = stream.log_changed or outcome["log_changed"]
-            self._begin(stream, max(stream.position, outcome["seq"]), log_changed)
+            stream.acked = max(stream.acked, outcome.seq)
+            log_changed = stream.log_changed or outcome.log_changed
+            self._begin(stream, max(stream.position, outcome.seq), log_changed)
+        elif isinstance(outcome, Rejected) and not isinstance(outcome, StoreFull):
+            stream.session.send(messages.ErrorReply.of(outcome, stream.id))
+            self.close(stream)
+        else:
+            self._confirm(stream, None)
 
     def promote_standbys(self) -> None:
         cursors = self._ledger.state.cursors
@@ -138,28 +123,28 @@ class Delivery:
         """The durable subscribers of which a copy stands by."""
         return {(each.session.principal.scope, each.durable) for each in self._standbys}
 
-    def watch(self, session: Session, message: Message) -> None:
-        stream_id, wanted = _new_stream(session, message)
-        watch = session.streams[stream_id] = Watch(session, stream_id, wanted)
+    def watch(self, session: Session, request: OpenWatch) -> None:
+        wanted = _filter_of(session, request)
+        watch = session.streams[request.id] = Watch(session, request.id, wanted)
         self._watches.add(watch)
         for stored in self._ledger.state.conditions.matching(wanted):
             watch.change(stored, None)
         self._touched[watch] = None
 
-    def credit(self, session: Session, message: Message) -> None:
-        stream = session.streams.get(required(message, "id", int))
+    def credit(self, session: Session, message: messages.Credit) -> None:
+        stream = session.streams.get(message.id)
         if stream is None:
             return
-        stream.add_credit(required(message, "bytes", int))
+        stream.add_credit(message.size)
         if isinstance(stream, Watch):
             self._touched[stream] = None
         elif isinstance(stream, Subscription) and not stream.live and stream not in self._standbys:
             self._replaying[stream] = None
 
-    def ack(self, session: Session, message: Message) -> None:
-        stream = session.streams.get(required(message, "id", int))
+    def ack(self, session: Session, message: messages.Ack) -> None:
+        stream = session.streams.get(message.id)
         if isinstance(stream, Subscription):
-            stream.acked = max(stream.acked, min(required(message, "seq", int), stream.told))
+            stream.acked = max(stream.acked, min(message.seq, stream.told))
             self._save_cursor(stream)
 
     def _save_cursor(self, stream: Subscription) -> None:
@@ -266,19 +251,19 @@ class Delivery:
     def _skip(self, stream: Subscription, last: int, why: str) -> None:
         stream.flush(self._ledger.state.header.head)
         reason = f"{why} events {stream.position + 1} to {last} before they were read"
-        stream.session.send({"t": "gap", "id": stream.id, "seq": last, "reason": reason})
+        stream.session.send(messages.Gap(stream.id, last, reason))
         stream.position = stream.last_sent = stream.told = last
 
 
-def _new_stream(session: Session, message: Message) -> tuple[int, Filter]:
-    stream_id = required(message, "id", int)
-    if stream_id in session.streams:
-        raise InvalidInput(f"the id {stream_id} is in use")
+def _filter_of(session: Session, request: OpenSubscription | OpenWatch) -> Filter:
+    """Check that the session may open this stream, and return its filter."""
+    if request.id in session.streams:
+        raise InvalidInput(f"the id {request.id} is in use")
     if len(session.streams) >= limits.STREAMS_PER_CLIENT:
         raise InvalidInput(
             f"a client has at most {limits.STREAMS_PER_CLIENT} subscriptions and watches"
         )
-    return stream_id, parse_filter(optional(message, "filter", str) or "")
+    return parse_filter(request.filter or "")
 
 
 def _holder(stream: Subscription) -> str:

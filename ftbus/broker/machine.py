@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, assert_never
+from typing import assert_never
 
 from ftbus import limits
+from ftbus.access import BROKER, UNTRUSTED, Principal
 from ftbus.broker import records
-from ftbus.broker.access import BROKER, UNTRUSTED, Principal
 from ftbus.broker.records import Entry, Offer, Refusal
 from ftbus.broker.state import Agent, Condition, Cursor, Lease, Producer, State, Stored
 from ftbus.errors import Conflict, InvalidInput, LeaseLost, NotPermitted, Rejected, rejection
@@ -16,6 +16,7 @@ from ftbus.events.catalog.kind import BUS_SPACE, Note
 from ftbus.events.event import ConditionKey, Draft, Role
 from ftbus.events.raw import RawEvent, to_event
 from ftbus.wire import events as wire
+from ftbus.wire.messages import AddKeysReply, LeaseReply, Receipt, Receipts
 
 # A resend after this long would be stored twice. An agent's spool can be away for longer.
 PRODUCER_IDLE_S = 86400
@@ -24,7 +25,7 @@ CURSOR_IDLE_S = 90 * 86400
 _EXPIRY_PERIOD_S = 3600
 _LOST_CONDITION = "lost"
 
-Answer = dict[str, Any]
+Answer = Receipts | LeaseReply | AddKeysReply | Cursor | None
 # An event, and what held its condition open before.
 Appended = tuple[Stored, Stored | None]
 
@@ -73,9 +74,9 @@ class Machine:
                 header.trimmed = max(header.trimmed, min(record.seq, header.head))
             case _:
                 assert_never(record)
-        return {}
+        return None
 
-    def _publish(self, batch: records.Publish) -> Answer:
+    def _publish(self, batch: records.Publish) -> Receipts:
         now = self.state.header.clock
         producer = self.state.producers.get(batch.producer) or Producer(batch.floor, now)
         # A floor above `next` means that an earlier log acknowledged the numbers between.
@@ -83,23 +84,22 @@ class Machine:
         producer.used = now
         self.state.producers[batch.producer] = producer
         forgettable = max(batch.floor, producer.next - limits.WINDOW_EVENTS)
-        receipts = producer.receipts = [
-            each for each in producer.receipts if each["n"] + each.get("count", 1) > forgettable
-        ]
+        receipts = [each for each in producer.receipts if each.end > forgettable]
+        producer.receipts = receipts
         if batch.number > producer.next:
-            return {"receipts": [], "next": producer.next}
+            return Receipts(receipts=[], next=producer.next)
         fresh = batch.items[producer.next - batch.number :]
         receipts += self._take(fresh, producer.next, batch.author)
         producer.next += len(fresh)
-        answered = [each for each in receipts if each["n"] + each.get("count", 1) > batch.number]
-        return {"receipts": answered, "next": producer.next}
+        answered = [each for each in receipts if each.end > batch.number]
+        return Receipts(receipts=answered, next=producer.next)
 
     def _take(
         self, items: Iterable[Offer | Refusal], first: int, author: Principal
-    ) -> list[Answer]:
+    ) -> list[Receipt]:
         """The receipts, with one for each run of stored events that have the same owner."""
-        receipts: list[Answer] = []
-        run: Answer | None = None
+        receipts: list[Receipt] = []
+        run: Receipt | None = None
         role = author.role.value
         for number, item in enumerate(items, first):
             try:
@@ -107,22 +107,15 @@ class Machine:
                     raise rejection(item.code, item.reason)
                 owner = self._admit(item, author)
             except Rejected as error:
-                receipts.append({"n": number, "code": error.code, "reason": str(error)})
+                receipts.append(Receipt(number, code=error.code, reason=str(error)))
                 run = None
                 continue
             event = item.event
             event.user, event.role, event.owner = author.user, role, owner
             self._append(event, author)
-            if run is None or run["owner"] != owner:
-                run = {
-                    "n": number,
-                    "count": 0,
-                    "seq": event.seq,
-                    "stored": event.stored,
-                    "owner": owner,
-                }
-                receipts.append(run)
-            run["count"] += 1
+            if run is None or run.owner != owner:
+                receipts.append(run := Receipt(number, 0, event.seq, event.stored, owner))
+            run.count += 1
         return receipts
 
     def _admit(self, offer: Offer, author: Principal) -> str | None:
@@ -183,7 +176,7 @@ class Machine:
         event.user, event.role, event.owner = BROKER.user, BROKER.role.value, None
         self._append(event, BROKER)
 
-    def _take_lease(self, request: records.TakeLease) -> Answer:
+    def _take_lease(self, request: records.TakeLease) -> LeaseReply:
         header = self.state.header
         key = (request.scope, request.name)
         lease = self.state.leases.get(key)
@@ -194,20 +187,20 @@ class Machine:
         if request.fence is not None and (lease is None or lease.fence != request.fence):
             raise LeaseLost(f"the lease {request.name!r} has run out")
         if lease is not None and lease.holder != request.holder:
-            return {"free_in": lease.expires - header.clock}
+            return LeaseReply(free_in=lease.expires - header.clock)
         if lease is None:
             # Taken from the clock, so that fencing numbers rise across a restore too.
             header.last_fence = max(header.last_fence + 1, int(header.clock * 1000))
         fence = lease.fence if lease else header.last_fence
         self.state.leases[key] = Lease(request.holder, fence, header.clock + request.ttl_s)
-        return {"fence": fence}
+        return LeaseReply(fence)
 
     def _release_lease(self, request: records.ReleaseLease) -> None:
         lease = self.state.leases.get((request.scope, request.name))
         if lease is not None and lease.fence == request.fence:
             del self.state.leases[request.scope, request.name]
 
-    def _claim_cursor(self, claim: records.ClaimCursor) -> Answer:
+    def _claim_cursor(self, claim: records.ClaimCursor) -> Cursor | None:
         now = self.state.header.clock
         cursor = self.state.cursors.get((claim.scope, claim.name))
         if cursor is None:
@@ -217,11 +210,11 @@ class Machine:
                 )
             cursor = Cursor(claim.start, claim.filter, now)
         if cursor.holder not in (None, claim.holder) and not _has_moved(cursor, claim):
-            return {}
+            return None
         self.state.cursors[claim.scope, claim.name] = Cursor(
             cursor.seq, claim.filter, now, claim.broker, claim.holder
         )
-        return {"seq": cursor.seq, "log_changed": cursor.log_changed}
+        return cursor
 
     def _move_cursor(self, move: records.MoveCursor) -> None:
         header = self.state.header
@@ -260,8 +253,8 @@ class Machine:
                 if agent.broker == gone.broker:
                     self.state.agents[node] = Agent(gone.heir)
 
-    def _add_keys(self, request: records.AddKeys) -> Answer:
-        known = {key.name: key for key in self.state.keys.values() if not key.revoked}
+    def _add_keys(self, request: records.AddKeys) -> AddKeysReply:
+        known = self.state.valid_keys()
         for key in request.keys:
             same = self.state.keys.get(key.public_key) or known.get(key.name)
             if same and same.revoked:
@@ -274,10 +267,10 @@ class Machine:
         new = [key for key in request.keys if key.public_key not in self.state.keys]
         for key in new:
             self.state.keys[key.public_key] = replace(key, created=self.state.header.clock)
-        return {"added": len(new)}
+        return AddKeysReply(len(new))
 
     def _revoke_keys(self, request: records.RevokeKeys) -> None:
-        known = {key.name: key for key in self.state.keys.values() if not key.revoked}
+        known = self.state.valid_keys()
         if unknown := [name for name in request.names if name not in known]:
             raise InvalidInput(f"there is no key named {unknown[0]!r}; nothing was revoked")
         for name in request.names:

@@ -2,15 +2,15 @@
 
 import itertools
 
+from ftbus.access import Principal
 from ftbus.broker import records
-from ftbus.broker.access import Principal
 from ftbus.broker.machine import Answer, Machine
-from ftbus.broker.requests import admissible_event
 from ftbus.broker.state import State
 from ftbus.errors import rejection
 from ftbus.events.event import ConditionKey, Draft, Event, Role, expected_seq
 from ftbus.events.raw import to_event
 from ftbus.wire.events import drafted, from_caller
+from ftbus.wire.messages import Receipts
 
 
 class MemoryBus:
@@ -28,10 +28,11 @@ class MemoryBus:
             role, role.value, draft.node if role in (Role.AGENT, Role.LOCAL) else None
         )
         _, body = from_caller(drafted(draft, f"draft-{number}", role.value, now))
-        offer = records.Offer(admissible_event(author, body), expected_seq(draft.expect))
+        offer = records.Offer(author.admit(body), expected_seq(draft.expect))
         answer = self.apply(records.Publish("memory", author, number, number, [offer]), now)
-        if "code" in (receipt := answer["receipts"][0]):
-            raise rejection(receipt["code"], receipt["reason"])
+        assert isinstance(answer, Receipts)
+        if code := answer.receipts[0].code:
+            raise rejection(code, answer.receipts[0].reason)
         return self.events[-1]
 
     def apply(self, record: records.Record, now: float) -> Answer:

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from ftbus.broker.access import Principal
-from ftbus.broker.state import Key, Retention
+from ftbus.access import Principal
+from ftbus.broker.state import Retention
 from ftbus.events.raw import RawEvent
+from ftbus.wire.credentials import Key
 
 
 @dataclass(frozen=True, slots=True)

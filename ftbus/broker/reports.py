@@ -1,50 +1,36 @@
 """The answers to `status` and `keys`, as far as the one who asks may know them."""
 
-from dataclasses import asdict
-
-from ftbus.broker.access import UNTRUSTED, Principal
+from ftbus.access import UNTRUSTED, Principal
 from ftbus.broker.ledger import Ledger
-from ftbus.broker.requests import require_operator
 from ftbus.broker.state import State
 from ftbus.events.event import Role
-from ftbus.wire.frames import Message
+from ftbus.wire import messages
 
 _KEYS_PER_PAGE = 1000
 
 
-def status(ledger: Ledger, asker: Principal, now: float) -> Message:
+def status(ledger: Ledger, asker: Principal, now: float, clients: int) -> messages.StatusReply:
     state, header = ledger.state, ledger.state.header
     own_only = asker.role in UNTRUSTED and asker.role is not Role.READER
-    return {
-        "log": header.log,
-        "scope": asker.scope,
-        "first": header.trimmed + 1,
-        "head": header.head,
-        "store_bytes": ledger.store.used_bytes(),
-        "disk_full": ledger.full is not None,
-        "subscribers": [
-            {
-                "name": name,
-                "scope": scope,
-                "filter": cursor.filter,
-                "lag": header.head - cursor.seq,
-                "connected": cursor.holder is not None,
-            }
-            for (scope, name), cursor in state.cursors.items()
-            if scope == asker.scope or not own_only
-        ],
-        "leases": [
-            {"name": name, "scope": scope, "holder": lease.holder}
-            for (scope, name), lease in state.leases.items()
-            if lease.expires > now and (scope in (asker.scope, Role.CONTROLLER) or not own_only)
-        ],
-    }
-
-
-def keys(state: State, asker: Principal, skip: int) -> Message:
-    require_operator(asker)
-    valid = sorted(
-        (key for key in state.keys.values() if not key.revoked), key=lambda key: key.name
+    subscribers = [
+        messages.SubscriberStatus(
+            name, scope, cursor.filter, header.head - cursor.seq, cursor.holder is not None
+        )
+        for (scope, name), cursor in state.cursors.items()
+        if scope == asker.scope or not own_only
+    ]
+    leases = [
+        messages.LeaseStatus(name, scope, lease.holder)
+        for (scope, name), lease in state.leases.items()
+        if lease.expires > now and (scope in (asker.scope, Role.CONTROLLER) or not own_only)
+    ]
+    first, used, full = header.trimmed + 1, ledger.store.used_bytes(), ledger.full is not None
+    return messages.StatusReply(
+        header.log, asker.scope, first, header.head, used, full, subscribers, leases, clients
     )
-    page = [asdict(key) for key in valid[skip : skip + _KEYS_PER_PAGE]]
-    return {"bus_key": state.header.public_key, "keys": page, "count": len(valid)}
+
+
+def keys(state: State, skip: int) -> messages.KeysReply:
+    valid = sorted(state.valid_keys().values(), key=lambda key: key.name)
+    page = valid[skip : skip + _KEYS_PER_PAGE]
+    return messages.KeysReply(state.header.public_key, page, len(valid))

@@ -4,13 +4,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ftbus.broker.access import Principal
-from ftbus.wire.frames import Message
+from ftbus.access import Principal
+from ftbus.wire.messages import Envelope, Routed
 
 if TYPE_CHECKING:
     from ftbus.broker.streams import Stream
 
-Outgoing = dict[Hashable, list[Message]]
+Outgoing = dict[Hashable, list[Routed | Envelope]]
 
 
 @dataclass(eq=False, slots=True)
@@ -30,9 +30,7 @@ class Session:
     streams: dict[int, "Stream"] = field(default_factory=dict)
     channels: dict[int, "Session"] = field(default_factory=dict)
 
-    def send(self, message: Message) -> None:
-        if not self.open:
-            return
-        if self.channel is not None:
-            message["via"] = self.channel
-        self.outgoing.setdefault(self.peer, []).append(message)
+    def send(self, message: Routed | Envelope) -> None:
+        if self.open:
+            message.via = self.channel
+            self.outgoing.setdefault(self.peer, []).append(message)

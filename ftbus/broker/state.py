@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, MutableMapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from msgspec import Struct
 
 from ftbus.events.event import ConditionKey
 from ftbus.events.filters import Filter
 from ftbus.events.raw import RawEvent
+from ftbus.wire.credentials import Key
+from ftbus.wire.messages import Receipt
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -56,7 +58,7 @@ class Header:
 class Producer:
     next: int
     used: float
-    receipts: list[dict[str, Any]] = field(default_factory=list)  # kept to answer a resend
+    receipts: list[Receipt] = field(default_factory=list)  # kept to answer a resend
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,18 +89,6 @@ class Member:
 
     next: int  # the number of the only batch of its that may be applied now
     left: int | None = None  # the stream's position when its term ended
-
-
-@dataclass(frozen=True, slots=True)
-class Key:
-    name: str
-    public_key: str
-    role: str
-    node: str | None = None
-    spaces: tuple[str, ...] = ()
-    created: float = 0.0
-    created_by: str = ""
-    revoked: bool = False  # it is remembered, so that its file can never be admitted again
 
 
 class Table(MutableMapping[K, V], Generic[K, V]):
@@ -194,6 +184,10 @@ class State:
     agents: Table[str, Agent] = field(default_factory=Table)  # by node; not those that are lost
     keys: Table[str, Key] = field(default_factory=Table)  # by public key
     members: Table[str, Member] = field(default_factory=Table)
+
+    def valid_keys(self) -> dict[str, Key]:
+        """Return the keys that have not been revoked, by name."""
+        return {key.name: key for key in self.keys.values() if not key.revoked}
 
     def admitted(self, public_key: str | None) -> Key | None:
         key = self.keys.get(public_key or "")

@@ -3,7 +3,6 @@
 import contextlib
 import sqlite3
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,6 @@ from ftbus.broker.state import (
     Condition,
     Cursor,
     Header,
-    Key,
     Lease,
     Member,
     Producer,
@@ -32,6 +30,7 @@ from ftbus.database import (
     open_database,
 )
 from ftbus.events.event import ConditionKey
+from ftbus.wire.credentials import Key
 from ftbus.wire.events import read
 
 FILE_NAME = "store.db"
@@ -61,6 +60,12 @@ _ROW_TYPES: dict[str, Any] = {
 }
 _TABLES = ("conditions", *_ROW_TYPES)
 _encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.decode
+
+
+class _ConditionRow(msgspec.Struct):
+    event: bytes
+    opener: str
 
 
 class Store:
@@ -108,7 +113,7 @@ def save_state(database: sqlite3.Connection, state: State) -> None:
 
 def _row(kind: str, key: object, row: object) -> tuple[str, bytes, int, bytes]:
     if isinstance(row, Condition):
-        row = {"event": row.stored.data, "opener": row.opener}
+        row = _ConditionRow(row.stored.data, row.opener)
     name, value = _encode(key), _encode(row)
     return kind, name, checksum(value, kind.encode() + name), value
 
@@ -120,23 +125,20 @@ def _load_state(database: sqlite3.Connection, kinds: str = "*") -> State:
         if not (isinstance(name, bytes) and isinstance(kind, str)):
             raise Damaged("its state is unreadable")
         intact(crc, value, "its state", kind.encode() + name)
-        key, row = msgpack.unpackb(name, use_list=False), msgpack.unpackb(value, use_list=False)
+        key = msgpack.unpackb(name, use_list=False)
         if kind == "header":
-            state.header = _build(Header, row)
+            state.header = _decode(value, type=Header)
         elif kind == "conditions":
-            stored = Stored(read(row["event"]), row["event"])
-            state.conditions[ConditionKey(*key)] = Condition(stored, row["opener"])
+            row = _decode(value, type=_ConditionRow)
+            stored = Stored(read(row.event), row.event)
+            state.conditions[ConditionKey(*key)] = Condition(stored, row.opener)
         elif kind in _ROW_TYPES:
-            getattr(state, kind)[key] = _build(_ROW_TYPES[kind], row)
+            getattr(state, kind)[key] = _decode(value, type=_ROW_TYPES[kind])
         else:
             raise Damaged(f"its state has a table named {kind!r}")
     for kind in _TABLES:
         getattr(state, kind).changed.clear()
     return state
-
-
-def _build(row_type: Any, row: dict[str, Any]) -> Any:
-    return row_type(**{each.name: row[each.name] for each in fields(row_type) if each.name in row})
 
 
 def _verify_ends(database: sqlite3.Connection) -> None:

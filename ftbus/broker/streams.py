@@ -15,6 +15,7 @@ from ftbus.broker.state import Stored
 from ftbus.events.event import ConditionKey, Severity
 from ftbus.events.filters import Filter
 from ftbus.events.raw import RawEvent
+from ftbus.wire.messages import ChangeBatch, EventBatch
 
 
 class Stream:
@@ -60,7 +61,7 @@ class Subscription(Stream):
     def flush(self, head: int) -> None:
         position = self.reached(head)
         if self.batch or position != self.told:
-            self.session.send({"t": "events", "id": self.id, "events": self.batch, "seq": position})
+            self.session.send(EventBatch(self.id, self.batch, position))
             self.batch, self.told = [], position
 
 
@@ -102,8 +103,8 @@ class Watch(Stream):
         """`seq` marks a point at which the reader's view is the whole truth."""
         self._fill_batch()
         if self.batch or not self._waiting:
-            message = {"t": "changes", "id": self.id, "events": self.batch, "ended": self._ended}
-            self.session.send(message if self._waiting else {**message, "seq": head})
+            seq = None if self._waiting else head
+            self.session.send(ChangeBatch(self.id, self.batch, self._ended, seq))
             self.batch, self._ended = [], []
 
 

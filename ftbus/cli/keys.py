@@ -1,4 +1,5 @@
 import asyncio
+from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
@@ -12,8 +13,9 @@ from ftbus.cli.output import print_json, print_table, say
 from ftbus.client.connection import Connection
 from ftbus.errors import BusError, Conflict, InvalidInput
 from ftbus.hostlist import expand_all
-from ftbus.wire.credentials import Credentials, read_credentials
-from ftbus.wire.frames import Message
+from ftbus.wire import messages
+from ftbus.wire.credentials import Credentials, Key, read_credentials
+from ftbus.wire.messages import Envelope, KeysReply, KeysRequest, Request
 
 keys = typer.Typer()
 
@@ -25,8 +27,8 @@ Names = Annotated[
 ]
 
 
-def _ask(url: str | None, credentials: Path | None, *requests: Message) -> list[Message]:
-    async def ask() -> list[Message]:
+def _ask(url: str | None, credentials: Path | None, *requests: Request) -> list[Envelope]:
+    async def ask() -> list[Envelope]:
         connection = Connection(url, credentials, "keys", "operator")
         async with connection.running():
             await connection.wait_up(_CONNECT_S)
@@ -35,11 +37,12 @@ def _ask(url: str | None, credentials: Path | None, *requests: Message) -> list[
     return asyncio.run(ask())
 
 
-def _all_keys(url: str | None, credentials: Path | None) -> tuple[list[Message], str]:
-    [page] = _ask(url, credentials, {"t": "keys"})
-    rest = range(len(page["keys"]), page["count"], len(page["keys"]) or 1)
-    pages = _ask(url, credentials, *({"t": "keys", "skip": skip} for skip in rest)) if rest else []
-    return [key for each in (page, *pages) for key in each["keys"]], page["bus_key"]
+def _all_keys(url: str | None, credentials: Path | None) -> tuple[list[Key], str]:
+    """Return the keys that the bus admits, and the bus's own public key."""
+    first = _ask(url, credentials, KeysRequest())[0].read(KeysReply)
+    skips = range(len(first.keys), first.count, len(first.keys) or 1)
+    rest = _ask(url, credentials, *map(KeysRequest, skips)) if skips else []
+    return first.keys + [key for page in rest for key in page.read(KeysReply).keys], first.bus_key
 
 
 @keys.command()
@@ -68,12 +71,11 @@ def create(
     Example: ftbus keys create --role agent --out keys 'n[001-500]'
     """
     listed, bus_key = _all_keys(url, credentials)
-    known = {key["name"]: key["public_key"] for key in listed}
+    known = {key.name: key.public_key for key in listed}
     files = {name: _file_for(out, name) for name in expand_all(names)}
     made = {name: _credentials_for(name, path, bus_key, known) for name, path in files.items()}
     wanted = [
-        {"name": name, "public_key": each.public_key, "role": role.lower(), "spaces": space}
-        for name, each in made.items()
+        messages.NewKey(name, each.public_key, role.lower(), space) for name, each in made.items()
     ]
     for key in wanted:
         checked_key(key, "")
@@ -86,10 +88,11 @@ def create(
     except OSError as error:
         raise BusError(f"cannot write {error.filename}: {error.strerror}") from None
     requests = [
-        {"t": "add_keys", "keys": wanted[start : start + _KEYS_PER_REQUEST]}
+        messages.AddKeysRequest(wanted[start : start + _KEYS_PER_REQUEST])
         for start in range(0, len(wanted), _KEYS_PER_REQUEST)
     ]
-    added = sum(reply["added"] for reply in _ask(url, credentials, *requests))
+    replies = _ask(url, credentials, *requests)
+    added = sum(each.read(messages.AddKeysReply).added for each in replies)
     if as_json:
         print_json({"added": added, "files": {name: str(path) for name, path in files.items()}})
     else:
@@ -126,21 +129,13 @@ def list_keys(
     """
     listed, _ = _all_keys(url, credentials)
     if as_json:
-        print_json(listed)
+        print_json([asdict(key) for key in listed])
         return
-    print_table(
-        ["NAME", "ROLE", "SPACES", "CREATED", "BY"],
-        (
-            [
-                key["name"],
-                key["role"],
-                " ".join(key["spaces"]),
-                _day(key["created"]),
-                key["created_by"],
-            ]
-            for key in listed
-        ),
+    rows = (
+        [key.name, key.role, " ".join(key.spaces), _day(key.created), key.created_by]
+        for key in listed
     )
+    print_table(["NAME", "ROLE", "SPACES", "CREATED", "BY"], rows)
 
 
 def _day(unix_time: float) -> str:
@@ -154,5 +149,5 @@ def revoke(names: Names, url: Url = None, credentials: CredentialsFile = None) -
     Example: ftbus keys revoke n042
     """
     revoked = expand_all(names)
-    _ask(url, credentials, {"t": "revoke_keys", "names": revoked})
+    _ask(url, credentials, messages.RevokeKeysRequest(revoked))
     say(f"{len(revoked)} revoked")

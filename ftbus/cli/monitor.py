@@ -11,7 +11,7 @@ from ftbus.cli.eventline import event_line
 from ftbus.cli.options import AsJson, CredentialsFile, Url, duration
 from ftbus.cli.output import print_json, say
 from ftbus.cli.text import inert
-from ftbus.client.bus import Bus, connect, connection_of
+from ftbus.client.bus import Bus, broker_status, connect
 from ftbus.client.subscription import Start, Subscription
 from ftbus.errors import EventsMissed, InvalidInput
 from ftbus.events.event import Event
@@ -88,12 +88,12 @@ def _parse_start(text: str) -> Start:
 
 async def _check_durable(bus: Bus, name: str, filter: str) -> None:
     """A look at someone's durable subscriber must not pass over the events that it waits for."""
-    status = await connection_of(bus).request({"t": "status"})
-    for known in status["subscribers"]:
-        if (known["name"], known["scope"]) == (name, status["scope"]):
-            if parse_filter(known["filter"]) != parse_filter(filter):
-                raise InvalidInput(f"{name!r} reads {known['filter']!r}; give that, or a new name")
-            if known["connected"]:
+    status, _ = await broker_status(bus)
+    for known in status.subscribers:
+        if (known.name, known.scope) == (name, status.scope):
+            if parse_filter(known.filter) != parse_filter(filter):
+                raise InvalidInput(f"{name!r} reads {known.filter!r}; give that, or a new name")
+            if known.connected:
                 _notice(f"standing by while another copy of {name!r} is reading")
 
 

@@ -122,7 +122,8 @@ async def _publish_all(
 
 async def _warn_unless_open(bus: Bus, draft: Draft) -> None:
     """Warn if the condition to close is not open, since a typing error would look like success."""
-    node = connection_of(bus).welcome.get("node") or draft.node
+    welcome = connection_of(bus).welcome
+    node = (welcome and welcome.node) or draft.node
     async with bus.watch(f"space={draft.space}") as watch:
         if replace(draft, node=node).key not in watch.open:
             print("ftbus: nothing is open under that space, node and condition", file=sys.stderr)

@@ -17,6 +17,7 @@ from ftbus.client.watch import Watch
 from ftbus.events.event import Draft, Event, Expectation, Severity
 from ftbus.events.raw import RawEvent
 from ftbus.wire import payloads
+from ftbus.wire.messages import StatusReply, StatusRequest, Welcome
 
 log = logging.getLogger(__name__)
 
@@ -171,6 +172,13 @@ async def connect(
             yield bus
         finally:
             await bus._publisher.drain(_DRAIN_S)
+
+
+async def broker_status(bus: Bus) -> tuple[StatusReply, Welcome]:
+    """Ask the broker how it is. Its welcome says who it takes the asker to be."""
+    reply = await bus._connection.request(StatusRequest())
+    assert bus._connection.welcome is not None
+    return reply.read(StatusReply), bus._connection.welcome
 
 
 def connection_of(bus: Bus) -> Connection:

@@ -9,16 +9,20 @@ import sys
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
+
+from msgspec.structs import replace
 
 from ftbus.client.link import Link
-from ftbus.errors import BusError, OutcomeUnknown, Unreachable, rejection
+from ftbus.errors import BusError, OutcomeUnknown, Unreachable
+from ftbus.wire import messages
 from ftbus.wire.addresses import client_urls
 from ftbus.wire.credentials import read_credentials
-from ftbus.wire.frames import PROTOCOL, Message, checked_name
+from ftbus.wire.frames import checked_name
+from ftbus.wire.messages import Envelope, Message, Request
 
-Handler = Callable[[Message], None]
-Replies = dict[int, asyncio.Future[Message]]
+Handler = Callable[[Any], None]
+Replies = dict[int, asyncio.Future[Message | Envelope]]
 REQUEST_TIMEOUT_S = 30.0
 
 
@@ -51,14 +55,19 @@ class Connection:
     ) -> None:
         self.name = checked_name(_program_name() if name is None else name, "a client's name")
         self.instance = secrets.token_hex(8)
-        self.welcome: Message = {}  # the latest
+        self.welcome: messages.Welcome | None = None  # the latest
         self.up = False
-        self.node: Message | None = None  # the greeting of the agent on whose socket we are
+        self.node: messages.AgentGreeting | None = None  # set while on an agent's socket
         self.on_node_change: Callable[[], None] = lambda: None
         self.failure: BusError | None = None
         self.parties: dict[Party, None] = {}
         self.by_id: dict[int, Handler] = {}  # streams and requests
-        self.by_type: dict[str, Handler] = {}
+        self.by_type: dict[type, Handler] = {
+            messages.Pong: self._set_clock,
+            messages.Welcome: self._on_welcome,
+            messages.Away: lambda _: self._bus_ended(),
+            messages.AgentGreeting: self._on_agent_greeting,
+        }
         self.relayed: Handler | None = None  # takes what is for an agent's local programs
         self.ids = itertools.count(1)
         self.loop = asyncio.get_running_loop()
@@ -68,12 +77,14 @@ class Connection:
         self._requests: Replies = {}
         self._node_requests: Replies = {}
         credentials = credentials or os.environ.get("FTBUS_CREDENTIALS")
-        hello = {"t": "hello", "protocol": PROTOCOL, "client": self.name, "instance": self.instance}
+        hello = messages.Hello(
+            messages.PROTOCOL, client=self.name, instance=self.instance, role=role, node=node
+        )
         self.link = Link(
             # A node socket grants no role.
             client_urls(url, node_socket=role is None),
             read_credentials(Path(credentials)) if credentials else None,
-            {**hello, "role": role, "node": node},
+            hello,
             self,
         )
         self.send = self.link.send
@@ -86,7 +97,7 @@ class Connection:
         finally:
             if os.getpid() == self._pid:
                 # Best effort: without it, the broker ends the session when it times out.
-                self.send({"t": "bye"})
+                self.send(messages.Bye())
                 self.link.flush(linger=self.up or self.node is not None)
                 self.failure = self.failure or BusError("the connection to the bus is closed")
                 task.cancel()
@@ -118,26 +129,30 @@ class Connection:
         except TimeoutError:
             raise self.link.unreachable() from None
 
-    async def request(self, message: Message, timeout: float | None = REQUEST_TIMEOUT_S) -> Message:
+    async def request(
+        self, request: Request, timeout: float | None = REQUEST_TIMEOUT_S
+    ) -> Envelope:
         """Raises OutcomeUnknown if the connection breaks before the reply."""
         self.check()
         await self.wait_up(timeout)
-        return await self._exchange(self._requests, message, timeout)
+        return await self._exchange(self._requests, request, timeout)
 
     async def ask_node(
-        self, message: Message, timeout: float | None = REQUEST_TIMEOUT_S
-    ) -> Message:
+        self, request: Request, timeout: float | None = REQUEST_TIMEOUT_S
+    ) -> Envelope:
         """A request that the agent answers itself, with or without a broker."""
         self.check()
         if self.node is None:
             raise Unreachable(f"no agent answers at {self.link.url}")
-        return await self._exchange(self._node_requests, message, timeout)
+        return await self._exchange(self._node_requests, request, timeout)
 
-    async def _exchange(self, pending: Replies, message: Message, timeout: float | None) -> Message:
+    async def _exchange(
+        self, pending: Replies, request: Request, timeout: float | None
+    ) -> Envelope:
         request_id = next(self.ids)
-        reply: asyncio.Future[Message] = self.loop.create_future()
+        reply: asyncio.Future[Message | Envelope] = self.loop.create_future()
         pending[request_id] = reply
-        self.send({**message, "id": request_id})
+        self.send(replace(request, id=request_id))
         try:
             async with asyncio.timeout(timeout):
                 answer = await reply
@@ -145,45 +160,45 @@ class Connection:
             raise OutcomeUnknown(f"{self.link.url} did not reply in time") from None
         finally:
             del pending[request_id]
-        if answer["t"] == "error":
-            raise rejection(answer["code"], answer["reason"])
-        if answer["t"] == "away":
+        if isinstance(answer, messages.ErrorReply):
+            raise answer.error()
+        if not isinstance(answer, Envelope):
             self.check()
             raise OutcomeUnknown(f"the connection to {self.link.url} broke before the reply")
         return answer
 
-    def received(self, message: Message) -> None:
-        kind = message["t"]
-        if "via" in message:
+    def received(self, message: Message | Envelope) -> None:
+        if type(message) is Envelope and message.via is not None:
             if self.relayed:
                 self.relayed(message)
-        elif "id" in message:
-            self._route(message)
-        elif kind == "pong":
-            self._offset_s = message["time"] - time.monotonic()
-        elif kind == "welcome":
-            self._bus_ended()
-            self._offset_s = message["time"] - time.monotonic()
-            self.welcome, self.up = message, True
-            self._announce()
-        elif kind == "away":
-            self._bus_ended()
-        elif kind == "node":
-            self.link.troubles[self.link.url] = "the agent answers, but it has no broker"
-            self.node = message
-            self.on_node_change()
-        if "via" not in message and (handler := self.by_type.get(kind)):
+        elif (message_id := getattr(message, "id", None)) is not None:
+            self._route(message_id, message)
+        elif handler := self.by_type.get(type(message)):
             handler(message)
 
-    def _route(self, message: Message) -> None:
-        if handler := self.by_id.get(message["id"]):
+    def _route(self, message_id: int, message: Message | Envelope) -> None:
+        if handler := self.by_id.get(message_id):
             handler(message)
-        elif reply := self._requests.get(message["id"]) or self._node_requests.get(message["id"]):
+        elif reply := self._requests.get(message_id) or self._node_requests.get(message_id):
             if not reply.done():
                 reply.set_result(message)
-        elif message["t"] in ("subscribed", "changes"):
+        elif isinstance(message, messages.Subscribed | messages.ChangeBatch):
             # Asked for in an earlier session, and passed on by an agent in this one.
-            self.send({"t": "cancel", "stream": message["id"]})
+            self.send(messages.CancelStream(message_id))
+
+    def _set_clock(self, message: messages.Pong | messages.Welcome) -> None:
+        self._offset_s = message.time - time.monotonic()
+
+    def _on_welcome(self, welcome: messages.Welcome) -> None:
+        self._bus_ended()
+        self._set_clock(welcome)
+        self.welcome, self.up = welcome, True
+        self._announce()
+
+    def _on_agent_greeting(self, greeting: messages.AgentGreeting) -> None:
+        self.link.troubles[self.link.url] = "the agent answers, but it has no broker"
+        self.node = greeting
+        self.on_node_change()
 
     def link_ended(self) -> None:
         self._bus_ended()
@@ -212,7 +227,7 @@ class Connection:
 def _abandon(requests: Replies) -> None:
     for reply in requests.values():
         if not reply.done():
-            reply.set_result({"t": "away"})
+            reply.set_result(messages.Away())
 
 
 def _program_name() -> str:

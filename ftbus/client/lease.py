@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ftbus.client.connection import Connection
 from ftbus.errors import BusError, LeaseLost, OutcomeUnknown, StoreFull
-from ftbus.wire.frames import Message
+from ftbus.wire.messages import LeaseReply, LeaseRequest, ReleaseRequest
 
 _RENEWALS_PER_TTL = 3
 _POLL_S = 0.5
@@ -27,11 +27,12 @@ class Lease:
 @contextlib.asynccontextmanager
 async def hold(connection: Connection, name: str, ttl: float) -> AsyncIterator[Lease]:
     holder = f"{connection.name[:64]}@{socket.gethostname()}/{secrets.token_hex(4)}"
-    request = {"t": "lease", "name": name, "holder": holder, "ttl": ttl}
+    request = LeaseRequest(name, holder, ttl)
     fence, expires = await _acquire(connection, request)
     try:
         async with asyncio.timeout_at(expires) as term:
-            renewing = asyncio.create_task(_renew(connection, {**request, "fence": fence}, term))
+            request.fence = fence
+            renewing = asyncio.create_task(_renew(connection, request, term))
             try:
                 yield Lease(name, fence)
             finally:
@@ -43,32 +44,32 @@ async def hold(connection: Connection, name: str, ttl: float) -> AsyncIterator[L
     finally:
         if connection.up:
             with contextlib.suppress(BusError):  # it runs out by itself
-                await connection.request({"t": "release", "name": name, "fence": fence}, _RELEASE_S)
+                await connection.request(ReleaseRequest(name, fence), _RELEASE_S)
 
 
-async def _acquire(connection: Connection, request: Message) -> tuple[int, float]:
+async def _acquire(connection: Connection, request: LeaseRequest) -> tuple[int, float]:
     """The term counts from before the request, so it always ends here before it does there."""
     loop = asyncio.get_running_loop()
     while True:
         await connection.wait_up(None)
         asked = loop.time()
         with contextlib.suppress(OutcomeUnknown, StoreFull):
-            reply = await connection.request(request)
-            if "fence" in reply and loop.time() - asked < request["ttl"] / 2:
-                return reply["fence"], asked + request["ttl"]
-        await asyncio.sleep(min(_POLL_S, request["ttl"] / _RENEWALS_PER_TTL))
+            fence = (await connection.request(request)).read(LeaseReply).fence
+            if fence is not None and loop.time() - asked < request.ttl / 2:
+                return fence, asked + request.ttl
+        await asyncio.sleep(min(_POLL_S, request.ttl / _RENEWALS_PER_TTL))
 
 
-async def _renew(connection: Connection, request: Message, term: asyncio.Timeout) -> None:
+async def _renew(connection: Connection, request: LeaseRequest, term: asyncio.Timeout) -> None:
     loop = asyncio.get_running_loop()
-    pause = period = request["ttl"] / _RENEWALS_PER_TTL
+    pause = period = request.ttl / _RENEWALS_PER_TTL
     while True:
         await asyncio.sleep(pause)
         try:
             await connection.wait_up(None)
             asked = loop.time()
             await connection.request(request)
-            expires, pause = asked + request["ttl"], period
+            expires, pause = asked + request.ttl, period
         except (OutcomeUnknown, StoreFull):
             pause = min(_POLL_S, period)
             continue

@@ -10,12 +10,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from ftbus.errors import BusError, NotPermitted, Unreachable, rejection
-from ftbus.wire import plain
+from ftbus.errors import BusError, InvalidInput, NotPermitted, Unreachable
+from ftbus.wire import messages, plain
 from ftbus.wire.addresses import socket_path
 from ftbus.wire.credentials import Credentials
-from ftbus.wire.frames import Message, pack_frames, unpack_frame
+from ftbus.wire.frames import pack_frames, unpack_frame
 from ftbus.wire.line import Hangup, Line
+from ftbus.wire.messages import Envelope, Message
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ _NOT_LISTENING = "nothing is listening"
 
 
 class Listener(Protocol):
-    def received(self, message: Message) -> None: ...
+    def received(self, message: Message | Envelope) -> None: ...
 
     def link_ended(self) -> None: ...
 
@@ -54,7 +55,7 @@ class Link:
         self._line: Line | None = None
         self._linger = False
         self._ended: asyncio.Future[str] = self._loop.create_future()
-        self._queue: list[Message] = []
+        self._queue: list[Message | Envelope] = []
         self._ping_s = 0.0  # 0 until greeted
         self._frames_heard = 0
         self._timer: asyncio.TimerHandle | None = None
@@ -153,7 +154,7 @@ class Link:
         else:
             self._ended.set_result(why)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message | Envelope) -> None:
         """Queue a message for the end of this loop turn. With no connection it is dropped."""
         if self._line is not None:
             if not self._queue:
@@ -179,21 +180,23 @@ class Link:
             log.exception("cannot read what %s sent", self.url)
             self.end(f"it sent something unreadable: {error}")
 
-    def _handle(self, message: Message) -> None:
+    def _handle(self, envelope: Envelope) -> None:
+        """What is for a channel, a reply, and what this version does not know go on unread."""
+        kind = envelope.kind if envelope.via is None else None
+        message = envelope.read(kind) if kind else envelope
         if self._vigil:
             self._vigil.heard(message)
-        kind = message["t"] if "via" not in message else None
-        if kind == "refused":
-            self.end(rejection(message["code"], message["reason"]))
-        elif kind == "stranger":
+        if type(message) is messages.SessionRefused:
+            self.end(message.error())
+        elif type(message) is messages.Stranger:
             self.end("the broker has dropped this session")
         else:
-            if kind in ("welcome", "node") and not self._ping_s:
+            if not self._ping_s and isinstance(message, messages.Welcome | messages.AgentGreeting):
                 log.info("connected to %s", self.url)
-                self._ping_s = message["ping"]
+                self._ping_s = message.ping
                 self._wait(self._ping_s * random.uniform(0.5, 1), self._ping)
-                if self._line and (failover_s := message.get("failover")):
-                    self._vigil = _Vigil(self, self._line, failover_s)
+                if self._line and isinstance(message, messages.Welcome) and message.failover:
+                    self._vigil = _Vigil(self, self._line, message.failover)
             self._listener.received(message)
 
     def _wait(self, seconds: float, then: Callable[..., None], *arguments: int) -> None:
@@ -202,7 +205,7 @@ class Link:
         self._timer = self._loop.call_later(seconds, then, *arguments)
 
     def _ping(self) -> None:
-        self.send({"t": "ping"})
+        self.send(messages.Ping())
         early_s = (time.time() + self._ping_s) % min(_BEAT_S, self._ping_s / 10)
         self._wait(self._ping_s - early_s, self._judge, self._frames_heard)
 
@@ -213,7 +216,7 @@ class Link:
         if self._frames_heard > frames_before and self._ping_s:
             self._ping()
         elif second_chance and self._ping_s:
-            self.send({"t": "ping"})
+            self.send(messages.Ping())
             self._wait(self._ping_s, self._judge, frames_before, False)
         else:
             self.end("no answer")
@@ -236,23 +239,21 @@ class _Vigil:
         # By channel and producer: the number after the last event that awaits its receipt.
         self._awaited: dict[tuple[object, object], int] = {}
 
-    def sent(self, messages: Sequence[Message]) -> None:
-        for message in messages:
-            if message["t"] == "publish":
+    def sent(self, queue: Sequence[Message | Envelope]) -> None:
+        for message in queue:
+            if batch := _read_as(message, messages.PublishBatch):
                 self._looks_since_publishing = 0
-                # What an agent relays is unchecked, so it may be anything.
-                with contextlib.suppress(KeyError, TypeError):
-                    end = message["n"] + len(message["events"])
-                    self._awaited[message.get("via"), message["producer"]] = end
+                channel = getattr(message, "via", None)
+                self._awaited[channel, batch.producer] = batch.n + len(batch.events)
         self._unanswered = True
         if self._timer is None:
             self._look_later()
 
-    def heard(self, message: Message) -> None:
+    def heard(self, message: Message | Envelope) -> None:
         self._unanswered, self._silent_looks = False, -1  # the next look ends a partial period
-        if message["t"] == "receipts":
-            key = (message.get("via"), message["producer"])
-            if message.get("next", math.inf) >= self._awaited.get(key, math.inf):
+        if answer := _read_as(message, messages.Receipts):
+            key = (getattr(message, "via", None), answer.producer)
+            if answer.next is None or answer.next >= self._awaited.get(key, math.inf):
                 self._awaited.pop(key, None)
 
     def _look_later(self) -> None:
@@ -270,9 +271,17 @@ class _Vigil:
             self._link.end("no answer")
         else:
             if self._silent_looks == 1:
-                self._link.send({"t": "ping"})
+                self._link.send(messages.Ping())
             self._look_later()
 
     def close(self) -> None:
         if self._timer:
             self._timer.cancel()
+
+
+def _read_as(message: Message | Envelope, kind: type[messages.S]) -> messages.S | None:
+    """Return the message if it is a sound one of this type. What an agent relays is unchecked."""
+    if isinstance(message, Envelope) and message.kind is kind:
+        with contextlib.suppress(InvalidInput):
+            return message.read(kind)
+    return message if isinstance(message, kind) else None

@@ -11,7 +11,7 @@ from msgspec import Struct
 from ftbus import limits
 from ftbus.events.event import Severity
 from ftbus.events.raw import RawEvent
-from ftbus.wire.frames import Message
+from ftbus.wire.messages import EventTerms, PublishBatch, Receipt, Receipts
 
 
 class Parcel(Struct, eq=False):
@@ -19,7 +19,7 @@ class Parcel(Struct, eq=False):
 
     body: bytes
     severity: Severity
-    terms: dict[str, Any] | None = None  # what it expects of its condition, and its lease
+    terms: EventTerms | None = None  # what it expects of its condition, and its lease
     user: str | None = None  # the local user for whom an agent sends it
     event: RawEvent | None = None  # where its sender needs it after the receipt
     tag: Any = None  # its sender's own
@@ -60,34 +60,29 @@ class Outbox:
         self.flying.extend(parcels)
         return parcels
 
-    def batches(self) -> Iterator[Message]:
+    def batches(self) -> Iterator[PublishBatch]:
         """The messages for the parcels in flight that this connection has not yet carried."""
         unsent = list(islice(self.flying, self._sent, None))
         self._sent = len(self.flying)
-        items: list[object] = []
-        size, user = 0, None
-        message: Message = {}
+        batch, size = None, 0
         for parcel in unsent:
-            full = len(items) == limits.BATCH_EVENTS or size >= limits.BATCH_BYTES
-            if not message or full or parcel.user != user:
-                if message:
-                    yield message
-                items, size, user = [], 0, parcel.user
-                message = {"t": "publish", "producer": self.producer, "n": parcel.number}
-                message |= {"floor": self.flying[0].number, "events": items}
-                if user is not None:
-                    message["as"] = user
-            items.append({"event": parcel.body, **parcel.terms} if parcel.terms else parcel.body)
+            full = batch and len(batch.events) == limits.BATCH_EVENTS
+            if batch is None or full or size >= limits.BATCH_BYTES or parcel.user != batch.user:
+                if batch:
+                    yield batch
+                floor, size = self.flying[0].number, 0
+                batch = PublishBatch(self.producer, parcel.number, floor, [], parcel.user)
+            batch.events.append(parcel.terms or parcel.body)
             size += len(parcel.body)
             parcel.sends += 1
-        if message:
-            yield message
+        if batch:
+            yield batch
 
-    def settle(self, message: Message) -> Iterator[tuple[Message, list[Parcel]]]:
+    def settle(self, message: Receipts) -> Iterator[tuple[Receipt, list[Parcel]]]:
         """Each receipt that is news, with the parcels that it answers."""
         flying = self.flying
-        for receipt in message["receipts"]:
-            first, end = receipt["n"], receipt["n"] + receipt.get("count", 1)
+        for receipt in message.receipts:
+            first, end = receipt.n, receipt.end
             parcels = []
             while flying and first <= flying[0].number < end:
                 parcels.append(flying.popleft())

@@ -20,7 +20,7 @@ from ftbus.events.catalog.kind import RESERVED_SPACES
 from ftbus.events.event import ConditionKey, Draft, Event, Expectation, expected_seq
 from ftbus.events.raw import RawEvent, to_event
 from ftbus.wire import events as wire
-from ftbus.wire.frames import Message
+from ftbus.wire.messages import EventTerms, Receipt, Receipts
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Publisher:
         self._log: str | None = None
         self._opened: dict[ConditionKey, bytes] = {}  # to open again on a new log
         connection.parties[self] = None
-        connection.by_type["receipts"] = self._on_receipts
+        connection.by_type[Receipts] = self._on_receipts
 
     def submit(
         self,
@@ -61,9 +61,7 @@ class Publisher:
         timeout: float | None,
     ) -> asyncio.Future[Event]:
         self._connection.check()
-        parcel = _wrap(event, expect)
-        if lease is not None:
-            parcel.terms = {**(parcel.terms or {}), "lease": lease.name, "fence": lease.fence}
+        parcel = _wrap(event, expect, lease)
         deadline = math.inf if timeout is None else self._loop.time() + timeout
         receipt: asyncio.Future[Event] = self._loop.create_future()
         parcel.tag = _Caller(receipt, deadline)
@@ -128,16 +126,16 @@ class Publisher:
             self._connection.send(message)
         self._connection.link.flush()
 
-    def _on_receipts(self, message: Message) -> None:
-        if message["producer"] != self._outbox.producer:
+    def _on_receipts(self, message: Receipts) -> None:
+        if message.producer != self._outbox.producer:
             return
-        if "code" in message:
-            self._on_disk_full(message)
+        if message.code:
+            self._on_disk_full(message.code, message.reason)
             return
         for receipt, parcels in self._outbox.settle(message):
-            if "code" in receipt:
+            if receipt.code:
                 for parcel in parcels:
-                    _fail(parcel, rejection(receipt["code"], receipt["reason"]))
+                    _fail(parcel, rejection(receipt.code, receipt.reason))
             else:
                 self._confirm(parcels, receipt)
         if self._outbox.waiting or self._unwatched_waiting:
@@ -145,11 +143,12 @@ class Publisher:
         elif not self._outbox:
             self._settled.set()
 
-    def _confirm(self, parcels: list[Parcel], receipt: Message) -> None:
+    def _confirm(self, parcels: list[Parcel], receipt: Receipt) -> None:
         """Fill in what the broker did, which spares it sending the events back."""
         welcome = self._connection.welcome
-        user, role, node = welcome["user"], welcome["role"], welcome.get("node")
-        stored, owner, shift = receipt["stored"], receipt["owner"], receipt["seq"] - receipt["n"]
+        assert welcome is not None
+        user, role, node = welcome.user, welcome.role, welcome.node
+        stored, owner, shift = receipt.stored, receipt.owner or None, receipt.seq - receipt.n
         for parcel in parcels:
             event, caller = parcel.event, parcel.tag
             assert event is not None
@@ -162,7 +161,7 @@ class Publisher:
 
     def _note_condition(self, event: RawEvent, parcel: Parcel) -> None:
         """Those in ftbus's own spaces, or under a lease, are for a controller to reconcile."""
-        key, fenced = event.key, "lease" in (parcel.terms or ())
+        key, fenced = event.key, parcel.terms and parcel.terms.lease is not None
         assert key is not None
         self._opened.pop(key, None)
         if not (event.closes or fenced or key.space in RESERVED_SPACES):
@@ -181,20 +180,18 @@ class Publisher:
                 # Unchecked: should the longer id make it too large, the broker refuses it alone.
                 self._outbox.add(Parcel(wire.write(event), event.severity, event=event))
 
-    def _on_disk_full(self, message: Message) -> None:
+    def _on_disk_full(self, code: str, reason: str) -> None:
         """Tell those who wait, and keep the rest for later, all under a new producer."""
         old, self._outbox = self._outbox, Outbox()
         for parcel in (*old.flying, *old.waiting):
             if parcel.sends > 1:
                 # An earlier connection may have carried it, so it cannot take a new number.
-                _fail(
-                    parcel, OutcomeUnknown(f"an event was sent twice, and then {message['reason']}")
-                )
+                _fail(parcel, OutcomeUnknown(f"an event was sent twice, and then {reason}"))
             elif parcel.tag is None:
                 parcel.sends = 0
                 self._outbox.add(parcel)
             else:
-                _fail(parcel, rejection(message["code"], message["reason"]))
+                _fail(parcel, rejection(code, reason))
         self._loop.call_later(_RETRY_FULL_S, self._pump)
 
     def _set_alarm(self, deadline: float) -> None:
@@ -226,8 +223,8 @@ class Publisher:
             each for each in self._outbox.waiting if each.tag and each.tag.receipt.done()
         ]:
             self._outbox.withdraw(parcel)
-        if self._log != (log_id := self._connection.welcome["log"]):
-            self._log = log_id
+        if (welcome := self._connection.welcome) and welcome.log != self._log:
+            self._log = welcome.log
             self._reopen_conditions()
         self._outbox.rewind()
         self._pump()
@@ -256,9 +253,11 @@ class Publisher:
             log.warning("closing with %d events that the bus has not acknowledged", left)
 
 
-def _wrap(given: RawEvent, expect: Expectation = None) -> Parcel:
+def _wrap(given: RawEvent, expect: Expectation = None, lease: Lease | None = None) -> Parcel:
     event, body = wire.from_caller(given)
-    terms = None if expect is None else {"expect": expected_seq(expect)}
+    terms = None if expect is None else EventTerms(body, expected_seq(expect))
+    if lease is not None:
+        terms = EventTerms(body, expected_seq(expect), lease.name, lease.fence)
     return Parcel(body, event.severity, terms, None, event)
 
 

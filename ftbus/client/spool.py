@@ -23,7 +23,7 @@ from ftbus.database import Format, check_pages, checksum, intact, open_database,
 from ftbus.errors import BusError, Rejected, rejection
 from ftbus.events.event import Draft, Event, Role, Severity
 from ftbus.wire import events as wire
-from ftbus.wire.frames import Message
+from ftbus.wire.messages import Receipts
 from ftbus.wire.payloads import check_size
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class Spool:
         self._inherited = bool(self._outbox)
         self._rows = itertools.count(last_row + 1)
         connection.parties[self] = None
-        connection.by_type["receipts"] = self._on_receipts
+        connection.by_type[Receipts] = self._on_receipts
 
     def _recover(self) -> tuple[Outbox, int]:
         rows = self._database.execute(
@@ -236,17 +236,17 @@ class Spool:
         self._writes, self._changed_notes, self._disk_failing = [], set(), False
         return True
 
-    def _on_receipts(self, message: Message) -> None:
-        if message["producer"] != self._outbox.producer:
+    def _on_receipts(self, message: Receipts) -> None:
+        if message.producer != self._outbox.producer:
             return
-        if "code" in message:
+        if message.code:
             self._loop.call_later(_RETRY_FULL_S, self._resend_if_stuck, self._oldest())
             return
         for receipt, parcels in self._outbox.settle(message):
             for parcel in parcels:
                 self._erase(parcel)
-                if "code" in receipt:
-                    self._report(parcel, rejection(receipt["code"], receipt["reason"]))
+                if receipt.code:
+                    self._report(parcel, rejection(receipt.code, receipt.reason))
         self._pump_soon()
         for settled in self.on_settled:
             settled()
@@ -275,7 +275,7 @@ class Spool:
         """Nothing to do: events wait."""
 
     def close(self) -> None:
-        del self._connection.parties[self], self._connection.by_type["receipts"]
+        del self._connection.parties[self], self._connection.by_type[Receipts]
         self.sync()
         if self._pump_due:
             self._pump_due.cancel()

@@ -7,9 +7,9 @@ from typing import Self
 
 from ftbus import limits
 from ftbus.client.connection import Connection
-from ftbus.errors import BusError, InvalidInput, rejection
+from ftbus.errors import BusError, InvalidInput
 from ftbus.events.filters import parse_filter
-from ftbus.wire.frames import Message
+from ftbus.wire.messages import CancelStream, Credit, Envelope, ErrorReply, Message
 
 
 class Stream(ABC):
@@ -31,7 +31,7 @@ class Stream(ABC):
     def _opening(self) -> Message: ...
 
     @abstractmethod
-    def _receive(self, message: Message) -> None: ...
+    def _receive(self, message: Message | Envelope) -> None: ...
 
     async def __aenter__(self) -> Self:
         if self._entered:
@@ -56,7 +56,7 @@ class Stream(ABC):
 
     def _leave(self) -> None:
         if self._id:
-            self._connection.send({"t": "cancel", "stream": self._id})
+            self._connection.send(CancelStream(self._id))
         self._connection.parties.pop(self._party, None)
         self._error = self._error or BusError("this subscription or watch is closed")
         self._suspend()
@@ -64,16 +64,16 @@ class Stream(ABC):
     def _resume(self) -> None:
         self._id, self._owed_bytes = next(self._connection.ids), 0
         self._connection.by_id[self._id] = self._on_message
-        self._connection.send({**self._opening(), "id": self._id, "filter": self._filter})
+        self._connection.send(self._opening())
 
     def _suspend(self) -> None:
         self._connection.by_id.pop(self._id, None)
         self._id = 0
         self._wake()
 
-    def _on_message(self, message: Message) -> None:
-        if message["t"] == "error":
-            self._error = rejection(message["code"], message["reason"])
+    def _on_message(self, message: Message | Envelope) -> None:
+        if type(message) is ErrorReply:
+            self._error = message.error()
         else:
             self._receive(message)
         self._wake()
@@ -88,7 +88,7 @@ class Stream(ABC):
         """Give the broker credit for what the reader has taken."""
         self._owed_bytes += size
         if self._id and self._owed_bytes >= (1 if at_once else limits.CREDIT_BYTES // 4):
-            self._connection.send({"t": "credit", "id": self._id, "bytes": self._owed_bytes})
+            self._connection.send(Credit(self._id, self._owed_bytes))
             self._owed_bytes = 0
 
     async def _until(self, ready: Callable[[], object]) -> None:

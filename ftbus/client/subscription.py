@@ -3,24 +3,21 @@
 import contextlib
 from collections import OrderedDict, deque
 from datetime import datetime
-from typing import Literal, NamedTuple
+from typing import Any, Literal
 
 from ftbus import limits
 from ftbus.client.connection import Connection
 from ftbus.client.stream import Stream
 from ftbus.errors import BusError, EventsMissed, InvalidInput
 from ftbus.events.event import Event
+from ftbus.wire import messages
 from ftbus.wire.events import decode
-from ftbus.wire.frames import Message, checked_name
+from ftbus.wire.frames import checked_name
+from ftbus.wire.messages import Envelope, Gap, Message, OpenSubscription
 
 Start = Literal["now", "first"] | int | datetime
 
 _SAVE_CURSOR_S = 5.0
-
-
-class _Gap(NamedTuple):
-    seq: int  # reading goes on after this
-    reason: str
 
 
 class Subscription(Stream):
@@ -38,43 +35,45 @@ class Subscription(Stream):
         self._end: int | None = None  # without `follow`, the last seq to read
         self._log: str | None = None
         self._received: int | None = None  # the broker has sent all that matches up to here
-        self._inbox: deque[bytes | _Gap] = deque()
+        self._inbox: deque[bytes | Gap] = deque()
         self._inbox_bytes = 0
         self._taken = 0  # the reader has been handed all up to here
         self._unacked: OrderedDict[int, str] = OrderedDict()  # seq -> id
         self._ack_due = False
 
-    def _opening(self) -> Message:
+    def _opening(self) -> OpenSubscription:
+        start = self._start
+        if self._received is not None:
+            start = {"log": self._log, "after": self._received, "acked": self._settled()}
         credit = max(0, limits.CREDIT_BYTES - self._inbox_bytes)
-        opening = {"t": "subscribe", "durable": self._durable, "credit": credit}
-        if self._received is None:
-            return opening | self._start
-        return opening | {"log": self._log, "after": self._received, "acked": self._settled()}
+        return OpenSubscription(
+            id=self._id, filter=self._filter, durable=self._durable, credit=credit, **start
+        )
 
-    def _receive(self, message: Message) -> None:
-        if message["t"] == "events":
-            self._inbox.extend(message["events"])
-            self._inbox_bytes += sum(map(len, message["events"]))
-            self._received = message["seq"]
-        elif message["t"] == "gap":
-            self._inbox.append(_Gap(message["seq"], message["reason"]))
-            self._received = message["seq"]
-        elif message["t"] == "subscribed":
+    def _receive(self, message: Message | Envelope) -> None:
+        if type(message) is messages.EventBatch:
+            self._inbox.extend(message.events)
+            self._inbox_bytes += sum(map(len, message.events))
+            self._received = message.seq
+        elif type(message) is Gap:
+            self._inbox.append(message)
+            self._received = message.seq
+        elif type(message) is messages.Subscribed:
             self._on_subscribed(message)
 
-    def _on_subscribed(self, message: Message) -> None:
+    def _on_subscribed(self, message: messages.Subscribed) -> None:
         self._confirmed = True
         if not self._follow:
-            self._end = message["head"] if self._end is None else min(self._end, message["head"])
-        if message["seq"] is None:
+            self._end = message.head if self._end is None else min(self._end, message.head)
+        if message.seq is None:
             return  # a standby: another copy holds the cursor
-        if message["log"] != self._log:
+        if message.log != self._log:
             # Numbers of the old log mean nothing in the new one, so they must never be acked.
             self._inbox.clear()
             self._unacked.clear()
             self._repay(self._inbox_bytes, at_once=True)
-            self._inbox_bytes, self._taken = 0, message["seq"]
-        self._log, self._received = message["log"], message["seq"]
+            self._inbox_bytes, self._taken = 0, message.seq
+        self._log, self._received = message.log, message.seq
 
     async def __anext__(self) -> Event:
         """Raises EventsMissed once for each gap; iterate again to go on after it."""
@@ -83,7 +82,7 @@ class Subscription(Stream):
                 raise StopAsyncIteration
             await self._news()
         item = self._inbox.popleft()
-        if isinstance(item, _Gap):
+        if not isinstance(item, bytes):
             self._taken = item.seq
             self._ack_soon()
             raise EventsMissed(item.reason)
@@ -124,20 +123,20 @@ class Subscription(Stream):
     def _send_ack(self) -> None:
         self._ack_due = False
         if self._id:
-            self._connection.send({"t": "ack", "id": self._id, "seq": self._settled()})
+            self._connection.send(messages.Ack(self._id, self._settled()))
 
     async def __aexit__(self, *_: object) -> None:
         try:
             if self._durable is not None and self._id:
                 self._send_ack()
                 with contextlib.suppress(BusError):  # at worst, some events come again
-                    cancel = {"t": "cancel", "stream": self._id}
-                    await self._connection.request(cancel, _SAVE_CURSOR_S)
+                    await self._connection.request(messages.CancelStream(self._id), _SAVE_CURSOR_S)
         finally:
             self._leave()
 
 
-def _start_fields(start: Start) -> Message:
+def _start_fields(start: Start) -> dict[str, Any]:
+    """Return the keyword arguments of `OpenSubscription` that say where to start."""
     if isinstance(start, datetime) and start.tzinfo is not None:
         return {"since": max(0.0, start.timestamp())}
     if type(start) is int and 0 <= start < 2**62:

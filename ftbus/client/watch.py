@@ -9,7 +9,7 @@ from ftbus.client.connection import Connection
 from ftbus.client.stream import Stream
 from ftbus.events.event import ConditionKey, Event
 from ftbus.wire.events import decode
-from ftbus.wire.frames import Message
+from ftbus.wire.messages import ChangeBatch, Envelope, Message, OpenWatch
 
 _UNREAD_CHANGES = 10_000
 
@@ -64,15 +64,15 @@ class Watch(Stream):
 
     def _opening(self) -> Message:
         self._arriving = []
-        return {"t": "watch"}
+        return OpenWatch(self._id, self._filter)
 
-    def _receive(self, message: Message) -> None:
-        if message["t"] != "changes":
+    def _receive(self, message: Message | Envelope) -> None:
+        if type(message) is not ChangeBatch:
             return
-        ended = set(message["ended"])
-        self._arriving += [(decode(data), at in ended) for at, data in enumerate(message["events"])]
-        self._repay(sum(map(len, message["events"])))
-        if "seq" not in message:
+        ended = set(message.ended)
+        self._arriving += [(decode(data), at in ended) for at, data in enumerate(message.events)]
+        self._repay(sum(map(len, message.events)))
+        if message.seq is None:
             return
         arrived, self._arriving = self._arriving, []
         if self._synced_id != self._id:

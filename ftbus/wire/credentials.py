@@ -35,6 +35,20 @@ class Credentials:
         partial.replace(path)
 
 
+@dataclass(frozen=True, slots=True)
+class Key:
+    """A client's public key as the broker knows it, with the rights that it gives."""
+
+    name: str
+    public_key: str
+    role: str
+    node: str | None = None
+    spaces: tuple[str, ...] = ()
+    created: float = 0.0
+    created_by: str = ""
+    revoked: bool = False  # it is remembered, so that its file can never be admitted again
+
+
 def is_curve_key(text: object) -> bool:
     from zmq.utils import z85
 

@@ -1,19 +1,15 @@
 """Frames: one ZeroMQ message holds a msgpack array of messages, each a map with a type `t`."""
 
-import math
 import threading
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import msgpack
+import msgspec
 
 from ftbus import limits
-from ftbus.errors import InvalidInput, Rejected
-
-PROTOCOL = 1
-
-Message = dict[str, Any]
-T = TypeVar("T")
+from ftbus.errors import InvalidInput
+from ftbus.wire.messages import Envelope, Message
 
 
 class _Local(threading.local):
@@ -31,14 +27,24 @@ def pack(value: object) -> bytes:
     return data
 
 
-def pack_frames(messages: Sequence[Message]) -> list[bytes]:
-    """The messages in order, in one frame if the limits allow."""
+# msgspec refuses a subclass of str or float, such as NumPy's, which msgpack takes.
+_encode = msgspec.msgpack.Encoder(enc_hook=lambda value: msgspec.Raw(pack(value))).encode
+
+
+def pack_frames(messages: Sequence[Message | Envelope]) -> list[bytes]:
+    """Pack the messages in order, in one frame if the limits allow."""
     if len(messages) <= limits.FRAME_MESSAGES:
-        frame = _local.packer.pack(messages)
+        frame = _encode([_repack(each) if type(each) is Envelope else each for each in messages])
         if len(frame) <= limits.FRAME_BYTES or len(messages) == 1:
             return [frame] if messages else []
     half = len(messages) // 2
     return pack_frames(messages[:half]) + pack_frames(messages[half:])
+
+
+def _repack(envelope: Envelope) -> msgspec.Raw:
+    """Write with the library that read it, so that whatever it holds passes on unchanged."""
+    fields = envelope.fields
+    return msgspec.Raw(pack(fields if envelope.via is None else {**fields, "via": envelope.via}))
 
 
 def unpack(data: bytes, what: str) -> Any:
@@ -51,35 +57,11 @@ def unpack(data: bytes, what: str) -> Any:
         ) from None
 
 
-def unpack_frame(frame: bytes) -> list[Message]:
+def unpack_frame(frame: bytes) -> list[Envelope]:
     messages = unpack(frame, "the frame")
     if type(messages) is not list or len(messages) > limits.FRAME_MESSAGES:
         raise InvalidInput(f"a frame is an array of at most {limits.FRAME_MESSAGES} messages")
-    for message in messages:
-        if type(message) is not dict or type(message.get("t")) is not str:
-            raise InvalidInput("a message is a map with a type, 't'")
-    return messages
-
-
-def optional(message: Message, key: str, kind: type[T]) -> T | None:
-    """A field of a message from a peer that is not trusted."""
-    value = message.get(key)
-    if value is None:
-        return None
-    if kind is float and type(value) is int:
-        value = float(value)
-    if type(value) is not kind:
-        raise InvalidInput(f"the field {key!r} must be of type {kind.__name__}")
-    if isinstance(value, int | float) and not (math.isfinite(value) and 0 <= value < 2**62):
-        raise InvalidInput(f"the field {key!r} is out of range")
-    return value
-
-
-def required(message: Message, key: str, kind: type[T]) -> T:
-    value = optional(message, key, kind)
-    if value is None:
-        raise InvalidInput(f"the field {key!r} is missing")
-    return value
+    return [*map(Envelope.of, messages)]
 
 
 def checked_name(text: str, what: str) -> str:
@@ -90,15 +72,3 @@ def checked_name(text: str, what: str) -> str:
     ):
         raise InvalidInput(f"{what} must be 1 to {limits.NAME_CHARS} printable characters")
     return text
-
-
-def check_protocol(hello: Message) -> None:
-    if required(hello, "protocol", int) != PROTOCOL:
-        raise Rejected(
-            f"the client speaks protocol {hello['protocol']} and this side speaks {PROTOCOL}; "
-            "upgrade the older one"
-        )
-
-
-def error_message(kind: str, error: Rejected, **fields: Any) -> Message:
-    return {"t": kind, "code": error.code, "reason": str(error)[:1000], **fields}

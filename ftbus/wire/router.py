@@ -16,7 +16,8 @@ from ftbus import limits
 from ftbus.errors import BusError
 from ftbus.locks import exclusive_lock
 from ftbus.wire.addresses import socket_path
-from ftbus.wire.frames import Message, pack_frames
+from ftbus.wire.frames import pack_frames
+from ftbus.wire.messages import Envelope, Message
 from ftbus.wire.reader import NOBLOCK, SNDMORE, Reader
 
 _KEY_PREFIX = "key:"
@@ -129,7 +130,7 @@ class Router:
             return Peer(route, address)
         return Peer(route, address, _property(frame, "User-Id").removeprefix(_KEY_PREFIX))
 
-    def send(self, peer: Peer, messages: Sequence[Message]) -> bool:
+    def send(self, peer: Peer, messages: Sequence[Message | Envelope]) -> bool:
         """False if the peer has gone, or has not read for so long that its queue is full."""
         try:
             for frame in pack_frames(messages):

@@ -21,8 +21,8 @@ from ftbus.events.catalog.npu import NPU_FAULT
 from ftbus.events.catalog.scheduling import JOB_EVACUATE, JOB_RESCHEDULED
 from ftbus.events.event import Event, Role
 from ftbus.events.filters import quote
+from ftbus.wire import messages
 from ftbus.wire.events import decode, moment
-from ftbus.wire.frames import Message
 from ftbus.workload import processes
 from ftbus.workload.identity import Identity
 from ftbus.workload.launch import Options
@@ -79,7 +79,8 @@ class Session:
 
     @property
     def node(self) -> str | None:
-        return self._connection.welcome.get("node") if self._connection else None
+        welcome = self._connection.welcome if self._connection else None
+        return welcome.node if welcome else None
 
     def now(self) -> float:
         return self._connection.now() if self._connection else time.time()
@@ -119,8 +120,8 @@ class Session:
             return
         self._connection, self._bus = connection, Bus(connection)
         connection.on_node_change = self._bind_again
-        connection.by_type["hit"] = lambda message: self._hear(decode(message["event"]))
-        connection.by_type["unbound"] = lambda message: self._on_refusal(message["reason"])
+        connection.by_type[messages.RankHit] = lambda hit: self._hear(decode(hit.event))
+        connection.by_type[messages.Unbound] = lambda message: self._on_refusal(message.reason)
         connection.parties[self] = None
         await self._stack.enter_async_context(connection.running())
         self._following = self.spawn(self._follow())
@@ -168,30 +169,24 @@ class Session:
         assert self._connection is not None
         self._bound = False
         if self._connection.node is not None:
-            self._agent_observes = bool(self._connection.node.get("observe"))
+            self._agent_observes = self._connection.node.observe
             self._binding = self.spawn(self._bind(first=self._binding is None))
 
     async def _bind(self, first: bool) -> None:
         assert self._connection is not None
         identity = self.identity
-        request = {
-            "t": "listen" if identity.inherited else "bind",
-            "job": identity.job,
-            "attempt": identity.attempt,
-            "rank": identity.rank,
-            "devices": identity.devices,
-            "logic_ids": identity.logic_ids,
-            "observe": self._options.observe,
-        }
+        kind = messages.ListenRequest if identity.inherited else messages.BindRequest
+        chips = identity.devices, identity.logic_ids
+        request = kind(identity.job, identity.attempt, identity.rank, *chips, self._options.observe)
         try:
-            reply = await self._connection.ask_node(request, None)
+            reply = (await self._connection.ask_node(request, None)).read(messages.BindReply)
         except Rejected as error:
             self._on_refusal(str(error))
             return
         self._bound, self._refused = not identity.inherited, False
-        self.watched = bool(reply.get("watched"))
-        if first and reply.get("doubt") and not identity.doubts:
-            self.say(reply["doubt"])
+        self.watched = reply.watched
+        if first and reply.doubt and not identity.doubts:
+            self.say(reply.doubt)
 
     def _on_refusal(self, reason: str) -> None:
         if not self._refused:
@@ -203,10 +198,11 @@ class Session:
 
     def _obeys(self, event: Event) -> bool:
         assert self._connection is not None
-        node = self._connection.node
-        known_as = {**node, "role": Role.LOCAL} if node else self._connection.welcome
-        began = self._on_bus_clock(self._began)
-        audience = Audience(self.identity, known_as.get("user"), known_as.get("role"), began)
+        node, welcome = self._connection.node, self._connection.welcome
+        user, role = (welcome.user, welcome.role) if welcome else (None, None)
+        if node:
+            user, role = node.user, Role.LOCAL
+        audience = Audience(self.identity, user, role, self._on_bus_clock(self._began))
         # A rank that was refused the job's name is not that job, whatever it may read of it.
         return not self._refused and audience.obeys(event)
 
@@ -290,8 +286,7 @@ class Session:
             self._following.cancel()  # or each rank would be sent the report of every other
         await self.settle()
         if self._bound:
-            report = {"t": "report", "name": kind.name, "reason": reason, "cause": cause}
-            await self._ask(report, _LAST_WORDS_S)
+            await self._ask(messages.ReportRequest(kind.name, reason, cause), _LAST_WORDS_S)
             self.reported = True
         elif self.connected:
             stored = self.publish(kind, Note(reason=reason), cause=cause)
@@ -301,12 +296,12 @@ class Session:
         """End the binding. `stuck` says that processes below this one could not be killed."""
         await self.settle()
         if self._bound:
-            goodbye = {"t": "leave", "reason": reason, "stuck": stuck}
+            goodbye = messages.LeaveRequest(reason, stuck)
             await self._ask(goodbye, _LAST_WORDS_S if in_haste else _GOODBYE_S)
         elif self._connection and not self._connection.up and not self._connection.node:
             self._warn_once(str(self._connection.link.unreachable()))
 
-    async def _ask(self, request: Message, timeout: float) -> None:
+    async def _ask(self, request: messages.Request, timeout: float) -> None:
         assert self._connection is not None
         try:
             await self._connection.ask_node(request, timeout)

@@ -8,6 +8,7 @@ import zmq
 import ftbus
 from ftbus.client.bus import connection_of
 from ftbus.client.connection import Connection
+from ftbus.wire import messages
 from ftbus.wire.credentials import Credentials
 from tests.support.raw import RawClient, body
 from tests.support.waiting import PATIENCE_S, take, until
@@ -22,8 +23,8 @@ def holder(broker, bus, cluster):
     async def connect(role, /, name="n1", **options):
         public, secret = (key.decode() for key in zmq.curve_keypair())
         spaces = ["site.disk.*"] if role == "publisher" else []
-        key = {"name": name, "public_key": public, "role": role, "spaces": spaces}
-        await connection_of(bus).request({"t": "add_keys", "keys": [key]})
+        key = messages.NewKey(name, public, role, spaces)
+        await connection_of(bus).request(messages.AddKeysRequest([key]))
         path = cluster.folder / f"{name}.key"
         Credentials(name, broker.state.header.public_key, secret).write(path)
         return ftbus.connect(broker.tcp_url, credentials=path, timeout=PATIENCE_S, **options)
@@ -66,7 +67,8 @@ async def test_each_role_publishes_what_is_its_own_and_nothing_else(holder, role
 
 @pytest.mark.parametrize("role", ["agent", "controller", "publisher", "reader"])
 @pytest.mark.parametrize(
-    "message", [{"t": "keys"}, {"t": "add_keys", "keys": []}, {"t": "revoke_keys", "names": ["n1"]}]
+    "message",
+    [messages.KeysRequest(), messages.AddKeysRequest([]), messages.RevokeKeysRequest(["n1"])],
 )
 async def test_only_an_operator_manages_keys(holder, role, message):
     async with await holder(role) as client:
@@ -149,7 +151,7 @@ async def test_a_lesser_role_cannot_take_a_controllers_lease_or_cursor(holder, b
 
 async def test_revoking_a_key_ends_its_session_and_bars_the_next(holder, bus, broker, cluster):
     async with await holder("reader") as reader, reader.subscribe() as events:
-        await connection_of(bus).request({"t": "revoke_keys", "names": ["n1"]})
+        await connection_of(bus).request(messages.RevokeKeysRequest(["n1"]))
         await bus.publish("a.b.c", "SECRET")
         with pytest.raises(ftbus.NotPermitted, match="revoked"):
             await take(events)
@@ -161,7 +163,7 @@ async def test_revoking_a_key_ends_its_session_and_bars_the_next(holder, bus, br
 
 async def test_revoking_a_durable_readers_key_under_load_skips_no_event(holder, bus):
     async with await holder("operator", "old") as old, old.subscribe(durable="d"):
-        revoking = connection_of(bus).request({"t": "revoke_keys", "names": ["old"]})
+        revoking = connection_of(bus).request(messages.RevokeKeysRequest(["old"]))
         *sent, _ = await asyncio.gather(*(bus.publish("a.b.c", "X") for _ in range(3)), revoking)
     async with bus.subscribe(durable="d") as events:
         assert await take(events, 3) == sent

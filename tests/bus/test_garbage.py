@@ -12,6 +12,7 @@ from ftbus.broker.server import begin_record
 from ftbus.broker.store import Store
 from ftbus.wire import events as wire
 from ftbus.wire.frames import pack_frames, unpack_frame
+from ftbus.wire.messages import Envelope
 from tests.support.raw import RawClient, body
 
 scalars = (
@@ -71,7 +72,7 @@ frames = st.binary(max_size=40) | st.lists(messages, min_size=1, max_size=4).map
 @given(st.binary(max_size=200) | values.map(msgpack.packb))
 def test_any_bytes_are_a_frame_or_a_clear_refusal(data):
     try:
-        assert all(isinstance(message["t"], str) for message in unpack_frame(data))
+        assert all(isinstance(message.fields["t"], str) for message in unpack_frame(data))
     except ftbus.InvalidInput as error:
         assert "frame" in str(error) or "message" in str(error)
 
@@ -166,9 +167,11 @@ async def test_both_sides_ignore_what_they_do_not_know(broker, bus):
         event = body(seq=2, stored=1.0, role="oracle", from_the_future={"a": 1})
         [session] = (each for each in broker.server.broker.sessions.values() if each.streams)
         [stream] = session.streams
-        session.send({"t": "from_the_future"})
-        session.send({"t": "from_the_future", "id": stream})
+        session.send(Envelope.of({"t": "from_the_future"}))
+        session.send(Envelope.of({"t": "from_the_future", "id": stream}))
         session.send(
-            {"t": "events", "id": stream, "events": [event], "seq": 2, "from_the_future": 1}
+            Envelope.of(
+                {"t": "events", "id": stream, "events": [event], "seq": 2, "from_the_future": 1}
+            )
         )
         assert (await anext(events)).role == "oracle"

@@ -8,8 +8,8 @@ import msgspec
 import pytest
 
 import ftbus
+from ftbus.access import Principal
 from ftbus.broker import blocks, history, index, records
-from ftbus.broker.access import Principal
 from ftbus.broker.callers import Caller
 from ftbus.broker.core import Broker
 from ftbus.broker.ledger import Ledger
@@ -18,6 +18,7 @@ from ftbus.events.event import Role
 from ftbus.events.filters import parse_filter
 from ftbus.events.raw import RawEvent
 from ftbus.wire import events as wire
+from ftbus.wire import messages
 from ftbus.wire.frames import pack
 from tests.support.cluster import history as replay
 from tests.support.waiting import take
@@ -175,7 +176,7 @@ async def test_many_replays_are_begun_in_turn_and_not_at_once(broker, bus):
     subscribing = [{"t": "subscribe", "id": n, "first": True} for n in range(100)]
     core.receive("peer", pack([{"t": "hello", "protocol": 1, "instance": "i"}, *subscribing]))
     core.delivery.replay_some()
-    assert 0 < sum(each["t"] == "events" for each in core.take_outgoing()["peer"]) < 10
+    assert 0 < sum(type(each) is messages.EventBatch for each in core.take_outgoing()["peer"]) < 10
 
 
 def test_a_trim_before_its_first_page_is_no_gap_for_a_replay_of_whatever_is_kept(tmp_path):
@@ -186,8 +187,8 @@ def test_a_trim_before_its_first_page_is_no_gap_for_a_replay_of_whatever_is_kept
     core.commit([records.Entry(records.Trim(2), 2, "b")])
     core.delivery.replay_some()
     told = core.take_outgoing()["peer"]
-    assert [each["id"] for each in told if each["t"] == "gap"] == [2]
-    assert [len(each["events"]) for each in told if each.get("events")] == [1, 1]
+    assert [each.id for each in told if type(each) is messages.Gap] == [2]
+    assert [len(each.events) for each in told if getattr(each, "events", None)] == [1, 1]
 
 
 async def test_damaged_blocks_side_by_side_are_one_gap_that_names_their_events(broker, bus):

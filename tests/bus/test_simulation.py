@@ -16,6 +16,7 @@ from ftbus.errors import StoreFull
 from ftbus.events.event import Draft
 from ftbus.wire import events as wire
 from ftbus.wire.frames import pack_frames, unpack_frame
+from ftbus.wire.messages import Receipts
 
 
 class Crash(Exception):
@@ -58,7 +59,7 @@ class Client:
     def read(self):
         peer = self.peer
         for message in unpack_frame(self.inbox.pop(0)) if self.inbox else ():
-            if message["t"] == "stranger":
+            if message.tag == "stranger":
                 self.reconnect()
             elif peer == self.peer:
                 self.handle(message)
@@ -89,10 +90,10 @@ class Producer(Client):
         self.send(*self.outbox.batches())
 
     def handle(self, message):
-        if message["t"] == "receipts" and "code" not in message:
+        if message.kind is Receipts and not (message := message.read(Receipts)).code:
             for receipt, parcels in self.outbox.settle(message):
                 for parcel in parcels:
-                    self.acked[parcel.tag] = receipt["seq"] + parcel.number - receipt["n"]
+                    self.acked[parcel.tag] = receipt.seq + parcel.number - receipt.n
 
 
 class Reader(Client):
@@ -113,7 +114,8 @@ class Reader(Client):
         else:
             self.send({"t": "ping"})
 
-    def handle(self, message):
+    def handle(self, envelope):
+        message = envelope.fields
         assert message["t"] not in ("gap", "error", "refused"), message
         for index, data in enumerate(message.get("events", ())):
             event = wire.decode(data)

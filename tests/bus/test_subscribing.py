@@ -5,7 +5,7 @@ import pytest
 import ftbus
 from ftbus import limits
 from ftbus.broker.state import Retention
-from ftbus.client.bus import connection_of
+from ftbus.client.bus import broker_status
 from tests.support.cluster import history
 from tests.support.waiting import take, until
 
@@ -75,8 +75,9 @@ async def test_a_cursor_moves_past_what_its_filter_leaves_out(broker, bus):
         await publish(bus, 1, "RARE")
         await events.ack(await anext(events))
         await publish(bus, 2000)
-    [subscriber] = (await connection_of(bus).request({"t": "status"}))["subscribers"]
-    assert (subscriber["name"], subscriber["lag"]) == ("d", 0)
+    status, _ = await broker_status(bus)
+    [subscriber] = status.subscribers
+    assert (subscriber.name, subscriber.lag) == ("d", 0)
     await broker.restart()
     async with bus.subscribe("name=RARE", durable="d", follow=False) as events:
         assert [event async for event in events] == []

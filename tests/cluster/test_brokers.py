@@ -11,7 +11,9 @@ from ftbus.broker.cluster.members import living
 from ftbus.broker.cluster.server import Pace
 from ftbus.broker.cluster.term import HEARTBEAT_S
 from ftbus.broker.state import Retention
+from ftbus.client.bus import broker_status
 from ftbus.client.connection import Connection
+from ftbus.wire.messages import StatusRequest
 from tests.support.cluster import first, history
 from tests.support.nats import LoneNats
 from tests.support.raw import RawClient, body
@@ -103,8 +105,8 @@ async def test_a_dead_brokers_agents_and_cursors_pass_to_the_living(brokers, mon
         monkeypatch.setattr("ftbus.broker.cluster.members.SILENCE_S", 0.5)
         assert (await first(bus, "name=CLIENT_LOST")).node == "gone"
         async with brokers.connect("b") as reader:
-            status = await reader._connection.request({"t": "status"})
-        assert [each["connected"] for each in status["subscribers"]] == [False]
+            status, _ = await broker_status(reader)
+        assert [each.connected for each in status.subscribers] == [False]
 
 
 async def test_a_node_has_one_agent_across_brokers(brokers):
@@ -113,7 +115,7 @@ async def test_a_node_has_one_agent_across_brokers(brokers):
         await old.wait_up(PATIENCE_S)
         async with brokers.connect("a"), new.running():
             assert "another agent has connected as n1" in str(await until(lambda: old.failure))
-            await new.request({"t": "status"})
+            await new.request(StatusRequest())
 
 
 async def test_a_standby_on_another_broker_takes_over_from_a_dead_subscriber(brokers):

@@ -13,24 +13,26 @@ import pytest
 from msgspec.structs import asdict
 
 import ftbus
+from ftbus.access import Principal
 from ftbus.broker import records, requests
-from ftbus.broker.access import Principal
 from ftbus.broker.cluster import batches, members, safety
 from ftbus.broker.cluster.batches import Batch, Batcher
 from ftbus.broker.cluster.settings import jetstream_settings
 from ftbus.broker.machine import Machine
 from ftbus.broker.records import Entry
-from ftbus.broker.state import Key, Member, Retention, State
+from ftbus.broker.state import Member, Retention, State
 from ftbus.database import Damaged
 from ftbus.events.event import Role
 from ftbus.events.raw import RawEvent
+from ftbus.wire.credentials import Key
+from ftbus.wire.messages import PublishBatch
 from tests.support.raw import body
 
 CONTROLLER = Principal(Role.CONTROLLER, "c")
 
 
 def publish(*events, author=CONTROLLER):
-    record = requests.publish(author, {"producer": "p", "n": 1, "floor": 1, "events": [*events]})
+    record = requests.publish(author, PublishBatch("p", 1, 1, [*events]))
     for item in record.items:
         if isinstance(item, records.Offer):
             item.event = RawEvent(**asdict(item.event))  # a subclass would never compare equal

@@ -17,6 +17,7 @@ from ftbus.broker.cluster.snapshots import Snapshots
 from ftbus.broker.cluster.stream import Stream
 from ftbus.broker.records import BrokerGone
 from ftbus.broker.server import embedded_server
+from ftbus.client.bus import broker_status
 from tests.support.cluster import FTBUS, history
 from tests.support.nats import Network, ThreeNats
 from tests.support.waiting import PATIENCE_S, take, until
@@ -54,7 +55,7 @@ async def test_messages_that_are_stored_again_change_nothing(brokers):
             await jetstream.publish(brokers.log_subject, message.data)
         async with brokers.connect("a") as reader:
             assert await history(reader) == [sent]
-            assert (await reader._connection.request({"t": "status"}))["leases"] == []
+            assert (await broker_status(reader))[0].leases == []
 
 
 @pytest.mark.parametrize("flaw", ["fails its checksum", "was not written by an ftbus broker"])

@@ -4,13 +4,13 @@ The store is that of a killed broker, with an agent n1, a key, a durable subscri
 16,500 STEPs and an open FAN. The spool is n1's, with a fault that it could not send.
 """
 
-import dataclasses
 import lzma
 import sqlite3
 from contextlib import closing
 from pathlib import Path
 
 import msgpack
+import msgspec
 
 from ftbus.broker.store import Store
 from tests.support.cluster import first, history
@@ -57,7 +57,8 @@ def test_no_field_of_the_state_is_dropped_in_reading_it(tmp_path):
     for kind, *packed in rows:
         key, saved = (msgpack.unpackb(each, use_list=False) for each in packed)
         loaded = state.header if kind == "header" else getattr(state, kind)[key]
-        assert saved.items() <= dataclasses.asdict(loaded).items()
+        again = msgpack.unpackb(msgspec.msgpack.encode(loaded), use_list=False)
+        assert saved.items() <= again.items()
 
 
 async def test_an_agent_sends_what_the_spool_holds_and_remembers_its_open_fault(cluster):

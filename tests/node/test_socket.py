@@ -9,7 +9,7 @@ import pytest
 
 import ftbus
 from ftbus import limits
-from ftbus.client.bus import connection_of
+from ftbus.client.bus import broker_status
 from tests.support.cluster import history
 from tests.support.needs import absent
 from tests.support.raw import RawClient, body
@@ -66,7 +66,7 @@ async def test_local_programs_use_the_whole_sdk_over_the_agents_one_connection(c
         assert await take(events) == [sent] == list(watch.open.values())
     assert (sent.node, sent.role) == ("n1", "local")
     async with cluster.connect() as bus:
-        assert (await connection_of(bus).request({"t": "status"}))["clients"] == 2
+        assert (await broker_status(bus))[0].clients == 2
 
 
 @pytest.mark.parametrize(
@@ -187,8 +187,8 @@ async def test_a_hung_local_subscriber_gives_up_its_cursor_until_it_speaks(
     async with cluster.connect() as bus, cluster.agent_here("n1"):
 
         async def cursors_in_use():
-            status = await connection_of(bus).request({"t": "status"})
-            return [each["connected"] for each in status["subscribers"]]
+            status, _ = await broker_status(bus)
+            return [each.connected for each in status.subscribers]
 
         async def is_free():
             return await cursors_in_use() == [False]

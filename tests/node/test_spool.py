@@ -7,6 +7,7 @@ import pytest
 import ftbus
 from ftbus.client.connection import Connection
 from ftbus.client.spool import Spool
+from ftbus.wire.messages import Receipts
 from tests.support.cluster import first, history
 from tests.support.raw import RawClient, body
 from tests.support.smalldisk import SmallDisk
@@ -56,7 +57,7 @@ async def test_events_that_were_sent_but_not_acknowledged_are_stored_once(cluste
     cluster.broker()
     async with cluster.connect() as bus:
         async with spool_of(cluster) as spool:
-            spool._connection.by_type["receipts"] = lambda _: None  # as if it died first
+            spool._connection.by_type[Receipts] = lambda _: None  # as if it died first
             spool.publish(draft("A"))
             spool.publish(draft("B"))
             await first(bus, "name=B")

@@ -11,6 +11,7 @@ from ftbus.client.connection import Connection
 from ftbus.events.catalog import Note, ranks
 from ftbus.events.catalog.scheduling import CHIPS_ALLOCATED, Allocation
 from ftbus.wire import events as wire
+from ftbus.wire import messages
 from ftbus_agents.node.bindings import Seat
 from tests.support.cluster import history
 from tests.support.waiting import until
@@ -49,31 +50,31 @@ async def test_a_job_that_belongs_to_another_user_cannot_be_bound(rig):
     async with rig.cluster.connect(role="controller") as controller, local(rig) as client:
         await controller.send(elsewhere)
         with pytest.raises(ftbus.NotPermitted, match="another user"):
-            await client.ask_node({"t": "bind", "job": "here"})
-        client.by_type["unbound"] = refusals.append
-        await client.ask_node({"t": "bind", "job": "there", "devices": [1]})
+            await client.ask_node(messages.BindRequest(job="here"))
+        client.by_type[messages.Unbound] = refusals.append
+        await client.ask_node(messages.BindRequest(job="there", devices=[1]))
         await until(lambda: refusals)
-        assert "another user" in refusals[0]["reason"] and node.bindings.on(1) == []
+        assert "another user" in refusals[0].reason and node.bindings.on(1) == []
     assert not await history(rig.bus, "name=RANK_BOUND")
 
 
 async def test_bad_requests_are_refused_and_bind_nothing(rig):
     async with local(rig) as client:
         for request in (
-            {"t": "bind"},
-            {"t": "bind", "job": "j", "devices": ["0"]},
-            {"t": "bind", "job": "j", "rank": 2**40},
-            {"t": "bind", "job": "j", "attempt": "\n"},
-            {"t": "report", "name": "FTB_MPI_PROCS_DEAD"},
-            {"t": "leave"},
+            messages.BindRequest(job=None),
+            messages.BindRequest(job="j", devices=["0"]),
+            messages.BindRequest(job="j", rank=2**40),
+            messages.BindRequest(job="j", attempt="\n"),
+            messages.ReportRequest(name="FTB_MPI_PROCS_DEAD"),
+            messages.LeaveRequest(),
         ):
             with pytest.raises(ftbus.InvalidInput):
                 await client.ask_node(request)
         assert not list(rig.nodes["n1"].bindings)
-        reply = await client.ask_node({"t": "bind", "job": "j", "devices": [9]})
-        assert reply["doubt"] == "n1 has no device 9"
+        reply = await client.ask_node(messages.BindRequest(job="j", devices=[9]))
+        assert reply.read(messages.BindReply).doubt == "n1 has no device 9"
         with pytest.raises(ftbus.InvalidInput, match="last report"):
-            await client.ask_node({"t": "report", "name": "NPU_FAULT"})
+            await client.ask_node(messages.ReportRequest(name="NPU_FAULT"))
 
 
 async def test_a_rank_takes_its_chip_from_a_rank_table_and_hears_of_its_open_fault(rig):
@@ -82,8 +83,8 @@ async def test_a_rank_takes_its_chip_from_a_rank_table_and_hears_of_its_open_fau
     rig.fault(6)
     await rig.events("name=NPU_FAULT")
     async with local(rig) as client:
-        client.by_type["hit"] = lambda message: hits.append(wire.decode(message["event"]))
-        await client.ask_node({"t": "bind", "job": "train", "attempt": "1", "rank": 3})
+        client.by_type[messages.RankHit] = lambda message: hits.append(wire.decode(message.event))
+        await client.ask_node(messages.BindRequest(job="train", attempt="1", rank=3))
         assert {(hit.attempt, hit.ranks, hit.payload["device"]) for hit in hits} == {("1", (3,), 6)}
 
 
@@ -92,8 +93,8 @@ async def test_what_a_ranks_library_posts_is_about_its_binding_and_stops_its_pee
     draft = ftbus.Draft("FTB.MPI.MVAPICH2", "FTB_MPI_PROCS_ABORTED", "fatal", job="kvs_123_0")
     _, body = wire.from_draft(draft, "posted", "mvapich2", 1.0)
     async with local(rig) as rank, local(rig) as library:
-        await rank.ask_node({"t": "bind", "job": "train", "attempt": "1", "rank": 0})
-        await library.ask_node({"t": "post", "producer": "p", "n": 0, "events": [body]})
+        await rank.ask_node(messages.BindRequest(job="train", attempt="1", rank=0))
+        await library.ask_node(messages.PostRequest(producer="p", n=0, events=[body]))
         assert await statuses(peer) == [77]
     [posted] = await rig.events("id=posted")
     assert (posted.job, posted.attempt, posted.ranks) == ("train", "1", (0,))

@@ -6,7 +6,9 @@ from typing import TypeVar
 from ftbus.errors import InvalidInput
 from ftbus.events.catalog import Kind, Payload, ranks
 from ftbus.events.event import Draft
-from ftbus.wire.frames import Message, checked_name, optional, required
+from ftbus.wire import messages
+from ftbus.wire.frames import checked_name
+from ftbus.wire.messages import BindRequest
 from ftbus.workload import processes
 from ftbus_agents.node.bindings import Seat, ids_of
 from ftbus_agents.node.conditions import condition_name
@@ -14,8 +16,6 @@ from ftbus_agents.node.node import Node
 from ftbus_agents.node.socket import LocalClient
 
 P = TypeVar("P", bound=Payload)
-
-_MOST_CHIPS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,9 +62,9 @@ class Rank:
         )
 
 
-def read_rank(node: Node, client: LocalClient, request: Message) -> Rank:
-    job = checked_name(required(request, "job", str), "a job's name")
-    attempt, number = optional(request, "attempt", str), optional(request, "rank", int)
+def read_rank(node: Node, client: LocalClient, request: BindRequest) -> Rank:
+    job = checked_name(request.job, "a job's name")
+    attempt, number = request.attempt, request.rank
     if number is not None and number >= 2**31:
         raise InvalidInput(f"there is no rank {number}")
     process = processes.look_up(client.pid) if client.pid else None
@@ -74,10 +74,10 @@ def read_rank(node: Node, client: LocalClient, request: Message) -> Rank:
         job,
         None if attempt is None else checked_name(attempt, "an attempt"),
         number,
-        _ids(request, "devices") or _deduce(node, job, number, _ids(request, "logic_ids")),
+        _ids(request.devices) or _deduce(node, job, number, _ids(request.logic_ids)),
         process.pid if process else 0,
         process.started if process else 0,
-        bool(optional(request, "observe", bool)),
+        bool(request.observe),
     )
 
 
@@ -100,8 +100,5 @@ def doubt_about(node: Node, rank: Rank) -> str | None:
     return None
 
 
-def _ids(request: Message, key: str) -> tuple[int, ...]:
-    ids = optional(request, key, list) or []
-    if len(ids) > _MOST_CHIPS or not all(type(each) is int and 0 <= each < 2**31 for each in ids):
-        raise InvalidInput(f"{key} is a list of at most {_MOST_CHIPS} whole numbers")
-    return tuple(dict.fromkeys(ids))
+def _ids(ids: messages.DeviceIds | None) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(ids or ()))

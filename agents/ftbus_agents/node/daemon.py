@@ -54,8 +54,7 @@ async def open_node(settings: AgentSettings) -> AsyncIterator[Node]:
         bindings = Bindings()
         chips = Chips(settings, spool, bindings, conditions)
         stack.push_async_callback(chips.close)
-        greeting = {"node": name, "observe": settings.observe}
-        socket = NodeSocket(settings.socket, greeting, connection.now)
+        socket = NodeSocket(settings.socket, name, settings.observe, connection.now)
         stack.callback(socket.close)
         relay = Relay(socket, connection, spool, name)
         yield Node(settings, connection, spool, socket, relay, bindings, conditions, chips, on_bus)

@@ -14,7 +14,9 @@ from ftbus.events.catalog import Kind, Note, ranks
 from ftbus.events.catalog.kind import MPI_SPACE
 from ftbus.events.event import Draft, Event, Role
 from ftbus.wire import events as wire
-from ftbus.wire.frames import Message, checked_name, optional, required
+from ftbus.wire import messages
+from ftbus.wire.frames import checked_name
+from ftbus.wire.messages import BindReply, BindRequest, LeaveRequest, ListenRequest, ReportRequest
 from ftbus.workload import processes, rules
 from ftbus_agents.node.boundrank import Rank, doubt_about, read_rank
 from ftbus_agents.node.conditions import condition_name
@@ -47,7 +49,7 @@ _REASON_CHARS = 1000
 class _Bound:
     rank: Rank
     client: LocalClient | None = None  # None: adopted, and not yet back
-    request: Message = field(default_factory=dict)
+    request: BindRequest | None = None
     answered: float = -math.inf  # when the agent last answered a roll call for it
     seen: float = field(default_factory=time.monotonic)
     last_report: str | None = None
@@ -65,7 +67,12 @@ class Ranks:
         self._awake_at = time.monotonic()
         self._deaf_until = 0.0
         node.socket.handlers.update(
-            bind=self._bind, listen=self._listen, report=self._report, leave=self._leave
+            {
+                BindRequest: self._bind,
+                ListenRequest: self._listen,
+                ReportRequest: self._report,
+                LeaveRequest: self._leave,
+            }
         )
         node.socket.on_departure.append(self._departed)
         node.chips.faults.on_hit.append(self._push)
@@ -98,7 +105,7 @@ class Ranks:
         else:
             self._node.bindings.set(rank.condition, rank.seats())
 
-    def _bind(self, client: LocalClient, message: Message) -> Message:
+    def _bind(self, client: LocalClient, message: BindRequest) -> BindReply:
         rank = read_rank(self._node, client, message)
         self._check_owner(rank.job, rank.user)
         bound = self._bound.get(rank.condition)
@@ -115,21 +122,23 @@ class Ranks:
         bound.client, bound.request = client, message
         self._watch(bound)
         self._tell_open_faults(client, rank.job)
-        return {"doubt": doubt_about(self._node, rank), "watched": bool(rank.pid)}
+        return BindReply(doubt_about(self._node, rank), bool(rank.pid))
 
     def _bind_chipless(self) -> None:
         """A rank may have come before the driver had named its chip."""
         for bound in list(self._bound.values()):
-            if not bound.rank.devices and bound.client and bound.client.open:
-                self._node.socket.answer(bound.client, {**bound.request, "id": 0}, self._bind)
+            if not bound.rank.devices and bound.client and bound.client.open and bound.request:
+                bound.request.id = 0  # no request has this id, so the rank ignores the reply
+                again = messages.Envelope.wrap(bound.request)
+                self._node.socket.answer(bound.client, again, self._bind)
 
-    def _listen(self, client: LocalClient, message: Message) -> Message:
+    def _listen(self, client: LocalClient, message: ListenRequest) -> messages.ListenReply:
         """For a guard whose wrapper holds the binding."""
-        job = checked_name(required(message, "job", str), "a job's name")
+        job = checked_name(message.job, "a job's name")
         self._check_owner(job, client.user)
         self._listeners[client] = job
         self._tell_open_faults(client, job)
-        return {}
+        return messages.ListenReply()
 
     def _check_owner(self, job: str, user: str) -> None:
         """The broker checks this too, but it may be away."""
@@ -144,16 +153,16 @@ class Ranks:
             raise InvalidInput("this client is not a bound rank")
         return bound
 
-    def _release(self, client: LocalClient, request: Message) -> None:
+    def _release(self, client: LocalClient, request: messages.Request) -> None:
         """Reply ahead of the spool's write: a dying rank waits for nothing else."""
-        self._node.socket.send(client, {"t": "reply", "id": required(request, "id", int)})
+        self._node.socket.send(client, messages.reply(request.required_id()))
         self._node.socket.flush()
 
-    def _report(self, client: LocalClient, message: Message) -> None:
-        bound, kind = self._of(client), _REPORTS.get(required(message, "name", str))
+    def _report(self, client: LocalClient, message: ReportRequest) -> None:
+        bound, kind = self._of(client), _REPORTS.get(message.name)
         if kind is None:
             raise InvalidInput(f"a rank's last report is one of {', '.join(_REPORTS)}")
-        self._say_last(bound, kind, _reason(message), optional(message, "cause", str))
+        self._say_last(bound, kind, _reason(message), message.cause)
         self._release(client, message)
 
     def _say_last(self, bound: _Bound, kind: Kind[Note], reason: str, cause: str | None) -> None:
@@ -168,9 +177,9 @@ class Ranks:
             if cause is None:  # news to its peers, and those on this node need no broker for it
                 self._send([each for each in self._audience(event) if each != bound.client], event)
 
-    def _leave(self, client: LocalClient, message: Message) -> None:
+    def _leave(self, client: LocalClient, message: LeaveRequest) -> None:
         bound, reason = self._of(client), _reason(message)
-        if optional(message, "stuck", bool) and bound.rank.pid:
+        if message.stuck and bound.rank.pid:
             self._unkillable.examine(bound.rank.pid, bound.rank.job, bound.rank.devices)
         self._release(client, message)
         self._unbind(bound, reason)
@@ -192,7 +201,7 @@ class Ranks:
     def _on_refused(self, event: Event, error: Rejected) -> None:
         if ranks.RANK_BOUND.matches(event) and (bound := self._bound.get(event.condition or "")):
             if bound.client:
-                self._node.socket.send(bound.client, {"t": "unbound", "reason": str(error)})
+                self._node.socket.send(bound.client, messages.Unbound(str(error)))
             self._unbind(bound, "it was refused")
 
     def _close_stray(self, event: Event) -> Draft | None:
@@ -211,7 +220,7 @@ class Ranks:
             self._send([client], fault)
 
     def _send(self, clients: list[LocalClient], event: Event) -> None:
-        message = {"t": "hit", "event": wire.encode(event)}
+        message = messages.RankHit(wire.encode(event))
         for client in clients:
             if event.owner in (None, client.user):
                 self._node.socket.send(client, message)
@@ -316,5 +325,5 @@ class Ranks:
         return event
 
 
-def _reason(message: Message) -> str:
-    return (optional(message, "reason", str) or "")[:_REASON_CHARS]
+def _reason(message: ReportRequest | LeaveRequest) -> str:
+    return (message.reason or "")[:_REASON_CHARS]

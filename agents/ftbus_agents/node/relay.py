@@ -11,14 +11,15 @@ from collections.abc import Callable
 from functools import partial
 
 from ftbus import limits
-from ftbus.broker.access import Principal
-from ftbus.broker.requests import admissible_event
+from ftbus.access import Principal
 from ftbus.client.connection import Connection
 from ftbus.client.spool import Spool
 from ftbus.errors import InvalidInput, Rejected
 from ftbus.events.event import Event, Role
 from ftbus.events.raw import to_event
-from ftbus.wire.frames import Message, checked_name, pack, required
+from ftbus.wire import messages
+from ftbus.wire.frames import checked_name, pack
+from ftbus.wire.messages import Envelope, PostRequest
 from ftbus_agents.node.socket import LocalClient, NodeSocket
 
 _ROUNDS_IN_FLIGHT = 2
@@ -61,31 +62,34 @@ class Relay:
             self._open_channel(client)
 
     def _open_channel(self, client: LocalClient) -> None:
-        hello = {"t": "hello", "client": client.name, "instance": client.instance}
-        self._connection.send({**hello, "via": client.channel, "as": client.user})
+        hello = messages.ChannelHello(
+            client=client.name, instance=client.instance, via=client.channel, user=client.user
+        )
+        self._connection.send(hello)
 
     def _departed(self, client: LocalClient) -> None:
         if self._channels.pop(client.channel, None):
             # Behind what it has said, so that a program may publish and exit at once.
-            self._enqueue(client, {"t": "bye"})
+            self._enqueue(client, Envelope.wrap(messages.Bye()))
 
     def _set_dormant(self, client: LocalClient, dormant: bool) -> None:
         """A hung program keeps its place on the node, but gives up its cursors to a standby."""
         if dormant:
             del self._channels[client.channel]
-            self._connection.send({"t": "bye", "via": client.channel})
-            self._socket.send(client, {"t": "away"})
+            self._connection.send(messages.Bye(via=client.channel))
+            self._socket.send(client, messages.Away())
         else:
             self._arrived(client)
 
-    def _pass_down(self, message: Message) -> None:
-        if client := self._channels.get(message.pop("via")):
+    def _pass_down(self, message: Envelope) -> None:
+        if client := self._channels.get(message.via):
+            message.via = None
             self._socket.send(client, message)
 
-    def _enqueue(self, client: LocalClient, message: Message) -> None:
+    def _enqueue(self, client: LocalClient, message: Envelope) -> None:
         # As it will be sent: what the broker could not take would cost the agent its connection.
         try:
-            size = max(len(pack([[message]])), _LEAST_MESSAGE_BYTES)
+            size = max(len(pack([[message.fields]])), _LEAST_MESSAGE_BYTES)
         except ValueError:
             raise InvalidInput("the message nests too deeply") from None
         if size > _LARGEST_MESSAGE_BYTES:
@@ -111,15 +115,14 @@ class Relay:
             message, size = client.waiting.popleft()
             self._waiting_bytes[client.user] -= size
             room -= size
-            if message["t"] == "post":
+            if message.kind is PostRequest:
                 self._socket.answer(client, message, self._post)
             elif self._connection.up:  # else it is dropped: its client says it again when welcomed
-                message.pop("as", None)
-                self._connection.send({**message, "via": client.channel})
+                self._connection.send(message.forward(client.channel))
                 relayed = True
         if relayed:
             self._rounds += 1
-            self._connection.send({"t": "sync", "id": self._round_id})
+            self._connection.send(messages.SyncRequest(id=self._round_id))
             self._connection.link.flush()
         if room <= 0:
             self._pump_soon()
@@ -138,37 +141,37 @@ class Relay:
     def _may_proceed(self, client: LocalClient) -> bool:
         if not self._connection.up:
             return True
-        if client.waiting[0][0]["t"] == "post":
+        if client.waiting[0][0].kind is PostRequest:
             # While the broker takes events, a flood is slowed rather than dropped.
             return self._spool.waiting_for(client.user) < _POSTS_AHEAD
         return self._rounds < _ROUNDS_IN_FLIGHT
 
-    def _round_confirmed(self, _: Message) -> None:
+    def _round_confirmed(self, _: Envelope) -> None:
         self._rounds -= 1
         self._pump_soon()
 
-    def _post(self, client: LocalClient, message: Message) -> None:
+    def _post(self, client: LocalClient, post: PostRequest) -> None:
         """Take charge of events, for a program that cannot wait for the broker's receipt."""
-        bodies, first = required(message, "events", list), required(message, "n", int)
-        reply = {"t": "reply", "id": required(message, "id", int)}
+        bodies, first, request_id = post.events, post.n, post.required_id()
         if len(bodies) > limits.BATCH_EVENTS:
             raise InvalidInput(f"a batch has at most {limits.BATCH_EVENTS} events")
-        poster = f"{client.user}/{checked_name(required(message, 'producer', str), 'a producer')}"
+        poster = f"{client.user}/{checked_name(post.producer, 'a producer')}"
         taken = self._next_posts.pop(poster, 0)
         author = Principal(Role.LOCAL, client.user, self._node)
         refused = []
         for number, body in enumerate(bodies, first):
             try:
                 if number >= taken:
-                    event = self.amend_post(client, to_event(admissible_event(author, body)))
+                    event = self.amend_post(client, to_event(author.admit(body)))
                     self._spool.hand_over(event, client.user)
             except Rejected as error:
-                refused.append({"n": number, "code": error.code, "reason": str(error)})
+                refused.append(messages.Receipt(number, code=error.code, reason=str(error)))
         self._next_posts[poster] = max(taken, first + len(bodies))
         if len(self._next_posts) > _POSTERS_KEPT:
             del self._next_posts[next(iter(self._next_posts))]
         self._spool.remember(_POSTERS_NOTE, self._next_posts)
-        self._spool.after_sync(partial(self._socket.send, client, {**reply, "refused": refused}))
+        reply = messages.reply(request_id, messages.PostReply(refused))
+        self._spool.after_sync(partial(self._socket.send, client, reply))
 
     def bus_back(self) -> None:
         self._rounds = 0
@@ -177,5 +180,5 @@ class Relay:
 
     def bus_away(self) -> None:
         for client in self._channels.values():
-            self._socket.send(client, {"t": "away"})
+            self._socket.send(client, messages.Away())
         self._pump_soon()

@@ -7,20 +7,16 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
 
 from ftbus import limits
 from ftbus.errors import InvalidInput, NotPermitted, Rejected
+from ftbus.wire import messages
 from ftbus.wire.addresses import checked_url
-from ftbus.wire.frames import (
-    PROTOCOL,
-    Message,
-    check_protocol,
-    checked_name,
-    error_message,
-    optional,
-    required,
-    unpack_frame,
-)
+from ftbus.wire.frames import checked_name, unpack_frame
+from ftbus.wire.messages import Envelope, Hello, Message
 from ftbus.wire.router import Peer, Router, user_name
 
 log = logging.getLogger(__name__)
@@ -41,27 +37,28 @@ class LocalClient:
     instance: str
     silent_pings: int = 0
     open: bool = True
-    waiting: deque[tuple[Message, int]] = field(default_factory=deque)  # for the relay, with sizes
+    waiting: deque[tuple[Envelope, int]] = field(default_factory=deque)  # to relay, with sizes
 
 
-# Returns the fields of the reply, or None if it will reply later or needs none. Raises Rejected.
-Handler = Callable[[LocalClient, Message], Message | None]
+# Takes a request of its type. Returns the body of the reply, or None if it sends the reply
+# itself. Raises Rejected.
+Handler = Callable[[LocalClient, Any], Struct | None]
 
 
 class NodeSocket:
-    def __init__(self, path: Path, greeting: Message, now: Callable[[], float]) -> None:
+    def __init__(self, path: Path, node: str, observe: bool, now: Callable[[], float]) -> None:
         self.url = checked_url(f"ipc://{path}")
-        self.handlers: dict[str, Handler] = {}  # for what the agent answers itself
-        self.relay: Callable[[LocalClient, Message], None] = lambda *_: None  # for the rest
+        self.handlers: dict[type[Message], Handler] = {}  # for what the agent answers itself
+        self.relay: Callable[[LocalClient, Envelope], None] = lambda *_: None  # for the rest
         self.on_arrival: list[Callable[[LocalClient], None]] = []
         self.on_departure: list[Callable[[LocalClient], None]] = []
         # Called with True when a client has long been silent, and with False when it speaks again.
         self.on_dormancy: Callable[[LocalClient, bool], None] = lambda *_: None
         self.clients: dict[Peer, LocalClient] = {}
-        self._greeting = {"t": "node", "protocol": PROTOCOL, "ping": _PING_S, **greeting}
+        self._node, self._observe = node, observe
         self._now = now
         self._channels = itertools.count(1)
-        self._outgoing: dict[Peer, list[Message]] = {}
+        self._outgoing: dict[Peer, list[Message | Envelope]] = {}
         self._loop = asyncio.get_running_loop()
         self._router = Router(self._read)
         self._closed = False
@@ -71,12 +68,12 @@ class NodeSocket:
             self._router.close()
             raise
 
-    def send(self, client: LocalClient, message: Message) -> None:
+    def send(self, client: LocalClient, message: Message | Envelope) -> None:
         """Queue a message for the end of this loop turn. `flush` sends it at once."""
         if client.open:
             self._queue(client.peer, message)
 
-    def _queue(self, peer: Peer, message: Message) -> None:
+    def _queue(self, peer: Peer, message: Message | Envelope) -> None:
         if not self._outgoing:
             self._loop.call_soon(self.flush)
         self._outgoing.setdefault(peer, []).append(message)
@@ -85,13 +82,13 @@ class NodeSocket:
         outgoing, self._outgoing = self._outgoing, {}
         if self._closed or not outgoing:
             return
-        for peer, messages in outgoing.items():
-            if not self._router.send(peer, messages):
+        for peer, queued in outgoing.items():
+            if not self._router.send(peer, queued):
                 self._forget(peer)
         self._router.reader.recheck()
 
     def expel(self, peer: Peer, why: Rejected) -> None:
-        self._queue(peer, error_message("refused", why))
+        self._queue(peer, messages.SessionRefused.of(why))
         self._forget(peer)
 
     def _forget(self, peer: Peer) -> None:
@@ -115,20 +112,20 @@ class NodeSocket:
             if count == _FRAMES_PER_READ or size >= _BYTES_PER_READ:
                 break
 
-    def _dispatch(self, peer: Peer, message: Message) -> None:
-        kind, client = message["t"], self.clients.get(peer)
+    def _dispatch(self, peer: Peer, message: Envelope) -> None:
+        kind, client = message.kind, self.clients.get(peer)
         if client is not None:
             self._note_heard(client)
-        if kind == "hello":
-            self._greet(peer, message)
-        elif kind == "bye":
+        if kind is Hello:
+            self._greet(peer, messages.read_hello(message))
+        elif kind is messages.Bye:
             self._forget(peer)
         elif client is None:
             if peer not in self._outgoing:
-                self._queue(peer, {"t": "stranger"})
-        elif kind == "ping":
-            self.send(client, {"t": "pong", "time": self._now()})
-        elif kind in self.handlers:
+                self._queue(peer, messages.Stranger())
+        elif kind is messages.Ping:
+            self.send(client, messages.Pong(self._now()))
+        elif kind and kind in self.handlers:
             self.answer(client, message, self.handlers[kind])
         else:
             self.relay(client, message)
@@ -138,30 +135,30 @@ class NodeSocket:
             self.on_dormancy(client, False)
         client.silent_pings = 0
 
-    def answer(self, client: LocalClient, message: Message, handler: Handler) -> None:
-        request_id = message.get("id")
+    def answer(self, client: LocalClient, message: Envelope, handler: Handler) -> None:
+        assert message.kind is not None
+        request_id = message.id
         try:
-            reply = handler(client, message)
+            reply = handler(client, message.read(message.kind))
         except Rejected as error:
             if type(request_id) is int:
-                self.send(client, error_message("error", error, id=request_id))
+                self.send(client, messages.ErrorReply.of(error, request_id))
             else:
                 self.expel(client.peer, error)
         else:
             if reply is not None and type(request_id) is int:
-                self.send(client, {"t": "reply", "id": request_id, **reply})
+                self.send(client, messages.reply(request_id, reply))
 
-    def _greet(self, peer: Peer, hello: Message) -> None:
-        check_protocol(hello)
+    def _greet(self, peer: Peer, hello: Hello) -> None:
         if peer.uid is None:
             raise NotPermitted("the agent cannot tell which user is calling")
-        if optional(hello, "role", str) is not None:
+        if hello.role is not None:
             raise NotPermitted(
                 f"{self.url} is a node socket, which grants no role; use a broker's URL"
             )
         user = user_name(peer.uid)
-        name = checked_name(optional(hello, "client", str) or "client", "a client's name")
-        instance = checked_name(required(hello, "instance", str), "a client's instance")
+        name = checked_name(hello.client or "client", "a client's name")
+        instance = checked_name(hello.instance, "a client's instance")
         theirs = [each for each in self.clients.values() if each.user == user]
         replaced = [each for each in theirs if each.instance == instance or each.peer == peer]
         for each in replaced:
@@ -170,7 +167,10 @@ class NodeSocket:
             raise InvalidInput(f"{user} already has {limits.LOCAL_CLIENTS_PER_USER} clients here")
         client = LocalClient(peer, user, peer.pid or 0, next(self._channels), name, instance)
         self.clients[peer] = client
-        self.send(client, {**self._greeting, "user": user})
+        greeting = messages.AgentGreeting(
+            messages.PROTOCOL, _PING_S, self._node, self._observe, user
+        )
+        self.send(client, greeting)
         for arrived in self.on_arrival:
             arrived(client)
 
@@ -180,7 +180,7 @@ class NodeSocket:
             await asyncio.sleep(_PING_S)
             for client in self.clients.values():
                 if client.silent_pings:
-                    self.send(client, {"t": "pong", "time": self._now()})
+                    self.send(client, messages.Pong(self._now()))
                 if client.silent_pings == _DORMANT_PINGS:
                     self.on_dormancy(client, True)
                 client.silent_pings += 1

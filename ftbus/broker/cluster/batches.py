@@ -11,7 +11,7 @@ from zlib import crc32
 import msgpack
 from pydantic import TypeAdapter
 
-from ftbus.broker.access import Principal
+from ftbus.access import Principal
 from ftbus.broker.records import Entry, Offer, Publish, Record, Refusal
 from ftbus.database import Damaged
 from ftbus.errors import BusError

@@ -72,7 +72,7 @@ async def _ask_node_name(path: Path) -> str | None:
     async with connection.running():
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(answered.wait(), CONNECT_TIMEOUT_S)
-        return str(connection.node["node"]) if connection.node else None
+        return connection.node.node if connection.node else None
 
 
 async def _check_bus(host: HostSettings, agent: _LocalAgent) -> list[CheckResult]:
@@ -81,9 +81,10 @@ async def _check_bus(host: HostSettings, agent: _LocalAgent) -> list[CheckResult
     try:
         async with ftbus.connect(host.url, credentials=host.credentials, name="doctor") as bus:
             connection = connection_of(bus)
-            clock = results.grade_clock(before, connection.welcome["time"], time.time())
+            assert connection.welcome is not None
+            clock = results.grade_clock(before, connection.welcome.time, time.time())
             if connection.node:
-                agent.node, agent.answers = connection.node["node"], True
+                agent.node, agent.answers = connection.node.node, True
             broker = await ask_broker(bus)
             async with bus.watch(f"node={ftbus.quote(agent.node)}") as watch:
                 await watch.changes()

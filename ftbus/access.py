@@ -16,6 +16,7 @@ from ftbus.events.catalog.kind import (
 from ftbus.events.event import Role
 from ftbus.events.filters import parse_space_pattern, space_matches
 from ftbus.events.raw import RawEvent
+from ftbus.wire.events import from_publisher
 
 # Here a controller finishes what others began: a submitted job, the result of a reset.
 _CONTROL_SPACES = frozenset({SCHEDULER_SPACE, RESET_SPACE})
@@ -48,11 +49,15 @@ class Principal(Struct, frozen=True, cache_hash=True):
             raise NotPermitted("only an agent speaks for local programs")
         return Principal(Role.LOCAL, user, self.node)
 
-    def check_publish(self, event: RawEvent) -> None:
-        """The rules that need no state."""
+    def admit(self, body: object) -> RawEvent:
+        """Read an event that this principal sent, and apply the rules that need no state."""
+        event = from_publisher(body)
+        if event.node is None:
+            event.node = self.node
         _check_kind_once(self, event.space, event.name, event.condition is not None)
         if self.node is not None and event.node != self.node:
             raise NotPermitted(f"{self} speaks for {self.node} only, not for {event.node}")
+        return event
 
     def _check_kind(self, space: str, name: str, conditional: bool) -> None:
         if self.role is Role.READER:
