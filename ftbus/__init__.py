@@ -16,7 +16,6 @@ The modules beside this file serve every layer: `errors` and `limits` say what i
 `backoff` paces retries, `gauges` makes metrics, and `prctl` ties processes to their parents.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ftbus.errors import (
@@ -74,37 +73,29 @@ __all__ = [
     "quote",
 ]
 
-# Loaded on first use, so that the driver's worker and `ftbus --help` do not pay for pydantic.
-_MODULE_OF = {
-    "BlockingBus": "client.blocking",
-    "Bus": "client.bus",
-    "Change": "client.watch",
-    "ConditionKey": "events.event",
-    "DeclaredEvents": "client.declared",
-    "Draft": "events.event",
-    "Event": "events.event",
-    "Job": "workload.guarding",
-    "Lease": "client.lease",
-    "Severity": "events.event",
-    "Subscription": "client.subscription",
-    "Watch": "client.watch",
-    "connect": "client.bus",
-    "connect_blocking": "client.blocking",
-    "guard": "workload.guarding",
-    "quote": "events.filters",
+# These are imported on first use, so that the driver's worker and `ftbus --help` do not pay for
+# importing pydantic.
+_LAZY_NAMES = {
+    "ftbus.client.blocking": ("BlockingBus", "connect_blocking"),
+    "ftbus.client.bus": ("Bus", "connect"),
+    "ftbus.client.declared": ("DeclaredEvents",),
+    "ftbus.client.lease": ("Lease",),
+    "ftbus.client.subscription": ("Subscription",),
+    "ftbus.client.watch": ("Change", "Watch"),
+    "ftbus.events": ("catalog",),
+    "ftbus.events.event": ("ConditionKey", "Draft", "Event", "Severity"),
+    "ftbus.events.filters": ("quote",),
+    "ftbus.workload.guarding": ("Job", "guard"),
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name == "catalog":
-            value = import_module("ftbus.events.catalog")
-        elif name in _MODULE_OF:
-            value = getattr(import_module(f"ftbus.{_MODULE_OF[name]}"), name)
-        else:
-            raise AttributeError(f"module 'ftbus' has no attribute {name!r}")
-        globals()[name] = value
-        return value
+        for module, names in _LAZY_NAMES.items():
+            if name in names:
+                globals()[name] = getattr(__import__(module, fromlist=[name]), name)
+                return globals()[name]
+        raise AttributeError(f"module 'ftbus' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return __all__

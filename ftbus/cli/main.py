@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Annotated, Any
 
 import typer
@@ -47,8 +47,7 @@ class _LazyGroup(TyperGroup):
 
 def load(name: str, command: Command) -> TyperCommand | TyperGroup:
     """Import a command and build its parser, with its variables and `--config`."""
-    module, _, attribute = command.target.partition(":")
-    target = getattr(import_module(module), attribute)
+    target = resolve_name(command.target)
     parent = typer.Typer(add_completion=False, **_PLAIN)
     if isinstance(target, typer.Typer):
         parent.add_typer(target, name=name, help=command.summary, no_args_is_help=True)
