@@ -1,6 +1,7 @@
 """Reads text and JSON files as people really save them. Errors name the file and the place."""
 
 import json
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -64,3 +65,11 @@ def parse_json(text: str, source: str, *, first_line: int = 1) -> Any:
         raise
     except (RecursionError, ValueError):
         raise InvalidInput(f"{source}: nested too deeply, or a number is too long") from None
+
+
+def parse_time(value: Any) -> datetime:
+    """Parse the `time` field of an event that a user wrote as JSON."""
+    try:
+        return datetime.fromisoformat(value)
+    except (TypeError, ValueError):
+        raise InvalidInput("time must be like 2026-01-31T09:30:00Z") from None

@@ -4,7 +4,6 @@ import asyncio
 import sys
 import time
 from dataclasses import replace
-from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,7 +15,7 @@ from ftbus.cli.output import print_json, say
 from ftbus.client.bus import Bus, connect, connection_of
 from ftbus.errors import BusError, InvalidInput, Rejected
 from ftbus.events.event import Draft, Event
-from ftbus.textfile import decode_text, parse_json, read_text
+from ftbus.textfile import decode_text, parse_json, parse_time, read_text
 from ftbus.wire.events import from_draft
 
 # `monitor --json` prints these fields too, but only the broker and the client may set them.
@@ -170,10 +169,7 @@ def _draft_from(line: object) -> Draft:
     if isinstance(ranks := fields.get("ranks"), list):
         fields["ranks"] = [_coerce_int(each) for each in ranks]
     if "time" in fields:
-        try:
-            fields["time"] = datetime.fromisoformat(fields["time"])
-        except (TypeError, ValueError):
-            raise InvalidInput("time must be like 2026-01-31T09:30:00Z") from None
+        fields["time"] = parse_time(fields["time"])
     return Draft(**{key: value for key, value in fields.items() if key in _FIELDS})
 
 

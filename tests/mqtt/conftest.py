@@ -7,7 +7,7 @@ import ftbus
 from ftbus.testing import local_bus
 from ftbus_agents.gateways.mqtt.alarms import AllowedSpaces
 from ftbus_agents.gateways.mqtt.bridge import Bridge
-from ftbus_agents.gateways.mqtt.settings import Address, BridgeSettings, Server
+from ftbus_agents.gateways.mqtt.settings import BridgeSettings, ServerAddress, ServerSettings
 from ftbus_agents.gateways.mqtt.topics import Topics
 from tests.mqtt.mosquitto import Mosquitto
 from tests.support.waiting import until
@@ -32,7 +32,7 @@ def bridge_here(mosquitto, caplog):
 
     @contextlib.asynccontextmanager
     async def run(url, *, name="ftbus", prefix=None, filter="", spaces=(), server=None, wait=True):
-        server = server or Server(Address.parse(mosquitto.url))
+        server = server or ServerSettings(ServerAddress.parse(mosquitto.url))
         topics = Topics(prefix or name)
         settings = BridgeSettings(name, server, topics, filter, AllowedSpaces(spaces))
         async with ftbus.connect(url, timeout=None) as bus:

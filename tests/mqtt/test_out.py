@@ -4,9 +4,9 @@ import signal
 from urllib.parse import unquote
 
 import pytest
-from aiomqtt import MqttError
 
-from ftbus_agents.gateways.mqtt.link import stay_connected
+from ftbus_agents.gateways.mqtt.bridge import stay_connected
+from ftbus_agents.gateways.mqtt.connection import MqttError
 from tests.mqtt.mosquitto import DURABLE
 from tests.support.waiting import until
 

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from ftbus import InvalidInput
-from ftbus_agents.gateways.mqtt.settings import Address, Server
+from ftbus_agents.gateways.mqtt.settings import ServerAddress, ServerSettings
 from tests.support.needs import program
 from tests.support.waiting import until
 
@@ -53,9 +53,11 @@ def guard(mosquitto, certificates):
 
 def server_for(mosquitto, certificates, **changes):
     files = {"ca_file": "ca.pem", "cert_file": "client.pem", "key_file": "client.key"}
-    fields = {"address": Address("127.0.0.1", mosquitto.port, True), "username": "bridge"}
+    fields = {"address": ServerAddress("127.0.0.1", mosquitto.port, True), "username": "bridge"}
     fields |= {"password": PASSWORD} | files | changes
-    return Server(**fields | {key: fields[key] and certificates / fields[key] for key in files})
+    return ServerSettings(
+        **fields | {key: fields[key] and certificates / fields[key] for key in files}
+    )
 
 
 async def test_the_command_crosses_tls_with_a_certificate_and_a_password(

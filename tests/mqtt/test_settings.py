@@ -5,21 +5,21 @@ from pathlib import Path
 import pytest
 
 from ftbus import InvalidInput
-from ftbus_agents.gateways.mqtt.settings import Address, Server
+from ftbus_agents.gateways.mqtt.settings import ServerAddress, ServerSettings
 
-PLAIN = Address("127.0.0.1", 1883, False)
+PLAIN = ServerAddress("127.0.0.1", 1883, False)
 
 
 @pytest.mark.parametrize(
     ("url", "address"),
     [
-        ("mqtt://head", Address("head", 1883, False)),
-        ("MQTTS://head/", Address("head", 8883, True)),
-        ("mqtt://[::1]:7", Address("::1", 7, False)),
+        ("mqtt://head", ServerAddress("head", 1883, False)),
+        ("MQTTS://head/", ServerAddress("head", 8883, True)),
+        ("mqtt://[::1]:7", ServerAddress("::1", 7, False)),
     ],
 )
 def test_an_address_has_the_usual_ports(url, address):
-    assert Address.parse(url) == address == Address.parse(str(address))
+    assert ServerAddress.parse(url) == address == ServerAddress.parse(str(address))
 
 
 @pytest.mark.parametrize(
@@ -28,12 +28,12 @@ def test_an_address_has_the_usual_ports(url, address):
 )
 def test_a_bad_address_is_refused(url):
     with pytest.raises(InvalidInput, match="mqtt://HOST"):
-        Address.parse(url)
+        ServerAddress.parse(url)
 
 
 def test_a_password_in_the_address_is_refused_and_not_repeated():
     with pytest.raises(InvalidInput, match="--password-file") as refusal:
-        Address.parse("mqtt://me:secret@head")
+        ServerAddress.parse("mqtt://me:secret@head")
     assert "secret" not in str(refusal.value)
 
 
@@ -49,11 +49,11 @@ def test_a_password_in_the_address_is_refused_and_not_repeated():
 )
 def test_settings_that_would_be_ignored_are_refused(fields, cause):
     with pytest.raises(InvalidInput, match=cause):
-        Server(PLAIN, **fields)
+        ServerSettings(PLAIN, **fields)
 
 
-def test_without_aiomqtt_the_command_says_how_to_install_it(cluster):
-    hidden = "import sys; sys.modules.update(aiomqtt=None, paho=None); import ftbus.__main__"
+def test_without_paho_the_command_says_how_to_install_it(cluster):
+    hidden = "import sys; sys.modules.update(paho=None); import ftbus.__main__"
     done = subprocess.run(
         [sys.executable, "-c", hidden, "mqtt-bridge"],
         env=cluster.environment,
@@ -61,4 +61,4 @@ def test_without_aiomqtt_the_command_says_how_to_install_it(cluster):
         text=True,
     )
     assert done.returncode == 1
-    assert done.stderr == "ftbus: the MQTT bridge needs aiomqtt: pip install 'ftbus[mqtt]'\n"
+    assert done.stderr == "ftbus: the MQTT bridge needs paho-mqtt: pip install 'ftbus[mqtt]'\n"

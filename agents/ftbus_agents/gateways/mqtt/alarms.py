@@ -1,13 +1,12 @@
-"""Which MQTT messages may become events, and what they become."""
+"""Decides which MQTT messages may become events, and turns those into drafts."""
 
 import re
 from collections.abc import Iterable
-from datetime import datetime
 from fnmatch import fnmatchcase
 from typing import Any
 
 from ftbus import Draft, InvalidInput, catalog
-from ftbus.textfile import decode_text, parse_json
+from ftbus.textfile import decode_text, parse_json, parse_time
 from ftbus_agents.gateways.mqtt.messages import is_from_a_bridge
 
 MESSAGE_BYTES = 256 * 1024
@@ -21,6 +20,8 @@ _FIELDS = ("space", "name", "severity", "node", "condition", "closes", "time", "
 
 
 class AllowedSpaces:
+    """The patterns of `--in-space`, which name the event spaces that alarms may enter."""
+
     def __init__(self, patterns: Iterable[str]) -> None:
         self.patterns = tuple(map(_checked_pattern, patterns))
 
@@ -55,9 +56,10 @@ def _refuse_built_in(space: str) -> None:
 
 
 def read_alarm(space: str, body: bytes, allowed: AllowedSpaces) -> Draft | None:
-    """None for what a bridge said, which must not go round again. Raises InvalidInput.
+    """Turn a message into a draft, or raise InvalidInput.
 
-    The values of the fields are left to the bus, which checks those of every draft.
+    It returns None for a bridge's own output, which would otherwise go round in a loop. The fields'
+    values are left to the bus, which checks them for every draft.
     """
     fields = _fields_of(body)
     if is_from_a_bridge(fields):
@@ -79,7 +81,7 @@ def read_alarm(space: str, body: bytes, allowed: AllowedSpaces) -> Draft | None:
     if type(fields.get("closes", False)) is not bool:
         raise InvalidInput("closes must be true or false")
     if "time" in fields:
-        fields["time"] = _time(fields["time"])
+        fields["time"] = parse_time(fields["time"])
     draft = Draft(space, **fields)
     _check_name(draft)
     return draft
@@ -98,14 +100,8 @@ def _fields_of(body: bytes) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def _time(value: Any) -> datetime:
-    try:
-        return datetime.fromisoformat(value)
-    except (TypeError, ValueError):
-        raise InvalidInput("time must be like 2026-01-31T09:30:00Z") from None
-
-
 def _check_name(draft: Draft) -> None:
+    """Refuse every built-in event but a complete SWITCH_FAULT in its own space."""
     name = draft.name.upper()
     if draft.space != _SWITCH_FAULT.space:
         if name in catalog.KINDS or name.startswith("FTB_"):

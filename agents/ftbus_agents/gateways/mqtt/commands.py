@@ -1,6 +1,7 @@
+"""`ftbus mqtt-bridge`, which checks its flags and runs the bridge as a daemon."""
+
 import os
 import re
-from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -10,11 +11,15 @@ import typer
 import ftbus
 from ftbus.cli.daemon import run_daemon
 from ftbus.cli.options import CredentialsFile, Url
-from ftbus.cli.serving import NO_BROKER, MetricsAddress, Service
+from ftbus.cli.serving import MetricsAddress, Service
 from ftbus.cli.systemd import notify_started
 from ftbus_agents.gateways.mqtt.alarms import AllowedSpaces
-from ftbus_agents.gateways.mqtt.settings import PASSWORD_VARIABLE, Address, BridgeSettings, Server
-from ftbus_agents.gateways.mqtt.state import BridgeState
+from ftbus_agents.gateways.mqtt.settings import (
+    PASSWORD_VARIABLE,
+    BridgeSettings,
+    ServerAddress,
+    ServerSettings,
+)
 from ftbus_agents.gateways.mqtt.topics import Topics
 
 
@@ -58,15 +63,15 @@ def mqtt_bridge(
 
     Example: ftbus mqtt-bridge --mqtt mqtt://localhost --filter 'severity>=error'
     """
-    if find_spec("aiomqtt") is None:
-        raise ftbus.BusError("the MQTT bridge needs aiomqtt: pip install 'ftbus[mqtt]'")
+    if find_spec("paho") is None:
+        raise ftbus.BusError("the MQTT bridge needs paho-mqtt: pip install 'ftbus[mqtt]'")
     from ftbus_agents.gateways.mqtt.bridge import Bridge
 
     if not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", name):
         raise ftbus.InvalidInput(f"--name takes 1 to 64 letters, digits, _, . or -, not {name!r}")
     password = os.environ.get(PASSWORD_VARIABLE) or None
-    server = Server(
-        Address.parse(mqtt), username, password, password_file, ca_file, cert_file, key_file
+    server = ServerSettings(
+        ServerAddress.parse(mqtt), username, password, password_file, ca_file, cert_file, key_file
     )
     topics = Topics(name if prefix is None else prefix)
     settings = BridgeSettings(name, server, topics, filter, AllowedSpaces(in_space or ()))
@@ -80,25 +85,13 @@ def mqtt_bridge(
             url, credentials=credentials, name="mqtt-bridge", role=role, timeout=0
         ) as bus:
             bridge = Bridge(settings, bus)
-            _report_on(bridge.state, service)
+            service.obstacle = lambda: bridge.state().why_not_ready()
+            if service.registry:  # only then is prometheus-client loaded
+                from ftbus.gauges import Readings
+                from ftbus_agents.gateways.mqtt.metrics import read_bridge
+
+                service.registry.register(Readings(lambda: read_bridge(bridge.state())))
             notify_started()
             await bridge.run()
 
     run_daemon(service.run(main))
-
-
-def _report_on(state: Callable[[], BridgeState], service: Service) -> None:
-    service.obstacle = lambda: _obstacle(state())
-    if service.registry:
-        from ftbus.gauges import Readings
-        from ftbus_agents.gateways.mqtt.metrics import read_bridge
-
-        service.registry.register(Readings(lambda: read_bridge(state())))
-
-
-def _obstacle(state: BridgeState) -> str | None:
-    if not state.bus_connected:
-        return NO_BROKER
-    if not state.out_connected or state.in_connected is False:
-        return "waiting for the MQTT server"
-    return None

@@ -1,4 +1,4 @@
-"""Out: each event of a durable subscription, acknowledged once the MQTT server has taken it."""
+"""Sends each event of the bridge's durable subscription to the MQTT server."""
 
 import asyncio
 import logging
@@ -6,20 +6,24 @@ from collections import deque
 
 from ftbus import Event, EventsMissed, Subscription
 from ftbus_agents.gateways.mqtt import messages
-from ftbus_agents.gateways.mqtt.link import Link, Receipt, confirm
+from ftbus_agents.gateways.mqtt.connection import MqttConnection, PendingReply, confirm
 from ftbus_agents.gateways.mqtt.settings import BridgeSettings
 from ftbus_agents.gateways.mqtt.state import BridgeState
 
 log = logging.getLogger(__name__)
 
-# Bounds what the loss of a connection can double.
-_MOST_UNCONFIRMED = 256
+# This limits how many events can be sent twice when a connection is lost.
+_MAX_UNCONFIRMED = 256
 
 Item = Event | EventsMissed
 
 
-class Forwarder:
-    """It outlives connections, and sends again what the last one left unconfirmed."""
+class EventForwarder:
+    """Publishes events in order, and acknowledges each to the bus once the server has taken it.
+
+    It holds the events that were sent but not yet confirmed. It outlives connections, and sends
+    those events again on the next one.
+    """
 
     def __init__(self, settings: BridgeSettings, events: Subscription, state: BridgeState) -> None:
         self._settings = settings
@@ -27,17 +31,18 @@ class Forwarder:
         self._state = state
         self._unconfirmed: deque[Item] = deque()
 
-    async def run(self, link: Link) -> None:
-        # One at a time: if the server refuses the first, the rest are not doubled at each attempt.
+    async def run(self, connection: MqttConnection) -> None:
+        # Resend one at a time. If the server keeps refusing the first event, the others are then
+        # not sent again at every attempt.
         while self._unconfirmed:
-            await self._settle(*await self._send(link, self._unconfirmed[0]))
-        # One more is being sent, and one more is being settled.
-        flying: asyncio.Queue[tuple[str, Receipt]] = asyncio.Queue(_MOST_UNCONFIRMED - 2)
+            await self._confirm(*await self._send(connection, self._unconfirmed[0]))
+        # Two more are outside the queue: one being sent, and one being confirmed.
+        in_flight: asyncio.Queue[tuple[str, PendingReply]] = asyncio.Queue(_MAX_UNCONFIRMED - 2)
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._settle_in_order(flying))
+            tasks.create_task(self._confirm_in_order(in_flight))
             while True:
                 self._unconfirmed.append(item := await self._next())
-                await flying.put(await self._send(link, item))
+                await in_flight.put(await self._send(connection, item))
 
     async def _next(self) -> Item:
         try:
@@ -47,21 +52,22 @@ class Forwarder:
             self._state.gaps += 1
             return gap
 
-    async def _send(self, link: Link, item: Item) -> tuple[str, Receipt]:
+    async def _send(self, connection: MqttConnection, item: Item) -> tuple[str, PendingReply]:
         if isinstance(item, Event):
             topic = self._settings.topics.event(item)
-            body = messages.event_body(item, link.room_bytes(topic))
+            body = messages.event_body(item, connection.max_body_bytes(topic))
         else:
             topic = self._settings.topics.gaps
             body = messages.gap_report(self._settings.name, str(item))
-        return topic, await link.send(topic, body)
+        return topic, await connection.publish(topic, body)
 
-    async def _settle_in_order(self, flying: asyncio.Queue[tuple[str, Receipt]]) -> None:
+    async def _confirm_in_order(self, in_flight: asyncio.Queue[tuple[str, PendingReply]]) -> None:
         while True:
-            await self._settle(*await flying.get())
+            await self._confirm(*await in_flight.get())
 
-    async def _settle(self, topic: str, receipt: Receipt) -> None:
-        await confirm(topic, receipt)
+    async def _confirm(self, topic: str, puback: PendingReply) -> None:
+        """Wait for the oldest unconfirmed item's PUBACK, and then acknowledge it to the bus."""
+        await confirm(topic, puback)
         if isinstance(item := self._unconfirmed.popleft(), Event):
             self._state.events_out += 1
             await self._events.ack(item)

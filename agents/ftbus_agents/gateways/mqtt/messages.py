@@ -1,4 +1,4 @@
-"""What the bridge says on MQTT, and how it knows its own words when they come back."""
+"""Writes the bodies that the bridge publishes, and recognizes them if they come back."""
 
 import json
 from collections.abc import Mapping
@@ -11,17 +11,23 @@ _REPORT_MARK = "ftbus_bridge"
 _EXCERPT_CHARS = 256
 
 
-class Status(StrEnum):
+class BridgeStatus(StrEnum):
+    """What the retained status topic says."""
+
     ONLINE = "online"
     STALE = "stale"  # the bridge runs, but the retained conditions may be out of date
     OFFLINE = "offline"
 
 
-def event_body(event: Event, room_bytes: int) -> bytes:
-    """Over the server's limit, an event loses its bulk rather than block all that follow it."""
+def event_body(event: Event, max_bytes: int) -> bytes:
+    """Write an event as JSON.
+
+    An event over the server's limit goes without its payload and ranks, since it would otherwise
+    block all that follow it.
+    """
     fields = event.model_dump(mode="json")
     whole = _json(fields)
-    if len(whole) <= room_bytes:
+    if len(whole) <= max_bytes:
         return whole
     return _json(fields | {"payload": {}, "ranks": [], "truncated": True})
 
@@ -40,7 +46,7 @@ def excerpt(text: str) -> str:
 
 
 def is_from_a_bridge(fields: Mapping[str, Any]) -> bool:
-    """The marks are in the body, since a relay may change the topic and drop properties."""
+    """Tell a bridge's output by its body, since a relay may change topics and drop properties."""
     return _REPORT_MARK in fields or ("seq" in fields and "stored" in fields)
 
 

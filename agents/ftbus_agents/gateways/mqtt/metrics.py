@@ -1,3 +1,5 @@
+"""The bridge's Prometheus metrics."""
+
 from collections.abc import Iterator
 
 from prometheus_client.core import Metric

@@ -16,7 +16,9 @@ _PORTS = {"mqtt": 1883, "mqtts": 8883}
 
 
 @dataclass(frozen=True, slots=True)
-class Address:
+class ServerAddress:
+    """Where the MQTT server listens, as given by `--mqtt`."""
+
     host: str
     port: int
     tls: bool
@@ -44,10 +46,14 @@ class Address:
 
 
 @dataclass(frozen=True, slots=True)
-class Server:
-    """Its files are read for each connection, so a renewed secret needs no restart."""
+class ServerSettings:
+    """Says how to reach the MQTT server and log in to it.
 
-    address: Address
+    The files are read once here, to fail early, and again for each connection, so that a renewed
+    secret needs no restart.
+    """
+
+    address: ServerAddress
     username: str | None = None
     password: str | None = field(default=None, repr=False)
     password_file: Path | None = None
@@ -94,13 +100,16 @@ class Server:
 
 
 def _refuse_to_prompt() -> NoReturn:
+    """Stand in for OpenSSL's passphrase prompt, at which a daemon would hang."""
     raise InvalidInput("the certificate's key is encrypted; decrypt it with `openssl pkey`")
 
 
 @dataclass(frozen=True, slots=True)
 class BridgeSettings:
+    """All that the command's flags say about one bridge."""
+
     name: str
-    server: Server
+    server: ServerSettings
     topics: Topics
     filter: str
     in_spaces: AllowedSpaces

@@ -1,7 +1,7 @@
 """The topic tree, which docs/mqtt.md describes for users."""
 
 import re
-from dataclasses import dataclass
+from urllib.parse import quote
 
 from ftbus import ConditionKey, Event, InvalidInput
 
@@ -16,51 +16,30 @@ _SPECIAL = re.compile(rf"[/+#$%\x00-\x1f\x7f-\x9f\ud800-\udfff\ufdd0-\ufdef{_PLA
 
 
 def level(name: str | None) -> str:
-    """A user's name as one topic level. Percent-decoding gives the name back."""
+    """Write a user's name as one topic level. Percent-decoding gives the name back."""
     if name is None:
         return ABSENT
     if name == ABSENT:
-        return _percent_encoded(name)
-    return _SPECIAL.sub(lambda special: _percent_encoded(special[0]), name)
+        return "%2D"
+    return _SPECIAL.sub(lambda special: quote(special[0], safe=""), name)
 
 
-def _percent_encoded(text: str) -> str:
-    return "".join(f"%{byte:02X}" for byte in text.encode())
-
-
-@dataclass(frozen=True, slots=True)
 class Topics:
-    prefix: str
+    """Names every topic under one bridge's prefix."""
 
-    def __post_init__(self) -> None:
-        levels = self.prefix.split("/")
-        if len(self.prefix) > PREFIX_CHARS or any(
-            not each or _SPECIAL.search(each) for each in levels
-        ):
+    def __init__(self, prefix: str) -> None:
+        is_plain = all(each and not _SPECIAL.search(each) for each in prefix.split("/"))
+        if len(prefix) > PREFIX_CHARS or not is_plain:
             raise InvalidInput(
-                f"the prefix {self.prefix!r} must be like ftbus or site/hall2/ftbus: no empty "
+                f"the prefix {prefix!r} must be like ftbus or site/hall2/ftbus: no empty "
                 f"level, no +, #, $ or %, and {PREFIX_CHARS} characters at most"
             )
-
-    @property
-    def status(self) -> str:
-        return f"{self.prefix}/status"
-
-    @property
-    def gaps(self) -> str:
-        return f"{self.prefix}/gaps"
-
-    @property
-    def rejected(self) -> str:
-        return f"{self.prefix}/rejected"
-
-    @property
-    def all_conditions(self) -> str:
-        return f"{self.prefix}/conditions/+/+/+"
-
-    @property
-    def all_alarms(self) -> str:
-        return f"{self.prefix}/in/#"
+        self.prefix = prefix
+        self.status = f"{prefix}/status"
+        self.gaps = f"{prefix}/gaps"
+        self.rejected = f"{prefix}/rejected"
+        self.all_conditions = f"{prefix}/conditions/+/+/+"
+        self.all_alarms = f"{prefix}/in/#"
 
     def event(self, event: Event) -> str:
         # The bus ignores the case of spaces and names, and MQTT does not.
