@@ -1,1 +1,11 @@
-"""Events, filters and the catalog of built-in events. Nothing here does I/O."""
+"""This package defines what an event is, and how events are selected. Nothing here does I/O.
+
+event.py    `Event`, which subscribers receive, and `Draft`, which publishers send
+raw.py      `RawEvent`, a cheaper form of the same fields, for the broker and the wire
+filters.py  the language in which a subscription or a watch says which events it wants
+schema.py   the events that a program declares in advance, as in FTB
+catalog/    the built-in events: their names, their payloads, and who may publish each
+
+FTB is the Fault Tolerance Backplane, whose spaces, severities and filters ftbus keeps. `ftbus.wire`
+encodes events, and checks those that come from outside.
+"""

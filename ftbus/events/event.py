@@ -1,4 +1,8 @@
-"""The event, and the draft from which one is published."""
+"""This module defines the event, and the draft from which one is published.
+
+An event that names a `condition` opens it: the broker remembers that event as a lasting fact, such
+as a fault or a hold, until another event with the same key replaces it or `closes` it.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +17,10 @@ from ftbus.errors import InvalidInput
 
 
 class OrderedNames(StrEnum):
-    """Names that compare in the order of their definition, and are read in any case."""
+    """The members of such an enum compare in the order of their definition.
+
+    A name is read in upper or lower case.
+    """
 
     _position: int
 
@@ -38,7 +45,10 @@ class OrderedNames(StrEnum):
 
 
 class Severity(OrderedNames):
-    """As in FTB, but ordered: `event.severity >= "error"`."""
+    """A severity says how bad an event is, under FTB's names.
+
+    Severities are ordered, so that you can write `event.severity >= "error"`.
+    """
 
     INFO = "info"
     WARNING = "warning"
@@ -47,7 +57,7 @@ class Severity(OrderedNames):
 
 
 class Role(StrEnum):
-    """In what capacity an event was published. The broker vouches for it."""
+    """A role says in what capacity an event was published. The broker vouches for it."""
 
     AGENT = "agent"
     CONTROLLER = "controller"
@@ -59,7 +69,7 @@ class Role(StrEnum):
 
 
 class ConditionKey(NamedTuple):
-    """What names a condition. The space is in lower case."""
+    """Events with equal keys are about the same condition. The space is in lower case."""
 
     space: str
     node: str | None
@@ -79,7 +89,7 @@ Name = Annotated[str, _text(NAME_PATTERN, limits.NAME_CHARS)]
 
 
 class Event(BaseModel):
-    """One entry of the log. docs/events.md describes each field."""
+    """An event is one entry of the bus's log. docs/events.md describes each field."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -119,10 +129,13 @@ Expectation = Event | Literal["absent"] | None
 
 @dataclass(frozen=True, slots=True)
 class Draft:
-    """An event yet to be published: what a pure decision returns, and `Bus.send` takes.
+    """A draft is an event that is yet to be published. `Bus.send` publishes it.
 
-    `expect` makes the publish conditional on the event that holds the condition open, or on
-    its being "absent". `time` defaults to the moment of publishing.
+    Code that makes decisions returns drafts, so that it needs no connection.
+
+    With `expect`, the broker stores the event only if the given event still holds the condition
+    open, or, for "absent", only if the condition is not open. `time` defaults to the moment of
+    publishing.
     """
 
     space: str
@@ -142,13 +155,14 @@ class Draft:
 
     @property
     def key(self) -> ConditionKey | None:
+        """The condition that this draft will open, replace or close."""
         if self.condition is None:
             return None
         return ConditionKey(self.space.lower(), self.node, self.condition)
 
 
 def expected_seq(expect: Expectation) -> int | None:
-    """As the broker takes it: 0 stands for "absent"."""
+    """Convert an expectation to its form on the wire: a seq, or 0 for "absent"."""
     if expect is None:
         return None
     if isinstance(expect, Event):
@@ -159,7 +173,7 @@ def expected_seq(expect: Expectation) -> int | None:
 
 
 def draft_of(event: Event) -> Draft:
-    """For saying the same again."""
+    """Make a draft that publishes the same event again, with its original time."""
     return Draft(
         event.space,
         event.name,

@@ -1,4 +1,7 @@
-"""Filters: FTB's subscription strings, with a few additions.
+"""This module parses filters, which are FTB's subscription strings with a few additions.
+
+A filter such as `severity>=error,node=n1|n2` has terms between commas, which must all match. A term
+has choices between bars, of which one must match.
 
 FTB's own keys (`event_space`, `jobid`...) keep FTB's limits and quirks, so that old programs get
 the answers that they always got. The short keys take any name, in double quotes where it must.
@@ -17,8 +20,8 @@ from ftbus.events.event import Event, Severity
 from ftbus.events.raw import RawEvent
 
 
-class Flaw(IntEnum):
-    """What is wrong with a filter, under FTB's error number for it."""
+class FtbErrorCode(IntEnum):
+    """These are the error numbers that FTB's C interface returns for a bad filter."""
 
     SPACE = -2
     SYNTAX = -14
@@ -27,9 +30,11 @@ class Flaw(IntEnum):
 
 
 class BadFilter(InvalidInput):
-    def __init__(self, flaw: Flaw, reason: str) -> None:
+    """The filter cannot be parsed. `ftb_code` is the error that libftb gives for the same text."""
+
+    def __init__(self, ftb_code: FtbErrorCode, reason: str) -> None:
         super().__init__(f"bad filter: {reason}")
-        self.flaw = flaw
+        self.ftb_code = ftb_code
 
 
 # FTB's key -> the short key, and the longest value that FTB takes.
@@ -51,18 +56,21 @@ _CHOICE = re.compile(rf'(?:{_QUOTED}|[^|"])*')
 _PAIR = re.compile(r"([^=<>!]*)(>=|=)(.*)", re.DOTALL)
 _SPACE_PART = re.compile(r"[a-z0-9_]+|\*")
 
-SpacePattern = tuple[str | None, ...]
+SpacePattern = tuple[str | None, ...]  # a region, a category and a component; None matches any
 
 
 @dataclass(frozen=True, slots=True)
 class Filter:
-    """A parsed filter. Equal filters match the same events; an empty part matches all."""
+    """A parsed filter holds the values that each key may have. An empty set allows any.
 
-    texts: tuple[tuple[str, frozenset[str]], ...] = ()
+    Equal filters match the same events, so the broker tests an event once for all who share one.
+    """
+
+    texts: tuple[tuple[str, frozenset[str]], ...] = ()  # a key and its values, in lower case
     spaces: frozenset[SpacePattern] = frozenset()
     severities: frozenset[Severity] = frozenset()
     ranks: frozenset[int] = frozenset()
-    source: str = field(default="", compare=False)
+    source: str = field(default="", compare=False)  # the text that it was parsed from
 
     def matches(self, event: Event | RawEvent) -> bool:
         if self.severities and event.severity not in self.severities:
@@ -93,24 +101,28 @@ def parse_space_pattern(text: str) -> SpacePattern:
     parts = text.lower().split(".")
     if len(parts) != 3 or not all(_SPACE_PART.fullmatch(part) for part in parts):
         raise BadFilter(
-            Flaw.SPACE, f"the space {text!r} must be region.category.component, such as ftb.npu.*"
+            FtbErrorCode.SPACE,
+            f"the space {text!r} must be region.category.component, such as ftb.npu.*",
         )
     return tuple(None if part in ("all", "*") else part for part in parts)
 
 
 def parse_filter(text: str) -> Filter:
+    """Parse a filter, or raise BadFilter. The empty text matches every event."""
     if len(text) > limits.FILTER_CHARS:
-        raise BadFilter(Flaw.SYNTAX, f"it is longer than {limits.FILTER_CHARS} characters")
+        raise BadFilter(FtbErrorCode.SYNTAX, f"it is longer than {limits.FILTER_CHARS} characters")
     if not text:
         return Filter()
     terms = list(_split(text, _TERM))
     if len(terms) > limits.FILTER_TERMS:
-        raise BadFilter(Flaw.SYNTAX, f"it has more than {limits.FILTER_TERMS} terms")
+        raise BadFilter(FtbErrorCode.SYNTAX, f"it has more than {limits.FILTER_TERMS} terms")
     wanted: dict[str, frozenset[Any]] = {}
     for term in terms:
         key, values = _parse_term(term)
         if key in wanted:
-            raise BadFilter(Flaw.SYNTAX, f"{key} is given twice; write {key}=a|b for either")
+            raise BadFilter(
+                FtbErrorCode.SYNTAX, f"{key} is given twice; write {key}=a|b for either"
+            )
         wanted[key] = values
     return Filter(
         texts=tuple((key, wanted[key]) for key in TEXT_KEYS if wanted.get(key)),
@@ -122,49 +134,56 @@ def parse_filter(text: str) -> Filter:
 
 
 def _split(text: str, piece: re.Pattern[str]) -> Iterator[str]:
+    """Cut the text into matches of `piece`, so that a separator inside quotes does not count."""
     start = 0
     while start <= len(text):
         match = piece.match(text, start)
         end = match.end() if match else start
         if text[end : end + 1] == '"':
-            raise BadFilter(Flaw.SYNTAX, f"the quote in {text[start:]!r} is never closed")
+            raise BadFilter(FtbErrorCode.SYNTAX, f"the quote in {text[start:]!r} is never closed")
         yield text[start:end].strip(_BLANKS)
         start = end + 1
 
 
 def _parse_term(term: str) -> tuple[str, frozenset[Any]]:
+    """Return the term's short key and the values that it allows. An empty set allows any."""
     pair = _PAIR.fullmatch(term)
     if not pair or not pair[1] or not pair[3]:
-        raise BadFilter(Flaw.SYNTAX, f"expected key=value, found {term!r}")
+        raise BadFilter(FtbErrorCode.SYNTAX, f"expected key=value, found {term!r}")
     key, value = pair[1].strip(_BLANKS).lower(), pair[3].strip(_BLANKS)
     if key not in _KEYS and key not in _FTB_KEYS:
-        raise BadFilter(Flaw.KEY, f"unknown key {key!r}; the keys are {', '.join(sorted(_KEYS))}")
+        raise BadFilter(
+            FtbErrorCode.KEY, f"unknown key {key!r}; the keys are {', '.join(sorted(_KEYS))}"
+        )
     if pair[2] == ">=":
         if key != "severity":
-            raise BadFilter(Flaw.SYNTAX, f"only severity takes >=, not {key}")
+            raise BadFilter(FtbErrorCode.SYNTAX, f"only severity takes >=, not {key}")
         lowest = _severity(value)
         return key, frozenset(each for each in Severity if each >= lowest)
     if key in _FTB_KEYS:
-        key, value = _ftb_term(key, value)
+        key, value = _translate_ftb_term(key, value)
     choices = [_parse_choice(key, choice) for choice in _split(value, _CHOICE)]
     return key, frozenset() if None in choices else frozenset(choices)
 
 
-def _ftb_term(key: str, value: str) -> tuple[str, str]:
+def _translate_ftb_term(key: str, value: str) -> tuple[str, str]:
+    """Rewrite a term with one of FTB's keys under the short key, after FTB's own checks."""
     short, longest = _FTB_KEYS[key]
     value = value.partition("=")[0].strip(_BLANKS)
     if key == "event_space" and "*" in value:
-        raise BadFilter(Flaw.SPACE, f"event_space takes 'all' as in FTB; write space={value}")
+        raise BadFilter(
+            FtbErrorCode.SPACE, f"event_space takes 'all' as in FTB; write space={value}"
+        )
     if any(len(choice) > longest for choice in value.split("|")):
-        flaw = Flaw.SPACE if key == "event_space" else Flaw.VALUE
-        raise BadFilter(flaw, f"{key} takes at most {longest} characters; {short}= takes more")
+        code = FtbErrorCode.SPACE if key == "event_space" else FtbErrorCode.VALUE
+        raise BadFilter(code, f"{key} takes at most {longest} characters; {short}= takes more")
     return short, value
 
 
 def _parse_choice(key: str, choice: str) -> object:
-    """One alternative of a term's value, or None for the wildcard."""
+    """Parse one alternative of a term's value. A wildcard gives None."""
     if not choice:
-        raise BadFilter(Flaw.SYNTAX, f"{key} has an empty value")
+        raise BadFilter(FtbErrorCode.SYNTAX, f"{key} has an empty value")
     if choice == "*" or choice.lower() == "all":
         return None
     if key == "space":
@@ -173,16 +192,16 @@ def _parse_choice(key: str, choice: str) -> object:
         return _severity(choice)
     if key == "rank":
         if not (choice.isascii() and choice.isdigit()):
-            raise BadFilter(Flaw.VALUE, f"a rank is a whole number, not {choice!r}")
+            raise BadFilter(FtbErrorCode.VALUE, f"a rank is a whole number, not {choice!r}")
         return int(choice)
     if '"' in choice:
         try:
             return str(json.loads(choice if choice[0] == '"' else "")).encode().decode().lower()
         except ValueError:
-            raise BadFilter(Flaw.VALUE, f"{choice!r} is not one quoted name") from None
+            raise BadFilter(FtbErrorCode.VALUE, f"{choice!r} is not one quoted name") from None
     if any(blank in choice for blank in _BLANKS):
         raise BadFilter(
-            Flaw.VALUE, f"{choice!r} holds a blank; quote it, or part terms with commas"
+            FtbErrorCode.VALUE, f"{choice!r} holds a blank; quote it, or part terms with commas"
         )
     return choice.lower()
 
@@ -192,5 +211,5 @@ def _severity(text: str) -> Severity:
         return Severity(text)
     except ValueError:
         raise BadFilter(
-            Flaw.VALUE, f"unknown severity {text!r}; use {', '.join(Severity)}"
+            FtbErrorCode.VALUE, f"unknown severity {text!r}; use {', '.join(Severity)}"
         ) from None

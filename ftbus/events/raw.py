@@ -1,6 +1,7 @@
-"""An event as it travels and is stored: what the broker handles, and what an `Event` is made from.
+"""This module defines the form in which an event travels and is stored.
 
-Reading one takes a tenth of the time that pydantic needs, and leaves its payload unread.
+The broker handles only this form. Decoding it takes a tenth of the time that pydantic needs, and
+leaves the payload as bytes. A client makes an `Event` from it only when a caller wants one.
 """
 
 from datetime import UTC, datetime
@@ -13,11 +14,14 @@ from pydantic import BaseModel
 
 from ftbus.events.event import ConditionKey, Event, Severity
 
-NO_PAYLOAD = Raw(b"\x80")
+NO_PAYLOAD = Raw(b"\x80")  # an empty map, in msgpack
 
 
 class RawEvent(Struct, kw_only=True, omit_defaults=True, gc=False):
-    """The fields of `Event`, in its order. Making one checks nothing."""
+    """A raw event has the fields of `Event` in the same order, with times in Unix seconds.
+
+    Making one checks nothing.
+    """
 
     seq: int = 0
     id: str
@@ -56,7 +60,10 @@ _set_fields, _set_given, _set_extra, _set_private = (
 
 
 def to_event(raw: RawEvent) -> Event:
-    """For one that has been checked. Until it is stored, `stored` is its `time`."""
+    """Make an `Event` from a raw event that has already been checked.
+
+    If the broker has not stored the event yet, `stored` is set to its `time`.
+    """
     fields: dict[str, Any] = asdict(raw)
     time = fields["time"] = _from_timestamp(raw.time, UTC)
     fields["stored"] = _from_timestamp(raw.stored, UTC) if raw.seq else time

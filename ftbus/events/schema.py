@@ -1,4 +1,7 @@
-"""FTB's declared events and schema files. libftb/src/schema.c reads the same grammar."""
+"""This module holds the events that a program declares in advance, as FTB's programs do.
+
+It also reads FTB's schema files. libftb/src/schema.c reads the same grammar.
+"""
 
 import logging
 import re
@@ -16,12 +19,14 @@ _TOKEN = re.compile(r"[^\s,]+", re.ASCII)
 
 
 class _Token(NamedTuple):
+    """A token is one word of a schema file, with its file and line for error messages."""
+
     text: str
     place: str
 
 
 class Schema:
-    """The names that may be published in one space, each with its fixed severity."""
+    """A schema holds the names that may be published in one space, and each one's severity."""
 
     def __init__(self, space: str) -> None:
         if not isinstance(space, str) or not _SPACE.fullmatch(space):
@@ -42,6 +47,7 @@ class Schema:
         return self._events[name.lower()][1]
 
     def add(self, name: str, severity: Severity | str) -> None:
+        """Declare an event. If the name is already declared, its first severity stands."""
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise InvalidInput(f"the name {name!r} must be 1 to 31 letters, digits and _")
         try:
@@ -55,15 +61,18 @@ class Schema:
             log.warning("%s is declared twice; it stays %s", known, fixed)
 
     def add_file(self, text: str, source: str) -> None:
-        """Add each block of `start`, the space, pairs of a name and a severity, and `end`."""
+        """Declare the events of a schema file. `source` names the file in errors.
+
+        Each block of the file has `start`, the space, pairs of a name and a severity, and `end`.
+        """
         tokens = _tokens(text, source)
-        found = straying = False
+        found = warned = False
         for token in tokens:
             if token.text == "start":
                 self._add_block(tokens, token)
-                found, straying = True, False
-            elif not straying:
-                straying = True
+                found, warned = True, False
+            elif not warned:
+                warned = True
                 log.warning(
                     "%s: ignoring what is outside start and end, from %r", token.place, token.text
                 )

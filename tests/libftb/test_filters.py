@@ -57,7 +57,7 @@ def test_python_gives_ftbs_answer(text, expected):
     try:
         answer = MATCH if parse_filter(text).matches(event) else NO_MATCH
     except BadFilter as error:
-        answer = error.flaw
+        answer = error.ftb_code
     assert answer == expected
 
 

@@ -1,4 +1,15 @@
-"""The built-in events and their payloads, a module for each space: `catalog.npu.NPU_FAULT`."""
+"""The catalog defines the built-in events and their payloads, as in `catalog.npu.NPU_FAULT`.
+
+kind.py        `Kind`, which describes one built-in event, and drafts and reads it
+npu.py         what agents say about their chips
+ranks.py       what a job's ranks say, and what their agents say for them
+scheduling.py  what schedulers say about jobs and nodes
+resets.py      what the reset controller and the agents say to each other
+bus.py         what the bus says about itself, and what it asks of people
+
+Every name here is public and released: add to them, and never rename one. To add an event, define a
+`Kind` in its space's module. `KINDS` finds it, and `make docs` adds it to docs/events.md.
+"""
 
 from typing import Any
 

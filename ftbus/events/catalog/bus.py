@@ -1,4 +1,4 @@
-"""What the bus says about itself, and what it asks of people."""
+"""These events are what the bus says about itself, and what it asks of people."""
 
 from pydantic import Field
 
@@ -16,25 +16,35 @@ from ftbus.events.event import Role, Severity
 
 _BROKER = frozenset({Role.BROKER})
 
+# The names of conditions.
 OPERATOR_PAUSE = "pause/operator"
 BREAKER_PAUSE = "pause/breaker"
-UNKILLABLE_PREFIX = "unkillable/"  # then a pid: a page whose chips take no new work
+# Followed by a pid, this names the page for a process that survives SIGKILL. Its chips are held.
+UNKILLABLE_PREFIX = "unkillable/"
 
 
 class Silence(Payload):
+    """This says for how long the broker had not heard from an agent when it declared it lost."""
+
     silent_s: float
 
 
 class Loss(Payload):
+    """This counts the events that a publisher dropped because its queue was full."""
+
     dropped: dict[str, int] = Field(default_factory=dict)  # by severity
 
 
 class Pause(Payload):
+    """This says why automatic action is paused, by an operator or by the circuit breaker."""
+
     reason: str = ""
-    nodes: tuple[str, ...] = ()  # the first of those that tripped the breaker
+    nodes: tuple[str, ...] = ()  # the first few of the nodes whose faults tripped the breaker
 
 
 class Page(Payload):
+    """A page tells an operator what automation cannot mend, and what to do about it."""
+
     reason: str
     remedy: str = ""  # what to check, and the command to run afterwards
     devices: tuple[int, ...] = ()
@@ -54,7 +64,7 @@ EVENTS_DROPPED = Kind(
 )  # fmt: skip
 AUTOMATION_PAUSED = Kind(
     BUS_SPACE, "AUTOMATION_PAUSED", Severity.WARNING, Pause, CONTROLLERS,
-    "No resets, evacuations or isolation. Conditions `pause/operator` and `pause/breaker`.",
+    "Stops resets, evacuations and isolation. Conditions `pause/operator` and `pause/breaker`.",
 )  # fmt: skip
 AUTOMATION_RESUMED = Kind(
     BUS_SPACE, "AUTOMATION_RESUMED", Severity.INFO, Note, CONTROLLERS,
@@ -71,7 +81,7 @@ BREAKER_REARMED = Kind(
 )  # fmt: skip
 OPERATOR_NEEDED = Kind(
     BUS_SPACE, "OPERATOR_NEEDED", Severity.ERROR, Page, DAEMONS,
-    "What pages: one condition for each incident that automation cannot mend.",
+    "Pages an operator. There is one condition for each incident that automation cannot mend.",
 )  # fmt: skip
 INCIDENT_CLOSED = Kind(
     BUS_SPACE, "INCIDENT_CLOSED", Severity.INFO, Note, DAEMONS,

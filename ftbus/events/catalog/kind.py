@@ -1,4 +1,4 @@
-"""What the catalog knows of each built-in event."""
+"""This module defines `Kind`, and the spaces and roles that built-in events use."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,10 +15,10 @@ MPI_SPACE = "ftb.mpi.ftbus"
 SCHEDULER_SPACE = "ftb.rm_js.ftbus"
 RESET_SPACE = "ftb.reset.ftbus"
 BUS_SPACE = "ftb.bus.ftbus"
-# What is said here is acted upon, so local programs and publishers are kept out.
+# Controllers act on the events of these spaces, so local programs and publishers are kept out.
 RESERVED_SPACES = frozenset({NPU_SPACE, SCHEDULER_SPACE, RESET_SPACE, BUS_SPACE})
 
-# An operator may publish whatever is not an order.
+# Who may publish an event. An operator may publish any but an order, which needs a controller.
 AGENTS = frozenset({Role.AGENT, Role.OPERATOR})
 CONTROLLERS = frozenset({Role.CONTROLLER, Role.OPERATOR})
 DAEMONS = AGENTS | CONTROLLERS
@@ -28,13 +28,16 @@ ANYONE = DAEMONS | {Role.LOCAL, Role.PUBLISHER}
 
 
 class Payload(BaseModel):
-    """The typed form of a built-in event's payload. Unknown fields are ignored."""
+    """A subclass is the typed form of a built-in event's payload, or of a part of one.
+
+    Unknown fields are ignored, so that an old reader accepts a newer publisher's events.
+    """
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
 class Note(Payload):
-    """For events that say no more than why."""
+    """This is the payload of an event that has nothing to say but its reason."""
 
     reason: str = ""
 
@@ -44,6 +47,11 @@ P = TypeVar("P", bound=Payload)
 
 @dataclass(frozen=True, slots=True)
 class Kind(Generic[P]):
+    """A kind describes one built-in event, and makes and reads events of that name.
+
+    `roles` may publish it, `severity` is its usual one, and `summary` is its line in the manual.
+    """
+
     space: str
     name: str
     severity: Severity
@@ -55,7 +63,7 @@ class Kind(Generic[P]):
         return event.name.upper() == self.name and event.space.lower() == self.space
 
     def read(self, event: Event) -> P | None:
-        """The event's payload, or None if it is of another kind or its payload is malformed."""
+        """Return the payload, or None if the event is of another kind or is malformed."""
         if not self.matches(event):
             return None
         try:
@@ -79,6 +87,7 @@ class Kind(Generic[P]):
         expect: Expectation = None,
         time: datetime | None = None,
     ) -> Draft:
+        """Draft an event of this kind, for `Bus.send`. The keywords are the fields of `Draft`."""
         return Draft(
             self.space,
             self.name,
@@ -97,7 +106,10 @@ class Kind(Generic[P]):
         )
 
     def closing(self, opened: Event, payload: P, *, cause: str | None = None) -> Draft:
-        """A draft that closes the condition of `opened`, unless that has changed meanwhile."""
+        """Draft an event that closes the condition which `opened` holds open.
+
+        The broker refuses it if that condition has been replaced or closed in the meantime.
+        """
         return self.draft(
             payload,
             node=opened.node,

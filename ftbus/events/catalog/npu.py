@@ -1,4 +1,4 @@
-"""What agents say about their chips. Times in payloads are Unix seconds."""
+"""These events are what agents say about their chips. Times in payloads are Unix seconds."""
 
 from typing import Literal
 
@@ -11,7 +11,7 @@ _SWITCH_SPACE = "ftb.switch.ascend"
 
 
 class Level(OrderedNames):
-    """How a fault is to be handled, lowest first, under MindCluster's names."""
+    """A level says how a fault is to be handled. The names are MindCluster's, mildest first."""
 
     NOT_HANDLE = "NotHandleFault"
     SUB_HEALTH = "SubHealthFault"
@@ -25,6 +25,7 @@ class Level(OrderedNames):
 
     @property
     def severity(self) -> Severity:
+        """The severity of an NPU_FAULT at this level."""
         if self in (Level.RESTART_NPU, Level.SEPARATE_NPU, Level.MANUALLY_SEPARATE_NPU):
             return Severity.FATAL
         if self is Level.NOT_HANDLE:
@@ -33,16 +34,21 @@ class Level(OrderedNames):
 
     @property
     def aborts_job(self) -> bool:
+        """Whether a fault at this level ends the ranks of the job that it hits."""
         return self is Level.RESTART_BUSINESS or self.severity is Severity.FATAL
 
 
 class VirtualChip(Payload):
+    """A virtual chip (vNPU) is a slice of a physical chip, which a container can be given."""
+
     id: int
     resource: str  # Huawei's resource name, such as Ascend910-5c.1cpu.16g
     name: str  # <resource>-<id>-<physical id>
 
 
 class Chip(Payload):
+    """This describes one physical chip of a node, as its driver reports it."""
+
     device: int  # the physical id
     logic_id: int
     card: int
@@ -59,6 +65,8 @@ class Chip(Payload):
 
 
 class Inventory(Payload):
+    """An inventory lists a node's chips and other resources, and says whether it is ready."""
+
     chips: tuple[Chip, ...]  # a chip that has dropped stays listed, and has a fault
     # Only a "ready" node takes work, and is reset or counted. After maintenance it is
     # "verifying" until every chip has been read again.
@@ -71,6 +79,8 @@ class Inventory(Payload):
 
 
 class Fault(Payload):
+    """This describes a code that is active on a chip, and the level that the policy gave it."""
+
     device: int
     code: str  # upper-case hex without 0x; a switch fault has MindCluster's bracketed form
     level: Level
@@ -89,22 +99,30 @@ class Fault(Payload):
 
 
 class Recovery(Payload):
+    """This says which code has gone from which chip, and why."""
+
     device: int
     code: str
     reason: Literal["cleared", "reset", "replaced", "forgotten"] = "cleared"
 
 
 class ProbeFailure(Payload):
+    """This says which chip the agent cannot read, and which driver call failed."""
+
     device: int | None = None  # None: the driver as a whole
     call: str = ""
     reason: str
 
 
 class SwitchAlarm(Payload):
+    """This holds the code of an alarm that a node's switch has raised."""
+
     code: str
 
 
 class Injection(Payload):
+    """An injection tells an agent to raise or clear a code on one of its simulated chips."""
+
     device: int
     code: str
     action: Literal["raise", "clear"] = "raise"
@@ -116,8 +134,8 @@ NPU_INVENTORY = Kind(
 )  # fmt: skip
 NPU_FAULT = Kind(
     NPU_SPACE, "NPU_FAULT", Severity.FATAL, Fault, AGENTS,
-    "A code is active on a chip; its level sets the severity. One condition for each chip, code "
-    "and job attempt hit, or one with no job on an idle chip.",
+    "A code is active on a chip, and its level sets the severity. There is one condition for each "
+    "chip, code and attempt that is hit. An idle chip's condition names no job.",
 )  # fmt: skip
 NPU_RECOVERED = Kind(
     NPU_SPACE, "NPU_RECOVERED", Severity.INFO, Recovery, AGENTS,
@@ -141,5 +159,5 @@ NPU_INJECT = Kind(
 )  # fmt: skip
 SWITCH_FAULT = Kind(
     _SWITCH_SPACE, "SWITCH_FAULT", Severity.WARNING, SwitchAlarm, ANYONE - {Role.LOCAL},
-    "A site's collector opens this for a node, whose agent grades it as a fault of each chip.",
+    "A site's collector opens this for a node. The agent then treats it as a fault of each chip.",
 )  # fmt: skip

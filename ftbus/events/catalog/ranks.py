@@ -1,19 +1,28 @@
-"""What ranks say, and what their agents say for them. The names are FTB's where it has one."""
+"""These events are what ranks say, and what their agents say for them.
+
+The names are FTB's where it has one.
+"""
 
 from ftbus.events.catalog.kind import ANYONE, MPI_SPACE, Kind, Note, Payload
 from ftbus.events.event import Severity
 
 
 class Binding(Payload):
+    """A binding says which chips a running rank uses, by physical id, and which process it is."""
+
     devices: tuple[int, ...] = ()
     pid: int | None = None
 
 
 class Step(Payload):
+    """This names a step of the job's main loop, as the program counts them."""
+
     step: int
 
 
 class Pulse(Payload):
+    """A pulse says how far a rank has got and how long it has been idle, to locate a hang."""
+
     idle_s: float | None = None  # None: it has made no step yet
     step: int | None = None
     stopped: bool = False  # by a signal or a debugger
@@ -41,7 +50,7 @@ FTB_MPI_PROCS_UNREACHABLE = Kind(
 )  # fmt: skip
 FTB_MPI_PROCS_COMM_ERROR = Kind(
     MPI_SPACE, "FTB_MPI_PROCS_COMM_ERROR", Severity.ERROR, Note, ANYONE,
-    "Communication with these ranks failed. With a silent node, it makes them unreachable.",
+    "Communication with these ranks failed. If their node is silent too, they are unreachable.",
 )  # fmt: skip
 FTB_MPICH_RESOURCES = Kind(
     MPI_SPACE, "FTB_MPICH_RESOURCES", Severity.ERROR, Note, ANYONE,
@@ -57,7 +66,7 @@ FTB_MPI_PROCS_CKPTED = Kind(
 )  # fmt: skip
 FTB_MPI_PROCS_CKPT_FAIL = Kind(
     MPI_SPACE, "FTB_MPI_PROCS_CKPT_FAIL", Severity.ERROR, Note, ANYONE,
-    "These ranks leave for `JOB_EVACUATE` with no new checkpoint.",
+    "These ranks exit in answer to `JOB_EVACUATE`, without a new checkpoint.",
 )  # fmt: skip
 FTB_MPI_PROCS_RESTARTED = Kind(
     MPI_SPACE, "FTB_MPI_PROCS_RESTARTED", Severity.INFO, Step, ANYONE,
@@ -85,5 +94,5 @@ ROLL_ANSWERED = Kind(
 )  # fmt: skip
 RANKS_HUNG = Kind(
     MPI_SPACE, "RANKS_HUNG", Severity.ERROR, Note, ANYONE,
-    "The attempt makes no progress. `ranks` stopped first, if that can be told. All abort.",
+    "The attempt makes no progress, so all abort. `ranks` names the first to stop, if known.",
 )  # fmt: skip

@@ -1,4 +1,9 @@
-"""The reset handshake. Times in payloads are Unix seconds on the bus."""
+"""These events are how a chip gets reset or isolated. Times are Unix seconds on the bus.
+
+The reset controller publishes RESET_REQUESTED, and the scheduler answers with GROUP_DRAINED. The
+controller then publishes RESET_ORDERED, and the node's agent answers with RESET_DONE, RESET_FAILED
+or RESET_REFUSED. A group is the set of chips that the hardware resets together.
+"""
 
 from typing import Literal
 
@@ -33,7 +38,7 @@ Obstacle = Literal[
 
 
 class Target(Payload):
-    """A fault that a reset is to mend."""
+    """A target is one fault that a reset is meant to mend."""
 
     device: int
     code: str
@@ -43,33 +48,43 @@ class Target(Payload):
 
 
 class ResetRequest(Payload):
+    """This names the group of chips that must be drained, and the faults that call for it."""
+
     devices: tuple[int, ...]
     faults: tuple[Target, ...]
     evacuate: bool = True  # False: wait until the group is idle
 
 
 class ResetPlan(ResetRequest):
-    obstacle: Obstacle | None = None  # None: nothing but the lack of --act
+    """A plan is a reset that has not been requested, with what stands in its way."""
+
+    obstacle: Obstacle | None = None  # None: it would be done now, with --act
     reason: str = ""
     until: float | None = None  # when the obstacle ends by itself
     idle_since: float | None = None  # when a RestartBusiness fault's processes had ended
 
 
 class ResetOrder(Payload):
+    """An order tells a node's agent which chips to reset, for which faults, and by when."""
+
     devices: tuple[int, ...]
     faults: tuple[Target, ...]
-    start_by: float  # the node refuses the order after this
-    deadline: float  # and answers by this
+    start_by: float  # the node refuses the order after this time
+    deadline: float  # the node answers by this time
     request: str = ""  # the id of the RESET_REQUESTED, which must still be open
 
 
 class Holder(Payload):
+    """A holder is a process that has a chip open, and so prevents its reset."""
+
     device: int
     pid: int | None = None
     command: str = ""
 
 
 class ResetResult(Payload):
+    """This is the answer to one order. The event's name says how the reset ended."""
+
     order: str  # the id of the RESET_ORDERED
     devices: tuple[int, ...]
     reason: str = ""
@@ -78,7 +93,7 @@ class ResetResult(Payload):
 
 
 class Charge(Payload):
-    """One reset, as it counts against the budget of one chip."""
+    """A charge records one reset, as it counts against the budget of one chip."""
 
     fault: Target
     at: float
@@ -87,7 +102,10 @@ class Charge(Payload):
 
 
 class Stall(Payload):
-    """A request that ended because the group was not drained, or the node kept refusing."""
+    """A stall records a request that was given up.
+
+    Either the group was not drained in time, or the node kept refusing the order.
+    """
 
     request: str
     at: float
@@ -96,14 +114,18 @@ class Stall(Payload):
 
 
 class ResetHistory(Payload):
+    """This holds a group's recent resets, so that its limits outlast a controller's restart."""
+
     devices: tuple[int, ...]
     charges: tuple[Charge, ...] = ()
-    order: str | None = None  # the last one that was counted
-    ended: float | None = None  # and when; the cool-down runs from here
+    order: str | None = None  # the id of the last order that was counted
+    ended: float | None = None  # when that reset ended, and the cool-down began
     stall: Stall | None = None
 
 
 class Isolation(Payload):
+    """This says which chip is taken out of service, under which rule, and for how long."""
+
     device: int
     die_id: str | None = None
     reason: str
@@ -114,11 +136,17 @@ class Isolation(Payload):
 
 
 class IsolationPlan(Isolation):
-    obstacle: Obstacle | None = None  # None: nothing but the lack of --act
+    """This is an isolation that has not been made, with what stands in its way."""
+
+    obstacle: Obstacle | None = None  # None: it would be done now, with --act
 
 
 class Blame(Payload):
-    """It covers this code's faults that began from `since` to `until`, in the job or in none."""
+    """This says that a job is taken for the cause of a fault code, and its chips are not.
+
+    It covers the faults with that code that began between `since` and `until`, whether they hit
+    this job or no job.
+    """
 
     code: str
     chips: int  # as many as had been seen when the job was blamed
@@ -174,7 +202,7 @@ ISOLATION_DEFERRED = Kind(
 )  # fmt: skip
 DEVICE_ISOLATED = Kind(
     RESET_SPACE, "DEVICE_ISOLATED", Severity.ERROR, Isolation, CONTROLLERS,
-    "No work for this chip, and no reset for its faults, until `ftbus node release`.",
+    "This chip takes no work, and is not reset for its faults, until `ftbus node release`.",
 )  # fmt: skip
 DEVICE_RELEASED = Kind(
     RESET_SPACE, "DEVICE_RELEASED", Severity.INFO, Note, CONTROLLERS,

@@ -1,4 +1,8 @@
-"""What schedulers say about jobs and nodes. Times in payloads are Unix seconds on the bus."""
+"""These events are what schedulers say about jobs and nodes.
+
+An attempt is one run of a job, from a start to an end or a move. Times in payloads are Unix seconds
+on the bus.
+"""
 
 from typing import Annotated, Literal
 
@@ -22,33 +26,45 @@ FOREIGN_HOLD = "hold/foreign"  # someone else's drain or cordon, as the back end
 
 
 class Hold(Payload):
+    """A hold keeps new work off a node, or off some of its chips."""
+
     reason: str
     devices: tuple[int, ...] | None = None  # None: the whole node
     maintenance: bool = False
 
 
 class Seat(Payload):
+    """A seat is one chip that a job was given, with its rank and its vNPU where they are known."""
+
     device: int
     rank: int | None = None
     vnpu: int | None = None
 
 
 class Allocation(Payload):
+    """An allocation lists the chips that one attempt of a job has on one node."""
+
     seats: tuple[Seat, ...]
 
 
 class Evacuation(Payload):
+    """This says why a healthy job must checkpoint and leave, and by when."""
+
     reason: str
     deadline: float  # ranks that are still there by then are ended
 
 
 class Move(Payload):
+    """This says why an attempt is ended so that its job can run again elsewhere."""
+
     reason: str
     why: Literal["fault", "unreachable", "evacuation", "failure"]  # only "failure" spends a retry
     nodes: tuple[str, ...] = ()  # where the trouble was when the move began; at most 64
 
 
 class Drained(Payload):
+    """This confirms that no job is left on a group of chips, so that it can be reset."""
+
     devices: tuple[int, ...]
     request: str  # the id of the RESET_REQUESTED that it answers
 
@@ -87,7 +103,7 @@ HOLD_PLANNED = Kind(
 )  # fmt: skip
 NODE_HELD = Kind(
     SCHEDULER_SPACE, "NODE_HELD", Severity.WARNING, Hold, CONTROLLERS,
-    "No new work on these chips. Each reason is its own condition, `hold/...`.",
+    "These chips take no new work. Each reason is its own condition, `hold/...`.",
 )  # fmt: skip
 GROUP_DRAINED = Kind(
     SCHEDULER_SPACE, "GROUP_DRAINED", Severity.INFO, Drained, CONTROLLERS,
@@ -112,13 +128,15 @@ LOST_STATUS = -100  # in place of an exit status: never started, or gone with it
 
 
 class Resources(Payload):
+    """This is an amount of chips, processor cores and memory."""
+
     chips: _Count = 0
     cores: _Count = 0
     memory_mb: _Count = 0
 
 
 class Need(Payload):
-    """Ranks that are placed all together, or not at all."""
+    """A need asks for `count` ranks of one size, which are placed all together or not at all."""
 
     count: Annotated[int, Field(ge=1, le=2**17)]
     each: Resources = Resources(chips=1)
@@ -132,35 +150,46 @@ class Need(Payload):
 
 
 class Launch(Payload):
+    """This is the command that each rank runs, with its working folder and added variables."""
+
     command: Annotated[tuple[_Argument, ...], Field(min_length=1)]
     folder: _Argument = "/"
     environment: dict[_Variable, _Argument] = Field(default_factory=dict)
 
 
 class Submission(Payload):
+    """A submission describes a job to the built-in scheduler: its queue, needs and command."""
+
     queue: str = DEFAULT
     partition: str = DEFAULT
     priority: int = 0  # higher goes first
     retries: _Count = 0
-    need: Need | None = None  # None, and no `launch`: a client asks for containers as it goes
+    need: Need | None = None  # with no `need` or `launch`, a client asks for containers as it goes
     launch: Launch | None = None
     coordinator: Resources = Resources()  # what that client itself uses
 
 
 class Wait(Payload):
+    """This says why a job is not placed yet, and what is being reserved for it meanwhile."""
+
     reason: str
     failures: int = 0  # retries spent
     reserved: Resources = Resources()
 
 
 class Block(Payload):
-    """Ranks are numbered through the blocks, their hosts and their `devices`, in that order."""
+    """A block is a part of a placement: hosts on which the ranks have the same chips.
+
+    Ranks are numbered through the blocks, their hosts and their `devices`, in that order.
+    """
 
     hosts: str  # a host list, such as n[001-128]
     devices: tuple[tuple[int, ...], ...]  # the chips of each rank, alike on each of the hosts
 
 
 class Grant(Payload):
+    """A grant says where an attempt's ranks are placed, and at which address they meet."""
+
     placement: tuple[Block, ...] = ()
     failures: int = 0  # retries spent
     address: str = ""  # MASTER_ADDR
@@ -168,12 +197,20 @@ class Grant(Payload):
 
 
 class Outcome(Payload):
+    """An outcome says how a job ended."""
+
     state: Literal["succeeded", "failed", "killed"]
     reason: str = ""
     status: int | None = None  # of the rank that failed first
 
 
 class ContainerRequest(Payload):
+    """With this, a client that runs its own job asks the scheduler for containers.
+
+    A container is the resources of one rank. The client publishes the request again to activate its
+    containers, or to release some of them.
+    """
+
     need: Need
     priority: int = 0
     active: bool = False
@@ -182,25 +219,33 @@ class ContainerRequest(Payload):
 
 
 class RankOrder(Payload):
+    """This tells one node's agent which ranks of an attempt to run, and on which chips."""
+
     launch: Launch
     devices: dict[int, tuple[int, ...]]  # by rank
     each: Resources
     world_size: int
     address: str
     port: int
-    stop: tuple[int, ...] = ()  # the ranks to end
+    stop: tuple[int, ...] = ()  # the ranks that must be ended
 
 
 class RankReport(Payload):
+    """This gives the exit status of each rank that a node was ordered to run."""
+
     statuses: dict[int, int | None]  # by rank; None while it runs
 
 
 class LogRequest(Payload):
+    """This asks for a rank's output, from an offset onwards."""
+
     rank: _Count
     offset: int  # in bytes; below 0, from the end
 
 
 class LogPart(Payload):
+    """This is one piece of a rank's output, or the reason why it cannot be read."""
+
     offset: int
     size: int  # of the whole log
     base64: str = ""
@@ -208,12 +253,16 @@ class LogPart(Payload):
 
 
 class Bounds(Payload):
+    """Bounds give the share that a queue is guaranteed, and the most that it may use."""
+
     guarantee: _Share = 0
     ceiling: _Share = "100%"
 
 
 class Queue(Bounds):
-    partitions: dict[str, Bounds] = Field(default_factory=dict)  # where they differ
+    """This holds the settings of one queue. docs/scheduler.md describes each."""
+
+    partitions: dict[str, Bounds] = Field(default_factory=dict)  # only those that differ
     stopped: bool = False
     coordinator_percent: Annotated[float, Field(ge=0, le=100)] = 10
     minimum_user_percent: Annotated[float, Field(ge=0, le=100)] = 100
@@ -222,6 +271,8 @@ class Queue(Bounds):
 
 
 class Queues(Payload):
+    """This holds all the queues of the built-in scheduler, by name."""
+
     queues: dict[str, Queue]  # "a/b" is a child of "a"
 
 
