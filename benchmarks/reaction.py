@@ -31,7 +31,7 @@ from ftbus.workload.session import Session
 from ftbus_agents.node.daemon import open_node
 from ftbus_agents.node.ranks import Ranks
 from ftbus_agents.node.settings import AgentSettings
-from ftbus_agents.npu.driver.sources import SimulatedChips
+from ftbus_agents.npu.driver.config import SimulatedChips
 from tests.support.cluster import Cluster
 from tests.support.netns import private_network
 from tests.support.waiting import until, until_blocking

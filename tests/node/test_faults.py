@@ -11,7 +11,7 @@ from ftbus.events.catalog import Note
 from ftbus.events.catalog.npu import NPU_INJECT, Injection
 from ftbus.events.catalog.scheduling import NODE_HELD, NODE_RELEASED, OPERATOR_HOLD, Hold
 from ftbus_agents.node.bindings import Seat
-from ftbus_agents.npu.driver.sources import RealChips
+from ftbus_agents.npu.driver.config import RealChips
 from tests.support.cluster import first, history
 from tests.support.fake_dcmi import OCCUR, RECOVER, FakeDcmi
 from tests.support.waiting import take, until

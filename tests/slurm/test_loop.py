@@ -9,7 +9,7 @@ import pytest
 from ftbus import catalog
 from ftbus_agents.console.explain.report import Subject
 from ftbus_agents.console.explain.search import fetch_report
-from ftbus_agents.npu.driver.sources import RealChips
+from ftbus_agents.npu.driver.config import RealChips
 from tests.slurm.rig import NODES, TIMED_OUT
 from tests.support.cluster import FTBUS, first, history
 from tests.support.fake_dcmi import FakeDcmi

@@ -21,9 +21,9 @@ from ftbus_agents.node.bindings import Bindings
 from ftbus_agents.node.conditions import OwnConditions
 from ftbus_agents.node.faults import FaultReporter
 from ftbus_agents.node.settings import AgentSettings
+from ftbus_agents.npu.driver.config import SimulatedChips
 from ftbus_agents.npu.driver.monitor import ChipMonitor
-from ftbus_agents.npu.driver.sources import SimulatedChips
-from ftbus_agents.npu.health import Changes, NodeHealth
+from ftbus_agents.npu.health import HealthChanges, NodeHealth
 from ftbus_agents.npu.observations import Observation
 from ftbus_agents.npu.policy import load_policy
 
@@ -92,7 +92,7 @@ class Chips:
         else:
             self._early.append(observation)
 
-    def apply(self, changes: Changes) -> None:
+    def apply(self, changes: HealthChanges) -> None:
         """Publish what a call of `health` returned."""
         self._schedule_tick()
         if not changes:

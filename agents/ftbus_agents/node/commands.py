@@ -18,7 +18,7 @@ from ftbus_agents.node.daemon import open_node, run_node
 from ftbus_agents.node.node import Node
 from ftbus_agents.node.remedies.reset import LONGEST_STOP_S
 from ftbus_agents.node.settings import AgentSettings, default_node_name
-from ftbus_agents.npu.driver.sources import RealChips, SimulatedChips
+from ftbus_agents.npu.driver.config import RealChips, SimulatedChips
 
 log = logging.getLogger(__name__)
 

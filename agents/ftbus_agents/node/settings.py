@@ -3,7 +3,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ftbus_agents.npu.driver.sources import Source
+from ftbus_agents.npu.driver.config import DriverConfig
 
 
 def default_node_name() -> str:
@@ -14,7 +14,7 @@ def default_node_name() -> str:
 @dataclass(frozen=True, slots=True)
 class AgentSettings:
     node: str
-    chips: Source
+    chips: DriverConfig
     data: Path
     socket: Path
     url: str | None = None

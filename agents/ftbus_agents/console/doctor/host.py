@@ -12,8 +12,8 @@ from ftbus_agents.console.doctor import results
 from ftbus_agents.console.doctor.results import CheckResult
 from ftbus_agents.console.phrases import counted
 from ftbus_agents.npu.driver import library
+from ftbus_agents.npu.driver.config import RealChips
 from ftbus_agents.npu.driver.monitor import ChipMonitor
-from ftbus_agents.npu.driver.sources import RealChips
 from ftbus_agents.npu.observations import Observation
 from ftbus_agents.npu.policy.load import check_policy, load_policy
 

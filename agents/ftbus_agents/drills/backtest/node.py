@@ -9,7 +9,7 @@ from ftbus_agents.drills.backtest.scenario import Fault, Scenario
 from ftbus_agents.drills.backtest.site import Site
 from ftbus_agents.drills.backtest.workload import Workload
 from ftbus_agents.node.remedies.reset_checks import Call, NodeFacts, OrderBook, refusal, unmended
-from ftbus_agents.npu.health import Changes, NodeHealth
+from ftbus_agents.npu.health import HealthChanges, NodeHealth
 from ftbus_agents.npu.observations import ChipsFound, Reading
 
 npu, resets = catalog.npu, catalog.resets
@@ -102,7 +102,7 @@ class Node:
             self._tick_at = None
             self._publish_changes(self._health.tick(self._site.now))
 
-    def _publish_changes(self, changes: Changes) -> None:
+    def _publish_changes(self, changes: HealthChanges) -> None:
         """Publish what the health core has found, tell the jobs, and set its next timer."""
         for change in changes.faults:
             self._publish(self._draft(change))

@@ -19,7 +19,7 @@ from ftbus_agents.fleet.state import Fleet, NodeState, OpenCondition
 from ftbus_agents.node.bindings import ids_of
 from ftbus_agents.node.node import Node
 from ftbus_agents.node.remedies.reset_checks import Call, NodeFacts, OrderBook, refusal, unmended
-from ftbus_agents.npu.driver.outcomes import ResetFailed, ResetOutcome, ResetRefused
+from ftbus_agents.npu.driver.reset import ResetFailed, ResetOutcome, ResetRefused
 from ftbus_agents.npu.policy.codes import CARD_DROP, format_code
 
 log = logging.getLogger(__name__)

@@ -12,5 +12,4 @@ the same code.
 from ftbus_agents.npu.health.changes import HealthChanges
 from ftbus_agents.npu.health.node import NodeHealth
 
-Changes = HealthChanges  # the old name, until its importers have moved
-__all__ = ["Changes", "HealthChanges", "NodeHealth"]
+__all__ = ["HealthChanges", "NodeHealth"]
