@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgpack
 
-from ftbus.broker.state import Stored
+from ftbus.broker.state import StoredEvent
 from ftbus.database import Damaged, checksum, intact
 from ftbus.wire.frames import pack
 
@@ -36,11 +36,11 @@ class Unreadable(Damaged):
         self.first, self.last = first, last
 
 
-def append(database: sqlite3.Connection, appended: Sequence[Stored]) -> None:
+def append(database: sqlite3.Connection, appended: Sequence[StoredEvent]) -> None:
     database.executemany("INSERT INTO blocks VALUES (?, ?, ?, ?)", _rows(appended))
 
 
-def _rows(appended: Sequence[Stored]) -> Iterator[tuple[int, float, int, bytes]]:
+def _rows(appended: Sequence[StoredEvent]) -> Iterator[tuple[int, float, int, bytes]]:
     block: list[bytes] = []
     size = 0
     for each, following in zip(appended, [*appended[1:], None], strict=True):

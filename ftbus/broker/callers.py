@@ -11,7 +11,7 @@ from ftbus.wire.messages import Hello
 
 
 @dataclass(frozen=True, slots=True)
-class Caller:
+class PeerIdentity:
     """A CURVE key, or a user who is trusted with any role."""
 
     public_key: str | None = None

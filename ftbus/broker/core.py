@@ -5,10 +5,10 @@ from typing import Any
 
 from ftbus.access import Principal
 from ftbus.broker import records, reports, requests
-from ftbus.broker.callers import Caller
+from ftbus.broker.callers import PeerIdentity
 from ftbus.broker.delivery import Delivery
-from ftbus.broker.ledger import Ledger, Outcome
 from ftbus.broker.presence import Presence
+from ftbus.broker.replica import Outcome, Replica
 from ftbus.broker.retention import enforce_retention
 from ftbus.broker.session import Outgoing, Session
 from ftbus.broker.streams import Subscription
@@ -29,13 +29,13 @@ class Broker:
 
     def __init__(
         self,
-        ledger: Ledger,
-        identify: Callable[[Hashable], Caller],
+        replica: Replica,
+        identify: Callable[[Hashable], PeerIdentity],
         timeout_s: float = CLIENT_TIMEOUT_S,
     ) -> None:
-        self.ledger = ledger
-        self.delivery = Delivery(ledger)
-        self.presence = Presence(ledger, timeout_s)
+        self.replica = replica
+        self.delivery = Delivery(replica)
+        self.presence = Presence(replica, timeout_s)
         self.timeout_s = timeout_s
         # Set in a cluster: how long a client waits for an answer before it tries another broker.
         self.failover_s: float | None = None
@@ -71,7 +71,7 @@ class Broker:
     def set_time(self, wall: float, uptime: float) -> None:
         """If the host's clock steps back, ours runs slow until they meet: leases must still end."""
         slewed = self.wall + _SLEW * (uptime - self.uptime)
-        self.wall, self.uptime = max(wall, slewed, self.ledger.state.header.clock), uptime
+        self.wall, self.uptime = max(wall, slewed, self.replica.state.header.clock), uptime
 
     def receive(self, peer: Hashable, frame: bytes) -> None:
         if session := self.sessions.get(peer):
@@ -122,7 +122,7 @@ class Broker:
 
     def _greet(self, peer: Hashable, hello: messages.Hello) -> None:
         caller = self._identify(peer)
-        session = self._new_session(peer, None, caller.principal(hello, self.ledger.state), hello)
+        session = self._new_session(peer, None, caller.principal(hello, self.replica.state), hello)
         session.public_key = caller.public_key
         session.is_agent = hello.role == Role.AGENT
         self.disconnect(peer)
@@ -136,7 +136,7 @@ class Broker:
             self._welcome(session)
         else:
             # So that it knows all that another broker told the client.
-            self.ledger.propose(records.BARRIER, lambda _: self._welcome(session, self.failover_s))
+            self.replica.propose(records.BARRIER, lambda _: self._welcome(session, self.failover_s))
 
     def _open_channel(self, agent: Session, channel: int, hello: messages.ChannelHello) -> None:
         principal = agent.principal.on_behalf_of(checked_name(hello.user, "a user"))
@@ -157,7 +157,7 @@ class Broker:
     def _welcome(self, session: Session, failover_s: float | None = None) -> None:
         # Pings are most of an idle broker's work, and only an agent's silence has consequences.
         pings = _PINGS_PER_TIMEOUT if session.is_agent else _PINGS_PER_TIMEOUT - 1
-        who, log, ping_s = session.principal, self.ledger.state.header.log, self.timeout_s / pings
+        who, log, ping_s = session.principal, self.replica.state.header.log, self.timeout_s / pings
         identity = (who.role.value, who.user, who.node)
         session.send(
             messages.Welcome(
@@ -166,7 +166,7 @@ class Broker:
         )
 
     def _bus_time(self) -> float:
-        return max(self.wall, self.ledger.state.header.clock)
+        return max(self.wall, self.replica.state.header.clock)
 
     def _ping(self, session: Session, _: Message) -> None:
         session.send(messages.Pong(self._bus_time()))
@@ -183,7 +183,7 @@ class Broker:
             outcome.producer = producer
             session.send(outcome)
 
-        self.ledger.propose(requests.publish(session.principal, batch), acknowledge)
+        self.replica.propose(requests.publish(session.principal, batch), acknowledge)
 
     def _propose(self, session: Session, request: messages.Request) -> None:
         """Put a request in the log, and answer it once it has been committed."""
@@ -195,7 +195,7 @@ class Broker:
             else:
                 session.send(messages.reply(request_id, outcome))
 
-        self.ledger.propose(requests.to_record(session.principal, request), answer)
+        self.replica.propose(requests.to_record(session.principal, request), answer)
 
     def _cancel(self, session: Session, request: messages.CancelStream) -> None:
         if stream := session.streams.get(request.stream):
@@ -207,25 +207,25 @@ class Broker:
         """Answer at once a request that changes nothing."""
         body: object = None
         if isinstance(request, messages.KeysRequest):
-            body = reports.keys(self.ledger.state, request.skip or 0)
+            body = reports.keys(self.replica.state, request.skip or 0)
         elif isinstance(request, messages.StatusRequest):
             clients = len(self.sessions)
-            body = reports.status(self.ledger, session.principal, self._bus_time(), clients)
+            body = reports.status(self.replica, session.principal, self._bus_time(), clients)
         session.send(messages.reply(request.required_id(), body))
 
-    def commit(self, entries: Sequence[records.Entry]) -> None:
+    def commit(self, entries: Sequence[records.LogEntry]) -> None:
         """Apply entries that have their place in the log, then deliver, then acknowledge.
 
         In that order, a publisher's own watches show its event by the time it has its receipt.
         """
-        appended, outcomes = self.ledger.commit(entries)
+        appended, outcomes = self.replica.commit(entries)
         self.delivery.deliver(appended)
         # Before anything is sent; but after it is offered, or a cursor would pass over it.
         if any(isinstance(entry.record, records.RevokeKeys) for entry in entries):
             self._expel_revoked()
         self.delivery.flush()
-        self.ledger.answer(entries, outcomes)
-        if not self.ledger.full:
+        self.replica.answer(entries, outcomes)
+        if not self.replica.full:
             self.delivery.promote_standbys()
 
     def notice(self, record: records.Record) -> None:
@@ -240,7 +240,7 @@ class Broker:
 
     def _expel_revoked(self) -> None:
         for session in list(self.sessions.values()):
-            if session.public_key and not self.ledger.state.admitted(session.public_key):
+            if session.public_key and not self.replica.state.admitted(session.public_key):
                 self._refuse(session, NotPermitted("this client's key was revoked"))
 
     def tick(self) -> None:
@@ -254,18 +254,18 @@ class Broker:
         for session in [each for each in self.sessions.values() if each.heard < oldest]:
             self._close(session)
         self.presence.check(self.uptime)
-        self.ledger.retry_postponed()
+        self.replica.retry_postponed()
         self.delivery.promote_standbys()
         self._probe_contested()
-        enforce_retention(self.ledger, self._bus_time())
+        enforce_retention(self.replica, self._bus_time())
 
     def _probe_contested(self) -> None:
         """A send to a dead process fails at once, so its standby need not wait for the time-out."""
-        cursors = self.ledger.state.cursors
+        cursors = self.replica.state.cursors
         self._claimed_elsewhere = {
             key
             for key in self._claimed_elsewhere
-            if key in cursors and cursors[key].broker == self.ledger.broker
+            if key in cursors and cursors[key].broker == self.replica.broker
         }
         if contested := self.delivery.contested() | self._claimed_elsewhere:
             for session in self.sessions.values():

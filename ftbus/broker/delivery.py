@@ -7,8 +7,8 @@ from functools import partial
 from ftbus import limits
 from ftbus.broker import records
 from ftbus.broker.blocks import Unreadable
-from ftbus.broker.ledger import Ledger, Outcome
 from ftbus.broker.machine import Appended
+from ftbus.broker.replica import Outcome, Replica
 from ftbus.broker.session import Session
 from ftbus.broker.state import Cursor
 from ftbus.broker.streams import FilterIndex, Stream, Subscription, Watch
@@ -27,8 +27,8 @@ _NEW_LOG = "the bus's store was restored or wiped: events since then may be lost
 
 
 class Delivery:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
         self._subscriptions: FilterIndex[Subscription] = FilterIndex()
         self._watches: FilterIndex[Watch] = FilterIndex()
         self._replaying: dict[Subscription, None] = {}
@@ -42,7 +42,7 @@ class Delivery:
     def subscribe(self, session: Session, request: OpenSubscription) -> None:
         credit = limits.CREDIT_BYTES if request.credit is None else request.credit
         stream = Subscription(session, request.id, _filter_of(session, request), credit)
-        header = self._ledger.state.header
+        header = self._replica.state.header
         stream.log_changed = request.log not in (None, header.log)
         stream.start = self._start_of(request, stream.log_changed)
         if request.durable is not None:
@@ -60,14 +60,14 @@ class Delivery:
             self._begin(stream, stream.start, stream.log_changed)
 
     def _start_of(self, request: OpenSubscription, log_changed: bool) -> int:
-        header = self._ledger.state.header
+        header = self._replica.state.header
         if (after := request.after) is not None:
             if not log_changed:
                 return after
             # Its reader drops what it holds of the old log, so what it has not dealt with is due.
             return min(after, header.began_after, after if request.acked is None else request.acked)
         if request.since is not None:
-            return self._ledger.store.history.last_before(request.since, header)
+            return self._replica.store.history.last_before(request.since, header)
         return header.trimmed if request.first else header.head
 
     def _begin(self, stream: Subscription, after: int, log_changed: bool) -> None:
@@ -76,11 +76,11 @@ class Delivery:
             stream.session.send(messages.Gap(stream.id, after, _NEW_LOG))
         stream.position = stream.last_sent = after
         self._replaying[stream] = None
-        if after >= self._ledger.state.header.head:  # else it waits for its turn
+        if after >= self._replica.state.header.head:  # else it waits for its turn
             self._replay(stream)
 
     def _confirm(self, stream: Subscription, after: int | None) -> None:
-        header = self._ledger.state.header
+        header = self._replica.state.header
         stream.session.send(messages.Subscribed(stream.id, header.log, header.head, after))
 
     def _claim(self, stream: Subscription) -> None:
@@ -90,11 +90,11 @@ class Delivery:
             stream.session.principal.scope,
             stream.durable,
             stream.filter.source,
-            min(stream.start, self._ledger.state.header.head),
-            self._ledger.broker,
+            min(stream.start, self._replica.state.header.head),
+            self._replica.broker,
             _holder(stream),
         )
-        self._ledger.propose(claim, partial(self._claimed, stream))
+        self._replica.propose(claim, partial(self._claimed, stream))
 
     def _claimed(self, stream: Subscription, outcome: Outcome) -> None:
         if stream not in self._standbys:
@@ -113,7 +113,7 @@ class Delivery:
             self._confirm(stream, None)
 
     def promote_standbys(self) -> None:
-        cursors = self._ledger.state.cursors
+        cursors = self._replica.state.cursors
         for stream in self._standbys:
             cursor = cursors.get((stream.session.principal.scope, stream.durable or ""))
             if stream.claim == "waiting" and (cursor is None or cursor.holder is None):
@@ -127,7 +127,7 @@ class Delivery:
         wanted = _filter_of(session, request)
         watch = session.streams[request.id] = Watch(session, request.id, wanted)
         self._watches.add(watch)
-        for stored in self._ledger.state.conditions.matching(wanted):
+        for stored in self._replica.state.conditions.matching(wanted):
             watch.change(stored, None)
         self._touched[watch] = None
 
@@ -150,7 +150,7 @@ class Delivery:
     def _save_cursor(self, stream: Subscription) -> None:
         if stream.durable is None or stream.claim != "held":
             return
-        state = self._ledger.state
+        state = self._replica.state
         # With all that it was sent acknowledged, it has also passed what its filter left out.
         settled = stream.acked >= stream.last_sent
         seq = stream.reached(state.header.head) if settled else stream.acked
@@ -158,7 +158,7 @@ class Delivery:
         cursor = state.cursors.get((scope, stream.durable))
         if cursor is not None and seq > cursor.seq:
             # A move that a full disk refuses is not kept: the next one covers it.
-            self._ledger.propose(records.MoveCursor(scope, stream.durable, seq), lambda _: None)
+            self._replica.propose(records.MoveCursor(scope, stream.durable, seq), lambda _: None)
 
     def report_progress(self, session: Session) -> None:
         """Keep idle subscribers' positions fresh, so that resuming never rereads old history."""
@@ -178,8 +178,8 @@ class Delivery:
             for group in (self._replaying, self._standbys, self._touched):
                 group.pop(stream, None)
             if stream.durable is not None and stream.claim != "waiting":
-                scope, broker = stream.session.principal.scope, self._ledger.broker
-                self._ledger.propose(
+                scope, broker = stream.session.principal.scope, self._replica.broker
+                self._replica.propose(
                     records.ReleaseCursor(scope, stream.durable, broker, _holder(stream))
                 )
 
@@ -208,7 +208,7 @@ class Delivery:
                     touched[watch] = None
 
     def flush(self) -> None:
-        head = self._ledger.state.header.head
+        head = self._replica.state.header.head
         for stream in self._touched:
             stream.flush(head)
         self._touched.clear()
@@ -220,7 +220,7 @@ class Delivery:
 
     def _replay(self, stream: Subscription) -> None:
         del self._replaying[stream]
-        header = self._ledger.state.header
+        header = self._replica.state.header
         if stream.from_oldest:
             stream.position, stream.from_oldest = header.trimmed, False
         if stream.position < header.trimmed:
@@ -239,7 +239,7 @@ class Delivery:
         self._touched[stream] = None
 
     def _read_page(self, stream: Subscription) -> None:
-        history, head = self._ledger.store.history, self._ledger.state.header.head
+        history, head = self._replica.store.history, self._replica.state.header.head
         takes_all = stream.filter == _EVERYTHING and stream.session.principal.reads_everything
         for seq, data in history.page(stream.filter, stream.position, head):
             if data is not None and (takes_all or stream.shows(read(data))):
@@ -249,7 +249,7 @@ class Delivery:
                 break
 
     def _skip(self, stream: Subscription, last: int, why: str) -> None:
-        stream.flush(self._ledger.state.header.head)
+        stream.flush(self._replica.state.header.head)
         reason = f"{why} events {stream.position + 1} to {last} before they were read"
         stream.session.send(messages.Gap(stream.id, last, reason))
         stream.position = stream.last_sent = stream.told = last

@@ -7,7 +7,7 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 
 from ftbus.broker import blocks, index
-from ftbus.broker.state import Header, Stored
+from ftbus.broker.state import Header, StoredEvent
 from ftbus.database import Damaged, transaction
 from ftbus.events.filters import Filter
 from ftbus.wire.events import read
@@ -35,7 +35,7 @@ class History:
                 seq = damage.last + 1
 
     @contextlib.contextmanager
-    def committing(self, appended: Sequence[Stored], trimmed: int) -> Iterator[None]:
+    def committing(self, appended: Sequence[StoredEvent], trimmed: int) -> Iterator[None]:
         """A transaction, which the caller adds to. If it fails, memory is unchanged too."""
         with transaction(self._database):
             if appended:

@@ -7,8 +7,8 @@ from typing import assert_never
 from ftbus import limits
 from ftbus.access import BROKER, UNTRUSTED, Principal
 from ftbus.broker import records
-from ftbus.broker.records import Entry, Offer, Refusal
-from ftbus.broker.state import Agent, Condition, Cursor, Lease, Producer, State, Stored
+from ftbus.broker.records import CheckedEvent, LogEntry, RefusedEvent
+from ftbus.broker.state import Agent, Condition, Cursor, Lease, Producer, State, StoredEvent
 from ftbus.errors import Conflict, InvalidInput, LeaseLost, NotPermitted, Rejected, rejection
 from ftbus.events import catalog
 from ftbus.events.catalog.bus import CLIENT_BACK, CLIENT_LOST, Silence
@@ -27,15 +27,15 @@ _LOST_CONDITION = "lost"
 
 Answer = Receipts | LeaseReply | AddKeysReply | Cursor | None
 # An event, and what held its condition open before.
-Appended = tuple[Stored, Stored | None]
+Appended = tuple[StoredEvent, StoredEvent | None]
 
 
-class Machine:
+class StateMachine:
     def __init__(self, state: State) -> None:
         self.state = state
         self.appended: list[Appended] = []  # whoever saves the state takes these
 
-    def apply(self, entry: Entry) -> Answer:
+    def apply(self, entry: LogEntry) -> Answer:
         """Returns the answer for the client that asked. Raises Rejected with nothing changed."""
         header = self.state.header
         # The log's clock never runs backwards, so that history can be searched by time.
@@ -95,7 +95,7 @@ class Machine:
         return Receipts(receipts=answered, next=producer.next)
 
     def _take(
-        self, items: Iterable[Offer | Refusal], first: int, author: Principal
+        self, items: Iterable[CheckedEvent | RefusedEvent], first: int, author: Principal
     ) -> list[Receipt]:
         """The receipts, with one for each run of stored events that have the same owner."""
         receipts: list[Receipt] = []
@@ -103,7 +103,7 @@ class Machine:
         role = author.role.value
         for number, item in enumerate(items, first):
             try:
-                if isinstance(item, Refusal):
+                if isinstance(item, RefusedEvent):
                     raise rejection(item.code, item.reason)
                 owner = self._admit(item, author)
             except Rejected as error:
@@ -118,7 +118,7 @@ class Machine:
             run.count += 1
         return receipts
 
-    def _admit(self, offer: Offer, author: Principal) -> str | None:
+    def _admit(self, offer: CheckedEvent, author: Principal) -> str | None:
         """The rules that need the state. Returns whose job the event is about."""
         event = offer.event
         if offer.lease is not None:
@@ -139,7 +139,7 @@ class Machine:
             return author.user
         return owner
 
-    def _check_condition(self, key: ConditionKey, offer: Offer, author: Principal) -> None:
+    def _check_condition(self, key: ConditionKey, offer: CheckedEvent, author: Principal) -> None:
         current = self.state.conditions.get(key)
         if current and not author.may_change(current.stored.event, current.opener):
             raise NotPermitted(f"{author} may not change {key.condition!r}: another opened it")
@@ -161,7 +161,7 @@ class Machine:
         header = self.state.header
         event.seq = header.head = header.head + 1
         event.stored = header.clock
-        stored, previous = Stored(event, wire.write(event)), None
+        stored, previous = StoredEvent(event, wire.write(event)), None
         if event.condition is not None and (key := event.key):
             previous = self.state.conditions.pop(key, None)
             if not event.closes:

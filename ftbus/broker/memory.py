@@ -4,7 +4,7 @@ import itertools
 
 from ftbus.access import Principal
 from ftbus.broker import records
-from ftbus.broker.machine import Answer, Machine
+from ftbus.broker.machine import Answer, StateMachine
 from ftbus.broker.state import State
 from ftbus.errors import rejection
 from ftbus.events.event import ConditionKey, Draft, Event, Role, expected_seq
@@ -17,7 +17,7 @@ class MemoryBus:
     def __init__(self) -> None:
         self.events: list[Event] = []
         self.open: dict[ConditionKey, Event] = {}
-        self._machine = Machine(State())
+        self._machine = StateMachine(State())
         self._numbers = itertools.count(1)
         self.apply(records.Begin("memory", "", ""), 0)
 
@@ -28,7 +28,7 @@ class MemoryBus:
             role, role.value, draft.node if role in (Role.AGENT, Role.LOCAL) else None
         )
         _, body = from_caller(drafted(draft, f"draft-{number}", role.value, now))
-        offer = records.Offer(author.admit(body), expected_seq(draft.expect))
+        offer = records.CheckedEvent(author.admit(body), expected_seq(draft.expect))
         answer = self.apply(records.Publish("memory", author, number, number, [offer]), now)
         assert isinstance(answer, Receipts)
         if code := answer.receipts[0].code:
@@ -36,7 +36,7 @@ class MemoryBus:
         return self.events[-1]
 
     def apply(self, record: records.Record, now: float) -> Answer:
-        answer = self._machine.apply(records.Entry(record, now, "memory"))
+        answer = self._machine.apply(records.LogEntry(record, now, "memory"))
         for stored, _ in self._machine.appended:
             self.events.append(event := to_event(stored.event))
             if key := event.key:

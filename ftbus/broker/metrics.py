@@ -20,12 +20,12 @@ _PAUSES = {"operator": bus.OPERATOR_PAUSE, "breaker": bus.BREAKER_PAUSE}
 
 
 def read_broker(broker: Broker) -> Iterator[Metric]:
-    ledger = broker.ledger
-    state, header = ledger.state, ledger.state.header
+    replica = broker.replica
+    state, header = replica.state, replica.state.header
     yield counter("events", "The seq of the log's last event.", header.head)
     yield gauge("clients", "Connections to this broker.", len(broker.sessions))
-    yield gauge("store_bytes", "The space in use in the store.", ledger.store.used_bytes())
-    yield gauge("store_full", "1 while a full disk refuses events.", ledger.full is not None)
+    yield gauge("store_bytes", "The space in use in the store.", replica.store.used_bytes())
+    yield gauge("store_full", "1 while a full disk refuses events.", replica.full is not None)
     now = max(broker.wall, header.clock)
     live = {key for key, lease in state.leases.items() if lease.expires > now}
     held = {name: (Role.CONTROLLER, name) in live for name in _LEASES}

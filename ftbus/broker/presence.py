@@ -1,35 +1,37 @@
 """Tells when an agent has been silent for a full time-out of the broker's own listening."""
 
 from ftbus.broker import records
-from ftbus.broker.ledger import Ledger
+from ftbus.broker.replica import Replica
 from ftbus.broker.state import Agent
 
 
 class Presence:
-    def __init__(self, ledger: Ledger, timeout_s: float) -> None:
-        self._ledger = ledger
+    def __init__(self, replica: Replica, timeout_s: float) -> None:
+        self._replica = replica
         self._timeout_s = timeout_s
         self._heard: dict[str, float] = {}
         self._announcing: set[str] = set()
 
     def heard(self, node: str, instance: str, now: float) -> None:
         self._heard[node] = now
-        here = Agent(self._ledger.broker)
-        if self._ledger.state.agents.get(node) != here and node not in self._announcing:
+        here = Agent(self._replica.broker)
+        if self._replica.state.agents.get(node) != here and node not in self._announcing:
             self._announce(node, records.AgentHeard(node, here.broker, instance))
 
     def is_elsewhere(self, node: str) -> bool:
         """Whether another broker has the last word on this agent."""
-        here = Agent(self._ledger.broker)
-        return self._ledger.state.agents.get(node) != here and node not in self._announcing
+        here = Agent(self._replica.broker)
+        return self._replica.state.agents.get(node) != here and node not in self._announcing
 
     def count_afresh(self) -> None:
         """The broker was not listening, so the silence until now proves nothing."""
         self._heard.clear()
 
     def check(self, now: float) -> None:
-        broker = self._ledger.broker
-        ours = [node for node, agent in self._ledger.state.agents.items() if agent.broker == broker]
+        broker = self._replica.broker
+        ours = [
+            node for node, agent in self._replica.state.agents.items() if agent.broker == broker
+        ]
         self._heard = {node: self._heard.get(node, now) for node in (*ours, *self._announcing)}
         for node, heard in self._heard.items():
             if now - heard > self._timeout_s and node not in self._announcing:
@@ -37,4 +39,4 @@ class Presence:
 
     def _announce(self, node: str, record: records.Record) -> None:
         self._announcing.add(node)
-        self._ledger.propose(record, lambda _: self._announcing.discard(node))
+        self._replica.propose(record, lambda _: self._announcing.discard(node))

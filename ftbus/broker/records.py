@@ -1,6 +1,8 @@
-"""Records: all that can change a broker's state. Time and chance enter only inside them."""
+"""Records are the commands of the state machine: nothing else changes a broker's state.
 
-from dataclasses import dataclass
+The time and anything random enter only inside them, so every broker that applies them agrees.
+A cluster stores them under their class and field names, which are therefore fixed.
+"""
 
 from msgspec import Struct
 
@@ -10,8 +12,7 @@ from ftbus.events.raw import RawEvent
 from ftbus.wire.credentials import Key
 
 
-@dataclass(frozen=True, slots=True)
-class Begin:
+class Begin(Struct, frozen=True):
     """Gives a blank or restored log its id, and a blank one its CURVE key. The first one wins."""
 
     log: str
@@ -19,143 +20,131 @@ class Begin:
     secret_key: str
 
 
-@dataclass(frozen=True, slots=True)
-class Configure:
+class Configure(Struct, frozen=True):
+    """Sets how much history is kept."""
+
     retention: Retention
 
 
-class Offer(Struct, gc=False):
-    """An event that passed the checks that need no state."""
+class CheckedEvent(Struct, gc=False):
+    """An event of a batch that has passed the checks that need no state."""
 
     event: RawEvent
     expect: int | None = None  # the seq that must hold its condition open; 0 for none
     lease: tuple[str, int] | None = None  # a name and its fencing number
 
 
-@dataclass(frozen=True, slots=True)
-class Refusal:
-    """Stands in for an event that failed them, since its number is spent all the same."""
+class RefusedEvent(Struct, frozen=True):
+    """Stands in for an event that failed those checks, since its number is spent all the same."""
 
     code: str
     reason: str
 
 
-@dataclass(slots=True)
-class Publish:
+class Publish(Struct):
+    """Appends a producer's batch of events, except those that it has sent before."""
+
     producer: str
     author: Principal
     number: int  # of the first item
     floor: int  # the producer has its receipts for all numbers below this
-    items: list[Offer | Refusal]
+    items: list[CheckedEvent | RefusedEvent]
 
 
-@dataclass(frozen=True, slots=True)
-class ClaimCursor:
-    """Makes `holder` the one copy that reads for a durable subscriber, if no other does."""
+class _ScopedRecord(Struct, frozen=True):
+    """A record about a cursor or a lease, whose name counts only within a principal's scope."""
 
     scope: str
     name: str
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.scope, self.name
+
+
+class ClaimCursor(_ScopedRecord, frozen=True):
+    """Makes `holder` the one copy that reads for a durable subscriber, if no other does."""
+
     filter: str
     start: int  # where a new cursor begins
     broker: str
-    holder: str
+    holder: str  # the text of a `CursorHolder`
 
 
-@dataclass(frozen=True, slots=True)
-class MoveCursor:
-    scope: str
-    name: str
+class MoveCursor(_ScopedRecord, frozen=True):
+    """Notes that a durable subscriber has dealt with all events up to `seq`."""
+
     seq: int
 
 
-@dataclass(frozen=True, slots=True)
-class ReleaseCursor:
-    scope: str
-    name: str
+class ReleaseCursor(_ScopedRecord, frozen=True):
+    """Frees a cursor for a standby, if `holder` still has it."""
+
     broker: str
     holder: str
 
 
-@dataclass(frozen=True, slots=True)
-class TakeLease:
+class TakeLease(_ScopedRecord, frozen=True):
     """Takes a free lease, or with `fence` renews the one that `holder` has."""
 
-    scope: str
-    name: str
     holder: str
     ttl_s: float
     fence: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class ReleaseLease:
-    scope: str
-    name: str
+class ReleaseLease(_ScopedRecord, frozen=True):
+    """Ends a lease early, if `fence` is still its fencing number."""
+
     fence: int
 
 
-@dataclass(frozen=True, slots=True)
-class AgentHeard:
+class AgentHeard(Struct, frozen=True):
+    """Notes which broker a node's agent is connected to, and ends the node's CLIENT_LOST."""
+
     node: str
     broker: str
     instance: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class AgentSilent:
+class AgentSilent(Struct, frozen=True):
+    """Opens CLIENT_LOST for a node, unless its agent has moved to another broker."""
+
     node: str
     broker: str
     silent_s: float
 
 
-@dataclass(frozen=True, slots=True)
-class BrokerGone:
-    """A broker's sessions are gone. `heir` now listens for its agents, and counts afresh."""
+class BrokerGone(Struct, frozen=True):
+    """Frees the cursors of a broker whose sessions have ended. `heir` now waits for its agents."""
 
     broker: str
     heir: str
 
 
-@dataclass(frozen=True, slots=True)
-class AddKeys:
+class AddKeys(Struct, frozen=True):
     keys: tuple[Key, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class RevokeKeys:
+class RevokeKeys(Struct, frozen=True):
     names: tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Trim:
+class Trim(Struct, frozen=True):
     """Forgets the events up to `seq`."""
 
     seq: int
 
 
-# Changes nothing. Its outcome says that all before it in the log has been applied.
+# This record changes nothing. Its outcome shows that all before it in the log has been applied.
 BARRIER = Trim(0)
 
-Record = (
-    Begin
-    | Configure
-    | Publish
-    | ClaimCursor
-    | MoveCursor
-    | ReleaseCursor
-    | TakeLease
-    | ReleaseLease
-    | AgentHeard
-    | AgentSilent
-    | BrokerGone
-    | AddKeys
-    | RevokeKeys
-    | Trim
-)
+_CursorRecord = ClaimCursor | MoveCursor | ReleaseCursor
+_PresenceRecord = AgentHeard | AgentSilent | BrokerGone
+_RequestRecord = Publish | TakeLease | ReleaseLease | AddKeys | RevokeKeys
+Record = Begin | Configure | Trim | _RequestRecord | _CursorRecord | _PresenceRecord
 
 
-@dataclass(slots=True)
-class Entry:
+class LogEntry(Struct):
     """A record in the log. `ticket` lets the broker that proposed it answer its client."""
 
     record: Record

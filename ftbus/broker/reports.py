@@ -1,7 +1,7 @@
 """The answers to `status` and `keys`, as far as the one who asks may know them."""
 
 from ftbus.access import UNTRUSTED, Principal
-from ftbus.broker.ledger import Ledger
+from ftbus.broker.replica import Replica
 from ftbus.broker.state import State
 from ftbus.events.event import Role
 from ftbus.wire import messages
@@ -9,8 +9,8 @@ from ftbus.wire import messages
 _KEYS_PER_PAGE = 1000
 
 
-def status(ledger: Ledger, asker: Principal, now: float, clients: int) -> messages.StatusReply:
-    state, header = ledger.state, ledger.state.header
+def status(replica: Replica, asker: Principal, now: float, clients: int) -> messages.StatusReply:
+    state, header = replica.state, replica.state.header
     own_only = asker.role in UNTRUSTED and asker.role is not Role.READER
     subscribers = [
         messages.SubscriberStatus(
@@ -24,7 +24,7 @@ def status(ledger: Ledger, asker: Principal, now: float, clients: int) -> messag
         for (scope, name), lease in state.leases.items()
         if lease.expires > now and (scope in (asker.scope, Role.CONTROLLER) or not own_only)
     ]
-    first, used, full = header.trimmed + 1, ledger.store.used_bytes(), ledger.full is not None
+    first, used, full = header.trimmed + 1, replica.store.used_bytes(), replica.full is not None
     return messages.StatusReply(
         header.log, asker.scope, first, header.head, used, full, subscribers, leases, clients
     )

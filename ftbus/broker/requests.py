@@ -35,12 +35,12 @@ def publish(principal: Principal, batch: messages.PublishBatch) -> records.Publi
     return records.Publish(producer, author, batch.n, batch.floor, items)
 
 
-def _offer(author: Principal, item: object) -> records.Offer | records.Refusal:
+def _offer(author: Principal, item: object) -> records.CheckedEvent | records.RefusedEvent:
     try:
         if type(item) is not dict:
-            return records.Offer(author.admit(item))
+            return records.CheckedEvent(author.admit(item))
         terms = messages.read(item, messages.EventTerms)
-        offer = records.Offer(author.admit(terms.event), terms.expect)
+        offer = records.CheckedEvent(author.admit(terms.event), terms.expect)
         if offer.expect is not None and offer.event.condition is None:
             raise InvalidInput("bad event: it expects something of a condition, but names none")
         if terms.lease is not None:
@@ -49,7 +49,7 @@ def _offer(author: Principal, item: object) -> records.Offer | records.Refusal:
             offer.lease = (checked_name(terms.lease, "a lease's name"), terms.fence)
         return offer
     except Rejected as error:
-        return records.Refusal(error.code, str(error))
+        return records.RefusedEvent(error.code, str(error))
 
 
 def to_record(principal: Principal, request: messages.Request) -> records.Record:

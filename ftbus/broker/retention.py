@@ -1,15 +1,15 @@
 """Forgets the events that are too old, or too many for the store's size."""
 
 from ftbus.broker import records
-from ftbus.broker.ledger import Ledger, Outcome
+from ftbus.broker.replica import Outcome, Replica
 from ftbus.errors import Rejected
 
 # In one commit, so that publishers never wait long.
 _TRIM_EVENTS = 10_000
 
 
-def enforce_retention(ledger: Ledger, now: float) -> None:
-    header, store = ledger.state.header, ledger.store
+def enforce_retention(replica: Replica, now: float) -> None:
+    header, store = replica.state.header, replica.store
     most = min(header.head, header.trimmed + _TRIM_EVENTS)
     last = min(most, store.history.last_before(now - header.retention_age_s, header))
     if (used := store.used_bytes()) > header.retention_bytes:
@@ -19,7 +19,7 @@ def enforce_retention(ledger: Ledger, now: float) -> None:
 
     def go_on(outcome: Outcome) -> None:
         if last == most and not isinstance(outcome, Rejected):
-            enforce_retention(ledger, now)
+            enforce_retention(replica, now)
 
     if last > header.trimmed:
-        ledger.propose(records.Trim(last), go_on)
+        replica.propose(records.Trim(last), go_on)

@@ -17,9 +17,9 @@ from pathlib import Path
 import zmq
 
 from ftbus.broker import records
-from ftbus.broker.callers import Caller
+from ftbus.broker.callers import PeerIdentity
 from ftbus.broker.core import CLIENT_TIMEOUT_S, Broker
-from ftbus.broker.ledger import Ledger
+from ftbus.broker.replica import Replica
 from ftbus.broker.state import Retention
 from ftbus.broker.store import FILE_NAME, Store
 from ftbus.errors import BusError, InvalidInput
@@ -35,12 +35,12 @@ _TURN_FRAMES = 1024
 _TURN_BYTES = 512 * 1024
 
 
-class Server:
+class BrokerServer:
     """`append` puts entries in the log, which hands them to `broker.commit` in its own order."""
 
-    def __init__(self, ledger: Ledger, timeout_s: float, insecure: bool) -> None:
-        self.broker = Broker(ledger, self._identify, timeout_s)
-        self.append: Callable[[list[records.Entry]], None] = self.broker.commit
+    def __init__(self, replica: Replica, timeout_s: float, insecure: bool) -> None:
+        self.broker = Broker(replica, self._identify, timeout_s)
+        self.append: Callable[[list[records.LogEntry]], None] = self.broker.commit
         self.urls: list[str] = []
         self._insecure = insecure
         self._loop = asyncio.get_running_loop()
@@ -57,21 +57,21 @@ class Server:
     def listen(self, urls: Sequence[str]) -> None:
         bound = {url: self._router.bind(url) for url in urls if socket_path(url)}
         if remote := [url for url in urls if url not in bound]:
-            ledger = self.broker.ledger
+            replica = self.broker.replica
             if self._insecure:
                 log.warning("--insecure: whoever reaches %s has every right", ", ".join(remote))
             else:
                 self._router.require_keys(
-                    ledger.state.header.secret_key, lambda key: bool(ledger.state.admitted(key))
+                    replica.state.header.secret_key, lambda key: bool(replica.state.admitted(key))
                 )
             bound |= {url: self._router.bind(url) for url in remote}
         self.urls = [bound[url] for url in urls]
 
-    def _identify(self, peer: Hashable) -> Caller:
+    def _identify(self, peer: Hashable) -> PeerIdentity:
         assert isinstance(peer, Peer)
         if peer.uid is None:
-            return Caller(peer.key, "anonymous" if self._insecure else None)
-        return Caller(None, user_name(peer.uid) if peer.uid in (0, os.getuid()) else None)
+            return PeerIdentity(peer.key, "anonymous" if self._insecure else None)
+        return PeerIdentity(None, user_name(peer.uid) if peer.uid in (0, os.getuid()) else None)
 
     async def run(self) -> None:
         """Serve until cancelled, or until the store fails."""
@@ -107,7 +107,7 @@ class Server:
         if ticking := broker.uptime >= self._next_tick:
             self._next_tick = broker.uptime + broker.tick_s * 0.9
             broker.tick()
-        if entries := broker.ledger.take_proposals(broker.wall):
+        if entries := broker.replica.take_proposals(broker.wall):
             self.append(entries)
         broker.delivery.replay_some()
         for target, messages in broker.take_outgoing().items():
@@ -115,8 +115,8 @@ class Server:
             if not self._router.send(target, messages):
                 broker.disconnect(target)
         if ticking:
-            broker.ledger.store.checkpoint()
-        if broker.ledger.has_proposals or broker.delivery.has_replays:
+            broker.replica.store.checkpoint()
+        if broker.replica.has_proposals or broker.delivery.has_replays:
             self.turn_soon()
 
     def turn_soon(self) -> None:
@@ -146,22 +146,22 @@ async def embedded_server(
     retention: Retention | None = None,
     timeout_s: float = CLIENT_TIMEOUT_S,
     insecure: bool = False,
-) -> AsyncIterator[Server]:
+) -> AsyncIterator[BrokerServer]:
     """A broker whose log is its own store. It is listening on entry; await its `run`."""
     urls = [checked_url(url) for url in urls]
     with data_folder(data), contextlib.closing(Store(data / FILE_NAME)) as store:
-        ledger = Ledger(store, _EMBEDDED)
-        if ledger.state.header.position:
+        replica = Replica(store, _EMBEDDED)
+        if replica.state.header.position:
             raise InvalidInput(
                 f"{data} holds a cluster's copy of the store: give --jetstream, "
                 "or leave the cluster by restoring a backup in another folder"
             )
-        with contextlib.closing(Server(ledger, timeout_s, insecure)) as server:
-            ledger.propose(begin_record())
-            ledger.propose(records.Configure(retention or Retention()))
-            ledger.propose(records.BrokerGone(_EMBEDDED, _EMBEDDED))
-            server.broker.commit(ledger.take_proposals(time.time()))
-            if not ledger.state.header.log:
+        with contextlib.closing(BrokerServer(replica, timeout_s, insecure)) as server:
+            replica.propose(begin_record())
+            replica.propose(records.Configure(retention or Retention()))
+            replica.propose(records.BrokerGone(_EMBEDDED, _EMBEDDED))
+            server.broker.commit(replica.take_proposals(time.time()))
+            if not replica.state.header.log:
                 raise BusError(f"cannot begin a log in {data}: the disk is full")
             server.listen(urls)
             yield server

@@ -20,14 +20,14 @@ V = TypeVar("V")
 _CLAIMING = frozenset({"RANK_BOUND", "JOB_SUBMITTED", "JOB_STARTED", "CHIPS_ALLOCATED"})
 
 
-class Stored(Struct, frozen=True, gc=False):
+class StoredEvent(Struct, frozen=True, gc=False):
     event: RawEvent
     data: bytes
 
 
 @dataclass(frozen=True, slots=True)
 class Condition:
-    stored: Stored
+    stored: StoredEvent
     opener: str  # a principal's scope
 
 
@@ -84,7 +84,7 @@ class Agent:
 
 
 @dataclass(frozen=True, slots=True)
-class Member:
+class ClusterMember:
     """A broker of a cluster, for one term of service."""
 
     next: int  # the number of the only batch of its that may be applied now
@@ -161,7 +161,7 @@ class Conditions(Table[ConditionKey, Condition]):
         claims = self._claims.get(job)
         return max(claims)[1] if claims else None
 
-    def matching(self, wanted: Filter) -> list[Stored]:
+    def matching(self, wanted: Filter) -> list[StoredEvent]:
         """In the order of the log."""
         keys: Iterable[ConditionKey] = self
         for name, values in wanted.texts:
@@ -183,7 +183,7 @@ class State:
     leases: Table[tuple[str, str], Lease] = field(default_factory=Table)  # by scope and name
     agents: Table[str, Agent] = field(default_factory=Table)  # by node; not those that are lost
     keys: Table[str, Key] = field(default_factory=Table)  # by public key
-    members: Table[str, Member] = field(default_factory=Table)
+    members: Table[str, ClusterMember] = field(default_factory=Table)
 
     def valid_keys(self) -> dict[str, Key]:
         """Return the keys that have not been revoked, by name."""

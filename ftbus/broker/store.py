@@ -12,14 +12,14 @@ import msgspec
 from ftbus.broker import history
 from ftbus.broker.state import (
     Agent,
+    ClusterMember,
     Condition,
     Cursor,
     Header,
     Lease,
-    Member,
     Producer,
     State,
-    Stored,
+    StoredEvent,
 )
 from ftbus.database import (
     Damaged,
@@ -56,7 +56,7 @@ _ROW_TYPES: dict[str, Any] = {
     "leases": Lease,
     "agents": Agent,
     "keys": Key,
-    "members": Member,
+    "members": ClusterMember,
 }
 _TABLES = ("conditions", *_ROW_TYPES)
 _encode = msgspec.msgpack.Encoder().encode
@@ -81,7 +81,7 @@ class Store:
     def load(self) -> State:
         return _load_state(self._database)
 
-    def commit(self, state: State, events: Sequence[Stored]) -> None:
+    def commit(self, state: State, events: Sequence[StoredEvent]) -> None:
         """Save the events and what changed in the state, in one synced transaction."""
         with self.history.committing(events, state.header.trimmed):
             save_state(self._database, state)
@@ -130,7 +130,7 @@ def _load_state(database: sqlite3.Connection, kinds: str = "*") -> State:
             state.header = _decode(value, type=Header)
         elif kind == "conditions":
             row = _decode(value, type=_ConditionRow)
-            stored = Stored(read(row.event), row.event)
+            stored = StoredEvent(read(row.event), row.event)
             state.conditions[ConditionKey(*key)] = Condition(stored, row.opener)
         elif kind in _ROW_TYPES:
             getattr(state, kind)[key] = _decode(value, type=_ROW_TYPES[kind])

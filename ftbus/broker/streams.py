@@ -11,7 +11,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 from ftbus import limits
 from ftbus.broker.session import Session
-from ftbus.broker.state import Stored
+from ftbus.broker.state import StoredEvent
 from ftbus.events.event import ConditionKey, Severity
 from ftbus.events.filters import Filter
 from ftbus.events.raw import RawEvent
@@ -66,7 +66,7 @@ class Subscription(Stream):
 
 
 class _Change(NamedTuple):
-    stored: Stored
+    stored: StoredEvent
     ended: bool
     known: bool  # whether the reader has been shown the condition
 
@@ -77,7 +77,7 @@ class Watch(Stream):
         self._waiting: OrderedDict[ConditionKey | None, _Change] = OrderedDict()
         self._ended: list[int] = []
 
-    def change(self, stored: Stored, replaced: Stored | None) -> None:
+    def change(self, stored: StoredEvent, replaced: StoredEvent | None) -> None:
         event = stored.event
         was_shown = replaced is not None and self.shows(replaced.event)
         ended = event.closes or not self.shows(event)

@@ -12,7 +12,7 @@ import typer
 
 from ftbus.broker.cluster.settings import DEFAULT_REPLICAS, DEFAULT_STREAM, jetstream_settings
 from ftbus.broker.core import CLIENT_TIMEOUT_S
-from ftbus.broker.server import Server, embedded_server
+from ftbus.broker.server import BrokerServer, embedded_server
 from ftbus.broker.state import Retention
 from ftbus.cli.daemon import default_data_folder, run_daemon
 from ftbus.cli.options import AsJson, duration, size
@@ -102,7 +102,7 @@ def serve(
         "insecure": insecure,
     }
     files = (jetstream_credentials, jetstream_ca, jetstream_cert, jetstream_key)
-    opening: AbstractAsyncContextManager[Server | ClusterServer]
+    opening: AbstractAsyncContextManager[BrokerServer | ClusterServer]
     if jetstream:
         settings = jetstream_settings(jetstream, jetstream_stream, jetstream_replicas, *files)
         from ftbus.broker.cluster.server import cluster_server
@@ -119,7 +119,7 @@ def serve(
             _expose_health(server, service)
             _tune_process()
             notify_started()
-            head = server.broker.ledger.state.header.head
+            head = server.broker.replica.state.header.head
             log.info("listening on %s, with %d events in %s", " and ".join(server.urls), head, data)
             await server.run()
 
@@ -156,7 +156,7 @@ def import_store(
         say(f"Imported {events:,} events, up to seq {header.head}, into {settings.stream}")
 
 
-def _expose_health(server: "Server | ClusterServer", service: Service) -> None:
+def _expose_health(server: "BrokerServer | ClusterServer", service: Service) -> None:
     """Connect the broker to the readiness probe and to /metrics."""
     service.obstacle = lambda: None if server.serving else "not current with the log"
     if service.registry:

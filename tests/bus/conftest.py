@@ -48,7 +48,7 @@ class BrokerHere:
 
     @property
     def state(self):
-        return self.server.broker.ledger.state
+        return self.server.broker.replica.state
 
     def connect(self, **options):
         return ftbus.connect(self.url, **{"timeout": PATIENCE_S, **options})

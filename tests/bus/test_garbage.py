@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 import ftbus
 from ftbus import limits
-from ftbus.broker.callers import Caller
+from ftbus.broker.callers import PeerIdentity
 from ftbus.broker.core import Broker
-from ftbus.broker.ledger import Ledger
+from ftbus.broker.replica import Replica
 from ftbus.broker.server import begin_record
 from ftbus.broker.store import Store
 from ftbus.wire import events as wire
@@ -90,13 +90,13 @@ def test_whatever_event_is_admitted_can_be_read_back_and_printed_as_json(data):
 
 def test_no_run_of_frames_breaks_the_broker_or_its_store(tmp_path):
     store = Store(tmp_path / "store.db")
-    Broker(ledger := Ledger(store, "b"), None).ledger.propose(begin_record())
-    ledger.commit(ledger.take_proposals(1.0))
+    Broker(replica := Replica(store, "b"), None).replica.propose(begin_record())
+    replica.commit(replica.take_proposals(1.0))
 
     @settings(max_examples=300)
     @given(st.lists(frames, max_size=8), st.sampled_from([None, "agent"]))
     def fuzz(frames, role):
-        broker = Broker(Ledger(store, "b"), lambda _: Caller(trusted_user="fuzzer"))
+        broker = Broker(Replica(store, "b"), lambda _: PeerIdentity(trusted_user="fuzzer"))
         for frame in frames:
             if "peer" not in broker.sessions:
                 broker.receive(
@@ -104,7 +104,7 @@ def test_no_run_of_frames_breaks_the_broker_or_its_store(tmp_path):
                 )
             broker.receive("peer", frame)
             broker.tick()
-            while entries := broker.ledger.take_proposals(1.0):
+            while entries := broker.replica.take_proposals(1.0):
                 broker.commit(entries)
             broker.delivery.replay_some()
             for answers in broker.take_outgoing().values():

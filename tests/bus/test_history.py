@@ -10,9 +10,9 @@ import pytest
 import ftbus
 from ftbus.access import Principal
 from ftbus.broker import blocks, history, index, records
-from ftbus.broker.callers import Caller
+from ftbus.broker.callers import PeerIdentity
 from ftbus.broker.core import Broker
-from ftbus.broker.ledger import Ledger
+from ftbus.broker.replica import Replica
 from ftbus.broker.store import Store
 from ftbus.events.event import Role
 from ftbus.events.filters import parse_filter
@@ -54,13 +54,13 @@ def any_event(chance):
 
 
 def publishing(events, at):
-    offers = [records.Offer(each) for each in events]
+    offers = [records.CheckedEvent(each) for each in events]
     batch = records.Publish(str(at), Principal(Role.OPERATOR, "u"), 1, 1, offers)
-    return records.Entry(batch, at, "b")
+    return records.LogEntry(batch, at, "b")
 
 
-def found(ledger, wanted, after):
-    head, past = ledger.state.header.head, ledger.store.history
+def found(replica, wanted, after):
+    head, past = replica.state.header.head, replica.store.history
     while after < head:
         for seq, data in past.page(wanted, after, head):
             after = seq
@@ -71,7 +71,7 @@ def found(ledger, wanted, after):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_search_finds_what_a_scan_would_through_trims_and_restarts(tmp_path, seed):
     chance, log = random.Random(seed), []
-    ledger = Ledger(Store(tmp_path / "store.db"), "b")
+    replica = Replica(Store(tmp_path / "store.db"), "b")
     for now in range(1, 40):
         entries = []
         for at in (now, now + 0.5):
@@ -79,23 +79,23 @@ def test_a_search_finds_what_a_scan_would_through_trims_and_restarts(tmp_path, s
             entries.append(publishing(events, at))
             log += events
         if chance.random() < 0.2:
-            entries.append(records.Entry(records.Trim(chance.randint(0, len(log))), now, "b"))
-        ledger.commit(entries)
+            entries.append(records.LogEntry(records.Trim(chance.randint(0, len(log))), now, "b"))
+        replica.commit(entries)
         if chance.random() < 0.2:
-            ledger.store.close()
-            ledger = Ledger(Store(tmp_path / "store.db"), "b")
+            replica.store.close()
+            replica = Replica(Store(tmp_path / "store.db"), "b")
 
-        header = ledger.state.header
+        header = replica.state.header
         wanted, after = (
             parse_filter(chance.choice(FILTERS)),
             chance.randint(header.trimmed, len(log)),
         )
-        assert list(found(ledger, wanted, after)) == list(filter(wanted.matches, log[after:]))
+        assert list(found(replica, wanted, after)) == list(filter(wanted.matches, log[after:]))
         time = chance.randint(0, 2 * now + 2) / 2
         earlier = sum(event.stored < time for event in log)
-        assert ledger.store.history.last_before(time, header) == max(earlier, header.trimmed)
+        assert replica.store.history.last_before(time, header) == max(earlier, header.trimmed)
 
-    ledger.commit([records.Entry(records.Trim(len(log)), 99, "b")])
+    replica.commit([records.LogEntry(records.Trim(len(log)), 99, "b")])
     for table in ("blocks", "terms", "mentions"):
         assert sql(tmp_path / "store.db", f"SELECT * FROM {table}") == []
 
@@ -157,22 +157,22 @@ async def test_damage_among_the_newest_events_of_a_large_store_is_a_gap(broker, 
 
 def test_a_failed_commit_leaves_the_index_as_it_was(tmp_path):
     chance = random.Random(0)
-    ledger = Ledger(Store(tmp_path / "store.db"), "b")
-    database, log = ledger.store._database, []
+    replica = Replica(Store(tmp_path / "store.db"), "b")
+    database, log = replica.store._database, []
     for at in range(1, 30):
         events = [any_event(chance) for _ in range(SEGMENT - 3)]
         events[0].payload = msgspec.Raw(pack({"needs": "new pages" * 2000}))
         database.execute(f"PRAGMA max_page_count = {1 if at % 2 else 10**6}")
-        ledger.commit([publishing(events, at)])
-        log += [] if ledger.full else events
+        replica.commit([publishing(events, at)])
+        log += [] if replica.full else events
         wanted = parse_filter("job=j1")
-        assert list(found(ledger, wanted, 0)) == list(filter(wanted.matches, log))
+        assert list(found(replica, wanted, 0)) == list(filter(wanted.matches, log))
     assert len(log) == 14 * (SEGMENT - 3)
 
 
 async def test_many_replays_are_begun_in_turn_and_not_at_once(broker, bus):
     await bus.publish("a.b.c", "X")
-    core = Broker(broker.server.broker.ledger, lambda _: Caller(trusted_user="reader"))
+    core = Broker(broker.server.broker.replica, lambda _: PeerIdentity(trusted_user="reader"))
     subscribing = [{"t": "subscribe", "id": n, "first": True} for n in range(100)]
     core.receive("peer", pack([{"t": "hello", "protocol": 1, "instance": "i"}, *subscribing]))
     core.delivery.replay_some()
@@ -180,11 +180,13 @@ async def test_many_replays_are_begun_in_turn_and_not_at_once(broker, bus):
 
 
 def test_a_trim_before_its_first_page_is_no_gap_for_a_replay_of_whatever_is_kept(tmp_path):
-    core = Broker(Ledger(Store(tmp_path / "store.db"), "b"), lambda _: Caller(trusted_user="u"))
+    core = Broker(
+        Replica(Store(tmp_path / "store.db"), "b"), lambda _: PeerIdentity(trusted_user="u")
+    )
     core.commit([publishing([any_event(random.Random(0)) for _ in range(3)], 1)])
     starts = [{"t": "subscribe", "id": 1, "first": True}, {"t": "subscribe", "id": 2, "after": 0}]
     core.receive("peer", pack([{"t": "hello", "protocol": 1, "instance": "i"}, *starts]))
-    core.commit([records.Entry(records.Trim(2), 2, "b")])
+    core.commit([records.LogEntry(records.Trim(2), 2, "b")])
     core.delivery.replay_some()
     told = core.take_outgoing()["peer"]
     assert [each.id for each in told if type(each) is messages.Gap] == [2]

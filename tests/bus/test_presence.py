@@ -4,9 +4,9 @@ import msgpack
 import pytest
 
 from ftbus.broker import records
-from ftbus.broker.callers import Caller
+from ftbus.broker.callers import PeerIdentity
 from ftbus.broker.core import Broker
-from ftbus.broker.ledger import Ledger
+from ftbus.broker.replica import Replica
 from ftbus.broker.store import Store
 from tests.support.cluster import first
 
@@ -17,10 +17,10 @@ class Clocked:
     def __init__(self, path):
         self.store, self.now = Store(path), 0
         self.restart()
-        self.broker.ledger.propose(records.Begin("log", "", ""))
+        self.broker.replica.propose(records.Begin("log", "", ""))
 
     def restart(self):
-        self.broker = Broker(Ledger(self.store, "b"), lambda _: Caller(trusted_user="u"), 20)
+        self.broker = Broker(Replica(self.store, "b"), lambda _: PeerIdentity(trusted_user="u"), 20)
 
     def hear(self, node):
         self.broker.uptime = self.now
@@ -33,9 +33,9 @@ class Clocked:
             self.now += 1
             self.broker.wall = self.broker.uptime = self.now
             self.broker.tick()
-            if entries := self.broker.ledger.take_proposals(self.now):
+            if entries := self.broker.replica.take_proposals(self.now):
                 self.broker.commit(entries)
-        return {key.node for key in self.broker.ledger.state.conditions}
+        return {key.node for key in self.broker.replica.state.conditions}
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ import msgpack
 import pytest
 
 from ftbus.broker import records
-from ftbus.broker.callers import Caller
+from ftbus.broker.callers import PeerIdentity
 from ftbus.broker.core import Broker
-from ftbus.broker.ledger import Ledger
+from ftbus.broker.replica import Replica
 from ftbus.broker.store import Store
 from ftbus.client.outbox import Outbox, Parcel
 from ftbus.errors import StoreFull
@@ -141,9 +141,9 @@ class World:
 
     def boot(self):
         self.store = FlakyStore(self.path)
-        self.broker = Broker(Ledger(self.store, "b"), lambda _: Caller(trusted_user="u"))
-        self.broker.ledger.propose(records.Begin("log", "", ""))
-        self.broker.ledger.propose(records.BrokerGone("b", "b"))
+        self.broker = Broker(Replica(self.store, "b"), lambda _: PeerIdentity(trusted_user="u"))
+        self.broker.replica.propose(records.Begin("log", "", ""))
+        self.broker.replica.propose(records.BrokerGone("b", "b"))
         self.turn()
 
     def turn(self):
@@ -152,7 +152,7 @@ class World:
         broker.wall = broker.uptime = self.now
         broker.tick()
         try:
-            if entries := broker.ledger.take_proposals(self.now):
+            if entries := broker.replica.take_proposals(self.now):
                 broker.commit(entries)
         except Crash:
             self.store.close()

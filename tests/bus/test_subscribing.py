@@ -114,7 +114,7 @@ async def test_retention_by_size_frees_little_more_than_it_must(broker, bus):
     await publish(bus, 30, payload={"filler": "x" * 50_000})
     await publish(bus, 1000)
     await broker.restart(retention=Retention(size_bytes=2**20), timeout_s=5)
-    await until(lambda: broker.server.broker.ledger.store.used_bytes() <= 2**20)
+    await until(lambda: broker.server.broker.replica.store.used_bytes() <= 2**20)
     assert 10 < broker.state.header.trimmed < 20
 
 
@@ -123,7 +123,7 @@ async def test_retention_by_size_keeps_conditions_and_tells_an_overtaken_cursor(
     async with bus.subscribe(durable="d"):
         fault = await bus.publish("a.b.c", "FAULT", condition="fault")
     await publish(bus, 400, payload={"filler": "x" * 8000})
-    await until(lambda: broker.server.broker.ledger.store.used_bytes() <= 2**20)
+    await until(lambda: broker.server.broker.replica.store.used_bytes() <= 2**20)
     await broker.restart()
     kept = await history(bus)
     assert 50 < len(kept) < 130

@@ -31,7 +31,7 @@ async def test_brokers_that_start_together_make_one_bus(brokers):
             await asyncio.gather(*(bus.publish("a.b.c", "X", job="j") for _ in range(300)))
             await both.wait()
             async with brokers.connect(name) as reader:
-                return server.broker.ledger.state.header.public_key, await history(reader)
+                return server.broker.replica.state.header.public_key, await history(reader)
 
     one, other = await asyncio.gather(*map(serve_and_publish, names))
     assert one == other and len(one[1]) == 600
@@ -64,7 +64,7 @@ async def test_an_idle_client_sends_nothing_between_its_usual_pings(brokers):
         server.broker.failover_s = 1
         async with brokers.connect("a") as bus:
             await bus.publish("a.b.c", "X")
-            link, header = bus._connection.link, server.broker.ledger.state.header
+            link, header = bus._connection.link, server.broker.replica.state.header
             await until(lambda: link._vigil and not link._vigil._timer)
             [session] = server.broker.sessions.values()
             heard, two_heartbeats_on = session.heard, header.position + 2
@@ -85,7 +85,7 @@ async def test_a_broker_that_wakes_from_a_long_stop_shows_no_stale_state(
             sleeper.send_signal(signal.SIGSTOP)
             await bus.publish("a.b.c", "X", condition="opened meanwhile")
             await client.send({"t": "watch", "id": 1})
-            await until(lambda: len(living(server.broker.ledger.state)) == 1)
+            await until(lambda: len(living(server.broker.replica.state)) == 1)
             earlier = len(sleeper.output)
             sleeper.send_signal(signal.SIGCONT)
             await until(lambda: "serving again" in sleeper.output[earlier:])
@@ -138,7 +138,7 @@ async def test_the_latest_broker_to_start_sets_retention_for_all(brokers, caplog
         brokers.serving("a", retention=Retention(age_s=5000)) as earlier,
         brokers.serving("b", retention=Retention(age_s=7000)),
     ):
-        await until(lambda: earlier.broker.ledger.state.header.retention_age_s == 7000)
+        await until(lambda: earlier.broker.replica.state.header.retention_age_s == 7000)
     assert "flags differ" in caplog.text
 
 

@@ -18,9 +18,9 @@ from ftbus.broker import records, requests
 from ftbus.broker.cluster import batches, members, safety
 from ftbus.broker.cluster.batches import Batch, Batcher
 from ftbus.broker.cluster.settings import jetstream_settings
-from ftbus.broker.machine import Machine
-from ftbus.broker.records import Entry
-from ftbus.broker.state import Member, Retention, State
+from ftbus.broker.machine import StateMachine
+from ftbus.broker.records import LogEntry
+from ftbus.broker.state import ClusterMember, Retention, State
 from ftbus.database import Damaged
 from ftbus.events.event import Role
 from ftbus.events.raw import RawEvent
@@ -34,7 +34,7 @@ CONTROLLER = Principal(Role.CONTROLLER, "c")
 def publish(*events, author=CONTROLLER):
     record = requests.publish(author, PublishBatch("p", 1, 1, [*events]))
     for item in record.items:
-        if isinstance(item, records.Offer):
+        if isinstance(item, records.CheckedEvent):
             item.event = RawEvent(**asdict(item.event))  # a subclass would never compare equal
     return record
 
@@ -71,7 +71,7 @@ def one_of_each():
         records.RevokeKeys(("k",)),
         records.Trim(9),
     ]
-    return [Entry(each, 1e9 + n / 3, "b", n or None) for n, each in enumerate(proposed)]
+    return [LogEntry(each, 1e9 + n / 3, "b", n or None) for n, each in enumerate(proposed)]
 
 
 def test_a_message_that_format_1_wrote_is_still_read():
@@ -89,7 +89,7 @@ def test_every_kind_of_record_reaches_another_broker_as_it_was_proposed():
 
 
 def test_any_flipped_bit_or_lost_tail_is_damage():
-    message = message_of(Entry(publish(body()), 1.0, "b", 1))
+    message = message_of(LogEntry(publish(body()), 1.0, "b", 1))
     batches.checksum(message)
     for at in range(len(message)):
         flipped = message[:at] + bytes([message[at] ^ 1 << at % 8]) + message[at + 1 :]
@@ -104,10 +104,10 @@ def test_a_newer_format_asks_for_an_upgrade():
 
 
 def test_a_large_publish_is_split_to_fit_and_a_large_request_is_refused():
-    waiting, machine = batcher(256 * 1024), Machine(State())
+    waiting, machine = batcher(256 * 1024), StateMachine(State())
     events = [body(id=str(n), payload={"x": "y" * 60_000}) for n in range(15)]
-    assert waiting.add(Entry(publish(*events), 1.0, "b", 1))
-    assert not waiting.add(Entry(records.RevokeKeys(("x" * 200,) * 2000), 1.0, "b", 2))
+    assert waiting.add(LogEntry(publish(*events), 1.0, "b", 1))
+    assert not waiting.add(LogEntry(records.RevokeKeys(("x" * 200,) * 2000), 1.0, "b", 2))
     tickets = []
     while waiting.waiting_bytes:
         _, message = waiting.take()
@@ -142,7 +142,7 @@ def test_doubled_and_late_batches_are_applied_once_and_in_order(seed):
 
 def test_of_two_brokers_that_bury_each_other_one_lives_and_the_other_stays_dead():
     def burying(broker, other):
-        return Batch(broker, 1, [Entry(records.BrokerGone(other, broker), 0, broker)])
+        return Batch(broker, 1, [LogEntry(records.BrokerGone(other, broker), 0, broker)])
 
     state = State()
     stream = [Batch("a", 0, []), Batch("b", 0, []), burying("a", "b"), burying("b", "a")]
@@ -152,19 +152,19 @@ def test_of_two_brokers_that_bury_each_other_one_lives_and_the_other_stays_dead(
 
 def test_silence_counts_only_as_far_as_the_judge_is_known_to_be_current():
     state, liveness = State(), members.Liveness()
-    state.members.update(a=Member(1), b=Member(1))
+    state.members.update(a=ClusterMember(1), b=ClusterMember(1))
     assert liveness.silent(state, known_until=0, now=0) == []
     assert liveness.silent(state, known_until=1, now=3600) == []
-    state.members["a"] = Member(2)
+    state.members["a"] = ClusterMember(2)
     assert liveness.silent(state, known_until=3600, now=3600) == ["b"]
 
 
 def test_only_a_later_session_of_its_holder_takes_a_cursor_from_another_broker():
-    machine = Machine(State())
+    machine = StateMachine(State())
 
     def claims(broker, holder):
         claim = records.ClaimCursor("s", "d", "", 0, broker, holder)
-        return bool(machine.apply(Entry(claim, 0, broker)))
+        return bool(machine.apply(LogEntry(claim, 0, broker)))
 
     assert claims("a", "me/5")
     assert not claims("a", "me/6")

@@ -135,9 +135,9 @@ async def test_new_and_long_absent_brokers_catch_up_from_a_snapshot(brokers, cap
         absent_at = (await jetstream.stream_info(stream)).state.last_seq
         async with brokers.serving("a", pace=EAGER) as server, brokers.connect("a") as bus:
             # The absent one would be the broker to store snapshots, until it is given up.
-            state = server.broker.ledger.state
-            for name in set(state.members) - {server.broker.ledger.broker}:
-                server.broker.ledger.propose(BrokerGone(name, name))
+            state = server.broker.replica.state
+            for name in set(state.members) - {server.broker.replica.broker}:
+                server.broker.replica.propose(BrokerGone(name, name))
 
             async def trimmed_twice():
                 sent.append(await bus.publish("a.b.c", "X", condition=str(len(sent))))
@@ -169,7 +169,7 @@ async def test_an_embedded_store_is_imported_and_a_backup_leaves_again(brokers, 
         async with brokers.connect("old") as bus, bus.subscribe(durable="d"):
             kept = await bus.publish("a.b.c", "KEPT", condition="c")
         serving.cancel()
-    bus_key = server.broker.ledger.state.header.public_key
+    bus_key = server.broker.replica.state.header.public_key
     assert "`ftbus import` it first" in await brokers.refusal("old")
 
     done = cluster.run("import", old / "store.db", *brokers.jetstream_flags, "--json")
@@ -182,7 +182,7 @@ async def test_an_embedded_store_is_imported_and_a_backup_leaves_again(brokers, 
         bus.watch() as watch,
         bus.subscribe(durable="d") as events,
     ):
-        assert server.broker.ledger.state.header.public_key == bus_key
+        assert server.broker.replica.state.header.public_key == bus_key
         assert list(watch.open.values()) == [kept]
         with pytest.raises(ftbus.EventsMissed, match="restored"):
             await take(events)
@@ -197,7 +197,7 @@ async def test_an_embedded_store_is_imported_and_a_backup_leaves_again(brokers, 
     back_up(cluster.folder / "a" / "store.db", restored / "store.db")
     assert "`ftbus import` it first" in await brokers.refusal("restored")
     async with embedded_server(restored, [cluster.url]) as server:
-        assert server.broker.ledger.state.header.head == 2
+        assert server.broker.replica.state.header.head == 2
 
 
 async def test_trimming_keeps_two_snapshots_and_all_messages_from_the_older(brokers, cluster):

@@ -3,16 +3,15 @@
 import struct
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, replace
-from functools import cache
 from typing import Any, NamedTuple, get_args
 from zlib import crc32
 
 import msgpack
-from pydantic import TypeAdapter
+import msgspec
+from msgspec.structs import replace
 
 from ftbus.access import Principal
-from ftbus.broker.records import Entry, Offer, Publish, Record, Refusal
+from ftbus.broker.records import CheckedEvent, LogEntry, Publish, Record, RefusedEvent
 from ftbus.database import Damaged
 from ftbus.errors import BusError
 from ftbus.events.event import Role
@@ -26,13 +25,13 @@ _MAGIC = b"FTB"
 _HEADER = struct.Struct(">3sBI")
 # For the header, the broker's name, and the headers that NATS adds.
 _HEADROOM_BYTES = 4096
-_KINDS: dict[str, type] = {kind.__name__: kind for kind in get_args(Record)}
+_KINDS: dict[str, type[Record]] = {kind.__name__: kind for kind in get_args(Record)}
 
 
 class Batch(NamedTuple):
     broker: str
     number: int  # from 0 in each of a broker's terms
-    entries: list[Entry]
+    entries: list[LogEntry]
 
 
 class Batcher:
@@ -42,11 +41,11 @@ class Batcher:
         self._broker = broker
         self._room = message_bytes - _HEADROOM_BYTES
         self._copy_ticket = copy_ticket
-        self._waiting: deque[tuple[Entry, bytes]] = deque()
+        self._waiting: deque[tuple[LogEntry, bytes]] = deque()
         self._number = 0
         self.waiting_bytes = 0
 
-    def add(self, entry: Entry) -> bool:
+    def add(self, entry: LogEntry) -> bool:
         """False if it is too large for a message, and cannot be split."""
         data = pack([entry.at, entry.ticket, type(entry.record).__name__, _fields(entry.record)])
         if len(data) <= self._room:
@@ -97,7 +96,7 @@ def decode(message: bytes) -> Batch:
     try:
         broker, number, *rows = msgpack.unpackb(memoryview(message)[_HEADER.size :])
         entries = [
-            Entry(_record(kind, fields), at, broker, ticket) for at, ticket, kind, fields in rows
+            LogEntry(_record(kind, fields), at, broker, ticket) for at, ticket, kind, fields in rows
         ]
     except (ValueError, KeyError, TypeError) as error:
         # Not the error's text, which may quote a key.
@@ -107,16 +106,16 @@ def decode(message: bytes) -> Batch:
 
 def _fields(record: Record) -> object:
     if not isinstance(record, Publish):
-        return asdict(record)
+        return msgspec.to_builtins(record)
     author = record.author
     principal = [author.role.value, author.user, author.node, author.spaces]
     return [record.producer, principal, record.number, record.floor, _rows(record.items)]
 
 
-def _rows(items: Iterable[Offer | Refusal]) -> list[object]:
+def _rows(items: Iterable[CheckedEvent | RefusedEvent]) -> list[object]:
     return [
         (wire.write(item.event), item.expect, item.lease)
-        if isinstance(item, Offer)
+        if isinstance(item, CheckedEvent)
         else (item.code, item.reason)
         for item in items
     ]
@@ -124,16 +123,11 @@ def _rows(items: Iterable[Offer | Refusal]) -> list[object]:
 
 def _record(kind: str, fields: Any) -> Record:
     if kind != Publish.__name__:
-        return _adapter(kind).validate_python(fields)
+        return msgspec.convert(fields, _KINDS[kind])
     producer, (role, user, node, spaces), number, floor, rows = fields
-    items = [Refusal(*row) if len(row) == 2 else _offer(*row) for row in rows]
+    items = [RefusedEvent(*row) if len(row) == 2 else _offer(*row) for row in rows]
     return Publish(producer, Principal(Role(role), user, node, tuple(spaces)), number, floor, items)
 
 
-def _offer(body: bytes, expect: int | None, lease: list[Any] | None) -> Offer:
-    return Offer(wire.read(body), expect, (lease[0], lease[1]) if lease else None)
-
-
-@cache
-def _adapter(kind: str) -> TypeAdapter[Record]:
-    return TypeAdapter(_KINDS[kind])
+def _offer(body: bytes, expect: int | None, lease: list[Any] | None) -> CheckedEvent:
+    return CheckedEvent(wire.read(body), expect, (lease[0], lease[1]) if lease else None)

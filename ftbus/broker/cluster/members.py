@@ -7,7 +7,7 @@ twice, arrives late, or comes from a broker that was given up for dead changes n
 
 from ftbus.broker.cluster.batches import Batch
 from ftbus.broker.records import BrokerGone
-from ftbus.broker.state import Member, State
+from ftbus.broker.state import ClusterMember, State
 
 SILENCE_S = 5.0
 # An ended term is remembered for this many messages, so that its first cannot begin it again.
@@ -17,12 +17,12 @@ _REMEMBERED_MESSAGES = 100_000
 def admit(state: State, batch: Batch) -> bool:
     """Whether to apply the batch at the state's position. Every broker decides alike."""
     members, position = state.members, state.header.position
-    if members.get(batch.broker, Member(0)) != Member(batch.number):
+    if members.get(batch.broker, ClusterMember(0)) != ClusterMember(batch.number):
         return False
-    members[batch.broker] = Member(batch.number + 1)
+    members[batch.broker] = ClusterMember(batch.number + 1)
     for entry in batch.entries:
         if isinstance(gone := entry.record, BrokerGone):
-            members[gone.broker] = Member(0, left=position)
+            members[gone.broker] = ClusterMember(0, left=position)
     if batch.number == 0:
         for name, member in list(members.items()):
             if member.left is not None and member.left < position - _REMEMBERED_MESSAGES:
@@ -30,7 +30,7 @@ def admit(state: State, batch: Batch) -> bool:
     return True
 
 
-def living(state: State) -> dict[str, Member]:
+def living(state: State) -> dict[str, ClusterMember]:
     return {name: member for name, member in state.members.items() if member.left is None}
 
 
@@ -38,7 +38,7 @@ class Liveness:
     """Judges the others' silence by this broker's steady clock alone."""
 
     def __init__(self) -> None:
-        self._changed: dict[str, tuple[Member, float]] = {}
+        self._changed: dict[str, tuple[ClusterMember, float]] = {}
 
     def silent(self, state: State, known_until: float, now: float) -> list[str]:
         """`state` holds every batch that was stored before `known_until`."""

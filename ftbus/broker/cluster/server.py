@@ -22,7 +22,7 @@ from ftbus.broker.cluster.term import Term
 from ftbus.broker.cluster.upkeep import Upkeep
 from ftbus.broker.core import CLIENT_TIMEOUT_S, Broker
 from ftbus.broker.server import begin_record
-from ftbus.broker.state import Header, Retention, State, Stored
+from ftbus.broker.state import Header, Retention, State, StoredEvent
 from ftbus.broker.store import FILE_NAME, Store
 from ftbus.errors import BusError, InvalidInput, StoreFull
 from ftbus.locks import data_folder
@@ -50,7 +50,7 @@ class Pace:
 
 
 class _Replica(Store):
-    def commit(self, state: State, events: Sequence[Stored]) -> None:
+    def commit(self, state: State, events: Sequence[StoredEvent]) -> None:
         try:
             super().commit(state, events)
         except StoreFull as error:
@@ -158,7 +158,7 @@ class ClusterServer:
             self._store, self._stream, self._timeout_s, self._insecure, self._pace.patience_s
         )
         with contextlib.closing(term):
-            header = self._header = term.broker.ledger.state.header
+            header = self._header = term.broker.replica.state.header
             self._stream.begin(info, header.position)
             if (behind := self._stream.head - header.position) > _FAR_BEHIND_MESSAGES:
                 log.info("catching up on %d messages", behind)
@@ -199,7 +199,7 @@ class ClusterServer:
         await self._stream.create()
 
     def _first_records(self, term: Term) -> list[records.Record]:
-        header = term.broker.ledger.state.header
+        header = term.broker.replica.state.header
         first: list[records.Record] = [] if header.log else [begin_record()]
         if self._term:
             first.append(records.BrokerGone(self._term.name, term.name))
@@ -236,7 +236,7 @@ class ClusterServer:
         while True:
             try:
                 if self.serving:
-                    await upkeep.round(self.broker.ledger)
+                    await upkeep.round(self.broker.replica)
             except BusError as error:
                 log.warning("cannot look after the stream's snapshots for now: %s", error)
             await asyncio.sleep(self._pace.upkeep_s)

@@ -21,9 +21,9 @@ from ftbus.broker.cluster import batches, members
 from ftbus.broker.cluster.batches import Batch, Batcher
 from ftbus.broker.cluster.connection import Interrupted
 from ftbus.broker.cluster.stream import Stream
-from ftbus.broker.ledger import Ledger
-from ftbus.broker.server import Server
-from ftbus.broker.state import Member
+from ftbus.broker.replica import Replica
+from ftbus.broker.server import BrokerServer
+from ftbus.broker.state import ClusterMember
 from ftbus.broker.store import Store
 from ftbus.database import Damaged
 from ftbus.errors import InvalidInput
@@ -36,16 +36,16 @@ _ATTEMPTS = 3  # to store a batch, within a term's patience
 _WAITING_BYTES = 256 * 1024
 
 
-class Term(Server):
+class Term(BrokerServer):
     def __init__(
         self, store: Store, stream: Stream, timeout_s: float, insecure: bool, patience_s: float
     ) -> None:
         self.name = f"{socket.gethostname()[:64]}/{secrets.token_hex(6)}"
-        self._ledger = Ledger(store, self.name)
-        super().__init__(self._ledger, timeout_s, insecure)
+        self._replica = Replica(store, self.name)
+        super().__init__(self._replica, timeout_s, insecure)
         self._stream = stream
         self._patience_s = patience_s
-        self._batcher = Batcher(self.name, stream.message_bytes, self._ledger.copy_ticket)
+        self._batcher = Batcher(self.name, stream.message_bytes, self._replica.copy_ticket)
         self._liveness = members.Liveness()
         self._own: tuple[Batch, bytes] | None = None
         self._known_until = -math.inf  # on the steady clock
@@ -71,11 +71,11 @@ class Term(Server):
         if self.serving:
             super().turn()
 
-    def _enqueue(self, entries: Sequence[records.Entry]) -> None:
+    def _enqueue(self, entries: Sequence[records.LogEntry]) -> None:
         for entry in entries:
             if not self._batcher.add(entry):
                 too_large = InvalidInput("the request is larger than a NATS message; split it")
-                self._ledger.answer([entry], [too_large])
+                self._replica.answer([entry], [too_large])
         self._wake.set()
 
     async def catch_up(self) -> None:
@@ -83,8 +83,8 @@ class Term(Server):
 
     async def join(self, first_records: Sequence[records.Record]) -> None:
         for record in first_records:
-            self._ledger.propose(record)
-        self._enqueue(self._ledger.take_proposals(self._wall_clock()))
+            self._replica.propose(record)
+        self._enqueue(self._replica.take_proposals(self._wall_clock()))
         while not self._is_current():
             await self._round()
 
@@ -123,7 +123,7 @@ class Term(Server):
 
     @property
     def _position(self) -> int:
-        return self._ledger.state.header.position
+        return self._replica.state.header.position
 
     async def _round(self) -> None:
         sent = time.monotonic()
@@ -131,32 +131,32 @@ class Term(Server):
         await self._follow(
             await self._stream.append(message, self._patience_s / _ATTEMPTS, _ATTEMPTS)
         )
-        if self._ledger.state.members.get(self.name) != Member(batch.number + 1):
+        if self._replica.state.members.get(self.name) != ClusterMember(batch.number + 1):
             raise Interrupted("the other brokers took this one for dead")
         self._known_until = sent
 
     def _bury_the_silent(self) -> None:
-        for name in self._liveness.silent(self._ledger.state, self._known_until, time.monotonic()):
+        for name in self._liveness.silent(self._replica.state, self._known_until, time.monotonic()):
             log.info("the broker %s has gone; listening for its agents", name)
             gone = records.BrokerGone(name, self.name)
-            self._enqueue([records.Entry(gone, self._wall_clock(), self.name)])
+            self._enqueue([records.LogEntry(gone, self._wall_clock(), self.name)])
 
     async def _follow(self, goal: int) -> None:
         while self._position < goal:
-            self._apply(await self._stream.read(self._ledger.state.header.checksum))
+            self._apply(await self._stream.read(self._replica.state.header.checksum))
             if self._position < goal:
                 await asyncio.sleep(0)
 
     def _apply(self, page: Sequence[tuple[bytes, int]]) -> None:
         """The position is part of the state, so one commit holds it and all that it stands for."""
-        state, entries = self._ledger.state, []
+        state, entries = self._replica.state, []
         for message, checksum in page:
             state.header.position += 1
             state.header.checksum = checksum
             if members.admit(state, batch := self._decode(message)):
                 entries += batch.entries
         if not entries:
-            self._ledger.store.commit(state, [])
+            self._replica.store.commit(state, [])
             return
         self.broker.commit(entries)
         for entry in entries:

@@ -15,7 +15,7 @@ from ftbus.broker.cluster.connection import CALL_S, Connection
 from ftbus.broker.cluster.jetstream import Json
 from ftbus.broker.cluster.snapshots import Snapshots
 from ftbus.broker.cluster.stream import Stream
-from ftbus.broker.ledger import Ledger
+from ftbus.broker.replica import Replica
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +34,9 @@ class Upkeep:
         self._surveyed = False
         self._silent_replicas: set[str] = set()
 
-    async def round(self, ledger: Ledger) -> None:
+    async def round(self, replica: Replica) -> None:
         # Read now: the term may end, and a snapshot replace its store, at any await.
-        due_bytes = max(self._snapshot_bytes, ledger.store.used_bytes() // 2)
+        due_bytes = max(self._snapshot_bytes, replica.store.used_bytes() // 2)
         async with contextlib.aclosing(self._stream.connection.fork()) as connection:
             if not (info := await self._stream.info(connection)):
                 return
@@ -47,7 +47,7 @@ class Upkeep:
                     log.warning("unsafe: %s", risk)
                 self._surveyed = True
             # One broker is enough, though two would do no harm.
-            if ledger.broker == min(members.living(ledger.state), default=None):
+            if replica.broker == min(members.living(replica.state), default=None):
                 await self._snapshot_if_due(Snapshots(connection), info, due_bytes)
 
     def _check_clock(self) -> None:

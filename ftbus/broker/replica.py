@@ -4,8 +4,8 @@ import itertools
 import logging
 from collections.abc import Callable, Sequence
 
-from ftbus.broker.machine import Answer, Appended, Machine
-from ftbus.broker.records import Entry, Record
+from ftbus.broker.machine import Answer, Appended, StateMachine
+from ftbus.broker.records import LogEntry, Record
 from ftbus.broker.state import State
 from ftbus.broker.store import Store
 from ftbus.errors import Rejected, StoreFull
@@ -19,7 +19,7 @@ Continuation = Callable[[Outcome], None]
 _FULL_PAUSE_S = 0.5
 
 
-class Ledger:
+class Replica:
     def __init__(self, store: Store, broker: str) -> None:
         self.store = store
         self.broker = broker
@@ -52,18 +52,18 @@ class Ledger:
     def has_proposals(self) -> bool:
         return bool(self._proposed)
 
-    def take_proposals(self, now: float) -> list[Entry]:
+    def take_proposals(self, now: float) -> list[LogEntry]:
         """The entries for the log to put in order, and hand back to `commit`."""
-        entries = [Entry(record, now, self.broker, ticket) for record, ticket in self._proposed]
+        entries = [LogEntry(record, now, self.broker, ticket) for record, ticket in self._proposed]
         self._proposed = []
         return entries
 
-    def commit(self, entries: Sequence[Entry]) -> tuple[list[Appended], list[Outcome]]:
+    def commit(self, entries: Sequence[LogEntry]) -> tuple[list[Appended], list[Outcome]]:
         """Apply and sync the entries. If the disk is full, none of them has happened."""
         now = entries[-1].at
         if self.full and self._full_until - _FULL_PAUSE_S <= now < self._full_until:
             return [], [self.full] * len(entries)
-        machine = Machine(self.state)
+        machine = StateMachine(self.state)
         outcomes: list[Outcome] = []
         for entry in entries:
             try:
@@ -84,7 +84,7 @@ class Ledger:
             self.full = None
         return machine.appended, outcomes
 
-    def answer(self, entries: Sequence[Entry], outcomes: Sequence[Outcome]) -> None:
+    def answer(self, entries: Sequence[LogEntry], outcomes: Sequence[Outcome]) -> None:
         for entry, outcome in zip(entries, outcomes, strict=True):
             if entry.broker != self.broker:
                 continue
