@@ -95,14 +95,14 @@ async def wait_open(cluster, filter, count):
 
 
 def raise_fault(cluster):
-    silicon = cluster.silicon("n0")
+    hardware = cluster.hardware("n0")
     began = time.monotonic()
-    silicon.raise_fault(0, FATAL)
+    hardware.raise_fault(0, FATAL)
     return began
 
 
 def clear_fault(cluster):
-    cluster.silicon("n0").clear_fault(0, FATAL)
+    cluster.hardware("n0").clear_fault(0, FATAL)
     asyncio.run(wait_open(cluster, "name=NPU_FAULT", 0))
 
 

@@ -118,8 +118,8 @@ def site(cluster):
 async def test_a_kill_a_stop_and_a_partition_lose_and_repeat_nothing(cluster, site, victim):
     mishaps = (killed, stopped, partitioned)
     await cluster.ready("n1")
-    silicon = cluster.silicon("n1")
-    silicon.set_boot_time(0.5)
+    hardware = cluster.hardware("n1")
+    hardware.set_boot_time(0.5)
     async with (
         ftbus.connect(site.urls, name="one", timeout=None) as one,
         ftbus.connect(site.urls[::-1], name="two", timeout=None) as two,
@@ -137,7 +137,7 @@ async def test_a_kill_a_stop_and_a_partition_lose_and_repeat_nothing(cluster, si
             if victim == "broker":
                 busy = site.urls.index(one.url)
                 target = site.hosts[busy], site.brokers[busy]
-            silicon.raise_fault(count, RESTART_NPU)
+            hardware.raise_fault(count, RESTART_NPU)
             await until(lambda count=count: seen("RESET_ORDERED") >= count)
             with mishap(*target):
                 for each in traffic:
@@ -163,8 +163,8 @@ async def test_a_kill_a_stop_and_a_partition_lose_and_repeat_nothing(cluster, si
         own = [event for event in stored if (event.client, event.name) == (client, "X")]
         assert own == sorted(each.acked, key=lambda event: event.seq)
         assert [event.payload["n"] for event in own] == list(range(len(own)))
-    silicon.refresh()
-    assert seen("RESET_DONE") == silicon.chip(0).resets == len(mishaps)
+    hardware.refresh()
+    assert seen("RESET_DONE") == hardware.chip(0).resets == len(mishaps)
     assert seen("CLIENT_LOST") == 0
     for broker in site.brokers:
         output = broker.log.read_text()

@@ -48,7 +48,7 @@ async def test_the_allocation_client_replaces_what_a_fault_takes(cluster):
         example = start(cluster, "scheduler")
         try:
             hit, _ = await take(bound, 2)
-            cluster.silicon("n1").raise_fault(hit.payload["devices"][0], SEPARATE_NPU)
+            cluster.hardware("n1").raise_fault(hit.payload["devices"][0], SEPARATE_NPU)
             assert hit.attempt not in {each.attempt for each in await take(bound, 2)}
         finally:
             await Client(bus).kill("serve")

@@ -102,7 +102,7 @@ async def test_each_attempt_on_a_faulty_chip_gets_its_own_condition(cluster, bus
         return {(each.job, each.attempt, each.ranks) for each in named(conditions, "NPU_FAULT")}
 
     async with cluster.agent_here("n1") as node:
-        cluster.silicon("n1").raise_fault(2, SEPARATE)
+        cluster.hardware("n1").raise_fault(2, SEPARATE)
         await until(lambda: hit() == {(None, None, ())})
         node.bindings.set("a", [Seat(2, "a/b", "1", 5), Seat(2, "a/b", "1", 6), Seat(3, "other")])
         node.bindings.set("b", [Seat(2, "a", "b/1", 0)])
@@ -112,7 +112,7 @@ async def test_each_attempt_on_a_faulty_chip_gets_its_own_condition(cluster, bus
         await until(lambda: hit() == {("a", "2", (0,))})
         node.bindings.set("b", [])
         assert await history(bus, "name=NPU_RECOVERED") == []
-        cluster.silicon("n1").clear_fault(2, SEPARATE)
+        cluster.hardware("n1").clear_fault(2, SEPARATE)
         await until(lambda: not hit())
     assert [event.job for event in await history(bus, "name=NPU_RECOVERED")] == ["a"]
 
@@ -120,7 +120,7 @@ async def test_each_attempt_on_a_faulty_chip_gets_its_own_condition(cluster, bus
 async def test_news_of_a_fault_never_names_a_job_that_has_left_the_chip(cluster, bus, conditions):
     async with cluster.agent_here("n1") as node:
         node.bindings.set("a", [Seat(2, "job")])
-        cluster.silicon("n1").raise_fault(2, HARMLESS)
+        cluster.hardware("n1").raise_fault(2, HARMLESS)
         await until(lambda: faults(conditions))
         node.bindings.set("a", [])
         news = node.chips.health.faults[2, "80E18401"].model_copy(update={"count": 7})
@@ -134,7 +134,7 @@ async def test_a_fault_that_is_said_again_does_not_name_a_job_that_has_left(
 ):
     async with cluster.agent_here("n1") as node:
         node.bindings.set("a", [Seat(2, "job")])
-        cluster.silicon("n1").raise_fault(2, SEPARATE)
+        cluster.hardware("n1").raise_fault(2, SEPARATE)
         [fault] = await until(lambda: named(conditions, "NPU_FAULT"))
         node.bindings.set("a", [])
         await bus.publish(fault.space, "BY_HAND", node="n1", condition=fault.condition, closes=True)
@@ -156,7 +156,7 @@ async def test_a_rank_table_is_followed_and_names_the_ranks(cluster, bus, caplog
     async with cluster.agent_here("n1", rank_tables={"llama": table}) as node:
         table.write_text(json.dumps(completed))
         await until(lambda: node.bindings.on(5))
-        cluster.silicon("n1").raise_fault(5, RESTART_NPU)
+        cluster.hardware("n1").raise_fault(5, RESTART_NPU)
         fault = await first(bus, "name=NPU_FAULT")
         assert (fault.job, fault.attempt, fault.ranks) == ("llama", None, (1,))
         (loop := cluster.folder / "loop").symlink_to(table)
@@ -200,12 +200,12 @@ async def test_a_lost_or_reordered_callback_is_mended_by_the_next_poll(cluster, 
 
 async def test_one_recovery_never_clears_another_fault(cluster, conditions):
     async with cluster.agent_here("n1"):
-        silicon = cluster.silicon("n1")
+        hardware = cluster.hardware("n1")
         for device, code in ((0, RESTART_NPU), (0, SEPARATE), (1, SEPARATE)):
-            silicon.raise_fault(device, code)
+            hardware.raise_fault(device, code)
         await until(lambda: len(faults(conditions)) == 3)
-        silicon.clear_fault(0, RESTART_NPU)
-        silicon.clear_fault(1, SEPARATE)
+        hardware.clear_fault(0, RESTART_NPU)
+        hardware.clear_fault(1, SEPARATE)
         await until(lambda: faults(conditions) == {(0, SEPARATE)})
 
 
@@ -216,7 +216,7 @@ async def test_a_flood_of_callbacks_is_one_fault_for_each_code(cluster, bus, dcm
         for code in codes:
             dcmi.raise_fault(0, code, callback=False)
         await until(lambda: dcmi.call_back(0, codes[0], count=800_000, distinct=29))
-        cluster.silicon("n2").raise_fault(7, RESTART_NPU)
+        cluster.hardware("n2").raise_fault(7, RESTART_NPU)
 
         def counted():
             return sum(each.payload["count"] for each in named(conditions, "NPU_FAULT"))
@@ -253,9 +253,9 @@ async def test_a_broken_driver_call_names_its_chip_and_blinds_no_other(
 
 async def test_a_swapped_card_closes_its_faults_as_replaced(cluster, bus, conditions):
     async with cluster.agent_here("n1"):
-        cluster.silicon("n1").raise_fault(2, SEPARATE)
+        cluster.hardware("n1").raise_fault(2, SEPARATE)
         fault = await first(bus, "name=NPU_FAULT")
-        cluster.silicon("n1").swap(2)
+        cluster.hardware("n1").swap(2)
         assert (await first(bus, "name=NPU_RECOVERED")).payload["reason"] == "replaced"
         await until(lambda: inventory(conditions)["chips"][2]["die_id"] != fault.payload["die_id"])
 
@@ -367,7 +367,7 @@ async def test_sighup_regrades_open_faults_and_a_bad_policy_changes_nothing(
     (folder / "faultCode.json").write_text('{"NotHandleFaultCodes": ["80E18005"]}')
     agent = cluster.agent("n1", "--policy", folder)
     await cluster.ready("n1")
-    cluster.silicon("n1").raise_fault(0, RESTART_NPU)
+    cluster.hardware("n1").raise_fault(0, RESTART_NPU)
     await until(lambda: levels() == ["NotHandleFault"])
     (folder / "faultCode.json").write_text('{"SeparateNPUCodes": ["80E18005"]}')
     agent.send_signal(signal.SIGHUP)
@@ -375,23 +375,23 @@ async def test_sighup_regrades_open_faults_and_a_bad_policy_changes_nothing(
     (folder / "faultCode.json").write_text('{"NotHandleFaultCodes": [')
     agent.send_signal(signal.SIGHUP)
     agent.wait_for(r"keeping the old policy: .*faultCode.json, line 1")
-    cluster.silicon("n1").raise_fault(1, RESTART_NPU)
+    cluster.hardware("n1").raise_fault(1, RESTART_NPU)
     await until(lambda: levels() == ["SeparateNPU", "SeparateNPU"])
 
 
 async def test_repeat_counters_survive_a_restart(cluster, conditions):
     for repeats in (1, 2, 3):
         async with cluster.agent_here("n1"):
-            cluster.silicon("n1").raise_fault(0, RESTART_NPU)
+            cluster.hardware("n1").raise_fault(0, RESTART_NPU)
             [fault] = await until(lambda: named(conditions, "NPU_FAULT"))
             assert (fault.payload["repeats"], fault.payload["isolate"]) == (repeats, repeats == 3)
-            cluster.silicon("n1").clear_fault(0, RESTART_NPU)
+            cluster.hardware("n1").clear_fault(0, RESTART_NPU)
             await until(lambda: not faults(conditions))
 
 
 async def test_an_agent_says_its_conditions_again_to_a_wiped_bus(cluster, broker, bus, conditions):
     async with cluster.agent_here("n1"):
-        cluster.silicon("n1").raise_fault(0, SEPARATE)
+        cluster.hardware("n1").raise_fault(0, SEPARATE)
         [before] = await until(lambda: named(conditions, "NPU_FAULT"))
         broker.kill()
         shutil.rmtree(cluster.folder / "broker")
@@ -407,9 +407,9 @@ async def test_an_isolation_that_is_lost_with_the_store_pardons_nothing(
     cluster, broker, bus, conditions
 ):
     async with cluster.agent_here("n1") as node:
-        cluster.silicon("n1").raise_fault(0, RESTART_NPU)
+        cluster.hardware("n1").raise_fault(0, RESTART_NPU)
         await until(lambda: faults(conditions))
-        cluster.silicon("n1").clear_fault(0, RESTART_NPU)
+        cluster.hardware("n1").clear_fault(0, RESTART_NPU)
         isolation = await bus.publish(
             "ftb.reset.ftbus", "DEVICE_ISOLATED", node="n1", condition="isolated/0"
         )
@@ -418,7 +418,7 @@ async def test_an_isolation_that_is_lost_with_the_store_pardons_nothing(
         shutil.rmtree(cluster.folder / "broker")
         broker.start()
         await until(lambda: isolation.key not in node.on_bus.open)
-        cluster.silicon("n1").raise_fault(0, RESTART_NPU)
+        cluster.hardware("n1").raise_fault(0, RESTART_NPU)
         [fault] = await until(lambda: named(conditions, "NPU_FAULT"))
         assert fault.payload["repeats"] == 2
 

@@ -31,9 +31,9 @@ def draft(name, severity="info"):
 async def test_a_fault_survives_a_killed_agent_while_the_bus_is_away(cluster):
     agent = cluster.agent("n1")
     agent.wait_for("has 8 chips")
-    cluster.silicon("n1").raise_fault(0, 0x80E18402)
+    cluster.hardware("n1").raise_fault(0, 0x80E18402)
     agent.wait_for("80E18402: SeparateNPU")
-    cluster.silicon("n1").clear_fault(0, 0x80E18402)
+    cluster.hardware("n1").clear_fault(0, 0x80E18402)
     agent.wait_for("80E18402: cleared")
     with RawClient(cluster.node_url("n1")) as local:
         await local.hello("node")

@@ -13,7 +13,7 @@ async def test_an_acting_copy_takes_over_from_an_observer_which_returns_after_it
     observer = cluster.start(*QUICK)
     async with cluster.agent_here("n1"), cluster.connect() as bus:
         await cluster.ready("n1")
-        cluster.silicon("n1").raise_fault(3, RESTART)
+        cluster.hardware("n1").raise_fault(3, RESTART)
         await first(bus, "name=RESET_PLANNED")
         actor = cluster.start(*QUICK, "--act")
         await first(bus, "name=RESET_DONE")

@@ -45,8 +45,8 @@ def dcmi(tmp_path):
 async def simulated_node(cluster, boot_s=0.1):
     agent = cluster.agent("n1", "--poll", "0.2")
     await cluster.ready("n1")
-    cluster.silicon("n1").set_boot_time(boot_s)
-    return agent, cluster.silicon("n1")
+    cluster.hardware("n1").set_boot_time(boot_s)
+    return agent, cluster.hardware("n1")
 
 
 async def driver_node(cluster, dcmi):
@@ -75,8 +75,8 @@ async def count_reaches(bus, filter, count):
 
 async def test_a_fault_is_planned_and_with_act_is_drained_reset_and_returned(cluster, bus):
     observer = cluster.start("reset-controller")
-    _, silicon = await simulated_node(cluster)
-    silicon.raise_fault(3, RESTART)
+    _, hardware = await simulated_node(cluster)
+    hardware.raise_fault(3, RESTART)
     await first(bus, "name=RESET_PLANNED")
     assert observer.stop() == 0
     assert [each.name for each in await history(bus, "client=reset-controller")] == [
@@ -92,16 +92,16 @@ async def test_a_fault_is_planned_and_with_act_is_drained_reset_and_returned(clu
     fault = await first(bus, "name=NPU_FAULT")
     assert (request.cause, order.cause, done.cause) == (fault.id, drained.id, order.id)
     assert (await first(bus, "name=NPU_RECOVERED")).payload["reason"] == "reset"
-    assert [silicon.chip(device).resets for device in range(8)] == [1] * 8
+    assert [hardware.chip(device).resets for device in range(8)] == [1] * 8
 
 
 async def test_a_standby_takes_over_from_a_frozen_leader_which_then_does_nothing(cluster, bus):
     flags = ("reset-controller", "--act", "--lease-ttl", "2")
     leader = cluster.start(*flags)
-    _, silicon = await simulated_node(cluster)
+    _, hardware = await simulated_node(cluster)
     leader.wait_for("holding the lease")
     standby = cluster.start(*flags)
-    silicon.raise_fault(3, RESTART)
+    hardware.raise_fault(3, RESTART)
     request = await first(bus, "name=RESET_REQUESTED")
     leader.send_signal(signal.SIGSTOP)
     await drain(bus, request)
@@ -111,7 +111,7 @@ async def test_a_standby_takes_over_from_a_frozen_leader_which_then_does_nothing
     leader.wait_for("standing down")
     await none_open(bus, HANDSHAKE)
     names = [each.name for each in await history(bus, HANDSHAKE)]
-    assert (names, silicon.chip(3).resets) == (
+    assert (names, hardware.chip(3).resets) == (
         ["RESET_REQUESTED", "RESET_ORDERED", "RESET_DONE"],
         1,
     )
@@ -119,23 +119,23 @@ async def test_a_standby_takes_over_from_a_frozen_leader_which_then_does_nothing
 
 async def test_an_agent_and_a_controller_killed_in_mid_reset_finish_it_once(cluster, bus):
     controller = cluster.start(*ALONE)
-    agent, silicon = await simulated_node(cluster, boot_s=2)
-    silicon.raise_fault(3, RESTART)
-    silicon.raise_fault(5, RESTART_TOO)
-    await until(lambda: silicon.chip(3).resets)
+    agent, hardware = await simulated_node(cluster, boot_s=2)
+    hardware.raise_fault(3, RESTART)
+    hardware.raise_fault(5, RESTART_TOO)
+    await until(lambda: hardware.chip(3).resets)
     for process in (agent, controller):
         process.kill()
         process.start()
     await first(bus, "name=RESET_DONE")
     await none_open(bus, f"{HANDSHAKE}|NPU_FAULT")
-    assert (silicon.chip(3).resets, len(await history(bus, "name=RESET_ORDERED"))) == (1, 1)
+    assert (hardware.chip(3).resets, len(await history(bus, "name=RESET_ORDERED"))) == (1, 1)
     assert {each.payload["device"] for each in await history(bus, "name=NPU_FAULT")} <= {3, 5}
 
 
 async def test_a_chip_that_never_heals_is_isolated_pages_once_and_can_be_replaced(cluster, bus):
     controller = cluster.start(*ALONE, "--cool-down", "0")
-    agent, silicon = await simulated_node(cluster)
-    silicon.raise_fault(3, RESTART, survives_reset=True)
+    agent, hardware = await simulated_node(cluster)
+    hardware.raise_fault(3, RESTART, survives_reset=True)
     for failures in (1, 2):
         await count_reaches(bus, "name=RESET_FAILED", failures)
         for process in (agent, controller):
@@ -143,12 +143,12 @@ async def test_a_chip_that_never_heals_is_isolated_pages_once_and_can_be_replace
             process.start()
     await first(bus, "name=OPERATOR_NEEDED")
     assert len(await history(bus, "name=RESET_FAILED")) == 2
-    assert 1 <= silicon.chip(3).resets <= 2  # the agent may stop between its record and the call
+    assert 1 <= hardware.chip(3).resets <= 2  # the agent may stop between its record and the call
     [node] = json.loads(cluster.run("node", "list", "--json").stdout)
     assert {each["kind"] for each in node["holds"]} >= {"isolation", "fault"}
 
     agent.stop()
-    silicon.swap(3)
+    hardware.swap(3)
     agent.start()
     await none_open(bus, "name=OPERATOR_NEEDED|DEVICE_ISOLATED|NPU_FAULT")
     assert (await first(bus, "name=NPU_RECOVERED")).payload["reason"] == "replaced"
@@ -216,9 +216,9 @@ async def test_an_order_that_cannot_be_recorded_is_refused(cluster, bus):
         await cluster.ready("n1")
         node.spool._database.execute("PRAGMA max_page_count = 1")  # the disk is full
         node.spool.remember("ballast", "x" * 1_000_000)
-        cluster.silicon("n1").raise_fault(3, RESTART)
+        cluster.hardware("n1").raise_fault(3, RESTART)
         assert "cannot record" in (await first(bus, "name=RESET_REFUSED")).payload["reason"]
-        assert cluster.silicon("n1").chip(3).resets == 0
+        assert cluster.hardware("n1").chip(3).resets == 0
 
 
 @pytest.mark.cc
@@ -241,13 +241,13 @@ async def test_maintenance_returns_once_the_driver_is_free_and_release_once_it_i
 async def test_a_release_starts_the_agents_counters_again_with_no_hold_to_end(cluster, bus):
     async with cluster.agent_here("n1") as node:
         await cluster.ready("n1")
-        silicon, faults = cluster.silicon("n1"), node.chips.health.faults
+        hardware, faults = cluster.hardware("n1"), node.chips.health.faults
         for _ in range(2):
-            silicon.raise_fault(3, 0x80E18005)
+            hardware.raise_fault(3, 0x80E18005)
             await until(lambda: faults)
-            silicon.clear_fault(3, 0x80E18005)
+            hardware.clear_fault(3, 0x80E18005)
             await until(lambda: not faults)
-        silicon.raise_fault(3, 0x80E18005)
+        hardware.raise_fault(3, 0x80E18005)
         await until(lambda: faults and faults[3, "80E18005"].isolate)
         await asyncio.to_thread(cluster.run, "node", "release", "n1")
         await until(lambda: not faults[3, "80E18005"].isolate)

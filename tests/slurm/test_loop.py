@@ -51,12 +51,12 @@ class Site:
 
     async def hit(self, job, node):
         device = self.device(job, node)
-        self.cluster.silicon(node).raise_fault(device, RESTART_NPU)
+        self.cluster.hardware(node).raise_fault(device, RESTART_NPU)
         await first(self.bus, f"name=NPU_FAULT,job={job}")
         return device
 
     def mend(self, node, device):
-        self.cluster.silicon(node).clear_fault(device, RESTART_NPU)
+        self.cluster.hardware(node).clear_fault(device, RESTART_NPU)
 
     async def names(self, filter):
         return [event.name for event in await history(self.bus, filter)]

@@ -12,8 +12,8 @@ from pathlib import Path
 import ftbus
 from ftbus_agents.node.daemon import open_node, run_node
 from ftbus_agents.node.settings import AgentSettings
-from ftbus_agents.npu.driver.silicon import Silicon
-from ftbus_agents.npu.driver.sources import SimulatedChips
+from ftbus_agents.npu.driver.config import SimulatedChips
+from ftbus_agents.npu.driver.simulator import SimulatedHardware
 from tests.support.waiting import PATIENCE_S, until, until_blocking
 
 FTBUS = (sys.executable, "-m", "ftbus")
@@ -161,9 +161,9 @@ class Cluster:
     def node_url(self, node):
         return f"ipc://{self.socket(node)}"
 
-    def silicon(self, node):
+    def hardware(self, node):
         """Steers the simulated chips of a node whose agent has started."""
-        return Silicon(self.folder / node / "chips")
+        return SimulatedHardware(self.folder / node / "chips")
 
     def connect(self, **options):
         return ftbus.connect(self.url, **{"timeout": PATIENCE_S, **options})

@@ -52,7 +52,7 @@ class Rig:
         return await self.bus.send(JOB_EVACUATE.draft(order, job=job, attempt=attempt, **more))
 
     def fault(self, device, code=FATAL, node="n1"):
-        self.cluster.silicon(node).raise_fault(device, code)
+        self.cluster.hardware(node).raise_fault(device, code)
 
 
 @contextlib.asynccontextmanager

@@ -31,7 +31,7 @@ class ChipsFound:
 
 
 @dataclass(frozen=True, slots=True)
-class Alarm:
+class ChipAlarm:
     """The driver called back about a fault. Callbacks are fast, but they can be lost."""
 
     device: int
@@ -48,7 +48,7 @@ class Reading:
     """A poll of one chip succeeded. Its result overrules every earlier observation of the chip."""
 
     device: int
-    health: int  # the worst active alarm, on the scale of Alarm.severity
+    health: int  # the worst active alarm, on the scale of ChipAlarm.severity
     codes: dict[int, str]  # each active code, with the driver's description
 
 
@@ -77,4 +77,4 @@ class DriverRestored:
     """
 
 
-Observation = ChipsFound | Alarm | Reading | Dropped | ProbeFailed | DriverRestored
+Observation = ChipsFound | ChipAlarm | Reading | Dropped | ProbeFailed | DriverRestored

@@ -6,7 +6,7 @@ from ftbus.backoff import Backoff
 from ftbus_agents.npu.driver.families import family_of, reset_group, vnpu_resource
 from ftbus_agents.npu.driver.interface import ChipAddress
 from ftbus_agents.npu.driver.reporter import CALLBACK_GRACE_S, CrossCheck
-from ftbus_agents.npu.observations import Alarm, Assertion, Reading
+from ftbus_agents.npu.observations import Assertion, ChipAlarm, Reading
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_backoff_doubles_to_its_limit_and_starts_over_after_calm():
 
 
 def alarm(code, assertion=Assertion.OCCUR, device=0):
-    return Alarm(device, code, assertion, 3, "told", 0.0)
+    return ChipAlarm(device, code, assertion, 3, "told", 0.0)
 
 
 def poll(check, codes, *during):

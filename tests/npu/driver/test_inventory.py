@@ -9,7 +9,7 @@ from ftbus_agents.npu.driver import library
 from ftbus_agents.npu.driver.config import RealChips
 from ftbus_agents.npu.driver.interface import FatalDriverError
 from ftbus_agents.npu.observations import (
-    Alarm,
+    ChipAlarm,
     ChipsFound,
     DriverRestored,
     Dropped,
@@ -170,7 +170,7 @@ async def test_chips_keep_their_identity_when_logic_ids_change(dcmi, watch):
     assert [chip.logic_id for chip in watching.chips] == [c.logic for c in dcmi.chips]
     assert all([chip.die_id for chip in found.chips] == dies for found in watching.all(ChipsFound))
     dcmi.raise_fault(5, CODE)
-    assert (await watching.next(Alarm)).device == 5
+    assert (await watching.next(ChipAlarm)).device == 5
 
 
 async def test_a_910_that_lost_a_chip_at_boot_checks_both_rings(fake, watch, sleeper):

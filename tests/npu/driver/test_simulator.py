@@ -7,8 +7,8 @@ from ftbus_agents.npu.driver.config import SimulatedChips
 from ftbus_agents.npu.driver.reset import DeviceProcess, ResetDone
 from ftbus_agents.npu.driver.simulator import SimulatedDriver, SimulatedHardware
 from ftbus_agents.npu.observations import (
-    Alarm,
     Assertion,
+    ChipAlarm,
     ChipsFound,
     Dropped,
     ProbeFailed,
@@ -38,7 +38,7 @@ async def test_each_model_resets_its_real_group(tmp_path, watch, model, group):
     watching = await watch(SimulatedChips(model, tmp_path, "node-1", boot_s=0.05), poll_s=3600)
     await watching.next(Reading, device=7)
     watching.monitor.inject(5, CODE)
-    await watching.next(Reading if model == "310" else Alarm, device=5)
+    await watching.next(Reading if model == "310" else ChipAlarm, device=5)
     SimulatedHardware(tmp_path).raise_fault(5, CODE + 1, survives_reset=True)
     assert watching.chips[5].reset_group == group
     assert await watching.reset(5) == ResetDone(group, {5: (CODE + 1,)})
@@ -53,8 +53,8 @@ async def test_clearing_a_fault_calls_back_too(config, watch):
     watching = await watch(config, poll_s=3600)
     watching.monitor.inject(1, CODE)
     watching.monitor.inject(1, CODE, clear=True)
-    await watching.next(Alarm, assertion=Assertion.RECOVER)
-    assert [alarm.assertion for alarm in watching.all(Alarm)] == [
+    await watching.next(ChipAlarm, assertion=Assertion.RECOVER)
+    assert [alarm.assertion for alarm in watching.all(ChipAlarm)] == [
         Assertion.OCCUR,
         Assertion.RECOVER,
     ]

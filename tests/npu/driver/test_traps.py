@@ -11,8 +11,8 @@ from ftbus_agents.npu.driver.dcmi import DcmiDriver
 from ftbus_agents.npu.driver.library import DcmiLibrary
 from ftbus_agents.npu.driver.reset import ResetDone, ResetRefused
 from ftbus_agents.npu.observations import (
-    Alarm,
     Assertion,
+    ChipAlarm,
     ChipsFound,
     Dropped,
     ProbeFailed,
@@ -30,9 +30,9 @@ RESET = "dcmi_set_device_reset"
 async def test_the_filter_goes_by_value_and_events_are_copied_from_one_buffer(dcmi, watch):
     watching = await watch(dcmi)
     dcmi.call_back(2, CODE, ONCE, severity=3, count=3, distinct=3)
-    await until(lambda: len(watching.all(Alarm)) == 3)
+    await until(lambda: len(watching.all(ChipAlarm)) == 3)
     assert [
-        (a.device, a.code, a.assertion, a.severity, a.description) for a in watching.all(Alarm)
+        (a.device, a.code, a.assertion, a.severity, a.description) for a in watching.all(ChipAlarm)
     ] == [(2, code, Assertion.ONCE, 3, f"event {code:08X}") for code in range(CODE, CODE + 3)]
 
 
@@ -81,10 +81,10 @@ def test_the_ecc_buffer_is_long_enough_and_zeroed(dcmi, monkeypatch):
 async def test_an_alarm_has_our_time_and_not_the_drivers(dcmi, watch):
     watching = await watch(dcmi)
     dcmi.raise_fault(0, CODE)
-    await watching.next(Alarm)
+    await watching.next(ChipAlarm)
     before = time.time()
     dcmi.clear_fault(0, CODE)
-    recovery = await watching.next(Alarm, assertion=Assertion.RECOVER)
+    recovery = await watching.next(ChipAlarm, assertion=Assertion.RECOVER)
     assert before <= recovery.received <= time.time()
 
 
@@ -94,7 +94,7 @@ async def test_there_is_one_caller_at_a_time(dcmi, watch):
     queries = asyncio.gather(*(watching.holders(device) for device in range(2)))
     await until(lambda: dcmi.calls("dcmi_get_device_resource_info"))
     dcmi.raise_fault(1, CODE)
-    await watching.next(Alarm)
+    await watching.next(ChipAlarm)
     assert dcmi.calls()[-1][1:3] == ("dcmi_get_device_resource_info", 0)
     dcmi.mend()
     assert await queries == [(), ()]
@@ -144,7 +144,7 @@ async def test_not_ready_is_a_drop_except_during_our_own_reset(fake, watch):
     for chip in dcmi.chips:
         chip.boots_at_ms = 0
     assert await reset == ResetDone((0, 1, 2, 3), {})
-    assert {news.device for news in watching.all((Dropped, ProbeFailed, Alarm))} == {5}
+    assert {news.device for news in watching.all((Dropped, ProbeFailed, ChipAlarm))} == {5}
 
 
 async def test_a_health_of_all_ones_is_a_drop(dcmi, watch):

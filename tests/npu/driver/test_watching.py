@@ -10,8 +10,8 @@ from ftbus.errors import BusError, InvalidInput
 from ftbus_agents.npu.driver.reset import ResetRefused
 from ftbus_agents.npu.driver.supervisor import MAX_STUCK
 from ftbus_agents.npu.observations import (
-    Alarm,
     Assertion,
+    ChipAlarm,
     ChipsFound,
     DriverRestored,
     ProbeFailed,
@@ -48,7 +48,7 @@ async def test_a_callback_needs_no_poll_and_overtakes_one_that_began_before_it(d
     await until(lambda: dcmi.calls("dcmi_get_device_errorcode_string"))
     dcmi.raise_fault(0, CODE)
     dcmi.clear_fault(0, 1)
-    await watching.next(Alarm, assertion=Assertion.RECOVER)
+    await watching.next(ChipAlarm, assertion=Assertion.RECOVER)
     dcmi.mend()
     assert set((await watching.next(Reading, since=0, device=0)).codes) == {CODE}
 
@@ -61,8 +61,8 @@ async def test_a_flood_is_counted_in_flat_memory_and_hides_nothing(dcmi, watch):
     early_kib = resident_kib(worker)
     await watching.next(Reading, device=7)
     dcmi.call_back(2, CODE, ONCE)
-    await until(lambda: watching.all(Alarm, device=2), timeout=150)
-    alarms = watching.all(Alarm, device=1)
+    await until(lambda: watching.all(ChipAlarm, device=2), timeout=150)
+    alarms = watching.all(ChipAlarm, device=1)
     assert sum(alarm.count for alarm in alarms) == 800_000
     assert len({alarm.code for alarm in alarms}) == 29
     assert len(alarms) < 80_000
@@ -91,7 +91,7 @@ async def test_a_crash_names_its_chip_and_is_not_repeated_at_every_poll(dcmi, wa
     assert failure.reason.startswith("the worker died")
     await watching.polls(3, device=7)
     dcmi.raise_fault(7, CODE)
-    await watching.next(Alarm, device=7)
+    await watching.next(ChipAlarm, device=7)
     assert len(dcmi.calls(HEALTH, device=3)) == 1
     assert watching.all(ProbeFailed) == [failure]
 
@@ -158,7 +158,7 @@ async def test_a_source_that_ends_in_silence_is_reported_and_reopened(dcmi, watc
     await watching.next(DriverRestored, since=watching.seen.index(failure))
     dcmi.clear_fault(2, CODE)
     await watching.next(Reading, device=2, codes={})
-    assert [alarm.assertion for alarm in await until(lambda: watching.all(Alarm))] == [
+    assert [alarm.assertion for alarm in await until(lambda: watching.all(ChipAlarm))] == [
         Assertion.RECOVER
     ]
     assert len(watching.all(ChipsFound)) == 1
@@ -173,7 +173,7 @@ async def test_polling_goes_on_while_subscribing_fails(dcmi, watch, hangs):
     assert not watching.all(DriverRestored)
     dcmi.mend()
     await watching.next(DriverRestored)
-    await until(lambda: dcmi.call_back(1, CODE, ONCE) and watching.all(Alarm))
+    await until(lambda: dcmi.call_back(1, CODE, ONCE) and watching.all(ChipAlarm))
 
 
 async def test_maintenance_lets_go_of_the_library_until_resumed(dcmi, watch):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ftbus.events.catalog.npu import Chip, Fault
 from ftbus_agents.npu.health import NodeHealth
-from ftbus_agents.npu.observations import Alarm, Assertion, ChipsFound, Reading
+from ftbus_agents.npu.observations import Assertion, ChipAlarm, ChipsFound, Reading
 from ftbus_agents.npu.policy import load_policy
 
 START = 1_800_000_000.0
@@ -62,7 +62,9 @@ class Rig:
         return self.see(Reading(device, health, dict.fromkeys(codes, "polled")))
 
     def alarm(self, code, assertion=Assertion.OCCUR, *, device=0, severity=2, count=1, ago=0):
-        return self.see(Alarm(device, code, assertion, severity, "alarm", self.now - ago, count))
+        return self.see(
+            ChipAlarm(device, code, assertion, severity, "alarm", self.now - ago, count)
+        )
 
     def recover(self, code, **more):
         return self.alarm(code, Assertion.RECOVER, **more)

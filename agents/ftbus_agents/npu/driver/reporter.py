@@ -11,8 +11,8 @@ from ftbus.events.catalog.npu import Chip
 from ftbus_agents.npu.driver.interface import DriverError, FaultEvent
 from ftbus_agents.npu.driver.inventory import ChipTable
 from ftbus_agents.npu.observations import (
-    Alarm,
     Assertion,
+    ChipAlarm,
     ChipsFound,
     DriverRestored,
     Dropped,
@@ -55,12 +55,12 @@ class ObservationReporter:
         self._driver_failures.clear()
 
     def on_fault_event(self, event: FaultEvent) -> None:
-        """Report a fault callback as an Alarm, under the chip's physical id."""
+        """Report a fault callback as a ChipAlarm, under the chip's physical id."""
         device = self._table.device_at(event.logic_id)
         assertion = _ASSERTIONS.get(event.assertion)
         if device is None or assertion is None:
             return  # if the event matters, the next poll finds its code
-        alarm = Alarm(
+        alarm = ChipAlarm(
             device, event.code, assertion, event.severity,
             event.description, event.received, event.count,
         )  # fmt: skip
@@ -82,12 +82,12 @@ class ObservationReporter:
         if self._last_inventory:
             self._observe(found)
 
-    def report_chip(self, observation: Alarm | Reading | Dropped) -> None:
+    def report_chip(self, observation: ChipAlarm | Reading | Dropped) -> None:
         if observation.device not in self.chips or observation.device in self.booting:
             return
         if isinstance(observation, Dropped) and observation.device in self.resetting:
             return
-        if not isinstance(observation, Alarm):
+        if not isinstance(observation, ChipAlarm):
             self._chip_failures.pop(observation.device, None)
         self._observe(observation)
 
@@ -135,7 +135,7 @@ class CrossCheck:
 
     def __init__(self) -> None:
         self._device_in_poll: int | None = None
-        self._alarms_in_poll: dict[int, Alarm] = {}
+        self._alarms_in_poll: dict[int, ChipAlarm] = {}
         # Each chip's codes at its last poll, kept only until an alarm comes for that chip.
         self._codes_without_alarm: dict[int, set[int]] = {}
         self._missed_callback: _MissedCallback | None = None
@@ -143,7 +143,7 @@ class CrossCheck:
     def begin_poll(self, device: int) -> None:
         self._device_in_poll, self._alarms_in_poll = device, {}
 
-    def note_alarm(self, alarm: Alarm) -> None:
+    def note_alarm(self, alarm: ChipAlarm) -> None:
         # Any alarm shows that callbacks still work. A single one may have been lost, and some
         # listed codes never have a callback.
         self._missed_callback = None

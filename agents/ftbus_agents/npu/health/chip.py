@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple
 
 from ftbus.events.catalog.npu import Chip, Fault, Level, ProbeFailure, Recovery
 from ftbus_agents.npu.health.changes import ReportedHealth
-from ftbus_agents.npu.observations import Alarm, Assertion, Reading
+from ftbus_agents.npu.observations import Assertion, ChipAlarm, Reading
 from ftbus_agents.npu.policy import codes
 from ftbus_agents.npu.policy.rules import MOST_TIMES, DurationRule, FrequencyRule, Grade, Policy
 
@@ -146,7 +146,7 @@ class SavedChip:
     counters: EpisodeTimes
 
 
-class _LastReport(NamedTuple):
+class _FaultReport(NamedTuple):
     """Records when an open fault was last reported, and with which grade and isolation rule."""
 
     at: float
@@ -172,7 +172,7 @@ class ChipHealth:
         self._reported = reported
         self._masked_failure: ProbeFailure | None = None  # held back until the reset ends
         self._recent_starts: dict[int, deque[float]] = {}
-        self._last_reports: dict[int, _LastReport] = {}
+        self._last_reports: dict[int, _FaultReport] = {}
         self._unreported: set[int] = set()  # codes whose count or time has yet to be reported
 
     def save(self) -> SavedChip:
@@ -205,7 +205,7 @@ class ChipHealth:
             for episode in self.episodes.values():
                 self._report_fault(episode, now)
 
-    def alarm(self, alarm: Alarm, now: float) -> None:
+    def alarm(self, alarm: ChipAlarm, now: float) -> None:
         """Take in a fault callback, which raises or clears one code."""
         code = alarm.code
         if self._ignores(code):
@@ -323,7 +323,7 @@ class ChipHealth:
         """Report the episode as a `Fault`, graded by the policy."""
         code = episode.code
         grade, isolation = episode.grade(self._policy), episode.isolation(self._policy)
-        self._last_reports[code] = _LastReport(now, (grade, isolation))
+        self._last_reports[code] = _FaultReport(now, (grade, isolation))
         self._unreported.discard(code)
         self._reported.fault(
             Fault(

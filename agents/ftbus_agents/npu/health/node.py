@@ -10,7 +10,7 @@ from ftbus.events.catalog.npu import Chip, Fault, ProbeFailure, Recovery
 from ftbus_agents.npu.health.changes import HealthChanges, ReportedHealth
 from ftbus_agents.npu.health.chip import ChipHealth, EpisodeTimes, RecoveryReason, SavedChip
 from ftbus_agents.npu.observations import (
-    Alarm,
+    ChipAlarm,
     ChipsFound,
     DriverRestored,
     Dropped,
@@ -41,7 +41,7 @@ class SavedNode(BaseModel, defer_build=True):
 class NodeHealth:
     """Grades what the driver says about one node. It has no clock and does no I/O.
 
-    Every method that takes `now` (Unix seconds, on the clock of `Alarm.received`) returns what
+    Every method that takes `now` (Unix seconds, on the clock of `ChipAlarm.received`) returns what
     it changed. The properties hold the sum of those changes. After any call, `next_tick` may
     have moved.
 
@@ -101,7 +101,7 @@ class NodeHealth:
         if self._in_maintenance:
             return HealthChanges()
         match observation:
-            case Alarm():
+            case ChipAlarm():
                 self._chip_health(observation.device).alarm(observation, now)
                 return self._reported.take()
             case Reading():
