@@ -7,6 +7,7 @@
 #include "link.h"
 #include "outbox.h"
 #include "process.h"
+#include "stream.h"
 
 #define GREETING_S 0.5
 #define SUBSCRIBING_S 2.0
@@ -120,6 +121,7 @@ static int subscribe(FTB_subscribe_handle_t *made, const FTB_client_handle_t *ha
         return FTB_ERR_GENERAL;
     *made = (FTB_subscribe_handle_t){client->handle, wanted.filter, style, .valid = 1};
     put_big_endian((uint8_t *)made->subscription_event.event_payload, 8, added->id);
+    stream_close(client);
     link_wake();
     await_broker(*made);
     return FTB_SUCCESS;
@@ -135,6 +137,7 @@ static int unsubscribe(FTB_subscribe_handle_t *handle) {
     uint64_t id = subscription->id;
     handle->valid = 0;
     client_unsubscribe(client, subscription);
+    stream_close(client);
     link_wake();
     /* The caller may be about to free the callback's argument; or may hold a lock that it wants. */
     double until = host_now() + LAST_CALLBACK_S;
@@ -161,6 +164,7 @@ static int disconnect(const FTB_client_handle_t *handle) {
         return code ? code : FTB_ERR_INVALID_HANDLE;
     client->leaving = true;
     callbacks_stop(client); /* first, since its last callback may publish */
+    stream_close(client);
     client_remove(client);
     link_wake();
     process_flush();

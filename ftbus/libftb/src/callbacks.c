@@ -4,6 +4,7 @@
 
 #include "host.h"
 #include "link.h"
+#include "stream.h"
 
 #define IDLE_S 3600
 

@@ -96,7 +96,6 @@ struct subscription *client_subscribe(struct client *client, const struct subscr
     (*place)->id = ++latest_id;
     (*place)->made = host_now();
     (*place)->issued_before = identity_issued();
-    stream_close(&client->stream, true);
     return *place;
 }
 
@@ -117,7 +116,6 @@ void client_unsubscribe(struct client *client, struct subscription *subscription
         place = &(*place)->next;
     *place = subscription->next;
     free(subscription);
-    stream_close(&client->stream, client->subscriptions);
     for (struct entry *entry; (entry = backlog_take(&client->to_poll, is_unwanted, client));)
         free(entry);
 }

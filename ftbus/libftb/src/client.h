@@ -3,7 +3,6 @@
 
 #include "backlog.h"
 #include "schema.h"
-#include "stream.h"
 
 typedef int callback_function(FTB_receive_event_t *, void *);
 
@@ -28,6 +27,15 @@ struct delivery {
     FTB_receive_event_t event;
 };
 
+/* How far a client has read the bus's log. stream.c keeps it up to date. */
+struct stream {
+    uint64_t id;       /* 0 while the stream is not open */
+    char log[256];     /* the log's id, or empty before the broker has first answered */
+    uint64_t position; /* the last seq that was read in that log */
+    size_t owed_bytes; /* received, and not yet given back to the broker as credit */
+};
+
+/* All that the library keeps for one FTB_Connect. */
 struct client {
     struct client *next;
     FTB_client_handle_t handle;

@@ -5,6 +5,7 @@
 #include "identity.h"
 #include "link.h"
 #include "outbox.h"
+#include "stream.h"
 
 #define NO_AGENT_S 2.0
 #define SILENT_AGENT_S 5.0
@@ -37,6 +38,7 @@ static void after_fork_in_child(void) {
     for (struct client *client = clients; client; client = client->next) {
         callbacks_abandon(client);
         client_unsubscribe_all(client);
+        stream_close(client);
         client->dropped = 0;
         client->leaving = false;
     }

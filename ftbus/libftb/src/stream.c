@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "client.h"
 #include "event.h"
 #include "filter.h"
 #include "host.h"
@@ -18,12 +17,12 @@ static void cancel(struct buffer *out, uint64_t id) {
     message_end(out, message);
 }
 
-void stream_close(struct stream *stream, bool keep_position) {
-    if (stream->id)
-        cancel(&cancellations, stream->id);
-    stream->id = 0;
-    if (!keep_position)
-        stream->log[0] = '\0';
+void stream_close(struct client *client) {
+    if (client->stream.id)
+        cancel(&cancellations, client->stream.id);
+    client->stream.id = 0;
+    if (!client->subscriptions)
+        client->stream.log[0] = '\0';
 }
 
 void streams_end(void) {

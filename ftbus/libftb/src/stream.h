@@ -5,21 +5,15 @@
  */
 #pragma once
 
+#include "client.h"
 #include "msgpack.h"
 
 /* With this many events waiting for its callbacks, a client leaves further ones on the bus. */
 #define CALLS_AHEAD 1024
 
-struct client;
-
-struct stream {
-    uint64_t id; /* 0 while it is not open */
-    char log[256];
-    uint64_t position; /* in that log, if there is one */
-    size_t owed_bytes;
-};
-
-void stream_close(struct stream *stream, bool keep_position);
+/* Cancels the client's stream. Call it whenever the client's subscriptions have changed. If any are
+ * left, streams_speak opens a new stream for them where this one stopped. */
+void stream_close(struct client *client);
 
 /* Packs what the broker is due from all streams. The bus's time is host_now plus the offset. */
 void streams_speak(struct buffer *out, uint64_t *latest_id, double clock_offset);
