@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from ftbus.errors import BusError, InvalidInput
 
-_HOME = Path(__file__).parent
-_HEADER = _HOME / "include" / "libftb.h"
+_PACKAGE = Path(__file__).parent
+_HEADER = _PACKAGE / "include" / "libftb.h"
 _FLAGS = ("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-g", "-fPIC", "-shared", "-pthread")
 _LINKER_FLAGS = (
     "-Wl,-soname,libftb.so",  # what programs that were linked with the original ask for
@@ -21,7 +21,9 @@ _LINKER_FLAGS = (
 )
 
 
-class Installed(NamedTuple):
+class InstalledFiles(NamedTuple):
+    """The paths of the three files that an installation consists of."""
+
     header: Path
     library: Path
     pkg_config: Path
@@ -29,26 +31,28 @@ class Installed(NamedTuple):
 
 def install(
     prefix: Path, compiler: Sequence[str] = ("cc",), flags: Sequence[str] = ()
-) -> Installed:
+) -> InstalledFiles:
+    """Compile the library, and write it under `prefix` with its header and pkg-config file."""
     prefix = prefix.expanduser().absolute()
     if not str(prefix).isprintable() or "$" in str(prefix):
         raise InvalidInput(f"pkg-config cannot name {str(prefix)!r}: it has a $ or a control code")
-    files = Installed(
+    files = InstalledFiles(
         prefix / "include/libftb.h", prefix / "lib/libftb.so", prefix / "lib/pkgconfig/libftb.pc"
     )
     contents = (_HEADER.read_bytes(), _compile(compiler, flags), _pkg_config(prefix).encode())
     for path, content in zip(files, contents, strict=True):
         try:
-            _replace(path, content, 0o755 if path == files.library else 0o644)
+            _write_atomically(path, content, 0o755 if path == files.library else 0o644)
         except OSError as error:
             raise BusError(f"cannot write {path}: {error.strerror}") from None
     return files
 
 
 def _compile(compiler: Sequence[str], flags: Sequence[str]) -> bytes:
+    """Build the shared library in a temporary folder, and return its bytes."""
     if shutil.which(compiler[0]) is None:
         raise BusError(f"there is no C compiler {compiler[0]!r}; install gcc, or name one in CC")
-    source = _HOME / "src"
+    source = _PACKAGE / "src"
     with tempfile.TemporaryDirectory(prefix="libftb-") as folder:
         library = Path(folder, "libftb.so")
         command = [
@@ -84,13 +88,13 @@ def _pkg_config(prefix: Path) -> str:
     )
 
 
-def _replace(path: Path, content: bytes, mode: int) -> None:
-    """Never in place: that would crash the jobs that have the old library mapped."""
+def _write_atomically(path: Path, content: bytes, mode: int) -> None:
+    """Replace the file by renaming. Writing in place would crash the jobs that have it mapped."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    fresh = path.with_name(f".{path.name}.{os.getpid()}")
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        fresh.write_bytes(content)
-        fresh.chmod(mode)
-        fresh.replace(path)
+        temporary.write_bytes(content)
+        temporary.chmod(mode)
+        temporary.replace(path)
     finally:
-        fresh.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -26,7 +26,7 @@ def get(process, path, method="GET"):
 
 
 def samples(text):
-    """By name, or by name and label values."""
+    """Parse metrics into a dict, keyed by name or by name and label values."""
     return {
         (each.name, *each.labels.values()) if each.labels else each.name: each.value
         for family in text_string_to_metric_families(text)
@@ -39,6 +39,6 @@ def scrape(process):
 
 
 def parsed(arguments):
-    """The values that the real CLI makes of `ftbus ARGUMENTS`."""
+    """Return the values that the real command line makes of `ftbus ARGUMENTS`."""
     name, *flags = arguments
     return load(name, all_commands()[name]).make_context(name, flags).params

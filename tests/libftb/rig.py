@@ -22,6 +22,8 @@ _STRICT = ["-Wall", "-Wextra", "-Werror"]
 
 
 class Build:
+    """The library and every test program, compiled with one of SANITIZERS into a folder."""
+
     def __init__(self, name, folder):
         self.name, self.folder = name, folder
         compiler, flags = program("gcc"), [*_STRICT, *SANITIZERS[name]]
@@ -52,6 +54,8 @@ class Build:
 
 
 class Received(NamedTuple):
+    """An event as a C subscriber saw it."""
+
     space: str
     name: str
     severity: str
@@ -63,7 +67,10 @@ class Received(NamedTuple):
 
 
 class Shell:
-    """programs/shell.c. Leaving the `with` lets it exit, and checks that it does so cleanly."""
+    """Drives programs/shell.c, which makes one FTB call for each line that it reads.
+
+    Leaving the `with` lets the program exit, and checks that it does so cleanly.
+    """
 
     def __init__(self, build, url):
         self._errors = tempfile.NamedTemporaryFile(dir=build.folder)  # noqa: SIM115

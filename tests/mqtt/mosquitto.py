@@ -26,7 +26,10 @@ class Message(NamedTuple):
 
 
 class Mosquitto:
-    """The tools use an open listener. The bridge has another, which a test can guard."""
+    """A Mosquitto process that a test can start, kill and start again on the same ports.
+
+    The command-line tools use an open listener. The bridge has another, which a test can guard.
+    """
 
     def __init__(self, cluster):
         self.cluster = cluster
@@ -72,7 +75,7 @@ class Mosquitto:
         subprocess.run(command, input=b"\n".join(lines), check=True, timeout=PATIENCE_S)
 
     def listen(self, pattern, *flags):
-        """With a persistent session, which is there by the time that this returns."""
+        """Subscribe with a persistent session, which exists by the time that this returns."""
         session = ("-c", "-i", f"listener{len(self.cluster.processes)}", "-t", pattern)
         command = self._tool("mosquitto_sub", *session, *_FORMAT, *flags)
         subprocess.run([*command, "-E"], check=True, timeout=PATIENCE_S, capture_output=True)
@@ -93,7 +96,7 @@ class Mosquitto:
         return found
 
     def conditions(self):
-        """The id of the event that is retained for each condition's name."""
+        """Return the id of the event that is retained for each condition's name."""
         events = map(json.loads, self.retained("ftbus/conditions/#").values())
         return {event["condition"]: event["id"] for event in events}
 
@@ -103,6 +106,8 @@ class Mosquitto:
 
 
 class Listener:
+    """A running mosquitto_sub, and the messages that it has printed."""
+
     def __init__(self, process):
         self.process = process
 
@@ -112,6 +117,6 @@ class Listener:
         return [Message(*line.split("\t")) for line in lines if "\t" in line]
 
     async def take(self, count=1):
-        """All that has come, once that is at least `count`."""
+        """Wait for at least `count` messages, and return all that have come."""
         await until(lambda: self.process.output.count("\n") >= count)
         return self.messages

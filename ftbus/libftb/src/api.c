@@ -1,4 +1,8 @@
-/* FTB's nine functions: the checks in the original's order, under the lock. */
+/* Implements FTB's nine public functions.
+ *
+ * Each takes the library's lock, and checks its arguments in the same order as the original, so
+ * that a call with two mistakes returns the same code.
+ */
 #include "callbacks.h"
 #include "event.h"
 #include "filter.h"
@@ -18,6 +22,7 @@ static int unlocked(int code) {
     return code;
 }
 
+/* Makes the call with the lock held, and gives its code. */
 #define UNDER_LOCK(call) (process_enter() ? unlocked(call) : FTB_ERR_GENERAL)
 
 static int connect_client(const FTB_client_t *info, FTB_client_handle_t *handle) {
@@ -25,7 +30,8 @@ static int connect_client(const FTB_client_t *info, FTB_client_handle_t *handle)
     if (code)
         return code;
     link_wake();
-    /* So that handles have the node's name, and a missing bus is reported where it is expected. */
+    /* Wait briefly for the agent, so that handles get the node's name, and so that the warning
+     * about a missing bus comes from this call. */
     for (double until = host_now() + GREETING_S; link_is_starting() && host_wait(until);)
         continue;
     return FTB_SUCCESS;
@@ -41,7 +47,7 @@ static int declare(const FTB_client_handle_t *handle, const char *path,
         return FTB_ERR_NULL_POINTER;
     size_t known = client->schema.count;
     if (path)
-        code = schema_add_file(&client->schema, path, FIELD(client->blank.event_space));
+        code = schema_add_file(&client->schema, path, FIELD(client->prototype.event_space));
     for (int i = 0; !path && !code && i < count; i++)
         code = schema_add(&client->schema, FIELD(events[i].event_name), FIELD(events[i].severity));
     if (code)
@@ -63,8 +69,8 @@ static int publish(const FTB_client_handle_t *handle, const char *event_name,
     if (type != EVENT_NORMAL && type != EVENT_RESPONSE)
         return FTB_ERR_INVALID_EVENT_TYPE;
 
-    client->blank.seqnum++;
-    FTB_receive_event_t event = client->blank;
+    client->prototype.seqnum++;
+    FTB_receive_event_t event = client->prototype;
     SET_FIELD(event.event_name, name);
     SET_FIELD(event.severity, FIELD(declared->severity));
     identity_issue(&event.incoming_src);
@@ -76,11 +82,11 @@ static int publish(const FTB_client_handle_t *handle, const char *event_name,
         return FTB_ERR_GENERAL;
     handle_of(&event, event_handle);
     link_wake_to_send();
-    process_slow_flood();
+    process_throttle();
     return FTB_SUCCESS;
 }
 
-/* A filter has no payload, so a handle keeps its subscription's id there. */
+/* Returns the id of a handle's subscription. It is kept in the filter's unused payload. */
 static uint64_t id_in(const FTB_subscribe_handle_t *handle) {
     return get_big_endian((const uint8_t *)handle->subscription_event.event_payload, 8);
 }
@@ -92,7 +98,8 @@ static int find_subscription(const FTB_subscribe_handle_t *handle, struct client
     return code ? code : *subscription ? FTB_SUCCESS : FTB_ERR_INVALID_HANDLE;
 }
 
-/* Takes a copy of the handle, since a callback may change the caller's. */
+/* Waits a short while for the broker to confirm a subscription. It takes a copy of the handle,
+ * since a callback may change the caller's meanwhile. */
 static void await_broker(FTB_subscribe_handle_t handle) {
     struct client *client;
     struct subscription *subscription;
@@ -139,7 +146,8 @@ static int unsubscribe(FTB_subscribe_handle_t *handle) {
     client_unsubscribe(client, subscription);
     stream_close(client);
     link_wake();
-    /* The caller may be about to free the callback's argument; or may hold a lock that it wants. */
+    /* Wait for a running callback, since the caller may free its argument next. The wait is
+     * bounded, since the caller may also hold a lock that the callback needs. */
     double until = host_now() + LAST_CALLBACK_S;
     while (!client_find(&owner, &client) && callbacks_are_in(client, id) && host_wait(until))
         continue;

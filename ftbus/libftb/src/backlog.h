@@ -1,30 +1,32 @@
-/* A queue in order of arrival, which knows what to drop first: the oldest of the least severe. */
+/* A queue in order of arrival that knows what to drop first: the oldest of the least severe. */
 #pragma once
 
 #include "names.h"
 
-/* The first member of whatever is queued, which comes from malloc. */
+/* This is the first member of whatever is queued, which must come from malloc. */
 struct entry {
     struct entry *next;
-    uint64_t place;
+    uint64_t order; /* counts arrivals, from 1 */
     enum severity severity;
 };
 
 struct backlog {
     struct entry *first[SEVERITIES], *last[SEVERITIES];
     size_t count;
-    uint64_t added; /* the place of the latest entry */
+    uint64_t added; /* the `order` of the latest entry */
 };
 
 typedef bool entry_test(const struct entry *entry, const void *context);
 
 void backlog_add(struct backlog *backlog, struct entry *entry);
 
-/* Takes out the oldest entry that passes the test, if there is a test. May return NULL. */
+/* Removes the oldest entry that passes the test, or returns NULL. A NULL test passes all. */
 struct entry *backlog_take(struct backlog *backlog, entry_test *test, const void *context);
 
-/* Takes out the entry that matters least. There must be one. */
-struct entry *backlog_take_least(struct backlog *backlog);
+/* Removes the oldest of the least severe entries. The backlog must not be empty. */
+struct entry *backlog_evict(struct backlog *backlog);
 
-bool backlog_holds_up_to(const struct backlog *backlog, uint64_t place);
+/* Says whether any entry up to this one in the order of arrival is still queued. */
+bool backlog_holds_up_to(const struct backlog *backlog, uint64_t order);
+
 void backlog_clear(struct backlog *backlog);

@@ -1,3 +1,4 @@
+/* Encodes and decodes base64, for which libc has no function. */
 #include "base64.h"
 
 #include <stdint.h>

@@ -1,13 +1,14 @@
+/* Implements the growable buffer, and the big-endian numbers of MessagePack and ZMTP. */
 #include "buffer.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#define LEAST_CAPACITY 1024
+#define MIN_CAPACITY 1024
 
 bool buffer_reserve(struct buffer *buffer, size_t more) {
     if (!buffer->failed && buffer->capacity - buffer->size < more) {
-        size_t capacity = buffer->size * 2 + more + LEAST_CAPACITY;
+        size_t capacity = buffer->size * 2 + more + MIN_CAPACITY;
         uint8_t *data = realloc(buffer->data, capacity);
         if (data) {
             buffer->data = data;

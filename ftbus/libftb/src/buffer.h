@@ -1,4 +1,5 @@
-/* Bytes that grow. Running out of memory is remembered, so a writer checks once, at the end. */
+/* A growable byte buffer. It remembers running out of memory, so a writer checks once, at the
+ * end. */
 #pragma once
 
 #include <stdbool.h>

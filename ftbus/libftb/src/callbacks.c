@@ -1,3 +1,4 @@
+/* Implements the callback threads. A callback may make any FTB call, even FTB_Disconnect. */
 #include "callbacks.h"
 
 #include <stdlib.h>
@@ -8,94 +9,98 @@
 
 #define IDLE_S 3600
 
-/* Apart from its client, which a callback may disconnect. */
-struct caller {
+/* The state of one callback thread. It is allocated apart from its client, because a callback
+ * may disconnect that client and so free it. */
+struct worker {
     pthread_t thread;
     struct client *client; /* NULL once it is to stop */
     uint64_t subscription; /* whose callback is running */
     bool detached;
 };
 
-static _Thread_local struct caller *own;
+static _Thread_local struct worker *self; /* NULL unless this is a callback thread */
 
-static void call(struct caller *caller, struct delivery *delivery) {
-    /* Chosen afresh, since an earlier callback may have unsubscribed. */
-    struct subscription *taker = client_taker(caller->client, delivery, true);
-    if (!taker) {
-        client_deliver(caller->client, delivery);
+/* Runs the callback for one event, and releases the lock meanwhile. */
+static void call(struct worker *worker, struct delivery *delivery) {
+    /* Match again, since an earlier callback may have unsubscribed. */
+    struct subscription *match = client_match(worker->client, delivery, true);
+    if (!match) {
+        client_deliver(worker->client, delivery);
         return;
     }
-    callback_function *callback = taker->callback;
-    void *argument = taker->argument;
-    caller->subscription = taker->id;
+    callback_function *callback = match->callback;
+    void *argument = match->argument;
+    worker->subscription = match->id;
     host_unlock();
     callback(&delivery->event, argument);
     host_lock();
     free(delivery);
-    caller->subscription = 0;
-    host_announce();
+    worker->subscription = 0;
+    host_broadcast();
 }
 
 static void *run(void *argument) {
-    struct caller *caller = own = argument;
+    struct worker *worker = self = argument;
     host_lock();
-    while (caller->client) {
-        struct backlog *waiting = &caller->client->to_call;
-        if (waiting->count == CALLS_AHEAD)
-            link_wake();
+    while (worker->client) {
+        struct backlog *waiting = &worker->client->callback_queue;
+        if (waiting->count == MAX_QUEUED_CALLBACKS)
+            link_wake(); /* there is room again, so the stream can get more credit */
         if (waiting->count)
-            call(caller, (struct delivery *)backlog_take(waiting, NULL, NULL));
+            call(worker, (struct delivery *)backlog_take(waiting, NULL, NULL));
         else
             host_wait(host_now() + IDLE_S);
     }
-    if (caller->detached)
-        free(caller);
+    if (worker->detached)
+        free(worker);
     host_unlock();
     return NULL;
 }
 
 bool callbacks_start(struct client *client) {
-    if (client->caller)
+    if (client->worker)
         return true;
-    struct caller *caller = calloc(1, sizeof *caller);
-    if (!caller || !host_spawn(&caller->thread, "ftb-callbacks", run, caller)) {
-        free(caller);
+    struct worker *worker = calloc(1, sizeof *worker);
+    if (!worker || !host_spawn(&worker->thread, "ftb-callbacks", run, worker)) {
+        free(worker);
         return false;
     }
-    caller->client = client;
-    client->caller = caller;
+    worker->client = client;
+    client->worker = worker;
     return true;
 }
 
-static struct caller *dismiss(struct client *client) {
-    struct caller *caller = client->caller;
-    client->caller = NULL;
-    if (caller) {
-        caller->client = NULL;
-        caller->detached = own;
+/* Tells the client's worker to stop, and returns it. If a callback made this call, nobody will
+ * join the worker, so it is marked to free itself. */
+static struct worker *disown(struct client *client) {
+    struct worker *worker = client->worker;
+    client->worker = NULL;
+    if (worker) {
+        worker->client = NULL;
+        worker->detached = self;
     }
-    return caller;
+    return worker;
 }
 
 void callbacks_stop(struct client *client) {
-    struct caller *caller = dismiss(client);
-    if (!caller)
+    struct worker *worker = disown(client);
+    if (!worker)
         return;
-    host_announce();
-    if (caller->detached) {
-        pthread_detach(caller->thread);
+    host_broadcast();
+    if (worker->detached) {
+        pthread_detach(worker->thread);
     } else {
-        host_join(caller->thread);
-        free(caller);
+        host_join(worker->thread);
+        free(worker);
     }
 }
 
 void callbacks_abandon(struct client *client) {
-    struct caller *caller = dismiss(client);
-    if (caller != own)
-        free(caller);
+    struct worker *worker = disown(client);
+    if (worker != self)
+        free(worker);
 }
 
 bool callbacks_are_in(const struct client *client, uint64_t subscription) {
-    return client->caller && client->caller != own && client->caller->subscription == subscription;
+    return client->worker && client->worker != self && client->worker->subscription == subscription;
 }

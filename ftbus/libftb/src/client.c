@@ -1,3 +1,4 @@
+/* Implements the list of clients, and each client's subscriptions and queues. */
 #include "client.h"
 
 #include <stdlib.h>
@@ -8,6 +9,7 @@
 
 struct client *clients;
 
+/* Returns the flags of a subscription style, or -1 for an unknown name. */
 static int style_named(struct text name) {
     static const char *const names[] = {
         [FTB_SUBSCRIPTION_NONE] = "FTB_SUBSCRIPTION_NONE",
@@ -21,7 +23,8 @@ static int style_named(struct text name) {
     return style;
 }
 
-/* Hydra never sets its job id, so what is no text, or from Hydra has no end, is no id. */
+/* Returns the client's job id. Hydra leaves that field uninitialized, so an id counts as none if
+ * it is not printable, or if it is Hydra's and has no NUL. */
 static struct text job_id_of(const FTB_client_t *info) {
     struct text id = FIELD(info->client_jobid);
     bool unended = id.size == sizeof info->client_jobid;
@@ -29,6 +32,7 @@ static struct text job_id_of(const FTB_client_t *info) {
     return text_is_readable(id, "") && !(unended && hydra) ? id : text_of("");
 }
 
+/* Finds a client by its category, component and name. The region is not compared. */
 static struct client *client_named(const FTB_client_id_t *id) {
     for (struct client *client = clients; client; client = client->next) {
         const FTB_client_id_t *its = &client->handle.client_id;
@@ -55,12 +59,12 @@ int client_add(const FTB_client_t *info, FTB_client_handle_t *handle) {
     struct client *client = calloc(1, sizeof *client);
     if (!client)
         return FTB_ERR_GENERAL;
-    SET_FIELD(client->blank.event_space, FIELD(info->event_space));
-    SET_FIELD(client->blank.client_jobid, job);
-    SET_FIELD(client->blank.client_name, name);
-    text_mend(client->blank.client_name);
+    SET_FIELD(client->prototype.event_space, FIELD(info->event_space));
+    SET_FIELD(client->prototype.client_jobid, job);
+    SET_FIELD(client->prototype.client_name, name);
+    text_sanitize(client->prototype.client_name);
     int room = info->client_polling_queue_len;
-    client->polling_room = room > 0 ? (size_t)room : FTB_DEFAULT_POLLING_Q_LEN;
+    client->poll_capacity = room > 0 ? (size_t)room : FTB_DEFAULT_POLLING_Q_LEN;
     client->style = style;
     client->handle = *handle = made;
     client->next = clients;
@@ -79,7 +83,7 @@ void client_remove(struct client *client) {
         place = &(*place)->next;
     *place = client->next;
     if (client->dropped)
-        warn("the polling queue of '%s' dropped %zu events in all", client->blank.client_name,
+        warn("the polling queue of '%s' dropped %zu events in all", client->prototype.client_name,
              client->dropped);
     client_unsubscribe_all(client);
     free(client);
@@ -107,7 +111,7 @@ struct subscription *client_subscription(const struct client *client, uint64_t i
 }
 
 static bool is_unwanted(const struct entry *entry, const void *client) {
-    return !client_taker(client, (const struct delivery *)entry, false);
+    return !client_match(client, (const struct delivery *)entry, false);
 }
 
 void client_unsubscribe(struct client *client, struct subscription *subscription) {
@@ -116,44 +120,45 @@ void client_unsubscribe(struct client *client, struct subscription *subscription
         place = &(*place)->next;
     *place = subscription->next;
     free(subscription);
-    for (struct entry *entry; (entry = backlog_take(&client->to_poll, is_unwanted, client));)
+    for (struct entry *entry; (entry = backlog_take(&client->poll_queue, is_unwanted, client));)
         free(entry);
 }
 
 void client_unsubscribe_all(struct client *client) {
-    backlog_clear(&client->to_poll);
-    backlog_clear(&client->to_call);
+    backlog_clear(&client->poll_queue);
+    backlog_clear(&client->callback_queue);
     while (client->subscriptions)
         client_unsubscribe(client, client->subscriptions);
 }
 
-static bool takes(const struct subscription *subscription, const struct delivery *delivery) {
+/* Says whether the event matches the filter, and came after the subscription was made. */
+static bool accepts(const struct subscription *subscription, const struct delivery *delivery) {
     return subscription->begun && delivery->seq > subscription->after &&
            delivery->stored >= subscription->since &&
            !identity_is_among_first(&delivery->event.incoming_src, subscription->issued_before) &&
            filter_matches(&subscription->filter, &delivery->event);
 }
 
-struct subscription *client_taker(const struct client *client, const struct delivery *delivery,
+struct subscription *client_match(const struct client *client, const struct delivery *delivery,
                                   bool with_callback) {
     struct subscription *each = client->subscriptions;
-    while (each && ((each->callback != NULL) != with_callback || !takes(each, delivery)))
+    while (each && ((each->callback != NULL) != with_callback || !accepts(each, delivery)))
         each = each->next;
     return each;
 }
 
 void client_deliver(struct client *client, struct delivery *delivery) {
-    if (client_taker(client, delivery, true))
-        backlog_add(&client->to_call, &delivery->entry);
-    else if (client_taker(client, delivery, false))
-        backlog_add(&client->to_poll, &delivery->entry);
+    if (client_match(client, delivery, true))
+        backlog_add(&client->callback_queue, &delivery->entry);
+    else if (client_match(client, delivery, false))
+        backlog_add(&client->poll_queue, &delivery->entry);
     else
         free(delivery);
-    if (client->to_poll.count > client->polling_room) {
-        free(backlog_take_least(&client->to_poll));
+    if (client->poll_queue.count > client->poll_capacity) {
+        free(backlog_evict(&client->poll_queue));
         if (!client->dropped++)
             warn("the polling queue of '%s' is full; dropping the least severe events",
-                 client->blank.client_name);
+                 client->prototype.client_name);
     }
 }
 
@@ -162,7 +167,8 @@ static bool matches(const struct entry *entry, const void *filter) {
 }
 
 bool client_poll(struct client *client, const FTB_event_t *filter, FTB_receive_event_t *event) {
-    struct delivery *delivery = (struct delivery *)backlog_take(&client->to_poll, matches, filter);
+    struct delivery *delivery =
+        (struct delivery *)backlog_take(&client->poll_queue, matches, filter);
     if (!delivery)
         return false;
     *event = delivery->event;

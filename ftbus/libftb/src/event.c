@@ -1,17 +1,19 @@
+/* Packs and unpacks events. Whatever the bus has no field for travels in `payload.ftb`. */
 #include "event.h"
 
+#include "affected.h"
 #include "base64.h"
-#include "culprits.h"
 #include "identity.h"
 #include "summary.h"
 
-/* The payload up to its first NUL, if that reads as text. */
+/* Returns the payload up to its first NUL if that is printable, and else an empty text. */
 static struct text text_in(const FTB_receive_event_t *event) {
     struct text text = FIELD(event->event_payload);
     bool readable = event->event_type == EVENT_NORMAL && text_is_readable(text, "\t\r\n");
     return readable ? text : text_of("");
 }
 
+/* Returns the id of the event that a response answers, which it writes into `id`. */
 static struct text cause_of(const FTB_receive_event_t *event, event_id id) {
     FTB_event_handle_t answered;
     if (event->event_type != EVENT_RESPONSE)
@@ -40,14 +42,14 @@ static void pack_payload(struct buffer *out, const FTB_receive_event_t *event, s
     pack_unless_empty(out, "text", text);
     pack_key(out, "ftb");
     pack_map(out, 3u + !!job.size + respelt + response + !!data.size);
-    pack_count_field(out, "pid", (uint64_t)event->incoming_src.pid);
+    pack_uint_field(out, "pid", (uint64_t)event->incoming_src.pid);
     pack_text_field(out, "started", FIELD(event->incoming_src.pid_starttime));
-    pack_count_field(out, "seqnum", event->seqnum);
+    pack_uint_field(out, "seqnum", event->seqnum);
     pack_unless_empty(out, "jobid", job);
     if (respelt)
         pack_text_field(out, "severity", severity);
     if (response)
-        pack_count_field(out, "type", EVENT_RESPONSE);
+        pack_uint_field(out, "type", EVENT_RESPONSE);
     pack_unless_empty(out, "data", data);
 }
 
@@ -56,28 +58,29 @@ void event_pack(struct buffer *out, const FTB_receive_event_t *event, double uni
     event_id id, answered;
     struct text text = text_in(event), cause = cause_of(event, answered);
     SET_FIELD(string, text);
-    struct culprits culprits = culprits_in(string);
-    struct text job = culprits.job.size ? culprits.job : FIELD(event->client_jobid);
+    struct affected affected = affected_parse(string);
+    struct text job = affected.job.size ? affected.job : FIELD(event->client_jobid);
     struct text client = FIELD(event->client_name);
     enum severity severity = severity_named(FIELD(event->severity));
 
-    pack_map(out, 6u + !!client.size + !!job.size + !!cause.size + !!culprits.rank_count);
+    pack_map(out, 6u + !!client.size + !!job.size + !!cause.size + !!affected.rank_count);
     pack_text_field(out, "id", identity_id(&event->incoming_src, id));
-    pack_real_field(out, "time", unix_time);
+    pack_float_field(out, "time", unix_time);
     pack_text_field(out, "space", FIELD(event->event_space));
     pack_text_field(out, "name", FIELD(event->event_name));
     pack_text_field(out, "severity", text_of(SEVERITY_NAMES[severity]));
     pack_unless_empty(out, "client", client);
     pack_unless_empty(out, "job", job);
     pack_unless_empty(out, "cause", cause);
-    if (culprits.rank_count) {
+    if (affected.rank_count) {
         pack_key(out, "ranks");
-        culprits_pack_ranks(out, &culprits);
+        affected_pack_ranks(out, &affected);
     }
     pack_key(out, "payload");
     pack_payload(out, event, text);
 }
 
+/* Restores the payload and fields of an event that a C program published. */
 static void unpack_from_libftb(struct value payload, FTB_receive_event_t *event) {
     struct value ftb = value_at(payload, "ftb");
     struct text text = value_text_at(payload, "text"), severity = value_text_at(ftb, "severity");

@@ -1,7 +1,8 @@
+/* Implements FTB's filters. The bus only narrows the stream, and the exact match is made here. */
 #include "filter.h"
 
-#define MOST_PAIRS 10
-#define COVER_TERM_BYTES 400 /* five of these are within the bus's limit for a filter */
+#define MAX_PAIRS 10
+#define MAX_TERM_BYTES 400 /* five of these are within the bus's limit for a filter */
 
 enum { SPACE, SEVERITY, NAME, JOB, HOST, CLIENT, KEYS };
 
@@ -18,13 +19,13 @@ static const struct key {
     [CLIENT] = {"client_name", "client", offsetof(FTB_event_t, client_name), FTB_MAX_CLIENT_NAME},
 };
 
-static bool is_open(struct text value) {
+static bool is_wildcard(struct text value) {
     return text_same(value, text_of("all"));
 }
 
 static int set_space(FTB_event_t *filter, struct text value) {
     FTB_client_id_t parts;
-    if (!split_space(is_open(value) ? text_of("all.all.all") : value, &parts))
+    if (!split_space(is_wildcard(value) ? text_of("all.all.all") : value, &parts))
         return FTB_ERR_EVENTSPACE_FORMAT;
     SET_FIELD(filter->region, FIELD(parts.region));
     SET_FIELD(filter->comp_cat, FIELD(parts.comp_cat));
@@ -35,12 +36,12 @@ static int set_space(FTB_event_t *filter, struct text value) {
 static int set_value(FTB_event_t *filter, size_t key, struct text value) {
     if (key == SPACE)
         return set_space(filter, value);
-    if (value.size >= keys[key].size || text_holds(value, " \t") ||
-        (key == SEVERITY && !is_open(value) && severity_named(value) == SEVERITIES))
+    if (value.size >= keys[key].size || text_has_any(value, " \t") ||
+        (key == SEVERITY && !is_wildcard(value) && severity_named(value) == SEVERITIES))
         return FTB_ERR_FILTER_VALUE;
     char *field = (char *)filter + keys[key].offset;
     text_copy(field, keys[key].size, value);
-    text_mend(field); /* as publishers' names are */
+    text_sanitize(field); /* as publishers' names are */
     return FTB_SUCCESS;
 }
 
@@ -66,7 +67,7 @@ int filter_parse(const char *string, FTB_event_t *filter) {
     size_t pairs = 0;
     for (struct text rest = text_of(string); *string && rest.data; text_split(&rest, ','))
         pairs++;
-    if (pairs > MOST_PAIRS)
+    if (pairs > MAX_PAIRS)
         return FTB_ERR_SUBSCRIPTION_STR;
     memset(filter, 0, sizeof *filter);
     for (size_t key = 0; key < KEYS; key++)
@@ -79,7 +80,7 @@ int filter_parse(const char *string, FTB_event_t *filter) {
 }
 
 static bool admits(const char *wanted, struct text value) {
-    return is_open(text_of(wanted)) || text_same(text_of(wanted), value);
+    return is_wildcard(text_of(wanted)) || text_same(text_of(wanted), value);
 }
 
 bool filter_matches(const FTB_event_t *filter, const FTB_receive_event_t *event) {
@@ -94,7 +95,7 @@ bool filter_matches(const FTB_event_t *filter, const FTB_receive_event_t *event)
            admits(filter->hostname, FIELD(event->incoming_src.hostname));
 }
 
-/* False if the bus must not narrow by this key. */
+/* Writes the filter's value for one key. Returns false if the bus must not narrow by this key. */
 static bool write_choice(struct buffer *out, const FTB_event_t *filter, size_t key) {
     const char *value = (const char *)filter + keys[key].offset;
     if (key == SPACE) {
@@ -105,7 +106,7 @@ static bool write_choice(struct buffer *out, const FTB_event_t *filter, size_t k
     }
     /* A value that fills its field also matches longer ones, which are cut to fit. */
     struct text text = text_of(value);
-    if (is_open(text) || text.size == keys[key].size - 1 || text_holds(text, "\"\\"))
+    if (is_wildcard(text) || text.size == keys[key].size - 1 || text_has_any(text, "\"\\"))
         return false;
     const char *quote = key == SEVERITY ? "" : "\"";
     buffer_add_text(out, quote);
@@ -114,7 +115,7 @@ static bool write_choice(struct buffer *out, const FTB_event_t *filter, size_t k
     return true;
 }
 
-void filter_write_cover(struct buffer *out, const FTB_event_t *const *filters, size_t count) {
+void filter_write_union(struct buffer *out, const FTB_event_t *const *filters, size_t count) {
     for (size_t key = 0; key < KEYS; key++) {
         if (!keys[key].on_bus)
             continue;
@@ -123,7 +124,7 @@ void filter_write_cover(struct buffer *out, const FTB_event_t *const *filters, s
         buffer_add_text(out, keys[key].on_bus);
         for (size_t i = 0; i < count; i++) {
             buffer_add_text(out, i ? "|" : "=");
-            if (!write_choice(out, filters[i], key) || out->size - start > COVER_TERM_BYTES) {
+            if (!write_choice(out, filters[i], key) || out->size - start > MAX_TERM_BYTES) {
                 out->size = start;
                 break;
             }

@@ -1,3 +1,4 @@
+/* Implements the lock, threads, clocks and warnings on pthreads and Linux. */
 #include "host.h"
 
 #include <errno.h>
@@ -14,7 +15,7 @@
 #define GETRANDOM_NONBLOCK 1
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t news;
+static pthread_cond_t changed;
 static _Thread_local volatile sig_atomic_t holding;
 static _Thread_local int cancel_state;
 
@@ -39,7 +40,7 @@ void host_prepare_waits(void) {
     pthread_condattr_t attributes;
     pthread_condattr_init(&attributes);
     pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(&news, &attributes);
+    pthread_cond_init(&changed, &attributes);
     pthread_condattr_destroy(&attributes);
 }
 
@@ -48,12 +49,12 @@ bool host_wait(double deadline) {
         return false;
     time_t seconds = (time_t)deadline;
     struct timespec until = {seconds, (long)((deadline - (double)seconds) * 1e9)};
-    pthread_cond_timedwait(&news, &lock, &until);
+    pthread_cond_timedwait(&changed, &lock, &until);
     return true;
 }
 
-void host_announce(void) {
-    pthread_cond_broadcast(&news);
+void host_broadcast(void) {
+    pthread_cond_broadcast(&changed);
 }
 
 bool host_spawn(pthread_t *thread, const char *name, void *(*run)(void *), void *argument) {
@@ -100,6 +101,7 @@ uint64_t host_random(void) {
     return (uint64_t)(host_unix_time() * 1e9) * UINT64_C(0x9E3779B97F4A7C15) + (uint64_t)getpid();
 }
 
+/* Writes with SIGPIPE blocked, and discards the signal if this write raised it. */
 static void write_without_sigpipe(int descriptor, const char *data, size_t size) {
     sigset_t broken, before, pending;
     sigemptyset(&broken);
@@ -118,7 +120,7 @@ void warn(const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(line + size, sizeof line - size, format, arguments);
     va_end(arguments);
-    text_mend(line);
+    text_sanitize(line);
     size = strlen(line);
     line[size] = '\n';
     struct pollfd errors = {STDERR_FILENO, POLLOUT, 0};

@@ -1,7 +1,8 @@
-/* What it takes to be a guest in somebody's process: one lock, quiet threads, and safe warnings.
+/* Lets the library run in another program, the host, without disturbing it.
  *
- * All of the library's state is under the one lock. Only host_wait, host_join and the calls that
- * say so give it up, and pointers to clients or subscriptions may be stale after them.
+ * It provides one lock, threads that take none of the host's signals, and warnings that never
+ * block. All of the library's state is under that lock. Only host_wait, host_join and the calls
+ * that say so release it, and pointers to clients or subscriptions may be stale after them.
  */
 #pragma once
 
@@ -9,13 +10,15 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* False if this thread holds the lock already: a signal handler has interrupted a call. */
+/* Takes the lock. Returns false if this thread holds it already, which means that a signal
+ * handler has interrupted one of our calls. */
 bool host_lock(void);
 void host_unlock(void);
 
-/* Waits for host_announce. False, at once, if host_now has passed the deadline. */
+/* Releases the lock until host_broadcast or the deadline. Returns false, without waiting, if the
+ * deadline has passed already. */
 bool host_wait(double deadline);
-void host_announce(void);
+void host_broadcast(void);
 
 /* Call once before any wait, and again in a forked child, whose waiters are gone. */
 void host_prepare_waits(void);
@@ -24,7 +27,9 @@ void host_prepare_waits(void);
 bool host_spawn(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
 void host_join(pthread_t thread);
 
+/* Returns seconds on the monotonic clock, which all deadlines use. */
 double host_now(void);
+
 double host_unix_time(void);
 uint64_t host_random(void);
 

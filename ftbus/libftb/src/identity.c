@@ -1,3 +1,4 @@
+/* Issues this process's event ids, and builds and compares event handles. */
 #include "identity.h"
 
 #include <inttypes.h>
@@ -22,7 +23,7 @@ static void set_stamp(FTB_location_id_t *location, uint64_t stamp) {
     put_big_endian((uint8_t *)location->pid_starttime + STAMP_AT, STAMP_BYTES, stamp);
 }
 
-void identity_renew(void) {
+void identity_reset(void) {
     self.pid = getpid();
     first_stamp = host_random();
     issued = 0;

@@ -1,3 +1,4 @@
+/* Writes and reads MessagePack by hand, so that libftb needs no library but libc. */
 #include "msgpack.h"
 
 enum {
@@ -32,6 +33,8 @@ static void pack_head(struct buffer *out, size_t tag, size_t width, uint64_t num
     buffer_add(out, head, 1 + width);
 }
 
+/* Packs a length: inside the `fixed` tag if it is less than `below`, and else after the `wide`
+ * tag. */
 static void pack_size(struct buffer *out, size_t size, size_t fixed, size_t below, size_t wide) {
     if (size < below)
         pack_head(out, fixed | size, 0, 0);
@@ -57,7 +60,7 @@ void pack_bytes(struct buffer *out, const void *data, size_t size) {
     buffer_add(out, data, size);
 }
 
-void pack_count(struct buffer *out, uint64_t count) {
+void pack_uint(struct buffer *out, uint64_t count) {
     if (count < FIX_MAP)
         pack_head(out, count, 0, 0);
     else if (count <= UINT16_MAX)
@@ -77,19 +80,20 @@ void pack_text_field(struct buffer *out, const char *key, struct text text) {
     pack_text(out, text);
 }
 
-void pack_count_field(struct buffer *out, const char *key, uint64_t count) {
+void pack_uint_field(struct buffer *out, const char *key, uint64_t count) {
     pack_key(out, key);
-    pack_count(out, count);
+    pack_uint(out, count);
 }
 
-void pack_real_field(struct buffer *out, const char *key, double real) {
+void pack_float_field(struct buffer *out, const char *key, double real) {
     uint64_t bits;
     memcpy(&bits, &real, sizeof bits);
     pack_key(out, key);
     pack_head(out, FLOAT_64, 8, bits);
 }
 
-/* A kind, and a number: in the tag itself, or in the `width` bytes after it. */
+/* The start of a value: its kind, and a number that is in the tag or in the `width` bytes after
+ * it. */
 struct head {
     enum value_kind kind;
     size_t width;
@@ -101,11 +105,11 @@ static bool read_tag(uint8_t tag, struct head *head) {
         uint8_t first, last, first_width; /* the width doubles from each tag to the next */
         enum value_kind kind;
     } families[] = {
-        {0, FIX_MAP - 1, 0, COUNT},       {FIX_STR, TAG_NIL - 1, 0, TEXT},
+        {0, FIX_MAP - 1, 0, UNSIGNED},    {FIX_STR, TAG_NIL - 1, 0, TEXT},
         {FIX_MAP, FIX_ARRAY - 1, 0, MAP}, {FIX_ARRAY, FIX_STR - 1, 0, ARRAY},
         {TAG_NIL, TAG_NIL, 0, NIL},       {TAG_FALSE, TAG_TRUE, 0, BOOLEAN},
         {BIN_8, BIN_32, 1, BYTES},        {FLOAT_32, FLOAT_64, 4, REAL},
-        {UINT_8, UINT_64, 1, COUNT},      {INT_8, INT_64, 1, NEGATIVE},
+        {UINT_8, UINT_64, 1, UNSIGNED},   {INT_8, INT_64, 1, NEGATIVE},
         {STR_8, STR_32, 1, TEXT},         {ARRAY_16, ARRAY_32, 2, ARRAY},
         {MAP_16, MAP_32, 2, MAP},         {FIX_NEGATIVE, 0xFF, 0, NEGATIVE},
     };
@@ -136,14 +140,14 @@ static bool read_head(struct value *input, struct head *head) {
     if (head->kind == NEGATIVE) {
         uint64_t sign = UINT64_C(1) << (head->width ? 8 * head->width - 1 : 5);
         if (head->width && !(head->number & sign))
-            head->kind = COUNT;
+            head->kind = UNSIGNED;
         else
             head->number |= -sign;
     }
     return true;
 }
 
-/* Without recursion, so that no depth of nesting can overflow the stack. */
+/* Skips a value's contents. It does not recurse, so no depth of nesting can overflow the stack. */
 static bool skip_contents(struct value *input, struct head head) {
     for (uint64_t pending = 0;; pending--) {
         if (head.kind == ARRAY || head.kind == MAP)
@@ -180,9 +184,9 @@ bool value_next(struct value *container, struct value *item) {
     item->kind = head.kind;
     item->data = contents;
     item->size = (size_t)(container->data - contents);
-    if (head.kind == BOOLEAN || head.kind == COUNT || head.kind == NEGATIVE)
+    if (head.kind == BOOLEAN || head.kind == UNSIGNED || head.kind == NEGATIVE)
         item->count = head.number;
-    if (head.kind == COUNT || head.kind == REAL)
+    if (head.kind == UNSIGNED || head.kind == REAL)
         item->real = head.kind == REAL ? real_of(head) : (double)head.number;
     return true;
 }

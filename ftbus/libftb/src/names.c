@@ -1,3 +1,4 @@
+/* Checks spaces, event names and severities as the original library does. */
 #include "names.h"
 
 const char *const SEVERITY_NAMES[SEVERITIES] = {"info", "warning", "error", "fatal"};

@@ -8,7 +8,7 @@ enum severity { INFO, WARNING, ERROR, FATAL, SEVERITIES };
 
 extern const char *const SEVERITY_NAMES[SEVERITIES];
 
-/* SEVERITIES if it is none. */
+/* Returns SEVERITIES for an unknown name. */
 enum severity severity_named(struct text name);
 
 bool is_event_name(struct text name);

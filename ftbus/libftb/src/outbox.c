@@ -1,3 +1,4 @@
+/* Implements the outbox as a bounded backlog of packed events, and the batch in flight. */
 #include "outbox.h"
 
 #include <inttypes.h>
@@ -9,12 +10,12 @@
 #include "host.h"
 #include "zmtp.h"
 
-#define MOST_EVENTS 16384
-#define MOST_BYTES (32 * 1024 * 1024)
+#define MAX_EVENTS 16384
+#define MAX_BYTES (32 * 1024 * 1024)
 #define BATCH_EVENTS 256
 #define BATCH_BYTES (256 * 1024)
 
-struct parcel {
+struct packed_event {
     struct entry entry;
     size_t size;
     uint8_t body[];
@@ -25,74 +26,75 @@ static struct {
     struct backlog waiting;
     size_t waiting_bytes;
     uint64_t dropped[SEVERITIES];
-    struct parcel *flying[BATCH_EVENTS];
-    size_t flying_count;
-    uint64_t number; /* of the first that flies */
-    double moved;
+    struct packed_event *batch[BATCH_EVENTS];
+    size_t batch_count;
+    uint64_t number; /* the producer's number for the batch's first event */
+    double progress;
     struct buffer scratch;
-} box;
+} outbox;
 
 static void free_batch(void) {
-    while (box.flying_count)
-        free(box.flying[--box.flying_count]);
+    while (outbox.batch_count)
+        free(outbox.batch[--outbox.batch_count]);
 }
 
-void outbox_renew(void) {
+void outbox_reset(void) {
     free_batch();
-    backlog_clear(&box.waiting);
-    buffer_free(&box.scratch);
-    memset(box.dropped, 0, sizeof box.dropped);
-    box.waiting_bytes = 0;
-    box.number = 1;
-    snprintf(box.producer, sizeof box.producer, "%x-%016" PRIx64, getpid(), host_random());
+    backlog_clear(&outbox.waiting);
+    buffer_free(&outbox.scratch);
+    memset(outbox.dropped, 0, sizeof outbox.dropped);
+    outbox.waiting_bytes = 0;
+    outbox.number = 1;
+    snprintf(outbox.producer, sizeof outbox.producer, "%x-%016" PRIx64, getpid(), host_random());
 }
 
 /* Queues what has been packed into the scratch buffer. */
 static bool enqueue(enum severity severity) {
-    struct parcel *parcel = box.scratch.failed ? NULL : malloc(sizeof *parcel + box.scratch.size);
-    if (!parcel) {
-        buffer_free(&box.scratch);
+    struct packed_event *item =
+        outbox.scratch.failed ? NULL : malloc(sizeof *item + outbox.scratch.size);
+    if (!item) {
+        buffer_free(&outbox.scratch);
         return false;
     }
-    parcel->entry.severity = severity;
-    parcel->size = box.scratch.size;
-    memcpy(parcel->body, box.scratch.data, parcel->size);
-    box.scratch.size = 0;
-    box.waiting_bytes += parcel->size;
-    backlog_add(&box.waiting, &parcel->entry);
+    item->entry.severity = severity;
+    item->size = outbox.scratch.size;
+    memcpy(item->body, outbox.scratch.data, item->size);
+    outbox.scratch.size = 0;
+    outbox.waiting_bytes += item->size;
+    backlog_add(&outbox.waiting, &item->entry);
     return true;
 }
 
 bool outbox_add(const FTB_receive_event_t *event) {
-    event_pack(&box.scratch, event, host_unix_time());
+    event_pack(&outbox.scratch, event, host_unix_time());
     if (!enqueue(severity_named(FIELD(event->severity))))
         return false;
-    while (box.waiting.count > MOST_EVENTS || box.waiting_bytes > MOST_BYTES) {
-        struct parcel *victim = (struct parcel *)backlog_take_least(&box.waiting);
-        box.dropped[victim->entry.severity]++;
-        box.waiting_bytes -= victim->size;
+    while (outbox.waiting.count > MAX_EVENTS || outbox.waiting_bytes > MAX_BYTES) {
+        struct packed_event *victim = (struct packed_event *)backlog_evict(&outbox.waiting);
+        outbox.dropped[victim->entry.severity]++;
+        outbox.waiting_bytes -= victim->size;
         free(victim);
         WARN_ONCE("the bus is not taking events; dropping the least severe");
     }
     return true;
 }
 
-/* The catalog's EVENTS_DROPPED, as the Python SDK publishes it. */
+/* Queues an EVENTS_DROPPED, like the Python SDK's, if any event was dropped since the last one. */
 static void report_losses(void) {
-    struct buffer *out = &box.scratch;
+    struct buffer *out = &outbox.scratch;
     enum severity worst = WARNING;
     size_t kinds = 0;
     for (enum severity each = INFO; each < SEVERITIES; each++) {
-        kinds += box.dropped[each] > 0;
-        worst = box.dropped[each] && each > worst ? each : worst;
+        kinds += outbox.dropped[each] > 0;
+        worst = outbox.dropped[each] && each > worst ? each : worst;
     }
     if (!kinds)
         return;
     char id[64];
-    snprintf(id, sizeof id, "%s-%" PRIx64, box.producer, box.waiting.added);
+    snprintf(id, sizeof id, "%s-%" PRIx64, outbox.producer, outbox.waiting.added);
     pack_map(out, 7);
     pack_text_field(out, "id", text_of(id));
-    pack_real_field(out, "time", host_unix_time());
+    pack_float_field(out, "time", host_unix_time());
     pack_text_field(out, "space", text_of("ftb.bus.ftbus"));
     pack_text_field(out, "name", text_of("EVENTS_DROPPED"));
     pack_text_field(out, "severity", text_of(SEVERITY_NAMES[worst]));
@@ -102,66 +104,67 @@ static void report_losses(void) {
     pack_key(out, "dropped");
     pack_map(out, kinds);
     for (enum severity each = INFO; each < SEVERITIES; each++)
-        if (box.dropped[each])
-            pack_count_field(out, SEVERITY_NAMES[each], box.dropped[each]);
+        if (outbox.dropped[each])
+            pack_uint_field(out, SEVERITY_NAMES[each], outbox.dropped[each]);
     if (enqueue(worst))
-        memset(box.dropped, 0, sizeof box.dropped);
+        memset(outbox.dropped, 0, sizeof outbox.dropped);
 }
 
 size_t outbox_count(void) {
-    return box.waiting.count + box.flying_count;
+    return outbox.waiting.count + outbox.batch_count;
 }
 
-bool outbox_is_crowded(void) {
-    return box.waiting.count > MOST_EVENTS / 2 || box.waiting_bytes > MOST_BYTES / 2;
+bool outbox_is_half_full(void) {
+    return outbox.waiting.count > MAX_EVENTS / 2 || outbox.waiting_bytes > MAX_BYTES / 2;
 }
 
 uint64_t outbox_mark(void) {
     report_losses();
-    return box.waiting.added;
+    return outbox.waiting.added;
 }
 
 bool outbox_holds_up_to(uint64_t mark) {
-    return (box.flying_count && box.flying[0]->entry.place <= mark) ||
-           backlog_holds_up_to(&box.waiting, mark);
+    return (outbox.batch_count && outbox.batch[0]->entry.order <= mark) ||
+           backlog_holds_up_to(&outbox.waiting, mark);
 }
 
-double outbox_moved(void) {
-    return box.moved;
+double outbox_last_progress(void) {
+    return outbox.progress;
 }
 
 static void fill_batch(void) {
     report_losses();
     size_t size = 0;
-    while (box.waiting.count && box.flying_count < BATCH_EVENTS && size < BATCH_BYTES) {
-        struct parcel *parcel = (struct parcel *)backlog_take(&box.waiting, NULL, NULL);
-        box.flying[box.flying_count++] = parcel;
-        size += parcel->size;
+    while (outbox.waiting.count && outbox.batch_count < BATCH_EVENTS && size < BATCH_BYTES) {
+        struct packed_event *item =
+            (struct packed_event *)backlog_take(&outbox.waiting, NULL, NULL);
+        outbox.batch[outbox.batch_count++] = item;
+        size += item->size;
     }
-    box.waiting_bytes -= size;
-    box.moved = host_now();
+    outbox.waiting_bytes -= size;
+    outbox.progress = host_now();
 }
 
 void outbox_send(struct buffer *out, uint64_t request, bool to_agent) {
-    if (!box.flying_count)
+    if (!outbox.batch_count)
         fill_batch();
     size_t message = message_begin(out, to_agent ? "post" : "publish", 4);
-    pack_text_field(out, "producer", text_of(box.producer));
-    pack_count_field(out, "n", box.number);
-    pack_count_field(out, to_agent ? "id" : "floor", to_agent ? request : box.number);
+    pack_text_field(out, "producer", text_of(outbox.producer));
+    pack_uint_field(out, "n", outbox.number);
+    pack_uint_field(out, to_agent ? "id" : "floor", to_agent ? request : outbox.number);
     pack_key(out, "events");
-    pack_array(out, box.flying_count);
-    for (size_t i = 0; i < box.flying_count; i++)
-        pack_bytes(out, box.flying[i]->body, box.flying[i]->size);
+    pack_array(out, outbox.batch_count);
+    for (size_t i = 0; i < outbox.batch_count; i++)
+        pack_bytes(out, outbox.batch[i]->body, outbox.batch[i]->size);
     message_end(out, message);
 }
 
-void outbox_settle(struct value refusals) {
+void outbox_acknowledge(struct value refusals) {
     for (struct value each; value_next(&refusals, &each);) {
         struct text reason = value_text_at(each, "reason");
         if (reason.size)
             WARN_ONCE("the bus refused an event: %.*s", (int)reason.size, reason.data);
     }
-    box.number += box.flying_count;
+    outbox.number += outbox.batch_count;
     free_batch();
 }

@@ -1,3 +1,4 @@
+/* Implements the fork handlers, and the flush at exit. */
 #include "process.h"
 
 #include "callbacks.h"
@@ -9,12 +10,12 @@
 
 #define NO_AGENT_S 2.0
 #define SILENT_AGENT_S 5.0
-#define LONGEST_FLUSH_S 30.0
+#define MAX_FLUSH_S 30.0
 
 static _Thread_local bool locked_for_fork;
-static uint64_t given_up_on; /* an outbox mark */
+static uint64_t given_up_on; /* the outbox mark of the last flush that timed out */
 static int flushing_threads;
-static _Atomic pid_t owner; /* not a child that was made without the fork handlers */
+static _Atomic pid_t owner; /* differs from getpid() in a child made without the fork handlers */
 
 static void before_fork(void) {
     locked_for_fork = host_lock();
@@ -25,14 +26,14 @@ static void after_fork_in_parent(void) {
         host_unlock();
 }
 
-/* The child keeps its clients, to publish with. Subscriptions and events are the parent's. */
+/* The child keeps its clients, to publish with. Subscriptions and events stay with the parent. */
 static void after_fork_in_child(void) {
     if (!locked_for_fork)
         return;
     host_prepare_waits();
     link_abandon();
-    outbox_renew();
-    identity_renew();
+    outbox_reset();
+    identity_reset();
     owner = getpid();
     flushing_threads = 0;
     for (struct client *client = clients; client; client = client->next) {
@@ -47,8 +48,8 @@ static void after_fork_in_child(void) {
 
 static void prepare(void) {
     host_prepare_waits();
-    outbox_renew();
-    identity_renew();
+    outbox_reset();
+    identity_reset();
     owner = getpid();
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
@@ -59,8 +60,9 @@ bool process_enter(void) {
     return host_lock();
 }
 
-void process_slow_flood(void) {
-    while (outbox_is_crowded() && link_is_connected() && host_wait(outbox_moved() + SILENT_AGENT_S))
+void process_throttle(void) {
+    while (outbox_is_half_full() && link_is_connected() &&
+           host_wait(outbox_last_progress() + SILENT_AGENT_S))
         continue;
 }
 
@@ -69,12 +71,12 @@ void process_flush(void) {
     if (mark <= given_up_on || !outbox_holds_up_to(mark))
         return;
     double began = host_now();
-    link_hurry();
+    link_retry_now();
     flushing_threads++;
     while (outbox_holds_up_to(mark)) {
-        double moved = outbox_moved() > began ? outbox_moved() : began;
-        double patience_s = link_is_connected() ? SILENT_AGENT_S : NO_AGENT_S;
-        if (host_now() > began + LONGEST_FLUSH_S || !host_wait(moved + patience_s)) {
+        double progress = outbox_last_progress() > began ? outbox_last_progress() : began;
+        double timeout_s = link_is_connected() ? SILENT_AGENT_S : NO_AGENT_S;
+        if (host_now() > began + MAX_FLUSH_S || !host_wait(progress + timeout_s)) {
             given_up_on = mark;
             break;
         }
@@ -87,12 +89,13 @@ void process_leave_bus(void) {
         return; /* the last of them will come here too */
     if (outbox_count()) {
         warn("the bus has not confirmed %zu event(s), which may be lost", outbox_count());
-        outbox_renew();
+        outbox_reset();
     }
     link_stop();
 }
 
-/* After the host's own atexit handlers, which may publish. The library is never unloaded sooner. */
+/* Flushes at exit. A destructor runs after the host's own atexit handlers, which may publish. It
+ * never runs sooner, since the library is linked with -z nodelete. */
 __attribute__((destructor)) static void at_exit(void) {
     if (owner == getpid() && host_lock()) {
         process_flush();

@@ -1,3 +1,4 @@
+/* Keeps a client's declared events, and parses FTB's schema files. */
 #include "schema.h"
 
 #include <errno.h>
@@ -6,9 +7,9 @@
 #include "buffer.h"
 #include "host.h"
 
-#define LARGEST_FILE (1024 * 1024)
+#define MAX_FILE_BYTES (1024 * 1024)
 #define READ_BYTES 4096
-#define UTF8_MARK "\xEF\xBB\xBF"
+#define UTF8_BOM "\xEF\xBB\xBF"
 
 const FTB_event_info_t *schema_find(const struct schema *schema, struct text name) {
     for (size_t i = 0; i < schema->count; i++)
@@ -27,7 +28,7 @@ int schema_add(struct schema *schema, struct text name, struct text severity) {
             warn("%s is declared twice; it stays %s", known->event_name, known->severity);
         return FTB_SUCCESS;
     }
-    if (schema->count == MOST_DECLARED)
+    if (schema->count == MAX_DECLARED)
         return FTB_ERR_GENERAL;
     FTB_event_info_t *added = &schema->events[schema->count++];
     SET_FIELD(added->event_name, name);
@@ -40,7 +41,7 @@ struct reader {
     int line;
 };
 
-/* Empty at the end of the file. */
+/* Returns the next word, skipping comments. It is empty at the end of the file. */
 static struct text next_token(struct reader *reader) {
     for (;; reader->next++) {
         if (*reader->next == '#')
@@ -54,53 +55,54 @@ static struct text next_token(struct reader *reader) {
     }
 }
 
-static int complain(const struct reader *reader, int code, const char *flaw, struct text token) {
-    warn("%s, line %d: %s%.*s", reader->path, reader->line, flaw, (int)token.size, token.data);
+/* Warns about the reader's present line, and returns `code`. */
+static int warn_at(const struct reader *reader, int code, const char *what, struct text token) {
+    warn("%s, line %d: %s%.*s", reader->path, reader->line, what, (int)token.size, token.data);
     return code;
 }
 
 static int read_block(struct schema *schema, struct reader *reader, struct text space) {
     if (!text_same(next_token(reader), space))
-        return complain(reader, FTB_ERR_INVALID_SCHEMA_FILE, "expected the space ", space);
+        return warn_at(reader, FTB_ERR_INVALID_SCHEMA_FILE, "expected the space ", space);
     for (struct text name; !text_is(name = next_token(reader), "end");) {
         struct text severity = next_token(reader);
         if (!severity.size)
-            return complain(reader, FTB_ERR_INVALID_SCHEMA_FILE, "expected ", text_of("`end`"));
+            return warn_at(reader, FTB_ERR_INVALID_SCHEMA_FILE, "expected ", text_of("`end`"));
         int code = schema_add(schema, name, severity);
         if (code == FTB_ERR_INVALID_FIELD)
-            return complain(reader, code, "bad name or severity for the event ", name);
+            return warn_at(reader, code, "bad name or severity for the event ", name);
         if (code)
-            return complain(reader, code, "too many events, from ", name);
+            return warn_at(reader, code, "too many events, from ", name);
     }
     return FTB_SUCCESS;
 }
 
 static int read_blocks(struct schema *schema, struct reader *reader, struct text space) {
     bool found = false, straying = false;
-    if (strncmp(reader->next, UTF8_MARK, strlen(UTF8_MARK)) == 0)
-        reader->next += strlen(UTF8_MARK);
+    if (strncmp(reader->next, UTF8_BOM, strlen(UTF8_BOM)) == 0)
+        reader->next += strlen(UTF8_BOM);
     for (struct text token; (token = next_token(reader)).size;) {
         bool stray = !text_is(token, "start");
         int code = stray ? FTB_SUCCESS : read_block(schema, reader, space);
         if (code)
             return code;
         if (stray && !straying)
-            complain(reader, FTB_SUCCESS, "ignoring what is outside start and end, from ", token);
+            warn_at(reader, FTB_SUCCESS, "ignoring what is outside start and end, from ", token);
         found |= !stray;
         straying = stray;
     }
     return found ? FTB_SUCCESS
-                 : complain(reader, FTB_ERR_INVALID_SCHEMA_FILE, "expected ", text_of("`start`"));
+                 : warn_at(reader, FTB_ERR_INVALID_SCHEMA_FILE, "expected ", text_of("`start`"));
 }
 
-/* Returns why not, or NULL with a string in `content`. */
+/* Reads the file into `content` as a string. Returns an error, or NULL. */
 static const char *read_file(const char *path, struct buffer *content) {
     int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
     if (file < 0)
         return strerror(errno);
     char chunk[READ_BYTES];
     ssize_t size = 0;
-    while (content->size <= LARGEST_FILE && !content->failed &&
+    while (content->size <= MAX_FILE_BYTES && !content->failed &&
            (size = read(file, chunk, sizeof chunk)) > 0)
         buffer_add(content, chunk, (size_t)size);
     int error = errno;
@@ -116,9 +118,9 @@ static const char *read_file(const char *path, struct buffer *content) {
 int schema_add_file(struct schema *schema, const char *path, struct text space) {
     struct buffer content = {0};
     int code = FTB_ERR_INVALID_SCHEMA_FILE;
-    const char *trouble = read_file(path, &content);
-    if (trouble)
-        warn("cannot read %s: %s", path, trouble);
+    const char *error = read_file(path, &content);
+    if (error)
+        warn("cannot read %s: %s", path, error);
     else
         code = read_blocks(schema, &(struct reader){path, (char *)content.data, 1}, space);
     buffer_free(&content);

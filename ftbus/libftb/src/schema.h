@@ -3,10 +3,10 @@
 
 #include "names.h"
 
-#define MOST_DECLARED 100
+#define MAX_DECLARED 100
 
 struct schema {
-    FTB_event_info_t events[MOST_DECLARED];
+    FTB_event_info_t events[MAX_DECLARED];
     size_t count;
 };
 

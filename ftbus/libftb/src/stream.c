@@ -1,3 +1,4 @@
+/* Opens and cancels the clients' streams, grants credit, and hands events to client.c. */
 #include "stream.h"
 
 #include <stdlib.h>
@@ -7,13 +8,13 @@
 #include "host.h"
 #include "zmtp.h"
 
-#define REPAY_BYTES (64 * 1024)
+#define CREDIT_BYTES (64 * 1024)
 
 static struct buffer cancellations; /* yet to be sent */
 
 static void cancel(struct buffer *out, uint64_t id) {
     size_t message = message_begin(out, "cancel", 1);
-    pack_count_field(out, "stream", id);
+    pack_uint_field(out, "stream", id);
     message_end(out, message);
 }
 
@@ -32,14 +33,14 @@ void streams_end(void) {
 }
 
 static void pack_filter(struct buffer *out, const struct client *client) {
-    struct buffer filters = {0}, cover = {0};
+    struct buffer filters = {0}, merged = {0};
     for (const struct subscription *each = client->subscriptions; each; each = each->next)
         buffer_add(&filters, &(const FTB_event_t *){&each->filter}, sizeof(FTB_event_t *));
-    filter_write_cover(&cover, (void *)filters.data, filters.size / sizeof(FTB_event_t *));
-    pack_text_field(out, "filter", (struct text){(char *)cover.data, cover.size});
-    out->failed |= filters.failed || cover.failed;
+    filter_write_union(&merged, (void *)filters.data, filters.size / sizeof(FTB_event_t *));
+    pack_text_field(out, "filter", (struct text){(char *)merged.data, merged.size});
+    out->failed |= filters.failed || merged.failed;
     buffer_free(&filters);
-    buffer_free(&cover);
+    buffer_free(&merged);
 }
 
 static void open_stream(struct buffer *out, struct client *client, uint64_t id, double offset) {
@@ -49,28 +50,28 @@ static void open_stream(struct buffer *out, struct client *client, uint64_t id, 
         if (!each->begun)
             each->since = each->made + offset;
     stream->id = id;
-    stream->owed_bytes = 0;
+    stream->owed_credit = 0;
     size_t message = message_begin(out, "subscribe", stream->log[0] ? 4 : 3);
-    pack_count_field(out, "id", id);
+    pack_uint_field(out, "id", id);
     pack_filter(out, client);
     if (stream->log[0]) {
         pack_text_field(out, "log", FIELD(stream->log));
-        pack_count_field(out, "after", stream->position);
+        pack_uint_field(out, "after", stream->position);
     } else {
-        pack_real_field(out, "since", client->subscriptions->since);
+        pack_float_field(out, "since", client->subscriptions->since);
     }
     message_end(out, message);
 }
 
-static void repay(struct buffer *out, struct stream *stream) {
+static void grant_credit(struct buffer *out, struct stream *stream) {
     size_t message = message_begin(out, "credit", 2);
-    pack_count_field(out, "id", stream->id);
-    pack_count_field(out, "bytes", stream->owed_bytes);
+    pack_uint_field(out, "id", stream->id);
+    pack_uint_field(out, "bytes", stream->owed_credit);
     message_end(out, message);
-    stream->owed_bytes = 0;
+    stream->owed_credit = 0;
 }
 
-void streams_speak(struct buffer *out, uint64_t *latest_id, double clock_offset) {
+void streams_send(struct buffer *out, uint64_t *latest_id, double clock_offset) {
     buffer_add(out, cancellations.data, cancellations.size);
     out->failed |= cancellations.failed;
     buffer_free(&cancellations);
@@ -78,12 +79,14 @@ void streams_speak(struct buffer *out, uint64_t *latest_id, double clock_offset)
         struct stream *stream = &client->stream;
         if (!stream->id && client->subscriptions)
             open_stream(out, client, ++*latest_id, clock_offset);
-        if (stream->id && stream->owed_bytes >= REPAY_BYTES && client->to_call.count < CALLS_AHEAD)
-            repay(out, stream);
+        if (stream->id && stream->owed_credit >= CREDIT_BYTES &&
+            client->callback_queue.count < MAX_QUEUED_CALLBACKS)
+            grant_credit(out, stream);
     }
 }
 
-static void begin(struct client *client, struct value subscribed) {
+/* Takes the broker's confirmation, which fixes where each new subscription begins. */
+static void on_subscribed(struct client *client, struct value subscribed) {
     struct text log = value_text_at(subscribed, "log");
     bool same_log = text_is(log, client->stream.log);
     SET_FIELD(client->stream.log, log);
@@ -98,11 +101,11 @@ static void begin(struct client *client, struct value subscribed) {
     }
 }
 
-static void take_events(struct client *client, struct value events) {
+static void on_events(struct client *client, struct value events) {
     for (struct value body; value_next(&events, &body);) {
         struct value fields = unpack(body.data, body.size);
         struct delivery *delivery = malloc(sizeof *delivery);
-        client->stream.owed_bytes += body.size;
+        client->stream.owed_credit += body.size;
         if (!delivery) {
             WARN_ONCE("out of memory; dropping events");
             continue;
@@ -116,7 +119,7 @@ static void take_events(struct client *client, struct value events) {
     }
 }
 
-void streams_hear(struct buffer *out, struct text type, struct value message) {
+void streams_receive(struct buffer *out, struct text type, struct value message) {
     uint64_t id = value_at(message, "id").count;
     struct text reason = value_text_at(message, "reason");
     struct client *client = clients;
@@ -129,11 +132,11 @@ void streams_hear(struct buffer *out, struct text type, struct value message) {
         return;
     }
     if (text_is(type, "subscribed")) {
-        begin(client, message);
+        on_subscribed(client, message);
     } else if (text_is(type, "events")) {
-        take_events(client, value_at(message, "events"));
+        on_events(client, value_at(message, "events"));
     } else if (text_is(type, "gap")) {
-        warn("'%s' has missed events: %.*s", client->blank.client_name, (int)reason.size,
+        warn("'%s' has missed events: %.*s", client->prototype.client_name, (int)reason.size,
              reason.data);
     } else {
         if (text_is(type, "error"))

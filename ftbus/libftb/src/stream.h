@@ -1,7 +1,7 @@
-/* A client's one subscription on the bus, wide enough for all its FTB subscriptions.
+/* Keeps one subscription on the bus for each client, wide enough for all its FTB subscriptions.
  *
- * So its events come once each and in the log's order. Whenever those subscriptions or the
- * session change, the stream is opened again where it stopped.
+ * The client's events therefore come once each, and in the log's order. Whenever its subscriptions
+ * or the session change, the stream is opened again where it stopped.
  */
 #pragma once
 
@@ -9,17 +9,18 @@
 #include "msgpack.h"
 
 /* With this many events waiting for its callbacks, a client leaves further ones on the bus. */
-#define CALLS_AHEAD 1024
+#define MAX_QUEUED_CALLBACKS 1024
 
 /* Cancels the client's stream. Call it whenever the client's subscriptions have changed. If any are
- * left, streams_speak opens a new stream for them where this one stopped. */
+ * left, streams_send opens a new stream for them where this one stopped. */
 void stream_close(struct client *client);
 
-/* Packs what the broker is due from all streams. The bus's time is host_now plus the offset. */
-void streams_speak(struct buffer *out, uint64_t *latest_id, double clock_offset);
+/* Packs the cancellations, subscriptions and credit that are due, for all clients. The bus's
+ * time is host_now plus the offset. */
+void streams_send(struct buffer *out, uint64_t *latest_id, double clock_offset);
 
 /* Takes a message of the broker's that has a stream's id. */
-void streams_hear(struct buffer *out, struct text type, struct value message);
+void streams_receive(struct buffer *out, struct text type, struct value message);
 
-/* The session is over, and with it all streams. */
+/* Marks all streams as closed, because their session is over. They keep their positions. */
 void streams_end(void);

@@ -1,3 +1,4 @@
+/* Writes an event's payload as one line of key=value pairs, with JSON for nested values. */
 #include "summary.h"
 
 #include <inttypes.h>
@@ -7,7 +8,7 @@
 #define OMISSION " ..."
 #define ROOM (FTB_MAX_PAYLOAD_DATA - sizeof OMISSION)
 
-/* It counts what does not fit, too. */
+/* A line under construction. Its size also counts what did not fit. */
 struct line {
     char data[ROOM];
     size_t size;
@@ -37,7 +38,7 @@ static void add_scalar(struct line *line, struct value value) {
     char written[32] = "null";
     if (value.kind == BOOLEAN)
         strcpy(written, value.count ? "true" : "false");
-    else if (value.kind == COUNT)
+    else if (value.kind == UNSIGNED)
         snprintf(written, sizeof written, "%" PRIu64, value.count);
     else if (value.kind == NEGATIVE)
         snprintf(written, sizeof written, "%" PRId64, (int64_t)value.count);
@@ -49,7 +50,7 @@ static void add_scalar(struct line *line, struct value value) {
     add(line, text_of(written));
 }
 
-/* Each level adds a bracket, so the line's room also bounds the depth. */
+/* Each level of nesting adds a bracket, so the line's room also bounds the recursion. */
 static void add_json(struct line *line, struct value value) {
     if (value.kind == ARRAY || value.kind == MAP) {
         struct value item;
@@ -67,13 +68,14 @@ static void add_json(struct line *line, struct value value) {
 }
 
 static void add_word(struct line *line, struct text text) {
-    if (text.size && text_is_readable(text, "") && !text_holds(text, " \"="))
+    if (text.size && text_is_readable(text, "") && !text_has_any(text, " \"="))
         add(line, text);
     else
         add_quoted(line, text);
 }
 
-/* False if the pair is of the length that is wanted, and has no room. */
+/* Adds the pair if it is short and short ones are wanted, or long and long ones are. Returns
+ * false if it should have been added and did not fit. */
 static bool add_pair(struct line *line, struct text key, struct value value, bool want_short) {
     struct line pair = {.size = 0};
     add_word(&pair, key);
@@ -92,13 +94,14 @@ static bool add_pair(struct line *line, struct text key, struct value value, boo
 }
 
 static bool add_pairs(struct line *line, struct value fields, bool want_short) {
-    static const char *const whom[] = {"job", "attempt", "ranks"};
+    static const char *const scope_keys[] = {"job", "attempt", "ranks"};
     struct value payload = value_at(fields, "payload"), key, value;
     bool complete = true;
     while (value_next(&payload, &key) && value_next(&payload, &value))
         complete &= add_pair(line, value_text(key), value, want_short);
-    for (size_t i = 0; i < sizeof whom / sizeof *whom; i++)
-        complete &= add_pair(line, text_of(whom[i]), value_at(fields, whom[i]), want_short);
+    for (size_t i = 0; i < sizeof scope_keys / sizeof *scope_keys; i++)
+        complete &=
+            add_pair(line, text_of(scope_keys[i]), value_at(fields, scope_keys[i]), want_short);
     return complete;
 }
 

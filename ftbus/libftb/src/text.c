@@ -1,3 +1,4 @@
+/* Implements string slices, and the check for printable UTF-8. */
 #include "text.h"
 
 #include <stdint.h>
@@ -35,7 +36,7 @@ bool text_is(struct text text, const char *exactly) {
     return text.size == strlen(exactly) && memcmp(text.data, exactly, text.size) == 0;
 }
 
-bool text_holds(struct text text, const char *any_of) {
+bool text_has_any(struct text text, const char *any_of) {
     for (size_t i = 0; i < text.size; i++)
         if (is_among(text.data[i], any_of))
             return true;
@@ -62,7 +63,7 @@ struct text text_split(struct text *rest, char separator) {
     return piece;
 }
 
-/* The bytes in the first character, or 0 if it is malformed or a control character. */
+/* Returns the first character's size in bytes, or 0 if it is malformed or a control character. */
 static size_t character_size(const char *data, size_t left) {
     static const uint32_t least[] = {[2] = 0xA0, [3] = 0x800, [4] = 0x10000};
     uint8_t lead = (uint8_t)data[0];
@@ -90,7 +91,7 @@ bool text_is_readable(struct text text, const char *allowed) {
     return true;
 }
 
-void text_mend(char *string) {
+void text_sanitize(char *string) {
     for (size_t i = 0, length = strlen(string), size; i < length; i += size ? size : 1) {
         size = character_size(string + i, length - i);
         if (!size)

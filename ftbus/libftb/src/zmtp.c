@@ -1,3 +1,4 @@
+/* Implements ZMTP's greeting and framing by hand, so that no rank has to load libzmq. */
 #include "zmtp.h"
 
 #include <errno.h>
@@ -6,7 +7,7 @@
 #include <unistd.h>
 
 #define GREETING_BYTES 64
-#define LARGEST_FRAME (4 * 1024 * 1024)
+#define MAX_FRAME_BYTES (4 * 1024 * 1024)
 #define READ_BYTES (64 * 1024)
 #define LONG_SIZE_BYTES 8
 
@@ -76,14 +77,14 @@ static const char *take_greeting(struct zmtp *zmtp) {
 }
 
 const char *zmtp_next(struct zmtp *zmtp, struct value *messages) {
-    const char *trouble = zmtp->greeted ? NULL : take_greeting(zmtp);
+    const char *error = zmtp->greeted ? NULL : take_greeting(zmtp);
     *messages = (struct value){.kind = NIL};
     while (zmtp->greeted && zmtp->taken < zmtp->in.size) {
         const uint8_t *frame = zmtp->in.data + zmtp->taken;
         size_t left = zmtp->in.size - zmtp->taken;
         size_t head = 1 + (frame[0] & LONG_FRAME ? LONG_SIZE_BYTES : 1);
         uint64_t size = left < head ? 0 : get_big_endian(frame + 1, head - 1);
-        if (size > LARGEST_FRAME)
+        if (size > MAX_FRAME_BYTES)
             return "it sent too large a frame";
         if (left < head + size)
             break;
@@ -94,7 +95,7 @@ const char *zmtp_next(struct zmtp *zmtp, struct value *messages) {
         }
         zmtp->ready |= size >= 6 && memcmp(frame + head, READY, 6) == 0;
     }
-    return trouble;
+    return error;
 }
 
 size_t message_begin(struct buffer *out, const char *type, size_t fields) {

@@ -1,16 +1,16 @@
-/* A ZeroMQ DEALER on a Unix socket: ZMTP 3.0 with the NULL mechanism. No call blocks.
+/* Acts as a ZeroMQ DEALER on a Unix socket: ZMTP 3.0 with the NULL mechanism. No call blocks.
  *
- * Those that return a string give the reason why the connection is over, or NULL.
+ * A function that returns a string returns the reason why the connection must end, or NULL.
  */
 #pragma once
 
 #include "msgpack.h"
 
 struct zmtp {
-    int socket; /* -1 when closed */
-    bool greeted, ready;
+    int socket;          /* -1 when closed */
+    bool greeted, ready; /* the peer's greeting, and its READY command, have come */
     struct buffer in, out;
-    size_t taken; /* from the front of `in` */
+    size_t taken; /* bytes at the front of `in` that have been parsed */
 };
 
 const char *zmtp_open(struct zmtp *zmtp, struct text path);
@@ -18,7 +18,8 @@ const char *zmtp_read(struct zmtp *zmtp);
 const char *zmtp_write(struct zmtp *zmtp);
 void zmtp_close(struct zmtp *zmtp);
 
-/* The next whole frame that has been read, valid until zmtp_read. NIL if there is none. */
+/* Unpacks the next whole frame, which stays valid until zmtp_read. It gives NIL if there is
+ * none. */
 const char *zmtp_next(struct zmtp *zmtp, struct value *messages);
 
 /* Starts a frame of one message, whose other `fields` the caller packs before message_end. */

@@ -1,10 +1,12 @@
-#include "culprits.h"
+/* Parses the payloads of MVAPICH2 and Hydra. docs/libftb.md has an example of each form. */
+#include "affected.h"
 
 #include "msgpack.h"
 
-#define LONGEST_JOB 255
-#define MOST_RANKS 12000 /* as many as an event has room for */
+#define MAX_JOB_BYTES 255
+#define MAX_RANKS 12000 /* as many as an event has room for */
 
+/* Skips blanks, and then `expected` if it comes next. Returns whether it did. */
 static bool skip(const char **next, const char *expected) {
     *next += strspn(*next, " ");
     bool found = strncmp(*next, expected, strlen(expected)) == 0;
@@ -23,6 +25,7 @@ static bool read_rank(struct text digits, uint64_t *rank) {
     return digits.size && *rank <= INT32_MAX;
 }
 
+/* Takes the next `N` or `FIRST-LAST` off the list. Returns false if it is malformed. */
 static bool next_range(struct text *list, uint64_t *first, uint64_t *last) {
     struct text range = text_split(list, ',');
     if (!read_rank(text_split(&range, '-'), first))
@@ -31,7 +34,7 @@ static bool next_range(struct text *list, uint64_t *first, uint64_t *last) {
     return !range.data || (read_rank(range, last) && *first <= *last);
 }
 
-/* None, if the list is malformed or too long: a part of it would mislead. */
+/* Returns 0 if the list is malformed or too long, since a part of it would mislead. */
 static size_t count_ranks(struct text list) {
     uint64_t first, last, count = 0;
     while (list.data) {
@@ -39,21 +42,22 @@ static size_t count_ranks(struct text list) {
             return 0;
         count += last - first + 1;
     }
-    return count <= MOST_RANKS ? count : 0;
+    return count <= MAX_RANKS ? count : 0;
 }
 
-static struct culprits in_braces(const char *next) {
+/* Parses the `JOB:{RANKS}` of MVAPICH2. */
+static struct affected in_braces(const char *next) {
     const char *opening = strstr(next, ":{"), *closing = opening ? strchr(opening, '}') : NULL;
     if (!closing)
-        return (struct culprits){0};
+        return (struct affected){0};
     struct text job = text_trimmed((struct text){next, (size_t)(opening - next)});
     struct text ranks = {opening + 2, (size_t)(closing - opening - 2)};
-    if (job.size > LONGEST_JOB || !text_is_readable(job, ""))
-        return (struct culprits){0};
-    return (struct culprits){job, ranks, count_ranks(ranks)};
+    if (job.size > MAX_JOB_BYTES || !text_is_readable(job, ""))
+        return (struct affected){0};
+    return (struct affected){job, ranks, count_ranks(ranks)};
 }
 
-struct culprits culprits_in(const char *payload) {
+struct affected affected_parse(const char *payload) {
     const char *next = payload;
     if (skip(&next, "[") && skip(&next, "id:") && skip(&next, "{"))
         return in_braces(next);
@@ -62,16 +66,16 @@ struct culprits culprits_in(const char *payload) {
         next += strspn(next, "0123456789");
         if (skip(&next, "rank:") || skip(&next, "ranks:")) {
             struct text ranks = {next, strcspn(next, " \t\r\n")};
-            return (struct culprits){.ranks = ranks, .rank_count = count_ranks(ranks)};
+            return (struct affected){.ranks = ranks, .rank_count = count_ranks(ranks)};
         }
     }
-    return (struct culprits){0};
+    return (struct affected){0};
 }
 
-void culprits_pack_ranks(struct buffer *out, const struct culprits *culprits) {
-    struct text list = culprits->ranks;
-    pack_array(out, culprits->rank_count);
+void affected_pack_ranks(struct buffer *out, const struct affected *affected) {
+    struct text list = affected->ranks;
+    pack_array(out, affected->rank_count);
     for (uint64_t rank, last; list.data && next_range(&list, &rank, &last);)
         while (rank <= last)
-            pack_count(out, rank++);
+            pack_uint(out, rank++);
 }
