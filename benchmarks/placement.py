@@ -16,7 +16,7 @@ from ftbus.broker.memory import MemoryBus
 from ftbus.events.event import Role
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.builtin.scheduler import BuiltinScheduler
-from ftbus_agents.scheduler.core.round import Settings
+from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 
 npu, scheduling = catalog.npu, catalog.scheduling
 
@@ -29,7 +29,7 @@ TARGET_S = 0.1
 class Site:
     def __init__(self):
         self.bus, self.fleet, self.now = MemoryBus(), Fleet(), 1e9
-        self.scheduler = BuiltinScheduler(Settings())
+        self.scheduler = BuiltinScheduler(SchedulerSettings())
         self.placements = []  # how long each round took that placed the large job
         for number in range(NODES):
             chip = {"family": "910B", "super_pod": number // 48, "reset_group": range(8)}

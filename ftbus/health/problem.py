@@ -59,14 +59,17 @@ class Problem:
     fault: Fault | None = None
 
     @property
+    def chip(self) -> str:
+        return "an unknown chip" if self.device is None else f"chip {self.device}"
+
+    @property
     def summary(self) -> str:
         """The problem in a few words, such as "80E18005 (RestartNPU) on chip 3"."""
-        chip = "an unknown chip" if self.device is None else f"chip {self.device}"
         if self.kind == "probe":
-            return f"{'the driver' if self.device is None else chip} cannot be read"
+            return f"{'the driver' if self.device is None else self.chip} cannot be read"
         if self.kind == "isolation":
-            return f"{chip} is isolated"
-        return f"{self.code} ({self.level}) on {chip}"
+            return f"{self.chip} is isolated"
+        return f"{self.code} ({self.level}) on {self.chip}"
 
     @property
     def age_s(self) -> float:

@@ -9,7 +9,7 @@ import re
 import ftbus
 from ftbus.testing import local_bus
 from ftbus_agents.console.top.app import Top
-from ftbus_agents.repair.controller import run_controller
+from ftbus_agents.repair.commands import run_controller
 from ftbus_agents.repair.settings import ResetSettings
 from tests.console.rig import allocation, fault, inventory, scheduling, screen_text, send
 from tests.support.needs import ROOT

@@ -9,9 +9,9 @@ from ftbus import catalog
 from ftbus.broker.memory import MemoryBus
 from ftbus.broker.metrics import MOST_SUBSCRIBERS
 from ftbus.events.event import Role
-from ftbus_agents.control import reactions
-from ftbus_agents.repair.metrics import ResetReactions
-from ftbus_agents.scheduler.metrics import JobReactions
+from ftbus_agents.control import metrics as control_metrics
+from ftbus_agents.repair.metrics import ResetMetrics
+from ftbus_agents.scheduler.metrics import JobMetrics
 from tests.deploy.probes import METRICS, samples, scrape
 from tests.support.needs import ROOT, program
 from tests.support.waiting import until
@@ -94,7 +94,7 @@ def abort(cause):
 
 
 def test_aborts_and_moves_are_timed_from_the_fault_that_they_go_back_to():
-    line, move = Timeline(JobReactions), scheduling.Move(reason="", why="fault")
+    line, move = Timeline(JobMetrics), scheduling.Move(reason="", why="fault")
     hit = line.at(100, fault(node="n1", job="a"), Role.AGENT)
     first = line.at(101, abort(hit))
     line.at(103, abort(first))
@@ -107,8 +107,8 @@ def test_aborts_and_moves_are_timed_from_the_fault_that_they_go_back_to():
 
 
 def test_a_fault_is_remembered_while_it_is_answered_and_not_for_ever(monkeypatch):
-    monkeypatch.setattr(reactions, "REMEMBERED", 3)
-    line = Timeline(JobReactions)
+    monkeypatch.setattr(control_metrics, "REMEMBERED", 3)
+    line = Timeline(JobMetrics)
     old, hit = (line.at(100, fault(node="n1"), Role.AGENT) for _ in range(2))
     for cause in (*[hit] * 10, old):
         line.at(101, abort(cause))
@@ -116,7 +116,7 @@ def test_a_fault_is_remembered_while_it_is_answered_and_not_for_ever(monkeypatch
 
 
 def test_only_a_reset_that_mends_is_timed_and_from_its_oldest_fault():
-    line = Timeline(ResetReactions)
+    line = Timeline(ResetMetrics)
     faults = [resets.Target(device=0, code="A", since=since) for since in (90, 40)]
     order = resets.ResetOrder(devices=(0,), faults=faults, start_by=0, deadline=0)
     for time, kind in ((100, resets.RESET_REFUSED), (200, resets.RESET_DONE)):

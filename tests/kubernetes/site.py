@@ -5,7 +5,7 @@ import contextlib
 from lightkube.resources.core_v1 import ConfigMap, Node, Pod
 
 from ftbus import catalog
-from ftbus_agents.scheduler.core.round import Settings
+from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 from ftbus_agents.scheduler.driver import run_backend
 from ftbus_agents.scheduler.kubernetes.api import open_client
 from ftbus_agents.scheduler.kubernetes.backend import KubernetesBackend
@@ -63,7 +63,7 @@ class Site:
 
     @contextlib.asynccontextmanager
     async def scheduler(self, mindcluster=None, **options):
-        settings = Settings(**{"act": True, **options})
+        settings = SchedulerSettings(**{"act": True, **options})
         client = open_client(self.rig.kubeconfig_of_scheduler)
         async with self.cluster.connect(role="controller") as bus:
             backend = KubernetesBackend(client, settings, mindcluster)

@@ -8,7 +8,7 @@ from lightkube.resources.core_v1 import ConfigMap
 
 from ftbus import Event, catalog
 from ftbus_agents.fleet.state import Fleet
-from ftbus_agents.scheduler.core.cluster import Job
+from ftbus_agents.scheduler.core.cluster import ManagedJob
 from ftbus_agents.scheduler.kubernetes.mindcluster import plugin
 from ftbus_agents.scheduler.kubernetes.mindcluster.deviceinfo import device_info, device_info_cfg
 from ftbus_agents.scheduler.kubernetes.mindcluster.formats import Version, check_code, go_json
@@ -171,7 +171,7 @@ def test_a_310p_has_no_network_and_no_recovering_list():
     assert list(lists(family="310P")) == ["Ascend310P", "Ascend310P-Fault", "Ascend310P-Unhealthy"]
 
 
-JOB = Job("train", "a", seats={"n1": tuple(Seat(device=n, rank=8 + n) for n in (2, 3, 4))})
+JOB = ManagedJob("train", "a", seats={"n1": tuple(Seat(device=n, rank=8 + n) for n in (2, 3, 4))})
 
 
 def test_a_hit_lists_the_jobs_chips_in_the_whole_reset_group():
@@ -217,6 +217,6 @@ def test_a_device_map_that_cannot_be_read_is_still_the_plugins(text):
 
 
 def test_only_jobs_on_chips_that_the_plugin_resets_are_left_to_it():
-    beside = Job("beside", "b", seats={"n1": (Seat(device=7),)})
+    beside = ManagedJob("beside", "b", seats={"n1": (Seat(device=7),)})
     jobs = plugin.defer_to_plugin([JOB, beside], [plugin.DeviceInfoMap("n1", resetting=(2, 3))])
     assert {job.name for job in jobs if not job.unmanaged} == {"beside"}

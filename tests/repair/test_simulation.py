@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 
 from ftbus_agents.repair.handshake import ANSWER_GRACE_S
-from ftbus_agents.repair.planner import Planner
+from ftbus_agents.repair.planner import RepairPlanner
 from tests.repair.world import (
     AI_CORE,
     BUSINESS,
@@ -48,7 +48,7 @@ class Chaos:
 
     def compare_with_a_new_planner(self, controller, drafts):
         if self.random.random() < 0.3:
-            fresh = Planner(self.world.settings, controller.fleet).decide([], self.world.now)
+            fresh = RepairPlanner(self.world.settings).decide(controller.fleet, self.world.now)
             assert Counter(map(repr, drafts)) == Counter(map(repr, fresh.drafts))
 
     def run(self):

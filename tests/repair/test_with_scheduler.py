@@ -13,7 +13,7 @@ from ftbus.events.event import Role
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.builtin.reports import job_reports
 from ftbus_agents.scheduler.builtin.scheduler import BuiltinScheduler
-from ftbus_agents.scheduler.core.round import Settings
+from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 from tests.repair.test_simulation import CODES, assert_nothing_is_in_limbo
 from tests.repair.world import AI_CORE, BUSINESS, RESTART, Decider, Follower, World
 
@@ -24,7 +24,7 @@ HOUR = 3600
 class Scheduler(Decider):
     def __init__(self, world):
         super().__init__(world, own_last=len(world.bus.events))
-        self.core = BuiltinScheduler(Settings(evacuation_s=30))
+        self.core = BuiltinScheduler(SchedulerSettings(evacuation_s=30))
 
     def decide(self, news):
         for event in news:

@@ -20,7 +20,7 @@ from ftbus_agents.node.remedies.reset_checks import Call, NodeFacts, OrderBook, 
 from ftbus_agents.npu.health import NodeHealth
 from ftbus_agents.npu.observations import ChipsFound, ProbeFailed, Reading
 from ftbus_agents.npu.policy import load_policy
-from ftbus_agents.repair.planner import Planner
+from ftbus_agents.repair.planner import RepairPlanner
 from ftbus_agents.repair.settings import ResetSettings
 
 npu, resets, scheduling = catalog.npu, catalog.resets, catalog.scheduling
@@ -75,11 +75,14 @@ class Controller(Decider):
     def __init__(self, world):
         super().__init__(world)
         self.catch_up()
-        self.planner = Planner(world.settings, self.fleet)
+        self.planner = RepairPlanner(world.settings)
 
     def decide(self, news):
         world = self.world
-        drafts, wake_at = self.planner.decide((each.node for each in news), world.now)
+        for event in news:
+            self.planner.hear(event)
+        decision = self.planner.decide(self.fleet, world.now)
+        drafts, wake_at = decision.drafts, decision.wake_at
         assert wake_at is None or wake_at > world.now, "it would spin"
         world.on_decision(self, drafts)
         return drafts, wake_at

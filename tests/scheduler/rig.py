@@ -12,7 +12,7 @@ from ftbus_agents.scheduler.builtin import lifecycle, reports
 from ftbus_agents.scheduler.builtin.layout import unfold
 from ftbus_agents.scheduler.builtin.ledger import ONE_QUEUE
 from ftbus_agents.scheduler.builtin.scheduler import BuiltinScheduler
-from ftbus_agents.scheduler.core.round import Settings
+from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 
 npu, scheduling, Note = catalog.npu, catalog.scheduling, catalog.Note
 
@@ -129,7 +129,7 @@ class Builtin(World):
             self.node(f"n{number}", **settings)
 
     def new_core(self):
-        return BuiltinScheduler(Settings(), self.queues)
+        return BuiltinScheduler(SchedulerSettings(), self.queues)
 
     def step(self, most=None):
         decision = self.core.decide(self.fleet, self.now)

@@ -7,9 +7,9 @@ import pytest
 from ftbus import catalog
 from ftbus.events.event import Role
 from ftbus_agents.fleet.selector import parse_selector
-from ftbus_agents.scheduler.core.cluster import Cluster, HoldNode, Host, Job, MoveJob
-from ftbus_agents.scheduler.core.planner import Planner
-from ftbus_agents.scheduler.core.round import Settings
+from ftbus_agents.scheduler.core.cluster import Cluster, HoldNode, Host, ManagedJob, MoveJob
+from ftbus_agents.scheduler.core.planner import SchedulerPlanner
+from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 from tests.scheduler.rig import World
 
 ranks, scheduling = catalog.ranks, catalog.scheduling
@@ -19,7 +19,7 @@ GROUP = frozenset(range(4))
 class Managed(World):
     def __init__(self, nodes=2, act=True, only=None):
         super().__init__()
-        self.settings = Settings(act=act, only=parse_selector(only))
+        self.settings = SchedulerSettings(act=act, only=parse_selector(only))
         self.core = self.new_core()
         self.hosts = {f"n{number}": Host() for number in range(1, nodes + 1)}
         self.jobs, self.done, self.refuses = {}, [], ()
@@ -27,11 +27,11 @@ class Managed(World):
             self.node(name, group=4)
 
     def new_core(self):
-        return Planner(self.settings)
+        return SchedulerPlanner(self.settings)
 
     def run(self, name="train", on=("n1",), device=0, **settings):
         seats = {node: (scheduling.Seat(device=device, rank=at),) for at, node in enumerate(on)}
-        self.jobs[name] = Job(name, "0", seats=seats, owner="ann", **settings)
+        self.jobs[name] = ManagedJob(name, "0", seats=seats, owner="ann", **settings)
         self.settle()
 
     def step(self):
@@ -51,7 +51,7 @@ class Managed(World):
         self.done.append(type(action).__name__)
         if isinstance(action, MoveJob):
             assert self.open(scheduling.JOB_MOVING), "intent comes first"
-            self.jobs[action.job.name] = Job(action.job.name, "1", "waiting")
+            self.jobs[action.job.name] = ManagedJob(action.job.name, "1", "waiting")
             self.core.moved(action.attempt)
         elif isinstance(action, HoldNode):
             assert self.fleet.nodes[action.node].all(scheduling.NODE_HELD), "intent comes first"
@@ -233,7 +233,7 @@ def test_a_fault_of_an_earlier_attempt_moves_no_later_one():
     world.run()
     world.fault("n1", job="train", attempt="0")
     world.settle()
-    world.jobs["train"] = Job("train", "1", seats={"n1": (scheduling.Seat(device=7),)})
+    world.jobs["train"] = ManagedJob("train", "1", seats={"n1": (scheduling.Seat(device=7),)})
     world.restart()
     world.settle(1000)
     assert world.done.count("MoveJob") == 1
@@ -295,7 +295,7 @@ def test_a_job_that_may_have_finished_its_work_runs_again_only_if_it_left_as_ask
     world.run()
     world.request_reset("n1")
     world.settle(1)
-    world.jobs["train"] = Job("train", "0", "failed", doubtful=True)
+    world.jobs["train"] = ManagedJob("train", "0", "failed", doubtful=True)
     if answered:
         world.rank_says(ranks.FTB_MPI_PROCS_CKPTED, "n1", "train", "0")
     world.settle(1000)
@@ -305,7 +305,7 @@ def test_a_job_that_may_have_finished_its_work_runs_again_only_if_it_left_as_ask
 
 def test_a_request_without_evacuation_waits_even_for_a_job_on_unknown_chips():
     world = Managed()
-    world.jobs["train"] = Job("train", "0", seats={"n1": ()})
+    world.jobs["train"] = ManagedJob("train", "0", seats={"n1": ()})
     world.request_reset("n1", range(4), evacuate=False)
     world.settle(1000)
     assert not world.said("JOB_EVACUATE") + world.said("GROUP_DRAINED")
@@ -405,7 +405,7 @@ def test_a_fault_that_names_no_attempt_spares_one_that_has_no_chips_yet():
     world.run()
     world.fault("n1", job="train")
     world.settle()
-    world.jobs["train"] = Job("train", "1")
+    world.jobs["train"] = ManagedJob("train", "1")
     world.settle(1000)
     assert [event.attempt for event in world.said("JOB_MOVING")] == ["0"]
 
@@ -416,7 +416,9 @@ def test_only_the_attempt_that_follows_a_move_has_it_as_the_cause_of_its_chips()
     world.fault("n1", job="train", attempt="0")
     world.settle()
     for attempt in "12":
-        world.jobs["train"] = Job("train", attempt, seats={"n2": (scheduling.Seat(device=0),)})
+        world.jobs["train"] = ManagedJob(
+            "train", attempt, seats={"n2": (scheduling.Seat(device=0),)}
+        )
         world.settle()
     [moved] = world.said("JOB_RESCHEDULED")
     assert [event.cause for event in world.said("CHIPS_ALLOCATED")] == [None, moved.id, None]

@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 
 from ftbus import catalog
-from ftbus_agents.control import copies
+from ftbus_agents.control import election
 from ftbus_agents.scheduler.backend import BackendError
-from ftbus_agents.scheduler.core.cluster import Cluster, Host, Job
-from ftbus_agents.scheduler.core.round import Settings
+from ftbus_agents.scheduler.core.cluster import Cluster, Host, ManagedJob
+from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 from ftbus_agents.scheduler.driver import run_backend
 from tests.scheduler.rig import in_background
 from tests.support.cluster import first, history
@@ -23,7 +23,7 @@ class PlayedManager:
     """Each kind of call fails the first time."""
 
     def __init__(self):
-        self.host, self.job, self.calls = Host(), Job("train", "0", seats=SEATS), []
+        self.host, self.job, self.calls = Host(), ManagedJob("train", "0", seats=SEATS), []
 
     def call(self, name):
         self.calls.append(name)
@@ -46,7 +46,7 @@ class PlayedManager:
 
     async def move(self, order):
         self.call("move")
-        self.job = Job("train", "1", "waiting")
+        self.job = ManagedJob("train", "1", "waiting")
 
 
 class Site:
@@ -58,7 +58,7 @@ class Site:
         """From the moment when the agent knows of the manager's job."""
         async with (
             self.cluster.connect(role="controller") as bus,
-            in_background(run_backend(bus, manager, Settings(act=act))),
+            in_background(run_backend(bus, manager, SchedulerSettings(act=act))),
         ):
             await until(lambda: self.node.bindings.on(3) or manager.job.state != "running")
             yield
@@ -129,7 +129,7 @@ async def test_a_cancelled_job_is_not_announced_as_rescheduled(site):
 
 
 async def test_an_acting_scheduler_takes_over_from_an_observing_one(site, monkeypatch):
-    monkeypatch.setattr(copies, "_PROBE_S", 0.5)  # tests/repair/test_copies.py has the real pace
+    monkeypatch.setattr(election, "_PROBE_S", 0.5)  # tests/repair/test_copies.py has the real pace
     async with site.scheduling(manager := PlayedManager(), act=False):
         await site.inject("raise")
         await first(site.bus, "name=MOVE_PLANNED")

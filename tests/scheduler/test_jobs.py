@@ -14,7 +14,7 @@ import ftbus
 from ftbus import catalog
 from ftbus_agents.scheduler import Client, submissions
 from ftbus_agents.scheduler.builtin.driver import run_builtin
-from ftbus_agents.scheduler.core.round import Settings
+from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 from tests.scheduler.rig import in_background
 from tests.support.cluster import first, history
 from tests.support.waiting import PATIENCE_S, until
@@ -52,7 +52,7 @@ def alive(pid):
 async def scheduler(cluster, **settings):
     async with (
         cluster.connect(role="controller") as bus,
-        in_background(run_builtin(bus, Settings(**settings))),
+        in_background(run_builtin(bus, SchedulerSettings(**settings))),
     ):
         yield
 

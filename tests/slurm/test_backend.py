@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from ftbus_agents.scheduler.backend import BackendError
-from ftbus_agents.scheduler.core.cluster import HoldNode, Host, Job, MoveJob, ReleaseNode
+from ftbus_agents.scheduler.core.cluster import HoldNode, Host, ManagedJob, MoveJob, ReleaseNode
 from ftbus_agents.scheduler.slurm.backend import SlurmBackend, SlurmSettings
 from tests.support.waiting import until
 
@@ -30,7 +30,7 @@ async def backend(cluster, clients, monkeypatch):
 
 
 def moving(job, attempt="0"):
-    return MoveJob(Job(job, attempt), (job, attempt), "a test")
+    return MoveJob(ManagedJob(job, attempt), (job, attempt), "a test")
 
 
 async def jobs(backend, name):

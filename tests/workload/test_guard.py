@@ -8,8 +8,8 @@ import textwrap
 import pytest
 
 import ftbus
-from ftbus_agents.scheduler.core.cluster import Job
-from ftbus_agents.scheduler.core.evidence import Evidence
+from ftbus_agents.scheduler.core.cluster import ManagedJob
+from ftbus_agents.scheduler.core.history import AttemptHistory
 from tests.support.cluster import history
 from tests.support.waiting import until
 from tests.workload.rig import RUN, alive, rig_of, says, statuses
@@ -113,7 +113,7 @@ async def test_a_scheduler_that_named_the_attempt_itself_hears_once_all_have_sav
     assert await statuses(*job) == [76] * size
     *each_ranks, last = await history(rig.bus, "name=FTB_MPI_PROCS_CKPTED")
     assert sorted(each.ranks for each in each_ranks) == [(at,) for at in range(size)]
-    evidence, moving = Evidence(), Job("train", "pods-1", "running", {})
+    evidence, moving = AttemptHistory(), ManagedJob("train", "pods-1", "running", {})
     for each in each_ranks:
         evidence.hear(each)
     assert not evidence.of(moving).answered  # or it would evict ranks that are still saving

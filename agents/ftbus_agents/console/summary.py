@@ -1,7 +1,7 @@
 """The fleet, worst first: what `status` prints and `top` keeps up to date. No I/O."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,9 @@ from pydantic import BaseModel
 from ftbus import Event, Severity, catalog
 from ftbus_agents.console.operator import nodes
 from ftbus_agents.console.phrases import phrase
-from ftbus_agents.fleet.state import ConditionSet, Fleet, OpenCondition
-from ftbus_agents.repair.controller import LEASE as RESET_LEASE
+from ftbus_agents.fleet.indexes import NodeIndex
+from ftbus_agents.fleet.state import ConditionSet, Fleet, NodeState, OpenCondition
+from ftbus_agents.repair.planner import LEASE as RESET_LEASE
 from ftbus_agents.scheduler.driver import LEASE as SCHEDULER_LEASE
 
 bus, npu, resets, scheduling = catalog.bus, catalog.npu, catalog.resets, catalog.scheduling
@@ -163,28 +164,14 @@ class Board:
     """The fleet, with each node summed up again only after it has changed."""
 
     def __init__(self, events: Iterable[Event] = ()) -> None:
-        self.fleet = Fleet()
-        self._views: dict[str, NodeView] = {}
-        self._changed: set[str] = set()
-        for event in events:
-            self.apply(event)
+        self.fleet = Fleet(events)
+        self._views = NodeIndex(_view)
 
     def apply(self, event: Event, *, ended: bool = False) -> None:
         self.fleet.apply(event, ended=ended)
-        if event.node is not None:
-            self._changed.add(event.node)
 
-    def views(self) -> dict[str, NodeView]:
-        while self._changed:
-            name = self._changed.pop()
-            if (state := self.fleet.nodes.get(name)) is None:
-                self._views.pop(name, None)
-                continue
-            summary, items = nodes.summarize(state), _items(state, name)
-            worst = min((_RANKING[each.severity] for each in items.get("faults", ())), default=1)
-            rank = (NODE_STATES.index(summary.state), worst, name)
-            self._views[name] = NodeView(summary, items, rank)
-        return self._views
+    def views(self) -> Mapping[str, NodeView]:
+        return self._views.of(self.fleet)
 
     def summary(self, broker: Broker, now: float) -> Summary:
         views = self.views().values()
@@ -213,7 +200,7 @@ class Board:
         return "would trip" if self.fleet.all(bus.PAUSE_PLANNED) else "armed"
 
     def _jobs(self) -> list[Job]:
-        spread = Counter(job for view in self._views.values() for job in view.summary.jobs)
+        spread = Counter(job for view in self.views().values() for job in view.summary.jobs)
         states = dict.fromkeys(spread, ("running", ""))
         for kind, state in _JOB_STATES:
             for each in self.fleet.all(kind):
@@ -221,6 +208,12 @@ class Board:
                     states[each.event.job] = (state, getattr(each.payload, "reason", ""))
         jobs = [Job(job, state, spread[job], reason) for job, (state, reason) in states.items()]
         return sorted(jobs, key=lambda each: (_JOB_ORDER.index(each.state), each.job))
+
+
+def _view(node: NodeState) -> NodeView:
+    summary, items = nodes.summarize(node), _items(node, node.name)
+    worst = min((_RANKING[each.severity] for each in items.get("faults", ())), default=1)
+    return NodeView(summary, items, (NODE_STATES.index(summary.state), worst, node.name))
 
 
 def _items(conditions: ConditionSet, node: str | None) -> dict[str, list[Item]]:

@@ -1,1 +1,11 @@
-"""What controllers and consoles share: the fleet as its conditions show it, and the loop."""
+"""What every controller is built on. The scheduler and the repair controller add only decisions.
+
+A controller reconciles: it compares the open conditions with what should be, publishes the
+difference, and does so again whenever something changes. All its state is on the bus, so it can
+be killed at any point.
+
+- `reconcile.py` is what a controller's pure decisions are written against: one `ReconcilePass`.
+- `loop.py` runs those passes on the live bus: read, decide, publish, wait for the echo.
+- `election.py` decides which of several copies runs that loop, under a lease.
+- `commands.py` makes a daemon of it, and `metrics.py` times the reactions to a fault.
+"""

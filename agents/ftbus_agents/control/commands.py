@@ -1,4 +1,4 @@
-"""What the controllers' commands share."""
+"""Runs a controller as a daemon, with its connection, readiness probe and metrics."""
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -8,7 +8,7 @@ import ftbus
 from ftbus.cli.daemon import run_daemon
 from ftbus.cli.serving import NO_BROKER, Address, Service
 from ftbus.cli.systemd import notify_started
-from ftbus_agents.control.reactions import Reactions, follow
+from ftbus_agents.control.metrics import ControllerMetrics, update_metrics
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def serve_controller(
     name: str,
     work: Callable[[ftbus.Bus], Awaitable[None]],
-    reactions: Callable[["CollectorRegistry"], Reactions],
+    make_metrics: Callable[["CollectorRegistry"], ControllerMetrics],
     *,
     metrics: Address | None,
     url: str | None,
@@ -33,7 +33,7 @@ def serve_controller(
         ) as bus:
             service.obstacle = lambda: None if bus.connected else NO_BROKER
             if service.registry:
-                service.run_beside(follow(bus, reactions(service.registry)))
+                service.run_beside(update_metrics(bus, make_metrics(service.registry)))
             await work(bus)
 
     run_daemon(service.run(main))

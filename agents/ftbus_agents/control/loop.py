@@ -1,47 +1,101 @@
-"""The loop of a controller: hold the lease, follow the open conditions, publish decisions."""
+"""The loop of every controller: read the changes, decide, publish, and wait for the echo."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 
 import ftbus
+from ftbus_agents.control.reconcile import Controller
 from ftbus_agents.fleet.state import Fleet
 
 log = logging.getLogger(__name__)
 
+_ECHO_S = 10.0
 _RETRY_S = 1.0
 
 
-class Term:
-    """One stretch of holding the lease. Nothing may be carried from one term into the next."""
+class ControlLoop:
+    """Runs a controller for as long as this process holds the lease.
+
+    Another copy may act between two leases, so each lease gets a new loop, a new view of the
+    fleet and a new controller.
+    """
 
     def __init__(self, bus: ftbus.Bus, lease: ftbus.Lease, watch: ftbus.Watch) -> None:
         self.bus = bus
-        self.fleet = Fleet()
         self._lease = lease
         self._watch = watch
+        self._fleet = Fleet()
+        self._newest = 0  # the number of the newest event that the fleet shows
+        self._woken = False
+        self._waiting: asyncio.Timeout | None = None
 
-    async def changes(self, until: float | None = None) -> list[ftbus.Change]:
-        """Wait for changes, or until that time on the bus, and bring `fleet` up to date.
+    def wake(self) -> None:
+        """Ask for another pass, because the controller has news from outside the watch."""
+        self._woken = True
+        if self._waiting and not self._waiting.expired():
+            self._waiting.reschedule(0)
 
-        The first call gives all that is open. It never returns while the view may be stale.
+    async def run(
+        self, controller: Controller, is_logged: Callable[[ftbus.Event], bool] = lambda _: True
+    ) -> None:
+        """Run until cancelled, or until the lease is lost."""
+        await self._read_changes(controller, None)
+        while True:
+            decision = controller.decide(self._fleet, self.bus.now())
+            stored = [event for event in await self._publish(decision.drafts) if event.key]
+            for event in filter(is_logged, stored):
+                _log(event)
+            if stored:
+                await self._await_echo(controller, stored[-1].seq)
+            else:
+                retry_at = self.bus.now() + _RETRY_S
+                await self._read_changes(
+                    controller, retry_at if decision.drafts else decision.wake_at
+                )
+
+    async def _read_changes(self, controller: Controller, until: float | None) -> bool:
+        """Wait for changes, for `wake` or for that time, and bring the fleet up to date.
+
+        It never returns while the view may be stale, so nothing is decided with the bus away.
+        Returns False if the time came with no news.
         """
         changes: list[ftbus.Change] = []
+        delay_s = 0 if self._woken else None if until is None else until - self.bus.now()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(None if until is None else until - self.bus.now()):
-                changes += await self._watch.changes()
+            async with asyncio.timeout(delay_s) as self._waiting:
+                try:
+                    changes += await self._watch.changes()
+                finally:
+                    self._waiting = None
         while not self._watch.current:
             changes += await self._watch.changes()
         for change in changes:
-            self.fleet.apply(change.event, ended=change.ended)
-        return changes
+            self._fleet.apply(change.event, ended=change.ended)
+            self._newest = max(self._newest, change.event.seq)
+            controller.hear(change.event)
+        self._woken = False
+        return bool(changes)
 
-    async def publish(self, drafts: Sequence[ftbus.Draft]) -> list[ftbus.Event | None]:
-        """Publish in order, under the lease. None stands for one that was not stored.
+    async def _await_echo(self, controller: Controller, seq: int) -> None:
+        """Wait until the fleet shows what was just stored, so that nothing is decided twice.
 
-        Each draft stands alone, so one that needs another belongs in the next round. What was
-        stored comes back through `changes`, as does whatever a draft conflicted with.
+        A reconnect can swallow the echo. Only a new view is then known to be whole, so the
+        controller stands down and starts afresh.
+        """
+        deadline = self.bus.now() + _ECHO_S
+        while self._newest < seq:
+            if await self._read_changes(controller, deadline):
+                deadline = self.bus.now() + _ECHO_S
+            elif self.bus.now() >= deadline:
+                raise ftbus.OutcomeUnknown("the bus has not shown what this controller published")
+
+    async def _publish(self, drafts: Sequence[ftbus.Draft]) -> list[ftbus.Event]:
+        """Publish in order, under the lease, and return the events that were stored.
+
+        Each draft stands alone, so one that needs another belongs in the next pass. Whatever a
+        draft conflicted with arrives as a change.
         """
         sending = (self.bus.send(draft, lease=self._lease, timeout=None) for draft in drafts)
         results = await asyncio.gather(*sending, return_exceptions=True)
@@ -50,19 +104,9 @@ class Term:
                 log.error("cannot publish %s: %s", draft.name, result)
             elif isinstance(result, BaseException) and not isinstance(result, ftbus.Conflict):
                 raise result
-        return [each if isinstance(each, ftbus.Event) else None for each in results]
+        return [each for each in results if isinstance(each, ftbus.Event)]
 
 
-async def lead(
-    bus: ftbus.Bus, lease_name: str, work: Callable[[Term], Awaitable[None]], ttl: float = 10.0
-) -> None:
-    """Run `work` whenever this process holds the lease, afresh each time, until cancelled."""
-    while True:
-        log.info("waiting for the lease %s", lease_name)
-        try:
-            async with bus.lease(lease_name, ttl=ttl) as lease, bus.watch() as watch:
-                log.info("holding the lease %s", lease_name)
-                await work(Term(bus, lease, watch))
-        except* (ftbus.LeaseLost, ftbus.StoreFull, ftbus.OutcomeUnknown) as errors:
-            log.warning("standing down: %s", errors.exceptions[0])
-        await asyncio.sleep(_RETRY_S)
+def _log(event: ftbus.Event) -> None:
+    about, reason = event.node or event.job or "fleet", event.payload.get("reason")
+    log.info("%s: %s %s%s", about, event.name, event.condition, f": {reason}" if reason else "")

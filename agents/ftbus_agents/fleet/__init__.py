@@ -1,1 +1,15 @@
-"""The read model: what the open conditions say about nodes and jobs."""
+"""The read model: what the open conditions on the bus say about nodes and jobs.
+
+Controllers, the agent and the console all read the bus through this package, so they cannot
+disagree. Nothing here publishes, and only `reading.py` does I/O.
+
+- `state.py` holds the open conditions. `Fleet.apply` takes in one change, at a cost that does not
+  grow with the fleet.
+- `indexes.py` keeps values that are derived from the conditions, and works out again only what a
+  change has touched.
+- `availability.py` answers "may this chip take work, and why not".
+- `blame.py` answers "is this fault the job's own doing".
+- `resets.py` has the checks before a reset that both the controller and the node make.
+- `names.py` has the names of the conditions that controllers must recognise as their own.
+- `selector.py` parses `--only`, and `reading.py` reads the bus once, for commands.
+"""

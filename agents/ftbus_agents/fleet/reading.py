@@ -1,4 +1,4 @@
-"""Reads the open conditions or the log once, and goes on over what retention has taken."""
+"""Reads the open conditions, or the log, once."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -19,6 +19,7 @@ async def history(bus: ftbus.Bus, filter: str) -> list[ftbus.Event]:
 
 
 async def over_gaps(events: ftbus.Subscription) -> AsyncIterator[ftbus.Event]:
+    """Yield a subscription's events, and carry on where retention has removed some."""
     while True:
         with contextlib.suppress(ftbus.EventsMissed):
             async for event in events:

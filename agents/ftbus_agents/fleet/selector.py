@@ -12,7 +12,7 @@ _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
 
 @dataclass(frozen=True, slots=True)
 class Selector:
-    """A node must have every label, and be among the hosts if any are named."""
+    """Selects the nodes that have every label, and are among the hosts if any are named."""
 
     text: str = ""
     labels: tuple[tuple[str, str], ...] = ()
@@ -24,7 +24,7 @@ class Selector:
 
 
 def parse_selector(text: str | None) -> Selector:
-    """From `rack=r7`, `n[001-016]` or both, with commas. None selects every node."""
+    """Parse `rack=r7`, `n[001-016]` or both, with commas. None selects every node."""
     if text is None:
         return Selector()
     labels: dict[str, str] = {}

@@ -1,33 +1,51 @@
-"""The open conditions, sorted by node and kind, with their payloads read once. No I/O."""
+"""The open conditions of the fleet, sorted by node and by kind, with each payload parsed once."""
 
-import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
 
 from ftbus import ConditionKey, Event, catalog
+from ftbus.health import Problem, read_problem
 
-P = TypeVar("P", bound=catalog.Payload)
-T = TypeVar("T")
+P = TypeVar("P", bound=catalog.Payload | None)
+K = TypeVar("K", bound=catalog.Payload)
 
 
 @dataclass(frozen=True, slots=True)
 class OpenCondition(Generic[P]):
+    """The event that holds a condition open, with what has been read from it."""
+
     event: Event
-    payload: P
+    payload: P  # None only for a problem whose payload could be read in part
+    problem: Problem | None = None
+
+    @property
+    def stored_at(self) -> float:
+        """When the broker stored the event, on the bus's clock."""
+        return self.event.stored.timestamp()
+
+
+AnyCondition = OpenCondition[Any]
 
 
 class ConditionSet:
-    """Built-in conditions only. One whose payload is malformed is left out."""
+    """A set of open built-in conditions, which can be listed by kind.
+
+    A condition whose payload is malformed is left out, unless a problem can be read from it.
+    """
 
     def __init__(self) -> None:
-        self._by_kind: dict[str, dict[ConditionKey, OpenCondition[Any]]] = {}
-        self._listed: dict[str, tuple[OpenCondition[Any], ...]] = {}
+        self.conditions: dict[ConditionKey, AnyCondition] = {}
+        self._by_kind: dict[str, dict[ConditionKey, AnyCondition]] = {}
+        self._listed: dict[str, tuple[AnyCondition, ...]] = {}  # what `all` last returned
+        self._problems: dict[ConditionKey, Problem] = {}
 
-    def all(self, kind: catalog.Kind[P]) -> tuple[OpenCondition[P], ...]:
-        """In the order in which they were opened or last replaced.
+    def all(self, kind: catalog.Kind[K]) -> tuple[OpenCondition[K], ...]:
+        """List the conditions of one kind, in the order in which they were opened or replaced.
 
-        It is the very same tuple until one changes, so comparing two answers costs little.
+        The very same tuple comes back until one of them changes, so two answers are cheap to
+        compare.
         """
         if (name := kind.name) not in self._by_kind:
             return ()
@@ -36,23 +54,37 @@ class ConditionSet:
         return self._listed[name]
 
     def get(
-        self, kind: catalog.Kind[P], node: str | None, condition: str
-    ) -> OpenCondition[P] | None:
+        self, kind: catalog.Kind[K], node: str | None, condition: str
+    ) -> OpenCondition[K] | None:
         return self._by_kind.get(kind.name, {}).get(ConditionKey(kind.space, node, condition))
 
-    def _put(self, key: ConditionKey, opened: OpenCondition[Any] | None) -> None:
-        for name, conditions in self._by_kind.items():
-            if conditions.pop(key, None):
+    @property
+    def problems(self) -> list[Problem]:
+        """The open problems from every source, in the order in which they were last reported."""
+        return list(self._problems.values())
+
+    def put(self, key: ConditionKey, condition: AnyCondition | None) -> None:
+        """Open or replace a condition, or with None remove it."""
+        if old := self.conditions.pop(key, None):
+            self._problems.pop(key, None)
+            if old.payload is not None:
+                del self._by_kind[name := old.event.name.upper()][key]
                 self._listed.pop(name, None)
-                if not conditions:
+                if not self._by_kind[name]:
                     del self._by_kind[name]
-                break
-        if opened is not None:
-            self._by_kind.setdefault(name := opened.event.name.upper(), {})[key] = opened
+        if condition is None:
+            return
+        self.conditions[key] = condition
+        if condition.problem:
+            self._problems[key] = condition.problem
+        if condition.payload is not None:
+            self._by_kind.setdefault(name := condition.event.name.upper(), {})[key] = condition
             self._listed.pop(name, None)
 
 
 class NodeState(ConditionSet):
+    """The open conditions that name one node."""
+
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name = name
@@ -68,67 +100,84 @@ class NodeState(ConditionSet):
 
     @property
     def lost(self) -> bool:
-        """Its agent is silent, so all else that is known of it may be stale."""
+        """Whether the node's agent is silent, so that all else known of the node may be stale."""
         return catalog.bus.CLIENT_LOST.name in self._by_kind
 
     @property
     def in_maintenance(self) -> bool:
-        """From the operator's hold until the agent has let go of that state."""
+        """Maintenance lasts from the operator's hold until the agent has the driver again."""
         held = any(hold.payload.maintenance for hold in self.all(catalog.scheduling.NODE_HELD))
         return held or (self.inventory is not None and self.inventory.state == "maintenance")
 
     @property
     def ready(self) -> bool:
-        """Its agent is there, and has read its chips. It may still have faults and holds."""
+        """Whether the agent is there and has read its chips. They may have faults and holds."""
         reporting = self.inventory is not None and self.inventory.state == "ready"
         return reporting and not self.lost and not self.in_maintenance
 
+    def reset_group(self, device: int) -> tuple[int, ...]:
+        """The chips that are reset together with this one, itself included."""
+        chips = self.inventory.chips if self.inventory else ()
+        return next((chip.reset_group for chip in chips if chip.device == device), (device,))
+
 
 class Fleet(ConditionSet):
+    """All open conditions, and in `nodes` the same conditions by node.
+
+    Its owner follows a watch, and passes each change to `apply`.
+    """
+
     def __init__(self, events: Iterable[Event] = ()) -> None:
         super().__init__()
         self.nodes: dict[str, NodeState] = {}  # those with any open condition
-        self._derived: dict[object, tuple[object, Any]] = {}  # by function: its inputs and result
+        # For each reader of `changes`: the conditions that have changed, as it last saw them.
+        self._unread: WeakKeyDictionary[object, dict[ConditionKey, AnyCondition | None]]
+        self._unread = WeakKeyDictionary()
         for event in events:
             self.apply(event)
 
     @property
     def paused(self) -> bool:
-        """By an operator or by the breaker."""
+        """Whether an operator or the breaker has paused automation."""
         return catalog.bus.AUTOMATION_PAUSED.name in self._by_kind
+
+    def node(self, name: str) -> NodeState:
+        """The node's conditions, or an empty set for a node that the bus does not know."""
+        return self.nodes.get(name) or NodeState(name)
 
     def apply(self, event: Event, *, ended: bool = False) -> None:
         """Take in an event of the log, or a watch's change. One with no condition is ignored."""
-        if (key := event.key) is None:
+        if (key := event.key) is not None:
+            self.put(key, None if ended or event.closes else _read(event))
+
+    def put(self, key: ConditionKey, condition: AnyCondition | None) -> None:
+        old = self.conditions.get(key)
+        if old is condition:
             return
-        kind = None if ended or event.closes else catalog.KINDS.get(event.name.upper())
-        payload = kind.read(event) if kind else None
-        opened = None if payload is None else OpenCondition(event, payload)
-        self._put(key, opened)
-        if key.node is not None and (opened or key.node in self.nodes):
-            if (node := self.nodes.get(key.node)) is None:
-                node = self.nodes[key.node] = NodeState(key.node)
-            node._put(key, opened)
-            if not node._by_kind:
+        for unread in self._unread.values():
+            if unread.setdefault(key, old) is condition:
+                del unread[key]  # it came and went unseen
+        super().put(key, condition)
+        if key.node is not None:
+            node = self.nodes[key.node] = self.node(key.node)
+            node.put(key, condition)
+            if not node.conditions:
                 del self.nodes[key.node]
 
+    def changes(self, reader: object) -> list[tuple[AnyCondition | None, AnyCondition | None]]:
+        """Return each condition that has changed since `reader` last asked, as (old, new).
 
-def derived_from(
-    *kinds: catalog.Kind[Any],
-) -> Callable[[Callable[[Fleet], T]], Callable[[Fleet], T]]:
-    """For a function that reads only these kinds: it runs again only once one has changed.
+        A reader's first call gives every open condition as new. This is what lets an index do
+        work in proportion to the changes, and not to the fleet.
+        """
+        unread = self._unread.get(reader)
+        self._unread[reader] = {}
+        if unread is None:
+            return [(None, condition) for condition in self.conditions.values()]
+        return [(old, self.conditions.get(key)) for key, old in unread.items()]
 
-    Its callers share the result, so they must not change it.
-    """
 
-    def decorate(derive: Callable[[Fleet], T]) -> Callable[[Fleet], T]:
-        @functools.wraps(derive)
-        def remembered(fleet: Fleet) -> T:
-            inputs, last = [*map(fleet.all, kinds)], fleet._derived.get(derive)
-            result: T = last[1] if last and last[0] == inputs else derive(fleet)
-            fleet._derived[derive] = inputs, result
-            return result
-
-        return remembered
-
-    return decorate
+def _read(event: Event) -> AnyCondition | None:
+    kind = catalog.KINDS.get(event.name.upper())
+    payload, problem = kind.read(event) if kind else None, read_problem(event)
+    return None if payload is None and problem is None else OpenCondition(event, payload, problem)

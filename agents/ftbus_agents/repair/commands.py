@@ -1,16 +1,33 @@
+"""`ftbus reset-controller`: its flags, and running the planner on the live bus."""
+
+import logging
 from typing import Annotated, Any
 
 import typer
 
+from ftbus import Bus
 from ftbus.cli.options import CredentialsFile, Url, duration, percentage
 from ftbus.cli.serving import MetricsAddress
 from ftbus_agents.control.commands import serve_controller
+from ftbus_agents.control.election import acting_scope, run_when_leader
 from ftbus_agents.fleet.selector import parse_selector
-from ftbus_agents.repair.controller import run_controller
-from ftbus_agents.repair.metrics import ResetReactions
+from ftbus_agents.repair.metrics import ResetMetrics
+from ftbus_agents.repair.planner import LEASE, RepairPlanner
 from ftbus_agents.repair.settings import ResetSettings
 
+log = logging.getLogger(__name__)
+
 _DEFAULT = ResetSettings()
+
+
+async def run_controller(bus: Bus, settings: ResetSettings, lease_ttl_s: float) -> None:
+    """Run the repair controller whenever this copy leads, until cancelled."""
+    log.info("acting" if settings.act else "observing: without --act, resets are only planned")
+    manner = "drained" if settings.scheduler else "idle"
+    scope = acting_scope(settings.only, manner) if settings.act else None
+    await run_when_leader(
+        bus, LEASE, lambda loop: loop.run(RepairPlanner(settings)), scope, lease_ttl_s
+    )
 
 
 def _positive_duration(text: str | float) -> float:
@@ -139,7 +156,7 @@ def reset_controller(
     serve_controller(
         "reset-controller",
         lambda bus: run_controller(bus, settings, lease_ttl),
-        ResetReactions,
+        ResetMetrics,
         metrics=metrics,
         url=url,
         credentials=credentials,

@@ -1,36 +1,53 @@
-"""Takes one group through a reset: plan, request, order, result, record, close.
+"""Takes one reset group through a reset.
+
+    this controller        the scheduler      the node's agent
+    RESET_REQUESTED   ──►  GROUP_DRAINED
+    RESET_ORDERED     ───────────────────►    RESET_DONE, RESET_FAILED or RESET_REFUSED
+    RESET_RECORDED, and then RESET_CLOSED
+
+Until a reset may be requested, RESET_DEFERRED says why not. Without --act it is RESET_PLANNED.
 
 Each step is one event, and follows from the conditions that the last one left. So a controller
 can die between any two, and the next one carries on.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 from ftbus import catalog
+from ftbus_agents.fleet.resets import in_use, manual_hold
 from ftbus_agents.fleet.state import OpenCondition
-from ftbus_agents.repair.blame import Blames
-from ftbus_agents.repair.history import History, budget_is_spent
-from ftbus_agents.repair.nodeview import Group, Level, NodeView, Symptom, persons_hold, use_of
-from ftbus_agents.repair.turn import Turn, Wait, stored
+from ftbus_agents.repair.history import GroupHistory, budget_is_spent
+from ftbus_agents.repair.nodeview import ChipFault, NodeView, ResetGroup
+from ftbus_agents.repair.reconcile import Deferral, RepairPass
+from ftbus_agents.repair.verdicts import Verdicts
 
-resets = catalog.resets
+resets, Level = catalog.resets, catalog.npu.Level
 
 # The node answers by the order's deadline. This is for the answer's way here.
 ANSWER_GRACE_S = 5.0
 _MOST_TARGETS = 32  # keeps an event far below its limit
-_NO_ROOM = Wait("capacity", "other resets are under way")
+_NO_ROOM = Deferral("capacity", "other resets are under way")
 
 
-class Handshake:
-    def __init__(self, view: NodeView, group: Group, blames: Blames, turn: Turn) -> None:
-        self._view, self._group, self._blames, self._turn = view, group, blames, turn
-        self._history = History(view, group, blames, turn)
+class ResetHandshake:
+    """Decides the next step of one group's reset. It is made anew for each pass."""
+
+    def __init__(
+        self, view: NodeView, group: ResetGroup, verdicts: Verdicts, run: RepairPass
+    ) -> None:
+        self._view, self._group, self._verdicts, self._run = view, group, verdicts, run
+        self._history = GroupHistory(view, group, verdicts, run)
         self._idle_since = self._when_idle()
         self.requested = False
-        self.queued = False  # it lacks nothing but room
+        self.queued = False  # only --max-concurrent, or another group, is in its way
 
-    def advance(self, *, room: bool, suspects: set[int]) -> None:
-        """`suspects` are chips that await isolation, whose faults justify no reset."""
+    def advance(self, *, room: bool, to_isolate: set[int]) -> None:
+        """Take the next step, if there is one.
+
+        `room` says whether another reset may begin. The faults of the chips in `to_isolate`
+        justify no reset.
+        """
         group = self._group
         if self._history.newly_blamed:  # first, and alone: other steps write the same record
             self._history.record_blames()
@@ -43,130 +60,141 @@ class Handshake:
             self._follow_request(group.request)
         else:
             self._history.tidy()
-            self._consider(room, suspects)
+            self._consider(room, to_isolate)
 
-    def spent(self) -> list[Symptom]:
-        """Faults that call for one more reset than their chips' budgets allow."""
+    def faults_over_budget(self) -> list[ChipFault]:
+        """List the faults that call for one more reset than their chips' budgets allow."""
         if self._group.under_way:
             return []
-        due = (each for each in self._group.symptoms if not self._healing(each))
-        return [each for each in due if budget_is_spent(self._view, each, self._blames, self._turn)]
+        due = (each for each in self._group.faults if not self._may_heal(each))
+        return [
+            each for each in due if budget_is_spent(self._view, each, self._verdicts, self._run)
+        ]
+
+    def _held(self) -> Deferral | None:
+        return Deferral("held", why) if (why := manual_hold(self._view.state)) else None
+
+    def _busy(self, devices: Collection[int]) -> Deferral | None:
+        return Deferral("busy", why) if (why := in_use(self._view.state, devices)) else None
 
     def _when_idle(self) -> float | None:
-        symptoms, plan = self._group.symptoms, self._group.plan
-        business = (each for each in symptoms if each.fault.level is Level.RESTART_BUSINESS)
-        if all(use_of(self._view.state, [each.device]) for each in business):
+        """When a chip with a RestartBusiness fault was first seen with no job on it."""
+        faults, plan = self._group.faults, self._group.plan
+        business = (each for each in faults if each.report.level is Level.RESTART_BUSINESS)
+        if all(self._busy([each.device]) for each in business):
             return None
         recorded = plan.payload.idle_since if plan else None
-        return self._turn.now if recorded is None else recorded
+        return self._run.now if recorded is None else recorded
 
-    def _healing(self, symptom: Symptom) -> Wait | None:
-        """The two lowest levels often clear by themselves, and are given the time."""
-        settings, since = self._turn.settings, symptom.target.since
-        if symptom.fault.level is Level.RESTART_REQUEST:
+    def _may_heal(self, fault: ChipFault) -> Deferral | None:
+        """Wait for RestartRequest and RestartBusiness faults, which often clear by themselves."""
+        settings, since = self._run.settings, fault.target.since
+        if fault.report.level is Level.RESTART_REQUEST:
             until = since + settings.request_wait_s
-        elif symptom.fault.level is Level.RESTART_BUSINESS:
-            if in_use := use_of(self._view.state, [symptom.device]):
-                return in_use
+        elif fault.report.level is Level.RESTART_BUSINESS:
+            if busy := self._busy([fault.device]):
+                return busy
             until = max(since, self._idle_since or since) + settings.business_wait_s
         else:
             return None
-        waiting = Wait("healing", "the fault may yet clear by itself", until)
-        return None if self._turn.reached(until) else waiting
+        waiting = Deferral("healing", "the fault may yet clear by itself", until)
+        return None if self._run.reached(until) else waiting
 
-    def _consider(self, room: bool, suspects: set[int]) -> None:
-        symptoms = self._group.symptoms
-        if not symptoms:
+    def _consider(self, room: bool, to_isolate: set[int]) -> None:
+        """With no reset under way: request one, or publish why not."""
+        faults = self._group.faults
+        if not faults:
             self._drop_plan("no fault calls for a reset any more")
             return
-        waits = [self._wait_of(each, suspects) for each in symptoms]
-        due = [each for each, wait in zip(symptoms, waits, strict=True) if not wait]
-        evacuate = self._may_evacuate(due or symptoms)
-        wait = self._wait_of_group(evacuate) if due else waits[0]
+        waits = [self._why_fault_waits(each, to_isolate) for each in faults]
+        due = [each for each, wait in zip(faults, waits, strict=True) if not wait]
+        evacuate = self._may_evacuate(due or faults)
+        wait = self._why_group_waits(evacuate) if due else waits[0]
         request = resets.ResetRequest(
-            devices=self._group.devices, faults=_targets(due or symptoms), evacuate=evacuate
+            devices=self._group.devices, faults=_targets(due or faults), evacuate=evacuate
         )
-        cause = (due or symptoms)[0].event.id
-        if self._turn.act and not wait and room:
+        cause = (due or faults)[0].event.id
+        if self._run.act and not wait and room:
             self.requested = True
-            self._put(resets.RESET_REQUESTED, request, "request", cause)
+            self._put(resets.RESET_REQUESTED, request, f"request/{self._group.name}", cause)
             return
-        self.queued = self._turn.act and not wait
+        self.queued = self._run.act and not wait
         self._keep_plan(request, _NO_ROOM if self.queued else wait, cause)
 
-    def _wait_of(self, symptom: Symptom, suspects: set[int]) -> Wait | None:
-        if wait := self._view.doubt(symptom.device) or self._healing(symptom):
+    def _why_fault_waits(self, fault: ChipFault, to_isolate: set[int]) -> Deferral | None:
+        if wait := self._view.why_unknown(fault.device) or self._may_heal(fault):
             return wait
-        if budget_is_spent(self._view, symptom, self._blames, self._turn):
-            return Wait("budget", f"device {symptom.device} has used up its resets")
-        if symptom.device in suspects:
-            return Wait("repeats", f"device {symptom.device} is to be isolated instead")
+        if budget_is_spent(self._view, fault, self._verdicts, self._run):
+            return Deferral("budget", f"device {fault.device} has used up its resets")
+        if fault.device in to_isolate:
+            return Deferral("repeats", f"device {fault.device} is to be isolated instead")
         return None
 
-    def _may_evacuate(self, symptoms: list[Symptom]) -> bool:
-        urgent = any(each.fault.level is not Level.FREE_RESTART_NPU for each in symptoms)
+    def _may_evacuate(self, faults: list[ChipFault]) -> bool:
+        urgent = any(each.report.level is not Level.FREE_RESTART_NPU for each in faults)
         # Jobs are moved once for a reset that does not happen, and never again.
-        return urgent and self._turn.settings.scheduler and not self._history.current.stall
+        return urgent and self._run.settings.scheduler and not self._history.current.stall
 
-    def _wait_of_group(self, evacuate: bool) -> Wait | None:
-        state = self._view.state
+    def _why_group_waits(self, evacuate: bool) -> Deferral | None:
         return (
-            persons_hold(state)
-            or self._turn.pause
+            self._held()
+            or self._run.pause
             or self._history.cool_down()
-            or (None if evacuate else use_of(state, self._group.devices))
+            or (None if evacuate else self._busy(self._group.devices))
         )
 
     def _keep_plan(
-        self, request: catalog.resets.ResetRequest, wait: Wait | None, cause: str
+        self, request: catalog.resets.ResetRequest, wait: Deferral | None, cause: str
     ) -> None:
-        kind = resets.RESET_DEFERRED if self._turn.act else resets.RESET_PLANNED
+        kind = resets.RESET_DEFERRED if self._run.act else resets.RESET_PLANNED
         why = wait._asdict() if wait else {}
         plan = resets.ResetPlan(**dict(request), **why, idle_since=self._idle_since)
         old = self._group.plan
-        if not (old and kind.matches(old.event) and _gist(old.payload) == _gist(plan)):
-            condition = f"plan/{self._group.name}"
-            self._turn.put(kind, plan, self._view.name, condition, cause=cause, replacing=old)
+        if not (
+            old and kind.matches(old.event) and _without_times(old.payload) == _without_times(plan)
+        ):
+            self._put(kind, plan, f"plan/{self._group.name}", cause, replacing=old)
 
     def _drop_plan(self, reason: str) -> None:
         if self._group.plan:
-            self._turn.close(self._group.plan, reason)
+            self._run.end(self._group.plan, reason)
 
     def _follow_request(self, request: OpenCondition[catalog.resets.ResetRequest]) -> None:
+        """Order the reset once the group is drained, or give the request up."""
         if reason := self._why_withdraw(request):
-            self._turn.close(request, reason)
+            self._run.end(request, reason)
             return
         drained = self._drained(request)
-        in_use = use_of(self._view.state, request.payload.devices)
-        if (drained or not self._turn.settings.scheduler) and not in_use:
+        busy = self._busy(request.payload.devices)
+        if (drained or not self._run.settings.scheduler) and not busy:
             self._order(request, drained or request)
         elif self._waited_enough(request):
-            reason = f"the group is {in_use.reason}" if in_use else "no scheduler drained the group"
+            reason = f"the group is {busy.reason}" if busy else "no scheduler drained the group"
             self._history.stall(request, reason, request.event.id)
 
     def _why_withdraw(self, request: OpenCondition[catalog.resets.ResetRequest]) -> str | None:
-        stall, state = self._history.current.stall, self._view.state
+        stall = self._history.current.stall
         if stall and stall.request == request.event.id:
             return f"given up: {stall.reason}"
-        if not self._turn.act:
+        if not self._run.act:
             return "the controller does not act on this node"
-        if not (symptoms := self._requested_symptoms(request)):
+        if not (faults := self._requested_faults(request)):
             return "no fault calls for a reset any more"
         if request.payload.devices != self._group.devices:
             return "the reset group has changed"
-        doubts = [self._view.doubt(each.device) for each in symptoms]
+        unknown = [self._view.why_unknown(each.device) for each in faults]
         wait = (
-            (doubts[0] if all(doubts) else None)
-            or persons_hold(state)
-            or self._turn.pause
-            or (None if request.payload.evacuate else use_of(state, self._group.devices))
+            (unknown[0] if all(unknown) else None)
+            or self._held()
+            or self._run.pause
+            or (None if request.payload.evacuate else self._busy(self._group.devices))
         )
         return wait.reason if wait else None
 
-    def _requested_symptoms(
+    def _requested_faults(
         self, request: OpenCondition[catalog.resets.ResetRequest]
-    ) -> list[Symptom]:
-        return [each for each in self._group.symptoms if each.is_among(request.payload.faults)]
+    ) -> list[ChipFault]:
+        return [each for each in self._group.faults if each.is_among(request.payload.faults)]
 
     def _drained(
         self, request: OpenCondition[catalog.resets.ResetRequest]
@@ -175,7 +203,7 @@ class Handshake:
         return next((each for each in answers if each.payload.request == request.event.id), None)
 
     def _waited_enough(self, request: OpenCondition[catalog.resets.ResetRequest]) -> bool:
-        return self._turn.reached(stored(request) + self._turn.settings.drain_timeout_s)
+        return self._run.reached(request.stored_at + self._run.settings.drain_timeout_s)
 
     def _order(
         self,
@@ -183,24 +211,27 @@ class Handshake:
         cause: OpenCondition[catalog.resets.ResetRequest]
         | OpenCondition[catalog.scheduling.Drained],
     ) -> None:
-        now, settings = self._turn.now, self._turn.settings
+        now, settings = self._run.now, self._run.settings
         # Faults that came during the drain are mended by the same reset, and so count too.
-        symptoms = [
+        faults = [
             each
-            for each in self._group.symptoms
-            if each.is_among(request.payload.faults) or not self._healing(each)
+            for each in self._group.faults
+            if each.is_among(request.payload.faults) or not self._may_heal(each)
         ]
         order = resets.ResetOrder(
             devices=request.payload.devices,
-            faults=_targets([each for each in symptoms if not self._view.doubt(each.device)]),
+            faults=_targets([each for each in faults if not self._view.why_unknown(each.device)]),
             start_by=now + min(settings.start_within_s, settings.reset_timeout_s),
             deadline=now + settings.reset_timeout_s,
             request=request.event.id,
         )
-        self._put(resets.RESET_ORDERED, order, "order", cause.event.id)
+        self._put(resets.RESET_ORDERED, order, f"order/{self._group.name}", cause.event.id)
 
     def _follow_order(self, order: OpenCondition[catalog.resets.ResetOrder]) -> None:
-        """The node may be inside the call, so only a result or the deadline ends an order."""
+        """Record the order's result, and then close the request and the order.
+
+        The node may be inside the driver's call, so only a result or the deadline ends an order.
+        """
         results = (each for each in self._view.results if each.payload.order == order.event.id)
         result, request = next(results, None), self._group.request
         if result is None:
@@ -212,50 +243,53 @@ class Handshake:
         else:
             mended = resets.RESET_DONE.matches(result.event)
             reason = "the reset is done" if mended else "the reset failed"
-            self._turn.close(request or order, reason, cause=result.event)
+            self._run.end(request or order, reason, cause=result.event)
 
     def _time_out(self, order: OpenCondition[catalog.resets.ResetOrder]) -> None:
-        if self._turn.reached(order.payload.deadline + ANSWER_GRACE_S):
+        if self._run.reached(order.payload.deadline + ANSWER_GRACE_S):
             result = resets.ResetResult(
                 order=order.event.id,
                 devices=order.payload.devices,
                 reason="the node did not answer by the deadline",
             )
             # Not the name of the node's own result, which may yet come.
-            condition = f"timeout/{order.event.id}"
-            self._turn.put(
-                resets.RESET_FAILED, result, self._view.name, condition, cause=order.event.id
-            )
+            self._put(resets.RESET_FAILED, result, f"timeout/{order.event.id}", order.event.id)
 
     def _follow_refusal(
         self,
         order: OpenCondition[catalog.resets.ResetOrder],
         refusal: OpenCondition[catalog.resets.ResetResult],
     ) -> None:
-        """The refusal stays open, for all to see, until it is time to ask again."""
+        """Leave the refusal open, for all to see, until it is time to ask again or give up."""
         request = self._group.request
         if request is None:
-            self._turn.close(order, "the node refused", cause=refusal.event)
+            self._run.end(order, "the node refused", cause=refusal.event)
         elif reason := self._why_withdraw(request):
-            self._turn.close(request, reason, cause=refusal.event)
+            self._run.end(request, reason, cause=refusal.event)
         elif self._history.current.stall or self._waited_enough(request):
             reason = f"the node refuses: {refusal.payload.reason}"
             self._history.stall(request, reason, refusal.event.id)
         else:
-            pause_s = max(self._turn.settings.retry_s, (stored(refusal) - stored(request)) / 4)
-            if self._turn.reached(stored(refusal) + pause_s):
-                self._turn.close(order, "the node refused, and is asked again", cause=refusal.event)
+            pause_s = max(self._run.settings.retry_s, (refusal.stored_at - request.stored_at) / 4)
+            if self._run.reached(refusal.stored_at + pause_s):
+                self._run.end(order, "the node refused, and is asked again", cause=refusal.event)
 
     def _put(
-        self, kind: catalog.Kind[Any], payload: catalog.Payload, what: str, cause: str
+        self,
+        kind: catalog.Kind[Any],
+        payload: catalog.Payload,
+        condition: str,
+        cause: str,
+        replacing: OpenCondition[Any] | None = None,
     ) -> None:
-        self._turn.put(kind, payload, self._view.name, f"{what}/{self._group.name}", cause=cause)
+        draft = kind.draft(payload, node=self._view.name, condition=condition, cause=cause)
+        self._run.put(draft, replacing)
 
 
-def _targets(symptoms: list[Symptom]) -> tuple[catalog.resets.Target, ...]:
-    return tuple(each.target for each in symptoms[:_MOST_TARGETS])
+def _targets(faults: list[ChipFault]) -> tuple[catalog.resets.Target, ...]:
+    return tuple(each.target for each in faults[:_MOST_TARGETS])
 
 
-def _gist(plan: catalog.resets.ResetPlan) -> object:
-    """Without the times that move a little with each report of a flood."""
+def _without_times(plan: catalog.resets.ResetPlan) -> object:
+    """Leave out the times, which move a little with each report of a flood."""
     return plan.model_dump(exclude={"until": True, "faults": {"__all__": {"since"}}})

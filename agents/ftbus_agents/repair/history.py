@@ -1,36 +1,52 @@
-"""A group's RESET_RECORDED condition: its chips' budgets, its cool-down, and a stall."""
+"""What a reset group's past limits: its chips' budgets, its cool-down, and a reset given up.
+
+All of it is kept in one RESET_RECORDED condition for each group. Each reset is a *charge* against
+the chips whose faults called for it. A charge is *spared* if a job was to blame for the fault.
+"""
 
 from collections.abc import Iterable
 
 from ftbus import catalog
 from ftbus_agents.fleet.resets import same_chip
 from ftbus_agents.fleet.state import OpenCondition
-from ftbus_agents.repair.blame import Blames
-from ftbus_agents.repair.nodeview import Group, NodeView, Symptom
-from ftbus_agents.repair.turn import Turn, Wait, stored
+from ftbus_agents.repair.nodeview import ChipFault, NodeView, ResetGroup
+from ftbus_agents.repair.reconcile import Deferral, RepairPass
+from ftbus_agents.repair.verdicts import Verdicts
 
 resets = catalog.resets
 
 _MOST_SPARED = 64  # keeps an event far below its limit
 
 
-class History:
-    def __init__(self, view: NodeView, group: Group, blames: Blames, turn: Turn) -> None:
-        self._view, self._group, self._blames, self._turn = view, group, blames, turn
+class GroupHistory:
+    """Reads and writes one group's record. `current` is the record as it stands at this time."""
+
+    def __init__(
+        self, view: NodeView, group: ResetGroup, verdicts: Verdicts, run: RepairPass
+    ) -> None:
+        self._view, self._group, self._verdicts, self._run = view, group, verdicts, run
         self._as_recorded = group.history.payload if group.history else None
-        self.newly_blamed = self._unrecorded_blames() if turn.act else []
+        self.newly_blamed = self._unrecorded_blames() if run.act else []
         self.current = self._up_to_date(self._as_recorded or resets.ResetHistory(devices=()))
 
     def _unrecorded_blames(self) -> list[catalog.resets.Charge]:
-        """The agent counts a blamed job's faults as repeats, whether or not a reset follows."""
+        """Make a spared charge for each open fault that a job is to blame for.
+
+        The agent counts such a fault as a repeat of its code, whether or not a reset follows. The
+        charge is the note that the agent's count is too high, and must isolate no chip.
+        """
         view, recorded = self._view, self._as_recorded.charges if self._as_recorded else ()
-        spared = [each for each in _standing(recorded, self._blames, self._turn) if each.spared]
-        ours = (each for each in view.symptoms if each.device in self._group.devices)
-        blamed = [each for each in ours if self._blames.covers(each.target)][: _MOST_SPARED // 2]
+        spared = [
+            each for each in _still_counting(recorded, self._verdicts, self._run) if each.spared
+        ]
+        ours = (each for each in view.faults if each.device in self._group.devices)
+        blamed = [each for each in ours if self._verdicts.blame_job(each.target)][
+            : _MOST_SPARED // 2
+        ]
         return [
             resets.Charge(
                 fault=each.target,
-                at=max(self._turn.now, each.target.since),
+                at=max(self._run.now, each.target.since),
                 mended=True,
                 spared=True,
             )
@@ -39,21 +55,21 @@ class History:
         ]
 
     def _up_to_date(self, history: catalog.resets.ResetHistory) -> catalog.resets.ResetHistory:
-        charges = _standing((*history.charges, *self.newly_blamed), self._blames, self._turn)
+        charges = _still_counting((*history.charges, *self.newly_blamed), self._verdicts, self._run)
         stall = history.stall
         if stall and not self._group.request:
-            lasts = any(each.is_among(stall.faults) for each in self._group.symptoms)
+            lasts = any(each.is_among(stall.faults) for each in self._group.faults)
             stall = stall if lasts else None
         devices = history.devices or self._group.devices
         return history.model_copy(update={"devices": devices, "charges": charges, "stall": stall})
 
-    def cool_down(self) -> Wait | None:
-        settings, stall, ended = self._turn.settings, self.current.stall, self.current.ended
-        if ended is not None and not self._turn.reached(until := ended + settings.cool_down_s):
-            return Wait("cool-down", "the group has just been reset", until)
+    def cool_down(self) -> Deferral | None:
+        settings, stall, ended = self._run.settings, self.current.stall, self.current.ended
+        if ended is not None and not self._run.reached(until := ended + settings.cool_down_s):
+            return Deferral("cool-down", "the group has just been reset", until)
         pause_s = max(settings.cool_down_s, settings.retry_s)
-        if stall and not self._turn.reached(until := stall.at + pause_s):
-            return Wait("stalled", stall.reason, until)
+        if stall and not self._run.reached(until := stall.at + pause_s):
+            return Deferral("stalled", stall.reason, until)
         return None
 
     def count(
@@ -61,20 +77,22 @@ class History:
         order: OpenCondition[catalog.resets.ResetOrder],
         result: OpenCondition[catalog.resets.ResetResult],
     ) -> None:
-        """Charges the chips that were reset for their own faults, and not their neighbours."""
-        at, done = stored(result), resets.RESET_DONE.matches(result.event)
-        left = [] if done else self._view.symptoms
+        """Charge the chips that were reset for their own faults, and not their neighbours."""
+        at, done = result.stored_at, resets.RESET_DONE.matches(result.event)
+        left = [] if done else self._view.faults
         charges = [
-            resets.Charge(fault=fault, at=at, mended=not any(s.is_among([fault]) for s in left))
+            resets.Charge(fault=fault, at=at, mended=not any(f.is_among([fault]) for f in left))
             for fault in order.payload.faults
         ]
         # A chip pays once however many faults it had, and for the one that counts the most.
-        judged = _standing(charges, self._blames, self._turn)
+        judged = _still_counting(charges, self._verdicts, self._run)
         in_order = sorted(judged, key=lambda each: (not each.spared, not each.mended))
         by_chip = {each.fault.device: each for each in in_order}
         history = resets.ResetHistory(
             devices=order.payload.devices,
-            charges=_standing([*self.current.charges, *by_chip.values()], self._blames, self._turn),
+            charges=_still_counting(
+                [*self.current.charges, *by_chip.values()], self._verdicts, self._run
+            ),
             order=order.event.id,
             ended=at,
         )
@@ -83,9 +101,10 @@ class History:
     def stall(
         self, request: OpenCondition[catalog.resets.ResetRequest], reason: str, cause: str
     ) -> None:
+        """Record that a request is given up. The next pass withdraws it, and pages."""
         stall = resets.Stall(
             request=request.event.id,
-            at=self._turn.now,
+            at=self._run.now,
             reason=reason,
             faults=request.payload.faults,
         )
@@ -96,42 +115,38 @@ class History:
         self._write(self.current, None)
 
     def tidy(self) -> None:
+        """Drop what has lapsed from the record, and close it once it is empty."""
         if not (opened := self._group.history):
             return
         if not (self.current.charges or self.current.stall or self.cool_down()):
-            self._turn.close(opened, "nothing in it counts any more")
+            self._run.end(opened, "nothing in it counts any more")
         elif self.current != self._as_recorded:
             self._write(self.current, opened.event.id)
 
     def _write(self, history: catalog.resets.ResetHistory, cause: str | None) -> None:
-        self._turn.put(
-            resets.RESET_RECORDED,
-            history,
-            self._view.name,
-            f"history/{self._group.name}",
-            cause=cause,
-            replacing=self._group.history,
-        )
+        node, condition = self._view.name, f"history/{self._group.name}"
+        draft = resets.RESET_RECORDED.draft(history, node=node, condition=condition, cause=cause)
+        self._run.put(draft, replacing=self._group.history)
 
 
-def budget_is_spent(view: NodeView, symptom: Symptom, blames: Blames, turn: Turn) -> bool:
-    own = (each for each in view.charges if same_chip(each.fault, symptom.target))
-    charges = [each for each in _standing(own, blames, turn) if not each.spared]
-    if blames.covers(symptom.target):  # only resets that failed to mend this very fault
-        charges = [each for each in charges if not each.mended and each.at > symptom.target.since]
-    return len(charges) >= turn.settings.budget
+def budget_is_spent(view: NodeView, fault: ChipFault, verdicts: Verdicts, run: RepairPass) -> bool:
+    own = (each for each in view.charges if same_chip(each.fault, fault.target))
+    charges = [each for each in _still_counting(own, verdicts, run) if not each.spared]
+    if verdicts.blame_job(fault.target):  # only resets that failed to mend this very fault
+        charges = [each for each in charges if not each.mended and each.at > fault.target.since]
+    return len(charges) >= run.settings.budget
 
 
-def _standing(
-    charges: Iterable[catalog.resets.Charge], blames: Blames, turn: Turn
+def _still_counting(
+    charges: Iterable[catalog.resets.Charge], verdicts: Verdicts, run: RepairPass
 ) -> tuple[catalog.resets.Charge, ...]:
-    """Those within the window. Of the spared ones, the last of each chip and code is enough."""
+    """Keep the charges within the window. Of spared ones, keep each chip and code's last."""
     counted, spared = [], {}
     for each in charges:
-        if turn.reached(each.at + turn.settings.budget_window_s):
+        if run.reached(each.at + run.settings.budget_window_s):
             continue
         # A failed reset always counts, or a blamed job's broken chip would be reset without end.
-        if each.spared or (each.mended and blames.covers(each.fault)):
+        if each.spared or (each.mended and verdicts.blame_job(each.fault)):
             spared[each.fault.device, each.fault.code] = each.model_copy(update={"spared": True})
         else:
             counted.append(each)

@@ -1,9 +1,9 @@
-"""How resets end, and how long after its fault a chip is mended."""
+"""The repair controller's metrics."""
 
 from typing import TYPE_CHECKING, Any
 
 from ftbus import Event, catalog
-from ftbus_agents.control.reactions import Onsets, reaction_time
+from ftbus_agents.control.metrics import FaultTimes, reaction_time
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -15,13 +15,15 @@ _RESULTS: dict[str, catalog.Kind[Any]] = {
 }
 
 
-class ResetReactions:
+class ResetMetrics:
+    """Counts how resets end, and times how long after its fault a chip is mended."""
+
     KINDS: tuple[catalog.Kind[Any], ...] = (catalog.resets.RESET_ORDERED, *_RESULTS.values())
 
     def __init__(self, registry: "CollectorRegistry") -> None:
         from prometheus_client import Counter  # loaded only with --metrics
 
-        self._onsets = Onsets()
+        self._onsets = FaultTimes()
         self._mended = reaction_time(registry, "reset", "From a fault to the end of its reset.")
         results = Counter("ftbus_resets", "Answered reset orders.", ["result"], registry=registry)
         self._results = [(kind, results.labels(name)) for name, kind in _RESULTS.items()]

@@ -1,49 +1,48 @@
-"""One node's open conditions, in the terms in which resets are decided."""
+"""One node's open conditions, sorted into the faults and reset groups that a repair is about."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from ftbus import Event, catalog
-from ftbus.health import RESET_LEVELS
-from ftbus_agents.control.faults import job_can_cause
-from ftbus_agents.fleet.resets import in_use, manual_hold, same_chip
+from ftbus.health import Problem, Remedy
+from ftbus_agents.fleet.availability import beyond_reset
+from ftbus_agents.fleet.resets import same_chip
 from ftbus_agents.fleet.state import NodeState, OpenCondition
-from ftbus_agents.repair.turn import Wait, stored
+from ftbus_agents.repair.reconcile import Deferral
 
-npu, resets, scheduling = catalog.npu, catalog.resets, catalog.scheduling
-Level = npu.Level
+resets = catalog.resets
 
 
 @dataclass(frozen=True, slots=True)
-class Symptom:
-    """One code on one chip, however many jobs' conditions carry it."""
+class ChipFault:
+    """One code on one chip, however many jobs' conditions report it."""
 
-    event: Event
-    fault: catalog.npu.Fault
-    target: catalog.resets.Target
+    event: Event  # the first of those conditions that names a job, if any does
+    remedy: Remedy
+    report: catalog.npu.Fault  # the latest
+    target: catalog.resets.Target  # the fault as requests, orders and records name it
 
     @property
     def device(self) -> int:
-        return self.fault.device
+        return self.report.device
 
     def is_among(self, targets: Collection[catalog.resets.Target]) -> bool:
         return any(
-            each.code == self.fault.code and same_chip(each, self.target) for each in targets
+            each.code == self.report.code and same_chip(each, self.target) for each in targets
         )
 
 
 @dataclass(slots=True)
-class Group:
-    """A reset group. Its conditions are named `<what>/<name>`."""
+class ResetGroup:
+    """The chips that are reset together, and the open conditions of their reset."""
 
-    name: str
+    name: str  # its lowest device; its conditions are named like `request/<name>`
     devices: tuple[int, ...] = ()  # none if the inventory no longer has such a group
     plan: OpenCondition[catalog.resets.ResetPlan] | None = None
     request: OpenCondition[catalog.resets.ResetRequest] | None = None
     order: OpenCondition[catalog.resets.ResetOrder] | None = None
     history: OpenCondition[catalog.resets.ResetHistory] | None = None
-    symptoms: list[Symptom] = field(default_factory=list)  # those that a reset may mend
+    faults: list[ChipFault] = field(default_factory=list)  # those that a reset may mend
 
     @property
     def under_way(self) -> bool:
@@ -51,46 +50,41 @@ class Group:
 
 
 class NodeView:
+    """A node as the repair controller sees it. It is built anew for each pass."""
+
     def __init__(self, state: NodeState) -> None:
         self.state = state
         self.name = state.name
         inventory = state.inventory
         self.chips = {chip.device: chip for chip in inventory.chips} if inventory else {}
-        self.symptoms = _symptoms(state)
+        self.faults = _chip_faults(state)  # the oldest first
         self.isolations = {each.payload.device: each for each in state.all(resets.DEVICE_ISOLATED)}
-        self.groups: dict[str, Group] = {}
-        self._group_symptoms()
-        self._group_conditions()
+        self.groups: dict[str, ResetGroup] = {}
+        self._sort_faults_into_groups()
+        self._sort_conditions_into_groups()
 
-    def _group_symptoms(self) -> None:
-        # A chip that stays out of service whatever happens is not worth its neighbours' jobs.
-        out = {each.device for each in self.symptoms if each.fault.level is Level.SEPARATE_NPU}
-        out |= {device for device, each in self.isolations.items() if each.payload.rule != "kept"}
-        for symptom in self.symptoms:
-            mendable = symptom.fault.level in RESET_LEVELS and symptom.device not in out
-            if (group := self._group_of(symptom.device)) and mendable:
-                group.symptoms.append(symptom)
+    def _sort_faults_into_groups(self) -> None:
+        not_to_reset = beyond_reset(self.state)
+        for fault in (each for each in self.faults if each.device in self.chips):
+            devices = tuple(sorted({fault.device, *self.chips[fault.device].reset_group}))
+            group = self.groups.setdefault(str(devices[0]), ResetGroup(str(devices[0]), devices))
+            if fault.remedy is Remedy.RESET and fault.device not in not_to_reset:
+                group.faults.append(fault)
 
-    def _group_conditions(self) -> None:
+    def _sort_conditions_into_groups(self) -> None:
         for kind in (resets.RESET_PLANNED, resets.RESET_DEFERRED):
             for plan in self.state.all(kind):
-                self._group_named_by(plan).plan = plan
+                self._group_of(plan.payload.devices).plan = plan
         for request in self.state.all(resets.RESET_REQUESTED):
-            self._group_named_by(request).request = request
+            self._group_of(request.payload.devices).request = request
         for order in self.state.all(resets.RESET_ORDERED):
-            self._group_named_by(order).order = order
+            self._group_of(order.payload.devices).order = order
         for history in self.state.all(resets.RESET_RECORDED):
-            self._group_named_by(history).history = history
+            self._group_of(history.payload.devices).history = history
 
-    def _group_named_by(self, opened: OpenCondition[Any]) -> Group:
-        name = str(opened.event.condition).rpartition("/")[2]
-        return self.groups.setdefault(name, Group(name))
-
-    def _group_of(self, device: int) -> Group | None:
-        if device not in self.chips:
-            return None
-        devices = tuple(sorted({device, *self.chips[device].reset_group}))
-        return self.groups.setdefault(str(devices[0]), Group(str(devices[0]), devices))
+    def _group_of(self, devices: tuple[int, ...]) -> ResetGroup:
+        name = str(min(devices, default="none"))
+        return self.groups.setdefault(name, ResetGroup(name))
 
     @property
     def results(self) -> list[OpenCondition[catalog.resets.ResetResult]]:
@@ -99,55 +93,40 @@ class NodeView:
 
     @property
     def charges(self) -> Iterator[catalog.resets.Charge]:
-        """From every group, since a card may have moved to another slot."""
+        """The past resets of every group, since a card may have moved to another slot."""
         for history in self.state.all(resets.RESET_RECORDED):
             yield from history.payload.charges
 
-    def doubt(self, device: int) -> Wait | None:
-        """Why what is known of the chip justifies nothing."""
+    def why_unknown(self, device: int) -> Deferral | None:
+        """Say why the chip's present health is not known, so that nothing may be done to it."""
         if self.state.in_maintenance:
-            return Wait("maintenance", "the node is in maintenance")
+            return Deferral("maintenance", "the node is in maintenance")
         if self.state.lost:
-            return Wait("unknown", "the node's agent is silent")
+            return Deferral("unknown", "the node's agent is silent")
         if not self.state.ready:
-            return Wait("unknown", "the node has not read its chips yet")
-        for probe in self.state.all(npu.NPU_PROBE_FAILED):
-            if probe.payload.device in (None, device):
-                return Wait("unknown", f"device {device} cannot be read")
+            return Deferral("unknown", "the node has not read its chips yet")
+        for problem in self.state.problems:
+            if problem.kind == "probe" and problem.device in (None, device):
+                return Deferral("unknown", f"device {device} cannot be read")
         return None
 
 
-def persons_hold(state: NodeState) -> Wait | None:
-    return Wait("held", reason) if (reason := manual_hold(state)) else None
+def _chip_faults(state: NodeState) -> list[ChipFault]:
+    by_chip_and_code: dict[tuple[int | None, str], list[Problem]] = {}
+    for each in state.problems:
+        if each.fault and (each.remedy is not Remedy.NONE or each.fault.isolate):
+            by_chip_and_code.setdefault((each.device, each.code), []).append(each)
+    return sorted(map(_merge, by_chip_and_code.values()), key=lambda each: each.target.since)
 
 
-def use_of(state: NodeState, devices: Collection[int]) -> Wait | None:
-    return Wait("busy", reason) if (reason := in_use(state, devices)) else None
-
-
-def _symptoms(state: NodeState) -> list[Symptom]:
-    carriers: dict[tuple[int, str], list[OpenCondition[catalog.npu.Fault]]] = {}
-    for each in state.all(npu.NPU_FAULT):
-        if each.payload.level > Level.SUB_HEALTH or each.payload.isolate:
-            carriers.setdefault((each.payload.device, each.payload.code), []).append(each)
-    return sorted(map(_symptom, carriers.values()), key=lambda each: each.target.since)
-
-
-def _symptom(carriers: list[OpenCondition[catalog.npu.Fault]]) -> Symptom:
-    first = next((each for each in carriers if each.event.job), carriers[0])
-    fault = carriers[-1].payload
+def _merge(problems: list[Problem]) -> ChipFault:
+    first, latest = next((each for each in problems if each.event.job), problems[0]), problems[-1]
+    assert latest.fault is not None
     target = resets.Target(
-        device=fault.device,
-        code=fault.code,
-        die_id=fault.die_id,
-        job=first.event.job if job_can_cause(fault) else None,
-        since=min(map(_onset, carriers)),
+        device=latest.fault.device,
+        code=latest.code,
+        die_id=latest.fault.die_id,
+        job=first.event.job if latest.job_can_cause else None,
+        since=min(each.since for each in problems),
     )
-    return Symptom(first.event, fault, target)
-
-
-def _onset(carrier: OpenCondition[catalog.npu.Fault]) -> float:
-    """On the broker's clock. The node's gives only the fault's age, so its skew cancels out."""
-    published = carrier.event.time.timestamp()
-    first = published if carrier.payload.first is None else carrier.payload.first
-    return stored(carrier) - max(0.0, published - first)
+    return ChipFault(first.event, latest.remedy, latest.fault, target)

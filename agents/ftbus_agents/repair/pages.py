@@ -1,108 +1,120 @@
-"""What automation cannot mend on a node, as OPERATOR_NEEDED conditions.
+"""Calls a person, with OPERATOR_NEEDED, for what automation cannot mend on a node.
 
 Each OPERATOR_NEEDED wakes someone, so a page is never replaced. It covers its chips for one
-topic, whatever becomes of the reason, and closes when the last of them is out of that trouble.
+topic, even if the reason changes, and closes when the last of those chips is out of that trouble.
 """
 
 import math
 import shlex
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
-from ftbus import catalog
+from ftbus import Event, catalog
+from ftbus.health import Remedy
 from ftbus.hostlist import ranges
-from ftbus_agents.repair.nodeview import Level, NodeView
-from ftbus_agents.repair.turn import Turn, stored
+from ftbus_agents.fleet.names import REPAIR_PAGES, ConditionFamily
+from ftbus_agents.repair.nodeview import NodeView
+from ftbus_agents.repair.reconcile import RepairPass
 
-bus = catalog.bus
+bus, Level = catalog.bus, catalog.npu.Level
 
-_PREFIX = "reset/"
+Topic = Literal["chip", "stalled", "agent", "probe", "report"]
+_PAGES: dict[Topic, ConditionFamily] = {
+    topic: ConditionFamily(REPAIR_PAGES.name(topic, "")) for topic in get_args(Topic)
+}
 
 
-class Trouble(NamedTuple):
-    topic: str
+class PageReason(NamedTuple):
+    """Something on a node that needs a person, now or if it lasts until `pages_at`."""
+
+    topic: Topic
     devices: tuple[int, ...]
     reason: str
-    remedy: str
-    cause: str
+    advice: str
+    cause: Event
     pages_at: float = 0.0
 
 
-def page(view: NodeView, turn: Turn) -> None:
-    troubles = list(_troubles(view, turn.settings.page_after_s))
-    troubled = {(each.topic, device) for each in troubles for device in each.devices}
-    covered: set[tuple[str, int]] = set()
+def reconcile_pages(view: NodeView, run: RepairPass) -> None:
+    """Close the node's pages that no longer apply, and open those that are due."""
+    reasons = list(_page_reasons(view, run.settings.page_after_s))
+    troubled = {(each.topic, device) for each in reasons for device in each.devices}
+    covered: set[tuple[Topic, int]] = set()
     for opened in view.state.all(bus.OPERATOR_NEEDED):
-        name = str(opened.event.condition)
-        if name.startswith(_PREFIX):
-            chips = {(name.split("/")[1], device) for device in opened.payload.devices}
+        if REPAIR_PAGES.has(opened.event):
+            topics = (topic for topic, family in _PAGES.items() if family.has(opened.event))
+            chips = {(topic, device) for topic in topics for device in opened.payload.devices}
             covered |= chips
             if not chips & troubled:
-                turn.close(opened, "it is mended", bus.INCIDENT_CLOSED)
-    if not turn.act or view.state.in_maintenance:
+                run.close(opened.event, bus.INCIDENT_CLOSED, "it is mended")
+    if not run.act or view.state.in_maintenance:
         return
-    incidents: dict[tuple[str, str], tuple[Trouble, list[int]]] = {}
-    for each in troubles:
+    # Chips with the same reason share one page.
+    due: dict[tuple[Topic, str], tuple[PageReason, list[int]]] = {}
+    for each in reasons:
         devices = [device for device in each.devices if (each.topic, device) not in covered]
-        if devices and _is_sure(view, each) and turn.reached(each.pages_at):
+        if devices and _is_certain(view, each) and run.reached(each.pages_at):
             covered |= {(each.topic, device) for device in devices}
-            incidents.setdefault((each.topic, each.reason), (each, []))[1].extend(devices)
-    for trouble, devices in incidents.values():
-        chips_named = f"device{'s' * (len(devices) > 1)} {ranges(devices)}"
-        alarm = bus.Page(
-            reason=trouble.reason
-            if trouble.topic == "agent"
-            else f"{chips_named}: {trouble.reason}",
-            remedy=trouble.remedy,
-            devices=tuple(sorted(devices)),
+            due.setdefault((each.topic, each.reason), (each, []))[1].extend(devices)
+    for each, devices in due.values():
+        named = f"device{'s' * (len(devices) > 1)} {ranges(devices)}: "
+        reason = each.reason if each.topic in ("agent", "report") else named + each.reason
+        page = bus.Page(reason=reason, remedy=each.advice, devices=tuple(sorted(devices)))
+        name = _PAGES[each.topic].name(min(devices))
+        run.put(
+            bus.OPERATOR_NEEDED.draft(page, node=view.name, condition=name, cause=each.cause.id)
         )
-        condition = f"{_PREFIX}{trouble.topic}/{min(devices)}"
-        turn.put(bus.OPERATOR_NEEDED, alarm, view.name, condition, cause=trouble.cause)
 
 
-def _is_sure(view: NodeView, trouble: Trouble) -> bool:
-    if trouble.topic == "chip":
-        return not view.doubt(trouble.devices[0])
-    return trouble.topic == "agent" or not view.state.lost
+def _is_certain(view: NodeView, reason: PageReason) -> bool:
+    """What a silent agent last said may no longer be so, and wakes nobody."""
+    if reason.topic == "chip":
+        return not view.why_unknown(reason.devices[0])
+    return reason.topic == "agent" or not view.state.lost
 
 
-def _troubles(view: NodeView, patience_s: float) -> Iterator[Trouble]:
-    yield from _chip_troubles(view, patience_s)
-    node, everything = shlex.quote(view.name), tuple(view.chips)
+def _page_reasons(view: NodeView, patience_s: float) -> Iterator[PageReason]:
+    yield from _broken_chips(view, patience_s)
+    node, every_chip = shlex.quote(view.name), tuple(view.chips)
     for history in view.state.all(catalog.resets.RESET_RECORDED):
         if stall := history.payload.stall:
-            remedy = f"free the chips, then run: ftbus node release {node}"
+            advice = f"free the chips, then run: ftbus node release {node}"
             reason = f"cannot be reset: {stall.reason}"
-            yield Trouble("stalled", history.payload.devices, reason, remedy, history.event.id)
+            yield PageReason("stalled", history.payload.devices, reason, advice, history.event)
     for lost in view.state.all(bus.CLIENT_LOST):
-        reason = "the node's agent is silent"
-        remedy = f"start it; or, if the node is gone for good, run: ftbus node forget {node}"
-        yield Trouble("agent", everything, reason, remedy, lost.event.id, stored(lost) + patience_s)
-    for probe in view.state.all(catalog.npu.NPU_PROBE_FAILED):
-        devices = everything if probe.payload.device is None else (probe.payload.device,)
-        reason, remedy = f"cannot be read: {probe.payload.reason}", "check the driver and the card"
-        yield Trouble("probe", devices, reason, remedy, probe.event.id, stored(probe) + patience_s)
+        advice = f"start it; or, if the node is gone for good, run: ftbus node forget {node}"
+        reason, due = "the node's agent is silent", lost.stored_at + patience_s
+        yield PageReason("agent", every_chip, reason, advice, lost.event, due)
+    for problem in view.state.problems:
+        devices = every_chip if problem.device is None else (problem.device,)
+        if problem.kind == "probe":
+            reason, advice = f"cannot be read: {problem.reason}", "check the driver and the card"
+            due = problem.since + patience_s
+            yield PageReason("probe", devices, reason, advice, problem.event, due)
+        elif problem.kind == "fault" and not problem.fault and problem.remedy is Remedy.REPAIR:
+            reason = f"the report of {problem.summary} is incomplete, so no reset is tried"
+            advice = f"check the node, and have {problem.event.user} close that condition"
+            yield PageReason("report", devices, reason, advice, problem.event)
 
 
-def _chip_troubles(view: NodeView, patience_s: float) -> Iterator[Trouble]:
+def _broken_chips(view: NodeView, patience_s: float) -> Iterator[PageReason]:
     release = f"then run: ftbus node release {shlex.quote(view.name)}"
-    for each in view.symptoms:
-        level, device = each.fault.level, (each.device,)
+    for each in view.faults:
+        level, report = each.report.level, each.report
         if level in (Level.SEPARATE_NPU, Level.PRE_SEPARATE_NPU):
-            reason = f"code {each.fault.code} is {level}, which no reset mends"
-            remedy = f"repair the {each.fault.track}; the chip returns when the code clears"
-            if each.fault.isolate:  # the isolation will come under this same page
-                remedy = f"repair the {each.fault.track}, {release}"
-            # Its job runs on, and a link often comes back.
-            pages_at = each.target.since + patience_s if level is Level.PRE_SEPARATE_NPU else 0.0
-            yield Trouble("chip", device, reason, remedy, each.event.id, pages_at)
-    faulty = {each.device for each in view.symptoms}
-    for number, isolated in view.isolations.items():
-        cause = isolated.event.id
+            reason = f"code {report.code} is {level}, which no reset mends"
+            advice = f"repair the {report.track}; the chip returns when the code clears"
+            if report.isolate:  # the isolation will come under this same page
+                advice = f"repair the {report.track}, {release}"
+            # With PreSeparateNPU the job runs on, and a link often comes back.
+            due = each.target.since + patience_s if level is Level.PRE_SEPARATE_NPU else 0.0
+            yield PageReason("chip", (each.device,), reason, advice, each.event, due)
+    faulty = {each.device for each in view.faults}
+    for device, isolated in view.isolations.items():
         if isolated.payload.rule != "kept":
-            reason = f"isolated for {isolated.payload.reason}"
-            yield Trouble("chip", (number,), reason, f"test or replace the card, {release}", cause)
-        else:
-            reason = f"healed, but held for {isolated.payload.reason}"
-            pages_at = math.inf if number in faulty else 0.0
-            yield Trouble("chip", (number,), reason, f"test the chip, {release}", cause, pages_at)
+            reason, advice = f"isolated for {isolated.payload.reason}", "test or replace the card"
+            due = 0.0
+        else:  # --keep-held: there is nothing to test until the reset has mended the chip
+            reason, advice = f"healed, but held for {isolated.payload.reason}", "test the chip"
+            due = math.inf if device in faulty else 0.0
+        yield PageReason("chip", (device,), reason, f"{advice}, {release}", isolated.event, due)

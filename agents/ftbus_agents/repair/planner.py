@@ -1,123 +1,128 @@
-"""The reset controller's decisions: open conditions and the time in, drafts out. No I/O."""
+"""The repair controller's pass over the fleet: which nodes to look at, and in what order."""
 
 import heapq
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
 
-from ftbus import Draft, catalog
-from ftbus_agents.fleet.state import Fleet, NodeState
-from ftbus_agents.repair.blame import Blames
+from ftbus import Event, catalog
+from ftbus_agents.control.reconcile import Decision
+from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.repair.breaker import Breaker
-from ftbus_agents.repair.handshake import Handshake
+from ftbus_agents.repair.handshake import ResetHandshake
 from ftbus_agents.repair.isolation import Isolator
 from ftbus_agents.repair.nodeview import NodeView
-from ftbus_agents.repair.pages import page
+from ftbus_agents.repair.pages import reconcile_pages
+from ftbus_agents.repair.reconcile import Deferral, RepairPass
 from ftbus_agents.repair.settings import ResetSettings
-from ftbus_agents.repair.turn import Turn, Wait
+from ftbus_agents.repair.verdicts import Verdicts
+
+LEASE = "reset-controller"
+
+Views = dict[str, NodeView]  # the nodes that one pass looks at
 
 
-class Decision(NamedTuple):
-    drafts: list[Draft]
-    wake_at: float | None  # on the bus's clock
+class RepairPlanner:
+    """The repair controller's decisions, as a `Controller`.
 
+    All that it decides by is on the bus. What it keeps in memory only lets it skip the nodes that
+    have not changed, so a new planner on the same fleet decides the same.
+    """
 
-class Planner:
-    """All its state is on the bus. What it keeps only spares it the nodes that have not changed,
-    so a new planner on the same fleet decides the same."""
-
-    def __init__(self, settings: ResetSettings, fleet: Fleet) -> None:
+    def __init__(self, settings: ResetSettings) -> None:
         self._settings = settings
-        self._fleet = fleet
-        self._blames = Blames()
+        self._verdicts = Verdicts()
         self._breaker = Breaker()
-        self._pause: Wait | None = None
-        self._stale = set(fleet.nodes)
+        self._pause: Deferral | None = None
+        self._is_first_pass = True
+        self._changed: dict[str, None] = {}  # a set of nodes, in a repeatable order
         self._wake_at: dict[str, float] = {}
         self._troubled: set[str] = set()  # nodes for which a pause matters
         self._resetting: set[str] = set()
-        self._queue: dict[str, float] = {}  # nodes that wait for room, and since when
+        # Nodes that wait only for --max-concurrent, each with the time of its oldest fault.
+        self._queue: dict[str, float] = {}
 
-    def decide(self, changed_nodes: Iterable[str | None], now: float) -> Decision:
-        """Call it when the fleet has changed, with each event's `node`, and at `wake_at`.
+    def hear(self, event: Event) -> None:
+        if event.node is not None:
+            self._changed[event.node] = None
 
-        Publish the drafts in order. Before the next call, the fleet must show those that were
-        stored. Those that were not are drafted again, if they still apply.
-        """
-        views: dict[str, NodeView] = {}
-        self._look_at(views, (name for name in changed_nodes if name is not None))
-        self._look_at(views, self._stale)
-        self._look_at(views, (name for name, moment in self._wake_at.items() if moment <= now))
-        turn = Turn(self._settings, now, self._settings.act)
-        self._judge_fleet(views, turn)
+    def decide(self, fleet: Fleet, now: float) -> Decision:
+        whole = RepairPass(fleet, now, self._settings, self._settings.act)
+        changed = fleet.nodes if self._is_first_pass else self._changed
+        self._is_first_pass, self._changed = False, {}
+        views: Views = {}
+        self._look_at(fleet, views, changed)
+        self._look_at(fleet, views, (name for name, due in self._wake_at.items() if due <= now))
+        self._judge_fleet(views, whole)
 
         room = self._settings.max_concurrent - len(self._resetting)
-        self._look_at(views, heapq.nsmallest(room, self._queue, key=self._place_in_queue))
-        self._stale = set()
-        for view in sorted(views.values(), key=_seniority):
-            room -= self._plan(view, turn, has_room=room > 0)
-        wake_at = min([turn.wake_at, *self._wake_at.values()])
-        return Decision(turn.drafts, None if wake_at == math.inf else wake_at)
+        self._look_at(fleet, views, heapq.nsmallest(room, self._queue, key=self._place_in_queue))
+        for view in sorted(views.values(), key=_oldest_fault_first):
+            room -= self._plan_node(view, whole, has_room=room > 0)
+        if self._wake_at:
+            whole.reached(min(self._wake_at.values()))
+        return whole.decision
 
     def _place_in_queue(self, name: str) -> tuple[float, str]:
         return self._queue[name], name
 
-    def _look_at(self, views: dict[str, NodeView], names: Iterable[str]) -> None:
+    def _look_at(self, fleet: Fleet, views: Views, names: Iterable[str]) -> None:
+        """Add these nodes to the pass."""
         for name in names:
             if name not in views:
-                view = views[name] = NodeView(self._fleet.nodes.get(name) or NodeState(name))
-                self._blames.note(view)
+                view = views[name] = NodeView(fleet.node(name))
+                self._verdicts.update(view)
                 resetting = any(group.under_way for group in view.groups.values())
                 _set_member(self._resetting, name, resetting)
 
-    def _judge_fleet(self, views: dict[str, NodeView], turn: Turn) -> None:
-        self._look_at(views, self._blames.judge(self._fleet, turn))
+    def _judge_fleet(self, views: Views, whole: RepairPass) -> None:
+        """Blame jobs and run the breaker. Either may bring more nodes into the pass."""
+        self._look_at(whole.fleet, views, self._verdicts.reconcile(whole))
         for view in views.values():
-            self._breaker.note(view, self._blames)
-        pause = self._breaker.judge(self._fleet, turn)
+            self._breaker.update(view, self._verdicts)
+        pause = self._breaker.reconcile(whole)
         if pause != self._pause:
             self._pause = pause
-            self._look_at(views, self._troubled)
+            self._look_at(whole.fleet, views, self._troubled)
 
-    def _plan(self, view: NodeView, whole: Turn, *, has_room: bool) -> bool:
-        """True if it has requested a reset."""
+    def _plan_node(self, view: NodeView, whole: RepairPass, *, has_room: bool) -> bool:
+        """Decide the node's next steps, and return whether one of them requests a reset."""
         name, settings = view.name, self._settings
         acts = settings.act and settings.only.matches(name, view.state.labels)
-        turn = Turn(settings, whole.now, acts, self._pause)
-        handshakes = [Handshake(view, each, self._blames, turn) for each in view.groups.values()]
-        spent = [symptom for each in handshakes for symptom in each.spent()]
-        suspects = Isolator(view, self._blames, turn).decide(spent)
+        run = RepairPass(whole.fleet, whole.now, settings, acts, self._pause)
+        resets = [ResetHandshake(view, each, self._verdicts, run) for each in view.groups.values()]
+        over_budget = [fault for each in resets for fault in each.faults_over_budget()]
+        to_isolate = Isolator(view, self._verdicts, run).reconcile(over_budget)
         requested = False
-        for each in handshakes:
+        for each in resets:
             # The driver takes one reset at a time, so a node's other groups wait undrained.
             free = not requested and name not in self._resetting
-            each.advance(room=has_room and free, suspects=suspects)
+            each.advance(room=has_room and free, to_isolate=to_isolate)
             requested |= each.requested
-        _sweep_results(view, turn)
-        page(view, turn)
+        _close_old_results(view, run)
+        reconcile_pages(view, run)
 
         self._wake_at.pop(name, None)
-        if turn.wake_at < math.inf:
-            self._wake_at[name] = turn.wake_at
+        if run.decision.wake_at is not None:
+            self._wake_at[name] = run.decision.wake_at
         self._queue.pop(name, None)
-        if any(each.queued for each in handshakes) and name not in self._resetting:
-            self._queue[name] = _seniority(view)[0]
-        _set_member(self._troubled, name, bool(view.symptoms or view.groups))
-        _set_member(self._stale, name, bool(turn.drafts))
-        whole.drafts += turn.drafts
+        if any(each.queued for each in resets) and name not in self._resetting:
+            self._queue[name] = _oldest_fault_first(view)[0]
+        _set_member(self._troubled, name, bool(view.faults or view.groups))
+        if run.decision.drafts:  # if the broker refuses them all, no change will tell of it
+            self._changed[name] = None
+        whole.decision.drafts += run.decision.drafts
         return requested
 
 
-def _sweep_results(view: NodeView, turn: Turn) -> None:
+def _close_old_results(view: NodeView, run: RepairPass) -> None:
     orders = {each.event.id for each in view.state.all(catalog.resets.RESET_ORDERED)}
     for result in view.results:
         if result.payload.order not in orders:
-            turn.close(result, "its order is over")
+            run.end(result, "its order is over")
 
 
-def _seniority(view: NodeView) -> tuple[float, str]:
-    """The node with the oldest fault is reset first."""
-    onsets = (each.target.since for group in view.groups.values() for each in group.symptoms)
+def _oldest_fault_first(view: NodeView) -> tuple[float, str]:
+    onsets = (each.target.since for group in view.groups.values() for each in group.faults)
     return min(onsets, default=math.inf), view.name
 
 

@@ -1,3 +1,5 @@
+"""What the repair controller decides by."""
+
 from dataclasses import dataclass, field
 
 from ftbus_agents.fleet.selector import Selector

@@ -1,3 +1,5 @@
+"""`ftbus scheduler`: its flags, and the choice of a back end."""
+
 from enum import StrEnum
 from functools import partial
 from importlib.util import find_spec
@@ -15,10 +17,10 @@ from ftbus_agents.scheduler.backend import Backend
 from ftbus_agents.scheduler.builtin.driver import run_builtin
 from ftbus_agents.scheduler.builtin.ledger import ONE_QUEUE
 from ftbus_agents.scheduler.builtin.queuefile import read_queues
-from ftbus_agents.scheduler.core.round import Settings
+from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 from ftbus_agents.scheduler.driver import run_backend
 from ftbus_agents.scheduler.kubernetes.mindcluster.formats import Version
-from ftbus_agents.scheduler.metrics import JobReactions
+from ftbus_agents.scheduler.metrics import JobMetrics
 from ftbus_agents.scheduler.slurm.backend import SlurmBackend, SlurmSettings
 
 
@@ -79,7 +81,7 @@ def scheduler(
 
     Example: ftbus scheduler --backend slurm --act --only rack=r7
     """
-    settings = Settings(
+    settings = SchedulerSettings(
         act=act or backend is BackendName.BUILTIN,
         only=parse_selector(only),
         evacuation_s=evacuation_timeout,
@@ -96,11 +98,13 @@ def scheduler(
         kubernetes = _kubernetes(kubeconfig, mindcluster, settings)
         work = partial(run_backend, backend=kubernetes, settings=settings)
     serve_controller(
-        "scheduler", work, JobReactions, metrics=metrics, url=url, credentials=credentials
+        "scheduler", work, JobMetrics, metrics=metrics, url=url, credentials=credentials
     )
 
 
-def _kubernetes(kubeconfig: Path | None, version: Version | None, settings: Settings) -> Backend:
+def _kubernetes(
+    kubeconfig: Path | None, version: Version | None, settings: SchedulerSettings
+) -> Backend:
     if find_spec("lightkube") is None:
         raise ftbus.BusError(
             "--backend kubernetes needs lightkube: pip install 'ftbus[kubernetes]'"

@@ -1,9 +1,10 @@
-"""How soon a job that a fault has hit is ended, and sent back to its queue."""
+"""The scheduler's metrics."""
 
 from typing import TYPE_CHECKING, Any
 
 from ftbus import Event, catalog
-from ftbus_agents.control.reactions import Onsets, reaction_time
+from ftbus.health import PROBLEM_KINDS, read_problem
+from ftbus_agents.control.metrics import FaultTimes, reaction_time
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -13,17 +14,19 @@ _MOVING = catalog.scheduling.JOB_MOVING
 _RESCHEDULED = catalog.scheduling.JOB_RESCHEDULED
 
 
-class JobReactions:
-    KINDS: tuple[catalog.Kind[Any], ...] = (catalog.npu.NPU_FAULT, _ABORTED, _MOVING, _RESCHEDULED)
+class JobMetrics:
+    """Times how soon a job that a fault has hit is ended, and sent back to its queue."""
+
+    KINDS: tuple[catalog.Kind[Any], ...] = (*PROBLEM_KINDS, _ABORTED, _MOVING, _RESCHEDULED)
 
     def __init__(self, registry: "CollectorRegistry") -> None:
-        self._onsets = Onsets()
+        self._onsets = FaultTimes()
         self._abort = reaction_time(registry, "abort", "From a fault to each rank's abort.")
         self._reschedule = reaction_time(registry, "reschedule", "From a fault to its job's move.")
 
     def hear(self, event: Event) -> None:
         now = event.stored.timestamp()
-        onset = now if catalog.npu.NPU_FAULT.matches(event) else self._onsets.behind(event)
+        onset = now if read_problem(event) else self._onsets.behind(event)
         if onset is None:
             return
         self._onsets.note(event, onset)  # a rank on another node answers an abort, not the fault

@@ -91,7 +91,7 @@ def _why_unanswered(device: int, node: NodeState) -> str:
     for group in view.groups.values():
         if device not in group.devices:
             continue
-        if not any(each.device == device for each in group.symptoms):
+        if not any(each.device == device for each in group.faults):
             return f"chip {device} is isolated, or has SeparateNPU, so it gets no reset"
         if other := group.request or group.plan:
             return f"its group's reset is part of another incident; see --event {other.event.seq}"

@@ -13,7 +13,7 @@ from ftbus import Event, Severity
 from ftbus.events.catalog import bus, npu, ranks, resets, scheduling
 from ftbus.health import Impact, read_problem
 from ftbus_agents.console.phrases import kind_of, payload_of
-from ftbus_agents.scheduler.core.evidence import managers_attempt
+from ftbus_agents.scheduler.core.history import managers_attempt
 
 # The first sign of an attempt, whichever scheduler started it.
 STARTS = frozenset({

@@ -142,7 +142,7 @@ def release(
             )
             late = await _await_agents(console, upgraded, "ready", timeout)
             await console.until(
-                lambda: not any(nodes.restraints(_state(console, name)) for name in names),
+                lambda: not any(each.holds for each in _summaries(console, names)),
                 _SETTLE_S,
             )
             return _summaries(console, names), late
@@ -152,8 +152,8 @@ def release(
         print_json([asdict(each) for each in summaries])
     for each in () if as_json else summaries:
         say(f"{each.node}: released{', but still held by' * bool(each.holds)}")
-        for restraint in each.holds:
-            say(f"  {_told(restraint)}")
+        for hold in each.holds:
+            say(f"  {_told(hold)}")
     if late:
         raise BusError(
             f"the release stands, but the chips of {_some(late)} are not verified: "
@@ -219,7 +219,7 @@ def _check_known(console: Console, names: list[str]) -> None:
 
 
 def _state(console: Console, name: str) -> NodeState:
-    return console.fleet.nodes.get(name) or NodeState(name)
+    return console.fleet.node(name)
 
 
 def _summaries(console: Console, names: list[str]) -> list[nodes.NodeSummary]:
@@ -239,10 +239,10 @@ async def _await_agents(
     return [each.name for each in late()]
 
 
-def _told(restraint: nodes.Restraint) -> str:
-    who = f" ({restraint.by})" if restraint.by else ""
-    where = "" if restraint.devices is None else f" on {ranges(restraint.devices)}"
-    return f"{restraint.kind}{who}{where}: {restraint.reason}"
+def _told(hold: nodes.ListedHold) -> str:
+    who = f" ({hold.by})" if hold.by else ""
+    where = "" if hold.devices is None else f" on {ranges(hold.devices)}"
+    return f"{hold.kind}{who}{where}: {hold.reason}"
 
 
 def _some(names: list[str]) -> str:

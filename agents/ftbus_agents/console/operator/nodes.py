@@ -1,19 +1,21 @@
-"""A node as an operator sees it. No I/O."""
+"""Sums a node up for an operator: its state, its chips, its jobs, and what holds it."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ftbus import Event, catalog
+from ftbus import catalog
+from ftbus_agents.fleet.availability import Availability, HoldReason, availability_of
 from ftbus_agents.fleet.state import NodeState
 
-npu, resets, scheduling = catalog.npu, catalog.resets, catalog.scheduling
+resets, scheduling = catalog.resets, catalog.scheduling
 
 CHIP_STATES = ("free", "used", "faulty", "held")
 
 
 @dataclass(frozen=True, slots=True)
-class Restraint:
-    """Something that keeps new work off a node, or off some of its chips."""
+class ListedHold:
+    """A `HoldReason` as `node list` and `top` word it. It is part of their JSON."""
 
     kind: str
     reason: str
@@ -23,16 +25,18 @@ class Restraint:
 
 @dataclass(frozen=True, slots=True)
 class NodeSummary:
+    """One row of `node list`."""
+
     node: str
     state: str
     chips: dict[str, int]  # each chip counts once, under one of CHIP_STATES
     jobs: list[str]
     labels: dict[str, str]
-    holds: list[Restraint]
+    holds: list[ListedHold]
 
 
 def summarize(node: NodeState) -> NodeSummary:
-    holds = restraints(node)
+    availability = availability_of(node).as_enforced()
     seats = [
         (seat.device, each.event.job)
         for each in node.all(scheduling.CHIPS_ALLOCATED)
@@ -42,26 +46,26 @@ def summarize(node: NodeState) -> NodeSummary:
     seats += [(device, each.event.job) for each in bound for device in each.payload.devices]
     used = {device for device, _ in seats}
     chips = node.inventory.chips if node.inventory else ()
-    counts = Counter(_chip_state(chip.device, used, holds) for chip in chips)
+    counts = Counter(_chip_state(chip.device, used, availability) for chip in chips)
     jobs = {job for _, job in seats} | {each.event.job for each in bound}
     return NodeSummary(
         node.name,
-        _node_state(node, holds),
+        _node_state(node, availability),
         {state: counts[state] for state in CHIP_STATES},
         sorted(filter(None, jobs)),
         dict(node.labels),
-        holds,
+        list(_listed_holds(node, availability)),
     )
 
 
-def _chip_state(device: int, used: set[int], holds: list[Restraint]) -> str:
-    kinds = {each.kind for each in holds if each.devices is None or device in each.devices}
-    if kinds & {"fault", "isolation"}:
+def _chip_state(device: int, used: set[int], availability: Availability) -> str:
+    problems = (hold.problem for hold in availability.found if hold.kind != "probe")
+    if any(problem and problem.device == device for problem in problems):
         return "faulty"
-    return "used" if device in used else "held" if kinds else "free"
+    return "used" if device in used else "free" if availability.takes_work(device) else "held"
 
 
-def _node_state(node: NodeState, holds: list[Restraint]) -> str:
+def _node_state(node: NodeState, availability: Availability) -> str:
     if node.in_maintenance:
         return "maintenance"
     if node.lost:
@@ -72,37 +76,33 @@ def _node_state(node: NodeState, holds: list[Restraint]) -> str:
         return "verifying"
     if node.all(resets.RESET_REQUESTED):
         return "resetting"
-    if any(each.devices is None for each in holds):
+    if any(each.devices is None for each in availability.holds):
         return "held"
-    return "degraded" if holds else "ready"
+    return "degraded" if availability.holds else "ready"
 
 
-def restraints(node: NodeState) -> list[Restraint]:
-    found = [_hold(each.event, each.payload) for each in node.all(scheduling.NODE_HELD)]
+def _listed_holds(node: NodeState, availability: Availability) -> Iterator[ListedHold]:
+    for hold in availability.recorded:
+        by = hold.cause.user if hold.condition == scheduling.OPERATOR_HOLD else None
+        yield ListedHold(hold.kind, hold.reason, hold.devices, by)
+    faulty: dict[str, list[int]] = {}  # chips with the same fault share a line
+    for hold in availability.found:
+        problem = hold.problem
+        if problem and problem.kind == "fault" and problem.device is not None:
+            faulty.setdefault(f"{problem.code} is {problem.level}", []).append(problem.device)
+        elif reason := _short_reason(node, hold, is_held=bool(availability.recorded)):
+            yield ListedHold(hold.kind, reason, hold.devices)
+    yield from (ListedHold("fault", why, tuple(sorted(chips))) for why, chips in faulty.items())
+
+
+def _short_reason(node: NodeState, hold: HoldReason, *, is_held: bool) -> str:
+    """Word the reason so that it can follow its kind and its chips, as in "agent: it is silent"."""
+    if hold.kind == "reset":
+        return "it is under way"
+    if hold.kind != "agent":
+        return (hold.problem and hold.problem.reason) or hold.reason
     if node.lost:
-        found.append(Restraint("agent", "it is silent"))
-    elif node.inventory and node.inventory.state == "verifying":
-        found.append(Restraint("agent", "it has not read every chip yet"))
-    elif node.inventory and node.inventory.state == "maintenance" and not found:
-        found.append(Restraint("agent", "it has not left maintenance yet"))
-    for isolated in node.all(resets.DEVICE_ISOLATED):
-        found.append(Restraint("isolation", isolated.payload.reason, (isolated.payload.device,)))
-    faulty: dict[str, set[int]] = {}
-    for fault in (each.payload for each in node.all(npu.NPU_FAULT)):
-        if fault.level > npu.Level.SUB_HEALTH:
-            faulty.setdefault(f"{fault.code} is {fault.level}", set()).add(fault.device)
-    found += [Restraint("fault", why, tuple(sorted(devices))) for why, devices in faulty.items()]
-    for probe in (each.payload for each in node.all(npu.NPU_PROBE_FAILED)):
-        devices = None if probe.device is None else (probe.device,)
-        found.append(Restraint("probe", probe.reason, devices))
-    for request in node.all(resets.RESET_REQUESTED):
-        found.append(Restraint("reset", "it is under way", request.payload.devices))
-    return found
-
-
-def _hold(event: Event, hold: catalog.scheduling.Hold) -> Restraint:
-    if event.condition == scheduling.OPERATOR_HOLD:
-        kind = "maintenance" if hold.maintenance else "operator"
-        return Restraint(kind, hold.reason, hold.devices, event.user)
-    kind = "foreign" if event.condition == scheduling.FOREIGN_HOLD else "scheduler"
-    return Restraint(kind, hold.reason, hold.devices)
+        return "it is silent"
+    if node.inventory and node.inventory.state == "verifying":
+        return "it has not read every chip yet"
+    return "" if is_held else "it has not left maintenance yet"  # the hold itself says that

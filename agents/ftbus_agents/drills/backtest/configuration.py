@@ -11,7 +11,7 @@ from ftbus_agents.commands import COMMANDS
 from ftbus_agents.fleet.selector import parse_selector
 from ftbus_agents.npu.policy import Policy, load_policy
 from ftbus_agents.repair.settings import ResetSettings
-from ftbus_agents.scheduler.core.round import Settings as SchedulerSettings
+from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 
 BUILTIN = "builtin"
 

@@ -15,7 +15,7 @@ from ftbus_agents.fleet.state import Fleet, NodeState
 class Focus(Fleet):
     def __init__(self, whole: Fleet, workload: Workload) -> None:
         super().__init__()
-        self.nodes = whole.nodes
+        self._whole = whole
         self.jobs_shown: dict[str, None] = {}  # sets, in a repeatable order
         self.nodes_shown: dict[str, NodeState] = {}
         self._workload = workload
@@ -29,7 +29,7 @@ class Focus(Fleet):
         if event.job is not None:
             self.show(jobs=[event.job])
         else:
-            self.show(self.nodes, self._workload.jobs)
+            self.show(self._whole.nodes, self._workload.jobs)
 
     def show(self, nodes: Iterable[str] = (), jobs: Iterable[str] = ()) -> None:
         nodes, jobs = list(nodes), list(jobs)
@@ -39,7 +39,7 @@ class Focus(Fleet):
                 attempt = self._workload.attempts.get(job)
                 nodes += attempt.chips if attempt else ()
             elif (node := nodes.pop()) not in self.nodes_shown:
-                self.nodes_shown[node] = self.nodes[node]
+                self.nodes_shown[node] = self._whole.nodes[node]
                 here = self._workload.on_node(node)
                 jobs += (each.job for each in here if each.job not in self.jobs_shown)
 
@@ -48,15 +48,15 @@ class Focus(Fleet):
         self.jobs_shown, self.nodes_shown = {}, {}
 
     def refresh(self) -> None:
-        """Before each round."""
-        self._by_kind, self._listed = {}, {}
-        for name, conditions in self._nodeless._by_kind.items():
-            shown = {
-                key: each
-                for key, each in conditions.items()
-                if each.event.job is None or each.event.job in self.jobs_shown
-            }
-            self._by_kind[name] = shown
+        """Make this fleet's conditions those of the nodes and jobs that are shown."""
+        shown = {
+            key: each
+            for key, each in self._nodeless.conditions.items()
+            if each.event.job is None or each.event.job in self.jobs_shown
+        }
         for state in self.nodes_shown.values():
-            for name, conditions in state._by_kind.items():
-                self._by_kind.setdefault(name, {}).update(conditions)
+            shown.update(state.conditions)
+        for key in [key for key in self.conditions if key not in shown]:
+            self.put(key, None)
+        for key, each in shown.items():
+            self.put(key, each)

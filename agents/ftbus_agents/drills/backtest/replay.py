@@ -14,7 +14,7 @@ from ftbus_agents.drills.backtest.schedulers import Builtin, Managed, Scheduler
 from ftbus_agents.drills.backtest.site import START, Site
 from ftbus_agents.drills.backtest.tally import Result, Tally
 from ftbus_agents.drills.backtest.workload import Workload
-from ftbus_agents.repair.planner import Planner
+from ftbus_agents.repair.planner import RepairPlanner
 
 _SCHEDULING = catalog.scheduling.NODE_HELD.space
 
@@ -37,8 +37,8 @@ class Replay:
         }
         backend = Builtin if configuration.backend == BUILTIN else Managed
         self._scheduler: Scheduler = backend(site, configuration.scheduler, jobs)
-        self._resets = Planner(configuration.reset, site.fleet)
-        self._changed: dict[str | None, None] = {None: None}  # nodes, in a repeatable order
+        self._resets = RepairPlanner(configuration.reset)
+        self._resets_stale = True
         self._scheduler_due = self._resets_due = math.inf
         People(
             site, self._nodes, jobs, self._scheduler, tally, scenario.assumptions.response_time_s
@@ -68,7 +68,8 @@ class Replay:
     def _note_change(self, event: Event) -> None:
         # Jobs come and go mostly on nodes where the reset planner has nothing to decide.
         if event.space != _SCHEDULING or event.node in self.site.troubled:
-            self._changed[event.node] = None
+            self._resets.hear(event)
+            self._resets_stale = True
 
     def _tell_node(self, action: Callable[[Node], None], event: Event) -> None:
         self.site.after(0, partial(action, self._nodes[event.node or ""]))
@@ -92,9 +93,9 @@ class Replay:
         return due
 
     def _plan_resets(self) -> bool:
-        if due := bool(self._changed) or self._resets_due <= self.site.now:
-            changed, self._changed = self._changed, {}
-            drafts, wake_at = self._resets.decide(changed, self.site.now)
-            self._resets_due = wake_at or math.inf
-            self.site.publish(drafts)
+        if due := self._resets_stale or self._resets_due <= self.site.now:
+            self._resets_stale = False
+            decision = self._resets.decide(self.site.fleet, self.site.now)
+            self._resets_due = decision.wake_at or math.inf
+            self.site.publish(decision.drafts)
         return due

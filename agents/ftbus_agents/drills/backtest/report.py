@@ -12,7 +12,7 @@ from ftbus_agents.drills.backtest.tally import Loss, Result
 from ftbus_agents.drills.trace import DAY_S
 from ftbus_agents.fleet.selector import Selector
 from ftbus_agents.repair.settings import ResetSettings
-from ftbus_agents.scheduler.core.round import Settings as SchedulerSettings
+from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 
 LOSSES = {
     Loss.REDONE: "work done again",

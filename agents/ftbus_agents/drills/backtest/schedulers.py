@@ -18,8 +18,8 @@ from ftbus_agents.scheduler.builtin.machines import Surveyor
 from ftbus_agents.scheduler.builtin.placement import place
 from ftbus_agents.scheduler.builtin.scheduler import BuiltinScheduler
 from ftbus_agents.scheduler.core import cluster
-from ftbus_agents.scheduler.core.planner import Planner
-from ftbus_agents.scheduler.core.round import Settings
+from ftbus_agents.scheduler.core.planner import SchedulerPlanner
+from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 
 scheduling = catalog.scheduling
 
@@ -51,7 +51,7 @@ class Scheduler(Protocol):
 class Builtin:
     """The whole built-in scheduler. Only the agents' reports on their ranks are played."""
 
-    def __init__(self, site: Site, settings: Settings, workload: Workload) -> None:
+    def __init__(self, site: Site, settings: SchedulerSettings, workload: Workload) -> None:
         self.stale = True
         self._site, self._workload = site, workload
         self._scheduler = BuiltinScheduler(settings)
@@ -132,13 +132,13 @@ class Managed:
     """The scheduler's core over a played Slurm or Kubernetes, which holds whole nodes, starts jobs
     first come first served with the built-in placement, and does at once what it is told."""
 
-    def __init__(self, site: Site, settings: Settings, workload: Workload) -> None:
+    def __init__(self, site: Site, settings: SchedulerSettings, workload: Workload) -> None:
         self.stale = True
         self._site, self._workload = site, workload
-        self._planner, self._acts = Planner(settings), settings.act
+        self._planner, self._acts = SchedulerPlanner(settings), settings.act
         self._machines = Surveyor(Selector()).survey(site.fleet, Books({}, {}, {}, []))
         self._hosts = dict.fromkeys(self._machines, cluster.Host())
-        self._jobs = {name: cluster.Job(name, "1", "waiting") for name in workload.jobs}
+        self._jobs = {name: cluster.ManagedJob(name, "1", "waiting") for name in workload.jobs}
         self._queue = deque(workload.jobs)
         self._may_have_room = True
         self._focus = Focus(site.fleet, workload)
@@ -174,7 +174,7 @@ class Managed:
         for node, chips in self._workload.attempts[job].chips.items():
             self._machines[node].free |= chips
         self._workload.end(job)
-        self._jobs[job] = cluster.Job(job, str(int(self._jobs[job].attempt) + 1), "waiting")
+        self._jobs[job] = cluster.ManagedJob(job, str(int(self._jobs[job].attempt) + 1), "waiting")
         self._queue.append(job)
         self.stale = self._may_have_room = True
 
@@ -184,14 +184,14 @@ class Managed:
             self._focus.hear(event)
             self._planner.hear(event)
 
-    def _seen(self, job: cluster.Job) -> cluster.Job:
+    def _seen(self, job: cluster.ManagedJob) -> cluster.ManagedJob:
         """With its chips named only where that matters. Elsewhere, each would cost two events."""
         troubled = self._site.troubled
         seats = {node: each if node in troubled else () for node, each in job.seats.items()}
         attempt = self._workload.attempts.get(job.name)
         # Where nothing moves it, a dead job's chips are idle, and --no-scheduler may reset them.
         failed = attempt is not None and attempt.dead and not self._acts
-        return cluster.Job(job.name, job.attempt, "failed" if failed else job.state, seats)
+        return cluster.ManagedJob(job.name, job.attempt, "failed" if failed else job.state, seats)
 
     def _change(self, node: str, host: cluster.Host) -> None:
         self._hosts[node] = host

@@ -20,11 +20,11 @@ from functools import cached_property
 from typing import Any
 
 from ftbus import ConditionKey, Event, catalog
+from ftbus_agents.fleet.indexes import AttemptIndex
 from ftbus_agents.fleet.state import Fleet, OpenCondition
 from ftbus_agents.scheduler.builtin.amount import Amount
 from ftbus_agents.scheduler.builtin.layout import Layout, unfold
 from ftbus_agents.scheduler.core.cluster import Attempt
-from ftbus_agents.scheduler.core.index import AttemptIndex
 
 scheduling = catalog.scheduling
 

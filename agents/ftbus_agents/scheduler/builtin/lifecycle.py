@@ -8,7 +8,7 @@ from ftbus import Draft, Event, catalog
 from ftbus_agents.scheduler.builtin.jobs import Books, Gang, Job, attempt_name, attempt_number
 from ftbus_agents.scheduler.core import cluster
 from ftbus_agents.scheduler.core.moves import moving_draft
-from ftbus_agents.scheduler.core.round import Round
+from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 
 scheduling = catalog.scheduling
 
@@ -48,18 +48,18 @@ def stopping(submitted: Event, outcome: scheduling.Outcome) -> Draft:
     )
 
 
-def is_evacuating(round: Round, gang: Gang) -> bool:
+def is_evacuating(run: SchedulerPass, gang: Gang) -> bool:
     """Its ranks then leave one by one, and have until the evacuation's deadline."""
-    orders = (each.event for each in round.fleet.all(scheduling.JOB_EVACUATE))
+    orders = (each.event for each in run.fleet.all(scheduling.JOB_EVACUATE))
     return any((order.job, order.attempt) == gang.key for order in orders)
 
 
-def is_forgotten(round: Round, node: str) -> bool:
-    state = round.fleet.nodes.get(node)
+def is_forgotten(run: SchedulerPass, node: str) -> bool:
+    state = run.fleet.nodes.get(node)
     return state is None or state.inventory is None
 
 
-def seen_by_core(gang: Gang) -> cluster.Job | None:
+def seen_by_core(gang: Gang) -> cluster.ManagedJob | None:
     """None for an attempt that has succeeded."""
     assert gang.record is not None
     faltering = gang.running.failure is not None
@@ -68,7 +68,7 @@ def seen_by_core(gang: Gang) -> cluster.Job | None:
         return None
     state: Literal["failed", "running"] = "failed" if over else "running"
     granted = gang.record.event
-    return cluster.Job(
+    return cluster.ManagedJob(
         *gang.key, state, gang.held.seats, granted.owner, faltering, cause=granted.id
     )
 
@@ -84,41 +84,41 @@ def requeue(gang: Gang, moving: Event, move: scheduling.Move) -> Draft:
     return replace(record(gang, scheduling.JOB_WAITING, wait), attempt=attempt, cause=moving.id)
 
 
-def judge(round: Round, gang: Gang, seen: cluster.Job | None) -> None:
+def judge(run: SchedulerPass, gang: Gang, seen: cluster.ManagedJob | None) -> None:
     """Looks at an attempt that the core has found no reason to move."""
     assert gang.record is not None
     ordered = len(gang.running.orders) == len(gang.granted.nodes)  # forgetting closes an order
     unordered = () if ordered else gang.held.nodes
     if seen is None:
         outcome = scheduling.Outcome(state="succeeded", status=0)
-        round.publish(stopping(gang.job.submitted, outcome))
-    elif gone := [node for node in unordered if is_forgotten(round, node)]:
+        run.publish(stopping(gang.job.submitted, outcome))
+    elif gone := [node for node in unordered if is_forgotten(run, node)]:
         # An operator who forgets a node is the second witness that it is gone.
         move = scheduling.Move(reason=f"{gone[0]} was forgotten", why="unreachable")
-        round.publish(moving_draft(seen, move, gang.record.event))
+        run.publish(moving_draft(seen, move, gang.record.event))
     elif not gang.job.has_client:
-        _judge_failure(round, gang, seen)
+        _judge_failure(run, gang, seen)
 
 
-def _judge_failure(round: Round, gang: Gang, seen: cluster.Job) -> None:
+def _judge_failure(run: SchedulerPass, gang: Gang, seen: cluster.ManagedJob) -> None:
     """Waits for every node, since ranks often fail before it is known that a peer's node died."""
     failure = gang.running.failure
-    if failure is None or is_evacuating(round, gang):
+    if failure is None or is_evacuating(run, gang):
         return
-    if seen.state != "failed" and not round.has_come(failure.stored.timestamp() + ENDING_S):
+    if seen.state != "failed" and not run.reached(failure.stored.timestamp() + ENDING_S):
         return
     failed = {rank: status for rank, status in gang.running.statuses.items() if status}
     rank = min(failed, key=lambda rank: _blame(gang, rank, failed[rank]))
     if blameless := _NOT_THE_JOBS_FAULT.get(failed[rank]):
         move = scheduling.Move(reason=f"rank {rank}: {blameless[1]}", why=blameless[0])
-        round.publish(moving_draft(seen, move, failure))
+        run.publish(moving_draft(seen, move, failure))
         return
     reason = f"rank {rank} exited with status {failed[rank]}"
     if gang.failures < gang.job.spec.retries:
-        round.publish(moving_draft(seen, scheduling.Move(reason=reason, why="failure"), failure))
+        run.publish(moving_draft(seen, scheduling.Move(reason=reason, why="failure"), failure))
     else:
         outcome = scheduling.Outcome(state="failed", reason=reason, status=failed[rank])
-        round.publish(stopping(gang.job.submitted, outcome))
+        run.publish(stopping(gang.job.submitted, outcome))
 
 
 def _blame(gang: Gang, rank: int, status: int) -> tuple[bool, bool, bool]:
@@ -129,44 +129,42 @@ def _blame(gang: Gang, rank: int, status: int) -> tuple[bool, bool, bool]:
     return status not in _NOT_THE_JOBS_FAULT, by_signal, status == _PEER_FAILED
 
 
-def expire(round: Round, job: Job, since: float) -> None:
+def expire(run: SchedulerPass, job: Job, since: float) -> None:
     """`since` is when this scheduler began: an outage of the bus must expire nothing."""
 
     def is_stale(event: Event) -> bool:
-        return round.has_come(max(since, event.stored.timestamp()) + EXPIRY_S)
+        return run.reached(max(since, event.stored.timestamp()) + EXPIRY_S)
 
     if is_stale(job.heartbeat or job.submitted):
-        round.publish(
+        run.publish(
             stopping(job.submitted, scheduling.Outcome(state="failed", reason="its client is gone"))
         )
     for gang in job.gangs:
         if gang.record and gang.grant and not gang.active and is_stale(gang.record.event):
             note = catalog.Note(reason="the grant was not activated in time")
-            round.publish(record(gang, scheduling.CONTAINERS_LOST, note))
+            run.publish(record(gang, scheduling.CONTAINERS_LOST, note))
 
 
-def has_stragglers(round: Round, books: Books, job: Job) -> bool:
+def has_stragglers(run: SchedulerPass, books: Books, job: Job) -> bool:
     """Whether ranks of an earlier attempt are worth waiting for. Their chips stay taken anyway."""
     for (name, _), running in books.bygone.items():
         for node, order in running.orders.items() if name == job.name else ():
-            if round.fleet.nodes[node].lost:
+            if run.fleet.nodes[node].lost:
                 continue
-            if not order.payload.stop or not round.has_come(
-                order.event.stored.timestamp() + ENDING_S
-            ):
+            if not order.payload.stop or not run.reached(order.event.stored.timestamp() + ENDING_S):
                 return True
     return False
 
 
-def last_attempt_is_ending(round: Round, books: Books, job: Job) -> bool:
-    moving = (each.event.job for each in round.fleet.all(scheduling.JOB_MOVING))
-    return not job.has_client and (job.name in moving or has_stragglers(round, books, job))
+def last_attempt_is_ending(run: SchedulerPass, books: Books, job: Job) -> bool:
+    moving = (each.event.job for each in run.fleet.all(scheduling.JOB_MOVING))
+    return not job.has_client and (job.name in moving or has_stragglers(run, books, job))
 
 
-def finish(round: Round, books: Books, job: Job) -> None:
+def finish(run: SchedulerPass, books: Books, job: Job) -> None:
     assert job.stop is not None
-    if not has_stragglers(round, books, job):
+    if not has_stragglers(run, books, job):
         outcome, last = job.stop.payload, job.record.event if job.record else job.submitted
         draft = scheduling.JOB_FINISHED.closing(job.submitted, outcome, cause=last.id)
         severity = "error" if outcome.state == "failed" else "info"
-        round.publish(replace(draft, attempt=last.attempt, owner=last.owner, severity=severity))
+        run.publish(replace(draft, attempt=last.attempt, owner=last.owner, severity=severity))

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ftbus import catalog
+from ftbus_agents.fleet.availability import RESTRICTED_NODES
+from ftbus_agents.fleet.indexes import NodeIndex
 from ftbus_agents.fleet.selector import Selector
-from ftbus_agents.fleet.state import Fleet, OpenCondition
+from ftbus_agents.fleet.state import Fleet, NodeState
 from ftbus_agents.scheduler.builtin.amount import Amount
 from ftbus_agents.scheduler.builtin.jobs import Books
 from ftbus_agents.scheduler.builtin.layout import UNLISTABLE, Layout
-from ftbus_agents.scheduler.core.holds import bars, holds_of_others
 
 npu, scheduling = catalog.npu, catalog.scheduling
 
 _NONE: frozenset[int] = frozenset()
-_RESET_IF_LASTING = (npu.Level.RESTART_REQUEST, npu.Level.RESTART_BUSINESS)
 
 
 class Spec(NamedTuple):
@@ -61,31 +61,30 @@ class Surveyor:
 
     def __init__(self, only: Selector) -> None:
         self._only = only
-        self._inventories: tuple[OpenCondition[npu.Inventory], ...] = ()
-        self._specs: list[Spec] = []
+        self._specs = NodeIndex(self._spec, [npu.NPU_INVENTORY])
 
     def survey(self, fleet: Fleet, books: Books) -> dict[str, Machine]:
-        if (inventories := fleet.all(npu.NPU_INVENTORY)) != self._inventories:
-            self._inventories = inventories
-            self._specs = list(filter(None, map(self._spec, inventories)))
-        (barred, closed), weak = _barred(fleet), _weak(fleet)
-        machines = {}
-        for spec in self._specs:
-            if (name := spec.name) not in closed:
-                healthy = spec.chips - barred[name] if name in barred else spec.chips
-                machines[name] = Machine(
-                    name, spec, healthy, weak.get(name, _NONE), healthy, spec.cores, spec.memory_mb
-                )
+        restricted, machines = RESTRICTED_NODES.of(fleet), {}
+        for name, spec in self._specs.of(fleet).items():
+            healthy, weak = spec.chips, _NONE
+            if availability := restricted.get(name):
+                if any(hold.devices is None for hold in availability.holds):
+                    continue
+                healthy = frozenset(filter(availability.takes_work, spec.chips))
+                weak = availability.avoided
+            machines[name] = Machine(name, spec, healthy, weak, healthy, spec.cores, spec.memory_mb)
         for gang in books.live.values():
             _occupy(machines, gang.held, gang.need.each)
         for running in books.bygone.values():
             _occupy(machines, running.unended, next(iter(running.orders.values())).payload.each)
         return machines
 
-    def _spec(self, opened: OpenCondition[npu.Inventory]) -> Spec | None:
-        name, inventory = opened.event.node, opened.payload
+    def _spec(self, node: NodeState) -> Spec | None:
+        if (inventory := node.inventory) is None:
+            return None
+        name = node.name
         user, labels, chips = inventory.runs_jobs_as, inventory.labels, inventory.chips
-        if not name or not user or UNLISTABLE.search(name) or not self._only.matches(name, labels):
+        if not user or UNLISTABLE.search(name) or not self._only.matches(name, labels):
             return None
         rack = labels.get("rack")
         pod = rack if not chips or chips[0].super_pod is None else chips[0].super_pod
@@ -102,32 +101,6 @@ class Surveyor:
             inventory.cores,
             inventory.memory_mb,
         )
-
-
-def _weak(fleet: Fleet) -> dict[str | None, frozenset[int]]:
-    weak: dict[str | None, frozenset[int]] = {}
-    for opened in fleet.all(npu.NPU_FAULT):
-        node, fault = opened.event.node, opened.payload
-        if node is None or fault.level is npu.Level.NOT_HANDLE:
-            continue
-        devices = {fault.device}
-        # A job that started beside such a fault would be evacuated within the minute.
-        if fault.level in _RESET_IF_LASTING and (inventory := fleet.nodes[node].inventory):
-            devices.update(*(c.reset_group for c in inventory.chips if c.device == fault.device))
-        weak[node] = weak.get(node, _NONE) | devices
-    return weak
-
-
-def _barred(fleet: Fleet) -> tuple[dict[str, frozenset[int]], set[str]]:
-    """The barred chips of each node, and the nodes that are barred as a whole."""
-    chips: dict[str, frozenset[int]] = {}
-    nodes = set()
-    for bar in (*bars(fleet), *holds_of_others(fleet)):
-        if bar.devices is None:
-            nodes.add(bar.node)
-        else:
-            chips[bar.node] = chips.get(bar.node, _NONE).union(bar.devices)
-    return chips, nodes
 
 
 def _occupy(machines: Mapping[str, Machine], layout: Layout, each: scheduling.Resources) -> None:

@@ -7,44 +7,43 @@ cut off stay taken, and the agent ends the old attempt's ranks as soon as it is 
 from dataclasses import replace
 
 from ftbus import Draft, catalog
+from ftbus_agents.fleet.names import UNENDED_PAGES
 from ftbus_agents.fleet.state import OpenCondition
 from ftbus_agents.scheduler.builtin.jobs import Books, Gang, Running
 from ftbus_agents.scheduler.builtin.lifecycle import ENDING_S, is_evacuating, is_forgotten
-from ftbus_agents.scheduler.core.round import Round
+from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 
 scheduling = catalog.scheduling
 
-_PAGE = "unended/"
 
-
-def plan_orders(round: Round, books: Books) -> None:
+def plan_orders(run: SchedulerPass, books: Books) -> None:
     for gang in books.unsteady.values():
         if gang.launch and gang.active:
-            _run(round, gang)
-    pages = [page for running in books.bygone.values() for page in _end(round, running)]
-    paged = (each.event for each in round.fleet.all(catalog.bus.OPERATOR_NEEDED))
-    ours = (event for event in paged if (event.condition or "").startswith(_PAGE))
-    round.keep_open(ours, pages, catalog.bus.INCIDENT_CLOSED)
+            _run(run, gang)
+    pages = [page for running in books.bygone.values() for page in _end(run, running)]
+    paged = run.fleet.all(catalog.bus.OPERATOR_NEEDED)
+    ours = (page for page in paged if UNENDED_PAGES.has(page.event))
+    run.keep_open(ours, pages, catalog.bus.INCIDENT_CLOSED)
 
 
-def _run(round: Round, gang: Gang) -> None:
+def _run(run: SchedulerPass, gang: Gang) -> None:
     orders = gang.running.orders
     # The peers of a failed rank get a moment to abort, and to say so, by themselves.
     failure = None if gang.job.has_client else gang.running.failure
     doomed = (
         failure
-        and not is_evacuating(round, gang)
-        and round.has_come(failure.stored.timestamp() + round.settings.abort_s)
+        and not is_evacuating(run, gang)
+        and run.reached(failure.stored.timestamp() + run.settings.abort_s)
     )
     if not doomed and not gang.released and len(orders) == len(gang.granted.nodes):
         return
     for node, ranks in gang.granted.nodes.items():
         stop = tuple(rank for rank in ranks if doomed or rank in gang.released)
         if node not in orders:
-            if not is_forgotten(round, node):
-                round.publish(_order(gang, node, stop))
+            if not is_forgotten(run, node):
+                run.publish(_order(gang, node, stop))
         elif not set(stop) <= set(orders[node].payload.stop):
-            round.publish(_stop(orders[node], stop))
+            run.publish(_stop(orders[node], stop))
 
 
 def _order(gang: Gang, node: str, stop: tuple[int, ...]) -> Draft:
@@ -77,18 +76,18 @@ def _stop(order: OpenCondition[scheduling.RankOrder], ranks: tuple[int, ...]) ->
     return replace(scheduling.RANKS_ORDERED.closing(order.event, payload), closes=False)
 
 
-def _end(round: Round, running: Running) -> list[Draft]:
+def _end(run: SchedulerPass, running: Running) -> list[Draft]:
     """Returns the pages for ranks that cannot be ended."""
     unended, pages = running.unended.nodes, []
     for node, order in running.orders.items():
         if node not in unended:
-            round.close(order.event, scheduling.SCHEDULING_CLOSED, "its ranks have ended")
+            run.close(order.event, scheduling.SCHEDULING_CLOSED, "its ranks have ended")
         elif len(order.payload.stop) < len(order.payload.devices):
-            round.publish(_stop(order, tuple(order.payload.devices)))
+            run.publish(_stop(order, tuple(order.payload.devices)))
         elif (
             node in running.reports
-            and not round.fleet.nodes[node].lost
-            and round.has_come(_told_at(running, node) + ENDING_S)
+            and not run.fleet.nodes[node].lost
+            and run.reached(_told_at(running, node) + ENDING_S)
         ):
             page = catalog.bus.Page(
                 reason="Ranks of an attempt that is over cannot be ended, and keep their chips",
@@ -101,7 +100,7 @@ def _end(round: Round, running: Running) -> list[Draft]:
                     node=node,
                     job=event.job,
                     attempt=event.attempt,
-                    condition=f"{_PAGE}{event.job}/{event.attempt}",
+                    condition=UNENDED_PAGES.name(event.job, event.attempt),
                     cause=event.id,
                 )
             )

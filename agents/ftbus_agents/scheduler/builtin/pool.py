@@ -1,4 +1,4 @@
-"""The machines that gangs compete for in one round, and what is kept for those that wait."""
+"""The machines that gangs compete for in one pass, and what is kept for those that wait."""
 
 from collections.abc import Iterable
 

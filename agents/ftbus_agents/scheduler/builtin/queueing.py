@@ -16,8 +16,8 @@ from ftbus_agents.scheduler.builtin.ledger import Ledger, lineage
 from ftbus_agents.scheduler.builtin.lifecycle import last_attempt_is_ending, record, stopping
 from ftbus_agents.scheduler.builtin.machines import Machine, capacities
 from ftbus_agents.scheduler.builtin.pool import Pool
-from ftbus_agents.scheduler.core.evidence import Evidence
-from ftbus_agents.scheduler.core.round import Round
+from ftbus_agents.scheduler.core.history import AttemptHistory
+from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 
 scheduling = catalog.scheduling
 
@@ -28,14 +28,14 @@ _PLACEMENT_BYTES = 60_000
 class Queueing:
     def __init__(
         self,
-        round: Round,
+        run: SchedulerPass,
         books: Books,
         queues: Mapping[str, scheduling.Queue],
         machines: Mapping[str, Machine],
-        evidence: Evidence,
+        history: AttemptHistory,
     ) -> None:
-        self._evidence, self._hit = evidence, evidence.hit_jobs()
-        self._round = round
+        self._history, self._hit = history, history.hit_jobs()
+        self._run = run
         self._books = books
         self._machines = machines
         self._ledger = Ledger(queues, capacities(self._machines.values()), books)
@@ -57,7 +57,7 @@ class Queueing:
                 kind, payload = scheduling.JOB_STARTED, scheduling.Grant()
             elif job.record:
                 continue
-            self._round.publish(
+            self._run.publish(
                 kind.draft(
                     payload,
                     job=job.name,
@@ -71,7 +71,7 @@ class Queueing:
     def serve(self, gangs: list[Gang]) -> None:
         for gang in self._in_turn(gangs):
             if (wait := self._try(gang)) and (gang.record is None or gang.record.payload != wait):
-                self._round.publish(record(gang, scheduling.JOB_WAITING, wait))
+                self._run.publish(record(gang, scheduling.JOB_WAITING, wait))
 
     def _in_turn(self, gangs: list[Gang]) -> Iterator[Gang]:
         """Queues under their guarantee first, then by priority, then by age."""
@@ -106,7 +106,7 @@ class Queueing:
     def _needs(self, gang: Gang) -> list[scheduling.Need]:
         """Other nodes first, or a faulty job would use up one node's chips after another."""
         need, name = gang.need, gang.job.name
-        if name not in self._hit or not (nodes := self._evidence.suspect_nodes(name)):
+        if name not in self._hit or not (nodes := self._history.suspect_nodes(name)):
             return [need]
         return [need.model_copy(update={"avoid": (*need.avoid, *nodes)}), need]
 
@@ -136,17 +136,17 @@ class Queueing:
     def _spread_so_far(self, gang: Gang) -> Iterator[str]:
         for other in gang.job.gangs:
             for node, ranks in other.granted.without(other.released).nodes.items():
-                state = self._round.fleet.nodes.get(node)
+                state = self._run.fleet.nodes.get(node)
                 if state and (value := state.labels.get(gang.need.spread or "")):
                     yield from [value] * len(ranks)
 
     def _start(self, gang: Gang, shares: list[Share]) -> str | None:
-        """A job that is still on the move keeps the chips for this round, and so its turn."""
+        """A job that is still on the move keeps the chips for this pass, and so its turn."""
         job = gang.job
         self._ledger.charge(job, "used", gang.demand)
-        if last_attempt_is_ending(self._round, self._books, job):
+        if last_attempt_is_ending(self._run, self._books, job):
             return "its last attempt is ending"
-        self._round.publish(self._grant(gang, shares))
+        self._run.publish(self._grant(gang, shares))
         return None
 
     def _grant(self, gang: Gang, shares: list[Share]) -> Draft:

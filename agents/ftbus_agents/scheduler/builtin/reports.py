@@ -5,13 +5,13 @@ from datetime import datetime
 from typing import Literal
 
 from ftbus import catalog
+from ftbus_agents.fleet.availability import RESTRICTED_NODES
 from ftbus_agents.fleet.selector import Selector
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.builtin.amount import Amount
 from ftbus_agents.scheduler.builtin.jobs import Bookkeeper, Gang, Job
 from ftbus_agents.scheduler.builtin.ledger import ONE_QUEUE, Ledger
 from ftbus_agents.scheduler.builtin.machines import Surveyor, capacities
-from ftbus_agents.scheduler.core.holds import bars, holds_of_others
 
 scheduling = catalog.scheduling
 Resources = scheduling.Resources
@@ -153,9 +153,11 @@ def _queue_report(ledger: Ledger, partition: str, queue: str, user: str | None) 
 def node_reports(fleet: Fleet) -> list[NodeReport]:
     books = Bookkeeper().read(fleet)
     machines = Surveyor(Selector()).survey(fleet, books)
-    reasons: dict[str, list[str]] = {}
-    for bar in (*bars(fleet), *holds_of_others(fleet)):
-        reasons.setdefault(bar.node, []).append(bar.reason)
+    reasons = {
+        name: {hold.condition: hold.reason for hold in each.holds}.values()
+        for name, each in RESTRICTED_NODES.of(fleet).items()
+        if each.holds
+    }
     counts: dict[str, int] = {}
     for gang in books.live.values():
         for node, ranks in gang.held.nodes.items():

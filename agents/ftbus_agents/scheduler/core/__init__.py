@@ -1,5 +1,12 @@
-"""What every back end shares: which chips to hold, which attempts to move, what is drained.
+"""The decisions that every back end shares, with no I/O and no clock.
 
-No I/O and no clock. `Planner.decide` compares the bus with a cluster manager's view, and returns
-events to publish and actions to take. An action is returned only once its intent is on the bus.
+`SchedulerPlanner.decide`, in `planner.py`, compares the bus with a cluster manager's view of its
+nodes and jobs (`cluster.py`). It returns events to publish, and actions for the back end. An action
+is returned only once its intent is on the bus, so a scheduler that is killed forgets nothing.
+
+- `holds.py` keeps new work off unavailable chips, and says when a reset group is drained.
+- `reasons.py` finds why a job's attempt cannot stay where it is, and `moves.py` moves it, once.
+- `history.py` remembers the events about recent attempts that are not conditions.
+- `allocations.py` tells the agents which job is on which chip.
+- `reconcile.py` is what all of them are given to work with.
 """

@@ -1,36 +1,38 @@
 """Tells the agents who is on their chips. This is only a report, so it needs no --act."""
 
 from ftbus import Draft, Event, catalog
-from ftbus_agents.scheduler.core.cluster import Attempt, Job
-from ftbus_agents.scheduler.core.evidence import Evidence
-from ftbus_agents.scheduler.core.index import AttemptIndex
-from ftbus_agents.scheduler.core.round import Round
+from ftbus_agents.fleet.indexes import AttemptIndex
+from ftbus_agents.scheduler.core.cluster import Attempt, ManagedJob
+from ftbus_agents.scheduler.core.history import AttemptHistory
+from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 
 scheduling = catalog.scheduling
 
 
-class Allocations:
-    def __init__(self, evidence: Evidence) -> None:
-        self._evidence = evidence
-        self._index = AttemptIndex(scheduling.CHIPS_ALLOCATED)
-        self._told: dict[Attempt, Job] = {}  # those whose conditions were found to be right
+class AllocationReporter:
+    """Keeps one CHIPS_ALLOCATED open for each node of each attempt that has chips."""
 
-    def plan(self, round: Round) -> None:
-        changed = self._index.update(round.fleet)
-        jobs = {job.key: job for job in round.cluster.jobs if job.has_chips}
+    def __init__(self, history: AttemptHistory) -> None:
+        self._history = history
+        self._index = AttemptIndex(scheduling.CHIPS_ALLOCATED)
+        self._told: dict[Attempt, ManagedJob] = {}  # those whose conditions were found to be right
+
+    def reconcile(self, run: SchedulerPass) -> None:
+        changed = self._index.update(run.fleet)
+        jobs = {job.key: job for job in run.cluster.jobs if job.has_chips}
         for key, nodes in self._index.attempts.items():
             for old in () if key in jobs else nodes.values():
-                round.close(old.event, scheduling.CHIPS_FREED)
+                run.close(old.event, scheduling.CHIPS_FREED)
         told, self._told = self._told, {}
         for key, job in jobs.items():
             last = None if key in changed else told.get(key)
             if (last and last.seats is job.seats and last.owner == job.owner) or self._tell(
-                round, job
+                run, job
             ):
                 self._told[key] = job
 
-    def _tell(self, round: Round, job: Job) -> bool:
-        """Returns whether the bus had all of it already."""
+    def _tell(self, run: SchedulerPass, job: ManagedJob) -> bool:
+        """Correct the attempt's conditions, and return whether they were right already."""
         stale, whole = dict(self._index.attempts.get(job.key, ())), True
         cause = job.cause
         for node, seats in job.seats.items():
@@ -39,15 +41,15 @@ class Allocations:
             old = stale.pop(node, None)
             if not old or old.payload.seats != seats or job.owner not in (None, old.event.owner):
                 whole = False
-                if node in round.fleet.nodes:
-                    cause = cause or self._evidence.move_before(job)
-                    round.publish(_draft(job, node, old.event if old else None, cause))
+                if node in run.fleet.nodes:
+                    cause = cause or self._history.move_before(job)
+                    run.publish(_draft(job, node, old.event if old else None, cause))
         for old in stale.values():
-            round.close(old.event, scheduling.CHIPS_FREED)
+            run.close(old.event, scheduling.CHIPS_FREED)
         return whole and not stale
 
 
-def _draft(job: Job, node: str, old: Event | None, cause: str | None) -> Draft:
+def _draft(job: ManagedJob, node: str, old: Event | None, cause: str | None) -> Draft:
     seats = job.seats[node]
     return scheduling.CHIPS_ALLOCATED.draft(
         scheduling.Allocation(seats=seats),

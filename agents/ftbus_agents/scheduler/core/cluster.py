@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ftbus import catalog
-
-Attempt = tuple[str, str]  # a job's name, and one of its attempts
+from ftbus_agents.fleet.indexes import Attempt as Attempt
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
-    """One attempt of a job, under the names that its ranks find for themselves.
+class ManagedJob:
+    """One attempt of a job as the cluster manager has it, named as its ranks name it.
 
     | state   | has chips | can be moved |                                                   |
     |---------|-----------|--------------|---------------------------------------------------|
@@ -46,6 +45,7 @@ class Job:
         return self.state in ("running", "leaving")
 
     def may_use(self, node: str, devices: Sequence[int]) -> bool:
+        """Whether it is on any of these chips, or on that node's chips without saying which."""
         seats = self.seats.get(node)
         if seats is None or not self.has_chips:
             return False
@@ -71,14 +71,20 @@ class Host:
 
 @dataclass(frozen=True, slots=True)
 class Cluster:
-    """All nodes and jobs. Read the nodes first: a job must not slip in behind a hold that shows."""
+    """All nodes and jobs, as the cluster manager has them.
+
+    A back end must read the nodes before the jobs. Otherwise it could show a node as held, and
+    miss a job that started there just before the hold.
+    """
 
     hosts: Mapping[str, Host]  # a node that is not here is never held or drained
-    jobs: Sequence[Job] = ()
+    jobs: Sequence[ManagedJob] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class HoldNode:
+    """Start no new work on these chips: a drain in Slurm, a taint in Kubernetes."""
+
     node: str
     reason: str  # one line of printable ASCII, at most 200 characters
     devices: frozenset[int] | None  # None: the whole node. A back end may hold more than asked
@@ -86,12 +92,16 @@ class HoldNode:
 
 @dataclass(frozen=True, slots=True)
 class ReleaseNode:
+    """Undo our own hold."""
+
     node: str
 
 
 @dataclass(frozen=True, slots=True)
 class MoveJob:
-    job: Job = field(compare=False)
+    """End this attempt, and have the job run again."""
+
+    job: ManagedJob = field(compare=False)
     attempt: Attempt
     reason: str
 

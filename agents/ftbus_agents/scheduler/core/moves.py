@@ -1,4 +1,4 @@
-"""Moves attempts, once each.
+"""Ends the attempts that must move, once each, and has their jobs run again.
 
     healthy, on a group to reset ──► JOB_EVACUATE ──┐ it has left, or the deadline has come
     hit by a fault, or on a dead node ──────────────┴► JOB_MOVING ──► MoveJob ──► JOB_RESCHEDULED
@@ -11,79 +11,81 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from ftbus import Draft, Event, catalog
+from ftbus_agents.fleet.indexes import attempt_of
+from ftbus_agents.fleet.names import UNMOVED_PAGES
 from ftbus_agents.fleet.state import OpenCondition
-from ftbus_agents.scheduler.core.cluster import Attempt, Job, MoveJob
-from ftbus_agents.scheduler.core.evidence import Evidence, Heard, managers_attempt
-from ftbus_agents.scheduler.core.round import Round
-from ftbus_agents.scheduler.core.troubles import Trouble, Troubles
+from ftbus_agents.scheduler.core.cluster import Attempt, ManagedJob, MoveJob
+from ftbus_agents.scheduler.core.history import AttemptHistory, AttemptRecord, managers_attempt
+from ftbus_agents.scheduler.core.reasons import MoveReason, MoveReasons
+from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 
 scheduling = catalog.scheduling
 P = TypeVar("P", bound=catalog.Payload)
 
-_PAGE = "unmoved/"
 _QUIET_S = 1.0
 _MOST_NODES = 64
 _MOST_RANKS = 4096
 
 
-class Moves:
-    """The moves of one round. `outcomes` has None for a move that the back end has made, and
-    otherwise its last error. `unheld` are the nodes whose hold is not yet in force."""
+class JobMover:
+    """Decides the moves of one pass.
+
+    `outcomes` has None for each move that the back end has made, and otherwise its last error.
+    `unheld` are the nodes whose hold is not yet in force.
+    """
 
     def __init__(
         self,
-        round: Round,
-        troubles: Troubles,
-        evidence: Evidence,
+        run: SchedulerPass,
+        reasons: MoveReasons,
+        history: AttemptHistory,
         outcomes: Mapping[Attempt, str | None],
         unheld: set[str],
     ) -> None:
-        self._round = round
-        self._evidence = evidence
+        self._run = run
+        self._history = history
         self._outcomes = outcomes
         self._unheld = unheld
-        self._troubles = troubles
+        self._reasons = reasons
         self._moving = self._by_attempt(scheduling.JOB_MOVING)
         self._evacuating = self._by_attempt(scheduling.JOB_EVACUATE)
         self._plans: list[Draft] = []
         self._pages: list[Draft] = []
 
     def _by_attempt(self, kind: catalog.Kind[P]) -> dict[Attempt, OpenCondition[P]]:
-        opened = self._round.fleet.all(kind)
-        return {(each.event.job or "", each.event.attempt or ""): each for each in opened}
+        return {attempt_of(each): each for each in self._run.fleet.all(kind)}
 
-    def plan(self) -> None:
-        round, fleet = self._round, self._round.fleet
+    def reconcile(self) -> None:
+        run, fleet = self._run, self._run.fleet
         movable = {
             job.key: job
-            for job in round.cluster.jobs
+            for job in run.cluster.jobs
             if job.state in ("running", "failed") and not job.unmanaged
         }
-        self._close_bygones(movable)
+        self._close_finished(movable)
         under_way = {name for name, _ in (*self._moving, *self._evacuating)}
-        of_note = under_way | self._evidence.hit_jobs()
+        of_note = under_way | self._history.hit_jobs()
         for job in movable.values():
-            if job.name not in of_note and not self._troubles.may_concern(job):
+            if job.name not in of_note and not self._reasons.may_concern(job):
                 continue
-            if guilt := self._evidence.guilt(job):
-                job = replace(job, immovable=guilt)
-            self._plan(job, self._evidence.of(job))
-        plans = (each.event for each in fleet.all(scheduling.MOVE_PLANNED))
-        round.keep_open(plans, self._plans, scheduling.SCHEDULING_CLOSED)
-        pages = (each.event for each in fleet.all(catalog.bus.OPERATOR_NEEDED))
-        ours = (page for page in pages if (page.condition or "").startswith(_PAGE))
-        round.keep_open(ours, self._pages, catalog.bus.INCIDENT_CLOSED)
+            if why := self._history.blamed_for(job):
+                job = replace(job, immovable=why)
+            self._plan(job, self._history.of(job))
+        plans = fleet.all(scheduling.MOVE_PLANNED)
+        run.keep_open(plans, self._plans, scheduling.SCHEDULING_CLOSED)
+        pages = fleet.all(catalog.bus.OPERATOR_NEEDED)
+        ours = (page for page in pages if UNMOVED_PAGES.has(page.event))
+        run.keep_open(ours, self._pages, catalog.bus.INCIDENT_CLOSED)
 
-    def _close_bygones(self, movable: Mapping[Attempt, Job]) -> None:
+    def _close_finished(self, movable: Mapping[Attempt, ManagedJob]) -> None:
+        """Close the moves and evacuations of attempts that the cluster manager no longer has."""
         for key, moving in self._moving.items():
             if key in movable:
                 continue
-            jobs = self._round.cluster.jobs
+            jobs = self._run.cluster.jobs
             again = any(job.name == key[0] and job.attempt != key[1] for job in jobs)
             if again or self._was_made(key):
-                self._round.publish(
-                    scheduling.JOB_RESCHEDULED.closing(moving.event, moving.payload)
-                )
+                self._run.publish(scheduling.JOB_RESCHEDULED.closing(moving.event, moving.payload))
             else:
                 self._drop(moving.event, "the attempt has ended, and is not to run again")
         for key, evacuating in self._evacuating.items():
@@ -94,19 +96,20 @@ class Moves:
         return key in self._outcomes and self._outcomes[key] is None
 
     def _drop(self, opened: Event, reason: str) -> None:
-        self._round.close(opened, scheduling.SCHEDULING_CLOSED, reason)
+        self._run.close(opened, scheduling.SCHEDULING_CLOSED, reason)
 
-    def _plan(self, job: Job, heard: Heard) -> None:
+    def _plan(self, job: ManagedJob, record: AttemptRecord) -> None:
+        """Take the next step for one attempt: see the diagram above."""
         if moving := self._moving.get(job.key):
-            self._carry_out(job, heard, moving)
+            self._carry_out(job, record, moving)
             return
-        if heard.moved or self._was_made(job.key):
+        if record.moved or self._was_made(job.key):
             return
-        troubles = self._troubles.of(job, heard)
-        ours = [trouble for trouble in troubles if self._round.acts_on(trouble.node)]
-        if troubles and not ours:
-            plan = _about(job, scheduling.MOVE_PLANNED, _move(troubles), "plan/move/")
-            self._plans.append(replace(plan, cause=troubles[0].cause.id))
+        reasons = self._reasons.of(job, record)
+        ours = [each for each in reasons if self._run.acts_on(each.node)]
+        if reasons and not ours:
+            plan = _about(job, scheduling.MOVE_PLANNED, _move(reasons), "plan/move/")
+            self._plans.append(replace(plan, cause=reasons[0].cause.id))
         if ours and job.immovable:
             self._page(job, f"{ours[0].reason}, but {job.immovable}", ours[0].cause)
             if not job.cancel:
@@ -115,21 +118,22 @@ class Moves:
             self._report_unreachable(job, ours)
             self._begin(job, _move(ours), ours[0].cause)
         elif evacuating := self._evacuating.get(job.key):
-            self._follow_evacuation(job, heard, evacuating, ours)
+            self._follow_evacuation(job, record, evacuating, ours)
         elif ours:
-            deadline = self._round.now + self._round.settings.evacuation_s
+            deadline = self._run.now + self._run.settings.evacuation_s
             evacuation = scheduling.Evacuation(reason=ours[0].reason, deadline=deadline)
             draft = _about(job, scheduling.JOB_EVACUATE, evacuation, "evacuate/")
-            self._round.publish(replace(draft, cause=ours[0].cause.id, expect="absent"))
+            self._run.publish(replace(draft, cause=ours[0].cause.id, expect="absent"))
 
-    def _report_unreachable(self, job: Job, troubles: list[Trouble]) -> None:
-        losses = [trouble for trouble in troubles if trouble.why == "unreachable"]
+    def _report_unreachable(self, job: ManagedJob, reasons: list[MoveReason]) -> None:
+        """Tell the job's other ranks, which would else wait for the dead node until time-out."""
+        losses = [each for each in reasons if each.why == "unreachable"]
         if not losses:
             return
         seats = (seat for loss in losses for seat in job.seats[loss.node])
         ranks = sorted({seat.rank for seat in seats if seat.rank is not None})
         kind = catalog.ranks.FTB_MPI_PROCS_UNREACHABLE
-        self._round.publish(
+        self._run.publish(
             kind.draft(
                 kind.payload(reason=losses[0].reason),
                 node=losses[0].node,
@@ -141,74 +145,83 @@ class Moves:
             )
         )
 
-    def _begin(self, job: Job, move: scheduling.Move, cause: Event) -> None:
-        self._round.publish(moving_draft(job, move, cause))
+    def _begin(self, job: ManagedJob, move: scheduling.Move, cause: Event) -> None:
+        self._run.publish(moving_draft(job, move, cause))
 
     def _follow_evacuation(
         self,
-        job: Job,
-        heard: Heard,
+        job: ManagedJob,
+        record: AttemptRecord,
         order: OpenCondition[scheduling.Evacuation],
-        wanted: list[Trouble],
+        wanted: list[MoveReason],
     ) -> None:
-        """Ranks that were asked to leave are always restarted, even after a pause. Only while
-        the reset is still wanted are they made to."""
-        round, deadline = self._round, order.payload.deadline
-        answered = heard.answered >= order.event.stored.timestamp()
+        """Begin the move once the ranks have left, or at the deadline.
+
+        Ranks that have left are always restarted, even if the reset has been called off. But they
+        are forced out at the deadline only if the reset is still wanted.
+        """
+        run, deadline = self._run, order.payload.deadline
+        answered = record.answered >= order.stored_at
         failed = job.state == "failed" and (answered or not job.doubtful)
         left = failed or (answered and not self._has_ranks(job))
-        if round.settings.act and (left or (wanted and round.has_come(deadline))):
-            nodes = tuple(dict.fromkeys(trouble.node for trouble in wanted))[:_MOST_NODES]
+        if run.settings.act and (left or (wanted and run.reached(deadline))):
+            nodes = tuple(dict.fromkeys(each.node for each in wanted))[:_MOST_NODES]
             move = scheduling.Move(reason=order.payload.reason, why="evacuation", nodes=nodes)
             self._begin(job, move, order.event)
-        elif not wanted and round.has_come(deadline + round.settings.abort_s):
+        elif not wanted and run.reached(deadline + run.settings.abort_s):
             self._drop(order.event, "the evacuation is no longer wanted")
 
-    def _carry_out(self, job: Job, heard: Heard, moving: OpenCondition[scheduling.Move]) -> None:
-        round, move, began = self._round, moving.payload, moving.event.stored.timestamp()
+    def _carry_out(
+        self, job: ManagedJob, record: AttemptRecord, moving: OpenCondition[scheduling.Move]
+    ) -> None:
+        """Have the back end make a move that is on record, and announce it once it is made."""
+        run, move, began = self._run, moving.payload, moving.stored_at
         if job.immovable:
             self._page(job, f"{move.reason}, but {job.immovable}", moving.event)
-        if not round.settings.act or not all(map(round.acts_on, move.nodes)):
+        if not run.settings.act or not all(map(run.acts_on, move.nodes)):
             self._drop(moving.event, "this scheduler may not act there")
         elif job.immovable and (not job.cancel or self._was_made(job.key)):
             self._drop(moving.event, "the job cannot run again")
         elif self._was_made(job.key):
-            round.publish(scheduling.JOB_RESCHEDULED.closing(moving.event, move))
-        elif move.why == "evacuation" and self._can_stay(job, heard):
-            if round.has_come(began + round.settings.abort_s):
+            run.publish(scheduling.JOB_RESCHEDULED.closing(moving.event, move))
+        elif move.why == "evacuation" and self._can_stay(job, record):
+            if run.reached(began + run.settings.abort_s):
                 self._drop(moving.event, "the evacuation is no longer wanted")
         else:
             # Hold first, or the job could start again on the chips that it is leaving.
             held = self._unheld.isdisjoint((*move.nodes, *job.seats))
-            due = self._has_settled(job, heard) or round.has_come(began + round.settings.abort_s)
+            due = self._has_settled(job, record) or run.reached(began + run.settings.abort_s)
             if held and due:
-                round.decision.actions.append(MoveJob(job, job.key, move.reason))
-            if not job.immovable and round.has_come(began + round.settings.stuck_s):
+                run.decision.actions.append(MoveJob(job, job.key, move.reason))
+            if not job.immovable and run.reached(began + run.settings.stuck_s):
                 error = self._outcomes.get(job.key) if held else "its node cannot be held"
                 # A new scheduler finds an old move, and tries it before it wakes anyone.
                 if error or self._paged(job):
                     self._page(job, f"{move.reason}, but {error}", moving.event)
 
-    def _can_stay(self, job: Job, heard: Heard) -> bool:
-        """A move can be refused for hours, and its reset be paused or given up meanwhile."""
-        whole = job.state == "running" and not job.faltering and not heard.answered
-        return whole and not self._troubles.of(job, heard)
+    def _can_stay(self, job: ManagedJob, record: AttemptRecord) -> bool:
+        """Whether an evacuation is no longer needed, and has not yet disturbed the job.
 
-    def _has_settled(self, job: Job, heard: Heard) -> bool:
-        """Its ranks have had their say, and no more of its nodes are failing.
+        A move can be refused for hours, and its reset be paused or given up meanwhile.
+        """
+        whole = job.state == "running" and not job.faltering and not record.answered
+        return whole and not self._reasons.of(job, record)
+
+    def _has_settled(self, job: ManagedJob, record: AttemptRecord) -> bool:
+        """Whether the job's ranks have reported and left, and no more of its nodes are failing.
 
         Nodes that fail together do so over a moment. A next attempt that began within it would
         land on those still to fail.
         """
         if job.state == "running" and self._has_ranks(job):
             return False
-        failures = (each for each in self._troubles.of(job, heard) if each.why != "evacuation")
+        failures = (each for each in self._reasons.of(job, record) if each.why != "evacuation")
         latest = max((each.cause.stored.timestamp() for each in failures), default=None)
-        return len(job.seats) < 2 or latest is None or self._round.has_come(latest + _QUIET_S)
+        return len(job.seats) < 2 or latest is None or self._run.reached(latest + _QUIET_S)
 
-    def _has_ranks(self, job: Job) -> bool:
+    def _has_ranks(self, job: ManagedJob) -> bool:
         """Whether any rank that can still be heard is bound."""
-        nodes = (self._round.fleet.nodes.get(node) for node in job.seats)
+        nodes = (self._run.fleet.nodes.get(node) for node in job.seats)
         return any(
             bound.event.job == job.name
             and managers_attempt(bound.event.attempt or job.attempt)
@@ -218,31 +231,36 @@ class Moves:
             for bound in node.all(catalog.ranks.RANK_BOUND)
         )
 
-    def _paged(self, job: Job) -> OpenCondition[catalog.bus.Page] | None:
-        return self._round.fleet.get(catalog.bus.OPERATOR_NEEDED, None, _condition(_PAGE, job))
+    def _paged(self, job: ManagedJob) -> OpenCondition[catalog.bus.Page] | None:
+        return self._run.fleet.get(
+            catalog.bus.OPERATOR_NEEDED, None, _condition(UNMOVED_PAGES.prefix, job)
+        )
 
-    def _page(self, job: Job, reason: str, cause: Event) -> None:
+    def _page(self, job: ManagedJob, reason: str, cause: Event) -> None:
         remedy = "End the job, or have it run again, with the cluster manager's own commands."
         page = catalog.bus.Page(reason=f"The job must move: {reason}", remedy=remedy)
-        draft = _about(job, catalog.bus.OPERATOR_NEEDED, page, _PAGE)
+        draft = _about(job, catalog.bus.OPERATOR_NEEDED, page, UNMOVED_PAGES.prefix)
         # One page for an incident: a changed wording must not wake anyone again.
         paged = self._paged(job)
         payload = paged.event.payload if paged else draft.payload
         self._pages.append(replace(draft, cause=cause.id, payload=payload))
 
 
-def moving_draft(job: Job, move: scheduling.Move, cause: Event) -> Draft:
+def moving_draft(job: ManagedJob, move: scheduling.Move, cause: Event) -> Draft:
+    """Draft the JOB_MOVING that begins a move. The broker takes only one for an attempt."""
     draft = _about(job, scheduling.JOB_MOVING, move, "move/")
     return replace(draft, cause=cause.id, expect="absent")
 
 
-def _move(troubles: list[Trouble]) -> scheduling.Move:
-    gravest = troubles[0]
-    nodes = tuple(dict.fromkeys(each.node for each in troubles if each.why == gravest.why))
+def _move(reasons: list[MoveReason]) -> scheduling.Move:
+    gravest = reasons[0]
+    nodes = tuple(dict.fromkeys(each.node for each in reasons if each.why == gravest.why))
     return scheduling.Move(reason=gravest.reason, why=gravest.why, nodes=nodes[:_MOST_NODES])
 
 
-def _about(job: Job, kind: catalog.Kind[Any], payload: catalog.Payload, prefix: str) -> Draft:
+def _about(
+    job: ManagedJob, kind: catalog.Kind[Any], payload: catalog.Payload, prefix: str
+) -> Draft:
     return kind.draft(
         payload,
         job=job.name,
@@ -252,5 +270,5 @@ def _about(job: Job, kind: catalog.Kind[Any], payload: catalog.Payload, prefix: 
     )
 
 
-def _condition(prefix: str, job: Job) -> str:
+def _condition(prefix: str, job: ManagedJob) -> str:
     return f"{prefix}{job.name}/{job.attempt}"

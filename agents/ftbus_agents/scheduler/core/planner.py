@@ -1,49 +1,57 @@
-"""The core's front door."""
+"""One pass of the scheduler: holds, then moves, then allocations, then drains."""
 
 from ftbus import Event, catalog
 from ftbus_agents.fleet.state import Fleet
-from ftbus_agents.scheduler.core.allocations import Allocations
+from ftbus_agents.scheduler.core.allocations import AllocationReporter
 from ftbus_agents.scheduler.core.cluster import Attempt, Cluster
-from ftbus_agents.scheduler.core.evidence import Evidence
-from ftbus_agents.scheduler.core.holds import plan_drains, plan_holds
-from ftbus_agents.scheduler.core.moves import Moves
-from ftbus_agents.scheduler.core.round import Decision, Round, Settings
-from ftbus_agents.scheduler.core.troubles import Blackout, Troubles
+from ftbus_agents.scheduler.core.history import AttemptHistory
+from ftbus_agents.scheduler.core.holds import reconcile_drains, reconcile_holds
+from ftbus_agents.scheduler.core.moves import JobMover
+from ftbus_agents.scheduler.core.reasons import MoveReasons, PartitionDetector
+from ftbus_agents.scheduler.core.reconcile import (
+    SchedulerDecision,
+    SchedulerPass,
+    SchedulerSettings,
+)
 
 scheduling = catalog.scheduling
 
 
-class Planner:
-    """Decide, publish the drafts, bring the fleet up to date, and decide again."""
+class SchedulerPlanner:
+    """The scheduler's decisions for any cluster manager.
 
-    def __init__(self, settings: Settings) -> None:
+    Besides what is on the bus, it keeps the recent history of attempts, which it can read again
+    from the log, and how the back end's last moves went.
+    """
+
+    def __init__(self, settings: SchedulerSettings) -> None:
         self._settings = settings
-        self.evidence = Evidence()
-        self._allocations = Allocations(self.evidence)
-        self._blackout = Blackout()
+        self.history = AttemptHistory()
+        self._allocations = AllocationReporter(self.history)
+        self._partition = PartitionDetector()
         self._outcomes: dict[Attempt, str | None] = {}
 
     def hear(self, event: Event) -> None:
-        self.evidence.hear(event)
+        self.history.hear(event)
 
     def moved(self, attempt: Attempt, error: str | None = None) -> None:
-        """The back end has carried out a `MoveJob`, or says why it has not."""
+        """Note that the back end has carried out a `MoveJob`, or why it has not."""
         self._outcomes[attempt] = error
 
-    def decide(self, fleet: Fleet, cluster: Cluster, now: float) -> Decision:
-        round = Round(fleet, cluster, self._settings, now)
-        unheld = plan_holds(round)
-        troubles = Troubles(round, blackout=self._blackout.lasts(round))
-        Moves(round, troubles, self.evidence, self._outcomes, unheld).plan()
-        self._allocations.plan(round)
-        plan_drains(round)
-        self._forget(round)
-        return round.decision
+    def decide(self, fleet: Fleet, cluster: Cluster, now: float) -> SchedulerDecision:
+        run = SchedulerPass(fleet, now, cluster, self._settings)
+        unheld = reconcile_holds(run)
+        reasons = MoveReasons(run, partitioned=self._partition.is_suspected(run))
+        JobMover(run, reasons, self.history, self._outcomes, unheld).reconcile()
+        self._allocations.reconcile(run)
+        reconcile_drains(run)
+        self._forget(run)
+        return run.decision
 
-    def _forget(self, round: Round) -> None:
-        self.evidence.forget(round.now, round.cluster.jobs)
+    def _forget(self, run: SchedulerPass) -> None:
+        self.history.forget(run.now, run.cluster.jobs)
         if self._outcomes:
-            moving = (each.event for each in round.fleet.all(scheduling.JOB_MOVING))
+            moving = (each.event for each in run.fleet.all(scheduling.JOB_MOVING))
             known = {(event.job, event.attempt) for event in moving}
-            known |= {job.key for job in round.cluster.jobs}
+            known |= {job.key for job in run.cluster.jobs}
             self._outcomes = {key: each for key, each in self._outcomes.items() if key in known}

@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple
 
 from ftbus import catalog
 from ftbus_agents.fleet.state import Fleet
-from ftbus_agents.scheduler.core.cluster import Attempt, Job
+from ftbus_agents.scheduler.core.cluster import Attempt, ManagedJob
 from ftbus_agents.scheduler.kubernetes.pods import JobPod, Seat
 
 
@@ -59,7 +59,7 @@ def disruptions(fleet: Fleet) -> dict[Attempt, Disruption]:
 class PodAttempt(NamedTuple):
     """An attempt as the scheduler's core sees it, with the pods that make it up."""
 
-    job: Job
+    job: ManagedJob
     pods: tuple[JobPod, ...]
 
 
@@ -126,7 +126,9 @@ class AttemptTracker:
         # Terminating pods report no chips: a fault that named the job would abort their successors.
         leaving = [pod for pod in pods if pod.state == "leaving"]
         if nodes := {pod.node for pod in leaving if pod.node and pod.seats is not None}:
-            job = Job(key.job, key.attempt_name("leaving"), "leaving", dict.fromkeys(nodes, ()))
+            job = ManagedJob(
+                key.job, key.attempt_name("leaving"), "leaving", dict.fromkeys(nodes, ())
+            )
             yield PodAttempt(job, tuple(leaving))
         if live := [pod for pod in pods if pod.state == "live"]:
             membership = self._current[key] = self._enroll(key, live, shared_name)
@@ -207,7 +209,7 @@ def _attempt(
     for pod in sorted(pods, key=lambda pod: pod.name):
         if pod.node and pod.seats is not None:
             by_node.setdefault(pod.node, []).append(pod.seats)
-    job = Job(
+    job = ManagedJob(
         name,
         attempt,
         state,

@@ -16,12 +16,12 @@ from ftbus_agents.scheduler.core.cluster import (
     Attempt,
     Cluster,
     HoldNode,
-    Job,
+    ManagedJob,
     MoveJob,
     ReleaseNode,
 )
-from ftbus_agents.scheduler.core.evidence import MEMORY_S
-from ftbus_agents.scheduler.core.round import Settings
+from ftbus_agents.scheduler.core.history import MEMORY_S
+from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 from ftbus_agents.scheduler.kubernetes.actions import ApiActions
 from ftbus_agents.scheduler.kubernetes.api import trying_to
 from ftbus_agents.scheduler.kubernetes.attempts import AttemptTracker, PodAttempt, disruptions
@@ -47,7 +47,7 @@ class KubernetesBackend:
     """
 
     def __init__(
-        self, client: AsyncClient, settings: Settings, mindcluster: Version | None = None
+        self, client: AsyncClient, settings: SchedulerSettings, mindcluster: Version | None = None
     ) -> None:
         self._client = client
         self._actions = ApiActions(client)
@@ -59,7 +59,7 @@ class KubernetesBackend:
         self._fleet_known = asyncio.Event()
         self._tracker = AttemptTracker()
         self._attempts: dict[Attempt, PodAttempt] = {}
-        self._evicting: dict[Attempt, Job] = {}
+        self._evicting: dict[Attempt, ManagedJob] = {}
         self._evicted: set[str] = set()
 
     async def follow(self, bus: ftbus.Bus, changed: Callable[[], None]) -> None:

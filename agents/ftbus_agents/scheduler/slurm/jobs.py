@@ -12,7 +12,7 @@ from typing import Literal
 from ftbus import InvalidInput, catalog
 from ftbus.hostlist import expand
 from ftbus_agents.scheduler.backend import BackendError
-from ftbus_agents.scheduler.core.cluster import Job
+from ftbus_agents.scheduler.core.cluster import ManagedJob
 from ftbus_agents.scheduler.slurm.gres import JobRun
 
 # The fields to ask squeue for. Users can write none of these.
@@ -52,7 +52,7 @@ class SlurmJob:
     owner: str
     immovable: str  # why Slurm cannot requeue it, or ""
     nodes: Sequence[str]
-    doubtful: bool  # as `Job.doubtful`
+    doubtful: bool  # as `ManagedJob.doubtful`
 
     @property
     def run(self) -> JobRun:
@@ -119,10 +119,12 @@ def group_components(records: Iterable[SlurmJob]) -> dict[str, list[SlurmJob]]:
 
 def attempts(
     components: Sequence[SlurmJob], seats_of: Callable[[SlurmJob], Seats], cancel: bool
-) -> Iterator[Job]:
+) -> Iterator[ManagedJob]:
     """Yield one job's attempts. A requeued job has two until it has left its nodes."""
     leader, phases = components[0], {component.phase for component in components}
-    job = Job(leader.name, str(leader.restarts), owner=leader.owner, immovable=leader.immovable)
+    job = ManagedJob(
+        leader.name, str(leader.restarts), owner=leader.owner, immovable=leader.immovable
+    )
 
     def seats(*wanted: Phase) -> Seats:
         """Merge the components' chips. If one's are unknown on a node, so are the job's."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from lightkube.resources.core_v1 import ConfigMap
 
-from ftbus_agents.scheduler.core.cluster import Job
+from ftbus_agents.scheduler.core.cluster import ManagedJob
 from ftbus_agents.scheduler.kubernetes.mindcluster.deviceinfo import read_device_info
 from ftbus_agents.scheduler.kubernetes.mindcluster.formats import check_code, go_json
 from ftbus_agents.scheduler.kubernetes.pods import read_chips
@@ -50,7 +50,7 @@ def read_device_map(config: ConfigMap) -> DeviceInfoMap | None:
     return DeviceInfoMap(node, resetting=tuple(device for device, _ in read_chips(names)))
 
 
-def defer_to_plugin(jobs: Iterable[Job], maps: Iterable[DeviceInfoMap]) -> list[Job]:
+def defer_to_plugin(jobs: Iterable[ManagedJob], maps: Iterable[DeviceInfoMap]) -> list[ManagedJob]:
     """Mark the jobs on chips that the plugin is resetting as unmanaged, so that none is moved.
 
     A placeholder job is added on those nodes, so that they never count as drained meanwhile.
@@ -58,7 +58,7 @@ def defer_to_plugin(jobs: Iterable[Job], maps: Iterable[DeviceInfoMap]) -> list[
     resets = {each.node: each.resetting for each in maps if each.resetting}
     if not resets:
         return list(jobs)
-    plugin = Job("device-plugin", "reset", seats=dict.fromkeys(resets, ()), unmanaged=True)
+    plugin = ManagedJob("device-plugin", "reset", seats=dict.fromkeys(resets, ()), unmanaged=True)
     return [plugin] + [
         replace(job, unmanaged=True)
         if any(job.may_use(node, resets[node]) for node in job.seats.keys() & resets.keys())

@@ -11,7 +11,7 @@ import msgspec
 
 from ftbus import catalog
 from ftbus_agents.fleet.state import Fleet, NodeState
-from ftbus_agents.scheduler.core.cluster import Job
+from ftbus_agents.scheduler.core.cluster import ManagedJob
 from ftbus_agents.scheduler.kubernetes.mindcluster.deviceinfo import faults_by_chip
 from ftbus_agents.scheduler.kubernetes.mindcluster.formats import (
     Version,
@@ -85,7 +85,7 @@ class _ResetJson(msgspec.Struct, rename="pascal"):
     retry_time: int
 
 
-def find_job_fault(job: Job, fleet: Fleet) -> JobFault | None:
+def find_job_fault(job: ManagedJob, fleet: Fleet) -> JobFault | None:
     """Sum up the faults that the job must recover from, or return None if it has none."""
     nodes = (fleet.nodes[name] for name in job.seats if name in fleet.nodes)
     found = [fault for node in nodes if (fault := _fault_on(node, job.seats[node.name]))]

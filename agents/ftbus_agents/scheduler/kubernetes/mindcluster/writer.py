@@ -15,8 +15,8 @@ from lightkube.resources.core_v1 import ConfigMap
 
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.backend import BackendError
-from ftbus_agents.scheduler.core.cluster import Job
-from ftbus_agents.scheduler.core.round import Settings
+from ftbus_agents.scheduler.core.cluster import ManagedJob
+from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 from ftbus_agents.scheduler.kubernetes.api import ApiStatusError, trying_to
 from ftbus_agents.scheduler.kubernetes.attempts import PodAttempt
 from ftbus_agents.scheduler.kubernetes.mindcluster import plugin, resetconfig
@@ -51,7 +51,7 @@ class ConfigMapWriter:
     never overwrites what another writer has written.
     """
 
-    def __init__(self, client: AsyncClient, settings: Settings, version: Version) -> None:
+    def __init__(self, client: AsyncClient, settings: SchedulerSettings, version: Version) -> None:
         self._client = client
         self._settings = settings
         self._version = version
@@ -88,7 +88,7 @@ class ConfigMapWriter:
             if pod.mindcluster_job
         }
         self._last_written = {key: last for key, last in self._last_written.items() if key in jobs}
-        on_node: dict[str, list[Job]] = {node: [] for node in nodes}
+        on_node: dict[str, list[ManagedJob]] = {node: [] for node in nodes}
         for attempt in inputs.attempts:
             for node in attempt.job.seats.keys() & nodes:
                 on_node[node].append(attempt.job)
@@ -117,7 +117,9 @@ class ConfigMapWriter:
                 return None if conflict else str(error)
         return None
 
-    async def _write_device_info(self, node: str, jobs: list[Job], inputs: WriterInputs) -> None:
+    async def _write_device_info(
+        self, node: str, jobs: list[ManagedJob], inputs: WriterInputs
+    ) -> None:
         """Write the node's ConfigMap if its content has changed, or is due for a refresh."""
         state, known = inputs.fleet.nodes.get(node), inputs.device_maps.get(node)
         if state is None or not state.ready or not (state.inventory and state.inventory.chips):
@@ -140,7 +142,7 @@ class ConfigMapWriter:
         await self._store(config or ConfigMap(metadata=meta), data, {})
 
     async def _write_reset_config(
-        self, key: _NamespacedName, job: Job, fleet: Fleet, ours: bool
+        self, key: _NamespacedName, job: ManagedJob, fleet: Fleet, ours: bool
     ) -> None:
         """Advance the job's `reset-config`, and its `fault-config` with it.
 

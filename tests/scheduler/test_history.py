@@ -5,45 +5,45 @@ from datetime import UTC, datetime
 import pytest
 
 from ftbus import Event, catalog
-from ftbus_agents.scheduler.core.cluster import Job
-from ftbus_agents.scheduler.core.evidence import Evidence, Heard
+from ftbus_agents.scheduler.core.cluster import ManagedJob
+from ftbus_agents.scheduler.core.history import AttemptHistory, AttemptRecord
 
 
-def hear(evidence, seq, space, name, **fields):
+def hear(history, seq, space, name, **fields):
     time = datetime.fromtimestamp(seq, UTC)
     fields |= {"seq": seq, "id": str(seq), "stored": time, "severity": "error"}
     fields = {"time": time, "job": "train", "node": "n1", **fields}
-    evidence.hear(Event(space=space, name=name, **fields))
+    history.hear(Event(space=space, name=name, **fields))
 
 
 def test_answers_and_witnesses_with_no_attempt_count_for_their_own_job():
-    evidence = Evidence()
-    hear(evidence, 1, "ftb.mpi.ftbus", "FTB_MPI_PROCS_DEAD", attempt="a")
-    hear(evidence, 2, "ftb.mpi.ftbus", "FTB_MPI_PROCS_COMM_ERROR")
-    hear(evidence, 3, "ftb.mpi.ftbus", "FTB_MPI_PROCS_CKPTED")
-    heard = evidence.of(Job("train", "a"))
+    history = AttemptHistory()
+    hear(history, 1, "ftb.mpi.ftbus", "FTB_MPI_PROCS_DEAD", attempt="a")
+    hear(history, 2, "ftb.mpi.ftbus", "FTB_MPI_PROCS_COMM_ERROR")
+    hear(history, 3, "ftb.mpi.ftbus", "FTB_MPI_PROCS_CKPTED")
+    heard = history.of(ManagedJob("train", "a"))
     assert (heard.witness.seq, heard.answered) == (2, 3)
-    assert evidence.of(Job("other", "a")) == Heard()
+    assert history.of(ManagedJob("other", "a")) == AttemptRecord()
 
 
 def test_a_past_fault_with_no_attempt_is_held_against_none():
-    evidence = Evidence()
+    history = AttemptHistory()
     fault = {"device": 3, "code": "80E18005", "level": "RestartNPU"}
-    hear(evidence, 1, "ftb.npu.ascend", "NPU_FAULT", payload=fault, role="agent", attempt="a")
-    hear(evidence, 2, "ftb.npu.ascend", "NPU_FAULT", payload=fault, role="agent")
-    assert evidence.of(Job("train", "a")).faults["n1"].seq == 1
-    assert not evidence.of(Job("train", "b")).faults
+    hear(history, 1, "ftb.npu.ascend", "NPU_FAULT", payload=fault, role="agent", attempt="a")
+    hear(history, 2, "ftb.npu.ascend", "NPU_FAULT", payload=fault, role="agent")
+    assert history.of(ManagedJob("train", "a")).faults["n1"].event.seq == 1
+    assert not history.of(ManagedJob("train", "b")).faults
 
 
 def test_a_job_is_found_guilty_though_its_nodes_clock_is_wrong():
-    evidence = Evidence()
+    history = AttemptHistory()
     fault = {"device": 3, "code": "80E18005", "level": "RestartNPU"}
     for seq in (1000, 2000, 3000):
         about = {"attempt": str(seq), "role": "agent", "time": datetime.fromtimestamp(0, UTC)}
-        hear(evidence, seq, "ftb.npu.ascend", "NPU_FAULT", payload=fault, **about)
+        hear(history, seq, "ftb.npu.ascend", "NPU_FAULT", payload=fault, **about)
         blame = {"code": "80E18005", "chips": 3, "nodes": 1, "since": seq - 30, "until": seq + 30}
-        hear(evidence, seq + 1, "ftb.reset.ftbus", "JOB_BLAMED", payload=blame, role="controller")
-    assert "80E18005" in evidence.guilt(Job("train", "3000"))
+        hear(history, seq + 1, "ftb.reset.ftbus", "JOB_BLAMED", payload=blame, role="controller")
+    assert "80E18005" in history.blamed_for(ManagedJob("train", "3000"))
 
 
 @pytest.mark.parametrize(
@@ -62,11 +62,11 @@ def test_a_job_is_found_guilty_though_its_nodes_clock_is_wrong():
     ids=str,
 )
 def test_a_small_job_is_guilty_only_of_a_code_that_follows_it_alone(case, guilty):
-    evidence, nodes = Evidence(), case.get("nodes", ["n1", "n2", "n3"])
+    history, nodes = AttemptHistory(), case.get("nodes", ["n1", "n2", "n3"])
     fault = {"device": 0, "code": "80E18005", "level": "RestartNPU", **case.get("fault", {})}
     hits = [(f"other{at}", f"m{at}") for at in range(case.get("others", 0))]
     for seq, (job, node) in enumerate(hits + [("train", node) for node in nodes], 1000):
         about = {"job": job, "attempt": str(seq), "node": node, "role": "agent"}
-        hear(evidence, seq, "ftb.npu.ascend", "NPU_FAULT", payload=fault, **about)
+        hear(history, seq, "ftb.npu.ascend", "NPU_FAULT", payload=fault, **about)
     seats = tuple(catalog.scheduling.Seat(device=at) for at in range(case.get("chips", 1)))
-    assert bool(evidence.guilt(Job("train", str(seq), seats={node: seats}))) == guilty
+    assert bool(history.blamed_for(ManagedJob("train", str(seq), seats={node: seats}))) == guilty

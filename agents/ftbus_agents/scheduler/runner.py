@@ -1,4 +1,4 @@
-"""Keeps a back end's view fresh and carries out actions, without ever holding up the core."""
+"""Keeps a back end's view fresh, and carries out the planner's actions through it."""
 
 import asyncio
 import logging
@@ -8,11 +8,13 @@ from dataclasses import replace
 
 import ftbus
 from ftbus import catalog
+from ftbus.backoff import Backoff
+from ftbus.health import PROBLEM_KINDS
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.backend import Backend, BackendError
 from ftbus_agents.scheduler.core.cluster import Action, Cluster, HoldNode, MoveJob, ReleaseNode
-from ftbus_agents.scheduler.core.planner import Planner
-from ftbus_agents.scheduler.core.round import Decision, Settings
+from ftbus_agents.scheduler.core.planner import SchedulerPlanner
+from ftbus_agents.scheduler.core.reconcile import SchedulerDecision, SchedulerSettings
 
 log = logging.getLogger(__name__)
 
@@ -21,19 +23,25 @@ _FIRST_PAUSE_S = 0.5
 _LONGEST_PAUSE_S = 30.0
 _LOOK_PAUSE_S = 0.05
 _CALLS_AT_ONCE = 16
-_URGENT = (catalog.npu.NPU_FAULT, catalog.resets.RESET_REQUESTED, catalog.bus.CLIENT_LOST)
+_URGENT = (*PROBLEM_KINDS, catalog.resets.RESET_REQUESTED, catalog.bus.CLIENT_LOST)
 
 
-class Manager:
+class BackendRunner:
+    """The `Controller` for an external cluster manager: the planner, and its back end's calls.
+
+    It owns the latest view of the cluster manager, and the actions that are under way. Calls run
+    in tasks of their own, so a slow cluster manager never delays a decision.
+    """
+
     def __init__(
         self,
         backend: Backend,
-        settings: Settings,
+        settings: SchedulerSettings,
         tasks: asyncio.TaskGroup,
         wake: Callable[[], None],
     ) -> None:
         self._backend = backend
-        self._planner = Planner(settings)
+        self._planner = SchedulerPlanner(settings)
         self._tasks = tasks
         self._wake = wake
         self._view: Cluster | None = None
@@ -43,9 +51,10 @@ class Manager:
         self._busy: set[object] = set()  # the nodes and attempts with a call under way
         # A hold that we are undoing must not vouch for a drain, so the view leaves it out.
         self._releasing: set[object] = set()
-        self._tries: dict[Action, tuple[float, float]] = {}  # not before, and the next pause
+        self._tries: dict[Action, Backoff] = {}
 
     async def run(self, bus: ftbus.Bus) -> None:
+        """Read the cluster manager again whenever the view may be out of date."""
         self._tasks.create_task(self._backend.follow(bus, self._outdated.set))
         while True:
             self._outdated.clear()
@@ -67,10 +76,10 @@ class Manager:
         if any(kind.matches(event) for kind in _URGENT):
             self._outdated.set()
 
-    def decide(self, fleet: Fleet, now: float) -> Decision:
+    def decide(self, fleet: Fleet, now: float) -> SchedulerDecision:
         if self._view is None:
             self._wanted = set()
-            return Decision()
+            return SchedulerDecision()
         decision = self._planner.decide(fleet, self._view, now)
         self._wanted = set(decision.actions)
         self._tries = {
@@ -81,15 +90,16 @@ class Manager:
         for action in decision.actions:
             if _subject(action) in self._busy:
                 continue
-            not_before, pause = self._tries.get(action, (0.0, _FIRST_PAUSE_S))
-            if (wait_s := not_before - time.monotonic()) > 0:
+            backoff = self._tries.setdefault(action, Backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S))
+            if (wait_s := backoff.due - time.monotonic()) > 0:
                 decision.wake_at = min(now + wait_s, decision.wake_at or now + wait_s)
             else:
                 self._busy.add(_subject(action))
-                self._tasks.create_task(self._perform(action, pause))
+                self._tasks.create_task(self._perform(action, backoff))
         return decision
 
-    async def _perform(self, action: Action, pause: float) -> None:
+    async def _perform(self, action: Action, backoff: Backoff) -> None:
+        """Make one call. Only the next view shows whether it worked, so every call backs off."""
         async with self._slots:
             if action in self._wanted:
                 if isinstance(action, ReleaseNode) and self._view:
@@ -100,7 +110,8 @@ class Manager:
                     # A job that was ended for good must never be announced as rescheduled.
                     ended = "it is being cancelled" if action.job.immovable else None
                     self._planner.moved(action.attempt, error or ended)
-        self._tries[action] = time.monotonic() + pause, min(2 * pause, _LONGEST_PAUSE_S)
+        backoff.failed(time.monotonic())
+        self._tries[action] = backoff
         self._busy.discard(_subject(action))
         self._outdated.set()
 

@@ -1,4 +1,4 @@
-"""Times what follows from a fault, from the log alone: measuring stays out of the decisions."""
+"""Times the reactions to a fault, from the log alone, so that the decisions measure nothing."""
 
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any, Protocol
@@ -14,8 +14,11 @@ REMEMBERED = 50_000
 _BUCKETS_S = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 60, 120, 300, 600, 1800, 3600)
 
 
-class Onsets:
-    """When the fault behind an event began, by that event's id. The least used are forgotten."""
+class FaultTimes:
+    """Remembers, by an event's id, when the fault behind that event began.
+
+    The entries that have gone unused the longest are forgotten first.
+    """
 
     def __init__(self) -> None:
         self._times: OrderedDict[str, float] = OrderedDict()
@@ -26,6 +29,7 @@ class Onsets:
             self._times.popitem(last=False)
 
     def behind(self, event: ftbus.Event) -> float | None:
+        """When the fault began that led to this event, going by the event's `cause`."""
         if event.cause is None or event.cause not in self._times:
             return None
         self._times.move_to_end(event.cause)
@@ -38,7 +42,7 @@ def reaction_time(registry: "CollectorRegistry", until: str, help: str) -> "Hist
     return Histogram(f"ftbus_fault_to_{until}_seconds", help, buckets=_BUCKETS_S, registry=registry)
 
 
-class Reactions(Protocol):
+class ControllerMetrics(Protocol):
     """A controller's metrics, which it keeps from the events of these kinds."""
 
     KINDS: tuple[catalog.Kind[Any], ...]
@@ -46,7 +50,7 @@ class Reactions(Protocol):
     def hear(self, event: ftbus.Event) -> None: ...
 
 
-async def follow(bus: ftbus.Bus, reactions: Reactions) -> None:
-    async with bus.subscribe("name=" + "|".join(kind.name for kind in reactions.KINDS)) as events:
+async def update_metrics(bus: ftbus.Bus, metrics: ControllerMetrics) -> None:
+    async with bus.subscribe("name=" + "|".join(kind.name for kind in metrics.KINDS)) as events:
         async for event in over_gaps(events):
-            reactions.hear(event)
+            metrics.hear(event)

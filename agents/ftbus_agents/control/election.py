@@ -1,0 +1,128 @@
+"""Leader election: which of a controller's copies runs the loop.
+
+Copies may be started with different flags. One with --act must win over one that only observes,
+and two that would act differently must not take turns unnoticed. Three leases settle that:
+
+| lease             | held by                                                          |
+|-------------------|------------------------------------------------------------------|
+| `NAME/act/DIGEST` | one of the acting copies with this scope; the others stand by    |
+| `NAME/act`        | that copy too, unless a copy with another scope has it           |
+| `NAME`            | the leader: that copy, or an observing one while no copy acts    |
+"""
+
+import asyncio
+import contextlib
+import functools
+import hashlib
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+import ftbus
+from ftbus_agents.control.loop import ControlLoop
+from ftbus_agents.fleet.selector import Selector
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 1.0
+_PROBE_S = 2.0
+
+Work = Callable[[ControlLoop], Awaitable[None]]
+Leading = Callable[[], Coroutine[Any, Any, None]]
+
+
+def acting_scope(only: Selector, manner: str) -> str:
+    """Describe where a copy acts and how, alike however its nodes were written."""
+    return repr((only.labels, sorted(only.hosts), manner))
+
+
+async def run_when_leader(
+    bus: ftbus.Bus,
+    name: str,
+    work: Work,
+    scope: str | None,
+    ttl: float = 10.0,
+) -> None:
+    """Run `work` whenever this copy leads, until cancelled. With no scope, it only observes."""
+    leading = functools.partial(_lead, bus, name, work, ttl)
+    while True:
+        try:
+            if scope is None:
+                await _observe(bus, name, leading, ttl)
+            else:
+                await _act(bus, name, leading, scope, ttl)
+        except ftbus.LeaseLost as error:
+            log.warning("standing down: %s", error)
+        await asyncio.sleep(_RETRY_S)
+
+
+async def _lead(bus: ftbus.Bus, name: str, work: Work, ttl: float) -> None:
+    """Run `work` afresh each time that this process gets the leader's lease."""
+    while True:
+        log.info("waiting for the lease %s", name)
+        try:
+            async with bus.lease(name, ttl=ttl) as lease, bus.watch() as watch:
+                log.info("holding the lease %s", name)
+                await work(ControlLoop(bus, lease, watch))
+        except* (ftbus.LeaseLost, ftbus.StoreFull, ftbus.OutcomeUnknown) as errors:
+            log.warning("standing down: %s", errors.exceptions[0])
+        await asyncio.sleep(_RETRY_S)
+
+
+async def _act(bus: ftbus.Bus, name: str, leading: Leading, scope: str, ttl: float) -> None:
+    """Take both acting leases, and lead. Fails if a copy with another scope is acting."""
+    digest = hashlib.sha256(scope.encode()).hexdigest()[:12]
+    log.info("waiting for the turn to act as %s", name)
+    async with bus.lease(f"{name}/act/{digest}", ttl=ttl):
+        # By then a dead copy's lease has run out, and so has a dead observer's probe.
+        patience = asyncio.timeout(max(2 * ttl, 3 * _PROBE_S))
+        try:
+            async with patience, bus.lease(f"{name}/act", ttl=ttl):
+                patience.reschedule(None)
+                await leading()
+        except TimeoutError:
+            if not patience.expired():
+                raise
+            raise ftbus.InvalidInput(
+                f"another {name} is acting with a different --only, --backend or --no-scheduler,"
+                " so this one would do nothing. `ftbus status` names it: stop it first"
+            ) from None
+
+
+async def _observe(bus: ftbus.Bus, name: str, leading: Leading, ttl: float) -> None:
+    """Lead until an acting copy appears, and return once it has been gone for a while."""
+    if not await _is_acted_on(bus, name):
+        leader = asyncio.create_task(leading())
+        try:
+            while not (leader.done() or await _is_acted_on(bus, name)):
+                await asyncio.wait([leader], timeout=_PROBE_S)
+        finally:
+            leader.cancel()
+            await asyncio.wait([leader])
+            if not leader.cancelled():
+                leader.result()
+    log.warning("standing by: another %s has --act", name)
+    # An observer withdraws what is under way, so it leaves an acting copy the time to restart.
+    free_for = 0.0
+    while free_for <= ttl:
+        await asyncio.sleep(_PROBE_S)
+        free_for = 0.0 if await _is_acted_on(bus, name) else free_for + _PROBE_S
+
+
+async def _is_acted_on(bus: ftbus.Bus, name: str) -> bool:
+    """Find out whether a copy with --act is running, by trying to take its lease.
+
+    A free lease is granted at once, but a slow bus looks the same as a taken lease. So a lease
+    that nobody keeps is tried as well: getting that one proves that the bus answers.
+    """
+    while not await _is_free(bus, f"{name}/act"):
+        if await _is_free(bus, f"{name}/observe"):
+            return not await _is_free(bus, f"{name}/act")
+    return False
+
+
+async def _is_free(bus: ftbus.Bus, lease: str) -> bool:
+    with contextlib.suppress(TimeoutError, ftbus.LeaseLost):
+        async with asyncio.timeout(_PROBE_S), bus.lease(lease, ttl=2 * _PROBE_S):
+            return True
+    return False

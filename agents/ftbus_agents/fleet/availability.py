@@ -1,0 +1,172 @@
+"""The one answer to "may this chip take work, and why not".
+
+The scheduler holds the chips that this module names, the built-in scheduler places around them,
+and `node list`, `status` and `top` show them. A chip takes no new work while any of these lasts:
+
+- a problem whose impact is `hold` or worse, over that problem's scope;
+- a requested reset of its group;
+- a process on it that survives SIGKILL;
+- a node whose agent is silent, or has not verified its chips;
+- a hold that is recorded on the bus (NODE_HELD), whoever made it.
+"""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from ftbus import Event, catalog
+from ftbus.health import PROBLEM_KINDS, Impact, Problem, Remedy, Scope
+from ftbus.hostlist import ranges
+from ftbus_agents.fleet import names
+from ftbus_agents.fleet.indexes import NodeIndex
+from ftbus_agents.fleet.state import NodeState
+
+bus, npu, resets, scheduling = catalog.bus, catalog.npu, catalog.resets, catalog.scheduling
+
+HoldKind = Literal[
+    "fault", "probe", "isolation", "reset", "unkillable", "agent",
+    "operator", "maintenance", "foreign", "scheduler",
+]  # fmt: skip
+
+
+class HoldReason(NamedTuple):
+    """One reason to start no new work on some chips of a node."""
+
+    kind: HoldKind
+    condition: str  # the name under which it is recorded on the bus, as a NODE_HELD
+    reason: str
+    devices: tuple[int, ...] | None  # None: the whole node
+    cause: Event
+    problem: Problem | None = None
+
+
+class Availability(NamedTuple):
+    """What keeps work off a node's chips."""
+
+    found: tuple[HoldReason, ...]  # what follows from the node's state; the scheduler records these
+    recorded: tuple[HoldReason, ...]  # the node's NODE_HELD conditions
+    avoided: frozenset[int]  # chips that may take work, but only if no better ones are free
+
+    def as_enforced(self) -> "Availability":
+        """Leave out the healthy chips of a faulty reset group, unless their hold is on record.
+
+        Only a scheduler that acts keeps jobs off those, so without one they do take work.
+        """
+        found = (
+            hold._replace(devices=(hold.problem.device,))
+            if hold.devices and hold.problem and hold.problem.device is not None
+            else hold
+            for hold in self.found
+        )
+        return self._replace(found=tuple(found))
+
+    @property
+    def holds(self) -> tuple[HoldReason, ...]:
+        return self.recorded + self.found
+
+    def takes_work(self, device: int) -> bool:
+        return not any(hold.devices is None or device in hold.devices for hold in self.holds)
+
+
+def availability_of(node: NodeState) -> Availability:
+    found: dict[str, HoldReason] = {}
+    for hold in (*_agent_holds(node), *_problem_holds(node), *_busy_holds(node)):
+        found.setdefault(hold.condition, hold)  # a fault is reported for each attempt that it hits
+    return Availability(tuple(found.values()), tuple(_recorded_holds(node)), _avoided(node))
+
+
+def _unless_free(node: NodeState) -> Availability | None:
+    availability = availability_of(node)
+    return availability if availability.holds or availability.avoided else None
+
+
+# `RESTRICTED_NODES.of(fleet)` gives the availability of every node that has anything against it.
+RESTRICTED_NODES = NodeIndex(
+    _unless_free,
+    (
+        *PROBLEM_KINDS, npu.NPU_INVENTORY, resets.RESET_REQUESTED, scheduling.NODE_HELD,
+        bus.OPERATOR_NEEDED, bus.CLIENT_LOST,
+    ),
+)  # fmt: skip
+
+
+def beyond_reset(node: NodeState) -> set[int | None]:
+    """The chips that stay out of service whatever a reset does.
+
+    Their faults get no reset, which would only cost the jobs on the other chips of the group.
+    """
+    return {
+        problem.device
+        for problem in node.problems
+        if problem.remedy is Remedy.REPAIR
+        and (problem.kind == "isolation" or problem.level is npu.Level.SEPARATE_NPU)
+    }
+
+
+def _agent_holds(node: NodeState) -> Iterator[HoldReason]:
+    name = names.UNREADY_HOLD.name()
+    for lost in node.all(bus.CLIENT_LOST):
+        yield HoldReason("agent", name, "its agent is silent", None, lost.event)
+    for inventory in node.all(npu.NPU_INVENTORY):
+        if inventory.payload.state != "ready":
+            yield HoldReason("agent", name, "its chips are not verified", None, inventory.event)
+
+
+def _problem_holds(node: NodeState) -> Iterator[HoldReason]:
+    not_to_reset = beyond_reset(node)
+    for problem in node.problems:
+        if problem.impact < Impact.HOLD:
+            continue
+        if problem.device is None or problem.scope is Scope.NODE:
+            devices = None
+        elif problem.scope is Scope.GROUP and problem.device not in not_to_reset:
+            devices = node.reset_group(problem.device)
+        else:
+            devices = (problem.device,)
+        name = _hold_name(problem)
+        yield HoldReason(problem.kind, name, problem.summary, devices, problem.event, problem)
+
+
+def _hold_name(problem: Problem) -> str:
+    device = problem.device
+    if problem.kind == "probe":
+        return names.PROBE_HOLDS.name("driver" if device is None else device)
+    if problem.kind == "isolation":
+        return names.ISOLATION_HOLDS.name(device)
+    return names.FAULT_HOLDS.name("node" if device is None else device, problem.code)
+
+
+def _busy_holds(node: NodeState) -> Iterator[HoldReason]:
+    """The chips that a reset is about to take, or that an ended process does not give back."""
+    for request in node.all(resets.RESET_REQUESTED):
+        devices = request.payload.devices
+        name, reason = names.RESET_HOLDS.name(ranges(devices)), f"reset of chips {ranges(devices)}"
+        yield HoldReason("reset", name, reason, devices, request.event)
+    for page in node.all(bus.OPERATOR_NEEDED):
+        if names.UNKILLABLE_PAGES.has(page.event):
+            name = names.UNKILLABLE_HOLDS.name(names.UNKILLABLE_PAGES.suffix(page.event))
+            reason = "a process survives SIGKILL"
+            yield HoldReason("unkillable", name, reason, page.payload.devices or None, page.event)
+
+
+def _recorded_holds(node: NodeState) -> Iterator[HoldReason]:
+    for each in node.all(scheduling.NODE_HELD):
+        name, hold = each.event.condition or "", each.payload
+        kind: HoldKind = "foreign" if name == scheduling.FOREIGN_HOLD else "scheduler"
+        if name == scheduling.OPERATOR_HOLD:
+            kind = "maintenance" if hold.maintenance else "operator"
+        yield HoldReason(kind, name, hold.reason, hold.devices, each.event)
+
+
+def _avoided(node: NodeState) -> frozenset[int]:
+    devices: set[int] = set()
+    for problem in node.problems:
+        if problem.kind != "fault" or problem.impact is Impact.NOTE:
+            continue
+        if problem.device is None:
+            devices.update(chip.device for chip in (node.inventory.chips if node.inventory else ()))
+            continue
+        devices.add(problem.device)
+        # If the fault lasts, its group is reset, and a job that began there is soon evacuated.
+        if problem.remedy is Remedy.RESET and problem.scope is Scope.CHIP:
+            devices.update(node.reset_group(problem.device))
+    return frozenset(devices)

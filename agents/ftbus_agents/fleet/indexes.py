@@ -1,0 +1,76 @@
+"""Values that are derived from the open conditions, and kept up to date change by change."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
+
+from ftbus import catalog
+from ftbus_agents.fleet.state import Fleet, NodeState, OpenCondition
+
+P = TypeVar("P", bound=catalog.Payload)
+T = TypeVar("T")
+
+Attempt = tuple[str, str]  # a job's name, and one of its attempts
+
+
+class NodeIndex(Generic[T]):
+    """Keeps the result of `derive` for each node, and derives it again when that node changes.
+
+    `kinds` are the conditions that `derive` reads; by default, all. A node for which it returns
+    None is left out, so an index of troubles is as small as the troubles are few.
+    """
+
+    def __init__(
+        self,
+        derive: Callable[[NodeState], T | None],
+        kinds: Collection[catalog.Kind[Any]] = (),
+    ) -> None:
+        self._derive = derive
+        self._names = {kind.name for kind in kinds}
+        self._results: WeakKeyDictionary[Fleet, dict[str, T]] = WeakKeyDictionary()
+
+    def of(self, fleet: Fleet) -> Mapping[str, T]:
+        """Return the results by node. Later calls update the same mapping."""
+        results = self._results.setdefault(fleet, {})
+        events = (each.event for change in fleet.changes(self) for each in change if each)
+        read = (each for each in events if not self._names or each.name.upper() in self._names)
+        for name in dict.fromkeys(each.node for each in read if each.node is not None):
+            node = fleet.nodes.get(name)
+            if node is None or (result := self._derive(node)) is None:
+                results.pop(name, None)
+            else:
+                results[name] = result
+        return results
+
+
+class AttemptIndex(Generic[P]):
+    """Keeps the conditions of one kind by job attempt, and then by node.
+
+    There is one such condition for each node of each running job, and few of them change.
+    """
+
+    def __init__(self, kind: catalog.Kind[P]) -> None:
+        self.attempts: dict[Attempt, dict[str, OpenCondition[P]]] = {}
+        self._kind = kind
+
+    def update(self, fleet: Fleet) -> set[Attempt]:
+        """Bring `attempts` up to date, and return those that have changed."""
+        changed, added = set(), []
+        for old, new in fleet.changes(self):
+            if old and self._kind.matches(old.event):
+                changed.add(key := attempt_of(old))
+                nodes = self.attempts.get(key, {})
+                if nodes.get(old.event.node or "") is old:
+                    del nodes[old.event.node or ""]
+                    if not nodes:
+                        del self.attempts[key]
+            if new and self._kind.matches(new.event):
+                added.append(new)
+        for new in sorted(added, key=lambda each: each.event.seq):
+            changed.add(key := attempt_of(new))
+            self.attempts.setdefault(key, {})[new.event.node or ""] = new
+        return changed
+
+
+def attempt_of(condition: OpenCondition[Any]) -> Attempt:
+    return condition.event.job or "", condition.event.attempt or ""

@@ -1,0 +1,43 @@
+"""The families of condition names by which a controller tells its own conditions from others'.
+
+Several parties open pages (OPERATOR_NEEDED) and holds (NODE_HELD), and each may close only its
+own. The names are stored on the bus, so none of them may change.
+"""
+
+from dataclasses import dataclass
+
+from ftbus import Event, catalog
+
+
+@dataclass(frozen=True, slots=True)
+class ConditionFamily:
+    """The conditions whose names begin with `prefix`."""
+
+    prefix: str
+
+    def name(self, *parts: object) -> str:
+        return self.prefix + "/".join(map(str, parts))
+
+    def has(self, event: Event) -> bool:
+        return (event.condition or "").startswith(self.prefix)
+
+    def suffix(self, event: Event) -> str:
+        """What follows the prefix in the name of one of this family's conditions."""
+        return (event.condition or "").removeprefix(self.prefix)
+
+
+REPAIR_PAGES = ConditionFamily("reset/")  # the repair controller's; then the topic and a chip
+UNMOVED_PAGES = ConditionFamily("unmoved/")  # the scheduler's; then a job and its attempt
+UNENDED_PAGES = ConditionFamily("unended/")  # the built-in scheduler's; the same
+UNKILLABLE_PAGES = ConditionFamily(catalog.bus.UNKILLABLE_PREFIX)  # an agent's; then a pid
+
+# The holds that the scheduler records, for the reasons that availability.py finds.
+FAULT_HOLDS = ConditionFamily("hold/fault/")  # then a chip and a code
+PROBE_HOLDS = ConditionFamily("hold/probe/")  # then a chip, or "driver"
+ISOLATION_HOLDS = ConditionFamily("hold/isolated/")  # then a chip
+RESET_HOLDS = ConditionFamily("hold/reset/")  # then the chips of a group
+UNKILLABLE_HOLDS = ConditionFamily("hold/stuck/")  # then a pid
+UNREADY_HOLD = ConditionFamily("hold/unready")
+SCHEDULER_HOLDS = (
+    FAULT_HOLDS, PROBE_HOLDS, ISOLATION_HOLDS, RESET_HOLDS, UNKILLABLE_HOLDS, UNREADY_HOLD,
+)  # fmt: skip

@@ -1,0 +1,30 @@
+"""What the parts of the repair controller share during one pass."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ftbus import Event, catalog
+from ftbus_agents.control.reconcile import ReconcilePass
+from ftbus_agents.fleet.state import OpenCondition
+from ftbus_agents.repair.settings import ResetSettings
+
+
+class Deferral(NamedTuple):
+    """Why a reset or an isolation must wait, and until when, if that is known."""
+
+    obstacle: catalog.resets.Obstacle
+    reason: str
+    until: float | None = None
+
+
+@dataclass(slots=True)
+class RepairPass(ReconcilePass):
+    """A pass over one node, or over what concerns the whole fleet."""
+
+    settings: ResetSettings
+    act: bool  # False also on a node outside --only
+    pause: Deferral | None = None  # by an operator or the breaker
+
+    def end(self, opened: OpenCondition[Any], reason: str, cause: Event | None = None) -> None:
+        """Close one of the controller's plans, requests, orders, results or records."""
+        self.close(opened.event, catalog.resets.RESET_CLOSED, reason, cause)

@@ -1,0 +1,157 @@
+"""Remembers what has happened to the recent attempts of each job.
+
+The open conditions are not enough for that. A fault can abort a job and clear before the scheduler
+looks, and a rank's report of a peer's failure is only an event. So a new scheduler first reads the
+last `MEMORY_S` of the events that `FILTER` selects.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+
+from ftbus import Event, catalog
+from ftbus.health import PROBLEM_KINDS, Impact, Problem, read_problem
+from ftbus_agents.fleet import blame
+from ftbus_agents.scheduler.core.cluster import Attempt, ManagedJob
+
+ranks, scheduling = catalog.ranks, catalog.scheduling
+
+MEMORY_S = 3600.0
+
+# MPI libraries publish these in spaces of their own, so only the names are compared.
+_ABORTED = ranks.FTB_MPI_PROCS_ABORTED.name
+_FAILURES = (
+    _ABORTED,
+    ranks.FTB_MPI_PROCS_DEAD.name,
+    ranks.FTB_MPI_PROCS_COMM_ERROR.name,
+    ranks.FTB_MPI_PROCS_UNREACHABLE.name,
+    ranks.RANKS_HUNG.name,
+)
+_CHECKPOINTS = (ranks.FTB_MPI_PROCS_CKPTED.name, ranks.FTB_MPI_PROCS_CKPT_FAIL.name)
+_OTHERS = (*PROBLEM_KINDS, scheduling.JOB_RESCHEDULED, catalog.resets.JOB_BLAMED)
+FILTER = "name=" + "|".join((*(kind.name for kind in _OTHERS), *_FAILURES, *_CHECKPOINTS))
+
+
+@dataclass(slots=True)
+class AttemptRecord:
+    """What has been heard of one attempt."""
+
+    last: float = 0.0  # when anything was last heard
+    faults: dict[str, Problem] = field(default_factory=dict)  # the first to abort it, on each node
+    suspect: Problem | None = None  # the first of all, if the job may have caused it
+    chips: int = 0  # the most that it has been seen on since it was hit; 0: not known
+    witness: Event | None = None  # a rank's latest report of a failure
+    answered: float = 0.0  # when a rank last said how its checkpoint went
+    move: Event | None = None  # its JOB_MOVING, and then its JOB_RESCHEDULED
+    moved: bool = False
+    successor: str | None = None  # the attempt that followed the move
+    blamed_for: str = ""  # why the job must not run again
+
+    @property
+    def is_small(self) -> bool:
+        return 0 < self.chips <= blame.SMALL_JOB_CHIPS
+
+
+class AttemptHistory:
+    """Holds a record of each recent attempt, and the recent verdicts against jobs."""
+
+    def __init__(self) -> None:
+        self._records: dict[Attempt, AttemptRecord] = {}
+        self._verdicts: dict[blame.Verdict, float] = {}  # with the time when each was stored
+
+    def hear(self, event: Event) -> None:
+        """Take any event, and keep what `FILTER` selects, and JOB_MOVING."""
+        name = event.name.upper()
+        if event.job is None or event.role == "publisher":
+            return
+        if name == _ABORTED and event.cause is not None:
+            return  # a rank that only obeyed another event has seen nothing itself
+        if name in _FAILURES:
+            self._record(event).witness = event
+        elif name in _CHECKPOINTS:
+            self._record(event).answered = event.stored.timestamp()
+        elif verdict := catalog.resets.JOB_BLAMED.read(event):
+            self._verdicts[blame.Verdict(event.job, verdict)] = event.stored.timestamp()
+        elif event.attempt is None:
+            return
+        elif scheduling.JOB_RESCHEDULED.matches(event):
+            record = self._record(event)
+            record.move, record.moved = event, True
+        elif scheduling.JOB_MOVING.matches(event):
+            record = self._record(event)
+            record.move = record.move or event
+        elif (problem := read_problem(event)) and problem.impact is Impact.ABORT and event.node:
+            record = self._record(event)
+            if not record.faults and blame.is_suspect(problem):
+                record.suspect = problem
+            record.faults.setdefault(event.node, problem)
+
+    def _record(self, event: Event) -> AttemptRecord:
+        key = event.job or "", managers_attempt(event.attempt or "")
+        record = self._records.setdefault(key, AttemptRecord())
+        record.last = event.stored.timestamp()
+        return record
+
+    def of(self, job: ManagedJob) -> AttemptRecord:
+        record = self._records.get((job.name, managers_attempt(job.attempt))) or AttemptRecord()
+        # Ranks in pods may not know their attempt. What they report is added to every attempt,
+        # which is safe because the readers of these two fields check their times.
+        if unnamed := self._records.get((job.name, "")):
+            witnesses = filter(None, (record.witness, unnamed.witness))
+            latest = max(witnesses, key=lambda event: event.seq, default=None)
+            return replace(record, witness=latest, answered=max(record.answered, unnamed.answered))
+        return record
+
+    def hit_jobs(self) -> set[str]:
+        return {name for (name, _), record in self._records.items() if record.faults}
+
+    def move_before(self, job: ManagedJob) -> str | None:
+        """Return the id of the job's last move, if this attempt is the first to follow it."""
+        moves = {each.move.seq: each for each in self._attempts(job.name) if each.move}
+        last = moves[max(moves)] if moves else None
+        if last is None or last.move is None or last.move.attempt == job.attempt:
+            return None
+        last.successor = last.successor or job.attempt
+        return last.move.id if last.successor == job.attempt else None
+
+    def blamed_for(self, job: ManagedJob) -> str:
+        """Say why the job must not run again, by the rules of fleet/blame.py, or return ""."""
+        record = self._records.get((job.name, managers_attempt(job.attempt)))
+        if record is None or not record.faults:
+            return ""
+        if all(job.seats.values()):
+            record.chips = max(record.chips, sum(map(len, job.seats.values())))
+        record.blamed_for = record.blamed_for or next(filter(None, self._judge(job, record)), "")
+        return record.blamed_for
+
+    def _judge(self, job: ManagedJob, record: AttemptRecord) -> Iterator[str]:
+        for code in sorted({fault.code for fault in record.faults.values()}):
+            attempts = (each.faults.values() for each in self._attempts(job.name))
+            yield blame.repeated_bursts(code, attempts, self._verdicts)
+        if record.suspect and record.is_small:
+            suspects = (each.suspect for each in self._records.values() if each.suspect)
+            yield blame.code_follows_job(job.name, record.suspect.code, suspects)
+
+    def suspect_nodes(self, job: str) -> list[str]:
+        """List where a small job may have caused a fault. Only another node can tell if it did."""
+        suspects = (each.suspect for each in self._attempts(job) if each.is_small)
+        return [each.event.node for each in suspects if each and each.event.node]
+
+    def _attempts(self, job: str) -> Iterator[AttemptRecord]:
+        return (each for (name, _), each in self._records.items() if name == job)
+
+    def forget(self, now: float, jobs: Collection[ManagedJob]) -> None:
+        """Drop what is older than `MEMORY_S`, unless the cluster manager still has the attempt."""
+        oldest = now - MEMORY_S
+        self._verdicts = {key: at for key, at in self._verdicts.items() if at >= oldest}
+        if old := {key for key, record in self._records.items() if record.last < oldest}:
+            for key in old - {(job.name, managers_attempt(job.attempt)) for job in jobs}:
+                del self._records[key]
+
+
+def managers_attempt(attempt: str) -> str:
+    """Return the cluster manager's part of an attempt's name.
+
+    Under a launcher that restarts its own ranks, the name is the manager's, a dot, and the
+    launcher's count.
+    """
+    return attempt.partition(".")[0]
