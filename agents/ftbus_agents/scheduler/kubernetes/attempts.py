@@ -4,9 +4,10 @@ An attempt is the pods of one job that run together. It keeps its name while pod
 go. Once a pod has been replaced, those that are left begin the next attempt with the new one. The
 name is the pods' FTBUS_ATTEMPT if they agree on an unused one, and is generated otherwise.
 
-An attempt is *disrupted* while a fault, an evacuation or a move names it. Its membership is then
-frozen: no pod joins it, and none passes on to the next attempt. So a replacement pod is never moved
-for its predecessor's fault, however long a PodDisruptionBudget keeps the rest in place.
+An attempt is *disrupted* while an evacuation, a move or a problem that aborts jobs names it. Its
+membership is then frozen: no pod joins it, and none passes on to the next attempt. So a replacement
+pod is never moved for its predecessor's fault, however long a PodDisruptionBudget keeps the rest in
+place.
 """
 
 import hashlib
@@ -16,6 +17,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from ftbus import catalog
+from ftbus.health import Impact
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.core.cluster import Attempt, ManagedJob
 from ftbus_agents.scheduler.kubernetes.pods import JobPod, Seat
@@ -37,15 +39,14 @@ class JobKey(NamedTuple):
 
 
 class Disruption(NamedTuple):
-    """Says that a fault, an evacuation or a move is open against an attempt."""
+    """Says that a problem, an evacuation or a move is open against an attempt."""
 
     time: float  # of the earliest such event
-    ordered: bool  # whether a move or an evacuation is open, and not only a fault
+    ordered: bool  # whether a move or an evacuation is open, and not only a problem
 
 
 def disruptions(fleet: Fleet) -> dict[Attempt, Disruption]:
-    faults = (each for each in fleet.all(catalog.npu.NPU_FAULT) if each.payload.level.aborts_job)
-    events = [(each.event, False) for each in faults]
+    events = [(each.event, False) for each in fleet.problems if each.impact is Impact.ABORT]
     events += ((each.event, True) for each in fleet.all(catalog.scheduling.JOB_EVACUATE))
     events += ((each.event, True) for each in fleet.all(catalog.scheduling.JOB_MOVING))
     found: dict[Attempt, Disruption] = {}

@@ -9,6 +9,7 @@ from lightkube import ALL_NS, AsyncClient
 from lightkube.resources.core_v1 import ConfigMap, Node, Pod
 
 import ftbus
+from ftbus.health import PROBLEM_KINDS
 from ftbus_agents.fleet.reading import over_gaps
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.backend import BackendError
@@ -33,8 +34,8 @@ from ftbus_agents.scheduler.kubernetes.nodes import read_node
 from ftbus_agents.scheduler.kubernetes.pods import JobPod, read_pod
 
 _CONDITIONS = (
-    "name=NPU_FAULT|JOB_MOVING|JOB_EVACUATE"
-    "|NPU_INVENTORY|CLIENT_LOST|DEVICE_ISOLATED|RESET_REQUESTED|RESET_ORDERED"
+    f"name={'|'.join(kind.name for kind in PROBLEM_KINDS)}|JOB_MOVING|JOB_EVACUATE"
+    "|NPU_INVENTORY|CLIENT_LOST|RESET_REQUESTED|RESET_ORDERED"
 )
 _CACHE_POLL_S = 0.05
 

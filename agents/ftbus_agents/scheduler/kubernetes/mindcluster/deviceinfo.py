@@ -19,6 +19,7 @@ Fault = catalog.npu.Fault
 Level = catalog.npu.Level
 
 _UNSUPPORTED = -2
+# The plugin reports a chip at these levels as healthy for as long as a job has it.
 _HEALTHY_IN_USE = (Level.FREE_RESTART_NPU, Level.PRE_SEPARATE_NPU)
 
 
@@ -31,7 +32,7 @@ class DeviceInfo(msgspec.Struct, rename="pascal"):
 
 def faults_by_chip(node: NodeState) -> dict[int, list[Fault]]:
     """Return each chip's faults, each once, though it has a condition for each attempt it hit."""
-    faults = (each.payload for each in node.all(catalog.npu.NPU_FAULT))
+    faults = (problem.fault for problem in node.problems if problem.fault)
     by_chip: dict[int, list[Fault]] = {}
     for fault in {(each.device, each.code): each for each in faults}.values():
         by_chip.setdefault(fault.device, []).append(fault)
@@ -45,11 +46,11 @@ def device_info(
     assert node.inventory and node.inventory.chips
     chip = node.inventory.chips[0]
     model = "Ascend910" if chip.family.startswith("910") else f"Ascend{chip.family}"
-    isolated = {each.payload.device for each in node.all(catalog.resets.DEVICE_ISOLATED)}
-    isolated |= {
-        each.payload.device
-        for each in node.all(catalog.npu.NPU_FAULT)
-        if each.payload.level is Level.MANUALLY_SEPARATE_NPU
+    isolated = {
+        problem.device
+        for problem in node.problems
+        if problem.device is not None
+        and (problem.kind == "isolation" or problem.level is Level.MANUALLY_SEPARATE_NPU)
     }
     lists = _device_list(node, model, used, isolated, version)
     super_pod = _UNSUPPORTED if chip.super_pod is None else chip.super_pod
