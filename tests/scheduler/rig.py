@@ -9,8 +9,8 @@ from ftbus.broker.memory import MemoryBus
 from ftbus.events.event import Role
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.builtin import lifecycle, reports
-from ftbus_agents.scheduler.builtin.layout import unfold
-from ftbus_agents.scheduler.builtin.ledger import ONE_QUEUE
+from ftbus_agents.scheduler.builtin.accounting import ONE_QUEUE
+from ftbus_agents.scheduler.builtin.layout import decode_placement
 from ftbus_agents.scheduler.builtin.scheduler import BuiltinScheduler
 from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 
@@ -169,7 +169,7 @@ class Builtin(World):
         return self.publish(draft, Role.OPERATOR)
 
     def kill(self, submitted):
-        self.publish(lifecycle.stopping(submitted, scheduling.Outcome(state="killed")))
+        self.publish(lifecycle.stop_draft(submitted, scheduling.Outcome(state="killed")))
 
     def exit(self, job, status=0, on=None):
         for (name, _, node), ranks in self.ranks.items():
@@ -184,7 +184,9 @@ class Builtin(World):
 
     def chips(self, job):
         started = scheduling.JOB_STARTED.read(self.said("JOB_STARTED", job)[-1])
-        return {node: sorted(chips) for node, chips in unfold(started.placement).chips.items()}
+        return {
+            node: sorted(chips) for node, chips in decode_placement(started.placement).chips.items()
+        }
 
     def outcome(self, job):
         return scheduling.JOB_FINISHED.read(self.said("JOB_FINISHED", job)[-1])

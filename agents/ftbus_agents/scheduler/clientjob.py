@@ -12,8 +12,8 @@ from ftbus import catalog
 from ftbus_agents.fleet.reading import snapshot
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler import submissions
-from ftbus_agents.scheduler.builtin.jobs import Bookkeeper, Gang, attempt_name
-from ftbus_agents.scheduler.builtin.jobs import Job as JobRecord
+from ftbus_agents.scheduler.builtin import names
+from ftbus_agents.scheduler.builtin.jobs import Gang, JobTableReader, SubmittedJob
 from ftbus_agents.scheduler.builtin.lifecycle import EXPIRY_S
 from ftbus_agents.scheduler.builtin.reports import Container, containers_of
 from ftbus_agents.scheduler.builtin.spread import Spread
@@ -50,8 +50,8 @@ class Job:
         self._priority = priority
         self._numbers = itertools.count(1)
         self._requests: dict[str, _Request] = {}  # by attempt
-        self._bookkeeper = Bookkeeper()
-        self._record: JobRecord | None = None
+        self._table_reader = JobTableReader()
+        self._record: SubmittedJob | None = None
         self._end_reason: str | None = None  # None until the job is over
         self._changed = asyncio.Event()
         self._losses: asyncio.Queue[list[Container] | None] = asyncio.Queue()
@@ -97,7 +97,7 @@ class Job:
             priority = self._priority if priority is None else priority
             request = _Request(scheduling.ContainerRequest(need=need, priority=priority))
         submissions.check_need(need)
-        attempt = attempt_name(self._submitted, next(self._numbers))
+        attempt = names.attempt_name(self._submitted, next(self._numbers))
         self._requests[attempt] = request
         try:
             await self._publish(attempt)
@@ -150,7 +150,7 @@ class Job:
         return [
             each
             for each in request.containers
-            if not acknowledged or (gang.launch and each.node not in gang.running.reports)
+            if not acknowledged or (gang.launch and each.node not in gang.ranks.reports)
         ]
 
     async def release(self, containers: Iterable[Container]) -> None:
@@ -222,7 +222,7 @@ class Job:
             self._requests[attempt].payload,
             job=self.name,
             attempt=attempt,
-            condition=f"request/{self.name}/{attempt}",
+            condition=names.REQUEST.name(self.name, attempt),
             cause=self._submitted.id,
         )
 
@@ -258,7 +258,7 @@ class Job:
         heartbeat = scheduling.JOB_HEARTBEAT.draft(
             catalog.Note(),
             job=self.name,
-            condition=f"heartbeat/{self.name}",
+            condition=names.HEARTBEAT.name(self.name),
             cause=self._submitted.id,
         )
         while True:
@@ -276,7 +276,7 @@ class Job:
                     fleet.apply(change.event, ended=change.ended)
                     if outcome := scheduling.JOB_FINISHED.read(change.event):
                         end = outcome.reason or outcome.state
-                self._record = self._bookkeeper.read(fleet).jobs.get(self.name)
+                self._record = self._table_reader.read(fleet).jobs.get(self.name)
                 if self._record is None or self._record.submitted.id != self._submitted.id:
                     return end
                 for gang in self._record.gangs:

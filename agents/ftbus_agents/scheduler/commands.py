@@ -14,8 +14,8 @@ from ftbus.cli.serving import MetricsAddress
 from ftbus_agents.control.commands import serve_controller
 from ftbus_agents.fleet.selector import parse_selector
 from ftbus_agents.scheduler.backend import Backend
+from ftbus_agents.scheduler.builtin.accounting import ONE_QUEUE
 from ftbus_agents.scheduler.builtin.driver import run_builtin
-from ftbus_agents.scheduler.builtin.ledger import ONE_QUEUE
 from ftbus_agents.scheduler.builtin.queuefile import read_queues
 from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 from ftbus_agents.scheduler.driver import run_backend

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import ftbus
 from ftbus import catalog
 from ftbus_agents.fleet.reading import history, snapshot
-from ftbus_agents.scheduler.builtin.layout import unfold
+from ftbus_agents.scheduler.builtin.layout import decode_placement
 
 scheduling = catalog.scheduling
 
@@ -64,7 +64,7 @@ async def _locate(bus: ftbus.Bus, job: str, attempt: str | None) -> tuple[str, d
     attempt = attempt or list(grants)[-1]
     if attempt not in grants:
         raise ftbus.InvalidInput(f"{job} has no attempt {attempt!r}; it has {', '.join(grants)}")
-    nodes = unfold(grants[attempt].placement).nodes
+    nodes = decode_placement(grants[attempt].placement).nodes
     return attempt, {rank: node for node, ranks in nodes.items() for rank in ranks}
 
 

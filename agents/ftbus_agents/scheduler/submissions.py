@@ -10,9 +10,10 @@ import ftbus
 from ftbus import catalog
 from ftbus.errors import first_flaw
 from ftbus_agents.fleet.reading import history, over_gaps, snapshot
-from ftbus_agents.scheduler.builtin.jobs import Job
-from ftbus_agents.scheduler.builtin.ledger import refusal
-from ftbus_agents.scheduler.builtin.lifecycle import stopping
+from ftbus_agents.scheduler.builtin import names
+from ftbus_agents.scheduler.builtin.accounting import rejection_reason
+from ftbus_agents.scheduler.builtin.jobs import SubmittedJob
+from ftbus_agents.scheduler.builtin.lifecycle import stop_draft
 from ftbus_agents.scheduler.builtin.reports import JobReport, configured_queues, job_report
 
 scheduling = catalog.scheduling
@@ -54,7 +55,9 @@ async def submit(bus: ftbus.Bus, name: str, submission: scheduling.Submission) -
     if submission.launch:
         check_launch(submission.launch)
     fleet = await snapshot(bus, "name=NPU_INVENTORY|QUEUES_CONFIGURED")
-    if (queues := configured_queues(fleet)) and (reason := refusal(queues, submission.queue)):
+    if (queues := configured_queues(fleet)) and (
+        reason := rejection_reason(queues, submission.queue)
+    ):
         raise ftbus.InvalidInput(reason)
     # With an owner, no other user can take the name or read the command while the job waits.
     users = {each.payload.runs_jobs_as for each in fleet.all(catalog.npu.NPU_INVENTORY)} - {None}
@@ -62,7 +65,7 @@ async def submit(bus: ftbus.Bus, name: str, submission: scheduling.Submission) -
         submission,
         job=name,
         owner=users.pop() if len(users) == 1 else None,
-        condition=f"job/{name}",
+        condition=names.JOB.name(name),
         expect="absent",
     )
     try:
@@ -74,7 +77,7 @@ async def submit(bus: ftbus.Bus, name: str, submission: scheduling.Submission) -
 async def find(bus: ftbus.Bus, name: str) -> ftbus.Event:
     """Return the JOB_SUBMITTED event of the unfinished job of this name."""
     fleet = await snapshot(bus, f"name=JOB_SUBMITTED,job={ftbus.quote(name)}")
-    if found := fleet.get(scheduling.JOB_SUBMITTED, None, f"job/{name}"):
+    if found := fleet.get(scheduling.JOB_SUBMITTED, None, names.JOB.name(name)):
         return found.event
     raise ftbus.InvalidInput(f"no job named {name!r} is waiting or running; see `ftbus job list`")
 
@@ -82,13 +85,13 @@ async def find(bus: ftbus.Bus, name: str) -> ftbus.Event:
 async def stop(bus: ftbus.Bus, submitted: ftbus.Event, outcome: scheduling.Outcome) -> None:
     """Ask the scheduler to end the job. If it is already being stopped, that outcome stands."""
     with contextlib.suppress(ftbus.Conflict):
-        await bus.send(stopping(submitted, outcome))
+        await bus.send(stop_draft(submitted, outcome))
 
 
 async def follow(bus: ftbus.Bus, submitted: ftbus.Event) -> AsyncIterator[ftbus.Event]:
     """Yield the job's changes of state, up to the event that closes its submission."""
-    names = "JOB_WAITING|JOB_STARTED|JOB_RESCHEDULED|JOB_FINISHED"
-    wanted = f"name={names},job={ftbus.quote(submitted.job or '')}"
+    steps = "JOB_WAITING|JOB_STARTED|JOB_RESCHEDULED|JOB_FINISHED"
+    wanted = f"name={steps},job={ftbus.quote(submitted.job or '')}"
     async with bus.subscribe(wanted, start=submitted.seq) as events:
         async for event in over_gaps(events):
             if event.job == submitted.job:
@@ -107,7 +110,7 @@ async def finished_jobs(bus: ftbus.Bus) -> list[JobReport]:
     reports, unfinished = [], {}
     for event in await history(bus, "name=JOB_SUBMITTED|JOB_FINISHED"):
         if event.job and (spec := scheduling.JOB_SUBMITTED.read(event)):
-            unfinished[event.key] = job_report(Job(event.job, event, spec))
+            unfinished[event.key] = job_report(SubmittedJob(event.job, event, spec))
         elif (end := scheduling.JOB_FINISHED.read(event)) and event.key in unfinished:
             report = unfinished.pop(event.key)
             reports.append(

@@ -12,9 +12,9 @@ from ftbus_agents.drills.backtest.focus import Focus
 from ftbus_agents.drills.backtest.site import Site
 from ftbus_agents.drills.backtest.workload import Workload
 from ftbus_agents.fleet.selector import Selector
-from ftbus_agents.scheduler.builtin.jobs import Books
-from ftbus_agents.scheduler.builtin.layout import Layout, fold, unfold
-from ftbus_agents.scheduler.builtin.machines import Surveyor
+from ftbus_agents.scheduler.builtin.jobs import JobTable
+from ftbus_agents.scheduler.builtin.layout import Layout, decode_placement, encode_placement
+from ftbus_agents.scheduler.builtin.nodes import NodeTracker
 from ftbus_agents.scheduler.builtin.placement import place
 from ftbus_agents.scheduler.builtin.scheduler import BuiltinScheduler
 from ftbus_agents.scheduler.core import cluster
@@ -96,7 +96,7 @@ class Builtin:
     def _start(self, event: Event) -> None:
         grant = scheduling.JOB_STARTED.read(event)
         assert grant and event.job and event.attempt
-        self._workload.start(event.job, event.attempt, unfold(grant.placement).chips)
+        self._workload.start(event.job, event.attempt, decode_placement(grant.placement).chips)
 
     def _end(self, event: Event) -> None:
         if event.job in self._workload.attempts:
@@ -136,7 +136,7 @@ class Managed:
         self.stale = True
         self._site, self._workload = site, workload
         self._planner, self._acts = SchedulerPlanner(settings), settings.act
-        self._machines = Surveyor(Selector()).survey(site.fleet, Books({}, {}, {}, []))
+        self._machines = NodeTracker(Selector()).snapshot(site.fleet, JobTable({}, {}, {}, []))
         self._hosts = dict.fromkeys(self._machines, cluster.Host())
         self._jobs = {name: cluster.ManagedJob(name, "1", "waiting") for name in workload.jobs}
         self._queue = deque(workload.jobs)
@@ -206,7 +206,7 @@ class Managed:
                 each for each in machines if each.free and not self._hosts[each.name].bars(None)
             ]
             if shares := place(self._workload.need, usable):
-                self._start(self._queue.popleft(), unfold(fold(shares)))
+                self._start(self._queue.popleft(), decode_placement(encode_placement(shares)))
             else:
                 self._may_have_room = False
 

@@ -1,4 +1,16 @@
-"""The built-in back end, for sites with no cluster manager. Its only state is on the bus.
+"""The built-in back end: a whole gang scheduler, for sites with no cluster manager.
 
-All here is pure, except `driver` and `queuefile`. Start at `scheduler`.
+Its only state is the open conditions on the bus, which `names.py` lists, so any copy can take over.
+Start at `scheduler.py`, which makes one pass in these steps:
+
+- `jobs.py` reads the conditions into a table of jobs, and the scheduler's core decides on holds and
+  moves.
+- `lifecycle.py` ends, retries or finishes attempts, and `orders.py` tells the agents which ranks to
+  start and stop.
+- `allocator.py` starts waiting jobs. It asks `accounting.py` what each queue may use, and
+  `nodes.py` what is free. `pool.py` reserves nodes for jobs that wait, and `placement.py`, with
+  `spread.py`, chooses nodes and chips.
+
+`amount.py` and `layout.py` are value types, and `reports.py` answers users' queries. Only two files
+do I/O: `driver.py` runs the passes on the bus, and `queuefile.py` reads `--queues FILE`.
 """

@@ -9,6 +9,8 @@ from ftbus import catalog
 
 
 class Amount(NamedTuple):
+    """A quantity of each resource. Its arithmetic and comparisons go resource by resource."""
+
     chips: int = 0
     cores: int = 0
     memory_mb: int = 0
@@ -28,7 +30,7 @@ class Amount(NamedTuple):
         return Amount(self[0] + other[0], self[1] + other[1], self[2] + other[2])
 
     def minus(self, other: "Amount") -> "Amount":
-        """What is left, and so never below 0."""
+        """Subtract, but never go below 0."""
         return Amount(*(max(0, ours - theirs) for ours, theirs in zip(self, other, strict=True)))
 
     def scaled(

@@ -1,9 +1,11 @@
+"""Runs the built-in scheduler on a real bus."""
+
 from collections.abc import Mapping
 
 import ftbus
 from ftbus_agents.control.election import acting_scope, run_when_leader
 from ftbus_agents.control.loop import ControlLoop
-from ftbus_agents.scheduler.builtin.ledger import ONE_QUEUE
+from ftbus_agents.scheduler.builtin.accounting import ONE_QUEUE
 from ftbus_agents.scheduler.builtin.scheduler import BuiltinScheduler
 from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 from ftbus_agents.scheduler.driver import LEASE, drive

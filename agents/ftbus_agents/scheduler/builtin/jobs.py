@@ -1,18 +1,4 @@
-"""The jobs, as their open conditions tell them.
-
-| condition               | held open by                                       | written by |
-|-------------------------|----------------------------------------------------|------------|
-| `job/NAME`              | JOB_SUBMITTED                                      | the user   |
-| `attempt/NAME`          | JOB_WAITING or JOB_STARTED                         | us         |
-| `stop/NAME`             | JOB_STOPPING                                       | either     |
-| `request/NAME/ATTEMPT`  | CONTAINERS_REQUESTED                               | a client   |
-| `grant/NAME/ATTEMPT`    | JOB_WAITING, CONTAINERS_GRANTED or CONTAINERS_LOST | us         |
-| `order/NAME/ATTEMPT`    | RANKS_ORDERED, on each node                        | us         |
-| `ranks/NAME/ATTEMPT`    | RANKS_REPORTED, on each node                       | its agent  |
-
-Each step of a job replaces one condition, so no crash can leave half of it done. An attempt is
-`SEQ-N`: the place of the submission in the log, which no later job shares, and a count.
-"""
+"""Reads the open conditions, which `names.py` lists, into a table of jobs and their gangs."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -21,14 +7,15 @@ from typing import Any
 
 from ftbus import ConditionKey, Event, catalog
 from ftbus_agents.fleet.indexes import AttemptIndex
-from ftbus_agents.fleet.state import Fleet, OpenCondition
+from ftbus_agents.fleet.state import AnyCondition, Fleet, OpenCondition
+from ftbus_agents.scheduler.builtin import names
 from ftbus_agents.scheduler.builtin.amount import Amount
-from ftbus_agents.scheduler.builtin.layout import Layout, unfold
+from ftbus_agents.scheduler.builtin.layout import Layout, decode_placement
 from ftbus_agents.scheduler.core.cluster import Attempt
 
 scheduling = catalog.scheduling
 
-_RECORDS: tuple[catalog.Kind[Any], ...] = (
+_RECORD_KINDS: tuple[catalog.Kind[Any], ...] = (
     scheduling.JOB_WAITING,
     scheduling.JOB_STARTED,
     scheduling.JOB_STOPPING,
@@ -37,28 +24,20 @@ _RECORDS: tuple[catalog.Kind[Any], ...] = (
     scheduling.CONTAINERS_GRANTED,
     scheduling.CONTAINERS_LOST,
 )
-_READ = (*_RECORDS, scheduling.JOB_SUBMITTED, scheduling.RANKS_ORDERED, scheduling.RANKS_REPORTED)
-_NOWHERE = Layout({})
-
-
-def attempt_name(submitted: Event, number: int) -> str:
-    return f"{submitted.seq}-{number}"
-
-
-def attempt_number(attempt: str) -> int:
-    return int(attempt.partition("-")[2])
+_RANK_KINDS = (scheduling.RANKS_ORDERED, scheduling.RANKS_REPORTED)
+_NOT_PLACED = Layout({})
 
 
 @dataclass(frozen=True)
-class Running:
-    """The orders for one attempt, and the agents' reports, by node."""
+class OrderedRanks:
+    """One attempt's RANKS_ORDERED, and the RANKS_REPORTED that answer them, by node."""
 
     orders: dict[str, OpenCondition[scheduling.RankOrder]] = field(default_factory=dict)
     reports: dict[str, OpenCondition[scheduling.RankReport]] = field(default_factory=dict)
 
     @cached_property
     def statuses(self) -> dict[int, int]:
-        """Of the ranks that have ended."""
+        """The exit statuses of the ranks that have ended, by rank."""
         return {
             rank: status
             for report in self.reports.values()
@@ -73,32 +52,36 @@ class Running:
         return next((each.event for each in failed), None)
 
     @cached_property
-    def unended(self) -> Layout:
+    def outstanding(self) -> Layout:
         """The ranks that run, or that may yet start."""
         ordered = Layout({node: order.payload.devices for node, order in self.orders.items()})
         return ordered.without(self.statuses)
 
 
-_UNORDERED = Running()
+_NO_RANKS = OrderedRanks()
 
 
 @dataclass(slots=True)
 class Gang:
-    """Ranks that are placed together: an attempt of a submitted job, or a client's request."""
+    """Ranks that are placed all together or not at all, and how far they have got.
 
-    job: "Job"
+    A job from `ftbus job submit` has one gang, its current attempt. A client's job has a gang for
+    each request for containers.
+    """
+
+    job: "SubmittedJob"
     attempt: str
     condition: str
-    asked: Event
+    request: Event  # the JOB_SUBMITTED or the CONTAINERS_REQUESTED
     need: scheduling.Need
     priority: int
     launch: scheduling.Launch | None
-    record: OpenCondition[Any] | None  # what holds `condition` open
-    running: Running
-    active: bool = True
-    released: tuple[int, ...] = ()
-    granted: Layout = _NOWHERE
-    held: Layout = _NOWHERE  # less those that are released and gone
+    record: AnyCondition | None  # the scheduler's last step, which holds `condition` open
+    active: bool = True  # False until a client activates its grant
+    released: tuple[int, ...] = ()  # the ranks that a client has given back
+    ranks: OrderedRanks = _NO_RANKS
+    granted: Layout = _NOT_PLACED
+    held: Layout = _NOT_PLACED  # `granted`, less the ranks that are released and have ended
 
     @property
     def key(self) -> Attempt:
@@ -115,7 +98,14 @@ class Gang:
 
     @property
     def failures(self) -> int:
-        return getattr(self.record and self.record.payload, "failures", 0)
+        """The number of retries that the job has spent."""
+        payload = self.record and self.record.payload
+        return payload.failures if isinstance(payload, scheduling.Grant | scheduling.Wait) else 0
+
+    @property
+    def all_ordered(self) -> bool:
+        """Whether every node of the grant has an open order."""
+        return len(self.ranks.orders) == len(self.granted.nodes)
 
     @property
     def demand(self) -> Amount:
@@ -123,13 +113,15 @@ class Gang:
 
 
 @dataclass(slots=True)
-class Job:
+class SubmittedJob:
+    """A job that has not finished, with the open conditions that belong to it."""
+
     name: str
     submitted: Event
     spec: scheduling.Submission
-    record: OpenCondition[Any] | None = None  # of `attempt/NAME`
+    record: AnyCondition | None = None  # the scheduler's last step, in `attempt/NAME`
     stop: OpenCondition[scheduling.Outcome] | None = None
-    heartbeat: Event | None = None
+    heartbeat: AnyCondition | None = None
     gangs: list[Gang] = field(default_factory=list)
 
     @property
@@ -138,6 +130,7 @@ class Job:
 
     @property
     def has_client(self) -> bool:
+        """Whether a `Client` asks for containers as it goes, in place of a fixed command."""
         return self.spec.need is None or self.spec.launch is None
 
     @property
@@ -146,136 +139,127 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Books:
-    """They serve for as many rounds as no job changes, and so do their summaries."""
+class JobTable:
+    """All unfinished jobs. One table, with its cached lists, serves until a job changes."""
 
-    jobs: dict[str, Job]  # in the order of submission
+    jobs: dict[str, SubmittedJob]  # in the order of submission
     live: dict[Attempt, Gang]  # granted, and not being stopped
-    bygone: dict[Attempt, Running]  # attempts that are over, but still have orders
-    leftovers: list[Event]  # records of jobs that have finished
+    ending: dict[Attempt, OrderedRanks]  # attempts that are over, but still have open orders
+    orphans: list[Event]  # records whose job or request is over, to be closed
 
     @cached_property
     def waiting(self) -> list[Gang]:
-        return [gang for gang in _gangs(self.jobs.values()) if gang.waits]
+        return [gang for gang in _gangs_not_stopping(self.jobs.values()) if gang.waits]
 
     @cached_property
-    def unsteady(self) -> dict[Attempt, Gang]:
-        """The live gangs, less those whose ranks are all ordered and simply run."""
-        return {
-            key: gang
-            for key, gang in self.live.items()
-            if gang.running.statuses
-            or gang.released
-            or len(gang.running.orders) != len(gang.granted.nodes)
-        }
+    def in_transition(self) -> dict[Attempt, Gang]:
+        """The live gangs that may need action: those that do more than simply run."""
+        live = self.live.items()
+        return {key: g for key, g in live if g.ranks.statuses or g.released or not g.all_ordered}
 
 
-def _gangs(jobs: Iterable[Job]) -> Iterator[Gang]:
+def _gangs_not_stopping(jobs: Iterable[SubmittedJob]) -> Iterator[Gang]:
     return (gang for job in jobs if not job.stop for gang in job.gangs)
 
 
-class Bookkeeper:
-    """Reads the books. What it remembers only saves time."""
+class JobTableReader:
+    """Builds the `JobTable` from the fleet.
+
+    It caches the last table, the decoded placements and each attempt's orders. The caches only save
+    time: a new reader gives the same table.
+    """
 
     def __init__(self) -> None:
         self._layouts: dict[str, Layout] = {}
         self._orders = AttemptIndex(scheduling.RANKS_ORDERED)
         self._reports = AttemptIndex(scheduling.RANKS_REPORTED)
-        self._running: dict[Attempt, Running] = {}
-        self._last: tuple[object, Books] | None = None  # with what they were read from
+        self._ranks: dict[Attempt, OrderedRanks] = {}
+        self._last: tuple[object, JobTable] | None = None  # with its source conditions
 
-    def read(self, fleet: Fleet) -> Books:
-        sources = [*map(fleet.all, _READ)]
+    def read(self, fleet: Fleet) -> JobTable:
+        sources = [*map(fleet.all, (scheduling.JOB_SUBMITTED, *_RECORD_KINDS, *_RANK_KINDS))]
         if self._last is None or self._last[0] != sources:
             self._last = sources, self._read(fleet)
         return self._last[1]
 
-    def _read(self, fleet: Fleet) -> Books:
-        records = {each.event.key: each for kind in _RECORDS for each in fleet.all(kind)}
-        running = self._read_orders(fleet)
+    def _read(self, fleet: Fleet) -> JobTable:
+        records = {each.event.key: each for kind in _RECORD_KINDS for each in fleet.all(kind)}
+        self._read_orders(fleet)
         jobs = {
-            name: Job(name, each.event, each.payload)
+            name: SubmittedJob(name, each.event, each.payload)
             for each in fleet.all(scheduling.JOB_SUBMITTED)
-            if (name := each.event.job) and each.event.condition == f"job/{name}"
+            if (name := each.event.job) and each.event.condition == names.JOB.name(name)
         }
         for job in jobs.values():
-            _read_job(job, records, running)
+            _read_job(job, records)
         for request in fleet.all(scheduling.CONTAINERS_REQUESTED):
             if (owner := jobs.get(request.event.job or "")) and owner.has_client:
-                _read_request(owner, request, records, running)
-        self._lay_out([gang for job in jobs.values() for gang in job.gangs])
-        live = {gang.key: gang for gang in _gangs(jobs.values()) if gang.grant}
-        bygone = {key: each for key, each in running.items() if key not in live}
-        return Books(jobs, live, bygone, [each.event for each in records.values()])
+                _read_request(owner, request, records)
+        self._add_ranks([gang for job in jobs.values() for gang in job.gangs])
+        live = {gang.key: gang for gang in _gangs_not_stopping(jobs.values()) if gang.grant}
+        ending = {key: each for key, each in self._ranks.items() if key not in live}
+        return JobTable(jobs, live, ending, [each.event for each in records.values()])
 
-    def _read_orders(self, fleet: Fleet) -> dict[Attempt, Running]:
+    def _read_orders(self, fleet: Fleet) -> None:
+        """Update the orders and reports of the attempts that have changed."""
         for key in sorted(self._orders.update(fleet) | self._reports.update(fleet)):
             if orders := self._orders.attempts.get(key):
                 reports = self._reports.attempts.get(key, {})
                 answers = {node: report for node, report in reports.items() if node in orders}
-                self._running[key] = Running(dict(orders), answers)
+                self._ranks[key] = OrderedRanks(dict(orders), answers)
             else:
-                self._running.pop(key, None)
-        return self._running
+                self._ranks.pop(key, None)
 
-    def _lay_out(self, gangs: list[Gang]) -> None:
+    def _add_ranks(self, gangs: list[Gang]) -> None:
+        """Fill in each gang's `ranks`, `granted` and `held`. Each grant is decoded only once."""
         known, self._layouts = self._layouts, {}
         for gang in gangs:
+            gang.ranks = self._ranks.get(gang.key, _NO_RANKS)
             if gang.record and (grant := gang.grant):
                 id = gang.record.event.id
-                gang.granted = self._layouts[id] = known.get(id) or unfold(grant.placement)
-                gang.held = gang.granted
+                self._layouts[id] = known.get(id) or decode_placement(grant.placement)
+                gang.held = gang.granted = self._layouts[id]
                 if gang.released:
-                    busy = {rank for ranks in gang.running.unended.nodes.values() for rank in ranks}
-                    gang.held = gang.granted.without(set(gang.released) - busy)
+                    busy = gang.ranks.outstanding.nodes.values()
+                    gang.held = gang.granted.without(set(gang.released).difference(*busy))
 
 
-Records = dict[ConditionKey | None, OpenCondition[Any]]
+_Records = dict[ConditionKey | None, AnyCondition]
 
 
-def _take(records: Records, job: Job, condition: str) -> OpenCondition[Any] | None:
-    """A record of an earlier job of the same name stays behind, to be closed."""
+def _claim(records: _Records, job: SubmittedJob, condition: str) -> AnyCondition | None:
+    """Remove and return the job's record of that name.
+
+    A record of an earlier job with the same name stays in `records`, and so becomes an orphan.
+    """
     key = ConditionKey(scheduling.JOB_SUBMITTED.space, None, condition)
     if (record := records.get(key)) is None:
         return None
-    seq, _, number = (record.event.attempt or "").partition("-")
-    ours = seq == str(job.submitted.seq) and number.isdecimal()
+    ours = names.is_attempt_of(job.submitted, record.event.attempt or "")
     whole_job = record.event.attempt is None and record.event.cause == job.submitted.id
     return records.pop(key) if ours or whole_job else None
 
 
-def _read_job(job: Job, records: Records, running: dict[Attempt, Running]) -> None:
-    condition = f"attempt/{job.name}"
-    job.record = _take(records, job, condition)
-    job.stop = _take(records, job, f"stop/{job.name}")
-    if heartbeat := _take(records, job, f"heartbeat/{job.name}"):
-        job.heartbeat = heartbeat.event
-    spec = job.spec
-    if spec.need and spec.launch:
-        attempt = (job.record and job.record.event.attempt) or attempt_name(job.submitted, 1)
-        ranks = running.get((job.name, attempt)) or _UNORDERED
-        job.gangs.append(
-            Gang(
-                job, attempt, condition, job.submitted, spec.need, spec.priority, spec.launch,
-                job.record, ranks,
-            )
-        )  # fmt: skip
+def _read_job(job: SubmittedJob, records: _Records) -> None:
+    """Attach the job's own records, and its one gang unless it has a client."""
+    condition = names.ATTEMPT.name(job.name)
+    job.record = _claim(records, job, condition)
+    job.stop = _claim(records, job, names.STOP.name(job.name))
+    job.heartbeat = _claim(records, job, names.HEARTBEAT.name(job.name))
+    if job.spec.need and job.spec.launch:
+        attempt = (job.record and job.record.event.attempt) or names.attempt_name(job.submitted, 1)
+        wants = job.spec.need, job.spec.priority, job.spec.launch
+        job.gangs.append(Gang(job, attempt, condition, job.submitted, *wants, job.record))
 
 
 def _read_request(
-    job: Job,
-    request: OpenCondition[scheduling.ContainerRequest],
-    records: Records,
-    running: dict[Attempt, Running],
+    job: SubmittedJob, request: OpenCondition[scheduling.ContainerRequest], records: _Records
 ) -> None:
+    """Add a gang for a client's request, unless the request is an earlier job's."""
     attempt, asked = request.event.attempt, request.payload
-    if attempt is None or _take(records, job, f"request/{job.name}/{attempt}") is not request:
-        return
-    condition = f"grant/{job.name}/{attempt}"
-    job.gangs.append(
-        Gang(
-            job, attempt, condition, request.event, asked.need, asked.priority, asked.launch,
-            _take(records, job, condition), running.get((job.name, attempt)) or _UNORDERED,
-            asked.active, asked.released,
-        )
-    )  # fmt: skip
+    if attempt and _claim(records, job, names.REQUEST.name(job.name, attempt)) is request:
+        condition = names.GRANT.name(job.name, attempt)
+        wants = asked.need, asked.priority, asked.launch
+        gang = Gang(job, attempt, condition, request.event, *wants, _claim(records, job, condition))
+        gang.active, gang.released = asked.active, asked.released
+        job.gangs.append(gang)

@@ -1,4 +1,4 @@
-"""Where each rank of a grant is, and the short form in which that fits into one event."""
+"""Says where each rank of a grant is, and encodes that in a form that fits into one event."""
 
 import itertools
 import re
@@ -11,13 +11,13 @@ from ftbus.hostlist import compress, expand
 
 scheduling = catalog.scheduling
 
-# A name that a host list cannot hold.
+# Matches a node name that a host list cannot express. Such a node gets no jobs.
 UNLISTABLE = re.compile(r"[\[\],]|^\s|\s$")
 
 Devices = tuple[int, ...]
 
 
-class Share(NamedTuple):
+class NodeShare(NamedTuple):
     """One node's part of a placement."""
 
     node: str
@@ -25,6 +25,8 @@ class Share(NamedTuple):
 
 
 class Layout:
+    """The node and the chips of each of a gang's ranks. It is never changed once made."""
+
     def __init__(self, nodes: dict[str, dict[int, Devices]]) -> None:
         self.nodes = nodes  # node -> rank -> its chips
         self.count = sum(map(len, nodes.values()))
@@ -46,6 +48,7 @@ class Layout:
         }
 
     def without(self, gone: Iterable[int]) -> "Layout":
+        """Return the layout without these ranks, and without the nodes that they leave empty."""
         if not (gone := set(gone)):
             return self
         kept = {
@@ -55,7 +58,7 @@ class Layout:
         return Layout({node: ranks for node, ranks in kept.items() if ranks})
 
 
-def unfold(placement: Sequence[scheduling.Block]) -> Layout:
+def decode_placement(placement: Sequence[scheduling.Block]) -> Layout:
     ranks = itertools.count()
     return Layout(
         {
@@ -66,8 +69,8 @@ def unfold(placement: Sequence[scheduling.Block]) -> Layout:
     )
 
 
-def fold(shares: Iterable[Share]) -> tuple[scheduling.Block, ...]:
-    """Nodes with the same chips become one block, so ranks follow that order."""
+def encode_placement(shares: Iterable[NodeShare]) -> tuple[scheduling.Block, ...]:
+    """Merge the nodes that give the same chips into one block. Ranks are numbered in that order."""
     alike: dict[tuple[Devices, ...], list[str]] = {}
     for share in shares:
         alike.setdefault(share.devices, []).append(share.node)

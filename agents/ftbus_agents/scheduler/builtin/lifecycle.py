@@ -1,11 +1,12 @@
-"""How attempts and jobs end."""
+"""Decides how attempts and jobs end: in success, in a retry, in failure, or by expiry."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
 from ftbus import Draft, Event, catalog
-from ftbus_agents.scheduler.builtin.jobs import Books, Gang, Job, attempt_name, attempt_number
+from ftbus_agents.scheduler.builtin import names
+from ftbus_agents.scheduler.builtin.jobs import Gang, JobTable, SubmittedJob
 from ftbus_agents.scheduler.core import cluster
 from ftbus_agents.scheduler.core.moves import moving_draft
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
@@ -24,8 +25,8 @@ _NOT_THE_JOBS_FAULT: Mapping[int, tuple[Literal["fault", "evacuation", "unreacha
 _PEER_FAILED = 77
 
 
-def record(gang: Gang, kind: catalog.Kind[Any], payload: catalog.Payload) -> Draft:
-    """The gang's next step. It replaces the last, and keeps the cause for which that one waited."""
+def next_record(gang: Gang, kind: catalog.Kind[Any], payload: catalog.Payload) -> Draft:
+    """Draft the gang's next step. It replaces the last step, and keeps that one's cause."""
     last = gang.record.event if gang.record else None
     return kind.draft(
         payload,
@@ -33,37 +34,43 @@ def record(gang: Gang, kind: catalog.Kind[Any], payload: catalog.Payload) -> Dra
         attempt=gang.attempt,
         owner=last.owner if last else None,
         condition=gang.condition,
-        cause=last.cause if last else gang.asked.id,
+        cause=last.cause if last else gang.request.id,
         expect=last or "absent",
     )
 
 
-def stopping(submitted: Event, outcome: scheduling.Outcome) -> Draft:
+def stop_draft(submitted: Event, outcome: scheduling.Outcome) -> Draft:
+    """Draft the JOB_STOPPING that fixes a job's outcome. The broker accepts only the first."""
     return scheduling.JOB_STOPPING.draft(
         outcome,
         job=submitted.job,
-        condition=f"stop/{submitted.job}",
+        condition=names.STOP.name(submitted.job),
         cause=submitted.id,
         expect="absent",
     )
 
 
+def fail_draft(job: SubmittedJob, reason: str, status: int | None = None) -> Draft:
+    outcome = scheduling.Outcome(state="failed", reason=reason, status=status)
+    return stop_draft(job.submitted, outcome)
+
+
 def is_evacuating(run: SchedulerPass, gang: Gang) -> bool:
-    """Its ranks then leave one by one, and have until the evacuation's deadline."""
+    """Whether the gang is being evacuated. Its ranks then have until the deadline to leave."""
     orders = (each.event for each in run.fleet.all(scheduling.JOB_EVACUATE))
     return any((order.job, order.attempt) == gang.key for order in orders)
 
 
 def is_forgotten(run: SchedulerPass, node: str) -> bool:
-    state = run.fleet.nodes.get(node)
-    return state is None or state.inventory is None
+    """Whether the node's inventory is gone from the bus, as after `ftbus node forget`."""
+    return run.fleet.node(node).inventory is None
 
 
-def seen_by_core(gang: Gang) -> cluster.ManagedJob | None:
-    """None for an attempt that has succeeded."""
+def as_managed_job(gang: Gang) -> cluster.ManagedJob | None:
+    """Describe a granted gang to the scheduler's core, or return None if it has succeeded."""
     assert gang.record is not None
-    faltering = gang.running.failure is not None
-    over = not gang.job.has_client and len(gang.running.statuses) == gang.granted.count
+    faltering = gang.ranks.failure is not None
+    over = not gang.job.has_client and len(gang.ranks.statuses) == gang.granted.count
     if over and not faltering:
         return None
     state: Literal["failed", "running"] = "failed" if over else "running"
@@ -73,97 +80,107 @@ def seen_by_core(gang: Gang) -> cluster.ManagedJob | None:
     )
 
 
-def requeue(gang: Gang, moving: Event, move: scheduling.Move) -> Draft:
-    """Ends the attempt. A client is told, and asks again for itself."""
+def requeue_draft(gang: Gang, moving: Event, move: scheduling.Move) -> Draft:
+    """End the attempt and queue the next. A client is only told, and asks again for itself."""
     if gang.job.has_client:
-        draft = record(gang, scheduling.CONTAINERS_LOST, catalog.Note(reason=move.reason))
+        draft = next_record(gang, scheduling.CONTAINERS_LOST, catalog.Note(reason=move.reason))
         return replace(draft, cause=moving.id)
     failures = gang.failures + (move.why == "failure")
     wait = scheduling.Wait(reason="its last attempt is ending", failures=failures)
-    attempt = attempt_name(gang.job.submitted, attempt_number(gang.attempt) + 1)
-    return replace(record(gang, scheduling.JOB_WAITING, wait), attempt=attempt, cause=moving.id)
+    attempt = names.attempt_name(gang.job.submitted, names.attempt_number(gang.attempt) + 1)
+    draft = next_record(gang, scheduling.JOB_WAITING, wait)
+    return replace(draft, attempt=attempt, cause=moving.id)
 
 
-def judge(run: SchedulerPass, gang: Gang, seen: cluster.ManagedJob | None) -> None:
-    """Looks at an attempt that the core has found no reason to move."""
+def check_attempt(run: SchedulerPass, gang: Gang, managed: cluster.ManagedJob | None) -> None:
+    """Act on the success, failure or lost node of an attempt that the core is not moving."""
     assert gang.record is not None
-    ordered = len(gang.running.orders) == len(gang.granted.nodes)  # forgetting closes an order
-    unordered = () if ordered else gang.held.nodes
-    if seen is None:
+    unordered = () if gang.all_ordered else gang.held.nodes  # forgetting a node closes its order
+    if managed is None:
         outcome = scheduling.Outcome(state="succeeded", status=0)
-        run.publish(stopping(gang.job.submitted, outcome))
+        run.publish(stop_draft(gang.job.submitted, outcome))
     elif gone := [node for node in unordered if is_forgotten(run, node)]:
-        # An operator who forgets a node is the second witness that it is gone.
+        # By forgetting a silent node, an operator confirms that it is gone.
         move = scheduling.Move(reason=f"{gone[0]} was forgotten", why="unreachable")
-        run.publish(moving_draft(seen, move, gang.record.event))
+        run.publish(moving_draft(managed, move, gang.record.event))
     elif not gang.job.has_client:
-        _judge_failure(run, gang, seen)
+        _handle_failure(run, gang, managed)
 
 
-def _judge_failure(run: SchedulerPass, gang: Gang, seen: cluster.ManagedJob) -> None:
-    """Waits for every node, since ranks often fail before it is known that a peer's node died."""
-    failure = gang.running.failure
+def _handle_failure(run: SchedulerPass, gang: Gang, managed: cluster.ManagedJob) -> None:
+    """Requeue or fail the job once a rank has failed. Only its own failures spend a retry.
+
+    This first waits for every rank to end, up to ENDING_S, because ranks often fail before it is
+    known that a peer's node has died.
+    """
+    failure = gang.ranks.failure
     if failure is None or is_evacuating(run, gang):
         return
-    if seen.state != "failed" and not run.reached(failure.stored.timestamp() + ENDING_S):
+    if managed.state != "failed" and not run.reached(failure.stored.timestamp() + ENDING_S):
         return
-    failed = {rank: status for rank, status in gang.running.statuses.items() if status}
-    rank = min(failed, key=lambda rank: _blame(gang, rank, failed[rank]))
+    failed = {rank: status for rank, status in gang.ranks.statuses.items() if status}
+    rank = min(failed, key=lambda rank: _root_cause_key(gang, rank, failed[rank]))
     if blameless := _NOT_THE_JOBS_FAULT.get(failed[rank]):
         move = scheduling.Move(reason=f"rank {rank}: {blameless[1]}", why=blameless[0])
-        run.publish(moving_draft(seen, move, failure))
+        run.publish(moving_draft(managed, move, failure))
         return
     reason = f"rank {rank} exited with status {failed[rank]}"
     if gang.failures < gang.job.spec.retries:
-        run.publish(moving_draft(seen, scheduling.Move(reason=reason, why="failure"), failure))
+        run.publish(moving_draft(managed, scheduling.Move(reason=reason, why="failure"), failure))
     else:
-        outcome = scheduling.Outcome(state="failed", reason=reason, status=failed[rank])
-        run.publish(stopping(gang.job.submitted, outcome))
+        run.publish(fail_draft(gang.job, reason, failed[rank]))
 
 
-def _blame(gang: Gang, rank: int, status: int) -> tuple[bool, bool, bool]:
-    """Lowest for the rank that best explains the end: not one that only followed the others."""
+def _root_cause_key(gang: Gang, rank: int, status: int) -> tuple[bool, bool, bool]:
+    """Sort first the rank that best explains the end, and last those that only followed it."""
     by_signal = status in (128 + 9, 128 + 15) and any(
-        order.payload.stop for order in gang.running.orders.values()
+        order.payload.stop for order in gang.ranks.orders.values()
     )
     return status not in _NOT_THE_JOBS_FAULT, by_signal, status == _PEER_FAILED
 
 
-def expire(run: SchedulerPass, job: Job, since: float) -> None:
-    """`since` is when this scheduler began: an outage of the bus must expire nothing."""
+def expire_client(run: SchedulerPass, job: SubmittedJob, since: float) -> None:
+    """Fail a job whose client is silent, and take back the grants that it never activated.
+
+    Time counts only from `since`, when this scheduler began, so an outage of the bus expires
+    nothing.
+    """
 
     def is_stale(event: Event) -> bool:
         return run.reached(max(since, event.stored.timestamp()) + EXPIRY_S)
 
-    if is_stale(job.heartbeat or job.submitted):
-        run.publish(
-            stopping(job.submitted, scheduling.Outcome(state="failed", reason="its client is gone"))
-        )
+    if is_stale(job.heartbeat.event if job.heartbeat else job.submitted):
+        run.publish(fail_draft(job, "its client is gone"))
     for gang in job.gangs:
         if gang.record and gang.grant and not gang.active and is_stale(gang.record.event):
             note = catalog.Note(reason="the grant was not activated in time")
-            run.publish(record(gang, scheduling.CONTAINERS_LOST, note))
+            run.publish(next_record(gang, scheduling.CONTAINERS_LOST, note))
 
 
-def has_stragglers(run: SchedulerPass, books: Books, job: Job) -> bool:
-    """Whether ranks of an earlier attempt are worth waiting for. Their chips stay taken anyway."""
-    for (name, _), running in books.bygone.items():
-        for node, order in running.orders.items() if name == job.name else ():
+def has_stragglers(run: SchedulerPass, table: JobTable, job: SubmittedJob) -> bool:
+    """Whether ranks of the job's earlier attempts are still worth waiting for.
+
+    They are not if their node is lost, or if they have outlived ENDING_S. Their chips stay taken
+    either way.
+    """
+    for (name, _), ranks in table.ending.items():
+        for node, order in ranks.orders.items() if name == job.name else ():
             if run.fleet.nodes[node].lost:
                 continue
-            if not order.payload.stop or not run.reached(order.event.stored.timestamp() + ENDING_S):
+            if not order.payload.stop or not run.reached(order.stored_at + ENDING_S):
                 return True
     return False
 
 
-def last_attempt_is_ending(run: SchedulerPass, books: Books, job: Job) -> bool:
+def last_attempt_is_ending(run: SchedulerPass, table: JobTable, job: SubmittedJob) -> bool:
     moving = (each.event.job for each in run.fleet.all(scheduling.JOB_MOVING))
-    return not job.has_client and (job.name in moving or has_stragglers(run, books, job))
+    return not job.has_client and (job.name in moving or has_stragglers(run, table, job))
 
 
-def finish(run: SchedulerPass, books: Books, job: Job) -> None:
+def finish(run: SchedulerPass, table: JobTable, job: SubmittedJob) -> None:
+    """Close a stopping job's submission with JOB_FINISHED, once its ranks have ended."""
     assert job.stop is not None
-    if not has_stragglers(run, books, job):
+    if not has_stragglers(run, table, job):
         outcome, last = job.stop.payload, job.record.event if job.record else job.submitted
         draft = scheduling.JOB_FINISHED.closing(job.submitted, outcome, cause=last.id)
         severity = "error" if outcome.state == "failed" else "info"

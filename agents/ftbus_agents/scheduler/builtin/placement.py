@@ -1,44 +1,46 @@
-"""Chooses nodes and chips for all of a gang's ranks, or for none."""
+"""Chooses nodes and chips for all of a gang's ranks, or for none.
+
+A *pod* here is a super-pod, or failing that a rack, and has nothing to do with Kubernetes.
+"""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from ftbus import catalog
-from ftbus_agents.scheduler.builtin.layout import Share
-from ftbus_agents.scheduler.builtin.machines import Machine
+from ftbus_agents.scheduler.builtin.layout import NodeShare
+from ftbus_agents.scheduler.builtin.nodes import SchedulerNode
 from ftbus_agents.scheduler.builtin.spread import Spread
 
 Need = catalog.scheduling.Need
-Room = dict[Machine, int]  # how many ranks each can take, or is to take
+Room = dict[SchedulerNode, int]  # how many ranks each node can take, or is to take
 T = TypeVar("T", bound=Hashable)
 
 
-def suitable(need: Need, machines: Iterable[Machine]) -> list[Machine]:
-    """Those that the need allows, whether or not they have room."""
-    found = list(machines)
+def suitable(need: Need, nodes: Iterable[SchedulerNode]) -> list[SchedulerNode]:
+    """Return the nodes that the need's constraints allow, whether or not they have room."""
+    found = list(nodes)
     if need.labels:
-        found = [
-            each for each in found if need.labels.items() <= each.spec.inventory.labels.items()
-        ]
+        found = [each for each in found if need.labels.items() <= each.spec.labels.items()]
     if avoid := set(need.avoid):
         found = [each for each in found if each.name not in avoid and each.spec.rack not in avoid]
     if need.strict:
         hosts, racks = set(need.hosts), set(need.racks)
         found = [each for each in found if each.name in hosts or each.spec.rack in racks]
     if need.spread is not None:
-        values = ((each, each.spec.inventory.labels.get(need.spread)) for each in found)
+        values = ((each, each.spec.labels.get(need.spread)) for each in found)
         found = [each for each, at in values if at and (at in need.weights or not need.weights)]
     return found
 
 
-def room_on(machine: Machine, need: Need, *, weak_too: bool = True) -> int:
-    chips = machine.free if weak_too or not machine.weak else machine.free - machine.weak
-    return _room(need, len(chips), machine.cores, machine.memory_mb)
+def room_on(node: SchedulerNode, need: Need, *, avoided_too: bool = True) -> int:
+    """Return how many of the need's ranks fit on the node now."""
+    chips = node.free if avoided_too or not node.avoided else node.free - node.avoided
+    return _room(need, len(chips), node.cores, node.memory_mb)
 
 
-def room_once_empty(machine: Machine, need: Need) -> int:
-    return _room(need, len(machine.healthy), machine.spec.cores, machine.spec.memory_mb)
+def room_once_empty(node: SchedulerNode, need: Need) -> int:
+    return _room(need, len(node.healthy), node.spec.cores, node.spec.memory_mb)
 
 
 def _room(need: Need, chips: int, cores: int, memory_mb: int) -> int:
@@ -52,35 +54,36 @@ def _room(need: Need, chips: int, cores: int, memory_mb: int) -> int:
 
 
 def place(
-    need: Need, machines: Sequence[Machine], placed: Iterable[str] = ()
-) -> list[Share] | None:
-    """`placed` has the value of the spread label for each rank that the job already has."""
-    for weak_too in (False, True):
-        room = {each: n for each in machines if (n := room_on(each, need, weak_too=weak_too))}
+    need: Need, nodes: Sequence[SchedulerNode], placed: Iterable[str] = ()
+) -> list[NodeShare] | None:
+    """Place every rank, or return None. Avoided chips are used only if the others are too few.
+
+    `placed` has the value of the spread label for each rank that the job already has.
+    """
+    for avoided_too in (False, True):
+        room = {each: n for each in nodes if (n := room_on(each, need, avoided_too=avoided_too))}
         if sum(room.values()) >= need.count:
             break
     else:
         return None
     if need.spread is None:
-        chosen = _near(need, room, need.count)
+        chosen = _by_locality(need, room, need.count)
     else:
         chosen = _spread(need, need.spread, room, placed)
     return [
-        Share(each.name, _chips(each, ranks, need.each.chips)) for each, ranks in chosen.items()
+        NodeShare(each.name, _chips(each, ranks, need.each.chips)) for each, ranks in chosen.items()
     ]
 
 
-def _near(need: Need, room: Room, count: int) -> Room:
-    """Fills the preferred hosts, then the preferred racks or those hosts' own, then any."""
+def _by_locality(need: Need, room: Room, count: int) -> Room:
+    """Fill the preferred hosts, then the preferred racks or those hosts' own, then any node."""
     if not need.hosts and not need.racks:
         return _pack(room, count)
     hosts = set(need.hosts)
     racks = {*need.racks} or {each.spec.rack for each in room if each.name in hosts} - {None}
     tiers: tuple[Room, ...] = ({}, {}, {})
-    for machine, ranks in room.items():
-        tiers[0 if machine.name in hosts else 1 if machine.spec.rack in racks else 2][machine] = (
-            ranks
-        )
+    for node, ranks in room.items():
+        tiers[0 if node.name in hosts else 1 if node.spec.rack in racks else 2][node] = ranks
     chosen: Room = {}
     for tier in tiers:
         if wanted := min(count - sum(chosen.values()), sum(tier.values())):
@@ -89,9 +92,10 @@ def _near(need: Need, room: Room, count: int) -> Room:
 
 
 def _spread(need: Need, label: str, room: Room, placed: Iterable[str]) -> Room:
+    """Divide the ranks among the label's values by weight, and place each part by locality."""
     rooms: dict[str, Room] = {value: {} for value in need.weights}
-    for machine in sorted(room, key=lambda each: each.spec.inventory.labels[label]):
-        rooms.setdefault(machine.spec.inventory.labels[label], {})[machine] = room[machine]
+    for node in sorted(room, key=lambda each: each.spec.labels[label]):
+        rooms.setdefault(node.spec.labels[label], {})[node] = room[node]
     values = list(rooms)
     spread: Spread[Hashable] = Spread(
         ({label: value}, need.weights.get(value, 1)) for value in values
@@ -108,32 +112,31 @@ def _spread(need: Need, label: str, room: Room, placed: Iterable[str]) -> Room:
             del left[at]
     chosen: Room = {}
     for at, count in counts.items():
-        chosen |= _near(need, rooms[values[at]], count)
+        chosen |= _by_locality(need, rooms[values[at]], count)
     return chosen
 
 
 def _pack(room: Room, count: int) -> Room:
-    """Few pods first, and then few nodes."""
+    """Choose nodes in as few pods as possible, and then as few nodes as possible."""
     pods: dict[Hashable, Room] = {}
-    for machine in sorted(room, key=lambda each: (len(each.name), each.name)):
-        pods.setdefault(machine.spec.pod, {})[machine] = room[machine]
+    for node in sorted(room, key=lambda each: (len(each.name), each.name)):
+        pods.setdefault(node.spec.pod, {})[node] = room[node]
     sizes = {pod: sum(each.values()) for pod, each in pods.items()}
-    if options := [
-        (_fewest(pods[pod], count), size) for pod, size in sizes.items() if size >= count
-    ]:
+    options = [(_fewest_bins(pods[pod], count), n) for pod, n in sizes.items() if n >= count]
+    if options:
         return min(options, key=lambda each: (len(each[0]), _waste(each[0], room), each[1]))[0]
     chosen: Room = {}
-    for pod, ranks in _fewest(sizes, count).items():
-        chosen |= _fewest(pods[pod], ranks)
+    for pod, ranks in _fewest_bins(sizes, count).items():
+        chosen |= _fewest_bins(pods[pod], ranks)
     return chosen
 
 
 def _waste(chosen: Room, room: Room) -> int:
-    return sum(room[machine] - ranks for machine, ranks in chosen.items())
+    return sum(room[node] - ranks for node, ranks in chosen.items())
 
 
-def _fewest(sizes: Mapping[T, int], count: int) -> dict[T, int]:
-    """The largest bins while they can be filled, and the tightest that fits for the rest."""
+def _fewest_bins(sizes: Mapping[T, int], count: int) -> dict[T, int]:
+    """Fill the largest bins first, and put the rest into the smallest bin that holds it."""
     ordered = sorted(sizes, key=lambda each: -sizes[each])
     chosen = {}
     for at, each in enumerate(ordered):
@@ -146,16 +149,14 @@ def _fewest(sizes: Mapping[T, int], count: int) -> dict[T, int]:
     return chosen
 
 
-def _chips(machine: Machine, ranks: int, per_rank: int) -> tuple[tuple[int, ...], ...]:
-    """In few reset groups, so that one reset disturbs few jobs."""
-    wanted, sound = ranks * per_rank, machine.free - machine.weak
-    usable = sound if len(sound) >= wanted else machine.free
+def _chips(node: SchedulerNode, ranks: int, per_rank: int) -> tuple[tuple[int, ...], ...]:
+    """Choose each rank's chips from few reset groups, so that one reset disturbs few jobs."""
+    wanted, avoided = ranks * per_rank, node.avoided
+    usable = node.free - avoided if len(node.free - avoided) >= wanted else node.free
     groups: dict[tuple[int, ...], list[int]] = {}
-    for chip in sorted(
-        machine.spec.inventory.chips, key=lambda c: (c.device in machine.weak, c.device)
-    ):
+    for chip in sorted(node.spec.inventory.chips, key=lambda c: (c.device in avoided, c.device)):
         if chip.device in usable:
             groups.setdefault(chip.reset_group, []).append(chip.device)
-    taken = _fewest({group: len(devices) for group, devices in groups.items()}, wanted)
+    taken = _fewest_bins({group: len(devices) for group, devices in groups.items()}, wanted)
     devices = sorted(device for group, count in taken.items() for device in groups[group][:count])
     return tuple(tuple(devices[rank * per_rank : (rank + 1) * per_rank]) for rank in range(ranks))

@@ -9,12 +9,13 @@ from pydantic import ValidationError
 from ftbus import InvalidInput, catalog
 from ftbus.errors import first_flaw
 from ftbus.textfile import read_text
-from ftbus_agents.scheduler.builtin.ledger import ROOT, parent_of
+from ftbus_agents.scheduler.builtin.accounting import ROOT, parent_of
 
 scheduling = catalog.scheduling
 
 
 def read_queues(path: Path) -> dict[str, scheduling.Queue]:
+    """Read and check the queues, and raise InvalidInput with the place of any mistake."""
     try:
         document = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
@@ -31,6 +32,7 @@ def read_queues(path: Path) -> dict[str, scheduling.Queue]:
 
 
 def _queue(table: Any, where: str) -> scheduling.Queue:
+    """Read one queue. Its partitions inherit the bounds that they do not set themselves."""
     _check_keys(table, scheduling.Queue, where)
     partitions = table.get("partitions", {})
     if isinstance(partitions, dict):
@@ -52,6 +54,7 @@ def _queue(table: Any, where: str) -> scheduling.Queue:
 
 
 def _check_keys(table: Any, model: type[catalog.Payload], where: str) -> None:
+    """Reject unknown settings, which a payload's own validation would let pass."""
     if not isinstance(table, dict):
         raise InvalidInput(f"{where} must be a table of settings")
     for key in table:

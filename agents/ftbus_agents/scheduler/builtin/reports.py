@@ -1,5 +1,6 @@
-"""What users are told of jobs, containers, queues and nodes."""
+"""Builds the reports on jobs, containers, queues and nodes for `ftbus job` and `Client`."""
 
+from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
@@ -8,10 +9,11 @@ from ftbus import catalog
 from ftbus_agents.fleet.availability import RESTRICTED_NODES
 from ftbus_agents.fleet.selector import Selector
 from ftbus_agents.fleet.state import Fleet
+from ftbus_agents.scheduler.builtin import names
+from ftbus_agents.scheduler.builtin.accounting import ONE_QUEUE, QueueAccounting
 from ftbus_agents.scheduler.builtin.amount import Amount
-from ftbus_agents.scheduler.builtin.jobs import Bookkeeper, Gang, Job
-from ftbus_agents.scheduler.builtin.ledger import ONE_QUEUE, Ledger
-from ftbus_agents.scheduler.builtin.machines import Surveyor, capacities
+from ftbus_agents.scheduler.builtin.jobs import Gang, JobTableReader, SubmittedJob
+from ftbus_agents.scheduler.builtin.nodes import NodeTracker, capacities
 
 scheduling = catalog.scheduling
 Resources = scheduling.Resources
@@ -34,6 +36,8 @@ class Container:
 
 @dataclass(frozen=True, slots=True)
 class JobReport:
+    """A job's state, as `ftbus job list` shows it."""
+
     name: str
     state: Literal["waiting", "running", "stopping", "succeeded", "failed", "killed"]
     user: str
@@ -49,7 +53,7 @@ class JobReport:
 
 @dataclass(frozen=True, slots=True)
 class QueueReport:
-    """A queue's row of the ledger, or with `user` that user's part of it."""
+    """A queue's limits and usage in one partition, or with `user` that user's part of them."""
 
     queue: str
     partition: str
@@ -66,6 +70,8 @@ class QueueReport:
 
 @dataclass(frozen=True, slots=True)
 class NodeReport:
+    """A node's state and resources, with the reasons for which its chips are held."""
+
     name: str
     state: Literal["ready", "unhealthy", "lost"]  # unhealthy: some or all of its chips are held
     labels: dict[str, str]
@@ -76,17 +82,20 @@ class NodeReport:
 
 
 def configured_queues(fleet: Fleet) -> dict[str, scheduling.Queue] | None:
-    """None if no built-in scheduler has run on this bus."""
-    found = fleet.get(scheduling.QUEUES_CONFIGURED, None, "queues")
+    """Return the queues in force, or None if no built-in scheduler has run on this bus."""
+    found = fleet.get(scheduling.QUEUES_CONFIGURED, None, names.QUEUES)
     return found.payload.queues if found else None
 
 
 def job_reports(fleet: Fleet) -> list[JobReport]:
-    return [job_report(job) for job in Bookkeeper().read(fleet).jobs.values()]
+    return [job_report(job) for job in JobTableReader().read(fleet).jobs.values()]
 
 
-def job_report(job: Job) -> JobReport:
-    told = job.stop or job.record
+def job_report(job: SubmittedJob) -> JobReport:
+    reason = "no scheduler has seen it yet"
+    if last := job.stop or job.record:
+        has_reason = isinstance(last.payload, scheduling.Outcome | scheduling.Wait)
+        reason = last.payload.reason if has_reason else ""
     return JobReport(
         job.name,
         "stopping" if job.stop else "running" if job.started else "waiting",
@@ -98,17 +107,17 @@ def job_report(job: Job) -> JobReport:
         job.record.event.attempt if job.record and not job.has_client else None,
         job.spec.need.count if job.spec.need else sum(gang.held.count for gang in job.gangs),
         tuple(dict.fromkeys(node for gang in job.gangs for node in gang.held.nodes)),
-        told.event.payload.get("reason", "") if told else "no scheduler has seen it yet",
+        reason,
     )
 
 
 def container_reports(fleet: Fleet, name: str) -> list[Container]:
-    job = Bookkeeper().read(fleet).jobs.get(name)
+    job = JobTableReader().read(fleet).jobs.get(name)
     return [each for gang in job.gangs for each in containers_of(gang)] if job else []
 
 
 def containers_of(gang: Gang) -> list[Container]:
-    statuses = gang.running.statuses
+    statuses = gang.ranks.statuses
     state: Literal["active", "granted"] = "active" if gang.active else "granted"
     return [
         Container(
@@ -127,49 +136,51 @@ def containers_of(gang: Gang) -> list[Container]:
 
 
 def queue_reports(fleet: Fleet) -> list[QueueReport]:
-    books, queues = Bookkeeper().read(fleet), configured_queues(fleet) or ONE_QUEUE
-    capacity = capacities(Surveyor(Selector()).survey(fleet, books).values())
-    ledger = Ledger(queues, capacity, books)
+    table, queues = JobTableReader().read(fleet), configured_queues(fleet) or ONE_QUEUE
+    capacity = capacities(NodeTracker(Selector()).snapshot(fleet, table).values())
+    accounting = QueueAccounting(queues, capacity, table)
     partitions = list(capacity) or [scheduling.DEFAULT]
     rows = {(at, queue, "") for at in partitions for queue in queues}
-    rows |= {(at, queue, user or "") for at, queue, user in ledger.rows if queue}
-    return [_queue_report(ledger, at, queue, user or None) for at, queue, user in sorted(rows)]
+    rows |= {(at, queue, user or "") for at, queue, user in accounting.rows if queue}
+    return [_queue_report(accounting, at, queue, user or None) for at, queue, user in sorted(rows)]
 
 
-def _queue_report(ledger: Ledger, partition: str, queue: str, user: str | None) -> QueueReport:
-    usage, settings = ledger.usage(partition, queue, user), ledger.queues.get(queue)
+def _queue_report(
+    accounting: QueueAccounting, partition: str, queue: str, user: str | None
+) -> QueueReport:
+    usage, settings = accounting.usage(partition, queue, user), accounting.queues.get(queue)
     amounts = (
-        *ledger.limits(partition, queue),
+        *accounting.limits(partition, queue),
         usage.used,
         usage.pending,
         usage.reserved,
         usage.coordinator,
-        ledger.coordinator_limit(partition, queue, user),
+        accounting.coordinator_limit(partition, queue, user),
     )
     stopped = settings is None or settings.stopped
     return QueueReport(queue, partition, user, stopped, *(each.payload() for each in amounts))
 
 
 def node_reports(fleet: Fleet) -> list[NodeReport]:
-    books = Bookkeeper().read(fleet)
-    machines = Surveyor(Selector()).survey(fleet, books)
+    table = JobTableReader().read(fleet)
+    usable = NodeTracker(Selector()).snapshot(fleet, table)
     reasons = {
         name: {hold.condition: hold.reason for hold in each.holds}.values()
         for name, each in RESTRICTED_NODES.of(fleet).items()
         if each.holds
     }
-    counts: dict[str, int] = {}
-    for gang in books.live.values():
+    counts: Counter[str] = Counter()
+    for gang in table.live.values():
         for node, ranks in gang.held.nodes.items():
-            counts[node] = counts.get(node, 0) + len(ranks)
+            counts[node] += len(ranks)
     return [
         NodeReport(
             name,
             "lost" if node.lost else "unhealthy" if name in reasons else "ready",
             dict(node.labels),
-            (machines[name].capacity if name in machines else Amount()).payload(),
-            (machines[name].spare if name in machines else Amount()).payload(),
-            counts.get(name, 0),
+            (usable[name].capacity if name in usable else Amount()).payload(),
+            (usable[name].spare if name in usable else Amount()).payload(),
+            counts[name],
             tuple(reasons.get(name, ())),
         )
         for name, node in sorted(fleet.nodes.items())

@@ -1,4 +1,4 @@
-"""The built-in scheduler as one pure function of the bus: it is its own cluster manager."""
+"""One pass of the built-in scheduler, which plays the cluster manager for the scheduler's core."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,19 +6,12 @@ from typing import NamedTuple
 
 from ftbus import Event, catalog
 from ftbus_agents.fleet.state import Fleet
-from ftbus_agents.scheduler.builtin import lifecycle
-from ftbus_agents.scheduler.builtin.jobs import (
-    Bookkeeper,
-    Books,
-    Gang,
-    Job,
-    attempt_name,
-    attempt_number,
-)
-from ftbus_agents.scheduler.builtin.ledger import ONE_QUEUE, refusal
-from ftbus_agents.scheduler.builtin.machines import Surveyor
+from ftbus_agents.scheduler.builtin import lifecycle, names
+from ftbus_agents.scheduler.builtin.accounting import ONE_QUEUE, rejection_reason
+from ftbus_agents.scheduler.builtin.allocator import Allocator
+from ftbus_agents.scheduler.builtin.jobs import Gang, JobTable, JobTableReader, SubmittedJob
+from ftbus_agents.scheduler.builtin.nodes import NodeTracker
 from ftbus_agents.scheduler.builtin.orders import plan_orders
-from ftbus_agents.scheduler.builtin.queueing import Queueing
 from ftbus_agents.scheduler.core import cluster
 from ftbus_agents.scheduler.core.holds import RECORDED_HOLDS
 from ftbus_agents.scheduler.core.planner import SchedulerPlanner
@@ -30,19 +23,23 @@ from ftbus_agents.scheduler.core.reconcile import (
 
 scheduling = catalog.scheduling
 
-_OPEN = cluster.Host()
+_NOT_HELD = cluster.Host()
 
 
-class _Roster(NamedTuple):
-    """The attempts in these books, as the core is to see them."""
+class _CoreView(NamedTuple):
+    """The attempts of one `JobTable` as the core sees them, kept until the table changes."""
 
-    books: Books
+    table: JobTable
     live: dict[cluster.Attempt, cluster.ManagedJob | None]  # None: it has succeeded
-    others: list[cluster.ManagedJob]  # waiting or leaving
+    others: list[cluster.ManagedJob]  # those that are waiting or leaving
 
 
 class BuiltinScheduler:
-    """Decide, publish the drafts, bring the fleet up to date, and decide again."""
+    """The built-in scheduler's decisions, as a `Controller` with no I/O.
+
+    All job state is on the bus. This object holds only caches, the core's history of attempts, and
+    the time of its first pass.
+    """
 
     def __init__(
         self, settings: SchedulerSettings, queues: Mapping[str, scheduling.Queue] = ONE_QUEUE
@@ -50,139 +47,141 @@ class BuiltinScheduler:
         self._settings = replace(settings, act=True)
         self._queues = queues
         self._planner = SchedulerPlanner(self._settings)
-        self._bookkeeper = Bookkeeper()
-        self._surveyor = Surveyor(settings.only)
-        self._roster: _Roster | None = None
-        self._since: float | None = None
+        self._table_reader = JobTableReader()
+        self._node_tracker = NodeTracker(settings.only)
+        self._core_view: _CoreView | None = None
+        self._since: float | None = None  # the time of the first pass
 
     def hear(self, event: Event) -> None:
         self._planner.hear(event)
 
     def decide(self, fleet: Fleet, now: float) -> SchedulerDecision:
         self._since = now if self._since is None else self._since
-        books = self._bookkeeper.read(fleet)
-        if self._roster is None or self._roster.books is not books:
-            self._roster = _roster(books)
-        seen = self._roster.live
-        guilty = self._guilty(books, seen)
-        # The core would page for a guilty job, which can simply be failed here.
+        table = self._table_reader.read(fleet)
+        if self._core_view is None or self._core_view.table is not table:
+            self._core_view = _core_view(table)
+        managed = self._core_view.live
+        blamed = self._blamed_attempts(table, managed)
+        # The core would page an operator about a job that causes its own faults. Here the job
+        # can simply be failed, so the core is told to leave it alone.
         live = [
-            replace(job, unmanaged=True) if key in guilty else job
-            for key, job in seen.items()
+            replace(job, unmanaged=True) if key in blamed else job
+            for key, job in managed.items()
             if job
         ]
-        view = cluster.Cluster(_hosts(fleet), live + self._roster.others)
+        view = cluster.Cluster(_hosts(fleet), live + self._core_view.others)
         decision = self._planner.decide(fleet, view, now)
         run = SchedulerPass(fleet, now, view, self._settings, decision=decision)
-        moving = _carry_out_moves(run, books)
-        for (name, _), why in guilty.items():
-            outcome = scheduling.Outcome(state="failed", reason=why)
-            run.publish(lifecycle.stopping(books.jobs[name].submitted, outcome))
-        for key, gang in books.unsteady.items():
-            if key not in guilty and (key not in moving or seen[key] is None):
-                lifecycle.judge(run, gang, seen[key])
-        plan_orders(run, books)
-        for event in books.leftovers:
+        moving = _carry_out_moves(run, table)
+        for (name, _), why in blamed.items():
+            run.publish(lifecycle.fail_draft(table.jobs[name], why))
+        for key, gang in table.in_transition.items():
+            if key not in blamed and (key not in moving or managed[key] is None):
+                lifecycle.check_attempt(run, gang, managed[key])
+        plan_orders(run, table)
+        for event in table.orphans:
             run.close(event, scheduling.SCHEDULING_CLOSED, "its job or request is over")
         self._announce_queues(run)
-        going_on = [job for job in books.jobs.values() if self._goes_on(run, books, job)]
-        self._start(run, books, going_on)
+        continuing = [job for job in table.jobs.values() if self._advance(run, table, job)]
+        self._start(run, table, continuing)
         return run.decision
 
-    def _guilty(
-        self, books: Books, seen: Mapping[cluster.Attempt, cluster.ManagedJob | None]
+    def _blamed_attempts(
+        self, table: JobTable, managed: Mapping[cluster.Attempt, cluster.ManagedJob | None]
     ) -> dict[cluster.Attempt, str]:
-        history, guilty = self._planner.history, {}
-        for name in sorted(history.hit_jobs() & books.jobs.keys()):
-            for gang in () if books.jobs[name].stop else books.jobs[name].gangs:
-                live = seen.get(gang.key)
-                if why := self._last_guilt(gang) or (live and history.blamed_for(live)):
-                    guilty[gang.key] = why
-        return guilty
+        """Find the attempts whose job is judged to cause its own faults, each with the reason."""
+        history, blamed = self._planner.history, {}
+        for name in sorted(history.hit_jobs() & table.jobs.keys()):
+            for gang in () if table.jobs[name].stop else table.jobs[name].gangs:
+                live = managed.get(gang.key)
+                if why := self._blame_for_previous(gang) or (live and history.blamed_for(live)):
+                    blamed[gang.key] = why
+        return blamed
 
-    def _last_guilt(self, gang: Gang) -> str:
-        """The verdict on an attempt can come just after it was moved."""
-        if gang.job.has_client or (number := attempt_number(gang.attempt)) == 1:
+    def _blame_for_previous(self, gang: Gang) -> str:
+        """Return any blame on the previous attempt, which can come just after it was moved."""
+        if gang.job.has_client or (number := names.attempt_number(gang.attempt)) == 1:
             return ""
-        last = attempt_name(gang.job.submitted, number - 1)
+        last = names.attempt_name(gang.job.submitted, number - 1)
         return self._planner.history.blamed_for(cluster.ManagedJob(gang.job.name, last))
 
     def _announce_queues(self, run: SchedulerPass) -> None:
         kind = scheduling.QUEUES_CONFIGURED
-        wanted = kind.draft(scheduling.Queues(queues=dict(self._queues)), condition="queues")
+        wanted = kind.draft(scheduling.Queues(queues=dict(self._queues)), condition=names.QUEUES)
         run.keep_open(run.fleet.all(kind), [wanted], scheduling.SCHEDULING_CLOSED)
 
-    def _goes_on(self, run: SchedulerPass, books: Books, job: Job) -> bool:
+    def _advance(self, run: SchedulerPass, table: JobTable, job: SubmittedJob) -> bool:
+        """Finish, reject or expire the job if that is due. Return whether it may get resources."""
         assert self._since is not None
         if job.stop:
-            lifecycle.finish(run, books, job)
+            lifecycle.finish(run, table, job)
             return False
-        if job.record is None and (reason := refusal(self._queues, job.spec.queue)):
-            outcome = scheduling.Outcome(state="failed", reason=reason)
-            run.publish(lifecycle.stopping(job.submitted, outcome))
+        if job.record is None and (reason := rejection_reason(self._queues, job.spec.queue)):
+            run.publish(lifecycle.fail_draft(job, reason))
             return False
         if job.has_client:
-            lifecycle.expire(run, job, self._since)
+            lifecycle.expire_client(run, job, self._since)
         return True
 
-    def _start(self, run: SchedulerPass, books: Books, jobs: list[Job]) -> None:
-        # A new job's record would meet that of the last job of its name.
-        untidy = {each.job for each in books.leftovers if each.condition == f"attempt/{each.job}"}
-        ready = {job.name: job for job in jobs if job.name not in untidy}
+    def _start(self, run: SchedulerPass, table: JobTable, jobs: list[SubmittedJob]) -> None:
+        """Admit these jobs, and allocate to their waiting gangs."""
+        # A new job waits until the `attempt/NAME` of an earlier job of its name is closed.
+        blocked = {e.job for e in table.orphans if e.condition == names.ATTEMPT.name(e.job)}
+        ready = {job.name: job for job in jobs if job.name not in blocked}
         unadmitted = [job for job in ready.values() if job.has_client and not job.started]
         waiting = [
             gang
-            for gang in books.waiting
+            for gang in table.waiting
             if gang.job.name in ready and (gang.job.started or not gang.job.has_client)
         ]
-        # Queueing reads every node, which is wasted while none of them could start.
-        ending = (lifecycle.last_attempt_is_ending(run, books, gang.job) for gang in waiting)
+        # The allocator reads every node, which is wasted while no gang could start.
+        ending = (lifecycle.last_attempt_is_ending(run, table, gang.job) for gang in waiting)
         if unadmitted or not all(ending):
-            machines = self._surveyor.survey(run.fleet, books)
-            queueing = Queueing(run, books, self._queues, machines, self._planner.history)
-            queueing.admit(unadmitted)
-            queueing.serve(waiting)
+            nodes = self._node_tracker.snapshot(run.fleet, table)
+            allocator = Allocator(run, table, self._queues, nodes, self._planner.history)
+            allocator.admit(unadmitted)
+            allocator.allocate(waiting)
 
 
 def _hosts(fleet: Fleet) -> dict[str, cluster.Host]:
-    """Placement obeys the holds on the bus, so each is in force as soon as it is there."""
-    hosts = dict.fromkeys(fleet.nodes, _OPEN)
+    """Describe the nodes to the core. A hold is in force as soon as the bus has it."""
+    hosts = dict.fromkeys(fleet.nodes, _NOT_HELD)
     for node, hold in RECORDED_HOLDS.of(fleet).items():
         hosts[node] = cluster.Host(held=hold.reason, held_devices=hold.devices)
     return hosts
 
 
-def _roster(books: Books) -> _Roster:
-    live = {key: lifecycle.seen_by_core(gang) for key, gang in books.live.items()}
-    waiting = (cluster.ManagedJob(*gang.key, "waiting") for gang in books.waiting)
-    leaving = (
-        cluster.ManagedJob(
-            *key, "leaving", each.unended.seats, next(iter(each.orders.values())).event.owner
-        )
-        for key, each in books.bygone.items()
-    )
-    return _Roster(books, live, [*waiting, *leaving])
+def _core_view(table: JobTable) -> _CoreView:
+    live = {key: lifecycle.as_managed_job(gang) for key, gang in table.live.items()}
+    others = [cluster.ManagedJob(*gang.key, "waiting") for gang in table.waiting]
+    for key, ranks in table.ending.items():
+        owner = next(iter(ranks.orders.values())).event.owner
+        others.append(cluster.ManagedJob(*key, "leaving", ranks.outstanding.seats, owner))
+    return _CoreView(table, live, others)
 
 
-def _carry_out_moves(run: SchedulerPass, books: Books) -> set[tuple[str | None, str | None]]:
-    """Returns the attempts that are on the move, or about to be."""
+def _carry_out_moves(run: SchedulerPass, table: JobTable) -> set[tuple[str | None, str | None]]:
+    """Turn the core's moves into events, and return the attempts that are or will be moving.
+
+    The core's other actions, holds and releases, need no work: placement reads them from the bus.
+    """
     decision = run.decision
     intents = {
         (each.event.job, each.event.attempt): each for each in run.fleet.all(scheduling.JOB_MOVING)
     }
     moving = set(intents)
     for at, draft in enumerate(decision.drafts):
-        job = books.jobs.get(draft.job or "")
+        job = table.jobs.get(draft.job or "")
         if draft.name == scheduling.JOB_MOVING.name:
             moving.add((draft.job, draft.attempt))
         elif draft.name == scheduling.JOB_RESCHEDULED.name and job and job.has_client:
-            # A client's other grants are not this one's next attempt.
+            # JOB_RESCHEDULED would say that the job runs again, but a client asks for itself.
             note = catalog.Note(reason="the grant is taken back")
             intent = intents[draft.job, draft.attempt].event
             decision.drafts[at] = scheduling.SCHEDULING_CLOSED.closing(intent, note)
     for action in decision.actions:
         if isinstance(action, cluster.MoveJob):
-            opened, gang = intents[action.attempt], books.live[action.attempt]
-            run.publish(lifecycle.requeue(gang, opened.event, opened.payload))
+            opened, gang = intents[action.attempt], table.live[action.attempt]
+            run.publish(lifecycle.requeue_draft(gang, opened.event, opened.payload))
     decision.actions = []
     return moving

@@ -1,4 +1,4 @@
-"""Weighted spread of members over places, such as zones or racks, for growing and shrinking.
+"""Spreads members over places, such as zones or racks, by weight, as a job grows and shrinks.
 
 The scores are those of tidb-operator's topology scheduler, in integers so that ties are exact.
 """
@@ -13,7 +13,10 @@ M = TypeVar("M", bound=Hashable)
 
 
 class Spread(Generic[M]):
-    """Places are named by their position in the list that was given."""
+    """Tracks which member is in which place, and says where to add or remove the next one.
+
+    A place is referred to by its index in the list that was given.
+    """
 
     def __init__(self, places: Iterable[tuple[Labels, int]]) -> None:
         self._index: dict[frozenset[tuple[str, str]], int] = {}
@@ -43,13 +46,16 @@ class Spread(Generic[M]):
         return [member for member, at in self._members.items() if at == place]
 
     def next_add(self, eligible: Container[int] | None = None) -> list[int]:
-        """The places that tie for the next member: empty ones first, then the furthest short."""
+        """Return the places that tie for the next member: empty ones, else the furthest short."""
         places = [at for at in range(len(self._counts)) if eligible is None or at in eligible]
         empty = [place for place in places if not self._counts[place]]
         return _best(empty or places, self._shortfall())
 
     def next_remove(self) -> list[int | None]:
-        """Strays first, then the places furthest over, but a place's last member last."""
+        """Return the places that tie to lose a member: those furthest over their share.
+
+        Members in none of the places go first, and a place's only member goes last.
+        """
         if None in self._members.values():
             return [None]
         shortfall = self._shortfall()
@@ -58,6 +64,7 @@ class Spread(Generic[M]):
         return [*_best(places, lambda place: -shortfall(place))]
 
     def _shortfall(self) -> Callable[[int], int]:
+        """Return a function that scores how far a place is below its weighted share."""
         placed, weights, counts = sum(self._counts), self._weights, self._counts
         return lambda place: weights[place] * placed - counts[place] * self._total
 

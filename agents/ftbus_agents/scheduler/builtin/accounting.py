@@ -1,5 +1,9 @@
-"""Who uses what, and how much each queue may use. The formulas are those of YARN's capacity
-scheduler. Only use is kept: every limit is worked out afresh from healthy capacity."""
+"""Adds up what each queue and user uses, and works out how much they may use.
+
+The formulas are those of YARN's capacity scheduler, and a job's *coordinator* is YARN's
+ApplicationMaster. Limits are not stored, but worked out in each pass from the healthy capacity, so
+that they shrink when chips are lost.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -9,7 +13,7 @@ from typing import Literal, NamedTuple
 
 from ftbus import catalog
 from ftbus_agents.scheduler.builtin.amount import Amount
-from ftbus_agents.scheduler.builtin.jobs import Books, Job
+from ftbus_agents.scheduler.builtin.jobs import JobTable, SubmittedJob
 
 scheduling = catalog.scheduling
 
@@ -17,12 +21,14 @@ _NOTHING = Amount()
 ROOT = ""
 ONE_QUEUE = {scheduling.DEFAULT: scheduling.Queue(guarantee="100%")}
 
-Slot = Literal["used", "pending", "reserved", "coordinator"]
+UsageKind = Literal["used", "pending", "reserved", "coordinator"]
 Account = tuple[str, str, str]  # partition, queue and user
 
 
 @dataclass(slots=True)
 class Usage:
+    """What a queue, or one user in it, runs on, waits for, has reserved, and coordinates with."""
+
     used: Amount = _NOTHING
     pending: Amount = _NOTHING
     reserved: Amount = _NOTHING
@@ -30,6 +36,8 @@ class Usage:
 
 
 class Limits(NamedTuple):
+    """What a queue can count on, and the most that it may use while others leave room."""
+
     guarantee: Amount
     ceiling: Amount
 
@@ -38,46 +46,56 @@ def parent_of(queue: str) -> str:
     return queue.rpartition("/")[0]
 
 
-def lineage(queue: str) -> Iterator[str]:
-    """The queue and its ancestors, short of the root."""
+def ancestry(queue: str) -> Iterator[str]:
+    """Yield the queue and then its ancestors, without the root."""
     while queue != ROOT:
         yield queue
         queue = parent_of(queue)
 
 
-def refusal(queues: Mapping[str, scheduling.Queue], queue: str) -> str | None:
-    """Why a new job cannot enter the queue."""
+def rejection_reason(queues: Mapping[str, scheduling.Queue], queue: str) -> str | None:
+    """Return why a new job cannot enter the queue, or None if it can."""
     leaves = sorted(queues.keys() - set(map(parent_of, queues)))
     if queue not in leaves:
         return f"there is no queue {queue!r} that takes jobs; use {', '.join(leaves)}"
-    stopped = next((each for each in lineage(queue) if queues[each].stopped), None)
+    stopped = next((each for each in ancestry(queue) if queues[each].stopped), None)
     return None if stopped is None else f"the queue {stopped!r} is stopped"
 
 
-class Ledger:
+class QueueAccounting:
+    """The usage and the limits of every queue during one pass.
+
+    `rows` has the usage of each queue in each partition: in total, with None for the user, and for
+    each user. A queue's usage includes that of its children.
+    """
+
     def __init__(
-        self, queues: Mapping[str, scheduling.Queue], capacity: Mapping[str, Amount], books: Books
+        self,
+        queues: Mapping[str, scheduling.Queue],
+        capacity: Mapping[str, Amount],
+        table: JobTable,
     ) -> None:
         self.queues = queues
         self.capacity = capacity  # healthy, by partition
         self.rows: dict[tuple[str, str, str | None], Usage] = {}  # by partition, queue and user
         self._limits: dict[tuple[str, str], Limits] = {}
         # Summed first, since thousands of jobs share a few accounts.
-        entries: dict[tuple[Account, Slot], list[Amount]] = {}
-        for job, slot, amount in _entries(books):
-            entries.setdefault((_account(job), slot), []).append(amount)
-        for (account, slot), amounts in entries.items():
-            self._post(account, slot, Amount.total(amounts))
+        entries: dict[tuple[Account, UsageKind], list[Amount]] = {}
+        for job, kind, amount in _charges(table):
+            entries.setdefault((_account(job), kind), []).append(amount)
+        for (account, kind), amounts in entries.items():
+            self._add(account, kind, Amount.total(amounts))
 
-    def charge(self, job: Job, slot: Slot, amount: Amount) -> None:
-        self._post(_account(job), slot, amount)
+    def charge(self, job: SubmittedJob, kind: UsageKind, amount: Amount) -> None:
+        """Count what this pass has just given to the job."""
+        self._add(_account(job), kind, amount)
 
-    def _post(self, account: Account, slot: Slot, amount: Amount) -> None:
+    def _add(self, account: Account, kind: UsageKind, amount: Amount) -> None:
         partition, leaf, owner = account
-        for queue in (*lineage(leaf), ROOT):
+        for queue in (*ancestry(leaf), ROOT):
             for user in (None, owner):
                 row = self.rows.setdefault((partition, queue, user), Usage())
-                setattr(row, slot, getattr(row, slot).plus(amount))
+                setattr(row, kind, getattr(row, kind).plus(amount))
 
     def usage(self, partition: str, queue: str, user: str | None = None) -> Usage:
         return self.rows.get((partition, queue, user)) or Usage()
@@ -102,7 +120,10 @@ class Ledger:
         return self.queues[queue].partitions.get(partition, self.queues[queue])
 
     def _guaranteed_part(self, partition: str, queue: str, parent: Limits) -> Fraction:
-        """When siblings are promised more than there is, all shrink in proportion."""
+        """Return the queue's fraction of its parent's guarantee.
+
+        When siblings are promised more than there is, all shrink in proportion.
+        """
 
         def promised(name: str) -> Fraction:
             share = self._bounds(partition, name).guarantee
@@ -118,10 +139,15 @@ class Ledger:
             self.usage(partition, queue).used.chips < self.limits(partition, queue).guarantee.chips
         )
 
-    def full_queue(self, job: Job, demand: Amount, *, when_empty: bool = False) -> str | None:
-        """The highest queue above the job whose ceiling the demand would break."""
+    def full_queue(
+        self, job: SubmittedJob, demand: Amount, *, when_empty: bool = False
+    ) -> str | None:
+        """Return the highest of the job's queues whose ceiling the demand would break, if any.
+
+        With `when_empty`, present usage is ignored, which tells whether the demand could ever fit.
+        """
         partition = job.spec.partition
-        for queue in reversed([*lineage(job.spec.queue)]):
+        for queue in reversed([*ancestry(job.spec.queue)]):
             ceiling = self.limits(partition, queue).ceiling
             # A ceiling of the whole partition is no limit: placement tells whether there is room.
             if ceiling == self.capacity.get(partition):
@@ -132,6 +158,7 @@ class Ledger:
         return None
 
     def coordinator_limit(self, partition: str, queue: str, user: str | None = None) -> Amount:
+        """Return how much the coordinators of the queue's jobs, or of one user's, may take."""
         settings = self.queues.get(queue) or scheduling.Queue()
         guarantee, ceiling = self.limits(partition, queue)
         part = _exact(settings.coordinator_percent) / 100
@@ -147,8 +174,11 @@ class Ledger:
         factor = part * weighted * _exact(settings.user_limit_factor)
         return guarantee.scaled(factor, math.ceil).at_most(limit)
 
-    def admits_coordinator(self, job: Job) -> bool:
-        """A limit is waived while nothing is charged to it, so that one job can always start."""
+    def admits_coordinator(self, job: SubmittedJob) -> bool:
+        """Whether the job's coordinator fits within the limits of its queue and of its user.
+
+        A limit is waived while nothing is charged to it, so that one job can always start.
+        """
         partition, queue = job.spec.partition, job.spec.queue
         for user in (None, job.user):
             charged = self.usage(partition, queue, user).coordinator
@@ -158,17 +188,17 @@ class Ledger:
         return True
 
 
-def _account(job: Job) -> Account:
+def _account(job: SubmittedJob) -> Account:
     return job.spec.partition, job.spec.queue, job.user
 
 
-def _entries(books: Books) -> Iterator[tuple[Job, Slot, Amount]]:
-    for job in books.jobs.values():
+def _charges(table: JobTable) -> Iterator[tuple[SubmittedJob, UsageKind, Amount]]:
+    for job in table.jobs.values():
         if job.started:
             yield job, "coordinator", Amount.of(job.spec.coordinator)
-    for gang in books.live.values():
+    for gang in table.live.values():
         yield gang.job, "used", Amount.of(gang.need.each, gang.held.count)
-    for gang in books.waiting:
+    for gang in table.waiting:
         yield gang.job, "pending", gang.demand
         if gang.record:
             yield gang.job, "reserved", Amount.of(gang.record.payload.reserved)
@@ -179,4 +209,5 @@ def _fraction(percentage: str) -> Fraction:
 
 
 def _exact(number: float) -> Fraction:
+    """Convert by way of the decimal text, so that 0.1 is exactly a tenth."""
     return Fraction(str(number))

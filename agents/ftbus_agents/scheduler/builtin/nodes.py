@@ -1,4 +1,4 @@
-"""The nodes that can take work, with what is healthy and what is free on each."""
+"""Lists the nodes that can take work, with what is healthy and what is free on each."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from ftbus_agents.fleet.indexes import NodeIndex
 from ftbus_agents.fleet.selector import Selector
 from ftbus_agents.fleet.state import Fleet, NodeState
 from ftbus_agents.scheduler.builtin.amount import Amount
-from ftbus_agents.scheduler.builtin.jobs import Books
+from ftbus_agents.scheduler.builtin.jobs import JobTable
 from ftbus_agents.scheduler.builtin.layout import UNLISTABLE, Layout
 
 npu, scheduling = catalog.npu, catalog.scheduling
@@ -18,12 +18,12 @@ npu, scheduling = catalog.npu, catalog.scheduling
 _NONE: frozenset[int] = frozenset()
 
 
-class Spec(NamedTuple):
-    """What placement needs of a node's inventory."""
+class NodeSpec(NamedTuple):
+    """What placement needs of a node's inventory. It changes only when the inventory does."""
 
-    name: str
     inventory: npu.Inventory
-    user: str
+    labels: Mapping[str, str]
+    user: str  # the Unix user that its agent runs jobs as
     partition: str
     rack: str | None
     pod: int | str | None  # its super-pod, or failing that its rack: ranks within one talk faster
@@ -33,14 +33,16 @@ class Spec(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Machine:
+class SchedulerNode:
+    """A node that can take work. What is free on it shrinks as the pass places gangs."""
+
     name: str
-    spec: Spec
-    healthy: frozenset[int]
-    weak: frozenset[int]  # usable, but with an open fault, or likely to be reset
-    free: frozenset[int]
+    spec: NodeSpec
+    healthy: frozenset[int]  # the chips that nothing holds
+    avoided: frozenset[int]  # usable, but with an open fault, or likely to be reset
+    free: frozenset[int]  # the healthy chips that no job has
     cores: int  # free
-    memory_mb: int
+    memory_mb: int  # free
 
     @property
     def capacity(self) -> Amount:
@@ -56,64 +58,57 @@ class Machine:
         self.memory_mb -= ranks * each.memory_mb
 
 
-class Surveyor:
-    """It remembers what it has read of each inventory, only to save time."""
+class NodeTracker:
+    """Builds the `SchedulerNode`s for a pass. It caches each node's `NodeSpec`, to save time."""
 
     def __init__(self, only: Selector) -> None:
         self._only = only
         self._specs = NodeIndex(self._spec, [npu.NPU_INVENTORY])
 
-    def survey(self, fleet: Fleet, books: Books) -> dict[str, Machine]:
-        restricted, machines = RESTRICTED_NODES.of(fleet), {}
+    def snapshot(self, fleet: Fleet, table: JobTable) -> dict[str, SchedulerNode]:
+        """Return the nodes that are not held as a whole, less what the jobs use on them."""
+        restricted, nodes = RESTRICTED_NODES.of(fleet), {}
         for name, spec in self._specs.of(fleet).items():
-            healthy, weak = spec.chips, _NONE
+            healthy, avoided = spec.chips, _NONE
             if availability := restricted.get(name):
                 if any(hold.devices is None for hold in availability.holds):
                     continue
                 healthy = frozenset(filter(availability.takes_work, spec.chips))
-                weak = availability.avoided
-            machines[name] = Machine(name, spec, healthy, weak, healthy, spec.cores, spec.memory_mb)
-        for gang in books.live.values():
-            _occupy(machines, gang.held, gang.need.each)
-        for running in books.bygone.values():
-            _occupy(machines, running.unended, next(iter(running.orders.values())).payload.each)
-        return machines
+                avoided = availability.avoided
+            free = healthy, spec.cores, spec.memory_mb
+            nodes[name] = SchedulerNode(name, spec, healthy, avoided, *free)
+        for gang in table.live.values():
+            _occupy(nodes, gang.held, gang.need.each)
+        for ranks in table.ending.values():
+            _occupy(nodes, ranks.outstanding, next(iter(ranks.orders.values())).payload.each)
+        return nodes
 
-    def _spec(self, node: NodeState) -> Spec | None:
+    def _spec(self, node: NodeState) -> NodeSpec | None:
+        """Return None for a node that runs no jobs, or that is outside `--only`."""
         if (inventory := node.inventory) is None:
             return None
-        name = node.name
         user, labels, chips = inventory.runs_jobs_as, inventory.labels, inventory.chips
-        if not user or UNLISTABLE.search(name) or not self._only.matches(name, labels):
+        if not user or UNLISTABLE.search(node.name) or not self._only.matches(node.name, labels):
             return None
         rack = labels.get("rack")
         pod = rack if not chips or chips[0].super_pod is None else chips[0].super_pod
         partition = labels.get("partition", scheduling.DEFAULT)
         devices = frozenset(chip.device for chip in chips)
-        return Spec(
-            name,
-            inventory,
-            user,
-            partition,
-            rack,
-            pod,
-            devices,
-            inventory.cores,
-            inventory.memory_mb,
-        )
+        cores, memory_mb = inventory.cores, inventory.memory_mb
+        return NodeSpec(inventory, labels, user, partition, rack, pod, devices, cores, memory_mb)
 
 
-def _occupy(machines: Mapping[str, Machine], layout: Layout, each: scheduling.Resources) -> None:
-    for node, ranks in layout.nodes.items():
-        if machine := machines.get(node):
-            machine.take(layout.chips[node], len(ranks), each)
+def _occupy(nodes: Mapping[str, SchedulerNode], layout: Layout, each: scheduling.Resources) -> None:
+    for name, ranks in layout.nodes.items():
+        if node := nodes.get(name):
+            node.take(layout.chips[name], len(ranks), each)
 
 
-def capacities(machines: Iterable[Machine]) -> dict[str, Amount]:
-    """Healthy capacity, by partition."""
-    parts: dict[str, list[Machine]] = {}
-    for machine in machines:
-        parts.setdefault(machine.spec.partition, []).append(machine)
+def capacities(nodes: Iterable[SchedulerNode]) -> dict[str, Amount]:
+    """Add up the healthy capacity of each partition."""
+    parts: dict[str, list[SchedulerNode]] = {}
+    for node in nodes:
+        parts.setdefault(node.spec.partition, []).append(node)
     return {
         name: Amount(
             sum(len(each.healthy) for each in part),

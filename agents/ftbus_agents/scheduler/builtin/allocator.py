@@ -1,0 +1,199 @@
+"""Decides which waiting gangs start, and tells the others why they wait."""
+
+import functools
+import itertools
+import zlib
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ftbus import Draft, catalog
+from ftbus_agents.scheduler.builtin import names
+from ftbus_agents.scheduler.builtin.accounting import QueueAccounting, ancestry
+from ftbus_agents.scheduler.builtin.amount import Amount
+from ftbus_agents.scheduler.builtin.jobs import Gang, JobTable, SubmittedJob
+from ftbus_agents.scheduler.builtin.layout import NodeShare, encode_placement
+from ftbus_agents.scheduler.builtin.lifecycle import fail_draft, last_attempt_is_ending, next_record
+from ftbus_agents.scheduler.builtin.nodes import SchedulerNode, capacities
+from ftbus_agents.scheduler.builtin.pool import NodePool
+from ftbus_agents.scheduler.core.history import AttemptHistory
+from ftbus_agents.scheduler.core.reconcile import SchedulerPass
+
+scheduling = catalog.scheduling
+
+_PORTS = range(20000, 30000)  # below the ephemeral ports
+_PLACEMENT_BYTES = 60_000
+
+
+class Allocator:
+    """Hands out the free resources during one pass.
+
+    It holds that pass's queue accounting, node pools and used ports. Each grant updates them, so
+    that later gangs see only what is left.
+    """
+
+    def __init__(
+        self,
+        run: SchedulerPass,
+        table: JobTable,
+        queues: Mapping[str, scheduling.Queue],
+        nodes: Mapping[str, SchedulerNode],
+        history: AttemptHistory,
+    ) -> None:
+        self._history, self._hit = history, history.hit_jobs()
+        self._run = run
+        self._table = table
+        self._nodes = nodes
+        self._accounting = QueueAccounting(queues, capacities(nodes.values()), table)
+        members: dict[tuple[str, str], list[SchedulerNode]] = {}  # by partition and Unix user
+        for node in nodes.values():
+            members.setdefault((node.spec.partition, node.spec.user), []).append(node)
+        self._pools = {key: NodePool(each) for key, each in members.items()}
+        self._blocked: set[tuple[str, str]] = set()  # queues whose headroom an earlier gang awaits
+        self._ports = {gang.grant.port for gang in table.live.values() if gang.grant}
+
+    def admit(self, jobs: list[SubmittedJob]) -> None:
+        """Admit clients' jobs. One whose coordinator does not fit waits, and holds up no other."""
+        for job in sorted(jobs, key=lambda job: (-job.spec.priority, job.submitted.seq)):
+            kind: catalog.Kind[Any] = scheduling.JOB_WAITING
+            payload: catalog.Payload = scheduling.Wait(reason="the coordinator limit is reached")
+            if self._accounting.admits_coordinator(job):
+                self._accounting.charge(job, "coordinator", Amount.of(job.spec.coordinator))
+                kind, payload = scheduling.JOB_STARTED, scheduling.Grant()
+            elif job.record:
+                continue
+            draft = kind.draft(
+                payload,
+                job=job.name,
+                attempt=names.attempt_name(job.submitted, 0),
+                condition=names.ATTEMPT.name(job.name),
+                cause=job.submitted.id,
+            )
+            self._run.put(draft, replacing=job.record)
+
+    def allocate(self, gangs: list[Gang]) -> None:
+        """Start each gang that can start, and publish why each of the others waits."""
+        for gang in self._in_service_order(gangs):
+            wait = self._try_to_start(gang)
+            if wait and (gang.record is None or gang.record.payload != wait):
+                self._run.publish(next_record(gang, scheduling.JOB_WAITING, wait))
+
+    def _in_service_order(self, gangs: list[Gang]) -> Iterator[Gang]:
+        """Yield the gangs of queues under their guarantee first, then by priority, then by age.
+
+        The order is worked out as it goes, since each grant can bring a queue up to its guarantee.
+        """
+        queues: dict[tuple[str, str], deque[Gang]] = {}
+        for gang in sorted(gangs, key=_queue_order):
+            queues.setdefault((gang.job.spec.partition, gang.job.spec.queue), deque()).append(gang)
+        under = self._accounting.is_under_guarantee
+        while queues:
+            key = min(queues, key=lambda key: (not under(*key), _queue_order(queues[key][0])))
+            yield queues[key].popleft()
+            if not queues[key]:
+                del queues[key]
+
+    def _try_to_start(self, gang: Gang) -> scheduling.Wait | None:
+        """Start the gang and return None, or return why it waits."""
+        reason, reserved = self._queue_obstacle(gang), Amount()
+        if reason is None:
+            reason, reserved = self._start_or_reserve(gang)
+        return None if reason is None else _wait(reason, gang.failures, reserved)
+
+    def _start_or_reserve(self, gang: Gang) -> tuple[str | None, Amount]:
+        """Return why the gang waits, or None if it has started, and what is reserved for it."""
+        pools = self._pools_for(gang)
+        for need, pool in itertools.product(self._needs(gang), pools):
+            if shares := pool.take(need, self._spread_so_far(gang)):
+                return self._start(gang, shares), Amount()
+        for pool in pools:
+            if (reserved := pool.reserve(gang.need)) is not None:
+                return "it waits for room", reserved.at_most(gang.demand)
+        return "too few healthy nodes suit it", Amount()
+
+    def _needs(self, gang: Gang) -> list[scheduling.Need]:
+        """List the needs to try in turn: first one that avoids the nodes of the job's faults.
+
+        Otherwise a job that causes faults itself would use up one node's chips after another.
+        """
+        need, name = gang.need, gang.job.name
+        if name not in self._hit or not (nodes := self._history.suspect_nodes(name)):
+            return [need]
+        return [need.model_copy(update={"avoid": (*need.avoid, *nodes)}), need]
+
+    def _queue_obstacle(self, gang: Gang) -> str | None:
+        """Return why the gang's partition or queues keep it from starting, or None."""
+        job, partition = gang.job, gang.job.spec.partition
+        if not any(at == partition for at, _ in self._pools):
+            return f"no node of the partition {partition!r} is ready, with an agent given --run-as"
+        if queue := self._accounting.full_queue(job, gang.demand, when_empty=True):
+            return f"it is larger than the ceiling of the queue {queue!r}"
+        if any((partition, queue) in self._blocked for queue in ancestry(job.spec.queue)):
+            return "an earlier job waits for room in the queue"
+        if queue := self._accounting.full_queue(job, gang.demand):
+            if any(pool.could_hold(gang.need) for pool in self._pools_for(gang)):
+                self._blocked.add((partition, queue))
+            return f"the queue {queue!r} is at its ceiling"
+        return None
+
+    def _pools_for(self, gang: Gang) -> list[NodePool]:
+        """List the pools that the gang may use. All of a job's ranks run as one Unix user."""
+        owner = (gang.job.record and gang.job.record.event.owner) or gang.job.submitted.owner
+        return [
+            pool
+            for (partition, user), pool in self._pools.items()
+            if partition == gang.job.spec.partition and owner in (None, user)
+        ]
+
+    def _spread_so_far(self, gang: Gang) -> Iterator[str]:
+        """Yield the value of the spread label for each rank that the job already has."""
+        for other in gang.job.gangs:
+            for node, ranks in other.granted.without(other.released).nodes.items():
+                if value := self._run.fleet.node(node).labels.get(gang.need.spread or ""):
+                    yield from [value] * len(ranks)
+
+    def _start(self, gang: Gang, shares: list[NodeShare]) -> str | None:
+        """Publish the grant, or return why it must wait for the job's last attempt to end.
+
+        The chips stay taken for this pass even then, so that the job keeps its turn.
+        """
+        job = gang.job
+        self._accounting.charge(job, "used", gang.demand)
+        if last_attempt_is_ending(self._run, self._table, job):
+            return "its last attempt is ending"
+        self._run.publish(self._grant(gang, shares))
+        return None
+
+    def _grant(self, gang: Gang, shares: list[NodeShare]) -> Draft:
+        first = self._nodes[shares[0].node]
+        # Simulated nodes have names that no resolver knows.
+        address = "127.0.0.1" if first.spec.inventory.simulated else first.name
+        grant = scheduling.Grant(
+            placement=encode_placement(shares),
+            failures=gang.failures,
+            address=first.spec.labels.get("address", address),
+            port=self._port(gang),
+        )
+        if len(grant.model_dump_json().encode()) > _PLACEMENT_BYTES:
+            reason = "its placement is too large for one event; number the nodes in sequence"
+            return fail_draft(gang.job, reason)
+        kind = scheduling.CONTAINERS_GRANTED if gang.job.has_client else scheduling.JOB_STARTED
+        return replace(next_record(gang, kind, grant), owner=first.spec.user)
+
+    def _port(self, gang: Gang) -> int:
+        """Choose MASTER_PORT anew for each attempt, so that no rank of the last one can join in."""
+        start = zlib.crc32(f"{gang.request.id}/{gang.attempt}".encode())
+        ports = (_PORTS[(start + step) % len(_PORTS)] for step in range(len(_PORTS)))
+        port = next((p for p in ports if p not in self._ports), _PORTS[start % len(_PORTS)])
+        self._ports.add(port)
+        return port
+
+
+@functools.lru_cache(maxsize=256)  # most of a long queue waits for the same reason
+def _wait(reason: str, failures: int, reserved: Amount) -> scheduling.Wait:
+    return scheduling.Wait(reason=reason, failures=failures, reserved=reserved.payload())
+
+
+def _queue_order(gang: Gang) -> tuple[int, int]:
+    return -gang.priority, gang.request.seq
