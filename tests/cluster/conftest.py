@@ -70,5 +70,5 @@ def brokers_on(cluster):
 
 
 @pytest.fixture(autouse=True)
-def quick_verdicts(monkeypatch):
-    monkeypatch.setattr("ftbus.broker.cluster.server._VERDICT_PAUSE_S", 0.01)
+def quick_rechecks(monkeypatch):
+    monkeypatch.setattr("ftbus.broker.cluster.server._RECHECK_S", 0.01)

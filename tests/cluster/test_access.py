@@ -99,7 +99,7 @@ async def test_tls_that_was_asked_for_is_never_waived(brokers, cluster):
 
 
 async def test_a_server_that_does_not_sync_is_warned_of(cluster, brokers_on, caplog, monkeypatch):
-    monkeypatch.setattr("ftbus.broker.cluster.upkeep._SURVEY_S", 0)
+    monkeypatch.setattr("ftbus.broker.cluster.housekeeping._OTHER_ANSWERS_S", 0)
     config = """
         system_account: SYS
         no_auth_user: anyone
@@ -118,7 +118,7 @@ async def test_a_server_that_does_not_sync_is_warned_of(cluster, brokers_on, cap
 
 
 async def test_a_slow_answer_about_the_servers_is_waited_for(brokers, caplog, monkeypatch):
-    monkeypatch.setattr("ftbus.broker.cluster.upkeep._SURVEY_S", 0)
+    monkeypatch.setattr("ftbus.broker.cluster.housekeeping._OTHER_ANSWERS_S", 0)
     varz = {"server_name": "slow", "version": "2.10.20"}
 
     async def answer_late(request):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from ftbus.broker.cluster.members import living
-from ftbus.broker.cluster.server import Pace
+from ftbus.broker.cluster.server import ClusterTuning
 from ftbus.broker.cluster.term import HEARTBEAT_S
 from ftbus.broker.state import Retention
 from ftbus.client.bus import broker_status
@@ -76,7 +76,9 @@ async def test_a_broker_that_wakes_from_a_long_stop_shows_no_stale_state(
     brokers, cluster, monkeypatch
 ):
     # As soon as the sleeper must doubt that it is current.
-    monkeypatch.setattr("ftbus.broker.cluster.members.SILENCE_S", HEARTBEAT_S + Pace().patience_s)
+    monkeypatch.setattr(
+        "ftbus.broker.cluster.members.SILENCE_S", HEARTBEAT_S + ClusterTuning().commit_timeout_s
+    )
     sleeper = cluster.start(*brokers.flags("a"))
     sleeper.wait_for("listening on")
     with RawClient(brokers.url("a")) as client:
@@ -155,7 +157,7 @@ async def test_without_its_log_a_broker_stops_listening_and_then_serves_again(cl
     nats = LoneNats(cluster)
     brokers = brokers_on(nats)
     async with (
-        brokers.serving("a", pace=Pace(patience_s=1)) as server,
+        brokers.serving("a", tuning=ClusterTuning(commit_timeout_s=1)) as server,
         brokers.connect("a") as bus,
         bus.watch() as watch,
     ):

@@ -10,6 +10,7 @@ from typing import get_args
 from zlib import crc32
 
 import pytest
+from msgspec import convert
 from msgspec.structs import asdict
 
 import ftbus
@@ -17,6 +18,7 @@ from ftbus.access import Principal
 from ftbus.broker import records, requests
 from ftbus.broker.cluster import batches, members, safety
 from ftbus.broker.cluster.batches import Batch, Batcher
+from ftbus.broker.cluster.replies import RaftGroup, ServerInfo, StreamConfig
 from ftbus.broker.cluster.settings import jetstream_settings
 from ftbus.broker.machine import StateMachine
 from ftbus.broker.records import LogEntry
@@ -74,10 +76,11 @@ def one_of_each():
     return [LogEntry(each, 1e9 + n / 3, "b", n or None) for n, each in enumerate(proposed)]
 
 
-def test_a_message_that_format_1_wrote_is_still_read():
+def test_a_message_that_format_1_wrote_is_still_read_and_written():
     message = (Path(__file__).parents[1] / "formats" / "stream-1.message").read_bytes()
     batches.checksum(message)
     assert batches.decode(message) == Batch("b", 0, one_of_each())
+    assert message_of(*one_of_each()) == message
 
 
 def test_every_kind_of_record_reaches_another_broker_as_it_was_proposed():
@@ -151,12 +154,12 @@ def test_of_two_brokers_that_bury_each_other_one_lives_and_the_other_stays_dead(
 
 
 def test_silence_counts_only_as_far_as_the_judge_is_known_to_be_current():
-    state, liveness = State(), members.Liveness()
+    state, liveness = State(), members.FailureDetector()
     state.members.update(a=ClusterMember(1), b=ClusterMember(1))
-    assert liveness.silent(state, known_until=0, now=0) == []
-    assert liveness.silent(state, known_until=1, now=3600) == []
+    assert liveness.silent(state, current_as_of=0, now=0) == []
+    assert liveness.silent(state, current_as_of=1, now=3600) == []
     state.members["a"] = ClusterMember(2)
-    assert liveness.silent(state, known_until=3600, now=3600) == ["b"]
+    assert liveness.silent(state, current_as_of=3600, now=3600) == ["b"]
 
 
 def test_only_a_later_session_of_its_holder_takes_a_cursor_from_another_broker():
@@ -186,14 +189,14 @@ SOUND_STREAM = {"name": "s", "num_replicas": 3, "storage": "file", "max_age": 0,
     ],
 )
 def test_an_unsafe_stream_is_named(change, warning):
-    assert not list(safety.stream_risks(SOUND_STREAM))
-    [risk] = safety.stream_risks(SOUND_STREAM | change)
+    assert not list(safety.stream_risks(convert(SOUND_STREAM, StreamConfig)))
+    [risk] = safety.stream_risks(convert(SOUND_STREAM | change, StreamConfig))
     assert warning in risk
 
 
 def test_an_unsafe_server_is_named():
     def server(name, version, **config):
-        return {"server_name": name, "version": version, "jetstream": {"config": config}}
+        return ServerInfo(name, version, {"config": config})
 
     servers = [
         server("sound", "2.11.0-beta", sync_always=True),
@@ -212,8 +215,8 @@ def test_an_unsafe_server_is_named():
 def test_a_replica_is_silent_if_long_unheard_or_never_and_not_if_it_only_lags():
     heard_ns = {"lagging": 5 * 10**8, "gone": 60 * 10**9, "mute": 0}
     replicas = [{"name": name, "current": False, "active": ns} for name, ns in heard_ns.items()]
-    assert safety.silent_replicas({"cluster": {"replicas": replicas}}) == {"gone", "mute"}
-    assert not safety.silent_replicas({})
+    assert safety.silent_replicas(convert({"replicas": replicas}, RaftGroup)) == {"gone", "mute"}
+    assert not safety.silent_replicas(None)
 
 
 @pytest.mark.parametrize(

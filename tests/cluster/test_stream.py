@@ -11,10 +11,10 @@ import pytest
 
 import ftbus
 from ftbus.broker.backups import back_up
-from ftbus.broker.cluster.connection import Connection
-from ftbus.broker.cluster.server import Pace, import_store
-from ftbus.broker.cluster.snapshots import Snapshots
-from ftbus.broker.cluster.stream import Stream
+from ftbus.broker.cluster.connection import NatsConnection
+from ftbus.broker.cluster.server import ClusterTuning, import_store
+from ftbus.broker.cluster.snapshots import SnapshotStore
+from ftbus.broker.cluster.stream import ReplicatedLog
 from ftbus.broker.records import BrokerGone
 from ftbus.broker.server import embedded_server
 from ftbus.client.bus import broker_status
@@ -24,13 +24,14 @@ from tests.support.waiting import PATIENCE_S, take, until
 
 pytestmark = pytest.mark.nats
 
-EAGER = Pace(patience_s=PATIENCE_S, upkeep_s=0.05, snapshot_bytes=1)
+EAGER = ClusterTuning(commit_timeout_s=PATIENCE_S, housekeeping_s=0.05, snapshot_bytes=1)
 EAGER_FTBUS = (
     sys.executable,
     "-c",
-    "import functools, runpy; from ftbus.broker.cluster import safety, server, upkeep;"
-    "server.Pace = functools.partial(server.Pace, upkeep_s=0.2, snapshot_bytes=1);"
-    "upkeep._SURVEY_S = 0; safety._SILENT_NS = 2e9;"
+    "import functools, runpy; from ftbus.broker.cluster import safety, server, housekeeping;"
+    "eager = {'housekeeping_s': 0.2, 'snapshot_bytes': 1};"
+    "server.ClusterTuning = functools.partial(server.ClusterTuning, **eager);"
+    "housekeeping._OTHER_ANSWERS_S = 0; safety._SILENT_NS = 2e9;"
     "runpy.run_module('ftbus', run_name='__main__')",
 )
 
@@ -90,8 +91,10 @@ async def test_a_gap_stops_a_broker_only_once_most_servers_say_so(brokers, monke
         down = [f"nats://{host}:{port}" for host in ("127.0.0.1", "localhost")]
 
         brokers.settings = replace(brokers.settings, urls=(up, *down))
-        verdicts, broken = [], Stream.broken
-        monkeypatch.setattr(Stream, "broken", lambda *how: verdicts.append(how) or broken(*how))
+        verdicts, broken = [], ReplicatedLog.broken
+        monkeypatch.setattr(
+            ReplicatedLog, "broken", lambda *how: verdicts.append(how) or broken(*how)
+        )
         doubting = asyncio.create_task(brokers.refusal("b"))
         await until(lambda: doubting.done() or len(verdicts) > 8)
         assert doubting.cancel()
@@ -133,7 +136,7 @@ async def test_new_and_long_absent_brokers_catch_up_from_a_snapshot(brokers, cap
     stream, bucket = brokers.settings.stream, f"OBJ_{brokers.settings.bucket}"
     async with brokers.jetstream() as jetstream:
         absent_at = (await jetstream.stream_info(stream)).state.last_seq
-        async with brokers.serving("a", pace=EAGER) as server, brokers.connect("a") as bus:
+        async with brokers.serving("a", tuning=EAGER) as server, brokers.connect("a") as bus:
             # The absent one would be the broker to store snapshots, until it is given up.
             state = server.broker.replica.state
             for name in set(state.members) - {server.broker.replica.broker}:
@@ -204,10 +207,10 @@ async def test_trimming_keeps_two_snapshots_and_all_messages_from_the_older(brok
     await publish_some(brokers, "a")
     (file := cluster.folder / "snapshot").write_bytes(b"contents")
     async with (
-        contextlib.aclosing(Connection(brokers.settings)) as connection,
+        contextlib.aclosing(NatsConnection(brokers.settings)) as connection,
         brokers.jetstream() as jetstream,
     ):
-        snapshots = Snapshots(connection)
+        snapshots = SnapshotStore(connection)
         for position, kept in ((1, [1]), (3, [1, 3]), (5, [3, 5])):
             await snapshots.upload(file, position, replicas=1)
             await snapshots.trim()

@@ -4,6 +4,7 @@ import subprocess
 import pytest
 
 from ftbus.broker.cluster import safety
+from ftbus.broker.cluster.replies import ServerInfo
 from tests.deploy.composed import Composed, read_services
 from tests.deploy.probes import samples
 from tests.support.nats import Network
@@ -27,8 +28,8 @@ def test_nothing_is_published_beyond_loopback_and_every_server_is_checked(servic
 
 
 def test_the_nats_image_is_one_that_a_broker_does_not_warn_of(services):
-    server = {"server_name": "nats1", "version": services["nats1"]["image"].partition(":")[2]}
-    assert not list(safety.server_risks("url", server["version"], [server]))
+    server = ServerInfo("nats1", services["nats1"]["image"].partition(":")[2])
+    assert not list(safety.server_risks("url", server.version, [server]))
 
 
 def test_the_image_has_a_folder_of_its_users_for_each_volume(services):

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import pytest
 
-from ftbus.broker.cluster.server import Pace, cluster_server
+from ftbus.broker.cluster.server import ClusterTuning, cluster_server
 from ftbus.broker.cluster.settings import JetStreamSettings
 from tests.support.cluster import Cluster
 from tests.support.needs import ROOT, program
@@ -22,11 +22,11 @@ from tests.support.waiting import PATIENCE_S
 CONFIG = ROOT / "deploy" / "nats"
 PASSWORD = "brokers-secret"
 # A broker in a test's own loop shares that loop's stalls, and a loaded machine's.
-PATIENT = Pace(patience_s=PATIENCE_S)
+PATIENT = ClusterTuning(commit_timeout_s=PATIENCE_S)
 
 
-def open_broker(data, urls, settings, *, pace=PATIENT, **options):
-    return cluster_server(data, urls, settings, pace=pace, **options)
+def open_broker(data, urls, settings, *, tuning=PATIENT, **options):
+    return cluster_server(data, urls, settings, tuning=tuning, **options)
 
 
 class LoneNats:

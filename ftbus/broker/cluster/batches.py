@@ -1,13 +1,16 @@
-"""One message of the stream: a broker's batch of entries, with a version and a checksum."""
+"""This module encodes a broker's entries as messages of the stream, and decodes them.
+
+A message is a header, with a version and a checksum, and then a msgpack array of the broker's name,
+the batch's number, and one row for each entry.
+"""
 
 import struct
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple, get_args
 from zlib import crc32
 
-import msgpack
-import msgspec
+from msgspec import Raw, Struct, convert, msgpack
 from msgspec.structs import replace
 
 from ftbus.access import Principal
@@ -16,26 +19,50 @@ from ftbus.database import Damaged
 from ftbus.errors import BusError
 from ftbus.events.event import Role
 from ftbus.wire import events as wire
-from ftbus.wire.frames import pack
 
 # Raise it with any change to a record or to what applying one does, or brokers would disagree.
 VERSION = 1
 
 _MAGIC = b"FTB"
 _HEADER = struct.Struct(">3sBI")
-# For the header, the broker's name, and the headers that NATS adds.
+# Room for the header, the broker's name, and the headers that NATS adds.
 _HEADROOM_BYTES = 4096
-_KINDS: dict[str, type[Record]] = {kind.__name__: kind for kind in get_args(Record)}
+_RECORD_TYPES: dict[str, type[Record]] = {kind.__name__: kind for kind in get_args(Record)}
 
 
 class Batch(NamedTuple):
+    """A batch is the contents of one message: entries that one broker appends together."""
+
     broker: str
-    number: int  # from 0 in each of a broker's terms
+    number: int  # counts from 0 in each of a broker's terms
     entries: list[LogEntry]
 
 
+class _EntryRow(Struct, array_like=True):
+    """This is an entry as the stream stores it. The broker's name is given once for the batch."""
+
+    at: float
+    ticket: int | None
+    record_type: str
+    record: object  # a map of the record's fields, or a _PublishRow
+
+
+class _PublishRow(Struct, array_like=True):
+    """This is a Publish as the stream stores it. It is the commonest record, so it has no keys."""
+
+    producer: str
+    author: tuple[Role, str, str | None, tuple[str, ...]]  # the fields of a Principal
+    number: int
+    floor: int
+    items: list[list[Any]]  # a CheckedEvent's three fields, or a RefusedEvent's two
+
+
 class Batcher:
-    """A broker's entries that wait for the log, cut into messages that NATS will take."""
+    """A batcher queues a broker's entries, and cuts them into messages that NATS will accept.
+
+    An entry's ticket says which client waits for its outcome. When an entry is split in two,
+    `copy_ticket` makes a second ticket, so that the client is answered for both halves.
+    """
 
     def __init__(self, broker: str, message_bytes: int, copy_ticket: Callable[[int], int]) -> None:
         self._broker = broker
@@ -46,13 +73,14 @@ class Batcher:
         self.waiting_bytes = 0
 
     def add(self, entry: LogEntry) -> bool:
-        """False if it is too large for a message, and cannot be split."""
-        data = pack([entry.at, entry.ticket, type(entry.record).__name__, _fields(entry.record)])
+        """Queue an entry. Return False if it is too large for a message and cannot be split."""
+        record = entry.record
+        row = _EntryRow(entry.at, entry.ticket, type(record).__name__, _to_row(record))
+        data = msgpack.encode(row)
         if len(data) <= self._room:
             self._waiting.append((entry, data))
             self.waiting_bytes += len(data)
             return True
-        record = entry.record
         if not isinstance(record, Publish) or len(record.items) < 2 or entry.ticket is None:
             return False
         half = len(record.items) // 2
@@ -63,22 +91,22 @@ class Batcher:
         ) and self.add(replace(entry, record=second))
 
     def take(self) -> tuple[Batch, bytes]:
-        """The next batch and its message. With no entries it is a heartbeat."""
+        """Take the next batch and its message. A batch with no entries serves as a heartbeat."""
         batch, room = Batch(self._broker, self._number, []), self._room
-        parts = [pack(batch.broker), pack(batch.number)]
+        rows = []
         while self._waiting and len(self._waiting[0][1]) <= room:
             entry, data = self._waiting.popleft()
             batch.entries.append(entry)
-            parts.append(data)
+            rows.append(Raw(data))
             room -= len(data)
         self.waiting_bytes -= self._room - room
         self._number += 1
-        body = b"".join([msgpack.Packer().pack_array_header(len(parts)), *parts])
+        body = msgpack.encode([batch.broker, batch.number, *rows])
         return batch, _HEADER.pack(_MAGIC, VERSION, crc32(body, VERSION)) + body
 
 
 def checksum(message: bytes) -> int:
-    """Raises Damaged unless the message is as a broker wrote it."""
+    """Return the message's checksum, or raise Damaged if it is not as a broker wrote it."""
     if len(message) < _HEADER.size or not message.startswith(_MAGIC):
         raise Damaged("was not written by an ftbus broker")
     _, version, crc = _HEADER.unpack_from(message)
@@ -92,11 +120,12 @@ def checksum(message: bytes) -> int:
 
 
 def decode(message: bytes) -> Batch:
-    """Read a message whose checksum holds."""
+    """Decode a message that `checksum` has accepted."""
     try:
-        broker, number, *rows = msgpack.unpackb(memoryview(message)[_HEADER.size :])
+        broker, number, *rows = msgpack.decode(memoryview(message)[_HEADER.size :])
         entries = [
-            LogEntry(_record(kind, fields), at, broker, ticket) for at, ticket, kind, fields in rows
+            LogEntry(_to_record(row), row.at, broker, row.ticket)
+            for row in convert(rows, list[_EntryRow])
         ]
     except (ValueError, KeyError, TypeError) as error:
         # Not the error's text, which may quote a key.
@@ -104,30 +133,29 @@ def decode(message: bytes) -> Batch:
     return Batch(broker, number, entries)
 
 
-def _fields(record: Record) -> object:
+def _to_row(record: Record) -> object:
     if not isinstance(record, Publish):
-        return msgspec.to_builtins(record)
+        return record
     author = record.author
-    principal = [author.role.value, author.user, author.node, author.spaces]
-    return [record.producer, principal, record.number, record.floor, _rows(record.items)]
-
-
-def _rows(items: Iterable[CheckedEvent | RefusedEvent]) -> list[object]:
-    return [
+    principal = author.role, author.user, author.node, author.spaces
+    items: list[Any] = [
         (wire.write(item.event), item.expect, item.lease)
         if isinstance(item, CheckedEvent)
         else (item.code, item.reason)
-        for item in items
+        for item in record.items
     ]
+    return _PublishRow(record.producer, principal, record.number, record.floor, items)
 
 
-def _record(kind: str, fields: Any) -> Record:
-    if kind != Publish.__name__:
-        return msgspec.convert(fields, _KINDS[kind])
-    producer, (role, user, node, spaces), number, floor, rows = fields
-    items = [RefusedEvent(*row) if len(row) == 2 else _offer(*row) for row in rows]
-    return Publish(producer, Principal(Role(role), user, node, tuple(spaces)), number, floor, items)
+def _to_record(entry: _EntryRow) -> Record:
+    if entry.record_type != Publish.__name__:
+        return convert(entry.record, _RECORD_TYPES[entry.record_type], strict=False)
+    row = convert(entry.record, _PublishRow)
+    items = [
+        RefusedEvent(*item) if len(item) == 2 else _to_checked_event(*item) for item in row.items
+    ]
+    return Publish(row.producer, Principal(*row.author), row.number, row.floor, items)
 
 
-def _offer(body: bytes, expect: int | None, lease: list[Any] | None) -> CheckedEvent:
+def _to_checked_event(body: bytes, expect: int | None, lease: list[Any] | None) -> CheckedEvent:
     return CheckedEvent(wire.read(body), expect, (lease[0], lease[1]) if lease else None)

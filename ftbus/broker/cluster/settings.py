@@ -1,4 +1,4 @@
-"""Where the stream is, and how to be let in."""
+"""This module checks the --jetstream flags, and reads the credentials that they name."""
 
 import re
 import ssl
@@ -22,6 +22,8 @@ _LOGINS = ({"user", "password"}, {"token"})
 
 @dataclass(frozen=True, slots=True)
 class JetStreamSettings:
+    """These settings say where a cluster's stream is, and how a broker logs in to NATS."""
+
     urls: tuple[str, ...]
     stream: str = DEFAULT_STREAM
     replicas: int = DEFAULT_REPLICAS  # of a stream that is yet to be made
@@ -30,6 +32,7 @@ class JetStreamSettings:
 
     @property
     def bucket(self) -> str:
+        """The name of the object store that holds the snapshots."""
         return f"{self.stream}-snapshots"
 
 
@@ -69,6 +72,7 @@ def _checked_url(url: str) -> str:
 
 
 def _read_login(path: Path) -> dict[str, Any]:
+    """Read a NATS .creds file or a JSON login, as keyword arguments for nats-py."""
     text = read_text(path)
     if "BEGIN NATS USER JWT" in text:
         if not _CREDS.search(text):

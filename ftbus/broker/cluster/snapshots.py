@@ -1,7 +1,8 @@
-"""Copies of the store in a replicated object store, named for their position in the stream.
+"""This module keeps snapshots of the store in a replicated NATS object store.
 
-Two are kept, and the stream is trimmed only below the older. So a broker that is a little behind
-needs none, and one damaged snapshot loses nothing.
+A snapshot is named after the position in the stream up to which it goes. Two are kept, and the
+stream is trimmed only below the older. So a broker that is a little behind needs none, and one
+damaged snapshot loses nothing.
 """
 
 import asyncio
@@ -14,7 +15,7 @@ from pathlib import Path
 from nats.aio.client import Client
 from nats.js.errors import DigestMismatchError
 
-from ftbus.broker.cluster.connection import Broken, Connection, Interrupted, abandon
+from ftbus.broker.cluster.connection import NatsConnection, Unavailable, Unrecoverable, abandon
 from ftbus.broker.cluster.jetstream import api, create_stream, stream_info
 
 log = logging.getLogger(__name__)
@@ -23,20 +24,26 @@ _KEPT = 2
 _STALL_S = 30.0
 
 
-class Snapshots:
-    """Give it a connection that is not the log's, which a transfer would delay."""
+class SnapshotStore:
+    """This uploads, lists, trims and downloads the snapshots of one bus.
 
-    def __init__(self, connection: Connection) -> None:
+    NATS keeps an object store in a stream of its own, with each object's chunks under the subject
+    `C.<id>` and its metadata under `M.<name in base64>`. Some methods read that stream directly.
+
+    A serving broker must give it a separate connection, since a transfer would delay the log.
+    """
+
+    def __init__(self, connection: NatsConnection) -> None:
         settings = self._settings = connection.settings
         self._connection = connection
         self._stream = f"OBJ_{settings.bucket}"
         self._prefix = f"$O.{settings.bucket}"
 
     async def positions(self) -> list[int]:
-        """Oldest first."""
+        """List the positions of the stored snapshots, oldest first."""
         request = {"subjects_filter": f"{self._prefix}.M.>"}
         info = await stream_info(self._connection, self._stream, request)
-        subjects = info["state"].get("subjects", ()) if info else ()
+        subjects = info.state.subjects if info else ()
         names = (base64.urlsafe_b64decode(each.rpartition(".")[2]) for each in subjects)
         return sorted(int(name) for name in names if name.isdigit())
 
@@ -73,17 +80,19 @@ class Snapshots:
             await self._connection.call(purge)
 
     async def download(self, path: Path, first_message: int) -> None:
-        """The newest sound snapshot from which the stream, as far as it is kept, goes on."""
+        """Download the newest intact snapshot that reaches the stream's `first_message`."""
         for position in reversed(await self.positions()):
             if position >= first_message - 1 and await self._download(path, position):
                 return
-        raise Broken(
+        raise Unrecoverable(
             f"the stream {self._settings.stream} begins at message {first_message}, and no sound "
             "snapshot holds what came before. Copy the data folder of a stopped broker that is "
             "up to date, or `ftbus import` a backup into a new stream"
         )
 
     async def _download(self, path: Path, position: int) -> bool:
+        """Download one snapshot. Return False if it lacks chunks or fails its digest."""
+
         async def get(client: Client) -> bool:
             bucket = await client.jetstream().object_store(self._settings.bucket)
             info = await bucket.get_info(str(position), show_deleted=True)
@@ -94,7 +103,7 @@ class Snapshots:
             path.unlink(missing_ok=True)
             path.touch(0o600)  # it holds the bus's secret key
             with path.open("wb") as file, contextlib.suppress(DigestMismatchError):
-                await _while_growing(path, asyncio.create_task(bucket.get(info.name, file)))
+                await _await_download(path, asyncio.create_task(bucket.get(info.name, file)))
                 file.flush()
                 await asyncio.to_thread(os.fsync, file.fileno())
                 return True
@@ -110,13 +119,16 @@ async def _purge_below(client: Client, stream: str, seq: int) -> None:
         await api(client, f"STREAM.PURGE.{stream}", {"seq": seq})
 
 
-async def _while_growing(path: Path, transfer: asyncio.Task[object]) -> None:
-    """nats-py would wait for ever for a server that has gone."""
+async def _await_download(path: Path, transfer: asyncio.Task[object]) -> None:
+    """Wait for a download, for as long as its file keeps growing.
+
+    nats-py has no time-out here, and would wait for ever for a server that has gone.
+    """
     size = -1
     try:
         while not transfer.done():
             if size == (size := path.stat().st_size):
-                raise Interrupted("the download of a snapshot has stalled")
+                raise Unavailable("the download of a snapshot has stalled")
             await asyncio.wait([transfer], timeout=_STALL_S)
         transfer.result()
     finally:

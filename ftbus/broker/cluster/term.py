@@ -1,10 +1,11 @@
-"""One unbroken spell of service: catch up, join, listen, and serve until in any doubt.
+"""This module runs one term: a broker's unbroken time of service, from joining until it fails.
 
-A term has one batch on its way at a time, and the entries that arrive meanwhile form the next.
-Having applied its own batch, it knows all that was stored before it sent that batch. That is its
-only proof of being current, so an idle broker sends empty ones.
+A term has one batch in flight at a time, and the entries that arrive meanwhile form the next. Once
+the broker has applied its own batch, it has also applied all that was stored before it sent that
+batch. This is its only proof that its state is current, so an idle broker sends empty batches. A
+broker that lacks a recent proof answers no client.
 
-A term that ends takes its sockets, sessions and unanswered proposals with it. Clients resend.
+When a term ends, its sockets, sessions and unanswered proposals are dropped, and clients resend.
 """
 
 import asyncio
@@ -19,8 +20,8 @@ from collections.abc import Sequence
 from ftbus.broker import records
 from ftbus.broker.cluster import batches, members
 from ftbus.broker.cluster.batches import Batch, Batcher
-from ftbus.broker.cluster.connection import Interrupted
-from ftbus.broker.cluster.stream import Stream
+from ftbus.broker.cluster.connection import Unavailable
+from ftbus.broker.cluster.stream import ReplicatedLog
 from ftbus.broker.replica import Replica
 from ftbus.broker.server import BrokerServer
 from ftbus.broker.state import ClusterMember
@@ -31,36 +32,47 @@ from ftbus.errors import InvalidInput
 log = logging.getLogger(__name__)
 
 HEARTBEAT_S = 1.0
-_ATTEMPTS = 3  # to store a batch, within a term's patience
-# Beyond this, clients' frames wait in ZeroMQ, which slows each of them apart.
+_ATTEMPTS = 3  # to store a batch, within the commit time-out
+# Beyond this, clients' frames wait in ZeroMQ, which slows each client separately.
 _WAITING_BYTES = 256 * 1024
 
 
-class Term(BrokerServer):
+class ServiceTerm(BrokerServer):
+    """This is a broker's server whose entries go through the stream before they are applied.
+
+    It holds the broker's name for this term, the entries that wait to be appended, and the time as
+    of which its state is known to be current. Call `catch_up`, `join`, `listen` and `serve`.
+    """
+
     def __init__(
-        self, store: Store, stream: Stream, timeout_s: float, insecure: bool, patience_s: float
+        self,
+        store: Store,
+        stream: ReplicatedLog,
+        timeout_s: float,
+        insecure: bool,
+        commit_timeout_s: float,
     ) -> None:
         self.name = f"{socket.gethostname()[:64]}/{secrets.token_hex(6)}"
         self._replica = Replica(store, self.name)
         super().__init__(self._replica, timeout_s, insecure)
         self._stream = stream
-        self._patience_s = patience_s
+        self._commit_timeout_s = commit_timeout_s
         self._batcher = Batcher(self.name, stream.message_bytes, self._replica.copy_ticket)
-        self._liveness = members.Liveness()
-        self._own: tuple[Batch, bytes] | None = None
-        self._known_until = -math.inf  # on the steady clock
+        self._failure_detector = members.FailureDetector()
+        self._last_sent: tuple[Batch, bytes] | None = None
+        self._current_as_of = -math.inf  # on the monotonic clock
         self._wake = asyncio.Event()
         self._wall_clock = stream.clock.now
-        self._router.reader.gate = self._takes_frames
+        self._router.reader.gate = self._can_read_frames
         self.append = self._enqueue
-        self.broker.failover_s = patience_s * 0.75
+        self.broker.failover_s = commit_timeout_s * 0.75
         stream.on_message = self._wake.set
 
-    def _takes_frames(self) -> bool:
+    def _can_read_frames(self) -> bool:
         return self._batcher.waiting_bytes < _WAITING_BYTES and self._is_current()
 
     def _is_current(self) -> bool:
-        return time.monotonic() - self._known_until < HEARTBEAT_S + self._patience_s
+        return time.monotonic() - self._current_as_of < HEARTBEAT_S + self._commit_timeout_s
 
     @property
     def serving(self) -> bool:
@@ -79,17 +91,19 @@ class Term(BrokerServer):
         self._wake.set()
 
     async def catch_up(self) -> None:
-        await self._follow(self._stream.head)
+        """Apply every message that is known to be stored."""
+        await self._apply_up_to(self._stream.head)
 
     async def join(self, first_records: Sequence[records.Record]) -> None:
+        """Append this term's first batch, which makes it a member, and wait until it is current."""
         for record in first_records:
             self._replica.propose(record)
         self._enqueue(self._replica.take_proposals(self._wall_clock()))
         while not self._is_current():
-            await self._round()
+            await self._append_batch()
 
     async def serve(self) -> None:
-        """Raises Interrupted to end the term."""
+        """Serve clients until the term ends, which raises Unavailable."""
         ticking = asyncio.create_task(self.run())
         try:
             while not ticking.done():
@@ -101,54 +115,58 @@ class Term(BrokerServer):
             ticking.cancel()
 
     async def _wait_for_work(self) -> None:
+        """Wait for an entry to append, a message to apply, or the time for a heartbeat."""
         if not self._batcher.waiting_bytes and self._stream.head <= self._position:
             self._wake.clear()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._known_until + HEARTBEAT_S - time.monotonic()):
+                async with asyncio.timeout(self._current_as_of + HEARTBEAT_S - time.monotonic()):
                     await self._wake.wait()
 
     async def _step(self) -> None:
+        """Append a batch if one is due, and otherwise apply what other brokers have appended."""
         began = time.monotonic()
         try:
-            async with asyncio.timeout(self._patience_s):
-                if self._batcher.waiting_bytes or began >= self._known_until + HEARTBEAT_S:
-                    await self._round()
-                    self._bury_the_silent()
+            async with asyncio.timeout(self._commit_timeout_s):
+                if self._batcher.waiting_bytes or began >= self._current_as_of + HEARTBEAT_S:
+                    await self._append_batch()
+                    self._remove_silent_brokers()
                 else:
                     await self.catch_up()
         except TimeoutError:
-            raise Interrupted("the stream has no quorum, or this broker is far behind") from None
+            raise Unavailable("the stream has no quorum, or this broker is far behind") from None
         if time.monotonic() - began > self.broker.timeout_s / 4:
-            self.broker.presence.count_afresh()  # agents' frames may have waited at the gate
+            self.broker.presence.count_afresh()  # agents' frames may have waited unread
 
     @property
     def _position(self) -> int:
         return self._replica.state.header.position
 
-    async def _round(self) -> None:
+    async def _append_batch(self) -> None:
+        """Append the next batch, and apply the stream up to and including it."""
         sent = time.monotonic()
-        batch, message = self._own = self._batcher.take()
-        await self._follow(
-            await self._stream.append(message, self._patience_s / _ATTEMPTS, _ATTEMPTS)
+        batch, message = self._last_sent = self._batcher.take()
+        await self._apply_up_to(
+            await self._stream.append(message, self._commit_timeout_s / _ATTEMPTS, _ATTEMPTS)
         )
         if self._replica.state.members.get(self.name) != ClusterMember(batch.number + 1):
-            raise Interrupted("the other brokers took this one for dead")
-        self._known_until = sent
+            raise Unavailable("the other brokers took this one for dead")
+        self._current_as_of = sent
 
-    def _bury_the_silent(self) -> None:
-        for name in self._liveness.silent(self._replica.state, self._known_until, time.monotonic()):
+    def _remove_silent_brokers(self) -> None:
+        state, now = self._replica.state, time.monotonic()
+        for name in self._failure_detector.silent(state, self._current_as_of, now):
             log.info("the broker %s has gone; listening for its agents", name)
             gone = records.BrokerGone(name, self.name)
             self._enqueue([records.LogEntry(gone, self._wall_clock(), self.name)])
 
-    async def _follow(self, goal: int) -> None:
+    async def _apply_up_to(self, goal: int) -> None:
         while self._position < goal:
             self._apply(await self._stream.read(self._replica.state.header.checksum))
             if self._position < goal:
                 await asyncio.sleep(0)
 
     def _apply(self, page: Sequence[tuple[bytes, int]]) -> None:
-        """The position is part of the state, so one commit holds it and all that it stands for."""
+        """Apply messages in one commit, which also saves the position that they bring it to."""
         state, entries = self._replica.state, []
         for message, checksum in page:
             state.header.position += 1
@@ -166,8 +184,9 @@ class Term(BrokerServer):
                 self.broker.notice(entry.record)
 
     def _decode(self, message: bytes) -> Batch:
-        if self._own and self._own[1] == message:
-            return self._own[0]
+        """Decode a message, unless it is the batch that this broker has just sent."""
+        if self._last_sent and self._last_sent[1] == message:
+            return self._last_sent[0]
         try:
             return batches.decode(message)
         except Damaged as error:
