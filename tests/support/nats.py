@@ -38,7 +38,7 @@ class LoneNats:
         self._path.write_text(f'listen: "127.0.0.1:-1"\n{self._config}')
         self.process = cluster.spawn(program("nats-server"), "-c", self._path)
         address = self.process.wait_for(r"client connections on (\S+)")[1]
-        self.process.wait_for("BrokerServer is ready")
+        self.process.wait_for("Server is ready")
         self._path.write_text(f'listen: "{address}"\n{self._config}')  # for a restart
         self.url = f"nats://{address}"
 
@@ -156,7 +156,7 @@ class ThreeNats:
             "c.request('GET', '/jsz?streams=true'); print(c.getresponse().read().decode())"
         )
         for number, host in enumerate(self.hosts):
-            self.processes[number].wait_for("BrokerServer is ready")
+            self.processes[number].wait_for("Server is ready")
             report = json.loads(host.run(sys.executable, "-S", "-c", fetch))
             for account in report.get("account_details", ()):
                 for stream in account.get("stream_detail", ()):
