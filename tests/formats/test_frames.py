@@ -21,6 +21,8 @@ from pathlib import Path
 import msgpack
 import pytest
 
+from ftbus.wire import messages
+from ftbus.wire.frames import pack_frames, unpack_frame
 from tests.support.nats import lone_nats  # noqa: F401
 from tests.support.raw import RawClient
 from tests.support.waiting import PATIENCE_S
@@ -139,6 +141,51 @@ def test_the_recording_has_every_type_of_message():
         *("welcome", "pong", "refused", "stranger", "reply", "error", "receipts"),
         *("subscribed", "events", "gap", "changes", "node", "away", "hit", "unbound"),
     }
+
+
+# The SDK sent a lease's time as its caller gave it. A whole number is read as a float.
+TTL_AS_FLOAT = b"ttl" + msgpack.packb(3600), b"ttl" + msgpack.packb(3600.0)
+REPLIES = {
+    "lease": messages.LeaseReply,
+    "status": messages.StatusReply,
+    "keys": messages.KeysReply,
+    "add_keys": messages.AddKeysReply,
+    "post": messages.PostReply,
+    "bind": messages.BindReply,
+    "listen": messages.ListenReply,
+}
+
+
+def through_its_struct(envelope, requests):
+    """Read a message as its receiver does, and make it again as its sender does."""
+    via = envelope.via
+    if envelope.tag == "reply":
+        kind = REPLIES.get(requests[via, envelope.id])
+        again = messages.reply(envelope.id, kind and envelope.read(kind))
+        again.via = via
+        return again
+    kind = messages.ChannelHello if envelope.tag == "hello" and via else envelope.kind
+    if via and "via" not in kind.__struct_fields__:  # a local program's, which its agent relays
+        [own] = unpack_frame(*pack_frames([envelope.read(kind)]))
+        return own.forward(via)
+    return messages.read({**envelope.fields, "via": via}, kind)
+
+
+@pytest.mark.parametrize("conversation", RECORDED)
+def test_each_frame_decodes_and_encodes_again_to_the_same_bytes(conversation):
+    requests, by_hand, compared = defaultdict(dict), set(), 0
+    for action, connection, frame in RECORDED[conversation]:
+        envelopes = unpack_frame(frame) if frame else []
+        if action == "send":
+            requests[connection] |= {(each.via, each.id): each.tag for each in envelopes}
+            if envelopes[0].fields.get("instance") == "raw":
+                by_hand.add(connection)
+        # RawClient's fields are in no released order, but the answers to it are.
+        if envelopes and not (action == "send" and connection in by_hand):
+            again = [through_its_struct(each, requests[connection]) for each in envelopes]
+            assert pack_frames(again) == [frame.replace(*TTL_AS_FLOAT)], msgpack.unpackb(frame)
+            compared += 1
+    assert compared
 
 
 @pytest.mark.parametrize("conversation", ["clients at a broker", "an agent at a broker"])
