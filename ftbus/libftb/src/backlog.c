@@ -20,7 +20,7 @@ static struct entry *detach(struct backlog *backlog, struct entry *before, struc
     return entry;
 }
 
-struct entry *backlog_take(struct backlog *backlog, entry_test *test, const void *context) {
+void *backlog_take(struct backlog *backlog, entry_test *test, const void *context) {
     struct entry *oldest = NULL, *before_oldest = NULL;
     for (enum severity severity = INFO; severity < SEVERITIES; severity++) {
         struct entry *before = NULL, *entry = backlog->first[severity];
@@ -32,7 +32,7 @@ struct entry *backlog_take(struct backlog *backlog, entry_test *test, const void
     return oldest ? detach(backlog, before_oldest, oldest) : NULL;
 }
 
-struct entry *backlog_evict(struct backlog *backlog) {
+void *backlog_evict(struct backlog *backlog) {
     enum severity severity = INFO;
     while (severity < FATAL && !backlog->first[severity])
         severity++;

@@ -21,10 +21,10 @@ typedef bool entry_test(const struct entry *entry, const void *context);
 void backlog_add(struct backlog *backlog, struct entry *entry);
 
 /* Removes the oldest entry that passes the test, or returns NULL. A NULL test passes all. */
-struct entry *backlog_take(struct backlog *backlog, entry_test *test, const void *context);
+void *backlog_take(struct backlog *backlog, entry_test *test, const void *context);
 
 /* Removes the oldest of the least severe entries. The backlog must not be empty. */
-struct entry *backlog_evict(struct backlog *backlog);
+void *backlog_evict(struct backlog *backlog);
 
 /* Says whether any entry up to this one in the order of arrival is still queued. */
 bool backlog_holds_up_to(const struct backlog *backlog, uint64_t order);

@@ -5,7 +5,6 @@
 
 #include "host.h"
 #include "link.h"
-#include "stream.h"
 
 #define IDLE_S 3600
 
@@ -47,7 +46,7 @@ static void *run(void *argument) {
         if (waiting->count == MAX_QUEUED_CALLBACKS)
             link_wake(); /* there is room again, so the stream can get more credit */
         if (waiting->count)
-            call(worker, (struct delivery *)backlog_take(waiting, NULL, NULL));
+            call(worker, backlog_take(waiting, NULL, NULL));
         else
             host_wait(host_now() + IDLE_S);
     }

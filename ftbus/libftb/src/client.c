@@ -167,8 +167,7 @@ static bool matches(const struct entry *entry, const void *filter) {
 }
 
 bool client_poll(struct client *client, const FTB_event_t *filter, FTB_receive_event_t *event) {
-    struct delivery *delivery =
-        (struct delivery *)backlog_take(&client->poll_queue, matches, filter);
+    struct delivery *delivery = backlog_take(&client->poll_queue, matches, filter);
     if (!delivery)
         return false;
     *event = delivery->event;

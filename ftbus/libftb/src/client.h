@@ -7,6 +7,9 @@
 #include "backlog.h"
 #include "schema.h"
 
+/* With this many events waiting for its callbacks, a client leaves further ones on the bus. */
+#define MAX_QUEUED_CALLBACKS 1024
+
 typedef int callback_function(FTB_receive_event_t *, void *);
 
 /* All that the library keeps for one FTB_Subscribe. */

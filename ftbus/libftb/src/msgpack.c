@@ -162,15 +162,11 @@ static bool skip_contents(struct value *input, struct head head) {
 }
 
 static double real_of(struct head head) {
-    union {
-        uint32_t bits;
-        float real;
-    } narrow = {(uint32_t)head.number};
-    union {
-        uint64_t bits;
-        double real;
-    } wide = {head.number};
-    return head.width == 4 ? narrow.real : wide.real;
+    float narrow;
+    double wide;
+    memcpy(&narrow, &(uint32_t){(uint32_t)head.number}, sizeof narrow);
+    memcpy(&wide, &head.number, sizeof wide);
+    return head.width == 4 ? narrow : wide;
 }
 
 bool value_next(struct value *container, struct value *item) {

@@ -70,7 +70,7 @@ bool outbox_add(const FTB_receive_event_t *event) {
     if (!enqueue(severity_named(FIELD(event->severity))))
         return false;
     while (outbox.waiting.count > MAX_EVENTS || outbox.waiting_bytes > MAX_BYTES) {
-        struct packed_event *victim = (struct packed_event *)backlog_evict(&outbox.waiting);
+        struct packed_event *victim = backlog_evict(&outbox.waiting);
         outbox.dropped[victim->entry.severity]++;
         outbox.waiting_bytes -= victim->size;
         free(victim);
@@ -136,8 +136,7 @@ static void fill_batch(void) {
     report_losses();
     size_t size = 0;
     while (outbox.waiting.count && outbox.batch_count < BATCH_EVENTS && size < BATCH_BYTES) {
-        struct packed_event *item =
-            (struct packed_event *)backlog_take(&outbox.waiting, NULL, NULL);
+        struct packed_event *item = backlog_take(&outbox.waiting, NULL, NULL);
         outbox.batch[outbox.batch_count++] = item;
         size += item->size;
     }

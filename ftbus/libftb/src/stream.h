@@ -8,9 +8,6 @@
 #include "client.h"
 #include "msgpack.h"
 
-/* With this many events waiting for its callbacks, a client leaves further ones on the bus. */
-#define MAX_QUEUED_CALLBACKS 1024
-
 /* Cancels the client's stream. Call it whenever the client's subscriptions have changed. If any are
  * left, streams_send opens a new stream for them where this one stopped. */
 void stream_close(struct client *client);

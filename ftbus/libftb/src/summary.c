@@ -94,14 +94,13 @@ static bool add_pair(struct line *line, struct text key, struct value value, boo
 }
 
 static bool add_pairs(struct line *line, struct value fields, bool want_short) {
-    static const char *const scope_keys[] = {"job", "attempt", "ranks"};
+    static const char *const scope[] = {"job", "attempt", "ranks"};
     struct value payload = value_at(fields, "payload"), key, value;
     bool complete = true;
     while (value_next(&payload, &key) && value_next(&payload, &value))
         complete &= add_pair(line, value_text(key), value, want_short);
-    for (size_t i = 0; i < sizeof scope_keys / sizeof *scope_keys; i++)
-        complete &=
-            add_pair(line, text_of(scope_keys[i]), value_at(fields, scope_keys[i]), want_short);
+    for (size_t i = 0; i < sizeof scope / sizeof *scope; i++)
+        complete &= add_pair(line, text_of(scope[i]), value_at(fields, scope[i]), want_short);
     return complete;
 }
 
