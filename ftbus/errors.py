@@ -93,7 +93,7 @@ class FieldError(NamedTuple):
         return f"{self.place}: {self.reason}" if self.place else self.reason
 
 
-def first_flaw(error: "ValidationError") -> FieldError:
+def first_field_error(error: "ValidationError") -> FieldError:
     """Return the first error of a failed validation, since a message has room for only one."""
     first = error.errors()[0]
     return FieldError(".".join(map(str, first["loc"])), first["msg"], first["input"])

@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 
 @dataclass(frozen=True, eq=False)
-class Readings(Collector):
+class CallbackCollector(Collector):
     """A Prometheus collector that calls `read` at each scrape."""
 
     read: Callable[[], Iterable[Metric]]

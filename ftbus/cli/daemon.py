@@ -10,7 +10,7 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
-from ftbus.cli.text import inert
+from ftbus.cli.text import escape_controls
 
 _STOP_WITHIN_S = 15.0
 
@@ -21,7 +21,7 @@ class _LogFormatter(logging.Formatter):
     converter = staticmethod(time.gmtime)
 
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return inert(super().formatMessage(record))
+        return escape_controls(super().formatMessage(record))
 
 
 def run_daemon(main: Coroutine[Any, Any, None], stop_within_s: float = _STOP_WITHIN_S) -> None:

@@ -13,7 +13,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from ftbus.cli import settings
 from ftbus.cli.commands import COMMANDS, Command, all_commands
-from ftbus.cli.text import inert
+from ftbus.cli.text import escape_controls
 from ftbus.errors import BusError, InvalidInput, first_cause
 
 # Plain help and errors: Rich's panels would read users' text as markup, and cost 100 ms.
@@ -106,7 +106,7 @@ def main() -> None:
     except BaseException as error:
         cause = first_cause(error)
         if isinstance(cause, BusError):
-            print(f"ftbus: {inert(cause)}", file=sys.stderr)
+            print(f"ftbus: {escape_controls(cause)}", file=sys.stderr)
             sys.exit(2 if isinstance(cause, InvalidInput) else 1)
         if isinstance(cause, BrokenPipeError) or isinstance(cause.__context__, BrokenPipeError):
             # The reader, such as `head`, has all that it wants.

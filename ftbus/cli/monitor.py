@@ -10,7 +10,7 @@ from ftbus.cli.daemon import run_until_signalled
 from ftbus.cli.eventline import event_line
 from ftbus.cli.options import AsJson, CredentialsFile, Url, duration
 from ftbus.cli.output import print_json, say
-from ftbus.cli.text import inert
+from ftbus.cli.text import escape_controls
 from ftbus.client.bus import Bus, broker_status, connect
 from ftbus.client.subscription import Start, Subscription
 from ftbus.errors import EventsMissed, InvalidInput
@@ -132,4 +132,4 @@ async def _report_outages(bus: Bus) -> None:
 
 
 def _notice(text: str) -> None:
-    print(f"ftbus: {inert(text)}", file=sys.stderr)
+    print(f"ftbus: {escape_controls(text)}", file=sys.stderr)

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ftbus.cli.text import inert
+from ftbus.cli.text import escape_controls
 
 SEVERITY_STYLES = {
     "info": "green",
@@ -21,7 +21,7 @@ SEVERITY_STYLES = {
 
 def plain(text: object, style: str = "") -> Text:
     """Make text that Rich shows literally, with no markup, emoji codes or terminal escapes."""
-    return Text(inert(text), style)
+    return Text(escape_controls(text), style)
 
 
 @cache

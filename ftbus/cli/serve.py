@@ -158,13 +158,13 @@ def import_store(
 
 def _expose_health(server: "BrokerServer | ClusterServer", service: Service) -> None:
     """Connect the broker to the readiness probe and to /metrics."""
-    service.obstacle = lambda: None if server.serving else "not current with the log"
+    service.why_not_ready = lambda: None if server.serving else "not current with the log"
     if service.registry:
         from ftbus.broker.metrics import read_broker
-        from ftbus.gauges import Readings
+        from ftbus.gauges import CallbackCollector
 
         # A broker that is cut off from its cluster would give stale figures.
-        readings = Readings(lambda: read_broker(server.broker) if server.serving else ())
+        readings = CallbackCollector(lambda: read_broker(server.broker) if server.serving else ())
         service.registry.register(readings)
 
 

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
 NO_BROKER = "waiting for a broker"
-Address = ListenAddress
 
 
 MetricsAddress = Annotated[
@@ -44,7 +43,7 @@ class Service:
         self, daemon: str, address: ListenAddress | None, waiting: str = "starting"
     ) -> None:
         # Returns why the daemon cannot do its work just now, or None if it is ready.
-        self.obstacle: Callable[[], str | None] = lambda: waiting
+        self.why_not_ready: Callable[[], str | None] = lambda: waiting
         # This is set only while the daemon runs with --metrics.
         # Collectors are called in the event loop.
         self.registry: CollectorRegistry | None = None
@@ -53,7 +52,7 @@ class Service:
         self._tasks = asyncio.TaskGroup()
         self._background: list[asyncio.Task[None]] = []
 
-    def run_beside(self, work: Coroutine[Any, Any, None]) -> None:
+    def run_in_background(self, work: Coroutine[Any, Any, None]) -> None:
         """Run `work` in the background until the daemon ends. If it fails, so does the daemon."""
         self._background.append(self._tasks.create_task(work))
 
@@ -62,11 +61,11 @@ class Service:
             if self._address is not None:
                 from ftbus.cli.endpoint import MetricsServer  # it loads prometheus-client
 
-                endpoint = MetricsServer(self._daemon, lambda: self.obstacle())
+                endpoint = MetricsServer(self._daemon, lambda: self.why_not_ready())
                 stack.callback((await endpoint.listen(self._address)).close)
                 self.registry = endpoint.registry
             async with self._tasks:
-                self.run_beside(systemd.feed_watchdog())
+                self.run_in_background(systemd.feed_watchdog())
                 # Let that task take systemd's variables before any child process inherits them.
                 await asyncio.sleep(0)
                 await main()

@@ -1,7 +1,7 @@
 """Formats text for people without Rich, since daemons and `ftbus run` must start quickly."""
 
 
-def inert(text: object) -> str:
+def escape_controls(text: object) -> str:
     """Spell out control characters, so that text cannot steer a terminal or fake a line."""
     text = str(text)
     if text.isprintable():

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import ftbus
 from ftbus.cli.daemon import run_daemon
-from ftbus.cli.serving import NO_BROKER, Address, Service
+from ftbus.cli.options import ListenAddress
+from ftbus.cli.serving import NO_BROKER, Service
 from ftbus.cli.systemd import notify_started
 from ftbus_agents.control.metrics import ControllerMetrics, update_metrics
 
@@ -19,7 +20,7 @@ def serve_controller(
     work: Callable[[ftbus.Bus], Awaitable[None]],
     make_metrics: Callable[["CollectorRegistry"], ControllerMetrics],
     *,
-    metrics: Address | None,
+    metrics: ListenAddress | None,
     url: str | None,
     credentials: Path | None,
 ) -> None:
@@ -31,9 +32,9 @@ def serve_controller(
         async with ftbus.connect(
             url, credentials=credentials, name=name, role="controller", timeout=None
         ) as bus:
-            service.obstacle = lambda: None if bus.connected else NO_BROKER
+            service.why_not_ready = lambda: None if bus.connected else NO_BROKER
             if service.registry:
-                service.run_beside(update_metrics(bus, make_metrics(service.registry)))
+                service.run_in_background(update_metrics(bus, make_metrics(service.registry)))
             await work(bus)
 
     run_daemon(service.run(main))

@@ -9,7 +9,7 @@ from typing import Any
 import ftbus
 from ftbus import Event, catalog
 from ftbus.cli.output import SEVERITY_STYLES, plain, print_json, say
-from ftbus.cli.text import inert, span
+from ftbus.cli.text import escape_controls, span
 from ftbus.events.catalog import bus, npu, ranks, resets, scheduling
 from ftbus.health import Problem, read_problem
 from ftbus.hostlist import ranges
@@ -75,7 +75,7 @@ class Narrator:
     def tell(self, text: str = "", style: str = "") -> None:
         """Print a line of commentary. With --json it goes to stderr, and stdout has only events."""
         if self._as_json:
-            print(inert(text), file=sys.stderr)
+            print(escape_controls(text), file=sys.stderr)
         else:
             say(plain(text, style))
 

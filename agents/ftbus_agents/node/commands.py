@@ -114,12 +114,12 @@ def agent(
 
 
 def _report_on(node: Node, service: Service) -> None:
-    service.obstacle = lambda: None if node.connection.up else NO_BROKER
+    service.why_not_ready = lambda: None if node.connection.up else NO_BROKER
     if service.registry:
-        from ftbus.gauges import Readings
+        from ftbus.gauges import CallbackCollector
         from ftbus_agents.node.metrics import read_agent
 
-        service.registry.register(Readings(lambda: read_agent(node)))
+        service.registry.register(CallbackCollector(lambda: read_agent(node)))
 
 
 def _default_socket() -> Path:

@@ -9,7 +9,7 @@ import typer
 
 from ftbus.cli.options import AsJson
 from ftbus.cli.output import SEVERITY_STYLES, plain, print_json, print_table, say
-from ftbus.cli.text import inert
+from ftbus.cli.text import escape_controls
 from ftbus_agents.npu.policy.explain import EFFECTS, CodeExplanation, explain_code
 from ftbus_agents.npu.policy.load import FILE_NAMES, CheckedPolicy, check_policy, load_policy
 from ftbus_agents.npu.ranktable import read_rank_table
@@ -149,4 +149,4 @@ def rank_table(
             ),
         )
     for note in table.notes:
-        print(inert(f"{file}: {note}"), file=sys.stderr)
+        print(escape_controls(f"{file}: {note}"), file=sys.stderr)

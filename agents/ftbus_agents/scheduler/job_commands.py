@@ -13,7 +13,7 @@ from ftbus import catalog
 from ftbus.cli.eventline import event_line
 from ftbus.cli.options import AsJson, CredentialsFile, Url, pairs, size
 from ftbus.cli.output import print_json, print_table, say
-from ftbus.cli.text import inert
+from ftbus.cli.text import escape_controls
 from ftbus.hostlist import compress, expand_all
 from ftbus_agents.scheduler import submissions
 from ftbus_agents.scheduler.builtin.lifecycle import ENDING_S
@@ -191,7 +191,7 @@ def logs(
     if log.offset:
         typer.echo(f"ftbus: {log.offset:,} earlier bytes are left out; see --tail", err=True)
     for line in log.text.splitlines():
-        print("\t".join(map(inert, line.split("\t"))))
+        print("\t".join(map(escape_controls, line.split("\t"))))
 
 
 @job.command()

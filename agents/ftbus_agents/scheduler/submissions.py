@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 import ftbus
 from ftbus import catalog
-from ftbus.errors import first_flaw
+from ftbus.errors import first_field_error
 from ftbus_agents.fleet.reading import history, over_gaps, snapshot
 from ftbus_agents.scheduler.builtin import names
 from ftbus_agents.scheduler.builtin.accounting import rejection_reason
@@ -28,8 +28,10 @@ def validating() -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        flaw = first_flaw(error)
-        raise ftbus.InvalidInput(f"bad {flaw.place} {flaw.given!r}: {flaw.reason}") from None
+        invalid = first_field_error(error)
+        raise ftbus.InvalidInput(
+            f"bad {invalid.place} {invalid.given!r}: {invalid.reason}"
+        ) from None
 
 
 def check_need(need: scheduling.Need) -> None:

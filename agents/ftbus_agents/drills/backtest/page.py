@@ -3,7 +3,7 @@
 import html
 from itertools import accumulate
 
-from ftbus.cli.text import inert, span
+from ftbus.cli.text import escape_controls, span
 from ftbus_agents.drills.backtest import charts
 from ftbus_agents.drills.backtest.assumed import statements
 from ftbus_agents.drills.backtest.report import LOSSES, Report, settings_of
@@ -115,4 +115,4 @@ def _row(label: str, *cells: str, is_part: bool = False) -> str:
 
 
 def _escape(text: str) -> str:
-    return html.escape(inert(text))
+    return html.escape(escape_controls(text))

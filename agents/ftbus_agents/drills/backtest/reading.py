@@ -9,7 +9,7 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from ftbus import Event, InvalidInput, catalog
-from ftbus.errors import first_flaw
+from ftbus.errors import first_field_error
 from ftbus.textfile import parse_json, read_text
 from ftbus_agents.drills.backtest.history import Episode, History
 from ftbus_agents.drills.trace import DAY_S, parse_trace
@@ -81,7 +81,7 @@ def _event(entry: object, place: str) -> Event:
         event = Event.model_validate(entry)
     except ValidationError as error:
         raise InvalidInput(
-            f"{place}: not an event from `ftbus monitor --json`: {first_flaw(error)}"
+            f"{place}: not an event from `ftbus monitor --json`: {first_field_error(error)}"
         ) from None
     if event.time.tzinfo is None or event.stored.tzinfo is None:
         raise InvalidInput(f"{place}: its times have no zone; end them with Z for UTC")
@@ -93,7 +93,9 @@ def _payload(kind: catalog.Kind[P], event: Event, place: str) -> P:
     try:
         return kind.payload.model_validate(event.payload)
     except ValidationError as error:
-        raise InvalidInput(f"{place}: bad payload of {kind.name}: {first_flaw(error)}") from None
+        raise InvalidInput(
+            f"{place}: bad payload of {kind.name}: {first_field_error(error)}"
+        ) from None
 
 
 class _ExportReader:

@@ -85,12 +85,12 @@ def mqtt_bridge(
             url, credentials=credentials, name="mqtt-bridge", role=role, timeout=0
         ) as bus:
             bridge = Bridge(settings, bus)
-            service.obstacle = lambda: bridge.state().why_not_ready()
+            service.why_not_ready = lambda: bridge.state().why_not_ready()
             if service.registry:  # only then is prometheus-client loaded
-                from ftbus.gauges import Readings
+                from ftbus.gauges import CallbackCollector
                 from ftbus_agents.gateways.mqtt.metrics import read_bridge
 
-                service.registry.register(Readings(lambda: read_bridge(bridge.state())))
+                service.registry.register(CallbackCollector(lambda: read_bridge(bridge.state())))
             notify_started()
             await bridge.run()
 

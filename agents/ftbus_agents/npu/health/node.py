@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from ftbus.errors import InvalidInput, first_flaw
+from ftbus.errors import InvalidInput, first_field_error
 from ftbus.events.catalog.npu import Chip, Fault, ProbeFailure, Recovery
 from ftbus_agents.npu.health.changes import HealthChanges, ReportedHealth
 from ftbus_agents.npu.health.chip import ChipHealth, EpisodeTimes, RecoveryReason, SavedChip
@@ -215,7 +215,7 @@ class NodeHealth:
             saved = SavedNode.model_validate(value)
         except ValidationError as error:
             problem = "the saved health is damaged, or from a newer ftbus"
-            raise InvalidInput(f"{problem}: {first_flaw(error)}") from None
+            raise InvalidInput(f"{problem}: {first_field_error(error)}") from None
         self._in_maintenance = saved.in_maintenance
         self._removed_dies = saved.removed_dies
         self._switch_alarms = saved.switch_alarms

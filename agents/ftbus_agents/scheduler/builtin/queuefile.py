@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ftbus import InvalidInput, catalog
-from ftbus.errors import first_flaw
+from ftbus.errors import first_field_error
 from ftbus.textfile import read_text
 from ftbus_agents.scheduler.builtin.accounting import ROOT, parent_of
 
@@ -43,14 +43,14 @@ def _queue(table: Any, where: str) -> scheduling.Queue:
     try:
         return scheduling.Queue.model_validate(table, strict=True)
     except ValidationError as error:
-        flaw = first_flaw(error)
-        keys = (each for each in flaw.place.split(".") if each in scheduling.Bounds.model_fields)
+        invalid = first_field_error(error)
+        keys = (each for each in invalid.place.split(".") if each in scheduling.Bounds.model_fields)
         if key := next(keys, None):
             raise InvalidInput(
                 f'{where}: {key} is a number of chips or a percentage, such as 64 or "60%", '
-                f"not {flaw.given!r}"
+                f"not {invalid.given!r}"
             ) from None
-        raise InvalidInput(f"{where}: {flaw}") from None
+        raise InvalidInput(f"{where}: {invalid}") from None
 
 
 def _check_keys(table: Any, model: type[catalog.Payload], where: str) -> None:
