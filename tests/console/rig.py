@@ -1,9 +1,12 @@
 """Drafts for a fleet, and a broker's status, for tests and for the picture of `top`."""
 
 import asyncio
+from dataclasses import replace
+
+import msgspec
 
 from ftbus import catalog
-from ftbus_agents.console.summary import CONTROLLERS, Broker
+from ftbus_agents.console.summary import CONTROLLERS, BrokerStatus
 
 npu, scheduling = catalog.npu, catalog.scheduling
 
@@ -24,6 +27,11 @@ def fault(node, device=0, level="RestartNPU", code="80E18005", description="", *
     return npu.NPU_FAULT.draft(payload, severity=severity, node=node, condition=condition, **about)
 
 
+def fault_of_no_chip(node, **about):
+    """An NPU_FAULT that lacks its device, as one typed by hand may."""
+    return replace(fault(node, **about), payload={"code": "80E18005", "level": "RestartNPU"})
+
+
 def allocation(node, job, devices, attempt="1", first_rank=0, **about):
     seats = tuple(scheduling.Seat(device=at, rank=first_rank + at) for at in devices)
     return scheduling.CHIPS_ALLOCATED.draft(
@@ -42,7 +50,7 @@ def broker(**changes):
         "url": "ipc://bus", "user": "root", "role": "operator", "first": 1, "head": 0,
         "store_bytes": 0, "disk_full": False, "clients": 1, "subscribers": [], "leases": leases,
     }  # fmt: skip
-    return Broker(**usual | changes)
+    return msgspec.convert(usual | changes, BrokerStatus)
 
 
 def screen_text(app):

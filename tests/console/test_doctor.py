@@ -10,7 +10,7 @@ import pytest
 from ftbus_agents.console.doctor import checks, results
 from ftbus_agents.console.doctor.checks import run_checks
 from ftbus_agents.console.doctor.host import HostSettings
-from ftbus_agents.console.summary import Board
+from ftbus_agents.fleet.state import Fleet
 from tests.console.rig import broker
 from tests.repair.world import World
 from tests.support.cluster import history
@@ -146,5 +146,5 @@ def test_a_chip_that_the_agent_cannot_read_is_a_failure():
     world.n1.unreadable.add(2)
     world.n1.poll()
     world.settle()
-    found = results.grade_reported_chips(Board(world.bus.events).fleet.nodes["n1"])
+    found = results.grade_reported_chips(Fleet(world.bus.events).nodes["n1"])
     assert (found.result, found.detail) == ("failed", "chip 2 cannot be read: it hangs")

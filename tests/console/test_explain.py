@@ -13,7 +13,7 @@ from ftbus_agents.console.explain.search import fetch_report
 from ftbus_agents.console.explain.text import report_lines
 from ftbus_agents.console.operator import actions
 from ftbus_agents.fleet.state import Fleet
-from tests.console.rig import allocation, fault, inventory, npu, scheduling, send
+from tests.console.rig import allocation, fault, fault_of_no_chip, inventory, npu, scheduling, send
 from tests.repair.world import BUSINESS, REQUEST, RESTART, RESTART_TOO, SEPARATE, World
 from tests.support.cluster import history
 from tests.support.waiting import until
@@ -188,6 +188,21 @@ def test_a_fault_that_waited_for_the_bus_says_that_it_began_earlier():
     bus.publish(replace(draft, payload={**draft.payload, "first": HOUR}), 4 * HOUR, Role.AGENT)
     (gap,) = explain(N1, bus.events, 5 * HOUR).gaps
     assert "began 3.0 h earlier" in gap
+
+
+def test_a_fault_that_names_no_chip_stops_its_job_and_costs_the_whole_node():
+    bus = MemoryBus()
+    bus.publish(inventory("n1"), 1, Role.AGENT)
+    seats = bus.publish(allocation("n1", "llama", [0, 1]), 1)
+    bus.publish(fault_of_no_chip("n1", job="llama", attempt="1"), HOUR, Role.AGENT)
+    bus.publish(scheduling.CHIPS_FREED.closing(seats, catalog.Note()), HOUR)
+    bus.publish(allocation("n2", "llama", [0, 1], attempt="2"), 1.5 * HOUR)
+    told = explain(Subject(node="n1", device=5), bus.events, 2 * HOUR)
+    assert [(each.device, each.level) for each in told.faults] == [(None, "RestartNPU")]
+    assert (told.chip_hours.out_of_service, told.chip_hours.jobs_stopped) == (8, 1)
+    text = "\n".join(line.plain for line in report_lines(told, 200))
+    assert "80E18005 on n1 is RestartNPU. It hit job llama (attempt 1)." in text
+    assert "on an unknown chip gets no reset, and is left to a person" in text
 
 
 def test_an_incident_lasts_until_the_last_of_the_events_in_one_step():

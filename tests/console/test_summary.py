@@ -5,22 +5,23 @@ from ftbus import catalog
 from ftbus.broker.memory import MemoryBus
 from ftbus.events.event import Role
 from ftbus_agents.console import overview
-from ftbus_agents.console.summary import Board
-from tests.console.rig import allocation, broker, fault, inventory, scheduling
+from ftbus_agents.console.summary import summarize_fleet
+from ftbus_agents.fleet.state import Fleet
+from tests.console.rig import allocation, broker, fault, fault_of_no_chip, inventory, scheduling
 from tests.repair.world import FREE, RESTART, World
 
 SCREEN = overview.ScreenSize(80, 22)
 
 
 def summary_of(world, **changes):
-    return Board(world.bus.events).summary(broker(**changes), world.now)
+    return summarize_fleet(Fleet(world.bus.events), broker(**changes), world.now)
 
 
 def published(*drafts):
     bus = MemoryBus()
     for draft in drafts:
         bus.publish(draft, 100, Role.AGENT if draft.name.startswith("NPU") else Role.CONTROLLER)
-    return Board(bus.events).summary(broker(), 160)
+    return summarize_fleet(Fleet(bus.events), broker(), 160)
 
 
 def text_of(summary, screen=None):
@@ -42,6 +43,15 @@ def test_the_worst_fault_comes_first():
     assert summary.nodes == {"degraded": 1, "ready": 1}
     assert summary.chips == {"free": 15, "used": 0, "faulty": 1, "held": 0}
     assert "fatal      60 s b chip 2: 80E18005 RestartNPU" in text_of(summary)
+
+
+def test_a_fault_that_names_no_chip_holds_its_whole_node():
+    summary = published(inventory("a"), inventory("b"), fault_of_no_chip("b"))
+    assert summary.nodes == {"held": 1, "ready": 1}
+    assert summary.chips == {"free": 8, "used": 0, "faulty": 0, "held": 8}
+    assert "fatal      60 s b the node: 80E18005 RestartNPU" in text_of(summary)
+    (listed,) = overview.as_json(summary)["faults"]
+    assert (listed["node"], listed["name"]) == ("b", "NPU_FAULT")
 
 
 def test_it_says_what_act_would_do_and_what_is_in_the_way():
@@ -129,12 +139,12 @@ def test_it_says_which_controller_acts_and_names_the_leaders():
     assert overview.as_json(summary)["acting"] == ["scheduler"]
 
 
-def test_a_board_that_is_kept_up_equals_one_made_afresh():
-    world, board, seen = World(2), Board(), 0
+def test_a_summary_that_is_kept_up_equals_one_made_afresh():
+    world, fleet, seen = World(2), Fleet(), 0
     world.n1.raise_fault(3, RESTART)
     for _ in world.steps(60):
         for event in world.bus.events[seen:]:
-            board.apply(event)
+            fleet.apply(event)
         seen = len(world.bus.events)
-        assert board.summary(broker(), world.now) == summary_of(world)
+        assert summarize_fleet(fleet, broker(), world.now) == summary_of(world)
     assert any(each.name == "RESET_DONE" for each in world.bus.events)

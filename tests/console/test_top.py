@@ -7,7 +7,7 @@ from ftbus.testing import local_bus
 from ftbus_agents.console.top import feed
 from ftbus_agents.console.top.app import Top
 from tests.console.picture import picture
-from tests.console.rig import allocation, fault, inventory, screen_text, send
+from tests.console.rig import allocation, fault, fault_of_no_chip, inventory, screen_text, send
 from tests.support.needs import ROOT
 from tests.support.waiting import until
 
@@ -49,6 +49,17 @@ async def test_it_follows_the_fleet_and_drills_down_to_the_incident():
             await sees("80E18005 on n2 chip 1 is RestartNPU")
             await pilot.press("q")
             assert pilot.app.return_code == 0
+
+
+async def test_a_fault_that_names_no_chip_marks_every_chip_of_its_node():
+    async with local_bus() as bus:
+        await send(bus, inventory("n1"), inventory("n2"), fault_of_no_chip("n2"))
+        async with top(bus) as (pilot, sees):
+            await sees("n2 FFFFFFFF  n1 ........", "n2 the node: 80E18005 RestartNPU")
+            await pilot.press("enter")
+            await sees("n2: held", "F chip 7  910B3 fatal     80E18005 RestartNPU")
+            await pilot.press("enter")
+            await sees("80E18005 on n2 is RestartNPU")
 
 
 async def test_many_nodes_get_a_sign_each_and_the_cursor_keeps_its_node():

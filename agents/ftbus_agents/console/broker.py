@@ -1,12 +1,13 @@
-"""What the broker says of itself."""
+"""Asks the broker for its status."""
 
 import msgspec
 
 import ftbus
 from ftbus.client.bus import broker_status
-from ftbus_agents.console.summary import Broker
+from ftbus_agents.console.summary import BrokerStatus
 
 
-async def ask_broker(bus: ftbus.Bus) -> Broker:
+async def ask_broker(bus: ftbus.Bus) -> BrokerStatus:
     status, welcome = await broker_status(bus)
-    return Broker(url=bus.url, user=welcome.user, role=welcome.role, **msgspec.to_builtins(status))
+    asker = {"url": bus.url, "user": welcome.user, "role": welcome.role}
+    return msgspec.convert(msgspec.structs.asdict(status) | asker, BrokerStatus)

@@ -16,7 +16,8 @@ from ftbus_agents.console.broker import ask_broker
 from ftbus_agents.console.explain.report import IncidentReport, Subject
 from ftbus_agents.console.explain.search import fetch_report
 from ftbus_agents.console.explain.text import report_lines
-from ftbus_agents.console.summary import Board, Summary
+from ftbus_agents.console.summary import FleetSummary, summarize_fleet
+from ftbus_agents.fleet.reading import snapshot
 
 
 def status(
@@ -32,13 +33,9 @@ def status(
     Example: ftbus status --all
     """
 
-    async def main() -> Summary:
-        async with (
-            ftbus.connect(url, credentials=credentials, name="status") as bus,
-            bus.watch() as watch,
-        ):
-            await watch.changes()
-            return Board(watch.open.values()).summary(await ask_broker(bus), bus.now())
+    async def main() -> FleetSummary:
+        async with ftbus.connect(url, credentials=credentials, name="status") as bus:
+            return summarize_fleet(await snapshot(bus), await ask_broker(bus), bus.now())
 
     summary = asyncio.run(main())
     if as_json:
@@ -82,7 +79,7 @@ def explain(
     credentials: CredentialsFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Tell one incident: what was done, by whom, at what cost, or why nothing was.
+    """Tell one incident: what was done, by job_and_ranks, at what cost, or why nothing was.
 
     Example: ftbus explain --node n017
     """

@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
+import msgspec
 from rich.text import Text
 
 from ftbus.cli.output import SEVERITY_STYLES, plain
 from ftbus.cli.text import span
+from ftbus.wire.messages import SubscriberStatus
 from ftbus_agents.console.phrases import counted, job_tag
-from ftbus_agents.console.summary import Item, Job, Subscriber, Summary
+from ftbus_agents.console.summary import ConditionRow, FleetSummary, JobRow
 
 TITLES = {
     "pages": "Needs an operator",
@@ -44,7 +46,7 @@ class _Section(NamedTuple):
     line: Callable[[Any], Text]
 
 
-def headline(summary: Summary) -> list[Text]:
+def headline(summary: FleetSummary) -> list[Text]:
     """Return the four lines that count nodes, chips and jobs, and say what automation does."""
     jobs = Counter(each.state for each in summary.jobs)
     paused = "PAUSED, " * bool(summary.items["pauses"])
@@ -73,7 +75,7 @@ def _labelled(label: str, text: str, style: str = "") -> Text:
     return Text.assemble(plain(f"{label:<6}", "bold"), plain(text, style))
 
 
-def item_line(item: Item, now: float) -> Text:
+def condition_line(item: ConditionRow, now: float) -> Text:
     parts = [
         plain(f"{item.severity:<7}", SEVERITY_STYLES[item.severity]),
         plain(f"{_age(now - item.since):>7}", "dim"),
@@ -88,19 +90,19 @@ def _age(seconds: float) -> str:
     return span(seconds) if seconds >= 10 else f"{max(0, seconds):.0f} s"
 
 
-def job_line(job: Job) -> Text:
+def job_line(job: JobRow) -> Text:
     notes = ": ".join(
         filter(None, [f"on {counted(job.nodes, 'node')}" * bool(job.nodes), job.reason])
     )
     return Text(" ").join([plain(f"{job.state:<10}"), plain(job.job, "cyan"), plain(notes)])
 
 
-def _subscriber_line(each: Subscriber) -> Text:
+def _subscriber_line(each: SubscriberStatus) -> Text:
     away = "" if each.connected else ", not connected"
     return plain(f"{each.name} ({each.scope}): {counted(each.lag, 'event')} behind{away}")
 
 
-def status_lines(summary: Summary, screen: ScreenSize | None) -> list[Text]:
+def status_lines(summary: FleetSummary, screen: ScreenSize | None) -> list[Text]:
     """Return the output of `ftbus status`.
 
     With a screen, it is cut to fit, but each section keeps at least one row. With None, every row
@@ -142,7 +144,7 @@ def _truncate(lines: list[Text], screen: ScreenSize, spare: int) -> None:
             line.truncate(screen.width, overflow="ellipsis")
 
 
-def _all_clear(summary: Summary) -> str:
+def _all_clear(summary: FleetSummary) -> str:
     """Say that nothing is open, and claim no more than this user can know."""
     if not summary.nodes:
         return "No agent has reported a node yet."
@@ -153,9 +155,9 @@ def _all_clear(summary: Summary) -> str:
     return "No open faults, and nothing for --act to do."
 
 
-def _sections(summary: Summary) -> list[_Section]:
+def _sections(summary: FleetSummary) -> list[_Section]:
     sections = [
-        _Section(title, summary.items[name], lambda item: item_line(item, summary.time))
+        _Section(title, summary.items[name], lambda item: condition_line(item, summary.time))
         for name, title in TITLES.items()
     ]
     subscribers = sorted(summary.broker.subscribers, key=lambda each: -each.lag)
@@ -175,7 +177,7 @@ def _rows_per_section(wanted: list[int], room: int | None) -> list[int]:
     return shares
 
 
-def as_json(summary: Summary) -> dict[str, Any]:
+def as_json(summary: FleetSummary) -> dict[str, Any]:
     return {
         "time": summary.time,
         "partial": summary.broker.blind_spot is not None,
@@ -187,5 +189,5 @@ def as_json(summary: Summary) -> dict[str, Any]:
         "breaker": summary.breaker,
         **{name: list(map(asdict, items)) for name, items in summary.items.items()},
         "jobs": list(map(asdict, summary.jobs)),
-        "broker": summary.broker.model_dump(),
+        "broker": msgspec.to_builtins(summary.broker),
     }

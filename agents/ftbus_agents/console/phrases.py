@@ -24,14 +24,14 @@ def numbered(noun: str, numbers: Iterable[int]) -> str:
     return f"{noun}{'s' * (len(distinct) != 1)} {ranges(distinct)}"
 
 
-def whom(job: str | None, ranks: Collection[int]) -> str:
+def job_and_ranks(job: str | None, ranks: Collection[int]) -> str:
     """Return "llama ranks 0-3", or as much of that as is known."""
     return _joined(job or "", numbered("rank", ranks) if ranks else "", by=" ")
 
 
 def job_tag(job: str | None, ranks: Collection[int]) -> Text:
     """Return "[llama ranks 0-3]" in the colour of jobs, or nothing if there is no job."""
-    return plain(f"[{whom(job, ranks)}]" if job else "", "cyan")
+    return plain(f"[{job_and_ranks(job, ranks)}]" if job else "", "cyan")
 
 
 def kind_of(event: Event) -> catalog.Kind[Any] | None:
@@ -51,7 +51,7 @@ def began_at(event: Event) -> float:
     return min(stored, problem.fault.first or stored) if problem and problem.fault else stored
 
 
-def phrase(event: Event, _: object = None) -> str:
+def describe(event: Event) -> str:
     """Say what the event reports, without its name, node and job, which the caller lays out."""
     if problem := read_problem(event):
         return _of_problem(problem)

@@ -1,32 +1,35 @@
-"""The fleet, worst first: what `status` prints and `top` keeps up to date. No I/O."""
+"""Sums the fleet up, worst first: what `status` prints and `top` keeps up to date. No I/O."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
-from pydantic import BaseModel
+from msgspec import Struct
 
 from ftbus import Event, Severity, catalog
+from ftbus.events.catalog import bus, resets, scheduling
+from ftbus.wire.messages import LeaseStatus, SubscriberStatus
 from ftbus_agents.console.operator import nodes
-from ftbus_agents.console.phrases import phrase
+from ftbus_agents.console.phrases import began_at, describe, payload_of
 from ftbus_agents.fleet.indexes import NodeIndex
-from ftbus_agents.fleet.state import ConditionSet, Fleet, NodeState, OpenCondition
+from ftbus_agents.fleet.state import ConditionSet, Fleet, NodeState
 from ftbus_agents.repair.planner import LEASE as RESET_LEASE
 from ftbus_agents.scheduler.driver import LEASE as SCHEDULER_LEASE
 
-bus, npu, resets, scheduling = catalog.bus, catalog.npu, catalog.resets, catalog.scheduling
-
+# The states of `nodes.summarize`, worst first.
 NODE_STATES = (
     "lost", "unknown", "degraded", "resetting", "held", "maintenance", "verifying", "ready",
 )  # fmt: skip
 # What is lost without each controller, by the name of its lease.
 CONTROLLERS = {RESET_LEASE: "no chip is reset", SCHEDULER_LEASE: "no job is moved"}
 
+# The sections of the summary, with the conditions that each lists. "faults" lists the problems.
 _KINDS: dict[str, tuple[catalog.Kind[Any], ...]] = {
     "pages": (bus.OPERATOR_NEEDED,),
     "pauses": (bus.AUTOMATION_PAUSED,),
-    "faults": (npu.NPU_FAULT, npu.NPU_PROBE_FAILED),
+    "faults": (),
     "silent": (bus.CLIENT_LOST,),
     "resets": (
         resets.RESET_REQUESTED, resets.RESET_ORDERED, resets.RESET_DONE, resets.RESET_FAILED,
@@ -53,22 +56,8 @@ _JOB_STATES: tuple[tuple[catalog.Kind[Any], str], ...] = (
 _JOB_ORDER = ("moving", "evacuating", "waiting", "stopping", "running")
 
 
-class Subscriber(BaseModel):
-    name: str
-    scope: str
-    filter: str
-    lag: int
-    connected: bool
-
-
-class Lease(BaseModel):
-    name: str
-    scope: str
-    holder: str
-
-
-class Broker(BaseModel):
-    """The reply to a `status` request, and who asked it where."""
+class BrokerStatus(Struct):
+    """What the broker says of itself, and who asked it at which address."""
 
     url: str
     user: str
@@ -78,11 +67,12 @@ class Broker(BaseModel):
     store_bytes: int
     disk_full: bool
     clients: int
-    subscribers: list[Subscriber]
-    leases: list[Lease]
+    subscribers: list[SubscriberStatus]
+    leases: list[LeaseStatus]
 
     @property
     def blind_spot(self) -> str | None:
+        """A warning that this user cannot see everything, or None if they can."""
         if self.role != "local" or self.user == "root":
             return None
         return (
@@ -91,12 +81,12 @@ class Broker(BaseModel):
         )
 
     def controllers(self) -> dict[str, str | None]:
-        """Who holds each controller's lease. One of that name in another scope is not it."""
+        """Return who holds each controller's lease. A lease in another scope does not count."""
         held = {each.name: each.holder for each in self.leases if each.scope == "controller"}
         return {name: held.get(name) for name in CONTROLLERS}
 
     def acting(self) -> list[str]:
-        """The controllers that run with --act, on all nodes or on some."""
+        """Return the controllers that run with --act, on all nodes or on some."""
         leases = [each.name for each in self.leases if each.scope == "controller"]
         return [
             name
@@ -106,8 +96,8 @@ class Broker(BaseModel):
 
 
 @dataclass(frozen=True, slots=True)
-class Item:
-    """An open condition that is worth a line."""
+class ConditionRow:
+    """An open condition, as one line of a section. Its fields are keys of `status --json`."""
 
     section: str
     seq: int
@@ -116,13 +106,15 @@ class Item:
     node: str | None
     job: str | None
     ranks: tuple[int, ...]
-    since: float
+    since: float  # when the trouble began
     text: str
     payload: dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class JobRow:
+    """A job, with its state and the number of its nodes. Its fields are keys of the JSON."""
+
     job: str
     state: str
     nodes: int
@@ -130,25 +122,29 @@ class Job:
 
 
 @dataclass(frozen=True, slots=True)
-class NodeView:
+class NodeOverview:
+    """One node's part of the summary: its state, and a row for each condition worth showing."""
+
     summary: nodes.NodeSummary
-    items: dict[str, list[Item]]
-    rank: tuple[int, int, str]  # sorts the worst first
+    items: list[ConditionRow]
+    sort_key: tuple[int, int, str]  # puts the worst node first
 
 
 @dataclass(frozen=True, slots=True)
-class Summary:
+class FleetSummary:
+    """Everything that `status` shows, as it stood at one time."""
+
     time: float
-    broker: Broker
+    broker: BrokerStatus
     nodes: dict[str, int]  # by state
-    chips: dict[str, int]
-    items: dict[str, list[Item]]  # by section, each worst first
-    jobs: list[Job]
+    chips: dict[str, int]  # by state
+    items: dict[str, list[ConditionRow]]  # by section, each worst first
+    jobs: list[JobRow]
     breaker: str
 
     @property
     def warnings(self) -> list[str]:
-        """What is wrong with the bus or its controllers, or with this view of them."""
+        """What is wrong with the bus or its controllers, or with this user's view of them."""
         found = list(filter(None, [self.broker.blind_spot]))
         if self.broker.disk_full:
             found.append("The broker's disk is full: it takes no events.")
@@ -160,96 +156,79 @@ class Summary:
         return found
 
 
-class Board:
-    """The fleet, with each node summed up again only after it has changed."""
-
-    def __init__(self, events: Iterable[Event] = ()) -> None:
-        self.fleet = Fleet(events)
-        self._views = NodeIndex(_view)
-
-    def apply(self, event: Event, *, ended: bool = False) -> None:
-        self.fleet.apply(event, ended=ended)
-
-    def views(self) -> Mapping[str, NodeView]:
-        return self._views.of(self.fleet)
-
-    def summary(self, broker: Broker, now: float) -> Summary:
-        views = self.views().values()
-        states = Counter(view.summary.state for view in views)
-        items: dict[str, list[Item]] = {section: [] for section in _KINDS}
-        for found in (_items(self.fleet, None), *(view.items for view in views)):
-            for section, some in found.items():
-                items[section] += some
-        for some in items.values():
-            some.sort(key=lambda item: (_RANKING[item.severity], item.since, item.seq))
-        return Summary(
-            now,
-            broker,
-            {state: states[state] for state in NODE_STATES if states[state]},
-            {each: sum(view.summary.chips[each] for view in views) for each in nodes.CHIP_STATES},
-            items,
-            self._jobs(),
-            self._breaker(broker),
-        )
-
-    def _breaker(self, broker: Broker) -> str:
-        if self.fleet.get(bus.AUTOMATION_PAUSED, None, bus.BREAKER_PAUSE):
-            return "tripped"
-        if broker.controllers()[RESET_LEASE] is None:
-            return "off"
-        return "would trip" if self.fleet.all(bus.PAUSE_PLANNED) else "armed"
-
-    def _jobs(self) -> list[Job]:
-        spread = Counter(job for view in self.views().values() for job in view.summary.jobs)
-        states = dict.fromkeys(spread, ("running", ""))
-        for kind, state in _JOB_STATES:
-            for each in self.fleet.all(kind):
-                if each.event.job:
-                    states[each.event.job] = (state, getattr(each.payload, "reason", ""))
-        jobs = [Job(job, state, spread[job], reason) for job, (state, reason) in states.items()]
-        return sorted(jobs, key=lambda each: (_JOB_ORDER.index(each.state), each.job))
+def summarize_fleet(fleet: Fleet, broker: BrokerStatus, now: float) -> FleetSummary:
+    """Sum the fleet up. Only the nodes that have changed since the last call are read again."""
+    views = NODE_OVERVIEWS.of(fleet).values()
+    states = Counter(view.summary.state for view in views)
+    items: dict[str, list[ConditionRow]] = {section: [] for section in _KINDS}
+    for item in chain(_items(fleet, None), *(view.items for view in views)):
+        items[item.section].append(item)
+    for some in items.values():
+        some.sort(key=lambda item: (_RANKING[item.severity], item.since, item.seq))
+    return FleetSummary(
+        now,
+        broker,
+        {state: states[state] for state in NODE_STATES if states[state]},
+        {each: sum(view.summary.chips[each] for view in views) for each in nodes.CHIP_STATES},
+        items,
+        _jobs(fleet, views),
+        _breaker_state(fleet, broker),
+    )
 
 
-def _view(node: NodeState) -> NodeView:
-    summary, items = nodes.summarize(node), _items(node, node.name)
-    worst = min((_RANKING[each.severity] for each in items.get("faults", ())), default=1)
-    return NodeView(summary, items, (NODE_STATES.index(summary.state), worst, node.name))
+def _breaker_state(fleet: Fleet, broker: BrokerStatus) -> str:
+    if fleet.get(bus.AUTOMATION_PAUSED, None, bus.BREAKER_PAUSE):
+        return "tripped"
+    if broker.controllers()[RESET_LEASE] is None:
+        return "off"
+    return "would trip" if fleet.all(bus.PAUSE_PLANNED) else "armed"
 
 
-def _items(conditions: ConditionSet, node: str | None) -> dict[str, list[Item]]:
-    found = {
-        section: [_item(section, each) for each in _open_on(conditions, kinds, node)]
-        for section, kinds in _KINDS.items()
-    }
-    return {section: items for section, items in found.items() if items}
+def _jobs(fleet: Fleet, views: Iterable[NodeOverview]) -> list[JobRow]:
+    node_counts = Counter(job for view in views for job in view.summary.jobs)
+    states = dict.fromkeys(node_counts, ("running", ""))
+    for kind, state in _JOB_STATES:
+        for each in fleet.all(kind):
+            if each.event.job:
+                states[each.event.job] = (state, getattr(each.payload, "reason", ""))
+    jobs = [JobRow(job, state, node_counts[job], reason) for job, (state, reason) in states.items()]
+    return sorted(jobs, key=lambda each: (_JOB_ORDER.index(each.state), each.job))
 
 
-def _open_on(
-    conditions: ConditionSet, kinds: Iterable[catalog.Kind[Any]], node: str | None
-) -> Iterator[OpenCondition[Any]]:
-    for kind in kinds:
-        yield from (each for each in conditions.all(kind) if each.event.node == node)
+def _overview(node: NodeState) -> NodeOverview:
+    summary, items = nodes.summarize(node), list(_items(node, node.name))
+    worst = min((_RANKING[each.severity] for each in items if each.section == "faults"), default=1)
+    return NodeOverview(summary, items, (NODE_STATES.index(summary.state), worst, node.name))
 
 
-def _item(section: str, opened: OpenCondition[Any]) -> Item:
-    event, payload = opened.event, opened.payload
-    since, text = event.stored.timestamp(), phrase(event, payload)
-    if isinstance(payload, npu.Fault):
-        since = min(since, payload.first or since)
-    elif isinstance(payload, bus.Silence):
+# `NODE_OVERVIEWS.of(fleet)` gives each node's overview, by its name.
+NODE_OVERVIEWS = NodeIndex(_overview)
+
+
+def _items(conditions: ConditionSet, node: str | None) -> Iterator[ConditionRow]:
+    """Yield the conditions of one node, or with None those of no node, section by section."""
+    for section, kinds in _KINDS.items():
+        events = [each.event for kind in kinds for each in conditions.all(kind)]
+        if section == "faults":  # an isolation is a decision, and is listed with the holds
+            problems = sorted(conditions.problems, key=lambda each: each.kind)
+            events = [each.event for each in problems if each.kind != "isolation"]
+        yield from (_item(section, event) for event in events if event.node == node)
+
+
+def _item(section: str, event: Event) -> ConditionRow:
+    payload, since, text = payload_of(event), began_at(event), describe(event)
+    if isinstance(payload, bus.Silence):
         since -= payload.silent_s
-    elif isinstance(payload, bus.Pause):
+    elif bus.PAUSE_PLANNED.matches(event):
+        text = f"trip the breaker: {text}"
+    elif bus.AUTOMATION_PAUSED.matches(event):
         who = event.user if event.condition == bus.OPERATOR_PAUSE else "the breaker"
-        text = (
-            f"paused by {who}: {text}"
-            if bus.AUTOMATION_PAUSED.matches(event)
-            else (f"trip the breaker: {text}")
-        )
+        text = f"paused by {who}: {text}"
     elif event.condition == scheduling.OPERATOR_HOLD:
         text += f" ({event.user})"
     elif isinstance(payload, resets.ResetResult | resets.ResetOrder):
         text = f"{event.name.upper().removeprefix('RESET_').lower()}: {text}"
-    return Item(
+    return ConditionRow(
         section, event.seq, event.name.upper(), event.severity, event.node, event.job,
         event.ranks, since, text, event.payload,
     )  # fmt: skip

@@ -31,6 +31,11 @@ UNMOVED_PAGES = ConditionFamily("unmoved/")  # the scheduler's; then a job and i
 UNENDED_PAGES = ConditionFamily("unended/")  # the built-in scheduler's; the same
 UNKILLABLE_PAGES = ConditionFamily(catalog.bus.UNKILLABLE_PREFIX)  # an agent's; then a pid
 
+# The steps of a repair. One kind of event closes several of them, so readers go by these names.
+RESET_PLANS = ConditionFamily("plan/")  # then the chips of a group, in these three
+RESET_REQUESTS = ConditionFamily("request/")
+DRAINED_GROUPS = ConditionFamily("drained/")
+
 # The holds that the scheduler records, for the reasons that availability.py finds.
 FAULT_HOLDS = ConditionFamily("hold/fault/")  # then a chip and a code
 PROBE_HOLDS = ConditionFamily("hold/probe/")  # then a chip, or "driver"

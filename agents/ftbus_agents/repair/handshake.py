@@ -15,6 +15,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ftbus import catalog
+from ftbus_agents.fleet import names
 from ftbus_agents.fleet.resets import in_use, manual_hold
 from ftbus_agents.fleet.state import OpenCondition
 from ftbus_agents.repair.history import GroupHistory, budget_is_spent
@@ -116,7 +117,9 @@ class ResetHandshake:
         cause = (due or faults)[0].event.id
         if self._run.act and not wait and room:
             self.requested = True
-            self._put(resets.RESET_REQUESTED, request, f"request/{self._group.name}", cause)
+            self._put(
+                resets.RESET_REQUESTED, request, names.RESET_REQUESTS.name(self._group.name), cause
+            )
             return
         self.queued = self._run.act and not wait
         self._keep_plan(request, _NO_ROOM if self.queued else wait, cause)
@@ -153,7 +156,7 @@ class ResetHandshake:
         if not (
             old and kind.matches(old.event) and _without_times(old.payload) == _without_times(plan)
         ):
-            self._put(kind, plan, f"plan/{self._group.name}", cause, replacing=old)
+            self._put(kind, plan, names.RESET_PLANS.name(self._group.name), cause, replacing=old)
 
     def _drop_plan(self, reason: str) -> None:
         if self._group.plan:

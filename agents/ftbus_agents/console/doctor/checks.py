@@ -25,7 +25,8 @@ from ftbus_agents.console.doctor.host import (
     probe_driver,
 )
 from ftbus_agents.console.doctor.results import CheckResult
-from ftbus_agents.fleet.state import Fleet, NodeState
+from ftbus_agents.fleet.reading import snapshot
+from ftbus_agents.fleet.state import NodeState
 
 SPACE = "ftb.doctor.ftbus"
 _FIND_BROKER = "start `ftbus serve`, or name it with --url; over TCP, give --credentials too"
@@ -86,9 +87,8 @@ async def _check_bus(host: HostSettings, agent: _LocalAgent) -> list[CheckResult
             if connection.node:
                 agent.node, agent.answers = connection.node.node, True
             broker = await ask_broker(bus)
-            async with bus.watch(f"node={ftbus.quote(agent.node)}") as watch:
-                await watch.changes()
-                agent.state = Fleet(watch.open.values()).nodes.get(agent.node)
+            fleet = await snapshot(bus, f"node={ftbus.quote(agent.node)}")
+            agent.state = fleet.nodes.get(agent.node)
             loop = await _round_trip(bus) if not broker.disk_full else None
     except ftbus.BusError as error:
         remedy = NEW_KEY if isinstance(error, ftbus.NotPermitted) else _FIND_BROKER

@@ -8,8 +8,8 @@ from typing import Literal
 
 from ftbus import catalog
 from ftbus.cli.text import span
-from ftbus_agents.console.phrases import counted, phrase
-from ftbus_agents.console.summary import CONTROLLERS, Broker
+from ftbus_agents.console.phrases import counted, describe
+from ftbus_agents.console.summary import CONTROLLERS, BrokerStatus
 from ftbus_agents.fleet.state import NodeState
 from ftbus_agents.npu.observations import ChipsFound, Observation, ProbeFailed
 
@@ -52,7 +52,7 @@ def grade_free_space(folder: Path, free_bytes: int) -> CheckResult:
     )
 
 
-def grade_store(broker: Broker) -> CheckResult:
+def grade_store(broker: BrokerStatus) -> CheckResult:
     if broker.disk_full:
         remedy = "free some space on its host, or lower --retain-size; it resumes by itself"
         return CheckResult(
@@ -61,7 +61,7 @@ def grade_store(broker: Broker) -> CheckResult:
     return CheckResult("store", "ok", f"the broker keeps {broker.store_bytes / 2**20:,.1f} MiB")
 
 
-def grade_controllers(broker: Broker) -> CheckResult:
+def grade_controllers(broker: BrokerStatus) -> CheckResult:
     if absent := [name for name, holder in broker.controllers().items() if holder is None]:
         detail = "; ".join(f"no {name} is running, so {CONTROLLERS[name]}" for name in absent)
         remedy = "start " + " and ".join(f"`ftbus {name}`" for name in absent)
@@ -76,9 +76,8 @@ def grade_reported_chips(node: NodeState) -> CheckResult:
         return CheckResult(
             "driver", "warning", f"{node.name} is in maintenance: not loaded", remedy
         )
-    if failures := node.all(catalog.npu.NPU_PROBE_FAILED):
-        detail = "; ".join(phrase(each.event) for each in failures)
-        return CheckResult("driver", "failed", detail, _MEND_DRIVER)
+    if failures := [describe(each.event) for each in node.problems if each.kind == "probe"]:
+        return CheckResult("driver", "failed", "; ".join(failures), _MEND_DRIVER)
     if node.inventory is None or not node.ready:
         remedy = "wait a moment, then see the agent's log"
         return CheckResult("driver", "warning", "the agent has not reported its chips yet", remedy)

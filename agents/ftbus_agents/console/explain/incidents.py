@@ -11,7 +11,7 @@ from functools import cached_property
 
 from ftbus import Event, Severity
 from ftbus.events.catalog import bus, npu, ranks, resets, scheduling
-from ftbus.health import Impact, read_problem
+from ftbus.health import Impact, Problem, read_problem
 from ftbus_agents.console.phrases import kind_of, payload_of
 from ftbus_agents.scheduler.core.history import managers_attempt
 
@@ -65,8 +65,9 @@ class Incident:
         return outcome is not None and outcome.state == "killed" and all(aborts)
 
 
-def name_of(event: Event) -> str:
-    return kind.name if (kind := kind_of(event)) else ""
+def faults_in(events: Iterable[Event]) -> list[Problem]:
+    """Return the problems that have a fault code, unlike failed probes and isolations."""
+    return [problem for problem in map(read_problem, events) if problem and problem.code]
 
 
 def stops_attempt(event: Event) -> bool:
@@ -190,9 +191,7 @@ def _restart_topic(event: Event) -> Hashable:
 
 def _fault_codes(event: Event) -> list[tuple[int, str]]:
     """Return the chips and codes that the event reports, or asks a reset for."""
-    # A problem of the whole node is never reset, and its condition alone holds it together.
-    if (problem := read_problem(event)) and problem.code and problem.device is not None:
-        return [(problem.device, problem.code)]
     if isinstance(payload := payload_of(event), resets.ResetRequest | resets.ResetOrder):
         return [(fault.device, fault.code) for fault in payload.faults]
-    return []
+    # A problem of the whole node is in no reset, and its condition alone links its events.
+    return [(each.device, each.code) for each in faults_in([event]) if each.device is not None]

@@ -6,23 +6,22 @@ from dataclasses import dataclass, replace
 from ftbus import Event, Severity
 from ftbus.cli.text import span
 from ftbus.events.catalog import npu, ranks, resets, scheduling
-from ftbus.health import read_problem
-from ftbus_agents.console.explain.advice import Undo, undoing, why_not
+from ftbus.health import Problem
+from ftbus_agents.console.explain.advice import Undo, undo_commands, why_not
 from ftbus_agents.console.explain.cost import Cost, cost_of, jobs_not_seen_again
 from ftbus_agents.console.explain.incidents import (
     STARTS,
     Incident,
     devices_of,
+    faults_in,
     find_incidents,
     is_trouble,
 )
-from ftbus_agents.console.phrases import began_at, kind_of, phrase
+from ftbus_agents.console.phrases import began_at, describe, kind_of
+from ftbus_agents.fleet import names
 from ftbus_agents.fleet.state import Fleet
 
-_BOOKKEEPING = (
-    resets.RESET_RECORDED, resets.RESET_CLOSED, scheduling.SCHEDULING_CLOSED,
-    npu.NPU_FAULT_SUPERSEDED,
-)  # fmt: skip
+_BOOKKEEPING = (resets.RESET_RECORDED, scheduling.SCHEDULING_CLOSED, npu.NPU_FAULT_SUPERSEDED)
 _MOST_OTHERS = 5
 _LATE_S = 10.0  # a problem that reached the log later than this after its start gets a note
 
@@ -141,11 +140,11 @@ def explain(
     return IncidentReport(
         _heading(incident),
         (now if incident.open else ended) - began,
-        _graded_faults(incident),
+        list(dict.fromkeys(map(_graded, faults_in(incident.events)))),
         _timeline(incident, subject),
         cost_of(incident, log, now),
         why_not(incident, fleet),
-        undoing(incident, fleet),
+        undo_commands(incident, fleet),
         [*gaps, *_gaps_in(incident, log)],
         [_heading(each) for each in latest_first[:_MOST_OTHERS]],
     )
@@ -153,21 +152,15 @@ def explain(
 
 def _heading(incident: Incident) -> IncidentHeading:
     event = next(filter(is_trouble, incident.events), incident.first)
-    said = [event.name, event.node or event.job, phrase(event)]
+    said = [event.name, event.node or event.job, describe(event)]
     began = incident.first.stored.timestamp()
     return IncidentHeading(event.seq, began, bool(incident.open), " ".join(filter(None, said)))
 
 
-def _graded_faults(incident: Incident) -> list[GradedFault]:
-    found = (
-        GradedFault(
-            each.node, problem.device, problem.code, problem.level or problem.impact,
-            problem.fault.rule if problem.fault else "", each.job, each.attempt, each.ranks,
-        )
-        for each in incident.events
-        if (problem := read_problem(each)) and problem.code
-    )  # fmt: skip
-    return list(dict.fromkeys(found))
+def _graded(problem: Problem) -> GradedFault:
+    event, rule = problem.event, problem.fault.rule if problem.fault else ""
+    grade = (problem.code, problem.level or problem.impact, rule)
+    return GradedFault(event.node, problem.device, *grade, event.job, event.attempt, event.ranks)
 
 
 def _timeline(incident: Incident, subject: Subject) -> list[TimelineEntry]:
@@ -198,10 +191,10 @@ def _timeline(incident: Incident, subject: Subject) -> list[TimelineEntry]:
 
 def _is_worth_showing(event: Event) -> bool:
     """Whether the event tells a person something, and is not just a controller's tidying up."""
-    topic = str(event.condition).partition("/")[0]
-    if resets.RESET_CLOSED.matches(event) and topic in ("request", "plan"):
-        return True
-    return kind_of(event) not in _BOOKKEEPING and not (event.closes and topic == "drained")
+    if resets.RESET_CLOSED.matches(event):
+        return names.RESET_REQUESTS.has(event) or names.RESET_PLANS.has(event)
+    ends_drain = event.closes and names.DRAINED_GROUPS.has(event)
+    return kind_of(event) not in _BOOKKEEPING and not ends_drain
 
 
 def _merge_key(event: Event, entry: TimelineEntry) -> Hashable:
@@ -211,16 +204,15 @@ def _merge_key(event: Event, entry: TimelineEntry) -> Hashable:
     """
     if event.space == ranks.RANK_BOUND.space:
         return entry.name, event.job, event.attempt
-    problem = read_problem(event)
-    if (problem and problem.code) or kind_of(event) in (npu.NPU_RECOVERED, scheduling.JOB_WAITING):
+    if faults_in([event]) or kind_of(event) in (npu.NPU_RECOVERED, scheduling.JOB_WAITING):
         return entry.name, entry.node, entry.job, entry.text
     return event.seq
 
 
 def _entry(event: Event, cause: Event | None, first: Event) -> TimelineEntry:
-    text = phrase(event)
+    text = describe(event)
     if scheduling.NODE_RELEASED.matches(event) and cause:
-        text = "; ".join(filter(None, [f'ends "{phrase(cause)}"', text]))
+        text = "; ".join(filter(None, [f'ends "{describe(cause)}"', text]))
     elif kind_of(event) in STARTS and not text:
         text = "the job runs again"
     is_person = event.role in ("operator", "local", "publisher")

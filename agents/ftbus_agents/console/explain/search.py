@@ -124,6 +124,7 @@ class _LogExcerpt:
                     self.gaps.append(str(gap))
 
     async def _open_conditions(self, filter: str) -> list[Event]:
+        """Return the open conditions, which retention keeps when it removes their events."""
         async with self._bus.watch(filter) as watch:
             await watch.changes()
             return list(watch.open.values())

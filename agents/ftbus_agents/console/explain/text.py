@@ -13,7 +13,7 @@ from ftbus_agents.console.explain.report import (
     IncidentReport,
     TimelineEntry,
 )
-from ftbus_agents.console.phrases import job_tag, whom
+from ftbus_agents.console.phrases import job_and_ranks, job_tag
 
 
 def report_lines(report: IncidentReport, width: int) -> list[Text]:
@@ -49,7 +49,7 @@ def report_lines(report: IncidentReport, width: int) -> list[Text]:
 
 def _fault_line(fault: GradedFault) -> str:
     attempt = f" (attempt {fault.attempt})" if fault.attempt else ""
-    hit = f"job {whom(fault.job, fault.ranks)}{attempt}" if fault.job else "no job"
+    hit = f"job {job_and_ranks(fault.job, fault.ranks)}{attempt}" if fault.job else "no job"
     rule = f": {fault.rule}" if fault.rule else ""
     where = fault.node if fault.device is None else f"{fault.node} chip {fault.device}"
     return f"{fault.code} on {where} is {fault.level}{rule}. It hit {hit}."

@@ -1,17 +1,16 @@
-"""The events that each of an operator's commands comes to. No I/O."""
+"""Drafts the events that each of an operator's commands publishes. No I/O."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ftbus import Draft, Event, catalog
+from ftbus.events.catalog import bus, npu, resets, scheduling
 from ftbus_agents.fleet.state import NodeState
-
-bus, npu, resets, scheduling = catalog.bus, catalog.npu, catalog.resets, catalog.scheduling
 
 
 def holding(node: NodeState, reason: str, *, maintenance: bool) -> list[Draft]:
-    """A second hold changes the reason, but only a release ends maintenance."""
+    """Draft an operator's hold. A second hold changes the reason, but does not end maintenance."""
     current = node.get(scheduling.NODE_HELD, node.name, scheduling.OPERATOR_HOLD)
     maintenance |= current is not None and current.payload.maintenance
     hold = scheduling.Hold(reason=reason, maintenance=maintenance)
@@ -19,7 +18,10 @@ def holding(node: NodeState, reason: str, *, maintenance: bool) -> list[Draft]:
 
 
 def releasing(node: NodeState, reason: str) -> list[Draft]:
-    """In this order, so that the controller finds no ground to isolate a chip again."""
+    """Draft the release of a node from an operator's hold, isolations and spent budgets.
+
+    The pardon comes first, so that the controller finds no ground to isolate a chip again.
+    """
     note = catalog.Note(reason=reason)
     drafts = [resets.NODE_PARDONED.draft(note, node=node.name, condition="pardon")]
     undone: tuple[tuple[catalog.Kind[Any], catalog.Kind[catalog.Note]], ...] = (
@@ -35,7 +37,7 @@ def releasing(node: NodeState, reason: str) -> list[Draft]:
 
 
 def forgetting(conditions: Iterable[Event], reason: str) -> list[Draft]:
-    """The inventory goes first, so that a lost node never looks ready."""
+    """Draft the end of each condition, the inventory first so that the node never looks ready."""
     in_order = sorted(conditions, key=lambda event: not npu.NPU_INVENTORY.matches(event))
     return [
         replace(_closing(bus.NODE_FORGOTTEN, event, reason), space=event.space)
@@ -48,7 +50,7 @@ def pausing(reason: str) -> list[Draft]:
 
 
 def resuming(pauses: Sequence[Event], reason: str) -> list[Draft]:
-    """The breaker is rearmed first, or the same faults would trip it again."""
+    """Draft the end of pauses. The breaker is rearmed first, or the same faults would trip it."""
     note = catalog.Note(reason=reason)
     rearming = [
         bus.BREAKER_REARMED.draft(note, condition="breaker/rearmed", cause=each.id)
@@ -59,5 +61,5 @@ def resuming(pauses: Sequence[Event], reason: str) -> list[Draft]:
 
 
 def _closing(kind: catalog.Kind[catalog.Note], opened: Event, reason: str) -> Draft:
-    """A person's word stands even if the condition has been replaced meanwhile."""
+    """Draft the end of a condition. It stands even if the condition is replaced meanwhile."""
     return replace(kind.closing(opened, catalog.Note(reason=reason)), expect=None)

@@ -1,16 +1,17 @@
+"""The commands `ftbus automation pause` and `resume`."""
+
 import asyncio
 
 import typer
 
-from ftbus import Event, catalog
+from ftbus import Event
 from ftbus.cli.options import AsJson, CredentialsFile, Url
 from ftbus.cli.output import print_json, say
+from ftbus.events.catalog import bus
 from ftbus_agents.console.operator import actions
-from ftbus_agents.console.operator.console import NO_REASON, Reason, open_console
+from ftbus_agents.console.operator.session import NO_REASON, Reason, open_session
 
 automation = typer.Typer()
-
-bus = catalog.bus
 
 _PAUSES = f"name={bus.AUTOMATION_PAUSED.name}|{bus.PAUSE_PLANNED.name}"
 
@@ -30,8 +31,8 @@ def pause(
     """
 
     async def main() -> None:
-        async with open_console(url, credentials, filter=_PAUSES) as console:
-            await console.send(actions.pausing(reason))
+        async with open_session(url, credentials, filter=_PAUSES) as session:
+            await session.send(actions.pausing(reason))
 
     asyncio.run(main())
     if as_json:
@@ -53,9 +54,9 @@ def resume(
     """
 
     async def main() -> list[Event]:
-        async with open_console(url, credentials, filter=_PAUSES) as console:
-            pauses = list(console.watch.open.values())
-            await console.send(actions.resuming(pauses, reason))
+        async with open_session(url, credentials, filter=_PAUSES) as session:
+            pauses = list(session.watch.open.values())
+            await session.send(actions.resuming(pauses, reason))
             return pauses
 
     pauses = asyncio.run(main())

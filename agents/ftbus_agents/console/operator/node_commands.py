@@ -1,3 +1,5 @@
+"""The commands `ftbus node list`, `hold`, `release` and `forget`."""
+
 import asyncio
 from dataclasses import asdict
 from typing import Annotated
@@ -9,7 +11,7 @@ from ftbus.cli.options import AsJson, CredentialsFile, Url, duration
 from ftbus.cli.output import print_json, print_table, say
 from ftbus.hostlist import expand_all, ranges
 from ftbus_agents.console.operator import actions, nodes
-from ftbus_agents.console.operator.console import NO_REASON, Console, Reason, open_console
+from ftbus_agents.console.operator.session import NO_REASON, OperatorSession, Reason, open_session
 from ftbus_agents.fleet.state import NodeState
 
 node = typer.Typer()
@@ -39,9 +41,9 @@ def list_nodes(
     names = expand_all(hosts or [])
 
     async def main() -> list[nodes.NodeSummary]:
-        async with open_console(url, credentials, role=None) as console:
-            _check_known(console, names)
-            return _summaries(console, names or sorted(console.fleet.nodes))
+        async with open_session(url, credentials, role=None) as session:
+            _check_known(session, names)
+            return _summaries(session, names or sorted(session.fleet.nodes))
 
     summaries = asyncio.run(main())
     if as_json:
@@ -55,15 +57,9 @@ def list_nodes(
 
 def _row(summary: nodes.NodeSummary) -> list[object]:
     labels = ",".join(f"{key}={value}" for key, value in sorted(summary.labels.items()))
-    holds = "; ".join(map(_told, summary.holds))
-    return [
-        summary.node,
-        summary.state,
-        *summary.chips.values(),
-        ",".join(summary.jobs),
-        labels,
-        holds,
-    ]
+    holds = "; ".join(map(_describe_hold, summary.holds))
+    jobs = ",".join(summary.jobs)
+    return [summary.node, summary.state, *summary.chips.values(), jobs, labels, holds]
 
 
 @node.command()
@@ -88,17 +84,17 @@ def hold(
     names = expand_all(hosts)
 
     async def main() -> tuple[list[nodes.NodeSummary], list[str]]:
-        async with open_console(url, credentials) as console:
-            _check_known(console, names)
-            states = [_state(console, name) for name in names]
-            await console.send(
+        async with open_session(url, credentials) as session:
+            _check_known(session, names)
+            states = [session.fleet.node(name) for name in names]
+            await session.send(
                 draft
                 for state in states
                 for draft in actions.holding(state, reason, maintenance=maintenance)
             )
             awaited = names if maintenance else []
-            late = await _await_agents(console, awaited, "maintenance", timeout)
-            return _summaries(console, names), late
+            late = await _await_agents(session, awaited, "maintenance", timeout)
+            return _summaries(session, names), late
 
     summaries, late = asyncio.run(main())
     if as_json:
@@ -110,7 +106,7 @@ def hold(
             say(f"  still running: {', '.join(each.jobs)}")
     if late:
         raise BusError(
-            f"the hold stands, but the driver may still be loaded on {_some(late)}: "
+            f"the hold stands, but the driver may still be loaded on {_first_few(late)}: "
             "the agent is silent, or has not let go in time"
         )
 
@@ -133,19 +129,19 @@ def release(
     names = expand_all(hosts)
 
     async def main() -> tuple[list[nodes.NodeSummary], list[str]]:
-        async with open_console(url, credentials) as console:
-            _check_known(console, names)
-            states = [_state(console, name) for name in names]
+        async with open_session(url, credentials) as session:
+            _check_known(session, names)
+            states = [session.fleet.node(name) for name in names]
             upgraded = [state.name for state in states if state.in_maintenance]
-            await console.send(
+            await session.send(
                 draft for state in states for draft in actions.releasing(state, reason)
             )
-            late = await _await_agents(console, upgraded, "ready", timeout)
-            await console.until(
-                lambda: not any(each.holds for each in _summaries(console, names)),
+            late = await _await_agents(session, upgraded, "ready", timeout)
+            await session.until(
+                lambda: not any(each.holds for each in _summaries(session, names)),
                 _SETTLE_S,
             )
-            return _summaries(console, names), late
+            return _summaries(session, names), late
 
     summaries, late = asyncio.run(main())
     if as_json:
@@ -153,10 +149,10 @@ def release(
     for each in () if as_json else summaries:
         say(f"{each.node}: released{', but still held by' * bool(each.holds)}")
         for hold in each.holds:
-            say(f"  {_told(hold)}")
+            say(f"  {_describe_hold(hold)}")
     if late:
         raise BusError(
-            f"the release stands, but the chips of {_some(late)} are not verified: "
+            f"the release stands, but the chips of {_first_few(late)} are not verified: "
             "the agent is silent, or cannot read them yet"
         )
 
@@ -178,20 +174,20 @@ def forget(
     names = expand_all(hosts)
 
     async def main() -> dict[str, int]:
-        async with open_console(url, credentials) as console:
+        async with open_session(url, credentials) as session:
             conditions: dict[str, list[Event]] = {name: [] for name in names}
-            for event in console.watch.open.values():
+            for event in session.watch.open.values():
                 if event.node in conditions:
                     conditions[event.node].append(event)
-            _check_known(console, [name for name in names if not conditions[name]])
-            if busy := [name for name in names if _is_being_reset(_state(console, name))]:
-                raise BusError(f"a reset is under way on {_some(busy)}; nothing was forgotten")
-            if busy := [name for name in names if _runs_ranks(_state(console, name))]:
+            _check_known(session, [name for name in names if not conditions[name]])
+            if busy := [name for name in names if _is_being_reset(session.fleet.node(name))]:
+                raise BusError(f"a reset is under way on {_first_few(busy)}; nothing was forgotten")
+            if busy := [name for name in names if _runs_ranks(session.fleet.node(name))]:
                 raise BusError(
-                    f"the agent of {_some(busy)} is there, and would end its running jobs;"
+                    f"the agent of {_first_few(busy)} is there, and would end its running jobs;"
                     " nothing was forgotten"
                 )
-            await console.send(
+            await session.send(
                 draft for each in conditions.values() for draft in actions.forgetting(each, reason)
             )
             return {name: len(each) for name, each in conditions.items()}
@@ -204,46 +200,42 @@ def forget(
 
 
 def _is_being_reset(state: NodeState) -> bool:
-    """Closing its request would hand chips that are booting to the scheduler."""
+    """Whether a reset is running. Closing its request would offer booting chips to jobs."""
     return bool(state.all(catalog.resets.RESET_ORDERED)) and not state.lost
 
 
 def _runs_ranks(state: NodeState) -> bool:
-    """An agent ends the ranks whose order has closed."""
+    """Whether the agent runs ranks, which it would end if their order were closed."""
     return bool(state.all(catalog.scheduling.RANKS_ORDERED)) and not state.lost
 
 
-def _check_known(console: Console, names: list[str]) -> None:
-    if unknown := [name for name in names if name not in console.fleet.nodes]:
-        raise InvalidInput(f"there is no node named {_some(unknown)}; see `ftbus node list`")
+def _check_known(session: OperatorSession, names: list[str]) -> None:
+    if unknown := [name for name in names if name not in session.fleet.nodes]:
+        raise InvalidInput(f"there is no node named {_first_few(unknown)}; see `ftbus node list`")
 
 
-def _state(console: Console, name: str) -> NodeState:
-    return console.fleet.node(name)
-
-
-def _summaries(console: Console, names: list[str]) -> list[nodes.NodeSummary]:
-    return [nodes.summarize(_state(console, name)) for name in names]
+def _summaries(session: OperatorSession, names: list[str]) -> list[nodes.NodeSummary]:
+    return [nodes.summarize(session.fleet.node(name)) for name in names]
 
 
 async def _await_agents(
-    console: Console, names: list[str], wanted: str, timeout_s: float
+    session: OperatorSession, names: list[str], wanted: str, timeout_s: float
 ) -> list[str]:
-    """Returns the nodes whose inventory has not reached that state."""
+    """Wait for the nodes' inventories to reach a state, and return the nodes that did not."""
 
     def late() -> list[NodeState]:
-        states = (_state(console, name) for name in names)
+        states = (session.fleet.node(name) for name in names)
         return [each for each in states if not each.inventory or each.inventory.state != wanted]
 
-    await console.until(lambda: all(each.lost for each in late()), timeout_s)
+    await session.until(lambda: all(each.lost for each in late()), timeout_s)
     return [each.name for each in late()]
 
 
-def _told(hold: nodes.ListedHold) -> str:
+def _describe_hold(hold: nodes.ListedHold) -> str:
     who = f" ({hold.by})" if hold.by else ""
     where = "" if hold.devices is None else f" on {ranges(hold.devices)}"
     return f"{hold.kind}{who}{where}: {hold.reason}"
 
 
-def _some(names: list[str]) -> str:
+def _first_few(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ftbus import catalog
+from ftbus.events.catalog import resets, scheduling
 from ftbus_agents.fleet.availability import Availability, HoldReason, availability_of
 from ftbus_agents.fleet.state import NodeState
-
-resets, scheduling = catalog.resets, catalog.scheduling
 
 CHIP_STATES = ("free", "used", "faulty", "held")
 

@@ -1,16 +1,15 @@
 """How nodes, chips and events look in `top`. Each state has a sign as well as a colour."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rich.text import Text
 
 from ftbus import Event, Severity, catalog
 from ftbus.cli.output import SEVERITY_STYLES, plain
-from ftbus_agents.console.phrases import payload_of, phrase, whom
-from ftbus_agents.console.summary import NodeView
+from ftbus_agents.console.phrases import describe, graded_code, job_and_ranks, job_tag
+from ftbus_agents.console.summary import NodeOverview
 from ftbus_agents.fleet.state import NodeState
-
-npu = catalog.npu
 
 SIGNS = {
     "fatal": ("F", "bold white on red"),
@@ -31,32 +30,35 @@ _STATES_OF_HOLDS = {
 
 @dataclass(frozen=True, slots=True)
 class ChipView:
+    """A chip with its worst state, which is a key of `SIGNS`, and notes on all that is on it."""
+
     chip: catalog.npu.Chip
     state: str
     notes: list[str]
 
 
-def chip_views(node: NodeState, view: NodeView) -> list[ChipView]:
+def chip_views(node: NodeState, view: NodeOverview) -> list[ChipView]:
     chips = node.inventory.chips if node.inventory else ()
+    # For each chip: every state that it is in, with the words that say why.
     facts: dict[int, list[tuple[str, str]]] = {chip.device: [] for chip in chips}
 
-    def note(device: int, state: str, text: str) -> None:
-        facts.get(device, []).append((state, text))
+    def note(devices: Iterable[int] | None, state: str, text: str) -> None:
+        for device in facts if devices is None else devices:
+            facts.get(device, []).append((state, text))
 
-    for each in node.all(npu.NPU_FAULT):
-        severity = each.payload.level.severity
+    # Problems with no code, which are failed probes and isolations, come below with the holds.
+    for problem in (each for each in node.problems if each.code):
+        severity = problem.level.severity if problem.level else problem.event.severity
         state = "free" if severity is Severity.INFO else severity
-        note(each.payload.device, state, f"{each.payload.code} {each.payload.level}")
+        note(None if problem.device is None else [problem.device], state, graded_code(problem))
     for allocation in node.all(catalog.scheduling.CHIPS_ALLOCATED):
         for seat in allocation.payload.seats:
             ranks = () if seat.rank is None else (seat.rank,)
-            note(seat.device, "used", whom(allocation.event.job, ranks))
+            note([seat.device], "used", job_and_ranks(allocation.event.job, ranks))
     for bound in node.all(catalog.ranks.RANK_BOUND):
-        for device in bound.payload.devices:
-            note(device, "used", whom(bound.event.job, bound.event.ranks))
+        note(bound.payload.devices, "used", job_and_ranks(bound.event.job, bound.event.ranks))
     for hold in (each for each in view.summary.holds if each.kind != "fault"):
-        for device in facts if hold.devices is None else hold.devices:
-            note(device, _STATES_OF_HOLDS.get(hold.kind, "held"), f"{hold.kind}: {hold.reason}")
+        note(hold.devices, _STATES_OF_HOLDS.get(hold.kind, "held"), f"{hold.kind}: {hold.reason}")
     return [
         ChipView(
             chip,
@@ -68,7 +70,7 @@ def chip_views(node: NodeState, view: NodeView) -> list[ChipView]:
 
 
 def _worst(states: list[str], *, lost: bool) -> str:
-    """What a silent agent last said may no longer be so."""
+    """Return the worst state, or "unknown" if the agent is silent and they may all be stale."""
     return "unknown" if lost else min(states, key=list(SIGNS).index, default="free")
 
 
@@ -77,7 +79,7 @@ def sign(state: str) -> Text:
 
 
 def node_state(chips: list[ChipView]) -> str:
-    """A hold outranks use here, or a node with one job would hide it."""
+    """Return one state for a whole node. A hold outranks use, or one job would hide it."""
     states = [each.state for each in chips]
     worst = _worst(states, lost=not chips)
     return "held" if worst == "used" and "held" in states else worst
@@ -96,13 +98,13 @@ def chip_line(view: ChipView) -> Text:
 
 
 def brief_event_line(event: Event) -> Text:
-    """Narrower than `monitor`'s, for 80 columns."""
+    """Return an event's line, shorter than `ftbus monitor`'s so that it fits 80 columns."""
     parts = [
         plain(f"{event.stored.astimezone():%H:%M:%S}", "dim"),
         plain(f"{event.severity:<7}", SEVERITY_STYLES[event.severity]),
         plain(event.name, "bold"),
         plain(event.node or ""),
-        plain(f"[{whom(event.job, event.ranks)}]" if event.job else "", "cyan"),
-        plain(phrase(event, payload_of(event))),
+        job_tag(event.job, event.ranks),
+        plain(describe(event)),
     ]
     return Text(" ").join(filter(None, parts))

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import itertools
 from collections import deque
+from collections.abc import Mapping
 from datetime import datetime
 
 import ftbus
 from ftbus_agents.console.broker import ask_broker
-from ftbus_agents.console.summary import Board, Broker, NodeView
+from ftbus_agents.console.summary import NODE_OVERVIEWS, BrokerStatus, NodeOverview
 from ftbus_agents.console.top.cells import ChipView, chip_views
+from ftbus_agents.fleet.state import Fleet
 
 _CHANGES_PER_STEP = 50
 _BATCH_S = 0.25  # what opens and closes within this costs one change
@@ -28,14 +30,14 @@ class Feed:
 
     def __init__(self, bus: ftbus.Bus) -> None:
         self.bus = bus
-        self.board = Board()
-        self.broker: Broker | None = None  # None until the fleet has been read once
+        self.fleet = Fleet()
+        self.broker: BrokerStatus | None = None  # None until the fleet has been read once
         self.version = 0  # grows with each change to the fleet or to the broker's status
         self.events: deque[ftbus.Event] = deque(maxlen=_KEPT_EVENTS)
         self.has_skipped = False
         self._watch = bus.watch()
         self._filters: asyncio.Queue[str] = asyncio.Queue()
-        self._chips: dict[str, tuple[NodeView, list[ChipView]]] = {}
+        self._chips: dict[str, tuple[NodeOverview, list[ChipView]]] = {}
         self._stale_since: datetime | None = None
 
     def stale_since(self) -> datetime | None:
@@ -46,12 +48,15 @@ class Feed:
             self._stale_since = datetime.now().astimezone()
         return self._stale_since
 
+    def nodes(self) -> Mapping[str, NodeOverview]:
+        return NODE_OVERVIEWS.of(self.fleet)
+
     def chips(self, node: str) -> list[ChipView]:
         """Return a node's chips, which are worked out on demand and once for each change."""
-        if (view := self.board.views().get(node)) is None:
+        if (view := self.nodes().get(node)) is None:
             return []
         if node not in self._chips or self._chips[node][0] is not view:
-            self._chips[node] = view, chip_views(self.board.fleet.nodes[node], view)
+            self._chips[node] = view, chip_views(self.fleet.nodes[node], view)
         return self._chips[node][1]
 
     def set_filter(self, filter: str) -> None:
@@ -79,8 +84,8 @@ class Feed:
         latest = iter({change.key: change for change in await self._watch.changes()}.values())
         while step := list(itertools.islice(latest, _CHANGES_PER_STEP)):
             for change in step:
-                self.board.apply(change.event, ended=change.ended)
-            self.board.views()
+                self.fleet.apply(change.event, ended=change.ended)
+            self.nodes()  # sums up the changed nodes now, so that no draw has to do them all
             self.version += 1
             # A key takes many turns of the loop, which must not each carry a step.
             await asyncio.sleep(0 if self.broker is None else _PAUSE_S / 2)
@@ -91,7 +96,7 @@ class Feed:
             self.version += 1
             await asyncio.sleep(_ASK_EVERY_S)
 
-    async def _broker_status(self) -> Broker:
+    async def _broker_status(self) -> BrokerStatus:
         """Ask the broker for its status, again and again while it is away."""
         while True:
             with contextlib.suppress(ftbus.Unreachable, ftbus.OutcomeUnknown):

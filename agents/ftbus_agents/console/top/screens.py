@@ -17,7 +17,7 @@ from ftbus_agents.console import overview
 from ftbus_agents.console.explain.report import Subject
 from ftbus_agents.console.explain.search import fetch_report
 from ftbus_agents.console.explain.text import report_lines
-from ftbus_agents.console.summary import Job, NodeView
+from ftbus_agents.console.summary import JobRow, NodeOverview, summarize_fleet
 from ftbus_agents.console.top import cells
 from ftbus_agents.console.top.feed import Feed
 from ftbus_agents.console.top.grid import Grid
@@ -96,10 +96,10 @@ class BusScreen(Screen[None]):
         """Return the line for a chip, a job or an open condition."""
         if isinstance(row, cells.ChipView):
             return cells.chip_line(row)
-        if isinstance(row, Job):
+        if isinstance(row, JobRow):
             label, line = "job", overview.job_line(row)
         else:
-            label, line = _LABELS[row.section], overview.item_line(row, self.feed.bus.now())
+            label, line = _LABELS[row.section], overview.condition_line(row, self.feed.bus.now())
         return Text.assemble(plain(f"{label:<6}", "bold"), line)
 
     def explain(self, subject: Subject) -> None:
@@ -110,7 +110,7 @@ def _row_key(row: Any) -> Any:
     """Return what identifies a row from one draw to the next, so that the cursor stays on it."""
     if isinstance(row, cells.ChipView):
         return "chip", row.chip.device
-    return row.job if isinstance(row, Job) else row.seq
+    return row.job if isinstance(row, JobRow) else row.seq
 
 
 class FleetScreen(BusScreen):
@@ -144,7 +144,7 @@ class FleetScreen(BusScreen):
 
     def draw(self) -> None:
         assert self.feed.broker is not None
-        summary = self.feed.board.summary(self.feed.broker, self.feed.bus.now())
+        summary = summarize_fleet(self.feed.fleet, self.feed.broker, self.feed.bus.now())
         warnings = [plain(f"! {each}", "yellow") for each in summary.warnings]
         self.query_one("#headline", Static).update(
             Text("\n").join(overview.headline(summary) + warnings)
@@ -157,7 +157,7 @@ class FleetScreen(BusScreen):
 
     def _draw_map(self) -> None:
         """Show each node with its name and chips if all fit, and otherwise as a single sign."""
-        views = sorted(self.feed.board.views().values(), key=lambda view: view.rank)
+        views = sorted(self.feed.nodes().values(), key=lambda view: view.sort_key)
         grid = self.query_one("#map", Grid)
         names = min(_LONGEST_NAME, max((len(view.summary.node) for view in views), default=0))
         width = names + 3 + max((sum(view.summary.chips.values()) for view in views), default=1)
@@ -167,10 +167,10 @@ class FleetScreen(BusScreen):
             grid.show(views, lambda view: cells.sign(cells.node_state(self._chips(view))), 1)
         self.on_grid_moved()
 
-    def _chips(self, view: NodeView) -> list[cells.ChipView]:
+    def _chips(self, view: NodeOverview) -> list[cells.ChipView]:
         return self.feed.chips(view.summary.node)
 
-    def _node_cell(self, view: NodeView, name_width: int) -> Text:
+    def _node_cell(self, view: NodeOverview, name_width: int) -> Text:
         return cells.node_cell(view.summary.node, self._chips(view), name_width)
 
     def on_grid_moved(self) -> None:
@@ -181,11 +181,11 @@ class FleetScreen(BusScreen):
         grid.border_title = title
 
     def on_grid_chosen(self, chosen: Grid.Chosen) -> None:
-        if isinstance(cell := chosen.cell, NodeView):
+        if isinstance(cell := chosen.cell, NodeOverview):
             self.app.push_screen(NodeScreen(self.feed, cell.summary.node))
         else:
             self.explain(
-                Subject(job=cell.job) if isinstance(cell, Job) else Subject(event=str(cell.seq))
+                Subject(job=cell.job) if isinstance(cell, JobRow) else Subject(event=str(cell.seq))
             )
 
     def on_input_submitted(self, submitted: Input.Submitted) -> None:
@@ -219,14 +219,13 @@ class NodeScreen(BusScreen):
     def draw(self) -> None:
         headline, pane = self.query_one("#headline", Static), self.query_one("#chips", Grid)
         pane.border_title = "Chips, and what is open"
-        if (view := self.feed.board.views().get(self._node)) is None:
+        if (view := self.feed.nodes().get(self._node)) is None:
             headline.update(plain(f"{self._node} is no longer on the bus", "bold"))
             pane.show([], self.row_line)
             return
         labels = "".join(f"  {key}={value}" for key, value in sorted(view.summary.labels.items()))
         headline.update(plain(f"{self._node}: {view.summary.state}{labels}", "bold"))
-        items = [item for items in view.items.values() for item in items]
-        pane.show([*self.feed.chips(self._node), *items], self.row_line)
+        pane.show([*self.feed.chips(self._node), *view.items], self.row_line)
 
     def on_grid_chosen(self, chosen: Grid.Chosen) -> None:
         if isinstance(chosen.cell, cells.ChipView):

@@ -9,6 +9,7 @@ import re
 
 from ftbus import Draft, Event, catalog
 from ftbus.hostlist import ranges
+from ftbus_agents.fleet import names
 from ftbus_agents.fleet.availability import RESTRICTED_NODES
 from ftbus_agents.fleet.indexes import NodeIndex
 from ftbus_agents.fleet.names import RESET_HOLDS, SCHEDULER_HOLDS
@@ -109,7 +110,7 @@ def reconcile_drains(run: SchedulerPass) -> None:
         scheduling.GROUP_DRAINED.draft(
             scheduling.Drained(devices=request.payload.devices, request=request.event.id),
             node=node,
-            condition=f"drained/{ranges(request.payload.devices)}",
+            condition=names.DRAINED_GROUPS.name(ranges(request.payload.devices)),
             cause=request.event.id,
         )
         for request in run.fleet.all(resets.RESET_REQUESTED)

@@ -1,4 +1,4 @@
-"""An operator's connection, with the fleet in view."""
+"""An operator's connection to the bus, and the --reason option that its commands share."""
 
 import asyncio
 import contextlib
@@ -29,22 +29,24 @@ Reason = Annotated[
 NO_REASON = "no reason given"
 
 
-class Console:
+class OperatorSession:
+    """A connection, with a copy of the fleet that moves on only when a method is awaited."""
+
     def __init__(self, bus: ftbus.Bus, watch: ftbus.Watch) -> None:
         self.fleet = Fleet()
         self.watch = watch
         self._bus = bus
 
     async def send(self, drafts: Iterable[ftbus.Draft]) -> None:
-        """They are stored in order, and show in `fleet` at once."""
+        """Publish events in order, and apply them to `fleet` at once."""
         for event in await asyncio.gather(*map(self._bus.send, drafts)):
             self.fleet.apply(event)
 
-    async def until(self, is_so: Callable[[], object], timeout_s: float) -> None:
-        """Follow the bus until it is so, or the time is up."""
+    async def until(self, is_true: Callable[[], object], timeout_s: float) -> None:
+        """Follow the bus until `is_true` holds or the time is up. The caller checks which."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                while not is_so():
+                while not is_true():
                     await self.catch_up()
 
     async def catch_up(self) -> None:
@@ -53,13 +55,14 @@ class Console:
 
 
 @contextlib.asynccontextmanager
-async def open_console(
+async def open_session(
     url: str | None, credentials: Path | None, *, role: str | None = "operator", filter: str = ""
-) -> AsyncIterator[Console]:
+) -> AsyncIterator[OperatorSession]:
+    """Connect, and read the open conditions that `filter` selects."""
     async with (
         ftbus.connect(url, credentials=credentials, name="cli", role=role) as bus,
         bus.watch(filter) as watch,
     ):
-        console = Console(bus, watch)
-        await console.catch_up()
-        yield console
+        session = OperatorSession(bus, watch)
+        await session.catch_up()
+        yield session
