@@ -28,8 +28,7 @@ from benchmarks.report import figure, heading, milliseconds, percentile
 from ftbus.workload.identity import Identity
 from ftbus.workload.launch import Options
 from ftbus.workload.session import Session
-from ftbus_agents.node.daemon import open_node
-from ftbus_agents.node.ranks import Ranks
+from ftbus_agents.node.daemon import NodeAgent
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.npu.driver.config import SimulatedChips
 from tests.support.cluster import Cluster
@@ -151,8 +150,8 @@ def host_nodes(pipe, folder, numbers):
         cluster = Cluster(folder)
         chips = SimulatedChips("910B", folder / name / "chips", name)
         settings = AgentSettings(name, chips, folder / name, cluster.socket(name), cluster.url)
-        async with open_node(settings) as node, node.connection.running():
-            await asyncio.gather(Ranks(node).run(), node.socket.run())
+        async with NodeAgent.open(settings) as node, node.connection.running():
+            await asyncio.gather(node.ranks.run(), node.socket.run())
 
     async def main():
         await asyncio.gather(*(serve(f"n{number}") for number in numbers))

@@ -1,8 +1,13 @@
 """An agent's outgoing events: kept on disk until the broker has them, through restarts too.
 
-Memory is the queue and the file its mirror, so a node whose disk is full still reports faults.
-Each run numbers its events as a new producer, after resending those that the last run had
-numbered. So a mirror that fell behind can double an event, but never hide one.
+An event first waits in a *lane*: the agent's own, or that of the local user who handed it over. It
+then moves to the outbox, gets its number, is written to disk, and is sent. The broker's receipt
+erases it. The same file holds the agent's *notes*, which are named JSON values. A note and an event
+from one turn of the event loop are written in one transaction.
+
+The queues are in memory and the file is their copy, so a node whose disk is full still reports
+faults. Each run numbers its events as a new producer, after resending those that the last run had
+numbered. So a copy that fell behind can double an event, but never hide one.
 """
 
 import asyncio
@@ -11,8 +16,9 @@ import json
 import logging
 import sqlite3
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -45,64 +51,70 @@ FORMAT = Format(
 # Few enough that a new fault is never far behind the events already in flight.
 _IN_FLIGHT = 256
 _RETRY_FULL_S = 1.0
-_LOSS_NOTE = "dropped"
+_LOSS_NOTE = "dropped"  # pairs of a lane and its counts of dropped events, by severity
 
 Write = tuple[str, Sequence[object]]
 
 
+@dataclass(eq=False)
 class Spool:
-    def __init__(
-        self, path: Path, connection: Connection, node: str, capacity: int = BACKLOG_EVENTS
-    ) -> None:
-        self.on_refused: list[Callable[[Event, Rejected], None]] = []
-        self.on_settled: list[Callable[[], None]] = []
-        self._connection = connection
-        self._node = node
-        self._capacity = capacity
+    """Owns the spool's file, the events that no broker has stored yet, and the notes."""
+
+    path: Path
+    connection: Connection
+    node: str
+    on_settled: Callable[[], None]  # the broker has answered for some events
+    on_refused: Callable[[Event, Rejected], None]
+    capacity: int = BACKLOG_EVENTS  # of each lane
+
+    def __post_init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._ids = wire.event_ids()
-        self._database = open_database(path, FORMAT, _verify)
+        self._database = open_database(self.path, FORMAT, _verify)
         # The agent's own queue is under None. Each user has another, and can overflow only that.
-        self._backlogs: dict[str | None, Backlog] = {}
+        self._backlogs: dict[str | None, Backlog] = defaultdict(lambda: Backlog(self.capacity))
         self._writes: list[Write] = []
         self._after_sync: list[Callable[[], None]] = []
         self._pump_due: asyncio.Handle | None = None
         self._disk_failing = False
         self._notes: dict[str, str] = dict(self._database.execute("SELECT name, value FROM notes"))
         self._changed_notes: set[str] = set()
-        self._outbox, last_row = self._recover()
-        self._inherited = bool(self._outbox)
+        self._outbox = self._recover()
+        self._resending = bool(self._outbox)  # the outbox is still the last run's
+        [(last_row,)] = self._database.execute("SELECT coalesce(max(id), 0) FROM events")
         self._rows = itertools.count(last_row + 1)
-        connection.parties[self] = None
-        connection.by_type[Receipts] = self._on_receipts
+        self.connection.parties[self] = None
+        self.connection.by_type[Receipts] = self._on_receipts
 
-    def _recover(self) -> tuple[Outbox, int]:
+    def _recover(self) -> Outbox:
+        """Fill the lanes from the file, and return the events that the last run had numbered."""
         rows = self._database.execute(
             "SELECT id, producer, number, user, handed_over, severity, body FROM events ORDER BY id"
-        ).fetchall()
-        producer = next((row[1] for row in rows if row[1]), None)
-        numbered = []
+        )
+        producer, numbered = None, []
         for row_id, sender, number, user, handed_over, severity, body in rows:
             parcel = Parcel(body, Severity(severity), user=user, tag=row_id)
+            producer = producer or sender
             if sender and sender == producer:
                 parcel.number = number
                 numbered.append(parcel)
             else:
                 self._enqueue(user if handed_over else None, parcel)
         for lane, dropped in self.recall(_LOSS_NOTE) or ():
-            self._backlog(lane).dropped += Counter(dropped)
+            self._backlogs[lane].dropped += Counter(dropped)
         numbered.sort(key=lambda parcel: parcel.number)
-        return Outbox(producer, numbered), rows[-1][0] if rows else 0
+        return Outbox(producer, numbered)
 
     def __len__(self) -> int:
         return len(self._outbox) + sum(map(len, self._backlogs.values()))
 
     def waiting_for(self, user: str | None) -> int:
-        """How many of a user's events, or with None the agent's own, are not yet in flight."""
+        """Count the events in a user's lane, or with None in the agent's own."""
         return len(self._backlogs.get(user, ()))
 
     @property
     def own_events_stored(self) -> bool:
+        """Whether the broker has answered for all of the agent's own events."""
         return not self.waiting_for(None) and not self._outbox
 
     def publish(self, draft: Draft, *, user: str | None = None) -> Event:
@@ -114,11 +126,11 @@ class Spool:
         self._store(None, parcel)
         role = Role.AGENT if user is None else Role.LOCAL
         owner = user or event.owner
-        wire.stamp(event, {"node": self._node, "role": role.value, "user": user, "owner": owner})
+        wire.stamp(event, {"node": self.node, "role": role.value, "user": user, "owner": owner})
         return event
 
     def _wrap(self, draft: Draft, user: str | None) -> tuple[Event, Parcel]:
-        event, body = wire.from_draft(draft, next(self._ids), self._connection.name, time.time())
+        event, body = wire.from_draft(draft, next(self._ids), self.connection.name, time.time())
         return event, Parcel(body, event.severity, user=user)
 
     def hand_over(self, event: Event, user: str) -> None:
@@ -147,27 +159,22 @@ class Spool:
         return [json.loads(text) for name, text in self._notes.items() if name.startswith(prefix)]
 
     def _store(self, lane: str | None, parcel: Parcel) -> None:
-        self._mirror(parcel, handed_over=lane is not None)
+        self._insert_row(parcel, handed_over=lane is not None)
         self._enqueue(lane, parcel)
         self._pump_soon()
 
-    def _mirror(self, parcel: Parcel, *, handed_over: bool) -> None:
+    def _insert_row(self, parcel: Parcel, *, handed_over: bool) -> None:
         parcel.tag = next(self._rows)
         row = [parcel.tag, parcel.user, handed_over, parcel.severity.value, checksum(parcel.body)]
         self._writes.append(
             ("INSERT INTO events VALUES (?, NULL, NULL, ?, ?, ?, ?, ?)", [*row, parcel.body])
         )
 
-    def _backlog(self, lane: str | None) -> Backlog:
-        if lane not in self._backlogs:
-            self._backlogs[lane] = Backlog(self._capacity)
-        return self._backlogs[lane]
-
     def _enqueue(self, lane: str | None, parcel: Parcel) -> None:
-        for dropped in self._backlog(lane).add(parcel):
-            self._erase(dropped)
+        for dropped in self._backlogs[lane].add(parcel):
+            self._delete_row(dropped)
 
-    def _erase(self, parcel: Parcel) -> None:
+    def _delete_row(self, parcel: Parcel) -> None:
         self._writes.append(("DELETE FROM events WHERE id = ?", [parcel.tag]))
 
     def _pump_soon(self) -> None:
@@ -175,9 +182,10 @@ class Spool:
             self._pump_due = self._loop.call_soon(self._pump)
 
     def _pump(self) -> None:
-        if self._inherited and not self._outbox:
-            self._inherited, self._outbox = False, Outbox()
-        if self._connection.up and not self._inherited:
+        """Number the next events, write everything to disk, and only then send them."""
+        if self._resending and not self._outbox:
+            self._resending, self._outbox = False, Outbox()
+        if self.connection.up and not self._resending:
             self._fill_outbox()
             for parcel in self._outbox.number_waiting():
                 numbering = [self._outbox.producer, parcel.number, parcel.tag]
@@ -186,16 +194,16 @@ class Spool:
                 )
         self.sync()
         self._pump_due = None
-        if self._connection.up:
+        if self.connection.up:
             for message in self._outbox.batches():
-                self._connection.send(message)
-            self._connection.link.flush()
+                self.connection.send(message)
+            self.connection.link.flush()
         callbacks, self._after_sync = self._after_sync, []
         for callback in callbacks:
             callback()
 
     def _fill_outbox(self) -> None:
-        """The agent's own events first, and then the users' in equal shares."""
+        """Take the agent's own events first, and then the users' in equal shares."""
         users = [lane for lane, backlog in self._backlogs.items() if lane is not None and backlog]
         self._take_from(None, 2 * _IN_FLIGHT - len(self._outbox))
         room = _IN_FLIGHT - len(self._outbox)
@@ -203,16 +211,16 @@ class Spool:
             self._take_from(lane, max(1, room // len(users)))
 
     def _take_from(self, lane: str | None, most: int) -> None:
-        backlog = self._backlog(lane)
+        backlog = self._backlogs[lane]
         if most > 0 and (report := backlog.take_loss_report()):
             _, parcel = self._wrap(report, lane)
-            self._mirror(parcel, handed_over=lane is not None)
+            self._insert_row(parcel, handed_over=lane is not None)
             self._outbox.add(parcel)
         for _ in range(min(most, len(backlog))):
             self._outbox.add(backlog.take())
 
     def sync(self) -> bool:
-        """Write now. False if the disk failed, and what is in memory will not survive a restart."""
+        """Write to disk now. Return False if that failed, so that a restart would lose things."""
         losses = [[lane, each.dropped] for lane, each in self._backlogs.items() if each.dropped]
         if losses or _LOSS_NOTE in self._notes:
             self.remember(_LOSS_NOTE, losses or None)
@@ -231,7 +239,7 @@ class Spool:
                 log.error("the spool is in memory only: %s", error)
             self._disk_failing = True
             # Kept for when there is room again, but not without bound.
-            del self._writes[10 * self._capacity :]
+            del self._writes[10 * self.capacity :]
             return False
         self._writes, self._changed_notes, self._disk_failing = [], set(), False
         return True
@@ -239,32 +247,29 @@ class Spool:
     def _on_receipts(self, message: Receipts) -> None:
         if message.producer != self._outbox.producer:
             return
-        if message.code:
+        if message.code:  # the broker took none of the batch, as when its disk is full
             self._loop.call_later(_RETRY_FULL_S, self._resend_if_stuck, self._oldest())
             return
         for receipt, parcels in self._outbox.settle(message):
             for parcel in parcels:
-                self._erase(parcel)
+                self._delete_row(parcel)
                 if receipt.code:
-                    self._report(parcel, rejection(receipt.code, receipt.reason))
+                    self._report_refusal(parcel, rejection(receipt.code, receipt.reason))
         self._pump_soon()
-        for settled in self.on_settled:
-            settled()
+        self.on_settled()
 
-    def _report(self, parcel: Parcel, refusal: Rejected) -> None:
+    def _report_refusal(self, parcel: Parcel, refusal: Rejected) -> None:
         event = wire.decode(parcel.body)
         wire.stamp(event, {"user": parcel.user})
         log.warning("the broker refused %s: %s", event.name, refusal)
-        for refused in self.on_refused:
-            refused(event, refusal)
+        self.on_refused(event, refusal)
 
     def _oldest(self) -> tuple[Parcel, int] | None:
-        return (
-            (self._outbox.flying[0], self._outbox.flying[0].sends) if self._outbox.flying else None
-        )
+        """Return the oldest event in flight and how often it was sent, as a mark of progress."""
+        return next(((parcel, parcel.sends) for parcel in self._outbox.flying), None)
 
     def _resend_if_stuck(self, oldest: tuple[Parcel, int] | None) -> None:
-        if self in self._connection.parties and oldest == self._oldest():
+        if self in self.connection.parties and oldest == self._oldest():
             self.bus_back()
 
     def bus_back(self) -> None:
@@ -272,10 +277,10 @@ class Spool:
         self._pump_soon()
 
     def bus_away(self) -> None:
-        """Nothing to do: events wait."""
+        """Do nothing: events wait until the bus is back."""
 
     def close(self) -> None:
-        del self._connection.parties[self], self._connection.by_type[Receipts]
+        del self.connection.parties[self], self.connection.by_type[Receipts]
         self.sync()
         if self._pump_due:
             self._pump_due.cancel()

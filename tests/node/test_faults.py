@@ -10,7 +10,8 @@ import pytest
 from ftbus.events.catalog import Note
 from ftbus.events.catalog.npu import NPU_INJECT, Injection
 from ftbus.events.catalog.scheduling import NODE_HELD, NODE_RELEASED, OPERATOR_HOLD, Hold
-from ftbus_agents.node.bindings import Seat
+from ftbus_agents.node.ranks.bindings import ChipBinding
+from ftbus_agents.node.sources.chips import finding_of
 from ftbus_agents.npu.driver.config import RealChips
 from tests.support.cluster import first, history
 from tests.support.fake_dcmi import OCCUR, RECOVER, FakeDcmi
@@ -104,11 +105,14 @@ async def test_each_attempt_on_a_faulty_chip_gets_its_own_condition(cluster, bus
     async with cluster.agent_here("n1") as node:
         cluster.hardware("n1").raise_fault(2, SEPARATE)
         await until(lambda: hit() == {(None, None, ())})
-        node.bindings.set("a", [Seat(2, "a/b", "1", 5), Seat(2, "a/b", "1", 6), Seat(3, "other")])
-        node.bindings.set("b", [Seat(2, "a", "b/1", 0)])
+        node.bindings.set(
+            "a",
+            [ChipBinding(2, "a/b", "1", 5), ChipBinding(2, "a/b", "1", 6), ChipBinding(3, "other")],
+        )
+        node.bindings.set("b", [ChipBinding(2, "a", "b/1", 0)])
         await until(lambda: hit() == {("a/b", "1", (5, 6)), ("a", "b/1", (0,))})
         node.bindings.set("a", [])
-        node.bindings.set("b", [Seat(2, "a", "2", 0)])
+        node.bindings.set("b", [ChipBinding(2, "a", "2", 0)])
         await until(lambda: hit() == {("a", "2", (0,))})
         node.bindings.set("b", [])
         assert await history(bus, "name=NPU_RECOVERED") == []
@@ -119,12 +123,12 @@ async def test_each_attempt_on_a_faulty_chip_gets_its_own_condition(cluster, bus
 
 async def test_news_of_a_fault_never_names_a_job_that_has_left_the_chip(cluster, bus, conditions):
     async with cluster.agent_here("n1") as node:
-        node.bindings.set("a", [Seat(2, "job")])
+        node.bindings.set("a", [ChipBinding(2, "job")])
         cluster.hardware("n1").raise_fault(2, HARMLESS)
         await until(lambda: faults(conditions))
         node.bindings.set("a", [])
         news = node.chips.health.faults[2, "80E18401"].model_copy(update={"count": 7})
-        node.chips.faults.report(news)
+        node.reporter.report(finding_of(news))
         await until(lambda: [each.job for each in named(conditions, "NPU_FAULT")] == [None])
     assert len(await history(bus, "name=NPU_FAULT,job=job")) == 1
 
@@ -133,7 +137,7 @@ async def test_a_fault_that_is_said_again_does_not_name_a_job_that_has_left(
     cluster, bus, conditions
 ):
     async with cluster.agent_here("n1") as node:
-        node.bindings.set("a", [Seat(2, "job")])
+        node.bindings.set("a", [ChipBinding(2, "job")])
         cluster.hardware("n1").raise_fault(2, SEPARATE)
         [fault] = await until(lambda: named(conditions, "NPU_FAULT"))
         node.bindings.set("a", [])
@@ -143,7 +147,7 @@ async def test_a_fault_that_is_said_again_does_not_name_a_job_that_has_left(
 
 
 async def test_a_rank_table_is_followed_and_names_the_ranks(cluster, bus, caplog, monkeypatch):
-    monkeypatch.setattr("ftbus_agents.node.ranktables._LOOK_S", 0.02)
+    monkeypatch.setattr("ftbus_agents.node.ranks.tables._POLL_S", 0.02)
     table = cluster.folder / "hccl.json"
     table.write_text('{"status": "initializing"}')
     devices = [{"device_id": "4", "rank_id": "0"}, {"device_id": "5", "rank_id": "1"}]
@@ -171,7 +175,7 @@ async def test_a_rank_table_is_followed_and_names_the_ranks(cluster, bus, caplog
 async def test_a_fault_on_a_chip_hits_the_jobs_on_its_vnpus(cluster, bus, dcmi, conditions):
     dcmi.set_vnpus(3, "vir05_1c_16g", "vir05_1c_16g")
     async with agent_on(cluster, dcmi) as node:
-        node.bindings.set("a", [Seat(100, "a", rank=0), Seat(101, "b", rank=4)])
+        node.bindings.set("a", [ChipBinding(100, "a", rank=0), ChipBinding(101, "b", rank=4)])
         dcmi.raise_fault(3, RESTART_NPU)
         await until(
             lambda: (
@@ -179,7 +183,7 @@ async def test_a_fault_on_a_chip_hits_the_jobs_on_its_vnpus(cluster, bus, dcmi, 
                 == {("a", (0,)), ("b", (4,))}
             )
         )
-        assert [fault.ranks for fault in node.chips.faults.hitting("b")] == [(4,)]
+        assert [fault.ranks for fault in node.reporter.hitting("b")] == [(4,)]
 
 
 @pytest.mark.cc
@@ -264,7 +268,7 @@ async def test_a_swapped_card_closes_its_faults_as_replaced(cluster, bus, condit
 async def test_chips_that_appear_late_become_usable_with_no_restart(
     cluster, bus, dcmi, conditions, monkeypatch
 ):
-    monkeypatch.setattr("ftbus_agents.node.chips._FIRST_READING_S", 0.1)
+    monkeypatch.setattr("ftbus_agents.node.sources.chips._FIRST_READING_S", 0.1)
     for device in range(8):
         dcmi.chips[device].listed = False
     async with agent_on(cluster, dcmi):
@@ -413,11 +417,11 @@ async def test_an_isolation_that_is_lost_with_the_store_pardons_nothing(
         isolation = await bus.publish(
             "ftb.reset.ftbus", "DEVICE_ISOLATED", node="n1", condition="isolated/0"
         )
-        await until(lambda: isolation.key in node.on_bus.open and not faults(conditions))
+        await until(lambda: isolation.key in node.bus.watch.open and not faults(conditions))
         broker.kill()
         shutil.rmtree(cluster.folder / "broker")
         broker.start()
-        await until(lambda: isolation.key not in node.on_bus.open)
+        await until(lambda: isolation.key not in node.bus.watch.open)
         cluster.hardware("n1").raise_fault(0, RESTART_NPU)
         [fault] = await until(lambda: named(conditions, "NPU_FAULT"))
         assert fault.payload["repeats"] == 2

@@ -17,9 +17,9 @@ from tests.support.waiting import until
 @contextlib.asynccontextmanager
 async def spool_of(cluster, capacity=10_000):
     connection = Connection(cluster.url, None, "agent", "agent", "n1")
-    with contextlib.closing(
-        Spool(cluster.folder / "spool.db", connection, "n1", capacity)
-    ) as spool:
+    path = cluster.folder / "spool.db"
+    spool = Spool(path, connection, "n1", lambda: None, lambda *_: None, capacity)
+    with contextlib.closing(spool):
         async with connection.running():
             yield spool
 
@@ -57,7 +57,7 @@ async def test_events_that_were_sent_but_not_acknowledged_are_stored_once(cluste
     cluster.broker()
     async with cluster.connect() as bus:
         async with spool_of(cluster) as spool:
-            spool._connection.by_type[Receipts] = lambda _: None  # as if it died first
+            spool.connection.by_type[Receipts] = lambda _: None  # as if it died first
             spool.publish(draft("A"))
             spool.publish(draft("B"))
             await first(bus, "name=B")

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from ftbus import catalog
-from ftbus_agents.node.remedies.reset_checks import Call, NodeFacts, OrderBook, refusal
+from ftbus_agents.node.remedies.record import OrderRecord
+from ftbus_agents.node.remedies.reset_checks import RESET_KINDS, NodeFacts, refusal, result
 from tests.repair.world import RESTART, World
 
 resets, scheduling = catalog.resets, catalog.scheduling
@@ -21,7 +22,7 @@ def world():
 
 
 def verdict(world, before=None, **changes):
-    [order] = world.state().all(resets.RESET_ORDERED)
+    order = OrderRecord().next_order(RESET_KINDS, world.state())
     if before:
         before(world)
     health = world.n1.agent.health
@@ -90,11 +91,10 @@ def test_an_order_for_a_smaller_group_than_would_go_down_is_refused(world):
 
 
 def test_an_answered_order_is_not_new_to_the_record_nor_to_a_wiped_one(world):
-    book = OrderBook()
-    order = book.next_order(world.state())
-    answer = book.answer(
-        Call(order_id=order.event.id, order=order.payload), resets.RESET_DONE, "n1"
-    )
-    assert OrderBook.model_validate(book.model_dump(mode="json")).next_order(world.state()) is None
+    record = OrderRecord()
+    order = record.next_order(RESET_KINDS, world.state())
+    answer = record.answer(order, result(order, resets.RESET_DONE, "n1"))
+    stored = OrderRecord.model_validate(record.model_dump(mode="json"))
+    assert stored.next_order(RESET_KINDS, world.state()) is None
     world.operator([answer])
-    assert OrderBook().next_order(world.state()) is None
+    assert OrderRecord().next_order(RESET_KINDS, world.state()) is None

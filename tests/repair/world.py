@@ -16,7 +16,8 @@ from ftbus.broker.memory import MemoryBus
 from ftbus.events.event import Role
 from ftbus_agents.console.operator import actions
 from ftbus_agents.fleet.state import Fleet, NodeState
-from ftbus_agents.node.remedies.reset_checks import Call, NodeFacts, OrderBook, refusal, unmended
+from ftbus_agents.node.remedies import reset_checks as checks
+from ftbus_agents.node.remedies.record import OrderRecord
 from ftbus_agents.npu.health import NodeHealth
 from ftbus_agents.npu.observations import ChipsFound, ProbeFailed, Reading
 from ftbus_agents.npu.policy import load_policy
@@ -186,7 +187,7 @@ class Agent(Follower):
         super().__init__(node.world)
         self.node, self.inventory = node, None
         self.health = NodeHealth(policy(), node.saved_health)
-        self.book = OrderBook.model_validate(node.saved_book)
+        self.book = OrderRecord[resets.ResetOrder].model_validate(node.saved_book)
         self.dies_before_call = False
         self.catch_up()
         if self.book.calling:
@@ -261,16 +262,15 @@ class Agent(Follower):
         if call := self.book.calling:
             return self.verify(call) or bool(news or node.spool)
         view = self.fleet.nodes.get(node.name) or NodeState(node.name)
-        if order := self.book.next_order(view):
+        if order := self.book.next_order(checks.RESET_KINDS, view):
             self.carry_out(order, view)
         return bool(order or news or node.spool)
 
-    def carry_out(self, order, view):
+    def carry_out(self, call, view):
         node, health = self.node, self.health
-        call = Call(order_id=order.event.id, order=order.payload)
         # A scheduler's job may not have opened its chips yet, so the node itself cannot see it.
         local = {} if self.world.settings.scheduler else node.jobs
-        facts = NodeFacts(
+        facts = checks.NodeFacts(
             now=self.world.now,
             bus=view,
             chips=health.chips,
@@ -278,11 +278,11 @@ class Agent(Follower):
             unreadable=list(health.probe_failures),
             jobs=[(device, job) for job, devices in local.items() for device in devices],
         )
-        held = [node.holders[at] for at in order.payload.devices if at in node.holders]
-        if reason := refusal(order, facts) or (held and f"held by {held[0]}"):
+        held = [node.holders[at] for at in call.order.devices if at in node.holders]
+        if reason := checks.refusal(call, facts) or (held and f"held by {held[0]}"):
             self.answer(call, resets.RESET_REFUSED, reason)
             return
-        self.book.begin(call)
+        self.book.calling = call
         node.saved_book = self.book.model_dump(mode="json")
         self.apply(health.begin_reset(call.order.devices, self.world.now))
         if self.dies_before_call:
@@ -296,12 +296,15 @@ class Agent(Follower):
             return False
         self.poll()
         self.apply(self.health.end_reset(devices, self.world.now))
-        left = unmended(call.order, {at: [f"{c:X}" for c in node.codes[at]] for at in devices})
+        left = checks.unmended(
+            call.order, {at: [f"{c:X}" for c in node.codes[at]] for at in devices}
+        )
         self.answer(call, resets.RESET_FAILED if left else resets.RESET_DONE, left or "")
         return True
 
     def answer(self, call, kind, reason):
-        self.node.spool.append(self.book.answer(call, kind, self.node.name, reason=reason))
+        result = checks.result(call, kind, self.node.name, reason=reason)
+        self.node.spool.append(self.book.answer(call, result))
         self.node.saved_book = self.book.model_dump(mode="json")
 
 

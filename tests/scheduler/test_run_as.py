@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from ftbus import catalog
-from ftbus_agents.node.rankprocess import RankProcess, log_path
+from ftbus_agents.node.ranks.process import RankProcess, log_path
 from tests.support.waiting import until_blocking
 
 SCRIPT = 'echo "$(id -u) $(id -G) $HOME $FTBUS_CREDENTIALS." > /dev/stderr; exec sleep 600'

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import ftbus
-from ftbus_agents.node.daemon import open_node, run_node
+from ftbus_agents.node.daemon import NodeAgent
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.npu.driver.config import SimulatedChips
 from ftbus_agents.npu.driver.simulator import SimulatedHardware
@@ -138,13 +138,14 @@ class Cluster:
         return self.start("agent", "--node", node, *chips, *places, *flags)
 
     @contextlib.asynccontextmanager
-    async def agent_here(self, node, model="910B", **settings):
+    async def agent_here(self, node, model="910B", agent_class=NodeAgent, **settings):
         """A whole agent inside the test's own loop: quicker, and open to inspection."""
         chips = SimulatedChips(model, self.folder / node / "chips", node, boot_s=0.1)
         defaults = {"chips": chips, "url": self.url, "poll_s": 0.1}
         places = {"data": self.folder / node, "socket": self.socket(node)}
-        async with open_node(AgentSettings(node, **(defaults | places | settings))) as opened:
-            running = asyncio.create_task(run_node(opened))
+        chosen = AgentSettings(node, **(defaults | places | settings))
+        async with agent_class.open(chosen) as opened:
+            running = asyncio.create_task(opened.run())
             try:
                 await until(
                     lambda: running.done() or opened.chips.health.chips or "chips" in settings

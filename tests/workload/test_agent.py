@@ -12,7 +12,7 @@ from ftbus.events.catalog import Note, ranks
 from ftbus.events.catalog.scheduling import CHIPS_ALLOCATED, Allocation
 from ftbus.wire import events as wire
 from ftbus.wire import messages
-from ftbus_agents.node.bindings import Seat
+from ftbus_agents.node.ranks.bindings import ChipBinding
 from tests.support.cluster import history
 from tests.support.waiting import until
 from tests.workload.rig import RUN, Rig, says, statuses
@@ -43,7 +43,7 @@ async def local(rig):
 
 async def test_a_job_that_belongs_to_another_user_cannot_be_bound(rig):
     node, refusals = rig.nodes["n1"], []
-    node.bindings.set("scheduler", [Seat(0, "here", owner="someone")])
+    node.bindings.set("scheduler", [ChipBinding(0, "here", owner="someone")])
     elsewhere = CHIPS_ALLOCATED.draft(
         Allocation(seats=()), node="n2", job="there", owner="someone", condition="chips"
     )
@@ -79,7 +79,7 @@ async def test_bad_requests_are_refused_and_bind_nothing(rig):
 
 async def test_a_rank_takes_its_chip_from_a_rank_table_and_hears_of_its_open_fault(rig):
     node, hits = rig.nodes["n1"], []
-    node.bindings.set("table", [Seat(6, "train", rank=3)])
+    node.bindings.set("table", [ChipBinding(6, "train", rank=3)])
     rig.fault(6)
     await rig.events("name=NPU_FAULT")
     async with local(rig) as client:

@@ -30,6 +30,7 @@ REPAIR_PAGES = ConditionFamily("reset/")  # the repair controller's; then the to
 UNMOVED_PAGES = ConditionFamily("unmoved/")  # the scheduler's; then a job and its attempt
 UNENDED_PAGES = ConditionFamily("unended/")  # the built-in scheduler's; the same
 UNKILLABLE_PAGES = ConditionFamily(catalog.bus.UNKILLABLE_PREFIX)  # an agent's; then a pid
+FINDINGS = ConditionFamily("fault/")  # an agent's; then a finding's name, and any job and attempt
 
 # The steps of a repair. One kind of event closes several of them, so readers go by these names.
 RESET_PLANS = ConditionFamily("plan/")  # then the chips of a group, in these three

@@ -1,1 +1,20 @@
-"""The node daemon: watches the chips, serves the node socket, and carries out orders."""
+"""The node agent: it reports the node's faults, serves its local programs, and carries out orders.
+
+Start at `daemon.py`. It builds every part, gives each what it needs as constructor arguments, and
+lists who is told of each kind of change. The parts do the agent's three jobs:
+
+- `sources/` finds faults, and publishes them with the jobs and ranks that they hit.
+- `remedies/` carries out the repair controller's orders, such as a reset.
+- `ranks/` knows which rank is on which chip, talks to running ranks, and launches ranks.
+
+They stand on these modules:
+
+- `busview.py` is what the agent reads from the bus. What it writes goes through the spool
+  (`ftbus/client/spool.py`), which keeps events and the agent's notes on disk.
+- `conditions.py` keeps the conditions that the agent holds open, and repairs the bus's copy.
+- `socket.py` is the node socket, on which local programs connect. `relay.py` carries their
+  sessions to the broker.
+
+`commands.py` is `ftbus agent`, with its `settings.py` and `metrics.py`. `inject.py` is
+`ftbus inject`. Everything runs in one event loop, so no state has a lock.
+"""

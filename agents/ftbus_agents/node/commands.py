@@ -1,5 +1,6 @@
+"""`ftbus agent`: checks the options, and runs a `NodeAgent` as a daemon."""
+
 import asyncio
-import logging
 import os
 import pwd
 import signal
@@ -14,13 +15,10 @@ from ftbus.cli.serving import NO_BROKER, MetricsAddress, Service
 from ftbus.errors import InvalidInput
 from ftbus.wire.addresses import NODE_SOCKET, own_node_socket
 from ftbus.wire.frames import checked_name
-from ftbus_agents.node.daemon import open_node, run_node
-from ftbus_agents.node.node import Node
+from ftbus_agents.node.daemon import NodeAgent
 from ftbus_agents.node.remedies.reset import LONGEST_STOP_S
 from ftbus_agents.node.settings import AgentSettings, default_node_name
 from ftbus_agents.npu.driver.config import RealChips, SimulatedChips
-
-log = logging.getLogger(__name__)
 
 
 def agent(
@@ -83,19 +81,17 @@ def agent(
         raise InvalidInput("--poll and --probe-timeout must be more than 0")
     name = checked_name(default_node_name() if node is None else node, "--node")
     data = (data or default_data_folder(f"agent-{name.replace('/', '_')}")).absolute()
+    simulated = SimulatedChips(simulate.upper(), data / "chips", name) if simulate else None
+    tables = pairs(rank_table, "--rank-table", "JOB=FILE")
     settings = AgentSettings(
         node=name,
-        chips=SimulatedChips(simulate.upper(), data / "chips", name)
-        if simulate
-        else RealChips(dcmi),
+        chips=simulated or RealChips(dcmi),
         data=data,
         socket=(socket_path or _default_socket()).absolute(),
         url=url,
         credentials=credentials,
         policy=policy,
-        rank_tables={
-            job: Path(file) for job, file in pairs(rank_table, "--rank-table", "JOB=FILE").items()
-        },
+        rank_tables={job: Path(file) for job, file in tables.items()},
         labels=pairs(label, "--label"),
         observe=observe,
         run_as=run_as and _checked_user(run_as),
@@ -105,15 +101,16 @@ def agent(
     service = Service("agent", metrics)
 
     async def main() -> None:
-        async with open_node(settings) as opened:
+        async with NodeAgent.open(settings) as opened:
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, opened.chips.reload_policy)
-            _report_on(opened, service)
-            await run_node(opened)
+            _expose_status(opened, service)
+            await opened.run()
 
     run_daemon(service.run(main), stop_within_s=LONGEST_STOP_S)
 
 
-def _report_on(node: Node, service: Service) -> None:
+def _expose_status(node: NodeAgent, service: Service) -> None:
+    """Give /readyz and /metrics their readings. Prometheus is imported only for --metrics."""
     service.why_not_ready = lambda: None if node.connection.up else NO_BROKER
     if service.registry:
         from ftbus.gauges import CallbackCollector
@@ -123,6 +120,7 @@ def _report_on(node: Node, service: Service) -> None:
 
 
 def _default_socket() -> Path:
+    """Return the usual path, or this user's own if the agent may not write there."""
     folder = NODE_SOCKET.parent
     usable = os.access(folder if folder.exists() else folder.parent, os.W_OK)
     return NODE_SOCKET if usable else own_node_socket()

@@ -1,88 +1,159 @@
-"""Puts an agent together, and runs it."""
+"""Builds an agent from its parts, and runs it.
+
+All the wiring is in this file. `NodeAgent.__init__` shows what each part depends on, and a part
+may call those that it was given. News that goes the other way, to parts that are built later,
+goes through the methods at the end of the class, each of which lists who is told.
+"""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Self
 
 from ftbus.cli.systemd import notify_started
 from ftbus.client.connection import Connection
 from ftbus.client.spool import Spool
-from ftbus.client.watch import Watch
-from ftbus.events.event import Role
-from ftbus.events.filters import quote
+from ftbus.errors import Rejected
+from ftbus.events.catalog.npu import Chip
+from ftbus.events.event import Draft, Event, Role
 from ftbus.locks import data_folder
-from ftbus_agents.node.allocations import Allocations
-from ftbus_agents.node.bindings import Bindings
-from ftbus_agents.node.chips import Chips
+from ftbus_agents.node.busview import BusView
 from ftbus_agents.node.conditions import OwnConditions
-from ftbus_agents.node.directions import Directions
-from ftbus_agents.node.launcher import Launcher
-from ftbus_agents.node.node import Node, Part
-from ftbus_agents.node.ranklogs import RankLogs
-from ftbus_agents.node.ranks import Ranks
-from ftbus_agents.node.ranktables import RankTables
+from ftbus_agents.node.ranks.bindings import Bindings
+from ftbus_agents.node.ranks.launcher import RankLauncher
+from ftbus_agents.node.ranks.logs import serve_logs
+from ftbus_agents.node.ranks.sessions import RankSessions
+from ftbus_agents.node.ranks.tables import RankTables
 from ftbus_agents.node.relay import Relay
-from ftbus_agents.node.remedies.reset import Resets
+from ftbus_agents.node.remedies.executor import OrderExecutor, RemedyHandler
+from ftbus_agents.node.remedies.reset import ResetHandler
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.node.socket import NodeSocket
+from ftbus_agents.node.sources.chip_control import ChipControl
+from ftbus_agents.node.sources.chips import ChipSource
+from ftbus_agents.node.sources.reporter import FaultReporter, FaultSource
 
 log = logging.getLogger(__name__)
 
-PARTS: list[Callable[[Node], Part]] = [
-    Allocations,
-    Directions,
-    Launcher,
-    RankLogs,
-    RankTables,
-    Ranks,
-    Resets,
-]
 
+class NodeAgent:
+    """One node's agent. It owns the parts, and no part has a reference to it."""
 
-@contextlib.asynccontextmanager
-async def open_node(settings: AgentSettings) -> AsyncIterator[Node]:
-    name = settings.node
-    connection = Connection(settings.url, settings.credentials, "agent", Role.AGENT, name)
-    async with contextlib.AsyncExitStack() as stack:
-        stack.enter_context(data_folder(settings.data))
-        spool = Spool(settings.data / "spool.db", connection, name)
-        stack.callback(spool.close)
-        on_bus = Watch(connection, f"node={quote(name)}")
-        conditions = OwnConditions(name, spool, on_bus)
-        stack.callback(conditions.close)
-        bindings = Bindings()
-        chips = Chips(settings, spool, bindings, conditions)
-        stack.push_async_callback(chips.close)
-        socket = NodeSocket(settings.socket, name, settings.observe, connection.now)
-        stack.callback(socket.close)
-        relay = Relay(socket, connection, spool, name)
-        yield Node(settings, connection, spool, socket, relay, bindings, conditions, chips, on_bus)
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(cls, settings: AgentSettings) -> AsyncIterator[Self]:
+        """Build an agent that is ready to `run`, and close its files and its socket afterwards."""
+        async with contextlib.AsyncExitStack() as cleanup:
+            yield cls(settings, cleanup)
 
+    def __init__(self, settings: AgentSettings, cleanup: contextlib.AsyncExitStack) -> None:
+        self.settings = settings
+        node, list_chips = settings.node, self._list_chips
 
-async def run_node(node: Node) -> None:
-    """Runs until cancelled, or until the broker refuses this agent."""
-    parts = [make(node) for make in PARTS]
-    await node.chips.open()
-    notify_started()  # only now, so that a missing library fails `systemctl start`
-    count = len(node.chips.health.chips)
-    log.info("%s has %d chips, and its socket is %s", node.name, count, node.settings.socket)
-    async with node.connection.running(), asyncio.TaskGroup() as tasks:
-        following = tasks.create_task(_follow_bus(node))
-        for each in (*parts, node.chips, node.socket):
-            tasks.create_task(each.run())
-        try:
-            await asyncio.wait([following])
-        except asyncio.CancelledError:
-            for finish in node.before_stop:
-                await finish()
-            raise
+        # The bus: reading, writing, and the conditions that the agent holds open.
+        connection = Connection(settings.url, settings.credentials, "agent", Role.AGENT, node)
+        self.connection = connection
+        self.bus = bus = BusView(connection, node)
+        cleanup.enter_context(data_folder(settings.data))
+        path = settings.data / "spool.db"
+        self.spool = spool = Spool(path, connection, node, self._spool_settled, self._spool_refused)
+        cleanup.callback(spool.close)
+        self.conditions = conditions = OwnConditions(spool, bus, self._restate, self._close_stray)
+        cleanup.callback(conditions.close)
 
+        # Sources, and whom their findings hit.
+        self.bindings = bindings = Bindings(list_chips, on_change=self._bindings_changed)
+        self.reporter = reporter = FaultReporter(bindings, conditions, on_hit=self._job_hit)
+        self.chips = ChipSource(settings, spool, conditions, reporter, self._inventory_changed)
+        cleanup.push_async_callback(self.chips.close)
+        self.chip_control = ChipControl(self.chips, bus, spool)
+        self.sources = self.make_sources()
+        reporter.forget_unadopted()
 
-async def _follow_bus(node: Node) -> None:
-    async with node.on_bus:
-        while True:
-            changes = [each for each in await node.on_bus.changes() if each.key.node == node.name]
-            for changed in node.on_bus_change:
-                changed(changes)
-            node.conditions.reconcile_soon()
+        # Remedies.
+        self.reset = ResetHandler(self.chips, bindings, bus)
+        self.orders = OrderExecutor(self.make_remedies(), bus, spool)
+
+        # Ranks, and other local programs.
+        self.ranks = RankSessions(settings, bus, spool, conditions, bindings, reporter, list_chips)
+        self.relay = Relay(connection, spool, node, self.ranks.amend_post)
+        self.socket = NodeSocket(settings, connection.now, self.ranks, self.relay)
+        cleanup.callback(self.socket.close)
+        self.socket.listen()
+        self.launcher = RankLauncher(settings, bus, conditions, list_chips, self.socket.url)
+        self.tables = RankTables(settings, bindings, list_chips)
+        self.ranks.adopt_saved()  # last, because it changes the bindings, of which others are told
+
+    def make_sources(self) -> list[FaultSource]:
+        """Return the sources of faults. A new source is registered by adding it to this list."""
+        return [self.chips]
+
+    def make_remedies(self) -> list[RemedyHandler[Any]]:
+        """Return the remedies. A new remedy is registered by adding it to this list."""
+        return [self.reset]
+
+    async def run(self) -> None:
+        """Run until cancelled, or until the broker refuses this agent."""
+        await self.chips.open(resetting=self.reset.interrupted_devices())
+        notify_started()  # only now, so that a missing library fails `systemctl start`
+        settings, count = self.settings, len(self._list_chips())
+        log.info("%s has %d chips, and its socket is %s", settings.node, count, settings.socket)
+        async with self.connection.running(), asyncio.TaskGroup() as tasks:
+            following = tasks.create_task(self._follow_bus())
+            tasks.create_task(serve_logs(settings, self.bus, self.spool))
+            parts = self.chip_control.run, self.launcher.run, self.tables.run, self.ranks.run
+            for run in (*parts, self.orders.run, *(s.run for s in self.sources), self.socket.run):
+                tasks.create_task(run())
+            try:
+                await asyncio.wait([following])
+            except asyncio.CancelledError:
+                await self.orders.finish()  # all the parts still run meanwhile
+                raise
+
+    # Who is told of what.
+
+    async def _follow_bus(self) -> None:
+        """Tell the parts when the node's conditions have changed, or can be trusted again."""
+        async with self.bus.watch as watch:
+            while True:
+                changes = [each for each in await watch.changes() if each.key.node == self.bus.node]
+                self.bindings.follow_allocations(self.bus)
+                self.chip_control.bus_changed(changes)
+                self.launcher.bus_changed()
+                self.orders.bus_changed()
+                self.conditions.reconcile_soon()
+
+    def _job_hit(self, fault: Event) -> None:
+        self.ranks.tell_of_fault(fault)
+
+    def _bindings_changed(self) -> None:
+        self.reporter.bindings_changed()
+        self.chips.note_holders(self.bindings)
+
+    def _inventory_changed(self) -> None:
+        self.conditions.reconcile_soon()
+        self.tables.bind_all()
+        self.ranks.bind_chipless()
+
+    def _spool_settled(self) -> None:
+        self.conditions.reconcile_soon()
+        self.relay.pump_soon()
+
+    def _spool_refused(self, event: Event, error: Rejected) -> None:
+        self.conditions.event_refused(event)
+        self.ranks.event_refused(event, error)
+
+    # Who is asked for what.
+
+    def _list_chips(self) -> Sequence[Chip]:
+        return self.chips.health.chips
+
+    def _restate(self, lost: Event) -> bool:
+        return self.reporter.restate(lost)
+
+    def _close_stray(self, event: Event) -> Draft | None:
+        """Ask each part that opens conditions whether a stray is its own, and should be closed."""
+        general = self.reporter.close_stray, self.ranks.close_stray, self.launcher.close_stray
+        closers = (*general, *(source.close_stray for source in self.sources))
+        return next(filter(None, (close(event) for close in closers)), None)

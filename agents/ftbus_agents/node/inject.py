@@ -1,13 +1,16 @@
+"""`ftbus inject`: asks a node's agent to raise or clear a code on a simulated chip."""
+
 import asyncio
 from typing import Annotated
 
 import typer
 
 import ftbus
+from ftbus import InvalidInput
 from ftbus.cli.options import AsJson, CredentialsFile, Url
 from ftbus.cli.output import print_json, say
-from ftbus.events.catalog.bus import CLIENT_LOST
-from ftbus.events.catalog.npu import NPU_FAULT, NPU_INJECT, NPU_INVENTORY, Injection
+from ftbus.events.catalog.npu import NPU_FAULT, NPU_INJECT, Injection
+from ftbus_agents.fleet.state import Fleet, NodeState
 from ftbus_agents.npu.policy.codes import NOT_FAULTS, format_code, parse_code
 
 _ANSWER_S = 20.0
@@ -28,7 +31,7 @@ def inject(
     """
     number = parse_code(code)
     if number is None or number in NOT_FAULTS or number >= 2**32:
-        raise ftbus.InvalidInput(f"{code!r} is not a fault code: up to 8 hex digits, like 80E18005")
+        raise InvalidInput(f"{code!r} is not a fault code: up to 8 hex digits, like 80E18005")
     injection = Injection(
         device=device, code=format_code(number), action="clear" if clear else "raise"
     )
@@ -47,15 +50,14 @@ def inject(
 def _effect(event: ftbus.Event | None) -> str:
     if event is None:
         return "is not open"
-    if event.closes:
+    if (fault := NPU_FAULT.read(event)) is None or event.closes:
         return "has cleared"
     whom = f"job {event.job}" if event.job else "no job"
-    return f"is open as {event.payload['level']}, and hits {whom}"
+    return f"is open as {fault.level}, and hits {whom}"
 
 
 async def _inject_and_wait(bus: ftbus.Bus, node: str, injection: Injection) -> ftbus.Event | None:
-    """Returns the event that opened or closed the fault, or None if there was none to close."""
-
+    """Return the event that opened or closed the fault, or None if there was none to close."""
     target = injection.device, injection.code
 
     def is_ours(event: ftbus.Event | None) -> bool:
@@ -64,7 +66,7 @@ async def _inject_and_wait(bus: ftbus.Bus, node: str, injection: Injection) -> f
 
     async with bus.watch(f"node={ftbus.quote(node)}") as conditions:
         await conditions.changes()
-        _check_target(node, injection.device, [*conditions.open.values()])
+        _check_target(Fleet(conditions.open.values()).node(node), injection.device)
         already = next(filter(is_ours, conditions.open.values()), None)
         await bus.send(NPU_INJECT.draft(injection, node=node))
         if (already is None) == (injection.action == "clear"):
@@ -82,19 +84,15 @@ async def _inject_and_wait(bus: ftbus.Bus, node: str, injection: Injection) -> f
             ) from None
 
 
-def _check_target(node: str, device: int, conditions: list[ftbus.Event]) -> None:
-    ours = [event for event in conditions if event.node == node]
-    inventory = next(filter(None, map(NPU_INVENTORY.read, ours)), None)
+def _check_target(state: NodeState, device: int) -> None:
+    """Refuse at once what the agent would ignore, so that the user does not wait in vain."""
+    node, inventory = state.name, state.inventory
     if inventory is None:
-        raise ftbus.InvalidInput(f"no agent has reported a node named {node!r}; see `ftbus status`")
+        raise InvalidInput(f"no agent has reported a node named {node!r}; see `ftbus status`")
     if not inventory.simulated:
-        raise ftbus.InvalidInput(
-            f"{node} has real chips: faults are injected only into simulated ones"
-        )
+        raise InvalidInput(f"{node} has real chips: faults are injected only into simulated ones")
     devices = [chip.device for chip in inventory.chips]
     if device not in devices:
-        raise ftbus.InvalidInput(
-            f"{node} has no device {device}; it has {', '.join(map(str, devices))}"
-        )
-    if any(map(CLIENT_LOST.matches, ours)) or inventory.state == "maintenance":
+        raise InvalidInput(f"{node} has no device {device}; it has {', '.join(map(str, devices))}")
+    if state.lost or inventory.state == "maintenance":
         raise ftbus.BusError(f"the agent of {node} is lost, or in maintenance")

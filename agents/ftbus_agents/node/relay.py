@@ -8,6 +8,7 @@ flood waits here, and the agent's own events never queue behind much of it.
 import asyncio
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 from ftbus import limits
@@ -20,7 +21,7 @@ from ftbus.events.raw import to_event
 from ftbus.wire import messages
 from ftbus.wire.frames import checked_name, pack
 from ftbus.wire.messages import Envelope, PostRequest
-from ftbus_agents.node.socket import LocalClient, NodeSocket
+from ftbus_agents.node.localclient import LocalClient
 
 _ROUNDS_IN_FLIGHT = 2
 _ROUND_BYTES = 64 * 1024
@@ -32,62 +33,58 @@ _POSTERS_NOTE = "posters"
 _POSTERS_KEPT = 256
 
 
+@dataclass(eq=False)
 class Relay:
-    def __init__(self, socket: NodeSocket, connection: Connection, spool: Spool, node: str) -> None:
-        # Sees each posted event before it is spooled, and returns it or an amended copy.
-        self.amend_post: Callable[[LocalClient, Event], Event] = lambda client, event: event
-        self._socket = socket
-        self._connection = connection
-        self._spool = spool
-        self._node = node
+    """Owns the local clients' channels, and decides whose waiting message goes up next."""
+
+    connection: Connection
+    spool: Spool
+    node: str
+    amend_post: Callable[[LocalClient, Event], Event]  # may replace a posted event by a copy
+
+    def __post_init__(self) -> None:
         self._channels: dict[int, LocalClient] = {}
         self._turns: dict[str, dict[LocalClient, None]] = {}  # users, and their waiting clients
         self._waiting_bytes: Counter[str] = Counter()
-        self._rounds = 0
-        self._round_id = next(connection.ids)
+        self._rounds = 0  # sent, and not yet confirmed
+        self._round_id = next(self.connection.ids)
         self._due = False
-        self._next_posts: dict[str, int] = spool.recall(_POSTERS_NOTE) or {}
-        socket.relay = self._enqueue
-        socket.on_arrival.append(self._arrived)
-        socket.on_dormancy = self._set_dormant
-        socket.on_departure.append(self._departed)
-        connection.relayed = self._pass_down
-        connection.by_id[self._round_id] = self._round_confirmed
-        connection.parties[self] = None
-        spool.on_settled.append(self._pump_soon)
+        # By user and producer: the first number not yet spooled. It makes a resent post harmless.
+        self._next_posts: dict[str, int] = self.spool.recall(_POSTERS_NOTE) or {}
+        self.connection.relayed = self._pass_down
+        self.connection.by_id[self._round_id] = self._round_confirmed
+        self.connection.parties[self] = None
 
-    def _arrived(self, client: LocalClient) -> None:
+    def open_channel(self, client: LocalClient) -> None:
         self._channels[client.channel] = client
-        if self._connection.up:
-            self._open_channel(client)
+        if self.connection.up:
+            self._send_hello(client)
 
-    def _open_channel(self, client: LocalClient) -> None:
+    def _send_hello(self, client: LocalClient) -> None:
         hello = messages.ChannelHello(
             client=client.name, instance=client.instance, via=client.channel, user=client.user
         )
-        self._connection.send(hello)
+        self.connection.send(hello)
 
-    def _departed(self, client: LocalClient) -> None:
+    def client_left(self, client: LocalClient) -> None:
         if self._channels.pop(client.channel, None):
             # Behind what it has said, so that a program may publish and exit at once.
-            self._enqueue(client, Envelope.wrap(messages.Bye()))
+            self.enqueue(client, Envelope.wrap(messages.Bye()))
 
-    def _set_dormant(self, client: LocalClient, dormant: bool) -> None:
-        """A hung program keeps its place on the node, but gives up its cursors to a standby."""
-        if dormant:
-            del self._channels[client.channel]
-            self._connection.send(messages.Bye(via=client.channel))
-            self._socket.send(client, messages.Away())
-        else:
-            self._arrived(client)
+    def suspend(self, client: LocalClient) -> None:
+        """Close a hung program's channel, so that a standby can take over its durable cursors."""
+        del self._channels[client.channel]
+        self.connection.send(messages.Bye(via=client.channel))
+        client.send(messages.Away())
 
     def _pass_down(self, message: Envelope) -> None:
         if client := self._channels.get(message.via):
             message.via = None
-            self._socket.send(client, message)
+            client.send(message)
 
-    def _enqueue(self, client: LocalClient, message: Envelope) -> None:
-        # As it will be sent: what the broker could not take would cost the agent its connection.
+    def enqueue(self, client: LocalClient, message: Envelope) -> None:
+        """Queue a client's message for the broker. Raise InvalidInput if it is past a limit."""
+        # Measured as it will be sent, since the broker drops a connection for too large a frame.
         try:
             size = max(len(pack([[message.fields]])), _LEAST_MESSAGE_BYTES)
         except ValueError:
@@ -101,14 +98,15 @@ class Relay:
         self._waiting_bytes[client.user] += size
         client.waiting.append((message, size))
         self._turns.setdefault(client.user, {})[client] = None
-        self._pump_soon()
+        self.pump_soon()
 
-    def _pump_soon(self) -> None:
+    def pump_soon(self) -> None:
         if self._turns and not self._due:
             self._due = True
             asyncio.get_running_loop().call_soon(self._pump)
 
     def _pump(self) -> None:
+        """Send one round of waiting messages."""
         self._due = False
         room, relayed = _ROUND_BYTES, False
         while room > 0 and (client := self._next_in_turn()):
@@ -116,18 +114,19 @@ class Relay:
             self._waiting_bytes[client.user] -= size
             room -= size
             if message.kind is PostRequest:
-                self._socket.answer(client, message, self._post)
-            elif self._connection.up:  # else it is dropped: its client says it again when welcomed
-                self._connection.send(message.forward(client.channel))
+                client.answer(message, self._post)
+            elif self.connection.up:  # else it is dropped: its client says it again when welcomed
+                self.connection.send(message.forward(client.channel))
                 relayed = True
         if relayed:
             self._rounds += 1
-            self._connection.send(messages.SyncRequest(id=self._round_id))
-            self._connection.link.flush()
+            self.connection.send(messages.SyncRequest(id=self._round_id))
+            self.connection.link.flush()
         if room <= 0:
-            self._pump_soon()
+            self.pump_soon()
 
     def _next_in_turn(self) -> LocalClient | None:
+        """Pick the next client that may send, and move it and its user to the back of the line."""
         for user, clients in self._turns.items():
             if client := next(filter(self._may_proceed, clients), None):
                 del clients[client], self._turns[user]
@@ -139,16 +138,16 @@ class Relay:
         return None
 
     def _may_proceed(self, client: LocalClient) -> bool:
-        if not self._connection.up:
+        if not self.connection.up:
             return True
         if client.waiting[0][0].kind is PostRequest:
             # While the broker takes events, a flood is slowed rather than dropped.
-            return self._spool.waiting_for(client.user) < _POSTS_AHEAD
+            return self.spool.waiting_for(client.user) < _POSTS_AHEAD
         return self._rounds < _ROUNDS_IN_FLIGHT
 
     def _round_confirmed(self, _: Envelope) -> None:
         self._rounds -= 1
-        self._pump_soon()
+        self.pump_soon()
 
     def _post(self, client: LocalClient, post: PostRequest) -> None:
         """Take charge of events, for a program that cannot wait for the broker's receipt."""
@@ -157,28 +156,28 @@ class Relay:
             raise InvalidInput(f"a batch has at most {limits.BATCH_EVENTS} events")
         poster = f"{client.user}/{checked_name(post.producer, 'a producer')}"
         taken = self._next_posts.pop(poster, 0)
-        author = Principal(Role.LOCAL, client.user, self._node)
+        author = Principal(Role.LOCAL, client.user, self.node)
         refused = []
         for number, body in enumerate(bodies, first):
             try:
                 if number >= taken:
                     event = self.amend_post(client, to_event(author.admit(body)))
-                    self._spool.hand_over(event, client.user)
+                    self.spool.hand_over(event, client.user)
             except Rejected as error:
                 refused.append(messages.Receipt(number, code=error.code, reason=str(error)))
         self._next_posts[poster] = max(taken, first + len(bodies))
         if len(self._next_posts) > _POSTERS_KEPT:
             del self._next_posts[next(iter(self._next_posts))]
-        self._spool.remember(_POSTERS_NOTE, self._next_posts)
+        self.spool.remember(_POSTERS_NOTE, self._next_posts)
         reply = messages.reply(request_id, messages.PostReply(refused))
-        self._spool.after_sync(partial(self._socket.send, client, reply))
+        self.spool.after_sync(partial(client.send, reply))
 
     def bus_back(self) -> None:
         self._rounds = 0
         for client in self._channels.values():
-            self._open_channel(client)
+            self._send_hello(client)
 
     def bus_away(self) -> None:
         for client in self._channels.values():
-            self._socket.send(client, messages.Away())
-        self._pump_soon()
+            client.send(messages.Away())
+        self.pump_soon()

@@ -1,15 +1,14 @@
-"""The node socket: greets local programs under their own Unix names, and hands on what they say."""
+"""The node socket, on which any local program can reach the bus without a key.
+
+The socket greets each program under its Unix user's name, and answers its pings. A rank's requests
+go to `RankSessions`, which answers them with or without a broker. All else goes to the `Relay`.
+"""
 
 import asyncio
 import itertools
 import logging
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
-
-from msgspec import Struct
+from dataclasses import dataclass
 
 from ftbus import limits
 from ftbus.errors import InvalidInput, NotPermitted, Rejected
@@ -18,67 +17,45 @@ from ftbus.wire.addresses import checked_url
 from ftbus.wire.frames import checked_name, unpack_frame
 from ftbus.wire.messages import Envelope, Hello, Message
 from ftbus.wire.router import Peer, Router, user_name
+from ftbus_agents.node.localclient import LocalClient
+from ftbus_agents.node.ranks.sessions import RankSessions
+from ftbus_agents.node.relay import Relay
+from ftbus_agents.node.settings import AgentSettings
 
 log = logging.getLogger(__name__)
 
 _PING_S = 5.0
-_DORMANT_PINGS = 4
+_DORMANT_PINGS = 4  # a client that is silent for this many intervals counts as hung
 _FRAMES_PER_READ = 64
 _BYTES_PER_READ = 256 * 1024
 
 
-@dataclass(eq=False, slots=True)
-class LocalClient:
-    peer: Peer
-    user: str
-    pid: int  # 0 if it is outside the agent's pid namespace
-    channel: int
-    name: str
-    instance: str
-    silent_pings: int = 0
-    open: bool = True
-    waiting: deque[tuple[Envelope, int]] = field(default_factory=deque)  # to relay, with sizes
-
-
-# Takes a request of its type. Returns the body of the reply, or None if it sends the reply
-# itself. Raises Rejected.
-Handler = Callable[[LocalClient, Any], Struct | None]
-
-
+@dataclass(eq=False)
 class NodeSocket:
-    def __init__(self, path: Path, node: str, observe: bool, now: Callable[[], float]) -> None:
-        self.url = checked_url(f"ipc://{path}")
-        self.handlers: dict[type[Message], Handler] = {}  # for what the agent answers itself
-        self.relay: Callable[[LocalClient, Envelope], None] = lambda *_: None  # for the rest
-        self.on_arrival: list[Callable[[LocalClient], None]] = []
-        self.on_departure: list[Callable[[LocalClient], None]] = []
-        # Called with True when a client has long been silent, and with False when it speaks again.
-        self.on_dormancy: Callable[[LocalClient, bool], None] = lambda *_: None
+    """Owns the listening socket, its `clients`, and the messages that are queued for them."""
+
+    settings: AgentSettings
+    now: Callable[[], float]  # the bus's clock
+    ranks: RankSessions
+    relay: Relay
+
+    def __post_init__(self) -> None:
+        self.url = checked_url(f"ipc://{self.settings.socket}")
         self.clients: dict[Peer, LocalClient] = {}
-        self._node, self._observe = node, observe
-        self._now = now
         self._channels = itertools.count(1)
         self._outgoing: dict[Peer, list[Message | Envelope]] = {}
-        self._loop = asyncio.get_running_loop()
         self._router = Router(self._read)
         self._closed = False
-        try:
-            self._router.bind(self.url, everyone=True)
-        except BaseException:
-            self._router.close()
-            raise
 
-    def send(self, client: LocalClient, message: Message | Envelope) -> None:
-        """Queue a message for the end of this loop turn. `flush` sends it at once."""
-        if client.open:
-            self._queue(client.peer, message)
+    def listen(self) -> None:
+        self._router.bind(self.url, everyone=True)
 
     def _queue(self, peer: Peer, message: Message | Envelope) -> None:
         if not self._outgoing:
-            self._loop.call_soon(self.flush)
+            asyncio.get_running_loop().call_soon(self._flush)
         self._outgoing.setdefault(peer, []).append(message)
 
-    def flush(self) -> None:
+    def _flush(self) -> None:
         outgoing, self._outgoing = self._outgoing, {}
         if self._closed or not outgoing:
             return
@@ -87,24 +64,25 @@ class NodeSocket:
                 self._forget(peer)
         self._router.reader.recheck()
 
-    def expel(self, peer: Peer, why: Rejected) -> None:
+    def _expel(self, peer: Peer, why: Rejected) -> None:
         self._queue(peer, messages.SessionRefused.of(why))
         self._forget(peer)
 
     def _forget(self, peer: Peer) -> None:
         if client := self.clients.pop(peer, None):
             client.open = False
-            for departed in self.on_departure:
-                departed(client)
+            self.relay.client_left(client)
+            self.ranks.client_left(client)
 
     def _read(self) -> None:
+        """Read a bounded number of frames, so that a flood cannot stall the event loop."""
         size = 0
         for count, (peer, frame) in enumerate(self._router.frames(), 1):
             try:
                 for message in unpack_frame(frame):
                     self._dispatch(peer, message)
             except Rejected as error:
-                self.expel(peer, error)
+                self._expel(peer, error)
             except Exception:
                 log.exception("dropping the local client at %s", peer.address)
                 self._forget(peer)
@@ -115,7 +93,9 @@ class NodeSocket:
     def _dispatch(self, peer: Peer, message: Envelope) -> None:
         kind, client = message.kind, self.clients.get(peer)
         if client is not None:
-            self._note_heard(client)
+            if client.silent_pings > _DORMANT_PINGS:  # it was suspended
+                self.relay.open_channel(client)
+            client.silent_pings = 0
         if kind is Hello:
             self._greet(peer, messages.read_hello(message))
         elif kind is messages.Bye:
@@ -124,30 +104,11 @@ class NodeSocket:
             if peer not in self._outgoing:
                 self._queue(peer, messages.Stranger())
         elif kind is messages.Ping:
-            self.send(client, messages.Pong(self._now()))
-        elif kind and kind in self.handlers:
-            self.answer(client, message, self.handlers[kind])
+            client.send(messages.Pong(self.now()))
+        elif kind and kind in self.ranks.handlers:
+            client.answer(message, self.ranks.handlers[kind])
         else:
-            self.relay(client, message)
-
-    def _note_heard(self, client: LocalClient) -> None:
-        if client.silent_pings > _DORMANT_PINGS:
-            self.on_dormancy(client, False)
-        client.silent_pings = 0
-
-    def answer(self, client: LocalClient, message: Envelope, handler: Handler) -> None:
-        assert message.kind is not None
-        request_id = message.id
-        try:
-            reply = handler(client, message.read(message.kind))
-        except Rejected as error:
-            if type(request_id) is int:
-                self.send(client, messages.ErrorReply.of(error, request_id))
-            else:
-                self.expel(client.peer, error)
-        else:
-            if reply is not None and type(request_id) is int:
-                self.send(client, messages.reply(request_id, reply))
+            self.relay.enqueue(client, message)
 
     def _greet(self, peer: Peer, hello: Hello) -> None:
         if peer.uid is None:
@@ -165,27 +126,31 @@ class NodeSocket:
             self._forget(each.peer)
         if len(theirs) - len(replaced) >= limits.LOCAL_CLIENTS_PER_USER:
             raise InvalidInput(f"{user} already has {limits.LOCAL_CLIENTS_PER_USER} clients here")
-        client = LocalClient(peer, user, peer.pid or 0, next(self._channels), name, instance)
-        self.clients[peer] = client
-        greeting = messages.AgentGreeting(
-            messages.PROTOCOL, _PING_S, self._node, self._observe, user
+        pid, channel = peer.pid or 0, next(self._channels)
+        client = LocalClient(
+            peer, user, pid, channel, name, instance, self._queue, self._flush, self._expel
         )
-        self.send(client, greeting)
-        for arrived in self.on_arrival:
-            arrived(client)
+        self.clients[peer] = client
+        node, observe = self.settings.node, self.settings.observe
+        client.send(messages.AgentGreeting(messages.PROTOCOL, _PING_S, node, observe, user))
+        self.relay.open_channel(client)
 
     async def run(self) -> None:
-        """A silent client may be only stopped or busy. One that has gone cannot be sent to."""
+        """Find the clients that have gone, and suspend those that hang.
+
+        Silence proves nothing, since a client may be stopped or busy. So each silent client is
+        sent a message, which fails only if it has really gone.
+        """
         while True:
             await asyncio.sleep(_PING_S)
             for client in self.clients.values():
                 if client.silent_pings:
-                    self.send(client, messages.Pong(self._now()))
+                    client.send(messages.Pong(self.now()))
                 if client.silent_pings == _DORMANT_PINGS:
-                    self.on_dormancy(client, True)
+                    self.relay.suspend(client)
                 client.silent_pings += 1
 
     def close(self) -> None:
-        self.flush()
+        self._flush()
         self._closed = True
         self._router.close()

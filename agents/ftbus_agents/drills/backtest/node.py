@@ -1,6 +1,7 @@
 """Simulates a node's chips, under the agent's real fault grading and checks of a reset order."""
 
 from functools import partial
+from typing import Any
 
 from ftbus import Draft, catalog
 from ftbus.events.event import Role
@@ -8,7 +9,9 @@ from ftbus_agents.drills.backtest.configuration import Configuration
 from ftbus_agents.drills.backtest.scenario import Fault, Scenario
 from ftbus_agents.drills.backtest.site import Site
 from ftbus_agents.drills.backtest.workload import Workload
-from ftbus_agents.node.remedies.reset_checks import Call, NodeFacts, OrderBook, refusal, unmended
+from ftbus_agents.node.remedies import reset_checks
+from ftbus_agents.node.remedies.record import OrderRecord
+from ftbus_agents.node.remedies.reset_checks import NodeFacts, TakenReset, refusal, unmended
 from ftbus_agents.npu.health import HealthChanges, NodeHealth
 from ftbus_agents.npu.observations import ChipsFound, Reading
 
@@ -34,7 +37,7 @@ class Node:
         self._chips = scenario.inventories[name].chips
         self._health = NodeHealth(configuration.policy)
         self._health.observe(ChipsFound(self._chips), site.now)
-        self._book = OrderBook()
+        self._orders = OrderRecord[catalog.resets.ResetOrder]()
         self._tick_at: float | None = None
         self._job_hit: dict[str, tuple[str | None, str | None]] = {}  # by condition
 
@@ -53,34 +56,38 @@ class Node:
     def follow_orders(self) -> None:
         """Begin the next reset that is ordered, or refuse it as the agent would."""
         state, health = self._site.fleet.nodes[self.name], self._health
-        if self._book.calling or not (order := self._book.next_order(state)):
+        taken = self._orders.next_order(reset_checks.RESET_KINDS, state)
+        if self._orders.calling or not taken:
             return
-        call = Call(order_id=order.event.id, order=order.payload)
         attempts = (each for each in self._workload.on_node(self.name) if not each.dead)
         jobs = [(device, each.job) for each in attempts for device in each.chips[self.name]]
         facts = NodeFacts(self._site.now, state, self._chips, health.faults.values(), jobs=jobs)
-        if reason := refusal(order, facts):
-            self._publish(self._book.answer(call, resets.RESET_REFUSED, self.name, reason=reason))
+        if reason := refusal(taken, facts):
+            self._answer(taken, resets.RESET_REFUSED, reason)
             return
-        self._book.begin(call)
-        self._publish_changes(health.begin_reset(call.order.devices, self._site.now))
+        self._orders.calling = taken
+        self._publish_changes(health.begin_reset(taken.order.devices, self._site.now))
         mended = [
-            each for each in self.faults if each.mendable and each.device in call.order.devices
+            each for each in self.faults if each.mendable and each.device in taken.order.devices
         ]
-        self._site.after(self._reset_time_s, partial(self._finish_reset, call, mended))
+        self._site.after(self._reset_time_s, partial(self._finish_reset, taken, mended))
 
-    def _finish_reset(self, call: Call, mended: list[Fault]) -> None:
-        devices = call.order.devices
+    def _finish_reset(self, taken: TakenReset, mended: list[Fault]) -> None:
+        devices = taken.order.devices
         self.faults = [each for each in self.faults if each not in mended]
         for device in sorted({device for device, _ in self._health.faults} & set(devices)):
             self._poll(device)
         self._publish_changes(self._health.end_reset(devices, self._site.now))
         left = unmended(
-            call.order, {at: [each.code for each in self._faults_on(at)] for at in devices}
+            taken.order, {at: [each.code for each in self._faults_on(at)] for at in devices}
         )
         kind = resets.RESET_FAILED if left else resets.RESET_DONE
-        self._publish(self._book.answer(call, kind, self.name, reason=left or ""))
+        self._answer(taken, kind, left or "")
         self.follow_orders()
+
+    def _answer(self, taken: TakenReset, kind: catalog.Kind[Any], reason: str) -> None:
+        result = reset_checks.result(taken, kind, self.name, reason=reason)
+        self._publish(self._orders.answer(taken, result))
 
     def _faults_on(self, device: int | None) -> list[Fault]:
         return [each for each in self.faults if each.device == device]

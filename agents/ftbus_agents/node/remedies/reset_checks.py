@@ -1,62 +1,63 @@
-"""The node's side of a reset, with no I/O: which orders are new, and its last checks."""
+"""The node's own checks before a reset, and its verdict afterwards. This module does no I/O.
+
+The controller has made most of these checks already. The node makes them again because the order
+may have waited, and because it knows things that have not yet reached the bus.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel
-
-from ftbus import Draft, catalog
+from ftbus import Draft
+from ftbus.events.catalog import Kind, npu, resets
 from ftbus.health import RESET_LEVELS
 from ftbus.hostlist import ranges
 from ftbus_agents.fleet.resets import in_use, manual_hold, same_chip
-from ftbus_agents.fleet.state import NodeState, OpenCondition
+from ftbus_agents.fleet.state import NodeState
+from ftbus_agents.node.remedies.record import OrderKinds, TakenOrder
 
-resets = catalog.resets
+TakenReset = TakenOrder[resets.ResetOrder]
 
-_ORDERS_KEPT = 64  # a node has one order open at a time
+RESET_KINDS = OrderKinds(
+    resets.RESET_ORDERED, (resets.RESET_DONE, resets.RESET_FAILED, resets.RESET_REFUSED)
+)
 
 
 @dataclass(frozen=True, slots=True)
 class NodeFacts:
     """What the node knows at this moment."""
 
-    now: float  # on the bus
+    now: float  # on the bus's clock
     bus: NodeState | None  # None while the view may be stale
-    chips: Sequence[catalog.npu.Chip]
-    faults: Collection[catalog.npu.Fault]
+    chips: Sequence[npu.Chip]
+    faults: Collection[npu.Fault]
     unreadable: Collection[int | None] = ()  # None is the driver
     maybe_booting: Collection[int] = ()
     jobs: Collection[tuple[int, str]] = ()  # devices, and the jobs whose processes are on them
     in_maintenance: bool = False
 
 
-def refusal(order: OpenCondition[catalog.resets.ResetOrder], facts: NodeFacts) -> str | None:
-    """Why the order must not be carried out now."""
+def refusal(taken: TakenReset, facts: NodeFacts) -> str | None:
+    """Return why the order must not be carried out now, or None if it may be."""
     if facts.bus is None:
         return "the agent is cut off from the bus"
-    return (
-        _stale(order, facts.bus, facts.now)
-        or _out_of_bounds(order.payload, facts, facts.bus)
-        or _needless(order.payload, facts)
-    )
+    stale = _stale(taken, facts.bus, facts.now)
+    return stale or _unsafe(taken.order, facts, facts.bus) or _needless(taken.order, facts)
 
 
-def _stale(
-    order: OpenCondition[catalog.resets.ResetOrder], bus: NodeState, now: float
-) -> str | None:
-    if now > order.payload.start_by:
+def _stale(taken: TakenReset, bus: NodeState, now: float) -> str | None:
+    """Say why the order no longer stands."""
+    if now > taken.order.start_by:
         return "the order is too old"
-    if not any(each.event.id == order.event.id for each in bus.all(resets.RESET_ORDERED)):
+    if not any(each.event.id == taken.order_id for each in bus.all(resets.RESET_ORDERED)):
         return "the order is no longer open"
-    if not any(each.event.id == order.payload.request for each in bus.all(resets.RESET_REQUESTED)):
+    if not any(each.event.id == taken.order.request for each in bus.all(resets.RESET_REQUESTED)):
         return "the order's request is no longer open, so the group may not be held"
     return None
 
 
-def _out_of_bounds(
-    order: catalog.resets.ResetOrder, facts: NodeFacts, bus: NodeState
-) -> str | None:
+def _unsafe(order: resets.ResetOrder, facts: NodeFacts, bus: NodeState) -> str | None:
+    """Say who or what a reset could harm."""
     if facts.in_maintenance or bus.in_maintenance:
         return "the node is in maintenance"
     if hold := manual_hold(bus):
@@ -70,7 +71,8 @@ def _out_of_bounds(
     return None
 
 
-def _needless(order: catalog.resets.ResetOrder, facts: NodeFacts) -> str | None:
+def _needless(order: resets.ResetOrder, facts: NodeFacts) -> str | None:
+    """Say why the reset would not mend what it was ordered for."""
     chips = {chip.device: chip for chip in facts.chips}
     for target in order.faults:
         chip = chips.get(target.device)
@@ -87,42 +89,13 @@ def _needless(order: catalog.resets.ResetOrder, facts: NodeFacts) -> str | None:
     return None
 
 
-class Call(BaseModel):
-    """An order for which the driver has been called, or may have been."""
-
-    order_id: str
-    order: catalog.resets.ResetOrder
-
-
-class OrderBook(BaseModel):
-    """The node's own record, which is what makes an order happen at most once.
-
-    Store it after `begin` and before the call, and again together with each answer.
-    """
-
-    answered: list[str] = []
-    calling: Call | None = None
-
-    def next_order(self, bus: NodeState) -> OpenCondition[catalog.resets.ResetOrder] | None:
-        # A result on the bus counts too: the record may have been wiped.
-        kinds = (resets.RESET_DONE, resets.RESET_FAILED, resets.RESET_REFUSED)
-        known = {*self.answered, *(each.payload.order for kind in kinds for each in bus.all(kind))}
-        orders = bus.all(resets.RESET_ORDERED)
-        return next((each for each in orders if each.event.id not in known), None)
-
-    def begin(self, call: Call) -> None:
-        self.calling = call
-
-    def answer(self, call: Call, kind: catalog.Kind[Any], node: str, **details: Any) -> Draft:
-        self.calling = None
-        self.answered = [*self.answered, call.order_id][-_ORDERS_KEPT:]
-        result = resets.ResetResult(order=call.order_id, devices=call.order.devices, **details)
-        return kind.draft(
-            result, node=node, condition=f"result/{call.order_id}", cause=call.order_id
-        )
+def result(taken: TakenReset, kind: Kind[resets.ResetResult], node: str, **details: Any) -> Draft:
+    """Return the event that answers an order. `details` are fields of its payload."""
+    payload = resets.ResetResult(order=taken.order_id, devices=taken.order.devices, **details)
+    return kind.draft(payload, node=node)
 
 
-def unmended(order: catalog.resets.ResetOrder, active: Mapping[int, Collection[str]]) -> str | None:
-    """Which of the order's faults outlived the reset. Any other code is a new fault."""
+def unmended(order: resets.ResetOrder, active: Mapping[int, Collection[str]]) -> str | None:
+    """Name the order's faults that outlived the reset. Any other active code is a new fault."""
     left = [each for each in order.faults if each.code in active.get(each.device, ())]
     return "; ".join(f"device {each.device} still has code {each.code}" for each in left) or None

@@ -1,5 +1,9 @@
-"""Runs the ranks that the built-in scheduler orders, ends those that it no longer wants, and
-reports how each ended. It does nothing unless the agent has `--run-as`."""
+"""Starts and stops the ranks of the built-in scheduler, and reports how each one ended.
+
+The scheduler keeps one RANKS_ORDERED condition open for each attempt that has ranks on this node.
+The launcher answers with a RANKS_REPORTED condition, which holds each rank's exit status, and
+closes it once the order is closed and the ranks are gone. It starts nothing without `--run-as`.
+"""
 
 import asyncio
 import contextlib
@@ -11,17 +15,14 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ftbus.events.catalog import Note
-from ftbus.events.catalog.scheduling import (
-    RANKS_ORDERED,
-    RANKS_REPORTED,
-    SCHEDULING_CLOSED,
-    RankOrder,
-    RankReport,
-)
+from ftbus.events.catalog import Note, scheduling
+from ftbus.events.catalog.scheduling import RANKS_ORDERED, RANKS_REPORTED, RankOrder, RankReport
 from ftbus.events.event import Draft, Event
-from ftbus_agents.node.node import Node
-from ftbus_agents.node.rankprocess import RankProcess
+from ftbus_agents.node.busview import BusView
+from ftbus_agents.node.conditions import OwnConditions
+from ftbus_agents.node.ranks.bindings import ListChips
+from ftbus_agents.node.ranks.process import RankProcess
+from ftbus_agents.node.settings import AgentSettings
 
 log = logging.getLogger(__name__)
 
@@ -30,18 +31,20 @@ _KEEP_LOGS_S = 7 * 86400
 
 
 def attempt_folder(data: Path, job: str, attempt: str) -> Path:
-    """Named by a hash, since a job's name is a user's text."""
+    """Return the folder of an attempt's logs. Its name is a hash, as a job's may be any text."""
     return data / "ranks" / hashlib.sha256(f"{job}\n{attempt}".encode()).hexdigest()[:24]
 
 
 @dataclass(slots=True)
-class _Attempt:
+class _NodeAttempt:
+    """An attempt's processes on this node, and the last report of them."""
+
     job: str
     attempt: str
     folder: Path
     ranks: dict[int, RankProcess] = field(default_factory=dict)
     report: Event | None = None
-    ordered: bool = True
+    ordered: bool = True  # its order is still open
 
     def process(self, rank: int) -> RankProcess:
         if rank not in self.ranks:
@@ -49,39 +52,51 @@ class _Attempt:
         return self.ranks[rank]
 
 
-class Launcher:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._attempts: dict[tuple[str, str], _Attempt] = {}
+@dataclass(eq=False)
+class RankLauncher:
+    """Owns the attempts that have ranks here. After a restart, its reports say which those are."""
+
+    settings: AgentSettings
+    bus: BusView
+    conditions: OwnConditions
+    list_chips: ListChips
+    socket_url: str
+
+    def __post_init__(self) -> None:
+        self._attempts: dict[tuple[str, str], _NodeAttempt] = {}
         self._changed = asyncio.Event()
-        node.on_bus_change.append(lambda _: self._changed.set())
-        node.conditions.close_strays(RANKS_REPORTED, _closing)
-        for report in node.conditions.of(RANKS_REPORTED):
+        for report in self.conditions.of(RANKS_REPORTED):
             adopted = self._attempt(report)
             adopted.report = report
             for rank in report.ranks:
                 adopted.process(rank)
 
-    def _attempt(self, event: Event) -> _Attempt:
+    def bus_changed(self) -> None:
+        self._changed.set()
+
+    def close_stray(self, event: Event) -> Draft | None:
+        return _closing(event) if RANKS_REPORTED.matches(event) else None
+
+    def _attempt(self, event: Event) -> _NodeAttempt:
         key = event.job or "", event.attempt or ""
         if key not in self._attempts:
-            self._attempts[key] = _Attempt(*key, attempt_folder(self._node.settings.data, *key))
+            self._attempts[key] = _NodeAttempt(*key, attempt_folder(self.settings.data, *key))
         return self._attempts[key]
 
     async def run(self) -> None:
         while True:
-            if self._changed.is_set() and self._node.on_bus.current:
-                self._obey()
+            if self._changed.is_set() and self.bus.watch.current:
+                self._follow_orders()
             self._changed.clear()
-            running = [self._watch(attempt) for attempt in list(self._attempts.values())]
+            running = [self._poll(attempt) for attempt in list(self._attempts.values())]
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_S if any(running) else None):
                     await self._changed.wait()
 
-    def _obey(self) -> None:
+    def _follow_orders(self) -> None:
         for attempt in self._attempts.values():
             attempt.ordered = False
-        for event, order in self._node.open(RANKS_ORDERED):
+        for event, order in self.bus.open(RANKS_ORDERED):
             attempt = self._attempt(event)
             attempt.ordered = True
             for rank in order.devices:
@@ -94,20 +109,20 @@ class Launcher:
             for process in () if attempt.ordered else attempt.ranks.values():
                 process.stop(time.monotonic())
 
-    def _start(self, attempt: _Attempt, rank: int, order: RankOrder, owner: str | None) -> None:
-        user = self._node.settings.run_as
+    def _start(self, attempt: _NodeAttempt, rank: int, order: RankOrder, owner: str | None) -> None:
+        user = self.settings.run_as
         if user is None or user != owner:
             log.error("not starting rank %d of %s: it needs --run-as %s", rank, attempt.job, owner)
             attempt.process(rank).stop(time.monotonic())
             return
         try:
-            attempt.process(rank).start(order.launch, self._variables(attempt, rank, order), user)
+            attempt.process(rank).start(order.launch, self._environment(attempt, rank, order), user)
         except OSError as error:
             log.error("cannot start rank %d of %s: %s", rank, attempt.job, error)
 
-    def _variables(self, attempt: _Attempt, rank: int, order: RankOrder) -> dict[str, str]:
+    def _environment(self, attempt: _NodeAttempt, rank: int, order: RankOrder) -> dict[str, str]:
         # The runtime counts chips by their logic ids, which skip no number.
-        logic_ids = {chip.device: chip.logic_id for chip in self._node.chips.health.chips}
+        logic_ids = {chip.device: chip.logic_id for chip in self.list_chips()}
         devices = order.devices[rank]
         # As under torchrun, a rank sees all that the job has here, and LOCAL_RANK picks its own.
         visible = [logic_ids.get(each, each) for chips in order.devices.values() for each in chips]
@@ -123,24 +138,24 @@ class Launcher:
             "MASTER_ADDR": order.address,
             "MASTER_PORT": str(order.port),
             "ASCEND_RT_VISIBLE_DEVICES": ",".join(map(str, sorted(visible))),
-            "FTBUS_URL": self._node.socket.url,
+            "FTBUS_URL": self.socket_url,
             "FTBUS_JOB": attempt.job,
             "FTBUS_ATTEMPT": attempt.attempt,
             "FTBUS_DEVICES": ",".join(map(str, devices)),
         }
 
-    def _watch(self, attempt: _Attempt) -> bool:
-        """Returns whether any of its ranks still runs."""
+    def _poll(self, attempt: _NodeAttempt) -> bool:
+        """Report on an attempt, and forget it once it is over. Return whether a rank still runs."""
         running = self._report(attempt, None)
         if not running and not attempt.ordered:
             if attempt.report:
-                self._node.conditions.publish(_closing(attempt.report))
+                self.conditions.publish(_closing(attempt.report))
             del self._attempts[attempt.job, attempt.attempt]
             self._remove_old_logs(attempt.folder)
         return running
 
-    def _report(self, attempt: _Attempt, order: Event | None) -> bool:
-        """Reports news, and acknowledges an order that is new."""
+    def _report(self, attempt: _NodeAttempt, order: Event | None) -> bool:
+        """Publish new statuses, or acknowledge a new order. Return whether a rank still runs."""
         statuses = {rank: each.poll(time.monotonic()) for rank, each in attempt.ranks.items()}
         last = attempt.report
         draft = RANKS_REPORTED.draft(
@@ -153,7 +168,7 @@ class Launcher:
             cause=order.id if order else (last.cause if last else None),
         )
         if last is None or (last.payload, last.cause) != (draft.payload, draft.cause):
-            attempt.report = self._node.conditions.publish(draft)
+            attempt.report = self.conditions.publish(draft)
         return None in statuses.values()
 
     def _remove_old_logs(self, just_ended: Path) -> None:
@@ -166,4 +181,4 @@ class Launcher:
 
 
 def _closing(report: Event) -> Draft:
-    return SCHEDULING_CLOSED.closing(report, Note(reason="its order is closed"))
+    return scheduling.SCHEDULING_CLOSED.closing(report, Note(reason="its order is closed"))

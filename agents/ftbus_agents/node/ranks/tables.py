@@ -6,67 +6,69 @@ import ipaddress
 import logging
 import re
 import socket
+from dataclasses import dataclass
 from pathlib import Path
 
 from ftbus.errors import InvalidInput
-from ftbus_agents.node.bindings import Seat
-from ftbus_agents.node.node import Node
+from ftbus_agents.node.ranks.bindings import Bindings, ChipBinding, ListChips
+from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.npu.ranktable import RankTable, own_entries, read_rank_table
 
 log = logging.getLogger(__name__)
 
-_LOOK_S = 1.0
+_POLL_S = 1.0
 
-Stamp = tuple[int, int, int] | None
+# Changes whenever a file does. None means that there is no such file.
+Stamp = tuple[int, ...] | None
 
 
+@dataclass(eq=False)
 class RankTables:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._paths = node.settings.rank_tables
+    """Holds the last good rank table of each job, and reads a file again when it changes."""
+
+    settings: AgentSettings
+    bindings: Bindings
+    list_chips: ListChips
+
+    def __post_init__(self) -> None:
+        self._paths = self.settings.rank_tables
         self._stamps = self._stamp_all()
         # A bad file stops the start. Later it may be only half written, and the old one stands.
         self._tables = {job: read_rank_table(path) for job, path in self._paths.items()}
-        self._news: dict[str, str] = {}
-        node.chips.on_inventory.append(self._bind_all)
+        self._news: dict[str, str] = {}  # what was last logged of each job
 
     async def run(self) -> None:
-        self._bind_all()
+        self.bind_all()
         while self._paths:
-            await asyncio.sleep(_LOOK_S)
+            await asyncio.sleep(_POLL_S)
             # These files are often on a shared file system, which can hang.
             stamps = await asyncio.to_thread(self._stamp_all)
             for job in [job for job in stamps if stamps[job] != self._stamps[job]]:
-                path = self._paths[job]
+                path, gone = self._paths[job], stamps[job] is None
                 try:
-                    gone = stamps[job] is None
-                    table = (
-                        RankTable(str(path))
-                        if gone
-                        else await asyncio.to_thread(read_rank_table, path)
-                    )
+                    table = None if gone else await asyncio.to_thread(read_rank_table, path)
                 except InvalidInput as error:
                     log.warning("keeping the old rank table of %s: %s", job, error)
                 else:
-                    self._tables[job] = table
+                    self._tables[job] = RankTable(str(path)) if table is None else table
                     self._bind(job)
             self._stamps = stamps
 
     def _stamp_all(self) -> dict[str, Stamp]:
         return {job: _stamp(path) for job, path in self._paths.items()}
 
-    def _bind_all(self) -> None:
+    def bind_all(self) -> None:
         for job in self._tables:
             self._bind(job)
 
     def _bind(self, job: str) -> None:
-        node, table = self._node, self._tables[job]
-        chips, names, addresses = node.chips.health.chips, [node.name], []
-        if node.chips.simulated:
+        node, table = self.settings.node, self._tables[job]
+        chips, names, addresses = self.list_chips(), [node], []
+        if self.settings.simulated:
             # Their addresses are made up, and many such nodes may share this host.
             chips = tuple(chip.model_copy(update={"ip": None}) for chip in chips)
         else:
-            names, addresses = [node.name, socket.gethostname()], _host_addresses()
+            names, addresses = [node, socket.gethostname()], _host_addresses()
         try:
             entries = own_entries(table, names=names, addresses=addresses, chips=chips)
             news = f"{len(entries)} ranks on this node" if table.completed else "not completed"
@@ -75,9 +77,8 @@ class RankTables:
         if self._news.get(job) != news:
             self._news[job] = news
             log.log(logging.INFO if entries else logging.WARNING, "rank table of %s: %s", job, news)
-        node.bindings.set(
-            ("table", job), (Seat(each.device, job, rank=each.rank) for each in entries)
-        )
+        bindings = (ChipBinding(each.device, job, rank=each.rank) for each in entries)
+        self.bindings.set(("table", job), bindings)
 
 
 def _stamp(path: Path) -> Stamp:
@@ -86,12 +87,12 @@ def _stamp(path: Path) -> Stamp:
     except FileNotFoundError:
         return None
     except OSError as error:  # such as a stale mount, which does not mean that the job has ended
-        return error.errno or 0, 0, 0
+        return (error.errno or 0,)
     return status.st_ino, status.st_mtime_ns, status.st_size
 
 
 def _host_addresses() -> list[str]:
-    """From the kernel, since a name lookup can stall or lie."""
+    """Return this host's IP addresses, from the kernel, since a name lookup can stall or lie."""
     found: list[str] = []
     with contextlib.suppress(OSError):
         found += re.findall(r"([\d.]+)\n\s+/32 host LOCAL", Path("/proc/net/fib_trie").read_text())

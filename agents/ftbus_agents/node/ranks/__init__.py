@@ -1,0 +1,17 @@
+"""The jobs on this node: which rank is on which chip, and the agent's dealings with each rank.
+
+`bindings.py` is the table of ranks and chips, from which a fault learns whom it hits. It has
+three origins: the scheduler's allocations, rank table files (`tables.py`), and running ranks.
+
+A rank under `ftbus run` or a guard connects to the node socket:
+
+- `sessions.py` binds it, tells it of the faults that hit it, and reports its death.
+- `boundrank.py` is what the agent records of such a rank, and how it works out the rank's chips.
+- `unkillable.py` pages when a rank leaves processes behind that SIGKILL does not remove.
+
+For the built-in scheduler, the agent also starts the ranks:
+
+- `launcher.py` follows the scheduler's orders, and reports exit statuses.
+- `process.py` is one launched rank, which can outlive the agent.
+- `logs.py` sends a launched rank's output to `ftbus job logs`.
+"""

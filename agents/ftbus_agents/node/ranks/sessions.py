@@ -1,0 +1,371 @@
+"""Serves the ranks that run under `ftbus run` or a guard. None of this needs a broker.
+
+A rank's session has these steps:
+
+1. The rank asks to be *bound*. The agent works out its chips, and opens RANK_BOUND for it.
+2. While it runs, the agent sends it a `hit` for each fault on its job's chips, and for each
+   failure of a peer on this node. The rank itself decides whether to end.
+3. It makes at most one *final report* (aborted, dead or checkpointed), and leaves. If its process
+   ends first, the agent makes the report for it.
+
+A stopped process can do none of this. So the agent answers roll calls for it, and kills it when
+its attempt aborts. Sessions are kept in spool notes, and a restarted agent adopts them.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+import os
+import signal
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+
+import msgspec
+
+from ftbus.client.spool import Spool
+from ftbus.errors import InvalidInput, NotPermitted, Rejected
+from ftbus.events.catalog import Kind, Note, ranks
+from ftbus.events.catalog.kind import MPI_SPACE
+from ftbus.events.event import Draft, Event, Role
+from ftbus.wire import events as wire
+from ftbus.wire import messages
+from ftbus.wire.frames import checked_name
+from ftbus.wire.messages import BindReply, BindRequest, LeaveRequest, ListenRequest, ReportRequest
+from ftbus.workload import processes, rules
+from ftbus_agents.node.busview import BusView
+from ftbus_agents.node.conditions import OwnConditions, condition_name
+from ftbus_agents.node.localclient import LocalClient, RequestHandler
+from ftbus_agents.node.ranks.bindings import Bindings, ListChips
+from ftbus_agents.node.ranks.boundrank import BoundRank, binding_warning, devices_of, read_rank
+from ftbus_agents.node.ranks.unkillable import UnkillableWatch
+from ftbus_agents.node.settings import AgentSettings
+from ftbus_agents.node.sources.reporter import FaultReporter
+
+log = logging.getLogger(__name__)
+
+_NOTE = "rank/"
+_ABORTED, _DEAD = ranks.FTB_MPI_PROCS_ABORTED, ranks.FTB_MPI_PROCS_DEAD
+_FINAL_REPORTS = {
+    kind.name: kind
+    for kind in (_ABORTED, _DEAD, ranks.FTB_MPI_PROCS_CKPTED, ranks.FTB_MPI_PROCS_CKPT_FAIL)
+}
+_HANGS = f"space={MPI_SPACE},name={ranks.ROLL_CALLED.name}|{ranks.RANKS_HUNG.name}"
+_POLL_S = 0.25
+_LEAVE_DELAY_S = 0.02  # a rank's last requests may still be on their way when its process has gone
+_RECONNECT_S = 15.0  # a rank that has lost its agent is back within this time
+_STALL_S = 4.0  # if the agent pauses for longer, ranks may have given up on it
+_ROLL_ANSWER_S = 5.0  # the least time between two answers for one stopped rank
+_REASON_CHARS = 1000
+
+
+@dataclass(eq=False, slots=True)
+class _RankSession:
+    """A bound rank, and what this run of the agent has seen of it."""
+
+    rank: BoundRank
+    client: LocalClient | None = None  # None: adopted, and not yet reconnected
+    request: BindRequest | None = None
+    answered_at: float = -math.inf  # when the agent last answered a roll call for it
+    connected_at: float = field(default_factory=time.monotonic)  # when it last had a connection
+    final_report: str | None = None  # that event's id
+    abort_cause: str | None = None  # the id of the event for which its attempt is aborting
+    pidfd: int | None = None
+
+
+@dataclass(eq=False)
+class RankSessions:
+    """Owns the sessions of the node's ranks, and knows which clients listen for which job."""
+
+    settings: AgentSettings
+    bus: BusView
+    spool: Spool
+    conditions: OwnConditions
+    bindings: Bindings
+    reporter: FaultReporter
+    list_chips: ListChips
+
+    def __post_init__(self) -> None:
+        self.handlers: dict[type[messages.Message], RequestHandler] = {
+            BindRequest: self._bind,
+            ListenRequest: self._listen,
+            ReportRequest: self._report,
+            LeaveRequest: self._leave,
+        }
+        self._loop = asyncio.get_running_loop()
+        self._unkillable = UnkillableWatch(self.spool, self.conditions, self.list_chips)
+        self._sessions: dict[str, _RankSession] = {}  # by condition
+        self._listeners: dict[LocalClient, str] = {}  # and their jobs
+        self._awake_at = time.monotonic()
+        self._unsure_until = 0.0  # until then, a rank that ends unannounced may have ended well
+
+    def adopt_saved(self) -> None:
+        """Take over the ranks that the agent's last run had bound."""
+        for rank in msgspec.convert(self.spool.recall_all(_NOTE), list[BoundRank]):
+            session = self._sessions[rank.condition] = _RankSession(rank)
+            if rank.pid and rank.process() is None:
+                self._unbind(session, "it left while its agent was away")
+            else:
+                self.bindings.set(rank.condition, rank.bindings())
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.bus.follow(_HANGS, self._on_hang_event, _RECONNECT_S))
+                tasks.create_task(self._unkillable.run())
+                while True:
+                    self._detect_own_stall()
+                    for session in list(self._sessions.values()):
+                        self._check_alive(session)
+                    await asyncio.sleep(_POLL_S)
+        finally:
+            for session in self._sessions.values():
+                self._stop_watching(session)
+            self._sessions.clear()
+
+    # A rank's requests.
+
+    def _bind(self, client: LocalClient, message: BindRequest) -> BindReply:
+        chips = self.list_chips()
+        rank = read_rank(client, message, devices_of(message, self.bindings, chips))
+        self._check_owner(rank.job, rank.user)
+        session = self._sessions.get(rank.condition)
+        if session and session.rank != rank:
+            self._unbind(session, "it was bound afresh")
+            session = None
+        self._listeners[client] = rank.job
+        if session is None:
+            session = self._sessions[rank.condition] = _RankSession(rank)
+            payload = ranks.Binding(devices=rank.devices, pid=rank.pid or None)
+            self.conditions.publish(rank.draft(ranks.RANK_BOUND, payload), user=rank.user)
+            self.spool.remember(_NOTE + rank.condition, asdict(rank))
+            self.bindings.set(rank.condition, rank.bindings())
+        session.client, session.request = client, message
+        self._watch(session)
+        self._tell_open_faults(client, rank.job)
+        return BindReply(binding_warning(rank, self.bus.node, chips), bool(rank.pid))
+
+    def bind_chipless(self) -> None:
+        """Bind again the ranks that have no chip, which may have come before the inventory."""
+        for session in list(self._sessions.values()):
+            client, request = session.client, session.request
+            if not session.rank.devices and client and client.open and request:
+                request.id = 0  # no request has this id, so the rank ignores the reply
+                client.answer(messages.Envelope.wrap(request), self._bind)
+
+    def _listen(self, client: LocalClient, message: ListenRequest) -> messages.ListenReply:
+        """Send a job's hits to a guard too, whose wrapper holds the binding."""
+        job = checked_name(message.job, "a job's name")
+        self._check_owner(job, client.user)
+        self._listeners[client] = job
+        self._tell_open_faults(client, job)
+        return messages.ListenReply()
+
+    def _check_owner(self, job: str, user: str) -> None:
+        """Refuse another user's job. The broker checks this too, but it may be away."""
+        owners = {each.owner for each in self.bindings if each.job == job}
+        owners |= {each.rank.user for each in self._sessions.values() if each.rank.job == job}
+        if owners - {None, user}:
+            raise NotPermitted(f"the job {job!r} belongs to another user")
+
+    def _session_of(self, client: LocalClient) -> _RankSession:
+        session = self._sessions.get(condition_name("rank", client.user, client.instance))
+        if session is None:
+            raise InvalidInput("this client is not a bound rank")
+        return session
+
+    def _reply_now(self, client: LocalClient, request: messages.Request) -> None:
+        """Reply ahead of the spool's write: a dying rank waits for this reply."""
+        client.send(messages.reply(request.required_id()))
+        client.flush()
+
+    def _report(self, client: LocalClient, message: ReportRequest) -> None:
+        session, kind = self._session_of(client), _FINAL_REPORTS.get(message.name)
+        if kind is None:
+            raise InvalidInput(f"a rank's last report is one of {', '.join(_FINAL_REPORTS)}")
+        self._publish_final_report(session, kind, _reason(message), message.cause)
+        self._reply_now(client, message)
+
+    def _publish_final_report(
+        self, session: _RankSession, kind: Kind[Note], reason: str, cause: str | None
+    ) -> None:
+        """Publish a rank's final report, and tell its local peers if it has failed."""
+        # Only one is allowed, since it travels with the agent's own events, ahead of all others.
+        if session.final_report is not None:
+            return
+        draft = session.rank.draft(kind, Note(reason=reason), cause)
+        event = self.spool.publish(draft, user=session.rank.user)
+        session.final_report = event.id
+        if kind.name in rules.FAILURES:
+            self._mark_aborting(event, cause or event.id)
+            if cause is None:  # news to its peers, and those on this node need no broker for it
+                self._send_hit(event, [each for each in self._listeners if each != session.client])
+
+    def _leave(self, client: LocalClient, message: LeaveRequest) -> None:
+        session, reason = self._session_of(client), _reason(message)
+        if message.stuck and session.rank.pid:
+            self._unkillable.examine(session.rank.pid, session.rank.job, session.rank.devices)
+        self._reply_now(client, message)
+        self._unbind(session, reason)
+
+    def _unbind(self, session: _RankSession, reason: str) -> None:
+        rank = session.rank
+        del self._sessions[rank.condition]
+        self._stop_watching(session)
+        if session.client:
+            self._listeners.pop(session.client, None)
+        draft = rank.draft(ranks.RANK_LEFT, Note(reason=reason), session.final_report)
+        self.conditions.publish(draft, user=rank.user)
+        self.spool.remember(_NOTE + rank.condition, None)
+        self.bindings.set(rank.condition, ())
+
+    # What the other parts of the agent ask or tell.
+
+    def client_left(self, client: LocalClient) -> None:
+        self._listeners.pop(client, None)
+
+    def event_refused(self, event: Event, error: Rejected) -> None:
+        """Undo a binding that the broker has refused, and tell the rank why."""
+        session = self._sessions.get(event.condition or "")
+        if session and ranks.RANK_BOUND.matches(event):
+            if session.client:
+                session.client.send(messages.Unbound(str(error)))
+            self._unbind(session, "it was refused")
+
+    def close_stray(self, event: Event) -> Draft | None:
+        """Close a RANK_BOUND that this agent published for a rank that it no longer knows."""
+        ours = event.role == Role.LOCAL and event.client == self.bus.connection.name
+        if not (ours and ranks.RANK_BOUND.matches(event)):
+            return None
+        return ranks.RANK_LEFT.closing(event, Note(reason="its agent does not know it"))
+
+    def amend_post(self, client: LocalClient, event: Event) -> Event:
+        """Give an event that a rank or its child posts the job and attempt of that rank.
+
+        An MPI library knows its job only by a name of its own, such as "kvs_123_0".
+        """
+        bound = (session.rank for session in self._sessions.values())
+        theirs = {(rank.pid, rank.started): rank for rank in bound if rank.user == client.user}
+        for process in processes.lineage(client.pid) if theirs else ():
+            if rank := theirs.get((process.pid, process.started)):
+                named = event.ranks or rank.ranks
+                amended = {"job": rank.job, "attempt": rank.attempt, "ranks": named}
+                return event.model_copy(update=amended)
+        return event
+
+    # Telling ranks of faults and failures.
+
+    def tell_of_fault(self, fault: Event) -> None:
+        """Send a fault to its job's local ranks now, ahead of the spool's write and the broker."""
+        for client in self._send_hit(fault, self._listeners):
+            client.flush()
+        if rules.ending_for(fault):
+            self._mark_aborting(fault, fault.id)
+
+    def _tell_open_faults(self, client: LocalClient, job: str) -> None:
+        for fault in self.reporter.hitting(job):
+            self._send_hit(fault, [client])
+
+    def _send_hit(self, event: Event, clients: Iterable[LocalClient]) -> list[LocalClient]:
+        """Send an event to those of the clients that run its job, and return them."""
+        message = messages.RankHit(wire.encode(event))
+        in_job = [each for each in clients if self._listeners.get(each) == event.job]
+        for client in in_job:
+            if event.owner in (None, client.user):
+                client.send(message)
+        return in_job
+
+    def _sessions_hit_by(self, event: Event) -> list[_RankSession]:
+        """Return the sessions of the job, owner and attempt that an event is about."""
+        return [
+            session
+            for session in self._sessions.values()
+            if session.rank.job == event.job
+            and event.owner in (None, session.rank.user)
+            and (event.role != Role.LOCAL or session.rank.attempt or not event.attempt)
+            and rules.covers(event.attempt, session.rank.attempt)
+        ]
+
+    def _mark_aborting(self, event: Event, cause: str) -> None:
+        """Note that an attempt is aborting, and kill those of its ranks that are stopped.
+
+        A stopped guard cannot end itself, and its launcher would wait long for it.
+        """
+        for session in self._sessions_hit_by(event):
+            rank = session.rank
+            if not (rank.observe or self.settings.observe):
+                session.abort_cause = cause
+                if (process := rank.process()) and process.state == "T":  # "t" is a debugger's
+                    log.info("killing the stopped process %d of %s", rank.pid, rank.job)
+                    processes.send(rank.pid, signal.SIGKILL)
+
+    def _answer_roll_call(self, call: Event) -> None:
+        for session in self._sessions_hit_by(call):
+            process, now = session.rank.process(), time.monotonic()
+            if process and process.stopped and now > session.answered_at + _ROLL_ANSWER_S:
+                session.answered_at = now
+                answer = session.rank.draft(ranks.ROLL_ANSWERED, ranks.Pulse(stopped=True), call.id)
+                self.spool.publish(answer, user=session.rank.user)
+
+    def _on_hang_event(self, event: Event) -> None:
+        if event.role == Role.PUBLISHER:  # a mere publisher may not have a rank killed
+            return
+        if ranks.ROLL_CALLED.matches(event):
+            self._answer_roll_call(event)
+        else:
+            self._mark_aborting(event, event.id)
+
+    # Noticing that a rank has gone.
+
+    def _watch(self, session: _RankSession) -> None:
+        """Hear of the process's end at once, if the kernel has pidfds. `run` polls otherwise."""
+        if session.pidfd is None and session.rank.pid:
+            with contextlib.suppress(OSError):
+                session.pidfd = os.pidfd_open(session.rank.pid)
+                self._loop.add_reader(session.pidfd, self._on_exit, session)
+
+    def _stop_watching(self, session: _RankSession) -> None:
+        if session.pidfd is not None:
+            self._loop.remove_reader(session.pidfd)
+            os.close(session.pidfd)
+            session.pidfd = None
+
+    def _detect_own_stall(self) -> None:
+        now = time.monotonic()
+        if now - self._awake_at > _STALL_S:
+            # Ranks give up on an agent that is stopped, and then end without leaving.
+            self._unsure_until = now + _RECONNECT_S
+        self._awake_at = now
+
+    def _check_alive(self, session: _RankSession) -> None:
+        """Poll a rank that has no pidfd: its process if that is visible, else its connection."""
+        if session.rank.pid:
+            if session.pidfd is None and session.rank.process() is None:
+                self._on_exit(session)
+        elif session.client and session.client.open:
+            session.connected_at = time.monotonic()
+        elif time.monotonic() - session.connected_at > _RECONNECT_S:
+            self._unbind(session, "its connection closed")
+
+    def _on_exit(self, session: _RankSession) -> None:
+        self._stop_watching(session)
+        self._loop.call_later(_LEAVE_DELAY_S, self._report_exit, session)
+
+    def _report_exit(self, session: _RankSession) -> None:
+        """Report and unbind a rank whose process has ended, unless it has left by now."""
+        if self._sessions.get(session.rank.condition) is not session:
+            return
+        self._detect_own_stall()
+        if session.client is None or time.monotonic() < self._unsure_until:
+            self._unbind(session, "it left while its agent was away")
+            return
+        if cause := session.abort_cause:
+            self._publish_final_report(session, _ABORTED, "ended with its job", cause)
+        else:
+            self._publish_final_report(session, _DEAD, "it ended without a word", None)
+        self._unbind(session, "its process ended")
+
+
+def _reason(message: ReportRequest | LeaveRequest) -> str:
+    return (message.reason or "")[:_REASON_CHARS]

@@ -1,0 +1,104 @@
+"""Applies to the chip source what operators and other programs publish about this node.
+
+- A hold for maintenance makes the agent let go of the driver, until the hold ends.
+- A release of the node (a *pardon*) starts the chips' counts of repeated faults again.
+- A switch's alarm becomes a fault of every chip.
+- `ftbus inject` raises or clears a code on a simulated chip.
+"""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass, field
+
+from ftbus import BusError, Change
+from ftbus.client.spool import Spool
+from ftbus.events.catalog import bus, npu, resets, scheduling
+from ftbus.events.event import Event, Role
+from ftbus_agents.node.busview import BusView
+from ftbus_agents.node.sources.chips import ChipSource
+from ftbus_agents.npu.policy.codes import parse_code
+
+log = logging.getLogger(__name__)
+
+_FRESH_INJECTION_S = 30.0
+_PARDON_NOTE = "pardon"
+
+
+@dataclass(eq=False)
+class ChipControl:
+    """Follows the bus for the chip source. Its only state is a note of the last pardon's id."""
+
+    chips: ChipSource
+    bus: BusView
+    spool: Spool
+    _holds_changed: asyncio.Event = field(default_factory=asyncio.Event, init=False)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._follow_maintenance())
+            await self.bus.serve(npu.NPU_INJECT, self._inject, _FRESH_INJECTION_S)
+
+    def bus_changed(self, changes: list[Change]) -> None:
+        health, now = self.chips.health, time.time()
+        if self._take_pardon() or any(map(_is_pardon, changes)):
+            self.chips.apply(health.forget(now))
+        codes = [alarm.code for _, alarm in self.bus.open(npu.SWITCH_FAULT)]
+        self.chips.apply(health.set_switch_alarms(codes, now))
+        self._holds_changed.set()
+
+    def _take_pardon(self) -> bool:
+        """Return whether a new NODE_PARDONED is open. Each counts once, through restarts too."""
+        for pardon, _ in self.bus.open(resets.NODE_PARDONED):
+            if pardon.id != self.spool.recall(_PARDON_NOTE):
+                self.spool.remember(_PARDON_NOTE, pardon.id)
+                return True
+        return False
+
+    def _maintenance_wanted(self) -> bool:
+        return any(hold.maintenance for _, hold in self.bus.open(scheduling.NODE_HELD))
+
+    async def _follow_maintenance(self) -> None:
+        chips, health = self.chips, self.chips.health
+        while True:
+            await self._holds_changed.wait()
+            self._holds_changed.clear()
+            if self._maintenance_wanted() and not health.in_maintenance:
+                # The inventory says "maintenance" only once the upgrade can go ahead.
+                while not await self._release_driver() and self._maintenance_wanted():
+                    await asyncio.sleep(chips.settings.poll_s)
+                chips.apply(health.set_maintenance(True, time.time()))
+                log.info("in maintenance: the driver is released")
+            elif health.in_maintenance and not self._maintenance_wanted():
+                chips.expect_boot()
+                chips.apply(health.set_maintenance(False, time.time()))
+                await chips.monitor.resume()
+                log.info("maintenance is over")
+
+    async def _release_driver(self) -> bool:
+        try:
+            await self.chips.monitor.release()
+        except BusError as error:
+            log.error("%s", error)
+            return False
+        return True
+
+    def _inject(self, _: Event, injection: npu.Injection) -> None:
+        try:
+            code = parse_code(injection.code) or 0
+            self.chips.monitor.inject(injection.device, code, clear=injection.action == "clear")
+        except BusError as error:
+            log.warning("not injecting %s: %s", injection.code, error)
+
+
+def _is_pardon(change: Change) -> bool:
+    """Return whether an operator has forgotten the node, or ended its hold or an isolation."""
+    # A condition that vanished while the bus was away may have been lost with the broker's store.
+    # A real release in that time leaves NODE_PARDONED open.
+    if not change.ended or change.previous is None or change.previous == change.event:
+        return False
+    return change.event.role == Role.OPERATOR and (
+        change.event.name == bus.NODE_FORGOTTEN.name
+        or resets.DEVICE_ISOLATED.matches(change.previous)
+        or change.key.condition == scheduling.OPERATOR_HOLD
+    )

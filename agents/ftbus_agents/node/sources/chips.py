@@ -1,0 +1,234 @@
+"""The source for the chips' error codes.
+
+`ChipMonitor` reads the driver, and `NodeHealth` grades what it observes; both are in `npu/`. This
+module joins the two, and publishes what changes: faults through the reporter, and the inventory
+and failed probes as conditions of its own.
+"""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from ftbus.client.spool import Spool
+from ftbus.errors import InvalidInput
+from ftbus.events.catalog import Note, npu
+from ftbus.events.event import Draft, Event, Role
+from ftbus.wire.events import moment
+from ftbus_agents.node.conditions import OwnConditions
+from ftbus_agents.node.ranks.bindings import Bindings
+from ftbus_agents.node.settings import AgentSettings
+from ftbus_agents.node.sources.reporter import FaultReporter, Finding
+from ftbus_agents.npu.driver.monitor import ChipMonitor
+from ftbus_agents.npu.health import HealthChanges, NodeHealth
+from ftbus_agents.npu.observations import Observation
+from ftbus_agents.npu.policy import load_policy
+from ftbus_agents.npu.policy.codes import CARD_DROP, format_code
+
+log = logging.getLogger(__name__)
+
+_HEALTH_NOTE = "health"
+# The first inventory waits this long for a reading, so that a quick restart does not show as a
+# node that left service and came back.
+_FIRST_READING_S = 2.0
+
+
+@dataclass(eq=False)
+class ChipSource:
+    """Owns the driver (`monitor`) and the chips' graded state (`health`), which it keeps in a note.
+
+    Whoever calls a method of `health` that returns changes must pass them to `apply`.
+    """
+
+    settings: AgentSettings
+    spool: Spool
+    conditions: OwnConditions
+    reporter: FaultReporter
+    on_inventory: Callable[[], None]  # the list of chips has changed, or which of them can be read
+
+    def __post_init__(self) -> None:
+        settings = self.settings
+        self.health = NodeHealth(load_policy(settings.policy), self.spool.recall(_HEALTH_NOTE))
+        timing = {"poll_s": settings.poll_s, "call_timeout_s": settings.probe_timeout_s}
+        self.monitor = ChipMonitor(settings.chips, self._observe, **timing)
+        self._loop = asyncio.get_running_loop()
+        # Observations wait here until the driver has opened, so a failed start publishes nothing.
+        self._early: list[Observation] | None = []
+        self._holders: set[tuple[int, int]] = set()  # pids and devices that the simulator knows
+        self._starting = True
+        self._save_due = False
+        self._tick_due: float | None = None
+        self._tick_timer: asyncio.TimerHandle | None = None
+        self.expect_boot()
+        for fault in self.health.faults.values():
+            self.reporter.adopt(finding_of(fault))
+
+    async def open(self, resetting: Collection[int]) -> None:
+        """Load the driver. `resetting` are chips that the last run left in mid-reset."""
+        self.apply(self.health.begin_reset(resetting, time.time()))
+        if self.health.in_maintenance:
+            await self.monitor.release()
+        else:
+            await self.monitor.open(resetting)
+        early, self._early = self._early or [], None
+        for observation in early:
+            self._observe(observation)
+
+    async def run(self) -> None:
+        waiting = self._loop.call_later(_FIRST_READING_S, self._publish_inventory, True)
+        try:
+            await self.monitor.run()
+        finally:
+            waiting.cancel()
+
+    async def close(self) -> None:
+        await self.monitor.close()
+        self._schedule_tick(None)
+        self._save()
+
+    def _observe(self, observation: Observation) -> None:
+        if self._early is None:
+            self.apply(self.health.observe(observation, time.time()))
+        else:
+            self._early.append(observation)
+
+    def apply(self, changes: HealthChanges) -> None:
+        """Publish the changes that a method of `health` has returned."""
+        self._schedule_tick(self.health.next_tick)
+        if not changes:
+            return
+        if not self._save_due:
+            # Queued ahead of the spool's own write, so that both are one transaction.
+            self._save_due = True
+            self._loop.call_soon(self._save)
+        for change in changes.faults:
+            if isinstance(change, npu.Fault):
+                self.reporter.report(finding_of(change))
+            else:
+                self.reporter.clear(_finding_name(change), npu.NPU_RECOVERED, change)
+            state = change.level if isinstance(change, npu.Fault) else change.reason
+            log.info("device %d, code %s: %s", change.device, change.code, state)
+        self._publish_probes(changes)
+        self._note_booted()
+        if changes.inventory or changes.probes_failed or changes.probes_restored:
+            self._publish_inventory()
+            self.on_inventory()
+
+    def _save(self) -> None:
+        if self._save_due:
+            self._save_due = False
+            self.spool.remember(_HEALTH_NOTE, self.health.save())
+
+    def _schedule_tick(self, due: float | None) -> None:
+        """Have `health` apply its time-outs at that Unix time, or with None never."""
+        if due != self._tick_due:
+            self._tick_due = due
+            if self._tick_timer:
+                self._tick_timer.cancel()
+            if due is not None:
+                self._tick_timer = self._loop.call_later(max(0.01, due - time.time()), self._tick)
+
+    def _tick(self) -> None:
+        self._tick_due = None
+        self.apply(self.health.tick(time.time()))
+
+    def _publish_probes(self, changes: HealthChanges) -> None:
+        for failure in changes.probes_failed:
+            condition = _probe_condition(failure.device)
+            log.warning("cannot read %s: %s", condition, failure.reason)
+            self.conditions.publish(npu.NPU_PROBE_FAILED.draft(failure, condition=condition))
+        restored = set(map(_probe_condition, changes.probes_restored))
+        for event in self.conditions.of(npu.NPU_PROBE_FAILED):
+            if event.condition in restored or self._probe_works(event):
+                self.conditions.publish(npu.NPU_PROBE_RESTORED.closing(event, Note()))
+
+    def _probe_works(self, failed: Event) -> bool:
+        failing = set(map(_probe_condition, self.health.probe_failures))
+        return self.health.all_read and failed.condition not in failing
+
+    def close_stray(self, event: Event) -> Draft | None:
+        """Close an earlier run's failed probe or fault, once a reading shows that it is over."""
+        health = self.health
+        if npu.NPU_PROBE_FAILED.matches(event) and self._probe_works(event):
+            return npu.NPU_PROBE_RESTORED.closing(event, Note())
+        fault = npu.NPU_FAULT.read(event) if event.role == Role.AGENT else None
+        if fault is None or (fault.device, fault.code) in health.faults:
+            return None
+        chip = next((chip for chip in health.chips if chip.device == fault.device), None)
+        if not health.all_read or chip is None or fault.device in health.probe_failures:
+            return None
+        swapped = None not in (fault.die_id, chip.die_id) and fault.die_id != chip.die_id
+        recovery = npu.Recovery(
+            device=fault.device, code=fault.code, reason="replaced" if swapped else "cleared"
+        )
+        return npu.NPU_RECOVERED.closing(event, recovery)
+
+    def _publish_inventory(self, overdue: bool = False) -> None:
+        """Publish the inventory if it has changed. The first waits for a reading, until overdue."""
+        health = self.health
+        # A chip that cannot be read has its own condition, and must not hold back the others.
+        answered = health.all_read or any(device is not None for device in health.probe_failures)
+        if self._starting and not (answered or overdue):
+            return
+        self._starting = False
+        inventory = npu.Inventory(
+            chips=health.chips,
+            state="maintenance" if health.in_maintenance else "ready" if answered else "verifying",
+            simulated=self.settings.simulated,
+            labels=dict(self.settings.labels),
+            cores=os.cpu_count() or 0,
+            memory_mb=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**20,
+            runs_jobs_as=self.settings.run_as,
+        )
+        draft = npu.NPU_INVENTORY.draft(inventory, condition="inventory")
+        if [draft.payload] != [event.payload for event in self.conditions.of(npu.NPU_INVENTORY)]:
+            self.conditions.publish(draft)
+
+    def expect_boot(self) -> None:
+        """From now on, allow each chip its boot time to answer: the node or its driver is new."""
+        self._boot_began = time.monotonic()
+        self._booted: set[int] = set()
+
+    def _note_booted(self) -> None:
+        health = self.health
+        if health.all_read:
+            dropped = {device for device, code in health.faults if code == format_code(CARD_DROP)}
+            present = {chip.device for chip in health.chips}
+            self._booted |= present - dropped - health.probe_failures.keys()
+
+    def maybe_booting(self) -> set[int]:
+        """Return the chips that have never answered, for as long as a boot could explain it."""
+        in_time = time.monotonic() - self._boot_began < self.health.policy.boot_s
+        return {chip.device for chip in self.health.chips} - self._booted if in_time else set()
+
+    def note_holders(self, bindings: Bindings) -> None:
+        """Tell simulated chips which processes use them. Real chips know."""
+        holders = {(each.pid, each.device) for each in bindings if each.pid}
+        for pid, device in holders - self._holders:
+            self.monitor.note_holder(pid, [device])
+        self._holders = holders
+
+    def reload_policy(self) -> None:
+        try:
+            policy = load_policy(self.settings.policy)
+        except InvalidInput as error:
+            log.error("keeping the old policy: %s", error)
+        else:
+            self.apply(self.health.set_policy(policy, time.time()))
+            log.info("reloaded the policy")
+
+
+def finding_of(fault: npu.Fault) -> Finding:
+    seen = moment(fault.last) if fault.last else None  # the time of the driver's callback
+    draft = npu.NPU_FAULT.draft(fault, severity=fault.level.severity, time=seen)
+    return Finding(_finding_name(fault), draft, [fault.device], npu.NPU_FAULT_SUPERSEDED)
+
+
+def _finding_name(change: npu.Fault | npu.Recovery) -> str:
+    return f"{change.device}/{change.code}"
+
+
+def _probe_condition(device: int | None) -> str:
+    return f"probe/{'driver' if device is None else device}"

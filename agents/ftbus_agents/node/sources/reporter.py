@@ -1,0 +1,164 @@
+"""Turns the findings of every source into conditions that name the jobs and ranks that they hit.
+
+A source says only what is wrong, and with which chips. A finding has one condition for each job
+attempt on those chips, or a single one that names no job if the chips are idle:
+
+    fault/3/80E18005            no job is hit
+    fault/3/80E18005/llama/2    attempt 2 of the job llama is hit
+
+The reporter keeps these up to date as jobs come and go. When a condition ends while its finding
+goes on under another, it is closed as *superseded*, so that nobody takes the fault for mended.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Protocol, TypeVar
+
+from ftbus.events.catalog import Kind, Note, Payload
+from ftbus.events.event import Draft, Event, Role
+from ftbus_agents.fleet.names import FINDINGS
+from ftbus_agents.node.conditions import OwnConditions, condition_name
+from ftbus_agents.node.ranks.bindings import Bindings, BoundAttempt
+
+P = TypeVar("P", bound=Payload)
+
+
+class FaultSource(Protocol):
+    """Watches some part of the node, and tells a `FaultReporter` what it finds."""
+
+    async def run(self) -> None:
+        """Keep watching until cancelled."""
+
+    def close_stray(self, event: Event) -> Draft | None:
+        """Return the event that closes `event`, if this source published it and its cause is gone.
+
+        It is asked about each open condition of the node that the agent does not hold, such as
+        those from before a restart. It must return None until it has looked at the hardware.
+        """
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """One thing that a source has found wrong."""
+
+    name: str  # unique among all sources on the node, and the same for as long as it lasts
+    draft: Draft  # its event, without a job or condition; `time` is when it was seen, if known
+    devices: Collection[int]  # the chips whose jobs it hits
+    superseded: Kind[Note]  # closes one of its conditions while the finding lasts
+
+    def condition(self, job: str | None = None, attempt: str | None = None) -> str:
+        idle = FINDINGS.name(self.name)
+        return idle if job is None else condition_name(idle, job, attempt or "")
+
+    def is_reported_by(self, event: Event) -> bool:
+        ours = event.role == Role.AGENT and event.name == self.draft.name
+        return ours and event.condition == self.condition(event.job, event.attempt)
+
+
+@dataclass(slots=True)
+class _OpenFinding:
+    """A finding as it was last reported, and the conditions that are open for it."""
+
+    finding: Finding
+    events: dict[str | None, Event] = field(default_factory=dict)  # by condition
+    # Conditions whose job has left the chip. If that job comes back, it must be told again.
+    vacated: set[str | None] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class FaultReporter:
+    """Holds the open findings of all sources, by name, and publishes their conditions."""
+
+    bindings: Bindings
+    conditions: OwnConditions
+    # Gets each event that names a job before it is on any disk, so that local ranks hear at once.
+    on_hit: Callable[[Event], None]
+    _open: dict[str, _OpenFinding] = field(default_factory=dict, init=False)
+
+    def report(self, finding: Finding) -> None:
+        """Open a finding, or update the one of the same name. A mere repeat publishes nothing."""
+        opened = self._open.setdefault(finding.name, _OpenFinding(finding))
+        opened.finding = finding
+        # A new finding dates from when it was seen. News of an old one dates from now.
+        self._publish(opened, None if opened.events else finding.draft.time)
+
+    def clear(self, name: str, kind: Kind[P], payload: P) -> None:
+        """End a finding, if it is open, and close each of its conditions with such an event."""
+        if opened := self._open.pop(name, None):
+            for event in opened.events.values():
+                self.conditions.publish(kind.closing(event, payload))
+
+    def adopt(self, finding: Finding) -> None:
+        """Take over a finding that a source's constructor recalls from before a restart."""
+        events = filter(finding.is_reported_by, self.conditions.held.values())
+        self._open[finding.name] = _OpenFinding(finding, {each.condition: each for each in events})
+
+    def forget_unadopted(self) -> None:
+        """Make strays of the last run's other findings, which their sources can then close."""
+        adopted = {condition for opened in self._open.values() for condition in opened.events}
+        for event in list(self.conditions.held.values()):
+            if FINDINGS.has(event) and event.condition not in adopted:
+                self.conditions.forget(event)
+
+    def bindings_changed(self) -> None:
+        for opened in self._open.values():
+            self._publish(opened, None)
+
+    def hitting(self, job: str) -> list[Event]:
+        """Return the open conditions that name an attempt of the job which is still on their chip.
+
+        The condition of a run that has left stays open, and the next run may bear the same name.
+        """
+        return [
+            event
+            for opened in self._open.values()
+            for hit in self.bindings.on(*opened.finding.devices)
+            for event in opened.events.values()
+            if job == hit.job == event.job and hit.attempt == event.attempt
+        ]
+
+    def restate(self, lost: Event) -> bool:
+        """Publish again what the bus has lost. Return False if `lost` reports no finding.
+
+        It names those who are on the chip now: naming a job that has left could end its next run.
+        """
+        if opened := self._reported_by(lost):
+            self._publish(opened, lost.time if lost.job is None else None, force=True)
+        return opened is not None
+
+    def close_stray(self, event: Event) -> Draft | None:
+        """Supersede a stray whose finding is open under other conditions."""
+        opened = self._reported_by(event)
+        return opened.finding.superseded.closing(event, Note()) if opened else None
+
+    def _reported_by(self, event: Event) -> _OpenFinding | None:
+        return next((o for o in self._open.values() if o.finding.is_reported_by(event)), None)
+
+    def _publish(self, opened: _OpenFinding, time: datetime | None, *, force: bool = False) -> None:
+        """Publish what has changed of a finding's conditions, or with `force` all of them."""
+        finding, events = opened.finding, opened.events
+        idle = replace(finding.draft, condition=finding.condition(), time=time)
+        drafts = [_naming(hit, finding, idle) for hit in self.bindings.on(*finding.devices)]
+        if not (drafts or force) and any(each.payload == idle.payload for each in events.values()):
+            # The condition of an attempt that has ended carries the fault on, until there is news.
+            opened.vacated |= events.keys() - {idle.condition}
+            return
+        wanted = {draft.condition: draft for draft in drafts or [idle]}
+        for condition, draft in wanted.items():
+            if force or condition in opened.vacated or _differs(events.get(condition), draft):
+                event = events[condition] = self.conditions.publish(draft)
+                if event.job is not None:
+                    self.on_hit(event)
+        for condition in events.keys() - wanted.keys():
+            self.conditions.publish(finding.superseded.closing(events.pop(condition), Note()))
+        opened.vacated.clear()
+
+
+def _naming(hit: BoundAttempt, finding: Finding, draft: Draft) -> Draft:
+    named = replace(draft, job=hit.job, attempt=hit.attempt, ranks=hit.ranks, owner=hit.owner)
+    return replace(named, condition=finding.condition(hit.job, hit.attempt))
+
+
+def _differs(old: Event | None, new: Draft) -> bool:
+    return not old or (old.payload, old.ranks, old.owner) != (new.payload, new.ranks, new.owner)
