@@ -27,7 +27,7 @@ from benchmarks.processes import FTBUS, ROOT, child, scratch
 from benchmarks.report import figure, heading, milliseconds, percentile
 from ftbus.workload.identity import Identity
 from ftbus.workload.launch import Options
-from ftbus.workload.session import Session
+from ftbus.workload.session import RankSession
 from ftbus_agents.node.daemon import NodeAgent
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.npu.driver.config import SimulatedChips
@@ -176,7 +176,7 @@ def host_ranks(pipe, folder, numbers, size):
             identity = Identity(
                 "wide", "1", rank, size, (rank % CHIPS,), attempt_is_unique=True, scheduled=True
             )
-            sessions.append(Session(identity, Options(cluster.node_url(f"n{rank // CHIPS}"))))
+            sessions.append(RankSession(identity, Options(cluster.node_url(f"n{rank // CHIPS}"))))
             sessions[-1].listeners.append(lambda event, rank=rank: hear(rank, event))
             await sessions[-1].open()
         await asyncio.Event().wait()

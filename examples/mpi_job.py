@@ -33,7 +33,7 @@ with ftbus.guard(on_checkpoint=save) as job:
         state = {"steps": step + 1, "hits": state["hits"] + world.allreduce(hits)}
         if step % 10 == 9:
             save()
-        job.progress()
+        job.progress()  # before a planned reset, this calls save() and exits with 76
     save()
 
 if world.rank == 0:

@@ -49,7 +49,7 @@ with ftbus.guard(on_checkpoint=save) as job:
         done += 1
         if done % 50 == 0:
             save()
-        job.progress()
+        job.progress()  # before a planned reset, this calls save() and exits with 76
     save()
 
 if dist.get_rank() == 0:

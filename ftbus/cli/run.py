@@ -72,7 +72,7 @@ def run(
         raise InvalidInput("--hang-timeout must be above 0")
     number = 0 if checkpoint_signal is None else _signal_number(checkpoint_signal)
     launcher = launcher or identity.is_launcher(command)
-    given = identity.Given(job, attempt, rank, tuple(device or ()), launcher)
+    given = identity.Overrides(job, attempt, rank, tuple(device or ()), launcher)
     options = launch.Options(url, credentials, observe, hang_timeout)
     launched = launch.WrappedCommand(command, given, options, grace)
     # Imported only now, so that the reaper, which is a fork, does not carry them.

@@ -14,7 +14,7 @@ from ftbus.workload.identity import Identity
 from ftbus.workload.launch import Options
 from ftbus.workload.nesting import GuardAttached, IncidentHandled, WrapperChannel
 from ftbus.workload.peers import PeerProtocol
-from ftbus.workload.session import Session
+from ftbus.workload.session import RankSession
 
 _CHECK_S = 5.0
 
@@ -26,15 +26,14 @@ class RankDriver(StepSource):
     another thread for the guard, and a child process for the wrapper.
     """
 
-    is_wrapper: bool
+    is_wrapper = False
 
     def __init__(self, identity: Identity, options: Options, can_checkpoint: bool) -> None:
-        self.session = Session(identity, options)
+        self.session = RankSession(identity, options)
         self._machine = machine.RankMachine()
         self._can_checkpoint = can_checkpoint
-        self._hang_timeout = options.hang_timeout
         self._peers = PeerProtocol(self.session)
-        self._hangs = HangDetector(self.session, self._peers, self, self._feed)
+        self._hangs = HangDetector(self.session, self._peers, self)
         self._above = WrapperChannel(identity)
         self._report: asyncio.Task[None] | None = None
         self._exits: asyncio.Queue[rules.Ending] = asyncio.Queue()  # only ever one
@@ -53,11 +52,12 @@ class RankDriver(StepSource):
         """Carry out RequestRedo, RequestCheckpoint or KillCommand, where it applies."""
 
     async def _open(self) -> None:
+        """Attach to the wrapper above, begin to bind, and start the hang timer."""
         decides = self.is_wrapper or self._can_consult()
         self._above.send(GuardAttached(decides, self._above.same_rank))
         await self.session.open()
-        if self._hang_timeout:
-            self.session.spawn(self._hangs.run(self._hang_timeout))
+        if timeout_s := self.session.options.hang_timeout:
+            self.session.spawn(self._hangs.run(timeout_s, self._feed))
 
     async def _wait_for_end(self) -> rules.Ending:
         """Return the rank's ending, once its last report is out and the wrapper above knows."""
@@ -68,6 +68,7 @@ class RankDriver(StepSource):
         return ending
 
     def _feed(self, given: machine.RankInput | None) -> None:
+        """Pass an input to the machine, and start each of its effects without waiting for it."""
         session = self.session
         facts = machine.RankFacts(
             session.now(), session.identity.size, session.observing, self.is_wrapper,

@@ -44,8 +44,6 @@ class GuardRuntime(RankDriver):
     collective. The program's thread calls `start`, `publish` and `close`, and counts its `steps`.
     """
 
-    is_wrapper = False
-
     def __init__(self, identity: Identity, options: Options, callbacks: Callbacks) -> None:
         super().__init__(identity, options, callbacks.on_checkpoint is not None)
         self.steps = StepCounter()
@@ -53,8 +51,8 @@ class GuardRuntime(RankDriver):
         self._pid = os.getpid()  # a forked child has no such thread, and is not the rank
         self._one_at_a_time = asyncio.Lock()
         self._opened: Future[asyncio.AbstractEventLoop] = Future()
-        self._exited: Future[machine.ProgramExited] = Future()
-        self._may_leave = threading.Event()
+        self._exited: Future[machine.ProgramExited] = Future()  # it has left the guarded block
+        self._may_leave = threading.Event()  # set once a checkpointed program may exit
         self._thread = threading.Thread(
             target=lambda: asyncio.run(self._run()), name="ftbus-guard", daemon=True
         )
@@ -90,11 +88,12 @@ class GuardRuntime(RankDriver):
             self._thread.join()
 
     async def _run(self) -> None:
+        """Bind, wait for the machine to end the rank, and then abort or leave the bus."""
         try:
             await self._open()
             if self._above.same_rank:
                 self.session.spawn(self._pass_progress_on(Path(os.environ[PROGRESS_FILE])))
-            await self.session.settle()
+            await self.session.wait_bound()
         except BaseException as error:
             self._opened.set_exception(error)
             return
@@ -116,7 +115,7 @@ class GuardRuntime(RankDriver):
         """End this process and its children at once. No `finally` block of the program runs."""
         try:
             if not self.session.watched:
-                await self.session.leave(ending.reason, in_haste=True)
+                await self.session.leave(ending.reason, hurry=True)
             # The program may be holding a stream's lock, or its pipe may be full.
             await asyncio.wait([_in_thread(_flush_streams)], timeout=_FLUSH_S)
         finally:

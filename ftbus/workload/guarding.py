@@ -12,7 +12,7 @@ from ftbus.errors import InvalidInput
 from ftbus.events.catalog import Note, ranks
 from ftbus.events.event import Event
 from ftbus.workload.guard_runtime import Callbacks, GuardRuntime, describe_error
-from ftbus.workload.identity import Given
+from ftbus.workload.identity import Overrides
 from ftbus.workload.launch import HANG_TIMEOUT, OBSERVE, Options, identify_this_process
 
 ErrorKind = Literal["other", "resources", "unreachable", "communication", "abort"]
@@ -31,10 +31,8 @@ class Job:
 
     def __init__(self, runtime: GuardRuntime) -> None:
         identity = runtime.session.identity
-        self.name = identity.job
-        self.attempt = identity.attempt
-        self.rank = identity.rank
-        self.size = identity.size
+        self.name, self.attempt = identity.job, identity.attempt
+        self.rank, self.size = identity.rank, identity.size
         self._runtime = runtime
 
     def progress(self) -> None:
@@ -94,7 +92,7 @@ def guard(
             raise InvalidInput(f"{name} must be a function that is not async, not {callback!r}")
     if not isinstance(devices, Iterable):
         raise InvalidInput(f"devices is a list of physical ids, not {devices!r}")
-    identity = identify_this_process(Given(job, attempt, rank, tuple(devices)))
+    identity = identify_this_process(Overrides(job, attempt, rank, tuple(devices)))
     observe = observe or os.environ.get(OBSERVE) == "1"
     options = Options(url, credentials, observe, _hang_timeout(hang_timeout))
     runtime = GuardRuntime(identity, options, callbacks)

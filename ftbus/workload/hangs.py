@@ -15,7 +15,7 @@ from ftbus.events.catalog import Note, ranks
 from ftbus.events.event import Event
 from ftbus.workload.peers import AnswerCollector, PeerProtocol
 from ftbus.workload.rules import PEER_FAILED, Ending, first_to_stop
-from ftbus.workload.session import Session
+from ftbus.workload.session import RankSession
 
 _POLL_S = 0.02
 # All ranks of a hung job time out together. Higher ranks wait a little, so that few call.
@@ -40,20 +40,13 @@ class HangDetector:
     """Times one rank's steps, and calls, answers and judges roll calls.
 
     It keeps the time of the last step, and the roll call in progress. A verdict ends the ranks as
-    any other failure does, through the bus. `end` is called only when no verdict comes.
+    any other failure does, through the bus. A rank with no time-out of its own still answers.
     """
 
-    def __init__(
-        self,
-        session: Session,
-        peers: PeerProtocol,
-        progress: StepSource,
-        end: Callable[[Ending], None],
-    ) -> None:
+    def __init__(self, session: RankSession, peers: PeerProtocol, progress: StepSource) -> None:
         self._session = session
         self._peers = peers
         self._progress = progress
-        self._end = end
         self._mark: object = None
         self._marked_at = time.monotonic()
         self._roll: Event | None = None  # the first call since the last step
@@ -69,10 +62,10 @@ class HangDetector:
     def _roll_is_open(self) -> bool:
         return time.monotonic() < self._rolled_at + _VERDICT_S
 
-    async def run(self, timeout_s: float) -> None:
-        """Watch the steps for ever. A rank with no time-out of its own still answers the roll."""
+    async def run(self, timeout_s: float, end: Callable[[Ending], None]) -> None:
+        """Time the steps for ever, and call `end` for a hang on which no verdict comes."""
         limit_s = timeout_s + _STAGGER_S * math.log2(1 + (self._session.identity.rank or 0))
-        timed_out_at: object = None
+        stalled: object = None  # the mark at the last time-out, so that each hang counts once
         poll_s = min(max(timeout_s / 100, _POLL_S), 1.0)
         while True:
             polled = time.monotonic()
@@ -80,24 +73,22 @@ class HangDetector:
             if (late_s := time.monotonic() - polled - poll_s) > min(timeout_s, _SUSPENDED_S):
                 # The whole job was suspended, this too, and that time is no part of the step.
                 self._marked_at = min(self._marked_at + late_s, time.monotonic())
-            if (idle_s := self._idle_s() or 0) > limit_s and timed_out_at != self._mark:
-                timed_out_at = self._mark
-                await self._time_out(idle_s)
+            if (idle_s := self._idle_s() or 0) > limit_s and stalled != self._mark:
+                stalled = self._mark
+                # With no word from the bus, this rank's own clock is evidence enough.
+                if not await self._get_verdict(idle_s) and self._progress.step_mark() == stalled:
+                    end(Ending(PEER_FAILED, f"no progress for {idle_s:.1f} s"))
 
-    async def _time_out(self, idle_s: float) -> None:
-        mark, session = self._mark, self._session
-        if session.connected:
-            if not self._roll_is_open():
-                self._verdict_heard.clear()
+    async def _get_verdict(self, idle_s: float) -> bool:
+        """Call the roll, unless a peer just has, and return whether a verdict came in time."""
+        if self._session.connected:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_VERDICT_S):
                     if not self._roll_is_open():
+                        self._verdict_heard.clear()
                         await self._call_roll(idle_s)
-                    await self._verdict_heard.wait()
-                return
-        # With no word from the bus, this rank's own clock is evidence enough.
-        if self._progress.step_mark() == mark:
-            self._end(Ending(PEER_FAILED, f"no progress for {idle_s:.1f} s"))
+                    return await self._verdict_heard.wait()
+        return False
 
     async def _call_roll(self, idle_s: float) -> None:
         """Publish ROLL_CALLED, and judge the answers if this call is the first in the log."""
@@ -118,8 +109,8 @@ class HangDetector:
                 self._session.publish(ranks.ROLL_ANSWERED, pulse, cause=event.id)
 
     async def _publish_verdict(self, call: Event, idle_s: float) -> None:
-        answers = AnswerCollector(self._session, [ranks.ROLL_ANSWERED], call.id)
-        collecting = self._session.spawn(answers.collect())
+        answers = AnswerCollector(self._session)
+        collecting = self._session.spawn(answers.collect(call.id, ranks.ROLL_ANSWERED))
         heard = -1
         # Silence means nothing until the bus has shown that it carries answers.
         while not collecting.done() and (answers.count > heard or not heard):

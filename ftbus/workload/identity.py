@@ -23,7 +23,7 @@ _LAUNCHER_MODULES = frozenset({"torch.distributed.run", "torch.distributed.launc
 _CHIP_ITEM = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?|Ascend\w+(?:-[\w.]+-[0-9]+)?-([0-9]{1,4})")
 
 
-class _LauncherVariables(NamedTuple):
+class _LauncherEnv(NamedTuple):
     """The names of the environment variables that one kind of launcher sets for its ranks."""
 
     sign: str = ""  # the variable whose presence shows this launcher
@@ -35,7 +35,7 @@ class _LauncherVariables(NamedTuple):
 
 
 # Innermost first: each may have been started by those below it.
-_LAUNCHERS = [_LauncherVariables(*row) for row in (
+_LAUNCHERS = [_LauncherEnv(*row) for row in (
     ("TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", True),
     ("RANK_ID", "RANK_ID", "RANK_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
@@ -46,10 +46,10 @@ _LAUNCHERS = [_LauncherVariables(*row) for row in (
     ("RANK", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"),
 )]  # fmt: skip
-_NO_LAUNCHER = _LauncherVariables()
+_NO_LAUNCHER = _LauncherEnv()
 
 
-class Given(NamedTuple):
+class Overrides(NamedTuple):
     """What the user gave as flags, or as the guard's arguments. It outranks every variable."""
 
     job: str | None = None
@@ -86,7 +86,7 @@ def is_launcher(command: Sequence[str]) -> bool:
     return bool(_LAUNCHER_PROGRAMS.fullmatch(program) or _LAUNCHER_MODULES & set(command[1:4]))
 
 
-def identify(environment: Environment, given: Given, fallback_job: str) -> Identity:
+def identify(environment: Environment, given: Overrides, fallback_job: str) -> Identity:
     """Work out an identity from the user's overrides, the wrapper above, and the launchers.
 
     A bad override or FTBUS_ variable raises InvalidInput. Any other bad variable becomes a doubt,
@@ -144,16 +144,14 @@ def _handed_down(variables: Environment) -> Identity | None:
         return None
 
 
-def _agrees(given: Given, above: Identity) -> bool:
-    return (
-        given.job in (None, above.job)
-        and given.attempt in (None, above.attempt)
-        and given.rank in (None, above.rank)
-        and set(given.devices) <= set(above.devices)
-    )
+def _agrees(given: Overrides, above: Identity) -> bool:
+    """Whether the overrides leave this process the same rank as the wrapper above it."""
+    pairs = (given.job, above.job), (given.attempt, above.attempt), (given.rank, above.rank)
+    same = all(ours in (None, theirs) for ours, theirs in pairs)
+    return same and set(given.devices) <= set(above.devices)
 
 
-def _innermost_launcher(variables: Environment) -> _LauncherVariables:
+def _innermost_launcher(variables: Environment) -> _LauncherEnv:
     launcher = next((each for each in _LAUNCHERS if each.sign in variables), _NO_LAUNCHER)
     # MindCluster's operator sets RANK to the node's rank, and LOCAL_RANK to a list.
     from_operator = "MINDX_TASK_ID" in variables or "," in variables.get("LOCAL_RANK", "")
@@ -178,7 +176,7 @@ def _attempts(variables: Environment) -> tuple[str | None, str | None]:
 
 
 def _rank_and_size(
-    variables: Environment, given: Given, launcher: _LauncherVariables
+    variables: Environment, given: Overrides, launcher: _LauncherEnv
 ) -> tuple[int | None, int | None]:
     found = _NO_LAUNCHER if given.launcher else launcher
     ranks = (given.rank, _strict_number(variables, "FTBUS_RANK"), _number(variables, found.rank))
@@ -228,7 +226,7 @@ def _visible_chips(variables: Environment, above: Identity | None) -> tuple[tupl
 
 
 def _own_chips(
-    visible: tuple[int, ...], variables: Environment, launcher: _LauncherVariables
+    visible: tuple[int, ...], variables: Environment, launcher: _LauncherEnv
 ) -> tuple[int, ...]:
     """Return those of the visible chips that this rank uses."""
     named = [_number(variables, name) for name in ("ASCEND_DEVICE_ID", "DEVICE_ID")]
@@ -247,7 +245,7 @@ def _own_chips(
     return (visible[index],)
 
 
-def _alone_on_node(variables: Environment, launcher: _LauncherVariables) -> bool:
+def _alone_on_node(variables: Environment, launcher: _LauncherEnv) -> bool:
     if launcher.rank == "SLURM_PROCID":
         return variables.get("SLURM_NTASKS", "1") == variables.get("SLURM_NNODES")
     return _number(variables, launcher.local_size) == 1

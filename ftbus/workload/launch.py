@@ -4,13 +4,12 @@ import contextlib
 import os
 import socket
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ftbus.errors import InvalidInput
 from ftbus.workload import processes
-from ftbus.workload.identity import WRAPPED, Given, Identity, identify
+from ftbus.workload.identity import WRAPPED, Identity, Overrides, identify
 from ftbus.workload.reaper import ReaperHandle
 
 WRAPPER_FOLDER = "FTBUS_WRAPPER"
@@ -41,11 +40,12 @@ class Options(NamedTuple):
         return {name: str(value) for name, value in values.items() if value}
 
 
-def identify_this_process(given: Given) -> Identity:
+def identify_this_process(given: Overrides) -> Identity:
     return identify(os.environ, given, fallback_job=f"{socket.gethostname()}-{os.getpid()}")
 
 
 def _new_folder() -> Path:
+    """Make a private folder whose path is short enough for a socket in it."""
     for parent in (os.environ.get("TMPDIR", ""), "/tmp", "/dev/shm"):
         if parent.startswith("/") and len(os.fsencode(parent)) <= _LONGEST_TEMPORARY_PATH:
             with contextlib.suppress(OSError):
@@ -59,7 +59,7 @@ class WrappedCommand:
     Its private `folder` holds the progress file, and the socket for the guards inside the command.
     """
 
-    def __init__(self, argv: Sequence[str], given: Given, options: Options, grace_s: float) -> None:
+    def __init__(self, argv: list[str], given: Overrides, options: Options, grace_s: float) -> None:
         self.identity, self.grace_s = identify_this_process(given), grace_s
         # The launcher, if its end is the job's. The parent will not do: it may be a script that
         # starts ranks in the background and exits.

@@ -222,7 +222,7 @@ class RankMachine:
 
     def receive(self, given: RankInput, facts: RankFacts) -> list[RankEffect]:
         """Take the first transition that fits, and return what the driver must do."""
-        self._facts = facts
+        self._facts = facts  # for the conditions and actions below
         effects: list[RankEffect] = []
         for states, kind, condition, target, action in TRANSITIONS:
             fits = self.state in states and type(given) is kind

@@ -110,9 +110,8 @@ class GuardServer:
             return False
 
         def deciding(guard: ConnectedGuard) -> bool:
-            if guard not in self.attached or guard.ended or incident in guard.handled:
-                return False
-            process = processes.look_up(guard.pid)
+            done = guard not in self.attached or guard.ended or incident in guard.handled
+            process = None if done else processes.look_up(guard.pid)
             return process is not None and not process.stopped
 
         with contextlib.suppress(TimeoutError):

@@ -15,7 +15,7 @@ from ftbus.events.catalog.bus import CLIENT_LOST
 from ftbus.events.event import Event
 from ftbus.events.filters import quote
 from ftbus.workload.rules import covers
-from ftbus.workload.session import Session
+from ftbus.workload.session import RankSession
 
 # A peer's socket breaks at once, but the broker calls its node lost only after a time-out.
 _NODE_LOSS_S = 120.0
@@ -24,29 +24,27 @@ _NODE_LOSS_S = 120.0
 class AnswerCollector:
     """Collects the ranks' answers to one event, and knows whose are still missing."""
 
-    def __init__(self, session: Session, kinds: Sequence[Kind[Any]], cause: str) -> None:
+    def __init__(self, session: RankSession) -> None:
         self.by_rank: dict[int, Event] = {}
         self.count = 0
         self._session = session
-        self._names = [kind.name for kind in kinds]
-        self._cause = cause
         self._left: set[int] = set()
 
     @property
     def missing(self) -> set[int]:
         return set(range(self._session.identity.size or 0)) - self.by_rank.keys() - self._left
 
-    async def collect(self) -> list[Event]:
+    async def collect(self, cause: str, *kinds: Kind[Any]) -> list[Event]:
         """Return the answers once each rank has answered or left: never, if no size is known."""
         size = self._session.identity.size
-        names = [*self._names, ranks.RANK_BOUND.name, ranks.RANK_LEFT.name]
+        names = [kind.name for kind in (*kinds, ranks.RANK_BOUND, ranks.RANK_LEFT)]
         async with contextlib.aclosing(self._session.events(names)) as events:
             async for event in events:
                 if ranks.RANK_LEFT.matches(event):
                     self._left.update(event.ranks)
                 elif ranks.RANK_BOUND.matches(event):
                     self._left.difference_update(event.ranks)
-                elif event.cause == self._cause:
+                elif event.cause == cause:
                     self.count += 1
                     self.by_rank.update(dict.fromkeys(event.ranks, event))
                     own = self._session.identity.rank in self.by_rank
@@ -62,10 +60,9 @@ class PeerProtocol:
     It keeps those results as they come, since one may arrive before this rank asks for it.
     """
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: RankSession) -> None:
         self._alone = (session.identity.size or 1) == 1
         self._session = session
-        self._leads = session.identity.rank == 0
         # What rank 0 has published, by the event's name and cause.
         self._decisions = defaultdict[tuple[str, str | None], asyncio.Future[Event]](asyncio.Future)
         self._watching: asyncio.Task[None] | None = None
@@ -89,8 +86,8 @@ class PeerProtocol:
         if self._alone:
             return earliest
         self._session.publish(ranks.STEP_OFFERED, ranks.Step(step=earliest), cause=cause)
-        if self._leads:
-            offers = await AnswerCollector(self._session, [ranks.STEP_OFFERED], cause).collect()
+        if self._session.identity.rank == 0:
+            offers = await AnswerCollector(self._session).collect(cause, ranks.STEP_OFFERED)
             steps = filter(None, map(ranks.STEP_OFFERED.read, offers))
             latest = ranks.Step(step=max(each.step for each in steps))
             self._session.publish(ranks.STEP_AGREED, latest, cause=cause, about=())
@@ -103,9 +100,9 @@ class PeerProtocol:
         attempt_renamed = identity.size and not covers(order.attempt, identity.attempt)
         if self._alone and not attempt_renamed:
             return
-        if self._leads:
+        if identity.rank == 0:
             saved, failed = ranks.FTB_MPI_PROCS_CKPTED, ranks.FTB_MPI_PROCS_CKPT_FAIL
-            answers = await AnswerCollector(session, [saved, failed], order.id).collect()
+            answers = await AnswerCollector(session).collect(order.id, saved, failed)
             if attempt_renamed:
                 # Under Kubernetes the scheduler makes up a name for the attempt that the ranks
                 # never learn, so it cannot count their answers. It takes the first answer under

@@ -11,7 +11,7 @@ from typing import NamedTuple
 UNKILLABLE_S = 10.0
 
 
-class Process(NamedTuple):
+class ProcessInfo(NamedTuple):
     """A process as /proc/PID/stat showed it at one moment."""
 
     pid: int
@@ -28,11 +28,11 @@ class Process(NamedTuple):
         return time.clock_gettime(time.CLOCK_BOOTTIME) - self.started / os.sysconf("SC_CLK_TCK")
 
 
-def look_up(pid: int, started: int | None = None) -> Process | None:
+def look_up(pid: int, started: int | None = None) -> ProcessInfo | None:
     """Return a process, or None if it has ended, or its pid has gone to one started later."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        process = Process(pid, int(fields[1]), fields[0].decode(), int(fields[19]))
+        process = ProcessInfo(pid, int(fields[1]), fields[0].decode(), int(fields[19]))
     except (OSError, IndexError):
         return None
     # A process whose first thread has ended shows as a zombie, though the others still run.
@@ -47,14 +47,14 @@ def user_of(pid: int) -> int | None:
         return None
 
 
-def lineage(pid: int) -> Iterator[Process]:
+def lineage(pid: int) -> Iterator[ProcessInfo]:
     """Yield the process, its parent, and so on up."""
     while process := look_up(pid):
         yield process
         pid = process.parent
 
 
-def setter_of(variable: str) -> Process | None:
+def setter_of(variable: str) -> ProcessInfo | None:
     """Return the ancestor that set a variable: the nearest one that did not inherit it."""
     for process in lineage(os.getppid()):
         try:

@@ -13,7 +13,6 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -33,7 +32,7 @@ class ReaperHandle:
     """
 
     def __init__(
-        self, command: Sequence[str], environment: Mapping[str, str], grace_s: float, folder: Path
+        self, argv: list[str], variables: dict[str, str], grace_s: float, folder: Path
     ) -> None:
         adopt_orphans()
         self.mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -55,12 +54,12 @@ class ReaperHandle:
             adopt_orphans()
             signal.signal(signal.SIGCHLD, lambda *_: None)  # if ignored, no status would come
             self.pid = os.getpid()
-            child = os.fork() or self._execute(command, environment, held)
+            child = os.fork() or self._execute(argv, variables, held)
             _ProcessReaper(theirs, child).run(grace_s, folder)
         finally:
             os._exit(0)
 
-    def _execute(self, command: Sequence[str], variables: Mapping[str, str], held: int) -> NoReturn:
+    def _execute(self, argv: list[str], variables: dict[str, str], held: int) -> NoReturn:
         """Restore the signals that the command would have without us, wait, and execute it."""
         status = 126
         try:
@@ -72,10 +71,9 @@ class ReaperHandle:
                 signal.signal(signal.SIGINT, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, self.mask)
             if os.getppid() == self.pid and os.read(held, 1):
-                os.execvpe(command[0], list(command), variables)
+                os.execvpe(argv[0], argv, variables)
         except OSError as error:
-            complaint = f"ftbus: cannot run {command[0]!r}: {error.strerror}"
-            print(complaint, file=sys.stderr, flush=True)
+            print(f"ftbus: cannot run {argv[0]!r}: {error.strerror}", file=sys.stderr, flush=True)
             status = 127 if isinstance(error, FileNotFoundError) else 126
         finally:
             os._exit(status)

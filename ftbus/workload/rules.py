@@ -1,7 +1,6 @@
 """Which events a rank obeys, and what each means for it. machine.py decides what it then does."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection
 
 from msgspec import Struct, convert, to_builtins
 
@@ -71,32 +70,28 @@ class _StatedCause(Struct):
     reason: object = None
 
 
-@dataclass(frozen=True, slots=True)
-class Audience:
-    identity: Identity
-    user: str | None
-    role: str | None
-    began: float  # on the bus's clock
+def obeys(identity: Identity, event: Event, known_as: object, began: float) -> bool:
+    """Whether an event is about this rank's own run, and from someone that the rank trusts.
 
-    def obeys(self, event: Event) -> bool:
-        identity = self.identity
-        trusted = event.role in _AUTHORITIES or (event.user, event.role) == (self.user, self.role)
-        if event.job != identity.job or not trusted:
-            return False
-        # A launcher's own counter cannot be compared with a scheduler's name for the attempt.
-        comparable = identity.scheduled or event.space.lower() != SCHEDULER_SPACE
-        if event.attempt is not None and identity.attempt is not None and comparable:
-            return covers(event.attempt, identity.attempt)
-        if JOB_RESCHEDULED.matches(event):
-            return False  # it may be what started this very run
-        if event.role == Role.LOCAL and event.attempt is not None:
-            return False  # it is from inside a launcher that restarts its own ranks
-        if not event.seq:
-            return True  # it comes straight from the agent, about a chip that the job is on now
-        # What has waited in a node's spool is about an earlier run.
-        spooled = event.role in (Role.LOCAL, Role.AGENT)
-        old = spooled and event.time.timestamp() < self.began - _CLOCK_SKEW_S
-        return not old and event.stored.timestamp() >= self.began
+    `known_as` is the rank's own user and role, and `began` is its start, on the bus's clock.
+    """
+    trusted = event.role in _AUTHORITIES or (event.user, event.role) == known_as
+    if event.job != identity.job or not trusted:
+        return False
+    # A launcher's own counter cannot be compared with a scheduler's name for the attempt.
+    comparable = identity.scheduled or event.space.lower() != SCHEDULER_SPACE
+    if event.attempt is not None and identity.attempt is not None and comparable:
+        return covers(event.attempt, identity.attempt)
+    if JOB_RESCHEDULED.matches(event):
+        return False  # it may be what started this very run
+    if event.role == Role.LOCAL and event.attempt is not None:
+        return False  # it is from inside a launcher that restarts its own ranks
+    if not event.seq:
+        return True  # it comes straight from the agent, about a chip that the job is on now
+    # What has waited in a node's spool is about an earlier run.
+    spooled = event.role in (Role.LOCAL, Role.AGENT)
+    old = spooled and event.time.timestamp() < began - _CLOCK_SKEW_S
+    return not old and event.stored.timestamp() >= began
 
 
 def covers(named: str | None, attempt: str | None) -> bool:
@@ -109,16 +104,16 @@ def covers(named: str | None, attempt: str | None) -> bool:
 
 def interpret(event: Event) -> Alarm | EvacuationOrder | None:
     """Return what an event means for a rank that obeys it, as an input of its state machine."""
+    stated = convert(event.payload, _StatedCause)
     if JOB_RESCHEDULED.matches(event):
-        evacuated = convert(event.payload, _StatedCause).why == "evacuation"
-        status = EVACUATED if evacuated else PEER_FAILED
+        status = EVACUATED if stated.why == "evacuation" else PEER_FAILED
         return Alarm(event, event.id, "the job has been moved", status)
     if event.closes:
         return None
     if problem := read_problem(event):
         return _alarm_for(problem) if problem.impact > Impact.NOTE else None
     if verb := FAILURES.get(event.name.upper()):
-        why = event.space.lower() == MPI_SPACE and convert(event.payload, _StatedCause).reason
+        why = event.space.lower() == MPI_SPACE and stated.reason
         reason = f"{_name_ranks(event.ranks)} {verb}" + (f": {str(why)[:300]}" if why else "")
         return Alarm(event, event.id, reason, PEER_FAILED)
     order = JOB_EVACUATE.read(event)
@@ -147,9 +142,7 @@ def _name_ranks(numbers: Collection[int]) -> str:
     return f"rank{'s' * (len(numbers) > 1)} {shown}{more}" if numbers else "the job"
 
 
-def first_to_stop(
-    answers: Mapping[int, ranks.Pulse], silent: Collection[int]
-) -> tuple[list[int], str]:
+def first_to_stop(answers: dict[int, ranks.Pulse], silent: set[int]) -> tuple[list[int], str]:
     """Return the ranks to blame for a hang, and the evidence, from the answers to a roll call.
 
     Times are not compared: in a job that moves in step, which rank finished the last step first

@@ -27,15 +27,14 @@ class StepCounter:
             self._stop_at_limit()
 
     def _stop_at_limit(self) -> None:
-        with self._changed:
-            self.holding = True
-            # With the bus away no agreement comes, and the job must run on.
-            self._changed.wait_for(lambda: self._action or self.count < self._limit, _HOLD_S)
-            if self.count < self._limit:
-                self.holding = False
-                return
-            action, self._action, self._limit = self._action, None, math.inf
+        self.holding = True
         try:
+            with self._changed:
+                # With the bus away no agreement comes, and the job must run on.
+                self._changed.wait_for(lambda: self._action or self.count < self._limit, _HOLD_S)
+                if self.count < self._limit:
+                    return
+                action, self._action, self._limit = self._action, None, math.inf
             if action:
                 action()
         finally:

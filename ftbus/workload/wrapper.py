@@ -52,10 +52,10 @@ class Wrapper(RankDriver):
             asyncio.get_running_loop().call_later(self._command.grace_s, self._reaper.end)
         if stuck := not await tree_gone:
             session.say("some processes cannot be killed; leaving them")
-        # An agent that has the report and will see the exit needs no goodbye to be waited for.
+        # An agent that has the report and will see the exit need not be told that the rank leaves.
         aborted = self._machine.state is machine.ABORTED
         if stuck or not (aborted and session.reported and session.watched):
-            await session.leave(_describe(status), in_haste=status != 0 and not stuck, stuck=stuck)
+            await session.leave(_describe(status), hurry=status != 0 and not stuck, stuck=stuck)
         _exit_like(status)
 
     async def _start_command(self) -> None:
@@ -64,12 +64,13 @@ class Wrapper(RankDriver):
         The agent needs the binding to find the job of whatever the command posts through libftb.
         """
         try:
-            await self.session.settle()
+            await self.session.wait_bound()
         finally:
             if self._machine.state in machine.LIVE and not self._machine.terminated:
                 self._reaper.release()
 
     def _take_signals(self) -> None:
+        """Pass signals on to the command. They have been blocked since the reaper was forked."""
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._terminate, "terminated by SIGTERM")
         for number in _PASSED_ON:
@@ -78,14 +79,14 @@ class Wrapper(RankDriver):
             if not (self._reaper.shares_terminal and number in _FROM_TERMINAL):
                 loop.add_signal_handler(number, self._reaper.send, number)
             elif number != signal.SIGTSTP:  # which must stop the wrapper along with its command
-                loop.add_signal_handler(number, lambda: None)
+                loop.add_signal_handler(number, lambda: None)  # the command has had it already
         signal.pthread_sigmask(signal.SIG_SETMASK, self._reaper.mask)
 
     def _terminate(self, reason: str) -> None:
         self._reaper.end()
         self._feed(machine.Terminated(reason))
 
-    async def _follow_launcher(self, launcher: processes.Process) -> None:
+    async def _follow_launcher(self, launcher: processes.ProcessInfo) -> None:
         while processes.look_up(launcher.pid, launcher.started):
             await asyncio.sleep(_LAUNCHER_S)
         self._terminate("its launcher is gone")
@@ -101,13 +102,13 @@ class Wrapper(RankDriver):
         if not gone and last != b"stuck\n":  # the reaper was killed, so its work falls to us
             gone = processes.end_orphans()
             shutil.rmtree(self._command.folder, ignore_errors=True)
-        self._on_exit(-signal.SIGKILL)
+        if not self._exited:
+            self._on_exit(-signal.SIGKILL)
         return gone
 
     def _on_exit(self, status: int) -> None:
-        if not self._exited:
-            self._exited = True
-            self._feed(machine.ProgramExited(status, _describe(status)))
+        self._exited = True
+        self._feed(machine.ProgramExited(status, _describe(status)))
 
     def _on_guards_end(self, ending: rules.Ending, same_rank: bool) -> None:
         if ending.status == rules.EVACUATED:

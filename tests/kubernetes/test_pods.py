@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from lightkube.resources.core_v1 import Node, Pod
 
 from ftbus import catalog
-from ftbus.workload.identity import Given, identify
+from ftbus.workload.identity import Overrides, identify
 from ftbus_agents.scheduler.core.cluster import Host
 from ftbus_agents.scheduler.kubernetes.nodes import condition_patch, read_node, taint_patch
 from ftbus_agents.scheduler.kubernetes.pods import read_pod, read_seats
@@ -42,7 +42,7 @@ def field(path):
     ],
 )
 def test_a_pod_is_named_as_its_ranks_name_themselves(env):
-    member, rank = read(chips=[0], env=env), identify(env, Given(), "unnamed")
+    member, rank = read(chips=[0], env=env), identify(env, Overrides(), "unnamed")
     assert (member.job, member.attempt) == (rank.job, rank.attempt)
 
 

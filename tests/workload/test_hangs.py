@@ -21,7 +21,7 @@ async def test_time_for_which_a_job_is_suspended_is_no_part_of_its_step(monkeypa
     monkeypatch.setattr(hangs, "asyncio", SimpleNamespace(sleep=sleep, Event=asyncio.Event))
     session = SimpleNamespace(identity=Identity("train"), listeners=[], connected=False)
     stuck = SimpleNamespace(step_mark=lambda: 1)
-    watch = hangs.HangDetector(session, None, stuck, lambda _: ended_at.append(now))
+    watch = hangs.HangDetector(session, None, stuck)
     with contextlib.suppress(asyncio.CancelledError):
-        await watch.run(timeout_s=300)
+        await watch.run(timeout_s=300, end=lambda _: ended_at.append(now))
     assert 550 < ended_at[0] < 555

@@ -1,7 +1,7 @@
 import pytest
 
 from ftbus.errors import InvalidInput
-from ftbus.workload.identity import WRAPPED, Given, identify, is_launcher
+from ftbus.workload.identity import WRAPPED, Overrides, identify, is_launcher
 
 SLURM = "SLURM_JOB_ID=42 SLURM_STEP_ID=0 SLURM_PROCID=5 SLURM_NTASKS=8 SLURM_LOCALID=1"
 TORCHRUN = (
@@ -16,7 +16,7 @@ def found(text, above=None, **given):
     variables = dict(each.split("=") for each in text.split())
     if above:
         variables[WRAPPED] = above.as_json()
-    return identify(variables, Given(**given), "fallback")
+    return identify(variables, Overrides(**given), "fallback")
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import json
 import msgspec
 import pytest
 
-from ftbus.workload.identity import WRAPPED, Given, Identity, identify
+from ftbus.workload.identity import WRAPPED, Identity, Overrides, identify
 from ftbus.workload.nesting import GuardAttached, GuardMessage, IncidentHandled
 from ftbus.workload.rules import Ending
 
@@ -31,5 +31,5 @@ def test_the_identity_that_a_wrapper_hands_down_keeps_its_released_form():
     }  # fmt: skip
     wrappers = Identity("train", "1", 0, 2, (3,), (), True, True, origin="=")
     assert json.loads(wrappers.as_json()) == released
-    guards = identify({WRAPPED: json.dumps(released)}, Given(), "fallback")
+    guards = identify({WRAPPED: json.dumps(released)}, Overrides(), "fallback")
     assert guards == msgspec.structs.replace(wrappers, inherited=True)

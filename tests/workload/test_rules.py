@@ -1,6 +1,7 @@
 """The pure decisions: whom a rank obeys, whom a hang is blamed on, and where a program waits."""
 
 import threading
+from functools import partial
 
 import pytest
 
@@ -51,13 +52,13 @@ def event(kind, **fields):
 )
 def test_a_rank_obeys_only_its_own_attempt_and_those_it_trusts(attempt, heard, obeyed):
     identity = Identity("train", attempt, scheduled=attempt is not None)
-    assert rules.Audience(identity, "ann", "local", BEGAN).obeys(heard) is obeyed
+    assert rules.obeys(identity, heard, ("ann", "local"), BEGAN) is obeyed
 
 
 def test_a_launchers_own_counter_is_not_compared_with_a_schedulers_attempt():
-    audience = rules.Audience(Identity("train", "0"), "ann", "local", BEGAN)
-    assert audience.obeys(event(EVACUATE, attempt="pods-1"))
-    assert not audience.obeys(event(MOVED, attempt="0"))
+    obeys = partial(rules.obeys, Identity("train", "0"), known_as=("ann", "local"), began=BEGAN)
+    assert obeys(event(EVACUATE, attempt="pods-1"))
+    assert not obeys(event(MOVED, attempt="0"))
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ class BoundRank:
     def ranks(self) -> tuple[int, ...]:
         return () if self.rank is None else (self.rank,)
 
-    def process(self) -> processes.Process | None:
+    def process(self) -> processes.ProcessInfo | None:
         return processes.look_up(self.pid, self.started) if self.pid else None
 
     def bindings(self) -> list[ChipBinding]:
