@@ -13,7 +13,7 @@ from ftbus import InvalidInput, catalog
 from ftbus.broker.memory import MemoryBus
 from ftbus.events.event import Role
 from ftbus_agents.drills.backtest.configuration import configurations
-from ftbus_agents.drills.backtest.history import Episode
+from ftbus_agents.drills.backtest.history import RecordedFault
 from ftbus_agents.drills.backtest.reading import read_history
 from ftbus_agents.drills.backtest.report import settings_of
 from tests.support.cluster import FTBUS, first
@@ -147,9 +147,9 @@ async def test_what_a_real_agent_published_is_replayed(cluster, tmp_path):
         cluster.run("monitor", "--no-follow", "--json").stdout
     )
     history = read_history(export, 2)
-    [episode] = history.episodes
-    assert (episode.node, episode.device, episode.code) == ("n1", 5, "80E18005")
-    assert history.start_s < episode.start_s < episode.end_s <= history.end_s
+    [recorded] = history.faults
+    assert (recorded.node, recorded.device, recorded.code) == ("n1", 5, "80E18005")
+    assert history.start_s < recorded.start_s < recorded.end_s <= history.end_s
     assert history.inventories["n1"].chips[5].reset_group == (4, 5, 6, 7)
     report = report_of(cluster, export, "--chips", 2)
     assert report["counts"] == {"faults": 1, "faulty_nodes": 1, "nodes": 1, "chips": 8}
@@ -208,11 +208,11 @@ def test_the_conditions_of_one_episode_are_one_fault(export, save, tmp_path):
     (tmp_path / "export").write_bytes(save(export.lines))
     history = read_history(tmp_path / "export", 8)
     assert (history.start_s, history.end_s) == (T, T + 70)
-    assert history.episodes == [
-        Episode("n1", 3, "80E18005", T + 10, T + 20, mended_by_reset=True),
-        Episode("n1", 3, "80E18005", T + 30, T + 50, mended_by_reset=False),
-        Episode("n1", 3, "80E18005", T + 50, math.inf),
-        Episode("n1", None, "[0x00f103b0,155907,na,na]", T + 60, T + 70),
+    assert history.faults == [
+        RecordedFault("n1", 3, "80E18005", T + 10, T + 20, mended_by_reset=True),
+        RecordedFault("n1", 3, "80E18005", T + 30, T + 50, mended_by_reset=False),
+        RecordedFault("n1", 3, "80E18005", T + 50, math.inf),
+        RecordedFault("n1", None, "[0x00f103b0,155907,na,na]", T + 60, T + 70),
     ]
 
 

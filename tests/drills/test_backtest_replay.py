@@ -13,11 +13,11 @@ import pytest
 
 from ftbus import InvalidInput
 from ftbus_agents.drills.backtest import focus, schedulers
+from ftbus_agents.drills.backtest.accounting import Counts, LossCause
 from ftbus_agents.drills.backtest.configuration import check_fit, configurations
-from ftbus_agents.drills.backtest.history import Episode, History
+from ftbus_agents.drills.backtest.history import FaultHistory, RecordedFault
 from ftbus_agents.drills.backtest.replay import Replay
 from ftbus_agents.drills.backtest.scenario import Assumptions, build_scenario
-from ftbus_agents.drills.backtest.tally import Counts, Loss
 
 SEPARATE, RESTART, FREE, LINK = "80E18402", "80E18005", "41AE4E01", "81078603"
 BUSINESS, REQUEST, SWITCH = "81B38002", "80BB8003", "[0x00f103b0,155907,na,na]"
@@ -29,11 +29,11 @@ acting = pytest.mark.parametrize("settings", [SLURM, BUILTIN], ids=["slurm", "bu
 
 
 def fault(code, start_min=80, end_min=300, node="n1", device=0, **more):
-    return Episode(node, device, code, 60 * start_min, 60 * end_min, **more)
+    return RecordedFault(node, device, code, 60 * start_min, 60 * end_min, **more)
 
 
 def scenario_of(faults, **assumed):
-    history = History("ftbus", sorted(faults, key=lambda each: each.start_s), 0, 36_000)
+    history = FaultHistory("ftbus", sorted(faults, key=lambda each: each.start_s), 0, 36_000)
     return build_scenario(history, Assumptions(**{"jobs": 1, "job_chips": 8, **assumed}))
 
 
@@ -54,7 +54,7 @@ def replay(configure):
 
 
 def minutes(chips=8, **lost):
-    return pytest.approx({each: chips * lost.get(each.value, 0) / 60 for each in Loss})
+    return pytest.approx({each: chips * lost.get(each.value, 0) / 60 for each in LossCause})
 
 
 @acting
@@ -245,11 +245,11 @@ def test_the_short_cuts_change_no_figure(configure, monkeypatch, settings, seed)
     assert sum(quick.chip_hours_lost_in) == pytest.approx(quick.chip_hours_lost)
     assert 0 < quick.goodput < 1
 
-    monkeypatch.setattr(focus.Focus, "clear", lambda self: None)
+    monkeypatch.setattr(focus.PartialFleet, "clear", lambda self: None)
     monkeypatch.setattr(schedulers, "_concerns_schedulers", lambda event: True)
     thorough = Replay(scenario, configure(settings))
-    thorough.site.troubled.update(scenario.inventories)
-    monkeypatch.setattr(thorough.site, "_note_trouble", lambda node: None)
+    thorough.sim.troubled.update(scenario.inventories)
+    monkeypatch.setattr(thorough.sim, "_note_trouble", lambda node: None)
     result = thorough.run()
     assert result.counts == quick.counts
     assert result.chip_hours_lost_by == pytest.approx(quick.chip_hours_lost_by)

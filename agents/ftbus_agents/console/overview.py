@@ -13,7 +13,7 @@ from ftbus.cli.output import SEVERITY_STYLES, plain
 from ftbus.cli.text import span
 from ftbus.wire.messages import SubscriberStatus
 from ftbus_agents.console.phrases import counted, job_tag
-from ftbus_agents.console.summary import ConditionRow, FleetSummary, JobRow
+from ftbus_agents.console.summary import FleetSummary, JobRow, SummaryRow
 
 TITLES = {
     "pages": "Needs an operator",
@@ -75,7 +75,7 @@ def _labelled(label: str, text: str, style: str = "") -> Text:
     return Text.assemble(plain(f"{label:<6}", "bold"), plain(text, style))
 
 
-def condition_line(item: ConditionRow, now: float) -> Text:
+def condition_line(item: SummaryRow, now: float) -> Text:
     parts = [
         plain(f"{item.severity:<7}", SEVERITY_STYLES[item.severity]),
         plain(f"{_age(now - item.since):>7}", "dim"),

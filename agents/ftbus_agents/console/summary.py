@@ -96,7 +96,7 @@ class BrokerStatus(Struct):
 
 
 @dataclass(frozen=True, slots=True)
-class ConditionRow:
+class SummaryRow:
     """An open condition, as one line of a section. Its fields are keys of `status --json`."""
 
     section: str
@@ -126,7 +126,7 @@ class NodeOverview:
     """One node's part of the summary: its state, and a row for each condition worth showing."""
 
     summary: nodes.NodeSummary
-    items: list[ConditionRow]
+    items: list[SummaryRow]
     sort_key: tuple[int, int, str]  # puts the worst node first
 
 
@@ -138,7 +138,7 @@ class FleetSummary:
     broker: BrokerStatus
     nodes: dict[str, int]  # by state
     chips: dict[str, int]  # by state
-    items: dict[str, list[ConditionRow]]  # by section, each worst first
+    items: dict[str, list[SummaryRow]]  # by section, each worst first
     jobs: list[JobRow]
     breaker: str
 
@@ -160,7 +160,7 @@ def summarize_fleet(fleet: Fleet, broker: BrokerStatus, now: float) -> FleetSumm
     """Sum the fleet up. Only the nodes that have changed since the last call are read again."""
     views = NODE_OVERVIEWS.of(fleet).values()
     states = Counter(view.summary.state for view in views)
-    items: dict[str, list[ConditionRow]] = {section: [] for section in _KINDS}
+    items: dict[str, list[SummaryRow]] = {section: [] for section in _KINDS}
     for item in chain(_items(fleet, None), *(view.items for view in views)):
         items[item.section].append(item)
     for some in items.values():
@@ -205,7 +205,7 @@ def _overview(node: NodeState) -> NodeOverview:
 NODE_OVERVIEWS = NodeIndex(_overview)
 
 
-def _items(conditions: ConditionSet, node: str | None) -> Iterator[ConditionRow]:
+def _items(conditions: ConditionSet, node: str | None) -> Iterator[SummaryRow]:
     """Yield the conditions of one node, or with None those of no node, section by section."""
     for section, kinds in _KINDS.items():
         events = [each.event for kind in kinds for each in conditions.all(kind)]
@@ -215,7 +215,7 @@ def _items(conditions: ConditionSet, node: str | None) -> Iterator[ConditionRow]
         yield from (_item(section, event) for event in events if event.node == node)
 
 
-def _item(section: str, event: Event) -> ConditionRow:
+def _item(section: str, event: Event) -> SummaryRow:
     payload, since, text = payload_of(event), began_at(event), describe(event)
     if isinstance(payload, bus.Silence):
         since -= payload.silent_s
@@ -228,7 +228,7 @@ def _item(section: str, event: Event) -> ConditionRow:
         text += f" ({event.user})"
     elif isinstance(payload, resets.ResetResult | resets.ResetOrder):
         text = f"{event.name.upper().removeprefix('RESET_').lower()}: {text}"
-    return ConditionRow(
+    return SummaryRow(
         section, event.seq, event.name.upper(), event.severity, event.node, event.job,
         event.ranks, since, text, event.payload,
     )  # fmt: skip

@@ -28,9 +28,7 @@ class DemoCluster:
         self.url = f"ipc://{folder}/broker.sock"
         self._daemons: dict[str, subprocess.Popen[bytes]] = {}
         # The user's own settings must not point these processes at a real cluster.
-        inherited = {
-            key: value for key, value in os.environ.items() if not key.startswith("FTBUS_")
-        }
+        inherited = {key: os.environ[key] for key in os.environ if not key.startswith("FTBUS_")}
         # Ranks are killed outright at the end, and cannot remove their own temporary files.
         own = {"FTBUS_CONFIG": str(folder / "ftbus.toml"), "TMPDIR": str(folder)}
         self._environment = inherited | own

@@ -50,9 +50,8 @@ class Demo:
         for job in self._jobs:
             launch = scheduling.Launch(command=self._command(job, _STEP_S))
             await submit(bus, job, scheduling.Submission(need=need, launch=launch))
-        while not all(
-            (self._cluster.folder / job / "checkpoint.json").exists() for job in self._jobs
-        ):
+        checkpoints = [self._cluster.folder / job / "checkpoint.json" for job in self._jobs]
+        while not all(each.exists() for each in checkpoints):
             for outcome in filter(None, map(scheduling.JOB_FINISHED.read, self._narrator.events)):
                 raise ftbus.BusError(f"the demo's job ended too soon: {outcome.reason}")
             await asyncio.sleep(0.02)
@@ -75,19 +74,16 @@ class Demo:
 
     async def _check_results(self) -> None:
         """Require each job's result to equal that of a run with no bus and no fault."""
-        command, nowhere = self._command("undisturbed", 0), f"ipc://{self._cluster.folder}/none"
-        place = {
-            "FTBUS_URL": nowhere,
-            "FTBUS_JOB": "undisturbed",
-            "FTBUS_WORLD_SIZE": str(self._ranks),
-        }
+        job = "undisturbed"
+        command, nowhere = self._command(job, 0), f"ipc://{self._cluster.folder}/none"
+        place = {"FTBUS_URL": nowhere, "FTBUS_JOB": job, "FTBUS_WORLD_SIZE": str(self._ranks)}
         processes = [
-            self._cluster.spawn(f"undisturbed-{rank}", *command, FTBUS_RANK=str(rank), **place)
+            self._cluster.spawn(f"{job}-{rank}", *command, FTBUS_RANK=str(rank), **place)
             for rank in range(self._ranks)
         ]
         while any(each.poll() is None for each in processes):
             await asyncio.sleep(0.05)
-        expected = self._result("undisturbed")
+        expected = self._result(job)
         for job in self._jobs:
             if expected is None or self._result(job) != expected:
                 raise ftbus.BusError(f"job {job} did not reach the result of an undisturbed run")
@@ -97,9 +93,7 @@ class Demo:
         return json.loads(path.read_text()) if path.exists() else None
 
 
-async def _inject(
-    bus: ftbus.Bus, node: str, device: int, code: str, *, clear: bool = False
-) -> None:
+async def _inject(bus: ftbus.Bus, node: str, device: int, code: str, clear: bool = False) -> None:
     injection = npu.Injection(device=device, code=code, action="clear" if clear else "raise")
     await bus.send(npu.NPU_INJECT.draft(injection, node=node))
 

@@ -36,6 +36,8 @@ FINDINGS = ConditionFamily("fault/")  # an agent's; then a finding's name, and a
 RESET_PLANS = ConditionFamily("plan/")  # then the chips of a group, in these three
 RESET_REQUESTS = ConditionFamily("request/")
 DRAINED_GROUPS = ConditionFamily("drained/")
+ISOLATIONS = ConditionFamily("isolated/")  # then a chip
+BLAMES = ConditionFamily("blame/")  # then a code, a time and a job
 
 # The holds that the scheduler records, for the reasons that availability.py finds.
 FAULT_HOLDS = ConditionFamily("hold/fault/")  # then a chip and a code

@@ -8,6 +8,7 @@ which tells the agent to count repeats from zero again.
 from typing import Literal, NamedTuple
 
 from ftbus import catalog
+from ftbus_agents.fleet import names
 from ftbus_agents.fleet.resets import same_chip
 from ftbus_agents.fleet.state import OpenCondition
 from ftbus_agents.repair.nodeview import ChipFault, NodeView
@@ -133,7 +134,7 @@ class Isolator:
             return False
         obstacle = self._obstacle(isolation)
         if run.act and obstacle is None:
-            kind, name = resets.DEVICE_ISOLATED, f"isolated/{isolation.device}"
+            kind, name = resets.DEVICE_ISOLATED, names.ISOLATIONS.name(isolation.device)
             draft = kind.draft(isolation, node=view.name, condition=name, cause=case.cause)
             run.put(draft, replacing=current)
         elif case.fault_is_open or obstacle == "blame":

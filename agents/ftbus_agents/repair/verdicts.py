@@ -6,6 +6,7 @@ fleet/blame.py has the rule. This module gathers the faults of all nodes for it.
 from collections.abc import Iterable
 
 from ftbus import catalog
+from ftbus_agents.fleet import names
 from ftbus_agents.fleet.blame import Sighting, Verdict, find_bursts
 from ftbus_agents.repair.nodeview import NodeView
 from ftbus_agents.repair.reconcile import RepairPass
@@ -69,7 +70,7 @@ class Verdicts:
             for verdict, first in find_bursts(job, sightings, chips, window_s):
                 # It counts in this very pass, ahead of the breaker and of any isolation.
                 self._verdicts.setdefault(code, []).append(verdict)
-                condition = f"blame/{code}/{verdict.blame.since:.3f}/{job}"
+                condition = names.BLAMES.name(code, f"{verdict.blame.since:.3f}", job)
                 run.put(
                     resets.JOB_BLAMED.draft(
                         verdict.blame, job=job, condition=condition, cause=first.event_id

@@ -14,11 +14,11 @@ from ftbus import InvalidInput
 from ftbus.cli.options import AsJson, duration, percentage
 from ftbus.cli.output import plain, print_json, print_table, say
 from ftbus_agents.drills.backtest import page
-from ftbus_agents.drills.backtest.assumed import statements
+from ftbus_agents.drills.backtest.accounting import ReplayResult
 from ftbus_agents.drills.backtest.configuration import Configuration, check_fit, configurations
 from ftbus_agents.drills.backtest.reading import read_history
 from ftbus_agents.drills.backtest.replay import Replay
-from ftbus_agents.drills.backtest.report import Report, Run, settings_of
+from ftbus_agents.drills.backtest.report import BacktestReport, ComparedRun, settings_of
 from ftbus_agents.drills.backtest.scenario import (
     JOB_CHIPS,
     LOAD_PERCENT,
@@ -26,7 +26,7 @@ from ftbus_agents.drills.backtest.scenario import (
     Scenario,
     build_scenario,
 )
-from ftbus_agents.drills.backtest.tally import Result
+from ftbus_agents.drills.backtest.statements import statements
 from ftbus_agents.npu.policy.codes import format_code, parse_code, parse_switch_code
 
 _DEFAULT = Assumptions()
@@ -142,7 +142,7 @@ def backtest(
         check_fit(each, scenario.inventories)
     if html:
         _check_destination(html, [trace, *(config or [])])
-    report = Report(trace.name, scenario, _replay(scenario, compared))
+    report = BacktestReport(trace.name, scenario, _replay(scenario, compared))
     try:
         # Before the figures, since a reader such as `head` may end this process.
         if html:
@@ -160,7 +160,7 @@ def _check_destination(path: Path, inputs: list[Path]) -> None:
         raise InvalidInput(f"--html would overwrite {path}, which this backtest reads")
 
 
-def _replay(scenario: Scenario, compared: list[Configuration]) -> tuple[Run, Run]:
+def _replay(scenario: Scenario, compared: list[Configuration]) -> tuple[ComparedRun, ComparedRun]:
     """Replay both configurations at once, the first in a child process.
 
     The progress bar follows the second.
@@ -175,14 +175,14 @@ def _replay(scenario: Scenario, compared: list[Configuration]) -> tuple[Run, Run
         pending = child.apply_async(_result_of, (scenario, first))
         task = bar.add_task("Replaying", total=len(scenario.faults))
         result = Replay(scenario, second).run(lambda: bar.advance(task))
-        return Run(first, pending.get()), Run(second, result)
+        return ComparedRun(first, pending.get()), ComparedRun(second, result)
 
 
-def _result_of(scenario: Scenario, configuration: Configuration) -> Result:
+def _result_of(scenario: Scenario, configuration: Configuration) -> ReplayResult:
     return Replay(scenario, configuration).run()
 
 
-def _print(report: Report) -> None:
+def _print(report: BacktestReport) -> None:
     say(plain(report.headline, "bold"))
     say()
     rows = report.rows()
@@ -199,6 +199,5 @@ def _print(report: Report) -> None:
         for daemon, flags in settings_of(run.configuration).items():
             say(f"  ftbus {daemon} {flags}".rstrip())
     say()
-    print_table(
-        ["Set by", "Assumed"], ((each.flag, each.text) for each in statements(report.scenario))
-    )
+    assumed = ((each.flag, each.text) for each in statements(report.scenario))
+    print_table(["Set by", "Assumed"], assumed)

@@ -1,4 +1,4 @@
-"""What is on trial: the settings of the agents, the reset controller and the scheduler."""
+"""Reads what a backtest compares: the settings of the agents and of both controllers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -18,23 +18,28 @@ BUILTIN = "builtin"
 
 @dataclass(frozen=True, slots=True)
 class Configuration:
+    """One set of the daemons' settings, under the name that heads its column."""
+
     name: str
     policy: Policy
     policy_path: Path | None
-    guards_act: bool
+    guards_act: bool  # False: the agents have --observe, so no guard ends a rank
     reset: ResetSettings
     backend: str
     scheduler: SchedulerSettings
 
 
 def configurations(files: Sequence[Path], policy: Path | None) -> list[Configuration]:
-    """Always two. `policy` overrides the files' own, as a flag does for a daemon."""
+    """Return the two configurations to compare, adding built-in ones if files are too few.
+
+    `policy` overrides the files' own, as a flag does for a daemon.
+    """
     if len(files) > 2:
         raise InvalidInput("a backtest compares two configurations; give --config at most twice")
     short = len({file.name for file in files}) == len(files)
     given = [_read(file, file.name if short else str(file), policy) for file in files]
-    # On the back end of a lone file, or the comparison would be mostly one of back ends. With
-    # none, on Slurm: the built-in scheduler cannot merely observe.
+    # The baseline uses a lone file's back end, or the comparison would be mostly one of back ends.
+    # With no file it uses Slurm, because the built-in scheduler cannot merely observe.
     backend = given[0].backend if given else "slurm"
     observing = Configuration(
         "no --act" if backend == BUILTIN else "observing",
@@ -55,7 +60,7 @@ def configurations(files: Sequence[Path], policy: Path | None) -> list[Configura
 
 
 def check_fit(configuration: Configuration, nodes: Mapping[str, catalog.npu.Inventory]) -> None:
-    """Refuses settings whose result would only hide that they are a mistake."""
+    """Refuse settings that cannot work on these nodes, since their figures would hide that."""
     name, reset, scheduler = configuration.name, configuration.reset, configuration.scheduler
     resetting, scheduling = (
         {node for node, inventory in nodes.items() if only.matches(node, inventory.labels)}
@@ -79,7 +84,7 @@ def check_fit(configuration: Configuration, nodes: Mapping[str, catalog.npu.Inve
 
 def _read(file: Path, name: str, policy: Path | None) -> Configuration:
     agent, reset, scheduler = (
-        _flags(each, file) for each in ("agent", "reset-controller", "scheduler")
+        _daemon_settings(each, file) for each in ("agent", "reset-controller", "scheduler")
     )
     policy = policy or (Path(agent["policy"]) if agent["policy"] else None)
     reset |= {"only": parse_selector(reset["only"]), "scheduler": not reset["no_scheduler"]}
@@ -100,8 +105,8 @@ def _read(file: Path, name: str, policy: Path | None) -> Configuration:
     )
 
 
-def _flags(daemon: str, file: Path) -> dict[str, Any]:
-    """As the daemon's own parser reads the file, but deaf to this shell's FTBUS_* variables."""
+def _daemon_settings(daemon: str, file: Path) -> dict[str, Any]:
+    """Parse the file as the daemon would, but ignore this shell's FTBUS_* variables."""
     command = load(daemon, COMMANDS[daemon])
     for parameter in command.params:
         parameter.envvar = None

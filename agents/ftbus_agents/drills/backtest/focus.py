@@ -1,8 +1,8 @@
-"""Shows the scheduler's core only the part of the fleet that has changed.
+"""Shows the scheduler's core only the part of the fleet that has changed, to save time.
 
-A live round reads every node, job and fault. A year has ten thousand rounds, nearly all about one
-node. The core decides for each node and each job apart, so it does the same in a part that holds
-every job of its nodes and every node of its jobs.
+A live pass gets every node and job from the cluster manager. A year has ten thousand passes, nearly
+all about one node. The core decides for each node and each job apart, so it decides the same for a
+part that holds every job of its nodes and every node of its jobs.
 """
 
 from collections.abc import Iterable
@@ -12,7 +12,9 @@ from ftbus_agents.drills.backtest.workload import Workload
 from ftbus_agents.fleet.state import Fleet, NodeState
 
 
-class Focus(Fleet):
+class PartialFleet(Fleet):
+    """The conditions of the nodes and jobs that have changed since the scheduler was last idle."""
+
     def __init__(self, whole: Fleet, workload: Workload) -> None:
         super().__init__()
         self._whole = whole
@@ -22,6 +24,7 @@ class Focus(Fleet):
         self._nodeless = Fleet()
 
     def hear(self, event: Event) -> None:
+        """Show the node or the job that the event is about, or everything if it names neither."""
         if event.node is not None:
             self.show(nodes=[event.node])
             return
@@ -32,6 +35,7 @@ class Focus(Fleet):
             self.show(self._whole.nodes, self._workload.jobs)
 
     def show(self, nodes: Iterable[str] = (), jobs: Iterable[str] = ()) -> None:
+        """Show these nodes and jobs, and in turn all the jobs on them and their other nodes."""
         nodes, jobs = list(nodes), list(jobs)
         while nodes or jobs:
             if jobs:
@@ -44,7 +48,7 @@ class Focus(Fleet):
                 jobs += (each.job for each in here if each.job not in self.jobs_shown)
 
     def clear(self) -> None:
-        """Only after a round that has left nothing to do, now or later."""
+        """Show nothing. Call it only after a pass that has left nothing to do, now or later."""
         self.jobs_shown, self.nodes_shown = {}, {}
 
     def refresh(self) -> None:

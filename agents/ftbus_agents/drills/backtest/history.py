@@ -8,7 +8,7 @@ from ftbus import catalog
 
 
 @dataclass(frozen=True, slots=True)
-class Episode:
+class RecordedFault:
     """One code on one chip, from its start to its end. Times are the history's own, in seconds."""
 
     node: str
@@ -21,15 +21,15 @@ class Episode:
 
 
 @dataclass(frozen=True, slots=True)
-class History:
+class FaultHistory:
     """The faults that a trace or an export recorded, and the nodes' chips if it has them."""
 
     format: Literal["InfiniteHBD", "ftbus"]
-    episodes: list[Episode]  # by their start
+    faults: list[RecordedFault]  # by their start
     start_s: float
     end_s: float
     inventories: Mapping[str, catalog.npu.Inventory] = field(default_factory=dict)
 
     @property
     def nodes(self) -> list[str]:
-        return sorted({*self.inventories, *(each.node for each in self.episodes)})
+        return sorted({*self.inventories, *(each.node for each in self.faults)})

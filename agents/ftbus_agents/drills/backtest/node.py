@@ -4,83 +4,80 @@ from functools import partial
 from typing import Any
 
 from ftbus import Draft, catalog
+from ftbus.events.catalog import npu, resets
 from ftbus.events.event import Role
 from ftbus_agents.drills.backtest.configuration import Configuration
-from ftbus_agents.drills.backtest.scenario import Fault, Scenario
-from ftbus_agents.drills.backtest.site import Site
+from ftbus_agents.drills.backtest.scenario import Scenario, SimulatedFault
+from ftbus_agents.drills.backtest.simulation import Simulation
 from ftbus_agents.drills.backtest.workload import Workload
+from ftbus_agents.fleet.names import FINDINGS
 from ftbus_agents.node.remedies import reset_checks
 from ftbus_agents.node.remedies.record import OrderRecord
 from ftbus_agents.node.remedies.reset_checks import NodeFacts, TakenReset, refusal, unmended
 from ftbus_agents.npu.health import HealthChanges, NodeHealth
 from ftbus_agents.npu.observations import ChipsFound, Reading
 
-npu, resets = catalog.npu, catalog.resets
 
-
-class Node:
+class SimulatedNode:
     """A node with the faults that are on its chips now, which publishes what its agent would."""
 
     def __init__(
         self,
         name: str,
-        site: Site,
+        sim: Simulation,
         scenario: Scenario,
         configuration: Configuration,
         workload: Workload,
     ) -> None:
         self.name = name
-        self.faults: list[Fault] = []  # those that are there now
-        self._site, self._workload = site, workload
+        self.faults: list[SimulatedFault] = []  # those that are there now
+        self._sim, self._workload = sim, workload
         self._reset_time_s = scenario.assumptions.reset_time_s
         self._guards_act = configuration.guards_act
         self._chips = scenario.inventories[name].chips
         self._health = NodeHealth(configuration.policy)
-        self._health.observe(ChipsFound(self._chips), site.now)
-        self._orders = OrderRecord[catalog.resets.ResetOrder]()
+        self._health.observe(ChipsFound(self._chips), sim.now)
+        self._orders = OrderRecord[resets.ResetOrder]()
         self._tick_at: float | None = None
         self._job_hit: dict[str, tuple[str | None, str | None]] = {}  # by condition
 
-    def begin(self, fault: Fault) -> None:
+    def begin(self, fault: SimulatedFault) -> None:
         self.faults.append(fault)
         self._poll(fault.device)
 
-    def end(self, fault: Fault) -> None:
+    def end(self, fault: SimulatedFault) -> None:
         if fault in self.faults:
             self.faults.remove(fault)
             self._poll(fault.device)
 
     def pardon(self) -> None:
-        self._publish_changes(self._health.forget(self._site.now))
+        self._publish_changes(self._health.forget(self._sim.now))
 
     def follow_orders(self) -> None:
         """Begin the next reset that is ordered, or refuse it as the agent would."""
-        state, health = self._site.fleet.nodes[self.name], self._health
+        state, health = self._sim.fleet.nodes[self.name], self._health
         taken = self._orders.next_order(reset_checks.RESET_KINDS, state)
         if self._orders.calling or not taken:
             return
         attempts = (each for each in self._workload.on_node(self.name) if not each.dead)
         jobs = [(device, each.job) for each in attempts for device in each.chips[self.name]]
-        facts = NodeFacts(self._site.now, state, self._chips, health.faults.values(), jobs=jobs)
+        facts = NodeFacts(self._sim.now, state, self._chips, health.faults.values(), jobs=jobs)
         if reason := refusal(taken, facts):
             self._answer(taken, resets.RESET_REFUSED, reason)
             return
-        self._orders.calling = taken
-        self._publish_changes(health.begin_reset(taken.order.devices, self._site.now))
-        mended = [
-            each for each in self.faults if each.mendable and each.device in taken.order.devices
-        ]
-        self._site.after(self._reset_time_s, partial(self._finish_reset, taken, mended))
+        self._orders.calling, devices = taken, taken.order.devices
+        self._publish_changes(health.begin_reset(devices, self._sim.now))
+        mended = [each for each in self.faults if each.mendable and each.device in devices]
+        self._sim.after(self._reset_time_s, partial(self._finish_reset, taken, mended))
 
-    def _finish_reset(self, taken: TakenReset, mended: list[Fault]) -> None:
+    def _finish_reset(self, taken: TakenReset, mended: list[SimulatedFault]) -> None:
         devices = taken.order.devices
         self.faults = [each for each in self.faults if each not in mended]
         for device in sorted({device for device, _ in self._health.faults} & set(devices)):
             self._poll(device)
-        self._publish_changes(self._health.end_reset(devices, self._site.now))
-        left = unmended(
-            taken.order, {at: [each.code for each in self._faults_on(at)] for at in devices}
-        )
+        self._publish_changes(self._health.end_reset(devices, self._sim.now))
+        codes = {at: [each.code for each in self._faults_on(at)] for at in devices}
+        left = unmended(taken.order, codes)
         kind = resets.RESET_FAILED if left else resets.RESET_DONE
         self._answer(taken, kind, left or "")
         self.follow_orders()
@@ -89,12 +86,12 @@ class Node:
         result = reset_checks.result(taken, kind, self.name, reason=reason)
         self._publish(self._orders.answer(taken, result))
 
-    def _faults_on(self, device: int | None) -> list[Fault]:
+    def _faults_on(self, device: int | None) -> list[SimulatedFault]:
         return [each for each in self.faults if each.device == device]
 
     def _poll(self, device: int | None) -> None:
         """Show the agent's health core what the driver would say of a chip, or of the switch."""
-        faults, now = self._faults_on(device), self._site.now
+        faults, now = self._faults_on(device), self._sim.now
         if device is None:
             self._publish_changes(
                 self._health.set_switch_alarms((each.code for each in faults), now)
@@ -105,9 +102,9 @@ class Node:
         self._publish_changes(self._health.observe(Reading(device, worst, codes), now))
 
     def _tick(self) -> None:
-        if self._tick_at is not None and self._tick_at <= self._site.now:
+        if self._tick_at is not None and self._tick_at <= self._sim.now:
             self._tick_at = None
-            self._publish_changes(self._health.tick(self._site.now))
+            self._publish_changes(self._health.tick(self._sim.now))
 
     def _publish_changes(self, changes: HealthChanges) -> None:
         """Publish what the health core has found, tell the jobs, and set its next timer."""
@@ -117,10 +114,10 @@ class Node:
         if (due := self._health.next_tick) != self._tick_at:
             self._tick_at = due
             if due is not None:
-                self._site.at(due, self._tick)
+                self._sim.at(due, self._tick)
 
     def _draft(self, change: npu.Fault | npu.Recovery) -> Draft:
-        condition = f"fault/{change.device}/{change.code}"
+        condition = FINDINGS.name(change.device, change.code)
         if isinstance(change, npu.Recovery):
             del self._job_hit[condition]
             return npu.NPU_RECOVERED.draft(change, node=self.name, condition=condition, closes=True)
@@ -142,10 +139,9 @@ class Node:
         """Return the chips that kill a job, by the fault itself or because its guard obeys."""
         devices = {each.device for each in self.faults if each.stops_jobs}
         if self._guards_act:
-            devices |= {
-                each.device for each in self._health.faults.values() if each.level.aborts_job
-            }
+            graded = self._health.faults.values()
+            devices |= {each.device for each in graded if each.level.aborts_job}
         return frozenset(each.device for each in self._chips if {each.device, None} & devices)
 
     def _publish(self, draft: Draft) -> None:
-        self._site.publish([draft], Role.AGENT)
+        self._sim.publish([draft], Role.AGENT)

@@ -5,9 +5,9 @@ from itertools import accumulate
 
 from ftbus.cli.text import escape_controls, span
 from ftbus_agents.drills.backtest import charts
-from ftbus_agents.drills.backtest.assumed import statements
-from ftbus_agents.drills.backtest.report import LOSSES, Report, settings_of
-from ftbus_agents.drills.backtest.tally import PERIODS
+from ftbus_agents.drills.backtest.accounting import PERIODS
+from ftbus_agents.drills.backtest.report import LOSSES, BacktestReport, settings_of
+from ftbus_agents.drills.backtest.statements import statements
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1a1a1a; background: #fff;
@@ -25,7 +25,7 @@ thead th { border-bottom: 2px solid #1a1a1a; overflow-wrap: anywhere; }
 """
 
 
-def render(report: Report) -> str:
+def render(report: BacktestReport) -> str:
     source = _escape(report.source)
     return f"""<!doctype html>
 <html lang="en">
@@ -51,23 +51,23 @@ drained it.</p>
 """
 
 
-def _figures(report: Report) -> str:
+def _figures(report: BacktestReport) -> str:
     rows = (_row(each.label, *each.cells, is_part=each.is_part) for each in report.rows())
     return _table(["", *report.names, "change"], list(rows), "figures")
 
 
-def _configurations(report: Report) -> str:
+def _configurations(report: BacktestReport) -> str:
     first, second = (settings_of(each.configuration) for each in report.runs)
     rows = [_row(each, first[each] or "defaults", second[each] or "defaults") for each in first]
     return _table(["daemon", *report.names], rows)
 
 
-def _assumptions(report: Report) -> str:
+def _assumptions(report: BacktestReport) -> str:
     rows = [_row(each.flag or "", each.text) for each in statements(report.scenario)]
     return _table(["set by", "assumed"], rows)
 
 
-def _charts(report: Report) -> str:
+def _charts(report: BacktestReport) -> str:
     results, duration_s = [each.result for each in report.runs], report.scenario.duration_s
     totals = (accumulate(each.chip_hours_lost_in, initial=0.0) for each in results)
     lost = [[(at / PERIODS, hours) for at, hours in enumerate(each)] for each in totals]
@@ -96,7 +96,7 @@ def _charts(report: Report) -> str:
     )
 
 
-def _legend(report: Report, *, for_bars: bool) -> str:
+def _legend(report: BacktestReport, *, for_bars: bool) -> str:
     keys = (
         f"<span>{charts.key(at, for_bars=for_bars)}{_escape(name)}</span>"
         for at, name in enumerate(report.names)

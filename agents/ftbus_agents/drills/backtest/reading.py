@@ -10,19 +10,19 @@ from pydantic import ValidationError
 
 from ftbus import Event, InvalidInput, catalog
 from ftbus.errors import first_field_error
+from ftbus.events.catalog import npu, resets
 from ftbus.textfile import parse_json, read_text
-from ftbus_agents.drills.backtest.history import Episode, History
+from ftbus_agents.drills.backtest.history import FaultHistory, RecordedFault
 from ftbus_agents.drills.trace import DAY_S, parse_trace
 from ftbus_agents.npu.policy.codes import format_code, parse_code
 
-npu = catalog.npu
 P = TypeVar("P", bound=catalog.Payload)
 
 _LONGEST_DAYS = 36_500
 _MINOR, _MAJOR = 1, 2  # the driver's severities
 
 
-def read_history(path: Path, chips: int) -> History:
+def read_history(path: Path, chips: int) -> FaultHistory:
     """Read a history in either format. `chips` is the number on a node, if the file names none."""
     text, source = read_text(path), str(path)
     if text.lstrip().startswith("{"):
@@ -39,15 +39,15 @@ def read_history(path: Path, chips: int) -> History:
     return history
 
 
-def _from_trace(document: object, source: str, chips: int) -> History:
-    episodes = [
-        Episode(
+def _from_trace(document: object, source: str, chips: int) -> FaultHistory:
+    faults = [
+        RecordedFault(
             each.node, each.invented_device(chips), each.invented_code, each.start_s, each.end_s
         )
         for each in parse_trace(document, source)
     ]
-    times = [at for each in episodes for at in (each.start_s, each.end_s) if at < math.inf]
-    return History("InfiniteHBD", episodes, min(0, *times), max(times))
+    times = [at for each in faults for at in (each.start_s, each.end_s) if at < math.inf]
+    return FaultHistory("InfiniteHBD", faults, min(0, *times), max(times))
 
 
 def _is_export(document: object) -> bool:
@@ -61,19 +61,19 @@ def _lines(text: str, source: str) -> Iterator[tuple[object, str]]:
             yield parse_json(line, source, first_line=number), f"{source}, line {number}"
 
 
-def _from_export(entries: Iterator[tuple[object, str]], source: str) -> History:
+def _from_export(entries: Iterator[tuple[object, str]], source: str) -> FaultHistory:
     # By id, since exports that overlap are often joined.
     events = {(event := _event(*entry)).id: (event, entry[1]) for entry in entries}
     reader = _ExportReader()
     for event, place in sorted(events.values(), key=lambda each: (each[0].stored, each[0].seq)):
         if event.node is not None:
             reader.read(event, event.node, place)
-    if not reader.episodes:
+    if not reader.faults:
         raise InvalidInput(f"{source} has no NPU_FAULT, so there is nothing to replay")
-    episodes = sorted(reader.episodes, key=lambda each: each.start_s)
+    faults = sorted(reader.faults, key=lambda each: each.start_s)
     times = [event.stored.timestamp() for event, _ in events.values()]
-    times += (at for each in episodes for at in (each.start_s, each.end_s) if at < math.inf)
-    return History("ftbus", episodes, min(times), max(times), reader.inventories)
+    times += (at for each in faults for at in (each.start_s, each.end_s) if at < math.inf)
+    return FaultHistory("ftbus", faults, min(times), max(times), reader.inventories)
 
 
 def _event(entry: object, place: str) -> Event:
@@ -106,9 +106,9 @@ class _ExportReader:
     """
 
     def __init__(self) -> None:
-        self.episodes: list[Episode] = []
+        self.faults: list[RecordedFault] = []
         self.inventories: dict[str, npu.Inventory] = {}
-        # By node, and then by chip and code: where in `episodes` each open fault is.
+        # By node, and then by chip and code: where in `faults` each open fault is.
         self._open: dict[str, dict[tuple[int | None, str], int]] = {}
 
     def read(self, event: Event, node: str, place: str) -> None:
@@ -121,11 +121,11 @@ class _ExportReader:
         elif npu.NPU_RECOVERED.matches(event):
             recovery = _payload(npu.NPU_RECOVERED, event, place)
             self._end(node, _key(recovery, place), at, by_reset=recovery.reason == "reset")
-        elif catalog.resets.RESET_FAILED.matches(event):
-            devices = _payload(catalog.resets.RESET_FAILED, event, place).devices
+        elif resets.RESET_FAILED.matches(event):
+            devices = _payload(resets.RESET_FAILED, event, place).devices
             for (device, _), index in opened.items():
                 if device in devices:
-                    self.episodes[index] = replace(self.episodes[index], mended_by_reset=False)
+                    self.faults[index] = replace(self.faults[index], mended_by_reset=False)
         elif event.name.upper() == catalog.bus.NODE_FORGOTTEN.name:  # of any space
             for key in list(opened):
                 self._end(node, key, at)
@@ -136,21 +136,21 @@ class _ExportReader:
         if not math.isfinite(start_s):
             raise InvalidInput(f"{place}: `first` must be a time, not {start_s}")
         if key in opened:
-            if fault.first is None or start_s <= self.episodes[opened[key]].start_s:
+            if fault.first is None or start_s <= self.faults[opened[key]].start_s:
                 return
             self._end(node, key, start_s)  # the export lacks its recovery
-        opened[key] = len(self.episodes)
+        opened[key] = len(self.faults)
         severity = _MAJOR if fault.level > npu.Level.SUB_HEALTH else _MINOR
-        self.episodes.append(Episode(node, *key, start_s, math.inf, severity))
+        self.faults.append(RecordedFault(node, *key, start_s, math.inf, severity))
 
     def _end(
         self, node: str, key: tuple[int | None, str], at: float, *, by_reset: bool = False
     ) -> None:
         if (index := self._open[node].pop(key, None)) is not None:
-            episode = self.episodes[index]
-            mended = by_reset or episode.mended_by_reset
-            end_s = max(at, episode.start_s)
-            self.episodes[index] = replace(episode, end_s=end_s, mended_by_reset=mended)
+            recorded = self.faults[index]
+            mended = by_reset or recorded.mended_by_reset
+            end_s = max(at, recorded.start_s)
+            self.faults[index] = replace(recorded, end_s=end_s, mended_by_reset=mended)
 
 
 def _key(about: npu.Fault | npu.Recovery, place: str) -> tuple[int | None, str]:

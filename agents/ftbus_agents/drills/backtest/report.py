@@ -5,31 +5,31 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, NamedTuple
 
 from ftbus.cli.text import span
-from ftbus_agents.drills.backtest.assumed import statements
+from ftbus_agents.drills.backtest.accounting import LossCause, ReplayResult
 from ftbus_agents.drills.backtest.configuration import BUILTIN, Configuration
 from ftbus_agents.drills.backtest.scenario import Scenario
-from ftbus_agents.drills.backtest.tally import Loss, Result
+from ftbus_agents.drills.backtest.statements import statements
 from ftbus_agents.drills.trace import DAY_S
 from ftbus_agents.fleet.selector import Selector
 from ftbus_agents.repair.settings import ResetSettings
 from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 
 LOSSES = {
-    Loss.REDONE: "work done again",
-    Loss.STOPPED: "dead or saving",
-    Loss.WAITING: "waiting for chips",
-    Loss.RESTARTING: "restarting",
+    LossCause.REDONE: "work done again",
+    LossCause.STOPPED: "dead or saving",
+    LossCause.WAITING: "waiting for chips",
+    LossCause.RESTARTING: "restarting",
 }
 
 
-class Run(NamedTuple):
+class ComparedRun(NamedTuple):
     """A configuration, with the result of its replay."""
 
     configuration: Configuration
-    result: Result
+    result: ReplayResult
 
 
-class Row(NamedTuple):
+class FigureRow(NamedTuple):
     """One figure in the table that compares the two configurations."""
 
     label: str
@@ -38,12 +38,12 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class BacktestReport:
     """The two replays of one scenario, side by side."""
 
     source: str  # the name of the history's file
     scenario: Scenario
-    runs: tuple[Run, Run]
+    runs: tuple[ComparedRun, ComparedRun]
 
     @property
     def faulty_nodes(self) -> int:
@@ -61,12 +61,12 @@ class Report:
             f"{len(scenario.inventories):,} nodes, in {span(scenario.duration_s)}."
         )
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[FigureRow]:
         row = self._row
         return [
             row("goodput, %", lambda each: 100 * each.goodput, digits=3),
             row("chip-hours lost", lambda each: each.chip_hours_lost),
-            *(self._loss_row(loss) for loss in Loss),
+            *(self._loss_row(loss) for loss in LossCause),
             row("node-hours out of service", lambda each: each.node_hours_out),
             row("faults", lambda each: each.counts.faults, digits=0),
             row("holds", lambda each: each.counts.holds, digits=0),
@@ -80,15 +80,20 @@ class Report:
             row("steps taken by people", lambda each: each.counts.interventions, digits=0),
         ]
 
-    def _loss_row(self, loss: Loss) -> Row:
+    def _loss_row(self, loss: LossCause) -> FigureRow:
         return self._row(LOSSES[loss], lambda each: each.chip_hours_lost_by[loss], is_part=True)
 
     def _row(
-        self, label: str, of: Callable[[Result], float], *, digits: int = 1, is_part: bool = False
-    ) -> Row:
+        self,
+        label: str,
+        of: Callable[[ReplayResult], float],
+        *,
+        digits: int = 1,
+        is_part: bool = False,
+    ) -> FigureRow:
         first, second = (round(of(each.result), digits) for each in self.runs)
         change = f"{second - first:+,.{digits}f}" if first != second else ""
-        return Row(label, (f"{first:,.{digits}f}", f"{second:,.{digits}f}", change), is_part)
+        return FigureRow(label, (f"{first:,.{digits}f}", f"{second:,.{digits}f}", change), is_part)
 
     def as_json(self) -> dict[str, Any]:
         scenario = self.scenario
@@ -107,7 +112,7 @@ class Report:
         }
 
 
-def _as_json(configuration: Configuration, result: Result) -> dict[str, Any]:
+def _as_json(configuration: Configuration, result: ReplayResult) -> dict[str, Any]:
     return {
         "name": configuration.name,
         "settings": settings_of(configuration),

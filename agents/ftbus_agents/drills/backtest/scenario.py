@@ -5,12 +5,11 @@ import random
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ftbus import InvalidInput, catalog
+from ftbus import InvalidInput
+from ftbus.events.catalog import npu
 from ftbus.health import RESET_LEVELS
-from ftbus_agents.drills.backtest.history import Episode, History
+from ftbus_agents.drills.backtest.history import FaultHistory, RecordedFault
 from ftbus_agents.npu.policy import load_policy
-
-npu = catalog.npu
 
 LOAD_PERCENT = 95
 JOB_CHIPS = 64
@@ -35,7 +34,7 @@ class Assumptions:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Fault:
+class SimulatedFault:
     """A recorded fault, with what it really does to jobs, whatever a policy makes of it."""
 
     node: str
@@ -52,10 +51,10 @@ class Fault:
 class Scenario:
     """Everything that a replay needs but the configuration: the fleet, the jobs and the faults."""
 
-    history: History
+    history: FaultHistory
     assumptions: Assumptions
     inventories: Mapping[str, npu.Inventory]
-    faults: list[Fault]
+    faults: list[SimulatedFault]
     jobs: int
     job_chips: int
 
@@ -68,13 +67,13 @@ class Scenario:
         return _chips_of(self.inventories)
 
 
-def build_scenario(history: History, assumptions: Assumptions) -> Scenario:
+def build_scenario(history: FaultHistory, assumptions: Assumptions) -> Scenario:
     names = _names(history, assumptions)
     inventories = _inventories(history, assumptions, names)
     chance = random.Random(assumptions.seed)
     faults = [
         _fault(each, names[each.node], history, assumptions, chance.random())
-        for each in history.episodes
+        for each in history.faults
     ]
     for fault in faults:
         devices = {chip.device for chip in inventories[fault.node].chips}
@@ -86,7 +85,7 @@ def build_scenario(history: History, assumptions: Assumptions) -> Scenario:
     return Scenario(history, assumptions, inventories, faults, *_jobs(inventories, assumptions))
 
 
-def _names(history: History, assumptions: Assumptions) -> dict[str | int, str]:
+def _names(history: FaultHistory, assumptions: Assumptions) -> dict[str | int, str]:
     """Return each node's name in the replay, by its name in the history.
 
     The nodes that `--nodes` adds have a number for a key.
@@ -108,7 +107,7 @@ def _names(history: History, assumptions: Assumptions) -> dict[str | int, str]:
 
 
 def _inventories(
-    history: History, assumptions: Assumptions, names: Mapping[str | int, str]
+    history: FaultHistory, assumptions: Assumptions, names: Mapping[str | int, str]
 ) -> dict[str, npu.Inventory]:
     group = tuple(range(assumptions.chips))
     chips = (
@@ -123,29 +122,29 @@ def _inventories(
 
 
 def _fault(
-    episode: Episode, node: str, history: History, assumptions: Assumptions, draw: float
-) -> Fault:
+    recorded: RecordedFault, node: str, history: FaultHistory, assumptions: Assumptions, draw: float
+) -> SimulatedFault:
     """Decide what a recorded fault does. `draw` is a random number from 0 to 1."""
     # The policy on trial must not decide what a fault does, or ignoring them all would win.
     builtin = load_policy(None)
-    if episode.device is None:
-        level = builtin.grade_switch(episode.code).level
+    if recorded.device is None:
+        level = builtin.grade_switch(recorded.code).level
     else:
-        level = builtin.grade(int(episode.code, 16), episode.severity).level
-    mendable, end_s = episode.mended_by_reset, episode.end_s
+        level = builtin.grade(int(recorded.code, 16), recorded.severity).level
+    mendable, end_s = recorded.mended_by_reset, recorded.end_s
     if mendable is None:
         mendable = level in RESET_LEVELS and 100 * draw < assumptions.reset_mends_percent
     elif mendable:  # ftbus ended it. Without ftbus, it would have waited for a person.
         by_hand_s = assumptions.response_time_s + assumptions.reset_time_s
-        end_s = max(end_s, episode.start_s + by_hand_s)
-    return Fault(
+        end_s = max(end_s, recorded.start_s + by_hand_s)
+    return SimulatedFault(
         node,
-        episode.device,
-        episode.code,
-        episode.severity,
-        episode.start_s - history.start_s,
+        recorded.device,
+        recorded.code,
+        recorded.severity,
+        recorded.start_s - history.start_s,
         end_s - history.start_s,
-        stops_jobs=level.aborts_job and episode.code not in assumptions.harmless,
+        stops_jobs=level.aborts_job and recorded.code not in assumptions.harmless,
         mendable=mendable,
     )
 

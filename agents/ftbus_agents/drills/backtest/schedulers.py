@@ -6,14 +6,18 @@ from functools import partial
 from typing import Protocol
 
 from ftbus import Event, catalog
+from ftbus.events.catalog import resets, scheduling
 from ftbus.events.event import Role
 from ftbus_agents.console.operator import actions
-from ftbus_agents.drills.backtest.focus import Focus
-from ftbus_agents.drills.backtest.site import Site
+from ftbus_agents.drills.backtest.configuration import BUILTIN, Configuration
+from ftbus_agents.drills.backtest.focus import PartialFleet
+from ftbus_agents.drills.backtest.simulation import Simulation
 from ftbus_agents.drills.backtest.workload import Workload
+from ftbus_agents.fleet import names
 from ftbus_agents.fleet.selector import Selector
 from ftbus_agents.scheduler.builtin.jobs import JobTable
 from ftbus_agents.scheduler.builtin.layout import Layout, decode_placement, encode_placement
+from ftbus_agents.scheduler.builtin.names import JOB
 from ftbus_agents.scheduler.builtin.nodes import NodeTracker
 from ftbus_agents.scheduler.builtin.placement import place
 from ftbus_agents.scheduler.builtin.scheduler import BuiltinScheduler
@@ -21,73 +25,79 @@ from ftbus_agents.scheduler.core import cluster
 from ftbus_agents.scheduler.core.planner import SchedulerPlanner
 from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 
-scheduling = catalog.scheduling
-
 _ENDED_BY_FAULT = 75  # the exit status of `ftbus run`
+# The repair controller's conditions that a scheduler acts on.
+_FOR_SCHEDULERS = (names.RESET_REQUESTS, names.ISOLATIONS, names.BLAMES)
 _BY_HAND = "a person has taken it out of service"
 
 
 def _concerns_schedulers(event: Event) -> bool:
-    """Most of the reset controller's steps are its own business, and worth no round."""
-    condition = event.condition or ""
-    if event.space == catalog.resets.RESET_REQUESTED.space:
-        return condition.startswith(("request/", "isolated/", "blame/"))
-    return not condition.startswith("reset/")  # its pages
+    """Whether the event is worth a pass. Most of the repair controller's own steps are not."""
+    if event.space == resets.RESET_REQUESTED.space:
+        return any(family.has(event) for family in _FOR_SCHEDULERS)
+    return not names.REPAIR_PAGES.has(event)
 
 
-class Scheduler(Protocol):
-    stale: bool  # something has changed since its last round
+class ReplayScheduler(Protocol):
+    """What a replay needs of whatever places its jobs."""
+
+    stale: bool  # something has changed since its last pass
 
     def decide(self) -> float | None:
-        """One round. Returns when the next is due, if nothing changes."""
+        """Run one pass, and return when the next is due if nothing changes."""
 
     def set_drained(self, node: str, drained: bool) -> None:
-        """A person takes the node out of service, or returns it."""
+        """Take the node out of service as a person would, or return it."""
 
     def restart(self, job: str) -> None:
-        """A person has the job run again."""
+        """Have the job run again, as a person would."""
 
 
-class Builtin:
-    """The whole built-in scheduler. Only the agents' reports on their ranks are played."""
+def make_scheduler(sim: Simulation, settings: Configuration, jobs: Workload) -> ReplayScheduler:
+    backend = BuiltinBackend if settings.backend == BUILTIN else SimulatedManager
+    return backend(sim, settings.scheduler, jobs)
 
-    def __init__(self, site: Site, settings: SchedulerSettings, workload: Workload) -> None:
+
+class BuiltinBackend:
+    """The real built-in scheduler. Only the agents' reports on their ranks are simulated."""
+
+    def __init__(self, sim: Simulation, settings: SchedulerSettings, workload: Workload) -> None:
         self.stale = True
-        self._site, self._workload = site, workload
+        self._sim, self._workload = sim, workload
         self._scheduler = BuiltinScheduler(settings)
-        site.on_any.append(self._hear)
-        site.on(scheduling.JOB_STARTED, self._start)
-        site.on(scheduling.JOB_WAITING, self._end)
-        site.on(scheduling.JOB_STOPPING, self._end)
-        site.on(scheduling.RANKS_ORDERED, self._obey)
-        site.on(scheduling.SCHEDULING_CLOSED, self._close_report)
+        sim.on_any.append(self._hear)
+        sim.on(scheduling.JOB_STARTED, self._start)
+        sim.on(scheduling.JOB_WAITING, self._end)
+        sim.on(scheduling.JOB_STOPPING, self._end)
+        sim.on(scheduling.RANKS_ORDERED, self._follow_order)
+        sim.on(scheduling.SCHEDULING_CLOSED, self._close_report)
         for job in workload.jobs:
             self.restart(job)
 
     def decide(self) -> float | None:
         self.stale = False
-        decision = self._scheduler.decide(self._site.fleet, self._site.now)
-        self._site.publish(decision.drafts)
+        decision = self._scheduler.decide(self._sim.fleet, self._sim.now)
+        self._sim.publish(decision.drafts)
         return decision.wake_at
 
     def set_drained(self, node: str, drained: bool) -> None:
-        state = self._site.fleet.nodes[node]
+        state = self._sim.fleet.nodes[node]
         if drained:
             drafts = actions.holding(state, _BY_HAND, maintenance=False)
         else:
             drafts = actions.releasing(state, "it is repaired")
-        self._site.publish(drafts, Role.OPERATOR)
+        self._sim.publish(drafts, Role.OPERATOR)
 
     def restart(self, job: str) -> None:
         if job in self._workload.attempts:
-            for order in self._site.fleet.all(scheduling.RANKS_ORDERED):
+            for order in self._sim.fleet.all(scheduling.RANKS_ORDERED):
                 if order.event.job == job:
                     self._report_ended(order.event)
             return
         launch = scheduling.Launch(command=("train",))
         submission = scheduling.Submission(need=self._workload.need, launch=launch)
-        draft = scheduling.JOB_SUBMITTED.draft(submission, job=job, condition=f"job/{job}")
-        self._site.publish([draft], Role.OPERATOR)
+        draft = scheduling.JOB_SUBMITTED.draft(submission, job=job, condition=JOB.name(job))
+        self._sim.publish([draft], Role.OPERATOR)
 
     def _hear(self, event: Event) -> None:
         self.stale |= _concerns_schedulers(event)
@@ -102,9 +112,9 @@ class Builtin:
         if event.job in self._workload.attempts:
             self._workload.end(event.job)
 
-    def _obey(self, order: Event) -> None:
-        if order.payload["stop"]:
-            self._site.after(0, partial(self._report_ended, order))
+    def _follow_order(self, order: Event) -> None:
+        if (wanted := scheduling.RANKS_ORDERED.read(order)) and wanted.stop:
+            self._sim.after(0, partial(self._report_ended, order))
 
     def _report_ended(self, order: Event) -> None:
         statuses = dict.fromkeys(order.ranks, _ENDED_BY_FAULT)
@@ -115,34 +125,37 @@ class Builtin:
             attempt=order.attempt,
             condition=_report_of(order),
         )
-        self._site.publish([report], Role.AGENT)
+        self._sim.publish([report], Role.AGENT)
 
     def _close_report(self, closed: Event) -> None:
-        report = self._site.fleet.get(scheduling.RANKS_REPORTED, closed.node, _report_of(closed))
+        report = self._sim.fleet.get(scheduling.RANKS_REPORTED, closed.node, _report_of(closed))
         if report and closed.role == Role.CONTROLLER:
             closing = scheduling.SCHEDULING_CLOSED.closing(report.event, catalog.Note())
-            self._site.after(0, partial(self._site.publish, [closing], Role.AGENT))
+            self._sim.after(0, partial(self._sim.publish, [closing], Role.AGENT))
 
 
 def _report_of(order: Event) -> str:
     return f"ranks/{order.job}/{order.attempt}"
 
 
-class Managed:
-    """The scheduler's core over a played Slurm or Kubernetes, which holds whole nodes, starts jobs
-    first come first served with the built-in placement, and does at once what it is told."""
+class SimulatedManager:
+    """The scheduler's real core, over a simulated Slurm or Kubernetes.
 
-    def __init__(self, site: Site, settings: SchedulerSettings, workload: Workload) -> None:
+    That manager holds whole nodes, starts jobs first come first served with the built-in placement,
+    and does at once what it is told. Its state is the hosts, the jobs and the queue.
+    """
+
+    def __init__(self, sim: Simulation, settings: SchedulerSettings, workload: Workload) -> None:
         self.stale = True
-        self._site, self._workload = site, workload
+        self._sim, self._workload = sim, workload
         self._planner, self._acts = SchedulerPlanner(settings), settings.act
-        self._machines = NodeTracker(Selector()).snapshot(site.fleet, JobTable({}, {}, {}, []))
+        self._machines = NodeTracker(Selector()).snapshot(sim.fleet, JobTable({}, {}, {}, []))
         self._hosts = dict.fromkeys(self._machines, cluster.Host())
         self._jobs = {name: cluster.ManagedJob(name, "1", "waiting") for name in workload.jobs}
         self._queue = deque(workload.jobs)
         self._may_have_room = True
-        self._focus = Focus(site.fleet, workload)
-        site.on_any.append(self._hear)
+        self._focus = PartialFleet(sim.fleet, workload)
+        sim.on_any.append(self._hear)
 
     def decide(self) -> float | None:
         self.stale = False
@@ -150,24 +163,26 @@ class Managed:
         focus = self._focus
         focus.refresh()
         hosts = {name: self._hosts[name] for name in focus.nodes_shown}
-        view = cluster.Cluster(hosts, [self._seen(self._jobs[name]) for name in focus.jobs_shown])
-        decision = self._planner.decide(focus, view, self._site.now)
+        view = cluster.Cluster(
+            hosts, [self._as_reported(self._jobs[name]) for name in focus.jobs_shown]
+        )
+        decision = self._planner.decide(focus, view, self._sim.now)
         if not (decision.drafts or decision.actions or decision.wake_at):
             focus.clear()
-        self._site.publish(decision.drafts)
+        self._sim.publish(decision.drafts)
         for action in decision.actions:
             match action:
                 case cluster.HoldNode(node, reason):
-                    self._change(node, replace(self._hosts[node], held=reason))
+                    self._set_host(node, replace(self._hosts[node], held=reason))
                 case cluster.ReleaseNode(node):
-                    self._change(node, replace(self._hosts[node], held=None))
+                    self._set_host(node, replace(self._hosts[node], held=None))
                 case cluster.MoveJob(job, attempt):
                     self.restart(job.name)
                     self._planner.moved(attempt)
         return decision.wake_at
 
     def set_drained(self, node: str, drained: bool) -> None:
-        self._change(node, replace(self._hosts[node], foreign=_BY_HAND if drained else None))
+        self._set_host(node, replace(self._hosts[node], foreign=_BY_HAND if drained else None))
 
     def restart(self, job: str) -> None:
         self._focus.show(jobs=[job])
@@ -184,16 +199,19 @@ class Managed:
             self._focus.hear(event)
             self._planner.hear(event)
 
-    def _seen(self, job: cluster.ManagedJob) -> cluster.ManagedJob:
-        """With its chips named only where that matters. Elsewhere, each would cost two events."""
-        troubled = self._site.troubled
+    def _as_reported(self, job: cluster.ManagedJob) -> cluster.ManagedJob:
+        """Return the job as the manager reports it, with its chips named only on troubled nodes.
+
+        Elsewhere they change no decision, and each node would cost two events.
+        """
+        troubled = self._sim.troubled
         seats = {node: each if node in troubled else () for node, each in job.seats.items()}
         attempt = self._workload.attempts.get(job.name)
         # Where nothing moves it, a dead job's chips are idle, and --no-scheduler may reset them.
         failed = attempt is not None and attempt.dead and not self._acts
         return cluster.ManagedJob(job.name, job.attempt, "failed" if failed else job.state, seats)
 
-    def _change(self, node: str, host: cluster.Host) -> None:
+    def _set_host(self, node: str, host: cluster.Host) -> None:
         self._hosts[node] = host
         self._focus.show(nodes=[node])
         self._may_have_room |= not host.bars(None)

@@ -8,13 +8,13 @@ from ftbus import Event
 from ftbus.events.catalog import bus, resets, scheduling
 from ftbus.events.event import Role
 from ftbus_agents.drills.backtest.scenario import Scenario
-from ftbus_agents.drills.backtest.site import START, Site
+from ftbus_agents.drills.backtest.simulation import START, Simulation
 
 PERIODS = 120  # the charts divide the history into this many equal parts
 _HOUR_S = 3600
 
 
-class Loss(StrEnum):
+class LossCause(StrEnum):
     """What a job's chips were doing when they did no work that was kept."""
 
     REDONE = "redone"  # work since the last checkpoint
@@ -40,12 +40,12 @@ class Counts:
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class ReplayResult:
     """The figures of one finished replay."""
 
     counts: Counts
     chip_hours_wanted: float
-    chip_hours_lost_by: dict[Loss, float]
+    chip_hours_lost_by: dict[LossCause, float]
     node_hours_out: float
     # For each of PERIODS equal parts of the history.
     chip_hours_lost_in: list[float]
@@ -61,41 +61,41 @@ class Result:
         return max(0.0, 1 - self.chip_hours_lost / self.chip_hours_wanted)
 
 
-class Tally:
+class Accounting:
     """The running totals of a replay.
 
     It counts events and holds by listening to the bus. The simulated jobs and operators report the
     rest to it.
     """
 
-    def __init__(self, site: Site, scenario: Scenario) -> None:
+    def __init__(self, sim: Simulation, scenario: Scenario) -> None:
         self.counts = Counts()
-        self._site, self._scenario = site, scenario
+        self._sim, self._scenario = sim, scenario
         self._period_s = scenario.duration_s / PERIODS
-        self._lost_by = dict.fromkeys(Loss, 0.0)
+        self._lost_by = dict.fromkeys(LossCause, 0.0)
         self._lost_in, self._out_in = [0.0] * PERIODS, [0.0] * PERIODS
         self._published: Counter[str] = Counter()  # events, by name
         self._held: set[str] = set()  # nodes that ftbus holds
-        self._drained: set[str] = set()  # nodes that a person has drained
+        self.drained: set[str] = set()  # nodes that a person has drained
         self._out_since: dict[str, float] = {}
-        site.on_any.append(self._count)
-        site.on(scheduling.NODE_HELD, self._follow_holds)
-        site.on(scheduling.NODE_RELEASED, self._follow_holds)
+        sim.on_any.append(self._count)
+        sim.on(scheduling.NODE_HELD, self._follow_holds)
+        sim.on(scheduling.NODE_RELEASED, self._follow_holds)
 
-    def lose(self, loss: Loss, start: float, end: float) -> None:
+    def lose(self, loss: LossCause, start: float, end: float) -> None:
         """Count one job's chips as lost from `start` to `end`."""
         chips = self._scenario.job_chips
         self._lost_by[loss] += chips * (end - start) / _HOUR_S
         self._spread(self._lost_in, start, end, chips / _HOUR_S)
 
     def set_drained(self, node: str, drained: bool) -> None:
-        (self._drained.add if drained else self._drained.discard)(node)
+        (self.drained.add if drained else self.drained.discard)(node)
         self._update_service(node)
 
-    def result(self) -> Result:
+    def result(self) -> ReplayResult:
         """Close the accounts at the end of the history. Call it only once."""
         for since in self._out_since.values():
-            self._spread(self._out_in, since, self._site.now, 1)
+            self._spread(self._out_in, since, self._sim.now, 1)
         scenario, counts, published = self._scenario, self.counts, self._published
         counts.failed_resets = published[resets.RESET_FAILED.name]
         counts.resets = published[resets.RESET_DONE.name] + counts.failed_resets
@@ -103,7 +103,7 @@ class Tally:
         counts.evacuations = published[scheduling.JOB_EVACUATE.name]
         counts.breaker_trips = published[bus.AUTOMATION_PAUSED.name]
         counts.pages = published[bus.OPERATOR_NEEDED.name]
-        return Result(
+        return ReplayResult(
             counts,
             scenario.jobs * scenario.job_chips * scenario.duration_s / _HOUR_S,
             self._lost_by,
@@ -119,7 +119,7 @@ class Tally:
 
     def _follow_holds(self, event: Event) -> None:
         assert event.node is not None
-        holds = self._site.fleet.nodes[event.node].all(scheduling.NODE_HELD)
+        holds = self._sim.fleet.nodes[event.node].all(scheduling.NODE_HELD)
         by_people = (scheduling.OPERATOR_HOLD, scheduling.FOREIGN_HOLD)
         held = any(each.event.condition not in by_people for each in holds)
         self.counts.holds += held and event.node not in self._held
@@ -128,10 +128,10 @@ class Tally:
 
     def _update_service(self, node: str) -> None:
         """Start or stop the clock of a node's time out of service."""
-        if node in self._held or node in self._drained:
-            self._out_since.setdefault(node, self._site.now)
+        if node in self._held or node in self.drained:
+            self._out_since.setdefault(node, self._sim.now)
         elif node in self._out_since:
-            self._spread(self._out_in, self._out_since.pop(node), self._site.now, 1)
+            self._spread(self._out_in, self._out_since.pop(node), self._sim.now, 1)
 
     def _spread(self, periods: list[float], start: float, end: float, rate: float) -> None:
         """Add `rate` for each second from `start` to `end` to the periods that they fall in."""

@@ -17,7 +17,8 @@ class Statement(NamedTuple):
 
 
 def statements(scenario: Scenario) -> list[Statement]:
-    return [*_fleet(scenario), *_jobs(scenario), *_faults(scenario), *_model(scenario)]
+    fixed = (Statement(None, None, text) for text in _model(scenario))
+    return [*_fleet(scenario), *_jobs(scenario), *_faults(scenario), *fixed]
 
 
 def _time(flag: str, seconds: float, text: str) -> Statement:
@@ -45,18 +46,17 @@ def _jobs(scenario: Scenario) -> Iterator[Statement]:
         "--jobs", jobs, f"Jobs that never finish: {jobs:,}, on {load:.0%} of the chips."
     )
     yield Statement("--job-chips", size, f"Chips that each job needs at once: {size:,}.")
-    interval_s, save_s = assumed.checkpoint_interval_s, assumed.checkpoint_time_s
-    yield _time("--checkpoint-interval", interval_s, "A job saves every {}, at no cost.")
+    every_s, save_s = assumed.checkpoint_interval_s, assumed.checkpoint_time_s
+    yield _time("--checkpoint-interval", every_s, "A job saves every {}, at no cost.")
     yield _time("--checkpoint-time", save_s, "An evacuated job stops for {} to save.")
-    yield _time(
-        "--restart-time", assumed.restart_time_s, "A job works again {} after it gets chips."
-    )
+    restart_s = assumed.restart_time_s
+    yield _time("--restart-time", restart_s, "A job works again {} after it gets chips.")
 
 
 def _faults(scenario: Scenario) -> Iterator[Statement]:
     assumed, faults = scenario.assumptions, scenario.faults
     percent, mendable = assumed.reset_mends_percent, sum(each.mendable for each in faults)
-    known = sum(each.mended_by_reset is not None for each in scenario.history.episodes)
+    known = sum(each.mended_by_reset is not None for each in scenario.history.faults)
     yield Statement(
         "--reset-mends",
         percent,
@@ -84,25 +84,21 @@ def _faults(scenario: Scenario) -> Iterator[Statement]:
     )
 
 
-def _model(scenario: Scenario) -> Iterator[Statement]:
+def _model(scenario: Scenario) -> Iterator[str]:
+    """Yield the assumptions that no flag changes."""
     if scenario.history.format == "InfiniteHBD":
-        text = (
+        yield (
             "The trace has no chips or codes. Each fault is on one invented chip: ECC faults are "
             "80E18402, link and cable faults 81078603, and all others 80E18005."
         )
     else:
-        text = (
+        yield (
             "Only the export's faults are replayed, and not its jobs, silent agents or failed "
             "probes. A fault that a reset ended would otherwise have waited for a person."
         )
-    yield Statement(None, None, text)
     if endless := sum(each.end_s == math.inf for each in scenario.faults):
-        yield Statement(
-            None, None, f"Faults with no end in the history last to its end: {endless:,}."
-        )
-    yield Statement(
-        None,
-        None,
+        yield f"Faults with no end in the history last to its end: {endless:,}."
+    yield (
         "Faults come when they did, whatever was done before. The bus, the agents and the cluster "
-        "manager never fail, and take no time.",
+        "manager never fail, and take no time."
     )

@@ -1,4 +1,4 @@
-"""The bus and the clock that all parts of a replay share."""
+"""The bus and the virtual clock that all parts of a replay share."""
 
 import contextlib
 import heapq
@@ -10,28 +10,27 @@ from typing import Any
 
 from ftbus import Conflict, Draft, Event, catalog
 from ftbus.broker.memory import MemoryBus
+from ftbus.events.catalog import resets, scheduling
 from ftbus.events.event import Role
 from ftbus_agents.fleet.state import Fleet
 
-npu, resets = catalog.npu, catalog.resets
-
 START = 1e9  # the bus's time when the history begins
-_TROUBLE_NEWS = {
-    kind.name
-    for kind in (npu.NPU_FAULT, npu.NPU_RECOVERED, resets.RESET_REQUESTED, resets.RESET_CLOSED)
-}
 
 Listener = Callable[[Event], None]
 
 
-class Site:
-    """Events take no time to arrive. A listener does not publish: it leaves that for `after`."""
+class Simulation:
+    """A discrete-event simulation: the time, the timers, and a bus with its open conditions.
+
+    An event reaches its listeners at once, from within `publish`. So a listener must not publish,
+    and sets a timer with `after(0, ...)` to do so.
+    """
 
     def __init__(self) -> None:
         self.now = START
         self.fleet = Fleet()
         self.troubled: set[str] = set()  # nodes with an open fault, or a request for a reset
-        self.on_any: list[Listener] = []
+        self.on_any: list[Listener] = []  # these hear every event
         self._bus = MemoryBus()
         self._listeners: defaultdict[str, list[Listener]] = defaultdict(list)
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
@@ -46,7 +45,7 @@ class Site:
             with contextlib.suppress(Conflict):
                 event = self._bus.publish(draft, self.now, role)
                 self.fleet.apply(event)
-                if event.node and event.name in _TROUBLE_NEWS:
+                if event.node and event.space != scheduling.NODE_HELD.space:
                     self._note_trouble(event.node)
                 for listener in (*self.on_any, *self._listeners[event.name]):
                     listener(event)
@@ -54,7 +53,7 @@ class Site:
 
     def _note_trouble(self, node: str) -> None:
         state = self.fleet.nodes[node]
-        troubled = any((state.all(npu.NPU_FAULT), state.all(resets.RESET_REQUESTED)))
+        troubled = any(each.code for each in state.problems) or state.all(resets.RESET_REQUESTED)
         (self.troubled.add if troubled else self.troubled.discard)(node)
 
     def at(self, moment: float, action: Callable[[], None]) -> None:
@@ -68,5 +67,6 @@ class Site:
         return self._timers[0][0] if self._timers else math.inf
 
     def run_timers(self) -> None:
+        """Run every timer that is due, including those that they set for now."""
         while self.next_timer <= self.now:
             heapq.heappop(self._timers)[2]()

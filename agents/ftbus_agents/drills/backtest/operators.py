@@ -1,5 +1,6 @@
 """Simulates the site's operators, who do by hand whatever ftbus has left undone."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -7,14 +8,14 @@ from ftbus import Event
 from ftbus.events.catalog import bus, npu, resets, scheduling
 from ftbus.events.event import Role
 from ftbus_agents.console.operator import actions
-from ftbus_agents.drills.backtest.node import Node
-from ftbus_agents.drills.backtest.schedulers import Scheduler
-from ftbus_agents.drills.backtest.site import Site
-from ftbus_agents.drills.backtest.tally import Tally
-from ftbus_agents.drills.backtest.workload import Attempt, Workload
+from ftbus_agents.drills.backtest.accounting import Accounting
+from ftbus_agents.drills.backtest.node import SimulatedNode
+from ftbus_agents.drills.backtest.schedulers import ReplayScheduler
+from ftbus_agents.drills.backtest.simulation import Simulation
+from ftbus_agents.drills.backtest.workload import SimulatedAttempt, Workload
 
 
-class People:
+class SimulatedOperators:
     """Reacts to each piece of trouble after the response time, if it is still there by then.
 
     The operators drain a node that kills jobs, restart a stopped job, resume after a breaker trip,
@@ -23,58 +24,55 @@ class People:
 
     def __init__(
         self,
-        site: Site,
-        nodes: Mapping[str, Node],
+        sim: Simulation,
+        nodes: Mapping[str, SimulatedNode],
         workload: Workload,
-        scheduler: Scheduler,
-        tally: Tally,
-        response_time_s: float,
+        scheduler: ReplayScheduler,
+        accounts: Accounting,
     ) -> None:
-        self._site, self._nodes, self._workload = site, nodes, workload
-        self._scheduler, self._tally = scheduler, tally
-        self._response_time_s = response_time_s
-        self._drained: set[str] = set()  # nodes
+        self._sim, self._nodes, self._workload = sim, nodes, workload
+        self._scheduler, self._accounts = scheduler, accounts
+        self._response_time_s = workload.assumed.response_time_s
         self._fatal_since: dict[str, float] = {}  # by node: since when no job survives there
         workload.on_fatal_chips.append(self._on_node_change)
         workload.on_stop.append(lambda attempt: self._later(partial(self._restart, attempt)))
-        site.on(scheduling.JOB_FINISHED, lambda event: self._later(partial(self._resubmit, event)))
-        site.on(bus.AUTOMATION_PAUSED, lambda event: self._later(partial(self._resume, event)))
-        site.on(resets.DEVICE_ISOLATED, lambda event: self._later(partial(self._release, event)))
-        site.on(npu.NPU_RECOVERED, lambda event: site.after(0, partial(self._release, event)))
+        sim.on(scheduling.JOB_FINISHED, lambda event: self._later(partial(self._resubmit, event)))
+        sim.on(bus.AUTOMATION_PAUSED, lambda event: self._later(partial(self._resume, event)))
+        sim.on(resets.DEVICE_ISOLATED, lambda event: self._later(partial(self._release, event)))
+        sim.on(npu.NPU_RECOVERED, lambda event: sim.after(0, partial(self._release, event)))
 
     def _later(self, action: Callable[[], None]) -> None:
-        self._site.after(self._response_time_s, action)
+        self._sim.after(self._response_time_s, action)
 
     def _on_node_change(self, node: str) -> None:
         if self._workload.fatal_chips[node]:
-            self._fatal_since.setdefault(node, self._site.now)
+            self._fatal_since.setdefault(node, self._sim.now)
             self._later(partial(self._drain, node))
         else:
             del self._fatal_since[node]
-            self._site.after(0, partial(self._undrain, node))
+            self._sim.after(0, partial(self._undrain, node))
 
     def _drain(self, node: str) -> None:
         """Drain a node that still kills jobs, unless ftbus already holds the bad chips."""
-        since = self._fatal_since.get(node)
-        if since is None or self._site.now < since + self._response_time_s or node in self._drained:
+        due = self._fatal_since.get(node, math.inf) + self._response_time_s
+        if self._sim.now < due or node in self._accounts.drained:
             return
         unheld = set(self._workload.fatal_chips[node])
-        for hold in self._site.fleet.nodes[node].all(scheduling.NODE_HELD):
+        for hold in self._sim.fleet.nodes[node].all(scheduling.NODE_HELD):
             unheld -= set(hold.payload.devices or unheld)
         if unheld:
-            self._tally.counts.interventions += 1
+            self._accounts.counts.interventions += 1
             self._set_drained(node, True)
 
     def _undrain(self, node: str) -> None:
-        if node in self._drained and node not in self._fatal_since:
+        if node in self._accounts.drained and node not in self._fatal_since:
             self._set_drained(node, False)
 
     def _set_drained(self, node: str, drained: bool) -> None:
-        (self._drained.add if drained else self._drained.discard)(node)
         self._scheduler.set_drained(node, drained)
-        self._tally.set_drained(node, drained)
+        self._accounts.set_drained(node, drained)
 
-    def _restart(self, attempt: Attempt) -> None:
+    def _restart(self, attempt: SimulatedAttempt) -> None:
         if not self._workload.is_current(attempt):
             return
         if not (attempt.dead or attempt.saved):  # it is still saving
@@ -82,22 +80,22 @@ class People:
             return
         for node in attempt.chips:
             self._drain(node)
-        self._tally.counts.interventions += 1
+        self._accounts.counts.interventions += 1
         self._scheduler.restart(attempt.job)
 
     def _resubmit(self, finished: Event) -> None:
         assert finished.job is not None
-        self._tally.counts.interventions += 1
+        self._accounts.counts.interventions += 1
         self._scheduler.restart(finished.job)
 
     def _resume(self, pause: Event) -> None:
-        self._tally.counts.interventions += 1
-        self._site.publish(actions.resuming([pause], "a person has looked"), Role.OPERATOR)
+        self._accounts.counts.interventions += 1
+        self._sim.publish(actions.resuming([pause], "a person has looked"), Role.OPERATOR)
 
     def _release(self, about: Event) -> None:
         """Release a node once its isolated chips are sound, and a person has had time to see it."""
         assert about.node is not None
-        state, now = self._site.fleet.nodes[about.node], self._site.now
+        state, now = self._sim.fleet.nodes[about.node], self._sim.now
         isolated = [each for each in state.all(resets.DEVICE_ISOLATED) if not each.payload.lasts_s]
         faulty = {each.device for each in self._nodes[about.node].faults}
         # An event's time is rounded to the microsecond.
@@ -106,8 +104,8 @@ class People:
             each.payload.device not in faulty and each.event.stored.timestamp() <= seen_by
             for each in isolated
         ):
-            self._tally.counts.interventions += 1
+            self._accounts.counts.interventions += 1
             drafts = actions.releasing(state, "it is repaired")
             # A hold of their own is for another fault, and stays.
             kept = scheduling.OPERATOR_HOLD
-            self._site.publish((each for each in drafts if each.condition != kept), Role.OPERATOR)
+            self._sim.publish((each for each in drafts if each.condition != kept), Role.OPERATOR)
