@@ -13,6 +13,7 @@ from ftbus_agents.scheduler.builtin.queuefile import read_queues
 from tests.docs import not_run
 from tests.docs.pages import PAGES, Command, blocks, commands
 from tests.docs.references import pages
+from tests.support.needs import ROOT
 
 
 def test_the_references_are_those_of_the_code():
@@ -63,6 +64,13 @@ def test_the_real_loaders_accept_each_toml_example(page, tmp_path):
         for name in sections & all_commands().keys() or ["status"]:
             command = load(name, all_commands()[name])
             assert command.make_context(name, ["--config", str(path)]).default_map
+
+
+def test_the_files_that_the_architecture_page_names_exist():
+    paths = re.findall(r"`([a-z_]+/[\w/]*(?:\.py)?)`", PAGES["architecture"].read_text())
+    homes = ROOT, ROOT / "agents/ftbus_agents"
+    assert len(paths) > 40
+    assert [path for path in paths if not any((home / path).exists() for home in homes)] == []
 
 
 def test_the_readme_lists_every_page():

@@ -10,7 +10,7 @@ import pytest
 from ftbus.events.catalog import Note
 from ftbus.events.catalog.npu import NPU_INJECT, Injection
 from ftbus.events.catalog.scheduling import NODE_HELD, NODE_RELEASED, OPERATOR_HOLD, Hold
-from ftbus_agents.node.ranks.bindings import ChipBinding
+from ftbus_agents.node.bindings import ChipBinding
 from ftbus_agents.node.sources.chips import finding_of
 from ftbus_agents.npu.driver.config import RealChips
 from tests.support.cluster import first, history

@@ -12,7 +12,7 @@ from ftbus.events.catalog import Note, ranks
 from ftbus.events.catalog.scheduling import CHIPS_ALLOCATED, Allocation
 from ftbus.wire import events as wire
 from ftbus.wire import messages
-from ftbus_agents.node.ranks.bindings import ChipBinding
+from ftbus_agents.node.bindings import ChipBinding
 from tests.support.cluster import history
 from tests.support.waiting import until
 from tests.workload.rig import RUN, Rig, says, statuses

@@ -5,10 +5,11 @@ lists who is told of each kind of change. The parts do the agent's three jobs:
 
 - `sources/` finds faults, and publishes them with the jobs and ranks that they hit.
 - `remedies/` carries out the repair controller's orders, such as a reset.
-- `ranks/` knows which rank is on which chip, talks to running ranks, and launches ranks.
+- `ranks/` finds out which rank is on which chip, talks to running ranks, and launches ranks.
 
 They stand on these modules:
 
+- `bindings.py` is the table of ranks and their chips, from which a fault learns whom it hits.
 - `busview.py` is what the agent reads from the bus. What it writes goes through the spool
   (`ftbus/client/spool.py`), which keeps events and the agent's notes on disk.
 - `conditions.py` keeps the conditions that the agent holds open, and repairs the bus's copy.

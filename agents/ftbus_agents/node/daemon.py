@@ -18,9 +18,9 @@ from ftbus.errors import Rejected
 from ftbus.events.catalog.npu import Chip
 from ftbus.events.event import Draft, Event, Role
 from ftbus.locks import data_folder
+from ftbus_agents.node.bindings import Bindings
 from ftbus_agents.node.busview import BusView
 from ftbus_agents.node.conditions import OwnConditions
-from ftbus_agents.node.ranks.bindings import Bindings
 from ftbus_agents.node.ranks.launcher import RankLauncher
 from ftbus_agents.node.ranks.logs import serve_logs
 from ftbus_agents.node.ranks.sessions import RankSessions

@@ -1,7 +1,7 @@
-"""The jobs on this node: which rank is on which chip, and the agent's dealings with each rank.
+"""The agent's dealings with the ranks on its node.
 
-`bindings.py` is the table of ranks and chips, from which a fault learns whom it hits. It has
-three origins: the scheduler's allocations, rank table files (`tables.py`), and running ranks.
+Running ranks, and rank table files (`tables.py`), each say which rank is on which chip. That goes
+into `node/bindings.py`, from which a fault learns whom it hits.
 
 A rank under `ftbus run` or a guard connects to the node socket:
 

@@ -10,9 +10,9 @@ from ftbus.events.catalog.npu import Chip
 from ftbus.wire.frames import checked_name
 from ftbus.wire.messages import BindRequest
 from ftbus.workload import processes
+from ftbus_agents.node.bindings import Bindings, ChipBinding, ids_of
 from ftbus_agents.node.conditions import condition_name
 from ftbus_agents.node.localclient import LocalClient
-from ftbus_agents.node.ranks.bindings import Bindings, ChipBinding, ids_of
 
 P = TypeVar("P", bound=Payload)
 

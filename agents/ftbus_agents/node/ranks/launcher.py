@@ -18,9 +18,9 @@ from pathlib import Path
 from ftbus.events.catalog import Note, scheduling
 from ftbus.events.catalog.scheduling import RANKS_ORDERED, RANKS_REPORTED, RankOrder, RankReport
 from ftbus.events.event import Draft, Event
+from ftbus_agents.node.bindings import ListChips
 from ftbus_agents.node.busview import BusView
 from ftbus_agents.node.conditions import OwnConditions
-from ftbus_agents.node.ranks.bindings import ListChips
 from ftbus_agents.node.ranks.process import RankProcess
 from ftbus_agents.node.settings import AgentSettings
 

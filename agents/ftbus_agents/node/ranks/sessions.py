@@ -34,10 +34,10 @@ from ftbus.wire import messages
 from ftbus.wire.frames import checked_name
 from ftbus.wire.messages import BindReply, BindRequest, LeaveRequest, ListenRequest, ReportRequest
 from ftbus.workload import processes, rules
+from ftbus_agents.node.bindings import Bindings, ListChips
 from ftbus_agents.node.busview import BusView
 from ftbus_agents.node.conditions import OwnConditions, condition_name
 from ftbus_agents.node.localclient import LocalClient, RequestHandler
-from ftbus_agents.node.ranks.bindings import Bindings, ListChips
 from ftbus_agents.node.ranks.boundrank import BoundRank, binding_warning, devices_of, read_rank
 from ftbus_agents.node.ranks.unkillable import UnkillableWatch
 from ftbus_agents.node.settings import AgentSettings

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ftbus.errors import InvalidInput
-from ftbus_agents.node.ranks.bindings import Bindings, ChipBinding, ListChips
+from ftbus_agents.node.bindings import Bindings, ChipBinding, ListChips
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.npu.ranktable import RankTable, own_entries, read_rank_table
 

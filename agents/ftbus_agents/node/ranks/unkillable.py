@@ -15,8 +15,8 @@ from ftbus.client.spool import Spool
 from ftbus.events.catalog import Note
 from ftbus.events.catalog.bus import INCIDENT_CLOSED, OPERATOR_NEEDED, UNKILLABLE_PREFIX, Page
 from ftbus.workload import processes
+from ftbus_agents.node.bindings import ListChips
 from ftbus_agents.node.conditions import OwnConditions
-from ftbus_agents.node.ranks.bindings import ListChips
 
 _NOTE = "unkillable"
 _POLL_S = 0.5

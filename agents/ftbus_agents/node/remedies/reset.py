@@ -8,8 +8,8 @@ from typing import Any
 
 from ftbus.events.catalog import Kind, resets
 from ftbus.events.event import Draft
+from ftbus_agents.node.bindings import Bindings, ids_of
 from ftbus_agents.node.busview import BusView
-from ftbus_agents.node.ranks.bindings import Bindings, ids_of
 from ftbus_agents.node.remedies import reset_checks as checks
 from ftbus_agents.node.remedies.executor import Begin, recall_record
 from ftbus_agents.node.remedies.reset_checks import TakenReset

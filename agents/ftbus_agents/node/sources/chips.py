@@ -17,8 +17,8 @@ from ftbus.errors import InvalidInput
 from ftbus.events.catalog import Note, npu
 from ftbus.events.event import Draft, Event, Role
 from ftbus.wire.events import moment
+from ftbus_agents.node.bindings import Bindings
 from ftbus_agents.node.conditions import OwnConditions
-from ftbus_agents.node.ranks.bindings import Bindings
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.node.sources.reporter import FaultReporter, Finding
 from ftbus_agents.npu.driver.monitor import ChipMonitor

@@ -18,8 +18,8 @@ from typing import Protocol, TypeVar
 from ftbus.events.catalog import Kind, Note, Payload
 from ftbus.events.event import Draft, Event, Role
 from ftbus_agents.fleet.names import FINDINGS
+from ftbus_agents.node.bindings import Bindings, BoundAttempt
 from ftbus_agents.node.conditions import OwnConditions, condition_name
-from ftbus_agents.node.ranks.bindings import Bindings, BoundAttempt
 
 P = TypeVar("P", bound=Payload)
 
