@@ -116,7 +116,7 @@ def test_an_abort_that_may_be_an_earlier_attempts_is_no_proof_against_a_later_on
 
 
 def test_array_tasks_are_named_to_slurm_by_array_and_index():
-    targets = {record.id: record.target for record in snapshot().records}
+    targets = {job.id: job.target for job in snapshot().jobs}
     assert (targets["26"], targets["27"], targets["16"]) == ("18_1", "18_2", "16")
 
 

@@ -25,7 +25,7 @@ _START_S = 60.0
 
 
 @dataclass(slots=True)
-class _Request:
+class _OpenRequest:
     """One call of `allocate`: the request as last published, and what has come of it."""
 
     payload: scheduling.ContainerRequest
@@ -49,7 +49,7 @@ class Job:
         self._submitted = submitted
         self._priority = priority
         self._numbers = itertools.count(1)
-        self._requests: dict[str, _Request] = {}  # by attempt
+        self._requests: dict[str, _OpenRequest] = {}  # by attempt
         self._table_reader = JobTableReader()
         self._record: SubmittedJob | None = None
         self._end_reason: str | None = None  # None until the job is over
@@ -95,7 +95,7 @@ class Job:
             shape = {"labels": labels or {}, "spread": spread, "weights": weights or {}}
             need = scheduling.Need.model_validate({"count": count, "each": each} | place | shape)
             priority = self._priority if priority is None else priority
-            request = _Request(scheduling.ContainerRequest(need=need, priority=priority))
+            request = _OpenRequest(scheduling.ContainerRequest(need=need, priority=priority))
         submissions.check_need(need)
         attempt = names.attempt_name(self._submitted, next(self._numbers))
         self._requests[attempt] = request
@@ -158,10 +158,8 @@ class Job:
         gone = {(each.attempt, each.rank) for each in containers}
         for attempt in {attempt for attempt, _ in gone} & self._requests.keys():
             request = self._requests[attempt]
-            ranks = sorted(
-                {*request.payload.released, *(rank for at, rank in gone if at == attempt)}
-            )
-            request.payload = request.payload.model_copy(update={"released": tuple(ranks)})
+            ranks = {*request.payload.released, *(rank for at, rank in gone if at == attempt)}
+            request.payload = request.payload.model_copy(update={"released": tuple(sorted(ranks))})
             request.containers = [each for each in request.containers if each.rank not in ranks]
             await (self._publish(attempt) if request.containers else self._withdraw(attempt))
 
@@ -169,17 +167,13 @@ class Job:
         self, count: int, spread: str, weights: Mapping[str, int] | None = None
     ) -> list[Container]:
         """Choose `count` containers to release, so that the rest stay spread over a label."""
-        nodes = (await snapshot(self._bus, "name=NPU_INVENTORY")).nodes
+        fleet = await snapshot(self._bus, "name=NPU_INVENTORY")
         held = [each for each in self.containers if each.state != "lost"]
-        values = [
-            nodes[each.node].labels.get(spread) if each.node in nodes else "" for each in held
-        ]
+        values = [fleet.node(each.node).labels.get(spread, "") for each in held]
         weights = weights or dict.fromkeys(sorted(filter(None, values)), 1)
-        places: Spread[Container] = Spread(
-            ({spread: value}, weight) for value, weight in weights.items()
-        )
+        places = Spread[Container](({spread: value}, weight) for value, weight in weights.items())
         for container, value in zip(held, values, strict=True):
-            places.add(container, {spread: value or ""})
+            places.add(container, {spread: value})
         chosen = []
         for _ in range(min(count, len(held))):
             newest = places.members(places.next_remove()[0])[-1]

@@ -57,9 +57,8 @@ async def submit(bus: ftbus.Bus, name: str, submission: scheduling.Submission) -
     if submission.launch:
         check_launch(submission.launch)
     fleet = await snapshot(bus, "name=NPU_INVENTORY|QUEUES_CONFIGURED")
-    if (queues := configured_queues(fleet)) and (
-        reason := rejection_reason(queues, submission.queue)
-    ):
+    queues = configured_queues(fleet)
+    if queues and (reason := rejection_reason(queues, submission.queue)):
         raise ftbus.InvalidInput(reason)
     # With an owner, no other user can take the name or read the command while the job waits.
     users = {each.payload.runs_jobs_as for each in fleet.all(catalog.npu.NPU_INVENTORY)} - {None}

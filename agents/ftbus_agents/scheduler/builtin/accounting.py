@@ -135,9 +135,8 @@ class QueueAccounting:
         return promised(queue) / max(1, sum(map(promised, siblings)))
 
     def is_under_guarantee(self, partition: str, queue: str) -> bool:
-        return (
-            self.usage(partition, queue).used.chips < self.limits(partition, queue).guarantee.chips
-        )
+        guarantee = self.limits(partition, queue).guarantee
+        return self.usage(partition, queue).used.chips < guarantee.chips
 
     def full_queue(
         self, job: SubmittedJob, demand: Amount, *, when_empty: bool = False

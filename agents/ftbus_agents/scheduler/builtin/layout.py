@@ -60,13 +60,8 @@ class Layout:
 
 def decode_placement(placement: Sequence[scheduling.Block]) -> Layout:
     ranks = itertools.count()
-    return Layout(
-        {
-            node: {next(ranks): devices for devices in block.devices}
-            for block in placement
-            for node in expand(block.hosts)
-        }
-    )
+    hosts = ((node, block.devices) for block in placement for node in expand(block.hosts))
+    return Layout({node: {next(ranks): each for each in devices} for node, devices in hosts})
 
 
 def encode_placement(shares: Iterable[NodeShare]) -> tuple[scheduling.Block, ...]:

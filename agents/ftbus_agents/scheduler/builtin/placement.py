@@ -97,9 +97,7 @@ def _spread(need: Need, label: str, room: Room, placed: Iterable[str]) -> Room:
     for node in sorted(room, key=lambda each: each.spec.labels[label]):
         rooms.setdefault(node.spec.labels[label], {})[node] = room[node]
     values = list(rooms)
-    spread: Spread[Hashable] = Spread(
-        ({label: value}, need.weights.get(value, 1)) for value in values
-    )
+    spread = Spread[Hashable](({label: value}, need.weights.get(value, 1)) for value in values)
     for rank, value in enumerate(placed):
         spread.add(("placed", rank), {label: value})
     left = {at: sum(rooms[value].values()) for at, value in enumerate(values) if rooms[value]}

@@ -149,14 +149,9 @@ def _queue_report(
     accounting: QueueAccounting, partition: str, queue: str, user: str | None
 ) -> QueueReport:
     usage, settings = accounting.usage(partition, queue, user), accounting.queues.get(queue)
-    amounts = (
-        *accounting.limits(partition, queue),
-        usage.used,
-        usage.pending,
-        usage.reserved,
-        usage.coordinator,
-        accounting.coordinator_limit(partition, queue, user),
-    )
+    used = usage.used, usage.pending, usage.reserved, usage.coordinator
+    coordinator_limit = accounting.coordinator_limit(partition, queue, user)
+    amounts = *accounting.limits(partition, queue), *used, coordinator_limit
     stopped = settings is None or settings.stopped
     return QueueReport(queue, partition, user, stopped, *(each.payload() for each in amounts))
 

@@ -65,6 +65,8 @@ class PodAttempt(NamedTuple):
 
 
 class _Membership(NamedTuple):
+    """An attempt's name, and the pods that belong to it."""
+
     attempt: str
     uids: frozenset[str]  # of all pods that have ever been in it
 

@@ -13,14 +13,7 @@ from ftbus.health import PROBLEM_KINDS
 from ftbus_agents.fleet.reading import over_gaps
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.backend import BackendError
-from ftbus_agents.scheduler.core.cluster import (
-    Attempt,
-    Cluster,
-    HoldNode,
-    ManagedJob,
-    MoveJob,
-    ReleaseNode,
-)
+from ftbus_agents.scheduler.core import cluster
 from ftbus_agents.scheduler.core.history import MEMORY_S
 from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 from ftbus_agents.scheduler.kubernetes.actions import ApiActions
@@ -59,8 +52,8 @@ class KubernetesBackend:
         self._fleet = Fleet()
         self._fleet_known = asyncio.Event()
         self._tracker = AttemptTracker()
-        self._attempts: dict[Attempt, PodAttempt] = {}
-        self._evicting: dict[Attempt, ManagedJob] = {}
+        self._attempts: dict[cluster.Attempt, PodAttempt] = {}
+        self._evicting: dict[cluster.Attempt, cluster.ManagedJob] = {}
         self._evicted: set[str] = set()
 
     async def follow(self, bus: ftbus.Bus, changed: Callable[[], None]) -> None:
@@ -90,7 +83,7 @@ class KubernetesBackend:
                 self._fleet_known.set()
                 changed()
 
-    async def look(self) -> Cluster:
+    async def look(self) -> cluster.Cluster:
         await self._fleet_known.wait()
         hosts = dict(await self._nodes.items())
         maps = {each.node: each for each in await self._device_maps.items()}
@@ -100,7 +93,7 @@ class KubernetesBackend:
             self._writer.update(WriterInputs(self._fleet, hosts.keys(), attempts, maps))
         # Pods can be gone before `move` returns, and the core would take the job for cancelled.
         jobs = {key: each.job for key, each in self._attempts.items()} | self._evicting
-        return Cluster(hosts, plugin.defer_to_plugin(jobs.values(), maps.values()))
+        return cluster.Cluster(hosts, plugin.defer_to_plugin(jobs.values(), maps.values()))
 
     async def _current_pods(self) -> list[JobPod]:
         """Return the cached pods, with those that we have evicted shown as leaving.
@@ -111,7 +104,7 @@ class KubernetesBackend:
         self._evicted &= {pod.uid for pod in pods if pod.state == "live"}
         return [replace(pod, state="leaving") if pod.uid in self._evicted else pod for pod in pods]
 
-    async def hold(self, order: HoldNode) -> None:
+    async def hold(self, order: cluster.HoldNode) -> None:
         node = await self._actions.taint(order.node, held=True)
         # The core takes the hold as complete once the condition is set. By then the cache must
         # show every pod that was bound before the taint.
@@ -129,11 +122,11 @@ class KubernetesBackend:
             await asyncio.sleep(_CACHE_POLL_S)
         raise BackendError(f"the watch of pods does not yet show all those of {node}")
 
-    async def release(self, order: ReleaseNode) -> None:
+    async def release(self, order: cluster.ReleaseNode) -> None:
         node = await self._actions.taint(order.node, held=False)
         await self._actions.set_condition(node, None)
 
-    async def move(self, order: MoveJob) -> None:
+    async def move(self, order: cluster.MoveJob) -> None:
         hosts = dict(await self._nodes.items())
         attempt = self._attempts.get(order.attempt)
         if attempt is None:

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import logging
 import random
+import time
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any, Generic, TypeVar
 
 from lightkube import AsyncClient
 
+from ftbus.backoff import Backoff
 from ftbus_agents.scheduler.backend import BackendError
 from ftbus_agents.scheduler.kubernetes.api import ApiStatusError, trying_to
 
@@ -18,8 +20,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PAGE = 500
-_FIRST_PAUSE_S = 0.25
-_LONGEST_PAUSE_S = 8.0
 _RELIST_S = 3.0
 
 
@@ -58,7 +58,7 @@ class Informer(Generic[T]):
 
     async def run(self, changed: Callable[[], None]) -> None:
         """Keep the cache up to date until cancelled, and call `changed` after each change."""
-        pause_s = _FIRST_PAUSE_S
+        backoff = Backoff(first_s=0.25, longest_s=8.0)
         while True:
             try:
                 version = await self._list()
@@ -67,7 +67,7 @@ class Informer(Generic[T]):
                 changed()
                 while True:
                     version = await self._watch(version, changed)
-                    pause_s = _FIRST_PAUSE_S
+                    backoff.clear()
             except BackendError as error:
                 if isinstance(error, ApiStatusError) and error.status == HTTPStatus.GONE:
                     log.info("the watch of %s has expired; listing them again", self._plural)
@@ -76,8 +76,7 @@ class Informer(Generic[T]):
             finally:
                 self._synced.clear()
             changed()
-            await asyncio.sleep(random.uniform(pause_s / 2, pause_s))
-            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+            await asyncio.sleep(random.uniform(0.5, 1) * backoff.failed(time.monotonic()))
 
     async def _list(self) -> str:
         """Fill the cache anew, and return the resourceVersion to watch from."""

@@ -22,6 +22,7 @@ _CHIP_RESOURCES = ("huawei.com/Ascend", "huawei.com/npu")
 _CONFIGURATION = "ascend.kubectl.kubernetes.io/ascend-910-configuration"
 _SCHEDULER_ANNOTATIONS = ("huawei.com/Ascend910", "huawei.com/Ascend310P", "huawei.com/Ascend310")
 _MOST_CHIPS = 64
+_LONGEST_VALUE = 1024
 
 _NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f]{1,255}")
 _NUMBER = re.compile(r"[0-9]{1,6}")
@@ -152,29 +153,26 @@ def _environment(container: Container, meta: ObjectMeta, spec: PodSpec) -> dict[
             variables[each.name] = _expand(each.value or "", variables)
         else:
             field = each.valueFrom.fieldRef
-            variables[each.name] = (
-                _downward_api_field(field.fieldPath, meta, spec) if field else None
-            )
+            variables[each.name] = _field_ref(field.fieldPath, meta, spec) if field else None
     return variables
 
 
 def _expand(value: str, variables: Mapping[str, str | None]) -> str | None:
     """Substitute $(NAME) and $$ as the kubelet does, or return None if a reference is unknown."""
     # A value too long for a name counts as unknown, so no chain of references can blow up.
-    if len(value) > 1024 or any(
-        each[1] is not None and variables.get(each[1]) is None
-        for each in _REFERENCE.finditer(value)
-    ):
+    referenced = (each[1] for each in _REFERENCE.finditer(value) if each[1] is not None)
+    if len(value) > _LONGEST_VALUE or any(variables.get(name) is None for name in referenced):
         return None
     text = _REFERENCE.sub(lambda each: "$" if each[1] is None else variables[each[1]] or "", value)
-    return text if len(text) <= 1024 else None
+    return text if len(text) <= _LONGEST_VALUE else None
 
 
-def _downward_api_field(path: str, meta: ObjectMeta, spec: PodSpec) -> str | None:
+def _field_ref(path: str, meta: ObjectMeta, spec: PodSpec) -> str | None:
+    """Return the value that the downward API gives for this field, or None if it is unknown."""
     if keyed := _KEYED_FIELD.fullmatch(path):
         values = meta.labels if keyed[1] == "labels" else meta.annotations
         value = (values or {}).get(keyed[2], "")
-        return value if len(value) <= 1024 else None
+        return value if len(value) <= _LONGEST_VALUE else None
     return {
         "metadata.name": meta.name,
         "metadata.namespace": meta.namespace,

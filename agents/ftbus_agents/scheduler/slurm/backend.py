@@ -107,9 +107,7 @@ class SlurmBackend:
             states = "--states=RUNNING,SUSPENDED,CONFIGURING,STOPPED"
             output = await run("squeue", *_WHOLE_CLUSTER, states, "--json")
             known = known | gres.read_allocations(output, self._settings.gres)
-        self._allocations = {
-            each.run: known[each.run] for each in snapshot.records if each.run in known
-        }
+        self._allocations = {job.run: known[job.run] for job in snapshot.jobs if job.run in known}
         return replace(snapshot, allocations=self._allocations)
 
     def _warn_of_mismatches(self, snapshot: SlurmSnapshot) -> None:

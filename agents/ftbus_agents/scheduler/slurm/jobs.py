@@ -63,8 +63,8 @@ class SlurmJob:
 def read_jobs(rows: Iterable[Sequence[str]]) -> list[SlurmJob]:
     """Parse squeue's rows, and leave out the jobs that have never run."""
     try:
-        records = (_read_job(dict(zip(FIELDS, row, strict=True))) for row in rows)
-        return [each for each in records if each.phase != "waiting" or each.restarts]
+        jobs = (_read_job(dict(zip(FIELDS, row, strict=True))) for row in rows)
+        return [each for each in jobs if each.phase != "waiting" or each.restarts]
     except (ValueError, InvalidInput) as error:
         raise BackendError(f"cannot read the output of squeue: {error}") from None
 
@@ -109,12 +109,12 @@ def _why_not_requeueable(row: Mapping[str, str]) -> str:
     return "it does not allow a requeue (Requeue=0)" if row["Requeue"] == "0" else ""
 
 
-def group_components(records: Iterable[SlurmJob]) -> dict[str, list[SlurmJob]]:
+def group_components(jobs: Iterable[SlurmJob]) -> dict[str, list[SlurmJob]]:
     """Group the rows by job name, with the leader of a heterogeneous job first."""
-    jobs: dict[str, list[SlurmJob]] = {}
-    for record in sorted(records, key=lambda record: record.id != record.name):
-        jobs.setdefault(record.name, []).append(record)
-    return jobs
+    groups: dict[str, list[SlurmJob]] = {}
+    for job in sorted(jobs, key=lambda job: job.id != job.name):
+        groups.setdefault(job.name, []).append(job)
+    return groups
 
 
 def attempts(
@@ -122,9 +122,8 @@ def attempts(
 ) -> Iterator[ManagedJob]:
     """Yield one job's attempts. A requeued job has two until it has left its nodes."""
     leader, phases = components[0], {component.phase for component in components}
-    job = ManagedJob(
-        leader.name, str(leader.restarts), owner=leader.owner, immovable=leader.immovable
-    )
+    restarts = leader.restarts
+    job = ManagedJob(leader.name, str(restarts), owner=leader.owner, immovable=leader.immovable)
 
     def seats(*wanted: Phase) -> Seats:
         """Merge the components' chips. If one's are unknown on a node, so are the job's."""
@@ -136,9 +135,7 @@ def attempts(
         return merged
 
     if "requeued" in phases:
-        yield replace(
-            job, attempt=str(leader.restarts - 1), state="leaving", seats=seats("requeued")
-        )
+        yield replace(job, attempt=str(restarts - 1), state="leaving", seats=seats("requeued"))
     if phases & {"running", "ending"}:
         yield replace(job, seats=seats("running", "ending"), cancel=cancel and bool(job.immovable))
     elif leader.phase in ("waiting", "requeued"):

@@ -54,11 +54,8 @@ class SlurmNode:
         if not self.states & _OUT_OF_SERVICE:
             return Host(down=down)
         match = _OUR_REASON.fullmatch(self.reason)
-        if (
-            not match
-            or match[1] != drain_reason(match[2])
-            or self.states & _OUT_OF_SERVICE == {"down"}
-        ):
+        only_down = self.states & _OUT_OF_SERVICE == {"down"}  # our own hold is always a drain
+        if not match or match[1] != drain_reason(match[2]) or only_down:
             foreign = self.reason[:_REASON_CHARS] or "no reason given"
         elif others := self.states & {"fail", "power_down", *_REBOOTING}:
             # These keep our reason, but a resume would call them off.

@@ -16,17 +16,17 @@ class SlurmSnapshot:
     """All that one poll has learnt about the cluster."""
 
     nodes: Mapping[str, SlurmNode]
-    records: Sequence[SlurmJob]
+    jobs: Sequence[SlurmJob]
     allocations: Mapping[gres.JobRun, gres.Indexes]
     chips: Mapping[str, Sequence[int]]  # each node's physical ids, from its agent
 
     def lacks_allocations(self) -> bool:
         """Whether a job runs on a node with chips, and its GRES indexes are not yet known."""
         return any(
-            record.phase == "running"
-            and record.run not in self.allocations
-            and any(map(self._gres_count, record.nodes))
-            for record in self.records
+            job.phase == "running"
+            and job.run not in self.allocations
+            and any(map(self._gres_count, job.nodes))
+            for job in self.jobs
         )
 
     def mismatched_nodes(self) -> Iterable[str]:
@@ -36,17 +36,17 @@ class SlurmSnapshot:
 
     def cluster(self, cancel: bool) -> Cluster:
         hosts = {name: node.host for name, node in self.nodes.items() if not node.power_saving}
-        jobs = group_components(self.records).values()
+        jobs = group_components(self.jobs).values()
         return Cluster(hosts, [job for each in jobs for job in attempts(each, self._seats, cancel)])
 
     def _gres_count(self, node: str) -> int:
         return self.nodes[node].gres_count if node in self.nodes else 0
 
-    def _seats(self, record: SlurmJob) -> Seats:
+    def _seats(self, job: SlurmJob) -> Seats:
         """Return the job's chips by node. An empty tuple means that they are not known."""
-        allocation = self.allocations.get(record.run, {})
+        allocation = self.allocations.get(job.run, {})
         seats = {}
-        for node in record.nodes:
+        for node in job.nodes:
             count = self._gres_count(node)
             held = allocation.get(node) if count else None
             if held == ():

@@ -8,12 +8,7 @@ import msgspec
 
 from ftbus import catalog
 from ftbus_agents.fleet.state import NodeState
-from ftbus_agents.scheduler.kubernetes.mindcluster.formats import (
-    Version,
-    check_code,
-    go_json,
-    hex_code,
-)
+from ftbus_agents.scheduler.kubernetes.mindcluster.formats import Version, check_code, go_json
 
 Fault = catalog.npu.Fault
 Level = catalog.npu.Level
@@ -37,6 +32,14 @@ def faults_by_chip(node: NodeState) -> dict[int, list[Fault]]:
     for fault in {(each.device, each.code): each for each in faults}.values():
         by_chip.setdefault(fault.device, []).append(fault)
     return by_chip
+
+
+def by_hex_code(faults: Iterable[Fault]) -> dict[str, Fault]:
+    """Key the faults by their codes as MindCluster writes them, without leading zeros.
+
+    Its readers parse each code as a number, so a switch's codes, which are not, are left out.
+    """
+    return {each.code.lstrip("0"): each for each in faults if each.track != "switch"}
 
 
 def device_info(
@@ -117,8 +120,7 @@ def _makes_unhealthy(level: Level, in_use: bool) -> bool:
 def _fault_entry(
     kind: str, name: str, level: Level, faults: Sequence[Fault], version: Version
 ) -> dict[str, Any]:
-    # Readers parse each code as a number, and a switch's codes are not numbers.
-    codes = {hex_code(each.code): each for each in faults if each.track != "switch"}
+    codes = by_hex_code(faults)
     item: dict[str, Any] = {
         "fault_type": kind,
         "npu_name": name,

@@ -27,8 +27,3 @@ def go_json(value: Any) -> str:
 
 def check_code(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
-
-
-def hex_code(code: str) -> str:
-    """Write a fault code as MindCluster does, without leading zeros."""
-    return code.lstrip("0")

@@ -12,13 +12,8 @@ import msgspec
 from ftbus import catalog
 from ftbus_agents.fleet.state import Fleet, NodeState
 from ftbus_agents.scheduler.core.cluster import ManagedJob
-from ftbus_agents.scheduler.kubernetes.mindcluster.deviceinfo import faults_by_chip
-from ftbus_agents.scheduler.kubernetes.mindcluster.formats import (
-    Version,
-    check_code,
-    go_json,
-    hex_code,
-)
+from ftbus_agents.scheduler.kubernetes.mindcluster.deviceinfo import by_hex_code, faults_by_chip
+from ftbus_agents.scheduler.kubernetes.mindcluster.formats import Version, check_code, go_json
 
 Level = catalog.npu.Level
 
@@ -87,9 +82,8 @@ class _ResetJson(msgspec.Struct, rename="pascal"):
 
 def find_job_fault(job: ManagedJob, fleet: Fleet) -> JobFault | None:
     """Sum up the faults that the job must recover from, or return None if it has none."""
-    nodes = (fleet.nodes[name] for name in job.seats if name in fleet.nodes)
-    found = [fault for node in nodes if (fault := _fault_on(node, job.seats[node.name]))]
-    if not found:
+    on_nodes = (_fault_on(fleet.node(name), seats) for name, seats in job.seats.items())
+    if not (found := list(filter(None, on_nodes))):
         return None
     policy = max((each.policy for each in found), key=_POLICY_ORDER.index)
     return JobFault(policy, tuple(sorted(rank for each in found for rank in each.ranks)))
@@ -101,25 +95,19 @@ def _fault_on(node: NodeState, seats: tuple[catalog.scheduling.Seat, ...]) -> Jo
         return None
     chips = {chip.device: chip for chip in node.inventory.chips}
     seats = tuple(seat for seat in seats if seat.device in chips)
-    own = [
-        each for seat in seats for each in faults.get(seat.device, ()) if each.level in _POLICIES
-    ]
-    if not own:
+    on_seats = (each for seat in seats for each in faults.get(seat.device, ()))
+    if not (own := [each for each in on_seats if each.level in _POLICIES]):
         return None
     ring = {device for fault in own for device in chips[fault.device].reset_group}
     policies = [_POLICIES[fault.level] for fault in own]
     if any(ring & set(each.payload.devices) for each in node.all(catalog.resets.RESET_REQUESTED)):
         policies.append("reset")
-
-    def codes(device: int) -> str:
-        numbered = (each for each in faults.get(device, ()) if each.track != "switch")
-        return ",".join(hex_code(each.code) for each in numbered)
-
-    ranks = (
-        RankDevice(-1 if s.rank is None else s.rank, chips[s.device].logic_id, codes(s.device))
-        for s in seats
-        if s.device in ring
-    )
+    ranks = []
+    for seat in seats:
+        if seat.device in ring:
+            rank = -1 if seat.rank is None else seat.rank
+            codes = ",".join(by_hex_code(faults.get(seat.device, ())))
+            ranks.append(RankDevice(rank, chips[seat.device].logic_id, codes))
     return JobFault(max(policies, key=_POLICY_ORDER.index), tuple(ranks))
 
 

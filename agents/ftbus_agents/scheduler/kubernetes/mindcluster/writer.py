@@ -121,8 +121,8 @@ class ConfigMapWriter:
         self, node: str, jobs: list[ManagedJob], inputs: WriterInputs
     ) -> None:
         """Write the node's ConfigMap if its content has changed, or is due for a refresh."""
-        state, known = inputs.fleet.nodes.get(node), inputs.device_maps.get(node)
-        if state is None or not state.ready or not (state.inventory and state.inventory.chips):
+        state, known = inputs.fleet.node(node), inputs.device_maps.get(node)
+        if not state.ready or not (state.inventory and state.inventory.chips):
             return
         devices = [chip.device for chip in state.inventory.chips]
         used = {each for each in devices if any(job.may_use(node, [each]) for job in jobs)}
@@ -160,17 +160,12 @@ class ConfigMapWriter:
             after = resetconfig.advance(after, fault) if ours else after
             if after != before or (after.ranks and attempt != job.attempt):
                 now = int(time.time())
-                await self._write_fault_config(namespace, name, after, now)
+                ranks = await self._fetch(namespace, f"fault-config-{name}")
+                if ranks and (plugin.is_ours(ranks) or _is_unwritten(ranks)):
+                    await self._store(ranks, resetconfig.fault_config(after, now), {})
                 data = resetconfig.reset_config(after, self._version, now)
                 await self._store(config, data, {_ATTEMPT: job.attempt})
         self._last_written[key] = job.attempt, fault
-
-    async def _write_fault_config(
-        self, namespace: str, name: str, info: ResetInfo, now: int
-    ) -> None:
-        config = await self._fetch(namespace, f"fault-config-{name}")
-        if config and (plugin.is_ours(config) or _is_unwritten(config)):
-            await self._store(config, resetconfig.fault_config(info, now), {})
 
     async def _fetch(self, namespace: str, name: str) -> ConfigMap | None:
         """Read a ConfigMap. Return None if there is none, or if we may not read it."""
