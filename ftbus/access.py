@@ -1,4 +1,8 @@
-"""Who may publish, change and read what. docs/security.md states these rules for users."""
+"""Who may publish, change and read what. docs/security.md states these rules for users.
+
+The broker enforces them. The agent applies them too, to the events that it takes over from local
+programs, so that it can refuse those at once.
+"""
 
 from functools import lru_cache
 
@@ -6,24 +10,21 @@ from msgspec import Struct
 
 from ftbus.errors import NotPermitted
 from ftbus.events import catalog
-from ftbus.events.catalog.kind import (
-    BUS_SPACE,
-    NPU_SPACE,
-    RESERVED_SPACES,
-    RESET_SPACE,
-    SCHEDULER_SPACE,
-)
+from ftbus.events.catalog import kind as spaces
 from ftbus.events.event import Role
 from ftbus.events.filters import parse_space_pattern, space_matches
 from ftbus.events.raw import RawEvent
 from ftbus.wire.events import from_publisher
 
 # Here a controller finishes what others began: a submitted job, the result of a reset.
-_CONTROL_SPACES = frozenset({SCHEDULER_SPACE, RESET_SPACE})
+_CONTROL_SPACES = frozenset({spaces.SCHEDULER_SPACE, spaces.RESET_SPACE})
+# These roles have quotas, and may not say whose job an event is about.
 UNTRUSTED = frozenset({Role.LOCAL, Role.PUBLISHER, Role.READER})
 
 
 class Principal(Struct, frozen=True, cache_hash=True):
+    """An authenticated client: its role, its name, and the limits of its key."""
+
     role: Role
     user: str
     node: str | None = None  # an agent's or a local program's
@@ -31,7 +32,10 @@ class Principal(Struct, frozen=True, cache_hash=True):
 
     @property
     def scope(self) -> str:
-        """Those who share conditions, leases and durable subscriptions with this principal."""
+        """Name the group that shares conditions, leases and durable subscriptions.
+
+        It is `role` for controllers and operators, `agent:node`, or else `role:user`.
+        """
         if self.role in (Role.CONTROLLER, Role.OPERATOR, Role.BROKER):
             return self.role.value
         return f"{self.role}:{self.node if self.role is Role.AGENT else self.user}"
@@ -45,6 +49,7 @@ class Principal(Struct, frozen=True, cache_hash=True):
         return event.owner is None or event.owner == self.user or self.reads_everything
 
     def on_behalf_of(self, user: str) -> "Principal":
+        """Return the principal of a program that this agent relays for."""
         if self.role is not Role.AGENT:
             raise NotPermitted("only an agent speaks for local programs")
         return Principal(Role.LOCAL, user, self.node)
@@ -60,17 +65,17 @@ class Principal(Struct, frozen=True, cache_hash=True):
         return event
 
     def _check_kind(self, space: str, name: str, conditional: bool) -> None:
+        """Raise NotPermitted unless it may publish this name in this space."""
         if self.role is Role.READER:
             raise NotPermitted(f"{self} may not publish")
         space = space.lower()
         # Names are guarded in every space, or `name=NPU_FAULT` could be fed a forgery.
         kind = catalog.KINDS.get(name.upper())
         if kind is not None and self.role not in kind.roles:
-            raise NotPermitted(
-                f"{self} may not publish {kind.name}: it is for {_either(kind.roles)}"
-            )
-        if kind is not None and kind.space == space and space in RESERVED_SPACES:
-            if kind.space == BUS_SPACE and self.role in UNTRUSTED and conditional:
+            allowed = " or ".join(f"{role}s" for role in sorted(kind.roles))
+            raise NotPermitted(f"{self} may not publish {kind.name}: it is for {allowed}")
+        if kind is not None and kind.space == space and space in spaces.RESERVED_SPACES:
+            if kind.space == spaces.BUS_SPACE and self.role in UNTRUSTED and conditional:
                 raise NotPermitted(f"{self} may not open or close conditions in {space}")
         elif self._is_kept_out_of(space):
             raise NotPermitted(f"{self} may not publish in {space}")
@@ -80,10 +85,10 @@ class Principal(Struct, frozen=True, cache_hash=True):
             raise NotPermitted(f"{self} may publish in {', '.join(self.spaces)} only, not {space}")
 
     def _is_kept_out_of(self, space: str) -> bool:
-        """For events other than the built-in ones of that space."""
-        if space not in RESERVED_SPACES:
+        """Whether it may publish in this space nothing but the space's own built-in events."""
+        if space not in spaces.RESERVED_SPACES:
             return self.role is Role.LOCAL and space == catalog.npu.SWITCH_FAULT.space
-        if space == NPU_SPACE:
+        if space == spaces.NPU_SPACE:
             return self.role not in (Role.AGENT, Role.OPERATOR)
         return self.role not in (Role.CONTROLLER, Role.OPERATOR)
 
@@ -92,7 +97,7 @@ class Principal(Struct, frozen=True, cache_hash=True):
         return (
             opener == self.scope
             or self.role in (Role.OPERATOR, Role.BROKER)
-            or (self.role is Role.AGENT and opener.startswith(f"{Role.LOCAL}:"))
+            or (self.role is Role.AGENT and role_of(opener) == Role.LOCAL)
             or (self.role is Role.CONTROLLER and condition.space.lower() in _CONTROL_SPACES)
         )
 
@@ -106,5 +111,6 @@ _check_kind_once = lru_cache(maxsize=1024)(Principal._check_kind)
 BROKER = Principal(Role.BROKER, "broker")
 
 
-def _either(roles: frozenset[Role]) -> str:
-    return " or ".join(f"{role}s" for role in sorted(roles))
+def role_of(scope: str) -> str:
+    """Return the role with which a `Principal.scope` begins."""
+    return scope.partition(":")[0]

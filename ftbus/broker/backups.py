@@ -1,20 +1,13 @@
-"""Checked copies of a store: backups, and a cluster's snapshots."""
+"""Makes checked copies of a store, for backups and for a cluster's snapshots."""
 
 import sqlite3
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-from ftbus.broker.state import (
-    Header,
-    State,
-)
+from ftbus.broker.state import Header, State
 from ftbus.broker.store import FORMAT, save_state, verify_all
-from ftbus.database import (
-    Damaged,
-    inspect_database,
-    transaction,
-)
+from ftbus.database import Damaged, inspect_database, transaction
 from ftbus.errors import BusError
 
 
@@ -24,12 +17,16 @@ def back_up(source: Path, target: Path) -> Header:
 
 
 def detach(state: State) -> None:
-    """Cut a copy loose from its log, and from its cluster."""
+    """Make a copy's state forget which log and which cluster it came from."""
     state.header.log, state.header.position, state.header.checksum = "", 0, 0
     state.members.clear()
 
 
 def copy_store(source: Path, target: Path, amend: Callable[[State], None]) -> Header:
+    """Copy a store, check the copy, and let `amend` change its state.
+
+    The target appears whole or not at all.
+    """
     if not source.exists() or not inspect_database(source, FORMAT, lambda _: None):
         raise BusError(f"there is no store at {source}")
     partial = target.with_name(f".{target.name}.partial")

@@ -1,4 +1,4 @@
-"""The stored events, in blocks: a row for each would cost more than all else in a commit."""
+"""Stores events in checksummed blocks, since a row for each would be most of a commit's cost."""
 
 import sqlite3
 import struct
@@ -17,18 +17,20 @@ SCHEMA = """
 """
 
 _BLOCK_BYTES = 8 * 1024
-_KEY = struct.Struct(">qd")
-_PROBES = 1024
+_KEY = struct.Struct(">qd")  # a block's last seq and its time, which the checksum covers too
+_MOST_PROBES = 1024
 
 
-class Block(NamedTuple):
+class EventBlock(NamedTuple):
+    """Consecutive events that were stored at the same moment, and share one row."""
+
     seqs: range
-    stored: float  # the same for all its events
+    stored: float
     events: list[bytes]
     size: int
 
 
-class Unreadable(Damaged):
+class EventsUnreadable(Damaged):
     """The events from `first` to `last` are lost."""
 
     def __init__(self, first: int, last: int, reason: str) -> None:
@@ -52,23 +54,27 @@ def _rows(appended: Sequence[StoredEvent]) -> Iterator[tuple[int, float, int, by
             block, size = [], 0
 
 
-def holding(database: sqlite3.Connection, seq: int, head: int) -> Block:
-    """Raises Unreadable, for as many events from `seq` on as are."""
+def read_block(database: sqlite3.Connection, seq: int, head: int) -> EventBlock:
+    """Return the block that holds the event `seq`.
+
+    Raises EventsUnreadable if it is damaged. The blocks after it are then probed, so that one
+    error covers the whole damaged stretch.
+    """
     try:
-        return _holding(database, seq)
-    except Unreadable as damage:
-        for _ in range(_PROBES):
+        return _read_block(database, seq)
+    except EventsUnreadable as damage:
+        for _ in range(_MOST_PROBES):
             try:
                 if damage.last < head:
-                    _holding(database, damage.last + 1)
+                    _read_block(database, damage.last + 1)
                 break
-            except Unreadable as more:
+            except EventsUnreadable as more:
                 damage.last = more.last
         damage.last = min(damage.last, head)
         raise
 
 
-def _holding(database: sqlite3.Connection, seq: int) -> Block:
+def _read_block(database: sqlite3.Connection, seq: int) -> EventBlock:
     query = "SELECT last, stored, crc, events FROM blocks WHERE last >= ? ORDER BY last LIMIT 1"
     last = seq
     try:
@@ -78,14 +84,15 @@ def _holding(database: sqlite3.Connection, seq: int) -> Block:
             events = msgpack.unpackb(data)
             seqs = range(last + 1 - len(events), last + 1)
             if seq in seqs:
-                return Block(seqs, stored, events, len(data))
+                return EventBlock(seqs, stored, events, len(data))
             last = seqs.start - 1
     except (Damaged, sqlite3.DatabaseError, struct.error) as error:
-        raise Unreadable(seq, max(seq, last), str(error)) from None
-    raise Unreadable(seq, max(seq, last), f"event {seq} is missing")
+        raise EventsUnreadable(seq, max(seq, last), str(error)) from None
+    raise EventsUnreadable(seq, max(seq, last), f"event {seq} is missing")
 
 
 def verify(database: sqlite3.Connection, seqs: range) -> None:
+    """Read every block that holds one of these events. Raises EventsUnreadable."""
     seq = seqs.start
     while seq in seqs:
-        seq = _holding(database, seq).seqs.stop
+        seq = _read_block(database, seq).seqs.stop

@@ -1,4 +1,4 @@
-"""The past events: appended, trimmed, and read back by filter."""
+"""The log's past events in SQLite: how they are appended, trimmed, and read back by filter."""
 
 import bisect
 import contextlib
@@ -19,28 +19,36 @@ _PAGE_BYTES = 512 * 1024
 _FINDING_BYTES = 1024
 
 
-class History:
+class EventHistory:
+    """Keeps the blocks of events and their index in step.
+
+    The newest part of the index is in memory only, so it is rebuilt from the blocks on opening.
+    """
+
     def __init__(self, database: sqlite3.Connection, header: Header) -> None:
         self._database = database
         self._trimmed = header.trimmed
-        self._index = index.Index(database)
+        self._index = index.EventIndex(database)
         seq = max(header.trimmed, self._index.written_through()) + 1
         while seq <= header.head:
             try:
-                block = blocks.holding(database, seq, header.head)
+                block = blocks.read_block(database, seq, header.head)
                 self._index.add([*map(read, block.events[seq - block.seqs.start :])])
                 seq = block.seqs.stop
-            except blocks.Unreadable as damage:
-                self._index.spoil(damage.first, damage.last)
+            except blocks.EventsUnreadable as damage:
+                self._index.mark_damaged(damage.first, damage.last)
                 seq = damage.last + 1
 
     @contextlib.contextmanager
     def committing(self, appended: Sequence[StoredEvent], trimmed: int) -> Iterator[None]:
-        """A transaction, which the caller adds to. If it fails, memory is unchanged too."""
+        """Open a transaction that appends and trims, and to which the caller adds the state.
+
+        If it fails, the index in memory is unchanged too.
+        """
         with transaction(self._database):
             if appended:
                 blocks.append(self._database, appended)
-            written = self._index.write_full(self._trimmed)
+            written = self._index.write_full_segments(self._trimmed)
             if trimmed > self._trimmed:
                 self._database.execute("DELETE FROM blocks WHERE last <= ?", [trimmed])
                 self._index.trim(self._trimmed, trimmed)
@@ -50,9 +58,10 @@ class History:
         self._index.add([each.event for each in appended])
 
     def page(self, wanted: Filter, after: int, head: int) -> Iterator[tuple[int, bytes | None]]:
-        """The next few events that may match, by seq. None says that no more do up to that seq.
+        """Yield the seq and bytes of the next few events that may match.
 
-        Raises Unreadable on reaching one that is.
+        The last item has no bytes, and gives the seq up to which the search has looked. Raises
+        EventsUnreadable on reaching a damaged event.
         """
         seqs, covered = self._index.search(wanted, after, head)
         block, size = None, 0
@@ -61,20 +70,20 @@ class History:
                 if size >= _PAGE_BYTES:
                     covered = seq - 1
                     break
-                block = blocks.holding(self._database, seq, head)
+                block = blocks.read_block(self._database, seq, head)
                 size += block.size + _FINDING_BYTES
             yield seq, block.events[seq - block.seqs.start]
         yield covered, None
 
     def last_before(self, time: float, header: Header) -> int:
-        """The last seq that was stored before `time`, or where the kept history begins."""
+        """Return the last seq that was stored before `time`, or where the kept history begins."""
 
         def stored(seq: int) -> float:
-            """An event that is lost counts as stored with the next that is not."""
+            """Return an event's time. A lost event takes that of the next readable one."""
             while seq <= header.head:
                 try:
-                    return blocks.holding(self._database, seq, header.head).stored
-                except blocks.Unreadable as damage:
+                    return blocks.read_block(self._database, seq, header.head).stored
+                except blocks.EventsUnreadable as damage:
                     seq = damage.last + 1
             return math.inf
 
@@ -84,7 +93,7 @@ class History:
         return header.trimmed + bisect.bisect_left(kept, time, key=stored)
 
     def last_to_free(self, size: int, most: int) -> int:
-        """The seq through which to trim, to free `size` bytes; but at most `most`."""
+        """Return the seq through which to trim to free `size` bytes, but at most `most`."""
         query = "SELECT last, length(events) FROM blocks WHERE last < ? ORDER BY last"
         with (
             contextlib.suppress(sqlite3.DatabaseError),  # the trim will report it
@@ -97,11 +106,12 @@ class History:
 
 
 def verify_ends(database: sqlite3.Connection, header: Header) -> None:
+    """Check the oldest and the newest events, which is quick however large the store is."""
     kept = range(header.trimmed + 1, header.head + 1)
     (last,) = database.execute("SELECT max(last) FROM blocks").fetchone()
     if last != (header.head if kept else None):
         raise Damaged(f"it should hold events {kept.start} to {header.head}")
-    index.Index(database).written_through()  # so that a bad page there refuses the store
+    index.EventIndex(database).written_through()  # so that a bad page there refuses the store
     for end in (kept[:1], kept[-1:]):
         blocks.verify(database, end)
 

@@ -1,8 +1,11 @@
-"""Which stored events name a job, a node, a name or a severity.
+"""An inverted index, which finds the stored events that name a job, node, name or severity.
 
-An index in SQLite would change a page for each node in a commit. So the log is cut into segments:
-the newest is indexed in memory, and its index is written once, when it is full. Where the index
-of a segment is missing or damaged, all its events are read instead.
+An ordinary SQLite index would change a page for each node in a commit. So the log is cut into
+segments: the newest is indexed in memory, and its index is written once, when it is full. Where
+the index of a segment is missing or damaged, all its events are read instead.
+
+A term is one value of a field, such as a job's name. The table `terms` lists those that occur in
+each segment, and `mentions` holds each term's postings: the offsets of its events in the segment.
 """
 
 import bisect
@@ -39,17 +42,19 @@ _SEARCH_SEGMENTS = 512
 _MOST_TERMS = 16
 
 # By field and term, the offsets of events in their segment.
-_Mentions = dict[str, defaultdict[str, list[int]]]
+_Postings = dict[str, defaultdict[str, list[int]]]
 
 
-class Index:
+class EventIndex:
+    """Holds the postings of the segments that are not yet written, and searches all segments."""
+
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
-        self._unwritten: dict[int, _Mentions] = {}
-        self._spoilt: set[int] = set()
+        self._unwritten: dict[int, _Postings] = {}
+        self._damaged: set[int] = set()
 
     def written_through(self) -> int:
-        """The last seq of the newest segment that is on disk, and whole."""
+        """Return the last seq of the newest segment whose index is on disk and undamaged."""
         query = "SELECT segment, crc, terms FROM terms WHERE field = 'name' ORDER BY segment DESC"
         with contextlib.closing(self._database.execute(query)) as rows:
             for segment, crc, listed in rows:
@@ -58,7 +63,7 @@ class Index:
         return 0
 
     def add(self, events: Sequence[RawEvent]) -> None:
-        """Events that are on disk, with consecutive seqs."""
+        """Index events that have been committed. Their seqs must be consecutive."""
         while events:
             segment, before = divmod(events[0].seq - 1, SEGMENT_EVENTS)
             if segment not in self._unwritten:
@@ -75,22 +80,22 @@ class Index:
                     severities[event.severity].append(offset)
             events = events[room:]
 
-    def spoil(self, first: int, last: int) -> None:
-        """These events cannot be read, so every search must come upon them, and say so."""
-        self._spoilt.update(range((first - 1) // SEGMENT_EVENTS, (last - 1) // SEGMENT_EVENTS + 1))
+    def mark_damaged(self, first: int, last: int) -> None:
+        """Stop indexing these events' segments, so that every search meets the gap and says so."""
+        self._damaged.update(range((first - 1) // SEGMENT_EVENTS, (last - 1) // SEGMENT_EVENTS + 1))
 
-    def write_full(self, trimmed: int) -> list[int]:
-        """Write all but the newest segment. Once that is committed, `forget` them."""
+    def write_full_segments(self, trimmed: int) -> list[int]:
+        """Write all segments but the newest, and return them, to `forget` after the commit."""
         full = list(self._unwritten)[:-1]
         for segment in full:
             # The index of a segment that is partly gone could outweigh a small store's events.
-            if segment not in self._spoilt and segment * SEGMENT_EVENTS >= trimmed:
-                for field, mentions in self._unwritten[segment].items():
-                    self._write(segment, field, mentions)
+            if segment not in self._damaged and segment * SEGMENT_EVENTS >= trimmed:
+                for field, postings in self._unwritten[segment].items():
+                    self._write(segment, field, postings)
         return full
 
-    def _write(self, segment: int, field: str, mentions: dict[str, list[int]]) -> None:
-        terms = sorted(map(str, mentions))
+    def _write(self, segment: int, field: str, postings: dict[str, list[int]]) -> None:
+        terms = sorted(map(str, postings))
         # No name holds a line feed, so a term is found in these without unpacking them.
         listed = "\n".join(["", *terms, ""]).encode()
         row = (field, segment, checksum(listed, _key(segment, field)), listed)
@@ -98,7 +103,7 @@ class Index:
         rows = (
             (segment, field, term, checksum(offsets, _key(segment, field, term)), offsets)
             for term in terms
-            for offsets in [pack(mentions[term])]
+            for offsets in [pack(postings[term])]
         )
         self._database.executemany("INSERT OR REPLACE INTO mentions VALUES (?, ?, ?, ?, ?)", rows)
 
@@ -107,34 +112,34 @@ class Index:
             del self._unwritten[segment]
 
     def trim(self, before: int, now: int) -> None:
-        """The log was trimmed through the seq `before`, and is now through `now`."""
+        """Delete the segments that are gone now that the log is trimmed from `before` to `now`."""
         if (kept := now // SEGMENT_EVENTS) > before // SEGMENT_EVENTS:
             self._database.execute("DELETE FROM terms WHERE segment < ?", [kept])
             self._database.execute("DELETE FROM mentions WHERE segment < ?", [kept])
 
     def search(self, wanted: Filter, after: int, head: int) -> tuple[Iterable[int], int]:
-        """In order, the seqs after `after` that may match, and the last seq that this covers."""
+        """Return the seqs after `after` that may match, in order, and how far it looked."""
         field, terms = _terms_of(wanted)
         if not terms:
             return range(after + 1, head + 1), head
         first = after // SEGMENT_EVENTS
         last = min((head - 1) // SEGMENT_EVENTS, first + _SEARCH_SEGMENTS)
-        present, last = self._present(field, terms, first, last)
+        present, last = self._terms_present(field, terms, first, last)
         found = (
-            self._seqs(segment, field, present.get(segment), range(after + 1, head + 1))
+            self._candidates(segment, field, present.get(segment), range(after + 1, head + 1))
             for segment in range(first, last + 1)
             if present.get(segment) != []
         )
         return itertools.chain.from_iterable(found), min(head, (last + 1) * SEGMENT_EVENTS)
 
-    def _present(
+    def _terms_present(
         self, field: str, terms: Collection[str], first: int, last: int
     ) -> tuple[dict[int, list[str]], int]:
-        """Which of the terms each segment has, where that is known; and how far this looked."""
+        """Return which terms each segment has, where that is known, and the last one read."""
         present = {
-            segment: [term for term in terms if term in mentions[field]]
-            for segment, mentions in self._unwritten.items()
-            if segment not in self._spoilt
+            segment: [term for term in terms if term in postings[field]]
+            for segment, postings in self._unwritten.items()
+            if segment not in self._damaged
         }
         needles = [(f"\n{term}\n".encode(), term) for term in terms]
         query = (
@@ -153,9 +158,10 @@ class Index:
                         return present, segment
         return present, last
 
-    def _seqs(
+    def _candidates(
         self, segment: int, field: str, terms: list[str] | None, within: range
     ) -> Iterable[int]:
+        """Return the seqs of a segment that have the terms, or all if its index is unusable."""
         start = segment * SEGMENT_EVENTS
         offsets: Sequence[int] = range(1, SEGMENT_EVENTS + 1)
         if terms is not None:
@@ -186,11 +192,12 @@ def verify(database: sqlite3.Connection) -> None:
 
 
 def _key(segment: int, field: str, term: str = "") -> bytes:
+    """Return a row's key as bytes, for its checksum."""
     return f"{segment}\n{field}\n{term}\n".encode()
 
 
 def _terms_of(wanted: Filter) -> tuple[str, Collection[str]]:
-    """The filter's most selective field that is indexed, with its terms; or no terms."""
+    """Return the filter's most selective indexed field, with its terms if it has any."""
     for field, terms in wanted.texts:
         if field in _FIELDS and len(terms) <= _MOST_TERMS:
             return field, terms

@@ -1,18 +1,23 @@
-"""The state machine. The same entries in the same order give the same state, on any broker."""
+"""The state machine. The same entries in the same order give the same state, on any broker.
+
+So nothing here reads a clock, draws a random number or does I/O.
+"""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import assert_never
 
+from msgspec.structs import replace
+
 from ftbus import limits
-from ftbus.access import BROKER, UNTRUSTED, Principal
+from ftbus.access import BROKER, UNTRUSTED, Principal, role_of
 from ftbus.broker import records
+from ftbus.broker import state as rows
 from ftbus.broker.records import CheckedEvent, LogEntry, RefusedEvent
-from ftbus.broker.state import Agent, Condition, Cursor, Lease, Producer, State, StoredEvent
+from ftbus.broker.state import AgentLocation, Cursor, CursorHolder, State, StoredEvent
 from ftbus.errors import Conflict, InvalidInput, LeaseLost, NotPermitted, Rejected, rejection
-from ftbus.events import catalog
 from ftbus.events.catalog.bus import CLIENT_BACK, CLIENT_LOST, Silence
 from ftbus.events.catalog.kind import BUS_SPACE, Note
+from ftbus.events.catalog.resets import RESET_CLOSED, RESET_ORDERED
 from ftbus.events.event import ConditionKey, Draft, Role
 from ftbus.events.raw import RawEvent, to_event
 from ftbus.wire import events as wire
@@ -25,18 +30,21 @@ CURSOR_IDLE_S = 90 * 86400
 _EXPIRY_PERIOD_S = 3600
 _LOST_CONDITION = "lost"
 
+# What applying a record gives. For a claim, it is the cursor as it was, or None if it is taken.
 Answer = Receipts | LeaseReply | AddKeysReply | Cursor | None
-# An event, and what held its condition open before.
+# A new event, and the one that held its condition open before.
 Appended = tuple[StoredEvent, StoredEvent | None]
 
 
 class StateMachine:
+    """Applies log entries to the state, and collects the events that they append to the log."""
+
     def __init__(self, state: State) -> None:
         self.state = state
         self.appended: list[Appended] = []  # whoever saves the state takes these
 
     def apply(self, entry: LogEntry) -> Answer:
-        """Returns the answer for the client that asked. Raises Rejected with nothing changed."""
+        """Return the answer for the client that asked, or raise Rejected with nothing changed."""
         header = self.state.header
         # The log's clock never runs backwards, so that history can be searched by time.
         before, header.clock = header.clock, max(header.clock, entry.at)
@@ -77,27 +85,28 @@ class StateMachine:
         return None
 
     def _publish(self, batch: records.Publish) -> Receipts:
+        """Store the batch's new events. Those that were sent before get their old receipts."""
         now = self.state.header.clock
-        producer = self.state.producers.get(batch.producer) or Producer(batch.floor, now)
+        producer = self.state.producers.get(batch.producer) or rows.Producer(batch.floor, now)
         # A floor above `next` means that an earlier log acknowledged the numbers between.
         producer.next = max(producer.next, batch.floor)
         producer.used = now
         self.state.producers[batch.producer] = producer
-        forgettable = max(batch.floor, producer.next - limits.WINDOW_EVENTS)
-        receipts = [each for each in producer.receipts if each.end > forgettable]
+        oldest_needed = max(batch.floor, producer.next - limits.WINDOW_EVENTS)
+        receipts = [each for each in producer.receipts if each.end > oldest_needed]
         producer.receipts = receipts
         if batch.number > producer.next:
             return Receipts(receipts=[], next=producer.next)
         fresh = batch.items[producer.next - batch.number :]
-        receipts += self._take(fresh, producer.next, batch.author)
+        receipts += self._store_events(fresh, producer.next, batch.author)
         producer.next += len(fresh)
         answered = [each for each in receipts if each.end > batch.number]
         return Receipts(receipts=answered, next=producer.next)
 
-    def _take(
+    def _store_events(
         self, items: Iterable[CheckedEvent | RefusedEvent], first: int, author: Principal
     ) -> list[Receipt]:
-        """The receipts, with one for each run of stored events that have the same owner."""
+        """Return the receipts: one for each refusal, and one for each run with the same owner."""
         receipts: list[Receipt] = []
         run: Receipt | None = None
         role = author.role.value
@@ -105,7 +114,7 @@ class StateMachine:
             try:
                 if isinstance(item, RefusedEvent):
                     raise rejection(item.code, item.reason)
-                owner = self._admit(item, author)
+                owner = self._check_against_state(item, author)
             except Rejected as error:
                 receipts.append(Receipt(number, code=error.code, reason=str(error)))
                 run = None
@@ -118,16 +127,16 @@ class StateMachine:
             run.count += 1
         return receipts
 
-    def _admit(self, offer: CheckedEvent, author: Principal) -> str | None:
-        """The rules that need the state. Returns whose job the event is about."""
-        event = offer.event
-        if offer.lease is not None:
-            name, fence = offer.lease
+    def _check_against_state(self, item: CheckedEvent, author: Principal) -> str | None:
+        """Check the event's lease, condition and job, and return the owner of that job."""
+        event = item.event
+        if item.lease is not None:
+            name, fence = item.lease
             lease = self.state.leases.get((author.scope, name))
             if lease is None or lease.fence != fence or lease.expires <= self.state.header.clock:
                 raise LeaseLost(f"the lease {name!r} has run out, or passed to another holder")
         if event.condition is not None and (key := event.key):
-            self._check_condition(key, offer, author)
+            self._check_condition(key, item, author)
         if event.job is None:
             return None
         owner = self.state.conditions.owner_of(event.job)
@@ -139,17 +148,18 @@ class StateMachine:
             return author.user
         return owner
 
-    def _check_condition(self, key: ConditionKey, offer: CheckedEvent, author: Principal) -> None:
+    def _check_condition(self, key: ConditionKey, item: CheckedEvent, author: Principal) -> None:
+        """Check that the author may change the condition, expects it rightly, and has quota."""
         current = self.state.conditions.get(key)
         if current and not author.may_change(current.stored.event, current.opener):
             raise NotPermitted(f"{author} may not change {key.condition!r}: another opened it")
-        if offer.expect not in (None, current.stored.event.seq if current else 0):
+        if item.expect not in (None, current.stored.event.seq if current else 0):
             now = f"is held open by event {current.stored.event.seq}" if current else "is not open"
             raise Conflict(f"the condition {key.condition!r} {now}")
-        if author.role in UNTRUSTED and not offer.event.closes:
+        if author.role in UNTRUSTED and not item.event.closes:
             conditions = self.state.conditions
             count = conditions.opened_by[author.scope] + (current is None)
-            size = conditions.bytes_of[author.scope] + len(wire.write(offer.event))
+            size = conditions.bytes_of[author.scope] + len(wire.write(item.event))
             size -= len(current.stored.data) if current else 0
             if count > limits.CONDITIONS_PER_USER or size > limits.CONDITION_BYTES_PER_USER:
                 raise InvalidInput(
@@ -158,6 +168,7 @@ class StateMachine:
                 )
 
     def _append(self, event: RawEvent, author: Principal) -> None:
+        """Give the event the next seq, and open, replace or close its condition."""
         header = self.state.header
         event.seq = header.head = header.head + 1
         event.stored = header.clock
@@ -166,10 +177,11 @@ class StateMachine:
             previous = self.state.conditions.pop(key, None)
             if not event.closes:
                 opener = previous.opener if previous else author.scope
-                self.state.conditions[key] = Condition(stored, opener)
+                self.state.conditions[key] = rows.StoredCondition(stored, opener)
         self.appended.append((stored, previous.stored if previous else None))
 
-    def _announce(self, draft: Draft) -> None:
+    def _publish_own(self, draft: Draft) -> None:
+        """Append an event of the broker's. Its id comes from the log, so all brokers agree."""
         header = self.state.header
         event_id = f"{header.log}-{header.head + 1:x}"
         event, _ = wire.from_caller(wire.drafted(draft, event_id, "broker", header.clock))
@@ -177,11 +189,9 @@ class StateMachine:
         self._append(event, BROKER)
 
     def _take_lease(self, request: records.TakeLease) -> LeaseReply:
-        header = self.state.header
-        key = (request.scope, request.name)
-        lease = self.state.leases.get(key)
-        if lease is None and _count(self.state.leases, request.scope) >= limits.LEASES_PER_USER:
-            raise InvalidInput(f"there are already {limits.LEASES_PER_USER} leases")
+        header, lease = self.state.header, self.state.leases.get(request.key)
+        if lease is None:
+            _check_quota(self.state.leases, request.scope, limits.LEASES_PER_USER, "leases")
         if lease is not None and lease.expires <= header.clock:
             lease = None
         if request.fence is not None and (lease is None or lease.fence != request.fence):
@@ -192,57 +202,53 @@ class StateMachine:
             # Taken from the clock, so that fencing numbers rise across a restore too.
             header.last_fence = max(header.last_fence + 1, int(header.clock * 1000))
         fence = lease.fence if lease else header.last_fence
-        self.state.leases[key] = Lease(request.holder, fence, header.clock + request.ttl_s)
+        expires = header.clock + request.ttl_s
+        self.state.leases[request.key] = rows.HeldLease(request.holder, fence, expires)
         return LeaseReply(fence)
 
     def _release_lease(self, request: records.ReleaseLease) -> None:
-        lease = self.state.leases.get((request.scope, request.name))
+        lease = self.state.leases.get(request.key)
         if lease is not None and lease.fence == request.fence:
-            del self.state.leases[request.scope, request.name]
+            del self.state.leases[request.key]
 
     def _claim_cursor(self, claim: records.ClaimCursor) -> Cursor | None:
-        now = self.state.header.clock
-        cursor = self.state.cursors.get((claim.scope, claim.name))
-        if cursor is None:
-            if _count(self.state.cursors, claim.scope) >= limits.DURABLES_PER_USER:
-                raise InvalidInput(
-                    f"there are already {limits.DURABLES_PER_USER} durable subscribers"
-                )
+        cursors, now = self.state.cursors, self.state.header.clock
+        if (cursor := cursors.get(claim.key)) is None:
+            _check_quota(cursors, claim.scope, limits.DURABLES_PER_USER, "durable subscribers")
             cursor = Cursor(claim.start, claim.filter, now)
         if cursor.holder not in (None, claim.holder) and not _has_moved(cursor, claim):
             return None
-        self.state.cursors[claim.scope, claim.name] = Cursor(
-            cursor.seq, claim.filter, now, claim.broker, claim.holder
-        )
+        cursors[claim.key] = Cursor(cursor.seq, claim.filter, now, claim.broker, claim.holder)
         return cursor
 
     def _move_cursor(self, move: records.MoveCursor) -> None:
         header = self.state.header
-        if cursor := self.state.cursors.get((move.scope, move.name)):
+        if cursor := self.state.cursors.get(move.key):
             seq = max(cursor.seq, min(move.seq, header.head))
-            self.state.cursors[move.scope, move.name] = replace(cursor, seq=seq, used=header.clock)
+            self.state.cursors[move.key] = replace(cursor, seq=seq, used=header.clock)
 
     def _release_cursor(self, release: records.ReleaseCursor) -> None:
-        cursor = self.state.cursors.get((release.scope, release.name))
+        cursor = self.state.cursors.get(release.key)
         if cursor and (cursor.broker, cursor.holder) == (release.broker, release.holder):
-            self._free_cursor((release.scope, release.name))
+            self._free_cursor(release.key)
 
     def _free_cursor(self, key: tuple[str, str]) -> None:
-        self.state.cursors[key] = replace(
-            self.state.cursors[key], broker=None, holder=None, used=self.state.header.clock
-        )
+        cursors, now = self.state.cursors, self.state.header.clock
+        cursors[key] = replace(cursors[key], broker=None, holder=None, used=now)
 
     def _agent_heard(self, heard: records.AgentHeard) -> None:
-        self.state.agents[heard.node] = Agent(heard.broker)
+        self.state.agents[heard.node] = AgentLocation(heard.broker)
         if lost := self.state.conditions.get(ConditionKey(BUS_SPACE, heard.node, _LOST_CONDITION)):
-            self._announce(CLIENT_BACK.closing(to_event(lost.stored.event), Note()))
+            self._publish_own(CLIENT_BACK.closing(to_event(lost.stored.event), Note()))
 
     def _agent_silent(self, silent: records.AgentSilent) -> None:
         # An agent that has moved to another broker is that broker's to judge.
-        if self.state.agents.get(silent.node) == Agent(silent.broker):
+        if self.state.agents.get(silent.node) == AgentLocation(silent.broker):
             del self.state.agents[silent.node]
             silence = Silence(silent_s=round(silent.silent_s, 1))
-            self._announce(CLIENT_LOST.draft(silence, node=silent.node, condition=_LOST_CONDITION))
+            self._publish_own(
+                CLIENT_LOST.draft(silence, node=silent.node, condition=_LOST_CONDITION)
+            )
 
     def _broker_gone(self, gone: records.BrokerGone) -> None:
         for key, cursor in list(self.state.cursors.items()):
@@ -251,18 +257,18 @@ class StateMachine:
         if gone.heir != gone.broker:
             for node, agent in list(self.state.agents.items()):
                 if agent.broker == gone.broker:
-                    self.state.agents[node] = Agent(gone.heir)
+                    self.state.agents[node] = AgentLocation(gone.heir)
 
     def _add_keys(self, request: records.AddKeys) -> AddKeysReply:
+        """Admit the keys, or none of them. Adding the very same key again changes nothing."""
         known = self.state.valid_keys()
         for key in request.keys:
             same = self.state.keys.get(key.public_key) or known.get(key.name)
             if same and same.revoked:
                 raise Conflict(f"the key in the file of {key.name!r} was revoked; delete that file")
             if same and replace(same, created=key.created, created_by=key.created_by) != key:
-                raise Conflict(
-                    f"there is already a different key named {same.name!r}; revoke it first"
-                )
+                name = same.name
+                raise Conflict(f"there is already a different key named {name!r}; revoke it first")
             known[key.name] = key
         new = [key for key in request.keys if key.public_key not in self.state.keys]
         for key in new:
@@ -286,19 +292,22 @@ class StateMachine:
         # What follows matters after a restore: the world has moved on since the backup.
         self.state.leases.clear()
         for node in self.state.agents:
-            self.state.agents[node] = Agent(broker)
+            self.state.agents[node] = AgentLocation(broker)
         for key, cursor in list(self.state.cursors.items()):
             self.state.cursors[key] = replace(cursor, broker=None, holder=None, log_changed=True)
         conditions = (each.stored.event for each in self.state.conditions.values())
-        orders = [event for event in conditions if catalog.resets.RESET_ORDERED.matches(event)]
+        orders = [event for event in conditions if RESET_ORDERED.matches(event)]
         for order in sorted(orders, key=lambda event: event.seq):
             note = Note(reason="the store was restored")
-            self._announce(catalog.resets.RESET_CLOSED.closing(to_event(order), note))
+            self._publish_own(RESET_CLOSED.closing(to_event(order), note))
 
     def _expire_idle(self, now: float) -> None:
-        """`now` is the time of the entry before, so that a long outage alone expires nothing."""
+        """Forget the producers, cursors and leases that have long been unused.
+
+        `now` is the time of the entry before, so that a long outage alone expires nothing.
+        """
         for name, producer in list(self.state.producers.items()):
-            idle_s = AGENT_PRODUCER_IDLE_S if name.startswith(Role.AGENT) else PRODUCER_IDLE_S
+            idle_s = AGENT_PRODUCER_IDLE_S if role_of(name) == Role.AGENT else PRODUCER_IDLE_S
             if now - producer.used > idle_s:
                 del self.state.producers[name]
         for key, cursor in list(self.state.cursors.items()):
@@ -309,13 +318,14 @@ class StateMachine:
                 del self.state.leases[key]
 
 
-def _count(keys: Iterable[tuple[str, str]], scope: str) -> int:
-    return sum(each == scope for each, _ in keys)
+def _check_quota(keys: Iterable[tuple[str, str]], scope: str, most: int, what: str) -> None:
+    if sum(each == scope for each, _ in keys) >= most:
+        raise InvalidInput(f"there are already {most} {what}")
 
 
 def _has_moved(cursor: Cursor, claim: records.ClaimCursor) -> bool:
     """Whether the claim is the holder's own, from a later session on another broker."""
     if cursor.holder is None or cursor.broker == claim.broker:
         return False
-    (holder, old), (claimant, new) = (each.rsplit("/", 1) for each in (cursor.holder, claim.holder))
-    return holder == claimant and int(new) > int(old)
+    old, new = CursorHolder.parse(cursor.holder), CursorHolder.parse(claim.holder)
+    return new.instance == old.instance and new.stream_id > old.stream_id

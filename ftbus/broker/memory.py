@@ -14,6 +14,8 @@ from ftbus.wire.messages import Receipts
 
 
 class MemoryBus:
+    """A state machine with no store, which keeps its `events` and `open` conditions in view."""
+
     def __init__(self) -> None:
         self.events: list[Event] = []
         self.open: dict[ConditionKey, Event] = {}
@@ -22,14 +24,13 @@ class MemoryBus:
         self.apply(records.Begin("memory", "", ""), 0)
 
     def publish(self, draft: Draft, now: float, role: Role = Role.CONTROLLER) -> Event:
-        """Raises Rejected just as a broker would. An agent speaks for `draft.node`."""
+        """Store an event, or raise Rejected as a broker would. An agent speaks for `draft.node`."""
         number = next(self._numbers)
-        author = Principal(
-            role, role.value, draft.node if role in (Role.AGENT, Role.LOCAL) else None
-        )
+        node = draft.node if role in (Role.AGENT, Role.LOCAL) else None
+        author = Principal(role, role.value, node)
         _, body = from_caller(drafted(draft, f"draft-{number}", role.value, now))
-        offer = records.CheckedEvent(author.admit(body), expected_seq(draft.expect))
-        answer = self.apply(records.Publish("memory", author, number, number, [offer]), now)
+        item = records.CheckedEvent(author.admit(body), expected_seq(draft.expect))
+        answer = self.apply(records.Publish("memory", author, number, number, [item]), now)
         assert isinstance(answer, Receipts)
         if code := answer.receipts[0].code:
             raise rejection(code, answer.receipts[0].reason)

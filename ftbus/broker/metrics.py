@@ -1,4 +1,7 @@
-"""The broker's metrics, and the fleet's: every condition is here, whichever daemon opened it."""
+"""The broker's metrics for Prometheus, and the fleet's.
+
+The fleet's are counted here because the broker holds every open condition, whoever opened it.
+"""
 
 import heapq
 from collections import Counter, defaultdict
@@ -7,12 +10,14 @@ from typing import Any
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
+from ftbus.access import role_of
 from ftbus.broker.core import Broker
 from ftbus.broker.state import State
 from ftbus.events.catalog import Kind, bus, npu, resets, scheduling
 from ftbus.events.event import Role
 from ftbus.events.raw import RawEvent, to_event
 from ftbus.gauges import counter, gauge, gauges
+from ftbus.health import read_problem
 
 MOST_SUBSCRIBERS = 50
 _LEASES = ("scheduler", "reset-controller")
@@ -26,8 +31,7 @@ def read_broker(broker: Broker) -> Iterator[Metric]:
     yield gauge("clients", "Connections to this broker.", len(broker.sessions))
     yield gauge("store_bytes", "The space in use in the store.", replica.store.used_bytes())
     yield gauge("store_full", "1 while a full disk refuses events.", replica.full is not None)
-    now = max(broker.wall, header.clock)
-    live = {key for key, lease in state.leases.items() if lease.expires > now}
+    live = {key for key, lease in state.leases.items() if lease.expires > broker.now()}
     held = {name: (Role.CONTROLLER, name) in live for name in _LEASES}
     yield gauges("lease_held", "1 while a copy of this controller leads.", "lease", held)
     yield _subscriber_lag(state)
@@ -35,16 +39,16 @@ def read_broker(broker: Broker) -> Iterator[Metric]:
 
 
 def _subscriber_lag(state: State) -> Metric:
-    """Local users are left out: anybody on a node could make up names without end."""
-    family = GaugeMetricFamily(
-        "ftbus_subscriber_lag_events",
-        "Events after a durable subscriber's cursor.",
-        labels=["scope", "subscriber"],
-    )
+    """Report the subscribers that are furthest behind.
+
+    Local users are left out, since anybody on a node could make up names without end.
+    """
+    what = "Events after a durable subscriber's cursor."
+    family = GaugeMetricFamily("ftbus_subscriber_lag_events", what, labels=["scope", "subscriber"])
     cursors = (
         (cursor.seq, scope, name)
         for (scope, name), cursor in state.cursors.items()
-        if not scope.startswith(f"{Role.LOCAL}:")
+        if role_of(scope) != Role.LOCAL
     )
     for seq, scope, name in heapq.nsmallest(MOST_SUBSCRIBERS, cursors):
         family.add_metric([scope, name], state.header.head - seq)
@@ -77,11 +81,11 @@ def _read_fleet(conditions: Iterable[RawEvent]) -> Iterator[Metric]:
 
 
 def _faults_by_level(events: list[RawEvent]) -> dict[str, int]:
-    """A fault has a condition for each job that it hit, and counts once."""
+    """Count each fault once, though it has a condition for each job that it hit."""
     levels = {
-        (event.node, fault.device, fault.code): fault.level
+        (event.node, problem.device, problem.code): problem.level
         for event in sorted(events, key=lambda event: event.seq)
-        if (fault := npu.NPU_FAULT.read(to_event(event)))
+        if (problem := read_problem(to_event(event)))
     }
     counts = Counter(levels.values())
     return {level.value: counts[level] for level in npu.Level}

@@ -1,42 +1,46 @@
-"""Tells when an agent has been silent for a full time-out of the broker's own listening."""
+"""Detects agents that have fallen silent, which the state machine then reports as CLIENT_LOST."""
 
 from ftbus.broker import records
 from ftbus.broker.replica import Replica
-from ftbus.broker.state import Agent
+from ftbus.broker.state import AgentLocation
 
 
 class Presence:
+    """Keeps the time at which this broker last heard each of its agents.
+
+    The times are in memory only. A node is lost only after a full time-out during which this
+    broker was listening, so the broker's own restart or stall never looks like lost nodes.
+    """
+
     def __init__(self, replica: Replica, timeout_s: float) -> None:
         self._replica = replica
         self._timeout_s = timeout_s
-        self._heard: dict[str, float] = {}
-        self._announcing: set[str] = set()
+        self._here = AgentLocation(replica.broker)
+        self._last_heard: dict[str, float] = {}  # by node
+        self._proposing: set[str] = set()  # the nodes about which a record is not yet committed
 
     def heard(self, node: str, instance: str, now: float) -> None:
-        self._heard[node] = now
-        here = Agent(self._replica.broker)
-        if self._replica.state.agents.get(node) != here and node not in self._announcing:
-            self._announce(node, records.AgentHeard(node, here.broker, instance))
+        self._last_heard[node] = now
+        if self.is_elsewhere(node):
+            self._propose(records.AgentHeard(node, self._here.broker, instance))
 
     def is_elsewhere(self, node: str) -> bool:
-        """Whether another broker has the last word on this agent."""
-        here = Agent(self._replica.broker)
-        return self._replica.state.agents.get(node) != here and node not in self._announcing
+        """Whether the log has this agent at another broker or at none, with no record pending."""
+        return self._replica.state.agents.get(node) != self._here and node not in self._proposing
 
-    def count_afresh(self) -> None:
-        """The broker was not listening, so the silence until now proves nothing."""
-        self._heard.clear()
+    def restart_timers(self) -> None:
+        """Forget the silence until now. The broker was not listening, so it proves nothing."""
+        self._last_heard.clear()
 
     def check(self, now: float) -> None:
-        broker = self._replica.broker
-        ours = [
-            node for node, agent in self._replica.state.agents.items() if agent.broker == broker
-        ]
-        self._heard = {node: self._heard.get(node, now) for node in (*ours, *self._announcing)}
-        for node, heard in self._heard.items():
-            if now - heard > self._timeout_s and node not in self._announcing:
-                self._announce(node, records.AgentSilent(node, broker, now - heard))
+        """Report each of this broker's agents that has been silent for the time-out."""
+        ours = [node for node, at in self._replica.state.agents.items() if at == self._here]
+        nodes = (*ours, *self._proposing)
+        self._last_heard = {node: self._last_heard.get(node, now) for node in nodes}
+        for node, heard in self._last_heard.items():
+            if now - heard > self._timeout_s and node not in self._proposing:
+                self._propose(records.AgentSilent(node, self._here.broker, now - heard))
 
-    def _announce(self, node: str, record: records.Record) -> None:
-        self._announcing.add(node)
-        self._replica.propose(record, lambda _: self._announcing.discard(node))
+    def _propose(self, record: records.AgentHeard | records.AgentSilent) -> None:
+        self._proposing.add(record.node)
+        self._replica.propose(record, lambda _: self._proposing.discard(record.node))

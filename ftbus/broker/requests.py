@@ -1,8 +1,12 @@
-"""Turns clients' requests into records, with the checks that need no state."""
+"""Checks clients' requests as far as that needs no state.
+
+A command changes the state, so it becomes a record for the log. A query is answered at once.
+"""
 
 from ftbus import limits
-from ftbus.access import Principal
+from ftbus.access import UNTRUSTED, Principal
 from ftbus.broker import records
+from ftbus.broker.state import State
 from ftbus.errors import InvalidInput, NotPermitted, Rejected
 from ftbus.events.event import Role
 from ftbus.events.filters import parse_space_pattern
@@ -12,59 +16,63 @@ from ftbus.wire.frames import checked_name
 
 KEY_ROLES = (Role.AGENT, Role.CONTROLLER, Role.OPERATOR, Role.PUBLISHER, Role.READER)
 _LONGEST_LEASE_S = 3600
-_KEY_REQUESTS = (messages.KeysRequest, messages.AddKeysRequest, messages.RevokeKeysRequest)
-_LEASE_REQUESTS = (messages.LeaseRequest, messages.ReleaseRequest)
+_KEYS_PER_PAGE = 1000
+_LEASE_COMMANDS = {messages.LeaseRequest, messages.ReleaseRequest}
+COMMANDS: set[type] = {*_LEASE_COMMANDS, messages.AddKeysRequest, messages.RevokeKeysRequest}
+QUERIES: set[type] = {messages.KeysRequest, messages.StatusRequest, messages.SyncRequest}
+RESTRICTED = {*COMMANDS, messages.KeysRequest}
 
 
 def authorize(principal: Principal, kind: type[messages.Message]) -> None:
-    """Refuse a request that the sender's role may not make, whatever its fields are."""
-    if kind in _KEY_REQUESTS and principal.role is not Role.OPERATOR:
+    """Refuse a RESTRICTED request that the sender's role may not make, whatever its fields are."""
+    if kind in _LEASE_COMMANDS:
+        if principal.role is Role.READER:
+            raise NotPermitted(f"{principal} may not hold a lease")
+    elif principal.role is not Role.OPERATOR:
         raise NotPermitted(f"{principal} may not manage keys: that is for operators")
-    if kind in _LEASE_REQUESTS and principal.role is Role.READER:
-        raise NotPermitted(f"{principal} may not hold a lease")
 
 
 def publish(principal: Principal, batch: messages.PublishBatch) -> records.Publish:
+    """Turn a batch into a record. A bad event in it is refused alone, with its own receipt."""
     if len(batch.events) > limits.BATCH_EVENTS:
         raise InvalidInput(f"a batch has at most {limits.BATCH_EVENTS} events")
     user = batch.user
     author = principal if user is None else principal.on_behalf_of(checked_name(user, "a user"))
     # The scope keeps one client from spending another's numbers.
     producer = f"{principal.scope}/{checked_name(batch.producer, 'a producer')}"
-    items = [_offer(author, each) for each in batch.events]
+    items = [_check_event(author, each) for each in batch.events]
     return records.Publish(producer, author, batch.n, batch.floor, items)
 
 
-def _offer(author: Principal, item: object) -> records.CheckedEvent | records.RefusedEvent:
+def _check_event(author: Principal, item: object) -> records.CheckedEvent | records.RefusedEvent:
     try:
         if type(item) is not dict:
             return records.CheckedEvent(author.admit(item))
         terms = messages.read(item, messages.EventTerms)
-        offer = records.CheckedEvent(author.admit(terms.event), terms.expect)
-        if offer.expect is not None and offer.event.condition is None:
+        checked = records.CheckedEvent(author.admit(terms.event), terms.expect)
+        if checked.expect is not None and checked.event.condition is None:
             raise InvalidInput("bad event: it expects something of a condition, but names none")
         if terms.lease is not None:
             if terms.fence is None:
                 raise InvalidInput("the field 'fence' is missing")
-            offer.lease = (checked_name(terms.lease, "a lease's name"), terms.fence)
-        return offer
+            checked.lease = (checked_name(terms.lease, "a lease's name"), terms.fence)
+        return checked
     except Rejected as error:
         return records.RefusedEvent(error.code, str(error))
 
 
 def to_record(principal: Principal, request: messages.Request) -> records.Record:
+    """Turn one of the COMMANDS, or a cancel that wants a reply, into a record."""
+    scope = principal.scope
     match request:
         case messages.LeaseRequest(name, holder, ttl_s, fence):
             checked_name(name, "a lease's name")
-            if not 0 < ttl_s <= _LONGEST_LEASE_S:
-                raise InvalidInput(
-                    f"a lease lasts more than 0 and at most {_LONGEST_LEASE_S} seconds"
-                )
+            if not 0 < ttl_s <= (most := _LONGEST_LEASE_S):
+                raise InvalidInput(f"a lease lasts more than 0 and at most {most} seconds")
             checked_name(holder, "a lease's holder")
-            return records.TakeLease(principal.scope, name, holder, ttl_s, fence)
+            return records.TakeLease(scope, name, holder, ttl_s, fence)
         case messages.ReleaseRequest(name, fence):
-            checked_name(name, "a lease's name")
-            return records.ReleaseLease(principal.scope, name, fence)
+            return records.ReleaseLease(scope, checked_name(name, "a lease's name"), fence)
         case messages.AddKeysRequest(keys):
             return records.AddKeys(tuple(checked_key(each, principal.user) for each in keys))
         case messages.RevokeKeysRequest(names):
@@ -86,3 +94,33 @@ def checked_key(key: messages.NewKey, creator: str) -> Key:
         parse_space_pattern(space)
     node = name if key.role == Role.AGENT else None
     return Key(name, key.public_key, key.role, node, spaces, created_by=creator)
+
+
+def status(
+    state: State, asker: Principal, now: float, used: int, full: bool, clients: int
+) -> messages.StatusReply:
+    """Describe the broker. Local users and publishers are not shown one another's names."""
+    header = state.header
+    own_only = asker.role in UNTRUSTED and asker.role is not Role.READER
+    subscribers = [
+        messages.SubscriberStatus(
+            name, scope, cursor.filter, header.head - cursor.seq, cursor.holder is not None
+        )
+        for (scope, name), cursor in state.cursors.items()
+        if scope == asker.scope or not own_only
+    ]
+    leases = [
+        messages.LeaseStatus(name, scope, lease.holder)
+        for (scope, name), lease in state.leases.items()
+        if lease.expires > now and (scope in (asker.scope, Role.CONTROLLER) or not own_only)
+    ]
+    first = header.trimmed + 1
+    return messages.StatusReply(
+        header.log, asker.scope, first, header.head, used, full, subscribers, leases, clients
+    )
+
+
+def list_keys(state: State, skip: int) -> messages.KeysReply:
+    valid = sorted(state.valid_keys().values(), key=lambda key: key.name)
+    page = valid[skip : skip + _KEYS_PER_PAGE]
+    return messages.KeysReply(state.header.public_key, page, len(valid))

@@ -17,9 +17,9 @@ from pathlib import Path
 import zmq
 
 from ftbus.broker import records
-from ftbus.broker.callers import PeerIdentity
 from ftbus.broker.core import CLIENT_TIMEOUT_S, Broker
 from ftbus.broker.replica import Replica
+from ftbus.broker.session import PeerIdentity
 from ftbus.broker.state import Retention
 from ftbus.broker.store import FILE_NAME, Store
 from ftbus.errors import BusError, InvalidInput
@@ -36,7 +36,11 @@ _TURN_BYTES = 512 * 1024
 
 
 class BrokerServer:
-    """`append` puts entries in the log, which hands them to `broker.commit` in its own order."""
+    """Owns the listening socket, and runs a `Broker` in turns.
+
+    `append` puts entries in the log, which hands them to `broker.commit` in its own order. Here it
+    is `broker.commit` itself, and a cluster replaces it.
+    """
 
     def __init__(self, replica: Replica, timeout_s: float, insecure: bool) -> None:
         self.broker = Broker(replica, self._identify, timeout_s)
@@ -55,6 +59,7 @@ class BrokerServer:
         return bool(self.urls) and not self._failure.done()
 
     def listen(self, urls: Sequence[str]) -> None:
+        """Bind the addresses. Unix sockets come first, so that only TCP demands CURVE."""
         bound = {url: self._router.bind(url) for url in urls if socket_path(url)}
         if remote := [url for url in urls if url not in bound]:
             replica = self.broker.replica
@@ -62,12 +67,13 @@ class BrokerServer:
                 log.warning("--insecure: whoever reaches %s has every right", ", ".join(remote))
             else:
                 self._router.require_keys(
-                    replica.state.header.secret_key, lambda key: bool(replica.state.admitted(key))
+                    replica.state.header.secret_key, lambda key: bool(replica.state.valid_key(key))
                 )
             bound |= {url: self._router.bind(url) for url in remote}
         self.urls = [bound[url] for url in urls]
 
     def _identify(self, peer: Hashable) -> PeerIdentity:
+        """Trust root and the broker's own user on a Unix socket, and over TCP only a key."""
         assert isinstance(peer, Peer)
         if peer.uid is None:
             return PeerIdentity(peer.key, "anonymous" if self._insecure else None)
@@ -82,16 +88,17 @@ class BrokerServer:
         self._failure.result()
 
     def turn(self) -> None:
+        """Run one turn. Any error in it stops the server for good."""
         if self._failure.done():
             return
         try:
-            self._turn()
+            self._read_commit_send()
         except Exception as error:
             # The state in memory may be ahead of the disk now, so nothing more may be said.
             self._router.reader.close()
             self._failure.set_exception(error)
 
-    def _turn(self) -> None:
+    def _read_commit_send(self) -> None:
         broker = self.broker
         broker.set_time(self._wall_clock(), time.monotonic())
         size = 0
@@ -121,9 +128,9 @@ class BrokerServer:
 
     def turn_soon(self) -> None:
         if self._next_turn is None:
-            self._next_turn = self._loop.call_soon(self._due_turn)
+            self._next_turn = self._loop.call_soon(self._run_scheduled_turn)
 
-    def _due_turn(self) -> None:
+    def _run_scheduled_turn(self) -> None:
         self._next_turn = None
         self.turn()
         self._router.reader.recheck()
@@ -134,6 +141,7 @@ class BrokerServer:
 
 
 def begin_record() -> records.Begin:
+    """Draw a new log's id and CURVE key. A log that has begun ignores the record."""
     public_key, secret_key = zmq.curve_keypair()
     return records.Begin(secrets.token_hex(8), public_key.decode(), secret_key.decode())
 
@@ -147,7 +155,7 @@ async def embedded_server(
     timeout_s: float = CLIENT_TIMEOUT_S,
     insecure: bool = False,
 ) -> AsyncIterator[BrokerServer]:
-    """A broker whose log is its own store. It is listening on entry; await its `run`."""
+    """Open a single broker, whose log is its own store. It listens on entry; await its `run`."""
     urls = [checked_url(url) for url in urls]
     with data_folder(data), contextlib.closing(Store(data / FILE_NAME)) as store:
         replica = Replica(store, _EMBEDDED)

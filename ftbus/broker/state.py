@@ -1,11 +1,14 @@
-"""The broker's state: all that it knows but the past events. It notes what must be saved."""
+"""The broker's state, which is all that it knows apart from the past events.
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, MutableMapping
-from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+Only the state machine changes it. Each table notes which of its rows have changed, so that the
+store writes only those. The rows are saved under their field names, which are therefore fixed.
+"""
 
-from msgspec import Struct
+from collections import Counter, UserDict
+from collections.abc import Iterable
+from typing import NamedTuple, Self, TypeVar
+
+from msgspec import Struct, field
 
 from ftbus.events.event import ConditionKey
 from ftbus.events.filters import Filter
@@ -17,36 +20,41 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 # While one of these is open, its job belongs to its owner.
-_CLAIMING = frozenset({"RANK_BOUND", "JOB_SUBMITTED", "JOB_STARTED", "CHIPS_ALLOCATED"})
+_OWNERSHIP_EVENTS = frozenset({"RANK_BOUND", "JOB_SUBMITTED", "JOB_STARTED", "CHIPS_ALLOCATED"})
 
 
 class StoredEvent(Struct, frozen=True, gc=False):
+    """An event of the log, with its bytes, so that it is encoded once for all its readers."""
+
     event: RawEvent
     data: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class Condition:
+class StoredCondition(Struct, frozen=True):
+    """An open condition: the latest event about it, and who may change it."""
+
     stored: StoredEvent
-    opener: str  # a principal's scope
+    opener: str  # the scope of the principal that opened it
 
 
-@dataclass(frozen=True, slots=True)
-class Retention:
+class Retention(Struct, frozen=True):
+    """How much history is kept. Events beyond either limit are trimmed, the oldest first."""
+
     age_s: float = 30 * 86400
     size_bytes: int = 10 * 2**30
 
 
-@dataclass(slots=True)
-class Header:
-    log: str = ""  # empty until the log begins, and in a backup
-    public_key: str = ""
+class Header(Struct):
+    """The facts about the log as a whole."""
+
+    log: str = ""  # its id; empty until the log begins, and in a backup
+    public_key: str = ""  # the bus's own CURVE key
     secret_key: str = ""
     began_after: int = 0  # the events up to here came from an earlier log
-    head: int = 0
-    trimmed: int = 0
-    clock: float = 0.0
-    last_fence: int = 0
+    head: int = 0  # the seq of the last event
+    trimmed: int = 0  # the events up to here have been deleted
+    clock: float = 0.0  # the latest time of any entry
+    last_fence: int = 0  # the highest fencing number that any lease was given
     retention_age_s: float = Retention().age_s
     retention_bytes: int = Retention().size_bytes
     # In a cluster: the last message of the stream that was applied, and its checksum.
@@ -54,93 +62,101 @@ class Header:
     checksum: int = 0
 
 
-@dataclass(slots=True)
-class Producer:
-    next: int
+class Producer(Struct):
+    """How far one run of a publisher has got, so that an event that it resends is stored once."""
+
+    next: int  # the number of the only event that is taken next
     used: float
     receipts: list[Receipt] = field(default_factory=list)  # kept to answer a resend
 
 
-@dataclass(frozen=True, slots=True)
-class Cursor:
+class Cursor(Struct, frozen=True):
+    """A durable subscriber's place in the log, and which of its copies is reading, if any."""
+
     seq: int
     filter: str
     used: float
     broker: str | None = None
-    holder: str | None = None
+    holder: str | None = None  # the text of a `CursorHolder`
     log_changed: bool = False  # its reader has yet to be told of a restore
 
 
-@dataclass(frozen=True, slots=True)
-class Lease:
+class CursorHolder(NamedTuple):
+    """The subscription that holds a cursor. It is stored as the text `instance/stream_id`."""
+
+    instance: str
+    stream_id: int
+
+    def __str__(self) -> str:
+        return f"{self.instance}/{self.stream_id}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        instance, stream_id = text.rsplit("/", 1)
+        return cls(instance, int(stream_id))
+
+
+class HeldLease(Struct, frozen=True):
+    """A lease that was granted. It stays in the table for a while after it `expires`."""
+
     holder: str
     fence: int
     expires: float
 
 
-@dataclass(frozen=True, slots=True)
-class Agent:
-    broker: str  # the one that listens for it
+class AgentLocation(Struct, frozen=True):
+    """Says which broker is listening for a node's agent, and so may report it lost."""
+
+    broker: str
 
 
-@dataclass(frozen=True, slots=True)
-class ClusterMember:
-    """A broker of a cluster, for one term of service."""
+class ClusterMember(Struct, frozen=True):
+    """A broker of a cluster, from when it joins until it stops or is taken for dead."""
 
-    next: int  # the number of the only batch of its that may be applied now
+    next: int  # the number of its next batch; any other is ignored
     left: int | None = None  # the stream's position when its term ended
 
 
-class Table(MutableMapping[K, V], Generic[K, V]):
-    """A map that remembers which keys changed since it was last saved."""
+class Table(UserDict[K, V]):
+    """A map that remembers which keys have changed since it was last saved."""
 
     def __init__(self) -> None:
-        self._rows: dict[K, V] = {}
+        super().__init__()
         self.changed: dict[K, None] = {}
-        self.get = self._rows.get  # type: ignore[method-assign]
-
-    def __getitem__(self, key: K) -> V:
-        return self._rows[key]
+        self.get = self.data.get  # type: ignore[method-assign]  # far quicker than UserDict's
 
     def __setitem__(self, key: K, value: V) -> None:
-        self._rows[key] = value
+        self.data[key] = value
         self.changed[key] = None
 
     def __delitem__(self, key: K) -> None:
-        del self._rows[key]
+        del self.data[key]
         self.changed[key] = None
 
-    def __contains__(self, key: object) -> bool:
-        return key in self._rows
 
-    def __iter__(self) -> Iterator[K]:
-        return iter(self._rows)
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-
-class Conditions(Table[ConditionKey, Condition]):
+class ConditionTable(Table[ConditionKey, StoredCondition]):
     """The open conditions, with indexes that spare a large fleet from scanning them."""
 
     def __init__(self) -> None:
         super().__init__()
         self._indexes: dict[str, dict[str, set[ConditionKey]]] = {"job": {}, "node": {}}
+        # For each job, how many open conditions name each (from a scheduler?, owner).
         self._claims: dict[str, Counter[tuple[bool, str]]] = {}
-        self.opened_by: Counter[str] = Counter()
+        self.opened_by: Counter[str] = Counter()  # these two are by scope, for its quotas
         self.bytes_of: Counter[str] = Counter()
 
-    def __setitem__(self, key: ConditionKey, condition: Condition) -> None:
-        if key in self._rows:
+    def __setitem__(self, key: ConditionKey, condition: StoredCondition) -> None:
+        if key in self.data:
             del self[key]
         super().__setitem__(key, condition)
-        self._count(key, condition, +1)
+        self._update_indexes(key, condition, +1)
 
     def __delitem__(self, key: ConditionKey) -> None:
-        self._count(key, self[key], -1)
+        self._update_indexes(key, self[key], -1)
         super().__delitem__(key)
 
-    def _count(self, key: ConditionKey, condition: Condition, step: int) -> None:
+    def _update_indexes(self, key: ConditionKey, condition: StoredCondition, step: int) -> None:
+        """Count a condition in with a `step` of +1, or out with -1."""
         event = condition.stored.event
         self.opened_by[condition.opener] += step
         self.bytes_of[condition.opener] += step * len(condition.stored.data)
@@ -150,38 +166,40 @@ class Conditions(Table[ConditionKey, Condition]):
                 keys ^= {key}
                 if not keys:
                     del index[value.lower()]
-        if event.job and event.owner and event.name.upper() in _CLAIMING:
+        if event.job and event.owner and event.name.upper() in _OWNERSHIP_EVENTS:
             claims = self._claims.setdefault(event.job, Counter())
             claims += Counter({(event.role != "local", event.owner): step})
             if not claims:
                 del self._claims[event.job]
 
     def owner_of(self, job: str) -> str | None:
-        """Whose job it is. A scheduler's word outranks that of a rank."""
+        """Return the user whose job this is. A scheduler's claim outranks that of a rank."""
         claims = self._claims.get(job)
         return max(claims)[1] if claims else None
 
     def matching(self, wanted: Filter) -> list[StoredEvent]:
-        """In the order of the log."""
+        """Return the events of the open conditions that match, in the order of the log."""
         keys: Iterable[ConditionKey] = self
         for name, values in wanted.texts:
             if name in self._indexes:
                 keys = [key for value in values for key in self._indexes[name].get(value, ())]
                 break
-        found = (self._rows[key].stored for key in keys)
-        return sorted(
-            (each for each in found if wanted.matches(each.event)), key=lambda each: each.event.seq
-        )
+        events = (self.data[key].stored for key in keys)
+        found = [each for each in events if wanted.matches(each.event)]
+        return sorted(found, key=lambda each: each.event.seq)
 
 
-@dataclass(slots=True)
-class State:
+class State(Struct):
+    """The header and all tables. The store saves every field that is a `Table`."""
+
     header: Header = field(default_factory=Header)
-    conditions: Conditions = field(default_factory=Conditions)
+    conditions: ConditionTable = field(default_factory=ConditionTable)
     producers: Table[str, Producer] = field(default_factory=Table)
     cursors: Table[tuple[str, str], Cursor] = field(default_factory=Table)  # by scope and name
-    leases: Table[tuple[str, str], Lease] = field(default_factory=Table)  # by scope and name
-    agents: Table[str, Agent] = field(default_factory=Table)  # by node; not those that are lost
+    leases: Table[tuple[str, str], HeldLease] = field(default_factory=Table)  # by scope and name
+    agents: Table[str, AgentLocation] = field(
+        default_factory=Table
+    )  # by node; not those that are lost
     keys: Table[str, Key] = field(default_factory=Table)  # by public key
     members: Table[str, ClusterMember] = field(default_factory=Table)
 
@@ -189,6 +207,6 @@ class State:
         """Return the keys that have not been revoked, by name."""
         return {key.name: key for key in self.keys.values() if not key.revoked}
 
-    def admitted(self, public_key: str | None) -> Key | None:
+    def valid_key(self, public_key: str | None) -> Key | None:
         key = self.keys.get(public_key or "")
         return None if key is None or key.revoked else key

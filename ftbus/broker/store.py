@@ -4,33 +4,14 @@ import contextlib
 import sqlite3
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import get_args, get_type_hints
 
-import msgpack
 import msgspec
 
 from ftbus.broker import history
-from ftbus.broker.state import (
-    Agent,
-    ClusterMember,
-    Condition,
-    Cursor,
-    Header,
-    Lease,
-    Producer,
-    State,
-    StoredEvent,
-)
-from ftbus.database import (
-    Damaged,
-    Format,
-    check_pages,
-    checksum,
-    intact,
-    open_database,
-)
+from ftbus.broker.state import Header, State, StoredCondition, StoredEvent
+from ftbus.database import Damaged, Format, check_pages, checksum, intact, open_database
 from ftbus.events.event import ConditionKey
-from ftbus.wire.credentials import Key
 from ftbus.wire.events import read
 
 FILE_NAME = "store.db"
@@ -50,30 +31,33 @@ FORMAT = Format(
 # Reading every page of a larger store would make a restart as slow as its history is long.
 _FULL_CHECK_BYTES = 64 * 2**20
 _LOG_PAGES = 2000  # more than a second of lone commits writes, so only a flood gets this far
-_ROW_TYPES: dict[str, Any] = {
-    "producers": Producer,
-    "cursors": Cursor,
-    "leases": Lease,
-    "agents": Agent,
-    "keys": Key,
-    "members": ClusterMember,
-}
-_TABLES = ("conditions", *_ROW_TYPES)
+# The types of each plain table's keys and rows, by the table's name.
+_TABLE_TYPES = {name: args for name, of in get_type_hints(State).items() if (args := get_args(of))}
+_TABLES = ("conditions", *_TABLE_TYPES)
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.decode
 
 
 class _ConditionRow(msgspec.Struct):
+    """A condition as it is saved. It has its own copy of the event, which may be trimmed."""
+
     event: bytes
     opener: str
 
 
 class Store:
+    """The open file. Opening checks it, and refuses one that is damaged.
+
+    The state is one table of checksummed msgpack rows, which is read whole at the start. The events
+    are in the tables of `history`.
+    """
+
     def __init__(self, path: Path) -> None:
         thorough = path.exists() and path.stat().st_size <= _FULL_CHECK_BYTES
         self._database = open_database(path, FORMAT, verify_all if thorough else _verify_ends)
         self._database.execute(f"PRAGMA wal_autocheckpoint={_LOG_PAGES}")
-        self.history = history.History(self._database, _load_state(self._database, "header").header)
+        header = _load_state(self._database, "header").header
+        self.history = history.EventHistory(self._database, header)
 
     def close(self) -> None:
         self._database.close()
@@ -87,12 +71,15 @@ class Store:
             save_state(self._database, state)
 
     def checkpoint(self) -> None:
-        """Else SQLite does it inside a commit, and a fault waits. A failure loses nothing."""
+        """Copy the write-ahead log into the file, between commits.
+
+        Otherwise SQLite does it inside a commit, and a fault waits. A failure loses nothing.
+        """
         with contextlib.suppress(sqlite3.Error):
             self._database.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def used_bytes(self) -> int:
-        """SQLite reuses freed pages, so the file stays about as large as this has ever been."""
+        """Return the space in use. The file may be larger, since SQLite keeps freed pages."""
         (used,) = self._database.execute(
             "SELECT (page_count - freelist_count) * page_size "
             "FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
@@ -101,6 +88,7 @@ class Store:
 
 
 def save_state(database: sqlite3.Connection, state: State) -> None:
+    """Write the header and the changed rows, inside the caller's transaction."""
     rows = [_row("header", "", state.header)]
     for kind in _TABLES:
         if changed := (table := getattr(state, kind)).changed:
@@ -112,7 +100,7 @@ def save_state(database: sqlite3.Connection, state: State) -> None:
 
 
 def _row(kind: str, key: object, row: object) -> tuple[str, bytes, int, bytes]:
-    if isinstance(row, Condition):
+    if isinstance(row, StoredCondition):
         row = _ConditionRow(row.stored.data, row.opener)
     name, value = _encode(key), _encode(row)
     return kind, name, checksum(value, kind.encode() + name), value
@@ -125,15 +113,15 @@ def _load_state(database: sqlite3.Connection, kinds: str = "*") -> State:
         if not (isinstance(name, bytes) and isinstance(kind, str)):
             raise Damaged("its state is unreadable")
         intact(crc, value, "its state", kind.encode() + name)
-        key = msgpack.unpackb(name, use_list=False)
         if kind == "header":
             state.header = _decode(value, type=Header)
         elif kind == "conditions":
             row = _decode(value, type=_ConditionRow)
-            stored = StoredEvent(read(row.event), row.event)
-            state.conditions[ConditionKey(*key)] = Condition(stored, row.opener)
-        elif kind in _ROW_TYPES:
-            getattr(state, kind)[key] = _decode(value, type=_ROW_TYPES[kind])
+            condition = StoredCondition(StoredEvent(read(row.event), row.event), row.opener)
+            state.conditions[_decode(name, type=ConditionKey)] = condition
+        elif kind in _TABLE_TYPES:
+            key_type, row_type = _TABLE_TYPES[kind]
+            getattr(state, kind)[_decode(name, type=key_type)] = _decode(value, type=row_type)
         else:
             raise Damaged(f"its state has a table named {kind!r}")
     for kind in _TABLES:
@@ -146,6 +134,7 @@ def _verify_ends(database: sqlite3.Connection) -> None:
 
 
 def verify_all(database: sqlite3.Connection) -> State:
+    """Read and check the whole file, and return its state. Raises Damaged."""
     check_pages(database)
     state = _load_state(database)
     history.verify_all(database, state.header)

@@ -1,15 +1,18 @@
+"""`ftbus keys`: creates, lists and revokes the keys with which clients connect over TCP."""
+
 import asyncio
-from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
 
+import msgspec
 import typer
 import zmq
 
 from ftbus.broker.requests import checked_key
 from ftbus.cli.options import AsJson, CredentialsFile, Url
 from ftbus.cli.output import print_json, print_table, say
+from ftbus.client.bus import CONNECT_TIMEOUT_S
 from ftbus.client.connection import Connection
 from ftbus.errors import BusError, Conflict, InvalidInput
 from ftbus.hostlist import expand_all
@@ -20,7 +23,7 @@ from ftbus.wire.messages import Envelope, KeysReply, KeysRequest, Request
 keys = typer.Typer()
 
 _KEYS_PER_REQUEST = 500
-_CONNECT_S = 5.0
+_ROLES = "agent (named after its node), controller, operator, publisher or reader."
 
 Names = Annotated[
     list[str], typer.Argument(metavar="NAME...", help="Names, or host lists such as 'n[001-500]'.")
@@ -28,10 +31,12 @@ Names = Annotated[
 
 
 def _ask(url: str | None, credentials: Path | None, *requests: Request) -> list[Envelope]:
+    """Connect as an operator, make the requests in order, and return their replies."""
+
     async def ask() -> list[Envelope]:
         connection = Connection(url, credentials, "keys", "operator")
         async with connection.running():
-            await connection.wait_up(_CONNECT_S)
+            await connection.wait_up(CONNECT_TIMEOUT_S)
             return [await connection.request(request) for request in requests]
 
     return asyncio.run(ask())
@@ -48,12 +53,7 @@ def _all_keys(url: str | None, credentials: Path | None) -> tuple[list[Key], str
 @keys.command()
 def create(
     names: Names,
-    role: Annotated[
-        str,
-        typer.Option(
-            help="agent (named after its node), controller, operator, publisher or reader."
-        ),
-    ],
+    role: Annotated[str, typer.Option(help=_ROLES)],
     space: Annotated[
         list[str] | None, typer.Option(help="A space that a publisher may use, such as site.disk.*")
     ] = None,
@@ -107,6 +107,7 @@ def _file_for(folder: Path, name: str) -> Path:
 
 
 def _credentials_for(name: str, path: Path, bus_key: str, known: dict[str, str]) -> Credentials:
+    """Return the credentials in the file, or new ones if neither it nor the key exists."""
     if not path.exists():
         if name in known:
             raise Conflict(
@@ -129,7 +130,7 @@ def list_keys(
     """
     listed, _ = _all_keys(url, credentials)
     if as_json:
-        print_json([asdict(key) for key in listed])
+        print_json(msgspec.to_builtins(listed))
         return
     rows = (
         [key.name, key.role, " ".join(key.spaces), _day(key.created), key.created_by]

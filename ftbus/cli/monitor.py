@@ -1,7 +1,8 @@
+"""`ftbus monitor`: prints events or open conditions, live or from the past."""
+
 import asyncio
 import sys
 from collections.abc import Callable
-from datetime import UTC, datetime
 from typing import Annotated
 
 import typer
@@ -16,6 +17,7 @@ from ftbus.client.subscription import Start, Subscription
 from ftbus.errors import EventsMissed, InvalidInput
 from ftbus.events.event import Event
 from ftbus.events.filters import parse_filter
+from ftbus.wire.events import moment
 
 Show = Callable[[Event], None]
 
@@ -63,11 +65,7 @@ def monitor(
                 if open_only:
                     await _show_open(bus, filter, not no_follow, show)
                     return
-                begin = (
-                    origin
-                    if since is None
-                    else datetime.fromtimestamp(max(0, bus.now() - since), UTC)
-                )
+                begin = origin if since is None else moment(max(0, bus.now() - since))
                 if durable is not None:
                     await _check_durable(bus, durable, filter)
                 events = bus.subscribe(filter, start=begin, durable=durable, follow=not no_follow)
@@ -87,7 +85,7 @@ def _parse_start(text: str) -> Start:
 
 
 async def _check_durable(bus: Bus, name: str, filter: str) -> None:
-    """A look at someone's durable subscriber must not pass over the events that it waits for."""
+    """Refuse another filter than the subscriber's own, which would skip events that it wants."""
     status, _ = await broker_status(bus)
     for known in status.subscribers:
         if (known.name, known.scope) == (name, status.scope):
@@ -113,16 +111,16 @@ async def _show_open(bus: Bus, filter: str, follow: bool, show: Show) -> None:
     async with bus.watch(filter) as conditions:
         while True:
             for change in await conditions.changes():
-                unseen_end = change.ended and change.event == change.previous
-                show(
-                    change.event.model_copy(update={"closes": True}) if unseen_end else change.event
-                )
+                event = change.event
+                if change.ended and event == change.previous:  # it ended while the bus was away
+                    event = event.model_copy(update={"closes": True})
+                show(event)
             if not follow:
                 return
 
 
 async def _report_outages(bus: Bus) -> None:
-    """Silence must not be mistaken for calm."""
+    """Say when the bus goes and returns, so that an outage is not taken for a quiet spell."""
     connected = True
     while True:
         await asyncio.sleep(1)

@@ -1,4 +1,4 @@
-"""A bounded queue of events that gives up the least severe first, and counts what it gave up."""
+"""The bounded queue for events that wait for the bus with no caller waiting for them."""
 
 from collections import Counter, OrderedDict
 
@@ -11,20 +11,23 @@ BACKLOG_BYTES = 16 * 2**20
 
 
 class Backlog:
+    """A queue that, when it is full, drops the oldest event of the lowest severity.
+
+    It counts the events in `dropped`, by severity, until they are reported as EVENTS_DROPPED.
+    """
+
     def __init__(self, events: int = BACKLOG_EVENTS, size: int = BACKLOG_BYTES) -> None:
         self.dropped: Counter[str] = Counter()
         self._most_events = events
         self._room = size
         self._all: OrderedDict[Parcel, None] = OrderedDict()
-        self._by_severity: dict[Severity, OrderedDict[Parcel, None]] = {
-            severity: OrderedDict() for severity in Severity
-        }
+        self._by_severity = {severity: OrderedDict[Parcel, None]() for severity in Severity}
 
     def __len__(self) -> int:
         return len(self._all)
 
     def add(self, parcel: Parcel) -> list[Parcel]:
-        """Returns those that had to go: the oldest of the lowest severity, maybe `parcel`."""
+        """Queue an event, and return those that were dropped for room. It may be among them."""
         self._all[parcel] = self._by_severity[parcel.severity][parcel] = None
         self._room -= len(parcel.body)
         dropped = []
@@ -43,6 +46,7 @@ class Backlog:
         return parcel
 
     def take_loss_report(self) -> Draft | None:
+        """Draft EVENTS_DROPPED for what was dropped since the last report, if anything was."""
         if not self.dropped:
             return None
         dropped, self.dropped = self.dropped, Counter()

@@ -28,13 +28,13 @@ Opener = Callable[[], contextlib.AbstractAsyncContextManager[Bus]]
 _CLOSED = "the connection to the bus is closed"
 
 
-class _Engine:
-    """One process's thread, loop and connection."""
+class _LoopThread:
+    """A thread that runs an event loop with a connected `Bus`, for one process."""
 
     def __init__(self, opener: Opener) -> None:
         self._pid = os.getpid()
         self._started: concurrent.futures.Future[Bus] = concurrent.futures.Future()
-        self._gate = threading.RLock()  # no call is handed to a loop that is stopping
+        self._stop_lock = threading.RLock()  # no call is handed to a loop that is stopping
         self._stopping = False
         self._thread = threading.Thread(
             target=lambda: asyncio.run(self._serve(opener)), name="ftbus", daemon=True
@@ -52,12 +52,14 @@ class _Engine:
             self._started.set_exception(error)
 
     def call(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Run a coroutine function in the loop, and wait for its result."""
+
         async def run() -> T:
             return await work()
 
         if os.getpid() != self._pid:
             raise BusError("this was opened before a fork; open it again in the child")
-        with self._gate:
+        with self._stop_lock:
             if self._stopping:
                 raise BusError(_CLOSED)
             result = asyncio.run_coroutine_threadsafe(run(), self._loop)
@@ -69,7 +71,7 @@ class _Engine:
             result.cancel()  # after Ctrl-C
 
     def stop(self) -> None:
-        with self._gate:
+        with self._stop_lock:
             if not self._stopping:
                 self._stopping = True
                 self._loop.call_soon_threadsafe(self._stop.set)
@@ -77,17 +79,19 @@ class _Engine:
 
 
 class _BlockingStream(Generic[S, T]):
-    def __init__(self, engine: _Engine, stream: S) -> None:
-        self._engine = engine
+    """Gives a subscription or a watch `with` and `for`, by running each step in its thread."""
+
+    def __init__(self, thread: _LoopThread, stream: S) -> None:
+        self._thread = thread
         self._stream: S = stream
 
     def __enter__(self) -> Self:
-        self._engine.call(self._stream.__aenter__)
+        self._thread.call(self._stream.__aenter__)
         return self
 
     def __exit__(self, *_: object) -> None:
         with contextlib.suppress(BusError):
-            self._engine.call(self._stream.__aexit__)
+            self._thread.call(self._stream.__aexit__)
 
     def __iter__(self) -> Self:
         return self
@@ -99,23 +103,27 @@ class _BlockingStream(Generic[S, T]):
         return item
 
     def get(self, timeout: float | None = None) -> T | None:
-        """The next item, or None if there is none within `timeout` seconds."""
+        """Return the next item, or None if there is none within `timeout` seconds."""
 
         async def take() -> Any:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
                     return await anext(self._stream, None)
 
-        item: T | None = self._engine.call(take)
+        item: T | None = self._thread.call(take)
         return item
 
 
 class BlockingSubscription(_BlockingStream[Subscription, Event]):
+    """A `Subscription` for programs without asyncio, from `BlockingBus.subscribe`."""
+
     def ack(self, event: Event) -> None:
-        self._engine.call(lambda: self._stream.ack(event))
+        self._thread.call(lambda: self._stream.ack(event))
 
 
 class BlockingWatch(_BlockingStream[Watch, Change]):
+    """A `Watch` for programs without asyncio, from `BlockingBus.watch`."""
+
     @property
     def open(self) -> Mapping[ConditionKey, Event]:
         """A copy of the open conditions."""
@@ -123,51 +131,55 @@ class BlockingWatch(_BlockingStream[Watch, Change]):
         async def copy() -> Mapping[ConditionKey, Event]:
             return dict(self._stream.open)
 
-        return self._engine.call(copy)
+        return self._thread.call(copy)
 
 
 class BlockingBus:
-    """From `connect_blocking`. Threads may share it, and a forked child gets its own connection."""
+    """A `Bus` for programs without asyncio, from `connect_blocking`.
+
+    Threads may share it. A forked child gets a connection of its own when it first uses it.
+    """
 
     def __init__(self, opener: Callable[..., Any], timeout: float | None) -> None:
         self._opener = opener
         self._lock = threading.RLock()
         self._closed = False
-        self._engine: _Engine | None = _Engine(partial(opener, timeout=timeout))
+        self._thread: _LoopThread | None = _LoopThread(partial(opener, timeout=timeout))
         _open_buses.add(self)
         _close_at_exit_of_worker(os.getpid())
 
-    def _running(self) -> _Engine:
+    def _ensure_thread(self) -> _LoopThread:
+        """Return the thread. In a forked child, which inherits none, start one first."""
         with self._lock:
             if self._closed:
                 raise BusError(_CLOSED)
-            if self._engine is None:
-                self._engine = _Engine(partial(self._opener, timeout=0))
+            if self._thread is None:
+                self._thread = _LoopThread(partial(self._opener, timeout=0))
                 _close_at_exit_of_worker(os.getpid())
-            return self._engine
+            return self._thread
 
     @property
     def connected(self) -> bool:
-        return self._engine is not None and self._engine.bus.connected
+        return self._thread is not None and self._thread.bus.connected
 
     def publish(
         self, space: str, name: str, severity: Severity | str = Severity.INFO, **options: Any
     ) -> Event:
         """As `Bus.publish`."""
-        engine = self._running()
-        return engine.call(lambda: engine.bus.publish(space, name, severity, **options))
+        thread = self._ensure_thread()
+        return thread.call(lambda: thread.bus.publish(space, name, severity, **options))
 
     def send(self, draft: Draft, *, timeout: float | None = PUBLISH_TIMEOUT_S) -> Event:
         """As `Bus.send`."""
-        engine = self._running()
-        return engine.call(lambda: engine.bus.send(draft, timeout=timeout))
+        thread = self._ensure_thread()
+        return thread.call(lambda: thread.bus.send(draft, timeout=timeout))
 
     def publish_nowait(
         self, space: str, name: str, severity: Severity | str = Severity.INFO, **fields: Any
     ) -> bool:
         """As `Bus.publish_nowait`: it never waits for the bus, and never raises."""
         try:
-            return self._running().bus.publish_nowait(space, name, severity, **fields)
+            return self._ensure_thread().bus.publish_nowait(space, name, severity, **fields)
         except Exception as error:
             log.warning("an event was not published: %s", error)
             return False
@@ -185,21 +197,21 @@ class BlockingBus:
         follow: bool = True,
     ) -> BlockingSubscription:
         """As `Bus.subscribe`, with `with` and `for`, and `get(timeout)`."""
-        engine = self._running()
-        stream = engine.bus.subscribe(filter, start=start, durable=durable, follow=follow)
-        return BlockingSubscription(engine, stream)
+        thread = self._ensure_thread()
+        stream = thread.bus.subscribe(filter, start=start, durable=durable, follow=follow)
+        return BlockingSubscription(thread, stream)
 
     def watch(self, filter: str = "") -> BlockingWatch:
         """As `Bus.watch`, with `with` and `for`, and `get(timeout)`."""
-        engine = self._running()
-        return BlockingWatch(engine, engine.bus.watch(filter))
+        thread = self._ensure_thread()
+        return BlockingWatch(thread, thread.bus.watch(filter))
 
     def close(self) -> None:
         """Wait up to 5 s for events of `publish_nowait`, and disconnect. Also done at exit."""
         with self._lock:
             self._closed = True
-        if self._engine is not None:
-            self._engine.stop()
+        if self._thread is not None:
+            self._thread.stop()
         _open_buses.discard(self)
 
     def __enter__(self) -> Self:
@@ -218,20 +230,19 @@ def connect_blocking(
     timeout: float | None = CONNECT_TIMEOUT_S,
 ) -> BlockingBus:
     """As `connect`, for programs without asyncio."""
-    return BlockingBus(
-        partial(connect, url, credentials=credentials, name=name, role=role), timeout
-    )
+    opener = partial(connect, url, credentials=credentials, name=name, role=role)
+    return BlockingBus(opener, timeout)
 
 
 _open_buses: set[BlockingBus] = set()
 # Finalizing a parent's loop in the child would unregister the parent's sockets: they share epoll.
-_inherited: list[_Engine | None] = []
+_inherited: list[_LoopThread | None] = []
 
 
-def _forget_engines() -> None:
+def _forget_threads_after_fork() -> None:
     for bus in _open_buses:
-        _inherited.append(bus._engine)
-        bus._engine, bus._lock = None, threading.RLock()
+        _inherited.append(bus._thread)
+        bus._thread, bus._lock = None, threading.RLock()
 
 
 def _close_all() -> None:
@@ -241,9 +252,9 @@ def _close_all() -> None:
 
 @cache
 def _close_at_exit_of_worker(pid: int) -> None:
-    """A child of multiprocessing leaves by os._exit, past atexit."""
+    """Close the buses at exit in a child of multiprocessing too, which skips atexit."""
     multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
 
 
-os.register_at_fork(after_in_child=_forget_engines)
+os.register_at_fork(after_in_child=_forget_threads_after_fork)
 atexit.register(_close_all)

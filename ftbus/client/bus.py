@@ -1,4 +1,4 @@
-"""`connect`, and the bus that it gives."""
+"""The SDK's entry point: `connect`, and the `Bus` that it gives."""
 
 import contextlib
 import logging
@@ -105,7 +105,7 @@ class Bus:
         is logged. If the queue overflows, the least severe go first and EVENTS_DROPPED says so.
         """
         try:
-            self._publisher.submit_unwatched(Draft(space, name, severity, **fields))
+            self._publisher.submit_nowait(Draft(space, name, severity, **fields))
         except Exception as error:
             log.warning("an event was not published: %s", error)
             return False
@@ -182,5 +182,5 @@ async def broker_status(bus: Bus) -> tuple[StatusReply, Welcome]:
 
 
 def connection_of(bus: Bus) -> Connection:
-    """For ftbus's own commands, which make requests that the public API does not offer."""
+    """Return the connection, for ftbus's own commands that show whom they are connected to."""
     return bus._connection

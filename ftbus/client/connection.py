@@ -1,4 +1,4 @@
-"""A client's session across reconnects: who is told when the bus comes and goes, and replies."""
+"""A client's lasting connection to the bus, across the sessions that its link opens and loses."""
 
 import asyncio
 import contextlib
@@ -19,25 +19,25 @@ from ftbus.wire import messages
 from ftbus.wire.addresses import client_urls
 from ftbus.wire.credentials import read_credentials
 from ftbus.wire.frames import checked_name
-from ftbus.wire.messages import Envelope, Message, Request
+from ftbus.wire.messages import PROTOCOL, Envelope, Hello, Message, Request
 
 Handler = Callable[[Any], None]
-Replies = dict[int, asyncio.Future[Message | Envelope]]
+PendingReplies = dict[int, asyncio.Future[Message | Envelope]]
 REQUEST_TIMEOUT_S = 30.0
 
 
-class _Process:
-    """Spares each publish a system call."""
+class _CurrentPid:
+    """Holds this process's id, so that a publish can check for a fork without a system call."""
 
     pid = os.getpid()
 
 
-_process = _Process()
-os.register_at_fork(after_in_child=lambda: setattr(_process, "pid", os.getpid()))
+_current = _CurrentPid()
+os.register_at_fork(after_in_child=lambda: setattr(_current, "pid", os.getpid()))
 
 
-class Party(Protocol):
-    """Something that has standing with the broker, and must renew it on each new session."""
+class SessionListener(Protocol):
+    """Has state on the broker, such as a subscription, and restores it in each new session."""
 
     def bus_back(self) -> None: ...
 
@@ -45,6 +45,13 @@ class Party(Protocol):
 
 
 class Connection:
+    """Tracks whether the client has a session, and routes each message that arrives.
+
+    A message with an `id` goes to that stream's handler in `by_id`, or to the request that awaits
+    it. Any other goes to its handler in `by_type`. On a node socket there are two peers: the agent
+    (`node`) may be there while the broker (`up`) is not.
+    """
+
     def __init__(
         self,
         url: str | Sequence[str] | None = None,
@@ -56,41 +63,36 @@ class Connection:
         self.name = checked_name(_program_name() if name is None else name, "a client's name")
         self.instance = secrets.token_hex(8)
         self.welcome: messages.Welcome | None = None  # the latest
-        self.up = False
+        self.up = False  # whether it has a session with a broker
         self.node: messages.AgentGreeting | None = None  # set while on an agent's socket
         self.on_node_change: Callable[[], None] = lambda: None
-        self.failure: BusError | None = None
-        self.parties: dict[Party, None] = {}
-        self.by_id: dict[int, Handler] = {}  # streams and requests
+        self.failure: BusError | None = None  # set once it has ended for good
+        self.parties: dict[SessionListener, None] = {}
+        self.by_id: dict[int, Handler] = {}
         self.by_type: dict[type, Handler] = {
             messages.Pong: self._set_clock,
             messages.Welcome: self._on_welcome,
-            messages.Away: lambda _: self._bus_ended(),
+            messages.Away: lambda _: self._end_session(),
             messages.AgentGreeting: self._on_agent_greeting,
         }
         self.relayed: Handler | None = None  # takes what is for an agent's local programs
         self.ids = itertools.count(1)
         self.loop = asyncio.get_running_loop()
         self._pid = os.getpid()
-        self._offset_s = time.time() - time.monotonic()
+        self._offset_s = time.time() - time.monotonic()  # from the monotonic clock to the bus's
         self._changed = asyncio.Event()
-        self._requests: Replies = {}
-        self._node_requests: Replies = {}
+        self._requests: PendingReplies = {}
+        self._node_requests: PendingReplies = {}
         credentials = credentials or os.environ.get("FTBUS_CREDENTIALS")
-        hello = messages.Hello(
-            messages.PROTOCOL, client=self.name, instance=self.instance, role=role, node=node
-        )
-        self.link = Link(
-            # A node socket grants no role.
-            client_urls(url, node_socket=role is None),
-            read_credentials(Path(credentials)) if credentials else None,
-            hello,
-            self,
-        )
+        hello = Hello(PROTOCOL, client=self.name, instance=self.instance, role=role, node=node)
+        urls = client_urls(url, node_socket=role is None)  # a node socket grants no role
+        key = read_credentials(Path(credentials)) if credentials else None
+        self.link = Link(urls, key, hello, self)
         self.send = self.link.send
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        """Keep the link running during the block, and say goodbye at its end."""
         task = asyncio.create_task(self._run())
         try:
             yield
@@ -102,17 +104,18 @@ class Connection:
                 self.failure = self.failure or BusError("the connection to the bus is closed")
                 task.cancel()
                 await asyncio.wait([task])
-                self._announce()
+                self._notify()
 
     async def _run(self) -> None:
         try:
             await self.link.run()
         except Exception as error:
             self.failure = error if isinstance(error, BusError) else BusError(repr(error))
-            self._announce()
+            self._notify()
 
     def check(self) -> None:
-        if _process.pid != self._pid:
+        """Raise if the connection has ended for good, or was made by a parent process."""
+        if _current.pid != self._pid:
             raise BusError("this connection was made before a fork; connect again in the child")
         if self.failure is not None:
             raise self.failure.with_traceback(None)
@@ -132,7 +135,10 @@ class Connection:
     async def request(
         self, request: Request, timeout: float | None = REQUEST_TIMEOUT_S
     ) -> Envelope:
-        """Raises OutcomeUnknown if the connection breaks before the reply."""
+        """Ask the broker, and return its reply for the caller to `read`.
+
+        Raises Rejected if it refuses, and OutcomeUnknown if the session ends before the reply.
+        """
         self.check()
         await self.wait_up(timeout)
         return await self._exchange(self._requests, request, timeout)
@@ -140,14 +146,14 @@ class Connection:
     async def ask_node(
         self, request: Request, timeout: float | None = REQUEST_TIMEOUT_S
     ) -> Envelope:
-        """A request that the agent answers itself, with or without a broker."""
+        """As `request`, for what the agent answers itself, with or without a broker."""
         self.check()
         if self.node is None:
             raise Unreachable(f"no agent answers at {self.link.url}")
         return await self._exchange(self._node_requests, request, timeout)
 
     async def _exchange(
-        self, pending: Replies, request: Request, timeout: float | None
+        self, pending: PendingReplies, request: Request, timeout: float | None
     ) -> Envelope:
         request_id = next(self.ids)
         reply: asyncio.Future[Message | Envelope] = self.loop.create_future()
@@ -190,10 +196,10 @@ class Connection:
         self._offset_s = message.time - time.monotonic()
 
     def _on_welcome(self, welcome: messages.Welcome) -> None:
-        self._bus_ended()
+        self._end_session()
         self._set_clock(welcome)
         self.welcome, self.up = welcome, True
-        self._announce()
+        self._notify()
 
     def _on_agent_greeting(self, greeting: messages.AgentGreeting) -> None:
         self.link.troubles[self.link.url] = "the agent answers, but it has no broker"
@@ -201,30 +207,31 @@ class Connection:
         self.on_node_change()
 
     def link_ended(self) -> None:
-        self._bus_ended()
+        self._end_session()
         if self.node is not None:
             self.node = None
-            _abandon(self._node_requests)
+            _fail_requests(self._node_requests)
             self.on_node_change()
 
-    def _bus_ended(self) -> None:
+    def _end_session(self) -> None:
         if self.up:
             self.up = False
-            self._announce()
+            self._notify()
 
-    def _announce(self) -> None:
+    def _notify(self) -> None:
+        """Tell all who wait or listen that the session has started or ended."""
         self._changed.set()
         self._changed = asyncio.Event()
         if not self.up:
-            _abandon(self._requests)
-        for party in list(self.parties):
+            _fail_requests(self._requests)
+        for listener in list(self.parties):
             if self.up:
-                party.bus_back()
+                listener.bus_back()
             else:
-                party.bus_away()
+                listener.bus_away()
 
 
-def _abandon(requests: Replies) -> None:
+def _fail_requests(requests: PendingReplies) -> None:
     for reply in requests.values():
         if not reply.done():
             reply.set_result(messages.Away())

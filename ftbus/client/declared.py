@@ -15,7 +15,7 @@ Declarations = Mapping[str, Severity | str] | str | os.PathLike[str]
 
 
 class DeclaredEvents(Generic[Published]):
-    """Made by `Bus.declare` or `BlockingBus.declare`."""
+    """Publishes the declared events of one space by name alone. `Bus.declare` makes one."""
 
     def __init__(self, publish: Callable[..., Published], space: str, events: Declarations) -> None:
         self._publish = publish

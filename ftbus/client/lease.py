@@ -18,7 +18,7 @@ _RELEASE_S = 2.0
 
 @dataclass(frozen=True, slots=True)
 class Lease:
-    """Pass it to `publish`, and the event is stored only while the lease is still yours."""
+    """A lease that you hold. An event published with it is stored only while it lasts."""
 
     name: str
     fence: int  # greater for each new holder
@@ -26,19 +26,20 @@ class Lease:
 
 @contextlib.asynccontextmanager
 async def hold(connection: Connection, name: str, ttl: float) -> AsyncIterator[Lease]:
+    """Wait for the lease, renew it during the block, and cancel the block if it runs out."""
     holder = f"{connection.name[:64]}@{socket.gethostname()}/{secrets.token_hex(4)}"
     request = LeaseRequest(name, holder, ttl)
     fence, expires = await _acquire(connection, request)
     try:
-        async with asyncio.timeout_at(expires) as term:
+        async with asyncio.timeout_at(expires) as deadline:
             request.fence = fence
-            renewing = asyncio.create_task(_renew(connection, request, term))
+            renewing = asyncio.create_task(_renew(connection, request, deadline))
             try:
                 yield Lease(name, fence)
             finally:
                 renewing.cancel()
     except TimeoutError:
-        if term.expired():
+        if deadline.expired():
             raise LeaseLost(f"the lease {name!r} could not be renewed") from None
         raise
     finally:
@@ -48,7 +49,10 @@ async def hold(connection: Connection, name: str, ttl: float) -> AsyncIterator[L
 
 
 async def _acquire(connection: Connection, request: LeaseRequest) -> tuple[int, float]:
-    """The term counts from before the request, so it always ends here before it does there."""
+    """Poll until the lease is granted, and return its fencing number and when it expires.
+
+    The time counts from before the request, so the lease ends here before it does on the broker.
+    """
     loop = asyncio.get_running_loop()
     while True:
         await connection.wait_up(None)
@@ -60,7 +64,8 @@ async def _acquire(connection: Connection, request: LeaseRequest) -> tuple[int, 
         await asyncio.sleep(min(_POLL_S, request.ttl / _RENEWALS_PER_TTL))
 
 
-async def _renew(connection: Connection, request: LeaseRequest, term: asyncio.Timeout) -> None:
+async def _renew(connection: Connection, request: LeaseRequest, deadline: asyncio.Timeout) -> None:
+    """Move the deadline on with each renewal, and to now if the broker refuses one."""
     loop = asyncio.get_running_loop()
     pause = period = request.ttl / _RENEWALS_PER_TTL
     while True:
@@ -75,6 +80,6 @@ async def _renew(connection: Connection, request: LeaseRequest, term: asyncio.Ti
             continue
         except BusError:
             expires = loop.time()
-        if term.expired():
+        if deadline.expired():
             return
-        term.reschedule(expires)
+        deadline.reschedule(expires)

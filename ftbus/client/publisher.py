@@ -1,4 +1,4 @@
-"""Publishing for one client: events share frames, and are resent across reconnects."""
+"""Publishes a client's events: it batches them, resends them, and hands out their receipts."""
 
 import asyncio
 import contextlib
@@ -29,12 +29,20 @@ _RETRY_FULL_S = 1.0
 _EARLY_BATCH = 128
 
 
-class _Caller(Struct, gc=False):
+class _ReceiptWaiter(Struct, gc=False):
+    """The caller of `publish` that waits for an event's receipt, and until when."""
+
     receipt: asyncio.Future[Event]
     deadline: float
 
 
 class Publisher:
+    """Holds a client's events until the broker has answered each.
+
+    An event of `submit` goes straight into the outbox, with a `_ReceiptWaiter` as its tag. One of
+    `submit_nowait` has no tag, and waits in the bounded backlog until the outbox has room.
+    """
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._loop = asyncio.get_running_loop()
@@ -42,13 +50,13 @@ class Publisher:
         self._outbox = Outbox()
         self._backlog = Backlog()  # of events that nobody waits for
         self._backlog_lock = threading.Lock()
-        self._handed: deque[Parcel] = deque()  # on their way into it
-        self._woken = False
-        self._pump_due = False
-        self._alarm: asyncio.TimerHandle | None = None  # one for all deadlines: timers are costly
-        self._alarm_at = math.inf
-        self._settled = asyncio.Event()
-        self._log: str | None = None
+        self._incoming: deque[Parcel] = deque()  # on their way into it
+        self._woken = False  # the loop has been asked, maybe from another thread, to send
+        self._send_due = False
+        self._timer: asyncio.TimerHandle | None = None  # one for all deadlines: timers are costly
+        self._timer_at = math.inf
+        self._drained = asyncio.Event()
+        self._log: str | None = None  # the id of the log that the last session had
         self._opened: dict[ConditionKey, bytes] = {}  # to open again on a new log
         connection.parties[self] = None
         connection.by_type[Receipts] = self._on_receipts
@@ -60,66 +68,68 @@ class Publisher:
         lease: Lease | None,
         timeout: float | None,
     ) -> asyncio.Future[Event]:
+        """Check and queue an event. The future gives it as stored, or says why it was not."""
         self._connection.check()
-        parcel = _wrap(event, expect, lease)
+        parcel = _prepare(event, expect, lease)
         deadline = math.inf if timeout is None else self._loop.time() + timeout
         receipt: asyncio.Future[Event] = self._loop.create_future()
-        parcel.tag = _Caller(receipt, deadline)
-        if self._handed or self._backlog:
+        parcel.tag = _ReceiptWaiter(receipt, deadline)
+        if self._incoming or self._backlog:
             self._take_backlog(BACKLOG_EVENTS)  # they were published first
         self._outbox.add(parcel)
-        if deadline < self._alarm_at:
-            self._set_alarm(deadline)
+        if deadline < self._timer_at:
+            self._set_timer(deadline)
         if len(self._outbox.waiting) == _EARLY_BATCH:
-            self._pump()
-        elif not self._pump_due:
-            self._pump_due = True
-            self._loop.call_soon(self._pump)
+            self._send()
+        elif not self._send_due:
+            self._send_due = True
+            self._loop.call_soon(self._send)
         return receipt
 
-    def submit_unwatched(self, draft: Draft) -> None:
-        """Safe from any thread, and from a signal handler."""
+    def submit_nowait(self, draft: Draft) -> None:
+        """Queue an event that nobody waits for. It is safe in any thread or signal handler."""
         self._connection.check()
-        parcel = _wrap(self.drafted(draft), draft.expect)
-        self._handed.append(parcel)
+        parcel = _prepare(self.drafted(draft), draft.expect)
+        self._incoming.append(parcel)
         # Never wait for the lock: this may be a signal handler that has interrupted its holder.
         if self._backlog_lock.acquire(blocking=False):
             try:
-                self._shelve_handed()
+                self._queue_incoming()
             finally:
                 self._backlog_lock.release()
         if not self._woken:
             self._woken = True
             self._loop.call_soon_threadsafe(self._wake)
 
-    def _shelve_handed(self) -> None:
-        while self._handed:
-            self._backlog.add(self._handed.popleft())
+    def _queue_incoming(self) -> None:
+        while self._incoming:
+            self._backlog.add(self._incoming.popleft())
 
     def _wake(self) -> None:
         self._woken = False
-        self._pump()
+        self._send()
 
     @property
-    def _unwatched_waiting(self) -> int:
-        return len(self._handed) + len(self._backlog)
+    def _backlog_size(self) -> int:
+        return len(self._incoming) + len(self._backlog)
 
     def drafted(self, draft: Draft) -> RawEvent:
         return wire.drafted(draft, next(self.ids), self._connection.name, time.time())
 
     def _take_backlog(self, window: int) -> None:
+        """Move events from the backlog to the outbox, until that holds `window` of them."""
         with self._backlog_lock:
-            self._shelve_handed()
+            self._queue_incoming()
             if len(self._outbox) < window and (report := self._backlog.take_loss_report()):
-                self._outbox.add(_wrap(self.drafted(report)))
+                self._outbox.add(_prepare(self.drafted(report)))
             while self._backlog and len(self._outbox) < window:
                 self._outbox.add(self._backlog.take())
 
-    def _pump(self) -> None:
-        self._pump_due = False
+    def _send(self) -> None:
+        self._send_due = False
         if not self._connection.up:
             return
-        if self._unwatched_waiting:
+        if self._backlog_size:
             self._take_backlog(limits.WINDOW_EVENTS)
         self._outbox.number_waiting()
         for message in self._outbox.batches():
@@ -138,29 +148,32 @@ class Publisher:
                     _fail(parcel, rejection(receipt.code, receipt.reason))
             else:
                 self._confirm(parcels, receipt)
-        if self._outbox.waiting or self._unwatched_waiting:
-            self._pump()
+        if self._outbox.waiting or self._backlog_size:
+            self._send()
         elif not self._outbox:
-            self._settled.set()
+            self._drained.set()
 
     def _confirm(self, parcels: list[Parcel], receipt: Receipt) -> None:
-        """Fill in what the broker did, which spares it sending the events back."""
+        """Give the callers their stored events, rebuilt here so the broker need not send them."""
         welcome = self._connection.welcome
         assert welcome is not None
         user, role, node = welcome.user, welcome.role, welcome.node
         stored, owner, shift = receipt.stored, receipt.owner or None, receipt.seq - receipt.n
         for parcel in parcels:
-            event, caller = parcel.event, parcel.tag
+            event, waiter = parcel.event, parcel.tag
             assert event is not None
             if event.condition is not None:
                 self._note_condition(event, parcel)
-            if caller is not None and not caller.receipt.done():
+            if waiter is not None and not waiter.receipt.done():
                 event.seq, event.stored, event.owner = parcel.number + shift, stored, owner
                 event.user, event.role, event.node = user, role, node or event.node
-                caller.receipt.set_result(to_event(event))
+                waiter.receipt.set_result(to_event(event))
 
     def _note_condition(self, event: RawEvent, parcel: Parcel) -> None:
-        """Those in ftbus's own spaces, or under a lease, are for a controller to reconcile."""
+        """Remember which conditions this client holds open, for `_reopen_conditions`.
+
+        Those in ftbus's own spaces or under a lease are left out: a controller reconciles them.
+        """
         key, fenced = event.key, parcel.terms and parcel.terms.lease is not None
         assert key is not None
         self._opened.pop(key, None)
@@ -170,9 +183,11 @@ class Publisher:
                 del self._opened[next(iter(self._opened))]
 
     def _reopen_conditions(self) -> None:
-        """After a restore or a wipe. One that is about to change again is left to that event."""
-        pending = (*self._outbox.flying, *self._outbox.waiting)
-        changing = {parcel.event.key for parcel in pending if parcel.event}
+        """Publish this client's open conditions again, since a restore or a wipe lost them.
+
+        A condition that a queued event is about to change is left to that event.
+        """
+        changing = {parcel.event.key for parcel in self._outbox if parcel.event}
         for key, body in self._opened.items():
             if key not in changing:
                 event = wire.read(body)
@@ -181,9 +196,9 @@ class Publisher:
                 self._outbox.add(Parcel(wire.write(event), event.severity, event=event))
 
     def _on_disk_full(self, code: str, reason: str) -> None:
-        """Tell those who wait, and keep the rest for later, all under a new producer."""
+        """Fail the events that have a waiting caller, and retry the rest as a new producer."""
         old, self._outbox = self._outbox, Outbox()
-        for parcel in (*old.flying, *old.waiting):
+        for parcel in old:
             if parcel.sends > 1:
                 # An earlier connection may have carried it, so it cannot take a new number.
                 _fail(parcel, OutcomeUnknown(f"an event was sent twice, and then {reason}"))
@@ -192,26 +207,28 @@ class Publisher:
                 self._outbox.add(parcel)
             else:
                 _fail(parcel, rejection(code, reason))
-        self._loop.call_later(_RETRY_FULL_S, self._pump)
+        self._loop.call_later(_RETRY_FULL_S, self._send)
 
-    def _set_alarm(self, deadline: float) -> None:
-        if self._alarm:
-            self._alarm.cancel()
-        self._alarm_at = deadline
-        self._alarm = self._loop.call_at(deadline, self._expire) if deadline < math.inf else None
+    def _set_timer(self, deadline: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer_at = deadline
+        self._timer = self._loop.call_at(deadline, self._expire) if deadline < math.inf else None
 
     def _expire(self) -> None:
-        now, earliest = max(self._loop.time(), self._alarm_at), math.inf
-        for parcel in (*self._outbox.flying, *self._outbox.waiting):
+        """Fail the events whose deadline has passed, and set the timer for the next."""
+        now, earliest = max(self._loop.time(), self._timer_at), math.inf
+        for parcel in self._outbox:
             if parcel.tag is None:
                 continue
             if parcel.tag.deadline <= now or parcel.tag.receipt.done():
                 self._give_up(parcel, self._connection.link.unreachable())
             else:
                 earliest = min(earliest, parcel.tag.deadline)
-        self._set_alarm(max(earliest, now + 0.01))
+        self._set_timer(max(earliest, now + 0.01))
 
     def _give_up(self, parcel: Parcel, unsent: BusError) -> None:
+        """Fail an event: with `unsent` if it never left, and otherwise as OutcomeUnknown."""
         if self._outbox.withdraw(parcel):
             _fail(parcel, unsent)
         else:
@@ -219,41 +236,39 @@ class Publisher:
 
     def bus_back(self) -> None:
         # A caller that was cancelled while the bus was away no longer wants its event sent.
-        for parcel in [
-            each for each in self._outbox.waiting if each.tag and each.tag.receipt.done()
-        ]:
-            self._outbox.withdraw(parcel)
+        for parcel in self._outbox:
+            if parcel.tag and parcel.tag.receipt.done():
+                self._outbox.withdraw(parcel)
         if (welcome := self._connection.welcome) and welcome.log != self._log:
             self._log = welcome.log
             self._reopen_conditions()
         self._outbox.rewind()
-        self._pump()
+        self._send()
 
     def bus_away(self) -> None:
         if failure := self._connection.failure:
-            for parcel in (*self._outbox.flying, *self._outbox.waiting):
+            for parcel in self._outbox:
                 if parcel.tag is not None:
                     self._give_up(parcel, failure)
-            self._set_alarm(math.inf)
-            self._settled.set()
+            self._set_timer(math.inf)
+            self._drained.set()
 
     async def drain(self, timeout: float) -> None:
-        """Before closing, give the events that nobody waits for their chance."""
+        """Wait a while for the receipts of the events that no caller waits for, before closing."""
 
-        def unwatched() -> int:
-            parcels = (*self._outbox.flying, *self._outbox.waiting)
-            return self._unwatched_waiting + sum(parcel.tag is None for parcel in parcels)
+        def unconfirmed() -> int:
+            return self._backlog_size + sum(parcel.tag is None for parcel in self._outbox)
 
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                while unwatched() and not self._connection.failure:
-                    self._settled.clear()
-                    await self._settled.wait()
-        if left := unwatched():
+                while unconfirmed() and not self._connection.failure:
+                    self._drained.clear()
+                    await self._drained.wait()
+        if left := unconfirmed():
             log.warning("closing with %d events that the bus has not acknowledged", left)
 
 
-def _wrap(given: RawEvent, expect: Expectation = None, lease: Lease | None = None) -> Parcel:
+def _prepare(given: RawEvent, expect: Expectation = None, lease: Lease | None = None) -> Parcel:
     event, body = wire.from_caller(given)
     terms = None if expect is None else EventTerms(body, expected_seq(expect))
     if lease is not None:

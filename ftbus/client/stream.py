@@ -1,9 +1,9 @@
-"""What subscriptions and watches share: opening, resuming, waiting and closing."""
+"""What subscriptions and watches share: opening, resuming, flow control and closing."""
 
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Self
+from typing import NamedTuple, Self
 
 from ftbus import limits
 from ftbus.client.connection import Connection
@@ -12,7 +12,12 @@ from ftbus.events.filters import parse_filter
 from ftbus.wire.messages import CancelStream, Credit, Envelope, ErrorReply, Message
 
 
-class Stream(ABC):
+class ClientStream(ABC):
+    """A stream that is opened again in each new session, for as long as it is entered.
+
+    A subclass says how to open it, and stores what arrives. Its reader waits until that is there.
+    """
+
     def __init__(self, connection: Connection, filter: str) -> None:
         if not isinstance(filter, str):
             raise InvalidInput(f"a filter is text, such as 'severity>=error', not {filter!r}")
@@ -24,21 +29,23 @@ class Stream(ABC):
         self._confirmed = False
         self._error: BusError | None = None
         self._waiters: list[asyncio.Future[None]] = []
-        self._owed_bytes = 0
-        self._party = _Party(self._resume, self._suspend)
+        self._owed_bytes = 0  # taken by the reader, and not yet returned as credit
+        self._callbacks = _SessionCallbacks(self._resume, self._suspend)
 
     @abstractmethod
-    def _opening(self) -> Message: ...
+    def _opening_message(self) -> Message:
+        """Return the message that opens the stream under `_id`, from where it has got to."""
 
     @abstractmethod
-    def _receive(self, message: Message | Envelope) -> None: ...
+    def _receive(self, message: Message | Envelope) -> None:
+        """Store what a message brings, and set `_confirmed` once the stream is usable."""
 
     async def __aenter__(self) -> Self:
         if self._entered:
             raise BusError("a subscription or watch can be entered only once")
         self._connection.check()
         self._entered = True
-        self._connection.parties[self._party] = None
+        self._connection.parties[self._callbacks] = None
         if self._connection.up:
             self._resume()
         try:
@@ -57,14 +64,14 @@ class Stream(ABC):
     def _leave(self) -> None:
         if self._id:
             self._connection.send(CancelStream(self._id))
-        self._connection.parties.pop(self._party, None)
+        self._connection.parties.pop(self._callbacks, None)
         self._error = self._error or BusError("this subscription or watch is closed")
         self._suspend()
 
     def _resume(self) -> None:
         self._id, self._owed_bytes = next(self._connection.ids), 0
         self._connection.by_id[self._id] = self._on_message
-        self._connection.send(self._opening())
+        self._connection.send(self._opening_message())
 
     def _suspend(self) -> None:
         self._connection.by_id.pop(self._id, None)
@@ -84,7 +91,7 @@ class Stream(ABC):
                 waiter.set_result(None)
         self._waiters.clear()
 
-    def _repay(self, size: int, *, at_once: bool = False) -> None:
+    def _return_credit(self, size: int, *, at_once: bool = False) -> None:
         """Give the broker credit for what the reader has taken."""
         self._owed_bytes += size
         if self._id and self._owed_bytes >= (1 if at_once else limits.CREDIT_BYTES // 4):
@@ -93,10 +100,10 @@ class Stream(ABC):
 
     async def _until(self, ready: Callable[[], object]) -> None:
         while not ready():
-            await self._news()
+            await self._next_wakeup()
 
-    def _news(self) -> asyncio.Future[None]:
-        """Done with the next message, or when the bus comes or goes."""
+    def _next_wakeup(self) -> asyncio.Future[None]:
+        """Return a future that is done at the next message, or when a session starts or ends."""
         if not self._entered:
             raise BusError("enter a subscription or watch with `async with` before reading it")
         self._connection.check()
@@ -108,9 +115,8 @@ class Stream(ABC):
         return waiter
 
 
-class _Party:
-    """Keeps the connection's callbacks out of the public classes."""
+class _SessionCallbacks(NamedTuple):
+    """A `SessionListener` for a stream, so that the public classes need no such methods."""
 
-    def __init__(self, back: Callable[[], None], away: Callable[[], None]) -> None:
-        self.bus_back = back
-        self.bus_away = away
+    bus_back: Callable[[], None]
+    bus_away: Callable[[], None]

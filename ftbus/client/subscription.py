@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from ftbus import limits
 from ftbus.client.connection import Connection
-from ftbus.client.stream import Stream
+from ftbus.client.stream import ClientStream
 from ftbus.errors import BusError, EventsMissed, InvalidInput
 from ftbus.events.event import Event
 from ftbus.wire import messages
@@ -20,8 +20,12 @@ Start = Literal["now", "first"] | int | datetime
 _SAVE_CURSOR_S = 5.0
 
 
-class Subscription(Stream):
-    """Made by `Bus.subscribe`. Enter it with `async with`, and read it with `async for`."""
+class Subscription(ClientStream):
+    """The events that match a filter. Enter it with `async with`, and read it with `async for`.
+
+    `Bus.subscribe` makes one. It keeps its position in the log, and resumes there after a
+    reconnect, so that no event is repeated or silently skipped.
+    """
 
     def __init__(
         self, connection: Connection, filter: str, start: Start, durable: str | None, follow: bool
@@ -41,10 +45,10 @@ class Subscription(Stream):
         self._unacked: OrderedDict[int, str] = OrderedDict()  # seq -> id
         self._ack_due = False
 
-    def _opening(self) -> OpenSubscription:
+    def _opening_message(self) -> OpenSubscription:
         start = self._start
         if self._received is not None:
-            start = {"log": self._log, "after": self._received, "acked": self._settled()}
+            start = {"log": self._log, "after": self._received, "acked": self._acked_through()}
         credit = max(0, limits.CREDIT_BYTES - self._inbox_bytes)
         return OpenSubscription(
             id=self._id, filter=self._filter, durable=self._durable, credit=credit, **start
@@ -71,16 +75,16 @@ class Subscription(Stream):
             # Numbers of the old log mean nothing in the new one, so they must never be acked.
             self._inbox.clear()
             self._unacked.clear()
-            self._repay(self._inbox_bytes, at_once=True)
+            self._return_credit(self._inbox_bytes, at_once=True)
             self._inbox_bytes, self._taken = 0, message.seq
         self._log, self._received = message.log, message.seq
 
     async def __anext__(self) -> Event:
-        """Raises EventsMissed once for each gap; iterate again to go on after it."""
+        """Return the next event. Raises EventsMissed once for each gap; iterate again to go on."""
         while not self._inbox:
             if self._has_ended():
                 raise StopAsyncIteration
-            await self._news()
+            await self._next_wakeup()
         item = self._inbox.popleft()
         if not isinstance(item, bytes):
             self._taken = item.seq
@@ -91,7 +95,7 @@ class Subscription(Stream):
             self._inbox.appendleft(item)
             raise StopAsyncIteration
         self._inbox_bytes -= len(item)
-        self._repay(len(item))
+        self._return_credit(len(item))
         self._taken = event.seq
         if self._durable is not None:
             self._unacked[event.seq] = event.id
@@ -110,7 +114,8 @@ class Subscription(Stream):
             del self._unacked[event.seq]
             self._ack_soon()
 
-    def _settled(self) -> int:
+    def _acked_through(self) -> int:
+        """Return the seq up to which the reader has dealt with every event."""
         if self._unacked:
             return next(iter(self._unacked)) - 1
         return self._taken if self._inbox else self._received or 0
@@ -123,7 +128,7 @@ class Subscription(Stream):
     def _send_ack(self) -> None:
         self._ack_due = False
         if self._id:
-            self._connection.send(messages.Ack(self._id, self._settled()))
+            self._connection.send(messages.Ack(self._id, self._acked_through()))
 
     async def __aexit__(self, *_: object) -> None:
         try:

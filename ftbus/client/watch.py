@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 
 from ftbus.client.connection import Connection
-from ftbus.client.stream import Stream
+from ftbus.client.stream import ClientStream
 from ftbus.events.event import ConditionKey, Event
 from ftbus.wire.events import decode
 from ftbus.wire.messages import ChangeBatch, Envelope, Message, OpenWatch
@@ -28,16 +28,20 @@ class Change:
     ended: bool
 
 
-class Watch(Stream):
-    """Made by `Bus.watch`. Enter it with `async with`, and read it with `async for`."""
+class Watch(ClientStream):
+    """The open conditions that match a filter. Enter it with `async with`.
+
+    `Bus.watch` makes one. Read `open`, or the changes with `async for`. After a reconnect it gets a
+    new snapshot, and reports how that differs from the view that it had.
+    """
 
     def __init__(self, connection: Connection, filter: str) -> None:
         super().__init__(connection, filter)
         self._open: dict[ConditionKey, Event] = {}
         self._changes: deque[Change] = deque()
         self._arriving: list[tuple[Event, bool]] = []  # held back until the view is whole
-        self._synced_id = 0
-        self._unreported = False
+        self._synced_id = 0  # the id of the stream whose snapshot `open` is built on
+        self._unreported = False  # a snapshot has come since `changes` last returned
 
     @property
     def open(self) -> Mapping[ConditionKey, Event]:
@@ -62,7 +66,7 @@ class Watch(Stream):
         await self._until(lambda: self._changes)
         return self._changes.popleft()
 
-    def _opening(self) -> Message:
+    def _opening_message(self) -> Message:
         self._arriving = []
         return OpenWatch(self._id, self._filter)
 
@@ -71,7 +75,7 @@ class Watch(Stream):
             return
         ended = set(message.ended)
         self._arriving += [(decode(data), at in ended) for at, data in enumerate(message.events)]
-        self._repay(sum(map(len, message.events)))
+        self._return_credit(sum(map(len, message.events)))
         if message.seq is None:
             return
         arrived, self._arriving = self._arriving, []
@@ -84,7 +88,7 @@ class Watch(Stream):
             self._merge_unread()
 
     def _difference(self, snapshot: list[tuple[Event, bool]]) -> list[tuple[Event, bool]]:
-        """What turns the view from before a reconnect into a new snapshot."""
+        """Return the changes that turn the view from before a reconnect into the snapshot."""
         latest = {event.key: (event, ended) for event, ended in snapshot}
         gone = [(event, True) for key, event in self._open.items() if key not in latest]
         return gone + [
@@ -103,7 +107,7 @@ class Watch(Stream):
             self._changes.append(Change(key, event, previous, ended))
 
     def _merge_unread(self) -> None:
-        """A reader that is far behind, or reads only `open`, gets one change for each condition."""
+        """Keep one change for each condition, for a reader that is far behind or reads `open`."""
         merged: dict[ConditionKey, Change] = {}
         for change in self._changes:
             first = merged.pop(change.key, change)

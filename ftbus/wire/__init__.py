@@ -1,1 +1,16 @@
-"""What goes over a socket, and the sockets. docs/protocol.md is the specification."""
+"""What goes over a socket, and the sockets themselves. docs/protocol.md is the specification.
+
+The formats, from the outside in:
+
+- `frames.py` packs a list of messages into one ZeroMQ frame, and unpacks it.
+- `messages.py` defines each message as a struct.
+- `events.py` encodes and checks the events that messages carry, and `payloads.py` their payloads.
+
+The sockets:
+
+- `router.py` is the listening side, for brokers and agents.
+- `transport.py` is the interface of a client's side. `curve.py` implements it with libzmq for
+  encrypted TCP, and `plain.py` without libzmq for everything else.
+- `reader.py` drives libzmq's sockets from asyncio.
+- `addresses.py` says where to connect, and `credentials.py` with which key.
+"""

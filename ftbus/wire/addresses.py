@@ -1,4 +1,4 @@
-"""Where brokers and node sockets are."""
+"""The URLs of brokers and node sockets: their defaults, and what makes one valid."""
 
 import os
 import re
@@ -13,11 +13,12 @@ _TCP = re.compile(r"tcp://(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9*][A-Za-z0-9_.-]*):([0-9
 
 
 def own_broker_socket() -> Path:
+    """Return where this user's own broker listens, if it is given no address."""
     return _own_folder() / "broker.sock"
 
 
 def own_node_socket() -> Path:
-    """For an ordinary user who tries an agent out, and cannot make the system's socket."""
+    """Return where an agent listens if it may not write to /run, as when it is not root."""
     return _own_folder() / NODE_SOCKET.name
 
 
@@ -45,7 +46,7 @@ def checked_url(url: str) -> str:
 
 
 def client_urls(url: str | Sequence[str] | None, *, node_socket: bool = True) -> list[str]:
-    """The addresses to try, in order: those given, or FTBUS_URL, or the local defaults."""
+    """Return the addresses to try, in order: those given, FTBUS_URL, or the local defaults."""
     url = url or os.environ.get("FTBUS_URL")
     if not url:
         nodes = [NODE_SOCKET, *filter(Path.exists, [own_node_socket()])] if node_socket else []

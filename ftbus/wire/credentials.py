@@ -1,10 +1,12 @@
-"""A client's credentials file: its CURVE secret key, and the public key of its bus."""
+"""CURVE keys: the credentials file that a client holds, and what the broker keeps of it."""
 
 import json
 import os
 import struct
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+
+from msgspec import Struct
 
 from ftbus.errors import InvalidInput
 from ftbus.textfile import read_json
@@ -14,6 +16,8 @@ FORMAT = 1
 
 @dataclass(frozen=True, slots=True)
 class Credentials:
+    """A client's name and secret key, and the public key of the bus that it is for."""
+
     name: str
     bus_key: str
     secret_key: str = field(repr=False)
@@ -35,15 +39,14 @@ class Credentials:
         partial.replace(path)
 
 
-@dataclass(frozen=True, slots=True)
-class Key:
+class Key(Struct, frozen=True):
     """A client's public key as the broker knows it, with the rights that it gives."""
 
     name: str
     public_key: str
     role: str
-    node: str | None = None
-    spaces: tuple[str, ...] = ()
+    node: str | None = None  # an agent's
+    spaces: tuple[str, ...] = ()  # a publisher's
     created: float = 0.0
     created_by: str = ""
     revoked: bool = False  # it is remembered, so that its file can never be admitted again
@@ -59,6 +62,7 @@ def is_curve_key(text: object) -> bool:
 
 
 def read_credentials(path: Path) -> Credentials:
+    """Read and check a credentials file. Raises InvalidInput, which never quotes a key."""
     fields = read_json(path)
     if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
         raise InvalidInput(f"{path} is not a credentials file from `ftbus keys create`")

@@ -1,4 +1,4 @@
-"""A line with CURVE, which is libzmq's work: a DEALER socket, with its own reconnecting off."""
+"""The encrypted transport, for TCP. libzmq does the CURVE handshake and the encryption."""
 
 import contextlib
 import itertools
@@ -11,32 +11,34 @@ from zmq.utils.monitor import parse_monitor_message
 
 from ftbus.errors import InvalidInput
 from ftbus.wire.credentials import Credentials
-from ftbus.wire.line import LINGER_S, Hangup, OnFrame, OnHangup
-from ftbus.wire.reader import NOBLOCK, Reader
+from ftbus.wire.reader import NOBLOCK, SocketReader
+from ftbus.wire.transport import LINGER_S, CloseReason, OnClose, OnFrame
 
-_HANGUPS: dict[int, Hangup] = {
-    zmq.EVENT_CLOSED: Hangup.NOT_LISTENING,
-    zmq.EVENT_HANDSHAKE_FAILED_AUTH: Hangup.KEY_REFUSED,
-    zmq.EVENT_DISCONNECTED: Hangup.CLOSED,
-    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: Hangup.CLOSED,
-    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: Hangup.CLOSED,
+_CLOSE_REASONS: dict[int, CloseReason] = {
+    zmq.EVENT_CLOSED: CloseReason.NOT_LISTENING,
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH: CloseReason.KEY_REFUSED,
+    zmq.EVENT_DISCONNECTED: CloseReason.CLOSED,
+    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: CloseReason.CLOSED,
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: CloseReason.CLOSED,
 }
 _monitor_numbers = itertools.count()
 
 
 @cache
 def _context(pid: int) -> zmq.Context[zmq.Socket[bytes]]:
-    """One for each process, since a context does not survive a fork."""
+    """Return this process's context. A context does not survive a fork."""
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
     context.set(zmq.MAX_SOCKETS, 65535)
     return context
 
 
-class CurveLine:
+class CurveTransport:
+    """A DEALER socket with its own reconnecting off, and a monitor that reports its end."""
+
     def __init__(
-        self, url: str, credentials: Credentials, on_frame: OnFrame, on_hangup: OnHangup
+        self, url: str, credentials: Credentials, on_frame: OnFrame, on_close: OnClose
     ) -> None:
-        self._on_hangup = on_hangup
+        self._on_close = on_close
         socket = self._socket = _context(os.getpid()).socket(zmq.DEALER)
         socket.linger = 0
         socket.reconnect_ivl = -1
@@ -45,21 +47,21 @@ class CurveLine:
         socket.curve_serverkey = credentials.bus_key.encode()
         socket.curve_secretkey = credentials.secret_key.encode()
         socket.curve_publickey = credentials.public_key.encode()
-        monitor = socket.get_monitor_socket(
-            sum(_HANGUPS), f"inproc://line-{next(_monitor_numbers)}"
-        )
-        self._watcher = Reader(monitor, lambda: self._hang_up(monitor.recv_multipart(NOBLOCK)))
-        self._reader = Reader(socket, lambda: on_frame(socket.recv(NOBLOCK)))
+        address = f"inproc://monitor-{next(_monitor_numbers)}"
+        monitor = socket.get_monitor_socket(sum(_CLOSE_REASONS), address)
+        self._monitor = SocketReader(monitor, lambda: self._report_close(monitor))
+        self._reader = SocketReader(socket, lambda: on_frame(socket.recv(NOBLOCK)))
         try:
             socket.connect(url)
         except zmq.ZMQError as error:
             self.close(linger=False)
             raise InvalidInput(f"bad URL {url!r}: {zmq.strerror(error.errno or 0)}") from None
 
-    def _hang_up(self, report: list[bytes]) -> None:
+    def _report_close(self, monitor: zmq.Socket[bytes]) -> None:
+        report = monitor.recv_multipart(NOBLOCK)
         while self._reader.readable():
-            self._reader.read_now()  # last words, such as the reason for a refusal
-        self._on_hangup(_HANGUPS[parse_monitor_message(report)["event"]])
+            self._reader.read_now()  # the last frames may give the reason for a refusal
+        self._on_close(_CLOSE_REASONS[parse_monitor_message(report)["event"]])
 
     def send(self, frames: Iterable[bytes]) -> None:
         with contextlib.suppress(zmq.Again):
@@ -74,5 +76,5 @@ class CurveLine:
         if linger:
             self._socket.linger = int(1000 * LINGER_S)
         self._socket.disable_monitor()
-        self._watcher.close()
+        self._monitor.close()
         self._reader.close()

@@ -1,4 +1,8 @@
-"""Events as bytes. An event is checked where it enters, and trusted from then on."""
+"""Encodes, checks and decodes events. An event is checked where it enters, and then trusted.
+
+An event has three forms. A program gives a `Draft` and gets an `Event`. Between them it is a
+`RawEvent`, which `write` and `read` turn into bytes and back.
+"""
 
 import itertools
 import re
@@ -21,7 +25,7 @@ from ftbus.wire.frames import unpack
 
 _NAMES = ("id", "node", "client", "job", "attempt", "owner", "condition", "cause")
 _WORDS = f"letters, digits and _, {limits.WORD_CHARS} characters at most"
-_ADVICE = {
+_RULE_FOR_FIELD = {
     "time": "must be Unix seconds, from 1970 on",
     "space": f"must be region.category.component: {_WORDS}",
     "name": f"must be {_WORDS}",
@@ -38,8 +42,11 @@ _Word = Annotated[str, Meta(max_length=limits.WORD_CHARS)]
 _Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_CHARS)]
 
 
-class _Bounded(RawEvent, kw_only=True):
-    """Only what enters is held to the limits, so that they can change under a stored event."""
+class _IncomingEvent(RawEvent, kw_only=True):
+    """An event with the limits on its fields.
+
+    Only what enters is held to them, so a stored event stays readable if a limit is lowered.
+    """
 
     id: _Name
     time: Annotated[float, Meta(ge=0, lt=2e10)]
@@ -55,25 +62,25 @@ class _Bounded(RawEvent, kw_only=True):
     cause: _Name | None = None
 
 
-def _plain(value: object) -> object:
-    """What msgspec does not know, as something that it does. The check that follows decides."""
+def _to_encodable(value: object) -> object:
+    """Replace a type that msgspec cannot encode, so that the check after it names the field."""
     if isinstance(value, str):
         return str.__str__(value)
     return list(value) if isinstance(value, Collection) else {}
 
 
-write = msgspec.msgpack.Encoder(enc_hook=_plain).encode
+write = msgspec.msgpack.Encoder(enc_hook=_to_encodable).encode
 read = msgspec.msgpack.Decoder(RawEvent).decode
-_read_bounded = msgspec.msgpack.Decoder(_Bounded).decode
+_read_incoming = msgspec.msgpack.Decoder(_IncomingEvent).decode
 
 
 def event_ids() -> Iterator[str]:
-    """Ids that are unique across publishers, and far cheaper than a UUID each."""
+    """Return a source of ids that are unique across publishers, and cheaper than UUIDs."""
     return map(f"{secrets.token_hex(8)}-%x".__mod__, itertools.count(1))
 
 
 def drafted(draft: Draft | Event, event_id: str, client: str | None, now: float) -> RawEvent:
-    """Only its payload is checked yet: it is for `from_caller`."""
+    """Complete a draft. Only its time and payload are checked: `from_caller` does the rest."""
     if draft.time is not None and getattr(draft.time, "tzinfo", None) is None:
         raise InvalidInput("bad event: time must be a datetime with a time zone")
     return RawEvent(
@@ -105,13 +112,13 @@ def from_caller(given: RawEvent) -> tuple[RawEvent, bytes]:
 
 
 def from_draft(draft: Draft, event_id: str, client: str | None, now: float) -> tuple[Event, bytes]:
-    """The event that a draft will become, and its bytes."""
+    """Check a draft, and return the event that it will become, with its bytes."""
     event, body = from_caller(drafted(draft, event_id, client, now))
     return to_event(event), body
 
 
 def from_publisher(body: object) -> RawEvent:
-    """Check what a publisher sent, and drop what it may not give, or this version does not know."""
+    """Check what a publisher sent. Drop the broker's own fields, and any unknown ones."""
     if type(body) is not bytes:
         raise InvalidInput("bad event: it must be sent as msgpack inside a bin")
     event = _checked(body)
@@ -121,45 +128,47 @@ def from_publisher(body: object) -> RawEvent:
 
 
 def _checked(body: bytes, given: RawEvent | None = None) -> RawEvent:
+    """Decode and check an event. `given` is what it was encoded from, for error messages."""
     payloads.check_size(len(body))
     try:
-        event = _read_bounded(body)
+        event = _read_incoming(body)
     except (ValueError, RecursionError) as error:
-        raise _unreadable(body, error, given) from None
-    _check_kind(event.space, event.name)
+        raise _explain_failure(body, error, given) from None
+    _check_space_and_name(event.space, event.name)
     names = f"{event.id}{event.node or ''}{event.client or ''}{event.job or ''}"
     if event.attempt or event.owner or event.condition or event.cause:
         names += f"{event.attempt}{event.owner}{event.condition}{event.cause}"
-    # Far quicker than the pattern, and stricter.
+    # This test is far quicker than the pattern, and stricter, so the pattern is rarely needed.
     if not names.isprintable():
         for field in _NAMES:
             if (value := getattr(event, field)) and not re.fullmatch(NAME_PATTERN, value):
-                raise _bad(field, f"not {value!r:.80}")
+                raise _bad_field(field, f"not {value!r:.80}")
     if event.closes and event.condition is None:
         raise InvalidInput("bad event: it closes a condition, but names none")
     return event
 
 
 @lru_cache(maxsize=1024)
-def _check_kind(space: str, name: str) -> None:
+def _check_space_and_name(space: str, name: str) -> None:
     if not re.fullmatch(SPACE_PATTERN, space):
-        raise _bad("space", f"not {space!r}")
+        raise _bad_field("space", f"not {space!r}")
     if not re.fullmatch(WORD_PATTERN, name):
-        raise _bad("name", f"not {name!r}")
+        raise _bad_field("name", f"not {name!r}")
 
 
-def _bad(field: str, given: str) -> InvalidInput:
-    return InvalidInput(f"bad event: {field} {_ADVICE[field]}, {given}")
+def _bad_field(field: str, given: str) -> InvalidInput:
+    return InvalidInput(f"bad event: {field} {_RULE_FOR_FIELD[field]}, {given}")
 
 
-def _unreadable(body: bytes, error: Exception, given: RawEvent | None) -> InvalidInput:
+def _explain_failure(body: bytes, error: Exception, given: RawEvent | None) -> InvalidInput:
+    """Turn msgspec's error into one that names the field, its rule, and the value given."""
     found = _FIELD_IN_ERROR.search(str(error))
-    if found is None or (field := found[1] or found[2]) not in _ADVICE:
+    if found is None or (field := found[1] or found[2]) not in _RULE_FOR_FIELD:
         return InvalidInput(f"bad event: it must be a msgpack map of its fields: {error!s:.200}")
     if found[2]:
-        return _bad(field, "and is missing")
+        return _bad_field(field, "and is missing")
     value = getattr(given, field) if given else unpack(body, "the event")[field]
-    return _bad(field, f"not {reprlib.repr(value)}")
+    return _bad_field(field, f"not {reprlib.repr(value)}")
 
 
 def stamp(event: Event, stamps: Mapping[str, object]) -> None:
@@ -172,7 +181,7 @@ def moment(unix_time: float) -> datetime:
 
 
 def encode(event: Event) -> bytes:
-    """An event that has been checked, but may not be stored yet."""
+    """Encode an event that has been checked, whether or not it has been stored."""
     raw = drafted(event, event.id, event.client, 0)
     raw.user, raw.role = event.user, event.role
     if event.seq:

@@ -1,4 +1,4 @@
-"""Frames: one ZeroMQ message holds a msgpack array of messages, each a map with a type `t`."""
+"""Packs and unpacks frames. A frame is one ZeroMQ message: a msgpack array of messages."""
 
 import threading
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ from ftbus.errors import InvalidInput
 from ftbus.wire.messages import Envelope, Message
 
 
-class _Local(threading.local):
-    """A packer is costly to make, and not safe to share."""
+class _ThreadPacker(threading.local):
+    """Gives each thread a packer, since one is costly to make and not safe to share."""
 
     def __init__(self) -> None:
         self.packer = msgpack.Packer()
 
 
-_local = _Local()
+_local = _ThreadPacker()
 
 
 def pack(value: object) -> bytes:
@@ -48,16 +48,16 @@ def _repack(envelope: Envelope) -> msgspec.Raw:
 
 
 def unpack(data: bytes, what: str) -> Any:
-    """Unlike msgspec, this refuses keys that are not text, which could be made to collide."""
+    """Unpack untrusted bytes. Unlike msgspec, it refuses numbers as keys, which could collide."""
     try:
         return msgpack.unpackb(data)
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
-        raise InvalidInput(
-            f"{what} is not valid msgpack: {error or type(error).__name__}"
-        ) from None
+        cause = error or type(error).__name__
+        raise InvalidInput(f"{what} is not valid msgpack: {cause}") from None
 
 
 def unpack_frame(frame: bytes) -> list[Envelope]:
+    """Split a frame into its messages, whose fields are not yet checked. Raises InvalidInput."""
     messages = unpack(frame, "the frame")
     if type(messages) is not list or len(messages) > limits.FRAME_MESSAGES:
         raise InvalidInput(f"a frame is an array of at most {limits.FRAME_MESSAGES} messages")
@@ -65,10 +65,7 @@ def unpack_frame(frame: bytes) -> list[Envelope]:
 
 
 def checked_name(text: str, what: str) -> str:
-    if (
-        not isinstance(text, str)
-        or not 0 < len(text) <= limits.NAME_CHARS
-        or not text.isprintable()
-    ):
-        raise InvalidInput(f"{what} must be 1 to {limits.NAME_CHARS} printable characters")
-    return text
+    """Return the text if it is fit to name something, and otherwise raise InvalidInput."""
+    if isinstance(text, str) and 0 < len(text) <= limits.NAME_CHARS and text.isprintable():
+        return text
+    raise InvalidInput(f"{what} must be 1 to {limits.NAME_CHARS} printable characters")

@@ -29,7 +29,6 @@ DeviceIds = Annotated[Sequence[Annotated[int, Meta(ge=0, lt=2**31)]], Meta(max_l
 # The default of an optional field that is sent as nil, rather than left out.
 _NIL: Any = field(default_factory=lambda: None)
 _REASON_CHARS = 1000
-_TYPES: dict[object, type["Message"]] = {}  # by tag; filled below the last definition
 
 
 class Message(Struct, tag_field="t", omit_defaults=True, gc=False):
@@ -56,6 +55,7 @@ class Request(Message, kw_only=True):
 class Envelope(Struct, gc=False):
     """A message whose fields have not been checked, with what is needed to route it."""
 
+    tag: str
     kind: type[Message] | None  # None for a reply, and for a type that this version does not know
     id: Any
     via: Any
@@ -65,16 +65,12 @@ class Envelope(Struct, gc=False):
     def of(cls, fields: Any) -> Self:
         if type(fields) is not dict or type(tag := fields.get("t")) is not str:
             raise InvalidInput("a message is a map with a type, 't'")
-        return cls(_TYPES.get(tag), fields.get("id"), fields.pop("via", None), fields)
+        return cls(tag, _TYPES.get(tag), fields.get("id"), fields.pop("via", None), fields)
 
     @classmethod
     def wrap(cls, message: Message) -> Self:
         """Treat one of our own messages, which must hold no bin, as if a peer had sent it."""
         return cls.of(msgspec.to_builtins(message))
-
-    @property
-    def tag(self) -> str:
-        return str(self.fields["t"])
 
     def read(self, kind: type[S]) -> S:
         return read(self.fields, kind)
@@ -97,8 +93,13 @@ def read(fields: dict[str, Any], kind: type[S]) -> S:
         raise InvalidInput(f"bad message: {error}") from None
 
 
-def reply(request_id: int, body: object = None) -> Envelope:
-    """Make a reply. All replies share one type, so the asker says which struct to read."""
+def reply(request_id: int, body: object = None) -> "Envelope | ErrorReply":
+    """Make the reply to a request from a struct, or the error from a `Rejected`.
+
+    All replies share one type, so it is the asker who says which struct to read.
+    """
+    if isinstance(body, Rejected):
+        return ErrorReply.of(body, request_id)
     return Envelope.of({"t": "reply", "id": request_id, **(msgspec.to_builtins(body) or {})})
 
 
@@ -106,6 +107,8 @@ def reply(request_id: int, body: object = None) -> Envelope:
 
 
 class _Versioned(Message, tag="hello"):
+    """The part of a hello that every version of the protocol shares."""
+
     protocol: Number
 
 
@@ -154,6 +157,8 @@ class Ping(Message, tag="ping"): ...
 
 
 class Pong(Routed, tag="pong"):
+    """Answers a ping with the bus's clock. It also comes unasked, to test the connection."""
+
     time: float
 
 
@@ -165,6 +170,8 @@ class Stranger(Routed, tag="stranger"):
 
 
 class _Failure(Routed):
+    """A `Rejected` on the wire."""
+
     code: str
     reason: str
 
@@ -239,6 +246,11 @@ class Receipts(Routed, tag="receipts"):
 
 
 class OpenSubscription(Message, tag="subscribe", kw_only=True):
+    """Starts `after` a seq, `since` a time, at the `first` event kept, or else now.
+
+    A reader that resumes also gives the `log` that it was reading, and how far it had `acked`.
+    """
+
     durable: str | None = _NIL
     credit: Number | None = None
     since: Seconds | None = None
@@ -276,6 +288,8 @@ class Gap(Routed, tag="gap"):
 
 
 class OpenWatch(Message, tag="watch"):
+    """Asks for the open conditions that match, and then for each change to them."""
+
     id: Number
     filter: str | None = None
 
@@ -293,11 +307,15 @@ class ChangeBatch(Routed, tag="changes"):
 
 
 class Credit(Message, tag="credit"):
+    """Lets the broker send that many more bytes of events on a stream."""
+
     id: Number
     size: Number = field(name="bytes")
 
 
 class Ack(Message, tag="ack"):
+    """A durable subscriber has dealt with all events up to `seq`."""
+
     id: Number
     seq: Number
 
@@ -330,7 +348,8 @@ class ReleaseRequest(Request, tag="release"):
     fence: Number
 
 
-class SyncRequest(Request, tag="sync"): ...
+class SyncRequest(Request, tag="sync"):
+    """Is answered once the broker has read all that was sent before it."""
 
 
 class StatusRequest(Request, tag="status"): ...
@@ -351,6 +370,8 @@ class LeaseStatus(Struct):
 
 
 class StatusReply(Struct):
+    """The broker's log, store and clients, as far as the asker may know them."""
+
     log: str
     scope: str  # the asker's
     first: int
@@ -373,6 +394,8 @@ class KeysReply(Struct):
 
 
 class NewKey(Struct):
+    """A client's public key, and the rights that an operator wants it to have."""
+
     name: str
     public_key: str
     role: str
@@ -470,9 +493,7 @@ class Unbound(Message, tag="unbound"):
     reason: str
 
 
-_TYPES.update(
-    (kind.__struct_config__.tag, kind)
-    for kind in list(globals().values())
-    if isinstance(kind, type) and issubclass(kind, Message)
-    if kind not in (Message, Routed, Request, _Failure, _Versioned, ChannelHello)
-)
+# Every message above by its tag. `read_hello` and the broker tell the kinds of hello apart.
+_KINDS = [each for each in globals().values() if isinstance(each, type(Message))]
+_TYPES = {kind.__struct_config__.tag: kind for kind in _KINDS if issubclass(kind, Message)}
+_TYPES["hello"] = Hello

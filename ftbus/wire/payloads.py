@@ -1,4 +1,7 @@
-"""Payloads hold what JSON holds, so that every export and bridge can carry them."""
+"""Checks payloads. They may hold only what JSON can, so that every export can carry them.
+
+Most payloads are flat maps of plain values, so those take a quicker path than nested ones.
+"""
 
 import math
 import sys
@@ -20,7 +23,7 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 def packed(payload: object) -> Raw:
-    """Check what a caller gave."""
+    """Check and encode the payload that a caller in this process gave."""
     if payload is None:
         return NO_PAYLOAD
     try:
@@ -35,14 +38,14 @@ def packed(payload: object) -> Raw:
 
 
 def admitted(payload: Raw) -> Raw:
-    """Check what a publisher sent."""
+    """Check the encoded payload that a publisher sent, and return the bytes to store."""
     if payload is NO_PAYLOAD:
         return payload
     try:
         _read_flat(payload)
     except (ValueError, RecursionError):
         payload = packed(unpack(bytes(payload), "the payload"))
-        check_size(len(payload))  # short floats have become long ones
+        check_size(len(payload))  # repacking widens 32-bit floats to 64 bits
         return payload
     return payload.copy()  # a view would keep all of the publisher's bytes in memory
 
@@ -72,9 +75,8 @@ def _check(value: object, depth: int) -> None:
     elif isinstance(value, list) or type(value) is tuple:
         _check_items(value, depth)
     elif not isinstance(value, str | int):
-        raise InvalidInput(
-            f"bad event: the payload holds a {type(value).__name__}, which JSON cannot"
-        )
+        kind = type(value).__name__
+        raise InvalidInput(f"bad event: the payload holds a {kind}, which JSON cannot")
 
 
 def _check_items(items: Iterable[object], depth: int) -> None:

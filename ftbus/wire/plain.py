@@ -1,7 +1,7 @@
-"""A line with no CURVE: ZMTP 3.0 as a DEALER, on an ordinary socket.
+"""The unencrypted transport: ZeroMQ's wire protocol (ZMTP 3.0) on an ordinary socket.
 
-This is every rank's way to its node. libzmq would give each a thread, and a hop through that
-thread and half a dozen system calls for each frame.
+Every rank reaches its node's agent this way. libzmq would cost each rank a thread, and each frame
+a hop through that thread and half a dozen system calls.
 """
 
 import asyncio
@@ -17,22 +17,22 @@ from typing import Any
 
 from ftbus import limits
 from ftbus.wire.addresses import socket_path
-from ftbus.wire.line import LINGER_S, Hangup, OnFrame, OnHangup
+from ftbus.wire.transport import LINGER_S, CloseReason, OnClose, OnFrame
 
-_LONG, _COMMAND = 2, 4
+_LONG, _COMMAND = 2, 4  # flags in a frame's first byte
 _LONG_HEADER = struct.Struct(">BQ")
 _GREETING = (b"\xff" + bytes(8) + b"\x7f\x03\x00NULL").ljust(64, b"\0")
 _MECHANISM = slice(12, 32)
 _READY = b"\x05READY"
 _AS_DEALER = _READY + b"\x0bSocket-Type\0\0\0\x06DEALER"
 _READ_BYTES = 64 * 1024
-_READS = limits.FRAME_BYTES // _READ_BYTES + 1
+_READS_PER_FRAME = limits.FRAME_BYTES // _READ_BYTES + 1
 
-Address = tuple[socket.AddressFamily, Any]
+SocketAddress = tuple[socket.AddressFamily, Any]
 
 
-async def resolve(url: str) -> Address:
-    """Raises OSError if the host's name is unknown."""
+async def resolve(url: str) -> SocketAddress:
+    """Turn a URL into a socket's address. Raises OSError if the host's name is unknown."""
     if path := socket_path(url):
         name = str(path)
         return socket.AF_UNIX, "\0" + name[1:] if name.startswith("@") else name
@@ -45,7 +45,10 @@ async def resolve(url: str) -> Address:
 
 
 def _look_up(host: str, port: str, family: int) -> asyncio.Future[Any]:
-    """Not in the loop's executor, which closing waits for, and which takes no work at exit."""
+    """Resolve a name in a thread of its own.
+
+    The loop's executor will not do: closing the loop waits for it, and it takes no work at exit.
+    """
     found: concurrent.futures.Future[Any] = concurrent.futures.Future()
     found.set_running_or_notify_cancel()
 
@@ -62,16 +65,21 @@ def _look_up(host: str, port: str, family: int) -> asyncio.Future[Any]:
     return asyncio.wrap_future(found)
 
 
-class PlainLine:
-    def __init__(self, address: Address, on_frame: OnFrame, on_hangup: OnHangup) -> None:
-        """Raises OSError if the connection fails at once."""
-        self._on_frame, self._on_hangup = on_frame, on_hangup
+class PlainTransport:
+    """A non-blocking socket that acts as a DEALER, with its unread and unsent bytes.
+
+    Each side first sends a greeting and a READY command. Frames are held until the peer's READY.
+    """
+
+    def __init__(self, address: SocketAddress, on_frame: OnFrame, on_close: OnClose) -> None:
+        """Start to connect. Raises OSError if that fails at once."""
+        self._on_frame, self._on_close = on_frame, on_close
         self._loop = asyncio.get_running_loop()
         self._pid = os.getpid()  # a forked child shares the socket, and must leave it alone
-        self._socket = _connecting(*address)
+        self._socket = _start_connecting(*address)
         self._unread = bytearray()
         self._unsent = bytearray()
-        self._held: list[bytes] | None = []  # until the other side is ready, or it would hang up
+        self._held: list[bytes] | None = []  # a peer that got them too early would disconnect
         self._greeted = False
         self._loop.add_reader(self._socket, self.read_now)
         self._write(_GREETING + bytes([_COMMAND, len(_AS_DEALER)]) + _AS_DEALER)
@@ -96,6 +104,7 @@ class PlainLine:
             self._loop.remove_writer(self._socket)
 
     def _try_sending(self, data: bytes | bytearray) -> int:
+        """Return how many bytes are dealt with. Those that can never be sent count too."""
         if os.getpid() != self._pid:
             return len(data)
         try:
@@ -103,14 +112,14 @@ class PlainLine:
         except BlockingIOError:
             return 0
         except OSError as error:
-            if self._never_connected(error):  # only one call is told of it
-                self._hang_up(Hangup.NOT_LISTENING)
-            return len(data)  # reading finds the end, after the other side's last words
+            if self._never_connected(error):  # the kernel reports that to one call only
+                self._report_close(CloseReason.NOT_LISTENING)
+            return len(data)  # reading will find the end, after the peer's last frames
 
     def read_now(self) -> None:
-        """Enough to finish a frame, since only a whole one is a sign of life."""
+        """Read enough to finish a frame, since only a whole frame counts as a sign of life."""
         if os.getpid() == self._pid:
-            for _ in range(_READS):
+            for _ in range(_READS_PER_FRAME):
                 if self._read_some() < _READ_BYTES:
                     break
 
@@ -120,19 +129,21 @@ class PlainLine:
         except BlockingIOError:
             return 0
         except OSError as error:
-            self._hang_up(Hangup.NOT_LISTENING if self._never_connected(error) else Hangup.CLOSED)
+            self._report_close(
+                CloseReason.NOT_LISTENING if self._never_connected(error) else CloseReason.CLOSED
+            )
             return 0
         self._unread += data
         if data and (self._greeted or self._take_greeting()) and self._take_frames():
             return len(data)
-        self._hang_up(Hangup.CLOSED)
+        self._report_close(CloseReason.CLOSED)
         return 0
 
     def _never_connected(self, error: OSError) -> bool:
         return not self._greeted and not isinstance(error, ConnectionResetError | BrokenPipeError)
 
     def _take_greeting(self) -> bool:
-        """False if it is not ZeroMQ's, or asks for CURVE."""
+        """Consume the greeting if it is whole. Return False unless it is ZMTP without CURVE."""
         theirs = self._unread[: len(_GREETING)]
         if len(theirs) < len(_GREETING):
             return theirs[0] == _GREETING[0]
@@ -141,7 +152,7 @@ class PlainLine:
         return theirs[0] == _GREETING[0] and theirs[_MECHANISM] == _GREETING[_MECHANISM]
 
     def _take_frames(self) -> bool:
-        """False if one is larger than any that ftbus sends."""
+        """Deliver each whole frame. Return False if one is larger than any that ftbus sends."""
         unread = self._unread
         while self._greeted and len(unread) >= 2:
             flags, size, start = unread[0], unread[1], 2
@@ -164,13 +175,12 @@ class PlainLine:
         try:
             self._on_frame(frame)
         except Exception as error:  # the frames behind it must not wait for more to arrive
-            self._loop.call_exception_handler(
-                {"message": "a frame's handler failed", "exception": error}
-            )
+            context = {"message": "a frame's handler failed", "exception": error}
+            self._loop.call_exception_handler(context)
 
-    def _hang_up(self, how: Hangup) -> None:
+    def _report_close(self, how: CloseReason) -> None:
         self._loop.remove_reader(self._socket)
-        self._on_hangup(how)
+        self._on_close(how)
 
     def close(self, linger: bool) -> None:
         self._loop.remove_reader(self._socket)
@@ -181,7 +191,7 @@ class PlainLine:
                 self._socket.sendall(self._unsent, socket.MSG_NOSIGNAL)
 
 
-def _connecting(family: socket.AddressFamily, address: Any) -> socket.socket:
+def _start_connecting(family: socket.AddressFamily, address: Any) -> socket.socket:
     connection = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     if family != socket.AF_UNIX:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -12,7 +12,7 @@ SNDMORE = int(zmq.SNDMORE)
 _POLLIN = int(zmq.POLLIN)
 
 
-class Reader:
+class SocketReader:
     """Calls `read` whenever the socket may have a message. It may raise zmq.Again.
 
     ZeroMQ's descriptor is edge-triggered, and any call on the socket can swallow the edge. So
@@ -48,6 +48,7 @@ class Reader:
             self.recheck()
 
     def recheck(self) -> None:
+        """Schedule another read if a message is waiting, whose edge may have been swallowed."""
         if self._open and self._due is None and self.readable():
             self._due = self._loop.call_soon(self._read_when_due)
 

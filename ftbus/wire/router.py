@@ -1,4 +1,4 @@
-"""The listening side: one ROUTER socket on any number of addresses, which knows who is calling."""
+"""The listening side of the protocol, which brokers and agents share."""
 
 import contextlib
 import os
@@ -18,15 +18,15 @@ from ftbus.locks import exclusive_lock
 from ftbus.wire.addresses import socket_path
 from ftbus.wire.frames import pack_frames
 from ftbus.wire.messages import Envelope, Message
-from ftbus.wire.reader import NOBLOCK, SNDMORE, Reader
+from ftbus.wire.reader import NOBLOCK, SNDMORE, SocketReader
 
 _KEY_PREFIX = "key:"
 
 
 class Peer(NamedTuple):
-    """One connection. A caller can choose its route, so the rest is part of its identity."""
+    """One connection. A client can choose its route, so the other fields identify it too."""
 
-    route: bytes
+    route: bytes  # ZeroMQ's routing id
     address: str  # "localhost:uid:gid:pid" on a Unix socket
     key: str | None = None  # its CURVE public key
 
@@ -39,6 +39,7 @@ class Peer(NamedTuple):
         return self._credential(3)
 
     def _credential(self, position: int) -> int | None:
+        """Read one of the numbers that libzmq, from the kernel, puts in a Unix address."""
         parts = self.address.split(":")
         return int(parts[position]) if len(parts) == 4 and parts[0] == "localhost" else None
 
@@ -52,6 +53,11 @@ def user_name(uid: int) -> str:
 
 
 class Router:
+    """One ROUTER socket on any number of addresses, which tells who sent each frame.
+
+    It calls `read` when frames may be waiting, and `read` takes them from `frames`.
+    """
+
     def __init__(self, read: Callable[[], None]) -> None:
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._context.linger = 0
@@ -64,10 +70,11 @@ class Router:
         self._socket.backlog = 4096
         self._socket.tcp_keepalive = 1
         self._curve = False
-        self.reader = Reader(self._socket, read)
+        self.reader = SocketReader(self._socket, read)
 
     def require_keys(self, secret_key: str, admits: Callable[[str], bool]) -> None:
         """Demand CURVE, with a key that `admits` knows, on the addresses bound from now on."""
+        # libzmq asks this socket about each key, by the ZeroMQ Authentication Protocol.
         zap = self._context.socket(zmq.REP)
         zap.bind("inproc://zeromq.zap.01")
 
@@ -77,7 +84,7 @@ class Router:
             status = b"200" if admits(key) else b"400"
             zap.send_multipart([version, request, status, b"", (_KEY_PREFIX + key).encode(), b""])
 
-        self._cleanup.callback(Reader(zap, answer).close)
+        self._cleanup.callback(SocketReader(zap, answer).close)
         self._socket.curve_server = True
         self._socket.curve_secretkey = secret_key.encode()
         self._curve = True
@@ -112,7 +119,7 @@ class Router:
         self._cleanup.callback(path.unlink, missing_ok=True)
 
     def frames(self) -> Iterator[tuple[Peer, bytes]]:
-        """The frames that wait, taken from the peers in turn."""
+        """Yield the frames that are waiting, from the peers in turn."""
         receive = self._socket.recv
         while self.reader.readable():
             route = receive(NOBLOCK)
@@ -131,7 +138,7 @@ class Router:
         return Peer(route, address, _property(frame, "User-Id").removeprefix(_KEY_PREFIX))
 
     def send(self, peer: Peer, messages: Sequence[Message | Envelope]) -> bool:
-        """False if the peer has gone, or has not read for so long that its queue is full."""
+        """Return False if the peer has gone, or its queue is full because it does not read."""
         try:
             for frame in pack_frames(messages):
                 self._socket.send(peer.route, NOBLOCK | SNDMORE)

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 
 import ftbus
 from ftbus import limits
-from ftbus.broker.callers import PeerIdentity
 from ftbus.broker.core import Broker
 from ftbus.broker.replica import Replica
 from ftbus.broker.server import begin_record
+from ftbus.broker.session import PeerIdentity
 from ftbus.broker.store import Store
 from ftbus.wire import events as wire
 from ftbus.wire.frames import pack_frames, unpack_frame
@@ -72,7 +72,7 @@ frames = st.binary(max_size=40) | st.lists(messages, min_size=1, max_size=4).map
 @given(st.binary(max_size=200) | values.map(msgpack.packb))
 def test_any_bytes_are_a_frame_or_a_clear_refusal(data):
     try:
-        assert all(isinstance(message.fields["t"], str) for message in unpack_frame(data))
+        assert all(isinstance(message.tag, str) for message in unpack_frame(data))
     except ftbus.InvalidInput as error:
         assert "frame" in str(error) or "message" in str(error)
 
@@ -165,8 +165,8 @@ async def test_both_sides_ignore_what_they_do_not_know(broker, bus):
         assert (await client.publish(1, body(), from_the_future=1))["receipts"][0]["seq"] == 1
     async with bus.subscribe() as events:
         event = body(seq=2, stored=1.0, role="oracle", from_the_future={"a": 1})
-        [session] = (each for each in broker.server.broker.sessions.values() if each.streams)
-        [stream] = session.streams
+        streams = broker.server.broker.delivery._streams
+        [(session, stream)] = ((each, number) for each in streams for number in streams[each])
         session.send(Envelope.of({"t": "from_the_future"}))
         session.send(Envelope.of({"t": "from_the_future", "id": stream}))
         session.send(

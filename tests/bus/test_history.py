@@ -10,9 +10,9 @@ import pytest
 import ftbus
 from ftbus.access import Principal
 from ftbus.broker import blocks, history, index, records
-from ftbus.broker.callers import PeerIdentity
 from ftbus.broker.core import Broker
 from ftbus.broker.replica import Replica
+from ftbus.broker.session import PeerIdentity
 from ftbus.broker.store import Store
 from ftbus.events.event import Role
 from ftbus.events.filters import parse_filter

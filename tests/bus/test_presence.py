@@ -4,9 +4,9 @@ import msgpack
 import pytest
 
 from ftbus.broker import records
-from ftbus.broker.callers import PeerIdentity
 from ftbus.broker.core import Broker
 from ftbus.broker.replica import Replica
+from ftbus.broker.session import PeerIdentity
 from ftbus.broker.store import Store
 from tests.support.cluster import first
 

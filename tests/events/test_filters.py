@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ftbus
-from ftbus.broker.streams import FilterIndex, Stream
+from ftbus.broker.streams import FilterIndex, ServerStream
 from ftbus.events.filters import BadFilter, parse_filter
 from ftbus.wire.events import from_draft
 
@@ -120,7 +120,9 @@ events = st.builds(
 @given(st.lists(filters, max_size=12), events)
 def test_the_brokers_index_finds_each_matching_subscription_once(texts, event):
     index = FilterIndex()
-    streams = [Stream(None, number, parse_filter(text), 1) for number, text in enumerate(texts)]
+    streams = [
+        ServerStream(None, number, parse_filter(text), 1) for number, text in enumerate(texts)
+    ]
     for stream in streams:
         index.add(stream)
     found = sorted(stream.id for stream in index.matching(event))

@@ -1,4 +1,4 @@
-"""Asks the broker for its status."""
+"""Asks the broker for its status, in the form that the console's commands show."""
 
 import msgspec
 

@@ -135,7 +135,7 @@ class ServiceTerm(BrokerServer):
         except TimeoutError:
             raise Unavailable("the stream has no quorum, or this broker is far behind") from None
         if time.monotonic() - began > self.broker.timeout_s / 4:
-            self.broker.presence.count_afresh()  # agents' frames may have waited unread
+            self.broker.presence.restart_timers()  # agents' frames may have waited unread
 
     @property
     def _position(self) -> int:
@@ -179,9 +179,9 @@ class ServiceTerm(BrokerServer):
         self.broker.commit(entries)
         for entry in entries:
             if isinstance(entry.record, records.BrokerGone):
-                self.broker.presence.count_afresh()
+                self.broker.presence.restart_timers()
             elif entry.broker != self.name:
-                self.broker.notice(entry.record)
+                self.broker.on_remote_record(entry.record)
 
     def _decode(self, message: bytes) -> Batch:
         """Decode a message, unless it is the batch that this broker has just sent."""

@@ -10,8 +10,8 @@ import zmq
 import zmq.asyncio
 
 import ftbus
-from ftbus.wire.line import Hangup
-from ftbus.wire.plain import PlainLine, resolve
+from ftbus.wire.plain import PlainTransport, resolve
+from ftbus.wire.transport import CloseReason
 from tests.support.cluster import first
 from tests.support.waiting import PATIENCE_S, until
 
@@ -20,13 +20,13 @@ READY = b"\x04\x06\x05READY"
 
 
 @contextlib.asynccontextmanager
-async def dialled(url):
+async def connected(url):
     heard = []
-    line = PlainLine(await resolve(url), heard.append, heard.append)
+    transport = PlainTransport(await resolve(url), heard.append, heard.append)
     try:
-        yield line, heard
+        yield transport, heard
     finally:
-        line.close(linger=False)
+        transport.close(linger=False)
 
 
 @pytest.fixture
@@ -42,26 +42,26 @@ async def test_frames_of_any_size_cross_to_libzmq_and_back_in_order(cluster, whe
     with zmq.asyncio.Context() as context, context.socket(zmq.ROUTER) as router:
         router.linger = 0
         router.bind(where.format(cluster.folder))
-        async with dialled(router.last_endpoint.decode()) as (line, heard):
-            line.send(frames)  # before the handshake, and more than the kernel will take
+        async with connected(router.last_endpoint.decode()) as (transport, heard):
+            transport.send(frames)  # before the handshake, and more than the kernel will take
             for _ in frames:
                 await router.send_multipart(await router.recv_multipart())
             await until(lambda: len(heard) == len(frames))
             assert heard == frames
 
 
-async def test_frames_may_come_a_byte_at_a_time_and_last_words_precede_the_hangup(listener):
+async def test_frames_may_come_a_byte_at_a_time_and_the_last_precede_the_close(listener):
     listening, url = listener
-    async with dialled(url) as (line, heard):
+    async with connected(url) as (transport, heard):
         peer, _ = listening.accept()
         with peer:
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             for byte in GREETING + READY + b"\x00\x02hi" + b"\x02" + (3).to_bytes(8) + b"bye":
                 peer.send(bytes([byte]))
-                line.read_now()
-        line.send([b"into the void"] * 2)
-        await until(lambda: Hangup.CLOSED in heard)
-        assert heard == [b"hi", b"bye", Hangup.CLOSED]
+                transport.read_now()
+        transport.send([b"into the void"] * 2)
+        await until(lambda: CloseReason.CLOSED in heard)
+        assert heard == [b"hi", b"bye", CloseReason.CLOSED]
 
 
 @pytest.mark.parametrize(
@@ -75,10 +75,10 @@ async def test_frames_may_come_a_byte_at_a_time_and_last_words_precede_the_hangu
 )
 async def test_it_hangs_up_on_a_peer_that_is_not_ftbus(listener, words):
     listening, url = listener
-    async with dialled(url) as (_, heard):
+    async with connected(url) as (_, heard):
         with listening.accept()[0] as peer:
             peer.sendall(words)
-            assert await until(lambda: heard) == [Hangup.CLOSED]
+            assert await until(lambda: heard) == [CloseReason.CLOSED]
 
 
 async def test_one_reading_finishes_a_frame_and_outlives_a_handler_that_fails(cluster):
@@ -87,13 +87,13 @@ async def test_one_reading_finishes_a_frame_and_outlives_a_handler_that_fails(cl
     with socket.socket(socket.AF_UNIX) as listening:
         listening.bind(path := f"{cluster.folder}/s")
         listening.listen()
-        line = PlainLine(
+        transport = PlainTransport(
             await resolve(f"ipc://{path}"), lambda frame: heard.append(frame[0]), print
         )
         with listening.accept()[0] as peer:
             peer.sendall(GREETING + READY + b"\x00\x00\x02" + (10**5).to_bytes(8) + b"x" * 10**5)
-            line.read_now()
-            line.close(linger=False)
+            transport.read_now()
+            transport.close(linger=False)
     assert (heard, [type(each["exception"]) for each in failures]) == ([ord("x")], [IndexError])
 
 
