@@ -14,11 +14,13 @@ from ftbus.errors import InvalidInput, NotPermitted, Rejected
 from ftbus.events.event import Role
 from ftbus.wire import messages
 from ftbus.wire.frames import checked_name, unpack_frame
-from ftbus.wire.messages import PROTOCOL, ChannelHello, Envelope, Hello, Request
+from ftbus.wire.messages import PROTOCOL, BaseRequest, ChannelHello, Envelope, Hello
 
 CLIENT_TIMEOUT_S = 20.0
 _PINGS_PER_TIMEOUT = 4
 _SLEW = 0.9  # the rate of the bus's clock while the host's clock is behind it
+
+Identify = Callable[[Hashable], PeerIdentity]  # tells who is at the other end of a connection
 
 
 class Broker:
@@ -29,10 +31,7 @@ class Broker:
     """
 
     def __init__(
-        self,
-        replica: Replica,
-        identify: Callable[[Hashable], PeerIdentity],
-        timeout_s: float = CLIENT_TIMEOUT_S,
+        self, replica: Replica, identify: Identify, timeout_s: float = CLIENT_TIMEOUT_S
     ) -> None:
         self.replica = replica
         self.delivery = Delivery(replica)
@@ -171,13 +170,13 @@ class Broker:
 
         self.replica.propose(requests.publish(session.principal, batch), acknowledge)
 
-    def _propose(self, session: ClientSession, request: Request) -> None:
+    def _propose(self, session: ClientSession, request: BaseRequest) -> None:
         """Put a request in the log, and answer it once it has been committed."""
         request_id = request.required_id()
         record = requests.to_record(session.principal, request)
         self.replica.propose(record, lambda body: session.send(messages.reply(request_id, body)))
 
-    def _query(self, session: ClientSession, request: Request) -> None:
+    def _query(self, session: ClientSession, request: BaseRequest) -> None:
         """Answer at once a request that changes nothing. The reply to a sync has no fields."""
         body: object = None
         if isinstance(request, messages.KeysRequest):

@@ -105,18 +105,14 @@ class EventHistory:
         return most
 
 
-def verify_ends(database: sqlite3.Connection, header: Header) -> None:
-    """Check the oldest and the newest events, which is quick however large the store is."""
+def verify(database: sqlite3.Connection, header: Header, thorough: bool) -> None:
+    """Check all events and the index, or only the oldest and newest events. Raises Damaged."""
     kept = range(header.trimmed + 1, header.head + 1)
     (last,) = database.execute("SELECT max(last) FROM blocks").fetchone()
     if last != (header.head if kept else None):
         raise Damaged(f"it should hold events {kept.start} to {header.head}")
     index.EventIndex(database).written_through()  # so that a bad page there refuses the store
-    for end in (kept[:1], kept[-1:]):
-        blocks.verify(database, end)
-
-
-def verify_all(database: sqlite3.Connection, header: Header) -> None:
-    verify_ends(database, header)
-    blocks.verify(database, range(header.trimmed + 1, header.head + 1))
-    index.verify(database)
+    for seqs in [kept] if thorough else [kept[:1], kept[-1:]]:
+        blocks.verify(database, seqs)
+    if thorough:
+        index.verify(database)

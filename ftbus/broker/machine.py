@@ -254,10 +254,9 @@ class StateMachine:
         for key, cursor in list(self.state.cursors.items()):
             if cursor.broker == gone.broker:
                 self._free_cursor(key)
-        if gone.heir != gone.broker:
-            for node, agent in list(self.state.agents.items()):
-                if agent.broker == gone.broker:
-                    self.state.agents[node] = AgentLocation(gone.heir)
+        for node, agent in list(self.state.agents.items()):
+            if agent.broker == gone.broker != gone.heir:
+                self.state.agents[node] = AgentLocation(gone.heir)
 
     def _add_keys(self, request: records.AddKeys) -> AddKeysReply:
         """Admit the keys, or none of them. Adding the very same key again changes nothing."""

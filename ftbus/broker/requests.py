@@ -61,7 +61,7 @@ def _check_event(author: Principal, item: object) -> records.CheckedEvent | reco
         return records.RefusedEvent(error.code, str(error))
 
 
-def to_record(principal: Principal, request: messages.Request) -> records.Record:
+def to_record(principal: Principal, request: messages.BaseRequest) -> records.Record:
     """Turn one of the COMMANDS, or a cancel that wants a reply, into a record."""
     scope = principal.scope
     match request:

@@ -89,10 +89,9 @@ class BrokerServer:
 
     def turn(self) -> None:
         """Run one turn. Any error in it stops the server for good."""
-        if self._failure.done():
-            return
         try:
-            self._read_commit_send()
+            if not self._failure.done():
+                self._read_commit_send()
         except Exception as error:
             # The state in memory may be ahead of the disk now, so nothing more may be said.
             self._router.reader.close()

@@ -38,7 +38,7 @@ _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.decode
 
 
-class _ConditionRow(msgspec.Struct):
+class _SavedCondition(msgspec.Struct):
     """A condition as it is saved. It has its own copy of the event, which may be trimmed."""
 
     event: bytes
@@ -101,7 +101,7 @@ def save_state(database: sqlite3.Connection, state: State) -> None:
 
 def _row(kind: str, key: object, row: object) -> tuple[str, bytes, int, bytes]:
     if isinstance(row, StoredCondition):
-        row = _ConditionRow(row.stored.data, row.opener)
+        row = _SavedCondition(row.stored.data, row.opener)
     name, value = _encode(key), _encode(row)
     return kind, name, checksum(value, kind.encode() + name), value
 
@@ -116,7 +116,7 @@ def _load_state(database: sqlite3.Connection, kinds: str = "*") -> State:
         if kind == "header":
             state.header = _decode(value, type=Header)
         elif kind == "conditions":
-            row = _decode(value, type=_ConditionRow)
+            row = _decode(value, type=_SavedCondition)
             condition = StoredCondition(StoredEvent(read(row.event), row.event), row.opener)
             state.conditions[_decode(name, type=ConditionKey)] = condition
         elif kind in _TABLE_TYPES:
@@ -130,12 +130,12 @@ def _load_state(database: sqlite3.Connection, kinds: str = "*") -> State:
 
 
 def _verify_ends(database: sqlite3.Connection) -> None:
-    history.verify_ends(database, _load_state(database).header)
+    history.verify(database, _load_state(database).header, thorough=False)
 
 
 def verify_all(database: sqlite3.Connection) -> State:
     """Read and check the whole file, and return its state. Raises Damaged."""
     check_pages(database)
     state = _load_state(database)
-    history.verify_all(database, state.header)
+    history.verify(database, state.header, thorough=True)
     return state

@@ -18,7 +18,7 @@ from ftbus.errors import BusError, Conflict, InvalidInput
 from ftbus.hostlist import expand_all
 from ftbus.wire import messages
 from ftbus.wire.credentials import Credentials, Key, read_credentials
-from ftbus.wire.messages import Envelope, KeysReply, KeysRequest, Request
+from ftbus.wire.messages import BaseRequest, Envelope, KeysReply, KeysRequest
 
 keys = typer.Typer()
 
@@ -30,7 +30,7 @@ Names = Annotated[
 ]
 
 
-def _ask(url: str | None, credentials: Path | None, *requests: Request) -> list[Envelope]:
+def _ask(url: str | None, credentials: Path | None, *requests: BaseRequest) -> list[Envelope]:
     """Connect as an operator, make the requests in order, and return their replies."""
 
     async def ask() -> list[Envelope]:

@@ -2,7 +2,7 @@
 
 from collections import Counter, OrderedDict
 
-from ftbus.client.outbox import Parcel
+from ftbus.client.outbox import PendingEvent
 from ftbus.events.catalog.bus import EVENTS_DROPPED, Loss
 from ftbus.events.event import Draft, Severity
 
@@ -20,16 +20,16 @@ class Backlog:
         self.dropped: Counter[str] = Counter()
         self._most_events = events
         self._room = size
-        self._all: OrderedDict[Parcel, None] = OrderedDict()
-        self._by_severity = {severity: OrderedDict[Parcel, None]() for severity in Severity}
+        self._all: OrderedDict[PendingEvent, None] = OrderedDict()
+        self._by_severity = {severity: OrderedDict[PendingEvent, None]() for severity in Severity}
 
     def __len__(self) -> int:
         return len(self._all)
 
-    def add(self, parcel: Parcel) -> list[Parcel]:
+    def add(self, pending: PendingEvent) -> list[PendingEvent]:
         """Queue an event, and return those that were dropped for room. It may be among them."""
-        self._all[parcel] = self._by_severity[parcel.severity][parcel] = None
-        self._room -= len(parcel.body)
+        self._all[pending] = self._by_severity[pending.severity][pending] = None
+        self._room -= len(pending.body)
         dropped = []
         while len(self._all) > self._most_events or self._room < 0:
             victim = next(iter(next(queue for queue in self._by_severity.values() if queue)))
@@ -37,13 +37,13 @@ class Backlog:
             dropped.append(self._remove(victim))
         return dropped
 
-    def take(self) -> Parcel:
+    def take(self) -> PendingEvent:
         return self._remove(next(iter(self._all)))
 
-    def _remove(self, parcel: Parcel) -> Parcel:
-        del self._all[parcel], self._by_severity[parcel.severity][parcel]
-        self._room += len(parcel.body)
-        return parcel
+    def _remove(self, pending: PendingEvent) -> PendingEvent:
+        del self._all[pending], self._by_severity[pending.severity][pending]
+        self._room += len(pending.body)
+        return pending
 
     def take_loss_report(self) -> Draft | None:
         """Draft EVENTS_DROPPED for what was dropped since the last report, if anything was."""

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 from msgspec.structs import replace
@@ -19,29 +20,24 @@ from ftbus.wire import messages
 from ftbus.wire.addresses import client_urls
 from ftbus.wire.credentials import read_credentials
 from ftbus.wire.frames import checked_name
-from ftbus.wire.messages import PROTOCOL, Envelope, Hello, Message, Request
+from ftbus.wire.messages import PROTOCOL, BaseRequest, Envelope, Hello, Message
 
 Handler = Callable[[Any], None]
 PendingReplies = dict[int, asyncio.Future[Message | Envelope]]
 REQUEST_TIMEOUT_S = 30.0
 
 
-class _CurrentPid:
-    """Holds this process's id, so that a publish can check for a fork without a system call."""
-
-    pid = os.getpid()
-
-
-_current = _CurrentPid()
+# This process's id, kept so that a publish can check for a fork without a system call.
+_current = SimpleNamespace(pid=os.getpid())
 os.register_at_fork(after_in_child=lambda: setattr(_current, "pid", os.getpid()))
 
 
 class SessionListener(Protocol):
     """Has state on the broker, such as a subscription, and restores it in each new session."""
 
-    def bus_back(self) -> None: ...
+    def session_started(self) -> None: ...
 
-    def bus_away(self) -> None: ...
+    def session_ended(self) -> None: ...
 
 
 class Connection:
@@ -67,7 +63,7 @@ class Connection:
         self.node: messages.AgentGreeting | None = None  # set while on an agent's socket
         self.on_node_change: Callable[[], None] = lambda: None
         self.failure: BusError | None = None  # set once it has ended for good
-        self.parties: dict[SessionListener, None] = {}
+        self.listeners: dict[SessionListener, None] = {}
         self.by_id: dict[int, Handler] = {}
         self.by_type: dict[type, Handler] = {
             messages.Pong: self._set_clock,
@@ -87,7 +83,7 @@ class Connection:
         hello = Hello(PROTOCOL, client=self.name, instance=self.instance, role=role, node=node)
         urls = client_urls(url, node_socket=role is None)  # a node socket grants no role
         key = read_credentials(Path(credentials)) if credentials else None
-        self.link = Link(urls, key, hello, self)
+        self.link = Link(urls, key, hello, self._on_message, self._on_link_end)
         self.send = self.link.send
 
     @contextlib.asynccontextmanager
@@ -133,7 +129,7 @@ class Connection:
             raise self.link.unreachable() from None
 
     async def request(
-        self, request: Request, timeout: float | None = REQUEST_TIMEOUT_S
+        self, request: BaseRequest, timeout: float | None = REQUEST_TIMEOUT_S
     ) -> Envelope:
         """Ask the broker, and return its reply for the caller to `read`.
 
@@ -144,7 +140,7 @@ class Connection:
         return await self._exchange(self._requests, request, timeout)
 
     async def ask_node(
-        self, request: Request, timeout: float | None = REQUEST_TIMEOUT_S
+        self, request: BaseRequest, timeout: float | None = REQUEST_TIMEOUT_S
     ) -> Envelope:
         """As `request`, for what the agent answers itself, with or without a broker."""
         self.check()
@@ -153,7 +149,7 @@ class Connection:
         return await self._exchange(self._node_requests, request, timeout)
 
     async def _exchange(
-        self, pending: PendingReplies, request: Request, timeout: float | None
+        self, pending: PendingReplies, request: BaseRequest, timeout: float | None
     ) -> Envelope:
         request_id = next(self.ids)
         reply: asyncio.Future[Message | Envelope] = self.loop.create_future()
@@ -173,7 +169,7 @@ class Connection:
             raise OutcomeUnknown(f"the connection to {self.link.url} broke before the reply")
         return answer
 
-    def received(self, message: Message | Envelope) -> None:
+    def _on_message(self, message: Message | Envelope) -> None:
         if type(message) is Envelope and message.via is not None:
             if self.relayed:
                 self.relayed(message)
@@ -202,11 +198,11 @@ class Connection:
         self._notify()
 
     def _on_agent_greeting(self, greeting: messages.AgentGreeting) -> None:
-        self.link.troubles[self.link.url] = "the agent answers, but it has no broker"
+        self.link.failures[self.link.url] = "the agent answers, but it has no broker"
         self.node = greeting
         self.on_node_change()
 
-    def link_ended(self) -> None:
+    def _on_link_end(self) -> None:
         self._end_session()
         if self.node is not None:
             self.node = None
@@ -224,11 +220,11 @@ class Connection:
         self._changed = asyncio.Event()
         if not self.up:
             _fail_requests(self._requests)
-        for listener in list(self.parties):
+        for listener in list(self.listeners):
             if self.up:
-                listener.bus_back()
+                listener.session_started()
             else:
-                listener.bus_away()
+                listener.session_ended()
 
 
 def _fail_requests(requests: PendingReplies) -> None:

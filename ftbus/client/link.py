@@ -8,7 +8,6 @@ import os
 import random
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 from ftbus.backoff import Backoff
 from ftbus.errors import BusError, InvalidInput, NotPermitted, Unreachable
@@ -31,19 +30,11 @@ _PING_GRID_S = 0.01
 _NOT_LISTENING = "nothing is listening"
 
 
-class LinkListener(Protocol):
-    """Is given each message, and is told when the connection that carried them has ended."""
-
-    def received(self, message: Message | Envelope) -> None: ...
-
-    def link_ended(self) -> None: ...
-
-
 class Link:
     """Owns the one open transport, and the messages that are queued for it.
 
     It tries its addresses in turn for ever. On each connection it says hello, and then pings at
-    the interval that the peer asks for. It resends nothing: that is for its listener to do.
+    the interval that the peer asks for. It resends nothing: after `on_end`, its owner must.
     """
 
     def __init__(
@@ -51,14 +42,15 @@ class Link:
         urls: Sequence[str],
         credentials: Credentials | None,
         hello: Message,
-        listener: LinkListener,
+        on_message: Callable[[Message | Envelope], None],
+        on_end: Callable[[], None],
     ) -> None:
         self.url = urls[0]
-        self.troubles = dict.fromkeys(urls, "no answer")  # why each address is not connected
+        self.failures = dict.fromkeys(urls, "no answer")  # why each address is not connected
         self._urls = urls
         self._credentials = credentials
         self._hello = hello
-        self._listener = listener
+        self._on_message, self._on_end = on_message, on_end
         self._loop = asyncio.get_running_loop()
         self._pid = os.getpid()
         self._transport: Transport | None = None
@@ -77,9 +69,9 @@ class Link:
         while True:
             for url in self._urls:
                 self.url, began = url, time.monotonic()
-                self.troubles[url] = await self._run_connection()
+                self.failures[url] = await self._run_connection()
                 if self._ping_s:
-                    log.info("lost %s: %s", url, self.troubles[url])
+                    log.info("lost %s: %s", url, self.failures[url])
                     logged, self._handshake_s = False, _FIRST_HANDSHAKE_S
                     if time.monotonic() - began > _LONGEST_RETRY_S:
                         backoff.clear()
@@ -93,7 +85,7 @@ class Link:
                 self._handshake_s = min(self._handshake_s * 2, _HANDSHAKE_S)
 
     def unreachable(self) -> Unreachable:
-        tried = "; ".join(f"{url} ({why})" for url, why in self.troubles.items())
+        tried = "; ".join(f"{url} ({why})" for url, why in self.failures.items())
         return Unreachable(f"no broker answers at {tried}")
 
     async def _run_connection(self) -> str:
@@ -128,7 +120,7 @@ class Link:
                     self._failover.close()
                     self._failover = None
                 transport.close(self._linger)
-                self._listener.link_ended()
+                self._on_end()
 
     async def _connect(self) -> Transport:
         if self._credentials and not socket_path(self.url):
@@ -203,7 +195,7 @@ class Link:
                 self._set_timer(self._ping_s * random.uniform(0.5, 1), self._ping)
                 if self._transport and isinstance(message, messages.Welcome) and message.failover:
                     self._failover = _FailoverTimer(self, self._transport, message.failover)
-            self._listener.received(message)
+            self._on_message(message)
 
     def _set_timer(self, seconds: float, then: Callable[..., None], *arguments: int) -> None:
         if self._timer:
@@ -258,7 +250,10 @@ class _FailoverTimer:
             self._schedule()
 
     def heard(self, message: Message | Envelope) -> None:
-        self._unanswered, self._silent_checks = False, -1  # the next check comes early
+        self._unanswered, self._silent_checks = (
+            False,
+            -1,
+        )  # the next check ends only part of a period
         if answer := _read_as(message, messages.Receipts):
             key = (getattr(message, "via", None), answer.producer)
             if answer.next is None or answer.next >= self._awaited.get(key, math.inf):

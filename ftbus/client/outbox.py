@@ -3,7 +3,7 @@
 import secrets
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 from msgspec import Struct
@@ -14,7 +14,7 @@ from ftbus.events.raw import RawEvent
 from ftbus.wire.messages import EventTerms, PublishBatch, Receipt, Receipts
 
 
-class Parcel(Struct, eq=False):
+class PendingEvent(Struct, eq=False):
     """An event on its way to the broker, from when it is published until its receipt."""
 
     body: bytes
@@ -34,67 +34,64 @@ class Outbox:
     The broker stores each number of a producer once, which makes resending safe.
     """
 
-    def __init__(self, producer: str | None = None, numbered: Iterable[Parcel] = ()) -> None:
+    def __init__(self, producer: str | None = None, numbered: Iterable[PendingEvent] = ()) -> None:
         self.producer = producer or secrets.token_hex(12)
-        self.waiting: OrderedDict[Parcel, None] = OrderedDict()
-        self.flying: deque[Parcel] = deque(numbered)
-        self._next_number = self.flying[-1].number + 1 if self.flying else 1
+        self.waiting: OrderedDict[PendingEvent, None] = OrderedDict()
+        self.in_flight: deque[PendingEvent] = deque(numbered)
+        self._numbers = count(self.in_flight[-1].number + 1 if self.in_flight else 1)
         self._sent = 0  # how many of those in flight the present connection has carried
 
     def __len__(self) -> int:
-        return len(self.waiting) + len(self.flying)
+        return len(self.waiting) + len(self.in_flight)
 
-    def __iter__(self) -> Iterator[Parcel]:
+    def __iter__(self) -> Iterator[PendingEvent]:
         """Iterate over a copy, oldest first, so that the caller may withdraw as it goes."""
-        return iter((*self.flying, *self.waiting))
+        return iter((*self.in_flight, *self.waiting))
 
-    def add(self, parcel: Parcel) -> None:
-        self.waiting[parcel] = None
+    def add(self, pending: PendingEvent) -> None:
+        self.waiting[pending] = None
 
-    def withdraw(self, parcel: Parcel) -> bool:
+    def withdraw(self, pending: PendingEvent) -> bool:
         """Take an event back, or return False if it is too late: the broker may have it."""
-        return self.waiting.pop(parcel, False) is None
+        return self.waiting.pop(pending, False) is None
 
     def rewind(self) -> None:
         """Have all that is in flight sent again, as a new session needs."""
         self._sent = 0
 
-    def number_waiting(self) -> list[Parcel]:
+    def number_waiting(self) -> list[PendingEvent]:
         """Number the waiting events that the window has room for, and return them."""
-        room = min(limits.WINDOW_EVENTS - len(self.flying), len(self.waiting))
-        parcels = [self.waiting.popitem(last=False)[0] for _ in range(room)]
-        for parcel in parcels:
-            parcel.number = self._next_number
-            self._next_number += 1
-        self.flying.extend(parcels)
-        return parcels
+        room = min(limits.WINDOW_EVENTS - len(self.in_flight), len(self.waiting))
+        numbered = [self.waiting.popitem(last=False)[0] for _ in range(room)]
+        for pending in numbered:
+            pending.number = next(self._numbers)
+        self.in_flight.extend(numbered)
+        return numbered
 
     def batches(self) -> Iterator[PublishBatch]:
         """Yield the batches of the events in flight that this session has not yet carried."""
-        unsent = list(islice(self.flying, self._sent, None))
-        self._sent = len(self.flying)
+        unsent = list(islice(self.in_flight, self._sent, None))
+        self._sent = len(self.in_flight)
         batch, size = None, 0
-        for parcel in unsent:
+        for pending in unsent:
             full = batch and len(batch.events) == limits.BATCH_EVENTS
-            if batch is None or full or size >= limits.BATCH_BYTES or parcel.user != batch.user:
+            if batch is None or full or size >= limits.BATCH_BYTES or pending.user != batch.user:
                 if batch:
                     yield batch
-                floor, size = self.flying[0].number, 0
-                batch = PublishBatch(self.producer, parcel.number, floor, [], parcel.user)
-            batch.events.append(parcel.terms or parcel.body)
-            size += len(parcel.body)
-            parcel.sends += 1
+                floor, size = self.in_flight[0].number, 0
+                batch = PublishBatch(self.producer, pending.number, floor, [], pending.user)
+            batch.events.append(pending.terms or pending.body)
+            size += len(pending.body)
+            pending.sends += 1
         if batch:
             yield batch
 
-    def settle(self, message: Receipts) -> Iterator[tuple[Receipt, list[Parcel]]]:
+    def settle(self, message: Receipts) -> Iterator[tuple[Receipt, list[PendingEvent]]]:
         """Remove the events that have been answered, and yield them with their receipts."""
-        flying = self.flying
         for receipt in message.receipts:
-            first, end = receipt.n, receipt.end
-            parcels = []
-            while flying and first <= flying[0].number < end:
-                parcels.append(flying.popleft())
-            if parcels:
-                self._sent = max(0, self._sent - len(parcels))
-                yield receipt, parcels
+            answered, first, end = [], receipt.n, receipt.end
+            while self.in_flight and first <= self.in_flight[0].number < end:
+                answered.append(self.in_flight.popleft())
+            if answered:
+                self._sent = max(0, self._sent - len(answered))
+                yield receipt, answered

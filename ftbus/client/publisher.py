@@ -14,7 +14,7 @@ from ftbus import limits
 from ftbus.client.backlog import BACKLOG_EVENTS, Backlog
 from ftbus.client.connection import Connection
 from ftbus.client.lease import Lease
-from ftbus.client.outbox import Outbox, Parcel
+from ftbus.client.outbox import Outbox, PendingEvent
 from ftbus.errors import BusError, OutcomeUnknown, rejection
 from ftbus.events.catalog.kind import RESERVED_SPACES
 from ftbus.events.event import ConditionKey, Draft, Event, Expectation, expected_seq
@@ -50,7 +50,7 @@ class Publisher:
         self._outbox = Outbox()
         self._backlog = Backlog()  # of events that nobody waits for
         self._backlog_lock = threading.Lock()
-        self._incoming: deque[Parcel] = deque()  # on their way into it
+        self._incoming: deque[PendingEvent] = deque()  # on their way into it
         self._woken = False  # the loop has been asked, maybe from another thread, to send
         self._send_due = False
         self._timer: asyncio.TimerHandle | None = None  # one for all deadlines: timers are costly
@@ -58,25 +58,21 @@ class Publisher:
         self._drained = asyncio.Event()
         self._log: str | None = None  # the id of the log that the last session had
         self._opened: dict[ConditionKey, bytes] = {}  # to open again on a new log
-        connection.parties[self] = None
+        connection.listeners[self] = None
         connection.by_type[Receipts] = self._on_receipts
 
     def submit(
-        self,
-        event: RawEvent,
-        expect: Expectation,
-        lease: Lease | None,
-        timeout: float | None,
+        self, event: RawEvent, expect: Expectation, lease: Lease | None, timeout: float | None
     ) -> asyncio.Future[Event]:
         """Check and queue an event. The future gives it as stored, or says why it was not."""
         self._connection.check()
-        parcel = _prepare(event, expect, lease)
+        pending = _prepare(event, expect, lease)
         deadline = math.inf if timeout is None else self._loop.time() + timeout
         receipt: asyncio.Future[Event] = self._loop.create_future()
-        parcel.tag = _ReceiptWaiter(receipt, deadline)
+        pending.tag = _ReceiptWaiter(receipt, deadline)
         if self._incoming or self._backlog:
             self._take_backlog(BACKLOG_EVENTS)  # they were published first
-        self._outbox.add(parcel)
+        self._outbox.add(pending)
         if deadline < self._timer_at:
             self._set_timer(deadline)
         if len(self._outbox.waiting) == _EARLY_BATCH:
@@ -89,8 +85,8 @@ class Publisher:
     def submit_nowait(self, draft: Draft) -> None:
         """Queue an event that nobody waits for. It is safe in any thread or signal handler."""
         self._connection.check()
-        parcel = _prepare(self.drafted(draft), draft.expect)
-        self._incoming.append(parcel)
+        pending = _prepare(self.drafted(draft), draft.expect)
+        self._incoming.append(pending)
         # Never wait for the lock: this may be a signal handler that has interrupted its holder.
         if self._backlog_lock.acquire(blocking=False):
             try:
@@ -142,43 +138,42 @@ class Publisher:
         if message.code:
             self._on_disk_full(message.code, message.reason)
             return
-        for receipt, parcels in self._outbox.settle(message):
-            if receipt.code:
-                for parcel in parcels:
-                    _fail(parcel, rejection(receipt.code, receipt.reason))
+        for receipt, answered in self._outbox.settle(message):
+            if receipt.code:  # a refusal is always of one event
+                _fail(answered[0], rejection(receipt.code, receipt.reason))
             else:
-                self._confirm(parcels, receipt)
+                self._confirm(answered, receipt)
         if self._outbox.waiting or self._backlog_size:
             self._send()
         elif not self._outbox:
             self._drained.set()
 
-    def _confirm(self, parcels: list[Parcel], receipt: Receipt) -> None:
+    def _confirm(self, answered: list[PendingEvent], receipt: Receipt) -> None:
         """Give the callers their stored events, rebuilt here so the broker need not send them."""
         welcome = self._connection.welcome
         assert welcome is not None
         user, role, node = welcome.user, welcome.role, welcome.node
         stored, owner, shift = receipt.stored, receipt.owner or None, receipt.seq - receipt.n
-        for parcel in parcels:
-            event, waiter = parcel.event, parcel.tag
+        for pending in answered:
+            event, waiter = pending.event, pending.tag
             assert event is not None
             if event.condition is not None:
-                self._note_condition(event, parcel)
+                self._note_condition(event, pending)
             if waiter is not None and not waiter.receipt.done():
-                event.seq, event.stored, event.owner = parcel.number + shift, stored, owner
+                event.seq, event.stored, event.owner = pending.number + shift, stored, owner
                 event.user, event.role, event.node = user, role, node or event.node
                 waiter.receipt.set_result(to_event(event))
 
-    def _note_condition(self, event: RawEvent, parcel: Parcel) -> None:
+    def _note_condition(self, event: RawEvent, pending: PendingEvent) -> None:
         """Remember which conditions this client holds open, for `_reopen_conditions`.
 
         Those in ftbus's own spaces or under a lease are left out: a controller reconciles them.
         """
-        key, fenced = event.key, parcel.terms and parcel.terms.lease is not None
+        key, fenced = event.key, pending.terms and pending.terms.lease is not None
         assert key is not None
         self._opened.pop(key, None)
         if not (event.closes or fenced or key.space in RESERVED_SPACES):
-            self._opened[key] = parcel.body
+            self._opened[key] = pending.body
             if len(self._opened) > limits.CONDITIONS_PER_USER:
                 del self._opened[next(iter(self._opened))]
 
@@ -187,26 +182,26 @@ class Publisher:
 
         A condition that a queued event is about to change is left to that event.
         """
-        changing = {parcel.event.key for parcel in self._outbox if parcel.event}
+        changing = {pending.event.key for pending in self._outbox if pending.event}
         for key, body in self._opened.items():
             if key not in changing:
                 event = wire.read(body)
                 event.id = next(self.ids)
                 # Unchecked: should the longer id make it too large, the broker refuses it alone.
-                self._outbox.add(Parcel(wire.write(event), event.severity, event=event))
+                self._outbox.add(PendingEvent(wire.write(event), event.severity, event=event))
 
     def _on_disk_full(self, code: str, reason: str) -> None:
         """Fail the events that have a waiting caller, and retry the rest as a new producer."""
         old, self._outbox = self._outbox, Outbox()
-        for parcel in old:
-            if parcel.sends > 1:
+        for pending in old:
+            if pending.sends > 1:
                 # An earlier connection may have carried it, so it cannot take a new number.
-                _fail(parcel, OutcomeUnknown(f"an event was sent twice, and then {reason}"))
-            elif parcel.tag is None:
-                parcel.sends = 0
-                self._outbox.add(parcel)
+                _fail(pending, OutcomeUnknown(f"an event was sent twice, and then {reason}"))
+            elif pending.tag is None:
+                pending.sends = 0
+                self._outbox.add(pending)
             else:
-                _fail(parcel, rejection(code, reason))
+                _fail(pending, rejection(code, reason))
         self._loop.call_later(_RETRY_FULL_S, self._send)
 
     def _set_timer(self, deadline: float) -> None:
@@ -218,38 +213,38 @@ class Publisher:
     def _expire(self) -> None:
         """Fail the events whose deadline has passed, and set the timer for the next."""
         now, earliest = max(self._loop.time(), self._timer_at), math.inf
-        for parcel in self._outbox:
-            if parcel.tag is None:
+        for pending in self._outbox:
+            if pending.tag is None:
                 continue
-            if parcel.tag.deadline <= now or parcel.tag.receipt.done():
-                self._give_up(parcel, self._connection.link.unreachable())
+            if pending.tag.deadline <= now or pending.tag.receipt.done():
+                self._give_up(pending, self._connection.link.unreachable())
             else:
-                earliest = min(earliest, parcel.tag.deadline)
+                earliest = min(earliest, pending.tag.deadline)
         self._set_timer(max(earliest, now + 0.01))
 
-    def _give_up(self, parcel: Parcel, unsent: BusError) -> None:
+    def _give_up(self, pending: PendingEvent, unsent: BusError) -> None:
         """Fail an event: with `unsent` if it never left, and otherwise as OutcomeUnknown."""
-        if self._outbox.withdraw(parcel):
-            _fail(parcel, unsent)
+        if self._outbox.withdraw(pending):
+            _fail(pending, unsent)
         else:
-            _fail(parcel, OutcomeUnknown(f"{self._connection.link.url} sent no receipt in time"))
+            _fail(pending, OutcomeUnknown(f"{self._connection.link.url} sent no receipt in time"))
 
-    def bus_back(self) -> None:
+    def session_started(self) -> None:
         # A caller that was cancelled while the bus was away no longer wants its event sent.
-        for parcel in self._outbox:
-            if parcel.tag and parcel.tag.receipt.done():
-                self._outbox.withdraw(parcel)
+        for pending in self._outbox:
+            if pending.tag and pending.tag.receipt.done():
+                self._outbox.withdraw(pending)
         if (welcome := self._connection.welcome) and welcome.log != self._log:
             self._log = welcome.log
             self._reopen_conditions()
         self._outbox.rewind()
         self._send()
 
-    def bus_away(self) -> None:
+    def session_ended(self) -> None:
         if failure := self._connection.failure:
-            for parcel in self._outbox:
-                if parcel.tag is not None:
-                    self._give_up(parcel, failure)
+            for pending in self._outbox:
+                if pending.tag is not None:
+                    self._give_up(pending, failure)
             self._set_timer(math.inf)
             self._drained.set()
 
@@ -257,7 +252,7 @@ class Publisher:
         """Wait a while for the receipts of the events that no caller waits for, before closing."""
 
         def unconfirmed() -> int:
-            return self._backlog_size + sum(parcel.tag is None for parcel in self._outbox)
+            return self._backlog_size + sum(pending.tag is None for pending in self._outbox)
 
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
@@ -268,16 +263,18 @@ class Publisher:
             log.warning("closing with %d events that the bus has not acknowledged", left)
 
 
-def _prepare(given: RawEvent, expect: Expectation = None, lease: Lease | None = None) -> Parcel:
+def _prepare(
+    given: RawEvent, expect: Expectation = None, lease: Lease | None = None
+) -> PendingEvent:
     event, body = wire.from_caller(given)
     terms = None if expect is None else EventTerms(body, expected_seq(expect))
     if lease is not None:
         terms = EventTerms(body, expected_seq(expect), lease.name, lease.fence)
-    return Parcel(body, event.severity, terms, None, event)
+    return PendingEvent(body, event.severity, terms, None, event)
 
 
-def _fail(parcel: Parcel, error: BusError) -> None:
-    if parcel.tag is None:
+def _fail(pending: PendingEvent, error: BusError) -> None:
+    if pending.tag is None:
         log.warning("an event was not published: %s", error)
-    elif not parcel.tag.receipt.done():
-        parcel.tag.receipt.set_exception(error)
+    elif not pending.tag.receipt.done():
+        pending.tag.receipt.set_exception(error)

@@ -24,7 +24,7 @@ from typing import Any
 
 from ftbus.client.backlog import BACKLOG_EVENTS, Backlog
 from ftbus.client.connection import Connection
-from ftbus.client.outbox import Outbox, Parcel
+from ftbus.client.outbox import Outbox, PendingEvent
 from ftbus.database import Format, check_pages, checksum, intact, open_database, transaction
 from ftbus.errors import BusError, Rejected, rejection
 from ftbus.events.event import Draft, Event, Role, Severity
@@ -83,7 +83,7 @@ class Spool:
         self._resending = bool(self._outbox)  # the outbox is still the last run's
         [(last_row,)] = self._database.execute("SELECT coalesce(max(id), 0) FROM events")
         self._rows = itertools.count(last_row + 1)
-        self.connection.parties[self] = None
+        self.connection.listeners[self] = None
         self.connection.by_type[Receipts] = self._on_receipts
 
     def _recover(self) -> Outbox:
@@ -93,16 +93,16 @@ class Spool:
         )
         producer, numbered = None, []
         for row_id, sender, number, user, handed_over, severity, body in rows:
-            parcel = Parcel(body, Severity(severity), user=user, tag=row_id)
+            pending = PendingEvent(body, Severity(severity), user=user, tag=row_id)
             producer = producer or sender
             if sender and sender == producer:
-                parcel.number = number
-                numbered.append(parcel)
+                pending.number = number
+                numbered.append(pending)
             else:
-                self._enqueue(user if handed_over else None, parcel)
+                self._enqueue(user if handed_over else None, pending)
         for lane, dropped in self.recall(_LOSS_NOTE) or ():
             self._backlogs[lane].dropped += Counter(dropped)
-        numbered.sort(key=lambda parcel: parcel.number)
+        numbered.sort(key=lambda pending: pending.number)
         return Outbox(producer, numbered)
 
     def __len__(self) -> int:
@@ -122,21 +122,21 @@ class Spool:
 
         Returns the event as it will be stored, but with no seq. `draft.expect` is not used.
         """
-        event, parcel = self._wrap(draft, user)
-        self._store(None, parcel)
+        event, pending = self._wrap(draft, user)
+        self._store(None, pending)
         role = Role.AGENT if user is None else Role.LOCAL
         owner = user or event.owner
         wire.stamp(event, {"node": self.node, "role": role.value, "user": user, "owner": owner})
         return event
 
-    def _wrap(self, draft: Draft, user: str | None) -> tuple[Event, Parcel]:
+    def _wrap(self, draft: Draft, user: str | None) -> tuple[Event, PendingEvent]:
         event, body = wire.from_draft(draft, next(self._ids), self.connection.name, time.time())
-        return event, Parcel(body, event.severity, user=user)
+        return event, PendingEvent(body, event.severity, user=user)
 
     def hand_over(self, event: Event, user: str) -> None:
         """Take charge of a local program's checked event, unless it has grown too large since."""
         check_size(len(body := wire.encode(event)))
-        self._store(user, Parcel(body, event.severity, user=user))
+        self._store(user, PendingEvent(body, event.severity, user=user))
 
     def after_sync(self, callback: Callable[[], None]) -> None:
         """Call back once all that has been queued or noted so far is on disk."""
@@ -158,24 +158,23 @@ class Spool:
     def recall_all(self, prefix: str) -> list[Any]:
         return [json.loads(text) for name, text in self._notes.items() if name.startswith(prefix)]
 
-    def _store(self, lane: str | None, parcel: Parcel) -> None:
-        self._insert_row(parcel, handed_over=lane is not None)
-        self._enqueue(lane, parcel)
+    def _store(self, lane: str | None, pending: PendingEvent) -> None:
+        self._insert_row(pending, handed_over=lane is not None)
+        self._enqueue(lane, pending)
         self._pump_soon()
 
-    def _insert_row(self, parcel: Parcel, *, handed_over: bool) -> None:
-        parcel.tag = next(self._rows)
-        row = [parcel.tag, parcel.user, handed_over, parcel.severity.value, checksum(parcel.body)]
-        self._writes.append(
-            ("INSERT INTO events VALUES (?, NULL, NULL, ?, ?, ?, ?, ?)", [*row, parcel.body])
-        )
+    def _insert_row(self, pending: PendingEvent, *, handed_over: bool) -> None:
+        pending.tag = next(self._rows)
+        severity, crc = pending.severity.value, checksum(pending.body)
+        row = [pending.tag, pending.user, handed_over, severity, crc, pending.body]
+        self._writes.append(("INSERT INTO events VALUES (?, NULL, NULL, ?, ?, ?, ?, ?)", row))
 
-    def _enqueue(self, lane: str | None, parcel: Parcel) -> None:
-        for dropped in self._backlogs[lane].add(parcel):
+    def _enqueue(self, lane: str | None, pending: PendingEvent) -> None:
+        for dropped in self._backlogs[lane].add(pending):
             self._delete_row(dropped)
 
-    def _delete_row(self, parcel: Parcel) -> None:
-        self._writes.append(("DELETE FROM events WHERE id = ?", [parcel.tag]))
+    def _delete_row(self, pending: PendingEvent) -> None:
+        self._writes.append(("DELETE FROM events WHERE id = ?", [pending.tag]))
 
     def _pump_soon(self) -> None:
         if self._pump_due is None:
@@ -187,8 +186,8 @@ class Spool:
             self._resending, self._outbox = False, Outbox()
         if self.connection.up and not self._resending:
             self._fill_outbox()
-            for parcel in self._outbox.number_waiting():
-                numbering = [self._outbox.producer, parcel.number, parcel.tag]
+            for pending in self._outbox.number_waiting():
+                numbering = [self._outbox.producer, pending.number, pending.tag]
                 self._writes.append(
                     ("UPDATE events SET producer = ?, number = ? WHERE id = ?", numbering)
                 )
@@ -213,9 +212,9 @@ class Spool:
     def _take_from(self, lane: str | None, most: int) -> None:
         backlog = self._backlogs[lane]
         if most > 0 and (report := backlog.take_loss_report()):
-            _, parcel = self._wrap(report, lane)
-            self._insert_row(parcel, handed_over=lane is not None)
-            self._outbox.add(parcel)
+            _, pending = self._wrap(report, lane)
+            self._insert_row(pending, handed_over=lane is not None)
+            self._outbox.add(pending)
         for _ in range(min(most, len(backlog))):
             self._outbox.add(backlog.take())
 
@@ -250,37 +249,37 @@ class Spool:
         if message.code:  # the broker took none of the batch, as when its disk is full
             self._loop.call_later(_RETRY_FULL_S, self._resend_if_stuck, self._oldest())
             return
-        for receipt, parcels in self._outbox.settle(message):
-            for parcel in parcels:
-                self._delete_row(parcel)
+        for receipt, answered in self._outbox.settle(message):
+            for pending in answered:
+                self._delete_row(pending)
                 if receipt.code:
-                    self._report_refusal(parcel, rejection(receipt.code, receipt.reason))
+                    self._report_refusal(pending, rejection(receipt.code, receipt.reason))
         self._pump_soon()
         self.on_settled()
 
-    def _report_refusal(self, parcel: Parcel, refusal: Rejected) -> None:
-        event = wire.decode(parcel.body)
-        wire.stamp(event, {"user": parcel.user})
+    def _report_refusal(self, pending: PendingEvent, refusal: Rejected) -> None:
+        event = wire.decode(pending.body)
+        wire.stamp(event, {"user": pending.user})
         log.warning("the broker refused %s: %s", event.name, refusal)
         self.on_refused(event, refusal)
 
-    def _oldest(self) -> tuple[Parcel, int] | None:
+    def _oldest(self) -> tuple[PendingEvent, int] | None:
         """Return the oldest event in flight and how often it was sent, as a mark of progress."""
-        return next(((parcel, parcel.sends) for parcel in self._outbox.flying), None)
+        return next(((pending, pending.sends) for pending in self._outbox.in_flight), None)
 
-    def _resend_if_stuck(self, oldest: tuple[Parcel, int] | None) -> None:
-        if self in self.connection.parties and oldest == self._oldest():
-            self.bus_back()
+    def _resend_if_stuck(self, oldest: tuple[PendingEvent, int] | None) -> None:
+        if self in self.connection.listeners and oldest == self._oldest():
+            self.session_started()
 
-    def bus_back(self) -> None:
+    def session_started(self) -> None:
         self._outbox.rewind()
         self._pump_soon()
 
-    def bus_away(self) -> None:
+    def session_ended(self) -> None:
         """Do nothing: events wait until the bus is back."""
 
     def close(self) -> None:
-        del self.connection.parties[self], self.connection.by_type[Receipts]
+        del self.connection.listeners[self], self.connection.by_type[Receipts]
         self.sync()
         if self._pump_due:
             self._pump_due.cancel()

@@ -45,7 +45,7 @@ class ClientStream(ABC):
             raise BusError("a subscription or watch can be entered only once")
         self._connection.check()
         self._entered = True
-        self._connection.parties[self._callbacks] = None
+        self._connection.listeners[self._callbacks] = None
         if self._connection.up:
             self._resume()
         try:
@@ -64,7 +64,7 @@ class ClientStream(ABC):
     def _leave(self) -> None:
         if self._id:
             self._connection.send(CancelStream(self._id))
-        self._connection.parties.pop(self._callbacks, None)
+        self._connection.listeners.pop(self._callbacks, None)
         self._error = self._error or BusError("this subscription or watch is closed")
         self._suspend()
 
@@ -118,5 +118,5 @@ class ClientStream(ABC):
 class _SessionCallbacks(NamedTuple):
     """A `SessionListener` for a stream, so that the public classes need no such methods."""
 
-    bus_back: Callable[[], None]
-    bus_away: Callable[[], None]
+    session_started: Callable[[], None]
+    session_ended: Callable[[], None]

@@ -82,7 +82,7 @@ class Subscription(ClientStream):
     async def __anext__(self) -> Event:
         """Return the next event. Raises EventsMissed once for each gap; iterate again to go on."""
         while not self._inbox:
-            if self._has_ended():
+            if self._end is not None and self._received is not None and self._received >= self._end:
                 raise StopAsyncIteration
             await self._next_wakeup()
         item = self._inbox.popleft()
@@ -100,9 +100,6 @@ class Subscription(ClientStream):
         if self._durable is not None:
             self._unacked[event.seq] = event.id
         return event
-
-    def _has_ended(self) -> bool:
-        return self._end is not None and self._received is not None and self._received >= self._end
 
     async def ack(self, event: Event) -> None:
         """Say that the event has been dealt with, so that a durable subscriber moves past it.

@@ -41,7 +41,7 @@ class Routed(Message, kw_only=True):
     via: int | None = None
 
 
-class Request(Message, kw_only=True):
+class BaseRequest(Message, kw_only=True):
     """A message that is answered by a reply, or by an `ErrorReply`, with the same `id`."""
 
     id: Number | None = None  # the connection sets it when it sends the request
@@ -320,7 +320,7 @@ class Ack(Message, tag="ack"):
     seq: Number
 
 
-class CancelStream(Request, tag="cancel"):
+class CancelStream(BaseRequest, tag="cancel"):
     """Ends a stream. If it has an `id`, the reply comes once the cursor is saved."""
 
     stream: Number
@@ -329,7 +329,7 @@ class CancelStream(Request, tag="cancel"):
 # Requests to the broker, each followed by its reply if that has fields
 
 
-class LeaseRequest(Request, tag="lease"):
+class LeaseRequest(BaseRequest, tag="lease"):
     """Takes a lease, or with `fence` renews it."""
 
     name: str
@@ -343,16 +343,16 @@ class LeaseReply(Struct, omit_defaults=True):
     free_in: float | None = None  # in seconds, if another holder has the lease
 
 
-class ReleaseRequest(Request, tag="release"):
+class ReleaseRequest(BaseRequest, tag="release"):
     name: str
     fence: Number
 
 
-class SyncRequest(Request, tag="sync"):
+class SyncRequest(BaseRequest, tag="sync"):
     """Is answered once the broker has read all that was sent before it."""
 
 
-class StatusRequest(Request, tag="status"): ...
+class StatusRequest(BaseRequest, tag="status"): ...
 
 
 class SubscriberStatus(Struct):
@@ -383,7 +383,7 @@ class StatusReply(Struct):
     clients: int
 
 
-class KeysRequest(Request, tag="keys"):
+class KeysRequest(BaseRequest, tag="keys"):
     skip: Number | None = None
 
 
@@ -402,7 +402,7 @@ class NewKey(Struct):
     spaces: list[str] | None = None
 
 
-class AddKeysRequest(Request, tag="add_keys"):
+class AddKeysRequest(BaseRequest, tag="add_keys"):
     keys: list[NewKey]
 
 
@@ -410,7 +410,7 @@ class AddKeysReply(Struct):
     added: int
 
 
-class RevokeKeysRequest(Request, tag="revoke_keys"):
+class RevokeKeysRequest(BaseRequest, tag="revoke_keys"):
     names: list[str]
 
 
@@ -431,7 +431,7 @@ class Away(Message, tag="away"):
     """The program's session with the broker is over, until the next `Welcome`."""
 
 
-class PostRequest(Request, tag="post"):
+class PostRequest(BaseRequest, tag="post"):
     """Hands events to the agent's spool, for a program that cannot wait for the broker."""
 
     producer: str
@@ -443,7 +443,7 @@ class PostReply(Struct):
     refused: list[Receipt]
 
 
-class BindRequest(Request, tag="bind"):
+class BindRequest(BaseRequest, tag="bind"):
     """A rank asks to be bound to its chips, and to be told of the faults that hit its job."""
 
     job: str
@@ -466,7 +466,7 @@ class ListenRequest(BindRequest, tag="listen"):
 class ListenReply(Struct): ...
 
 
-class ReportRequest(Request, tag="report"):
+class ReportRequest(BaseRequest, tag="report"):
     """A rank's last report, which the agent publishes for it as the event `name`."""
 
     name: str
@@ -474,7 +474,7 @@ class ReportRequest(Request, tag="report"):
     cause: str | None = _NIL
 
 
-class LeaveRequest(Request, tag="leave"):
+class LeaveRequest(BaseRequest, tag="leave"):
     """A rank ends its binding. `stuck` says that processes below it could not be killed."""
 
     reason: str | None = _NIL

@@ -125,7 +125,7 @@ class RankSession:
         connection.on_node_change = self._bind_again
         connection.by_type[messages.RankHit] = self._on_hit
         connection.by_type[messages.Unbound] = lambda message: self._on_refusal(message.reason)
-        connection.parties[self] = None
+        connection.listeners[self] = None
         await self._stack.enter_async_context(connection.running())
         self._following = self.spawn(self._follow())
         self.spawn(self._warn_unless_connected())
@@ -143,7 +143,7 @@ class RankSession:
             if self._binding:
                 await asyncio.wait([self._binding], timeout=_CONNECT_S)
                 return
-            tried_all = "no answer" not in self._connection.link.troubles.values()
+            tried_all = "no answer" not in self._connection.link.failures.values()
             if self._connection.up or self._connection.failure or tried_all:
                 return
             await asyncio.sleep(_POLL_S)
@@ -160,11 +160,11 @@ class RankSession:
             self._warned = True
             self.note(f"{trouble}; the job runs on")
 
-    def bus_back(self) -> None:
+    def session_started(self) -> None:
         if self._connection.node is None:
             self._warn_once(f"{self._connection.link.url} is no node socket, so no chip is bound")
 
-    def bus_away(self) -> None:
+    def session_ended(self) -> None:
         self._warn_once("lost the bus")
 
     def _bind_again(self) -> None:
@@ -296,7 +296,7 @@ class RankSession:
         elif self._bus and not self._connection.up and not self._connection.node:
             self._warn_once(str(self._connection.link.unreachable()))
 
-    async def _ask(self, request: messages.Request, timeout: float) -> None:
+    async def _ask(self, request: messages.BaseRequest, timeout: float) -> None:
         try:
             await self._connection.ask_node(request, timeout)
         except BusError as error:

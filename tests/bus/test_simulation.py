@@ -11,7 +11,7 @@ from ftbus.broker.core import Broker
 from ftbus.broker.replica import Replica
 from ftbus.broker.session import PeerIdentity
 from ftbus.broker.store import Store
-from ftbus.client.outbox import Outbox, Parcel
+from ftbus.client.outbox import Outbox, PendingEvent
 from ftbus.errors import StoreFull
 from ftbus.events.event import Draft
 from ftbus.wire import events as wire
@@ -81,7 +81,7 @@ class Producer(Client):
         draft = Draft("a.b.c", chance.choice("XY"), condition=condition, closes=closes)
         event, body = wire.from_draft(draft, event_id, self.name, 0)
         self.published.append(event_id)
-        self.outbox.add(Parcel(body, event.severity, tag=event_id))
+        self.outbox.add(PendingEvent(body, event.severity, tag=event_id))
 
     def act(self):
         if self.world.chance.random() < 0.1:
@@ -91,9 +91,9 @@ class Producer(Client):
 
     def handle(self, message):
         if message.kind is Receipts and not (message := message.read(Receipts)).code:
-            for receipt, parcels in self.outbox.settle(message):
-                for parcel in parcels:
-                    self.acked[parcel.tag] = receipt.seq + parcel.number - receipt.n
+            for receipt, answered in self.outbox.settle(message):
+                for pending in answered:
+                    self.acked[pending.tag] = receipt.seq + pending.number - receipt.n
 
 
 class Reader(Client):

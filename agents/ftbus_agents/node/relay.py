@@ -53,7 +53,7 @@ class Relay:
         self._next_posts: dict[str, int] = self.spool.recall(_POSTERS_NOTE) or {}
         self.connection.relayed = self._pass_down
         self.connection.by_id[self._round_id] = self._round_confirmed
-        self.connection.parties[self] = None
+        self.connection.listeners[self] = None
 
     def open_channel(self, client: LocalClient) -> None:
         self._channels[client.channel] = client
@@ -172,12 +172,12 @@ class Relay:
         reply = messages.reply(request_id, messages.PostReply(refused))
         self.spool.after_sync(partial(client.send, reply))
 
-    def bus_back(self) -> None:
+    def session_started(self) -> None:
         self._rounds = 0
         for client in self._channels.values():
             self._send_hello(client)
 
-    def bus_away(self) -> None:
+    def session_ended(self) -> None:
         for client in self._channels.values():
             client.send(messages.Away())
         self.pump_soon()

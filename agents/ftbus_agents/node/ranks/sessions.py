@@ -175,7 +175,7 @@ class RankSessions:
             raise InvalidInput("this client is not a bound rank")
         return session
 
-    def _reply_now(self, client: LocalClient, request: messages.Request) -> None:
+    def _reply_now(self, client: LocalClient, request: messages.BaseRequest) -> None:
         """Reply ahead of the spool's write: a dying rank waits for this reply."""
         client.send(messages.reply(request.required_id()))
         client.flush()
