@@ -1,7 +1,7 @@
 """Knows which job is on which chip, from running ranks, rank tables and the scheduler together."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ftbus.events.catalog.npu import Chip
 from ftbus.events.catalog.scheduling import CHIPS_ALLOCATED
@@ -41,13 +41,13 @@ class BoundAttempt:
     owner: str | None
 
 
+@dataclass(eq=False)
 class Bindings:
     """All the node's bindings, by their origin: a running rank, a rank table or the scheduler."""
 
-    def __init__(self, list_chips: ListChips, on_change: Callable[[], None]) -> None:
-        self._list_chips = list_chips
-        self._on_change = on_change
-        self._by_origin: dict[Hashable, tuple[ChipBinding, ...]] = {}
+    list_chips: ListChips
+    on_change: Callable[[], None]
+    _by_origin: dict[Hashable, tuple[ChipBinding, ...]] = field(default_factory=dict, init=False)
 
     def __iter__(self) -> Iterator[ChipBinding]:
         return (binding for bindings in self._by_origin.values() for binding in bindings)
@@ -58,7 +58,7 @@ class Bindings:
         if new := tuple(bindings):
             self._by_origin[origin] = new
         if old or new:
-            self._on_change()
+            self.on_change()
 
     def follow_allocations(self, bus: BusView) -> None:
         """Take over what the scheduler, with any back end, has allocated on this node."""
@@ -73,7 +73,7 @@ class Bindings:
 
     def on(self, *devices: int) -> list[BoundAttempt]:
         """Return the attempts that are on these chips, or on their vNPUs."""
-        chips = (chip for chip in self._list_chips() if chip.device in devices)
+        chips = (chip for chip in self.list_chips() if chip.device in devices)
         ids = set(devices).union(*map(ids_of, chips))
         attempts: dict[tuple[str, str | None], list[ChipBinding]] = {}
         for binding in self:

@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 class NodeAgent:
-    """One node's agent. It owns the parts, and no part has a reference to it."""
+    """One node's agent. It owns the parts, which know it only by the callbacks that it gives."""
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -77,7 +77,7 @@ class NodeAgent:
 
         # Ranks, and other local programs.
         self.ranks = RankSessions(settings, bus, spool, conditions, bindings, reporter, list_chips)
-        self.relay = Relay(connection, spool, node, self.ranks.amend_post)
+        self.relay = Relay(connection, spool, self.ranks.amend_post)
         self.socket = NodeSocket(settings, connection.now, self.ranks, self.relay)
         cleanup.callback(self.socket.close)
         self.socket.listen()
@@ -111,7 +111,7 @@ class NodeAgent:
                 await self.orders.finish()  # all the parts still run meanwhile
                 raise
 
-    # Who is told of what.
+    # Who is told of what. The parts get these methods as their `on_...` arguments.
 
     async def _follow_bus(self) -> None:
         """Tell the parts when the node's conditions have changed, or can be trusted again."""
@@ -125,18 +125,22 @@ class NodeAgent:
                 self.conditions.reconcile_soon()
 
     def _job_hit(self, fault: Event) -> None:
+        """A source's finding hits a job."""
         self.ranks.tell_of_fault(fault)
 
     def _bindings_changed(self) -> None:
+        """A job has come to a chip, or has left one."""
         self.reporter.bindings_changed()
         self.chips.note_holders(self.bindings)
 
     def _inventory_changed(self) -> None:
+        """The list of chips has changed, or which of them can be read."""
         self.conditions.reconcile_soon()
         self.tables.bind_all()
         self.ranks.bind_chipless()
 
     def _spool_settled(self) -> None:
+        """The broker has stored or refused some of the spool's events."""
         self.conditions.reconcile_soon()
         self.relay.pump_soon()
 

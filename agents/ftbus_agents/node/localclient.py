@@ -27,10 +27,11 @@ class LocalClient:
     channel: int  # its number within the agent's connection to the broker
     name: str
     instance: str
+    # These three are the socket's, so that other parts can answer without knowing the socket.
     queue: Callable[[Peer, Message | Envelope], None]
     flush: Callable[[], None]  # sends at once what is queued, for all clients
     expel: Callable[[Peer, Rejected], None]
-    silent_pings: int = 0
+    silent_pings: int = 0  # ping intervals since it last spoke
     open: bool = True
     waiting: deque[tuple[Envelope, int]] = field(default_factory=deque)  # to relay, with sizes
 

@@ -39,7 +39,6 @@ class Relay:
 
     connection: Connection
     spool: Spool
-    node: str
     amend_post: Callable[[LocalClient, Event], Event]  # may replace a posted event by a copy
 
     def __post_init__(self) -> None:
@@ -91,13 +90,12 @@ class Relay:
             raise InvalidInput("the message nests too deeply") from None
         if size > _LARGEST_MESSAGE_BYTES:
             raise InvalidInput(f"a message has at most {_LARGEST_MESSAGE_BYTES:,} bytes here")
-        if client.open and self._waiting_bytes[client.user] + size > _WAITING_BYTES_PER_USER:
-            raise InvalidInput(
-                f"{client.user}'s programs sent more than the protocol's windows allow"
-            )
-        self._waiting_bytes[client.user] += size
+        user = client.user
+        if client.open and self._waiting_bytes[user] + size > _WAITING_BYTES_PER_USER:
+            raise InvalidInput(f"{user}'s programs sent more than the protocol's windows allow")
+        self._waiting_bytes[user] += size
         client.waiting.append((message, size))
-        self._turns.setdefault(client.user, {})[client] = None
+        self._turns.setdefault(user, {})[client] = None
         self.pump_soon()
 
     def pump_soon(self) -> None:
@@ -156,7 +154,7 @@ class Relay:
             raise InvalidInput(f"a batch has at most {limits.BATCH_EVENTS} events")
         poster = f"{client.user}/{checked_name(post.producer, 'a producer')}"
         taken = self._next_posts.pop(poster, 0)
-        author = Principal(Role.LOCAL, client.user, self.node)
+        author = Principal(Role.LOCAL, client.user, self.spool.node)
         refused = []
         for number, body in enumerate(bodies, first):
             try:

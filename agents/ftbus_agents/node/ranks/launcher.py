@@ -68,13 +68,13 @@ class RankLauncher:
         for report in self.conditions.of(RANKS_REPORTED):
             adopted = self._attempt(report)
             adopted.report = report
-            for rank in report.ranks:
-                adopted.process(rank)
+            adopted.ranks = {rank: RankProcess(adopted.folder, rank) for rank in report.ranks}
 
     def bus_changed(self) -> None:
         self._changed.set()
 
     def close_stray(self, event: Event) -> Draft | None:
+        """Close a report of an attempt that this agent no longer knows."""
         return _closing(event) if RANKS_REPORTED.matches(event) else None
 
     def _attempt(self, event: Event) -> _NodeAttempt:
@@ -94,6 +94,7 @@ class RankLauncher:
                     await self._changed.wait()
 
     def _follow_orders(self) -> None:
+        """Start the ranks that an open order lists, and stop those that none wants any more."""
         for attempt in self._attempts.values():
             attempt.ordered = False
         for event, order in self.bus.open(RANKS_ORDERED):
@@ -121,6 +122,7 @@ class RankLauncher:
             log.error("cannot start rank %d of %s: %s", rank, attempt.job, error)
 
     def _environment(self, attempt: _NodeAttempt, rank: int, order: RankOrder) -> dict[str, str]:
+        """Return the variables that tell a rank its place in the job, and its chips."""
         # The runtime counts chips by their logic ids, which skip no number.
         logic_ids = {chip.device: chip.logic_id for chip in self.list_chips()}
         devices = order.devices[rank]

@@ -61,7 +61,7 @@ _REASON_CHARS = 1000
 
 
 @dataclass(eq=False, slots=True)
-class _RankSession:
+class _SessionState:
     """A bound rank, and what this run of the agent has seen of it."""
 
     rank: BoundRank
@@ -95,7 +95,7 @@ class RankSessions:
         }
         self._loop = asyncio.get_running_loop()
         self._unkillable = UnkillableWatch(self.spool, self.conditions, self.list_chips)
-        self._sessions: dict[str, _RankSession] = {}  # by condition
+        self._sessions: dict[str, _SessionState] = {}  # by condition
         self._listeners: dict[LocalClient, str] = {}  # and their jobs
         self._awake_at = time.monotonic()
         self._unsure_until = 0.0  # until then, a rank that ends unannounced may have ended well
@@ -103,7 +103,7 @@ class RankSessions:
     def adopt_saved(self) -> None:
         """Take over the ranks that the agent's last run had bound."""
         for rank in msgspec.convert(self.spool.recall_all(_NOTE), list[BoundRank]):
-            session = self._sessions[rank.condition] = _RankSession(rank)
+            session = self._sessions[rank.condition] = _SessionState(rank)
             if rank.pid and rank.process() is None:
                 self._unbind(session, "it left while its agent was away")
             else:
@@ -136,7 +136,7 @@ class RankSessions:
             session = None
         self._listeners[client] = rank.job
         if session is None:
-            session = self._sessions[rank.condition] = _RankSession(rank)
+            session = self._sessions[rank.condition] = _SessionState(rank)
             payload = ranks.Binding(devices=rank.devices, pid=rank.pid or None)
             self.conditions.publish(rank.draft(ranks.RANK_BOUND, payload), user=rank.user)
             self.spool.remember(_NOTE + rank.condition, asdict(rank))
@@ -169,7 +169,7 @@ class RankSessions:
         if owners - {None, user}:
             raise NotPermitted(f"the job {job!r} belongs to another user")
 
-    def _session_of(self, client: LocalClient) -> _RankSession:
+    def _session_of(self, client: LocalClient) -> _SessionState:
         session = self._sessions.get(condition_name("rank", client.user, client.instance))
         if session is None:
             raise InvalidInput("this client is not a bound rank")
@@ -188,7 +188,7 @@ class RankSessions:
         self._reply_now(client, message)
 
     def _publish_final_report(
-        self, session: _RankSession, kind: Kind[Note], reason: str, cause: str | None
+        self, session: _SessionState, kind: Kind[Note], reason: str, cause: str | None
     ) -> None:
         """Publish a rank's final report, and tell its local peers if it has failed."""
         # Only one is allowed, since it travels with the agent's own events, ahead of all others.
@@ -209,12 +209,12 @@ class RankSessions:
         self._reply_now(client, message)
         self._unbind(session, reason)
 
-    def _unbind(self, session: _RankSession, reason: str) -> None:
+    def _unbind(self, session: _SessionState, reason: str) -> None:
         rank = session.rank
         del self._sessions[rank.condition]
         self._stop_watching(session)
         if session.client:
-            self._listeners.pop(session.client, None)
+            self.client_left(session.client)
         draft = rank.draft(ranks.RANK_LEFT, Note(reason=reason), session.final_report)
         self.conditions.publish(draft, user=rank.user)
         self.spool.remember(_NOTE + rank.condition, None)
@@ -249,9 +249,8 @@ class RankSessions:
         theirs = {(rank.pid, rank.started): rank for rank in bound if rank.user == client.user}
         for process in processes.lineage(client.pid) if theirs else ():
             if rank := theirs.get((process.pid, process.started)):
-                named = event.ranks or rank.ranks
-                amended = {"job": rank.job, "attempt": rank.attempt, "ranks": named}
-                return event.model_copy(update=amended)
+                names = {"job": rank.job, "attempt": rank.attempt}
+                return event.model_copy(update={**names, "ranks": event.ranks or rank.ranks})
         return event
 
     # Telling ranks of faults and failures.
@@ -276,7 +275,7 @@ class RankSessions:
                 client.send(message)
         return in_job
 
-    def _sessions_hit_by(self, event: Event) -> list[_RankSession]:
+    def _sessions_hit_by(self, event: Event) -> list[_SessionState]:
         """Return the sessions of the job, owner and attempt that an event is about."""
         return [
             session
@@ -318,14 +317,14 @@ class RankSessions:
 
     # Noticing that a rank has gone.
 
-    def _watch(self, session: _RankSession) -> None:
+    def _watch(self, session: _SessionState) -> None:
         """Hear of the process's end at once, if the kernel has pidfds. `run` polls otherwise."""
         if session.pidfd is None and session.rank.pid:
             with contextlib.suppress(OSError):
                 session.pidfd = os.pidfd_open(session.rank.pid)
                 self._loop.add_reader(session.pidfd, self._on_exit, session)
 
-    def _stop_watching(self, session: _RankSession) -> None:
+    def _stop_watching(self, session: _SessionState) -> None:
         if session.pidfd is not None:
             self._loop.remove_reader(session.pidfd)
             os.close(session.pidfd)
@@ -338,7 +337,7 @@ class RankSessions:
             self._unsure_until = now + _RECONNECT_S
         self._awake_at = now
 
-    def _check_alive(self, session: _RankSession) -> None:
+    def _check_alive(self, session: _SessionState) -> None:
         """Poll a rank that has no pidfd: its process if that is visible, else its connection."""
         if session.rank.pid:
             if session.pidfd is None and session.rank.process() is None:
@@ -348,11 +347,11 @@ class RankSessions:
         elif time.monotonic() - session.connected_at > _RECONNECT_S:
             self._unbind(session, "its connection closed")
 
-    def _on_exit(self, session: _RankSession) -> None:
+    def _on_exit(self, session: _SessionState) -> None:
         self._stop_watching(session)
         self._loop.call_later(_LEAVE_DELAY_S, self._report_exit, session)
 
-    def _report_exit(self, session: _RankSession) -> None:
+    def _report_exit(self, session: _SessionState) -> None:
         """Report and unbind a rank whose process has ended, unless it has left by now."""
         if self._sessions.get(session.rank.condition) is not session:
             return

@@ -31,20 +31,19 @@ class RankTables:
     list_chips: ListChips
 
     def __post_init__(self) -> None:
-        self._paths = self.settings.rank_tables
         self._stamps = self._stamp_all()
         # A bad file stops the start. Later it may be only half written, and the old one stands.
-        self._tables = {job: read_rank_table(path) for job, path in self._paths.items()}
+        self._tables = {job: read_rank_table(at) for job, at in self.settings.rank_tables.items()}
         self._news: dict[str, str] = {}  # what was last logged of each job
 
     async def run(self) -> None:
         self.bind_all()
-        while self._paths:
+        while self.settings.rank_tables:
             await asyncio.sleep(_POLL_S)
             # These files are often on a shared file system, which can hang.
             stamps = await asyncio.to_thread(self._stamp_all)
             for job in [job for job in stamps if stamps[job] != self._stamps[job]]:
-                path, gone = self._paths[job], stamps[job] is None
+                path, gone = self.settings.rank_tables[job], stamps[job] is None
                 try:
                     table = None if gone else await asyncio.to_thread(read_rank_table, path)
                 except InvalidInput as error:
@@ -55,7 +54,7 @@ class RankTables:
             self._stamps = stamps
 
     def _stamp_all(self) -> dict[str, Stamp]:
-        return {job: _stamp(path) for job, path in self._paths.items()}
+        return {job: _stamp(path) for job, path in self.settings.rank_tables.items()}
 
     def bind_all(self) -> None:
         for job in self._tables:

@@ -113,6 +113,7 @@ class OrderExecutor:
 
 
 def recall_record(remedy: RemedyHandler[P], spool: Spool) -> OrderRecord[P]:
+    """Return a remedy's record as it was last stored."""
     # Pydantic needs the payload's type at run time, where a type checker allows only a constant.
     typed: type[OrderRecord[P]] = OrderRecord[remedy.kinds.order.payload]  # type: ignore[name-defined]
     return typed.model_validate(spool.recall(remedy.note) or {})

@@ -57,9 +57,9 @@ class ChipSource:
         # Observations wait here until the driver has opened, so a failed start publishes nothing.
         self._early: list[Observation] | None = []
         self._holders: set[tuple[int, int]] = set()  # pids and devices that the simulator knows
-        self._starting = True
+        self._starting = True  # no inventory has been published yet
         self._save_due = False
-        self._tick_due: float | None = None
+        self._tick_due: float | None = None  # the Unix time for which the timer is set
         self._tick_timer: asyncio.TimerHandle | None = None
         self.expect_boot()
         for fault in self.health.faults.values():

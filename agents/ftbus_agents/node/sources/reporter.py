@@ -48,6 +48,7 @@ class Finding:
     superseded: Kind[Note]  # closes one of its conditions while the finding lasts
 
     def condition(self, job: str | None = None, attempt: str | None = None) -> str:
+        """Return the name of its condition for that attempt, or for no job."""
         idle = FINDINGS.name(self.name)
         return idle if job is None else condition_name(idle, job, attempt or "")
 
@@ -156,6 +157,7 @@ class FaultReporter:
 
 
 def _naming(hit: BoundAttempt, finding: Finding, draft: Draft) -> Draft:
+    """Return the finding's event for one attempt that it hits."""
     named = replace(draft, job=hit.job, attempt=hit.attempt, ranks=hit.ranks, owner=hit.owner)
     return replace(named, condition=finding.condition(hit.job, hit.attempt))
 
