@@ -20,7 +20,7 @@ from ftbus.events.event import Event, Severity
 from ftbus.events.raw import RawEvent
 
 
-class FtbErrorCode(IntEnum):
+class FtbCode(IntEnum):
     """These are the error numbers that FTB's C interface returns for a bad filter."""
 
     SPACE = -2
@@ -32,7 +32,7 @@ class FtbErrorCode(IntEnum):
 class BadFilter(InvalidInput):
     """The filter cannot be parsed. `ftb_code` is the error that libftb gives for the same text."""
 
-    def __init__(self, ftb_code: FtbErrorCode, reason: str) -> None:
+    def __init__(self, ftb_code: FtbCode, reason: str) -> None:
         super().__init__(f"bad filter: {reason}")
         self.ftb_code = ftb_code
 
@@ -101,7 +101,7 @@ def parse_space_pattern(text: str) -> SpacePattern:
     parts = text.lower().split(".")
     if len(parts) != 3 or not all(_SPACE_PART.fullmatch(part) for part in parts):
         raise BadFilter(
-            FtbErrorCode.SPACE,
+            FtbCode.SPACE,
             f"the space {text!r} must be region.category.component, such as ftb.npu.*",
         )
     return tuple(None if part in ("all", "*") else part for part in parts)
@@ -110,19 +110,17 @@ def parse_space_pattern(text: str) -> SpacePattern:
 def parse_filter(text: str) -> Filter:
     """Parse a filter, or raise BadFilter. The empty text matches every event."""
     if len(text) > limits.FILTER_CHARS:
-        raise BadFilter(FtbErrorCode.SYNTAX, f"it is longer than {limits.FILTER_CHARS} characters")
+        raise BadFilter(FtbCode.SYNTAX, f"it is longer than {limits.FILTER_CHARS} characters")
     if not text:
         return Filter()
     terms = list(_split(text, _TERM))
     if len(terms) > limits.FILTER_TERMS:
-        raise BadFilter(FtbErrorCode.SYNTAX, f"it has more than {limits.FILTER_TERMS} terms")
+        raise BadFilter(FtbCode.SYNTAX, f"it has more than {limits.FILTER_TERMS} terms")
     wanted: dict[str, frozenset[Any]] = {}
     for term in terms:
         key, values = _parse_term(term)
         if key in wanted:
-            raise BadFilter(
-                FtbErrorCode.SYNTAX, f"{key} is given twice; write {key}=a|b for either"
-            )
+            raise BadFilter(FtbCode.SYNTAX, f"{key} is given twice; write {key}=a|b for either")
         wanted[key] = values
     return Filter(
         texts=tuple((key, wanted[key]) for key in TEXT_KEYS if wanted.get(key)),
@@ -140,7 +138,7 @@ def _split(text: str, piece: re.Pattern[str]) -> Iterator[str]:
         match = piece.match(text, start)
         end = match.end() if match else start
         if text[end : end + 1] == '"':
-            raise BadFilter(FtbErrorCode.SYNTAX, f"the quote in {text[start:]!r} is never closed")
+            raise BadFilter(FtbCode.SYNTAX, f"the quote in {text[start:]!r} is never closed")
         yield text[start:end].strip(_BLANKS)
         start = end + 1
 
@@ -149,15 +147,15 @@ def _parse_term(term: str) -> tuple[str, frozenset[Any]]:
     """Return the term's short key and the values that it allows. An empty set allows any."""
     pair = _PAIR.fullmatch(term)
     if not pair or not pair[1] or not pair[3]:
-        raise BadFilter(FtbErrorCode.SYNTAX, f"expected key=value, found {term!r}")
+        raise BadFilter(FtbCode.SYNTAX, f"expected key=value, found {term!r}")
     key, value = pair[1].strip(_BLANKS).lower(), pair[3].strip(_BLANKS)
     if key not in _KEYS and key not in _FTB_KEYS:
         raise BadFilter(
-            FtbErrorCode.KEY, f"unknown key {key!r}; the keys are {', '.join(sorted(_KEYS))}"
+            FtbCode.KEY, f"unknown key {key!r}; the keys are {', '.join(sorted(_KEYS))}"
         )
     if pair[2] == ">=":
         if key != "severity":
-            raise BadFilter(FtbErrorCode.SYNTAX, f"only severity takes >=, not {key}")
+            raise BadFilter(FtbCode.SYNTAX, f"only severity takes >=, not {key}")
         lowest = _severity(value)
         return key, frozenset(each for each in Severity if each >= lowest)
     if key in _FTB_KEYS:
@@ -171,11 +169,9 @@ def _translate_ftb_term(key: str, value: str) -> tuple[str, str]:
     short, longest = _FTB_KEYS[key]
     value = value.partition("=")[0].strip(_BLANKS)
     if key == "event_space" and "*" in value:
-        raise BadFilter(
-            FtbErrorCode.SPACE, f"event_space takes 'all' as in FTB; write space={value}"
-        )
+        raise BadFilter(FtbCode.SPACE, f"event_space takes 'all' as in FTB; write space={value}")
     if any(len(choice) > longest for choice in value.split("|")):
-        code = FtbErrorCode.SPACE if key == "event_space" else FtbErrorCode.VALUE
+        code = FtbCode.SPACE if key == "event_space" else FtbCode.VALUE
         raise BadFilter(code, f"{key} takes at most {longest} characters; {short}= takes more")
     return short, value
 
@@ -183,7 +179,7 @@ def _translate_ftb_term(key: str, value: str) -> tuple[str, str]:
 def _parse_choice(key: str, choice: str) -> object:
     """Parse one alternative of a term's value. A wildcard gives None."""
     if not choice:
-        raise BadFilter(FtbErrorCode.SYNTAX, f"{key} has an empty value")
+        raise BadFilter(FtbCode.SYNTAX, f"{key} has an empty value")
     if choice == "*" or choice.lower() == "all":
         return None
     if key == "space":
@@ -192,16 +188,16 @@ def _parse_choice(key: str, choice: str) -> object:
         return _severity(choice)
     if key == "rank":
         if not (choice.isascii() and choice.isdigit()):
-            raise BadFilter(FtbErrorCode.VALUE, f"a rank is a whole number, not {choice!r}")
+            raise BadFilter(FtbCode.VALUE, f"a rank is a whole number, not {choice!r}")
         return int(choice)
     if '"' in choice:
         try:
             return str(json.loads(choice if choice[0] == '"' else "")).encode().decode().lower()
         except ValueError:
-            raise BadFilter(FtbErrorCode.VALUE, f"{choice!r} is not one quoted name") from None
+            raise BadFilter(FtbCode.VALUE, f"{choice!r} is not one quoted name") from None
     if any(blank in choice for blank in _BLANKS):
         raise BadFilter(
-            FtbErrorCode.VALUE, f"{choice!r} holds a blank; quote it, or part terms with commas"
+            FtbCode.VALUE, f"{choice!r} holds a blank; quote it, or part terms with commas"
         )
     return choice.lower()
 
@@ -211,5 +207,5 @@ def _severity(text: str) -> Severity:
         return Severity(text)
     except ValueError:
         raise BadFilter(
-            FtbErrorCode.VALUE, f"unknown severity {text!r}; use {', '.join(Severity)}"
+            FtbCode.VALUE, f"unknown severity {text!r}; use {', '.join(Severity)}"
         ) from None

@@ -29,7 +29,7 @@ class Unavailable(BusError):
     """The broker cannot serve for now. It tries again for as long as it takes."""
 
 
-class Unrecoverable(BusError):
+class FatalError(BusError):
     """The stream or the settings are wrong in a way that only an operator can mend.
 
     A server that is out of date can say so wrongly, so a broker asks others before it gives up.
@@ -69,7 +69,7 @@ class NatsConnection:
     ) -> T:
         """Run `action` on a connected client. Only one call may run at a time.
 
-        It raises Unavailable or Unrecoverable in place of nats-py's errors.
+        It raises Unavailable or FatalError in place of nats-py's errors.
         """
 
         async def connected() -> T:
@@ -98,9 +98,9 @@ class NatsConnection:
         """Say what one of nats-py's errors means for an operator, and whether waiting can help."""
         text = getattr(error, "strerror", None) or str(error).removeprefix("nats: ")
         if "authorization violation" in text.lower():
-            return Unrecoverable(f"{self.url} refuses this broker; check --jetstream-credentials")
+            return FatalError(f"{self.url} refuses this broker; check --jetstream-credentials")
         if isinstance(error, ssl.SSLError | nats.errors.SecureConnWantedError):
-            return Unrecoverable(
+            return FatalError(
                 f"TLS with {self.url} failed ({text}); check --jetstream-ca and --jetstream-cert"
             )
         if isinstance(error, nats.errors.NoRespondersError):

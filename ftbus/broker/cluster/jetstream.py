@@ -7,13 +7,7 @@ from typing import Any
 from msgspec import convert
 from nats.aio.client import Client
 
-from ftbus.broker.cluster.connection import (
-    CALL_S,
-    NatsConnection,
-    Unavailable,
-    Unrecoverable,
-    abandon,
-)
+from ftbus.broker.cluster.connection import CALL_S, FatalError, NatsConnection, Unavailable, abandon
 from ftbus.broker.cluster.replies import StreamInfo
 
 Json = dict[str, Any]
@@ -87,7 +81,7 @@ async def create_stream(connection: NatsConnection, name: str, replicas: int, co
         await connection.call(lambda client: api(client, f"STREAM.CREATE.{name}", config))
     except JetStreamError as error:
         if error.code == _NOT_CLUSTERED:
-            raise Unrecoverable(
+            raise FatalError(
                 f"{connection.url} is a single server, which cannot hold {replicas} replicas; "
                 "for a trial give --jetstream-replicas 1"
             ) from None

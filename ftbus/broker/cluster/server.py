@@ -12,12 +12,13 @@ import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from ftbus.broker import records
 from ftbus.broker.backups import copy_store, detach
-from ftbus.broker.cluster.connection import Unavailable, Unrecoverable
+from ftbus.broker.cluster.connection import FatalError, Unavailable
 from ftbus.broker.cluster.housekeeping import Housekeeper
 from ftbus.broker.cluster.replies import StreamInfo
 from ftbus.broker.cluster.settings import JetStreamSettings
@@ -87,8 +88,7 @@ class ClusterServer:
         self._path = data / FILE_NAME
         self._settings = settings
         self._retention: Retention | None = retention  # until it is in the log
-        self._timeout_s = timeout_s
-        self._insecure = insecure
+        self._new_term = partial(ServiceTerm, timeout_s=timeout_s, insecure=insecure)
         self._tuning = tuning
         self._stream = ReplicatedLog(settings)
         self._store = _ReplicaStore(self._path)
@@ -97,7 +97,7 @@ class ClusterServer:
         self._listening = asyncio.Event()
         self._logged_reasons: deque[str] = deque(maxlen=32)  # logged since the last reminder
         self._next_reminder = 0.0
-        self._failures: Counter[str] = Counter()  # Unrecoverable errors in a row, by server
+        self._failures: Counter[str] = Counter()  # fatal errors in a row, by server
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
@@ -148,7 +148,7 @@ class ClusterServer:
             except Unavailable as error:
                 del self._failures[url]
                 await self._back_off(str(error), _RETRY_S)
-            except Unrecoverable as error:
+            except FatalError as error:
                 self._failures[url] += 1
                 most_agree = 2 * len(self._failures) > len(set(self._settings.urls))
                 if most_agree and self._failures.total() >= _FAILURES_TO_GIVE_UP:
@@ -168,13 +168,7 @@ class ClusterServer:
 
     async def _serve_term(self) -> None:
         info = await self._find_stream()
-        term = ServiceTerm(
-            self._store,
-            self._stream,
-            self._timeout_s,
-            self._insecure,
-            self._tuning.commit_timeout_s,
-        )
+        term = self._new_term(self._store, self._stream, self._tuning.commit_timeout_s)
         with contextlib.closing(term):
             header = self._header = term.broker.replica.state.header
             self._stream.seek(info, header.position)
@@ -211,7 +205,7 @@ class ClusterServer:
         if self._header.position:
             raise self._stream.broken("it does not exist")
         if await SnapshotStore(self._stream.connection).positions():
-            raise Unrecoverable(
+            raise FatalError(
                 f"there is no stream {self._settings.stream}, but the bucket "
                 f"{self._settings.bucket} holds snapshots of one; to start afresh, delete it"
             )

@@ -15,7 +15,7 @@ from pathlib import Path
 from nats.aio.client import Client
 from nats.js.errors import DigestMismatchError
 
-from ftbus.broker.cluster.connection import NatsConnection, Unavailable, Unrecoverable, abandon
+from ftbus.broker.cluster.connection import FatalError, NatsConnection, Unavailable, abandon
 from ftbus.broker.cluster.jetstream import api, create_stream, stream_info
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class SnapshotStore:
         for position in reversed(await self.positions()):
             if position >= first_message - 1 and await self._download(path, position):
                 return
-        raise Unrecoverable(
+        raise FatalError(
             f"the stream {self._settings.stream} begins at message {first_message}, and no sound "
             "snapshot holds what came before. Copy the data folder of a stopped broker that is "
             "up to date, or `ftbus import` a backup into a new stream"

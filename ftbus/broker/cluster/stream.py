@@ -14,7 +14,7 @@ from nats.aio.msg import Msg
 
 from ftbus.broker.cluster import batches
 from ftbus.broker.cluster.clock import ClusterClock
-from ftbus.broker.cluster.connection import CALL_S, NatsConnection, Unavailable, Unrecoverable
+from ftbus.broker.cluster.connection import CALL_S, FatalError, NatsConnection, Unavailable
 from ftbus.broker.cluster.jetstream import JetStreamError, api, ask, create_stream, stream_info
 from ftbus.broker.cluster.replies import StreamInfo
 from ftbus.broker.cluster.settings import JetStreamSettings
@@ -66,7 +66,7 @@ class ReplicatedLog:
                 self.on_message()
 
         if client.max_payload < _LEAST_PAYLOAD:
-            raise Unrecoverable(
+            raise FatalError(
                 f"NATS's max_payload is {client.max_payload:,}; it must be at least 256KB"
             )
         self.message_bytes = min(client.max_payload, _MESSAGE_BYTES)
@@ -104,17 +104,15 @@ class ReplicatedLog:
     def seek(self, info: StreamInfo, position: int) -> None:
         """Empty the buffer, and make `read` go on after the message `position`."""
         if info.config.republish.get("dest") != self._republish["dest"]:
-            raise Unrecoverable(
-                f"the stream {self.name} is not an ftbus log; see --jetstream-stream"
-            )
+            raise FatalError(f"the stream {self.name} is not an ftbus log; see --jetstream-stream")
         self.head = info.state.last_seq
         if self.head < position:
             raise self.broken(f"it ends at message {self.head}, and this broker has {position}")
         self._unread, self._unread_bytes, self._last_read, self._verified = {}, 0, position, False
 
-    def broken(self, how: str) -> Unrecoverable:
+    def broken(self, how: str) -> FatalError:
         """Make the error for a stream that has lost or changed messages."""
-        return Unrecoverable(
+        return FatalError(
             f"the stream {self.name} was damaged, cut or made anew: {how}. To recover, "
             "`ftbus import` the store of the broker that is furthest ahead into a new stream"
         )

@@ -48,9 +48,9 @@ class ServiceTerm(BrokerServer):
         self,
         store: Store,
         stream: ReplicatedLog,
+        commit_timeout_s: float,
         timeout_s: float,
         insecure: bool,
-        commit_timeout_s: float,
     ) -> None:
         self.name = f"{socket.gethostname()[:64]}/{secrets.token_hex(6)}"
         self._replica = Replica(store, self.name)
