@@ -86,7 +86,7 @@ class BrokerStatus(Struct):
         return {name: held.get(name) for name in CONTROLLERS}
 
     def acting(self) -> list[str]:
-        """Return the controllers that run with --act, on all nodes or on some."""
+        """Return the controllers that run with --act, by the leases of `control/election.py`."""
         leases = [each.name for each in self.leases if each.scope == "controller"]
         return [
             name

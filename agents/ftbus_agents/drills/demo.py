@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import ftbus
 from ftbus.events.catalog import npu, ranks, resets, scheduling
 from ftbus.events.catalog.bus import OPERATOR_NEEDED
-from ftbus.health import read_problem
+from ftbus.health import Problem, read_problem
 from ftbus_agents.drills.cluster import ALLREDUCE, DemoCluster
 from ftbus_agents.drills.narrator import Narrator
 from ftbus_agents.drills.trace import DAY_S, TraceFault
@@ -44,9 +44,8 @@ class Demo:
 
     async def _start_jobs(self, bus: ftbus.Bus, chips: int, hosts: Sequence[str] = ()) -> None:
         """Submit the jobs, and return once each has saved a checkpoint."""
-        need = scheduling.Need(
-            count=self._ranks, each=scheduling.Resources(chips=chips), hosts=tuple(hosts)
-        )
+        per_rank = scheduling.Resources(chips=chips)
+        need = scheduling.Need(count=self._ranks, each=per_rank, hosts=tuple(hosts))
         for job in self._jobs:
             launch = scheduling.Launch(command=self._command(job, _STEP_S))
             await submit(bus, job, scheduling.Submission(need=need, launch=launch))
@@ -74,16 +73,16 @@ class Demo:
 
     async def _check_results(self) -> None:
         """Require each job's result to equal that of a run with no bus and no fault."""
-        job = "undisturbed"
-        command, nowhere = self._command(job, 0), f"ipc://{self._cluster.folder}/none"
-        place = {"FTBUS_URL": nowhere, "FTBUS_JOB": job, "FTBUS_WORLD_SIZE": str(self._ranks)}
+        name = "undisturbed"
+        command, nowhere = self._command(name, 0), f"ipc://{self._cluster.folder}/none"
+        place = {"FTBUS_URL": nowhere, "FTBUS_JOB": name, "FTBUS_WORLD_SIZE": str(self._ranks)}
         processes = [
-            self._cluster.spawn(f"{job}-{rank}", *command, FTBUS_RANK=str(rank), **place)
+            self._cluster.spawn(f"{name}-{rank}", *command, FTBUS_RANK=str(rank), **place)
             for rank in range(self._ranks)
         ]
         while any(each.poll() is None for each in processes):
             await asyncio.sleep(0.05)
-        expected = self._result(job)
+        expected = self._result(name)
         for job in self._jobs:
             if expected is None or self._result(job) != expected:
                 raise ftbus.BusError(f"job {job} did not reach the result of an undisturbed run")
@@ -107,13 +106,10 @@ class OneFaultDemo(Demo):
     _steps = 90
 
     def introduce(self) -> None:
-        self._narrator.tell(
-            "Starting a broker, both controllers, and three agents with 8 simulated chips each."
-        )
-        self._narrator.tell(f"A 4-rank job will run, and the chip under rank 2 will raise {_CODE}.")
-        self._narrator.tell(
-            "Times count from the driver's callback until the event is on the broker's disk."
-        )
+        tell = self._narrator.tell
+        tell("Starting a broker, both controllers, and three agents with 8 simulated chips each.")
+        tell(f"A 4-rank job will run, and the chip under rank 2 will raise {_CODE}.")
+        tell("Times count from the driver's callback until the event is on the broker's disk.")
 
     async def play(self, bus: ftbus.Bus) -> None:
         narrator = self._narrator
@@ -147,9 +143,7 @@ class TraceDemo(Demo):
     _ranks = 2
     _steps = int(_PLAY_S / _STEP_S)
 
-    def __init__(
-        self, cluster: DemoCluster, narrator: Narrator, trace: Sequence[TraceFault]
-    ) -> None:
+    def __init__(self, cluster: DemoCluster, narrator: Narrator, trace: list[TraceFault]) -> None:
         super().__init__(cluster, narrator)
         self._names: dict[str, str] = {}  # the demo's node names, by the trace's
         self._faults: list[TraceFault] = []
@@ -184,10 +178,8 @@ class TraceDemo(Demo):
 
     async def play(self, bus: ftbus.Bus) -> None:
         await self._start_jobs(bus, CHIPS, hosts=list(self._names.values()))
-        schedule = [(fault.start_s, False, fault) for fault in self._faults]
-        schedule += [
-            (fault.end_s, True, fault) for fault in self._faults if fault.end_s <= self._end_s
-        ]
+        schedule = [(each.start_s, False, each) for each in self._faults]
+        schedule += [(each.end_s, True, each) for each in self._faults if each.end_s <= self._end_s]
         began, speed = time.monotonic(), max(1, (self._end_s - self._start_s) / self._PLAY_S)
         for at_s, ends, fault in sorted(schedule, key=lambda each: each[:2]):
             await asyncio.sleep(began + (at_s - self._start_s) / speed - time.monotonic())
@@ -201,11 +193,11 @@ class TraceDemo(Demo):
 
     def _print_totals(self) -> None:
         narrator, seen = self._narrator, self._narrator.seen
-        still_open = (each.event for each in Fleet(narrator.events).all(npu.NPU_FAULT))
+        problems = filter(None, map(read_problem, narrator.events))
         narrator.tell()
         narrator.tell(
-            f"From the log: {_count_faults(narrator.events)} faults "
-            f"({_count_faults(still_open)} still open), "
+            f"From the log: {_count_faults(problems)} faults "
+            f"({_count_faults(Fleet(narrator.events).problems)} still open), "
             f"{len(seen(scheduling.JOB_RESCHEDULED))} job restarts, "
             f"{len(seen(resets.RESET_DONE))} resets, "
             f"{len(seen(OPERATOR_NEEDED))} calls for an operator, "
@@ -214,7 +206,7 @@ class TraceDemo(Demo):
         narrator.tell("Each job's result equals that of an undisturbed run.", "bold green")
 
 
-def _count_faults(events: Iterable[ftbus.Event]) -> int:
+def _count_faults(problems: Iterable[Problem]) -> int:
     """Count each fault once, however often it was restated, even at another level."""
-    faults = ((each.event.node, each.fault) for each in filter(None, map(read_problem, events)))
+    faults = ((each.event.node, each.fault) for each in problems)
     return len({(node, each.device, each.code, each.first) for node, each in faults if each})
