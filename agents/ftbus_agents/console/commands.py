@@ -79,7 +79,7 @@ def explain(
     credentials: CredentialsFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Tell one incident: what was done, by job_and_ranks, at what cost, or why nothing was.
+    """Tell one incident: what was done, by whom, at what cost, or why nothing was.
 
     Example: ftbus explain --node n017
     """
