@@ -13,8 +13,8 @@ import pytest
 import ftbus
 from ftbus import catalog
 from ftbus_agents.scheduler import Client, submissions
-from ftbus_agents.scheduler.builtin.driver import run_builtin
 from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
+from ftbus_agents.scheduler.driver import run_builtin
 from tests.scheduler.rig import in_background
 from tests.support.cluster import first, history
 from tests.support.waiting import PATIENCE_S, until

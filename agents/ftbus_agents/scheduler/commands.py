@@ -15,10 +15,9 @@ from ftbus_agents.control.commands import serve_controller
 from ftbus_agents.fleet.selector import parse_selector
 from ftbus_agents.scheduler.backend import Backend
 from ftbus_agents.scheduler.builtin.accounting import ONE_QUEUE
-from ftbus_agents.scheduler.builtin.driver import run_builtin
 from ftbus_agents.scheduler.builtin.queuefile import read_queues
 from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
-from ftbus_agents.scheduler.driver import run_backend
+from ftbus_agents.scheduler.driver import run_backend, run_builtin
 from ftbus_agents.scheduler.kubernetes.mindcluster.formats import Version
 from ftbus_agents.scheduler.metrics import JobMetrics
 from ftbus_agents.scheduler.slurm.backend import SlurmBackend, SlurmSettings

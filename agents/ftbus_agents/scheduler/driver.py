@@ -1,6 +1,7 @@
 """Runs a scheduler in the controller loop, and feeds it the events that are not conditions."""
 
 import asyncio
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 import ftbus
@@ -10,6 +11,8 @@ from ftbus_agents.control.loop import ControlLoop
 from ftbus_agents.control.reconcile import Controller
 from ftbus_agents.fleet.reading import over_gaps
 from ftbus_agents.scheduler.backend import Backend
+from ftbus_agents.scheduler.builtin.accounting import ONE_QUEUE
+from ftbus_agents.scheduler.builtin.scheduler import BuiltinScheduler
 from ftbus_agents.scheduler.core import history
 from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 from ftbus_agents.scheduler.runner import BackendRunner
@@ -37,6 +40,19 @@ async def run_backend(bus: ftbus.Bus, backend: Backend, settings: SchedulerSetti
 
     scope = acting_scope(settings.only, type(backend).__name__) if settings.act else None
     await run_when_leader(bus, LEASE, work, scope)
+
+
+async def run_builtin(
+    bus: ftbus.Bus,
+    settings: SchedulerSettings,
+    queues: Mapping[str, catalog.scheduling.Queue] = ONE_QUEUE,
+) -> None:
+    """Run the built-in scheduler, until cancelled."""
+
+    async def work(loop: ControlLoop) -> None:
+        await drive(loop, BuiltinScheduler(settings, queues))
+
+    await run_when_leader(bus, LEASE, work, acting_scope(settings.only, "builtin"))
 
 
 async def drive(loop: ControlLoop, scheduler: Controller) -> None:

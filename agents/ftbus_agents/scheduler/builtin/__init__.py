@@ -11,6 +11,6 @@ Start at `scheduler.py`, which makes one pass in these steps:
   `nodes.py` what is free. `pool.py` reserves nodes for jobs that wait, and `placement.py`, with
   `spread.py`, chooses nodes and chips.
 
-`amount.py` and `layout.py` are value types, and `reports.py` answers users' queries. Only two files
-do I/O: `driver.py` runs the passes on the bus, and `queuefile.py` reads `--queues FILE`.
+`amount.py` and `layout.py` are value types, and `reports.py` answers users' queries. Only
+`queuefile.py`, which reads `--queues FILE`, does I/O. The scheduler's `driver.py` runs the passes.
 """
