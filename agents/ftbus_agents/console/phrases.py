@@ -55,8 +55,7 @@ def describe(event: Event) -> str:
     """Say what the event reports, without its name, node and job, which the caller lays out."""
     if problem := read_problem(event):
         return _of_problem(problem)
-    payload = payload_of(event)
-    said = _of_nodes(payload) or _of_resets(payload) or _of_jobs(event, payload)
+    said = _of_payload(event)
     # The event may be a site's own, so this one field is looked up without a type.
     return said or str(event.payload.get("reason") or "")
 
@@ -73,8 +72,8 @@ def _of_problem(problem: Problem) -> str:
     return _joined(f"{where}: {graded_code(problem)}", problem.reason, by=", ")
 
 
-def _of_nodes(payload: catalog.Payload | None) -> str:
-    match payload:
+def _of_payload(event: Event) -> str:
+    match payload := payload_of(event):
         case npu.Recovery():
             return f"chip {payload.device}: {payload.code} is gone ({payload.reason})"
         case npu.Injection():
@@ -85,11 +84,6 @@ def _of_nodes(payload: catalog.Payload | None) -> str:
             return "the agent is silent"
         case bus.Page():
             return _joined(payload.reason, payload.remedy, by="; ")
-    return ""
-
-
-def _of_resets(payload: catalog.Payload | None) -> str:
-    match payload:
         case resets.ResetPlan():
             return _joined(_reset(payload), _obstacle(payload.obstacle, payload.reason), by="; ")
         case resets.ResetRequest() | resets.ResetOrder():
@@ -104,11 +98,6 @@ def _of_resets(payload: catalog.Payload | None) -> str:
         case resets.Blame():
             hit = f"{counted(payload.chips, 'chip')} of {counted(payload.nodes, 'node')}"
             return f"{payload.code} hit {hit} at once, so the job is to blame"
-    return ""
-
-
-def _of_jobs(event: Event, payload: catalog.Payload | None) -> str:
-    match payload:
         case scheduling.Hold():
             what = "the node" if payload.devices is None else numbered("chip", payload.devices)
             return f"hold {what}: {payload.reason}"

@@ -1,7 +1,7 @@
 """Sums a node up for an operator: its state, its chips, its jobs, and what holds it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ftbus import catalog
@@ -34,24 +34,25 @@ class NodeSummary:
     holds: list[ListedHold]
 
 
+def chip_users(node: NodeState) -> Iterator[tuple[Sequence[int], str | None, Sequence[int]]]:
+    """Yield the chips, the job and the ranks of each seat of an allocation, and of each binding."""
+    for allocation in node.all(scheduling.CHIPS_ALLOCATED):
+        for seat in allocation.payload.seats:
+            yield [seat.device], allocation.event.job, [] if seat.rank is None else [seat.rank]
+    for bound in node.all(catalog.ranks.RANK_BOUND):
+        yield bound.payload.devices, bound.event.job, bound.event.ranks
+
+
 def summarize(node: NodeState) -> NodeSummary:
-    availability = availability_of(node).as_enforced()
-    seats = [
-        (seat.device, each.event.job)
-        for each in node.all(scheduling.CHIPS_ALLOCATED)
-        for seat in each.payload.seats
-    ]
-    bound = node.all(catalog.ranks.RANK_BOUND)
-    seats += [(device, each.event.job) for each in bound for device in each.payload.devices]
-    used = {device for device, _ in seats}
+    availability, users = availability_of(node), list(chip_users(node))
+    used = {device for devices, _, _ in users for device in devices}
     chips = node.inventory.chips if node.inventory else ()
     counts = Counter(_chip_state(chip.device, used, availability) for chip in chips)
-    jobs = {job for _, job in seats} | {each.event.job for each in bound}
     return NodeSummary(
         node.name,
         _node_state(node, availability),
         {state: counts[state] for state in CHIP_STATES},
-        sorted(filter(None, jobs)),
+        sorted({job for _, job, _ in users if job}),
         dict(node.labels),
         list(_listed_holds(node, availability)),
     )

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from ftbus import Event, Severity, catalog
 from ftbus.cli.output import SEVERITY_STYLES, plain
+from ftbus_agents.console.operator.nodes import chip_users
 from ftbus_agents.console.phrases import describe, graded_code, job_and_ranks, job_tag
 from ftbus_agents.console.summary import NodeOverview
 from ftbus_agents.fleet.state import NodeState
@@ -51,22 +52,16 @@ def chip_views(node: NodeState, view: NodeOverview) -> list[ChipView]:
         severity = problem.level.severity if problem.level else problem.event.severity
         state = "free" if severity is Severity.INFO else severity
         note(None if problem.device is None else [problem.device], state, graded_code(problem))
-    for allocation in node.all(catalog.scheduling.CHIPS_ALLOCATED):
-        for seat in allocation.payload.seats:
-            ranks = () if seat.rank is None else (seat.rank,)
-            note([seat.device], "used", job_and_ranks(allocation.event.job, ranks))
-    for bound in node.all(catalog.ranks.RANK_BOUND):
-        note(bound.payload.devices, "used", job_and_ranks(bound.event.job, bound.event.ranks))
+    for devices, job, ranks in chip_users(node):
+        note(devices, "used", job_and_ranks(job, ranks))
     for hold in (each for each in view.summary.holds if each.kind != "fault"):
         note(hold.devices, _STATES_OF_HOLDS.get(hold.kind, "held"), f"{hold.kind}: {hold.reason}")
-    return [
-        ChipView(
-            chip,
-            _worst([state for state, _ in facts[chip.device]], lost=node.lost),
-            list(dict.fromkeys(text for _, text in facts[chip.device])),
-        )
-        for chip in chips
-    ]
+    return [_chip_view(chip, facts[chip.device], lost=node.lost) for chip in chips]
+
+
+def _chip_view(chip: catalog.npu.Chip, facts: list[tuple[str, str]], *, lost: bool) -> ChipView:
+    notes = list(dict.fromkeys(text for _, text in facts))
+    return ChipView(chip, _worst([state for state, _ in facts], lost=lost), notes)
 
 
 def _worst(states: list[str], *, lost: bool) -> str:
