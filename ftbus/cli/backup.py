@@ -8,7 +8,7 @@ import typer
 from ftbus.broker.backups import back_up
 from ftbus.broker.store import FILE_NAME
 from ftbus.cli.daemon import default_data_folder
-from ftbus.cli.options import AsJson
+from ftbus.cli.options import AsJson, option
 from ftbus.cli.output import print_json, say
 from ftbus.errors import InvalidInput
 
@@ -16,8 +16,7 @@ from ftbus.errors import InvalidInput
 def backup(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The copy. It must not exist.")],
     data: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", envvar="FTBUS_SERVE_DATA", help="The broker's --data folder."),
+        Path | None, option("DIR", "The broker's --data folder.", envvar="FTBUS_SERVE_DATA")
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -10,7 +10,7 @@ import typer
 import zmq
 
 from ftbus.broker.requests import checked_key
-from ftbus.cli.options import AsJson, CredentialsFile, Url
+from ftbus.cli.options import AsJson, CredentialsFile, Url, option
 from ftbus.cli.output import print_json, print_table, say
 from ftbus.client.bus import CONNECT_TIMEOUT_S
 from ftbus.client.connection import Connection
@@ -57,9 +57,7 @@ def create(
     space: Annotated[
         list[str] | None, typer.Option(help="A space that a publisher may use, such as site.disk.*")
     ] = None,
-    out: Annotated[
-        Path, typer.Option(metavar="DIR", help="Where each NAME.key is written.")
-    ] = Path(),
+    out: Annotated[Path, option("DIR", "Where each NAME.key is written.")] = Path(),
     url: Url = None,
     credentials: CredentialsFile = None,
     as_json: AsJson = False,

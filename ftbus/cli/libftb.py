@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ftbus.cli.options import AsJson
+from ftbus.cli.options import AsJson, option
 from ftbus.cli.output import print_json, say
 from ftbus.errors import InvalidInput
 from ftbus.libftb.install import install as install_library
@@ -25,7 +25,7 @@ def _words_in(variable: str) -> list[str]:
 
 @libftb.command()
 def install(
-    prefix: Annotated[Path, typer.Option(metavar="DIR", help="Gets include/ and lib/.")],
+    prefix: Annotated[Path, option("DIR", "Gets include/ and lib/.")],
     as_json: AsJson = False,
 ) -> None:
     """Compile libftb.so, and install it with libftb.h and a pkg-config file.

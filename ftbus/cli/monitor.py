@@ -9,7 +9,7 @@ import typer
 
 from ftbus.cli.daemon import run_until_signalled
 from ftbus.cli.eventline import event_line
-from ftbus.cli.options import AsJson, CredentialsFile, Url, duration
+from ftbus.cli.options import AsJson, CredentialsFile, Url, option, time_option
 from ftbus.cli.output import print_json, say
 from ftbus.cli.text import escape_controls
 from ftbus.client.bus import Bus, broker_status, connect
@@ -27,19 +27,14 @@ def monitor(
         str, typer.Argument(metavar="FILTER", help="Such as 'severity>=error'.")
     ] = "",
     start: Annotated[
-        str | None,
-        typer.Option(metavar="now|first|SEQ", help="Default: now, or first with --no-follow."),
+        str | None, option("now|first|SEQ", "Default: now, or first with --no-follow.")
     ] = None,
-    since: Annotated[
-        float | None, typer.Option(parser=duration, metavar="TIME", help="Start this long ago: 1h.")
-    ] = None,
+    since: Annotated[float | None, time_option("Start this long ago: 1h.")] = None,
     no_follow: Annotated[bool, typer.Option("--no-follow", help="Stop at the present.")] = False,
     open_only: Annotated[
         bool, typer.Option("--open", help="Show the open conditions, and then changes to them.")
     ] = False,
-    durable: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Go on from where this name left off.")
-    ] = None,
+    durable: Annotated[str | None, option("NAME", "Go on from where this name left off.")] = None,
     url: Url = None,
     credentials: CredentialsFile = None,
     as_json: AsJson = False,

@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
@@ -50,6 +50,15 @@ def percentage(text: str | float) -> float:
         if 0 <= (percent := float(str(text).removesuffix("%"))) <= 100:
             return percent
     raise typer.BadParameter(f"{text!r} is not a percentage from 0 to 100")
+
+
+def option(metavar: str, help: str, **more: Any) -> Any:
+    """Declare a flag that takes a value, and is named after its parameter."""
+    return typer.Option(metavar=metavar, help=help, **more)
+
+
+def time_option(help: str) -> Any:
+    return option("TIME", help, parser=duration)
 
 
 class ListenAddress(NamedTuple):

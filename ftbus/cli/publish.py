@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from ftbus import limits
-from ftbus.cli.options import AsJson, CredentialsFile, Url
+from ftbus.cli.options import AsJson, CredentialsFile, Url, option
 from ftbus.cli.output import print_json, say
 from ftbus.client.bus import Bus, connect, connection_of
 from ftbus.errors import BusError, InvalidInput, Rejected
@@ -42,12 +42,11 @@ def publish(
     job: Annotated[str | None, typer.Option(help="The job that it hits.")] = None,
     attempt: Annotated[str | None, typer.Option(help="That job's attempt.")] = None,
     rank: Annotated[list[int] | None, typer.Option(help="A rank that it hits; repeatable.")] = None,
-    payload: Annotated[str | None, typer.Option(metavar="JSON", help="A JSON object.")] = None,
+    payload: Annotated[str | None, option("JSON", "A JSON object.")] = None,
     condition: Annotated[str | None, typer.Option(help="Open or replace this condition.")] = None,
     close: Annotated[bool, typer.Option("--close", help="Close the condition instead.")] = False,
     file: Annotated[
-        Path | None,
-        typer.Option(metavar="JSONL", help="Publish one event a line; - is standard input."),
+        Path | None, option("JSONL", "Publish one event a line; - is standard input.")
     ] = None,
     url: Url = None,
     credentials: CredentialsFile = None,

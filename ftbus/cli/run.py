@@ -5,53 +5,47 @@ from typing import Annotated
 
 import typer
 
-from ftbus.cli.options import CredentialsFile, Url, duration
+from ftbus.cli.options import CredentialsFile, Url, duration, option
 from ftbus.errors import InvalidInput
 from ftbus.workload import identity, launch
 
 
 def run(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
-    job: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Default: from the launcher.")
-    ] = None,
+    job: Annotated[str | None, option("NAME", "Default: from the launcher.")] = None,
     attempt: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Default: the launchers' restart counts.")
+        str | None, option("NAME", "Default: the launchers' restart counts.")
     ] = None,
-    rank: Annotated[
-        int | None, typer.Option(metavar="N", help="Default: from the launcher.")
-    ] = None,
-    device: Annotated[
-        list[int] | None, typer.Option(metavar="ID", help="A chip's physical id. Repeatable.")
-    ] = None,
+    rank: Annotated[int | None, option("N", "Default: from the launcher.")] = None,
+    device: Annotated[list[int] | None, option("ID", "A chip's physical id. Repeatable.")] = None,
     launcher: Annotated[
         bool, typer.Option("--launcher", help="COMMAND starts ranks, on all the visible chips.")
     ] = False,
     hang_timeout: Annotated[
         float | None,
-        typer.Option(
+        option(
+            "TIME",
+            "End the job if $FTBUS_PROGRESS_FILE is not touched again for this long.",
             parser=duration,
-            metavar="TIME",
             envvar=launch.HANG_TIMEOUT,
-            help="End the job if $FTBUS_PROGRESS_FILE is not touched again for this long.",
         ),
     ] = None,
     grace: Annotated[
         float,
-        typer.Option(
+        option(
+            "TIME",
+            "From SIGTERM to SIGKILL. Default: 2s.",
             parser=duration,
-            metavar="TIME",
             envvar="FTBUS_GRACE",
-            help="From SIGTERM to SIGKILL. Default: 2s.",
             show_default=False,
         ),
     ] = 2.0,
     checkpoint_signal: Annotated[
         str | None,
-        typer.Option(
-            metavar="SIGNAL",
+        option(
+            "SIGNAL",
+            "Asks COMMAND to checkpoint and exit, such as USR1.",
             envvar=launch.CHECKPOINT_SIGNAL,
-            help="Asks COMMAND to checkpoint and exit, such as USR1.",
         ),
     ] = None,
     observe: Annotated[

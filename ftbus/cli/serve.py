@@ -15,7 +15,7 @@ from ftbus.broker.core import CLIENT_TIMEOUT_S
 from ftbus.broker.server import BrokerServer, embedded_server
 from ftbus.broker.state import Retention
 from ftbus.cli.daemon import default_data_folder, run_daemon
-from ftbus.cli.options import AsJson, duration, size
+from ftbus.cli.options import AsJson, option, size, time_option
 from ftbus.cli.serving import MetricsAddress, Service
 from ftbus.cli.systemd import notify_started
 from ftbus.errors import InvalidInput
@@ -29,47 +29,38 @@ log = logging.getLogger(__name__)
 _MIN_STORE_BYTES = 2**20
 
 
-def _file(help: str) -> Any:
-    return typer.Option(metavar="FILE", help=help)
-
-
-_JETSTREAM = typer.Option(
-    metavar="URL", help="The NATS servers of a cluster: nats://HOST:PORT, with commas or repeated."
+_JETSTREAM = option(
+    "URL", "The NATS servers of a cluster: nats://HOST:PORT, with commas or repeated."
 )
-_Stream = Annotated[str, typer.Option(metavar="NAME", help="The stream that holds the log.")]
-_Replicas = Annotated[int, typer.Option(min=1, max=5, metavar="N", help="For a new stream.")]
-_Login = Annotated[Path | None, _file("A user and password or a token as JSON, or a .creds file.")]
-_Ca = Annotated[Path | None, _file("Use TLS, and trust these certificates.")]
-_Cert = Annotated[Path | None, _file("The certificate to show to NATS.")]
-_Key = Annotated[Path | None, _file("Its key.")]
+_Stream = Annotated[str, option("NAME", "The stream that holds the log.")]
+_Replicas = Annotated[int, option("N", "For a new stream.", min=1, max=5)]
+_Login = Annotated[
+    Path | None, option("FILE", "A user and password or a token as JSON, or a .creds file.")
+]
+_Ca = Annotated[Path | None, option("FILE", "Use TLS, and trust these certificates.")]
+_Cert = Annotated[Path | None, option("FILE", "The certificate to show to NATS.")]
+_Key = Annotated[Path | None, option("FILE", "Its key.")]
 
 
 def serve(
     listen: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="URL",
-            help="ipc://PATH or tcp://ADDRESS:PORT; repeatable. Default: your own Unix socket.",
+        option(
+            "URL", "ipc://PATH or tcp://ADDRESS:PORT; repeatable. Default: your own Unix socket."
         ),
     ] = None,
     data: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR", help="The store's folder. Default: ~/.local/state/ftbus/broker"
-        ),
+        Path | None, option("DIR", "The store's folder. Default: ~/.local/state/ftbus/broker")
     ] = None,
     insecure: Annotated[
         bool, typer.Option("--insecure", help="On TCP, ask for no keys and grant every right.")
     ] = False,
-    retain_age: Annotated[
-        float, typer.Option(parser=duration, metavar="TIME", help="Forget older events.")
-    ] = "30d",  # type: ignore[assignment]
+    retain_age: Annotated[float, time_option("Forget older events.")] = "30d",  # type: ignore[assignment]
     retain_size: Annotated[
-        int, typer.Option(parser=size, metavar="SIZE", help="Forget the oldest beyond this size.")
+        int, option("SIZE", "Forget the oldest beyond this size.", parser=size)
     ] = "10G",  # type: ignore[assignment]
     client_timeout: Annotated[
-        float,
-        typer.Option(parser=duration, metavar="TIME", help="A silent agent is lost after this."),
+        float, time_option("A silent agent is lost after this.")
     ] = CLIENT_TIMEOUT_S,
     jetstream: Annotated[list[str] | None, _JETSTREAM] = None,
     jetstream_stream: _Stream = DEFAULT_STREAM,

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import ftbus
-from ftbus.cli.options import AsJson, CredentialsFile, Url
+from ftbus.cli.options import AsJson, CredentialsFile, Url, option
 from ftbus.cli.output import console, print_json, say
 from ftbus.wire.frames import checked_name
 from ftbus_agents.console import overview
@@ -67,13 +67,10 @@ def top(url: Url = None, credentials: CredentialsFile = None) -> None:
 
 
 def explain(
-    node: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Its open incident, or else its latest.")
-    ] = None,
-    job: Annotated[str | None, typer.Option(metavar="NAME", help="The same, for a job.")] = None,
+    node: Annotated[str | None, option("NAME", "Its open incident, or else its latest.")] = None,
+    job: Annotated[str | None, option("NAME", "The same, for a job.")] = None,
     event: Annotated[
-        str | None,
-        typer.Option(metavar="SEQ|ID", help="The incident of this event. A seq is found at once."),
+        str | None, option("SEQ|ID", "The incident of this event. A seq is found at once.")
     ] = None,
     url: Url = None,
     credentials: CredentialsFile = None,

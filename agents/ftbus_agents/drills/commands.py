@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 import ftbus
+from ftbus.cli.options import option
 from ftbus_agents.drills.cluster import ALLREDUCE, DemoCluster, open_cluster, until_ready
 from ftbus_agents.drills.demo import OneFaultDemo, TraceDemo
 from ftbus_agents.drills.narrator import Narrator
@@ -24,11 +25,9 @@ def demo(
         bool, typer.Option("--keep", help="Leave the cluster up until Ctrl-C.")
     ] = False,
     trace: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Play the opening of an InfiniteHBD trace.")
+        Path | None, option("FILE", "Play the opening of an InfiniteHBD trace.")
     ] = None,
-    policy: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="MindCluster's policy files.")
-    ] = None,
+    policy: Annotated[Path | None, option("DIR", "MindCluster's policy files.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the bus's events.")] = False,
 ) -> None:
     """Watch the whole loop: a fault aborts a job, the job moves, the chip is reset and returns.

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from ftbus.cli.daemon import default_data_folder, run_daemon
-from ftbus.cli.options import CredentialsFile, Url, duration, pairs
+from ftbus.cli.options import CredentialsFile, Url, option, pairs, time_option
 from ftbus.cli.serving import NO_BROKER, MetricsAddress, Service
 from ftbus.errors import InvalidInput
 from ftbus.wire.addresses import NODE_SOCKET, own_node_socket
@@ -23,50 +23,36 @@ from ftbus_agents.npu.driver.config import RealChips, SimulatedChips
 
 def agent(
     node: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="As the scheduler knows it. Default: the host's."),
+        str | None, option("NAME", "As the scheduler knows it. Default: the host's.")
     ] = None,
     dcmi: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="libdcmi.so, if it is not in a usual place.")
+        Path | None, option("PATH", "libdcmi.so, if it is not in a usual place.")
     ] = None,
     simulate: Annotated[
-        str | None,
-        typer.Option(metavar="MODEL", help="Simulate 910, 910B, 910A3, 310 or 310P chips."),
+        str | None, option("MODEL", "Simulate 910, 910B, 910A3, 310 or 310P chips.")
     ] = None,
     policy: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="MindCluster's policy files. SIGHUP rereads them."),
+        Path | None, option("DIR", "MindCluster's policy files. SIGHUP rereads them.")
     ] = None,
     rank_table: Annotated[
-        list[str] | None, typer.Option(metavar="JOB=FILE", help="A job's rank table; repeatable.")
+        list[str] | None, option("JOB=FILE", "A job's rank table; repeatable.")
     ] = None,
     data: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="For the spool. Default: ~/.local/state/ftbus/agent-NAME"),
+        Path | None, option("DIR", "For the spool. Default: ~/.local/state/ftbus/agent-NAME")
     ] = None,
     socket_path: Annotated[
         Path | None,
         typer.Option("--socket", metavar="PATH", help=f"The node socket. Default: {NODE_SOCKET}"),
     ] = None,
-    label: Annotated[
-        list[str] | None, typer.Option(metavar="K=V", help="Such as rack=r7; repeatable.")
-    ] = None,
+    label: Annotated[list[str] | None, option("K=V", "Such as rack=r7; repeatable.")] = None,
     observe: Annotated[
         bool, typer.Option("--observe", help="Guarded ranks on this node only report their faults.")
     ] = False,
     run_as: Annotated[
-        str | None,
-        typer.Option(
-            metavar="USER", help="Start the built-in scheduler's ranks, as this Unix user."
-        ),
+        str | None, option("USER", "Start the built-in scheduler's ranks, as this Unix user.")
     ] = None,
-    poll: Annotated[
-        float, typer.Option(parser=duration, metavar="TIME", help="Between readings of the chips.")
-    ] = 5.0,
-    probe_timeout: Annotated[
-        float,
-        typer.Option(parser=duration, metavar="TIME", help="A driver call has hung after this."),
-    ] = 10.0,
+    poll: Annotated[float, time_option("Between readings of the chips.")] = 5.0,
+    probe_timeout: Annotated[float, time_option("A driver call has hung after this.")] = 10.0,
     metrics: MetricsAddress = None,
     url: Url = None,
     credentials: CredentialsFile = None,

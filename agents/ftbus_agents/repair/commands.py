@@ -6,11 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from ftbus import Bus
-from ftbus.cli.options import CredentialsFile, Url, duration, percentage
+from ftbus.cli.options import CredentialsFile, Url, duration, option, percentage
 from ftbus.cli.serving import MetricsAddress
 from ftbus_agents.control.commands import serve_controller
 from ftbus_agents.control.election import acting_scope, run_when_leader
-from ftbus_agents.fleet.selector import parse_selector
 from ftbus_agents.repair.metrics import ResetMetrics
 from ftbus_agents.repair.planner import LEASE, RepairPlanner
 from ftbus_agents.repair.settings import ResetSettings
@@ -44,15 +43,15 @@ def _positive_percentage(text: str | float) -> float:
 
 def _time(help: str, *, may_be_zero: bool = False) -> Any:
     parser = duration if may_be_zero else _positive_duration
-    return typer.Option(parser=parser, metavar="TIME", help=help)
+    return option("TIME", help, parser=parser)
 
 
 def _count(help: str, least: int = 1) -> Any:
-    return typer.Option(min=least, metavar="N", help=help)
+    return option("N", help, min=least)
 
 
 def _percent(help: str) -> Any:
-    return typer.Option(parser=_positive_percentage, metavar="PERCENT", help=help)
+    return option("PERCENT", help, parser=_positive_percentage)
 
 
 def reset_controller(
@@ -60,8 +59,7 @@ def reset_controller(
         bool, typer.Option("--act", help="Reset and isolate. Without it, only publish plans.")
     ] = False,
     only: Annotated[
-        str | None,
-        typer.Option(metavar="SELECTOR", help="Act only on these nodes: rack=r7, or n[001-016]."),
+        str | None, option("SELECTOR", "Act only on these nodes: rack=r7, or n[001-016].")
     ] = None,
     no_scheduler: Annotated[
         bool,
@@ -130,29 +128,7 @@ def reset_controller(
 
     Example: ftbus reset-controller --act --only rack=r7
     """
-    settings = ResetSettings(
-        act=act,
-        only=parse_selector(only),
-        scheduler=not no_scheduler,
-        keep_held=keep_held,
-        budget=budget,
-        budget_window_s=budget_window,
-        cool_down_s=cool_down,
-        max_concurrent=max_concurrent,
-        request_wait_s=request_wait,
-        business_wait_s=business_wait,
-        drain_timeout_s=drain_timeout,
-        retry_s=retry,
-        start_within_s=start_within,
-        reset_timeout_s=reset_timeout,
-        page_after_s=page_after,
-        blame_chips=blame_chips,
-        blame_window_s=blame_window,
-        breaker_percent=breaker_percent,
-        breaker_window_s=breaker_window,
-        breaker_held_percent=breaker_held_percent,
-        breaker_min_nodes=breaker_min_nodes,
-    )
+    settings = ResetSettings.from_flags(locals())
     serve_controller(
         "reset-controller",
         lambda bus: run_controller(bus, settings, lease_ttl),

@@ -1,8 +1,10 @@
 """What the repair controller decides by."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
 
-from ftbus_agents.fleet.selector import Selector
+from ftbus_agents.fleet.selector import Selector, parse_selector
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,3 +36,10 @@ class ResetSettings:
     breaker_window_s: float = 300.0
     breaker_held_percent: float = 10.0
     breaker_min_nodes: int = 3
+
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any]) -> Self:
+        """Take the command's parameters by name. A time's flag lacks its field's `_s`."""
+        given = {**flags, "only": parse_selector(flags["only"])}
+        given["scheduler"] = not flags["no_scheduler"]
+        return cls(**{each.name: given[each.name.removesuffix("_s")] for each in fields(cls)})

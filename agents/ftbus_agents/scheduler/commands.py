@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import ftbus
-from ftbus.cli.options import CredentialsFile, Url, duration
+from ftbus.cli.options import CredentialsFile, Url, option, time_option
 from ftbus.cli.serving import MetricsAddress
 from ftbus_agents.control.commands import serve_controller
 from ftbus_agents.fleet.selector import parse_selector
@@ -36,21 +36,15 @@ def scheduler(
         typer.Option("--act", help="Hold nodes and move jobs. The built-in back end always does."),
     ] = False,
     only: Annotated[
-        str | None,
-        typer.Option(metavar="SELECTOR", help="Act only there, such as rack=r7 or n[001-016]."),
+        str | None, option("SELECTOR", "Act only there, such as rack=r7 or n[001-016].")
     ] = None,
     evacuation_timeout: Annotated[
-        float,
-        typer.Option(
-            parser=duration, metavar="TIME", help="For a job to checkpoint before a reset."
-        ),
+        float, time_option("For a job to checkpoint before a reset.")
     ] = 300.0,
     slurm_gres: Annotated[
-        str, typer.Option(metavar="NAME", help="Slurm: the GRES that stands for the chips.")
+        str, option("NAME", "Slurm: the GRES that stands for the chips.")
     ] = "npu",
-    slurm_poll: Annotated[
-        float, typer.Option(parser=duration, metavar="TIME", help="Slurm: between two readings.")
-    ] = 5.0,
+    slurm_poll: Annotated[float, time_option("Slurm: between two readings.")] = 5.0,
     slurm_cancel: Annotated[
         bool,
         typer.Option(
@@ -58,14 +52,13 @@ def scheduler(
         ),
     ] = False,
     queues: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="The built-in back end's queues. Default: only one."),
+        Path | None, option("FILE", "The built-in back end's queues. Default: only one.")
     ] = None,
     kubeconfig: Annotated[
         Path | None,
-        typer.Option(
-            metavar="FILE",
-            help="Kubernetes: the cluster. By default $KUBECONFIG, the pod's own, ~/.kube/config.",
+        option(
+            "FILE",
+            "Kubernetes: the cluster. By default $KUBECONFIG, the pod's own, ~/.kube/config.",
         ),
     ] = None,
     mindcluster: Annotated[

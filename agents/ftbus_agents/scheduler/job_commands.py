@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 import ftbus
 from ftbus import catalog
 from ftbus.cli.eventline import event_line
-from ftbus.cli.options import AsJson, CredentialsFile, Url, pairs, size
+from ftbus.cli.options import AsJson, CredentialsFile, Url, option, pairs, size
 from ftbus.cli.output import print_json, print_table, say
 from ftbus.cli.text import escape_controls
 from ftbus.hostlist import compress, expand_all
@@ -29,7 +29,7 @@ Name = Annotated[str, typer.Argument(metavar="NAME")]
 
 
 def _repeatable(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=f"{help}; repeatable.")
+    return option(metavar, f"{help}; repeatable.")
 
 
 def _on_bus(
@@ -66,7 +66,7 @@ def submit(
     chips: Annotated[int, typer.Option(min=1, help="For each rank.")] = 1,
     cores: Annotated[int, typer.Option(min=0, help="For each rank; counted, not enforced.")] = 0,
     memory: Annotated[
-        int, typer.Option(parser=size, metavar="SIZE", help="For each rank, such as 16G; likewise.")
+        int, option("SIZE", "For each rank, such as 16G; likewise.", parser=size)
     ] = 0,
     queue: str = scheduling.DEFAULT,
     partition: Annotated[
@@ -82,12 +82,10 @@ def submit(
     strict: Annotated[bool, typer.Option("--strict", help="Only --host and --rack.")] = False,
     avoid: Annotated[list[str] | None, _repeatable("NAMES", "Never these nodes or racks")] = None,
     spread: Annotated[
-        str | None, typer.Option(metavar="LABEL", help="Spread over its values, and do not pack.")
+        str | None, option("LABEL", "Spread over its values, and do not pack.")
     ] = None,
     weight: Annotated[list[str] | None, _repeatable("VALUE=N", "A weight for --spread")] = None,
-    chdir: Annotated[
-        Path, typer.Option(metavar="DIR", help="Where the ranks start. Default: here.")
-    ] = Path(),
+    chdir: Annotated[Path, option("DIR", "Where the ranks start. Default: here.")] = Path(),
     env: Annotated[list[str] | None, _repeatable("K=V", "A variable for the ranks")] = None,
     wait: Annotated[
         bool, typer.Option("--wait", help="Follow the job, and exit 1 unless it succeeds.")
@@ -171,9 +169,7 @@ def logs(
     name: Name,
     rank: Annotated[int, typer.Option(min=0)] = 0,
     attempt: Annotated[str | None, typer.Option(help="Default: the latest.")] = None,
-    tail: Annotated[
-        int, typer.Option(parser=size, metavar="SIZE", help="At most this much, from the end.")
-    ] = 2**20,
+    tail: Annotated[int, option("SIZE", "At most this much, from the end.", parser=size)] = 2**20,
     url: Url = None,
     credentials: CredentialsFile = None,
     as_json: AsJson = False,

@@ -11,7 +11,7 @@ import typer
 from ftbus.cli.commands import all_commands
 from ftbus.cli.daemon import default_data_folder
 from ftbus.cli.main import load
-from ftbus.cli.options import AsJson, CredentialsFile, Url
+from ftbus.cli.options import AsJson, CredentialsFile, Url, option
 from ftbus.cli.output import plain, print_json, say
 from ftbus.wire.addresses import NODE_SOCKET, client_urls
 from ftbus.wire.frames import checked_name
@@ -24,15 +24,13 @@ _STYLES = {"ok": "green", "skipped": "dim", "warning": "yellow", "failed": "bold
 
 
 def doctor(
-    node: Annotated[str | None, typer.Option(metavar="NAME", help="As the agent's.")] = None,
+    node: Annotated[str | None, option("NAME", "As the agent's.")] = None,
     socket_path: Annotated[
         Path | None, typer.Option("--socket", metavar="PATH", help="As the agent's.")
     ] = None,
-    dcmi: Annotated[Path | None, typer.Option(metavar="PATH", help="As the agent's.")] = None,
-    policy: Annotated[Path | None, typer.Option(metavar="DIR", help="As the agent's.")] = None,
-    data: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="As the agent's or the broker's.")
-    ] = None,
+    dcmi: Annotated[Path | None, option("PATH", "As the agent's.")] = None,
+    policy: Annotated[Path | None, option("DIR", "As the agent's.")] = None,
+    data: Annotated[Path | None, option("DIR", "As the agent's or the broker's.")] = None,
     url: Url = None,
     credentials: CredentialsFile = None,
     as_json: AsJson = False,

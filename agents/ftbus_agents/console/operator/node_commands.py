@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ftbus import BusError, Event, InvalidInput, catalog
-from ftbus.cli.options import AsJson, CredentialsFile, Url, duration
+from ftbus.cli.options import AsJson, CredentialsFile, Url, time_option
 from ftbus.cli.output import print_json, print_table, say
 from ftbus.hostlist import expand_all, ranges
 from ftbus_agents.console.operator import actions, nodes
@@ -18,9 +18,7 @@ node = typer.Typer()
 
 _HOSTS_HELP = "Names, or host lists such as 'n[001-016]'."
 Hosts = Annotated[list[str], typer.Argument(metavar="NODE...", help=_HOSTS_HELP)]
-Timeout = Annotated[
-    float, typer.Option(parser=duration, metavar="TIME", help="How long to wait for the agents.")
-]
+Timeout = Annotated[float, time_option("How long to wait for the agents.")]
 _AGENT_S = 400.0  # an agent finishes a reset before it lets go of the driver
 _SETTLE_S = 1.0  # for the agent and the scheduler to drop what followed from a released hold
 

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 import ftbus
+from ftbus.cli.options import option
 from ftbus_agents.fleet.state import Fleet
 
 _LONGEST_REASON = 500
@@ -21,10 +22,7 @@ def _reason(text: str) -> str:
 
 
 Reason = Annotated[
-    str,
-    typer.Option(
-        parser=_reason, metavar="TEXT", show_default=False, help="Recorded with your user name."
-    ),
+    str, option("TEXT", "Recorded with your user name.", parser=_reason, show_default=False)
 ]
 NO_REASON = "no reason given"
 

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ftbus import InvalidInput
-from ftbus.cli.options import AsJson, duration, percentage
+from ftbus.cli.options import AsJson, duration, option, percentage
 from ftbus.cli.output import plain, print_json, print_table, say
 from ftbus_agents.drills.backtest import page
 from ftbus_agents.drills.backtest.accounting import ReplayResult
@@ -48,11 +48,11 @@ def _code(text: str) -> str:
 
 def _time(help: str, *, may_be_zero: bool = True) -> Any:
     parser = duration if may_be_zero else _positive_duration
-    return typer.Option(parser=parser, metavar="TIME", help=help)
+    return option("TIME", help, parser=parser)
 
 
 def _count(help: str, most: int) -> Any:
-    return typer.Option(min=1, max=most, metavar="N", help=help)
+    return option("N", help, min=1, max=most)
 
 
 def backtest(
@@ -64,14 +64,13 @@ def backtest(
     ],
     config: Annotated[
         list[Path] | None,
-        typer.Option(
-            metavar="FILE",
-            help="The daemons' settings file. One is compared with observing, two with each other.",
+        option(
+            "FILE",
+            "The daemons' settings file. One is compared with observing, two with each other.",
         ),
     ] = None,
     policy: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="MindCluster's policy files, for both configurations."),
+        Path | None, option("DIR", "MindCluster's policy files, for both configurations.")
     ] = None,
     nodes: Annotated[
         int | None, _count("In the fleet. Default: those in the history.", 2**16)
@@ -96,23 +95,20 @@ def backtest(
     reset_time: Annotated[float, _time("For a group to reset and boot.")] = _DEFAULT.reset_time_s,
     reset_mends: Annotated[
         float,
-        typer.Option(
+        option(
+            "PERCENT",
+            "Of the faults whose code calls for a reset, those that one mends.",
             parser=percentage,
-            metavar="PERCENT",
-            help="Of the faults whose code calls for a reset, those that one mends.",
         ),
     ] = _DEFAULT.reset_mends_percent,
     response_time: Annotated[
         float, _time("Until a person does what ftbus has not.", may_be_zero=False)
     ] = _DEFAULT.response_time_s,
     harmless: Annotated[
-        list[str] | None,
-        typer.Option(parser=_code, metavar="CODE", help="It stops no job by itself; repeatable."),
+        list[str] | None, option("CODE", "It stops no job by itself; repeatable.", parser=_code)
     ] = None,
-    seed: Annotated[int, typer.Option(metavar="N", help="For all that is left to chance.")] = 0,
-    html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write a page with charts.")
-    ] = None,
+    seed: Annotated[int, option("N", "For all that is left to chance.")] = 0,
+    html: Annotated[Path | None, option("FILE", "Also write a page with charts.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Replay a fault history under two configurations, and compare what each would have cost.

@@ -1,7 +1,7 @@
 """Reads what a backtest compares: the settings of the agents and of both controllers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -87,15 +87,13 @@ def _read(file: Path, name: str, policy: Path | None) -> Configuration:
         _daemon_settings(each, file) for each in ("agent", "reset-controller", "scheduler")
     )
     policy = policy or (Path(agent["policy"]) if agent["policy"] else None)
-    reset |= {"only": parse_selector(reset["only"]), "scheduler": not reset["no_scheduler"]}
-    names = (each.name for each in fields(ResetSettings))
     backend = str(scheduler["backend"])
     return Configuration(
         name,
         load_policy(policy),
         policy,
         not agent["observe"],
-        ResetSettings(**{each: reset[each.removesuffix("_s")] for each in names}),
+        ResetSettings.from_flags(reset),
         backend,
         SchedulerSettings(
             act=scheduler["act"] or backend == BUILTIN,

@@ -10,7 +10,7 @@ import typer
 
 import ftbus
 from ftbus.cli.daemon import run_daemon
-from ftbus.cli.options import CredentialsFile, Url
+from ftbus.cli.options import CredentialsFile, Url, option
 from ftbus.cli.serving import MetricsAddress, Service
 from ftbus.cli.systemd import notify_started
 from ftbus_agents.gateways.mqtt.alarms import AllowedSpaces
@@ -25,7 +25,7 @@ from ftbus_agents.gateways.mqtt.topics import Topics
 
 def mqtt_bridge(
     mqtt: Annotated[
-        str, typer.Option(metavar="URL", help="mqtt://HOST[:PORT], or mqtts:// for TLS.")
+        str, option("URL", "mqtt://HOST[:PORT], or mqtts:// for TLS.")
     ] = "mqtt://localhost:1883",
     filter: Annotated[
         str, typer.Option("--filter", metavar="FILTER", help="What goes out. Default: everything.")
@@ -34,26 +34,21 @@ def mqtt_bridge(
         str, typer.Option("--name", metavar="NAME", help="Each bridge needs its own.")
     ] = "ftbus",
     prefix: Annotated[
-        str | None, typer.Option(metavar="TOPIC", help="The topic tree's root. Default: the name.")
+        str | None, option("TOPIC", "The topic tree's root. Default: the name.")
     ] = None,
     in_space: Annotated[
-        list[str] | None,
-        typer.Option(metavar="SPACE", help="Take alarms in, such as for site.bmc.*; repeatable."),
+        list[str] | None, option("SPACE", "Take alarms in, such as for site.bmc.*; repeatable.")
     ] = None,
-    username: Annotated[str | None, typer.Option(metavar="USER", help="The MQTT user.")] = None,
+    username: Annotated[str | None, option("USER", "The MQTT user.")] = None,
     password_file: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help=f"Holds its password. Or set {PASSWORD_VARIABLE}."),
+        Path | None, option("FILE", f"Holds its password. Or set {PASSWORD_VARIABLE}.")
     ] = None,
     ca_file: Annotated[
-        Path | None,
-        typer.Option(metavar="PEM", help="Vouches for the server. Default: the system's CAs."),
+        Path | None, option("PEM", "Vouches for the server. Default: the system's CAs.")
     ] = None,
-    cert_file: Annotated[
-        Path | None, typer.Option(metavar="PEM", help="The bridge's client certificate.")
-    ] = None,
+    cert_file: Annotated[Path | None, option("PEM", "The bridge's client certificate.")] = None,
     key_file: Annotated[
-        Path | None, typer.Option(metavar="PEM", help="Its key, if that is a file of its own.")
+        Path | None, option("PEM", "Its key, if that is a file of its own.")
     ] = None,
     metrics: MetricsAddress = None,
     url: Url = None,
