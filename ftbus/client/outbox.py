@@ -68,30 +68,30 @@ class Outbox:
         self.in_flight.extend(numbered)
         return numbered
 
-    def batches(self) -> Iterator[PublishBatch]:
-        """Yield the batches of the events in flight that this session has not yet carried."""
+    def batches(self) -> list[PublishBatch]:
+        """Return the batches of the events in flight that this session has not yet carried."""
         unsent = list(islice(self.in_flight, self._sent, None))
         self._sent = len(self.in_flight)
-        batch, size = None, 0
+        items: list[object] = []
+        batches: list[PublishBatch] = []
+        size, user = 0, None
         for pending in unsent:
-            full = batch and len(batch.events) == limits.BATCH_EVENTS
-            if batch is None or full or size >= limits.BATCH_BYTES or pending.user != batch.user:
-                if batch:
-                    yield batch
-                floor, size = self.in_flight[0].number, 0
-                batch = PublishBatch(self.producer, pending.number, floor, [], pending.user)
-            batch.events.append(pending.terms or pending.body)
+            full = len(items) == limits.BATCH_EVENTS or size >= limits.BATCH_BYTES
+            if not batches or full or pending.user != user:
+                items, size, user, floor = [], 0, pending.user, self.in_flight[0].number
+                batches.append(PublishBatch(self.producer, pending.number, floor, items, user))
+            items.append(pending.terms or pending.body)
             size += len(pending.body)
             pending.sends += 1
-        if batch:
-            yield batch
+        return batches
 
     def settle(self, message: Receipts) -> Iterator[tuple[Receipt, list[PendingEvent]]]:
         """Remove the events that have been answered, and yield them with their receipts."""
+        in_flight = self.in_flight
         for receipt in message.receipts:
             answered, first, end = [], receipt.n, receipt.end
-            while self.in_flight and first <= self.in_flight[0].number < end:
-                answered.append(self.in_flight.popleft())
+            while in_flight and first <= in_flight[0].number < end:
+                answered.append(in_flight.popleft())
             if answered:
                 self._sent = max(0, self._sent - len(answered))
                 yield receipt, answered
