@@ -65,11 +65,11 @@ async def test_an_idle_client_sends_nothing_between_its_usual_pings(brokers):
         async with brokers.connect("a") as bus:
             await bus.publish("a.b.c", "X")
             link, header = bus._connection.link, server.broker.replica.state.header
-            await until(lambda: link._vigil and not link._vigil._timer)
+            await until(lambda: link._failover and not link._failover._timer)
             [session] = server.broker.sessions.values()
-            heard, two_heartbeats_on = session.heard, header.position + 2
+            heard, two_heartbeats_on = session.last_heard, header.position + 2
             await until(lambda: header.position >= two_heartbeats_on)
-            assert session.heard == heard
+            assert session.last_heard == heard
 
 
 async def test_a_broker_that_wakes_from_a_long_stop_shows_no_stale_state(
