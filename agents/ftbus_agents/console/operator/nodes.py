@@ -44,7 +44,7 @@ def chip_users(node: NodeState) -> Iterator[tuple[Sequence[int], str | None, Seq
 
 
 def summarize(node: NodeState) -> NodeSummary:
-    availability, users = availability_of(node), list(chip_users(node))
+    availability, users = availability_of(node).as_enforced(), list(chip_users(node))
     used = {device for devices, _, _ in users for device in devices}
     chips = node.inventory.chips if node.inventory else ()
     counts = Counter(_chip_state(chip.device, used, availability) for chip in chips)
