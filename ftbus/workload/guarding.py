@@ -31,8 +31,10 @@ class Job:
 
     def __init__(self, runtime: GuardRuntime) -> None:
         identity = runtime.session.identity
-        self.name, self.attempt = identity.job, identity.attempt
-        self.rank, self.size = identity.rank, identity.size
+        self.name = identity.job
+        self.attempt = identity.attempt
+        self.rank = identity.rank
+        self.size = identity.size
         self._runtime = runtime
 
     def progress(self) -> None:

@@ -10,7 +10,6 @@ from ftbus import catalog
 from ftbus_agents.fleet.names import REPAIR_PAGES
 from ftbus_agents.repair.nodeview import NodeView
 from ftbus_agents.repair.reconcile import Deferral, RepairPass
-from ftbus_agents.repair.verdicts import Verdicts
 
 bus, Level = catalog.bus, catalog.npu.Level
 
@@ -35,7 +34,7 @@ class Breaker:
         self._hit: dict[str, Onset] = {}
         self._held: dict[str, Onset] = {}
 
-    def update(self, view: NodeView, verdicts: Verdicts) -> None:
+    def update(self, view: NodeView, run: RepairPass) -> None:
         """Replace what is known of one node."""
         self._nodes.discard(view.name)
         self._hit.pop(view.name, None)
@@ -47,7 +46,7 @@ class Breaker:
             Onset(each.target.since, each.event.id)
             for each in view.faults
             if each.report.level >= Level.FREE_RESTART_NPU
-            and not (view.why_unknown(each.device) or verdicts.blame_job(each.target))
+            and not (view.why_unknown(each.device) or run.job_is_to_blame(each.target))
         ]
         for each in view.isolations.values():
             fault = each.payload.fault
@@ -55,7 +54,7 @@ class Breaker:
         acted_on = [
             Onset(target.since, event_id)
             for target, event_id in _acted_on(view)
-            if not verdicts.blame_job(target)
+            if not run.job_is_to_blame(target)
         ]
         if held:
             self._held[view.name] = max(held)

@@ -21,7 +21,6 @@ from ftbus_agents.fleet.state import OpenCondition
 from ftbus_agents.repair.history import GroupHistory, budget_is_spent
 from ftbus_agents.repair.nodeview import ChipFault, NodeView, ResetGroup
 from ftbus_agents.repair.reconcile import Deferral, RepairPass
-from ftbus_agents.repair.verdicts import Verdicts
 
 resets, Level = catalog.resets, catalog.npu.Level
 
@@ -34,11 +33,9 @@ _NO_ROOM = Deferral("capacity", "other resets are under way")
 class ResetHandshake:
     """Decides the next step of one group's reset. It is made anew for each pass."""
 
-    def __init__(
-        self, view: NodeView, group: ResetGroup, verdicts: Verdicts, run: RepairPass
-    ) -> None:
-        self._view, self._group, self._verdicts, self._run = view, group, verdicts, run
-        self._history = GroupHistory(view, group, verdicts, run)
+    def __init__(self, view: NodeView, group: ResetGroup, run: RepairPass) -> None:
+        self._view, self._group, self._run = view, group, run
+        self._history = GroupHistory(view, group, run)
         self._idle_since = self._when_idle()
         self.requested = False
         self.queued = False  # only --max-concurrent, or another group, is in its way
@@ -68,9 +65,7 @@ class ResetHandshake:
         if self._group.under_way:
             return []
         due = (each for each in self._group.faults if not self._may_heal(each))
-        return [
-            each for each in due if budget_is_spent(self._view, each, self._verdicts, self._run)
-        ]
+        return [each for each in due if budget_is_spent(self._view, each, self._run)]
 
     def _held(self) -> Deferral | None:
         return Deferral("held", why) if (why := manual_hold(self._view.state)) else None
@@ -127,7 +122,7 @@ class ResetHandshake:
     def _why_fault_waits(self, fault: ChipFault, to_isolate: set[int]) -> Deferral | None:
         if wait := self._view.why_unknown(fault.device) or self._may_heal(fault):
             return wait
-        if budget_is_spent(self._view, fault, self._verdicts, self._run):
+        if budget_is_spent(self._view, fault, self._run):
             return Deferral("budget", f"device {fault.device} has used up its resets")
         if fault.device in to_isolate:
             return Deferral("repeats", f"device {fault.device} is to be isolated instead")
@@ -146,9 +141,7 @@ class ResetHandshake:
             or (None if evacuate else self._busy(self._group.devices))
         )
 
-    def _keep_plan(
-        self, request: catalog.resets.ResetRequest, wait: Deferral | None, cause: str
-    ) -> None:
+    def _keep_plan(self, request: resets.ResetRequest, wait: Deferral | None, cause: str) -> None:
         kind = resets.RESET_DEFERRED if self._run.act else resets.RESET_PLANNED
         why = wait._asdict() if wait else {}
         plan = resets.ResetPlan(**dict(request), **why, idle_since=self._idle_since)
@@ -162,7 +155,7 @@ class ResetHandshake:
         if self._group.plan:
             self._run.end(self._group.plan, reason)
 
-    def _follow_request(self, request: OpenCondition[catalog.resets.ResetRequest]) -> None:
+    def _follow_request(self, request: OpenCondition[resets.ResetRequest]) -> None:
         """Order the reset once the group is drained, or give the request up."""
         if reason := self._why_withdraw(request):
             self._run.end(request, reason)
@@ -175,7 +168,7 @@ class ResetHandshake:
             reason = f"the group is {busy.reason}" if busy else "no scheduler drained the group"
             self._history.stall(request, reason, request.event.id)
 
-    def _why_withdraw(self, request: OpenCondition[catalog.resets.ResetRequest]) -> str | None:
+    def _why_withdraw(self, request: OpenCondition[resets.ResetRequest]) -> str | None:
         stall = self._history.current.stall
         if stall and stall.request == request.event.id:
             return f"given up: {stall.reason}"
@@ -194,25 +187,22 @@ class ResetHandshake:
         )
         return wait.reason if wait else None
 
-    def _requested_faults(
-        self, request: OpenCondition[catalog.resets.ResetRequest]
-    ) -> list[ChipFault]:
+    def _requested_faults(self, request: OpenCondition[resets.ResetRequest]) -> list[ChipFault]:
         return [each for each in self._group.faults if each.is_among(request.payload.faults)]
 
     def _drained(
-        self, request: OpenCondition[catalog.resets.ResetRequest]
+        self, request: OpenCondition[resets.ResetRequest]
     ) -> OpenCondition[catalog.scheduling.Drained] | None:
         answers = self._view.state.all(catalog.scheduling.GROUP_DRAINED)
         return next((each for each in answers if each.payload.request == request.event.id), None)
 
-    def _waited_enough(self, request: OpenCondition[catalog.resets.ResetRequest]) -> bool:
+    def _waited_enough(self, request: OpenCondition[resets.ResetRequest]) -> bool:
         return self._run.reached(request.stored_at + self._run.settings.drain_timeout_s)
 
     def _order(
         self,
-        request: OpenCondition[catalog.resets.ResetRequest],
-        cause: OpenCondition[catalog.resets.ResetRequest]
-        | OpenCondition[catalog.scheduling.Drained],
+        request: OpenCondition[resets.ResetRequest],
+        cause: OpenCondition[resets.ResetRequest] | OpenCondition[catalog.scheduling.Drained],
     ) -> None:
         now, settings = self._run.now, self._run.settings
         # Faults that came during the drain are mended by the same reset, and so count too.
@@ -230,7 +220,7 @@ class ResetHandshake:
         )
         self._put(resets.RESET_ORDERED, order, f"order/{self._group.name}", cause.event.id)
 
-    def _follow_order(self, order: OpenCondition[catalog.resets.ResetOrder]) -> None:
+    def _follow_order(self, order: OpenCondition[resets.ResetOrder]) -> None:
         """Record the order's result, and then close the request and the order.
 
         The node may be inside the driver's call, so only a result or the deadline ends an order.
@@ -248,7 +238,7 @@ class ResetHandshake:
             reason = "the reset is done" if mended else "the reset failed"
             self._run.end(request or order, reason, cause=result.event)
 
-    def _time_out(self, order: OpenCondition[catalog.resets.ResetOrder]) -> None:
+    def _time_out(self, order: OpenCondition[resets.ResetOrder]) -> None:
         if self._run.reached(order.payload.deadline + ANSWER_GRACE_S):
             result = resets.ResetResult(
                 order=order.event.id,
@@ -259,9 +249,7 @@ class ResetHandshake:
             self._put(resets.RESET_FAILED, result, f"timeout/{order.event.id}", order.event.id)
 
     def _follow_refusal(
-        self,
-        order: OpenCondition[catalog.resets.ResetOrder],
-        refusal: OpenCondition[catalog.resets.ResetResult],
+        self, order: OpenCondition[resets.ResetOrder], refusal: OpenCondition[resets.ResetResult]
     ) -> None:
         """Leave the refusal open, for all to see, until it is time to ask again or give up."""
         request = self._group.request
@@ -289,10 +277,10 @@ class ResetHandshake:
         self._run.put(draft, replacing)
 
 
-def _targets(faults: list[ChipFault]) -> tuple[catalog.resets.Target, ...]:
+def _targets(faults: list[ChipFault]) -> tuple[resets.Target, ...]:
     return tuple(each.target for each in faults[:_MOST_TARGETS])
 
 
-def _without_times(plan: catalog.resets.ResetPlan) -> object:
+def _without_times(plan: resets.ResetPlan) -> object:
     """Leave out the times, which move a little with each report of a flood."""
     return plan.model_dump(exclude={"until": True, "faults": {"__all__": {"since"}}})

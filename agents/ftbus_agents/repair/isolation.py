@@ -13,7 +13,6 @@ from ftbus_agents.fleet.resets import same_chip
 from ftbus_agents.fleet.state import OpenCondition
 from ftbus_agents.repair.nodeview import ChipFault, NodeView
 from ftbus_agents.repair.reconcile import RepairPass
-from ftbus_agents.repair.verdicts import Verdicts
 
 resets, Level = catalog.resets, catalog.npu.Level
 
@@ -23,7 +22,7 @@ _PARDON_S = 60.0  # so that no agent that is there can miss it
 class IsolationCase(NamedTuple):
     """A reason to isolate a chip."""
 
-    isolation: catalog.resets.Isolation
+    isolation: resets.Isolation
     cause: str | None
     fault_is_open: bool = True
 
@@ -31,8 +30,8 @@ class IsolationCase(NamedTuple):
 class Isolator:
     """Decides the isolations of one node. It is made anew for each pass."""
 
-    def __init__(self, view: NodeView, verdicts: Verdicts, run: RepairPass) -> None:
-        self._view, self._verdicts, self._run = view, verdicts, run
+    def __init__(self, view: NodeView, run: RepairPass) -> None:
+        self._view, self._run = view, run
         self._pardon = max(
             view.state.all(resets.NODE_PARDONED), key=lambda each: each.stored_at, default=None
         )
@@ -84,7 +83,7 @@ class Isolator:
             each
             for each in self._view.faults
             if (each.report.level >= Level.FREE_RESTART_NPU or each.is_among(requested))
-            and not self._verdicts.blame_job(each.target)
+            and not self._run.job_is_to_blame(each.target)
         ]
 
     def _repeats_too_often(self, fault: ChipFault) -> bool:
@@ -92,7 +91,7 @@ class Isolator:
         inflated = fault.is_among([each.fault for each in self._view.charges if each.spared])
         asked = fault.report.isolate and not inflated and not self._is_pardoned(fault)
         graded = fault.report.level is Level.MANUALLY_SEPARATE_NPU
-        return (asked or graded) and not self._verdicts.blame_job(fault.target)
+        return (asked or graded) and not self._run.job_is_to_blame(fault.target)
 
     def _is_pardoned(self, fault: ChipFault) -> bool:
         """Whether the fault is older than a release, of which the agent has yet to hear."""
@@ -105,15 +104,15 @@ class Isolator:
         if self._run.reached(self._pardon.stored_at + _PARDON_S):
             self._run.end(self._pardon, "the agent has heard of the release")
 
-    def _why_unfounded(self, isolation: catalog.resets.Isolation) -> str | None:
+    def _why_unfounded(self, isolation: resets.Isolation) -> str | None:
         chip, fault = self._view.chips.get(isolation.device), isolation.fault
         if chip and not same_chip(isolation, chip):
             return "the card was replaced"
-        if isolation.rule != "budget" and fault and self._verdicts.blame_job(fault):
+        if isolation.rule != "budget" and fault and self._run.job_is_to_blame(fault):
             return "the job is to blame"
         return None
 
-    def _why_release(self, isolated: OpenCondition[catalog.resets.Isolation]) -> str | None:
+    def _why_release(self, isolated: OpenCondition[resets.Isolation]) -> str | None:
         isolation = isolated.payload
         if not self._run.act or not self._view.state.ready:
             return None
@@ -143,7 +142,7 @@ class Isolator:
             return False  # what a pause has held back is not made up for afterwards
         return True
 
-    def _obstacle(self, isolation: catalog.resets.Isolation) -> catalog.resets.Obstacle | None:
+    def _obstacle(self, isolation: resets.Isolation) -> resets.Obstacle | None:
         if doubt := self._view.why_unknown(isolation.device):
             return doubt.obstacle
         if isolation.rule == "kept":  # holding a faulty chip goes on during a pause
@@ -155,7 +154,7 @@ class Isolator:
             return "blame"
         return None
 
-    def _keep_plan(self, case: IsolationCase, obstacle: catalog.resets.Obstacle | None) -> None:
+    def _keep_plan(self, case: IsolationCase, obstacle: resets.Obstacle | None) -> None:
         kind = resets.ISOLATION_DEFERRED if self._run.act else resets.ISOLATION_PLANNED
         plan = resets.IsolationPlan(**dict(case.isolation), obstacle=obstacle)
         old = self._plans.get(plan.device)
@@ -176,5 +175,5 @@ def _case(fault: ChipFault, rule: Literal["repeats", "budget", "kept"], why: str
     return IsolationCase(isolation, fault.event.id)
 
 
-def _essentials(plan: catalog.resets.IsolationPlan) -> object:
+def _essentials(plan: resets.IsolationPlan) -> object:
     return plan.die_id, plan.rule, plan.obstacle

@@ -46,7 +46,9 @@ class RepairPlanner:
             self._changed[event.node] = None
 
     def decide(self, fleet: Fleet, now: float) -> Decision:
-        whole = RepairPass(fleet, now, self._settings, self._settings.act)
+        whole = RepairPass(
+            fleet, now, self._settings, self._settings.act, self._verdicts.job_is_to_blame
+        )
         changed = fleet.nodes if self._is_first_pass else self._changed
         self._is_first_pass, self._changed = False, {}
         views: Views = {}
@@ -78,7 +80,7 @@ class RepairPlanner:
         """Blame jobs and run the breaker. Either may bring more nodes into the pass."""
         self._look_at(whole.fleet, views, self._verdicts.reconcile(whole))
         for view in views.values():
-            self._breaker.update(view, self._verdicts)
+            self._breaker.update(view, whole)
         pause = self._breaker.reconcile(whole)
         if pause != self._pause:
             self._pause = pause
@@ -88,10 +90,10 @@ class RepairPlanner:
         """Decide the node's next steps, and return whether one of them requests a reset."""
         name, settings = view.name, self._settings
         acts = settings.act and settings.only.matches(name, view.state.labels)
-        run = RepairPass(whole.fleet, whole.now, settings, acts, self._pause)
-        resets = [ResetHandshake(view, each, self._verdicts, run) for each in view.groups.values()]
+        run = RepairPass(whole.fleet, whole.now, settings, acts, whole.job_is_to_blame, self._pause)
+        resets = [ResetHandshake(view, each, run) for each in view.groups.values()]
         over_budget = [fault for each in resets for fault in each.faults_over_budget()]
-        to_isolate = Isolator(view, self._verdicts, run).reconcile(over_budget)
+        to_isolate = Isolator(view, run).reconcile(over_budget)
         requested = False
         for each in resets:
             # The driver takes one reset at a time, so a node's other groups wait undrained.

@@ -1,5 +1,6 @@
 """What the parts of the repair controller share during one pass."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ class RepairPass(ReconcilePass):
 
     settings: ResetSettings
     act: bool  # False also on a node outside --only
+    # Whether a verdict lays this fault to its job, so that it does not count against the chip.
+    job_is_to_blame: Callable[[catalog.resets.Target], bool]
     pause: Deferral | None = None  # by an operator or the breaker
 
     def end(self, opened: OpenCondition[Any], reason: str, cause: Event | None = None) -> None:

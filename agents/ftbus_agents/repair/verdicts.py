@@ -22,7 +22,7 @@ class Verdicts:
         self._verdicts: dict[str, list[Verdict]] = {}  # by code
         self._changed: set[str] = set()  # the codes whose sightings have not been judged yet
 
-    def blame_job(self, target: catalog.resets.Target) -> bool:
+    def job_is_to_blame(self, target: catalog.resets.Target) -> bool:
         """Whether a job is to blame for this fault, so that it does not count against the chip."""
         return any(_covers(each, target) for each in self._verdicts.get(target.code, ()))
 
@@ -63,7 +63,7 @@ class Verdicts:
     def _judge(self, code: str, run: RepairPass) -> None:
         by_job: dict[str, list[Sighting]] = {}
         for each in self._seen(code):
-            if each.target.job is not None and not self.blame_job(each.target):
+            if each.target.job is not None and not self.job_is_to_blame(each.target):
                 by_job.setdefault(each.target.job, []).append(each)
         chips, window_s = run.settings.blame_chips, run.settings.blame_window_s
         for job, sightings in sorted(by_job.items()):

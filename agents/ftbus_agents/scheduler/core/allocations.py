@@ -1,6 +1,6 @@
 """Tells the agents who is on their chips. This is only a report, so it needs no --act."""
 
-from ftbus import Draft, Event, catalog
+from ftbus import Draft, catalog
 from ftbus_agents.fleet.indexes import AttemptIndex
 from ftbus_agents.scheduler.core.cluster import Attempt, ManagedJob
 from ftbus_agents.scheduler.core.history import AttemptHistory
@@ -26,9 +26,8 @@ class AllocationReporter:
         told, self._told = self._told, {}
         for key, job in jobs.items():
             last = None if key in changed else told.get(key)
-            if (last and last.seats is job.seats and last.owner == job.owner) or self._tell(
-                run, job
-            ):
+            unchanged = last and last.seats is job.seats and last.owner == job.owner
+            if unchanged or self._tell(run, job):
                 self._told[key] = job
 
     def _tell(self, run: SchedulerPass, job: ManagedJob) -> bool:
@@ -43,13 +42,13 @@ class AllocationReporter:
                 whole = False
                 if node in run.fleet.nodes:
                     cause = cause or self._history.move_before(job)
-                    run.publish(_draft(job, node, old.event if old else None, cause))
+                    run.put(_draft(job, node, cause), replacing=old)
         for old in stale.values():
             run.close(old.event, scheduling.CHIPS_FREED)
         return whole and not stale
 
 
-def _draft(job: ManagedJob, node: str, old: Event | None, cause: str | None) -> Draft:
+def _draft(job: ManagedJob, node: str, cause: str | None) -> Draft:
     seats = job.seats[node]
     return scheduling.CHIPS_ALLOCATED.draft(
         scheduling.Allocation(seats=seats),
@@ -60,5 +59,4 @@ def _draft(job: ManagedJob, node: str, old: Event | None, cause: str | None) -> 
         owner=job.owner,
         condition=f"chips/{job.name}/{job.attempt}",
         cause=cause,
-        expect=old or "absent",
     )
