@@ -71,6 +71,8 @@ class Principal(Struct, frozen=True, cache_hash=True):
         space = space.lower()
         # Names are guarded in every space, or `name=NPU_FAULT` could be fed a forgery.
         kind = catalog.KINDS.get(name.upper())
+        if kind is not None and kind.space != space and not kind.guarded_everywhere:
+            kind = None
         if kind is not None and self.role not in kind.roles:
             allowed = " or ".join(f"{role}s" for role in sorted(kind.roles))
             raise NotPermitted(f"{self} may not publish {kind.name}: it is for {allowed}")

@@ -149,9 +149,10 @@ class Broker:
     def _welcome(self, session: ClientSession, failover_s: float | None = None) -> None:
         # Pings are most of an idle broker's work, and only an agent's silence has consequences.
         pings = _PINGS_PER_TIMEOUT if session.is_agent else _PINGS_PER_TIMEOUT - 1
-        log_id, ping_s = self.replica.state.header.log, self.timeout_s / pings
+        header, ping_s = self.replica.state.header, self.timeout_s / pings
         who = session.principal.role.value, session.principal.user, session.principal.node
-        session.send(messages.Welcome(PROTOCOL, log_id, self.now(), ping_s, *who, failover_s))
+        extras = failover_s, header.restored_at
+        session.send(messages.Welcome(PROTOCOL, header.log, self.now(), ping_s, *who, *extras))
 
     def _ping(self, session: ClientSession, _: messages.Ping) -> None:
         session.send(messages.Pong(self.now()))

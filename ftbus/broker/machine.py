@@ -286,6 +286,7 @@ class StateMachine:
         if header.log:
             return
         header.log, header.began_after = begin.log, header.head
+        header.restored_at = header.clock if header.head else None
         if not header.secret_key:
             header.public_key, header.secret_key = begin.public_key, begin.secret_key
         # What follows matters after a restore: the world has moved on since the backup.

@@ -60,6 +60,7 @@ class Header(Struct):
     # In a cluster: the last message of the stream that was applied, and its checksum.
     position: int = 0
     checksum: int = 0
+    restored_at: float | None = None  # when the log began, if it began with an earlier log's state
 
 
 class Producer(Struct):

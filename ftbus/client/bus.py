@@ -42,6 +42,16 @@ class Bus:
     def connected(self) -> bool:
         return self._connection.up
 
+    @property
+    def log_id(self) -> str | None:
+        """The id of the log, as a broker last gave it. A restore or a wipe begins a new log."""
+        return self._connection.welcome.log if self._connection.welcome else None
+
+    @property
+    def restored_at(self) -> float | None:
+        """When that log began, on the broker's clock, if it began with a restore or an import."""
+        return self._connection.welcome.restored if self._connection.welcome else None
+
     def now(self) -> float:
         """The broker's clock, in Unix seconds. Windows and deadlines on the bus use this one."""
         return self._connection.now()

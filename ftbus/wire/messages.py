@@ -151,6 +151,7 @@ class Welcome(Routed, tag="welcome"):
     user: str
     node: str | None = _NIL
     failover: float | None = None
+    restored: float | None = None  # when this log began, if it began with a restore
 
 
 class Ping(Message, tag="ping"): ...

@@ -183,6 +183,8 @@ async def test_a_backup_of_a_live_store_restores_as_a_new_log(cluster):
             assert await take(events, 5) == [kept, order, *lost]
             alarm = await bus.publish("a.b.c", "ALARM", condition="since the backup")
             await take(events)
+            old_log, backed_up = bus.log_id, bus.now()
+            assert bus.restored_at is None
 
             broker.kill()
             shutil.rmtree(data)
@@ -194,6 +196,7 @@ async def test_a_backup_of_a_live_store_restores_as_a_new_log(cluster):
                 await take(events)
             with pytest.raises(ftbus.LeaseLost):
                 await bus.publish("a.b.c", "STALE", lease=lease)
+        assert bus.log_id != old_log and backed_up < bus.restored_at <= bus.now()
         dropped, _, again = await take(events, 3)
         assert (dropped.key, dropped.closes, dropped.seq) == (order.key, True, 3)
         assert (again.key, again.time) == (alarm.key, alarm.time)

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _RETRY_S = 1.0
 _PROBE_S = 2.0
+_AFTER_RESTORE_S = 5.0  # an agent reconnects within a second, and then corrects its conditions
 
 Work = Callable[[ControlLoop], Awaitable[None]]
 Leading = Callable[[], Coroutine[Any, Any, None]]
@@ -63,10 +64,21 @@ async def _lead(bus: ftbus.Bus, name: str, work: Work, ttl: float) -> None:
         try:
             async with bus.lease(name, ttl=ttl) as lease, bus.watch() as watch:
                 log.info("holding the lease %s", name)
+                await _wait_out_restore(bus)
                 await work(ControlLoop(bus, lease, watch))
         except* (ftbus.LeaseLost, ftbus.StoreFull, ftbus.OutcomeUnknown) as errors:
             log.warning("standing down: %s", errors.exceptions[0])
         await asyncio.sleep(_RETRY_S)
+
+
+async def _wait_out_restore(bus: ftbus.Bus) -> None:
+    """Give the agents time to correct a restored store.
+
+    It still has the faults that were open at the backup, and other jobs run on those chips now.
+    """
+    if bus.restored_at and (left_s := bus.restored_at + _AFTER_RESTORE_S - bus.now()) > 0:
+        log.info("the store has been restored: waiting %.0f s for the agents' news", left_s)
+        await asyncio.sleep(left_s)
 
 
 async def _act(bus: ftbus.Bus, name: str, leading: Leading, scope: str, ttl: float) -> None:

@@ -26,6 +26,7 @@ class ControlLoop:
         self.bus = bus
         self._lease = lease
         self._watch = watch
+        self._log_id = bus.log_id
         self._fleet = Fleet()
         self._newest = 0  # the number of the newest event that the fleet shows
         self._woken = False
@@ -71,6 +72,8 @@ class ControlLoop:
                     self._waiting = None
         while not self._watch.current:
             changes += await self._watch.changes()
+        if self.bus.log_id != self._log_id:  # the broker would not stop a back end's actions
+            raise ftbus.LeaseLost("the store has been restored or wiped")
         for change in changes:
             self._fleet.apply(change.event, ended=change.ended)
             self._newest = max(self._newest, change.event.seq)

@@ -58,6 +58,9 @@ class Kind(Generic[P]):
     payload: type[P]
     roles: frozenset[Role]
     summary: str
+    # Whether `roles` applies to this name in other spaces too. It must be False for a name that is
+    # added after the first release, since a site may already use that name in a space of its own.
+    guarded_everywhere: bool = True
 
     def matches(self, event: Event | RawEvent) -> bool:
         return event.name.upper() == self.name and event.space.lower() == self.space
