@@ -20,7 +20,8 @@ The guard is a thread inside the program:
 
 Both use the rest:
 
-- `identity.py` works out the job, attempt, rank and chips from the launchers' variables.
+- `identity.py` works out the job, attempt and rank from the launchers' variables.
+- `chips.py` reads the hints at a rank's chips: its variables, and the device files that it has.
 - `peers.py` is what ranks settle among themselves, and `hangs.py` detects hangs.
 - `nesting.py` lets a guard talk to a wrapper above it, so that the rank reports only once.
 - `processes.py` reads /proc, and ends trees of processes.

@@ -10,6 +10,7 @@ import msgspec
 
 from ftbus.errors import InvalidInput
 from ftbus.wire.frames import checked_name
+from ftbus.workload import chips
 
 Environment = Mapping[str, str]
 
@@ -19,8 +20,6 @@ _LAUNCHER_PROGRAMS = re.compile(
     r"torchrun|ft_launcher|msrun|deepspeed|accelerate|srun|mpi(exec|run)(\.\w+)?"
 )
 _LAUNCHER_MODULES = frozenset({"torch.distributed.run", "torch.distributed.launch"})
-# An id, a range, or a name: Ascend910-3, or a vNPU's Ascend910-2c-100-3, which ends with its chip.
-_CHIP_ITEM = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?|Ascend\w+(?:-[\w.]+-[0-9]+)?-([0-9]{1,4})")
 
 
 class _LauncherEnv(NamedTuple):
@@ -68,6 +67,7 @@ class Identity(msgspec.Struct, frozen=True):
     size: int | None = None
     devices: tuple[int, ...] = ()  # physical ids
     logic_ids: tuple[int, ...] = ()  # in their place, for the agent to translate
+    chip_sources: tuple[str, ...] = ()  # the flag or the variables that name these chips
     # A launcher's counter starts afresh with each launch. A name that was given is never reused.
     attempt_is_unique: bool = False
     scheduled: bool = False  # the attempt is, or begins with, a scheduler's name for it
@@ -111,23 +111,23 @@ def identify(environment: Environment, given: Overrides, fallback_job: str) -> I
     outer, inner = (given.attempt, None) if given.attempt is not None else _attempts(variables)
     attempt = outer if inner is None else inner if outer is None else f"{outer}.{inner}"
     named = given.attempt is not None or bool(variables.get("FTBUS_ATTEMPT"))
-    if not all(type(each) is int and 0 <= each < 2**31 for each in given.devices):
-        raise InvalidInput(f"a device is a physical id, from 0, not {list(given.devices)}")
-    chips = tuple(dict.fromkeys(given.devices)) or _chip_list(variables, "FTBUS_DEVICES")
-    physical = True
-    if not chips:
-        try:
-            visible, physical = _visible_chips(variables, above)
-            chips = visible if given.launcher else _own_chips(visible, variables, launcher)
-        except InvalidInput as error:
-            doubts.append(f"cannot tell the chip: {error}")
+    hint = chips.read_hint(
+        variables,
+        given.devices,
+        above.devices if above else (),
+        launcher=given.launcher,
+        alone=launcher is _NO_LAUNCHER or _alone_on_node(variables, launcher),
+        local_rank=launcher.local_rank,
+    )
+    doubts += [hint.doubt] if hint.doubt else []
     return Identity(
         checked_name(fallback_job if job is None else job, "a job's name"),
         None if attempt is None else checked_name(attempt, "an attempt"),
         rank,
         size,
-        devices=chips if physical else (),
-        logic_ids=() if physical else chips,
+        devices=hint.devices,
+        logic_ids=hint.logic_ids,
+        chip_sources=hint.sources,
         attempt_is_unique=named and not inner and (above is None or above.attempt_is_unique),
         scheduled=outer is not None,
         launcher_sign=launcher.sign if launcher.stays and "FTBUS_RANK" not in variables else "",
@@ -196,53 +196,6 @@ def _strict_number(variables: Environment, name: str) -> int | None:
     if name in variables and _number(variables, name) is None:
         raise InvalidInput(f"{name} must be a whole number from 0, not {variables[name]!r}")
     return _number(variables, name)
-
-
-def _chip_list(variables: Environment, name: str) -> tuple[int, ...]:
-    chips: list[int] = []
-    for item in variables[name].split(",") if name in variables else ():
-        match = _CHIP_ITEM.fullmatch(item.strip())
-        if not match or (match[2] and int(match[2]) < int(match[1])):
-            raise InvalidInput(f"{name} is not a list of chips: {variables[name]!r}")
-        first = int(match[1] or match[3])
-        chips += range(first, int(match[2] or first) + 1)
-    return tuple(dict.fromkeys(chips))
-
-
-def _visible_chips(variables: Environment, above: Identity | None) -> tuple[tuple[int, ...], bool]:
-    """Return the chips behind the program's device numbers, and whether the ids are physical."""
-    # A container numbers the chips that it was given from 0, in the order of their ids.
-    mounted = sorted(_chip_list(variables, "ASCEND_VISIBLE_DEVICES"))
-    chosen = _chip_list(variables, "ASCEND_RT_VISIBLE_DEVICES")
-    if mounted and chosen:
-        if max(chosen) >= len(mounted):
-            raise InvalidInput("ASCEND_RT_VISIBLE_DEVICES goes beyond ASCEND_VISIBLE_DEVICES")
-        return tuple(mounted[index] for index in chosen), True
-    if chosen:
-        return chosen, False
-    if mounted:
-        return tuple(mounted), True
-    return (above.devices, True) if above and above.devices else ((), False)
-
-
-def _own_chips(
-    visible: tuple[int, ...], variables: Environment, launcher: _LauncherEnv
-) -> tuple[int, ...]:
-    """Return those of the visible chips that this rank uses."""
-    named = [_number(variables, name) for name in ("ASCEND_DEVICE_ID", "DEVICE_ID")]
-    index = next((each for each in named if each is not None), None)
-    if not visible:
-        # A local rank alone does not show that the program uses a chip at all.
-        return () if index is None else (index,)
-    if len(visible) == 1:
-        return visible
-    if index is None:
-        if launcher is _NO_LAUNCHER or _alone_on_node(variables, launcher):
-            return visible
-        index = _number(variables, launcher.local_rank)
-    if index is None or index >= len(visible):
-        raise InvalidInput(f"{len(visible)} are visible, and nothing says which is this rank's")
-    return (visible[index],)
 
 
 def _alone_on_node(variables: Environment, launcher: _LauncherEnv) -> bool:
