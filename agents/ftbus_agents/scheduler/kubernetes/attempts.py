@@ -24,14 +24,15 @@ from ftbus_agents.scheduler.kubernetes.pods import JobPod, Seat
 
 
 class JobKey(NamedTuple):
-    """Identifies a job in the cluster. The bus knows only `job`, which namespaces may share."""
+    """Identifies a job in the cluster. The bus knows only `job`, which others may share."""
 
     namespace: str
     job: str
+    workload: str
 
     def attempt_name(self, suffix: str) -> str:
-        """Generate an attempt's name, with a prefix that no other namespace's job has."""
-        return f"{_digest(self)[:6]}-{suffix}"
+        """Generate an attempt's name, with a prefix that no other job of this name has."""
+        return f"{_digest(filter(None, self))[:6]}-{suffix}"
 
     def generated(self, attempt: str) -> bool:
         """Whether the name came from `attempt_name`, and not from FTBUS_ATTEMPT."""
@@ -94,11 +95,11 @@ class AttemptTracker:
         """Group the pods into attempts. Within a job, the newest attempt comes last."""
         by_key: dict[JobKey, list[JobPod]] = {}
         for pod in pods:
-            by_key.setdefault(JobKey(pod.namespace, pod.job), []).append(pod)
+            by_key.setdefault(JobKey(pod.namespace, pod.job, pod.workload), []).append(pod)
         by_job: dict[str, dict[str, Disruption]] = {}
         for (job, attempt), disruption in disrupted.items():
             by_job.setdefault(job, {})[attempt] = disruption
-        name_counts = Counter(job for _, job in by_key)
+        name_counts = Counter(key.job for key in by_key)
         self._current = {key: each for key, each in self._current.items() if key in by_key}
         self._frozen = {k: v for k, v in self._frozen.items() if k in by_key or k.job in by_job}
         attempts: list[PodAttempt] = []
@@ -117,7 +118,7 @@ class AttemptTracker:
     ) -> Iterator[PodAttempt]:
         """Yield one job's disrupted attempts, then its terminating pods, then its current attempt.
 
-        `shared_name` says that another namespace has a job of this name. FTBUS_ATTEMPT cannot tell
+        `shared_name` says that the cluster has another job of this name. FTBUS_ATTEMPT cannot tell
         their attempts apart, and so is not used.
         """
         for membership in self._freeze_disrupted(key, pods, disrupted, shared_name):

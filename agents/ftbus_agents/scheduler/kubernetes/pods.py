@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lightkube.models.core_v1 import Container, PodSpec
-from lightkube.models.meta_v1 import ObjectMeta
+from lightkube.models.meta_v1 import ObjectMeta, OwnerReference
 from lightkube.resources.core_v1 import Pod
 
 from ftbus import catalog
@@ -15,9 +15,9 @@ from ftbus import catalog
 Seat = catalog.scheduling.Seat
 ChipId = tuple[int, int | None]  # a physical id, and the id of a virtual chip on it
 
-_JOB_VARIABLES = ("FTBUS_JOB", "MINDX_TASK_ID")
 _MINDCLUSTER_JOB_LABELS = ("volcano.sh/job-name", "training.kubeflow.org/job-name")
 _JOB_LABELS = (*_MINDCLUSTER_JOB_LABELS, "jobset.sigs.k8s.io/jobset-name")
+_OPERATOR_LABEL = "training.kubeflow.org/operator-name"
 _CHIP_RESOURCES = ("huawei.com/Ascend", "huawei.com/npu")
 _CONFIGURATION = "ascend.kubectl.kubernetes.io/ascend-910-configuration"
 _SCHEDULER_ANNOTATIONS = ("huawei.com/Ascend910", "huawei.com/Ascend310P", "huawei.com/Ascend310")
@@ -50,6 +50,7 @@ class JobPod:
     immovable: str = ""  # why an eviction would end it for good
     unmanaged: bool = False  # MindCluster reschedules it
     mindcluster_job: str | None = None  # as in the names of the job's ConfigMaps
+    workload: str = ""  # tells apart the unrelated jobs of one namespace that share a name
 
 
 def read_pod(pod: Pod) -> JobPod | None:
@@ -62,9 +63,7 @@ def read_pod(pod: Pod) -> JobPod | None:
     seats = read_seats(annotations) or (() if with_chips else None)
     environments = [_environment(each, meta, spec) for each in (*with_chips, *spec.containers)]
     owner = next((each for each in meta.ownerReferences or () if each.controller), None)
-    batch_job = owner.name if owner and owner.kind == "Job" else None
-    group = _first(labels, _JOB_LABELS) or batch_job
-    job = _variable(environments, _JOB_VARIABLES) or (group and f"{meta.namespace}/{group}")
+    job, workload = _job_and_workload(meta, owner, environments)
     if (job is None and seats is None) or (owner and owner.kind in ("DaemonSet", "Node")):
         return None  # It is no job's, or it belongs to its node and cannot move.
     return JobPod(
@@ -80,7 +79,31 @@ def read_pod(pod: Pod) -> JobPod | None:
         immovable="" if owner or job else f"nothing would create the pod {meta.name} again",
         unmanaged={**annotations, **labels}.get("fault-scheduling") in ("grace", "force"),
         mindcluster_job=_first(labels, _MINDCLUSTER_JOB_LABELS),
+        workload=workload,
     )
+
+
+def _job_and_workload(
+    meta: ObjectMeta, owner: OwnerReference | None, environments: list[dict[str, str | None]]
+) -> tuple[str | None, str]:
+    """Return the name of the pod's job, if it has one, and what sets it apart from namesakes.
+
+    Pods that a user has given one name are one job. But Kubernetes keeps names unique only within
+    a kind, so a batch Job, a PyTorchJob and a bare pod may all be called "train".
+    """
+    labels = meta.labels or {}
+    if given := _variable(environments, ("FTBUS_JOB",)):
+        return given, ""
+    if task := _variable(environments, ("MINDX_TASK_ID",)):
+        # It is an AscendJob's uid, except in a MindIE service, whose AscendJobs all share one.
+        if not any("APP_TYPE" in each for each in environments) or (owner and owner.uid == task):
+            return task, ""
+        return task, _first(labels, _JOB_LABELS) or (owner.uid if owner else str(meta.name))
+    if label := next(filter(labels.get, _JOB_LABELS), None):
+        return f"{meta.namespace}/{labels[label]}", f"{label} {labels.get(_OPERATOR_LABEL, '')}"
+    if owner and owner.kind == "Job":
+        return f"{meta.namespace}/{owner.name}", ""
+    return None, f"pod {meta.name}"
 
 
 def read_seats(annotations: Mapping[str, str]) -> tuple[Seat, ...]:
