@@ -63,10 +63,10 @@ async def watch():
     """Opens and runs a monitor, on a DriverConfig or a FakeDcmi."""
     monitors, tasks = [], []
 
-    async def start(config, *, poll_s=0.03, call_timeout_s=PATIENCE_S, resetting=()):
+    async def start(config, *, poll_s=0.03, call_timeout_s=PATIENCE_S, resetting=(), **more):
         if isinstance(config, FakeDcmi):
             config = RealChips(config.library)
-        watching = Watch(config, poll_s=poll_s, call_timeout_s=call_timeout_s)
+        watching = Watch(config, poll_s=poll_s, call_timeout_s=call_timeout_s, **more)
         monitors.append(watching.monitor)
         await watching.monitor.open(resetting)
         tasks.append(asyncio.create_task(watching.monitor.run()))

@@ -51,8 +51,12 @@ class ChipSource:
     def __post_init__(self) -> None:
         settings = self.settings
         self.health = NodeHealth(load_policy(settings.policy), self.spool.recall(_HEALTH_NOTE))
-        timing = {"poll_s": settings.poll_s, "call_timeout_s": settings.probe_timeout_s}
-        self.monitor = ChipMonitor(settings.chips, self._observe, **timing)
+        self.monitor = ChipMonitor(
+            settings.chips,
+            self._observe,
+            poll_s=settings.poll_s,
+            call_timeout_s=settings.probe_timeout_s,
+        )
         self._loop = asyncio.get_running_loop()
         # Observations wait here until the driver has opened, so a failed start publishes nothing.
         self._early: list[Observation] | None = []

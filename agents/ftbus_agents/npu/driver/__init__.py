@@ -17,6 +17,7 @@ In the worker's process:
     worker.py      answers calls, and forwards fault callbacks with floods merged
     dcmi.py        is the real driver, loaded by library.py with the C types of abi.py
     simulator.py   is the simulated driver, and the simulated chips behind it
+    openfiles.py   finds the processes that hold simulated chips
 
 In both: config.py chooses between the two drivers, interface.py is what both offer, messages.py is
 what crosses the socket between the processes, and families.py knows the kinds of chip.

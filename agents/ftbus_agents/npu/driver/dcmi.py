@@ -221,9 +221,15 @@ class DcmiDriver:
             raise
         return True
 
-    def processes(self, chip: ChipAddress) -> list[int]:
+    def processes(self, chips: list[ChipAddress]) -> list[list[int] | DriverError]:
+        return [self._processes_on(chip) for chip in chips]
+
+    def _processes_on(self, chip: ChipAddress) -> list[int] | DriverError:
         count, entries = c_int(), (abi.dcmi_proc_mem_info * abi.MAX_PROCESSES)()
-        self._call_on("dcmi_get_device_resource_info", chip, entries, count)
+        try:
+            self._call_on("dcmi_get_device_resource_info", chip, entries, count)
+        except DriverError as error:
+            return error
         return [entry.proc_id for entry in entries[: count.value]]
 
     def boot_status(self, chip: ChipAddress) -> int:

@@ -108,8 +108,8 @@ class Driver(Protocol):
         A process can subscribe only once. Returns False if these chips have no callbacks.
         """
 
-    def processes(self, chip: ChipAddress) -> list[int]:
-        """Return the pids of the processes that are using the chip."""
+    def processes(self, chips: list[ChipAddress]) -> list[list[int] | DriverError]:
+        """Return for each chip the host's pids of the processes that use it, or the failure."""
 
     def boot_status(self, chip: ChipAddress) -> int: ...
 

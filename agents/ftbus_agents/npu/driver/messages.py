@@ -21,7 +21,7 @@ RESET_CALLS = ("reset_out_of_band", "reset")
 RESET_CALL_LIMIT_S = 120
 
 # What a call is about, and so what is to blame if it hangs or crashes: one chip, or an operation.
-CallTarget = ChipAddress | Literal["open", "subscribe", "count", "reset"]
+CallTarget = ChipAddress | Literal["open", "subscribe", "count", "holders", "reset"]
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")

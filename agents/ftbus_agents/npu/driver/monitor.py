@@ -12,7 +12,7 @@ Typical use:
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
 from ftbus.errors import BusError, InvalidInput
@@ -26,6 +26,10 @@ from ftbus_agents.npu.observations import Observation
 
 _POLLS_BETWEEN_DESCRIPTIONS = 12  # addresses and vNPUs seldom change, and take many calls
 
+# The host's pids of the processes that use each chip, by physical id. An empty set means that the
+# driver lists none, and None that it could not be asked: the query failed, or the chip is away.
+Holders = Mapping[int, frozenset[int] | None]
+
 
 class ChipMonitor:
     """Watches a node's chips through a worker process, and resets them.
@@ -33,7 +37,7 @@ class ChipMonitor:
     `observe` is called on the event loop, in the order in which things happened, and must neither
     block nor raise. Each poll gives a Reading or a Dropped for each chip. ChipsFound, ProbeFailed
     and DriverRestored come at the start and on a change. Devices are physical ids, and deadlines
-    are Unix times.
+    are Unix times. `on_holders`, if given, gets the holders of every chip at the end of each poll.
     """
 
     def __init__(
@@ -43,7 +47,9 @@ class ChipMonitor:
         *,
         poll_s: float = 5.0,
         call_timeout_s: float = 10.0,
+        on_holders: Callable[[Holders], None] | None = None,
     ) -> None:
+        self._on_holders = on_holders
         self._poll_s, self._timeout_s = poll_s, call_timeout_s
         self._session = DriverSession(config, observe, poll_s, call_timeout_s)
         self._reset_lock = asyncio.Lock()  # the kernel refuses resets that overlap
@@ -99,6 +105,8 @@ class ChipMonitor:
             with suppress(DriverError):
                 async with session.lock:
                     await step()
+        if self._on_holders:
+            self._on_holders(await self._list_holders(list(session.reporter.chips)))
 
     async def _read_chips(self) -> None:
         session = self._session
@@ -130,6 +138,26 @@ class ChipMonitor:
         async with self._session.lock:
             self._session.reopen()
         await self._poll()
+
+    async def holders(self, devices: Iterable[int], timeout_s: float) -> Holders:
+        """Ask the driver now which processes use these chips. This never raises.
+
+        The query waits its turn behind the call in progress, which may hang or be a reset. After
+        `timeout_s`, every chip is given as None.
+        """
+        asked = list(devices)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                # Cancelling a call would end its worker, so a late query is left to finish.
+                return await asyncio.shield(self._list_holders(asked))
+        return dict.fromkeys(asked)
+
+    async def _list_holders(self, devices: list[int]) -> Holders:
+        listed = {}
+        with suppress(DriverError):
+            async with self._session.lock:
+                listed = await self._session.list_holders(devices)
+        return {device: listed.get(device) for device in devices}
 
     def note_holder(self, pid: int, devices: Iterable[int]) -> None:
         """Tell simulated chips that a process uses them until it ends. A real driver knows that."""

@@ -298,8 +298,36 @@ class DriverSession:
     async def holding_pids(self, device: int) -> list[int]:
         """Return the pids that use the chip, except the worker that would make the reset call."""
         worker, record = await self.find(device)
-        pids = await self._call(worker, record.address, call_of(Driver.processes, record.address))
+        call = call_of(Driver.processes, [record.address])
+        [pids] = await self._call(worker, record.address, call)
+        if isinstance(pids, DriverError):
+            raise pids
         return [pid for pid in pids if pid != worker.pid]
+
+    async def list_holders(self, devices: Collection[int]) -> dict[int, frozenset[int]]:
+        """Return the pids that use each of these chips, and leave out those that cannot say.
+
+        The query is a target of its own, so that if it hangs the chips' health is still read.
+        """
+        worker = await self.prepare()
+        if reason := self._reason_to_skip("holders"):
+            raise reason.with_traceback(None)
+        asked = {
+            device: record.address
+            for device in devices
+            if (record := self.table.record_of(device)) and self._is_answering(record)
+        }
+        answers = await self._call(worker, "holders", call_of(Driver.processes, [*asked.values()]))
+        self._failed_calls.pop("holders", None)
+        return {
+            device: frozenset(pids) - {worker.pid}
+            for device, pids in zip(asked, answers, strict=True)
+            if not isinstance(pids, DriverError)
+        }
+
+    def _is_answering(self, record: ChipRecord) -> bool:
+        is_away = record.dropped or not record.listed or record.device in self.reporter.resetting
+        return not (is_away or record.address in self._failed_calls)
 
     async def poll(self, record: ChipRecord | None) -> None:
         """Report a chip's health, or that it cannot be read. A chip being reset is skipped."""

@@ -4,7 +4,8 @@
 is the worker's view of them. The chips live in a folder, so they outlive any process:
 
     chips.json           holds every chip's state, and is replaced whole under `lock`
-    holders/D-PID-START  says that the process with this pid and start time uses device D
+    davinciD             stands for /dev/davinciD: a process that has it open uses device D
+    holders/D-PID-START  says the same of a process that the agent knows, by its pid and start time
     listeners/PID        is a FIFO that carries fault callbacks to one subscribed process
 """
 
@@ -31,12 +32,15 @@ from ftbus_agents.npu.driver.interface import (
     ChipAbsent,
     ChipAddress,
     ChipInfo,
+    DriverError,
     FaultEvent,
     HealthStatus,
 )
+from ftbus_agents.npu.driver.openfiles import openers
 
 DEFAULT_BOOT_S = 1.0
 DESCRIPTION = "simulated fault"
+_HEARTBEAT_LOST = "40F84E00"
 _RECOVER, _OCCUR = 0, 1  # the assertions of a callback
 _UNINITIALISED, _OS_UP = 0, 3  # the boot statuses that come before BOOTED
 
@@ -101,10 +105,12 @@ class SimulatedHardware:
         try:
             for part in ("holders", "listeners"):
                 (folder / part).mkdir(parents=True, exist_ok=True)
+            chips = [ChipState()] * (MODELS[model].cards * MODELS[model].chips_per_card)
             with _locked(folder):
                 if not (folder / "chips.json").exists():
-                    chips = [ChipState()] * (MODELS[model].cards * MODELS[model].chips_per_card)
                     _save(folder, HardwareState(model, config.node, DEFAULT_BOOT_S, chips))
+            for device in range(len(chips)):
+                _device_file(folder, device).touch()
         except OSError as error:
             raise InvalidInput(f"cannot keep simulated chips in {folder}: {error}") from None
         hardware = cls(folder)
@@ -200,8 +206,22 @@ class SimulatedHardware:
                 (self.folder / "holders" / f"{device}-{pid}-{process.started}").touch()
         self._live_holders()  # removes dead holders, which pile up on a node that is never reset
 
-    def holders(self, device: int) -> list[int]:
-        return sorted(pid for held, pid in self._live_holders() if held == device)
+    def device_file(self, device: int) -> Path:
+        """Return the file that any program can open, to use the chip until it closes it or ends."""
+        return _device_file(self.folder, device)
+
+    def holders(self, devices: list[int]) -> list[list[int]]:
+        """Return the pids that use each chip. One that has dropped or is booting lists none."""
+        self.refresh()
+        opened, noted = openers([*map(self.device_file, devices)]), self._live_holders()
+
+        def pids_on(device: int) -> list[int]:
+            chip = self.state.chips[device]
+            if _HEARTBEAT_LOST in chip.faults or time.time() < chip.boot_ends:
+                return []
+            return sorted(opened[self.device_file(device)] | {p for d, p in noted if d == device})
+
+        return [pids_on(device) for device in devices]
 
     def _live_holders(self) -> list[tuple[int, int]]:
         """Return the device and pid of each living holder, and remove the files of the dead."""
@@ -286,8 +306,8 @@ class SimulatedDriver:
         threading.Thread(target=deliver, daemon=True).start()
         return True
 
-    def processes(self, address: ChipAddress) -> list[int]:
-        return self._hardware.holders(address.logic_id)
+    def processes(self, addresses: list[ChipAddress]) -> list[list[int] | DriverError]:
+        return [*self._hardware.holders([address.logic_id for address in addresses])]
 
     def boot_status(self, address: ChipAddress) -> int:
         chip, now = self._hardware.chip(address.logic_id), time.time()
@@ -309,6 +329,10 @@ def _locked(folder: Path) -> Iterator[None]:
     with (folder / "lock").open("ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
+
+
+def _device_file(folder: Path, device: int) -> Path:
+    return folder / f"davinci{device}"
 
 
 def _save(folder: Path, state: HardwareState) -> None:
