@@ -1,6 +1,7 @@
 # The whole loop on one machine, with simulated chips. See docs/deployment.md.
 #   docker compose up --wait
 #   docker compose --profile cluster up --wait    adds a second bus: two brokers on three NATS servers
+# For real chips, an agent needs `privileged: true`, `user: root` and `pid: host`. See docs/dcmi.md.
 name: ftbus
 
 x-ftbus: &ftbus

@@ -54,7 +54,8 @@ spec:
             requests: {cpu: 50m, memory: 192Mi}
             limits: {memory: 1Gi}
           securityContext:
-            privileged: true # the driver resets chips for no other container
+            # With less, the driver lets the agent claim the chips, and no job's pod can open them.
+            privileged: true
             runAsUser: 0
           volumeMounts:
             - {name: key, mountPath: /etc/ftbus/node.key, readOnly: true}

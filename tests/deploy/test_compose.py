@@ -27,6 +27,13 @@ def test_nothing_is_published_beyond_loopback_and_every_server_is_checked(servic
     assert unchecked == {"keys", "cluster-keys", "nats-passwords"}
 
 
+def test_no_unprivileged_agent_opens_real_chips(services):
+    commands = {name: str(service.get("command")) for name, service in services.items()}
+    agents = [name for name, command in commands.items() if re.match(r"\W*agent\b", command)]
+    assert agents
+    assert all("--simulate" in commands[name] or services[name]["privileged"] for name in agents)
+
+
 def test_the_nats_image_is_one_that_a_broker_does_not_warn_of(services):
     server = ServerInfo("nats1", services["nats1"]["image"].partition(":")[2])
     assert not list(safety.server_risks("url", server.version, [server]))

@@ -104,6 +104,14 @@ def test_an_agent_runs_on_a_held_node_and_can_reach_no_other_key(rig):
     assert agent["automountServiceAccountToken"] is False
 
 
+def test_the_driver_takes_the_agent_for_a_privileged_container(rig):
+    pod = pods_of(rig, "kubernetes")["ftbus-agent"]
+    [agent] = pod["containers"]
+    assert agent["securityContext"] == {"privileged": True, "runAsUser": 0}
+    assert pod.get("hostUsers", True)
+    assert not [each for each in agent["volumeMounts"] if each["mountPath"].startswith("/sys")]
+
+
 def test_each_key_goes_only_to_its_own_node(rig, tmp_path):
     keys = {"n1": b"first\n" * 40, "1234": b"second\n"}
     for node, key in {**keys, "unknown": b"third"}.items():

@@ -13,6 +13,11 @@ from tests.support.needs import ROOT, program
 FOLDER = ROOT / "deploy/systemd"
 UNITS = sorted(FOLDER.glob("*.service"))
 AGENT = FOLDER / "ftbus-agent.service"
+# The settings of systemd.exec(5) that make a mount namespace, or take away root or capabilities.
+LIKE_A_CONTAINER = re.compile(
+    r"Protect\w+|Private\w+|\w+Paths|Mount\w+|Root\w+|Extension\w+|TemporaryFileSystem|ProcSubset"
+    r"|LogNamespace|NetworkNamespacePath|DynamicUser|User|CapabilityBoundingSet"
+)
 every_unit = pytest.mark.parametrize("unit", UNITS, ids=lambda unit: unit.stem)
 
 
@@ -29,19 +34,25 @@ def installed(unit, folder):
 
 
 @every_unit
-def test_systemd_accepts_the_unit_and_finds_it_confined(unit, tmp_path):
+def test_systemd_accepts_the_unit(unit, tmp_path):
     analyze("verify", "--recursive-errors=no", installed(unit, tmp_path))
-    analyze("security", "--offline=true", f"--threshold={60 if unit == AGENT else 20}", unit)
 
 
-def test_the_drop_in_opens_homes_to_jobs_and_neither_closes_the_devices(tmp_path):
+@pytest.mark.parametrize("unit", sorted({*UNITS} - {AGENT}), ids=lambda unit: unit.stem)
+def test_every_daemon_but_the_agent_is_confined(unit):
+    analyze("security", "--offline=true", "--threshold=20", unit)
+
+
+@pytest.mark.parametrize("drop_in", [None, "run-jobs.conf"])
+def test_the_driver_takes_the_agent_for_a_process_of_the_host(drop_in, tmp_path):
     unit = installed(AGENT, tmp_path)
-    before = analyze("security", "--offline=true", unit)
-    unit.write_text(unit.read_text() + (FOLDER / "run-jobs.conf").read_text())
+    unit.write_text(unit.read_text() + ((FOLDER / drop_in).read_text() if drop_in else ""))
     analyze("verify", "--recursive-errors=no", unit)
-    after = analyze("security", "--offline=true", unit)
-    assert ["full access to home" in each for each in (before, after)] == [False, True]
-    assert all("Service has no device ACL" in each for each in (before, after))
+    settings = re.findall(r"^(\w+)=", unit.read_text(), re.MULTILINE)
+    assert not [each for each in settings if LIKE_A_CONTAINER.fullmatch(each)]
+    report = analyze("security", "--offline=true", unit)
+    for finding in ("full access to the OS file", "full access to home", "has no device ACL"):
+        assert finding in report
 
 
 def test_every_daemon_has_a_unit_whose_command_the_cli_accepts(tmp_path):
