@@ -7,7 +7,8 @@ from typing import Literal
 from ftbus.events.catalog.npu import Fault, Level
 from ftbus.events.event import Event, OrderedNames
 
-_CARD_DROP = "40F84E00"
+# A dropped card, and an Ascend 950's dead UB port with the two codes that are derived from it.
+_NEVER_A_JOBS_FAULT = ("40F84E00", "81B18603", "20001002", "20000002")
 
 
 class Scope(StrEnum):
@@ -95,4 +96,5 @@ class Problem:
     @property
     def job_can_cause(self) -> bool:
         """Whether a job's own bug can raise this. No job drops a card, a link or a switch."""
-        return self.fault is not None and self.fault.track == "chip" and self.code != _CARD_DROP
+        on_chip = self.fault is not None and self.fault.track == "chip"
+        return on_chip and self.code not in _NEVER_A_JOBS_FAULT

@@ -169,6 +169,7 @@ def test_isolated_chips_and_those_under_reset_are_listed():
 
 def test_a_310p_has_no_network_and_no_recovering_list():
     assert list(lists(family="310P")) == ["Ascend310P", "Ascend310P-Fault", "Ascend310P-Unhealthy"]
+    assert [next(iter(lists(family=each))) for each in ("950", "310B")] == ["npu", "Ascend310"]
 
 
 JOB = ManagedJob("train", "a", seats={"n1": tuple(Seat(device=n, rank=8 + n) for n in (2, 3, 4))})

@@ -8,8 +8,10 @@ import signal
 import pytest
 
 from ftbus.events.catalog import Note
-from ftbus.events.catalog.npu import NPU_INJECT, Injection
+from ftbus.events.catalog.npu import NPU_INJECT, NPU_INVENTORY, Injection
+from ftbus.events.catalog.resets import NODE_PARDONED
 from ftbus.events.catalog.scheduling import NODE_HELD, NODE_RELEASED, OPERATOR_HOLD, Hold
+from ftbus.health import read_problem
 from ftbus_agents.node.bindings import ChipBinding
 from ftbus_agents.node.sources.chips import finding_of
 from ftbus_agents.npu.driver.config import RealChips
@@ -300,6 +302,82 @@ async def test_after_a_restart_a_missing_chip_has_dropped_but_one_with_no_id_is_
         await until(lambda: not named(conditions, "NPU_PROBE_FAILED"))
         assert faults(conditions) == {(5, 0x40F84E00)}
     assert len(await history(bus, "name=NPU_FAULT")) == 1
+
+
+@pytest.mark.cc
+async def test_a_chip_that_only_the_bus_remembers_has_dropped_until_an_operator_accepts_it(
+    cluster, bus, dcmi, conditions
+):
+    def diskless_agent():
+        shutil.rmtree(cluster.folder / "n1", ignore_errors=True)
+        return agent_on(cluster, dcmi)
+
+    async def release():
+        await bus.send(NODE_PARDONED.draft(Note(), node="n1", condition="pardon"))
+
+    async with diskless_agent():
+        await until(lambda: inventory(conditions))
+    await release()  # long before the loss, so it accepts nothing
+    dcmi.chips[5].listed = False
+    for _ in range(2):
+        async with diskless_agent() as node:
+            await until(lambda: node.conditions.of(NPU_INVENTORY) and node.spool.own_events_stored)
+            await until(lambda: faults(conditions) == {(5, 0x40F84E00)})
+    said = await history(bus, "name=NPU_INVENTORY")
+    assert {len(each.payload["chips"]) for each in said} == {8}
+    assert said[-1].payload["chips"][5]["cannot_reset"] == "the driver no longer lists the chip"
+    assert await history(bus, "name=NPU_RECOVERED") == []
+
+    async with diskless_agent() as node:
+        await until(lambda: node.chips.health.faults)
+        await release()
+        await until(lambda: len(inventory(conditions)["chips"]) == 7 and not faults(conditions))
+    async with diskless_agent() as node:
+        await until(lambda: node.conditions.of(NPU_INVENTORY))
+        assert (len(node.chips.health.chips), node.chips.health.faults) == (7, {})
+
+
+@pytest.mark.cc
+async def test_what_the_bus_remembers_outlasts_a_boot_with_no_broker_and_no_driver(
+    cluster, broker, bus, dcmi, conditions, monkeypatch
+):
+    monkeypatch.setattr("ftbus_agents.node.sources.chips._FIRST_READING_S", 0)
+    async with agent_on(cluster, dcmi):
+        await until(lambda: inventory(conditions).get("state") == "ready")
+    shutil.rmtree(cluster.folder / "n1")
+    broker.stop()
+    dcmi.chips[5].listed = False
+    dcmi.fail("dcmi_init", -8005)
+    async with agent_on(cluster, dcmi) as node:
+        await until(lambda: node.chips.health.probe_failures)
+        broker.start()
+        await until(lambda: inventory(conditions)["state"] == "verifying")
+        assert (len(inventory(conditions)["chips"]), faults(conditions)) == (8, set())
+        dcmi.mend()
+        await until(lambda: faults(conditions) == {(5, 0x40F84E00)})
+
+
+async def test_a_machine_of_another_kind_under_the_same_name_misses_no_chips(
+    cluster, bus, conditions
+):
+    for model, count in (("910A3", 16), ("950", 8)):
+        shutil.rmtree(cluster.folder / "n1", ignore_errors=True)
+        async with cluster.agent_here("n1", model):
+            await until(lambda count=count: len(inventory(conditions).get("chips", ())) == count)
+    assert await history(bus, "name=NPU_FAULT") == []
+
+
+async def test_a_dead_ub_port_of_a_950_is_fatal_although_its_own_code_is_harmless(
+    cluster, conditions
+):
+    async with cluster.agent_here("n1", "950"):
+        cluster.hardware("n1").raise_fault(3, 0x81B18603)
+        await until(lambda: faults(conditions) == {(3, 0x81B18603), (3, 0x20001002)})
+        levels = {each.payload["level"] for each in named(conditions, "NPU_FAULT")}
+        assert levels == {"NotHandleFault", "SeparateNPU"}
+        assert not any(read_problem(each).job_can_cause for each in named(conditions, "NPU_FAULT"))
+        cluster.hardware("n1").clear_fault(3, 0x81B18603)
+        await until(lambda: not faults(conditions))
 
 
 async def test_simulated_chips_take_injections_after_a_restart_in_maintenance(cluster, bus):

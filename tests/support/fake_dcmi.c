@@ -14,16 +14,17 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { INVALID = -8001, INNER = -8005, NOT_EXIST = -8008, NOT_READY = -8012, RESET_FAIL = -8015,
-       OCCUPIED = -8020, NO_CONFIG = -8023, NOT_SUPPORT = -8255 };
+enum { INVALID = -8001, NOT_PERMITTED = -8002, INNER = -8005, NOT_EXIST = -8008, NOT_READY = -8012,
+       RESET_FAIL = -8015, OCCUPIED = -8020, NO_CONFIG = -8023, NOT_SUPPORT = -8255 };
 enum { CHIPS = 16, RULES = 32, ANY = -1 };
 enum { RETURN = 1, HANG, CRASH };
 enum { WORKS, DOES_NOTHING, STRANDS };
+enum { HOST, CONTAINER, VIRTUAL_MACHINE };
 
 /* Shared with fake_dcmi.py, field for field. */
 struct chip {
     int32_t listed, card, index, logic, phy, partner, group, dropped, absent, stranded;
-    int32_t health, network, resets, lists_caller, has_ip[2], code_count, pid_count, vnpu_count;
+    int32_t health, network, resets, lists_caller, ub_status, has_ip[2], code_count, pid_count, vnpu_count;
     uint32_t board, super_pod, sdid, multi_bit_errors, die[5], codes[128], lasting[128], pids[64];
     uint8_t ip[2][16];
     char name[32], product[32], vnpus[8][16];
@@ -31,7 +32,7 @@ struct chip {
 };
 struct rule { int32_t action, device, value; char call[52]; };
 struct state {
-    int32_t boot_ms, in_band, channel_state, overlaps;
+    int32_t boot_ms, in_band, channel_state, overlaps, runs_in;
     int64_t delivered;
     struct rule rules[RULES];
     struct chip chips[CHIPS];
@@ -82,9 +83,15 @@ static int64_t now_ms(void) {
     return now.tv_sec * 1000LL + now.tv_nsec / 1000000;
 }
 
+static int is_named(const char *prefix) { return !strncmp(chips[0].name, prefix, strlen(prefix)); }
+
+/* The dcmiv2 call in progress, which does its work through the code of its older twin. */
+static __thread const char *v2_call;
+
 /* Logs the call and applies the test's rules. Not 0: return that. */
 static int enter(const char *call, struct chip *chip, int argument) {
     int device = chip ? chip->phy : ANY, code = 0;
+    if (v2_call && strcmp(call, "after_reset")) call = v2_call;
     if (__sync_fetch_and_add(&callers, 1)) shared->overlaps++;
     dprintf(log_fd, "%d %s %d %d\n", getpid(), call, device, argument);
     for (int i = 0; i < RULES && !code; i++) {
@@ -96,7 +103,8 @@ static int enter(const char *call, struct chip *chip, int argument) {
         while (rule->action == HANG) usleep(5000);
     }
     __sync_fetch_and_sub(&callers, 1);
-    return code;
+    /* An Ascend 950 answers only the dcmiv2 calls, and no other chip answers those. */
+    return !code && is_named("Ascend950") != !!v2_call ? NOT_SUPPORT : code;
 }
 
 static struct chip *find(int card, int index) {
@@ -247,7 +255,7 @@ int dcmi_get_device_chip_info_v2(int card, int index, struct chip_info_v2 *info)
 
 int dcmi_get_device_die_v2(int card, int index, int type, uint32_t *die) {
     ON_CHIP(type);
-    if (type != 1) return NOT_SUPPORT;
+    if (type != (v2_call ? 2 : 1)) return NOT_SUPPORT;
     if (is_down(chip)) return NOT_READY;
     memcpy(die, chip->die, sizeof chip->die);
     return 0;
@@ -359,8 +367,16 @@ static void reboot(struct chip *chip) {
     for (struct chip *member = chips; member < chips + CHIPS; member++) \
         if (member->group == chip->group)
 
+/* The container is a privileged one. */
+static int may_reset(struct chip *chip) {
+    int board = chip->board, is_card = (board >= 0x10 && board <= 0x13) || (board | 1) == 0x29;
+    if (is_named("310B") || (is_named("910B") && is_card)) return shared->runs_in == HOST;
+    return !is_named("Ascend9") || shared->runs_in != VIRTUAL_MACHINE;
+}
+
 int dcmi_set_device_reset(int card, int index, int in_band) {
     ON_CHIP(in_band);
+    if (!may_reset(chip)) return NOT_PERMITTED;
     if (strstr(chip->product, "Duo") && index != 0) return NOT_SUPPORT;
     if (!in_band && !prepared) return RESET_FAIL;
     FOR_GROUP(member) {
@@ -371,6 +387,8 @@ int dcmi_set_device_reset(int card, int index, int in_band) {
 }
 
 int dcmi_get_device_outband_channel_state(int card, int index, int *state) {
+    int in_container = shared->runs_in == CONTAINER && is_named("Ascend910");
+    if (shared->runs_in != HOST && !in_container) return NOT_PERMITTED;
     ON_CHIP(0);
     *state = shared->channel_state;
     return 0;
@@ -389,3 +407,72 @@ int dcmi_rescan_soc(int card, int index) {
     FOR_GROUP(member) member->stranded = 0;
     return 0;
 }
+
+#ifndef OLD_DRIVER
+int dcmi_get_topo_info_by_device_id(int card, int index, int card2, int index2, int *link) {
+    ON_CHIP(card2);
+    struct chip *other = find(card2, index2);
+    if (!other) return INVALID;
+    *link = other == chip ? 0 : other->group == chip->group ? 3 : 2; /* itself, HCCS, or PCIe */
+    return 0;
+}
+
+#define AS_V2(call) do { v2_call = __func__; int code_ = call; v2_call = NULL; return code_; } while (0)
+#define ON_DEV(twin, ...) AS_V2(twin(card_of(dev), dev == -1 ? -1 : 0, __VA_ARGS__))
+
+static int card_of(int dev) {
+    for (int i = 0; i < CHIPS; i++)
+        if (recorded[i].listed && recorded[i].logic == dev) return recorded[i].card;
+    return dev == -1 ? -1 : -2;
+}
+
+static int list_devices(int *devs, int *count, int length) {
+    ENTER(NULL, 0);
+    if (!initialised) return INNER;
+    *count = 0;
+    for (int dev = 0; dev < CHIPS; dev++) {
+        if (card_of(dev) < 0) continue;
+        if (*count == length) return INVALID;
+        devs[(*count)++] = dev;
+    }
+    return 0;
+}
+
+static int ub_status(int card, int index, int *status) {
+    ON_CHIP(0);
+    for (int port = 1; port <= 36; port++) status[port] = 1;
+    *status = chip->ub_status;
+    return 0;
+}
+
+int dcmiv2_init(void) { AS_V2(dcmi_init()); }
+int dcmiv2_get_device_list(int *devs, int *count, int length) { AS_V2(list_devices(devs, count, length)); }
+int dcmiv2_get_all_device_count(int *count) { AS_V2(dcmi_get_all_device_count(count)); }
+int dcmiv2_get_chip_phy_id_by_dev_id(int dev, unsigned *phy) { AS_V2(dcmi_get_device_phyid_from_logicid(dev, phy)); }
+int dcmiv2_get_device_chip_info(int dev, void *info) { ON_DEV(dcmi_get_device_chip_info_v2, info); }
+int dcmiv2_get_device_board_info(int dev, void *info) { ON_DEV(dcmi_get_device_board_info, info); }
+int dcmiv2_get_device_die_id(int dev, int type, void *die) { ON_DEV(dcmi_get_device_die_v2, type, die); }
+int dcmiv2_get_device_health(int dev, unsigned *health) { ON_DEV(dcmi_get_device_health, health); }
+int dcmiv2_get_device_ecc_info(int dev, int type, void *info) { ON_DEV(dcmi_get_device_ecc_info, type, info); }
+int dcmiv2_get_device_boot_status(int dev, int *status) { ON_DEV(dcmi_get_device_boot_status, status); }
+int dcmiv2_get_ub_port_link_status(int dev, int *status) { ON_DEV(ub_status, status); }
+int dcmiv2_reset_device(int dev, int in_band) { ON_DEV(dcmi_set_device_reset, in_band); }
+int dcmiv2_get_device_info(int dev, int command, unsigned sub, void *out, unsigned *size) {
+    ON_DEV(dcmi_get_device_info, command, sub, out, size);
+}
+int dcmiv2_get_device_error_code_list(int dev, int *count, unsigned *codes, unsigned length) {
+    ON_DEV(dcmi_get_device_errorcode_v2, count, codes, length);
+}
+int dcmiv2_get_device_error_info(int dev, unsigned code, char *text, int size) {
+    ON_DEV(dcmi_get_device_errorcode_string, code, text, size);
+}
+int dcmiv2_subscribe_fault_event(int dev, struct filter filter, void (*callback)(struct event *)) {
+    ON_DEV(dcmi_subscribe_fault_event, filter, callback);
+}
+int dcmiv2_get_device_proc_mem_info(int dev, struct process *processes, int *count) {
+    ON_DEV(dcmi_get_device_resource_info, processes, count);
+}
+int dcmiv2_get_device_outband_channel_state(int dev, int *state) {
+    ON_DEV(dcmi_get_device_outband_channel_state, state);
+}
+#endif

@@ -29,6 +29,7 @@ from tests.support.needs import program
 
 RECOVER, OCCUR, ONCE = 0, 1, 2
 WORKS, DOES_NOTHING, STRANDS = 0, 1, 2  # values of `state.in_band`; the call returns 0 in each case
+HOST, CONTAINER, VIRTUAL_MACHINE = 0, 1, 2  # values of `state.runs_in`, as libdcmi sees its caller
 AFTER_RESET = "after_reset"  # stands for a call in rules: dcmi_set_device_reset, its work done
 _RETURN, _HANG, _CRASH = 1, 2, 3
 
@@ -46,6 +47,10 @@ MODELS = {
     "910": Model(b"910B", 8, 1, 0x01, lambda device: device // 4),
     "910B": Model(b"910B3", 8, 1, 0x30, lambda device: 0),
     "910B-PCIe": Model(b"910B4", 4, 1, 0x28, lambda device: device),
+    "910B-300T": Model(b"910B1", 4, 1, 0x12, lambda device: device),
+    "910B-800I": Model(b"910B4-1", 8, 1, 0x37, lambda device: device),
+    "950": Model(b"Ascend950PR", 8, 1, 0x1A, lambda device: device),
+    "310B": Model(b"310B1", 2, 1, 0x81, lambda device: device),
     "910A3": Model(b"Ascend910", 16, 2, 0xB1, lambda device: device // 2 % 4),
     "310": Model(b"310", 4, 4, 0x02, lambda device: device),
     "310P": Model(b"310P3", 4, 2, 0x64, lambda device: device // 2, b"Atlas 300I Duo"),
@@ -63,6 +68,7 @@ class Chip(Structure):
         ("network", c_int32),
         ("resets", c_int32),
         ("lists_caller", c_int32),  # whoever asks is in the process list
+        ("ub_status", c_int32),  # of an Ascend 950's UB ports: 0 none is up, 1 all are, 2 some are
         ("has_ip", c_int32 * 2),
         *((name, c_int32) for name in ("code_count", "pid_count", "vnpu_count")),
         *((name, c_uint32) for name in ("board", "super_pod", "sdid", "multi_bit_errors")),
@@ -88,6 +94,7 @@ class State(Structure):
         ("in_band", c_int32),
         ("channel_state", c_int32),  # 1: the out-of-band channel is usable
         ("overlaps", c_int32),  # calls that began while another of that process was running
+        ("runs_in", c_int32),
         ("delivered", c_int64),  # callbacks that have returned
         ("rules", _Rule * 32),
         ("chips", Chip * 16),
@@ -142,7 +149,7 @@ class FakeDcmi:
         chip.super_pod, chip.sdid = 7, 5 << 22 | card << 18 | chip.index << 16 | device
         if name in ("910", "910B", "910A3"):
             self.set_ips(device, f"192.0.2.{device + 1}")
-        chip.listed, chip.health = True, 2
+        chip.listed, chip.health, chip.ub_status = True, 2, 1
 
     def __enter__(self):
         return self

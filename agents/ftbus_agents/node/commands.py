@@ -29,7 +29,7 @@ def agent(
         Path | None, option("PATH", "libdcmi.so, if it is not in a usual place.")
     ] = None,
     simulate: Annotated[
-        str | None, option("MODEL", "Simulate 910, 910B, 910A3, 310 or 310P chips.")
+        str | None, option("MODEL", "Simulate 910, 910B, 910A3, 950, 310, 310B or 310P chips.")
     ] = None,
     policy: Annotated[
         Path | None, option("DIR", "MindCluster's policy files. SIGHUP rereads them.")

@@ -50,6 +50,8 @@ class Reading:
     device: int
     health: int  # the worst active alarm, on the scale of ChipAlarm.severity
     codes: dict[int, str]  # each active code, with the driver's description
+    # How many of an Ascend 950's bonded UBoE ports are down, if a code led to their being counted.
+    bonded_ports_down: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

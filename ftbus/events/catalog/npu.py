@@ -53,7 +53,7 @@ class Chip(Payload):
     logic_id: int
     card: int
     index_in_card: int = 0
-    family: str  # 910, 910B, 910A3, 310 or 310P
+    family: str  # 910, 910B, 910A3, 950, 310, 310B or 310P
     model: str = ""  # the chip's own name, such as 910B3
     product: str | None = None
     die_id: str | None = None
@@ -62,6 +62,7 @@ class Chip(Payload):
     sdid: int | None = None
     reset_group: tuple[int, ...]  # the physical ids that go down together, this one included
     vnpus: tuple[VirtualChip, ...] = ()
+    cannot_reset: str | None = None  # why this agent cannot reset it, so no job is moved to try
 
 
 class Inventory(Payload):

@@ -16,13 +16,15 @@ from ftbus_agents.npu.observations import Assertion, ChipAlarm, Reading
         ("910B3", 0xD1, "910A3"),
         ("310P3", 0, "310P"),
         ("I2", 0, "310P"),
-        ("310B1", 0, None),
+        ("310B1", 0, "310B"),
+        ("310B1", 0x81, "310B"),  # also the id of an A3 board
         ("310", None, "310"),
         ("910B4-1", 0x30, "910B"),
         ("A2G3", 0x30, "910B"),
         ("910B", 0, "910"),
         ("910ProB", 0, "910"),
-        ("950", 0, None),
+        ("Ascend950PR", 0x28, "950"),
+        ("610", 0, None),
         ("", 0, None),
     ],
 )

@@ -102,8 +102,8 @@ def test_the_usual_places_are_tried_in_turn(dcmi, tmp_path, monkeypatch):
 
 async def test_an_unknown_model_is_one_clear_error(dcmi, watch):
     for chip in dcmi.chips:
-        chip.name = b"310B1"
-    with pytest.raises(InvalidInput, match="'310B1' is not supported"):
+        chip.name = b"610"
+    with pytest.raises(InvalidInput, match="'610' is not supported"):
         await watch(dcmi)
 
 

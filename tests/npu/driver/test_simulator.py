@@ -30,7 +30,9 @@ def config(tmp_path):
         ("910", (4, 5, 6, 7)),
         ("910B", tuple(range(8))),
         ("910A3", (4, 5, 12, 13)),
+        ("950", (5,)),
         ("310", (5,)),
+        ("310B", (5,)),
         ("310P", (4, 5)),
     ],
 )
@@ -121,7 +123,7 @@ def test_identities_follow_from_the_node_name(tmp_path):
 def test_bad_input_is_named(tmp_path):
     hardware = SimulatedHardware.create(SimulatedChips("910B", tmp_path, "node-1"))
     with pytest.raises(InvalidInput, match="choose one of 910, 910B"):
-        SimulatedHardware.create(SimulatedChips("950", tmp_path, "node-1"))
+        SimulatedHardware.create(SimulatedChips("610", tmp_path, "node-1"))
     with pytest.raises(InvalidInput, match="holds simulated 910B chips, not 310"):
         SimulatedHardware.create(SimulatedChips("310", tmp_path, "node-1"))
     with pytest.raises(InvalidInput, match="no device -1: its devices are 0 to 7"):

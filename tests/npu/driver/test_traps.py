@@ -7,6 +7,7 @@ import time
 import pytest
 
 from ftbus.errors import InvalidInput
+from ftbus_agents.npu.driver.config import RealChips
 from ftbus_agents.npu.driver.dcmi import DcmiDriver
 from ftbus_agents.npu.driver.library import DcmiLibrary
 from ftbus_agents.npu.driver.reset import ResetDone, ResetRefused
@@ -73,7 +74,7 @@ def test_the_ecc_buffer_is_long_enough_and_zeroed(dcmi, monkeypatch):
 
     monkeypatch.setattr(DcmiLibrary, "call", spy)
     dcmi.raise_fault(0, 0x80E01801)
-    driver = DcmiDriver(dcmi.library, announce=lambda call: None)
+    driver = DcmiDriver(RealChips(dcmi.library), announce=lambda call: None)
     driver.read(driver.open()[0])
     assert [buffer[:36] for buffer in buffers] == [bytes(36)]
 
@@ -181,9 +182,9 @@ async def test_drops_and_arrivals_are_found_though_the_list_is_fixed(dcmi, watch
     assert [len(found.chips) for found in watching.all(ChipsFound)] == [7, 8]
 
 
-async def test_an_ascend_950_is_plainly_not_supported(dcmi, watch):
+async def test_chips_that_neither_interface_serves_are_plainly_not_supported(dcmi, watch):
     dcmi.fail("dcmi_init", -8255)
-    with pytest.raises(InvalidInput, match="Ascend 950, which is not supported"):
+    with pytest.raises(InvalidInput, match=r"neither interface .*dcmi_init.*dcmiv2_init"):
         await watch(dcmi)
     assert not dcmi.loaded_by()
 

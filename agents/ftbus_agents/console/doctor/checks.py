@@ -161,5 +161,6 @@ def _check_running_agent(host: HostSettings, agent: _LocalAgent) -> list[CheckRe
         return [CheckResult("agent", "warning", detail, _START_AGENT), driver]
     found = [CheckResult("agent", "ok", f"{agent.node} answers here, and is on the bus"), driver]
     if state.inventory and not state.inventory.simulated and os.access(host.socket, os.F_OK):
-        found.append(results.grade_permissions("the agent", host.socket.stat().st_uid))
+        uid, chips = host.socket.stat().st_uid, state.inventory.chips
+        found.append(results.grade_permissions("the agent", uid, chips=chips))
     return found

@@ -13,11 +13,13 @@ from ftbus_agents.console.doctor.results import CheckResult
 from ftbus_agents.console.phrases import counted
 from ftbus_agents.npu.driver import library
 from ftbus_agents.npu.driver.config import RealChips
+from ftbus_agents.npu.driver.environment import ProcessEnvironment
 from ftbus_agents.npu.driver.monitor import ChipMonitor
-from ftbus_agents.npu.observations import Observation
+from ftbus_agents.npu.observations import ChipsFound, Observation
 from ftbus_agents.npu.policy.load import check_policy, load_policy
 
 NEW_KEY = "on the broker's host, run `ftbus keys create`, and copy the new file here"
+_NO_DRIVER = CheckResult("driver", "skipped", "this host has no Ascend driver")
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ async def probe_driver(dcmi: Path | None) -> list[CheckResult]:
     """Load the driver and list the chips, in a worker process so that doctor survives a hang."""
     devices = sorted(Path("/dev").glob("davinci*"))
     installed = dcmi or devices or any(Path(each).exists() for each in library.SEARCH[1:])
+    if why := ProcessEnvironment.read().why_unprivileged():
+        return results.grade_unprivileged(why) if installed else [_NO_DRIVER]
     observations: list[Observation] = []
     monitor = ChipMonitor(RealChips(dcmi), observations.append)
     try:
@@ -79,11 +83,12 @@ async def probe_driver(dcmi: Path | None) -> list[CheckResult]:
         driver = results.grade_probed_chips(observations)
     except InvalidInput as error:
         if not installed and str(error).startswith("cannot load"):
-            return [CheckResult("driver", "skipped", "this host has no Ascend driver")]
+            return [_NO_DRIVER]
         driver = CheckResult(
             "driver", "failed", str(error), "name the driver's library with --dcmi"
         )
     finally:
         await monitor.close()
     closed = [each for each in devices if not os.access(each, os.R_OK | os.W_OK)]
-    return [driver, results.grade_permissions("this user", os.geteuid(), closed)]
+    chips = [chip for each in observations if isinstance(each, ChipsFound) for chip in each.chips]
+    return [driver, results.grade_permissions("this user", os.geteuid(), closed, chips)]

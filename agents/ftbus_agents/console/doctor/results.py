@@ -8,9 +8,11 @@ from typing import Literal
 
 from ftbus import catalog
 from ftbus.cli.text import span
+from ftbus.hostlist import ranges
 from ftbus_agents.console.phrases import counted, describe
 from ftbus_agents.console.summary import CONTROLLERS, BrokerStatus
 from ftbus_agents.fleet.state import NodeState
+from ftbus_agents.npu.driver.environment import AGENT_UNPRIVILEGED, HOW_TO_BE_PRIVILEGED
 from ftbus_agents.npu.observations import ChipsFound, Observation, ProbeFailed
 
 _MOST_SKEW_S = 2.0
@@ -96,7 +98,20 @@ def grade_probed_chips(observations: Sequence[Observation]) -> CheckResult:
     return CheckResult("driver", "ok", f"libdcmi lists {_chips(lists[-1])}")
 
 
-def grade_permissions(who: str, uid: int, closed_devices: Sequence[Path] = ()) -> CheckResult:
+def grade_unprivileged(why: str) -> list[CheckResult]:
+    """Report that doctor itself runs where the driver must not be opened."""
+    return [
+        CheckResult("driver", "warning", "not opened, since that would take the chips from jobs"),
+        CheckResult("permissions", "failed", why, HOW_TO_BE_PRIVILEGED),
+    ]
+
+
+def grade_permissions(
+    who: str, uid: int, closed_devices: Sequence[Path] = (), chips: Sequence[catalog.npu.Chip] = ()
+) -> CheckResult:
+    if any(chip.cannot_reset == AGENT_UNPRIVILEGED for chip in chips):
+        detail = f"{AGENT_UNPRIVILEGED}: it keeps the chips from jobs' containers, and resets none"
+        return CheckResult("permissions", "failed", detail, HOW_TO_BE_PRIVILEGED)
     if closed_devices:
         remedy = "run the agent as root, or add its user to the group that owns the device"
         return CheckResult(
@@ -105,6 +120,10 @@ def grade_permissions(who: str, uid: int, closed_devices: Sequence[Path] = ()) -
     if uid != 0:
         detail = f"{who} is not root, so it can read chips but not reset them"
         return CheckResult("permissions", "warning", detail, "run the agent as root")
+    if why := next((chip.cannot_reset for chip in chips if chip.cannot_reset), None):
+        devices = ranges(sorted({chip.device for chip in chips if chip.cannot_reset == why}))
+        remedy = "see docs/dcmi.md; until then, a fault that needs a reset there pages an operator"
+        return CheckResult("permissions", "warning", f"no reset of chip {devices}: {why}", remedy)
     return CheckResult("permissions", "ok", f"{who} is root, as resets need")
 
 

@@ -78,6 +78,8 @@ def _needless(order: resets.ResetOrder, facts: NodeFacts) -> str | None:
         chip = chips.get(target.device)
         if chip is None or not same_chip(target, chip):
             return f"device {target.device} is not the chip that had the fault"
+        if chip.cannot_reset:
+            return f"device {target.device} cannot be reset: {chip.cannot_reset}"
         if {chip.device, *chip.reset_group} != set(order.devices):
             return f"device {target.device} resets with devices {ranges(chip.reset_group)}"
     still_open = {(each.device, each.code) for each in facts.faults if each.level in RESET_LEVELS}

@@ -1,7 +1,9 @@
 """Applies to the chip source what operators and other programs publish about this node.
 
 - A hold for maintenance makes the agent let go of the driver, until the hold ends.
-- A release of the node (a *pardon*) starts the chips' counts of repeated faults again.
+- The inventory that the bus has tells an agent with an empty data folder which chips to expect.
+- A release of the node (a *pardon*) starts the chips' counts of repeated faults again, and accepts
+  that missing chips are gone.
 - A switch's alarm becomes a fault of every chip.
 - `ftbus inject` raises or clears a code on a simulated chip.
 """
@@ -43,6 +45,10 @@ class ChipControl:
         health, now = self.chips.health, time.time()
         if self._take_pardon() or any(map(_is_pardon, changes)):
             self.chips.apply(health.forget(now))
+        # This comes after the pardon. To an empty data folder an old pardon looks new, and it must
+        # not accept the loss of a chip that nobody has seen yet.
+        if self.chips.awaits_known_chips and (node := self.bus.state()):
+            self.chips.learn_known_chips(node.inventory)
         codes = [alarm.code for _, alarm in self.bus.open(npu.SWITCH_FAULT)]
         self.chips.apply(health.set_switch_alarms(codes, now))
         self._holds_changed.set()

@@ -10,7 +10,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ftbus.client.spool import Spool
 from ftbus.errors import InvalidInput
@@ -21,6 +21,8 @@ from ftbus_agents.node.bindings import Bindings
 from ftbus_agents.node.conditions import OwnConditions
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.node.sources.reporter import FaultReporter, Finding
+from ftbus_agents.npu.driver.config import DriverConfig, RealChips
+from ftbus_agents.npu.driver.environment import HOW_TO_BE_PRIVILEGED, ProcessEnvironment
 from ftbus_agents.npu.driver.monitor import ChipMonitor
 from ftbus_agents.npu.health import HealthChanges, NodeHealth
 from ftbus_agents.npu.observations import Observation
@@ -30,6 +32,7 @@ from ftbus_agents.npu.policy.codes import CARD_DROP, format_code
 log = logging.getLogger(__name__)
 
 _HEALTH_NOTE = "health"
+_PRIVILEGED_NOTE = "privileged"  # an agent has run on this folder without claiming the chips
 # The first inventory waits this long for a reading, so that a quick restart does not show as a
 # node that left service and came back.
 _FIRST_READING_S = 2.0
@@ -52,7 +55,7 @@ class ChipSource:
         settings = self.settings
         self.health = NodeHealth(load_policy(settings.policy), self.spool.recall(_HEALTH_NOTE))
         self.monitor = ChipMonitor(
-            settings.chips,
+            self._driver_config(),
             self._observe,
             poll_s=settings.poll_s,
             call_timeout_s=settings.probe_timeout_s,
@@ -62,12 +65,32 @@ class ChipSource:
         self._early: list[Observation] | None = []
         self._holders: set[tuple[int, int]] = set()  # pids and devices that the simulator knows
         self._starting = True  # no inventory has been published yet
+        # An agent with an empty data folder learns from the bus which chips its node should have.
+        # Its own inventory would replace that knowledge, so it waits until then.
+        self.awaits_known_chips = not self.conditions.of(npu.NPU_INVENTORY)
         self._save_due = False
         self._tick_due: float | None = None  # the Unix time for which the timer is set
         self._tick_timer: asyncio.TimerHandle | None = None
         self.expect_boot()
         for fault in self.health.faults.values():
             self.reporter.adopt(finding_of(fault))
+
+    def _driver_config(self) -> DriverConfig:
+        """Let an agent that was upgraded in place stay an unprivileged container, and warn of it.
+
+        The first release's systemd unit made it one. Such a site's jobs run with the chips claimed
+        already, whereas an agent that stopped would take every upgraded node out of service.
+        """
+        config = self.settings.chips
+        if not isinstance(config, RealChips):
+            return config
+        if not (why := ProcessEnvironment.read().why_unprivileged()):
+            self.spool.remember(_PRIVILEGED_NOTE, True)
+        elif self.health.chips and not self.spool.recall(_PRIVILEGED_NOTE):
+            harm = "As before the upgrade, containers of jobs get -8020, and no chip can be reset"
+            log.error("%s. %s. %s", why, harm, HOW_TO_BE_PRIVILEGED)
+            return replace(config, may_claim=True)
+        return config
 
     async def open(self, resetting: Collection[int]) -> None:
         """Load the driver. `resetting` are chips that the last run left in mid-reset."""
@@ -119,6 +142,13 @@ class ChipSource:
         if changes.inventory or changes.probes_failed or changes.probes_restored:
             self._publish_inventory()
             self.on_inventory()
+
+    def learn_known_chips(self, known: npu.Inventory | None) -> None:
+        """Take in the node's inventory as the bus has it, and let the agent's own replace it."""
+        if known and known.simulated == self.settings.simulated:
+            self.apply(self.health.expect(known.chips, time.time()))
+        self.awaits_known_chips = False
+        self._publish_inventory()
 
     def _save(self) -> None:
         if self._save_due:
@@ -177,6 +207,8 @@ class ChipSource:
         if self._starting and not (answered or overdue):
             return
         self._starting = False
+        if self.awaits_known_chips:
+            return
         inventory = npu.Inventory(
             chips=health.chips,
             state="maintenance" if health.in_maintenance else "ready" if answered else "verifying",

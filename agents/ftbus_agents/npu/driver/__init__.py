@@ -16,11 +16,13 @@ In the worker's process:
 
     worker.py      answers calls, and forwards fault callbacks with floods merged
     dcmi.py        is the real driver, loaded by library.py with the C types of abi.py
+    hccn.py        counts an Ascend 950's dead network ports, with the driver's own tool
     simulator.py   is the simulated driver, and the simulated chips behind it
     openfiles.py   finds the processes that hold simulated chips
 
 In both: config.py chooses between the two drivers, interface.py is what both offer, messages.py is
-what crosses the socket between the processes, and families.py knows the kinds of chip.
+what crosses the socket between the processes, families.py knows the kinds of chip, and
+environment.py knows what the driver allows a process in a sandbox, container or virtual machine.
 
 The worker imports this package and must stay small, so this file imports nothing.
 """

@@ -23,7 +23,9 @@ MAX_PROCESSES = 64  # the call takes no length, and writes up to 64 where the ma
 HEALTH_ABSENT = 0xFFFFFFFF
 HEALTH_CRITICAL = 3
 NO_SUPER_POD = 0xFFFFFFFF
-VDIE = 1  # the kind of die id that 910B and A3 chips support
+VDIE, DDIE = 1, 2  # the kinds of die id: an Ascend 950 has only the second
+HCCS_LINKS = (3, 7)  # the kinds of link between two chips that are HCCS: direct, and switched
+UB_ALL_LINKED = 1
 ROCE_PORT = 1
 HBM = 2
 OUT_OF_BAND, IN_BAND = 0, 1  # the channels of a reset
@@ -132,6 +134,12 @@ class dcmi_spod_info(Structure):
     )
 
 
+class UbLinkStatus(Structure):
+    """Is the header's dcmi_ub_port_link_status: the state of all ports together, then of each."""
+
+    _fields_ = (("ub_link_status", c_int), ("ub_port_status", c_int * 36))
+
+
 class dcmi_event_filter(Structure):
     _fields_ = (
         ("filter_flag", c_uint64),
@@ -192,7 +200,7 @@ FaultHandler = CFUNCTYPE(None, POINTER(dcmi_event))
 _CHIP = (c_int, c_int)  # card id, and device id within the card
 _INT, _UINT = POINTER(c_int), POINTER(c_uint)
 
-# The argument types of each call. A library that lacks one of these is not libdcmi.
+# The argument types of each call. Every libdcmi has all of these, or else dcmiv2_init.
 REQUIRED: dict[str, tuple[Any, ...]] = {
     "dcmi_init": (),
     "dcmi_get_card_list": (_INT, _INT, c_int),
@@ -213,6 +221,7 @@ OPTIONAL: dict[str, tuple[Any, ...]] = {
     "dcmi_get_device_ip": (*_CHIP, c_int, c_int, POINTER(dcmi_ip_addr), POINTER(dcmi_ip_addr)),
     "dcmi_get_device_info": (*_CHIP, c_int, c_uint, c_void_p, _UINT),
     "dcmi_get_netdev_brother_device": (*_CHIP, _INT),
+    "dcmi_get_topo_info_by_device_id": (*_CHIP, *_CHIP, _INT),
     "dcmi_get_device_errorcode_string": (*_CHIP, c_uint, c_char_p, c_int),
     "dcmi_get_device_ecc_info": (*_CHIP, c_int, POINTER(dcmi_ecc_info)),
     # The driver's header passes the filter by value. Other bindings get this wrong.
@@ -224,4 +233,30 @@ OPTIONAL: dict[str, tuple[Any, ...]] = {
     "dcmi_get_device_outband_channel_state": (*_CHIP, _INT),
     "dcmi_pre_reset_soc": _CHIP,
     "dcmi_rescan_soc": _CHIP,
+}
+
+# An Ascend 950 answers only the dcmiv2 calls. Each of these twins takes a logic id in place of the
+# card and device ids, and otherwise the same arguments. It has no other call about one chip.
+V2_TWINS = {
+    "dcmi_get_device_chip_info_v2": "dcmiv2_get_device_chip_info",
+    "dcmi_get_device_board_info": "dcmiv2_get_device_board_info",
+    "dcmi_get_device_die_v2": "dcmiv2_get_device_die_id",
+    "dcmi_get_device_info": "dcmiv2_get_device_info",
+    "dcmi_get_device_health": "dcmiv2_get_device_health",
+    "dcmi_get_device_errorcode_v2": "dcmiv2_get_device_error_code_list",
+    "dcmi_get_device_errorcode_string": "dcmiv2_get_device_error_info",
+    "dcmi_get_device_ecc_info": "dcmiv2_get_device_ecc_info",
+    "dcmi_subscribe_fault_event": "dcmiv2_subscribe_fault_event",
+    "dcmi_get_device_resource_info": "dcmiv2_get_device_proc_mem_info",
+    "dcmi_get_device_boot_status": "dcmiv2_get_device_boot_status",
+    "dcmi_set_device_reset": "dcmiv2_reset_device",
+    "dcmi_get_device_outband_channel_state": "dcmiv2_get_device_outband_channel_state",
+}
+V2: dict[str, tuple[Any, ...]] = {
+    "dcmiv2_init": (),
+    "dcmiv2_get_device_list": (_INT, _INT, c_int),  # unlike the card list, the count comes second
+    "dcmiv2_get_all_device_count": (_INT,),
+    "dcmiv2_get_chip_phy_id_by_dev_id": (c_int, _UINT),
+    "dcmiv2_get_ub_port_link_status": (c_int, POINTER(UbLinkStatus)),
+    **{twin: (REQUIRED | OPTIONAL)[call][1:] for call, twin in V2_TWINS.items()},
 }

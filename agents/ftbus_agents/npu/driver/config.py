@@ -9,6 +9,7 @@ class RealChips:
     """Selects the Ascend driver. `library` is libdcmi.so or its folder; None searches for it."""
 
     library: Path | None = None
+    may_claim: bool = False  # open the chips even as an unprivileged container; see environment.py
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class SimulatedChips:
     Any process can inject faults into them, with `simulator.SimulatedHardware(folder)`.
     """
 
-    model: str  # 910, 910B, 910A3, 310 or 310P
+    model: str  # one of families.FAMILIES
     folder: Path
     node: str  # die ids and IP addresses are derived from it
     boot_s: float | None = None  # None: as the folder has it, which at first is one second

@@ -6,12 +6,17 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from ctypes import Structure, byref, c_int, c_uint, create_string_buffer, pythonapi, sizeof
-from pathlib import Path
 from typing import Any, TypeVar
 
-from ftbus_agents.npu.driver import abi
+from ftbus_agents.npu.driver import abi, hccn
 from ftbus_agents.npu.driver.abi import ReturnCode
-from ftbus_agents.npu.driver.families import FAMILIES, family_of
+from ftbus_agents.npu.driver.config import RealChips
+from ftbus_agents.npu.driver.environment import (
+    HOW_TO_BE_PRIVILEGED,
+    UNPRIVILEGED,
+    ProcessEnvironment,
+)
+from ftbus_agents.npu.driver.families import BOARDS_WITHOUT_HCCS, FAMILIES, family_of
 from ftbus_agents.npu.driver.interface import (
     ChipAbsent,
     ChipAddress,
@@ -21,11 +26,13 @@ from ftbus_agents.npu.driver.interface import (
     FaultEvent,
     HealthStatus,
 )
-from ftbus_agents.npu.driver.library import ASCEND_950, DcmiLibrary
+from ftbus_agents.npu.driver.library import DcmiLibrary
 
 _UNSUPPORTED = (ReturnCode.NOT_SUPPORT, ReturnCode.CONFIG_INFO_NOT_EXIST)
 _HBM_ECC_CODES = (0x80E01801, 0x80E18401, 0x80E18402)
+_UBOE_PORT_DOWN = 0x81078607
 _SETTLE_BEFORE_RESCAN_S = 3
+_NO_CHIP = ChipAddress(-1, -1, -1)
 
 T = TypeVar("T")
 
@@ -33,8 +40,14 @@ T = TypeVar("T")
 class DcmiDriver:
     """Drives real chips. It runs in the worker process, and `Driver` documents its methods."""
 
-    def __init__(self, path: Path | None, announce: Callable[[str], None]) -> None:
-        self._call = DcmiLibrary(path, announce).call
+    def __init__(self, config: RealChips, announce: Callable[[str], None]) -> None:
+        self._environment = ProcessEnvironment.read()
+        if (why := self._environment.why_unprivileged()) and not config.may_claim:
+            harm = "Opening the chips would take them from the jobs' containers, so none was opened"
+            raise FatalDriverError("open", f"{why}. {harm}. {HOW_TO_BE_PRIVILEGED}")
+        self._call = DcmiLibrary(config.library, announce).call
+        self._is_v2 = False  # these are Ascend 950 chips, which answer only the dcmiv2 calls
+        self._chips: list[ChipAddress] = []
         # DCMI has no way to unsubscribe, so a callback must never be garbage-collected.
         self._handlers: list[object] = []
 
@@ -42,17 +55,29 @@ class DcmiDriver:
         try:
             self._call("dcmi_init")
         except DriverError as error:
-            if error.code == ReturnCode.NOT_SUPPORT:
-                reason = f"{ASCEND_950} (dcmi_init {error.reason})"
-                raise FatalDriverError(error.call, reason) from None
-            raise
+            if error.code != ReturnCode.NOT_SUPPORT:
+                raise
+            return self._open_v2(error)
         count, cards = c_int(), (c_int * abi.MAX_CARDS)()
         self._call("dcmi_get_card_list", count, cards, len(cards))
-        chips = []
         for card in cards[: count.value]:
             with suppress(DriverError):  # a lost card must not hide the others
-                chips += self._chips_in_card(card)
-        return chips
+                self._chips += self._chips_in_card(card)
+        return self._chips
+
+    def _open_v2(self, refusal: DriverError) -> list[ChipAddress]:
+        """List Ascend 950 chips. They have no card ids, so each counts as a card of its own."""
+        try:
+            self._call("dcmiv2_init")
+        except DriverError as error:
+            if error.code != ReturnCode.NOT_SUPPORT:
+                raise
+            reason = f"the driver supports these chips by neither interface ({refusal}; {error})"
+            raise FatalDriverError(error.call, reason) from None
+        self._is_v2 = True
+        count, logic_ids = c_int(), (c_int * abi.MAX_CARDS)()
+        self._call("dcmiv2_get_device_list", logic_ids, count, len(logic_ids))
+        return [ChipAddress(logic_id, 0, logic_id) for logic_id in logic_ids[: count.value]]
 
     def _chips_in_card(self, card: int) -> list[ChipAddress]:
         count, logic_id, chips = c_int(), c_int(), []
@@ -65,15 +90,19 @@ class DcmiDriver:
 
     def count(self) -> int | None:
         count = c_int()
+        call = "dcmiv2_get_all_device_count" if self._is_v2 else "dcmi_get_all_device_count"
         try:
-            self._call("dcmi_get_all_device_count", count)
+            self._call(call, count)
         except DriverError:  # the call is not permitted in a container
             return None
         return count.value
 
     def physical_id(self, chip: ChipAddress) -> int:
         device = c_uint()
-        self._call("dcmi_get_device_phyid_from_logicid", chip.logic_id, device)
+        if self._is_v2:
+            self._call("dcmiv2_get_chip_phy_id_by_dev_id", chip.logic_id, device)
+        else:
+            self._call("dcmi_get_device_phyid_from_logicid", chip.logic_id, device)
         return device.value
 
     def describe(self, chip: ChipAddress) -> ChipInfo:
@@ -84,6 +113,9 @@ class DcmiDriver:
                 f"the chip model {model!r} is not supported; ftbus knows {', '.join(FAMILIES)}",
             )
         info = ChipInfo(family=family, model=model, board_id=board_id)
+        info["cannot_reset"] = self._environment.why_no_reset(
+            family, board_id, self._is_host_root()
+        )
         with suppress(DriverError):
             info["product"] = _if_supported(self._product, chip)
         with suppress(DriverError):
@@ -92,21 +124,54 @@ class DcmiDriver:
             info["ip"] = self._ip(chip)
         with suppress(DriverError):
             info["vnpus"] = _if_supported(self._vnpus, chip) or {}
-        if family == "910A3":
+        if family == "910B" and board_id in BOARDS_WITHOUT_HCCS:
+            info["has_hccs"] = any(self._are_linked(chip, other) for other in self._chips)
+        if family == "950":
+            with suppress(DriverError):
+                info["ub_linked"] = self._ub_is_linked(chip)
+        if family in ("910A3", "950"):
             with suppress(DriverError):
                 pod = self._query(chip, abi.SUPER_POD_QUERY, abi.dcmi_spod_info())
                 info["super_pod"] = _none_if(abi.NO_SUPER_POD, pod.super_pod_id)
                 info["sdid"] = _none_if(abi.NO_SUPER_POD, pod.sdid)
+        if family == "910A3":
             with suppress(DriverError):
                 partner = self._get("dcmi_get_netdev_brother_device", chip, c_int())
                 info["partner_card"] = _none_if(-1, partner.value)
         return info
+
+    def _is_host_root(self) -> bool:
+        """Ask libdcmi whether it takes us for root on a physical host. No call tells that outright.
+
+        This query checks its caller before its arguments, and for a chip that does not exist it
+        does nothing else.
+        """
+        try:
+            self._get("dcmi_get_device_outband_channel_state", _NO_CHIP, c_int())
+        except DriverError as error:
+            return error.code != ReturnCode.OPER_NOT_PERMITTED
+        return True
+
+    def _are_linked(self, chip: ChipAddress, other: ChipAddress) -> bool:
+        """Say whether the driver knows of an HCCS link between two chips."""
+        link = c_int()
+        with suppress(DriverError):
+            call = "dcmi_get_topo_info_by_device_id"
+            self._call_on(call, chip, other.card, other.index_in_card, link)
+        return link.value in abi.HCCS_LINKS
+
+    def _ub_is_linked(self, chip: ChipAddress) -> bool:
+        status = abi.UbLinkStatus()
+        self._call("dcmiv2_get_ub_port_link_status", chip.logic_id, status)
+        return bool(status.ub_link_status == abi.UB_ALL_LINKED)
 
     def _model(self, chip: ChipAddress) -> str:
         info: Structure
         try:
             info = self._get("dcmi_get_device_chip_info_v2", chip, abi.dcmi_chip_info_v2())
         except DriverError:
+            if self._is_v2:
+                raise
             info = self._get("dcmi_get_device_chip_info", chip, abi.dcmi_chip_info())
         return _text(info.chip_name)
 
@@ -120,7 +185,7 @@ class DcmiDriver:
 
     def _die_id(self, chip: ChipAddress) -> str:
         die = abi.dcmi_die_id()
-        self._call_on("dcmi_get_device_die_v2", chip, abi.VDIE, die)
+        self._call_on("dcmi_get_device_die_v2", chip, abi.DDIE if self._is_v2 else abi.VDIE, die)
         return "-".join(f"{word:08X}" for word in die.soc_die)
 
     def _ip(self, chip: ChipAddress) -> str | None:
@@ -163,9 +228,11 @@ class DcmiDriver:
                 return cause
             raise
         described = {code: self._describe_code(chip, code) for code in codes[: count.value]}
+        has_dead_port = self._is_v2 and _UBOE_PORT_DOWN in described
+        ports_down = hccn.bonded_ports_down(chip.logic_id) if has_dead_port else None
         with suppress(DriverError):
-            return HealthStatus(health, described, self._die_id(chip))
-        return HealthStatus(health, described, None)
+            return HealthStatus(health, described, self._die_id(chip), ports_down)
+        return HealthStatus(health, described, None, ports_down)
 
     def _health(self, chip: ChipAddress) -> int | ChipAbsent:
         call = "dcmi_get_device_health"
@@ -175,6 +242,7 @@ class DcmiDriver:
             if error.code == ReturnCode.NOT_REDAY:
                 return ChipAbsent(str(error))
             raise
+        call = abi.V2_TWINS[call] if self._is_v2 else call
         if health == abi.HEALTH_ABSENT:
             return ChipAbsent(f"{call}: the chip has left the driver's list")
         if health > abi.HEALTH_CRITICAL:
@@ -212,9 +280,9 @@ class DcmiDriver:
             handler(FaultEvent(raw.deviceid, raw.event_id, raw.assertion, raw.severity, name))
 
         self._handlers.append(callback := abi.FaultHandler(on_event))
-        # Card -1 and device -1 mean every chip, and an empty filter means every event.
+        # Here the ids -1 mean every chip, and an empty filter means every event.
         try:
-            self._call("dcmi_subscribe_fault_event", -1, -1, abi.dcmi_event_filter(), callback)
+            self._call_on("dcmi_subscribe_fault_event", _NO_CHIP, abi.dcmi_event_filter(), callback)
         except DriverError as error:
             if error.code == ReturnCode.NOT_SUPPORT:
                 return False
@@ -225,6 +293,8 @@ class DcmiDriver:
         return [self._processes_on(chip) for chip in chips]
 
     def _processes_on(self, chip: ChipAddress) -> list[int] | DriverError:
+        if self._environment.why_unprivileged():  # the list would lack every job's processes
+            return DriverError("dcmi_get_device_resource_info", UNPRIVILEGED)
         count, entries = c_int(), (abi.dcmi_proc_mem_info * abi.MAX_PROCESSES)()
         try:
             self._call_on("dcmi_get_device_resource_info", chip, entries, count)
@@ -235,10 +305,13 @@ class DcmiDriver:
     def boot_status(self, chip: ChipAddress) -> int:
         return self._get("dcmi_get_device_boot_status", chip, c_int()).value
 
-    def network_trouble(self, chip: ChipAddress, had_ip: bool) -> str | None:
+    def network_trouble(self, chip: ChipAddress, was_connected: bool) -> str | None:
+        if self._is_v2:
+            is_up = not was_connected or self._ub_is_linked(chip)
+            return None if is_up else "not all of its UB ports have come back"
         with suppress(DriverError):
             if self._ip(chip) is None:
-                return "its IP address has not come back" if had_ip else None
+                return "its IP address has not come back" if was_connected else None
         state = _if_supported(self._get, "dcmi_get_device_network_health", chip, c_int())
         if state is None or state.value in abi.NETWORK_GOOD:
             return None
@@ -262,8 +335,13 @@ class DcmiDriver:
         self._call_on("dcmi_rescan_soc", chip)
 
     def _call_on(self, call: str, chip: ChipAddress, *arguments: object) -> None:
-        """Call a function whose first two arguments are the chip's card and its index there."""
-        self._call(call, chip.card, chip.index_in_card, *arguments)
+        """Call a function that starts with the chip's card and index, or else its dcmiv2 twin."""
+        if not self._is_v2:
+            self._call(call, chip.card, chip.index_in_card, *arguments)
+        elif twin := abi.V2_TWINS.get(call):
+            self._call(twin, chip.logic_id, *arguments)
+        else:
+            raise DriverError(call, "an Ascend 950 has no such call", ReturnCode.NOT_SUPPORT.value)
 
     def _get(self, call: str, chip: ChipAddress, answer: T) -> T:
         """Call a function that fills in one output argument, and return that argument."""

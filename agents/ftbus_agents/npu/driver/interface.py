@@ -52,6 +52,9 @@ class ChipInfo(TypedDict, total=False):
     super_pod: int | None
     sdid: int | None
     partner_card: int | None
+    has_hccs: bool  # an HCCS link joins it to another chip; read only where none is expected
+    ub_linked: bool  # every UB port is up; only an Ascend 950 card tells
+    cannot_reset: str | None  # why the driver would refuse this process any reset of it
     vnpus: dict[int, str]  # the template of each vNPU, by its id
 
 
@@ -62,6 +65,7 @@ class HealthStatus(NamedTuple):
     codes: dict[int, str]
     # This is read last, so that a card swapped during the poll is not taken for a recovered one.
     die_id: str | None
+    bonded_ports_down: int | None = None  # as in observations.Reading
 
 
 class ChipAbsent(NamedTuple):
@@ -113,10 +117,11 @@ class Driver(Protocol):
 
     def boot_status(self, chip: ChipAddress) -> int: ...
 
-    def network_trouble(self, chip: ChipAddress, had_ip: bool) -> str | None:
+    def network_trouble(self, chip: ChipAddress, was_connected: bool) -> str | None:
         """Say what is wrong with the chip's network, or return None if nothing is.
 
-        Having no IP address is only wrong for a chip that had one before its reset.
+        Having no IP address, or a dead UB port, is only wrong for a chip that `was_connected`
+        before its reset.
         """
 
     def reset(self, chip: ChipAddress) -> None:

@@ -98,6 +98,7 @@ class ChipTable:
         if sample is None:
             return {}
         kind = ChipInfo(family=sample["family"], board_id=sample.get("board_id"))
+        kind["cannot_reset"] = sample.get("cannot_reset")
         return {record.address: kind | record.info for record in records}
 
 
@@ -120,4 +121,5 @@ def _inventory_entry(address: ChipAddress, device: int, info: ChipInfo, group: l
         sdid=info.get("sdid"),
         reset_group=tuple(sorted(group)),
         vnpus=tuple(vnpus),
+        cannot_reset=info.get("cannot_reset"),
     )

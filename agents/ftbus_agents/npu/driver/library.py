@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from ftbus_agents.npu.driver.abi import OPTIONAL, REQUIRED, ReturnCode, name_of
+from ftbus_agents.npu.driver.abi import OPTIONAL, REQUIRED, V2, ReturnCode, name_of
 from ftbus_agents.npu.driver.interface import DriverError, FatalDriverError
 
 NAME = "libdcmi.so"
@@ -15,8 +15,6 @@ DEPENDENCY_FOLDERS = (
     "/usr/local/Ascend/driver/lib64/common",
 )
 SEARCH = (NAME, f"{DEPENDENCY_FOLDERS[0]}/{NAME}", f"/usr/local/dcmi/{NAME}")
-
-ASCEND_950 = "this is an Ascend 950, which is not supported: it answers only the dcmiv2 calls"
 
 
 class DcmiLibrary:
@@ -31,14 +29,13 @@ class DcmiLibrary:
         announce("dlopen")
         found, library = _load(path)
         self._functions: dict[str, Callable[..., int]] = {}
-        for name, arguments in (REQUIRED | OPTIONAL).items():
+        for name, arguments in (REQUIRED | OPTIONAL | V2).items():
             if function := getattr(library, name, None):
                 function.argtypes, function.restype = arguments, ctypes.c_int
                 self._functions[name] = function
-            elif name in REQUIRED:
+            elif name in REQUIRED and not hasattr(library, "dcmiv2_init"):
                 wrong = f"{found} is not Ascend's DCMI library: it has no {name}"
-                is_950 = hasattr(library, "dcmiv2_init")
-                raise FatalDriverError("dlsym", ASCEND_950 if is_950 else wrong)
+                raise FatalDriverError("dlsym", wrong)
 
     def call(self, name: str, *arguments: object) -> None:
         """Call a function, and raise DriverError unless it returns 0.

@@ -17,6 +17,7 @@ from contextlib import suppress
 
 from ftbus.errors import BusError, InvalidInput
 from ftbus_agents.npu.driver.config import DriverConfig, SimulatedChips
+from ftbus_agents.npu.driver.environment import ProcessEnvironment
 from ftbus_agents.npu.driver.interface import DriverError, FatalDriverError
 from ftbus_agents.npu.driver.reset import ResetDone, ResetFailed, ResetOutcome, ResetProcedure, Veto
 from ftbus_agents.npu.driver.session import DriverSession
@@ -56,13 +57,18 @@ class ChipMonitor:
         self._hardware: SimulatedHardware | None = None
         if isinstance(config, SimulatedChips):
             self._hardware = SimulatedHardware.create(config)
+        # The real driver lists the host's pids, which in another pid namespace are other processes.
+        self._can_name_holders = (
+            self._hardware is not None or not ProcessEnvironment.read().own_pids
+        )
         self._polls = 0
 
     async def open(self, resetting: Iterable[int] = ()) -> None:
         """Load the driver and report ChipsFound. Health is first read by `run`.
 
-        Raises InvalidInput for a missing or wrong library, or chips that are not supported. A
-        driver that is not ready or lists no chips gives ProbeFailed(None), and `run` tries again.
+        Raises InvalidInput for a missing or wrong library, for chips that are not supported, and
+        if opening them would take them from jobs. A driver that is not ready or lists no chips
+        gives ProbeFailed(None), and `run` tries again.
         `resetting` names chips that an earlier agent left in mid-reset: they count as being
         reset until `verify` has been called for them.
         """
@@ -154,9 +160,10 @@ class ChipMonitor:
 
     async def _list_holders(self, devices: list[int]) -> Holders:
         listed = {}
-        with suppress(DriverError):
-            async with self._session.lock:
-                listed = await self._session.list_holders(devices)
+        if self._can_name_holders:
+            with suppress(DriverError):
+                async with self._session.lock:
+                    listed = await self._session.list_holders(devices)
         return {device: listed.get(device) for device in devices}
 
     def note_holder(self, pid: int, devices: Iterable[int]) -> None:

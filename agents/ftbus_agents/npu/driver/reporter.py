@@ -164,7 +164,7 @@ class CrossCheck:
         if self._codes_without_alarm.get(polled.device, set(codes)) != set(codes):
             self._missed_callback = self._missed_callback or _MissedCallback(now, polled.device)
         self._codes_without_alarm[polled.device] = set(codes)
-        return Reading(polled.device, health, codes)
+        return Reading(polled.device, health, codes, polled.bonded_ports_down)
 
     def forget(self, device: int) -> None:
         """Allow a chip's codes to change with no callback, as after a reset, a drop or a swap."""

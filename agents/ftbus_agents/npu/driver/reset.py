@@ -96,7 +96,7 @@ class ResetProcedure:
         self._session, self._deadline = session, deadline
         self._group: tuple[int, ...] = ()  # empty for as long as no chip has been touched
         self._step = "waiting for the driver or another reset"
-        self._had_ip: set[int] = set()
+        self._connected: set[int] = set()  # chips whose network must be up again afterwards
         self._errors: list[str] = []
         self._out_of_band = False
         self._seen_down = False  # a chip was found booting, which proves that it was reset
@@ -108,10 +108,13 @@ class ResetProcedure:
         return ResetFailed(reason) if self._group else ResetRefused(reason)
 
     def begin(self, group: Iterable[int]) -> None:
-        """Mark these chips as being reset until `finish`, and note which have an IP address."""
+        """Mark these chips as being reset until `finish`, and note which have a network."""
         self._group = tuple(sorted(set(group)))
-        chips = self._session.reporter.chips
-        self._had_ip |= {device for device, chip in chips.items() if chip.ip}
+        for record in self._session.table.records.values():
+            if record.device is not None and (
+                record.info.get("ip") or record.info.get("ub_linked")
+            ):
+                self._connected.add(record.device)
         self._session.begin_reset(self._group)
 
     def finish(self) -> None:
@@ -290,10 +293,10 @@ class ResetProcedure:
                 await self._session.look_for_returning_chips()
 
     async def _network_is_up(self, device: int) -> bool:
-        had_ip = device in self._had_ip
+        was_connected = device in self._connected
         async with self._session.lock:
             try:
-                trouble = await self._session.ask(Driver.network_trouble, device, had_ip)
+                trouble = await self._session.ask(Driver.network_trouble, device, was_connected)
             except DriverError as error:
                 trouble = str(error)
         if trouble:

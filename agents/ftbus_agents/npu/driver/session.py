@@ -356,7 +356,7 @@ class DriverSession:
             if swapped or record.dropped or record.error:
                 await self._describe(worker, record)
                 self._report_inventory()
-            polled = Reading(device, status.health, status.codes)
+            polled = Reading(device, status.health, status.codes, status.bonded_ports_down)
             observation = self._cross_check.end_poll(polled, monotonic())
             record.dropped, record.codes = False, frozenset(observation.codes)
         self._failed_calls.pop(record.address, None)

@@ -40,7 +40,7 @@ from ftbus_agents.npu.driver.openfiles import openers
 
 DEFAULT_BOOT_S = 1.0
 DESCRIPTION = "simulated fault"
-_HEARTBEAT_LOST = "40F84E00"
+_HEARTBEAT_LOST, _UBOE_PORT_DOWN = "40F84E00", "81078607"
 _RECOVER, _OCCUR = 0, 1  # the assertions of a callback
 _UNINITIALISED, _OS_UP = 0, 3  # the boot statuses that come before BOOTED
 
@@ -58,7 +58,9 @@ MODELS = {
     "910": ServerModel("910A", 8, 1),
     "910B": ServerModel("910B3", 8, 1),
     "910A3": ServerModel("Ascend910", 8, 2),
+    "950": ServerModel("Ascend950PR", 8, 1),
     "310": ServerModel("310", 2, 4),
+    "310B": ServerModel("310B1", 8, 1),
     "310P": ServerModel("310P3", 4, 2, "Atlas 300I Duo"),
 }
 
@@ -292,7 +294,8 @@ class SimulatedDriver:
             return ChipAbsent("the chip is not ready")
         codes = {int(code, 16): DESCRIPTION for code in chip.faults}
         die_id = self._hardware.info(address.logic_id)["die_id"]
-        return HealthStatus(max(chip.faults.values(), default=0), codes, die_id)
+        ports_down = 1 if _UBOE_PORT_DOWN in chip.faults else None
+        return HealthStatus(max(chip.faults.values(), default=0), codes, die_id, ports_down)
 
     def subscribe(self, handler: Callable[[FaultEvent], None]) -> bool:
         if self._hardware.state.model == "310":
@@ -315,7 +318,7 @@ class SimulatedDriver:
             return _UNINITIALISED
         return _OS_UP if now < chip.boot_ends else BOOTED
 
-    def network_trouble(self, address: ChipAddress, had_ip: bool) -> str | None:
+    def network_trouble(self, address: ChipAddress, was_connected: bool) -> str | None:
         return None if self.boot_status(address) == BOOTED else "unreachable"
 
     def reset(self, address: ChipAddress) -> None:

@@ -135,7 +135,7 @@ def _load_driver(config: DriverConfig, announce: Callable[[str], None]) -> Drive
         return SimulatedDriver(config.folder)
     from ftbus_agents.npu.driver.dcmi import DcmiDriver
 
-    return DcmiDriver(config.library, announce)
+    return DcmiDriver(config, announce)
 
 
 def _die_with(parent: int) -> None:

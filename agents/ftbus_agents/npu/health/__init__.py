@@ -6,6 +6,7 @@ the same code.
     node.py     is the entry point. It hands each observation to its chip, and handles what concerns
                 the whole node: the list of chips, switch alarms, maintenance, saving and restoring.
     chip.py     decides when a fault on one chip opens, changes its level and ends.
+    ports.py    derives the codes that say how serious an Ascend 950's dead port is.
     changes.py  remembers what has been reported, and collects the differences for the caller.
 """
 

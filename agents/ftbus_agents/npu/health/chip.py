@@ -12,6 +12,7 @@ applies observations and time to a chip's episodes, and counts them for the freq
 """
 
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -26,7 +27,7 @@ SHOWN_S = 5.0  # a one-off or flapping code stays open for this long
 _FLAPPING_STARTS = 4  # a code that starts this often within SHOWN_S is flapping
 _CRITICAL = 3  # the worst health that the driver gives
 # Every reset raises these codes, so during one they are no sign of a fault.
-_MASKED_IN_RESET = codes.NETWORK_CODES | {codes.CARD_DROP}
+_MASKED_IN_RESET = codes.NETWORK_CODES | {codes.CARD_DROP, codes.UB_PORT_DOWN}
 _MILLISECOND = 0.001
 _CLEARED_BY_RESET = frozenset(
     {Level.RESTART_REQUEST, Level.RESTART_BUSINESS, Level.FREE_RESTART_NPU, Level.RESTART_NPU}
@@ -168,6 +169,8 @@ class ChipHealth:
         self.resetting = False
         self.episodes: dict[int, FaultEpisode] = {}  # the open faults, by code
         self.counters: EpisodeTimes = {}
+        self.derived: set[int] = set()  # the active codes that come from ports.py, not the driver
+        self.bonded_ports_down: int | None = None  # as of the last poll
         self._policy = policy
         self._reported = reported
         self._masked_failure: ProbeFailure | None = None  # held back until the reset ends
@@ -183,6 +186,10 @@ class ChipHealth:
         """Reopen the faults that an earlier agent saved. They stay open until the chip is read."""
         self.chip, self.missing = saved.chip, saved.missing
         self.counters = {code: times for code, times in saved.counters.items() if times}
+        if saved.chip and saved.chip.family == "950":
+            self.derived = {
+                each.code for each in saved.episodes if each.active
+            } & codes.DERIVED_CODES
         for episode in saved.episodes:
             self.episodes[episode.code] = episode
             episode.unconfirmed = True
@@ -236,8 +243,9 @@ class ChipHealth:
             return
         self.read, self.missing, self._masked_failure = True, False, None
         self._reported.probe_restored(self.device)
+        self.bonded_ports_down = reading.bonded_ports_down
         for episode in self.episodes.values():
-            if episode.code not in reading.codes:
+            if episode.code not in reading.codes and episode.code not in self.derived:
                 self._deactivate(episode, now)
                 episode.unconfirmed = False
         for code, description in reading.codes.items():
@@ -246,6 +254,25 @@ class ChipHealth:
                 self._activate(code, now, description).health = reading.health
         self.tick(now)
         self._drop_old_history(now)
+
+    def has(self, code: int) -> bool:
+        return code in self.episodes and self.episodes[code].active
+
+    def is_confirmed(self, *wanted: int) -> bool:
+        """Say whether what is known of these codes is the chip's present state."""
+        episodes = (self.episodes[code] for code in wanted if code in self.episodes)
+        return self.read and not self.resetting and not any(each.unconfirmed for each in episodes)
+
+    def set_derived(self, descriptions: Mapping[int, str], now: float) -> None:
+        """Replace the derived codes. The new open before the old end, so there is never a gap."""
+        ended, self.derived = self.derived - descriptions.keys(), set(descriptions)
+        for code, description in descriptions.items():
+            self._activate(code, now, description)
+            self._advance(code, now, now)
+        for code in ended & self.episodes.keys():
+            self._deactivate(self.episodes[code], now)
+            self.episodes[code].unconfirmed = False
+            self._advance(code, now, now)
 
     def dropped(self, reason: str, now: float) -> None:
         """Open the card-drop fault, unless the chip is away because ftbus is resetting it."""

@@ -9,6 +9,7 @@ from ftbus.errors import InvalidInput, first_field_error
 from ftbus.events.catalog.npu import Chip, Fault, ProbeFailure, Recovery
 from ftbus_agents.npu.health.changes import HealthChanges, ReportedHealth
 from ftbus_agents.npu.health.chip import ChipHealth, EpisodeTimes, RecoveryReason, SavedChip
+from ftbus_agents.npu.health.ports import PortFaults
 from ftbus_agents.npu.observations import (
     ChipAlarm,
     ChipsFound,
@@ -18,7 +19,12 @@ from ftbus_agents.npu.observations import (
     ProbeFailed,
     Reading,
 )
-from ftbus_agents.npu.policy.codes import SWITCH_CODE_CHARS, parse_switch_code
+from ftbus_agents.npu.policy.codes import (
+    SWITCH_CODE_CHARS,
+    UB_PORT_DOWN,
+    UBOE_PORT_DOWN,
+    parse_switch_code,
+)
 from ftbus_agents.npu.policy.rules import LONGEST_WINDOW_S, Policy
 
 _MISSING = "the driver no longer lists the chip"
@@ -57,7 +63,8 @@ class NodeHealth:
         self._removed_dies: dict[str, EpisodeTimes] = {}
         self._switch_alarms: dict[str, float] = {}  # when each open switch code was first seen
         self._in_maintenance = False
-        self._listed = False  # the driver has listed its chips since the start
+        self._found: ChipsFound | None = None  # the driver's latest list, since the start
+        self._ports = PortFaults()
         self._all_read = False
         if saved is not None:
             self._restore(saved)
@@ -69,7 +76,12 @@ class NodeHealth:
     @property
     def chips(self) -> tuple[Chip, ...]:
         """Return the chips by physical id. A dropped or missing one stays, with fault 40F84E00."""
-        return tuple(each.chip for _, each in sorted(self._chips.items()) if each.chip)
+        lost = {at for at, each in self._chips.items() if each.missing and not each.resetting}
+        return tuple(
+            each.chip.model_copy(update={"cannot_reset": _MISSING}) if device in lost else each.chip
+            for device, each in sorted(self._chips.items())
+            if each.chip
+        )
 
     @property
     def faults(self) -> Mapping[tuple[int, str], Fault]:
@@ -94,7 +106,8 @@ class NodeHealth:
     def next_tick(self) -> float | None:
         """Return when `tick` next has work, which may be past, or None if nothing waits on time."""
         devices = (each for each in self._chips.values() if each.episodes)
-        return min((due for each in devices for due in each.deadlines()), default=None)
+        deadlines = [due for each in devices for due in each.deadlines()]
+        return min([*deadlines, *self._ports.settles_at.values()], default=None)
 
     def observe(self, observation: Observation, now: float) -> HealthChanges:
         """Take in what the driver said. Observations must come in the order they were made."""
@@ -103,6 +116,8 @@ class NodeHealth:
         match observation:
             case ChipAlarm():
                 self._chip_health(observation.device).alarm(observation, now)
+                if observation.code in (UB_PORT_DOWN, UBOE_PORT_DOWN):
+                    return self._take_changes(now)
                 return self._reported.take()
             case Reading():
                 self._chip_health(observation.device).reading(observation, now)
@@ -117,13 +132,29 @@ class NodeHealth:
                 self._chip_health(device).probe_failed(failure)
             case DriverRestored():
                 self._reported.probe_restored(None)
-        return self._take_changes()
+        return self._take_changes(now)
+
+    def expect(self, chips: Iterable[Chip], now: float) -> HealthChanges:
+        """Take in the chips that the node is known to have had, when no saved state tells of them.
+
+        Each that the driver does not list counts as dropped. Chips of another family than the
+        driver's are left out, since the machine has then been replaced.
+        """
+        families = {chip.family for chip in self.chips}
+        for chip in chips:
+            if not families or chip.family in families:
+                device = self._chip_health(chip.device)
+                device.chip = device.chip or chip
+        self._reported.inventory_changed = True
+        if self._found and not self._in_maintenance:
+            self._chips_found(self._found, now)
+        return self._take_changes(now)
 
     def tick(self, now: float) -> HealthChanges:
         """Apply time-outs, and report the counts of floods. An early or late call is harmless."""
         for device in self._chips.values():
             device.tick(now)
-        return self._take_changes()
+        return self._take_changes(now)
 
     def set_policy(self, policy: Policy, now: float) -> HealthChanges:
         """Grade the open faults again. EpisodeTimes are kept."""
@@ -131,7 +162,7 @@ class NodeHealth:
         for device in self._chips.values():
             device.set_policy(policy, now)
         self._report_switch_alarms()
-        return self._take_changes()
+        return self._take_changes(now)
 
     def set_switch_alarms(self, codes: Iterable[str], now: float) -> HealthChanges:
         """Replace the set of switch codes that are open on this node.
@@ -141,7 +172,7 @@ class NodeHealth:
         names = [parse_switch_code(code) or f"[{code[: SWITCH_CODE_CHARS - 2]}]" for code in codes]
         self._switch_alarms = {name: self._switch_alarms.get(name, now) for name in names}
         self._report_switch_alarms()
-        return self._take_changes()
+        return self._take_changes(now)
 
     def set_maintenance(self, on: bool, now: float) -> HealthChanges:
         """Begin or end maintenance, in which observations are ignored and faults stay as they are.
@@ -159,7 +190,7 @@ class NodeHealth:
             device.read = device.missing and device.read
             for episode in device.episodes.values():
                 episode.since = now  # time in maintenance counts towards no rule
-        return self._take_changes()
+        return self._take_changes(now)
 
     def begin_reset(self, devices: Iterable[int], now: float) -> HealthChanges:
         """Allow these chips to drop, lose their links and fail their probes until `end_reset`.
@@ -181,7 +212,8 @@ class NodeHealth:
             device.end_reset()
             if device.missing:
                 device.dropped(_MISSING, now)
-        return self._take_changes()
+                self._reported.inventory_changed = True
+        return self._take_changes(now)
 
     def forget(self, now: float) -> HealthChanges:
         """Forget the node's history, because an operator has released or forgotten the node.
@@ -198,17 +230,19 @@ class NodeHealth:
         self._removed_dies.clear()
         self._report_switch_alarms("forgotten")
         self._reported.inventory_changed = True
-        return self._take_changes()
+        return self._take_changes(now)
 
     def save(self) -> dict[str, Any]:
         """Return the chips, open faults and counters as a versioned value that JSON can hold."""
+        # Whether a chip can be reset depends on how the agent is run, which the next may not share.
+        unsaved = {"chips": {"__all__": {"chip": {"cannot_reset"}}}}
         return SavedNode(
             version=1,
             in_maintenance=self._in_maintenance,
             chips=[each.save() for each in self._chips.values()],
             removed_dies=self._removed_dies,
             switch_alarms=self._switch_alarms,
-        ).model_dump(mode="json")
+        ).model_dump(mode="json", exclude=unsaved)
 
     def _restore(self, value: Mapping[str, Any]) -> None:
         try:
@@ -232,7 +266,7 @@ class NodeHealth:
     def _chips_found(self, found: ChipsFound, now: float) -> None:
         """Take in a new inventory, in which chips may be new, swapped or missing."""
         before, chips = self.chips, found.chips
-        self._listed = True
+        self._found = found
         # All removals come first, so that two cards that change places keep their histories.
         for chip in chips:
             self._remove_if_swapped(chip, now)
@@ -292,10 +326,13 @@ class NodeHealth:
                 )
             )
 
-    def _take_changes(self) -> HealthChanges:
-        """Bring `all_read` up to date, and return all that has changed since the last call."""
+    def _take_changes(self, now: float) -> HealthChanges:
+        """Update the derived codes and `all_read`, and return the changes since the last call."""
+        with_ub = [each for each in self._chips.values() if each.chip and each.chip.family == "950"]
+        answered = all(each.read or each.device in self.probe_failures for each in with_ub)
+        self._ports.update(with_ub, now, all_answered=answered)
         all_read = (
-            self._listed
+            self._found is not None
             and not self._in_maintenance
             and all(each.read for each in self._chips.values() if each.chip)
         )

@@ -51,6 +51,11 @@ EFFECTS = {
     ),
 }
 
+_DERIVES = {
+    codes.UB_PORT_DOWN: "20001002, or 20000002 if every chip has it",
+    codes.UBOE_PORT_DOWN: "110000002, or 110001024 if both bonded ports are down",
+}
+
 
 @dataclass(frozen=True, slots=True)
 class CodeExplanation:
@@ -80,6 +85,10 @@ def explain_code(policy: Policy, text: str) -> CodeExplanation:
     if (mild := policy.grade(code, severity=0)) != grade:
         rule = f"not listed; if the driver rates it notice or minor, it is {mild.level} instead"
         grade = Grade(grade.level, rule)
+    if code in _DERIVES:
+        grade = Grade(
+            grade.level, f"{grade.rule}; on an Ascend 950 it also raises {_DERIVES[code]}"
+        )
     duration, frequency = policy.duration.get(code), policy.frequency.get(code)
     return CodeExplanation(
         codes.format_code(code), codes.track_of(code), grade, duration, frequency

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from ftbus.events.catalog.npu import Level
-from ftbus_agents.npu.policy.codes import NETWORK_CODES
+from ftbus_agents.npu.policy.codes import NETWORK_CODES, UB_NODE_DEGRADED
 
 # MindCluster's limits on a frequency rule. They also bound how much history is kept.
 LONGEST_WINDOW_S = 864_000
@@ -69,6 +69,8 @@ Rule = TypeVar("Rule", FrequencyRule, DurationRule)
 
 _UNLISTED_NETWORK = Grade(Level.PRE_SEPARATE_NPU, "a network code that the policy does not list")
 _UNLISTED_SWITCH = Grade(Level.SUB_HEALTH, "a switch code that the policy does not list")
+# A site's file may be older than this code, which no driver rates and which hits a whole node.
+_UNLISTED_UB = Grade(Level.SUB_HEALTH, "a derived code that the policy does not list")
 _UNLISTED_UNRATED = Grade(Level.SEPARATE_NPU, "not listed, and the driver gave no severity")
 _UNLISTED_BY_SEVERITY = {
     severity: Grade(level, f"not listed, and the driver's severity is {name}")
@@ -101,6 +103,8 @@ class Policy:
             return listed
         if code in NETWORK_CODES:
             return _UNLISTED_NETWORK
+        if code == UB_NODE_DEGRADED:
+            return _UNLISTED_UB
         if severity is None:
             return _UNLISTED_UNRATED
         return _UNLISTED_BY_SEVERITY.get(severity, _UNLISTED_UNRATED)

@@ -13,6 +13,9 @@ from ftbus_agents.scheduler.kubernetes.mindcluster.formats import Version, check
 Fault = catalog.npu.Fault
 Level = catalog.npu.Level
 
+# What Huawei's device plugin calls the families whose name is not simply "Ascend" and the family.
+_PLUGIN_NAMES = {"910B": "Ascend910", "910A3": "Ascend910", "950": "npu", "310B": "Ascend310"}
+
 _UNSUPPORTED = -2
 # The plugin reports a chip at these levels as healthy for as long as a job has it.
 _HEALTHY_IN_USE = (Level.FREE_RESTART_NPU, Level.PRE_SEPARATE_NPU)
@@ -48,7 +51,7 @@ def device_info(
     """Build the ConfigMap's data for a node whose `used` chips have jobs."""
     assert node.inventory and node.inventory.chips
     chip = node.inventory.chips[0]
-    model = "Ascend910" if chip.family.startswith("910") else f"Ascend{chip.family}"
+    model = _PLUGIN_NAMES.get(chip.family, f"Ascend{chip.family}")
     isolated = {
         problem.device
         for problem in node.problems
