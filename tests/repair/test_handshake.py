@@ -348,3 +348,56 @@ def test_the_groups_of_one_node_are_reset_in_turn():
         assert len(world.open("RESET_REQUESTED")) <= 1
     done = [each.payload["devices"] for each in world.log("RESET_DONE")]
     assert done == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def world_that_cannot_reset(*devices, **settings):
+    world = World(**settings)
+    world.n1.cannot_reset = dict.fromkeys(devices, "the agent is in a container")
+    world.n1.restart()
+    world.settle()
+    return world
+
+
+def test_no_job_is_moved_for_a_reset_that_the_node_cannot_make_and_a_person_is_called():
+    world = world_that_cannot_reset(*range(8))
+    world.start_job("neighbour", {"n1": (0, 1)})
+    world.n1.raise_fault(3, RESTART)
+    world.settle(1)
+    [plan], [page] = world.open("RESET_DEFERRED"), world.open("OPERATOR_NEEDED")
+    assert plan.payload["obstacle"] == "held"  # one that released readers know
+    assert plan.payload["reason"] == "device 3 cannot be reset: the agent is in a container"
+    assert "cannot be reset: the agent is in a container" in page.payload["reason"]
+    world.settle(HOUR)
+    assert (world.log("RESET_REQUESTED"), world.evacuated) == ([], [])
+    world.n1.clear_fault(3, RESTART)
+    world.settle(1)
+    assert not world.open("RESET_DEFERRED") + world.open("OPERATOR_NEEDED")
+
+
+def test_a_fault_that_may_heal_pages_only_if_it_lasts_on_a_chip_that_cannot_be_reset():
+    world = world_that_cannot_reset(3)
+    world.n1.raise_fault(3, REQUEST)
+    world.settle(120)
+    assert (world.obstacles(), world.open("OPERATOR_NEEDED")) == (["held"], [])
+    world.settle(HOUR)
+    assert len(world.open("OPERATOR_NEEDED")) == 1
+
+
+def test_a_chip_that_cannot_be_reset_is_left_out_of_the_order_for_its_neighbour():
+    world = world_that_cannot_reset(3)
+    world.n1.raise_fault(3, RESTART)
+    world.n1.raise_fault(4, RESTART_TOO)
+    world.settle(BOOT_S)
+    [order] = world.log("RESET_ORDERED")
+    assert [each["device"] for each in order.payload["faults"]] == [4]
+    assert world.resets == 1
+
+
+def test_the_reset_goes_ahead_once_the_agent_is_run_so_that_it_can():
+    world = world_that_cannot_reset(3)
+    world.n1.raise_fault(3, RESTART)
+    world.settle(60)
+    world.n1.cannot_reset = {}
+    world.n1.restart()
+    world.settle(BOOT_S)
+    assert (world.resets, world.open("OPERATOR_NEEDED")) == (1, [])

@@ -130,6 +130,7 @@ class Node:
         self.unreadable, self.holders, self.jobs = set(), {}, {}
         self.attempts = {}  # by job, where it has any
         self.driver_works = True
+        self.cannot_reset = {}  # why, by device
         self.calls = Counter()  # by order
         self.saved_health, self.saved_book, self.spool, self.reported = None, {}, deque(), {}
         self.failing = set()  # probes, as reported
@@ -209,7 +210,7 @@ class Agent(Follower):
             chips = tuple(
                 npu.Chip(
                     device=at, logic_id=at, card=at, family="910", die_id=die,
-                    reset_group=node.group(at),
+                    reset_group=node.group(at), cannot_reset=node.cannot_reset.get(at),
                 )
                 for at, die in enumerate(node.dies)
             )  # fmt: skip

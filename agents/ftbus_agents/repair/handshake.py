@@ -126,7 +126,10 @@ class ResetHandshake:
             return Deferral("budget", f"device {fault.device} has used up its resets")
         if fault.device in to_isolate:
             return Deferral("repeats", f"device {fault.device} is to be isolated instead")
-        return None
+        return self._view.why_no_reset(fault.device)
+
+    def _why_out_of_reach(self, fault: ChipFault) -> Deferral | None:
+        return self._view.why_unknown(fault.device) or self._view.why_no_reset(fault.device)
 
     def _may_evacuate(self, faults: list[ChipFault]) -> bool:
         urgent = any(each.report.level is not Level.FREE_RESTART_NPU for each in faults)
@@ -178,9 +181,9 @@ class ResetHandshake:
             return "no fault calls for a reset any more"
         if request.payload.devices != self._group.devices:
             return "the reset group has changed"
-        unknown = [self._view.why_unknown(each.device) for each in faults]
+        out_of_reach = [self._why_out_of_reach(each) for each in faults]
         wait = (
-            (unknown[0] if all(unknown) else None)
+            (out_of_reach[0] if all(out_of_reach) else None)
             or self._held()
             or self._run.pause
             or (None if request.payload.evacuate else self._busy(self._group.devices))
@@ -213,7 +216,7 @@ class ResetHandshake:
         ]
         order = resets.ResetOrder(
             devices=request.payload.devices,
-            faults=_targets([each for each in faults if not self._view.why_unknown(each.device)]),
+            faults=_targets([each for each in faults if not self._why_out_of_reach(each)]),
             start_by=now + min(settings.start_within_s, settings.reset_timeout_s),
             deadline=now + settings.reset_timeout_s,
             request=request.event.id,

@@ -65,7 +65,9 @@ class NodeView:
 
     def _sort_faults_into_groups(self) -> None:
         not_to_reset = beyond_reset(self.state)
-        for fault in (each for each in self.faults if each.device in self.chips):
+        faults = [each for each in self.faults if each.device in self.chips]
+        # A missing chip remembers a group that the driver no longer has, so others speak first.
+        for fault in sorted(faults, key=lambda each: bool(self.chips[each.device].cannot_reset)):
             devices = tuple(sorted({fault.device, *self.chips[fault.device].reset_group}))
             group = self.groups.setdefault(str(devices[0]), ResetGroup(str(devices[0]), devices))
             if fault.remedy is Remedy.RESET and fault.device not in not_to_reset:
@@ -96,6 +98,14 @@ class NodeView:
         """The past resets of every group, since a card may have moved to another slot."""
         for history in self.state.all(resets.RESET_RECORDED):
             yield from history.payload.charges
+
+    def why_no_reset(self, device: int) -> Deferral | None:
+        """Say why the node's agent cannot reset the chip at all, so that no job is moved to try."""
+        if device in self.chips and (why := self.chips[device].cannot_reset):
+            # Released readers drop a plan whose obstacle they do not know. To them as well, "held"
+            # means that the next step is a person's.
+            return Deferral("held", f"device {device} cannot be reset: {why}")
+        return None
 
     def why_unknown(self, device: int) -> Deferral | None:
         """Say why the chip's present health is not known, so that nothing may be done to it."""

@@ -18,6 +18,8 @@ from ftbus_agents.repair.reconcile import RepairPass
 
 bus, Level = catalog.bus, catalog.npu.Level
 
+_CARD_DROP = "40F84E00"
+
 Topic = Literal["chip", "stalled", "agent", "probe", "report"]
 _PAGES: dict[Topic, ConditionFamily] = {
     topic: ConditionFamily(REPAIR_PAGES.name(topic, "")) for topic in get_args(Topic)
@@ -75,6 +77,7 @@ def _is_certain(view: NodeView, reason: PageReason) -> bool:
 
 def _page_reasons(view: NodeView, patience_s: float) -> Iterator[PageReason]:
     yield from _broken_chips(view, patience_s)
+    yield from _chips_that_cannot_be_reset(view, patience_s)
     node, every_chip = shlex.quote(view.name), tuple(view.chips)
     for history in view.state.all(catalog.resets.RESET_RECORDED):
         if stall := history.payload.stall:
@@ -95,6 +98,21 @@ def _page_reasons(view: NodeView, patience_s: float) -> Iterator[PageReason]:
             reason = f"the report of {problem.summary} is incomplete, so no reset is tried"
             advice = f"check the node, and have {problem.event.user} close that condition"
             yield PageReason("report", devices, reason, advice, problem.event)
+
+
+def _chips_that_cannot_be_reset(view: NodeView, patience_s: float) -> Iterator[PageReason]:
+    for fault in (fault for group in view.groups.values() for fault in group.faults):
+        if not (why := view.chips[fault.device].cannot_reset):
+            continue
+        advice = "once it is idle, reset it on the host with npu-smi, or reboot the node"
+        if is_dropped := fault.report.code == _CARD_DROP:
+            release = f"ftbus node release {shlex.quote(view.name)}"
+            advice = f"check the card, and reboot the node; if it was removed on purpose: {release}"
+        # Milder faults often clear by themselves, and after a boot a chip may only be late.
+        may_pass = is_dropped or fault.report.level < Level.FREE_RESTART_NPU
+        due = fault.target.since + patience_s if may_pass else 0.0
+        reason = f"has code {fault.report.code}, and cannot be reset: {why}"
+        yield PageReason("stalled", (fault.device,), reason, advice, fault.event, due)
 
 
 def _broken_chips(view: NodeView, patience_s: float) -> Iterator[PageReason]:
