@@ -20,6 +20,7 @@ from ftbus.events.catalog.kind import BUS_SPACE, Note
 from ftbus.events.catalog.resets import RESET_CLOSED, RESET_ORDERED
 from ftbus.events.event import ConditionKey, Draft, Role
 from ftbus.events.raw import RawEvent, to_event
+from ftbus.health import is_inferred
 from ftbus.wire import events as wire
 from ftbus.wire.messages import AddKeysReply, LeaseReply, Receipt, Receipts
 
@@ -139,6 +140,9 @@ class StateMachine:
             self._check_condition(key, item, author)
         if event.job is None:
             return None
+        if event.owner and author.role is Role.AGENT and self._is_wrongly_inferred(event):
+            event.job, event.ranks = None, ()
+            return None
         owner = self.state.conditions.owner_of(event.job)
         if author.role not in UNTRUSTED:
             return event.owner or owner
@@ -147,6 +151,15 @@ class StateMachine:
                 raise NotPermitted(f"the job {event.job!r} belongs to another user")
             return author.user
         return owner
+
+    def _is_wrongly_inferred(self, event: RawEvent) -> bool:
+        """Whether an agent has read a job's name from a process that must not use that name.
+
+        Only the broker knows the jobs of all nodes. It also keeps the name of a guarded job out of
+        such an event, since an older wrapper would obey it. The fault itself is stored regardless.
+        """
+        allowed = self.state.conditions.may_infer(event.job or "", event.owner or "")
+        return not allowed and is_inferred(to_event(event))
 
     def _check_condition(self, key: ConditionKey, item: CheckedEvent, author: Principal) -> None:
         """Check that the author may change the condition, expects it rightly, and has quota."""

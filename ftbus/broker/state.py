@@ -178,6 +178,10 @@ class ConditionTable(Table[ConditionKey, StoredCondition]):
         claims = self._claims.get(job)
         return max(claims)[1] if claims else None
 
+    def may_infer(self, job: str, owner: str) -> bool:
+        """Whether no rank of the job is bound, and no scheduler has it for another user."""
+        return self._claims.get(job, {}).keys() <= {(True, owner)}
+
     def matching(self, wanted: Filter) -> list[StoredEvent]:
         """Return the events of the open conditions that match, in the order of the log."""
         keys: Iterable[ConditionKey] = self

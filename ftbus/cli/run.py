@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from ftbus.cli.options import CredentialsFile, Url, duration, option
+from ftbus.cli.text import escape_controls
 from ftbus.errors import InvalidInput
 from ftbus.workload import identity, launch
 
@@ -52,6 +53,10 @@ def run(
         bool,
         typer.Option("--observe", envvar=launch.OBSERVE, help="Report faults, but end nothing."),
     ] = False,
+    explain: Annotated[
+        bool,
+        typer.Option("--explain", help="Print the job, rank and chips, and why. Run nothing."),
+    ] = False,
     url: Url = None,
     credentials: CredentialsFile = None,
 ) -> None:
@@ -68,6 +73,11 @@ def run(
     launcher = launcher or identity.is_launcher(command)
     given = identity.Overrides(job, attempt, rank, tuple(device or ()), launcher)
     options = launch.Options(url, credentials, observe, hang_timeout)
+    if explain:
+        from ftbus.workload.explain import explain_binding
+
+        print(*map(escape_controls, explain_binding(given, options)), sep="\n")
+        return
     launched = launch.WrappedCommand(command, given, options, grace)
     # Imported only now, so that the reaper, which is a fork, does not carry them.
     import asyncio

@@ -8,7 +8,17 @@ scheduler, the repair controller and the console never read those payloads. They
 - `reader.py` turns events into problems. A new kind of event gets a function there.
 """
 
-from ftbus.health.problem import Impact, Problem, Remedy, Scope
+from ftbus.health.problem import INFERRED, Impact, Problem, Remedy, Scope, is_inferred
 from ftbus.health.reader import PROBLEM_KINDS, RESET_LEVELS, read_problem
 
-__all__ = ["PROBLEM_KINDS", "RESET_LEVELS", "Impact", "Problem", "Remedy", "Scope", "read_problem"]
+__all__ = [
+    "INFERRED",
+    "PROBLEM_KINDS",
+    "RESET_LEVELS",
+    "Impact",
+    "Problem",
+    "Remedy",
+    "Scope",
+    "is_inferred",
+    "read_problem",
+]

@@ -10,6 +10,17 @@ from ftbus.events.event import Event, OrderedNames
 # A dropped card, and an Ascend 950's dead UB port with the two codes that are derived from it.
 _NEVER_A_JOBS_FAULT = ("40F84E00", "81B18603", "20001002", "20000002")
 
+INFERRED = "inferred"  # the payload field that `is_inferred` reads
+
+
+def is_inferred(event: Event) -> bool:
+    """Whether the event's job was read from the environment of a process on the faulty chip.
+
+    Any user can put any name there, and two jobs can share one. So it is for people to read, and
+    no job may be ended, moved or blamed because of it.
+    """
+    return event.payload.get(INFERRED) is True
+
 
 class Scope(StrEnum):
     """The chips that a problem keeps from new work, if its impact is `hold` or worse."""
@@ -58,6 +69,11 @@ class Problem:
     # The whole report of a chip's fault. A reset or an isolation needs it, so a payload that
     # could only be read in part leads to neither.
     fault: Fault | None = None
+
+    @property
+    def job(self) -> str | None:
+        """The job to act on. It is None if the event names no job, or only an inferred one."""
+        return None if is_inferred(self.event) else self.event.job
 
     @property
     def chip(self) -> str:

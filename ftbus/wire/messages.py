@@ -453,11 +453,25 @@ class BindRequest(BaseRequest, tag="bind"):
     devices: DeviceIds | None = _NIL
     logic_ids: DeviceIds | None = _NIL
     observe: bool | None = _NIL
+    # An older rank sends neither of these, and its agent then looks in /proc.
+    explicit: bool | None = None  # its user has named `devices`, which are else only a hint
+    visible: DeviceIds | None = None  # the chips that it can open, which `logic_ids` count
 
 
 class BindReply(Struct):
     doubt: str | None = None  # a warning for the rank's user
     watched: bool = False  # the agent can see the rank's process, and so will see it end
+
+
+class ExplainRequest(BindRequest, tag="explain"):
+    """`ftbus run --explain` asks how it would be bound, and is not bound."""
+
+
+class ExplainReply(Struct):
+    devices: Sequence[int]
+    why: str
+    doubt: str | None = None  # as in `BindReply`
+    obstacle: str | None = None  # why the agent would not see which chips the command opens
 
 
 class ListenRequest(BindRequest, tag="listen"):

@@ -17,6 +17,7 @@ The guard is a thread inside the program:
 
 - `launch.py` prepares the command, and `wrapper.py` is the driver.
 - `reaper.py` is a process between the wrapper and the command, which leaves no process behind.
+- `explain.py` is `--explain`, which says how the command would be bound.
 
 Both use the rest:
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ftbus.errors import InvalidInput
 
 GIVEN = "--device"
+UNTIL_OPENED = "cannot tell the chip until it is opened"
 _OURS = "FTBUS_DEVICES"
 _MOUNTED, _CHOSEN = "ASCEND_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"
 # An id, a range, or a name: Ascend910-3, or a vNPU's Ascend910-2c-100-3, which ends with its chip.
@@ -61,7 +62,7 @@ def read_hint(
         listed = _listed_chips(variables, above)
         return listed if launcher else _own_chips(listed, variables, alone, local_rank)
     except InvalidInput as error:
-        return ChipHint(doubt=f"cannot tell the chip until it is opened: {error}")
+        return ChipHint(doubt=f"{UNTIL_OPENED}: {error}")
 
 
 def _chip_list(variables: Mapping[str, str], name: str) -> tuple[int, ...]:
@@ -127,7 +128,7 @@ def device_files(folder: Path) -> dict[Path, int]:
 
 
 def visible_devices() -> list[int] | None:
-    """Return the chips that this process may open, or None if it finds no device file.
+    """Return the chips that this process may open, or None if it cannot read /dev.
 
     The driver numbers exactly these from 0, in this order (uda_access.c in hicann/driver). `access`
     obeys a device cgroup as `open` does, and unlike `open` it claims no chip for a container.
@@ -136,4 +137,4 @@ def visible_devices() -> list[int] | None:
         files = device_files(Path("/dev"))
     except OSError:
         return None
-    return sorted({files[each] for each in files if os.access(each, os.W_OK)}) if files else None
+    return sorted({files[each] for each in files if os.access(each, os.W_OK)})

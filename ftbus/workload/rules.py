@@ -9,7 +9,7 @@ from ftbus.events.catalog.kind import MPI_SPACE, SCHEDULER_SPACE
 from ftbus.events.catalog.npu import Level
 from ftbus.events.catalog.scheduling import JOB_EVACUATE, JOB_RESCHEDULED
 from ftbus.events.event import Event, Role
-from ftbus.health import Impact, Problem, read_problem
+from ftbus.health import Impact, Problem, is_inferred, read_problem
 from ftbus.workload.identity import Identity
 
 # A rank's exit statuses.
@@ -76,7 +76,7 @@ def obeys(identity: Identity, event: Event, known_as: object, began: float) -> b
     `known_as` is the rank's own user and role, and `began` is its start, on the bus's clock.
     """
     trusted = event.role in _AUTHORITIES or (event.user, event.role) == known_as
-    if event.job != identity.job or not trusted:
+    if event.job != identity.job or not trusted or is_inferred(event):
         return False
     # A launcher's own counter cannot be compared with a scheduler's name for the attempt.
     comparable = identity.scheduled or event.space.lower() != SCHEDULER_SPACE

@@ -24,7 +24,7 @@ from ftbus.events.filters import quote
 from ftbus.health import PROBLEM_KINDS
 from ftbus.wire import messages
 from ftbus.wire.events import decode, moment
-from ftbus.workload import processes, rules
+from ftbus.workload import chips, processes, rules
 from ftbus.workload.identity import Identity
 from ftbus.workload.launch import Options
 
@@ -143,8 +143,7 @@ class RankSession:
             if self._binding:
                 await asyncio.wait([self._binding], timeout=_CONNECT_S)
                 return
-            tried_all = "no answer" not in self._connection.link.failures.values()
-            if self._connection.up or self._connection.failure or tried_all:
+            if is_settled(self._connection):
                 return
             await asyncio.sleep(_POLL_S)
 
@@ -177,8 +176,7 @@ class RankSession:
     async def _bind(self, first: bool) -> None:
         identity = self.identity
         kind = messages.ListenRequest if identity.inherited else messages.BindRequest
-        chips = identity.devices, identity.logic_ids
-        request = kind(identity.job, identity.attempt, identity.rank, *chips, self.options.observe)
+        request = bind_request(kind, identity, self.options)
         try:
             reply = (await self._connection.ask_node(request, None)).read(messages.BindReply)
         except Rejected as error:
@@ -301,6 +299,23 @@ class RankSession:
             await self._connection.ask_node(request, timeout)
         except BusError as error:
             self._warn_once(str(error))
+
+
+def is_settled(connection: Connection) -> bool:
+    """Whether a new connection is up, or every way to make it has failed."""
+    tried_all = "no answer" not in connection.link.failures.values()
+    return bool(connection.up or connection.failure or tried_all)
+
+
+def bind_request(
+    kind: type[messages.BindRequest], identity: Identity, options: Options
+) -> messages.BindRequest:
+    """Return a request of that kind, which tells the agent all that this process knows."""
+    request = kind(identity.job, identity.attempt, identity.rank, observe=options.observe)
+    request.devices, request.logic_ids = identity.devices, identity.logic_ids
+    request.explicit = chips.is_explicit(identity.chip_sources)
+    request.visible = chips.visible_devices()
+    return request
 
 
 def _lookback_s(identity: Identity) -> float:

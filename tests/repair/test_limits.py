@@ -190,6 +190,15 @@ def test_one_code_on_64_chips_of_a_job_three_times_isolates_none_and_trips_nothi
     assert len(world.log("DEVICE_ISOLATED")) == 1
 
 
+@pytest.mark.parametrize("inferred", [None, True])
+def test_a_job_is_not_blamed_by_a_name_that_was_only_inferred(inferred):
+    world = World()
+    for each in EVERY_CHIP:
+        report(world, job="buggy", device=each, level="RestartBusiness", inferred=inferred)
+    world.settle(1)
+    assert len(world.log("JOB_BLAMED")) == (not inferred)
+
+
 @pytest.mark.parametrize("level", ["RestartBusiness", "RestartNPU", "SeparateNPU"])
 def test_a_blamed_jobs_faults_that_cleared_with_no_reset_isolate_no_chip_later(level):
     world = World()

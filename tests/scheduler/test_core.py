@@ -92,6 +92,17 @@ def test_each_level_holds_and_moves_as_documented(level, held, moved):
     assert world.done == ["HoldNode", *["MoveJob"] * moved, "ReleaseNode"] * bool(held)
 
 
+@pytest.mark.parametrize("inferred", [None, True])
+def test_a_name_from_a_process_on_another_chip_moves_no_job(inferred):
+    world = Managed()
+    world.run()
+    fault = catalog.npu.Fault(device=5, code="AA", level="SeparateNPU", inferred=inferred)
+    draft = catalog.npu.NPU_FAULT.draft(fault, node="n1", job="train", condition="fault")
+    world.publish(draft, Role.AGENT)
+    world.settle(10)
+    assert world.done == ["HoldNode"] + ["MoveJob"] * (not inferred)
+
+
 @pytest.mark.parametrize("settings", [{"act": False}, {"only": "n2"}])
 def test_where_it_may_not_act_it_only_plans(settings):
     world = Managed(**settings)

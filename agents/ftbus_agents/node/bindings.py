@@ -1,11 +1,16 @@
-"""Knows which job is on which chip, from running ranks, rank tables and the scheduler together."""
+"""Knows which job is on which chip, from running ranks, rank tables and the scheduler together.
+
+A process that holds a chip and belongs to no running rank is kept apart from these. Its job's name
+is *inferred* from its own environment, so that name may appear in an event, and counts for no more.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ftbus.events.catalog.npu import Chip
 from ftbus.events.catalog.scheduling import CHIPS_ALLOCATED
 from ftbus_agents.node.busview import BusView
+from ftbus_agents.node.holders import HoldingProcess
 
 # Returns the node's chips as they are now known. There may be none before the driver has opened.
 ListChips = Callable[[], Sequence[Chip]]
@@ -29,6 +34,11 @@ class ChipBinding:
     rank: int | None = None
     owner: str | None = None
     pid: int | None = None  # a process that uses the chip, where one is known
+    holder: HoldingProcess | None = None  # if set, the statement ends with this process
+
+    def stands(self) -> bool:
+        """Whether it still holds. A process may have ended since the driver last listed it."""
+        return self.holder is None or self.holder.is_alive()
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +49,7 @@ class BoundAttempt:
     attempt: str | None
     ranks: tuple[int, ...]
     owner: str | None
+    inferred: bool = False
 
 
 @dataclass(eq=False)
@@ -48,6 +59,7 @@ class Bindings:
     list_chips: ListChips
     on_change: Callable[[], None]
     _by_origin: dict[Hashable, tuple[ChipBinding, ...]] = field(default_factory=dict, init=False)
+    _unbound: list[ChipBinding] = field(default_factory=list, init=False)  # by inferred names
 
     def __iter__(self) -> Iterator[ChipBinding]:
         return (binding for bindings in self._by_origin.values() for binding in bindings)
@@ -57,7 +69,19 @@ class Bindings:
         old = self._by_origin.pop(origin, ())
         if new := tuple(bindings):
             self._by_origin[origin] = new
-        if old or new:
+        if old != new:
+            self.on_change()
+
+    def set_unbound(self, held: Iterable[tuple[int, HoldingProcess]]) -> None:
+        """Replace the processes that hold chips and belong to no running rank."""
+        old, self._unbound = (
+            self._unbound,
+            [
+                ChipBinding(device, by.job or by.alias, rank=by.rank, owner=by.user, holder=by)
+                for device, by in held
+            ],
+        )
+        if old != self._unbound:
             self.on_change()
 
     def follow_allocations(self, bus: BusView) -> None:
@@ -75,22 +99,66 @@ class Bindings:
         """Return the attempts that are on these chips, or on their vNPUs."""
         chips = (chip for chip in self.list_chips() if chip.device in devices)
         ids = set(devices).union(*map(ids_of, chips))
-        attempts: dict[tuple[str, str | None], list[ChipBinding]] = {}
-        for binding in self:
-            if binding.device in ids:
-                attempts.setdefault((binding.job, binding.attempt), []).append(binding)
-        # A rank table knows ranks but no attempt: it speaks of whichever attempt is running.
-        for (job, attempt), bindings in list(attempts.items()):
-            if attempt is not None and not any(each.rank is not None for each in bindings):
-                bindings += attempts.get((job, None), ())
-        running = {job for job, attempt in attempts if attempt is not None}
+        bound = _attempts_of(each for each in self if each.device in ids and each.stands())
+        unbound = [each for each in self._unbound if each.device in ids and each.stands()]
+        return [_with_ranks_of(unbound, each) for each in bound] + self._infer(unbound, bound)
+
+    def _infer(self, unbound: list[ChipBinding], bound: list[BoundAttempt]) -> list[BoundAttempt]:
+        """Return the jobs of those unbound processes that the bound attempts do not account for."""
+        jobs: dict[tuple[str, str | None], list[ChipBinding]] = {}
+        processes = {each.holder.key for each in unbound if each.holder}
+        for each in unbound:
+            holder = each.holder
+            if holder is None or any(_belongs_to(each, attempt) for attempt in bound):
+                continue
+            if self._is_taken(each):
+                each = replace(each, job=holder.alias, rank=None)
+            # A process with no job's name is most likely a part of whatever else is named here.
+            has_parent_here = not processes.isdisjoint(holder.lineage[1:])
+            accounted = has_parent_here or any(at.owner in (None, each.owner) for at in bound)
+            if not (each.job == holder.alias and accounted):
+                jobs.setdefault((each.job, each.owner), []).append(each)
         return [
-            BoundAttempt(
-                job,
-                attempt,
-                tuple(sorted({each.rank for each in bindings if each.rank is not None})),
-                next((each.owner for each in bindings if each.owner), None),
-            )
-            for (job, attempt), bindings in attempts.items()
-            if attempt is not None or job not in running
+            BoundAttempt(job, None, _ranks_of(members), owner, inferred=True)
+            for (job, owner), members in jobs.items()
         ]
+
+    def _is_taken(self, unbound: ChipBinding) -> bool:
+        """Whether its job's name is a running rank's, or another user's, on this node.
+
+        The broker checks the same for all other nodes.
+        """
+        namesakes = (each for each in self if each.job == unbound.job)
+        return any(each.pid or each.owner not in (None, unbound.owner) for each in namesakes)
+
+
+def _attempts_of(bindings: Iterable[ChipBinding]) -> list[BoundAttempt]:
+    attempts: dict[tuple[str, str | None], list[ChipBinding]] = {}
+    for binding in bindings:
+        attempts.setdefault((binding.job, binding.attempt), []).append(binding)
+    # A rank table knows ranks but no attempt: it speaks of whichever attempt is running.
+    for (job, attempt), members in list(attempts.items()):
+        if attempt is not None and not _ranks_of(members):
+            members += attempts.get((job, None), ())
+    running = {job for job, attempt in attempts if attempt is not None}
+    return [
+        BoundAttempt(
+            job, attempt, _ranks_of(members), next((e.owner for e in members if e.owner), None)
+        )
+        for (job, attempt), members in attempts.items()
+        if attempt is not None or job not in running
+    ]
+
+
+def _ranks_of(bindings: Iterable[ChipBinding]) -> tuple[int, ...]:
+    return tuple(sorted({each.rank for each in bindings if each.rank is not None}))
+
+
+def _belongs_to(unbound: ChipBinding, attempt: BoundAttempt) -> bool:
+    return unbound.job == attempt.job and attempt.owner in (None, unbound.owner)
+
+
+def _with_ranks_of(unbound: list[ChipBinding], attempt: BoundAttempt) -> BoundAttempt:
+    """Add the ranks that the job's own processes name, where a scheduler has named only the job."""
+    ranks = attempt.ranks or _ranks_of(each for each in unbound if _belongs_to(each, attempt))
+    return replace(attempt, ranks=ranks)

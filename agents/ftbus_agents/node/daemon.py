@@ -21,6 +21,7 @@ from ftbus.locks import data_folder
 from ftbus_agents.node.bindings import Bindings
 from ftbus_agents.node.busview import BusView
 from ftbus_agents.node.conditions import OwnConditions
+from ftbus_agents.node.holders import ChipHolders
 from ftbus_agents.node.ranks.launcher import RankLauncher
 from ftbus_agents.node.ranks.logs import serve_logs
 from ftbus_agents.node.ranks.sessions import RankSessions
@@ -65,7 +66,10 @@ class NodeAgent:
         # Sources, and whom their findings hit.
         self.bindings = bindings = Bindings(list_chips, on_change=self._bindings_changed)
         self.reporter = reporter = FaultReporter(bindings, conditions, on_hit=self._job_hit)
-        self.chips = ChipSource(settings, spool, conditions, reporter, self._inventory_changed)
+        self.holders = holders = ChipHolders(node, spool, on_change=self._holders_changed)
+        self.chips = ChipSource(
+            settings, spool, conditions, reporter, holders, on_inventory=self._inventory_changed
+        )
         cleanup.push_async_callback(self.chips.close)
         self.chip_control = ChipControl(self.chips, bus, spool)
         self.sources = self.make_sources()
@@ -76,7 +80,9 @@ class NodeAgent:
         self.orders = OrderExecutor(self.make_remedies(), bus, spool)
 
         # Ranks, and other local programs.
-        self.ranks = RankSessions(settings, bus, spool, conditions, bindings, reporter, list_chips)
+        self.ranks = RankSessions(
+            settings, bus, spool, conditions, bindings, holders, reporter, list_chips
+        )
         self.relay = Relay(connection, spool, self.ranks.amend_post)
         self.socket = NodeSocket(settings, connection.now, self.ranks, self.relay)
         cleanup.callback(self.socket.close)
@@ -131,13 +137,16 @@ class NodeAgent:
     def _bindings_changed(self) -> None:
         """A job has come to a chip, or has left one."""
         self.reporter.bindings_changed()
-        self.chips.note_holders(self.bindings)
+
+    def _holders_changed(self) -> None:
+        """A process has opened a chip, or has let go of one."""
+        self.ranks.update_chips()
 
     def _inventory_changed(self) -> None:
         """The list of chips has changed, or which of them can be read."""
         self.conditions.reconcile_soon()
         self.tables.bind_all()
-        self.ranks.bind_chipless()
+        self.ranks.update_chips()
 
     def _spool_settled(self) -> None:
         """The broker has stored or refused some of the spool's events."""

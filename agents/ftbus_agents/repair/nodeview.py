@@ -130,13 +130,13 @@ def _chip_faults(state: NodeState) -> list[ChipFault]:
 
 
 def _merge(problems: list[Problem]) -> ChipFault:
-    first, latest = next((each for each in problems if each.event.job), problems[0]), problems[-1]
+    first, latest = next((each for each in problems if each.job), problems[0]), problems[-1]
     assert latest.fault is not None
     target = resets.Target(
         device=latest.fault.device,
         code=latest.code,
         die_id=latest.fault.die_id,
-        job=first.event.job if latest.job_can_cause else None,
+        job=first.job if latest.job_can_cause else None,
         since=min(each.since for each in problems),
     )
     return ChipFault(first.event, latest.remedy, latest.fault, target)

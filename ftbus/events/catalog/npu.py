@@ -97,6 +97,8 @@ class Fault(Payload):
     # reset controller sees all nodes, and decides whether the chip or the job is to blame.
     isolate: bool = False
     isolate_for_s: float | None = None  # None: until a person releases it
+    # True if the event's job and ranks come from the environment of a process that is not guarded.
+    inferred: bool | None = None
 
 
 class Recovery(Payload):

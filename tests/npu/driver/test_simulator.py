@@ -1,3 +1,4 @@
+import subprocess
 import time
 
 import pytest
@@ -90,17 +91,19 @@ def test_a_boot_passes_through_the_real_states(tmp_path, monkeypatch):
     assert states == [0, 3, 16]
 
 
-async def test_a_process_holds_a_chip_only_while_it_lives(config, watch, sleeper):
+async def test_a_process_holds_a_chip_only_while_it_lives(config, watch):
     watching = await watch(config)
-    watching.monitor.note_holder(sleeper.pid, [3])
-    (config.folder / "holders" / f"4-{sleeper.pid}-1").touch()  # an older process with that pid
-    assert await watching.holders(0) == (DeviceProcess(3, sleeper.pid, "sleep"),)
-    sleeper.kill()  # and not reaped: a zombie holds nothing
 
     async def is_idle():
         return not await watching.holders(0)
 
-    await until(is_idle)
+    with SimulatedHardware(config.folder).device_file(3).open() as chip:
+        sleeper = subprocess.Popen(["sleep", "600"], stdin=chip)
+    with sleeper:
+        holders = await watching.holders(0)
+        sleeper.kill()  # and not reaped: a zombie holds nothing
+        assert holders == (DeviceProcess(3, sleeper.pid, "sleep"),)
+        await until(is_idle)
 
 
 async def test_a_chip_can_be_swapped(config, watch):

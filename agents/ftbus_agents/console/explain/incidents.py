@@ -72,9 +72,9 @@ def faults_in(events: Iterable[Event]) -> list[Problem]:
 
 def stops_attempt(event: Event) -> bool:
     """Whether the event ends its job's attempt, or shows that the attempt has ended."""
-    problem = read_problem(event)
-    stops = problem.impact >= Impact.ABORT if problem else kind_of(event) in _STOPS
-    return stops and event.job is not None
+    if problem := read_problem(event):
+        return problem.impact >= Impact.ABORT and problem.job is not None
+    return kind_of(event) in _STOPS and event.job is not None
 
 
 def is_trouble(event: Event) -> bool:

@@ -6,7 +6,8 @@ into `node/bindings.py`, from which a fault learns whom it hits.
 A rank under `ftbus run` or a guard connects to the node socket:
 
 - `sessions.py` binds it, tells it of the faults that hit it, and reports its death.
-- `boundrank.py` is what the agent records of such a rank, and how it works out the rank's chips.
+- `boundrank.py` is what the agent records of such a rank.
+- `hints.py` works out its chips for the time before `node/holders.py` shows which it has opened.
 - `unkillable.py` pages when a rank leaves processes behind that SIGKILL does not remove.
 
 For the built-in scheduler, the agent also starts the ranks:

@@ -1,7 +1,7 @@
-"""What the agent records of a running rank, and how it works out which chips the rank uses."""
+"""What the agent records of a running rank."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from ftbus import Draft, InvalidInput
@@ -10,9 +10,12 @@ from ftbus.events.catalog.npu import Chip
 from ftbus.wire.frames import checked_name
 from ftbus.wire.messages import BindRequest
 from ftbus.workload import processes
-from ftbus_agents.node.bindings import Bindings, ChipBinding, ids_of
+from ftbus.workload.chips import UNTIL_OPENED
+from ftbus_agents.node.bindings import ChipBinding, ids_of
 from ftbus_agents.node.conditions import condition_name
+from ftbus_agents.node.holders import HoldingProcess
 from ftbus_agents.node.localclient import LocalClient
+from ftbus_agents.node.ranks.hints import ChipChoice
 
 P = TypeVar("P", bound=Payload)
 
@@ -30,6 +33,8 @@ class BoundRank:
     pid: int  # 0 if it is outside the agent's pid namespace
     started: int  # when that process started, which tells it from a later one with its pid
     observe: bool  # it only reports faults, and is never ended for one
+    explicit: bool = True  # its user has named its chips, so the driver's word does not change them
+    opened: bool = False  # it has held a chip, so from then on `devices` are those that it holds
 
     @property
     def condition(self) -> str:
@@ -42,10 +47,23 @@ class BoundRank:
     def process(self) -> processes.ProcessInfo | None:
         return processes.look_up(self.pid, self.started) if self.pid else None
 
-    def bindings(self) -> list[ChipBinding]:
-        return [
-            ChipBinding(device, self.job, self.attempt, self.rank, self.user, self.pid or None)
-            for device in self.devices
+    def is_same_as(self, other: "BoundRank") -> bool:
+        """Whether the two differ in nothing but their chips."""
+        return self == replace(
+            other, devices=self.devices, explicit=self.explicit, opened=self.opened
+        )
+
+    def bindings(self, held: Sequence[tuple[int, HoldingProcess]]) -> list[ChipBinding]:
+        """Return the rank's statements, given the chips that its processes hold.
+
+        A wrapped launcher is no rank, so there each chip takes the rank of the process on it.
+        """
+        base = ChipBinding(0, self.job, self.attempt, self.rank, self.user, self.pid or None)
+        stated = [] if self.opened else [replace(base, device=each) for each in self.devices]
+        return stated + [
+            replace(base, device=on, rank=by.rank if self.rank is None else self.rank, holder=by)
+            for on, by in held
+            if on in self.devices
         ]
 
     def draft(self, kind: Kind[P], payload: P, cause: str | None = None) -> Draft:
@@ -61,8 +79,8 @@ class BoundRank:
         )
 
 
-def read_rank(client: LocalClient, request: BindRequest, devices: tuple[int, ...]) -> BoundRank:
-    """Check a request to be bound, and return the rank that it describes."""
+def read_rank(client: LocalClient, request: BindRequest) -> BoundRank:
+    """Check a request to be bound, and return the rank that it describes, as yet with no chips."""
     job = checked_name(request.job, "a job's name")
     if request.rank is not None and request.rank >= 2**31:
         raise InvalidInput(f"there is no rank {request.rank}")
@@ -70,24 +88,19 @@ def read_rank(client: LocalClient, request: BindRequest, devices: tuple[int, ...
     process = processes.look_up(client.pid) if client.pid else None
     pid, started = (process.pid, process.started) if process else (0, 0)
     user, instance, observe = client.user, client.instance, bool(request.observe)
-    return BoundRank(user, instance, job, attempt, request.rank, devices, pid, started, observe)
+    return BoundRank(user, instance, job, attempt, request.rank, (), pid, started, observe)
 
 
-def devices_of(request: BindRequest, bindings: Bindings, chips: Sequence[Chip]) -> tuple[int, ...]:
-    """Return the chips that a rank names, else those assigned to it, else its logic ids' chips."""
-    # A rank table or a scheduler knows better than the program's own numbering.
-    assigned = [each for each in bindings if each.job == request.job and each.pid is None]
-    own = {each.device for each in assigned if each.rank is not None and each.rank == request.rank}
-    physical = {chip.logic_id: chip.device for chip in chips}
-    visible = [physical[each] for each in request.logic_ids or () if each in physical]
-    return tuple(dict.fromkeys(request.devices or sorted(own) or visible))
+def binding_warning(
+    choice: ChipChoice, obstacle: str | None, node: str, chips: Sequence[Chip]
+) -> str | None:
+    """Return what a rank should warn its user of, if its faults may be missed.
 
-
-def binding_warning(rank: BoundRank, node: str, chips: Sequence[Chip]) -> str | None:
-    """Return what the rank should warn its user of, if its faults may be missed."""
+    `obstacle` is why the agent will not see which chips the rank opens, if it will not.
+    """
     present = {each for chip in chips for each in ids_of(chip)}
-    if not rank.devices:
-        return "cannot tell the chip, so its faults will be missed (set FTBUS_DEVICES)"
-    if present and (absent := set(rank.devices) - present):
+    if obstacle and not choice.devices:
+        return f"cannot tell the chip, so its faults will be missed: {obstacle} (set FTBUS_DEVICES)"
+    if present and (absent := set(choice.devices) - present):
         return f"{node} has no device {min(absent)}"
-    return None
+    return choice.doubt and f"{UNTIL_OPENED}: {choice.doubt}"

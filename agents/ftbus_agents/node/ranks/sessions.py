@@ -3,6 +3,7 @@
 A rank's session has these steps:
 
 1. The rank asks to be *bound*. The agent works out its chips, and opens RANK_BOUND for it.
+   Once its processes open chips, that condition is kept up to date with the chips that they hold.
 2. While it runs, the agent sends it a `hit` for each fault on its job's chips, and for each
    failure of a peer on this node. The rank itself decides whether to end.
 3. It makes at most one *final report* (aborted, dead or checkpointed), and leaves. If its process
@@ -20,7 +21,7 @@ import os
 import signal
 import time
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 import msgspec
 
@@ -34,11 +35,14 @@ from ftbus.wire import messages
 from ftbus.wire.frames import checked_name
 from ftbus.wire.messages import BindReply, BindRequest, LeaveRequest, ListenRequest, ReportRequest
 from ftbus.workload import processes, rules
+from ftbus.workload.chips import UNTIL_OPENED
 from ftbus_agents.node.bindings import Bindings, ListChips
 from ftbus_agents.node.busview import BusView
 from ftbus_agents.node.conditions import OwnConditions, condition_name
+from ftbus_agents.node.holders import ChipHolders
 from ftbus_agents.node.localclient import LocalClient, RequestHandler
-from ftbus_agents.node.ranks.boundrank import BoundRank, binding_warning, devices_of, read_rank
+from ftbus_agents.node.ranks.boundrank import BoundRank, binding_warning, read_rank
+from ftbus_agents.node.ranks.hints import INSPECTION_S, choose_chips, inspect_older_rank
 from ftbus_agents.node.ranks.unkillable import UnkillableWatch
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.node.sources.reporter import FaultReporter
@@ -83,12 +87,14 @@ class RankSessions:
     spool: Spool
     conditions: OwnConditions
     bindings: Bindings
+    holders: ChipHolders
     reporter: FaultReporter
     list_chips: ListChips
 
     def __post_init__(self) -> None:
         self.handlers: dict[type[messages.Message], RequestHandler] = {
             BindRequest: self._bind,
+            messages.ExplainRequest: self._explain,
             ListenRequest: self._listen,
             ReportRequest: self._report,
             LeaveRequest: self._leave,
@@ -97,6 +103,7 @@ class RankSessions:
         self._unkillable = UnkillableWatch(self.spool, self.conditions, self.list_chips)
         self._sessions: dict[str, _SessionState] = {}  # by condition
         self._listeners: dict[LocalClient, str] = {}  # and their jobs
+        self._inspections: set[asyncio.Task[None]] = set()
         self._awake_at = time.monotonic()
         self._unsure_until = 0.0  # until then, a rank that ends unannounced may have ended well
 
@@ -106,8 +113,7 @@ class RankSessions:
             session = self._sessions[rank.condition] = _SessionState(rank)
             if rank.pid and rank.process() is None:
                 self._unbind(session, "it left while its agent was away")
-            else:
-                self.bindings.set(rank.condition, rank.bindings())
+        self.update_chips()
 
     async def run(self) -> None:
         try:
@@ -120,39 +126,99 @@ class RankSessions:
                         self._check_alive(session)
                     await asyncio.sleep(_POLL_S)
         finally:
+            for inspection in self._inspections:
+                inspection.cancel()
             for session in self._sessions.values():
                 self._stop_watching(session)
             self._sessions.clear()
 
     # A rank's requests.
 
-    def _bind(self, client: LocalClient, message: BindRequest) -> BindReply:
-        chips = self.list_chips()
-        rank = read_rank(client, message, devices_of(message, self.bindings, chips))
+    def _bind(self, client: LocalClient, message: BindRequest) -> BindReply | None:
+        rank = read_rank(client, message)
+        if message.explicit is not None:
+            return self._open_session(client, rank, message)
+        if not (rank.pid and (message.devices or message.logic_ids)):
+            taken_as_named = msgspec.structs.replace(message, explicit=bool(message.devices))
+            reply = self._open_session(client, rank, taken_as_named)
+            if not (reply.doubt or self._session_of(client).rank.devices):
+                reply.doubt = UNTIL_OPENED  # an older rank expects a warning if it has no chip
+            return reply
+        inspection = self._loop.create_task(self._bind_older(client, rank, message))
+        self._inspections.add(inspection)
+        inspection.add_done_callback(self._inspections.discard)
+        return None
+
+    async def _bind_older(self, client: LocalClient, rank: BoundRank, message: BindRequest) -> None:
+        """Bind a rank of an older release, whose request must first be completed from /proc."""
+        try:
+            async with asyncio.timeout(INSPECTION_S):
+                message = await asyncio.to_thread(inspect_older_rank, message, rank.pid)
+        except TimeoutError:
+            log.warning("cannot tell which chips process %d can open: /proc is slow", rank.pid)
+            message = msgspec.structs.replace(message, explicit=bool(message.devices))
+        if client.open:
+            request = messages.Envelope.wrap(message)
+            client.answer(request, lambda *_: self._open_session(client, rank, message))
+
+    def _open_session(
+        self, client: LocalClient, rank: BoundRank, request: BindRequest
+    ) -> BindReply:
         self._check_owner(rank.job, rank.user)
         session = self._sessions.get(rank.condition)
-        if session and session.rank != rank:
+        if session and not session.rank.is_same_as(rank):
             self._unbind(session, "it was bound afresh")
             session = None
         self._listeners[client] = rank.job
-        if session is None:
-            session = self._sessions[rank.condition] = _SessionState(rank)
-            payload = ranks.Binding(devices=rank.devices, pid=rank.pid or None)
-            self.conditions.publish(rank.draft(ranks.RANK_BOUND, payload), user=rank.user)
-            self.spool.remember(_NOTE + rank.condition, asdict(rank))
-            self.bindings.set(rank.condition, rank.bindings())
-        session.client, session.request = client, message
+        is_new = session is None
+        session = self._sessions[rank.condition] = session or _SessionState(rank)
+        session.client, session.request = client, request
+        self._update_rank(session, is_new=is_new)
+        self._update_unbound()
         self._watch(session)
         self._tell_open_faults(client, rank.job)
-        return BindReply(binding_warning(rank, self.bus.node, chips), bool(rank.pid))
+        return BindReply(self._explain(client, request).doubt, bool(rank.pid))
 
-    def bind_chipless(self) -> None:
-        """Bind again the ranks that have no chip, which may have come before the inventory."""
-        for session in list(self._sessions.values()):
-            client, request = session.client, session.request
-            if not session.rank.devices and client and client.open and request:
-                request.id = 0  # no request has this id, so the rank ignores the reply
-                client.answer(messages.Envelope.wrap(request), self._bind)
+    def _explain(self, client: LocalClient, request: BindRequest) -> messages.ExplainReply:
+        """Say how a rank would be bound before it opens a chip, and change nothing."""
+        rank, chips = read_rank(client, request), self.list_chips()
+        self._check_owner(rank.job, rank.user)
+        choice = choose_chips(request, self.bindings, chips)
+        obstacle = self.holders.obstacle if rank.pid else "the agent cannot see this process"
+        doubt = binding_warning(choice, obstacle, self.bus.node, chips)
+        return messages.ExplainReply(choice.devices, choice.why, doubt, obstacle)
+
+    def update_chips(self) -> None:
+        """Bring all bindings up to date with the node's chips, and the processes that hold them."""
+        for session in self._sessions.values():
+            self._update_rank(session)
+        self._update_unbound()
+
+    def _update_rank(self, session: _SessionState, *, is_new: bool = False) -> None:
+        """Give a rank the chips that its user named, else those that it holds, else its hint."""
+        old, request = session.rank, session.request
+        held = self.holders.below((old.pid, old.started))
+        explicit = bool(request.explicit) if request else old.explicit
+        opened, devices = not explicit and (old.opened or bool(held)), old.devices
+        if opened:
+            devices = tuple(sorted({device for device, _ in held}))
+        elif request:
+            devices = choose_chips(request, self.bindings, self.list_chips()).devices
+        rank = session.rank = replace(old, devices=devices, explicit=explicit, opened=opened)
+        if is_new or set(devices) != set(old.devices):
+            payload = ranks.Binding(devices=devices, pid=rank.pid or None)
+            self.conditions.publish(rank.draft(ranks.RANK_BOUND, payload), user=rank.user)
+        self.spool.remember(_NOTE + rank.condition, asdict(rank))
+        self.bindings.set(rank.condition, rank.bindings(held))
+
+    def _update_unbound(self) -> None:
+        """Tell the bindings which holders belong to no rank."""
+        bound = {(session.rank.pid, session.rank.started) for session in self._sessions.values()}
+        self.bindings.set_unbound(
+            (device, holder)
+            for device, holder in self.holders
+            if bound.isdisjoint(holder.lineage) and not holder.ending
+        )
 
     def _listen(self, client: LocalClient, message: ListenRequest) -> messages.ListenReply:
         """Send a job's hits to a guard too, whose wrapper holds the binding."""
@@ -218,7 +284,11 @@ class RankSessions:
         draft = rank.draft(ranks.RANK_LEFT, Note(reason=reason), session.final_report)
         self.conditions.publish(draft, user=rank.user)
         self.spool.remember(_NOTE + rank.condition, None)
+        if session.final_report:  # its processes are about to end, and are nobody's news
+            for _, holder in self.holders.below((rank.pid, rank.started)):
+                holder.ending = True
         self.bindings.set(rank.condition, ())
+        self._update_unbound()
 
     # What the other parts of the agent ask or tell.
 

@@ -17,15 +17,15 @@ from ftbus.errors import InvalidInput
 from ftbus.events.catalog import Note, npu
 from ftbus.events.event import Draft, Event, Role
 from ftbus.wire.events import moment
-from ftbus_agents.node.bindings import Bindings
 from ftbus_agents.node.conditions import OwnConditions
+from ftbus_agents.node.holders import ChipHolders
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.node.sources.reporter import FaultReporter, Finding
 from ftbus_agents.npu.driver.config import DriverConfig, RealChips
 from ftbus_agents.npu.driver.environment import HOW_TO_BE_PRIVILEGED, ProcessEnvironment
 from ftbus_agents.npu.driver.monitor import ChipMonitor
 from ftbus_agents.npu.health import HealthChanges, NodeHealth
-from ftbus_agents.npu.observations import Observation
+from ftbus_agents.npu.observations import Assertion, ChipAlarm, Observation, Reading
 from ftbus_agents.npu.policy import load_policy
 from ftbus_agents.npu.policy.codes import CARD_DROP, format_code
 
@@ -36,6 +36,7 @@ _PRIVILEGED_NOTE = "privileged"  # an agent has run on this folder without claim
 # The first inventory waits this long for a reading, so that a quick restart does not show as a
 # node that left service and came back.
 _FIRST_READING_S = 2.0
+_LISTING_S = 0.25  # how long a new alarm waits to learn who is on the chips at this moment
 
 
 @dataclass(eq=False)
@@ -49,6 +50,7 @@ class ChipSource:
     spool: Spool
     conditions: OwnConditions
     reporter: FaultReporter
+    holders: ChipHolders
     on_inventory: Callable[[], None]  # the list of chips has changed, or which of them can be read
 
     def __post_init__(self) -> None:
@@ -59,11 +61,13 @@ class ChipSource:
             self._observe,
             poll_s=settings.poll_s,
             call_timeout_s=settings.probe_timeout_s,
+            on_holders=self.holders.add_listed,
         )
         self._loop = asyncio.get_running_loop()
         # Observations wait here until the driver has opened, so a failed start publishes nothing.
         self._early: list[Observation] | None = []
-        self._holders: set[tuple[int, int]] = set()  # pids and devices that the simulator knows
+        self._alarms: list[ChipAlarm] = []  # those that wait for `_listing`
+        self._listing: asyncio.Task[None] | None = None
         self._starting = True  # no inventory has been published yet
         # An agent with an empty data folder learns from the bus which chips its node should have.
         # Its own inventory would replace that knowledge, so it waits until then.
@@ -111,15 +115,50 @@ class ChipSource:
             waiting.cancel()
 
     async def close(self) -> None:
+        if self._listing:
+            self._listing.cancel()
+        self._grade_alarms()
         await self.monitor.close()
         self._schedule_tick(None)
         self._save()
 
     def _observe(self, observation: Observation) -> None:
-        if self._early is None:
-            self.apply(self.health.observe(observation, time.time()))
-        else:
+        if self._early is not None:
             self._early.append(observation)
+        elif isinstance(observation, ChipAlarm) and (self._alarms or self._is_news(observation)):
+            # The last poll's holders may be seconds old, and the wrong ones would be ended.
+            self._alarms.append(observation)
+            self._listing = self._listing or self._loop.create_task(self._list_holders())
+        else:
+            self._grade_alarms()  # the order is kept, and a poll has just listed the holders
+            if isinstance(observation, Reading) and CARD_DROP not in observation.codes:
+                self.holders.confirm(observation.device)
+            self.apply(self.health.observe(observation, time.time()))
+
+    def _is_news(self, alarm: ChipAlarm) -> bool:
+        is_open = (alarm.device, format_code(alarm.code)) in self.health.faults
+        return alarm.assertion is not Assertion.RECOVER and not is_open
+
+    async def _list_holders(self) -> None:
+        try:
+            devices = [chip.device for chip in self.health.chips]
+            listing = await self.monitor.holders(devices, _LISTING_S)
+            if any(pids is not None for pids in listing.values()):
+                self.holders.add_listed(listing)
+        finally:
+            self._listing = None
+            self._grade_alarms()
+
+    def _grade_alarms(self) -> None:
+        alarms, self._alarms = self._alarms, []
+        dropping = {each.device for each in alarms if each.code == CARD_DROP}
+        for alarm in alarms:
+            if alarm.device not in dropping | self._dropped():
+                self.holders.confirm(alarm.device)
+            self.apply(self.health.observe(alarm, time.time()))
+
+    def _dropped(self) -> set[int]:
+        return {device for device, code in self.health.faults if code == format_code(CARD_DROP)}
 
     def apply(self, changes: HealthChanges) -> None:
         """Publish the changes that a method of `health` has returned."""
@@ -230,21 +269,13 @@ class ChipSource:
     def _note_booted(self) -> None:
         health = self.health
         if health.all_read:
-            dropped = {device for device, code in health.faults if code == format_code(CARD_DROP)}
             present = {chip.device for chip in health.chips}
-            self._booted |= present - dropped - health.probe_failures.keys()
+            self._booted |= present - self._dropped() - health.probe_failures.keys()
 
     def maybe_booting(self) -> set[int]:
         """Return the chips that have never answered, for as long as a boot could explain it."""
         in_time = time.monotonic() - self._boot_began < self.health.policy.boot_s
         return {chip.device for chip in self.health.chips} - self._booted if in_time else set()
-
-    def note_holders(self, bindings: Bindings) -> None:
-        """Tell simulated chips which processes use them. Real chips know."""
-        holders = {(each.pid, each.device) for each in bindings if each.pid}
-        for pid, device in holders - self._holders:
-            self.monitor.note_holder(pid, [device])
-        self._holders = holders
 
     def reload_policy(self) -> None:
         try:

@@ -3,8 +3,12 @@
 A source says only what is wrong, and with which chips. A finding has one condition for each job
 attempt on those chips, or a single one that names no job if the chips are idle:
 
-    fault/3/80E18005            no job is hit
-    fault/3/80E18005/llama/2    attempt 2 of the job llama is hit
+    fault/3/80E18005              no job is hit
+    fault/3/80E18005/llama/2      attempt 2 of the job llama is hit
+    fault/3/80E18005/llama//ann   a process of ann's is hit, and its environment says llama
+
+The last kind has `inferred` in its payload, and nothing in ftbus acts on its job's name. Apart
+from standing in for the first kind, it leaves the others exactly as they would be without it.
 
 The reporter keeps these up to date as jobs come and go. When a condition ends while its finding
 goes on under another, it is closed as *superseded*, so that nobody takes the fault for mended.
@@ -17,6 +21,7 @@ from typing import Protocol, TypeVar
 
 from ftbus.events.catalog import Kind, Note, Payload
 from ftbus.events.event import Draft, Event, Role
+from ftbus.health import INFERRED, is_inferred
 from ftbus_agents.fleet.names import FINDINGS
 from ftbus_agents.node.bindings import Bindings, BoundAttempt
 from ftbus_agents.node.conditions import OwnConditions, condition_name
@@ -54,6 +59,8 @@ class Finding:
 
     def is_reported_by(self, event: Event) -> bool:
         ours = event.role == Role.AGENT and event.name == self.draft.name
+        if is_inferred(event):  # the broker may have taken its job's name away
+            return ours and str(event.condition).rsplit("/", 3)[0] == self.condition()
         return ours and event.condition == self.condition(event.job, event.attempt)
 
 
@@ -73,7 +80,7 @@ class FaultReporter:
 
     bindings: Bindings
     conditions: OwnConditions
-    # Gets each event that names a job before it is on any disk, so that local ranks hear at once.
+    # Gets each event that hits a bound job before it is on any disk, so local ranks hear at once.
     on_hit: Callable[[Event], None]
     _open: dict[str, _OpenFinding] = field(default_factory=dict, init=False)
 
@@ -88,7 +95,7 @@ class FaultReporter:
         """End a finding, if it is open, and close each of its conditions with such an event."""
         if opened := self._open.pop(name, None):
             for event in opened.events.values():
-                self.conditions.publish(kind.closing(event, payload))
+                self.conditions.publish(_closing(kind, event, payload))
 
     def adopt(self, finding: Finding) -> None:
         """Take over a finding that a source's constructor recalls from before a restart."""
@@ -117,6 +124,7 @@ class FaultReporter:
             for hit in self.bindings.on(*opened.finding.devices)
             for event in opened.events.values()
             if job == hit.job == event.job and hit.attempt == event.attempt
+            if not (hit.inferred or is_inferred(event))
         ]
 
     def restate(self, lost: Event) -> bool:
@@ -131,7 +139,7 @@ class FaultReporter:
     def close_stray(self, event: Event) -> Draft | None:
         """Supersede a stray whose finding is open under other conditions."""
         opened = self._reported_by(event)
-        return opened.finding.superseded.closing(event, Note()) if opened else None
+        return _closing(opened.finding.superseded, event, Note()) if opened else None
 
     def _reported_by(self, event: Event) -> _OpenFinding | None:
         return next((o for o in self._open.values() if o.finding.is_reported_by(event)), None)
@@ -140,26 +148,48 @@ class FaultReporter:
         """Publish what has changed of a finding's conditions, or with `force` all of them."""
         finding, events = opened.finding, opened.events
         idle = replace(finding.draft, condition=finding.condition(), time=time)
-        drafts = [_naming(hit, finding, idle) for hit in self.bindings.on(*finding.devices)]
-        if not (drafts or force) and any(each.payload == idle.payload for each in events.values()):
-            # The condition of an attempt that has ended carries the fault on, until there is news.
-            opened.vacated |= events.keys() - {idle.condition}
-            return
+        hits = self.bindings.on(*finding.devices)
+        drafts = [_naming(hit, finding, idle) for hit in hits]
+        # The condition of an attempt that has ended carries the fault on, until there is news.
+        carried = set()
+        if not force and all(hit.inferred for hit in hits):
+            if not hits and any(_restates(each, idle) for each in events.values()):
+                opened.vacated |= events.keys() - {idle.condition}
+                return
+            bound = (each for each in events.values() if each.job and not is_inferred(each))
+            carried = {each.condition for each in bound if _restates(each, idle)}
         wanted = {draft.condition: draft for draft in drafts or [idle]}
         for condition, draft in wanted.items():
             if force or condition in opened.vacated or _differs(events.get(condition), draft):
                 event = events[condition] = self.conditions.publish(draft)
-                if event.job is not None:
+                if event.job is not None and not is_inferred(event):
                     self.on_hit(event)
-        for condition in events.keys() - wanted.keys():
-            self.conditions.publish(finding.superseded.closing(events.pop(condition), Note()))
-        opened.vacated.clear()
+        for condition in events.keys() - wanted.keys() - carried:
+            self.conditions.publish(_closing(finding.superseded, events.pop(condition), Note()))
+        opened.vacated = carried
 
 
 def _naming(hit: BoundAttempt, finding: Finding, draft: Draft) -> Draft:
     """Return the finding's event for one attempt that it hits."""
     named = replace(draft, job=hit.job, attempt=hit.attempt, ranks=hit.ranks, owner=hit.owner)
-    return replace(named, condition=finding.condition(hit.job, hit.attempt))
+    if not hit.inferred:
+        return replace(named, condition=finding.condition(hit.job, hit.attempt))
+    condition = condition_name(finding.condition(hit.job), hit.owner or "")
+    return _marked_inferred(replace(named, condition=condition))
+
+
+def _closing(kind: Kind[P], event: Event, payload: P) -> Draft:
+    draft = kind.closing(event, payload)
+    return _marked_inferred(draft) if is_inferred(event) else draft
+
+
+def _marked_inferred(draft: Draft) -> Draft:
+    return replace(draft, payload={**(draft.payload or {}), INFERRED: True})
+
+
+def _restates(event: Event, draft: Draft) -> bool:
+    """Whether the two say the same of the finding, whomever they name."""
+    return {name: each for name, each in event.payload.items() if name != INFERRED} == draft.payload
 
 
 def _differs(old: Event | None, new: Draft) -> bool:

@@ -38,7 +38,7 @@ class ChipMonitor:
     `observe` is called on the event loop, in the order in which things happened, and must neither
     block nor raise. Each poll gives a Reading or a Dropped for each chip. ChipsFound, ProbeFailed
     and DriverRestored come at the start and on a change. Devices are physical ids, and deadlines
-    are Unix times. `on_holders`, if given, gets the holders of every chip at the end of each poll.
+    are Unix times. `on_holders`, if given, gets the holders of every chip as each poll begins.
     """
 
     def __init__(
@@ -105,14 +105,14 @@ class ChipMonitor:
         if self._polls % _POLLS_BETWEEN_DESCRIPTIONS == 0:
             for record in session.table.records.values():
                 record.stale |= record.device not in session.reporter.resetting
+        if self._on_holders:  # first, so that a fault which this poll finds names the right job
+            self._on_holders(await self._list_holders(list(session.reporter.chips)))
         with suppress(DriverError):  # the session has reported it
             await self._read_chips()
         for step in (session.look_for_new_chips, session.restore_callbacks):
             with suppress(DriverError):
                 async with session.lock:
                     await step()
-        if self._on_holders:
-            self._on_holders(await self._list_holders(list(session.reporter.chips)))
 
     async def _read_chips(self) -> None:
         session = self._session
@@ -165,11 +165,6 @@ class ChipMonitor:
                 async with self._session.lock:
                     listed = await self._session.list_holders(devices)
         return {device: listed.get(device) for device in devices}
-
-    def note_holder(self, pid: int, devices: Iterable[int]) -> None:
-        """Tell simulated chips that a process uses them until it ends. A real driver knows that."""
-        if self._hardware:
-            self._hardware.note_holder(pid, devices)
 
     def inject(self, device: int, code: int, *, clear: bool = False) -> None:
         """Raise or clear a code. Raises InvalidInput for real chips, or a bad device or code."""

@@ -5,7 +5,6 @@ is the worker's view of them. The chips live in a folder, so they outlive any pr
 
     chips.json           holds every chip's state, and is replaced whole under `lock`
     davinciD             stands for /dev/davinciD: a process that has it open uses device D
-    holders/D-PID-START  says the same of a process that the agent knows, by its pid and start time
     listeners/PID        is a FIFO that carries fault callbacks to one subscribed process
 """
 
@@ -15,7 +14,7 @@ import hashlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,7 +23,6 @@ from typing import NamedTuple
 import msgspec
 
 from ftbus.errors import InvalidInput
-from ftbus.workload.processes import look_up
 from ftbus_agents.npu.driver.config import SimulatedChips
 from ftbus_agents.npu.driver.families import reset_group
 from ftbus_agents.npu.driver.interface import (
@@ -105,8 +103,7 @@ class SimulatedHardware:
         if model not in MODELS:
             raise InvalidInput(f"cannot simulate {model!r}: choose one of {', '.join(MODELS)}")
         try:
-            for part in ("holders", "listeners"):
-                (folder / part).mkdir(parents=True, exist_ok=True)
+            (folder / "listeners").mkdir(parents=True, exist_ok=True)
             chips = [ChipState()] * (MODELS[model].cards * MODELS[model].chips_per_card)
             with _locked(folder):
                 if not (folder / "chips.json").exists():
@@ -201,13 +198,6 @@ class SimulatedHardware:
                 chip.boot_began, chip.boot_ends = now, now + self.state.boot_s
                 chip.resets += 1
 
-    def note_holder(self, pid: int, devices: Iterable[int]) -> None:
-        """Record that the process uses these chips for as long as it lives."""
-        if process := look_up(pid):
-            for device in devices:
-                (self.folder / "holders" / f"{device}-{pid}-{process.started}").touch()
-        self._live_holders()  # removes dead holders, which pile up on a node that is never reset
-
     def device_file(self, device: int) -> Path:
         """Return the file that any program can open, to use the chip until it closes it or ends."""
         return _device_file(self.folder, device)
@@ -215,26 +205,15 @@ class SimulatedHardware:
     def holders(self, devices: list[int]) -> list[list[int]]:
         """Return the pids that use each chip. One that has dropped or is booting lists none."""
         self.refresh()
-        opened, noted = openers([*map(self.device_file, devices)]), self._live_holders()
+        opened = openers([*map(self.device_file, devices)])
 
         def pids_on(device: int) -> list[int]:
             chip = self.state.chips[device]
             if _HEARTBEAT_LOST in chip.faults or time.time() < chip.boot_ends:
                 return []
-            return sorted(opened[self.device_file(device)] | {p for d, p in noted if d == device})
+            return sorted(opened[self.device_file(device)])
 
         return [pids_on(device) for device in devices]
-
-    def _live_holders(self) -> list[tuple[int, int]]:
-        """Return the device and pid of each living holder, and remove the files of the dead."""
-        live = []
-        for path in (self.folder / "holders").iterdir():
-            device, pid, started = map(int, path.name.rsplit("-", 2))
-            if look_up(pid, started):
-                live.append((device, pid))
-            else:
-                path.unlink(missing_ok=True)
-        return live
 
     def listen(self) -> Iterator[FaultEvent]:
         """Subscribe this process, and return an endless iterator over the callbacks to come."""

@@ -58,7 +58,7 @@ class MoveReasons:
         self._nodes = {each.event.node for each in self._faults}
         self._nodes |= {each.event.node for each in self._lost}
         self._nodes |= {each.event.node for each in self._requests}
-        self._jobs = {each.event.job for each in self._faults}
+        self._jobs = {each.job for each in self._faults}
 
     def may_concern(self, job: ManagedJob) -> bool:
         """Rule out, cheaply, the jobs that are nowhere near any trouble."""
@@ -112,7 +112,7 @@ def _hits_attempt(problem: Problem, job: ManagedJob) -> bool:
     seats = job.seats.get(fault.node or "")
     if seats and job.state == "running" and any(seat.device == device for seat in seats):
         return True
-    if fault.job != job.name or (seats is None and job.seats):
+    if problem.job != job.name or (seats is None and job.seats):
         return False
     if fault.attempt is None:  # from a rank table, which speaks of whichever attempt is running
         return job.state == "running" and seats is not None
