@@ -7,7 +7,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -48,6 +49,7 @@ class GuardRuntime(RankDriver):
         super().__init__(identity, options, callbacks.on_checkpoint is not None)
         self.steps = StepCounter()
         self._callbacks = callbacks
+        self._progress_file = Path(os.environ[PROGRESS_FILE]) if self._above.same_rank else None
         self._pid = os.getpid()  # a forked child has no such thread, and is not the rank
         self._one_at_a_time = asyncio.Lock()
         self._opened: Future[asyncio.AbstractEventLoop] = Future()
@@ -78,21 +80,30 @@ class GuardRuntime(RankDriver):
         if os.getpid() == self._pid and not self._exited.done():
             asyncio.run_coroutine_threadsafe(send(), self._loop).result()
 
+    @contextlib.contextmanager
+    def suspend_hang_timer(self) -> Iterator[None]:
+        if os.getpid() != self._pid:
+            yield
+            return
+        with self.steps.untimed():
+            # Done from here, since the block may hold the interpreter's lock from its first line.
+            self._tell_wrapper(None)
+            yield
+
     def close(self, failure: str | None) -> None:
         """Say that the program has left the guarded block, cleanly or with this failure."""
         if os.getpid() == self._pid:
-            self.steps.holding = True  # so that the wait below is no hang
-            self._exited.set_result(
-                machine.ProgramExited(1 if failure else 0, failure or "finished")
-            )
-            self._thread.join()
+            exited = machine.ProgramExited(1 if failure else 0, failure or "finished")
+            with self.steps.untimed():
+                self._exited.set_result(exited)
+                self._thread.join()
 
     async def _run(self) -> None:
         """Bind, wait for the machine to end the rank, and then abort or leave the bus."""
         try:
             await self._open()
-            if self._above.same_rank:
-                self.session.spawn(self._pass_progress_on(Path(os.environ[PROGRESS_FILE])))
+            if self._progress_file:
+                self.session.spawn(self._pass_progress_on())
             await self.session.wait_bound()
         except BaseException as error:
             self._opened.set_exception(error)
@@ -121,21 +132,32 @@ class GuardRuntime(RankDriver):
         finally:
             _exit(ending.status, wrapped=self._above.same_rank)
 
-    async def _pass_progress_on(self, path: Path) -> None:
+    async def _pass_progress_on(self) -> None:
         """Copy the step count to the wrapper, which can see a hang that stops this thread too."""
-        told = 0
+        told: object = None
         try:
             while True:
                 await asyncio.sleep(_TOUCH_S)
-                if self.steps.count != told or self.steps.holding:
-                    told = self.steps.count
-                    with contextlib.suppress(OSError):
-                        path.write_text(str(told))
+                if (mark := self.step_mark()) != told:
+                    self._tell_wrapper(self.steps.count if mark else None)
+                    told = mark
         finally:
-            path.unlink(missing_ok=True)  # no more steps will come, and that is no hang
+            self._tell_wrapper(None)  # no more steps will come, and that is no hang
+
+    def _tell_wrapper(self, step: int | None) -> None:
+        """Write the step into the wrapper's progress file, or remove it to suspend its timer."""
+        with contextlib.suppress(OSError):
+            if self._progress_file and step is None:
+                self._progress_file.unlink()
+            elif self._progress_file:
+                self._progress_file.write_text(str(step))
 
     def step_mark(self) -> object:
-        return object() if self.steps.holding else self.steps.count or None
+        steps = self.steps
+        return (steps.count, steps.resumed_at) if steps.count and not steps.suspensions else None
+
+    def suspended_at(self) -> float:
+        return time.monotonic() if self.steps.suspensions else self.steps.resumed_at
 
     def pulse(self, idle_s: float | None) -> ranks.Pulse:
         return ranks.Pulse(idle_s=idle_s, step=self.steps.count)

@@ -44,6 +44,13 @@ class Job:
         """
         self._runtime.steps.progress()
 
+    def suspend_hang_timer(self) -> contextlib.AbstractContextManager[None]:
+        """Use in a `with` around what may outlast the hang time-out, such as a checkpoint.
+
+        No rank of the job is ended as hung meanwhile, so one rank may save while the others wait.
+        """
+        return self._runtime.suspend_hang_timer()
+
     def report(self, kind: ErrorKind, reason: str = "", *, peer: int | None = None) -> None:
         """Publish one of MVAPICH2's five errors, about a `peer` or else this rank.
 

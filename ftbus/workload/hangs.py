@@ -1,7 +1,8 @@
 """Hang detection. Each rank times its own steps, so a healthy job puts nothing on the bus.
 
 A rank that times out calls the roll, and every rank answers once. The caller that is first in the
-log reads the answers, and publishes RANKS_HUNG.
+log reads the answers, and publishes RANKS_HUNG. If a rank has suspended its timer, as for a long
+checkpoint, the others may only be waiting for it, so the caller publishes ROLL_DISMISSED instead.
 """
 
 import asyncio
@@ -32,6 +33,9 @@ class StepSource(Protocol):
     def step_mark(self) -> object:
         """Return a value that changes with each step, or None while no step is being timed."""
 
+    def suspended_at(self) -> float:
+        """Return the last moment at which the hang timer was suspended, by `time.monotonic`."""
+
     def pulse(self, idle_s: float | None) -> ranks.Pulse | None:
         """Return this rank's answer to a roll call, or None if another process gives it."""
 
@@ -51,6 +55,7 @@ class HangDetector:
         self._marked_at = time.monotonic()
         self._roll: Event | None = None  # the first call since the last step
         self._rolled_at = -math.inf
+        self._last_call_seq = 0
         self._verdict_heard = asyncio.Event()
         session.listeners.append(self._on_event)
 
@@ -65,7 +70,7 @@ class HangDetector:
     async def run(self, timeout_s: float, end: Callable[[Ending], None]) -> None:
         """Time the steps for ever, and call `end` for a hang on which no verdict comes."""
         limit_s = timeout_s + _STAGGER_S * math.log2(1 + (self._session.identity.rank or 0))
-        stalled: object = None  # the mark at the last time-out, so that each hang counts once
+        stalled = None  # when the step that last timed out began, so that each hang counts once
         poll_s = min(max(timeout_s / 100, _POLL_S), 1.0)
         while True:
             polled = time.monotonic()
@@ -73,10 +78,10 @@ class HangDetector:
             if (late_s := time.monotonic() - polled - poll_s) > min(timeout_s, _SUSPENDED_S):
                 # The whole job was suspended, this too, and that time is no part of the step.
                 self._marked_at = min(self._marked_at + late_s, time.monotonic())
-            if (idle_s := self._idle_s() or 0) > limit_s and stalled != self._mark:
-                stalled = self._mark
+            if (idle_s := self._idle_s() or 0) > limit_s and stalled != self._marked_at:
+                stalled = self._marked_at
                 # With no word from the bus, this rank's own clock is evidence enough.
-                if not await self._get_verdict(idle_s) and self._progress.step_mark() == stalled:
+                if not await self._get_verdict(idle_s) and (self._idle_s() or 0) >= idle_s:
                     end(Ending(PEER_FAILED, f"no progress for {idle_s:.1f} s"))
 
     async def _get_verdict(self, idle_s: float) -> bool:
@@ -93,7 +98,7 @@ class HangDetector:
     async def _call_roll(self, idle_s: float) -> None:
         """Publish ROLL_CALLED, and judge the answers if this call is the first in the log."""
         call = await self._session.publish(ranks.ROLL_CALLED, ranks.Pulse(idle_s=round(idle_s, 3)))
-        while not self._roll_is_open():
+        while call and self._last_call_seq < call.seq:
             await asyncio.sleep(_POLL_S)
         if call and self._roll and self._roll.id == call.id:
             await self._publish_verdict(call, idle_s)
@@ -101,12 +106,23 @@ class HangDetector:
     def _on_event(self, event: Event) -> None:
         if ranks.RANKS_HUNG.matches(event):
             self._verdict_heard.set()
-        if not ranks.ROLL_CALLED.matches(event) or self._roll_is_open():
-            return
-        if self._session.now() - event.stored.timestamp() < _VERDICT_S:
-            self._roll, self._rolled_at = event, time.monotonic()
-            if pulse := self._progress.pulse(self._idle_s()):
-                self._session.publish(ranks.ROLL_ANSWERED, pulse, cause=event.id)
+        elif ranks.ROLL_DISMISSED.matches(event):
+            self._marked_at, self._rolled_at = time.monotonic(), -math.inf
+            self._verdict_heard.set()
+        elif ranks.ROLL_CALLED.matches(event):
+            self._last_call_seq = event.seq
+            recent = self._session.now() - event.stored.timestamp() < _VERDICT_S
+            if recent and not self._roll_is_open():
+                self._roll, self._rolled_at = event, time.monotonic()
+                self._answer(event)
+
+    def _answer(self, call: Event) -> None:
+        if pulse := self._progress.pulse(self._idle_s()):
+            # A suspension that has just ended has still used up some of the caller's time.
+            waited_s = (ranks.ROLL_CALLED.read(call) or pulse).idle_s or 0
+            if self._progress.suspended_at() >= self._rolled_at - waited_s:
+                pulse = pulse.model_copy(update={"suspended": True})
+            self._session.publish(ranks.ROLL_ANSWERED, pulse, cause=call.id)
 
     async def _publish_verdict(self, call: Event, idle_s: float) -> None:
         answers = AnswerCollector(self._session)
@@ -119,6 +135,10 @@ class HangDetector:
         collecting.cancel()
         read = {rank: ranks.ROLL_ANSWERED.read(event) for rank, event in answers.by_rank.items()}
         pulses = {rank: pulse for rank, pulse in read.items() if pulse}
+        if suspended := sorted(rank for rank, pulse in pulses.items() if pulse.suspended):
+            about = suspended[:_RANKS_NAMED]
+            self._session.publish(ranks.ROLL_DISMISSED, Note(), cause=call.id, about=about)
+            return
         culprits, evidence = first_to_stop(pulses, answers.missing)
         if answers.missing:
             await self._peers.report_unreachable("a hang", call.id, sorted(answers.missing))

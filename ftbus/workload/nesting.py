@@ -78,6 +78,7 @@ class GuardServer:
 
     def __init__(self, on_end: Callable[[Ending, bool], None]) -> None:
         self.attached: set[ConnectedGuard] = set()
+        self.had_same_rank = False  # a guard of the wrapper's own rank has attached, at some time
         self._on_end = on_end
 
     async def serve(self, listener: socket.socket) -> None:
@@ -96,6 +97,7 @@ class GuardServer:
         match message:
             case GuardAttached(decides, same_rank):
                 guard.decides, guard.same_rank = decides, same_rank
+                self.had_same_rank |= same_rank
             case IncidentHandled(incident):
                 guard.handled.add(incident)
             case Ending():

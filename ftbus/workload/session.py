@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 _FOLLOWED = (
     *(*PROBLEM_KINDS, JOB_EVACUATE, JOB_RESCHEDULED, ranks.FTB_MPI_PROCS_COMM_ERROR),
-    *(ranks.ROLL_CALLED, ranks.STEP_AGREED, ranks.EVACUATION_ANSWERED),
+    *(ranks.ROLL_CALLED, ranks.ROLL_DISMISSED, ranks.STEP_AGREED, ranks.EVACUATION_ANSWERED),
 )
 _LATEST_START_S = 3600.0  # how long after its attempt's abort a rank may start, and still hear
 _CONNECT_S = 5.0

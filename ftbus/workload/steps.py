@@ -1,8 +1,10 @@
 """Counts a program's steps, and stops it at the one that the ranks agree on."""
 
+import contextlib
 import math
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 
 _HOLD_S = 10.0
 
@@ -16,7 +18,8 @@ class StepCounter:
 
     def __init__(self) -> None:
         self.count = 0
-        self.holding = False  # the guard keeps the program from its next step, so that is no hang
+        self.suspensions = 0  # of the hang timer, by the program or by the guard; they may nest
+        self.resumed_at = -math.inf  # when the last of them ended
         self._limit: float = math.inf
         self._action: Callable[[], None] | None = None
         self._changed = threading.Condition()
@@ -26,9 +29,20 @@ class StepCounter:
         if self.count >= self._limit:
             self._stop_at_limit()
 
-    def _stop_at_limit(self) -> None:
-        self.holding = True
+    @contextlib.contextmanager
+    def untimed(self) -> Iterator[None]:
+        """Suspend the hang timer for the length of a block, from any thread."""
+        with self._changed:
+            self.suspensions += 1
         try:
+            yield
+        finally:
+            with self._changed:
+                self.resumed_at = time.monotonic()
+                self.suspensions -= 1
+
+    def _stop_at_limit(self) -> None:
+        with self.untimed():
             with self._changed:
                 # With the bus away no agreement comes, and the job must run on.
                 self._changed.wait_for(lambda: self._action or self.count < self._limit, _HOLD_S)
@@ -37,8 +51,6 @@ class StepCounter:
                 action, self._action, self._limit = self._action, None, math.inf
             if action:
                 action()
-        finally:
-            self.holding = False
 
     def promise(self) -> int:
         """Return the earliest step that the program has not passed, and make it wait there."""

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import resource
 import shutil
 import signal
+import time
 from typing import NoReturn
 
 from ftbus.events.catalog import ranks
@@ -35,6 +37,8 @@ class Wrapper(RankDriver):
         self._checkpoint_signal = checkpoint_signal
         self._guards = GuardServer(self._on_guards_end)
         self._exited = False
+        self._last_touch = 0  # of the progress file
+        self._suspended_at = -math.inf
 
     async def run(self) -> NoReturn:
         """Run the command to its end, and exit this process with the rank's status."""
@@ -130,11 +134,20 @@ class Wrapper(RankDriver):
                 self._reaper.send(self._checkpoint_signal)
 
     def step_mark(self) -> object:
+        if self._exited:
+            return None
         # A checkpoint may take longer than a step.
-        if not self._exited and not (self._machine.asked and self._machine.order):
+        if not (self._machine.asked and self._machine.order):
             with contextlib.suppress(OSError):
-                return self._command.progress.stat().st_mtime_ns
+                self._last_touch = self._command.progress.stat().st_mtime_ns
+                return self._last_touch
+        # A guard answers for itself, and once it has left, its steps are over and not suspended.
+        if self._last_touch and not self._guards.had_same_rank:
+            self._suspended_at = time.monotonic()
         return None
+
+    def suspended_at(self) -> float:
+        return self._suspended_at
 
     def pulse(self, idle_s: float | None) -> ranks.Pulse | None:
         tree = filter(None, map(processes.look_up, processes.descendants(self._reaper.pid)))

@@ -147,6 +147,34 @@ async def test_a_hang_report_names_the_rank_that_stopped_first(rig, trouble, evi
     assert not await history(rig.bus, "name=FTB_MPI_PROCS_DEAD")
 
 
+@pytest.mark.parametrize("wrapper", [(), (*RUN, "--")], ids=["alone", "wrapped"])
+async def test_no_rank_is_hung_while_one_has_suspended_its_timer(rig, wrapper):
+    go, saved = rig.folder / "go", rig.folder / "saved"
+    script = f"""
+        def wait_for(path):
+            while not os.path.exists(path):
+                time.sleep(0.01)
+        with ftbus.guard() as job:
+            if job.rank == 0:
+                job.progress()
+                with job.suspend_hang_timer():
+                    with job.suspend_hang_timer():
+                        open("{go}", "w").close()
+                    wait_for("{saved}")
+            else:
+                wait_for("{go}")
+                job.progress()
+            time.sleep(600)"""
+    command = (*wrapper, *python(script))
+    job = [rig.rank(*command, rank=at, size=2, FTBUS_HANG_TIMEOUT="1") for at in range(2)]
+    dismissed = await rig.events("name=ROLL_DISMISSED", 2)
+    assert {each.ranks for each in dismissed} == {(0,)}
+    assert not await history(rig.bus, "name=RANKS_HUNG|FTB_MPI_PROCS_ABORTED")
+    saved.touch()
+    assert await statuses(*job) == [77, 77]
+    await rig.events("name=RANKS_HUNG")
+
+
 async def test_an_exception_is_a_crash_and_a_broker_serves_in_place_of_a_node_socket(rig):
     direct = {"FTBUS_URL": rig.cluster.url, "size": 2}
     peer = rig.rank(*python("with ftbus.guard(): time.sleep(600)"), **direct)

@@ -120,7 +120,7 @@ def test_a_program_waits_at_the_step_that_it_promised_and_acts_at_the_agreed_one
     assert counter.promise() == 1
     program = threading.Thread(target=lambda: [counter.progress() for _ in range(9)])
     program.start()
-    until_blocking(lambda: counter.holding)
+    until_blocking(lambda: counter.suspensions)
     assert counter.count == 1
     assert counter.schedule(4, lambda: acted.append(counter.count))
     program.join()

@@ -215,6 +215,22 @@ async def test_a_hang_report_names_the_stopped_rank(rig):
     assert not alive([stopped])
 
 
+async def test_peers_wait_for_a_rank_that_has_removed_its_progress_file(rig):
+    pause, resume = rig.folder / "pause", rig.folder / "resume"
+    step = 'touch "$FTBUS_PROGRESS_FILE"; sleep 0.05'
+    saver = f"""for _ in 1 2 3 4 5; do {step}; done; rm "$FTBUS_PROGRESS_FILE"; touch {pause}
+        until [ -e {resume} ]; do sleep 0.05; done; {step}; sleep 600"""
+    waiter = f"until [ -e {pause} ]; do sleep 0.05; done; {step}; sleep 600"
+    job = [
+        rig.rank(*shell(script, "--hang-timeout", "1"), rank=at, size=2)
+        for at, script in enumerate([saver, waiter])
+    ]
+    assert {each.ranks for each in await rig.events("name=ROLL_DISMISSED", 2)} == {(0,)}
+    resume.touch()
+    assert await statuses(*job) == [77, 77]
+    await rig.events("name=RANKS_HUNG")
+
+
 async def test_an_evacuation_signals_each_rank_and_none_exits_before_all_have_answered(rig):
     """Rank 0 is wrapped twice, as when a submitted command brings its own `ftbus run`."""
     slow = rig.folder / "saved"

@@ -26,6 +26,7 @@ class Pulse(Payload):
     idle_s: float | None = None  # None: it has made no step yet
     step: int | None = None
     stopped: bool = False  # by a signal or a debugger
+    suspended: bool = False  # its hang timer is, or was within the caller's time-out
 
 
 RANK_BOUND = Kind(
@@ -91,6 +92,10 @@ ROLL_CALLED = Kind(
 ROLL_ANSWERED = Kind(
     MPI_SPACE, "ROLL_ANSWERED", Severity.INFO, Pulse, ANYONE,
     "How far this rank is, in answer to `ROLL_CALLED`.",
+)  # fmt: skip
+ROLL_DISMISSED = Kind(
+    MPI_SPACE, "ROLL_DISMISSED", Severity.INFO, Note, ANYONE,
+    "There is no hang: these ranks have suspended their hang timers. All time their steps afresh.",
 )  # fmt: skip
 RANKS_HUNG = Kind(
     MPI_SPACE, "RANKS_HUNG", Severity.ERROR, Note, ANYONE,
