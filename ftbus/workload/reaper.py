@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from ftbus.prctl import adopt_orphans, die_with_parent
+from ftbus.linux import adopt_orphans, die_with_parent
 from ftbus.workload import processes
 
 # The wrapper sends single bytes: a signal to pass on, or _END. The reaper answers in lines:

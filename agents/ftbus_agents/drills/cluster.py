@@ -11,7 +11,7 @@ from pathlib import Path
 
 import ftbus
 from ftbus import catalog
-from ftbus.prctl import adopt_orphans, die_with_parent
+from ftbus.linux import adopt_orphans, die_with_parent
 from ftbus.wire.router import user_name
 from ftbus.workload.processes import end_orphans
 from ftbus_agents.fleet.state import Fleet

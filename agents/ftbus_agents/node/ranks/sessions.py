@@ -30,6 +30,7 @@ from ftbus.errors import InvalidInput, NotPermitted, Rejected
 from ftbus.events.catalog import Kind, Note, ranks
 from ftbus.events.catalog.kind import MPI_SPACE
 from ftbus.events.event import Draft, Event, Role
+from ftbus.linux import pidfd_open
 from ftbus.wire import events as wire
 from ftbus.wire import messages
 from ftbus.wire.frames import checked_name
@@ -391,7 +392,7 @@ class RankSessions:
         """Hear of the process's end at once, if the kernel has pidfds. `run` polls otherwise."""
         if session.pidfd is None and session.rank.pid:
             with contextlib.suppress(OSError):
-                session.pidfd = os.pidfd_open(session.rank.pid)
+                session.pidfd = pidfd_open(session.rank.pid)
                 self._loop.add_reader(session.pidfd, self._on_exit, session)
 
     def _stop_watching(self, session: _SessionState) -> None:

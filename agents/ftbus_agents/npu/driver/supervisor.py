@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
+from ftbus.linux import memfd_create
 from ftbus_agents.npu.driver import messages
 from ftbus_agents.npu.driver.config import DriverConfig
 from ftbus_agents.npu.driver.interface import ChipAddress, DriverError, FaultEvent
@@ -42,7 +43,7 @@ class WorkerProcess:
         self._reply: asyncio.Future[Any] | None = None
         self._buffer = bytearray()
         self._loop = asyncio.get_running_loop()
-        self._call_name_fd = os.memfd_create("dcmi-call")  # holds the current DCMI call
+        self._call_name_fd = memfd_create("dcmi-call")  # holds the current DCMI call
         self._socket, theirs = socket.socketpair()
         fds = (theirs.fileno(), self._call_name_fd)
         module = f"{__package__}.worker"

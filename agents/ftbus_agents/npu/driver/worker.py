@@ -17,7 +17,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import cast
 
 from ftbus.errors import BusError
-from ftbus.prctl import die_with_parent
+from ftbus.linux import die_with_parent
 from ftbus_agents.npu.driver import messages
 from ftbus_agents.npu.driver.config import DriverConfig, SimulatedChips
 from ftbus_agents.npu.driver.interface import Driver, DriverError, FaultEvent
