@@ -12,7 +12,7 @@ The subpackages are layers, listed here from the bottom. None imports from a lay
     cli, testing      the `ftbus` command; a private bus for tests
 
 The modules beside this file serve every layer: `errors` and `limits` say what is refused,
-`database` and `locks` keep a daemon's files, `textfile` and `hostlist` read what users write,
+`database`, `watermark` and `locks` keep a daemon's files, `textfile` and `hostlist` read input,
 `backoff` paces retries, `gauges` makes metrics, and `linux` has the system calls that `os` lacks.
 """
 

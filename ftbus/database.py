@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from zlib import crc32
@@ -31,10 +31,20 @@ class Format:
 
 
 def open_database(
-    path: Path, form: Format, verify: Callable[[sqlite3.Connection], object]
+    path: Path, form: Format, verify: Callable[[sqlite3.Connection], object], *, was_used: bool
 ) -> sqlite3.Connection:
-    """Open or create the file. One that is damaged or too new is refused, and left untouched."""
+    """Open or create the file. One that is damaged or too new is refused, and left untouched.
+
+    `was_used` says that the file is known to have held data, so that it may not be blank.
+    """
+    if path.exists() and Path(f"{path}-journal").exists():
+        # The power failed as a new or restored file was being switched to a write-ahead log. The
+        # file may be torn until SQLite has rolled that back, which takes a writable connection.
+        with suppress(sqlite3.Error), closing(sqlite3.connect(path)) as database:
+            database.execute("PRAGMA schema_version")
     exists = path.exists() and inspect_database(path, form, verify)
+    if was_used and path.exists() and not exists:
+        raise damaged(path, form, "it is empty, but has held data")
     try:
         if not exists:
             path.touch(0o600)
@@ -62,8 +72,12 @@ def inspect_database(
 
     `verify` makes the checks that are particular to this format, and raises Damaged.
     """
+    wal = Path(f"{path}-wal")
+    if wal.exists() and wal.stat().st_size and not path.stat().st_size:
+        # SQLite would take the file for a new one, and delete the log.
+        raise damaged(path, form, "it is empty, but its write-ahead log is not")
     # Without a write-ahead log to read, "immutable" spares SQLite from making one.
-    mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
+    mode = "mode=ro" if wal.exists() else "immutable=1"
     try:
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?{mode}", uri=True)) as database:
             (application_id,) = database.execute("PRAGMA application_id").fetchone()
@@ -81,8 +95,12 @@ def inspect_database(
     except (sqlite3.Error, Damaged, UnicodeDecodeError) as error:
         if getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_CANTOPEN:
             raise BusError(f"cannot open the {form.what} {path}: {error}") from None
-        raise BusError(f"the {form.what} {path} is damaged ({error}); {form.remedy}") from None
+        raise damaged(path, form, error) from None
     return True
+
+
+def damaged(path: Path, form: Format, how: object) -> BusError:
+    return BusError(f"the {form.what} {path} is damaged ({how}); {form.remedy}")
 
 
 def checksum(data: bytes, key: bytes = b"") -> int:

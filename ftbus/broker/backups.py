@@ -1,10 +1,12 @@
 """Makes checked copies of a store, for backups and for a cluster's snapshots."""
 
+import os
 import sqlite3
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
+from ftbus.broker.presence import NO_BROKER
 from ftbus.broker.state import Header, State
 from ftbus.broker.store import FORMAT, save_state, verify_all
 from ftbus.database import Damaged, inspect_database, transaction
@@ -20,6 +22,8 @@ def detach(state: State) -> None:
     """Make a copy's state forget which log and which cluster it came from."""
     state.header.log, state.header.position, state.header.checksum = "", 0, 0
     state.members.clear()
+    for node in [node for node, location in state.agents.items() if location.broker == NO_BROKER]:
+        del state.agents[node]  # a new log would expect these forgotten nodes again
 
 
 def copy_store(source: Path, target: Path, amend: Callable[[State], None]) -> Header:
@@ -44,6 +48,7 @@ def copy_store(source: Path, target: Path, amend: Callable[[State], None]) -> He
             with transaction(copy):
                 save_state(copy, state)
         partial.replace(target)
+        _sync_folder(target.parent)
     except Damaged as error:
         raise BusError(f"the store {source} is damaged ({error}); no backup was made") from None
     except (OSError, sqlite3.Error) as error:
@@ -52,3 +57,12 @@ def copy_store(source: Path, target: Path, amend: Callable[[State], None]) -> He
         if partial.exists():
             partial.unlink()
     return state.header
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make a new name in the folder survive a power loss."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

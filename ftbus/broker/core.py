@@ -199,6 +199,7 @@ class Broker:
         """
         appended, outcomes = self.replica.commit(entries)
         self.delivery.deliver(appended)
+        self.presence.stop_expecting_forgotten(appended)
         # A revoked client must be gone before the events are sent. But they must have been
         # offered to it first, or its durable cursor would be saved past them.
         if any(isinstance(entry.record, records.RevokeKeys) for entry in entries):

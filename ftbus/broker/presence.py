@@ -1,8 +1,16 @@
 """Detects agents that have fallen silent, which the state machine then reports as CLIENT_LOST."""
 
+from collections.abc import Iterable
+
 from ftbus.broker import records
+from ftbus.broker.machine import Appended
 from ftbus.broker.replica import Replica
 from ftbus.broker.state import AgentLocation
+from ftbus.events.catalog.bus import NODE_FORGOTTEN
+from ftbus.events.catalog.npu import NPU_INVENTORY
+
+# Where the log has the agent of a forgotten node, so that no broker reports it lost.
+NO_BROKER = "-"
 
 
 class Presence:
@@ -17,12 +25,26 @@ class Presence:
         self._timeout_s = timeout_s
         self._here = AgentLocation(replica.broker)
         self._last_heard: dict[str, float] = {}  # by node
+        self._instances: dict[str, str] = {}  # each agent's latest run
         self._proposing: set[str] = set()  # the nodes about which a record is not yet committed
 
     def heard(self, node: str, instance: str, now: float) -> None:
-        self._last_heard[node] = now
+        self._last_heard[node], self._instances[node] = now, instance
         if self.is_elsewhere(node):
             self._propose(records.AgentHeard(node, self._here.broker, instance))
+
+    def stop_expecting_forgotten(self, appended: Iterable[Appended]) -> None:
+        """Stop expecting the agent of each node whose inventory an operator has just closed.
+
+        An agent that is still running is heard again at its next ping. This is said with a record
+        that every release applies alike, since a cluster's brokers are upgraded one at a time.
+        """
+        for stored, previous in appended:
+            if previous and (event := stored.event).name == NODE_FORGOTTEN.name and event.node:
+                ours = self._replica.state.agents.get(event.node) == self._here
+                if ours and NPU_INVENTORY.matches(previous.event):
+                    instance = self._instances.pop(event.node, "")
+                    self._propose(records.AgentHeard(event.node, NO_BROKER, instance))
 
     def is_elsewhere(self, node: str) -> bool:
         """Whether the log has this agent at another broker or at none, with no record pending."""

@@ -24,6 +24,7 @@ from ftbus.broker.state import Retention
 from ftbus.broker.store import FILE_NAME, Store
 from ftbus.errors import BusError, InvalidInput
 from ftbus.locks import data_folder
+from ftbus.watermark import Watermark
 from ftbus.wire.addresses import checked_url, socket_path
 from ftbus.wire.router import Peer, Router, user_name
 
@@ -156,7 +157,8 @@ async def embedded_server(
 ) -> AsyncIterator[BrokerServer]:
     """Open a single broker, whose log is its own store. It listens on entry; await its `run`."""
     urls = [checked_url(url) for url in urls]
-    with data_folder(data), contextlib.closing(Store(data / FILE_NAME)) as store:
+    path = data / FILE_NAME
+    with data_folder(data), contextlib.closing(Store(path, mark := Watermark(path))) as store:
         replica = Replica(store, _EMBEDDED)
         if replica.state.header.position:
             raise InvalidInput(
@@ -170,5 +172,9 @@ async def embedded_server(
             server.broker.commit(replica.take_proposals(time.time()))
             if not replica.state.header.log:
                 raise BusError(f"cannot begin a log in {data}: the disk is full")
+            if mark.last and mark.last.identity != (new := replica.state.header.log):
+                log.warning(
+                    "%s is not the store that was here: beginning the new log %s", path, new
+                )
             server.listen(urls)
             yield server

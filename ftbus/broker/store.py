@@ -12,6 +12,7 @@ from ftbus.broker import history
 from ftbus.broker.state import Header, State, StoredCondition, StoredEvent
 from ftbus.database import Damaged, Format, check_pages, checksum, intact, open_database
 from ftbus.events.event import ConditionKey
+from ftbus.watermark import Progress, Watermark
 from ftbus.wire.events import read
 
 FILE_NAME = "store.db"
@@ -50,17 +51,30 @@ class Store:
 
     The state is one table of checksummed msgpack rows, which is read whole at the start. The events
     are in the tables of `history`.
+
+    A single broker's store is the only copy of its log, and so has a `watermark`. A cluster's
+    needs none, since a broker reads again from the stream whatever its store has lost.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, watermark: Watermark | None = None) -> None:
         thorough = path.exists() and path.stat().st_size <= _FULL_CHECK_BYTES
-        self._database = open_database(path, FORMAT, verify_all if thorough else _verify_ends)
+
+        def verify(database: sqlite3.Connection) -> None:
+            state = verify_all(database) if thorough else _verify_ends(database)
+            if watermark:
+                _check_nothing_is_lost(state.header, watermark)
+
+        self._watermark = watermark
+        was_used = bool(watermark and watermark.last)
+        self._database = open_database(path, FORMAT, verify, was_used=was_used)
         self._database.execute(f"PRAGMA wal_autocheckpoint={_LOG_PAGES}")
         header = _load_state(self._database, "header").header
         self.history = history.EventHistory(self._database, header)
 
     def close(self) -> None:
         self._database.close()
+        if self._watermark:
+            self._watermark.close()
 
     def load(self) -> State:
         return _load_state(self._database)
@@ -69,6 +83,8 @@ class Store:
         """Save the events and what changed in the state, in one synced transaction."""
         with self.history.committing(events, state.header.trimmed):
             save_state(self._database, state)
+        if self._watermark:
+            self._watermark.advance(_progress(state.header))
 
     def checkpoint(self) -> None:
         """Copy the write-ahead log into the file, between commits.
@@ -77,6 +93,8 @@ class Store:
         """
         with contextlib.suppress(sqlite3.Error):
             self._database.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        if self._watermark:
+            self._watermark.sync()
 
     def used_bytes(self) -> int:
         """Return the space in use. The file may be larger, since SQLite keeps freed pages."""
@@ -129,8 +147,29 @@ def _load_state(database: sqlite3.Connection, kinds: str = "*") -> State:
     return state
 
 
-def _verify_ends(database: sqlite3.Connection) -> None:
-    history.verify(database, _load_state(database).header, thorough=False)
+def _progress(header: Header) -> Progress:
+    # The clock also shows the commits that add no event, such as the revoking of a key.
+    return Progress(header.log, header.head, header.clock)
+
+
+def _check_nothing_is_lost(header: Header, watermark: Watermark) -> None:
+    if (last := watermark.last) is None:
+        return
+    found = _progress(header)
+    if not header.secret_key:  # it has lost even its first commit. A backup has a key, but no log
+        found = found._replace(identity=last.identity)
+    if watermark.is_ahead_of(found):
+        events = f"events {header.head + 1} to {last.number}"
+        raise Damaged(
+            f"it has lost {events if header.head < last.number else 'its last changes'}, "
+            "which the broker had acknowledged; `ftbus backup` can save what is left"
+        )
+
+
+def _verify_ends(database: sqlite3.Connection) -> State:
+    state = _load_state(database)
+    history.verify(database, state.header, thorough=False)
+    return state
 
 
 def verify_all(database: sqlite3.Connection) -> State:

@@ -14,6 +14,7 @@ import asyncio
 import itertools
 import json
 import logging
+import secrets
 import sqlite3
 import time
 from collections import Counter, defaultdict
@@ -22,12 +23,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ftbus.client.backlog import BACKLOG_EVENTS, Backlog
 from ftbus.client.connection import Connection
 from ftbus.client.outbox import Outbox, PendingEvent
-from ftbus.database import Format, check_pages, checksum, intact, open_database, transaction
+from ftbus.database import (
+    Damaged,
+    Format,
+    check_pages,
+    checksum,
+    intact,
+    open_database,
+    transaction,
+)
 from ftbus.errors import BusError, Rejected, rejection
 from ftbus.events.event import Draft, Event, Role, Severity
+from ftbus.watermark import Progress, Watermark
 from ftbus.wire import events as wire
 from ftbus.wire.messages import Receipts
 from ftbus.wire.payloads import check_size
@@ -48,10 +60,20 @@ FORMAT = Format(
     remedy="move it away to start afresh: the agent reads its chips again",
 )
 
+# The first release knows neither this table nor this note, and can still use a spool that has them.
+# It deletes a note before it rewrites it, so the trigger keeps it from leaving a stale checksum.
+_ADD_CHECKSUMS = (
+    "CREATE TABLE IF NOT EXISTS note_checksums (name TEXT PRIMARY KEY, crc INTEGER) WITHOUT ROWID",
+    """CREATE TRIGGER IF NOT EXISTS note_deleted AFTER DELETE ON notes
+       BEGIN DELETE FROM note_checksums WHERE name = old.name; END""",
+)
+_PROGRESS_NOTE = "commits"  # this file's random id, and how many commits it has had
+
 # Few enough that a new fault is never far behind the events already in flight.
 _IN_FLIGHT = 256
 _RETRY_FULL_S = 1.0
-_LOSS_NOTE = "dropped"  # pairs of a lane and its counts of dropped events, by severity
+_LOSS_NOTE = "dropped"
+_Losses = list[tuple[str | None, dict[str, int]]]  # each lane's dropped events, by severity
 
 Write = tuple[str, Sequence[object]]
 
@@ -70,15 +92,19 @@ class Spool:
     def __post_init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._ids = wire.event_ids()
-        self._database = open_database(self.path, FORMAT, _verify)
+        self._watermark = mark = Watermark(self.path)
+        self._database = open_database(
+            self.path, FORMAT, lambda database: _verify(database, mark), was_used=bool(mark.last)
+        )
         # The agent's own queue is under None. Each user has another, and can overflow only that.
         self._backlogs: dict[str | None, Backlog] = defaultdict(lambda: Backlog(self.capacity))
-        self._writes: list[Write] = []
+        self._writes: list[Write] = [(statement, ()) for statement in _ADD_CHECKSUMS]
         self._after_sync: list[Callable[[], None]] = []
         self._pump_due: asyncio.Handle | None = None
         self._disk_failing = False
         self._notes: dict[str, str] = dict(self._database.execute("SELECT name, value FROM notes"))
-        self._changed_notes: set[str] = set()
+        self._changed_notes = set(self._notes)  # written again, so that each has a checksum
+        self._progress = Progress(*self.recall(_PROGRESS_NOTE) or (secrets.token_hex(8), 0))
         self._outbox = self._recover()
         self._resending = bool(self._outbox)  # the outbox is still the last run's
         [(last_row,)] = self._database.execute("SELECT coalesce(max(id), 0) FROM events")
@@ -100,7 +126,7 @@ class Spool:
                 numbered.append(pending)
             else:
                 self._enqueue(user if handed_over else None, pending)
-        for lane, dropped in self.recall(_LOSS_NOTE) or ():
+        for lane, dropped in msgspec.convert(self.recall(_LOSS_NOTE) or [], _Losses):
             self._backlogs[lane].dropped += Counter(dropped)
         numbered.sort(key=lambda pending: pending.number)
         return Outbox(producer, numbered)
@@ -225,6 +251,9 @@ class Spool:
             self.remember(_LOSS_NOTE, losses or None)
         if not self._writes and not self._changed_notes:
             return True
+        progress = self._progress._replace(number=self._progress.number + 1)
+        self._notes[_PROGRESS_NOTE] = json.dumps(progress)
+        self._changed_notes.add(_PROGRESS_NOTE)
         try:
             with transaction(self._database):
                 for statement, values in self._writes:
@@ -233,6 +262,8 @@ class Spool:
                     self._database.execute("DELETE FROM notes WHERE name = ?", [name])
                     if text := self._notes.get(name):
                         self._database.execute("INSERT INTO notes VALUES (?, ?)", [name, text])
+                        row = name, checksum(text.encode(), name.encode())
+                        self._database.execute("INSERT INTO note_checksums VALUES (?, ?)", row)
         except BusError as error:
             if not self._disk_failing:
                 log.error("the spool is in memory only: %s", error)
@@ -241,6 +272,8 @@ class Spool:
             del self._writes[10 * self.capacity :]
             return False
         self._writes, self._changed_notes, self._disk_failing = [], set(), False
+        self._progress = progress
+        self._watermark.advance(progress)
         return True
 
     def _on_receipts(self, message: Receipts) -> None:
@@ -284,9 +317,24 @@ class Spool:
         if self._pump_due:
             self._pump_due.cancel()
         self._database.close()
+        self._watermark.close()
 
 
-def _verify(database: sqlite3.Connection) -> None:
+def _verify(database: sqlite3.Connection, watermark: Watermark) -> None:
     check_pages(database)
-    for crc, body in database.execute("SELECT crc, body FROM events"):
+    for severity, crc, body in database.execute("SELECT severity, crc, body FROM events"):
         intact(crc, body, "an event")
+        if severity not in set(Severity):
+            raise Damaged("an event has no severity")
+    notes = dict(database.execute("SELECT name, value FROM notes"))
+    if database.execute("SELECT 1 FROM sqlite_master WHERE name = 'note_checksums'").fetchone():
+        for name, crc in database.execute("SELECT name, crc FROM note_checksums"):
+            intact(crc, str(notes.get(name)).encode(), f"the note {name!r}", str(name).encode())
+    for name, text in notes.items():  # those that the first release wrote have no checksum
+        try:
+            json.loads(text)
+        except (TypeError, ValueError):
+            raise Damaged(f"the note {name!r} is not JSON") from None
+    saved = notes.get(_PROGRESS_NOTE)
+    if saved and watermark.is_ahead_of(Progress(*json.loads(saved))):
+        raise Damaged("it has lost its last changes")

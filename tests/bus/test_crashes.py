@@ -13,7 +13,10 @@ from contextlib import closing
 import pytest
 
 import ftbus
+from ftbus.broker.backups import back_up
+from ftbus.broker.server import embedded_server
 from ftbus.broker.store import Store
+from ftbus.watermark import Watermark
 from tests.support.cluster import first, history
 from tests.support.smalldisk import SmallDisk
 from tests.support.waiting import take, until
@@ -208,3 +211,71 @@ async def test_a_backup_of_a_live_store_restores_as_a_new_log(cluster):
             with pytest.raises(ftbus.EventsMissed, match="restored"):
                 await take(offline)
     assert Store(copy).load().header.head == 2
+
+
+def _zero_a_wal_page(data):
+    wal = data / "store.db-wal"
+    _overwrite(wal, wal.stat().st_size * 3 // 4, bytes(4096))
+
+
+LOSSES = {
+    "a page of the log zeroed": (_zero_a_wal_page, r"has lost events \d+ to 30"),
+    "the log deleted": (lambda data: (data / "store.db-wal").unlink(), "has held data|has lost"),
+    "the file emptied": (lambda data: (data / "store.db").write_bytes(b""), "log is not"),
+    "both emptied": (
+        lambda data: [(data / name).write_bytes(b"") for name in ("store.db", "store.db-wal")],
+        "has held data",
+    ),
+}
+
+
+async def killed_after_30_events(cluster):
+    """Return a copy of a running broker's files, which is what kill -9 would leave."""
+    data, copy = cluster.folder / "live", cluster.folder / "broker"
+    async with embedded_server(data, [cluster.url]) as server, asyncio.TaskGroup() as tasks:
+        server.broker.replica.store.checkpoint = lambda: None
+        serving = tasks.create_task(server.run())
+        async with cluster.connect() as bus:
+            for _ in range(30):
+                await bus.publish("a.b.c", "X")
+            shutil.copytree(data, copy, ignore=shutil.ignore_patterns("*-shm"))
+        serving.cancel()
+    return copy
+
+
+@pytest.mark.parametrize("kind", LOSSES)
+async def test_a_store_that_has_lost_acknowledged_events_is_refused(cluster, kind):
+    data, (damage, message) = await killed_after_30_events(cluster), LOSSES[kind]
+    damage(data)
+    before = {path: path.read_bytes() for path in data.glob("store.db*")}
+    with pytest.raises(ftbus.BusError, match=f"is damaged.*({message})"):
+        async with embedded_server(data, [cluster.url]):
+            pass
+    assert {path: path.read_bytes() for path in before} == before
+
+
+async def test_what_is_left_of_such_a_store_goes_on_as_a_new_log(cluster, caplog):
+    data = await killed_after_30_events(cluster)
+    _zero_a_wal_page(data)
+    old_log = Watermark(data / "store.db").last.identity
+    kept = back_up(data / "store.db", cluster.folder / "rest.db").head
+    for name in ("store.db-wal", "store.db-shm"):
+        (data / name).unlink(missing_ok=True)
+    shutil.copy(cluster.folder / "rest.db", data / "store.db")
+    async with embedded_server(data, [cluster.url]) as server:
+        header = server.broker.replica.state.header
+    assert 0 < kept == header.head < 30 and header.log != old_log
+    assert f"beginning the new log {header.log}" in caplog.text
+
+
+async def test_an_old_copy_of_the_store_is_refused_though_it_lacks_no_event(cluster):
+    data, old = cluster.folder / "broker", cluster.folder / "old.db"
+    async with embedded_server(data, [cluster.url]):
+        pass
+    shutil.copy(data / "store.db", old)
+    async with embedded_server(data, [cluster.url]):  # its start is a commit, as a revocation is
+        pass
+    shutil.copy(old, data / "store.db")
+    with pytest.raises(ftbus.BusError, match="has lost its last changes"):
+        async with embedded_server(data, [cluster.url]):
+            pass

@@ -1,3 +1,4 @@
+import asyncio
 import signal
 
 import msgpack
@@ -9,6 +10,7 @@ from ftbus.broker.replica import Replica
 from ftbus.broker.session import PeerIdentity
 from ftbus.broker.store import Store
 from tests.support.cluster import first
+from tests.support.waiting import until
 
 
 class Clocked:
@@ -85,3 +87,23 @@ async def test_a_stopped_agent_is_lost_and_comes_back(cluster):
         agent.send_signal(signal.SIGCONT)
         back = await first(bus, "name=CLIENT_BACK")
     assert (lost.node, lost.role, back.key, back.closes) == ("n1", "broker", lost.key, True)
+
+
+@pytest.mark.parametrize("stopped", [True, False], ids=["stopped", "still running"])
+async def test_a_forgotten_node_is_lost_only_if_its_agent_has_been_heard_since(cluster, stopped):
+    broker = cluster.broker("--client-timeout", "4s")
+    forgotten, witness = cluster.agent("n1"), cluster.agent("n2")
+    await cluster.ready("n1", "n2")
+    async with cluster.connect() as bus, bus.watch("node=n1") as n1:
+        if stopped:
+            forgotten.stop()
+        await asyncio.to_thread(cluster.run, "node", "forget", "n1")
+        if not stopped:
+            await cluster.ready("n1")
+            forgotten.stop()
+        broker.stop()
+        broker.start()
+        witness.stop()  # it falls silent last, so by its loss every other has been judged
+        await first(bus, "name=CLIENT_LOST,node=n2")
+        await until(lambda: n1.current)
+        assert ("CLIENT_LOST" in [each.name for each in n1.open.values()]) == (not stopped)

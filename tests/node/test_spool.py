@@ -144,3 +144,55 @@ async def test_a_newer_or_damaged_spool_is_refused_and_left_untouched(cluster, s
         async with spool_of(cluster):
             pass
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("text", [b"needle", b"haystack", b"[1234"])
+async def test_a_flipped_bit_in_a_note_is_refused(cluster, text):
+    async with spool_of(cluster) as spool:
+        spool.remember("haystack", [1234, "needle"])
+    path = cluster.folder / "spool.db"
+    data = bytearray(path.read_bytes())
+    data[data.index(text) + 2] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(ftbus.BusError, match=r"damaged \(the note"):
+        async with spool_of(cluster):
+            pass
+
+
+async def test_a_note_that_the_first_release_rewrote_is_not_taken_for_damage(cluster):
+    async with spool_of(cluster) as spool:
+        spool.remember("a", 1)
+    with contextlib.closing(sqlite3.connect(cluster.folder / "spool.db")) as database, database:
+        database.execute("DELETE FROM notes WHERE name = 'a'")
+        database.execute("INSERT INTO notes VALUES ('a', '2')")
+    async with spool_of(cluster) as spool:
+        assert spool.recall("a") == 2
+
+
+async def test_a_spool_that_has_lost_commits_is_refused_until_it_is_moved_away(cluster):
+    path = cluster.folder / "spool.db"
+    async with spool_of(cluster) as spool:
+        spool.remember("order", "new")
+    older = path.read_bytes()
+    async with spool_of(cluster) as spool:
+        spool.remember("order", "carried out")
+    path.write_bytes(older)
+    with pytest.raises(ftbus.BusError, match=r"has lost its last changes.*move it away"):
+        async with spool_of(cluster):
+            pass
+    path.unlink()
+    async with spool_of(cluster) as spool:
+        assert spool.recall("order") is None
+
+
+@pytest.mark.parametrize("note", ["health", "resets", "condition/x", "rank/x", "dropped"])
+async def test_a_note_of_the_wrong_form_is_an_error_and_no_traceback(cluster, note):
+    """A note from the first release has no checksum, so damage can leave it valid JSON."""
+    (cluster.folder / "n1").mkdir()
+    connection = Connection(cluster.url, None, "agent", "agent", "n1")
+    Spool(path := cluster.folder / "n1/spool.db", connection, "n1", id, id).close()
+    with contextlib.closing(sqlite3.connect(path)) as database, database:
+        database.execute("INSERT INTO notes VALUES (?, ?)", [note, '{"answered": 7, "bogus": 1}'])
+    with pytest.raises(ftbus.BusError, match=r"spool\.db is damaged|saved health is damaged"):
+        async with cluster.agent_here("n1"):
+            pass

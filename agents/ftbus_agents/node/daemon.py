@@ -11,9 +11,14 @@ import logging
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, Self
 
+import msgspec
+import pydantic
+
 from ftbus.cli.systemd import notify_started
 from ftbus.client.connection import Connection
+from ftbus.client.spool import FORMAT as SPOOL_FORMAT
 from ftbus.client.spool import Spool
+from ftbus.database import damaged
 from ftbus.errors import Rejected
 from ftbus.events.catalog.npu import Chip
 from ftbus.events.event import Draft, Event, Role
@@ -37,6 +42,8 @@ from ftbus_agents.node.sources.reporter import FaultReporter, FaultSource
 
 log = logging.getLogger(__name__)
 
+_SPOOL_FILE = "spool.db"
+
 
 class NodeAgent:
     """One node's agent. It owns the parts, which know it only by the callbacks that it gives."""
@@ -46,7 +53,15 @@ class NodeAgent:
     async def open(cls, settings: AgentSettings) -> AsyncIterator[Self]:
         """Build an agent that is ready to `run`, and close its files and its socket afterwards."""
         async with contextlib.AsyncExitStack() as cleanup:
-            yield cls(settings, cleanup)
+            try:
+                agent = cls(settings, cleanup)
+            except (
+                pydantic.ValidationError,
+                msgspec.ValidationError,
+            ):  # the parts read their notes
+                path, how = settings.data / _SPOOL_FILE, "a note has the wrong form"
+                raise damaged(path, SPOOL_FORMAT, how) from None
+            yield agent
 
     def __init__(self, settings: AgentSettings, cleanup: contextlib.AsyncExitStack) -> None:
         self.settings = settings
@@ -57,7 +72,7 @@ class NodeAgent:
         self.connection = connection
         self.bus = bus = BusView(connection, node)
         cleanup.enter_context(data_folder(settings.data))
-        path = settings.data / "spool.db"
+        path = settings.data / _SPOOL_FILE
         self.spool = spool = Spool(path, connection, node, self._spool_settled, self._spool_refused)
         cleanup.callback(spool.close)
         self.conditions = conditions = OwnConditions(spool, bus, self._restate, self._close_stray)
