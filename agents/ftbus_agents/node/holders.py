@@ -28,7 +28,7 @@ ProcessKey = tuple[int, int]  # a pid, and the start time that tells it from a l
 
 _NOTE = "holders"
 _NOT_LISTED = "the agent cannot list the processes on the chips"
-_NAMING_S = 0.25  # how long a fault waits for the environments of new holders
+_NAMING_S = 1.0  # the longest that a fault waits for the environments of new holders
 _LONGEST_ENVIRONMENT = 4 * 2**20
 
 

@@ -36,7 +36,9 @@ _PRIVILEGED_NOTE = "privileged"  # an agent has run on this folder without claim
 # The first inventory waits this long for a reading, so that a quick restart does not show as a
 # node that left service and came back.
 _FIRST_READING_S = 2.0
-_LISTING_S = 0.25  # how long a new alarm waits to learn who is on the chips at this moment
+# The longest that a new alarm waits to learn who is on the chips. Ending the right job late does
+# less harm than ending the wrong one at once.
+_LISTING_S = 2.0
 
 
 @dataclass(eq=False)
