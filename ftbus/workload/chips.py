@@ -17,8 +17,13 @@ GIVEN = "--device"
 UNTIL_OPENED = "cannot tell the chip until it is opened"
 _OURS = "FTBUS_DEVICES"
 _MOUNTED, _CHOSEN = "ASCEND_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"
-# An id, a range, or a name: Ascend910-3, or a vNPU's Ascend910-2c-100-3, which ends with its chip.
-_ITEM = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?|Ascend\w+(?:-[\w.]+-[0-9]+)?-([0-9]{1,4})")
+_ITEM = re.compile(
+    r"""(?P<first>[0-9]{1,4})(?:-(?P<last>[0-9]{1,4}))?           # 3, or 3-5
+    | (?:Ascend\w+|npu)-(?P<named>[0-9]{1,4})(?:-[0-9]+)?         # Ascend910-3, or its share -3-12
+    | Ascend\w+-[\w.]+-[0-9]+-(?P<sliced>[0-9]{1,4})              # the vNPU Ascend910-2c-100-3
+    """,
+    re.VERBOSE,
+)
 _MOST_CHIPS = 256  # a bind request holds no more
 _DEVICE_FILE = re.compile(r"davinci([0-9]{1,4})")
 _DRIVER_MAJOR = re.compile(r"^ *([0-9]+) devdrv-cdev$", re.MULTILINE)
@@ -69,10 +74,10 @@ def _chip_list(variables: Mapping[str, str], name: str) -> tuple[int, ...]:
     chips: dict[int, None] = {}
     for item in variables[name].split(",") if name in variables else ():
         match = _ITEM.fullmatch(item.strip())
-        if not match or (match[2] and int(match[2]) < int(match[1])):
+        if not match or (match["last"] and int(match["last"]) < int(match["first"])):
             raise InvalidInput(f"{name} is not a list of chips: {variables[name]!r}")
-        first = int(match[1] or match[3])
-        chips |= dict.fromkeys(range(first, int(match[2] or first) + 1))
+        first = int(match["first"] or match["named"] or match["sliced"])
+        chips |= dict.fromkeys(range(first, int(match["last"] or first) + 1))
         if len(chips) > _MOST_CHIPS:
             raise InvalidInput(f"{name} lists more than {_MOST_CHIPS} chips")
     return tuple(chips)

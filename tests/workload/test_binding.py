@@ -6,11 +6,14 @@ import pytest
 
 from ftbus.events.catalog.npu import Chip, VirtualChip
 from ftbus.wire.messages import BindRequest
+from ftbus.workload.identity import Overrides, identify
 from ftbus_agents.node.bindings import Bindings
 from ftbus_agents.node.ranks.hints import choose_chips
+from ftbus_agents.npu.driver.config import RealChips
 from tests.formats.released import Released
 from tests.support.cluster import FTBUS, history
 from tests.support.confinement import container, device_cgroup
+from tests.support.fake_dcmi import FakeDcmi
 from tests.support.netns import private_network
 from tests.support.waiting import until
 from tests.workload.rig import RUN, Rig, environment, rig_of, says, statuses
@@ -127,6 +130,13 @@ async def test_a_hint_at_a_chip_that_is_out_of_reach_binds_none(rig, variables, 
     await bound_to(rig, 4)
 
 
+@pytest.mark.parametrize(
+    ("text", "devices"), [("npu-3,npu-4", (3, 4)), ("Ascend910-3-12", (3,)), ("0-9999", ())]
+)
+def test_chips_are_read_as_the_device_plugin_names_them(text, devices):
+    assert identify({"ASCEND_VISIBLE_DEVICES": text}, Overrides(), "job").devices == devices
+
+
 def test_a_container_with_a_slice_of_a_chip_keeps_its_hint_at_that_chip():
     slices = [VirtualChip(id=148, resource="r", name="n")]
     chips = [
@@ -209,6 +219,27 @@ async def test_a_rank_is_told_when_the_agent_will_not_see_its_chips(cluster):
     done = cluster.run("run", "--", "true", env={"FTBUS_URL": cluster.node_url("n1")})
     assert done.returncode == 0
     assert "its faults will be missed: the agent cannot see this process" in done.stderr
+
+
+@pytest.mark.cc
+async def test_the_real_binding_gives_the_holders_and_a_failing_one_loses_no_fault(cluster):
+    query = "dcmi_get_device_resource_info"
+    with FakeDcmi(cluster.folder / "dcmi") as dcmi:
+        async with rig_of(cluster, "n1", chips=RealChips(dcmi.library)) as rig:
+            rank = start(rig, *RUN, "--", "sh", "-c", "echo $$ up; sleep 600", DEVICE_ID="2")
+            await bound_to(rig, 3)  # which has that logic id
+            await says(rank, "up")
+            dcmi.set_holders(6, int(rank.output.split()[0]))
+            await bound_to(rig, 6)
+
+            dcmi.fail(query, -8005)
+            await until(lambda: rig.nodes["n1"].holders.obstacle)
+            rows = await explained(rig, "--", "true")
+            assert "will be missed: the agent cannot list the processes" in rows["warning"]
+            dcmi.mend()
+            dcmi.hang(query)
+            dcmi.raise_fault(6, 0x80E18005)
+            assert await statuses(rank) == [75]
 
 
 @pytest.mark.torch
