@@ -1,6 +1,7 @@
 """Finds the processes that have given files open, which is how they hold simulated chips."""
 
 import fcntl
+import os
 import signal
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -14,17 +15,20 @@ def openers(paths: Collection[Path]) -> dict[Path, set[int]]:
     for pid, link in _descriptors() if wanted else ():
         with suppress(OSError):  # the descriptor has been closed meanwhile
             # The name is compared first, since looking at every file could hang on a dead mount.
-            path = wanted.get(link.readlink().name)
+            path = wanted.get(os.readlink(link).rpartition("/")[2])  # noqa: PTH115
             if path and path.samefile(link):
                 found[path].add(pid)
     return found
 
 
-def _descriptors() -> Iterator[tuple[int, Path]]:
-    """Yield the pid and the link in /proc of every open file that this process may look at."""
-    for folder in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            yield from ((int(folder.name), link) for link in (folder / "fd").iterdir())
+def _descriptors() -> Iterator[tuple[int, str]]:
+    """Yield the pid and the link in /proc of every open file that this process may look at.
+
+    The links are strings, since making a Path of each would double the cost of every poll.
+    """
+    for pid in [int(each.name) for each in os.scandir("/proc") if each.name.isdigit()]:
+        with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as links:
+            yield from ((pid, link.path) for link in links)
 
 
 def _may_be_open(path: Path) -> bool:
