@@ -141,6 +141,14 @@ def test_space_and_rights_are_graded():
     assert [results.grade_permissions("it", uid).result for uid in (1000, 0)] == ["warning", "ok"]
 
 
+def test_chips_that_the_agent_cannot_reset_are_a_warning():
+    world = World()
+    world.n1.cannot_reset = dict.fromkeys((2, 3), "it is a card")
+    world.n1.restart()
+    found = results.grade_permissions("it", 0, chips=world.n1.agent.health.chips)
+    assert (found.result, found.detail) == ("warning", "no reset of chip 2-3: it is a card")
+
+
 def test_a_chip_that_the_agent_cannot_read_is_a_failure():
     world = World()
     world.n1.unreadable.add(2)

@@ -98,3 +98,9 @@ def test_an_answered_order_is_not_new_to_the_record_nor_to_a_wiped_one(world):
     assert stored.next_order(RESET_KINDS, world.state()) is None
     world.operator([answer])
     assert OrderRecord().next_order(RESET_KINDS, world.state()) is None
+
+
+def test_a_released_controllers_order_for_a_chip_that_cannot_be_reset_is_refused(world):
+    why = {"cannot_reset": "the agent is not root"}
+    chips = [chip.model_copy(update=why) for chip in world.n1.agent.health.chips]
+    assert verdict(world, chips=chips) == "device 3 cannot be reset: the agent is not root"
