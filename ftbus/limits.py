@@ -25,3 +25,12 @@ CONDITIONS_PER_USER = 10_000
 CONDITION_BYTES_PER_USER = 16 * 2**20
 LEASES_PER_USER = 1024
 LOCAL_CLIENTS_PER_USER = 256
+# A little more, so that the client that is one too many can connect and be told so.
+LOCAL_CONNECTIONS_PER_USER = 320
+
+# Of its limit on open files, a daemon keeps this many from its clients, or half if that is less.
+RESERVED_FILES = 256
+# Bytes that may wait for all of one user's connections to a Unix socket to read them.
+UNSENT_BYTES_PER_USER = 128 * 2**20
+# Bytes that libzmq may hold of one TCP connection. Whole messages come to about half of it.
+TCP_UNREAD_BYTES = 32 * 2**20

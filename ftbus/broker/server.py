@@ -1,8 +1,8 @@
 """Drives a broker: its sockets, its clocks, and the group commit.
 
 One turn reads what has arrived, commits it with one sync, and sends what follows from it. The
-commit runs in the loop: nothing may be sent before it ends anyway, and ZeroMQ's own thread
-gathers the next batch meanwhile.
+commit runs in the loop: nothing may be sent before it ends anyway, and the next batch
+gathers in the sockets meanwhile.
 """
 
 import asyncio
@@ -26,7 +26,8 @@ from ftbus.errors import BusError, InvalidInput
 from ftbus.locks import data_folder
 from ftbus.watermark import Watermark
 from ftbus.wire.addresses import checked_url, socket_path
-from ftbus.wire.router import Peer, Router, user_name
+from ftbus.wire.peers import ConnectionTable, Peer, user_name
+from ftbus.wire.router import Router
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ class BrokerServer:
         self._insecure = insecure
         self._loop = asyncio.get_running_loop()
         self._wall_clock = time.time
-        self._router = Router(self.turn)
+        self._router = Router(self.turn, ConnectionTable())
         self._next_turn: asyncio.Handle | None = None
         self._next_tick = 0.0
         self._failure: asyncio.Future[None] = self._loop.create_future()
@@ -60,9 +61,8 @@ class BrokerServer:
         return bool(self.urls) and not self._failure.done()
 
     def listen(self, urls: Sequence[str]) -> None:
-        """Bind the addresses. Unix sockets come first, so that only TCP demands CURVE."""
-        bound = {url: self._router.bind(url) for url in urls if socket_path(url)}
-        if remote := [url for url in urls if url not in bound]:
+        """Bind the addresses. Only TCP demands CURVE."""
+        if remote := [url for url in urls if not socket_path(url)]:
             replica = self.broker.replica
             if self._insecure:
                 log.warning("--insecure: whoever reaches %s has every right", ", ".join(remote))
@@ -70,7 +70,7 @@ class BrokerServer:
                 self._router.require_keys(
                     replica.state.header.secret_key, lambda key: bool(replica.state.valid_key(key))
                 )
-            bound |= {url: self._router.bind(url) for url in remote}
+        bound = {url: self._router.bind(url) for url in dict.fromkeys(urls)}
         self.urls = [bound[url] for url in urls]
 
     def _identify(self, peer: Hashable) -> PeerIdentity:
@@ -84,7 +84,7 @@ class BrokerServer:
         """Serve until cancelled, or until the store fails."""
         while not self._failure.done():
             self.turn()
-            self._router.reader.recheck()
+            self._router.recheck()
             await asyncio.wait([self._failure], timeout=self.broker.tick_s)
         self._failure.result()
 
@@ -95,7 +95,7 @@ class BrokerServer:
                 self._read_commit_send()
         except Exception as error:
             # The state in memory may be ahead of the disk now, so nothing more may be said.
-            self._router.reader.close()
+            self._router.close()
             self._failure.set_exception(error)
 
     def _read_commit_send(self) -> None:
@@ -133,7 +133,7 @@ class BrokerServer:
     def _run_scheduled_turn(self) -> None:
         self._next_turn = None
         self.turn()
-        self._router.reader.recheck()
+        self._router.recheck()
 
     def close(self) -> None:
         self._failure.cancel()

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 _REQUEST_TIMEOUT_S = 10.0
 _MAX_REQUEST_BYTES = 16 * 1024
 _MAX_CONNECTIONS = 32
+_ACCEPTS_PER_TURN = 8
+_BACKLOG = 4096
 # The classic format, which every scraper reads.
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -44,9 +46,16 @@ class MetricsServer:
 
     async def listen(self, address: ListenAddress) -> asyncio.Server:
         try:
-            server = await asyncio.start_server(self._serve, *address, limit=_MAX_REQUEST_BYTES)
+            server = await asyncio.start_server(
+                self._serve, *address, limit=_MAX_REQUEST_BYTES, backlog=_ACCEPTS_PER_TURN
+            )
         except (OSError, UnicodeError) as error:
             raise BusError(f"cannot serve --metrics on {address}: {error}") from None
+        # asyncio accepts a whole backlog at each turn, several turns before `_serve` can drop any.
+        # So it is told of a short one, and a flood waits in the kernel, where it takes no files.
+        for listening in server.sockets:
+            with listening.dup() as duplicate:
+                duplicate.listen(_BACKLOG)
         bound = ListenAddress(*server.sockets[0].getsockname()[:2])
         log.info("metrics at http://%s/metrics", bound)
         return server

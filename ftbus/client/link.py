@@ -16,7 +16,7 @@ from ftbus.wire.addresses import socket_path
 from ftbus.wire.credentials import Credentials
 from ftbus.wire.frames import pack_frames, unpack_frame
 from ftbus.wire.messages import Envelope, Message
-from ftbus.wire.transport import CloseReason, Transport
+from ftbus.wire.transport import TOO_MANY, CloseReason, Transport
 
 log = logging.getLogger(__name__)
 
@@ -135,6 +135,8 @@ class Link:
             self.end(NotPermitted(f"{self.url} does not know the key {name!r}, or it was revoked"))
         elif how is CloseReason.NOT_LISTENING:
             self.end(_NOT_LISTENING)
+        elif how is CloseReason.NO_ROOM:
+            self.end(f"it has {TOO_MANY}")
         elif self._ping_s or socket_path(self.url):
             self.end("the connection closed")
         else:

@@ -35,6 +35,12 @@ def socket_path(url: str) -> Path | None:
     return Path(url.removeprefix("ipc://")) if url.startswith("ipc://") else None
 
 
+def unix_address(path: Path) -> str:
+    """Return what to bind or connect to. ZeroMQ writes an abstract address with an @."""
+    name = str(path)
+    return "\0" + name[1:] if name.startswith("@") else name
+
+
 def checked_url(url: str) -> str:
     if url.startswith("ipc://") and len(url) > len("ipc://") and url.isprintable():
         if len(os.fsencode(url.removeprefix("ipc://"))) > _LONGEST_SOCKET_PATH:

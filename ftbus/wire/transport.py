@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import Protocol
 
 LINGER_S = 0.2  # how long closing may wait for unsent frames
+TOO_MANY = "too many connections"  # how a daemon's reason for `NO_ROOM` begins
 
 
 class CloseReason(Enum):
@@ -12,6 +13,7 @@ class CloseReason(Enum):
 
     NOT_LISTENING = auto()
     KEY_REFUSED = auto()
+    NO_ROOM = auto()
     CLOSED = auto()
 
 

@@ -183,7 +183,7 @@ async def test_a_flood_waits_outside_the_broker_and_fits_a_small_max_payload(clu
                 batch = {"producer": "p", "n": number, "floor": 1, "events": events}
                 await client.send({"t": "publish", **batch})
             router, batcher = server._term._router, server._term._batcher
-            await until(lambda: router._socket.poll(0) and not router.reader.readable())
+            await until(lambda: router._unix.line and not router.gate())
             assert 0 < batcher.waiting_bytes < 2 * 2**20
             nats.process.send_signal(signal.SIGCONT)
             receipts = []

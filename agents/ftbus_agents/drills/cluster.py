@@ -12,7 +12,7 @@ from pathlib import Path
 import ftbus
 from ftbus import catalog
 from ftbus.linux import adopt_orphans, die_with_parent
-from ftbus.wire.router import user_name
+from ftbus.wire.peers import user_name
 from ftbus.workload.processes import end_orphans
 from ftbus_agents.fleet.state import Fleet
 

@@ -18,7 +18,7 @@ import msgspec
 
 from ftbus.client.spool import Spool
 from ftbus.errors import InvalidInput
-from ftbus.wire.router import user_name
+from ftbus.wire.peers import user_name
 from ftbus.workload import processes
 from ftbus.workload.identity import WRAPPED, Overrides, identify
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 from ftbus.errors import Rejected
 from ftbus.wire import messages
 from ftbus.wire.messages import Envelope, Message
-from ftbus.wire.router import Peer
+from ftbus.wire.peers import Peer
 
 # Takes a request of its type, and may raise Rejected. It returns the body of the reply, or None
 # if it sends the reply itself.

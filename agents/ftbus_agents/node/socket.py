@@ -16,7 +16,8 @@ from ftbus.wire import messages
 from ftbus.wire.addresses import checked_url
 from ftbus.wire.frames import checked_name, unpack_frame
 from ftbus.wire.messages import Envelope, Hello, Message
-from ftbus.wire.router import Peer, Router, user_name
+from ftbus.wire.peers import ConnectionTable, Peer, user_name
+from ftbus.wire.router import Router
 from ftbus_agents.node.localclient import LocalClient
 from ftbus_agents.node.ranks.sessions import RankSessions
 from ftbus_agents.node.relay import Relay
@@ -44,7 +45,9 @@ class NodeSocket:
         self.clients: dict[Peer, LocalClient] = {}
         self._channels = itertools.count(1)
         self._outgoing: dict[Peer, list[Message | Envelope]] = {}
-        self._router = Router(self._read)
+        # A client that binds a rank costs a pidfd as well as its socket.
+        table = ConnectionTable(limits.LOCAL_CONNECTIONS_PER_USER, files_each=2)
+        self._router = Router(self._read, table)
         self._closed = False
 
     def listen(self) -> None:
@@ -62,7 +65,6 @@ class NodeSocket:
         for peer, queued in outgoing.items():
             if not self._router.send(peer, queued):
                 self._forget(peer)
-        self._router.reader.recheck()
 
     def _expel(self, peer: Peer, why: Rejected) -> None:
         self._queue(peer, messages.SessionRefused.of(why))
@@ -111,8 +113,7 @@ class NodeSocket:
             self.relay.enqueue(client, message)
 
     def _greet(self, peer: Peer, hello: Hello) -> None:
-        if peer.uid is None:
-            raise NotPermitted("the agent cannot tell which user is calling")
+        assert peer.uid is not None
         if hello.role is not None:
             raise NotPermitted(
                 f"{self.url} is a node socket, which grants no role; use a broker's URL"

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 HEARTBEAT_S = 1.0
 _ATTEMPTS = 3  # to store a batch, within the commit time-out
-# Beyond this, clients' frames wait in ZeroMQ, which slows each client separately.
+# Beyond this, clients' frames wait in their sockets, which slows each client separately.
 _WAITING_BYTES = 256 * 1024
 
 
@@ -63,7 +63,7 @@ class ServiceTerm(BrokerServer):
         self._current_as_of = -math.inf  # on the monotonic clock
         self._wake = asyncio.Event()
         self._wall_clock = stream.clock.now
-        self._router.reader.gate = self._can_read_frames
+        self._router.gate = self._can_read_frames
         self.append = self._enqueue
         self.broker.failover_s = commit_timeout_s * 0.75
         stream.on_message = self._wake.set
