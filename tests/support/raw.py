@@ -17,9 +17,11 @@ def body(**fields):
 
 
 class RawClient:
-    def __init__(self, url):
+    def __init__(self, url, **options):
         self._context = zmq.asyncio.Context()
         self.socket = self._context.socket(zmq.DEALER)
+        for name, value in options.items():
+            setattr(self.socket, name, value)
         self.socket.connect(url)
         self._unread = deque()
 

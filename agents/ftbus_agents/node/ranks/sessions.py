@@ -63,6 +63,7 @@ _RECONNECT_S = 15.0  # a rank that has lost its agent is back within this time
 _STALL_S = 4.0  # if the agent pauses for longer, ranks may have given up on it
 _ROLL_ANSWER_S = 5.0  # the least time between two answers for one stopped rank
 _REASON_CHARS = 1000
+_MOST_PIDFDS = 256  # a session outlives its connection, so the socket's limits do not bound these
 
 
 @dataclass(eq=False, slots=True)
@@ -390,7 +391,8 @@ class RankSessions:
 
     def _watch(self, session: _SessionState) -> None:
         """Hear of the process's end at once, if the kernel has pidfds. `run` polls otherwise."""
-        if session.pidfd is None and session.rank.pid:
+        watched = sum(each.pidfd is not None for each in self._sessions.values())
+        if session.pidfd is None and session.rank.pid and watched < _MOST_PIDFDS:
             with contextlib.suppress(OSError):
                 session.pidfd = pidfd_open(session.rank.pid)
                 self._loop.add_reader(session.pidfd, self._on_exit, session)
