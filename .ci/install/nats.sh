@@ -11,13 +11,7 @@ is_sound() { "$target" --version | grep -Eq 'v2\.(1[1-9]|[2-9][0-9])\.'; }
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-chmod 755 "$work"
-mkdir -p "$work/lists/partial" "$work/cache"
-mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Created-By: Packages' | grep -v security | sed -n 1p)
-echo "deb $mirror forky main" >"$work/sources.list"
-apt=(apt-get -qq -o Dir::Etc::SourceList="$work/sources.list" -o Dir::Etc::SourceParts=-
-  -o Dir::State::Lists="$work/lists" -o Dir::Cache="$work/cache" -o APT::Sandbox::User=root)
-"${apt[@]}" update
-(cd "$work" && "${apt[@]}" download nats-server && dpkg -x nats-server_*.deb unpacked)
+suite_apt forky "$work" download nats-server
+dpkg -x "$work"/nats-server_*.deb "$work/unpacked"
 install -D "$(find "$work/unpacked" -type f -name nats-server -path '*bin/*')" "$target"
 is_sound
