@@ -20,6 +20,7 @@ TITLES = {
     "pauses": "Automation is paused",
     "faults": "Faults",
     "silent": "Silent agents",
+    "scheduler_warnings": "Scheduler warnings",
     "resets": "Resets under way",
     "deferred": "Held back",
     "planned": "With --act",

@@ -20,7 +20,8 @@ from ftbus_agents.scheduler.driver import LEASE as SCHEDULER_LEASE
 
 # The states of `nodes.summarize`, worst first.
 NODE_STATES = (
-    "lost", "unknown", "degraded", "resetting", "held", "maintenance", "verifying", "ready",
+    "lost", "unknown", "unmanaged", "degraded", "resetting", "held", "maintenance", "verifying",
+    "ready",
 )  # fmt: skip
 # What is lost without each controller, by the name of its lease.
 CONTROLLERS = {RESET_LEASE: "no chip is reset", SCHEDULER_LEASE: "no job is moved"}
@@ -31,6 +32,7 @@ _KINDS: dict[str, tuple[catalog.Kind[Any], ...]] = {
     "pauses": (bus.AUTOMATION_PAUSED,),
     "faults": (),
     "silent": (bus.CLIENT_LOST,),
+    "scheduler_warnings": (scheduling.SCHEDULER_WARNING,),
     "resets": (
         resets.RESET_REQUESTED, resets.RESET_ORDERED, resets.RESET_DONE, resets.RESET_FAILED,
     ),

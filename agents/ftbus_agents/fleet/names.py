@@ -29,6 +29,7 @@ class ConditionFamily:
 REPAIR_PAGES = ConditionFamily("reset/")  # the repair controller's; then the topic and a chip
 UNMOVED_PAGES = ConditionFamily("unmoved/")  # the scheduler's; then a job and its attempt
 UNENDED_PAGES = ConditionFamily("unended/")  # the built-in scheduler's; the same
+UNKNOWN_NODE_PAGE = ConditionFamily("unknown-node")  # the scheduler's
 UNKILLABLE_PAGES = ConditionFamily(catalog.bus.UNKILLABLE_PREFIX)  # an agent's; then a pid
 FINDINGS = ConditionFamily("fault/")  # an agent's; then a finding's name, and any job and attempt
 
@@ -38,6 +39,13 @@ RESET_REQUESTS = ConditionFamily("request/")
 DRAINED_GROUPS = ConditionFamily("drained/")
 ISOLATIONS = ConditionFamily("isolated/")  # then a chip
 BLAMES = ConditionFamily("blame/")  # then a code, a time and a job
+
+# The scheduler's warnings. Only the first is about one node.
+UNKNOWN_NODE_WARNING = ConditionFamily("warning/unknown-node")
+NO_AGENT_WARNING = ConditionFamily("warning/no-agent")
+UNREADABLE_WARNING = ConditionFamily("warning/unreadable")
+
+REBOOT_HOLD = ConditionFamily("hold/reboot")  # the scheduler's, while its manager reboots a node
 
 # The holds that the scheduler records, for the reasons that availability.py finds.
 FAULT_HOLDS = ConditionFamily("hold/fault/")  # then a chip and a code

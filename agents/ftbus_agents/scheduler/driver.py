@@ -25,6 +25,7 @@ _LOGGED = (
     catalog.scheduling.MOVE_PLANNED,
     catalog.scheduling.JOB_EVACUATE,
     catalog.scheduling.JOB_RESCHEDULED,
+    catalog.scheduling.SCHEDULER_WARNING,
     catalog.bus.OPERATOR_NEEDED,
 )
 

@@ -45,6 +45,7 @@ class BackendRunner:
         self._tasks = tasks
         self._wake = wake
         self._view: Cluster | None = None
+        self._view_error = ""  # why the last reading failed
         self._outdated = asyncio.Event()
         self._slots = asyncio.Semaphore(_CALLS_AT_ONCE)
         self._wanted: set[Action] = set()
@@ -64,7 +65,8 @@ class BackendRunner:
                     self._view = _without_holds(await self._backend.look(), self._releasing)
             except (BackendError, TimeoutError) as error:
                 log.warning("cannot read the cluster manager: %s", _text(error))
-                self._view = None
+                self._view, self._view_error = None, _text(error)
+                self._wake()
                 await asyncio.sleep(2 * _FIRST_PAUSE_S)
                 continue
             self._wake()
@@ -79,6 +81,8 @@ class BackendRunner:
     def decide(self, fleet: Fleet, now: float) -> SchedulerDecision:
         if self._view is None:
             self._wanted = set()
+            if self._view_error:
+                return self._planner.decide_without_view(fleet, self._view_error, now)
             return SchedulerDecision()
         decision = self._planner.decide(fleet, self._view, now)
         self._wanted = set(decision.actions)

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from ftbus.events.catalog.bus import Page
 from ftbus.events.catalog.kind import (
     AGENTS,
     CONTROLLERS,
@@ -95,7 +96,12 @@ MOVE_PLANNED = Kind(
 )  # fmt: skip
 SCHEDULING_CLOSED = Kind(
     SCHEDULER_SPACE, "SCHEDULING_CLOSED", Severity.INFO, Note, CONTROLLERS | {Role.AGENT},
-    "Closes a plan, an evacuation, a move that is not needed, or an attempt's other records.",
+    "Closes a plan, a warning, an evacuation, a needless move, or an attempt's other records.",
+)  # fmt: skip
+SCHEDULER_WARNING = Kind(
+    SCHEDULER_SPACE, "SCHEDULER_WARNING", Severity.WARNING, Page, CONTROLLERS,
+    "The scheduler cannot read its cluster manager, or match its nodes with the agents.",
+    guarded_everywhere=False,
 )  # fmt: skip
 HOLD_PLANNED = Kind(
     SCHEDULER_SPACE, "HOLD_PLANNED", Severity.INFO, Hold, CONTROLLERS,

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import ftbus
+from ftbus import catalog
 from ftbus.cli.text import span
 from ftbus.client.bus import CONNECT_TIMEOUT_S, PUBLISH_TIMEOUT_S, connection_of
 from ftbus.client.connection import Connection
@@ -89,6 +90,7 @@ async def _check_bus(host: HostSettings, agent: _LocalAgent) -> list[CheckResult
             broker = await ask_broker(bus)
             fleet = await snapshot(bus, f"node={ftbus.quote(agent.node)}")
             agent.state = fleet.nodes.get(agent.node)
+            warned = await snapshot(bus, f"name={catalog.scheduling.SCHEDULER_WARNING.name}")
             loop = await _round_trip(bus) if not broker.disk_full else None
     except ftbus.BusError as error:
         remedy = NEW_KEY if isinstance(error, ftbus.NotPermitted) else _FIND_BROKER
@@ -99,6 +101,7 @@ async def _check_bus(host: HostSettings, agent: _LocalAgent) -> list[CheckResult
         results.grade_store(broker),
         loop or CheckResult("loop", "skipped", "the broker takes no events"),
         results.grade_controllers(broker),
+        *results.grade_scheduler_warnings(warned, agent.node),
     ]
 
 

@@ -11,11 +11,13 @@ from ftbus.cli.text import span
 from ftbus.hostlist import ranges
 from ftbus_agents.console.phrases import counted, describe
 from ftbus_agents.console.summary import CONTROLLERS, BrokerStatus
-from ftbus_agents.fleet.state import NodeState
+from ftbus_agents.fleet.names import UNREADABLE_WARNING
+from ftbus_agents.fleet.state import Fleet, NodeState
 from ftbus_agents.npu.driver.environment import AGENT_UNPRIVILEGED, HOW_TO_BE_PRIVILEGED
 from ftbus_agents.npu.observations import ChipsFound, Observation, ProbeFailed
 
 _MOST_SKEW_S = 2.0
+_MOST_WARNINGS = 5
 _LEAST_FREE_BYTES, _LITTLE_FREE_BYTES = 64 * 2**20, 2**30
 _MEND_DRIVER = "check that `npu-smi info` works for the agent's user; see docs/dcmi.md"
 
@@ -69,6 +71,19 @@ def grade_controllers(broker: BrokerStatus) -> CheckResult:
         remedy = "start " + " and ".join(f"`ftbus {name}`" for name in absent)
         return CheckResult("controllers", "warning", detail, remedy)
     return CheckResult("controllers", "ok", "a scheduler and a reset controller hold their leases")
+
+
+def grade_scheduler_warnings(fleet: Fleet, node: str) -> list[CheckResult]:
+    """Pass on the scheduler's warnings. Only one about this node, or about all, is a failure."""
+    found = []
+    for each in fleet.all(catalog.scheduling.SCHEDULER_WARNING):
+        failed = each.event.node == node or UNREADABLE_WARNING.has(each.event)
+        remedy = each.payload.remedy or "see the scheduler's log"
+        result: Literal["failed", "warning"] = "failed" if failed else "warning"
+        # The nodes with no agent come before other agents, as one of them may be this node.
+        place = (not failed, each.event.node is not None)
+        found.append((place, CheckResult("scheduler", result, each.payload.reason, remedy)))
+    return [each for _, each in sorted(found, key=lambda pair: pair[0])[:_MOST_WARNINGS]]
 
 
 def grade_reported_chips(node: NodeState) -> CheckResult:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ftbus import catalog
+from ftbus import Event, catalog
 from ftbus.events.catalog import resets, scheduling
 from ftbus_agents.fleet.availability import Availability, HoldReason, availability_of
 from ftbus_agents.fleet.state import NodeState
@@ -74,6 +74,8 @@ def _node_state(node: NodeState, availability: Availability) -> str:
         return "unknown"
     if not node.ready:
         return "verifying"
+    if node.all(scheduling.SCHEDULER_WARNING):
+        return "unmanaged"
     if node.all(resets.RESET_REQUESTED):
         return "resetting"
     if any(each.devices is None for each in availability.holds):
@@ -98,7 +100,7 @@ def _listed_holds(node: NodeState, availability: Availability) -> Iterator[Liste
 def _short_reason(node: NodeState, hold: HoldReason, *, is_held: bool) -> str:
     """Word the reason so that it can follow its kind and its chips, as in "agent: it is silent"."""
     if hold.kind == "reset":
-        return "it is under way"
+        return _reset_progress(node, hold.cause)
     if hold.kind != "agent":
         return (hold.problem and hold.problem.reason) or hold.reason
     if node.lost:
@@ -106,3 +108,13 @@ def _short_reason(node: NodeState, hold: HoldReason, *, is_held: bool) -> str:
     if node.inventory and node.inventory.state == "verifying":
         return "it has not read every chip yet"
     return "" if is_held else "it has not left maintenance yet"  # the hold itself says that
+
+
+def _reset_progress(node: NodeState, request: Event) -> str:
+    if any(each.payload.request == request.id for each in node.all(resets.RESET_ORDERED)):
+        return "it is under way"
+    if warnings := node.all(scheduling.SCHEDULER_WARNING):
+        return warnings[0].payload.reason
+    if any(each.payload.request == request.id for each in node.all(scheduling.GROUP_DRAINED)):
+        return "the group is drained, and it waits for the reset controller"
+    return "it waits for the group to be drained"

@@ -5,8 +5,10 @@ nodes and jobs (`cluster.py`). It returns events to publish, and actions for the
 is returned only once its intent is on the bus, so a scheduler that is killed forgets nothing.
 
 - `holds.py` keeps new work off unavailable chips, and says when a reset group is drained.
+- `reboots.py` holds a node from its reboot until its agent has reported again.
 - `reasons.py` finds why a job's attempt cannot stay where it is, and `moves.py` moves it, once.
 - `history.py` remembers the events about recent attempts that are not conditions.
 - `allocations.py` tells the agents which job is on which chip.
+- `warnings.py` reports agents and nodes whose names do not match, and an unreadable manager.
 - `reconcile.py` is what all of them are given to work with.
 """

@@ -61,6 +61,7 @@ class Host:
     foreign: str | None = None  # someone else's drain or cordon: its reason
     exclusive: bool = False  # the foreign hold leaves no room for ours, until it ends
     down: bool = False  # the manager cannot reach it either: a witness against a lost node
+    rebooting: bool = False  # the manager is rebooting it
 
     def bars(self, devices: frozenset[int] | None) -> bool:
         """Whether no new work can start on these chips, or with None on the whole node."""
@@ -79,6 +80,8 @@ class Cluster:
 
     hosts: Mapping[str, Host]  # a node that is not here is never held or drained
     jobs: Sequence[ManagedJob] = ()
+    with_chips: frozenset[str] = frozenset()  # the hosts that it knows to have chips
+    switched_off: frozenset[str] = frozenset()  # nodes that it has, but that are not in `hosts`
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""One pass of the scheduler: holds, then moves, then allocations, then drains."""
+"""One pass of the scheduler: holds, then moves, then allocations, drains and warnings."""
 
 from ftbus import Event, catalog
 from ftbus_agents.fleet.state import Fleet
@@ -8,11 +8,13 @@ from ftbus_agents.scheduler.core.history import AttemptHistory
 from ftbus_agents.scheduler.core.holds import reconcile_drains, reconcile_holds
 from ftbus_agents.scheduler.core.moves import JobMover
 from ftbus_agents.scheduler.core.reasons import MoveReasons, PartitionDetector
+from ftbus_agents.scheduler.core.reboots import RebootHolds
 from ftbus_agents.scheduler.core.reconcile import (
     SchedulerDecision,
     SchedulerPass,
     SchedulerSettings,
 )
+from ftbus_agents.scheduler.core.warnings import reconcile_warnings, warn_unreadable
 
 scheduling = catalog.scheduling
 
@@ -29,6 +31,7 @@ class SchedulerPlanner:
         self.history = AttemptHistory()
         self._allocations = AllocationReporter(self.history)
         self._partition = PartitionDetector()
+        self._reboots = RebootHolds()
         self._outcomes: dict[Attempt, str | None] = {}
 
     def hear(self, event: Event) -> None:
@@ -41,11 +44,19 @@ class SchedulerPlanner:
     def decide(self, fleet: Fleet, cluster: Cluster, now: float) -> SchedulerDecision:
         run = SchedulerPass(fleet, now, cluster, self._settings)
         unheld = reconcile_holds(run)
+        self._reboots.reconcile(run)
         reasons = MoveReasons(run, partitioned=self._partition.is_suspected(run))
         JobMover(run, reasons, self.history, self._outcomes, unheld).reconcile()
         self._allocations.reconcile(run)
         reconcile_drains(run)
+        reconcile_warnings(run)
         self._forget(run)
+        return run.decision
+
+    def decide_without_view(self, fleet: Fleet, error: str, now: float) -> SchedulerDecision:
+        """Decide nothing, but say why the cluster manager cannot be read."""
+        run = SchedulerPass(fleet, now, Cluster({}), self._settings)
+        warn_unreadable(run, error)
         return run.decision
 
     def _forget(self, run: SchedulerPass) -> None:
