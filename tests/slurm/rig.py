@@ -1,15 +1,20 @@
-"""A real slurmctld with three slurmd, in a private network. Each node has eight GRES `npu`."""
+"""A real slurmctld with three slurmd, in a private network. Each node has eight GRES `npu`.
+
+It is the host's Slurm, unless FTBUS_TEST_SLURM names one that .ci/install/slurm.sh has unpacked.
+"""
 
 import asyncio
 import contextlib
 import os
+import pwd
 import shlex
 import subprocess
 import tempfile
 from pathlib import Path
 
+from ftbus.hostlist import expand
 from tests.support.cluster import Cluster
-from tests.support.needs import program
+from tests.support.needs import ROOT, absent, program
 from tests.support.netns import private_network
 from tests.support.waiting import PATIENCE_S, until, until_blocking
 
@@ -43,15 +48,29 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0,bf
 ReturnToService=1
 KillWait=1
 GresTypes=npu
-NodeName=n[1-3] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[7001-7003] CPUs=8 Gres=npu:910b:8
+NodeName=DEFAULT CPUs=8 Gres=npu:910b:{chips}
+NodeName=n[1-3] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[7001-7003]
 PartitionName=main Nodes=ALL Default=YES
 PartitionName=hidden Nodes=ALL Hidden=YES
 """
 
 
+_SUITE = os.environ.get("FTBUS_TEST_SLURM")
+_UNPACKED = ROOT / ".tools" / "slurm" / _SUITE if _SUITE else None
+
+
+def slurm_program(name):
+    if _UNPACKED is None:
+        return program(name)
+    if not (_UNPACKED / "installed").exists():
+        absent(f"no Slurm of {_SUITE}; run: bash .ci/install/slurm.sh {_SUITE}")
+    return str(_UNPACKED / "bin" / name)
+
+
 @contextlib.contextmanager
-def running_slurm():
-    daemon, node_daemon = program("slurmctld"), program("slurmd")
+def running_slurm(*settings, devices="0-7"):
+    """`settings` are more lines for slurm.conf, and `devices` are the chips in gres.conf."""
+    daemon = slurm_program("slurmctld")
     with (
         private_network() as inside,
         tempfile.TemporaryDirectory(prefix="slurm-", ignore_cleanup_errors=True) as name,
@@ -59,17 +78,22 @@ def running_slurm():
     ):
         folder = Path(name)
         folder.chmod(0o755)
-        (folder / "slurm.conf").write_text(_CONFIGURATION.format(folder=folder))
-        (folder / "gres.conf").write_text(f"Name=npu Type=910b File={folder}/davinci[0-7]\n")
-        for device in range(8):
-            (folder / f"davinci{device}").touch()
+        if _UNPACKED:
+            settings = (*settings, f"PluginDir={_UNPACKED}/plugins")
+            (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
+        files = expand(f"davinci[{devices}]")
+        lines = (_CONFIGURATION.format(folder=folder, chips=len(files)), *settings, "")
+        (folder / "slurm.conf").write_text("\n".join(lines))
+        (folder / "gres.conf").write_text(f"Name=npu Type=910b File={folder}/davinci[{devices}]\n")
+        for file in files:
+            (folder / file).touch()
         inside = [*inside, "env", f"SLURM_CONF={folder}/slurm.conf"]
         controller = processes.spawn(*inside, daemon, "-D", "-c")
         controller.wait_for("Running as primary controller")
+        slurm = Slurm(inside, controller, processes)
         for node in NODES:
             (folder / f"spool-{node}").mkdir()
-            processes.spawn(*inside, node_daemon, "-D", "-N", node)
-        slurm = Slurm(inside, controller)
+            slurm.start_slurmd(node)
         until_blocking(slurm.is_idle)
         yield slurm
 
@@ -77,15 +101,37 @@ def running_slurm():
 class Slurm:
     """What a user or an administrator does."""
 
-    def __init__(self, inside, controller):
-        self.inside, self.controller = inside, controller
+    def __init__(self, inside, controller, processes):
+        self.inside, self.controller, self.processes = inside, controller, processes
+        self.folder, self.slurmd = processes.folder, {}
         # Found once: a test may put its own in front of them on the PATH.
-        names = ("sbatch", "scancel", "scontrol", "sinfo", "squeue")
-        self.programs = {name: program(name) for name in names}
+        names = ("sbatch", "scancel", "scontrol", "sinfo", "squeue", "slurmd", "slurmstepd")
+        self.programs = {name: slurm_program(name) for name in names}
 
-    def run_blocking(self, name, *arguments, check=True, input=None):
+    @property
+    def version(self):
+        """Such as (24, 11)."""
+        return tuple(map(int, self.run_blocking("sinfo", "-V").split()[1].split(".")[:2]))
+
+    def start_slurmd(self, node, *flags):
+        """With the flag -b, it reports that its node has just booted."""
+        daemon = (self.programs["slurmd"], "-D", "-d", self.programs["slurmstepd"])
+        self.slurmd[node] = self.processes.spawn(*self.inside, *daemon, "-N", node, *flags)
+        return self.slurmd[node]
+
+    def command(self, name, user="root"):
+        """The words that run one of Slurm's programs inside its network."""
+        if user == "root":
+            return [*self.inside, self.programs[name]]
+        entry = pwd.getpwnam(user)
+        # It may read anything, because an unpacked Slurm can lie in a folder that is closed to it.
+        ids = (f"--reuid={entry.pw_uid}", f"--regid={entry.pw_gid}", "--clear-groups")
+        reading = ("--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search")
+        return [*self.inside, "setpriv", *ids, *reading, self.programs[name]]
+
+    def run_blocking(self, name, *arguments, check=True, input=None, user="root"):
         done = subprocess.run(
-            [*self.inside, self.programs[name], *map(str, arguments)],
+            [*self.command(name, user), *map(str, arguments)],
             input=input,
             capture_output=True,
             text=True,
@@ -112,9 +158,10 @@ class Slurm:
         self.run_blocking("scontrol", "cancel_reboot", "n[1-3]", check=False)
         until_blocking(cleared)
 
-    async def submit(self, script, *options, state="RUNNING"):
+    async def submit(self, script, *options, state="RUNNING", user="root"):
         common = ("--parsable", "--chdir=/", "--output=/dev/null")
-        job = await self.run("sbatch", *common, *options, input=f"#!/bin/sh\n{script}\n")
+        script = f"#!/bin/sh\n{script}\n"
+        job = await self.run("sbatch", *common, *options, input=script, user=user)
         await self.reaches(job, state)
         return job
 
@@ -141,6 +188,17 @@ class Slurm:
     async def resume(self, node):
         await self.run("scontrol", "update", f"NodeName={node}", "State=RESUME")
 
+    async def states(self, node):
+        """The node's base state and its flags."""
+        listed = await self.run("sinfo", "-hN", "-pmain", f"-n{node}", "-O", "StateComplete:0")
+        return set(listed.lower().split("+"))
+
+    async def flag_becomes(self, node, flag, present=True):
+        async def so():
+            return (flag in await self.states(node)) == present
+
+        await until(so)
+
     async def reason(self, node):
         """Why the node is drained or down. Empty if it is in service."""
         return await self.run("sinfo", "-hR", "-pmain", f"-n{node}", "-O", "Reason:0")
@@ -155,7 +213,7 @@ class Slurm:
 class Clients:
     """Slurm's programs for the scheduler's PATH: the real ones, but recorded and steerable."""
 
-    def __init__(self, slurm, folder):
+    def __init__(self, slurm, folder, user="root"):
         self.folder = folder
         folder.mkdir()
         (folder / "calls").touch()
@@ -164,13 +222,13 @@ class Clients:
             self.steer(name)
             (folder / name).write_text(
                 f'#!/bin/sh\nprintf "%s\\n" "{name} $*" >> {folder}/calls\n'
-                f'set -- {shlex.join([*slurm.inside, slurm.programs[name]])} "$@"\n'
-                f'. {folder}/{name}.hook\nexec "$@"\n'
+                f'verb=$1; set -- {shlex.join(slurm.command(name, user))} "$@"\n'
+                f'[ "$verb" = show ] || . {folder}/{name}.hook\nexec "$@"\n'
             )
             (folder / name).chmod(0o755)
 
     def steer(self, name, shell=""):
-        """`shell` runs first, with the real command as "$@"."""
+        """`shell` runs first, with the real command as "$@". `scontrol show` is never steered."""
         (self.folder / "next").write_text(shell + "\n")
         (self.folder / "next").replace(self.folder / f"{name}.hook")
 
@@ -179,7 +237,8 @@ class Clients:
         return [line for line in lines if line.startswith(start)]
 
     def changes(self):
-        return self.calls(("scontrol", "scancel"))
+        calls = self.calls(("scontrol", "scancel"))
+        return [call for call in calls if not call.startswith("scontrol show ")]
 
     async def polls(self, count=3):
         """Lets the scheduler look at Slurm, and decide, that many more times."""

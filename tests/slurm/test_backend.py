@@ -8,7 +8,6 @@ import pytest
 
 from ftbus_agents.scheduler.backend import BackendError
 from ftbus_agents.scheduler.core.cluster import HoldNode, Host, ManagedJob, MoveJob, ReleaseNode
-from ftbus_agents.scheduler.slurm.backend import SlurmBackend, SlurmSettings
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm")]
@@ -18,15 +17,9 @@ FORGERY = 'x\nJobId=1 JobName=y\n  Nodes=n3 GRES=npu:8(IDX:0-7)\nn3|drain|"}]\\ 
 
 
 @pytest.fixture
-async def backend(cluster, clients, monkeypatch):
+async def backend(follow, clients, monkeypatch):
     monkeypatch.setenv("PATH", clients.path)
-    cluster.broker()
-    backend = SlurmBackend(SlurmSettings(poll_s=0.1))
-    async with cluster.connect() as bus:
-        following = asyncio.create_task(backend.follow(bus, lambda: None))
-        yield backend
-        following.cancel()
-        await asyncio.wait([following])
+    return await follow()
 
 
 def moving(job, attempt="0"):
@@ -54,6 +47,16 @@ async def test_hostile_text_and_personal_defaults_change_nothing_in_the_view(
     assert view.hosts["n1"] == view.hosts["n3"] == Host()
     assert view.hosts["n2"].foreign == FORGERY.replace("\udcff", "\ufffd")
     assert len([call for call in clients.calls("squeue") if "--json" in call]) == 1
+
+
+async def test_the_gres_of_a_job_is_asked_for_in_the_way_that_23_02_0_needs(
+    backend, cluster, slurm, clients
+):
+    """By its source, that version sends a job's details only if the format has a C in it."""
+    stripped = r""" "$@" | sed -z 's/"gres_detail": *\[[^]]*]/"gres_detail": []/g'; exit"""
+    clients.steer("squeue", f'case "$*" in *--format=*C*) ;; *) {stripped};; esac')
+    job = await slurm.submit(IDLE, "--nodelist=n1", "--gres=npu:1")
+    assert "n1" in (await jobs(backend, job))[0].seats
 
 
 async def test_a_reason_goes_in_as_text_and_repeats_change_nothing(backend, cluster, clients):

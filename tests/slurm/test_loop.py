@@ -1,8 +1,6 @@
 """`ftbus scheduler --backend slurm` between a real Slurm, broker, agents and reset controller."""
 
-import contextlib
 import os
-import shlex
 
 import pytest
 
@@ -11,82 +9,12 @@ from ftbus_agents.console.explain.report import Subject
 from ftbus_agents.console.explain.search import fetch_report
 from ftbus_agents.npu.driver.config import RealChips
 from tests.slurm.rig import NODES, TIMED_OUT
-from tests.support.cluster import FTBUS, first, history
+from tests.slurm.site import IDLE, RESTART_NPU
+from tests.support.cluster import first, history
 from tests.support.fake_dcmi import FakeDcmi
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm")]
-
-RESTART_NPU = 0x80E18005
-IDLE = "exec sleep 600"
-
-
-class Site:
-    def __init__(self, cluster, slurm, clients, bus, agents):
-        self.cluster, self.slurm, self.clients = cluster, slurm, clients
-        self.bus, self.agents = bus, agents
-
-    def scheduler(self, *flags):
-        common = ("--backend", "slurm", "--slurm-poll", "200ms")
-        return self.cluster.start("scheduler", *common, *flags, env={"PATH": self.clients.path})
-
-    def wrapped(self, program=IDLE, *flags):
-        """A batch script whose tasks run under `ftbus run`, each on its own node's socket."""
-        url = self.cluster.node_url("$SLURMD_NODENAME")
-        command = shlex.join([*flags, "--", "sh", "-c", program])
-        return "srun sh -c " + shlex.quote(f"exec {shlex.join(FTBUS)} run --url {url} {command}")
-
-    async def submit(self, script, node, *options, ranks=0):
-        """On one chip. Returns once the agent knows of the job, and its ranks are bound."""
-        others = ",".join(each for each in NODES if each not in node.split(","))
-        # A job that names its node could never run anywhere else.
-        job = await self.slurm.submit(script, "--gres=npu:1", f"--exclude={others}", *options)
-        await until(lambda: self.device(job, node.split(",")[0]) is not None)
-        for rank in range(ranks):
-            await first(self.bus, f"name=RANK_BOUND,job={job},rank={rank}")
-        return job
-
-    def device(self, job, node):
-        return next((seat.device for seat in self.agents[node].bindings if seat.job == job), None)
-
-    async def hit(self, job, node):
-        device = self.device(job, node)
-        self.cluster.hardware(node).raise_fault(device, RESTART_NPU)
-        await first(self.bus, f"name=NPU_FAULT,job={job}")
-        return device
-
-    def mend(self, node, device):
-        self.cluster.hardware(node).clear_fault(device, RESTART_NPU)
-
-    async def names(self, filter):
-        return [event.name for event in await history(self.bus, filter)]
-
-    async def requeued_once(self, job):
-        moved = await first(self.bus, f"name=JOB_RESCHEDULED,job={job}")
-        await self.clients.polls()
-        assert moved.attempt == "0"
-        assert await self.slurm.restarts(job) == 1
-        assert await self.names(f"name=JOB_RESCHEDULED,job={job}") == ["JOB_RESCHEDULED"]
-        return moved
-
-
-@pytest.fixture
-async def open_site(cluster, slurm, clients):
-    async with contextlib.AsyncExitStack() as stack:
-
-        async def open_with(*nodes, **settings):
-            cluster.broker()
-            agents = {
-                node: await stack.enter_async_context(
-                    cluster.agent_here(node, labels={"rack": f"r{node[1]}"}, **settings)
-                )
-                for node in nodes
-            }
-            await cluster.ready(*nodes)
-            bus = await stack.enter_async_context(cluster.connect())
-            return Site(cluster, slurm, clients, bus, agents)
-
-        yield open_with
 
 
 @pytest.fixture
@@ -197,7 +125,7 @@ async def test_observing_names_the_job_and_owner_of_an_unwrapped_program_and_cha
     site.scheduler()
     owner = "nobody" if os.getuid() == 0 else "root"
     await site.submit(IDLE, "n1")
-    job = await site.submit(IDLE, "n1", f"--uid={owner}")
+    job = await site.submit(IDLE, "n1", user=owner)
     assert await site.hit(job, "n1") == 1
 
     await first(site.bus, "name=HOLD_PLANNED,node=n1")

@@ -25,6 +25,7 @@ from ftbus_agents.scheduler.slurm.snapshot import SlurmSnapshot
 
 MARK = "|k7|"
 OURS = nodes.drain_reason("a fault")
+OUR_FAIL = nodes.drain_reason("a fault", fail=True)
 
 
 def captured(name):
@@ -80,7 +81,7 @@ def test_each_captured_job_becomes_its_attempts(name, expected):
     ("states", "expected"),
     [
         ("RUNNING SUSPENDED STOPPED CONFIGURING COMPLETING STAGE_OUT YET_UNKNOWN", ["running"]),
-        ("PENDING REQUEUED REQUEUE_HOLD SPECIAL_EXIT", ["waiting"]),
+        ("PENDING REQUEUED EXPEDITING", ["waiting"]),
         ("FAILED NODE_FAIL OUT_OF_MEMORY BOOT_FAIL", ["failed"]),
         ("COMPLETED CANCELLED TIMEOUT DEADLINE PREEMPTED", []),
     ],
@@ -89,6 +90,12 @@ def test_states_of_a_later_attempt(states, expected):
     for state in states.split():
         found = attempts("16", {"16": {"State": state, "RestartCnt": "2"}})
         assert [each[:2] for each in found] == [("2", each) for each in expected], state
+
+
+@pytest.mark.parametrize("state", ["REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD"])
+def test_an_attempt_has_not_moved_while_slurm_holds_the_next(state):
+    assert attempts("16", {"16": {"State": state, "RestartCnt": "2"}}) == [("1", "failed", {})]
+    assert attempts("16", {"16": {"State": state}}) == []
 
 
 def test_a_leaving_attempt_keeps_its_chips_on_the_nodes_that_it_has_not_left():
@@ -155,6 +162,14 @@ def test_the_later_json_schemas_give_the_same_allocations():
     assert gres.read_allocations(json.dumps(report), "npu") == snapshot().allocations
 
 
+@pytest.mark.parametrize("absent", [{"gres_detail": [], "job_resources": {}}, {}])
+def test_a_job_without_its_details_may_be_on_any_chip(absent):
+    """Derived from the source of Slurm 23.02.0, whose squeue asks for no details with --json."""
+    job = {"job_id": 16, "restart_cnt": 0, "job_state": "RUNNING", "nodes": "n1", **absent}
+    allocations = gres.read_allocations(json.dumps({"jobs": [job]}), "npu")
+    assert attempts("16", allocations=allocations) == [("0", "running", {"n1": []})]
+
+
 @pytest.mark.parametrize(
     "output", ["", "[]", "{}", '{"jobs": [{}]}', '{"jobs": [], "errors": [{"error": "down"}]}']
 )
@@ -218,6 +233,12 @@ def foreign(reason, down=False):
         ("down+not_responding", "Not responding", foreign("Not responding", down=True)),
         ("allocated+fail", "disk", foreign("disk")),
         ("mixed+drain+reboot_requested", OURS, foreign("Slurm has it as reboot_requested")),
+        ("idle+drain+invalid_reg", OURS, foreign("Slurm has it as invalid_reg")),
+        ("allocated+fail", OURS, foreign("Slurm has it as fail")),
+        ("allocated+fail", OUR_FAIL, Host(held="a fault")),
+        ("down+drain", f"{OURS} : reboot issued : reboot timed out", Host("a fault", down=True)),
+        ("down", f"{OURS} : reboot issued : reboot timed out", Host("", down=True)),
+        ("down+drain", f"{OURS} : reboot complete", foreign(f"{OURS} : reboot complete", True)),
         ("idle+cloud+powered_down", "none", None),
         ("idle+powering_down", "none", None),
     ],
@@ -225,6 +246,18 @@ def foreign(reason, down=False):
 def test_whose_drain_it_is(state, reason, expected):
     found = nodes.read_nodes([["n1", state, "npu:8", reason]], "npu")
     assert SlurmSnapshot(found, [], {}, {}).cluster(cancel=False).hosts.get("n1") == expected
+
+
+def test_a_node_that_is_switched_off_is_known_but_needs_no_agent():
+    rows = [["n1", "idle+powered_down", "npu:8", "none"], ["n2", "idle", "npu:8", "none"]]
+    found = nodes.read_nodes([*rows, ["login", "idle", "(null)", "none"]], "npu")
+    view = SlurmSnapshot(found, [], {}, {}).cluster(cancel=False)
+    assert (view.switched_off, view.with_chips) == ({"n1"}, {"n2"})
+
+
+def test_a_hold_does_not_end_while_an_epilog_runs():
+    found = nodes.read_nodes([["n1", "idle+completing+fail", "npu:8", OUR_FAIL]], "npu")
+    assert found["n1"].release_update() == ()
 
 
 def test_only_a_lasting_silence_is_a_witness_against_a_node():

@@ -5,7 +5,8 @@ Start at `backend.py`. Only that file and `programs.py` do I/O.
 - `backend.py` polls Slurm, and carries out the scheduler's actions.
 - `programs.py` runs sinfo, squeue, scontrol and scancel, and `output.py` splits their output into
   rows.
-- `nodes.py` reads sinfo's rows, `jobs.py` reads squeue's, and `gres.py` finds the chips of each
-  job.
+- `config.py` reads the site's settings.
+- `nodes.py` reads sinfo's rows and says how to hold a node, `jobs.py` reads squeue's rows, and
+  `gres.py` finds the chips of each job.
 - `snapshot.py` joins those three into the `Cluster` that the scheduler's core decides on.
 """

@@ -5,6 +5,7 @@ Slurm has no conditional update, so each action reads its node or job just befor
 
 import asyncio
 import logging
+import os
 import re
 import secrets
 import time
@@ -14,8 +15,9 @@ from dataclasses import dataclass, replace
 import ftbus
 from ftbus import catalog
 from ftbus_agents.scheduler.backend import BackendError
-from ftbus_agents.scheduler.core.cluster import Cluster, HoldNode, Host, MoveJob, ReleaseNode
+from ftbus_agents.scheduler.core.cluster import Cluster, HoldNode, MoveJob, ReleaseNode
 from ftbus_agents.scheduler.slurm import gres, jobs, nodes
+from ftbus_agents.scheduler.slurm.config import SlurmConfig, read_config
 from ftbus_agents.scheduler.slurm.output import OutputFormat
 from ftbus_agents.scheduler.slurm.programs import run
 from ftbus_agents.scheduler.slurm.snapshot import SlurmSnapshot
@@ -25,6 +27,10 @@ log = logging.getLogger(__name__)
 # In a storm of faults `look` is called again and again, and each call loads slurmctld.
 _BETWEEN_READS_S = 0.5
 _WHOLE_CLUSTER = ("--all", "--local")  # hidden partitions too, and no federated cluster
+# With --json the format is not used, but without %C in it, Slurm 23.02.0 to 23.02.2 leave out the
+# jobs' details, and so their GRES.
+_JSON_WITH_DETAILS = ("--json", "--format=%C")
+_CONFIG_KEPT_S = 60.0
 _NODES_NAMED = 8
 _SHORTEST_POLL_S = 0.1
 
@@ -48,7 +54,8 @@ class SlurmBackend:
     """Implements `Backend` by polling Slurm.
 
     Between polls it keeps each node's chip ids, which come from the agents, and each running job's
-    GRES indexes, which Slurm forgets as soon as the job begins to end.
+    GRES indexes, which Slurm forgets as soon as the job begins to end. It also keeps the site's
+    settings, for a minute at a time.
     """
 
     def __init__(self, settings: SlurmSettings) -> None:
@@ -62,6 +69,8 @@ class SlurmBackend:
         self._mismatched: set[str] = set()
         self._not_responding = nodes.NotRespondingTimer()
         self._next_read_at = 0.0
+        self._config: SlurmConfig | None = None
+        self._config_read_at = 0.0
 
     async def follow(self, bus: ftbus.Bus, changed: Callable[[], None]) -> None:
         self._chips = {}
@@ -102,13 +111,30 @@ class SlurmBackend:
         if not found:
             raise BackendError("sinfo shows no nodes")
         snapshot = SlurmSnapshot(found, await self._read_jobs(), self._allocations, self._chips)
+        await self._refuse_hidden_jobs(snapshot)
         known = self._allocations
         if snapshot.lacks_allocations():  # --json is costly, and a running job keeps its indexes
             states = "--states=RUNNING,SUSPENDED,CONFIGURING,STOPPED"
-            output = await run("squeue", *_WHOLE_CLUSTER, states, "--json")
+            output = await run("squeue", *_WHOLE_CLUSTER, states, *_JSON_WITH_DETAILS)
             known = known | gres.read_allocations(output, self._settings.gres)
         self._allocations = {job.run: known[job.run] for job in snapshot.jobs if job.run in known}
         return replace(snapshot, allocations=self._allocations)
+
+    async def _refuse_hidden_jobs(self, snapshot: SlurmSnapshot) -> None:
+        """Raise if PrivateData hides jobs, which squeue does without a word.
+
+        Slurm's operators see every job, and only its accounting database knows who they are. So
+        this goes by a node that is allocated both before and after the jobs were listed.
+        """
+        if not (await self._read_config()).may_hide_jobs_from(os.geteuid()):
+            return
+        if suspects := snapshot.busy_without_jobs():
+            again = await self._read_nodes()
+            if any(name in again and again[name].busy for name in suspects):
+                raise BackendError(
+                    "Slurm has PrivateData=jobs, and hides other users' jobs from this one;"
+                    " run the scheduler as root or SlurmUser"
+                )
 
     def _warn_of_mismatches(self, snapshot: SlurmSnapshot) -> None:
         """Warn once about each node whose GRES indexes cannot be mapped to chips."""
@@ -124,14 +150,19 @@ class SlurmBackend:
         self._mismatched = mismatched
 
     async def hold(self, order: HoldNode) -> None:
-        host = await self._read_host(order.node)
-        if host.foreign is None and host.held != order.reason:
-            reason = f"Reason={nodes.drain_reason(order.reason)}"
-            await run("scontrol", "update", f"NodeName={order.node}", "State=DRAIN", reason)
+        has_epilog = (await self._read_config()).has_epilog
+        node, next_state = await self._read_node(order.node), None
+        if node.rebooting:
+            next_state = nodes.read_next_state(await run("scontrol", "show", "node", order.node))
+        update = node.hold_update(order.reason, has_epilog=has_epilog, next_state=next_state)
+        await self._update_node(order.node, update)
 
     async def release(self, order: ReleaseNode) -> None:
-        if (await self._read_host(order.node)).held is not None:
-            await run("scontrol", "update", f"NodeName={order.node}", "State=RESUME")
+        await self._update_node(order.node, (await self._read_node(order.node)).release_update())
+
+    async def _update_node(self, name: str, update: nodes.Update) -> None:
+        if update:
+            await run("scontrol", "update", f"NodeName={name}", *update)
 
     async def move(self, order: MoveJob) -> None:
         """Requeue the attempt, or cancel it if it cannot be requeued and the site allows that."""
@@ -140,9 +171,11 @@ class SlurmBackend:
         if not components:
             raise BackendError(f"Slurm no longer has job {name}")
         leader = components[0]
+        if leader.phase == "held" and leader.restarts == int(attempt) + 1:
+            await self._release_job(leader)
         if leader.restarts > int(attempt):
             return
-        if leader.restarts < int(attempt) or leader.phase in ("waiting", "over"):
+        if leader.restarts < int(attempt) or leader.phase in ("waiting", "held", "over"):
             raise BackendError(f"attempt {attempt} of job {name} is neither running nor failed")
         if leader.phase in ("ending", "requeued"):
             # A requeue would also bring back a job that its owner has just cancelled.
@@ -154,16 +187,36 @@ class SlurmBackend:
         else:
             raise BackendError(leader.immovable)
 
+    async def _release_job(self, job: jobs.SlurmJob) -> None:
+        """Release a job that Slurm holds only because it did not know that a node was at fault.
+
+        With --requeue=expedite, Slurm holds a failed job unless an Epilog has failed too. Any other
+        hold, such as that of RequeueExitHold, is the site's own wish.
+        """
+        if job.state != "REQUEUE_HOLD" or not jobs.is_expedited(
+            await run("squeue", *_WHOLE_CLUSTER, f"--jobs={job.target}", "--json"), job.id
+        ):
+            raise BackendError(
+                f"Slurm holds it as {job.state}, until: scontrol release {job.target}"
+            )
+        await run("scontrol", "release", job.target)
+
+    async def _read_config(self) -> SlurmConfig:
+        if self._config is None or time.monotonic() > self._config_read_at + _CONFIG_KEPT_S:
+            self._config = read_config(await run("scontrol", "show", "config"))
+            self._config_read_at = time.monotonic()
+        return self._config
+
     async def _read_nodes(self, *filters: str) -> dict[str, nodes.SlurmNode]:
         options = ("--noheader", "--Node", self._sinfo_format.option, *filters)
         output = await run("sinfo", *_WHOLE_CLUSTER, *options)
         return nodes.read_nodes(self._sinfo_format.rows(output), self._settings.gres)
 
-    async def _read_host(self, name: str) -> Host:
+    async def _read_node(self, name: str) -> nodes.SlurmNode:
         node = (await self._read_nodes(f"--nodes={name}")).get(name)
         if node is None or node.power_saving:
             raise BackendError(f"Slurm has no node {name}, or has powered it down")
-        return node.host
+        return node
 
     async def _read_jobs(self, *filters: str) -> list[jobs.SlurmJob]:
         # Without --array, a requeued task would be folded into its array's pending ones.

@@ -74,7 +74,8 @@ def _indexes_by_node(job: Mapping[str, Any], gres: str) -> Indexes:
     listed = (job.get("job_resources") or {}).get("nodes")
     hosts = (listed.get("list") if isinstance(listed, dict) else listed) or job["nodes"]
     nodes = expand(hosts) if hosts else []
-    details = job["gres_detail"] or [""] * len(nodes)
+    # An empty list means "no GRES" only if Slurm has sent the job's details, which `listed` shows.
+    details = job.get("gres_detail") or ([""] * len(nodes) if listed else [])
     if len(details) != len(nodes):
         return dict.fromkeys(nodes)
     parsed = {text: indexes(text, gres) for text in set(details)}

@@ -5,6 +5,7 @@ which is an array task's own id, or the leader's id in a heterogeneous job. An a
 restart count.
 """
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -21,12 +22,12 @@ FIELDS = (
     "Requeue", "UserName", "exit_code", "DerivedEC", "TimeUsed", "NodeList",
 )  # fmt: skip
 
-Phase = Literal["waiting", "running", "ending", "requeued", "failed", "over"]
+Phase = Literal["waiting", "held", "running", "ending", "requeued", "failed", "over"]
 Seats = Mapping[str, tuple[catalog.scheduling.Seat, ...]]
 
 _PHASES: dict[str, Phase] = {
-    **dict.fromkeys(("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED"), "waiting"),
-    **dict.fromkeys(("SPECIAL_EXIT", "RESV_DEL_HOLD"), "waiting"),
+    **dict.fromkeys(("PENDING", "REQUEUED", "REQUEUE_FED", "EXPEDITING"), "waiting"),
+    **dict.fromkeys(("REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD"), "held"),
     **dict.fromkeys(("COMPLETING", "STAGE_OUT"), "ending"),
     **dict.fromkeys(("FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "BOOT_FAIL"), "failed"),
     **dict.fromkeys(("COMPLETED", "CANCELLED", "TIMEOUT", "DEADLINE"), "over"),
@@ -41,12 +42,14 @@ class SlurmJob:
 
     `phase` condenses Slurm's job states. In "ending" (COMPLETING), Slurm does not show whether the
     job has failed or was cancelled. In "requeued", the job is still leaving its nodes, though its
-    restart count is already that of the next attempt.
+    restart count is already that of the next attempt. In "held", Slurm itself has requeued the job,
+    and will not start it until someone releases it.
     """
 
     id: str
     name: str  # the SLURM_JOB_ID that its ranks see
     target: str  # the argument that selects only this job in scontrol and scancel
+    state: str
     phase: Phase
     restarts: int
     owner: str
@@ -64,7 +67,7 @@ def read_jobs(rows: Iterable[Sequence[str]]) -> list[SlurmJob]:
     """Parse squeue's rows, and leave out the jobs that have never run."""
     try:
         jobs = (_read_job(dict(zip(FIELDS, row, strict=True))) for row in rows)
-        return [each for each in jobs if each.phase != "waiting" or each.restarts]
+        return [each for each in jobs if each.phase not in ("waiting", "held") or each.restarts]
     except (ValueError, InvalidInput) as error:
         raise BackendError(f"cannot read the output of squeue: {error}") from None
 
@@ -88,6 +91,7 @@ def _read_job(row: Mapping[str, str]) -> SlurmJob:
         name=row["HetJobID"] if row["HetJobID"].isdecimal() else job_id,
         # One task has the array's own id, and that alone would mean every task.
         target=f"{row['ArrayJobID']}_{row['ArrayTaskID']}" if in_array else job_id,
+        state=state,
         phase=phase,
         restarts=restarts,
         owner=row["UserName"],
@@ -140,6 +144,19 @@ def attempts(
         yield replace(job, seats=seats("running", "ending"), cancel=cancel and bool(job.immovable))
     elif leader.phase in ("waiting", "requeued"):
         yield replace(job, state="waiting")
+    elif leader.phase == "held":  # the last attempt has not moved until the next one can start
+        yield replace(job, attempt=str(restarts - 1), state="failed")
     elif leader.phase == "failed":
         nodes = dict.fromkeys((node for component in components for node in component.nodes), ())
         yield replace(job, state="failed", seats=nodes, doubtful=leader.doubtful)
+
+
+def is_expedited(output: str, job_id: str) -> bool:
+    """Whether the output of `squeue --json` shows that the job has --requeue=expedite."""
+    try:
+        listed = json.loads(output, strict=False)["jobs"]
+        return any(
+            str(job["job_id"]) == job_id and "EXPEDITED_REQUEUE" in job["flags"] for job in listed
+        )
+    except (ValueError, LookupError, TypeError) as error:
+        raise BackendError(f"cannot read the output of squeue --json: {error!r}") from None

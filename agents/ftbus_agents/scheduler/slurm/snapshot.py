@@ -34,10 +34,20 @@ class SlurmSnapshot:
         counted = ((node, self._gres_count(node)) for node in self.chips)
         return (node for node, count in counted if count and count != len(self.chips[node]))
 
+    def busy_without_jobs(self) -> set[str]:
+        """Return the nodes that Slurm calls allocated, though it shows no job on them."""
+        busy = {name for name, node in self.nodes.items() if node.busy}
+        return busy.difference(*(job.nodes for job in self.jobs))
+
     def cluster(self, cancel: bool) -> Cluster:
         hosts = {name: node.host for name, node in self.nodes.items() if not node.power_saving}
         jobs = group_components(self.jobs).values()
-        return Cluster(hosts, [job for each in jobs for job in attempts(each, self._seats, cancel)])
+        return Cluster(
+            hosts,
+            [job for each in jobs for job in attempts(each, self._seats, cancel)],
+            with_chips=frozenset(filter(self._gres_count, hosts)),
+            switched_off=frozenset(self.nodes.keys() - hosts.keys()),
+        )
 
     def _gres_count(self, node: str) -> int:
         return self.nodes[node].gres_count if node in self.nodes else 0
