@@ -32,20 +32,22 @@ def run(
         ),
     ] = None,
     grace: Annotated[
-        float,
+        float | None,
         option(
             "TIME",
-            "From SIGTERM to SIGKILL. Default: 2s.",
+            "From SIGTERM to SIGKILL. Default: 2s when ftbus ends COMMAND, else no limit.",
             parser=duration,
             envvar="FTBUS_GRACE",
-            show_default=False,
         ),
-    ] = 2.0,
+    ] = None,
+    end_leftovers: Annotated[
+        bool, typer.Option("--end-leftovers", help="End whatever COMMAND leaves running.")
+    ] = False,
     checkpoint_signal: Annotated[
         str | None,
         option(
             "SIGNAL",
-            "Asks COMMAND to checkpoint and exit, such as USR1.",
+            "Asks COMMAND's trainers to checkpoint and exit, such as USR1.",
             envvar=launch.CHECKPOINT_SIGNAL,
         ),
     ] = None,
@@ -69,7 +71,7 @@ def run(
     """
     if hang_timeout == 0:
         raise InvalidInput("--hang-timeout must be above 0")
-    number = 0 if checkpoint_signal is None else _signal_number(checkpoint_signal)
+    number = None if checkpoint_signal is None else _signal_number(checkpoint_signal)
     launcher = launcher or identity.is_launcher(command)
     given = identity.Overrides(job, attempt, rank, tuple(device or ()), launcher)
     options = launch.Options(url, credentials, observe, hang_timeout)
@@ -78,13 +80,14 @@ def run(
 
         print(*map(escape_controls, explain_binding(given, options)), sep="\n")
         return
-    launched = launch.WrappedCommand(command, given, options, grace)
+    settings = launch.WrapperSettings(grace, number, end_leftovers)
+    launched = launch.WrappedCommand(command, given, options, settings)
     # Imported only now, so that the reaper, which is a fork, does not carry them.
     import asyncio
 
     from ftbus.workload.wrapper import Wrapper
 
-    asyncio.run(Wrapper(launched, options, number).run())
+    asyncio.run(Wrapper(launched, options).run())
 
 
 def _signal_number(text: str) -> int:

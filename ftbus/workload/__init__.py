@@ -16,7 +16,9 @@ The guard is a thread inside the program:
 `ftbus run`, the wrapper, is a process around the program:
 
 - `launch.py` prepares the command, and `wrapper.py` is the driver.
-- `reaper.py` is a process between the wrapper and the command, which leaves no process behind.
+- `reaper.py` is a process between the wrapper and the command, which can end the command's tree.
+- `witness.py` is a process beside the command, which tells if a signal was for the wrapper alone.
+- `trainers.py` tells the command's trainers from its shells, launchers and helpers.
 - `explain.py` is `--explain`, which says how the command would be bound.
 
 Both use the rest:

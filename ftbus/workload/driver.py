@@ -73,6 +73,7 @@ class RankDriver(StepSource):
         facts = machine.RankFacts(
             session.now(), session.identity.size, session.observing, self.is_wrapper,
             self._above.same_rank, self._can_consult(), self._can_checkpoint,
+            self._above.terminated,
         )  # fmt: skip
         for effect in self._machine.receive(given, facts) if given else ():
             match effect:

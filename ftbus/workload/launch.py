@@ -11,6 +11,7 @@ from ftbus.errors import InvalidInput
 from ftbus.workload import processes
 from ftbus.workload.identity import WRAPPED, Identity, Overrides, identify
 from ftbus.workload.reaper import ReaperHandle
+from ftbus.workload.trainers import read_program
 
 WRAPPER_FOLDER = "FTBUS_WRAPPER"
 PROGRESS_FILE = "FTBUS_PROGRESS_FILE"
@@ -18,6 +19,8 @@ HANG_TIMEOUT = "FTBUS_HANG_TIMEOUT"
 CHECKPOINT_SIGNAL = "FTBUS_CHECKPOINT_SIGNAL"
 OBSERVE = "FTBUS_RANK_OBSERVE"
 GUARDS_SOCKET = "guards"
+TERMINATED_FILE = "terminated"
+ABORT_GRACE_S = 2.0
 _LONGEST_TEMPORARY_PATH = 70  # a socket's path has at most 107 bytes
 
 
@@ -53,14 +56,34 @@ def _new_folder() -> Path:
     raise InvalidInput("cannot write to $TMPDIR, /tmp or /dev/shm; set TMPDIR to a short path")
 
 
+class WrapperSettings(NamedTuple):
+    """The settings that only `ftbus run` has."""
+
+    grace_s: float | None  # None: ABORT_GRACE_S when ftbus ends the command, and else no limit
+    checkpoint_signal: int | None
+    end_leftovers: bool
+
+
+def _given_environment() -> dict[str, str]:
+    """Return the environment without the LC_CTYPE that Python adds in the C locale (PEP 538)."""
+    environment = {name: value for name, value in os.environ.items() if name != "LC_CTYPE"}
+    if locale := read_program(os.getpid()).environment.get("LC_CTYPE"):
+        environment["LC_CTYPE"] = locale
+    return environment
+
+
 class WrappedCommand:
     """A command that is forked and waits to begin, with all that its wrapper needs of it.
 
-    Its private `folder` holds the progress file, and the socket for the guards inside the command.
+    Its private `folder` holds the progress file, and what the guards inside the command use: their
+    socket, and a file that appears when the wrapper is told from outside to end.
     """
 
-    def __init__(self, argv: list[str], given: Overrides, options: Options, grace_s: float) -> None:
-        self.identity, self.grace_s = identify_this_process(given), grace_s
+    def __init__(
+        self, argv: list[str], given: Overrides, options: Options, settings: WrapperSettings
+    ) -> None:
+        self.identity, self.settings = identify_this_process(given), settings
+        self.grace_s = ABORT_GRACE_S if settings.grace_s is None else settings.grace_s
         # The launcher, if its end is the job's. The parent will not do: it may be a script that
         # starts ranks in the background and exits.
         sign = self.identity.launcher_sign
@@ -70,11 +93,11 @@ class WrappedCommand:
         path = str(self.folder / GUARDS_SOCKET)
         self.guards = socket.create_server(path, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
         environment = {
-            # A wrapper further in must not send the signal a second time.
-            **{name: value for name, value in os.environ.items() if name != CHECKPOINT_SIGNAL},
+            **_given_environment(),
             **options.as_variables(),
             WRAPPED: self.identity.as_json(),
             WRAPPER_FOLDER: str(self.folder),
             PROGRESS_FILE: str(self.progress),
         }
-        self.reaper = ReaperHandle(argv, environment, grace_s, self.folder)
+        environment.pop(CHECKPOINT_SIGNAL, None)  # or a wrapper further in would send it again
+        self.reaper = ReaperHandle(argv, environment, self.grace_s, self.folder)

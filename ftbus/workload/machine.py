@@ -27,7 +27,8 @@ Three things can end a rank, and each has its final state.
   and those may still be saving, so a rank that has answered waits in CHECKPOINTED for its peers.
 - FINISHED: the program ended by itself. A rank often fails because a peer was ended, just ahead
   of the event that says why. So a failed rank waits for a moment in STOPPED before it calls its
-  exit a crash.
+  exit a crash. A rank that was told from outside to end may be saving its state, so it is left to
+  finish, whatever its peers do. Only a hardware problem still ends it.
 
 Whatever the order of the inputs, these hold, and tests/workload/test_machine.py checks them:
 
@@ -40,6 +41,7 @@ and the input is taken, and an input with no row is ignored. To add a state, nam
 and in the sets of states whose rows it shares, and add the rows that are its own.
 """
 
+import signal
 from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Any
@@ -54,6 +56,8 @@ from ftbus.workload.rules import Alarm, Ending, EvacuationOrder
 # Guards keep an evacuation's deadline themselves, and know whether they have answered. So their
 # wrapper acts this much later.
 _GUARDS_FIRST_S = 1.0
+# The statuses of a death by a signal that may be on its way to the wrapper and the peers too.
+_SIGNALLED = frozenset({-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGUSR1})
 
 
 class RankState(Enum):
@@ -78,6 +82,7 @@ class RankFacts(Struct, frozen=True):
     wrapped: bool  # an `ftbus run` above is this same rank, and reports for it
     can_consult: bool  # the guard has an `on_fault`, or the wrapper has guards
     can_checkpoint: bool  # there is an `on_checkpoint`, or a --checkpoint-signal
+    terminated_above: bool = False  # an `ftbus run` above was told from outside to end
 
 
 # Inputs. rules.py defines three more, which it makes from events: Alarm, Ending, EvacuationOrder.
@@ -216,6 +221,7 @@ class RankMachine:
         self.order: Event | None = None  # the evacuation order whose deadline is still to come
         self.asked: Event | None = None  # the last order that the program was told of
         self.terminated: str | None = None  # why, if it was told from outside to end
+        self._called_off = False  # the order in `asked` no longer stood at its deadline
         self._own_ending = Ending(0, "")  # the program's exit, or its answer to the order
         self._heard: set[str] = set()  # incidents, since the agent and the broker both tell of one
         self._redone: set[str] = set()
@@ -248,8 +254,16 @@ class RankMachine:
         return self._facts.can_checkpoint and order.deadline > self._facts.now
 
     def _exit_is_answer(self, _: object) -> bool:
-        """A command answers the checkpoint signal by exiting."""
-        return self._facts.is_wrapper and self.asked is not None and not self.terminated
+        """A command answers the checkpoint signal by exiting.
+
+        One that has outlived a withdrawn order has run on, so only status 76 is still an answer.
+        """
+        ran_on = self._called_off and self._own_ending.status != rules.EVACUATED
+        return self._facts.is_wrapper and self.asked is not None and not (self.terminated or ran_on)
+
+    def _left_to_finish(self, ending: Ending) -> bool:
+        told_to_end = self.terminated or self._facts.terminated_above
+        return bool(told_to_end) and ending.status == rules.PEER_FAILED
 
     # Actions on alarms and endings.
 
@@ -273,6 +287,9 @@ class RankMachine:
     def _only_observe(self, ending: Ending) -> _Outputs:
         yield PrintLine(f"only observing: {ending.reason}")
 
+    def _ignore(self, _: object) -> None:
+        pass
+
     def _abort(self, ending: Ending) -> _Outputs:
         yield KillCommand()
         evacuated = ending.status == rules.EVACUATED
@@ -294,7 +311,7 @@ class RankMachine:
         yield StartTimer(order.deadline - self._facts.now, DeadlinePassed())
 
     def _checkpoint(self, order: EvacuationOrder) -> _Outputs:
-        self.asked = order.event
+        self.asked, self._called_off = order.event, False
         yield from self._await_deadline(order)
         yield RequestCheckpoint(self.asked)
 
@@ -305,10 +322,13 @@ class RankMachine:
 
     def _close_order(self, checked: OrderChecked) -> _Outputs:
         order, self.order = self.order, None
+        self._called_off |= order is self.asked and not checked.stands
         if order and checked.stands:
             ending = Ending(rules.EVACUATED, "no checkpoint by the evacuation's deadline", order.id)
             has_guards = self._facts.is_wrapper and self._facts.can_consult
             yield StartTimer(_GUARDS_FIRST_S, ending) if has_guards else ending
+        elif order:
+            yield PrintLine("the order to evacuate no longer stands; the job runs on")
 
     def _answer(self, answer: Checkpointed) -> _Outputs:
         self._own_ending = Ending(rules.EVACUATED, answer.reason, answer.order.id)
@@ -335,7 +355,8 @@ class RankMachine:
 
     def _await_cause(self, exited: ProgramExited) -> _Outputs:
         facts, self._own_ending = self._facts, exited
-        waits = exited.status > 0 and (facts.is_wrapper or not facts.wrapped)
+        explicable = exited.status > 0 or exited.status in _SIGNALLED
+        waits = explicable and (facts.is_wrapper or not facts.wrapped)
         delay_s = 0.02 if facts.size == 1 else 0.25
         yield StartTimer(delay_s, NoCauseHeard()) if waits else NoCauseHeard()
 
@@ -358,6 +379,7 @@ TRANSITIONS: list[tuple[set[RankState], type, _Method | None, RankState | None, 
     (LIVE,            Alarm,           None,               None,          _M._assess),
     (LIVE,            AlarmUnhandled,  None,               None,          _M._react),
     (LIVE,            Ending,          _M._observing,      None,          _M._only_observe),
+    (UNREPORTED,      Ending,          _M._left_to_finish, None,          _M._ignore),
     (UNREPORTED,      Ending,          None,               ABORTED,       _M._abort),
 
     (LIVE,            EvacuationOrder, _M._takes_no_order, None,          _M._decline),

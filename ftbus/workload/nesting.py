@@ -11,12 +11,13 @@ import os
 import socket
 import struct
 from collections.abc import Callable
+from pathlib import Path
 
 import msgspec
 
 from ftbus.workload import processes
 from ftbus.workload.identity import Identity
-from ftbus.workload.launch import GUARDS_SOCKET, WRAPPER_FOLDER
+from ftbus.workload.launch import GUARDS_SOCKET, TERMINATED_FILE, WRAPPER_FOLDER
 from ftbus.workload.rules import Ending
 
 CALLBACK_S = 10.0  # how long a guard's `on_fault` may take to decide
@@ -48,6 +49,12 @@ class WrapperChannel:
         with contextlib.suppress(KeyError, OSError):
             self._socket.connect(f"{os.environ[WRAPPER_FOLDER]}/{GUARDS_SOCKET}")
             self.same_rank = identity.inherited
+
+    @property
+    def terminated(self) -> bool:
+        """Whether the wrapper above has been told from outside to end."""
+        folder = os.environ.get(WRAPPER_FOLDER)
+        return bool(folder and os.access(Path(folder, TERMINATED_FILE), os.F_OK))
 
     def send(self, message: GuardMessage) -> None:
         with contextlib.suppress(OSError):

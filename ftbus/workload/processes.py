@@ -66,12 +66,20 @@ def setter_of(variable: str) -> ProcessInfo | None:
     return None
 
 
+def children(pid: int) -> list[int]:
+    return _child_lister()(pid)
+
+
 def descendants(pid: int) -> list[int]:
-    children = _children if Path("/proc/thread-self/children").exists() else _scan()
-    found = children(pid)
+    children_of = _child_lister()
+    found = children_of(pid)
     for each in found:
-        found += children(each)
+        found += children_of(each)
     return found
+
+
+def _child_lister() -> Callable[[int], list[int]]:
+    return _children if Path("/proc/thread-self/children").exists() else _scan()
 
 
 def _children(pid: int) -> list[int]:

@@ -1,11 +1,12 @@
-"""The reaper: a process between `ftbus run` and its command, which leaves no process behind.
+"""The reaper: a process between `ftbus run` and its command, which can end the command's tree.
 
-The wrapper and the reaper are both subreapers (see prctl(2)), and whichever outlives the other ends
-the command's tree. The reaper is forked before any thread exists, has a process group of its own,
-and takes no signal but SIGKILL.
+The wrapper and the reaper are both subreapers (see prctl(2)), so if either is killed, the other
+ends the tree. The reaper is forked before any thread exists, has a session of its own, and takes no
+signal but SIGKILL.
 """
 
 import contextlib
+import errno
 import os
 import select
 import shutil
@@ -18,10 +19,13 @@ from typing import NoReturn
 
 from ftbus.linux import adopt_orphans, die_with_parent
 from ftbus.workload import processes
+from ftbus.workload.trainers import WorkerFinder
+from ftbus.workload.witness import SWEEP_S, SignalWitness, has_arrived
 
-# The wrapper sends single bytes: a signal to pass on, or _END. The reaper answers in lines:
-# `exited STATUS`, and later `gone` or `stuck`.
-_END = 0
+# The wrapper sends single bytes: a signal to pass on, or one of these last orders. The reaper
+# answers in lines: `staying` if it waits for workers, `exited STATUS`, and then `gone` or `stuck`.
+_END, _KILL, _LEAVE = _LAST_ORDERS = 0, 126, 127
+_EXEC_S = 0.5  # how long a worker that was forked just before its parent's exit may take to exec
 
 
 class ReaperHandle:
@@ -36,10 +40,8 @@ class ReaperHandle:
     ) -> None:
         adopt_orphans()
         self.mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        # Only the foreground group may read the terminal. Otherwise the command gets a group of
-        # its own (0), or a signal to the wrapper's group would reach it twice.
-        self._group = os.getpgrp() if _in_foreground() else 0
-        self.shares_terminal = bool(self._group)  # whose signals then reach the command directly
+        self.has_terminal = _has_terminal()
+        self.left = False  # the reaper has been told to leave the command's processes running
         self.channel, theirs = socket.socketpair()
         held, self._gate = os.pipe()  # the command's process waits for a byte on this
         self.pid = os.fork()
@@ -50,20 +52,29 @@ class ReaperHandle:
         try:
             self.channel.close()
             os.close(self._gate)
-            os.setpgid(0, 0)
             adopt_orphans()
             signal.signal(signal.SIGCHLD, lambda *_: None)  # if ignored, no status would come
             self.pid = os.getpid()
-            child = os.fork() or self._execute(argv, variables, held)
-            _ProcessReaper(theirs, child).run(grace_s, folder)
+            leads_group = os.getpgrp() == os.getppid()
+            # The command belongs in the wrapper's process group, where it would be without us. But
+            # it would also lead that group, and scripts rely on that with `kill -- -$$`. So it gets
+            # a group of its own, unless that would cost it the terminal.
+            own_group = leads_group and not self.has_terminal
+            child = os.fork() or self._execute(argv, variables, held, own_group)
+            reaper = _ProcessReaper(theirs, child, SignalWitness(argv), variables, leads_group)
+            os.setsid()
+            reaper.run(grace_s, folder)
         finally:
             os._exit(0)
 
-    def _execute(self, argv: list[str], variables: dict[str, str], held: int) -> NoReturn:
+    def _execute(
+        self, argv: list[str], variables: dict[str, str], held: int, own_group: bool
+    ) -> NoReturn:
         """Restore the signals that the command would have without us, wait, and execute it."""
         status = 126
         try:
-            os.setpgid(0, self._group)
+            if own_group:
+                os.setpgid(0, 0)
             die_with_parent()
             for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
                 signal.signal(number, signal.SIG_DFL)
@@ -71,21 +82,33 @@ class ReaperHandle:
                 signal.signal(signal.SIGINT, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, self.mask)
             if os.getppid() == self.pid and os.read(held, 1):
-                os.execvpe(argv[0], argv, variables)
+                _execute_as_a_shell_does(argv, variables)
         except OSError as error:
             print(f"ftbus: cannot run {argv[0]!r}: {error.strerror}", file=sys.stderr, flush=True)
             status = 127 if isinstance(error, FileNotFoundError) else 126
         finally:
             os._exit(status)
 
-    def send(self, number: int) -> None:
-        """Have the command sent a signal."""
-        with contextlib.suppress(OSError):
-            self.channel.send(bytes([number]))
+    def pass_on(self, number: int) -> None:
+        """Have the command sent a signal that the wrapper has had, unless it has had it too."""
+        self._order(number)
 
     def end(self) -> None:
         """Have the command's whole tree ended: SIGTERM, the grace, and SIGKILL."""
-        self.send(_END)
+        self._order(_END)
+
+    def kill(self) -> None:
+        """Have the command's whole tree killed at once."""
+        self._order(_KILL)
+
+    def leave(self) -> None:
+        """Have the reaper exit, and leave alone whatever the command has left running."""
+        self.left = True
+        self._order(_LEAVE)
+
+    def _order(self, order: int) -> None:
+        with contextlib.suppress(OSError):
+            self.channel.send(bytes([order]))
 
     def release(self) -> None:
         """Let the command begin. Until now its process only waits, and takes signals."""
@@ -94,43 +117,112 @@ class ReaperHandle:
         os.close(self._gate)
 
 
-def _in_foreground() -> bool:
+def _has_terminal() -> bool:
     try:
-        with Path("/dev/tty").open("rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
     except OSError:
         return False
+    return True
+
+
+def _execute_as_a_shell_does(argv: list[str], variables: dict[str, str]) -> NoReturn:
+    """Execute a program, or have the shell run it if it is a script with no #! line."""
+    try:
+        os.execvpe(argv[0], argv, variables)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    os.execve("/bin/sh", ["sh", "-c", 'exec "$0" "$@"', *argv], variables)
 
 
 class _ProcessReaper:
-    """The reaper's main loop. It keeps the command's pid until that process has been reaped."""
+    """The reaper's main loop.
 
-    def __init__(self, channel: socket.socket, child: int) -> None:
+    It follows the command until that exits. If it exits with 0 and leaves workers running, it then
+    follows those in the command's place, and the first of them to fail gives the exit status.
+    """
+
+    def __init__(
+        self,
+        channel: socket.socket,
+        command: int,
+        witness: SignalWitness,
+        variables: dict[str, str],
+        leads_group: bool,
+    ) -> None:
         self._channel = channel
-        self._child: int | None = child
+        self._command = command
+        self._witness = witness
+        self._followed = {command}
+        self._status = 0
+        self._reported = False
+        self._finder = WorkerFinder(variables, os.getsid(0))
+        self._wrappers_group, self._wrapper_leads = os.getpgrp(), leads_group
         self._woken, waker = os.pipe2(os.O_NONBLOCK)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
 
     def run(self, grace_s: float, folder: Path) -> None:
         order = self._follow_orders()
+        self._witness.dismiss()
         # A wrapper that was killed gets no grace for its ranks: its launcher thinks them gone.
-        gone = processes.end_descendants(0 if order is None else grace_s, self._all_gone)
+        grace_s = grace_s if order == _END else 0
+        gone = order == _LEAVE or processes.end_descendants(grace_s, self._all_gone)
         # First, since a launcher may kill all that is left as soon as the wrapper has exited.
         shutil.rmtree(folder, ignore_errors=True)
+        if not self._followed:
+            self._report_exit()
         self._reply("gone" if gone else "stuck")
         # The agent is about to walk the tree, and would miss a process that was changing parents.
         while not gone and self._read_order() is not None:
             pass
 
     def _follow_orders(self) -> int | None:
-        """Pass signals on until the command ends or must end. None means that the wrapper died."""
-        while self._reap() and self._child is not None:
-            if self._channel.fileno() in self._wait(None, self._channel.fileno()):
-                if (order := self._read_order()) in (_END, None):
+        """Pass signals on until no process is left, or a last order comes, which is returned.
+
+        None means that the wrapper has died.
+        """
+        while self._reap():
+            if not self._followed and not self._reported:
+                self._follow_workers()
+            elif self._channel.fileno() in self._wait(None, self._channel.fileno()):
+                if (order := self._read_order()) is None or order in _LAST_ORDERS:
                     return order
-                processes.send(self._child, order or 0)
+                self._pass_on(order)
         return _END
+
+    def _follow_workers(self) -> None:
+        """Follow the workers that are left, or else report the exit."""
+        deadline = time.monotonic() + _EXEC_S
+        while self._status == 0 and time.monotonic() < deadline:
+            left = set(processes.children(os.getpid())) - {self._witness.pid}
+            self._followed = self._finder.find(left)
+            if self._followed:
+                self._reply("staying")
+                return
+            if not left:
+                break
+            self._wait(_EXEC_S / 10)
+            self._reap()
+        self._witness.dismiss()
+        self._report_exit()
+
+    def _pass_on(self, number: int) -> None:
+        """Send a signal to those who would have had it without us, and have not had it."""
+        witnessed = self._witness.has_had(number)
+        groups: set[int] = set()
+        # Workers are not in the wrapper's group, but Ctrl-C must still end the wait for them.
+        if witnessed and (self._wrapper_leads or self._command not in self._followed):
+            groups = set(map(os.getpgid, self._followed)) - {self._wrappers_group}
+        # This process is in no group of the job's, so what comes here too was sent to everyone.
+        if has_arrived(number, SWEEP_S if groups else 0):
+            groups.clear()
+        for group in groups:
+            processes.send(-group, number)
+        # SIGCONT is always sent, since it may have overtaken a SIGTSTP that was on its way here.
+        if not witnessed or (number == signal.SIGCONT and not groups):
+            for pid in self._followed:
+                processes.send(pid, number)
 
     def _wait(self, timeout_s: float | None, *descriptors: int) -> list[int]:
         """Wait until a child ends, or one of the descriptors can be read."""
@@ -151,9 +243,9 @@ class _ProcessReaper:
             os.read(self._woken, 65536)
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == self._child:
-                    self._child = None
-                    self._reply(f"exited {os.waitstatus_to_exitcode(ended[1])}")
+                if ended[0] in self._followed:
+                    self._followed.remove(ended[0])
+                    self._status = self._status or os.waitstatus_to_exitcode(ended[1])
         except ChildProcessError:
             return False
         return True
@@ -165,6 +257,11 @@ class _ProcessReaper:
                 return False
             self._wait(left)
         return True
+
+    def _report_exit(self) -> None:
+        if not self._reported:
+            self._reported = True
+            self._reply(f"exited {self._status}")
 
     def _reply(self, text: str) -> None:
         with contextlib.suppress(OSError):

@@ -11,18 +11,20 @@ import time
 from typing import NoReturn
 
 from ftbus.events.catalog import ranks
-from ftbus.workload import machine, processes, rules
+from ftbus.events.event import Event
+from ftbus.workload import machine, processes, rules, trainers
 from ftbus.workload.driver import RankDriver
-from ftbus.workload.launch import Options, WrappedCommand
+from ftbus.workload.launch import TERMINATED_FILE, Options, WrappedCommand
 from ftbus.workload.nesting import GuardServer
 
-_FROM_TERMINAL = (signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH, signal.SIGTSTP, signal.SIGCONT)
 _PASSED_ON = (
-    *_FROM_TERMINAL,
-    *(signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGURG),
-    *(signal.SIGABRT, signal.SIGXCPU, signal.SIGPWR, *range(signal.SIGRTMIN, signal.SIGRTMAX)),
+    *(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2),
+    *(signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGURG, signal.SIGIO),
+    *(signal.SIGABRT, signal.SIGXCPU, signal.SIGPWR, signal.SIGWINCH),
+    *(signal.SIGTSTP, signal.SIGCONT, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1)),
 )
 _LAUNCHER_S = 0.2
+_TRAINERS_S = 0.5
 
 
 class Wrapper(RankDriver):
@@ -30,13 +32,15 @@ class Wrapper(RankDriver):
 
     is_wrapper = True
 
-    def __init__(self, command: WrappedCommand, options: Options, checkpoint_signal: int) -> None:
-        super().__init__(command.identity, options, bool(checkpoint_signal))
+    def __init__(self, command: WrappedCommand, options: Options) -> None:
+        super().__init__(command.identity, options, bool(command.settings.checkpoint_signal))
         self._command = command
+        self._settings = command.settings
         self._reaper = command.reaper
-        self._checkpoint_signal = checkpoint_signal
         self._guards = GuardServer(self._on_guards_end)
         self._exited = False
+        self._orphaned = False  # its launcher is gone
+        self._signals: set[int] = set()  # those that have come from outside
         self._last_touch = 0  # of the progress file
         self._suspended_at = -math.inf
 
@@ -51,9 +55,7 @@ class Wrapper(RankDriver):
         if self._command.launcher:
             session.spawn(self._follow_launcher(self._command.launcher))
         status = (await self._wait_for_end()).status
-        if self._machine.state is machine.EVACUATED:
-            # A guarded program is on its way out, through its own `finally` blocks.
-            asyncio.get_running_loop().call_later(self._command.grace_s, self._reaper.end)
+        self._dismiss_reaper(status)
         if stuck := not await tree_gone:
             session.say("some processes cannot be killed; leaving them")
         # An agent that has the report and will see the exit need not be told that the rank leaves.
@@ -61,6 +63,20 @@ class Wrapper(RankDriver):
         if stuck or not (aborted and session.reported and session.watched):
             await session.leave(_describe(status), hurry=status != 0 and not stuck, stuck=stuck)
         _exit_like(status)
+
+    def _dismiss_reaper(self, status: int) -> None:
+        """Decide what becomes of the processes that still run, now that the rank has ended."""
+        state = self._machine.state
+        # A shell dies of a signal at once, while the trainer below it may be saving.
+        signalled = self._machine.terminated or self._signals & {-status, status - 128}
+        crashed = status and not signalled
+        if state is machine.FINISHED and not (crashed or self._settings.end_leftovers):
+            self._reaper.leave()
+        elif state is machine.EVACUATED and not self._exited:
+            # A guarded program is on its way out, through its own `finally` blocks.
+            asyncio.get_running_loop().call_later(self._command.grace_s, self._reaper.end)
+        else:
+            self._reaper.end()
 
     async def _start_command(self) -> None:
         """Let the command begin once the rank is bound, unless the rank has been ended already.
@@ -70,39 +86,52 @@ class Wrapper(RankDriver):
         try:
             await self.session.wait_bound()
         finally:
-            if self._machine.state in machine.LIVE and not self._machine.terminated:
+            if self._machine.state in machine.LIVE and not self._orphaned:
                 self._reaper.release()
 
     def _take_signals(self) -> None:
         """Pass signals on to the command. They have been blocked since the reaper was forked."""
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, self._terminate, "terminated by SIGTERM")
         for number in _PASSED_ON:
-            if signal.getsignal(number) == signal.SIG_IGN:
-                continue
-            if not (self._reaper.shares_terminal and number in _FROM_TERMINAL):
-                loop.add_signal_handler(number, self._reaper.send, number)
-            elif number != signal.SIGTSTP:  # which must stop the wrapper along with its command
-                loop.add_signal_handler(number, lambda: None)  # the command has had it already
+            # Ctrl-Z must stop the wrapper along with its command, or the shell would not return.
+            if not (number == signal.SIGTSTP and self._reaper.has_terminal):
+                # The command inherits what is ignored here, but may install a handler all the same.
+                ignored = signal.getsignal(number) == signal.SIG_IGN
+                loop.add_signal_handler(number, self._on_signal, number, ignored)
         signal.pthread_sigmask(signal.SIG_SETMASK, self._reaper.mask)
 
-    def _terminate(self, reason: str) -> None:
-        self._reaper.end()
-        self._feed(machine.Terminated(reason))
+    def _on_signal(self, number: int, ignored: bool) -> None:
+        self._signals.add(number)
+        self._reaper.pass_on(number)
+        if number == signal.SIGTERM and self._settings.grace_s is not None:
+            asyncio.get_running_loop().call_later(self._settings.grace_s, self._reaper.kill)
+        if number in (signal.SIGTERM, signal.SIGINT) and not ignored:
+            with contextlib.suppress(OSError):
+                (self._command.folder / TERMINATED_FILE).touch()
+            self._feed(machine.Terminated(f"terminated by {signal.Signals(number).name}"))
 
     async def _follow_launcher(self, launcher: processes.ProcessInfo) -> None:
         while processes.look_up(launcher.pid, launcher.started):
             await asyncio.sleep(_LAUNCHER_S)
-        self._terminate("its launcher is gone")
+        # A launcher may pass SIGTERM on and exit, while the command is still saving.
+        await asyncio.sleep(_LAUNCHER_S)
+        if not self._machine.terminated:
+            self._orphaned = True
+            self._reaper.end()
+            self._feed(machine.Terminated("its launcher is gone"))
 
     async def _follow_reaper(self) -> bool:
-        """Pass on the command's exit, and return whether its whole tree of processes has gone."""
+        """Pass on the command's exit, and return False if some processes cannot be killed."""
         reader, writer = await asyncio.open_unix_connection(sock=self._reaper.channel.dup())
-        last = b""
+        last, staying = b"", False
         with contextlib.closing(writer), contextlib.suppress(OSError):
-            while (last := await reader.readline()).startswith(b"exited "):
-                self._on_exit(int(last.split()[1]))
-        gone = last == b"gone\n"
+            while (last := await reader.readline()) not in (b"", b"gone\n", b"stuck\n"):
+                if last.startswith(b"exited "):
+                    self._on_exit(int(last.split()[1]))
+                elif not staying:
+                    staying = True
+                    self.session.say("the command has left its workers running; waiting for them")
+        gone = last == b"gone\n" or self._reaper.left
         if not gone and last != b"stuck\n":  # the reaper was killed, so its work falls to us
             gone = processes.end_orphans()
             shutil.rmtree(self._command.folder, ignore_errors=True)
@@ -130,14 +159,31 @@ class Wrapper(RankDriver):
         match effect:
             case machine.KillCommand():
                 self._reaper.end()
-            case machine.RequestCheckpoint():
-                self._reaper.send(self._checkpoint_signal)
+            case machine.RequestCheckpoint(order) if number := self._settings.checkpoint_signal:
+                self.session.spawn(self._signal_trainers(order, number))
+
+    async def _signal_trainers(self, order: Event, number: int) -> None:
+        """Send each rank's trainer the checkpoint signal once, as soon as it has a handler."""
+        signalled: set[trainers.RankVariables] = set()
+        warned = False
+        while self._machine.order is order and self._machine.state is machine.CHECKPOINTING:
+            found = trainers.find_trainers(self._reaper.pid, number)
+            # A shell that was passed over must not get it once its trainers have exited.
+            late = [each for each in found if each.rank not in signalled and not each.is_starter]
+            for trainer in late if signalled else found:
+                processes.send(trainer.pid, number)
+                signalled.add(trainer.rank)
+            if not signalled and not warned:
+                warned = True
+                name = signal.Signals(number).name
+                self.session.say(f"asked to evacuate, but no process handles {name} yet")
+            await asyncio.sleep(_TRAINERS_S)
 
     def step_mark(self) -> object:
         if self._exited:
             return None
         # A checkpoint may take longer than a step.
-        if not (self._machine.asked and self._machine.order):
+        if not (self._machine.terminated or (self._machine.asked and self._machine.order)):
             with contextlib.suppress(OSError):
                 self._last_touch = self._command.progress.stat().st_mtime_ns
                 return self._last_touch

@@ -97,3 +97,23 @@ async def test_training_survives_a_kill_a_stop_a_fault_and_an_evacuation(rig):
     [resumed] = await history(rig.bus, "name=FTB_MPI_PROCS_RESTARTED,attempt=2,rank=0")
     assert resumed.payload["step"] == evacuated_at
     assert contents(checkpoint) == contents(reference)
+
+
+async def test_a_trainer_with_a_data_loader_saves_on_sigterm(cluster):
+    """A loader's worker that is signalled too makes the trainer raise while it saves."""
+    program = """
+import itertools, signal, time, torch
+asked = []
+signal.signal(signal.SIGTERM, lambda *_: asked.append(True))
+batches = iter(torch.utils.data.DataLoader(range(10**9), num_workers=1))
+print("step", next(batches), flush=True)
+while not asked:
+    time.sleep(0.01)
+print("saved after", len(list(itertools.islice(batches, 20))))"""
+    job = cluster.spawn(
+        *RUN, "--grace", "60s", "--", environment("torch") / "python", "-c", program
+    )
+    job.wait_for("step", timeout=240)
+    job.send_signal(signal.SIGTERM)
+    assert await statuses(job) == [0]
+    assert "saved after 20" in job.output
