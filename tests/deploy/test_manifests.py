@@ -1,7 +1,6 @@
 """deploy/kubernetes, as the real API server takes it. No pod runs."""
 
 import base64
-import contextlib
 import functools
 import json
 import os
@@ -11,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.deploy.probes import parsed
-from tests.support.kubernetes import Kubernetes
+from tests.support.kubernetes import running_kubernetes
 from tests.support.needs import ROOT, program
 
 pytestmark = [pytest.mark.kubernetes, pytest.mark.xdist_group("kubernetes")]
@@ -20,16 +19,9 @@ DEPLOY = ROOT / "deploy"
 FIELDS = {"spec.nodeName": "n1", "status.podIP": "fd00::1"}
 
 
-class AsKubeadmSetsItUp(Kubernetes):
-    def _spawn(self, name, *flags):
-        more = ["--allow-privileged"] if name == "kube-apiserver" else []
-        return super()._spawn(name, *flags, *more)
-
-
 @pytest.fixture(scope="module")
 def rig(tmp_path_factory):
-    with contextlib.closing(AsKubeadmSetsItUp(tmp_path_factory.mktemp("kubernetes"))) as rig:
-        rig.start()
+    with running_kubernetes(tmp_path_factory.mktemp("kubernetes")) as rig:
         rig.kubectl("apply", "-f", DEPLOY / "kubernetes/rbac.yaml")
         yield rig
 

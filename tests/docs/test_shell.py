@@ -130,8 +130,7 @@ class KubernetesOn(Kubernetes):
         self.host = host
 
     def _spawn(self, name, *flags):
-        more = ["--allow-privileged"] if name == "kube-apiserver" else []
-        return self.host.cluster.spawn(*self.host.enter, program(name), *flags, *more)
+        return self.host.cluster.spawn(*self.host.enter, program(name), *flags)
 
     def _run(self, name, *arguments, **options):
         return super()._run(*self.host.enter, program(name), *arguments, **options)

@@ -4,15 +4,12 @@ import pytest
 from lightkube.resources.core_v1 import Pod
 from lightkube.types import PatchType
 
-from tests.kubernetes.site import RBAC, Site
-from tests.support.kubernetes import running_kubernetes
+from tests.kubernetes.site import Site, running_with_rights
 
 
 @pytest.fixture(scope="session")
 def rig(tmp_path_factory):
-    with running_kubernetes(tmp_path_factory.mktemp("kubernetes")) as rig:
-        rig.kubectl("apply", "-f", RBAC / "rbac.yaml")
-        rig.kubeconfig_of_scheduler = rig.kubeconfig_of("ftbus", "ftbus-scheduler")
+    with running_with_rights(tmp_path_factory.mktemp("kubernetes")) as rig:
         yield rig
 
 

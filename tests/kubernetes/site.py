@@ -11,6 +11,7 @@ from ftbus_agents.scheduler.kubernetes.api import open_client
 from ftbus_agents.scheduler.kubernetes.backend import KubernetesBackend
 from tests.scheduler.rig import in_background
 from tests.support.cluster import first, history
+from tests.support.kubernetes import running_kubernetes
 from tests.support.needs import ROOT
 from tests.support.waiting import until
 
@@ -19,6 +20,14 @@ OUR_TAINT = ("ftbus/held", None, "NoSchedule")
 
 # Codes of the built-in policy.
 RESTART_NPU = "80E18005"
+
+
+@contextlib.contextmanager
+def running_with_rights(folder, api_server=None):
+    with running_kubernetes(folder, api_server) as rig:
+        rig.kubectl("apply", "-f", RBAC / "rbac.yaml")
+        rig.kubeconfig_of_scheduler = rig.kubeconfig_of("ftbus", "ftbus-scheduler")
+        yield rig
 
 
 def pod(name, job=None, node=None, chips=(), labels=None, annotations=None, env=None, **meta):

@@ -4,15 +4,18 @@
         rig.kubectl("apply", "-f", manifest)
 
 Nothing here reads $KUBECONFIG or ~/.kube: every client is given one of the rig's own files.
+FTBUS_TEST_KUBE_APISERVER names another kube-apiserver program, to try the tests on its version.
 """
 
 import contextlib
 import json
 import os
 import random
+import re
 import secrets
 import socket
 import subprocess
+from pathlib import Path
 
 from lightkube import ApiError, Client, KubeConfig
 from lightkube.resources.core_v1 import Node, Pod
@@ -35,15 +38,16 @@ def _free_ports(count):
 
 
 @contextlib.contextmanager
-def running_kubernetes(folder):
-    with contextlib.closing(Kubernetes(folder)) as rig:
+def running_kubernetes(folder, api_server=None):
+    with contextlib.closing(Kubernetes(folder, api_server)) as rig:
         rig.start()
         yield rig
 
 
 class Kubernetes:
-    def __init__(self, folder):
+    def __init__(self, folder, api_server=None):
         self.folder = folder
+        self._api_program = str(api_server or os.environ.get("FTBUS_TEST_KUBE_APISERVER", ""))
         self._processes = []
         self._environment = {"PATH": os.environ["PATH"], "HOME": str(folder)}
         self._store, self._peer, self._port = _free_ports(3)
@@ -51,8 +55,8 @@ class Kubernetes:
         self.kubeconfig = self._write_kubeconfig("admin", self._token)
 
     def _spawn(self, name, *flags):
-        command = [program(name), *flags]
-        self._processes.append(Process(command, self.folder / f"{name}.log", self._environment))
+        command, log = [program(name), *flags], self.folder / f"{Path(name).name}.log"
+        self._processes.append(Process(command, log, self._environment))
         return self._processes[-1]
 
     def _run(self, name, *arguments, input=None, check=True):
@@ -81,8 +85,11 @@ class Kubernetes:
             f"--initial-advertise-peer-urls={peer}",
             f"--initial-cluster=default={peer}",
         )
+        name = self._api_program or "kube-apiserver"
         self.api_server = self._spawn(
-            "kube-apiserver",
+            name,
+            # Up to 1.19 it would also serve plain HTTP, on a fixed port.
+            *(["--insecure-port=0"] if self._api_program and self._is_before_1_20() else []),
             f"--etcd-servers={store}",
             "--bind-address=127.0.0.1",
             "--advertise-address=127.0.0.1",
@@ -92,6 +99,7 @@ class Kubernetes:
             "--service-cluster-ip-range=127.1.0.0/24",
             f"--token-auth-file={tokens}",
             "--authorization-mode=RBAC",
+            "--allow-privileged",  # as kubeadm sets it up
             f"--service-account-issuer=https://127.0.0.1:{self._port}",
             f"--service-account-key-file={key}",
             f"--service-account-signing-key-file={key}",
@@ -101,6 +109,10 @@ class Kubernetes:
         )
         self.wait_until_ready()
         self.admin = Client(KubeConfig.from_file(self.kubeconfig), trust_env=False)
+
+    def _is_before_1_20(self):
+        version = self._run(self._api_program, "--version").stdout
+        return int(re.search(r"v1\.([0-9]+)", version)[1]) < 20
 
     def wait_until_ready(self):
         self.api_server.wait_for("Serving securely")

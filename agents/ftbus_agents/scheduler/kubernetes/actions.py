@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from http import HTTPStatus
 
-from lightkube import AsyncClient
+from lightkube import ApiError, AsyncClient
 from lightkube.models.core_v1 import EventSource, ObjectReference
 from lightkube.models.meta_v1 import DeleteOptions, ObjectMeta, Preconditions
 from lightkube.resources.core_v1 import Event, Node, Pod
@@ -60,15 +60,9 @@ class ApiActions:
 
     async def _evict(self, pod: JobPod, reason: str) -> str | None:
         """Evict one pod. Return why that was refused, or None if the pod is leaving or gone."""
-        eviction = Pod.Eviction(
-            metadata=ObjectMeta(name=pod.name, namespace=pod.namespace),
-            # A replacement may have the same name.
-            deleteOptions=DeleteOptions(preconditions=Preconditions(uid=pod.uid)),
-        )
         async with self._evictions:
             try:
-                with trying_to(f"evict {pod.namespace}/{pod.name}"):
-                    await self._client.create(eviction, name=pod.name)
+                await self._create_eviction(pod)
             except BackendError as error:
                 gone = isinstance(error, ApiStatusError) and error.status == HTTPStatus.NOT_FOUND
                 return None if gone else str(error)
@@ -78,6 +72,25 @@ class ApiActions:
         async with self._evictions:  # queue again, behind the evictions that are waiting
             await self._emit(subject, "Warning", "Evicted", reason)
         return None
+
+    async def _create_eviction(self, pod: JobPod) -> None:
+        """Post an Eviction of policy/v1, or of policy/v1beta1 to Kubernetes 1.21 and older.
+
+        The answer is not remembered: during an upgrade, API servers of both kinds share an address.
+        """
+        eviction = Pod.Eviction(
+            metadata=ObjectMeta(name=pod.name, namespace=pod.namespace),
+            # A replacement may have the same name.
+            deleteOptions=DeleteOptions(preconditions=Preconditions(uid=pod.uid)),
+        )
+        with trying_to(f"evict {pod.namespace}/{pod.name}"):
+            try:
+                await self._client.create(eviction, name=pod.name)
+            except ApiError as error:
+                if error.status.code != HTTPStatus.BAD_REQUEST:
+                    raise
+                eviction.apiVersion = "policy/v1beta1"
+                await self._client.create(eviction, name=pod.name)
 
     async def _emit(self, subject: ObjectReference, kind: str, reason: str, text: str) -> None:
         """Create a Kubernetes Event. It only informs, so a failure is logged and not raised."""
