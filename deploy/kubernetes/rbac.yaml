@@ -18,6 +18,13 @@ rules:
   - apiGroups: [""]
     resources: [nodes, pods]
     verbs: [list, watch]
+  # Who restarts a job. A cluster need not have these two.
+  - apiGroups: [scheduling.volcano.sh]
+    resources: [podgroups]
+    verbs: [list, watch]
+  - apiGroups: [batch.volcano.sh]
+    resources: [jobs]
+    verbs: [list, watch]
   # The rest is used only with --act.
   - apiGroups: [""]
     resources: [nodes] # the taint

@@ -1,6 +1,7 @@
 """A Kubernetes site: the rig, a bus, agents, and the scheduler under the rights that we ship."""
 
 import contextlib
+import time
 
 from lightkube.resources.core_v1 import ConfigMap, Node, Pod
 
@@ -57,6 +58,10 @@ class Site:
     async def add_nodes(self, *names, **spec):
         for name in names:
             self.rig.add_node(name, **spec)
+        await self.add_agents(*names)
+
+    async def add_agents(self, *names):
+        for name in names:
             agent = self.cluster.agent_here(name)
             self.agents[name] = await self._stack.enter_async_context(agent)
         await self.cluster.ready(*names)
@@ -84,6 +89,11 @@ class Site:
 
     async def seated(self, node, device):
         return await until(lambda: self.agents[node].bindings.on(device))
+
+    async def pods_have_aged(self):
+        """A scheduler that takes over knows the ages of pods only to the second."""
+        born = max(each.metadata.creationTimestamp for each in self.admin.list(Pod)).timestamp()
+        await until(lambda: time.time() > born + 1)
 
     async def inject(self, node, device, code=RESTART_NPU, action="raise"):
         injection = catalog.npu.Injection(device=device, code=code, action=action)

@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 import sys
-import time
 
 import pytest
 from lightkube.resources.batch_v1 import Job
@@ -117,6 +117,56 @@ async def test_only_the_pods_of_the_job_that_was_hit_are_evicted(site):
     assert site.taints("n2") == []
 
 
+async def test_a_pod_group_that_the_cluster_cannot_have_stops_no_eviction(site):
+    await site.add_nodes("n1")
+    site.add_pod("hit", "train", "n1", [3], annotations={"scheduling.k8s.io/group-name": "train"})
+    site.add_map("mindx-dl-deviceinfo-n1", {}, "kube-system", {"mx-consumer-cim": "true"})
+    async with site.scheduler():
+        await site.inject("n1", 3)
+        await site.first("name=JOB_RESCHEDULED")
+    assert site.evicted() == {"hit"}
+
+
+async def test_chips_that_hami_names_by_die_id_are_found_in_the_inventory(site):
+    await site.add_nodes("n1")
+    chips = (await site.first("name=NPU_INVENTORY")).payload["chips"]
+    for name, chip in (("hit", 3), ("sharer", 3), ("neighbour", 4)):
+        die = chips[chip]["die_id"]
+        hami = {
+            "hami.io/Ascend310P-devices-allocated": f";{die},Ascend310P,3072,0:;",
+            "huawei.com/Ascend310P": json.dumps([{"UUID": die, "temp": "vir01"}]),
+        }
+        manifest = pod(name, name, "n1", annotations=hami)
+        manifest["spec"]["containers"][0]["resources"] = {"limits": {"huawei.com/Ascend310P": "1"}}
+        site.admin.create(Pod.from_dict(manifest))
+    async with site.scheduler():
+        await site.seated("n1", 4)
+        await site.inject("n1", 3)
+        for job in ("hit", "sharer"):
+            await site.first(f"name=JOB_RESCHEDULED,job={job}")
+    assert site.evicted() == {"hit", "sharer"}
+
+
+async def test_an_agent_that_kubernetes_knows_by_another_name_is_reported(site):
+    site.rig.add_node("10.0.0.7")
+    site.admin.create(Node.from_dict({"metadata": {"name": "control-plane"}}))
+    await site.add_agents("worker7")
+    async with site.scheduler():
+        unknown = await site.first("name=SCHEDULER_WARNING,node=worker7")
+        assert "has no node worker7" in unknown.payload["reason"]
+        await site.inject("worker7", 3)
+        assert (await site.first("name=OPERATOR_NEEDED")).node == "worker7"
+        listed = await asyncio.to_thread(site.cluster.run, "node", "list")
+        on_the_node = ("doctor", "--socket", site.cluster.socket("worker7"))
+        doctor = await asyncio.to_thread(site.cluster.run, *on_the_node)
+    reasons = [each.payload["reason"] for each in await site.history("name=SCHEDULER_WARNING")]
+    assert any(each.endswith("nodes: 10.0.0.7") for each in reasons), "only the node with chips"
+    assert "unmanaged" in listed.stdout
+    assert doctor.returncode == 1 and "has no node worker7" in doctor.stdout
+    assert "10.0.0.7" in doctor.stdout
+    assert site.taints("10.0.0.7") == []
+
+
 def allow_disruptions(site, count):
     status = {"observedGeneration": 1, "currentHealthy": 2, "desiredHealthy": 1, "expectedPods": 2}
     patch = {"status": status | {"disruptionsAllowed": count}}
@@ -133,8 +183,7 @@ async def test_a_budget_is_honoured_and_the_replacement_is_spared_meanwhile(site
     allow_disruptions(site, 0)
     async with site.scheduler(stuck_s=1.0):
         await site.seated("n1", 3)
-        born = site.admin.get(Pod, "hit").metadata.creationTimestamp.timestamp()
-        await until(lambda: time.time() > born + 1)  # a standby knows pods' ages to the second
+        await site.pods_have_aged()
         await site.inject("n1", 3)
         await site.first("name=OPERATOR_NEEDED")
         assert site.evicted() == set()

@@ -2,6 +2,7 @@
 
 import json
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -12,10 +13,12 @@ from ftbus import catalog
 from ftbus.workload.identity import Overrides, identify
 from ftbus_agents.scheduler.core.cluster import Host
 from ftbus_agents.scheduler.kubernetes.nodes import condition_patch, read_node, taint_patch
-from ftbus_agents.scheduler.kubernetes.pods import read_pod, read_seats
+from ftbus_agents.scheduler.kubernetes.pods import read_pod, read_seats, seated_by_die_id
 from tests.kubernetes.site import pod
 
 CONFIGURATION = "ascend.kubectl.kubernetes.io/ascend-910-configuration"
+OF_A_950 = "ascend.kubectl.kubernetes.io/ascend-npu-configuration"
+CCE = "cce.kubectl.kubernetes.io/ascend-1980-configuration"
 
 
 def read(*arguments, phase="Running", **options):
@@ -83,6 +86,9 @@ def test_the_job_of_a_pod(options, job):
             [(4, 6, None), (5, 7, None)],
         ),
         ({CONFIGURATION: json.dumps({"devices": [{"device_id": "6"}]})}, [(6, None, None)]),
+        ({CCE: json.dumps({"devices": [{"device_id": "7"}]})}, [(7, None, None)]),
+        ({OF_A_950: json.dumps({"devices": [{"device_id": "5"}]})}, [(5, None, None)]),
+        ({"huawei.com/npu": "npu-3,npu-1"}, [(1, None, None), (3, None, None)]),
         ({"huawei.com/AscendReal": "Ascend910-5c.1cpu.16g-100-3"}, [(3, None, 100)]),
         ({"huawei.com/AscendReal": "Ascend310P-2c-101-1"}, [(1, None, 101)]),
         ({"huawei.com/AscendReal": "Ascend310P-1-17"}, [(1, None, None)]),
@@ -101,6 +107,24 @@ def test_the_chips_and_ranks_of_a_pod(annotations, seats):
 def test_a_pod_that_asks_for_chips_and_names_none_may_be_on_any():
     assert read(chips=[0], annotations={"huawei.com/AscendReal": ""}).seats == ()
     assert read("train").seats is None
+
+
+@pytest.mark.parametrize("part", ["containers", "initContainers"])
+@pytest.mark.parametrize("resource", ["Ascend910B3", "ascend-1980", "ascend-310", "npu"])
+def test_each_vendors_name_for_the_resource_asks_for_chips(resource, part):
+    manifest = pod("p", uid="u1")
+    asking = {"name": "c", "resources": {"limits": {f"huawei.com/{resource}": "1"}}}
+    manifest["spec"][part] = [asking]
+    assert read_pod(Pod.from_dict(manifest)).seats == ()
+
+
+def test_a_pod_with_a_die_that_its_node_does_not_list_may_be_on_any_chip():
+    allocated = "A,Ascend910B3,65536,0:B,Ascend910B3,65536,0:;A,Ascend910B3,16384,0:;"
+    annotations = {"hami.io/Ascend910B3-devices-allocated": allocated, "huawei.com/AscendReal": ""}
+    member = read(chips=[0], annotations=annotations)
+    chips = [SimpleNamespace(device=5, die_id="A"), SimpleNamespace(device=2, die_id="B")]
+    assert [seat.device for seat in seated_by_die_id(member, chips).seats] == [5, 2]
+    assert seated_by_die_id(member, chips[:1]).seats == ()
 
 
 def test_pods_that_can_never_matter_are_not_kept():

@@ -33,6 +33,7 @@ class ManagedJob:
     doubtful: bool = False  # though "failed", it may as well have succeeded
     immovable: str = ""  # why it cannot run again; an operator is paged in place of a move
     cancel: bool = False  # though immovable, pass it to `move`, which ends it for good
+    no_evacuation: str = ""  # why an evacuation would end it for good; an operator is paged instead
     unmanaged: bool = False  # another system moves it: it is only waited for
     cause: str | None = None  # the id of the event that gave it its chips, where there is one
 

@@ -110,6 +110,8 @@ class JobMover:
         if reasons and not ours:
             plan = _about(job, scheduling.MOVE_PLANNED, _move(reasons), "plan/move/")
             self._plans.append(replace(plan, cause=reasons[0].cause.id))
+        if ours and ours[0].why == "evacuation" and job.key not in self._evacuating:
+            job = replace(job, immovable=job.immovable or job.no_evacuation)
         if ours and job.immovable:
             self._page(job, f"{ours[0].reason}, but {job.immovable}", ours[0].cause)
             if not job.cancel:

@@ -190,7 +190,8 @@ def _disrupted_attempt(
 ) -> PodAttempt:
     """Report the attempt as running while any pod is left, so that the core finishes its move."""
     if all(pod.state == "failed" for pod in pods):
-        return _attempt(name, membership.attempt, "failed", pods)
+        failed = _attempt(name, membership.attempt, "failed", pods)
+        return failed._replace(job=_cancel_if_ended(failed.job, pods))
     # The core moves an attempt for a fault only if it is on that node, where its pod may have
     # failed. So the nodes of failed pods stay listed until the move is ordered.
     vacated = () if disruption.ordered else [pod for pod in pods if pod.state == "failed"]
@@ -198,7 +199,13 @@ def _disrupted_attempt(
     job = _attempt(name, membership.attempt, "running", left, vacated).job
     # Once one pod has been evicted, the move can no longer be called off.
     broken = disruption.ordered and sum(pod.state == "live" for pod in pods) < len(membership.uids)
-    return PodAttempt(replace(job, faltering=broken), tuple(left))
+    return PodAttempt(_cancel_if_ended(replace(job, faltering=broken), pods), tuple(left))
+
+
+def _cancel_if_ended(job: ManagedJob, pods: list[JobPod]) -> ManagedJob:
+    """If a failed pod has ended the job for good, have the rest evicted, and an operator told."""
+    why = next((pod.ended for pod in pods if pod.ended), "")
+    return replace(job, immovable=why, cancel=True) if why and not job.immovable else job
 
 
 def _attempt(
@@ -219,6 +226,7 @@ def _attempt(
         state,
         {node: sum(each, ()) if all(each) else () for node, each in by_node.items()},
         immovable=next((pod.immovable for pod in pods if pod.immovable), ""),
+        no_evacuation=next((pod.no_evacuation for pod in pods if pod.no_evacuation), ""),
         unmanaged=any(pod.unmanaged for pod in pods),
     )
     return PodAttempt(job, tuple(pods))

@@ -1,7 +1,7 @@
 """Joins the informers, the attempt tracker and the API writes into a back end."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -16,6 +16,7 @@ from ftbus_agents.scheduler.backend import BackendError
 from ftbus_agents.scheduler.core import cluster
 from ftbus_agents.scheduler.core.history import MEMORY_S
 from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
+from ftbus_agents.scheduler.kubernetes import restarts
 from ftbus_agents.scheduler.kubernetes.actions import ApiActions
 from ftbus_agents.scheduler.kubernetes.api import trying_to
 from ftbus_agents.scheduler.kubernetes.attempts import AttemptTracker, PodAttempt, disruptions
@@ -23,8 +24,8 @@ from ftbus_agents.scheduler.kubernetes.informer import Informer
 from ftbus_agents.scheduler.kubernetes.mindcluster import plugin
 from ftbus_agents.scheduler.kubernetes.mindcluster.formats import Version
 from ftbus_agents.scheduler.kubernetes.mindcluster.writer import ConfigMapWriter, WriterInputs
-from ftbus_agents.scheduler.kubernetes.nodes import read_node
-from ftbus_agents.scheduler.kubernetes.pods import JobPod, read_pod
+from ftbus_agents.scheduler.kubernetes.nodes import CachedNode
+from ftbus_agents.scheduler.kubernetes.pods import JobPod, read_pod, seated_by_die_id
 
 _CONDITIONS = (
     f"name={'|'.join(kind.name for kind in PROBLEM_KINDS)}|JOB_MOVING|JOB_EVACUATE"
@@ -36,8 +37,9 @@ _CACHE_POLL_S = 0.05
 class KubernetesBackend:
     """Implements `Backend` with watches on the API server.
 
-    It keeps caches of nodes, pods and the device plugin's ConfigMaps, and its own view of the bus.
-    It also remembers the evictions that it has made and that the cache of pods does not show yet.
+    It keeps caches of nodes, pods, Volcano's objects and the device plugin's ConfigMaps, and its
+    own view of the bus. It also remembers the evictions that it has made and that the cache of pods
+    does not show yet.
     """
 
     def __init__(
@@ -46,9 +48,15 @@ class KubernetesBackend:
         self._client = client
         self._actions = ApiActions(client)
         self._writer = ConfigMapWriter(client, settings, mindcluster) if mindcluster else None
-        self._nodes = Informer(client, Node, read_node)
+        self._nodes = Informer(client, Node, CachedNode.of)
         self._pods = Informer(client, Pod, read_pod, ALL_NS)
         self._device_maps = Informer(client, ConfigMap, plugin.read_device_map, plugin.NAMESPACE)
+        self._pod_groups = Informer(
+            client, restarts.PodGroup, restarts.read_pod_group, ALL_NS, optional=True
+        )
+        self._volcano_jobs = Informer(
+            client, restarts.VolcanoJob, restarts.read_volcano_job, ALL_NS, optional=True
+        )
         self._fleet = Fleet()
         self._fleet_known = asyncio.Event()
         self._tracker = AttemptTracker()
@@ -60,7 +68,8 @@ class KubernetesBackend:
         self._fleet, self._tracker = Fleet(), AttemptTracker()
         try:
             async with asyncio.TaskGroup() as tasks:
-                for informer in (self._nodes, self._pods, self._device_maps):
+                of_volcano = (self._pod_groups, self._volcano_jobs)
+                for informer in (self._nodes, self._pods, self._device_maps, *of_volcano):
                     tasks.create_task(informer.run(changed))
                 if self._writer:
                     tasks.create_task(self._writer.run())
@@ -85,15 +94,21 @@ class KubernetesBackend:
 
     async def look(self) -> cluster.Cluster:
         await self._fleet_known.wait()
-        hosts = dict(await self._nodes.items())
+        nodes = await self._nodes.items()
+        hosts = {node.name: node.host for node in nodes}
         maps = {each.node: each for each in await self._device_maps.items()}
-        attempts = self._tracker.assign(await self._current_pods(), disruptions(self._fleet))
+        pods = await self._with_restart_rules(await self._current_pods(), maps.keys())
+        attempts = self._tracker.assign(map(self._seated, pods), disruptions(self._fleet))
         self._attempts = {attempt.job.key: attempt for attempt in attempts}
         if self._writer:
             self._writer.update(WriterInputs(self._fleet, hosts.keys(), attempts, maps))
         # Pods can be gone before `move` returns, and the core would take the job for cancelled.
         jobs = {key: each.job for key, each in self._attempts.items()} | self._evicting
-        return cluster.Cluster(hosts, plugin.defer_to_plugin(jobs.values(), maps.values()))
+        return cluster.Cluster(
+            hosts,
+            plugin.defer_to_plugin(jobs.values(), maps.values()),
+            with_chips=frozenset(node.name for node in nodes if node.has_chips),
+        )
 
     async def _current_pods(self) -> list[JobPod]:
         """Return the cached pods, with those that we have evicted shown as leaving.
@@ -103,6 +118,21 @@ class KubernetesBackend:
         pods = await self._pods.items()
         self._evicted &= {pod.uid for pod in pods if pod.state == "live"}
         return [replace(pod, state="leaving") if pod.uid in self._evicted else pod for pod in pods]
+
+    async def _with_restart_rules(
+        self, pods: list[JobPod], mindcluster_nodes: Collection[str]
+    ) -> list[JobPod]:
+        """Add what the pods' PodGroups and jobs say about who restarts them."""
+        if not any(pod.pod_group for pod in pods):
+            return restarts.mark_fatal_exits(pods, {})
+        pods = restarts.leave_to_huawei(pods, await self._pod_groups.items())
+        if self._pod_groups.forbidden:
+            pods = restarts.mark_unreadable(pods, mindcluster_nodes)
+        return restarts.mark_fatal_exits(pods, dict(await self._volcano_jobs.items()))
+
+    def _seated(self, pod: JobPod) -> JobPod:
+        inventory = pod.die_ids and pod.node and self._fleet.node(pod.node).inventory
+        return seated_by_die_id(pod, inventory.chips) if inventory else pod
 
     async def hold(self, order: cluster.HoldNode) -> None:
         node = await self._actions.taint(order.node, held=True)
@@ -127,12 +157,11 @@ class KubernetesBackend:
         await self._actions.set_condition(node, None)
 
     async def move(self, order: cluster.MoveJob) -> None:
-        hosts = dict(await self._nodes.items())
+        held = {node.name for node in await self._nodes.items() if node.host.held is not None}
         attempt = self._attempts.get(order.attempt)
         if attempt is None:
             raise BackendError("its pods have changed")
         live = [pod for pod in attempt.pods if pod.state == "live"]
-        held = {name for name, host in hosts.items() if host.held is not None}
         self._evicting[order.attempt] = order.job
         try:
             # A PodDisruptionBudget may allow only some evictions, so held nodes go first.

@@ -27,6 +27,9 @@ class Informer(Generic[T]):
     """Caches what `read` makes of each object, and nothing where `read` returns None.
 
     A dead connection looks like a quiet cluster, so the watch is opened anew every `renew_s`.
+
+    An `optional` kind is a custom resource, which a cluster may not have, or an older ClusterRole
+    may not cover. The cache is then empty, and in the second case `forbidden` is set.
     """
 
     def __init__(
@@ -36,12 +39,16 @@ class Informer(Generic[T]):
         read: Callable[[Any], T | None],
         namespace: str | None = None,
         renew_s: float = 30.0,
+        *,
+        optional: bool = False,
     ) -> None:
         self._client = client
         self._kind = kind
         self._read = read
         self._namespace = namespace
         self._renew_s = renew_s
+        self._optional = optional
+        self.forbidden = False
         self._plural = f"{kind.__name__.lower()}s"
         self._items: dict[str, T] = {}  # by UID
         self._synced = asyncio.Event()
@@ -59,24 +66,37 @@ class Informer(Generic[T]):
     async def run(self, changed: Callable[[], None]) -> None:
         """Keep the cache up to date until cancelled, and call `changed` after each change."""
         backoff = Backoff(first_s=0.25, longest_s=8.0)
-        while True:
-            try:
-                version = await self._list()
-                self._error = ""
-                self._synced.set()
+        try:
+            while True:
+                try:
+                    version = await self._list()
+                    self._error, self.forbidden = "", False
+                    self._synced.set()
+                    changed()
+                    while True:
+                        version = await self._watch(version, changed)
+                        backoff.clear()
+                except BackendError as error:
+                    self._note_failure(error)
                 changed()
-                while True:
-                    version = await self._watch(version, changed)
-                    backoff.clear()
-            except BackendError as error:
-                if isinstance(error, ApiStatusError) and error.status == HTTPStatus.GONE:
-                    log.info("the watch of %s has expired; listing them again", self._plural)
-                else:
-                    self._error = str(error)
-            finally:
-                self._synced.clear()
-            changed()
-            await asyncio.sleep(random.uniform(0.5, 1) * backoff.failed(time.monotonic()))
+                await asyncio.sleep(random.uniform(0.5, 1) * backoff.failed(time.monotonic()))
+        finally:
+            self._synced.clear()
+
+    def _note_failure(self, error: BackendError) -> None:
+        """Mark the cache as stale, unless the failure only says that an optional kind is absent."""
+        status = error.status if isinstance(error, ApiStatusError) else None
+        if self._optional and status in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+            if status == HTTPStatus.FORBIDDEN and not self.forbidden:
+                log.warning("%s; apply deploy/kubernetes/rbac.yaml again", error)
+            self._items, self.forbidden = {}, status == HTTPStatus.FORBIDDEN
+            self._synced.set()
+            return
+        self._synced.clear()
+        if status == HTTPStatus.GONE:
+            log.info("the watch of %s has expired; listing them again", self._plural)
+        else:
+            self._error = str(error)
 
     async def _list(self) -> str:
         """Fill the cache anew, and return the resourceVersion to watch from."""

@@ -5,12 +5,13 @@ reason. They are separate writes, so a crash can leave one without the other.
 """
 
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightkube.models.core_v1 import NodeCondition
 from lightkube.resources.core_v1 import Node
 
 from ftbus_agents.scheduler.core.cluster import Host
+from ftbus_agents.scheduler.kubernetes.pods import includes_chips
 
 TAINT = "ftbus/held"
 CONDITION = "FtbusHeld"
@@ -18,6 +19,18 @@ CONDITION = "FtbusHeld"
 Patch = dict[str, Any]
 
 _OUR_TAINT = {"key": TAINT, "effect": "NoSchedule"}
+
+
+class CachedNode(NamedTuple):
+    """What the scheduler keeps of a node."""
+
+    name: str
+    host: Host
+    has_chips: bool  # a device plugin has reported some
+
+    @classmethod
+    def of(cls, node: Node) -> "CachedNode":
+        return cls(*read_node(node), includes_chips(node.status.capacity if node.status else None))
 
 
 def read_node(node: Node) -> tuple[str, Host]:

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from lightkube.models.core_v1 import Container, PodSpec
@@ -15,12 +15,23 @@ from ftbus import catalog
 Seat = catalog.scheduling.Seat
 ChipId = tuple[int, int | None]  # a physical id, and the id of a virtual chip on it
 
+FAULT_SCHEDULING = "fault-scheduling"
+RESCHEDULED_BY_HUAWEI = frozenset({"grace", "force", "external-grace", "external-force"})
+
+# Huawei Cloud's CCE spells its resources in lower case, as in huawei.com/ascend-1980.
+_CHIP_RESOURCES = ("huawei.com/Ascend", "huawei.com/ascend", "huawei.com/npu")
 _MINDCLUSTER_JOB_LABELS = ("volcano.sh/job-name", "training.kubeflow.org/job-name")
 _JOB_LABELS = (*_MINDCLUSTER_JOB_LABELS, "jobset.sigs.k8s.io/jobset-name")
 _OPERATOR_LABEL = "training.kubeflow.org/operator-name"
-_CHIP_RESOURCES = ("huawei.com/Ascend", "huawei.com/npu")
-_CONFIGURATION = "ascend.kubectl.kubernetes.io/ascend-910-configuration"
-_SCHEDULER_ANNOTATIONS = ("huawei.com/Ascend910", "huawei.com/Ascend310P", "huawei.com/Ascend310")
+_CONFIGURATIONS = (
+    "ascend.kubectl.kubernetes.io/ascend-910-configuration",
+    "ascend.kubectl.kubernetes.io/ascend-npu-configuration",
+    "cce.kubectl.kubernetes.io/ascend-1980-configuration",
+)
+_SCHEDULER_ANNOTATIONS = tuple(
+    f"huawei.com/{name}" for name in ("Ascend910", "Ascend310P", "Ascend310", "npu")
+)
+_NODE_SOCKET_FOLDER = "/run/ftbus"
 _MOST_CHIPS = 64
 _LONGEST_VALUE = 1024
 
@@ -30,6 +41,7 @@ _NUMBER = re.compile(r"[0-9]{1,6}")
 _PHYSICAL = re.compile(r"(?:Ascend\w+|npu)(?:-[A-Za-z]+)?-([0-9]{1,4})(?:-[0-9]+)?")
 # Ascend910-5c.1cpu.16g-100-3: virtual chip 100, on chip 3.
 _VIRTUAL = re.compile(r"Ascend\w+-[0-9]+c[\w.]*-([0-9]{1,6})-([0-9]{1,4})")
+_HAMI_ANNOTATION = re.compile(r"hami\.io/Ascend.*-devices-allocated")
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 _KEYED_FIELD = re.compile(r"metadata\.(labels|annotations)\['(.+)'\]")
 
@@ -51,6 +63,18 @@ class JobPod:
     unmanaged: bool = False  # MindCluster reschedules it
     mindcluster_job: str | None = None  # as in the names of the job's ConfigMaps
     workload: str = ""  # tells apart the unrelated jobs of one namespace that share a name
+    die_ids: tuple[str, ...] = ()  # its chips as HAMi names them, for `seated_by_die_id`
+    # What restarts.py goes by.
+    owner_kind: str = ""  # its controller's API group, a slash, and its kind
+    owner_uid: str = ""
+    pod_group: str | None = None  # the name of its Volcano PodGroup
+    task: str = ""  # its task in a Volcano Job
+    fault_scheduling: str | None = None  # its own label; mostly, only its job has one
+    fails_on_evacuation: bool = False  # its ranks can hear the order, and no container restarts
+    exit_status: int | None = None  # if it has failed by itself, and is not being deleted
+    # What restarts.py finds.
+    ended: str = ""  # why its failure has ended its job for good
+    no_evacuation: str = ""  # why an evacuation would end its job for good
 
 
 def read_pod(pod: Pod) -> JobPod | None:
@@ -59,13 +83,18 @@ def read_pod(pod: Pod) -> JobPod | None:
     if not (meta and spec and meta.uid and meta.name and meta.namespace) or phase == "Succeeded":
         return None
     labels, annotations = meta.labels or {}, meta.annotations or {}
-    with_chips = [each for each in spec.containers if _asks_for_chips(each)]
+    # A pod keeps the chips of an init container for as long as it runs.
+    containers = (*spec.containers, *(spec.initContainers or ()))
+    with_chips = [
+        each for each in containers if each.resources and includes_chips(each.resources.limits)
+    ]
     seats = read_seats(annotations) or (() if with_chips else None)
     environments = [_environment(each, meta, spec) for each in (*with_chips, *spec.containers)]
     owner = next((each for each in meta.ownerReferences or () if each.controller), None)
     job, workload = _job_and_workload(meta, owner, environments)
     if (job is None and seats is None) or (owner and owner.kind in ("DaemonSet", "Node")):
         return None  # It is no job's, or it belongs to its node and cannot move.
+    fault_scheduling = labels.get(FAULT_SCHEDULING, annotations.get(FAULT_SCHEDULING))
     return JobPod(
         uid=meta.uid,
         namespace=meta.namespace,
@@ -77,10 +106,46 @@ def read_pod(pod: Pod) -> JobPod | None:
         node=spec.nodeName or None,
         seats=seats,
         immovable="" if owner or job else f"nothing would create the pod {meta.name} again",
-        unmanaged={**annotations, **labels}.get("fault-scheduling") in ("grace", "force"),
+        unmanaged=fault_scheduling in RESCHEDULED_BY_HUAWEI,
         mindcluster_job=_first(labels, _MINDCLUSTER_JOB_LABELS),
         workload=workload,
+        die_ids=_die_ids(annotations) if seats == () else (),
+        owner_kind=f"{owner.apiVersion.rpartition('/')[0]}/{owner.kind}" if owner else "",
+        owner_uid=owner.uid if owner else "",
+        pod_group=annotations.get("scheduling.k8s.io/group-name") or None,
+        task=annotations.get("volcano.sh/task-spec", ""),
+        fault_scheduling=fault_scheduling,
+        fails_on_evacuation=spec.restartPolicy == "Never" and _mounts_node_socket(spec),
+        exit_status=_exit_status(pod) if phase == "Failed" and not meta.deletionTimestamp else None,
     )
+
+
+def seated_by_die_id(pod: JobPod, chips: Iterable[catalog.npu.Chip]) -> JobPod:
+    """Give the pod the chips that HAMi has named, if its node's inventory has all of them."""
+    devices = {chip.die_id: chip.device for chip in chips}
+    if not all(each in devices for each in pod.die_ids):
+        return pod
+    return replace(pod, seats=tuple(Seat(device=devices[each]) for each in pod.die_ids))
+
+
+def _die_ids(annotations: Mapping[str, str]) -> tuple[str, ...]:
+    """Read HAMi's "DIE,TYPE,MEMORY,CORES:" for each chip, with a ";" after each container."""
+    text = ";".join(value for key, value in annotations.items() if _HAMI_ANNOTATION.fullmatch(key))
+    named = {each.partition(",")[0] for each in re.split("[:;]", text)} - {""}
+    return tuple(sorted(named)) if len(named) <= _MOST_CHIPS else ()
+
+
+def _mounts_node_socket(spec: PodSpec) -> bool:
+    paths = (each.hostPath.path for each in spec.volumes or () if each.hostPath)
+    return any(
+        f"{path.removeprefix('/var')}/".startswith(f"{_NODE_SOCKET_FOLDER}/") for path in paths
+    )
+
+
+def _exit_status(pod: Pod) -> int | None:
+    states = (each.state for each in (pod.status and pod.status.containerStatuses) or ())
+    statuses = (each.terminated.exitCode for each in states if each and each.terminated)
+    return next(filter(None, statuses), None)
 
 
 def _job_and_workload(
@@ -113,7 +178,7 @@ def read_seats(annotations: Mapping[str, str]) -> tuple[Seat, ...]:
     """
     chips = (
         read_chips(annotations.get("huawei.com/AscendReal", ""))
-        or _chips_in_configuration(annotations.get(_CONFIGURATION, ""))
+        or _chips_in_configuration(_first(annotations, _CONFIGURATIONS) or "")
         or read_chips(_first(annotations, _SCHEDULER_ANNOTATIONS) or "")
         or _chips_from_ids(annotations.get("huawei.com/npu-core", "").partition("-")[0].split(","))
     )
@@ -153,9 +218,10 @@ def _chips_from_ids(ids: list[str]) -> list[ChipId]:
     return [(device, None) for device in sorted(set(map(int, ids)))]
 
 
-def _asks_for_chips(container: Container) -> bool:
-    limits = (container.resources and container.resources.limits) or {}
-    return any(name.startswith(_CHIP_RESOURCES) and count != "0" for name, count in limits.items())
+def includes_chips(resources: Mapping[str, str] | None) -> bool:
+    """Whether a container's limits, or a node's capacity, have any chip."""
+    counts = (resources or {}).items()
+    return any(name.startswith(_CHIP_RESOURCES) and count != "0" for name, count in counts)
 
 
 def _first(values: Mapping[str, str], keys: tuple[str, ...]) -> str | None:
