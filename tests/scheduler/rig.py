@@ -152,7 +152,8 @@ class Builtin(World):
             condition = f"ranks/{event.job}/{event.attempt}"
             told = self.fleet.get(scheduling.RANKS_REPORTED, event.node, condition)
             if told is None or (told.payload.statuses, told.event.cause) != (ranks, event.id):
-                report = scheduling.RankReport(statuses=ranks)
+                finished = [rank for rank, status in ranks.items() if status == 0]
+                report = scheduling.RankReport(statuses=ranks, finished=finished)
                 where = event.node, event.job, event.attempt
                 kind = scheduling.RANKS_REPORTED
                 self.rank_says(kind, *where, report, condition=condition, cause=event.id)

@@ -1,5 +1,6 @@
 """The built-in scheduler on a virtual clock."""
 
+import itertools
 import random
 
 import pytest
@@ -348,3 +349,129 @@ def _check_no_chip_or_job_is_doubled(world):
                 chips += [(event.node, device) for device in devices]
                 assert attempts.setdefault(event.job, event.attempt) == event.attempt
     assert len(chips) == len(set(chips))
+
+
+@pytest.mark.parametrize("status", [75, 76, scheduling.LOST_STATUS])
+def test_restarts_that_no_fault_explains_back_off_and_come_to_an_end(status):
+    world = started(1, retries=1)
+    for _ in range(300):
+        world.exit("train", status)
+        world.settle(1)
+        world.restart()
+    starts = [event.stored.timestamp() for event in world.said("JOB_STARTED")]
+    waits = [round(later - earlier) for earlier, later in itertools.pairwise(starts)]
+    assert waits == pytest.approx([0, 0, 5, 10, 20, 0, 0, 0, 5, 10, 20], abs=1)
+    assert "after 5 restarts with no fault on record" in world.outcome("train").reason
+
+
+def test_real_faults_move_a_job_at_once_however_often():
+    world = started(1, 4)
+    for _ in range(3):
+        world.exit("train", 75)
+        world.settle(60)
+    for number in range(20):
+        fault = world.fault("n1", world.chips("train")["n1"][0], "RestartBusiness", str(number))
+        world.exit("train", 75)
+        world.settle()
+        assert world.running() == ["train"]
+        world.close(fault)
+
+
+def test_a_long_job_may_lose_its_node_any_number_of_times():
+    world = started(1)
+    for _ in range(10):
+        world.settle(86400)
+        world.exit("train", scheduling.LOST_STATUS)
+        world.settle()
+        assert world.running() == ["train"]
+
+
+def test_a_fault_on_a_node_whose_ranks_have_succeeded_moves_nothing():
+    world = started(3, 2, 8)
+    world.silent.add("n2")
+    world.exit("train")
+    world.settle()
+    world.fault("n1", job="train", attempt=world.job("train").attempt)
+    world.settle(600)
+    world.silent.clear()
+    world.exit("train")
+    world.settle()
+    assert world.outcome("train").state == "succeeded" and not world.said("JOB_MOVING")
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_a_moved_attempt_that_had_finished_is_not_run_again(status):
+    world = started(4, 2, 8)
+    world.exit("train", on="n1")
+    world.exit("train", status)
+    world.silent |= {"n1", "n2"}  # with the exit statuses
+    world.fault("n1")
+    world.settle(10)
+    assert world.said("JOB_RESCHEDULED")
+    world.silent.remove("n1")
+    lost = world.lose("n2")
+    world.settle(600)
+    assert "the agent of n2 is silent" in world.job("train").reason
+    world.silent.clear()
+    world.close(lost)
+    world.settle()
+    assert len(world.said("JOB_STARTED")) == 1 + status
+    assert [event.payload["state"] for event in world.said("JOB_FINISHED")] == ["succeeded"][
+        status:
+    ]
+    assert len(world.open(scheduling.RANKS_ORDERED)) == 2 * status
+
+
+def test_a_job_with_only_silent_nodes_is_unknown_and_pages_in_the_end():
+    world = started(2, 2, 8)
+    first = world.lose("n1")
+    world.settle(3600)
+    assert world.job("train").state == "running" and "n1 is silent" in world.job("train").reason
+    assert not world.said("OPERATOR_NEEDED")
+    world.lose("n2")
+    world.settle(3600)
+    assert world.job("train").state == "unknown"
+    assert [page.job for page in world.said("OPERATOR_NEEDED")] == ["train"]
+    world.close(first)
+    world.settle()
+    assert [each.node for each in world.open(scheduling.JOB_STATE_UNKNOWN)] == ["n2"]
+    assert not world.open(catalog.bus.OPERATOR_NEEDED)
+
+
+def test_a_preferred_host_decides_the_unix_user_of_a_job_that_has_none_yet():
+    world = Builtin(2)
+    world.node("n7", run_as="bob")
+    world.submit("small", need={"hosts": ["n7"]})
+    world.submit("large", 9, need={"hosts": ["n7"]})
+    world.settle()
+    assert (world.job("small").nodes, world.job("small").reason) == (("n7",), "")
+    assert world.job("large").reason == "n7 runs jobs as bob, and this job runs as ml"
+
+
+@pytest.mark.parametrize(
+    ("need", "reason"),
+    [
+        ({"hosts": ["n9", "n8"]}, "n[9,8] is not a known node"),
+        ({"hosts": ["closed"]}, "closed has an agent with no --run-as"),
+        ({"hosts": ["big"]}, "big is in the partition 'big', not 'default'"),
+        ({"hosts": ["lost"]}, "lost is held: its agent is silent"),
+        ({"hosts": ["busy"]}, "busy has no room"),
+        ({"hosts": ["busy"], "avoid": ["r1"]}, "busy does not suit the job's labels"),
+        ({"hosts": ["weak"]}, "weak has only chips free that have a fault"),
+        ({"racks": ["r1", "r2"]}, "busy has no room; no node is in the rack r2"),
+        ({"hosts": ["big"], "strict": True}, "too few healthy nodes suit it: big is in the"),
+    ],
+)
+def test_a_job_says_why_it_is_not_where_it_prefers(need, reason):
+    world = Builtin(1)
+    world.node("closed", run_as=None)
+    world.node("big", partition="big")
+    world.node("busy", rack="r1")
+    world.node("weak")
+    world.fault("weak", level="RestartRequest")
+    world.node("lost")
+    world.lose("lost")
+    world.submit("first", 8, need={"hosts": ["busy"]})
+    world.submit("train", need=need)
+    world.settle()
+    assert world.job("train").reason.startswith(reason)

@@ -109,7 +109,8 @@ def _of_payload(event: Event) -> str:
             return f"move the job ({payload.why}): {payload.reason}"
         case scheduling.Grant():
             hosts = ",".join(block.hosts for block in payload.placement)
-            return _joined(f"attempt {event.attempt}" if event.attempt else "", hosts, by=" on ")
+            told = _joined(f"attempt {event.attempt}" if event.attempt else "", hosts, by=" on ")
+            return _joined(told, payload.reason or "", by="; ")
         case scheduling.Outcome():
             return _joined(payload.state, payload.reason)
         case catalog.ranks.Step():

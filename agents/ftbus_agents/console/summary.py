@@ -51,11 +51,12 @@ _JOB_STATES: tuple[tuple[catalog.Kind[Any], str], ...] = (
     (scheduling.JOB_SUBMITTED, "waiting"),
     (scheduling.JOB_STARTED, "running"),
     (scheduling.JOB_WAITING, "waiting"),
+    (scheduling.JOB_STATE_UNKNOWN, "unknown"),
     (scheduling.JOB_EVACUATE, "evacuating"),
     (scheduling.JOB_MOVING, "moving"),
     (scheduling.JOB_STOPPING, "stopping"),
 )
-_JOB_ORDER = ("moving", "evacuating", "waiting", "stopping", "running")
+_JOB_ORDER = ("unknown", "moving", "evacuating", "waiting", "stopping", "running")
 
 
 class BrokerStatus(Struct):
@@ -192,7 +193,7 @@ def _jobs(fleet: Fleet, views: Iterable[NodeOverview]) -> list[JobRow]:
     for kind, state in _JOB_STATES:
         for each in fleet.all(kind):
             if each.event.job:
-                states[each.event.job] = (state, getattr(each.payload, "reason", ""))
+                states[each.event.job] = (state, getattr(each.payload, "reason", None) or "")
     jobs = [JobRow(job, state, node_counts[job], reason) for job, (state, reason) in states.items()]
     return sorted(jobs, key=lambda each: (_JOB_ORDER.index(each.state), each.job))
 

@@ -6,7 +6,7 @@ and `node list`, `status` and `top` show them. A chip takes no new work while an
 - a problem whose impact is `hold` or worse, over that problem's scope;
 - a requested reset of its group;
 - a process on it that survives SIGKILL;
-- a node whose agent is silent, or has not verified its chips;
+- a node whose agent is silent, has not verified its chips, or cannot record the ranks it starts;
 - a hold that is recorded on the bus (NODE_HELD), whoever made it.
 """
 
@@ -109,6 +109,10 @@ def _agent_holds(node: NodeState) -> Iterator[HoldReason]:
     for inventory in node.all(npu.NPU_INVENTORY):
         if inventory.payload.state != "ready":
             yield HoldReason("agent", name, "its chips are not verified", None, inventory.event)
+    for page in node.all(bus.OPERATOR_NEEDED):
+        if names.UNWRITABLE_PAGE.has(page.event):
+            reason = "its agent cannot write to its data folder"
+            yield HoldReason("agent", names.UNWRITABLE_HOLD.name(), reason, None, page.event)
 
 
 def _problem_holds(node: NodeState) -> Iterator[HoldReason]:

@@ -30,6 +30,9 @@ REPAIR_PAGES = ConditionFamily("reset/")  # the repair controller's; then the to
 UNMOVED_PAGES = ConditionFamily("unmoved/")  # the scheduler's; then a job and its attempt
 UNENDED_PAGES = ConditionFamily("unended/")  # the built-in scheduler's; the same
 UNKNOWN_NODE_PAGE = ConditionFamily("unknown-node")  # the scheduler's
+ORPHAN_PAGES = ConditionFamily("orphan/")  # the built-in scheduler's; the same
+STRANDED_PAGES = ConditionFamily("stranded/")  # the built-in scheduler's; the same
+UNWRITABLE_PAGE = ConditionFamily("unwritable")  # an agent's, which cannot record its ranks
 UNKILLABLE_PAGES = ConditionFamily(catalog.bus.UNKILLABLE_PREFIX)  # an agent's; then a pid
 FINDINGS = ConditionFamily("fault/")  # an agent's; then a finding's name, and any job and attempt
 
@@ -54,6 +57,8 @@ ISOLATION_HOLDS = ConditionFamily("hold/isolated/")  # then a chip
 RESET_HOLDS = ConditionFamily("hold/reset/")  # then the chips of a group
 UNKILLABLE_HOLDS = ConditionFamily("hold/stuck/")  # then a pid
 UNREADY_HOLD = ConditionFamily("hold/unready")
+UNWRITABLE_HOLD = ConditionFamily("hold/unwritable")
 SCHEDULER_HOLDS = (
     FAULT_HOLDS, PROBE_HOLDS, ISOLATION_HOLDS, RESET_HOLDS, UNKILLABLE_HOLDS, UNREADY_HOLD,
+    UNWRITABLE_HOLD,
 )  # fmt: skip

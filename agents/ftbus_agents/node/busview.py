@@ -24,6 +24,10 @@ class BusView:
         self.connection = connection
         self.watch = Watch(connection, f"node={quote(node)}")
 
+    @property
+    def log_id(self) -> str | None:
+        return self.connection.welcome.log if self.connection.welcome else None
+
     def open(self, kind: Kind[P]) -> list[tuple[Event, P]]:
         """Return this node's open conditions of one kind, with their payloads."""
         events = (event for event in self.watch.open.values() if event.node == self.node)

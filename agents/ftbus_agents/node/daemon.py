@@ -102,7 +102,7 @@ class NodeAgent:
         self.socket = NodeSocket(settings, connection.now, self.ranks, self.relay)
         cleanup.callback(self.socket.close)
         self.socket.listen()
-        self.launcher = RankLauncher(settings, bus, conditions, list_chips, self.socket.url)
+        self.launcher = RankLauncher(settings, bus, spool, conditions, list_chips, self.socket.url)
         self.tables = RankTables(settings, bindings, list_chips)
         self.ranks.adopt_saved()  # last, because it changes the bindings, of which others are told
 
@@ -141,7 +141,7 @@ class NodeAgent:
                 changes = [each for each in await watch.changes() if each.key.node == self.bus.node]
                 self.bindings.follow_allocations(self.bus)
                 self.chip_control.bus_changed(changes)
-                self.launcher.bus_changed()
+                self.launcher.bus_changed(changes)
                 self.orders.bus_changed()
                 self.conditions.reconcile_soon()
 

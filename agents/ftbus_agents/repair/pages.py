@@ -20,6 +20,8 @@ bus, Level = catalog.bus, catalog.npu.Level
 
 _CARD_DROP = "40F84E00"
 
+_MOST_JOBS = 16
+
 Topic = Literal["chip", "stalled", "agent", "probe", "report"]
 _PAGES: dict[Topic, ConditionFamily] = {
     topic: ConditionFamily(REPAIR_PAGES.name(topic, "")) for topic in get_args(Topic)
@@ -86,7 +88,7 @@ def _page_reasons(view: NodeView, patience_s: float) -> Iterator[PageReason]:
             yield PageReason("stalled", history.payload.devices, reason, advice, history.event)
     for lost in view.state.all(bus.CLIENT_LOST):
         advice = f"start it; or, if the node is gone for good, run: ftbus node forget {node}"
-        reason, due = "the node's agent is silent", lost.stored_at + patience_s
+        reason, due = "the node's agent is silent" + _jobs_on(view), lost.stored_at + patience_s
         yield PageReason("agent", every_chip, reason, advice, lost.event, due)
     for problem in view.state.problems:
         devices = every_chip if problem.device is None else (problem.device,)
@@ -113,6 +115,20 @@ def _chips_that_cannot_be_reset(view: NodeView, patience_s: float) -> Iterator[P
         due = fault.target.since + patience_s if may_pass else 0.0
         reason = f"has code {fault.report.code}, and cannot be reset: {why}"
         yield PageReason("stalled", (fault.device,), reason, advice, fault.event, due)
+
+
+def _jobs_on(view: NodeView) -> str:
+    """Name the jobs that a silent node was last known to have."""
+    jobs = sorted(
+        {
+            each.event.job
+            for each in view.state.all(catalog.scheduling.CHIPS_ALLOCATED)
+            if each.event.job
+        }
+        | {each.event.job for each in view.state.all(catalog.ranks.RANK_BOUND) if each.event.job}
+    )
+    named = ", ".join(jobs[:_MOST_JOBS]) + " and more" * (len(jobs) > _MOST_JOBS)
+    return f", so the state of job{'s' * (len(jobs) > 1)} {named} is unknown" if jobs else ""
 
 
 def _broken_chips(view: NodeView, patience_s: float) -> Iterator[PageReason]:

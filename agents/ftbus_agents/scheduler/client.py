@@ -74,6 +74,9 @@ class Client:
         """List the jobs that wait or run, and with `finished` also those still in the log."""
         past = await submissions.finished_jobs(self._bus) if finished else []
         fleet = await snapshot(self._bus, f"space={scheduling.JOB_STARTED.space}")
+        nodes = await snapshot(self._bus, "name=NPU_INVENTORY|CLIENT_LOST")
+        for key, condition in nodes.conditions.items():
+            fleet.put(key, condition)
         return past + reports.job_reports(fleet)
 
     async def containers(self, job: str) -> list[Container]:

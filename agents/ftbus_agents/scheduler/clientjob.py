@@ -31,6 +31,7 @@ class _OpenRequest:
     payload: scheduling.ContainerRequest
     containers: Sequence[Container] = ()  # as last seen, and not released
     lost: bool = False
+    granted: ftbus.Event | None = None  # its CONTAINERS_GRANTED
 
 
 class Job:
@@ -47,11 +48,13 @@ class Job:
         self.name = submitted.job or ""
         self._bus = bus
         self._submitted = submitted
+        self._log_id = bus.log_id  # of the last log that is known to have the job
         self._priority = priority
         self._numbers = itertools.count(1)
         self._requests: dict[str, _OpenRequest] = {}  # by attempt
         self._table_reader = JobTableReader()
         self._record: SubmittedJob | None = None
+        self._resubmitted = False  # since the job's state was last read
         self._end_reason: str | None = None  # None until the job is over
         self._changed = asyncio.Event()
         self._losses: asyncio.Queue[list[Container] | None] = asyncio.Queue()
@@ -97,7 +100,7 @@ class Job:
             priority = self._priority if priority is None else priority
             request = _OpenRequest(scheduling.ContainerRequest(need=need, priority=priority))
         submissions.check_need(need)
-        attempt = names.attempt_name(self._submitted, next(self._numbers))
+        attempt = names.attempt_name(self._submitted.seq, next(self._numbers), self._bus.log_id)
         self._requests[attempt] = request
         try:
             await self._publish(attempt)
@@ -206,14 +209,25 @@ class Job:
 
     async def _withdraw(self, attempt: str) -> None:
         """Close the request, which also gives back whatever was granted for it."""
-        draft = self._request_draft(attempt)
         del self._requests[attempt]
-        name = scheduling.SCHEDULING_CLOSED.name
-        await self._bus.send(replace(draft, name=name, closes=True, payload={"reason": "released"}))
+        await self._close_request(attempt)
+
+    async def _close_request(self, attempt: str) -> None:
+        draft = scheduling.SCHEDULING_CLOSED.draft(
+            catalog.Note(reason="released"),
+            job=self.name,
+            attempt=attempt,
+            condition=names.REQUEST.name(self.name, attempt),
+            closes=True,
+            cause=self._submitted.id,
+        )
+        await self._bus.send(draft)
 
     def _request_draft(self, attempt: str) -> ftbus.Draft:
+        request = self._requests[attempt]
         return scheduling.CONTAINERS_REQUESTED.draft(
-            self._requests[attempt].payload,
+            request.payload,
+            owner=request.granted.owner if request.granted else None,
             job=self.name,
             attempt=attempt,
             condition=names.REQUEST.name(self.name, attempt),
@@ -249,16 +263,19 @@ class Job:
             self._changed.set()
 
     async def _send_heartbeats(self) -> None:
+        while True:
+            await asyncio.sleep(_HEARTBEAT_S)
+            with contextlib.suppress(ftbus.BusError):
+                await self._send_heartbeat()
+
+    async def _send_heartbeat(self) -> None:
         heartbeat = scheduling.JOB_HEARTBEAT.draft(
             catalog.Note(),
             job=self.name,
             condition=names.HEARTBEAT.name(self.name),
             cause=self._submitted.id,
         )
-        while True:
-            await asyncio.sleep(_HEARTBEAT_S)
-            with contextlib.suppress(ftbus.BusError):
-                await self._bus.send(heartbeat)
+        await self._bus.send(heartbeat)
 
     async def _follow(self) -> str:
         """Keep the job's state up to date from the bus, and return why the job is over."""
@@ -270,20 +287,60 @@ class Job:
                     fleet.apply(change.event, ended=change.ended)
                     if outcome := scheduling.JOB_FINISHED.read(change.event):
                         end = outcome.reason or outcome.state
-                self._record = self._table_reader.read(fleet).jobs.get(self.name)
-                if self._record is None or self._record.submitted.id != self._submitted.id:
+                record = self._table_reader.read(fleet).jobs.get(self.name)
+                if self._log_id != self._bus.log_id:
+                    if watch.current and not await self._restate(record):
+                        return "its name was taken when the store was restored"
+                    continue
+                if record is None and self._resubmitted:
+                    continue  # the watch has yet to show it
+                self._record, self._resubmitted = record, False
+                if self._record is None or self._record.origin.id != self._submitted.id:
                     return end
                 for gang in self._record.gangs:
                     self._update_containers(gang)
                 self._changed.set()
                 self._changed = asyncio.Event()
 
+    async def _restate(self, record: SubmittedJob | None) -> bool:
+        """Tell a restored or wiped bus of the job and its requests, as this client knows them.
+
+        Return False if another job has the name there.
+        """
+        self._log_id = self._bus.log_id
+        if record is None:
+            spec = scheduling.JOB_SUBMITTED.read(self._submitted)
+            assert spec is not None
+            origin = scheduling.origin_of(self._submitted, spec)
+            draft = scheduling.JOB_SUBMITTED.draft(
+                spec.model_copy(update={"origin": origin}),
+                job=self.name,
+                owner=self._submitted.owner,
+                condition=self._submitted.condition,
+                expect="absent",
+            )
+            with contextlib.suppress(ftbus.Conflict):  # the scheduler has it from the nodes
+                await self._bus.send(draft)
+            self._resubmitted = True
+        elif record.origin.id != self._submitted.id:
+            return False
+        for gang in record.gangs if record else ():
+            if (request := self._requests.get(gang.attempt)) is None or request.lost:
+                await self._close_request(gang.attempt)
+        for attempt, request in list(self._requests.items()):
+            if attempt in self._requests and not request.lost:
+                held = request.granted and scheduling.CONTAINERS_GRANTED.read(request.granted)
+                request.payload = request.payload.model_copy(update={"granted": held})
+                await self._publish(attempt)
+        await self._send_heartbeat()  # also wakes the watch, if nothing else had changed
+        return True
+
     def _update_containers(self, gang: Gang) -> None:
         request = self._requests.get(gang.attempt)
         if request is None or request.lost or gang.record is None:
             return
         if gang.grant:
-            released = request.payload.released
+            request.granted, released = gang.record.event, request.payload.released
             request.containers = [each for each in containers_of(gang) if each.rank not in released]
         elif note := scheduling.CONTAINERS_LOST.read(gang.record.event):
             request.lost = True

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import ftbus
@@ -35,7 +36,7 @@ async def run_backend(bus: ftbus.Bus, backend: Backend, settings: SchedulerSetti
 
     async def work(loop: ControlLoop) -> None:
         async with asyncio.TaskGroup() as tasks:
-            runner = BackendRunner(backend, settings, tasks, loop.wake)
+            runner = BackendRunner(backend, _in_log(bus, settings), tasks, loop.wake)
             tasks.create_task(runner.run(bus))
             await drive(loop, runner)
 
@@ -51,9 +52,14 @@ async def run_builtin(
     """Run the built-in scheduler, until cancelled."""
 
     async def work(loop: ControlLoop) -> None:
-        await drive(loop, BuiltinScheduler(settings, queues))
+        await drive(loop, BuiltinScheduler(_in_log(bus, settings), queues))
 
     await run_when_leader(bus, LEASE, work, acting_scope(settings.only, "builtin"))
+
+
+def _in_log(bus: ftbus.Bus, settings: SchedulerSettings) -> SchedulerSettings:
+    """Add the log to the settings. The loop stands down if it changes, so once is enough."""
+    return replace(settings, log_id=bus.log_id, restored_at=bus.restored_at)
 
 
 async def drive(loop: ControlLoop, scheduler: Controller) -> None:

@@ -1,5 +1,6 @@
 """Submits, stops and waits for jobs of the built-in scheduler, for `ftbus job` and `Client`."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
@@ -9,7 +10,7 @@ from pydantic import ValidationError
 import ftbus
 from ftbus import catalog
 from ftbus.errors import first_field_error
-from ftbus_agents.fleet.reading import history, over_gaps, snapshot
+from ftbus_agents.fleet.reading import history, snapshot
 from ftbus_agents.scheduler.builtin import names
 from ftbus_agents.scheduler.builtin.accounting import rejection_reason
 from ftbus_agents.scheduler.builtin.jobs import SubmittedJob
@@ -20,6 +21,7 @@ scheduling = catalog.scheduling
 
 # Each node's order carries the command too, beside that node's ranks.
 _LAUNCH_BYTES = 32 * 1024
+_ADOPTED_S = 120.0  # after a restore, agents and the scheduler have put a running job back by then
 
 
 @contextlib.contextmanager
@@ -90,15 +92,45 @@ async def stop(bus: ftbus.Bus, submitted: ftbus.Event, outcome: scheduling.Outco
 
 
 async def follow(bus: ftbus.Bus, submitted: ftbus.Event) -> AsyncIterator[ftbus.Event]:
-    """Yield the job's changes of state, up to the event that closes its submission."""
+    """Yield the job's changes of state, up to the event that closes its submission.
+
+    Raise BusError if a restore or a wipe loses the job, and no node gives it back.
+    """
     steps = "JOB_WAITING|JOB_STARTED|JOB_RESCHEDULED|JOB_FINISHED"
     wanted = f"name={steps},job={ftbus.quote(submitted.job or '')}"
+    origin, log_id = _origin(submitted), bus.log_id
     async with bus.subscribe(wanted, start=submitted.seq) as events:
-        async for event in over_gaps(events):
-            if event.job == submitted.job:
+        while True:
+            try:
+                async with asyncio.timeout(None if log_id == bus.log_id else _ADOPTED_S):
+                    event = await anext(events)
+            except ftbus.EventsMissed:
+                continue
+            except TimeoutError:
+                log_id = bus.log_id
+                await _check_not_lost(bus, submitted)
+                continue
+            # A restore can bring back an earlier job of the same name.
+            is_ours = event.attempt is None or names.is_attempt_of(origin.seq, event.attempt)
+            if event.job == submitted.job and is_ours:
                 yield event
-            if event.key == submitted.key:
-                return
+                if event.key == submitted.key:
+                    return
+
+
+def _origin(submitted: ftbus.Event) -> scheduling.Origin:
+    spec = scheduling.JOB_SUBMITTED.read(submitted)
+    return scheduling.origin_of(submitted, spec or scheduling.Submission())
+
+
+async def _check_not_lost(bus: ftbus.Bus, submitted: ftbus.Event) -> None:
+    with contextlib.suppress(ftbus.InvalidInput):
+        if _origin(await find(bus, submitted.job or "")).id == _origin(submitted).id:
+            return
+    raise ftbus.BusError(
+        f"the broker's store was restored or wiped, and {submitted.job} is not in it."
+        " If it was running, it will be adopted; see `ftbus job list` before you submit it again"
+    )
 
 
 async def wait_until_finished(bus: ftbus.Bus, submitted: ftbus.Event) -> ftbus.Event:

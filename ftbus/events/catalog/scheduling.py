@@ -19,7 +19,7 @@ from ftbus.events.catalog.kind import (
     Note,
     Payload,
 )
-from ftbus.events.event import Role, Severity
+from ftbus.events.event import Event, Role, Severity
 
 # Holds that others must know by name. A scheduler names its own as it likes, under "hold/".
 OPERATOR_HOLD = "hold/operator"
@@ -61,6 +61,7 @@ class Move(Payload):
     reason: str
     why: Literal["fault", "unreachable", "evacuation", "failure"]  # only "failure" spends a retry
     nodes: tuple[str, ...] = ()  # where the trouble was when the move began; at most 64
+    restarts: int | None = None  # set if only an exit status explains it: the `Wait`'s next count
 
 
 class Drained(Payload):
@@ -93,6 +94,11 @@ JOB_RESCHEDULED = Kind(
 MOVE_PLANNED = Kind(
     SCHEDULER_SPACE, "MOVE_PLANNED", Severity.INFO, Move, CONTROLLERS,
     "The move or evacuation that a scheduler would make with `--act`. Nothing obeys it.",
+)  # fmt: skip
+JOB_STATE_UNKNOWN = Kind(
+    SCHEDULER_SPACE, "JOB_STATE_UNKNOWN", Severity.WARNING, Note, CONTROLLERS,
+    "A node of this attempt is silent, so its ranks there may or may not be running.",
+    guarded_everywhere=False,
 )  # fmt: skip
 SCHEDULING_CLOSED = Kind(
     SCHEDULER_SPACE, "SCHEDULING_CLOSED", Severity.INFO, Note, CONTROLLERS | {Role.AGENT},
@@ -163,6 +169,15 @@ class Launch(Payload):
     environment: dict[_Variable, _Argument] = Field(default_factory=dict)
 
 
+class Origin(Payload):
+    """An origin identifies the JOB_SUBMITTED with which a job began, in whichever log."""
+
+    id: str
+    seq: int
+    user: str
+    time: Annotated[float, Field(ge=0, lt=2**37)]
+
+
 class Submission(Payload):
     """A submission describes a job to the built-in scheduler: its queue, needs and command."""
 
@@ -173,6 +188,16 @@ class Submission(Payload):
     need: Need | None = None  # with no `need` or `launch`, a client asks for containers as it goes
     launch: Launch | None = None
     coordinator: Resources = Resources()  # what that client itself uses
+    origin: Origin | None = None  # set if this stands in for a submission that a restore has lost
+
+
+def origin_of(submitted: Event, submission: Submission) -> Origin:
+    """Return a job's origin. Only a controller is believed about who submitted it."""
+    user = submitted.user or ""
+    if (origin := submission.origin) is None:
+        stored = submitted.stored.timestamp()
+        return Origin(id=submitted.id, seq=submitted.seq, user=user, time=stored)
+    return origin if submitted.role == Role.CONTROLLER else origin.model_copy(update={"user": user})
 
 
 class Wait(Payload):
@@ -181,6 +206,8 @@ class Wait(Payload):
     reason: str
     failures: int = 0  # retries spent
     reserved: Resources = Resources()
+    restarts: int | None = None  # those that spent no retry, though no fault was on record
+    not_before: float | None = None  # the end of its back-off after such a restart
 
 
 class Block(Payload):
@@ -200,6 +227,8 @@ class Grant(Payload):
     failures: int = 0  # retries spent
     address: str = ""  # MASTER_ADDR
     port: int = 0
+    restarts: int | None = None  # as in `Wait`
+    reason: str | None = None  # why preferred hosts or racks were not used
 
 
 class Outcome(Payload):
@@ -208,6 +237,10 @@ class Outcome(Payload):
     state: Literal["succeeded", "failed", "killed"]
     reason: str = ""
     status: int | None = None  # of the rank that failed first
+
+
+# How an attempt ended: with its job, or alone. For a client's grant, "moved" means taken back.
+AttemptEnd = Outcome | Literal["moved"]
 
 
 class ContainerRequest(Payload):
@@ -222,6 +255,19 @@ class ContainerRequest(Payload):
     active: bool = False
     launch: Launch | None = None  # None: once active, the containers are only held
     released: tuple[int, ...] = ()  # by rank
+    granted: Grant | None = None  # after a restore: the grant that the client already holds
+
+
+class JobCopy(Payload):
+    """This is all that a scheduler needs to take up an attempt that its store has lost.
+
+    The command is left out, since the order that carries the copy has it already.
+    """
+
+    origin: Origin
+    submission: Submission
+    request: ContainerRequest | None = None  # for a client's grant
+    grant: Grant
 
 
 class RankOrder(Payload):
@@ -234,12 +280,36 @@ class RankOrder(Payload):
     address: str
     port: int
     stop: tuple[int, ...] = ()  # the ranks that must be ended
+    log: str | None = None  # ranks are started only while the bus has the log with this id
+    job: JobCopy | None = None  # left out if the order would be too large with it
+    end: AttemptEnd | None = None  # set once the attempt is over
+    orphan: bool | None = None  # no job has these ranks, and they are left to run to their end
+
+
+class OrderClosed(Note):
+    """This is the payload of a SCHEDULING_CLOSED that closes an order."""
+
+    end: AttemptEnd | None = None
+
+
+class RememberedOrder(Payload):
+    """This is an order as its node last knew it, from an earlier log."""
+
+    order: RankOrder
+    running: bool  # some of its ranks
+
+
+class Synced(Payload):
+    """This names the log for which an agent has published all the orders that it remembers."""
+
+    log: str
 
 
 class RankReport(Payload):
     """This gives the exit status of each rank that a node was ordered to run."""
 
     statuses: dict[int, int | None]  # by rank; None while it runs
+    finished: tuple[int, ...] = ()  # the ranks that exited with 0 before anything stopped them
 
 
 class LogRequest(Payload):
@@ -280,6 +350,8 @@ class Queues(Payload):
     """This holds all the queues of the built-in scheduler, by name."""
 
     queues: dict[str, Queue]  # "a/b" is a child of "a"
+    log: str | None = None  # the id of the log that the scheduler works in
+    since: float | None = None  # when a scheduler first worked in that log
 
 
 JOB_SUBMITTED = Kind(
@@ -325,6 +397,16 @@ RANKS_ORDERED = Kind(
 RANKS_REPORTED = Kind(
     SCHEDULER_SPACE, "RANKS_REPORTED", Severity.INFO, RankReport, AGENTS,
     "Which of the ordered ranks run, and how the others ended.",
+)  # fmt: skip
+ORDER_REMEMBERED = Kind(
+    SCHEDULER_SPACE, "ORDER_REMEMBERED", Severity.INFO, RememberedOrder, AGENTS,
+    "After a restore or a wipe, a node gives the scheduler an order that it had been given.",
+    guarded_everywhere=False,
+)  # fmt: skip
+ORDERS_SYNCED = Kind(
+    SCHEDULER_SPACE, "ORDERS_SYNCED", Severity.INFO, Synced, AGENTS,
+    "The node has published each `ORDER_REMEMBERED` that this log needs. Condition `synced`.",
+    guarded_everywhere=False,
 )  # fmt: skip
 LOG_REQUESTED = Kind(
     SCHEDULER_SPACE, "LOG_REQUESTED", Severity.INFO, LogRequest, OPERATORS,

@@ -14,5 +14,7 @@ For the built-in scheduler, the agent also starts the ranks:
 
 - `launcher.py` follows the scheduler's orders, and reports exit statuses.
 - `process.py` is one launched rank, which can outlive the agent.
+- `remembered.py` keeps the orders on disk, for a scheduler whose store was restored or wiped.
+- `unwritable.py` pages, and so keeps work away, while the ranks' files cannot be written.
 - `logs.py` sends a launched rank's output to `ftbus job logs`.
 """

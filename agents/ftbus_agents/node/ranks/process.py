@@ -3,10 +3,14 @@
 Only a parent learns an exit status. So a small shell stays between the agent and `ftbus run`, and
 writes its own pid and then the status into a file. It holds a lock on that file, which tells any
 later agent whether it is alive, whatever has become of its pid.
+
+A disk that fills up must not lose the status, or finished work would run again. So the file gets
+its space before the rank starts, and where even overwriting needs space, the shell keeps trying.
 """
 
 import contextlib
 import fcntl
+import logging
 import os
 import pwd
 import signal
@@ -19,7 +23,13 @@ from typing import IO, Any, NamedTuple
 from ftbus.events.catalog.scheduling import LOST_STATUS, Launch
 from ftbus.workload import processes
 
-_STATUS_SHELL = 'trap : TERM; echo $$ >&0; cd -- "$1" && shift && "$@" </dev/null; echo $? >&0'
+log = logging.getLogger(__name__)
+
+_STATUS_SHELL = (
+    'trap : TERM; echo $$ >&0 || exit; cd -- "$1" && shift && "$@" </dev/null; '
+    'set -- $?; until echo "$1" >&0; do command -p sleep 1; done'
+)
+_STATUS_BYTES = 64
 _CANNOT_START = 126
 _STOP_GRACE_S = 15.0
 
@@ -47,20 +57,35 @@ class RankProcess:
         self._group: int | None = None  # its process group, once it has been seen alive
         self._kill_at: float | None = None
         self._signalled: int | None = None  # the last signal that was sent
+        self.maybe_signalled = False  # by an earlier run of the agent
         # Its file is made before it starts, so it is never started twice.
         self.started = self._file.exists()
 
+    @property
+    def finished(self) -> bool:
+        """Whether it has exited with 0 by itself. Many programs also do so on SIGTERM."""
+        return self._status == 0 and not (self._signalled or self.maybe_signalled)
+
     def start(self, launch: Launch, variables: Mapping[str, str], user: str) -> None:
-        """Start the rank as that Unix user. If that fails, say why in its log and raise."""
-        self.started, self._status = True, _CANNOT_START
+        """Start the rank as that Unix user, or say in its log why that failed.
+
+        It raises OSError, and leaves the rank as lost, if the rank's files cannot be written.
+        """
+        self.decline()
         self._file.parent.mkdir(parents=True, exist_ok=True)
-        with self._file.open("xb") as status, self._log.open("ab") as log:
+        with self._file.open("xb", buffering=0) as status, self._log.open("ab") as output:
+            os.pwrite(status.fileno(), b" " * _STATUS_BYTES, 0)
             try:
-                self._child = _spawn(launch, variables, user, status, log)
+                self._child = _spawn(launch, variables, user, status, output)
+                self._status = None
             except (OSError, KeyError, ValueError) as error:
-                log.write(f"ftbus: cannot start the rank: {error}\n".encode(errors="replace"))
-                raise OSError(error) from None
-        self._status = None
+                self._status = _CANNOT_START
+                log.error("cannot start the rank of %s: %s", self._log, error)
+                output.write(f"ftbus: cannot start the rank: {error}\n".encode(errors="replace"))
+
+    def decline(self) -> None:
+        """Never start the rank, and report it as lost, so that its job runs again at no cost."""
+        self.started, self._status = True, LOST_STATUS
 
     def stop(self, now: float) -> None:
         """Have `poll` send SIGTERM, and later SIGKILL. A rank that has not started never will."""
@@ -105,7 +130,7 @@ class RankProcess:
                     alive = False
                 except BlockingIOError:
                     alive = True
-                numbers = [int(word) for word in file.read(64).split() if word.isdigit()]
+                numbers = [int(word) for word in file.read(_STATUS_BYTES).split() if word.isdigit()]
                 return _StatusFile(alive, *numbers[:2])
         except FileNotFoundError:
             return _StatusFile(self._child is not None and self._child.poll() is None)
@@ -119,7 +144,7 @@ class RankProcess:
 
 
 def _spawn(
-    launch: Launch, variables: Mapping[str, str], user: str, status: IO[bytes], log: IO[bytes]
+    launch: Launch, variables: Mapping[str, str], user: str, status: IO[bytes], output: IO[bytes]
 ) -> subprocess.Popen[bytes]:
     """Start the shell, which inherits the lock on the `status` file as its standard input."""
     account = pwd.getpwnam(user)
@@ -129,7 +154,7 @@ def _spawn(
     identity = {"HOME": account.pw_dir, "USER": account.pw_name, "LOGNAME": account.pw_name}
     switch: dict[str, Any] = {}
     if account.pw_uid != os.getuid():
-        os.fchown(log.fileno(), account.pw_uid, account.pw_gid)  # for /dev/stderr
+        os.fchown(output.fileno(), account.pw_uid, account.pw_gid)  # for /dev/stderr
         groups = os.getgrouplist(account.pw_name, account.pw_gid)
         switch = {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": groups}
     # -P keeps the job's folder from shadowing the wrapper's own modules.
@@ -139,8 +164,8 @@ def _spawn(
         env={**inherited, **identity, **launch.environment, **variables},
         cwd="/",
         stdin=status,
-        stdout=log,
-        stderr=log,
+        stdout=output,
+        stderr=output,
         start_new_session=True,
         **switch,
     )

@@ -17,6 +17,7 @@ from ftbus_agents.scheduler.builtin.layout import NodeShare, encode_placement
 from ftbus_agents.scheduler.builtin.lifecycle import fail_draft, last_attempt_is_ending, next_record
 from ftbus_agents.scheduler.builtin.nodes import SchedulerNode, capacities
 from ftbus_agents.scheduler.builtin.pool import NodePool
+from ftbus_agents.scheduler.builtin.preferences import Preferences
 from ftbus_agents.scheduler.core.history import AttemptHistory
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 
@@ -66,7 +67,7 @@ class Allocator:
             draft = kind.draft(
                 payload,
                 job=job.name,
-                attempt=names.attempt_name(job.submitted, 0),
+                attempt=job.attempt_name(0),
                 condition=names.ATTEMPT.name(job.name),
                 cause=job.submitted.id,
             )
@@ -99,7 +100,7 @@ class Allocator:
         reason, reserved = self._queue_obstacle(gang), Amount()
         if reason is None:
             reason, reserved = self._start_or_reserve(gang)
-        return None if reason is None else _wait(reason, gang.failures, reserved)
+        return None if reason is None else _wait(reason, gang.failures, gang.restarts, reserved)
 
     def _start_or_reserve(self, gang: Gang) -> tuple[str | None, Amount]:
         """Return why the gang waits, or None if it has started, and what is reserved for it."""
@@ -110,7 +111,12 @@ class Allocator:
         for pool in pools:
             if (reserved := pool.reserve(gang.need)) is not None:
                 return "it waits for room", reserved.at_most(gang.demand)
-        return "too few healthy nodes suit it", Amount()
+        unusable = self._preferences(gang).why_unusable() if gang.need.strict else ""
+        return ": ".join(filter(None, ["too few healthy nodes suit it", unusable])), Amount()
+
+    def _preferences(self, gang: Gang) -> Preferences:
+        suspects = self._history.suspect_nodes(gang.job.name) if gang.job.name in self._hit else []
+        return Preferences(gang, self._run.fleet, self._nodes, suspects)
 
     def _needs(self, gang: Gang) -> list[scheduling.Need]:
         """List the needs to try in turn: first one that avoids the nodes of the job's faults.
@@ -138,13 +144,18 @@ class Allocator:
         return None
 
     def _pools_for(self, gang: Gang) -> list[NodePool]:
-        """List the pools that the gang may use. All of a job's ranks run as one Unix user."""
-        owner = (gang.job.record and gang.job.record.event.owner) or gang.job.submitted.owner
-        return [
+        """List the pools that the gang may use, first those with the nodes that it prefers.
+
+        All of a job's ranks run as one Unix user.
+        """
+        pools = [
             pool
             for (partition, user), pool in self._pools.items()
-            if partition == gang.job.spec.partition and owner in (None, user)
+            if partition == gang.job.spec.partition and gang.job.owner in (None, user)
         ]
+        if len(pools) > 1 and (gang.need.hosts or gang.need.racks):
+            pools.sort(key=lambda pool: pool.count_preferred(gang.need), reverse=True)
+        return pools
 
     def _spread_so_far(self, gang: Gang) -> Iterator[str]:
         """Yield the value of the spread label for each rank that the job already has."""
@@ -174,6 +185,8 @@ class Allocator:
             failures=gang.failures,
             address=first.spec.labels.get("address", address),
             port=self._port(gang),
+            restarts=gang.restarts or None,
+            reason=self._preferences(gang).why_passed_over(shares),
         )
         if len(grant.model_dump_json().encode()) > _PLACEMENT_BYTES:
             reason = "its placement is too large for one event; number the nodes in sequence"
@@ -191,9 +204,13 @@ class Allocator:
 
 
 @functools.lru_cache(maxsize=256)  # most of a long queue waits for the same reason
-def _wait(reason: str, failures: int, reserved: Amount) -> scheduling.Wait:
-    return scheduling.Wait(reason=reason, failures=failures, reserved=reserved.payload())
+def _wait(reason: str, failures: int, restarts: int, reserved: Amount) -> scheduling.Wait:
+    return scheduling.Wait(
+        reason=reason, failures=failures, restarts=restarts or None, reserved=reserved.payload()
+    )
 
 
-def _queue_order(gang: Gang) -> tuple[int, int]:
-    return -gang.priority, gang.request.seq
+def _queue_order(gang: Gang) -> tuple[int, float, int]:
+    origin = None if gang.job.has_client else gang.job.spec.origin  # an adopted job keeps its age
+    since = origin.time if origin else gang.request.stored.timestamp()
+    return -gang.priority, since, gang.request.seq

@@ -52,6 +52,31 @@ class OrderedRanks:
         return next((each.event for each in failed), None)
 
     @cached_property
+    def finished(self) -> set[int]:
+        """The ranks that exited with 0 by themselves, unlike those that do so when stopped."""
+        return {rank for report in self.reports.values() for rank in report.payload.finished}
+
+    @property
+    def has_succeeded(self) -> bool:
+        return any(len(self.finished) == each.payload.world_size for each in self.orders.values())
+
+    @cached_property
+    def may_succeed(self) -> bool:
+        """Whether some ranks have finished, and nothing that is known speaks against the others."""
+        stopped = (
+            rank
+            for node, report in self.reports.items()
+            if report.event.cause == self.orders[node].event.id
+            for rank in self.orders[node].payload.stop
+        )
+        return bool(self.finished) and self.finished >= {*self.statuses, *stopped}
+
+    @cached_property
+    def lacks_copy(self) -> bool:
+        """Whether a released scheduler gave any of the orders, which then have no `JobCopy`."""
+        return any(each.payload.log is None for each in self.orders.values())
+
+    @cached_property
     def outstanding(self) -> Layout:
         """The ranks that run, or that may yet start."""
         ordered = Layout({node: order.payload.devices for node, order in self.orders.items()})
@@ -79,6 +104,7 @@ class Gang:
     record: AnyCondition | None  # the scheduler's last step, which holds `condition` open
     active: bool = True  # False until a client activates its grant
     released: tuple[int, ...] = ()  # the ranks that a client has given back
+    client_holds: scheduling.Grant | None = None  # by its own word, after a restore
     ranks: OrderedRanks = _NO_RANKS
     granted: Layout = _NOT_PLACED
     held: Layout = _NOT_PLACED  # `granted`, less the ranks that are released and have ended
@@ -103,6 +129,13 @@ class Gang:
         return payload.failures if isinstance(payload, scheduling.Grant | scheduling.Wait) else 0
 
     @property
+    def restarts(self) -> int:
+        """The number of restarts that spent no retry, though no fault was on record."""
+        payload = self.record and self.record.payload
+        counted = isinstance(payload, scheduling.Grant | scheduling.Wait) and payload.restarts
+        return counted or 0
+
+    @property
     def all_ordered(self) -> bool:
         """Whether every node of the grant has an open order."""
         return len(self.ranks.orders) == len(self.granted.nodes)
@@ -119,14 +152,32 @@ class SubmittedJob:
     name: str
     submitted: Event
     spec: scheduling.Submission
+    log_id: str | None = None  # of the log for which its next attempts are named
     record: AnyCondition | None = None  # the scheduler's last step, in `attempt/NAME`
     stop: OpenCondition[scheduling.Outcome] | None = None
     heartbeat: AnyCondition | None = None
     gangs: list[Gang] = field(default_factory=list)
 
     @property
+    def origin(self) -> scheduling.Origin:
+        return scheduling.origin_of(self.submitted, self.spec)
+
+    @property
+    def seq(self) -> int:
+        """The place of the job's first submission, with which its attempts' names begin."""
+        return (self.spec.origin or self.submitted).seq
+
+    @property
     def user(self) -> str:
-        return self.submitted.user or ""
+        return self.origin.user if self.spec.origin else self.submitted.user or ""
+
+    @property
+    def owner(self) -> str | None:
+        """The Unix user that the job runs as, or None while it may yet be any."""
+        return (self.record and self.record.event.owner) or self.submitted.owner
+
+    def attempt_name(self, number: int) -> str:
+        return names.attempt_name(self.seq, number, self.log_id)
 
     @property
     def has_client(self) -> bool:
@@ -154,8 +205,11 @@ class JobTable:
     @cached_property
     def in_transition(self) -> dict[Attempt, Gang]:
         """The live gangs that may need action: those that do more than simply run."""
-        live = self.live.items()
-        return {key: g for key, g in live if g.ranks.statuses or g.released or not g.all_ordered}
+        return {
+            key: gang
+            for key, gang in self.live.items()
+            if gang.ranks.statuses or gang.released or not gang.all_ordered or gang.ranks.lacks_copy
+        }
 
 
 def _gangs_not_stopping(jobs: Iterable[SubmittedJob]) -> Iterator[Gang]:
@@ -169,7 +223,8 @@ class JobTableReader:
     time: a new reader gives the same table.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, log_id: str | None = None) -> None:
+        self._log_id = log_id
         self._layouts: dict[str, Layout] = {}
         self._orders = AttemptIndex(scheduling.RANKS_ORDERED)
         self._reports = AttemptIndex(scheduling.RANKS_REPORTED)
@@ -186,7 +241,7 @@ class JobTableReader:
         records = {each.event.key: each for kind in _RECORD_KINDS for each in fleet.all(kind)}
         self._read_orders(fleet)
         jobs = {
-            name: SubmittedJob(name, each.event, each.payload)
+            name: SubmittedJob(name, each.event, each.payload, self._log_id)
             for each in fleet.all(scheduling.JOB_SUBMITTED)
             if (name := each.event.job) and each.event.condition == names.JOB.name(name)
         }
@@ -235,8 +290,9 @@ def _claim(records: _Records, job: SubmittedJob, condition: str) -> AnyCondition
     key = ConditionKey(scheduling.JOB_SUBMITTED.space, None, condition)
     if (record := records.get(key)) is None:
         return None
-    ours = names.is_attempt_of(job.submitted, record.event.attempt or "")
-    whole_job = record.event.attempt is None and record.event.cause == job.submitted.id
+    ours = names.is_attempt_of(job.seq, record.event.attempt or "")
+    submissions = job.submitted.id, (job.spec.origin or job.submitted).id
+    whole_job = record.event.attempt is None and record.event.cause in submissions
     return records.pop(key) if ours or whole_job else None
 
 
@@ -247,7 +303,9 @@ def _read_job(job: SubmittedJob, records: _Records) -> None:
     job.stop = _claim(records, job, names.STOP.name(job.name))
     job.heartbeat = _claim(records, job, names.HEARTBEAT.name(job.name))
     if job.spec.need and job.spec.launch:
-        attempt = (job.record and job.record.event.attempt) or names.attempt_name(job.submitted, 1)
+        attempt = (job.record and job.record.event.attempt) or job.attempt_name(1)
+        if job.log_id and not job.started:  # an earlier log may have gone on to use the old name
+            attempt = job.attempt_name(names.attempt_number(attempt))
         wants = job.spec.need, job.spec.priority, job.spec.launch
         job.gangs.append(Gang(job, attempt, condition, job.submitted, *wants, job.record))
 
@@ -262,4 +320,5 @@ def _read_request(
         wants = asked.need, asked.priority, asked.launch
         gang = Gang(job, attempt, condition, request.event, *wants, _claim(records, job, condition))
         gang.active, gang.released = asked.active, asked.released
+        gang.client_holds = asked.granted
         job.gangs.append(gang)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from ftbus import Draft, Event, catalog
 from ftbus_agents.scheduler.builtin import names
-from ftbus_agents.scheduler.builtin.jobs import Gang, JobTable, SubmittedJob
+from ftbus_agents.scheduler.builtin.jobs import Gang, JobTable, OrderedRanks, SubmittedJob
 from ftbus_agents.scheduler.core import cluster
 from ftbus_agents.scheduler.core.moves import moving_draft
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
@@ -23,6 +23,10 @@ _NOT_THE_JOBS_FAULT: Mapping[int, tuple[Literal["fault", "evacuation", "unreacha
     scheduling.LOST_STATUS: ("unreachable", "its node lost it"),
 }
 _PEER_FAILED = 77
+# With no fault on record, such a status may be the command's own doing. So the job gets only this
+# many free restarts, and waits before each for this multiple of the settings' `backoff_s`.
+_BACKOFF = (0, 0, 1, 2, 4)
+_LONG_RUN_S = 3600.0  # ranks that are lost after this long were not lost for the last time's cause
 
 
 def next_record(gang: Gang, kind: catalog.Kind[Any], payload: catalog.Payload) -> Draft:
@@ -74,22 +78,44 @@ def as_managed_job(gang: Gang) -> cluster.ManagedJob | None:
     if over and not faltering:
         return None
     state: Literal["failed", "running"] = "failed" if over else "running"
-    granted = gang.record.event
-    return cluster.ManagedJob(
-        *gang.key, state, gang.held.seats, granted.owner, faltering, cause=granted.id
-    )
+    granted, seats = gang.record.event, gang.held.seats
+    if gang.ranks.statuses and not gang.job.has_client:
+        # Nothing that happens to a node can hurt ranks that have all succeeded there.
+        nodes, status_of = gang.held.nodes, gang.ranks.statuses.get
+        seats = {at: seats[at] for at in seats if any(status_of(rank) != 0 for rank in nodes[at])}
+    return cluster.ManagedJob(*gang.key, state, seats, granted.owner, faltering, cause=granted.id)
 
 
-def requeue_draft(gang: Gang, moving: Event, move: scheduling.Move) -> Draft:
+def requeue_draft(run: SchedulerPass, gang: Gang, moving: Event, move: scheduling.Move) -> Draft:
     """End the attempt and queue the next. A client is only told, and asks again for itself."""
     if gang.job.has_client:
         draft = next_record(gang, scheduling.CONTAINERS_LOST, catalog.Note(reason=move.reason))
         return replace(draft, cause=moving.id)
-    failures = gang.failures + (move.why == "failure")
-    wait = scheduling.Wait(reason="its last attempt is ending", failures=failures)
-    attempt = names.attempt_name(gang.job.submitted, names.attempt_number(gang.attempt) + 1)
+    restarts = 0 if move.why == "failure" else move.restarts or gang.restarts
+    delay_s = _BACKOFF[min(restarts, len(_BACKOFF)) - 1] * run.settings.backoff_s
+    backs_off = bool(move.restarts and delay_s)
+    backoff = f"it ended {restarts} times with no fault on record, and waits {delay_s:g} s"
+    wait = scheduling.Wait(
+        reason=backoff if backs_off else "its last attempt is ending",
+        failures=gang.failures + (move.why == "failure"),
+        restarts=restarts or None,
+        not_before=run.now + delay_s if backs_off else None,
+    )
+    attempt = gang.job.attempt_name(names.attempt_number(gang.attempt) + 1)
     draft = next_record(gang, scheduling.JOB_WAITING, wait)
     return replace(draft, attempt=attempt, cause=moving.id)
+
+
+def is_backing_off(run: SchedulerPass, gang: Gang) -> bool:
+    wait = gang.record and gang.record.payload
+    return isinstance(wait, scheduling.Wait) and not run.reached(wait.not_before or 0)
+
+
+def _count_restart(gang: Gang, failure: Event, status: int) -> int:
+    """Return the job's count of restarts that no fault explains, with the one that is now due."""
+    assert gang.record is not None
+    ran_s = failure.stored.timestamp() - gang.record.stored_at
+    return 1 if status == scheduling.LOST_STATUS and ran_s > _LONG_RUN_S else gang.restarts + 1
 
 
 def check_attempt(run: SchedulerPass, gang: Gang, managed: cluster.ManagedJob | None) -> None:
@@ -120,11 +146,14 @@ def _handle_failure(run: SchedulerPass, gang: Gang, managed: cluster.ManagedJob)
         return
     failed = {rank: status for rank, status in gang.ranks.statuses.items() if status}
     rank = min(failed, key=lambda rank: _root_cause_key(gang, rank, failed[rank]))
-    if blameless := _NOT_THE_JOBS_FAULT.get(failed[rank]):
-        move = scheduling.Move(reason=f"rank {rank}: {blameless[1]}", why=blameless[0])
-        run.publish(moving_draft(managed, move, failure))
-        return
     reason = f"rank {rank} exited with status {failed[rank]}"
+    if blameless := _NOT_THE_JOBS_FAULT.get(failed[rank]):
+        why, words = blameless
+        if (restarts := _count_restart(gang, failure, failed[rank])) <= len(_BACKOFF):
+            move = scheduling.Move(reason=f"rank {rank}: {words}", why=why, restarts=restarts)
+            run.publish(moving_draft(managed, move, failure))
+            return
+        reason += f", after {len(_BACKOFF)} restarts with no fault on record"
     if gang.failures < gang.job.spec.retries:
         run.publish(moving_draft(managed, scheduling.Move(reason=reason, why="failure"), failure))
     else:
@@ -161,15 +190,38 @@ def has_stragglers(run: SchedulerPass, table: JobTable, job: SubmittedJob) -> bo
     """Whether ranks of the job's earlier attempts are still worth waiting for.
 
     They are not if their node is lost, or if they have outlived ENDING_S. Their chips stay taken
-    either way.
+    either way. But even a lost node is waited for if the attempt may have succeeded.
     """
-    for (name, _), ranks in table.ending.items():
+    for (name, attempt), ranks in table.ending.items():
+        if name == job.name and awaits_verdict(job, attempt, ranks):
+            return True
         for node, order in ranks.orders.items() if name == job.name else ():
             if run.fleet.nodes[node].lost:
                 continue
             if not order.payload.stop or not run.reached(order.stored_at + ENDING_S):
                 return True
     return False
+
+
+def awaits_verdict(job: SubmittedJob, attempt: str, ranks: OrderedRanks) -> bool:
+    """Whether the job waits to run again, though the attempt that was moved may have succeeded.
+
+    A fault can come just as the ranks finish, and be heard of before their exit statuses.
+    """
+    waiting = not (job.stop or job.started or job.has_client)
+    if not (waiting and ranks.may_succeed and names.is_attempt_of(job.seq, attempt)):
+        return False
+    return ranks.has_succeeded or bool(ranks.outstanding.nodes)
+
+
+def accept_late_successes(run: SchedulerPass, table: JobTable) -> None:
+    """End each job as succeeded whose moved attempt turns out to have finished by itself."""
+    for (name, attempt), ranks in table.ending.items():
+        job = table.jobs.get(name)
+        if job and awaits_verdict(job, attempt, ranks) and ranks.has_succeeded:
+            reason = f"attempt {attempt} had finished before it was moved"
+            outcome = scheduling.Outcome(state="succeeded", reason=reason, status=0)
+            run.publish(stop_draft(job.submitted, outcome))
 
 
 def last_attempt_is_ending(run: SchedulerPass, table: JobTable, job: SubmittedJob) -> bool:
@@ -181,7 +233,11 @@ def finish(run: SchedulerPass, table: JobTable, job: SubmittedJob) -> None:
     """Close a stopping job's submission with JOB_FINISHED, once its ranks have ended."""
     assert job.stop is not None
     if not has_stragglers(run, table, job):
-        outcome, last = job.stop.payload, job.record.event if job.record else job.submitted
-        draft = scheduling.JOB_FINISHED.closing(job.submitted, outcome, cause=last.id)
-        severity = "error" if outcome.state == "failed" else "info"
-        run.publish(replace(draft, attempt=last.attempt, owner=last.owner, severity=severity))
+        run.publish(finished_draft(job, job.stop.payload))
+
+
+def finished_draft(job: SubmittedJob, outcome: scheduling.Outcome) -> Draft:
+    last = job.record.event if job.record else job.submitted
+    draft = scheduling.JOB_FINISHED.closing(job.submitted, outcome, cause=last.id)
+    severity = "error" if outcome.state == "failed" else "info"
+    return replace(draft, attempt=last.attempt, owner=last.owner, severity=severity)

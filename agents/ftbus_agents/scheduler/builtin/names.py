@@ -10,13 +10,20 @@
 | `grant/NAME/ATTEMPT`    | JOB_WAITING, CONTAINERS_GRANTED or CONTAINERS_LOST | the scheduler   |
 | `order/NAME/ATTEMPT`    | RANKS_ORDERED, on each node                        | the scheduler   |
 | `ranks/NAME/ATTEMPT`    | RANKS_REPORTED, on each node                       | its agent       |
+| `remembered/...`        | ORDER_REMEMBERED, on a node, after a restore       | its agent       |
+| `synced`                | ORDERS_SYNCED, on each node                        | its agent       |
 | `queues`                | QUEUES_CONFIGURED                                  | the scheduler   |
 
-Each step of a job replaces one condition, so no crash can leave half of it done. An attempt is
-named `SEQ-N`: the place of the submission in the log, which no later job shares, and a count.
+Each step of a job replaces one condition, so no crash can leave half of it done.
+
+An attempt's name, such as `5-4829130002`, has three parts: the place of the submission in the log,
+six digits that stand for the log's id, and a count. A restored or wiped log hands out the same
+places and counts again, so only the log's digits keep a name from being used twice. The first
+release wrote `5-2`. Its commands and clients read any digits there, and nothing else.
 """
 
-from ftbus import Event
+import zlib
+
 from ftbus_agents.fleet.names import ConditionFamily
 
 JOB = ConditionFamily("job/")
@@ -29,15 +36,19 @@ ORDER = ConditionFamily("order/")
 QUEUES = "queues"
 
 
-def attempt_name(submitted: Event, number: int) -> str:
-    return f"{submitted.seq}-{number}"
+def attempt_name(seq: int, number: int, log_id: str | None) -> str:
+    """Name an attempt of the job that was submitted at `seq`, for use in that log."""
+    if log_id is None:
+        return f"{seq}-{number}"
+    return f"{seq}-{100_000 + zlib.crc32(log_id.encode()) % 900_000}{number:04}"
 
 
 def attempt_number(attempt: str) -> int:
-    return int(attempt.partition("-")[2])
+    digits = attempt.partition("-")[2]
+    return int(digits[6:] if len(digits) >= 10 else digits)
 
 
-def is_attempt_of(submitted: Event, attempt: str) -> bool:
-    """Whether the attempt is this submission's, and not an earlier job's of the same name."""
-    seq, _, number = attempt.partition("-")
-    return seq == str(submitted.seq) and number.isdecimal()
+def is_attempt_of(seq: int, attempt: str) -> bool:
+    """Whether the attempt is of the job submitted at `seq`, and not an earlier one of its name."""
+    prefix, _, digits = attempt.partition("-")
+    return prefix == str(seq) and digits.isdecimal()

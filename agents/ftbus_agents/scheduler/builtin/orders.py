@@ -2,29 +2,50 @@
 
 An order stays open until its agent has reported every rank ended. So the chips of a node that is
 cut off stay taken, and the agent ends the old attempt's ranks as soon as it is back.
+
+Orders also carry what an agent must remember in case the store is lost: a copy of the job, and at
+last how the attempt ended. `adoption.py` is the other end of that.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
-from ftbus import Draft, catalog
-from ftbus_agents.fleet.names import UNENDED_PAGES
+from ftbus import Draft, Event, catalog
+from ftbus_agents.fleet.names import (
+    ORPHAN_PAGES,
+    STRANDED_PAGES,
+    UNENDED_PAGES,
+    ConditionFamily,
+)
 from ftbus_agents.fleet.state import OpenCondition
 from ftbus_agents.scheduler.builtin import names
-from ftbus_agents.scheduler.builtin.jobs import Gang, JobTable, OrderedRanks
-from ftbus_agents.scheduler.builtin.lifecycle import ENDING_S, is_evacuating, is_forgotten
+from ftbus_agents.scheduler.builtin.jobs import Gang, JobTable, OrderedRanks, SubmittedJob
+from ftbus_agents.scheduler.builtin.lifecycle import (
+    ENDING_S,
+    awaits_verdict,
+    is_evacuating,
+    is_forgotten,
+)
+from ftbus_agents.scheduler.core.cluster import Attempt
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 
 scheduling = catalog.scheduling
 
+_COPY_BYTES = 48_000  # with the command; the rest of an event is left for the node's ranks
+_STRANDED_S = 900.0  # longer than a reset controller waits before it pages for the same silence
+_PAGES = (UNENDED_PAGES, ORPHAN_PAGES, STRANDED_PAGES)
+
 
 def plan_orders(run: SchedulerPass, table: JobTable) -> None:
-    """Bring the orders of all attempts up to date, and page for ranks that cannot be ended."""
+    """Bring the orders of all attempts up to date, and page for ranks that need a person."""
     for gang in table.in_transition.values():
         if gang.launch and gang.active:
             _order_gang(run, gang)
-    pages = [page for ranks in table.ending.values() for page in _end_attempt(run, ranks)]
+    pages = list(_stranded_pages(run, table))
+    for (name, attempt), ranks in table.ending.items():
+        pages += _end_attempt(run, table.jobs.get(name), attempt, ranks)
     paged = run.fleet.all(catalog.bus.OPERATOR_NEEDED)
-    ours = (page for page in paged if UNENDED_PAGES.has(page.event))
+    ours = (page for page in paged if any(family.has(page.event) for family in _PAGES))
     run.keep_open(ours, pages, catalog.bus.INCIDENT_CLOSED)
 
 
@@ -38,76 +59,136 @@ def _order_gang(run: SchedulerPass, gang: Gang) -> None:
         and not is_evacuating(run, gang)
         and run.reached(failure.stored.timestamp() + run.settings.abort_s)
     )
-    if not stop_all and not gang.released and gang.all_ordered:
+    log_id = run.settings.log_id
+    needs_copy = log_id is not None and gang.ranks.lacks_copy
+    if not stop_all and not gang.released and gang.all_ordered and not needs_copy:
         return
+    copy = copy_of(gang) if log_id else None
     for node, ranks in gang.granted.nodes.items():
         stop = tuple(rank for rank in ranks if stop_all or rank in gang.released)
         if node not in orders:
             if not is_forgotten(run, node):
-                run.publish(_start_order(gang, node, stop))
+                run.publish(start_order(gang, node, stop, copy, log_id))
         elif not set(stop) <= set(orders[node].payload.stop):
-            run.publish(_stop_order(orders[node], stop))
+            run.publish(_amended(orders[node], stop=stop))
+        elif needs_copy and orders[node].payload.log is None:
+            run.publish(_amended(orders[node], job=copy, log=log_id))
 
 
-def _start_order(gang: Gang, node: str, stop: tuple[int, ...]) -> Draft:
+def copy_of(gang: Gang) -> scheduling.JobCopy | None:
+    """Return what the gang's orders say of its job, or None if that would not fit into them."""
+    assert gang.grant and gang.launch
+    job = gang.job
+    request = scheduling.ContainerRequest(need=gang.need, priority=gang.priority, active=True)
+    copy = scheduling.JobCopy(
+        origin=job.origin,
+        submission=job.spec.model_copy(update={"launch": None, "origin": None}),
+        request=request if job.has_client else None,
+        grant=gang.grant,
+    )
+    size = sum(len(each.model_dump_json().encode()) for each in (copy, gang.launch))
+    return copy if size <= _COPY_BYTES else None
+
+
+def start_order(
+    gang: Gang, node: str, stop: tuple[int, ...], copy: scheduling.JobCopy | None, log: str | None
+) -> Draft:
     assert gang.record and gang.grant and gang.launch
-    ranks = gang.granted.nodes[node]
     order = scheduling.RankOrder(
         launch=gang.launch,
-        devices=ranks,
+        devices=gang.granted.nodes[node],
         each=gang.need.each,
         world_size=gang.need.count,
         address=gang.grant.address,
         port=gang.grant.port,
         stop=stop,
+        log=log,
+        job=copy,
     )
+    return order_draft(order, node, gang.key, gang.record.event)
+
+
+def order_draft(order: scheduling.RankOrder, node: str, attempt: Attempt, cause: Event) -> Draft:
+    """Draft an order that is not open yet, for the owner of `cause`."""
     return scheduling.RANKS_ORDERED.draft(
         order,
         node=node,
-        job=gang.job.name,
-        attempt=gang.attempt,
-        ranks=list(ranks),
-        owner=gang.record.event.owner,
-        condition=names.ORDER.name(gang.job.name, gang.attempt),
-        cause=gang.record.event.id,
+        job=attempt[0],
+        attempt=attempt[1],
+        ranks=list(order.devices),
+        owner=cause.owner,
+        condition=names.ORDER.name(*attempt),
+        cause=cause.id,
         expect="absent",
     )
 
 
-def _stop_order(order: OpenCondition[scheduling.RankOrder], ranks: tuple[int, ...]) -> Draft:
-    """Draft a replacement of the open order, which tells the agent to end these ranks."""
-    payload = order.payload.model_copy(update={"stop": ranks})
+def _amended(order: OpenCondition[scheduling.RankOrder], **fields: object) -> Draft:
+    """Draft a replacement of the open order, such as one that tells the agent to `stop` ranks."""
+    payload = order.payload.model_copy(update=fields)
     return replace(scheduling.RANKS_ORDERED.closing(order.event, payload), closes=False)
 
 
-def _end_attempt(run: SchedulerPass, ranks: OrderedRanks) -> list[Draft]:
-    """Stop an ended attempt's ranks and close its orders. Return the pages for stuck ranks."""
-    outstanding, pages = ranks.outstanding.nodes, []
+def _end_attempt(
+    run: SchedulerPass, job: SubmittedJob | None, attempt: str, ranks: OrderedRanks
+) -> Iterator[Draft]:
+    """Stop an ended attempt's ranks and close its orders. Yield the pages that it needs."""
+    outstanding = ranks.outstanding.nodes
     for node, order in ranks.orders.items():
+        end = order.payload.end
+        if job and names.is_attempt_of(job.seq, attempt) and not order.payload.orphan:
+            end = job.stop.payload if job.stop else "moved"
         if node not in outstanding:
-            run.close(order.event, scheduling.SCHEDULING_CLOSED, "its ranks have ended")
+            # Closing an order also closes its report, which may be part of the proof of success.
+            if not (job and awaits_verdict(job, attempt, ranks)):
+                closed = scheduling.OrderClosed(reason="its ranks have ended", end=end)
+                run.publish(scheduling.SCHEDULING_CLOSED.closing(order.event, closed))
+        elif order.payload.orphan:
+            if node == next(iter(outstanding)):
+                reason = f"Ranks of {order.event.job} outlived a restore, and cannot be adopted"
+                remedy = "They keep their chips. Let them finish, or end them on their nodes."
+                yield _page(ORPHAN_PAGES, order.event, reason, remedy)
         elif len(order.payload.stop) < len(order.payload.devices):
-            run.publish(_stop_order(order, tuple(order.payload.devices)))
+            run.publish(_amended(order, stop=tuple(order.payload.devices), end=end))
         elif (
             node in ranks.reports
             and not run.fleet.nodes[node].lost
             and run.reached(_stop_received_at(ranks, node) + ENDING_S)
         ):
-            page = catalog.bus.Page(
-                reason="Ranks of an attempt that is over cannot be ended, and keep their chips",
-                remedy="Look for processes that are stuck in the driver, and reboot the node.",
-            )
-            event = order.event
-            draft = catalog.bus.OPERATOR_NEEDED.draft(
-                page,
-                node=node,
-                job=event.job,
-                attempt=event.attempt,
-                condition=UNENDED_PAGES.name(event.job, event.attempt),
-                cause=event.id,
-            )
-            pages.append(draft)
-    return pages
+            reason = "Ranks of an attempt that is over cannot be ended, and keep their chips"
+            remedy = "Look for processes that are stuck in the driver, and reboot the node."
+            yield _page(UNENDED_PAGES, order.event, reason, remedy)
+
+
+def _stranded_pages(run: SchedulerPass, table: JobTable) -> Iterator[Draft]:
+    """Yield a page for each job whose every node is silent, unless that has a page already.
+
+    With no peer to fail, such a job would never move, and without an acting reset controller
+    nobody would hear of it.
+    """
+    for unknown in run.fleet.all(scheduling.JOB_STATE_UNKNOWN):
+        event, node = unknown.event, unknown.event.node or ""
+        gang = table.live.get((event.job or "", event.attempt or ""))
+        left = list(gang.ranks.outstanding.nodes) if gang else []
+        if left[:1] != [node] or not all(run.fleet.node(each).lost for each in left):
+            continue
+        pages = run.fleet.node(node).all(catalog.bus.OPERATOR_NEEDED)
+        is_paged = any(each.event.cause == event.cause for each in pages)
+        if not is_paged and run.reached(unknown.stored_at + _STRANDED_S):
+            reason = f"The state of the job {event.job} is unknown: the agent of {node} is silent"
+            remedy = "Start the agent. If the node is gone, `ftbus node forget` runs the job again."
+            yield _page(STRANDED_PAGES, event, reason, remedy)
+
+
+def _page(family: ConditionFamily, about: Event, reason: str, remedy: str) -> Draft:
+    return catalog.bus.OPERATOR_NEEDED.draft(
+        catalog.bus.Page(reason=reason, remedy=remedy),
+        node=about.node,
+        job=about.job,
+        attempt=about.attempt,
+        condition=family.name(about.job, about.attempt),
+        cause=about.id,
+    )
 
 
 def _stop_received_at(ranks: OrderedRanks, node: str) -> float:

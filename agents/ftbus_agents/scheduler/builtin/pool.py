@@ -43,6 +43,12 @@ class NodePool:
             self._set_candidates(self._with_chips)
         return shares
 
+    def count_preferred(self, need: Need) -> tuple[int, int]:
+        """Count the need's preferred hosts that are in this pool, and the nodes in its racks."""
+        racks = set(need.racks)
+        in_racks = sum(node.spec.rack in racks for node in self._nodes.values())
+        return len(self._nodes.keys() & need.hosts), in_racks
+
     def could_hold(self, need: Need) -> bool:
         """Whether the ranks would fit if nothing else ran."""
         return bool(_first_that_hold(need, suitable(need, self._nodes.values())))

@@ -1,18 +1,20 @@
 """Builds the reports on jobs, containers, queues and nodes for `ftbus job` and `Client`."""
 
 from collections import Counter
-from dataclasses import dataclass
-from datetime import datetime
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from typing import Literal
 
 from ftbus import catalog
+from ftbus.hostlist import compress
 from ftbus_agents.fleet.availability import RESTRICTED_NODES
 from ftbus_agents.fleet.selector import Selector
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.builtin import names
 from ftbus_agents.scheduler.builtin.accounting import ONE_QUEUE, QueueAccounting
 from ftbus_agents.scheduler.builtin.amount import Amount
-from ftbus_agents.scheduler.builtin.jobs import Gang, JobTableReader, SubmittedJob
+from ftbus_agents.scheduler.builtin.jobs import Gang, JobTable, JobTableReader, SubmittedJob
+from ftbus_agents.scheduler.builtin.lifecycle import awaits_verdict
 from ftbus_agents.scheduler.builtin.nodes import NodeTracker, capacities
 
 scheduling = catalog.scheduling
@@ -39,7 +41,7 @@ class JobReport:
     """A job's state, as `ftbus job list` shows it."""
 
     name: str
-    state: Literal["waiting", "running", "stopping", "succeeded", "failed", "killed"]
+    state: Literal["waiting", "running", "unknown", "stopping", "succeeded", "failed", "killed"]
     user: str
     queue: str
     partition: str
@@ -88,14 +90,32 @@ def configured_queues(fleet: Fleet) -> dict[str, scheduling.Queue] | None:
 
 
 def job_reports(fleet: Fleet) -> list[JobReport]:
-    return [job_report(job) for job in JobTableReader().read(fleet).jobs.values()]
+    table = JobTableReader().read(fleet)
+    return [_with_silence(job_report(job), job, table, fleet) for job in table.jobs.values()]
+
+
+def _with_silence(report: JobReport, job: SubmittedJob, table: JobTable, fleet: Fleet) -> JobReport:
+    """Name the job's silent nodes. If no other node has a rank left, its state is unknown."""
+    nodes = {node for gang in job.gangs for node in gang.ranks.outstanding.nodes}
+    for (name, attempt), ranks in table.ending.items():
+        if name == job.name and awaits_verdict(job, attempt, ranks):
+            nodes |= ranks.outstanding.nodes.keys()
+    silent = [at for at in nodes if fleet.node(at).lost or not fleet.node(at).inventory]
+    if not silent:
+        return report
+    is_unknown = report.state == "running" and len(silent) == len(nodes) and not job.has_client
+    silence = f"the agent of {compress(sorted(silent))} is silent, so its ranks may have ended"
+    reason = "; ".join(filter(None, [report.reason, silence]))
+    return replace(report, state="unknown" if is_unknown else report.state, reason=reason)
 
 
 def job_report(job: SubmittedJob) -> JobReport:
     reason = "no scheduler has seen it yet"
     if last := job.stop or job.record:
-        has_reason = isinstance(last.payload, scheduling.Outcome | scheduling.Wait)
-        reason = last.payload.reason if has_reason else ""
+        has_reason = isinstance(
+            last.payload, scheduling.Outcome | scheduling.Wait | scheduling.Grant
+        )
+        reason = (has_reason and last.payload.reason) or ""
     return JobReport(
         job.name,
         "stopping" if job.stop else "running" if job.started else "waiting",
@@ -103,7 +123,7 @@ def job_report(job: SubmittedJob) -> JobReport:
         job.spec.queue,
         job.spec.partition,
         job.spec.priority,
-        job.submitted.stored,
+        datetime.fromtimestamp(job.origin.time, UTC),
         job.record.event.attempt if job.record and not job.has_client else None,
         job.spec.need.count if job.spec.need else sum(gang.held.count for gang in job.gangs),
         tuple(dict.fromkeys(node for gang in job.gangs for node in gang.held.nodes)),

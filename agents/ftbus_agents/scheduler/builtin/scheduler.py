@@ -8,6 +8,7 @@ from ftbus import Event, catalog
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.builtin import lifecycle, names
 from ftbus_agents.scheduler.builtin.accounting import ONE_QUEUE, rejection_reason
+from ftbus_agents.scheduler.builtin.adoption import Adoption
 from ftbus_agents.scheduler.builtin.allocator import Allocator
 from ftbus_agents.scheduler.builtin.jobs import Gang, JobTable, JobTableReader, SubmittedJob
 from ftbus_agents.scheduler.builtin.nodes import NodeTracker
@@ -47,7 +48,8 @@ class BuiltinScheduler:
         self._settings = replace(settings, act=True)
         self._queues = queues
         self._planner = SchedulerPlanner(self._settings)
-        self._table_reader = JobTableReader()
+        self._table_reader = JobTableReader(settings.log_id)
+        self._adoption = Adoption(settings.log_id)
         self._node_tracker = NodeTracker(settings.only)
         self._core_view: _CoreView | None = None
         self._since: float | None = None  # the time of the first pass
@@ -58,6 +60,9 @@ class BuiltinScheduler:
     def decide(self, fleet: Fleet, now: float) -> SchedulerDecision:
         self._since = now if self._since is None else self._since
         table = self._table_reader.read(fleet)
+        early = SchedulerPass(fleet, now, cluster.Cluster({}), self._settings)
+        if not self._adoption.catch_up(early, table, self._in_log_since(fleet, now)):
+            return early.decision
         if self._core_view is None or self._core_view.table is not table:
             self._core_view = _core_view(table)
         managed = self._core_view.live
@@ -78,6 +83,7 @@ class BuiltinScheduler:
         for key, gang in table.in_transition.items():
             if key not in blamed and (key not in moving or managed[key] is None):
                 lifecycle.check_attempt(run, gang, managed[key])
+        lifecycle.accept_late_successes(run, table)
         plan_orders(run, table)
         for event in table.orphans:
             run.close(event, scheduling.SCHEDULING_CLOSED, "its job or request is over")
@@ -102,13 +108,20 @@ class BuiltinScheduler:
         """Return any blame on the previous attempt, which can come just after it was moved."""
         if gang.job.has_client or (number := names.attempt_number(gang.attempt)) == 1:
             return ""
-        last = names.attempt_name(gang.job.submitted, number - 1)
+        last = gang.job.attempt_name(number - 1)
         return self._planner.history.blamed_for(cluster.ManagedJob(gang.job.name, last))
 
     def _announce_queues(self, run: SchedulerPass) -> None:
-        kind = scheduling.QUEUES_CONFIGURED
-        wanted = kind.draft(scheduling.Queues(queues=dict(self._queues)), condition=names.QUEUES)
+        kind, log_id = scheduling.QUEUES_CONFIGURED, self._settings.log_id
+        since = self._in_log_since(run.fleet, run.now) if log_id else None
+        queues = scheduling.Queues(queues=dict(self._queues), log=log_id, since=since)
+        wanted = kind.draft(queues, condition=names.QUEUES)
         run.keep_open(run.fleet.all(kind), [wanted], scheduling.SCHEDULING_CLOSED)
+
+    def _in_log_since(self, fleet: Fleet, now: float) -> float:
+        """Return when a scheduler first worked in this log, which it has noted with the queues."""
+        noted = fleet.get(scheduling.QUEUES_CONFIGURED, None, names.QUEUES)
+        return (noted and noted.payload.log == self._settings.log_id and noted.payload.since) or now
 
     def _advance(self, run: SchedulerPass, table: JobTable, job: SubmittedJob) -> bool:
         """Finish, reject or expire the job if that is due. Return whether it may get resources."""
@@ -116,7 +129,8 @@ class BuiltinScheduler:
         if job.stop:
             lifecycle.finish(run, table, job)
             return False
-        if job.record is None and (reason := rejection_reason(self._queues, job.spec.queue)):
+        is_new = job.record is None and job.spec.origin is None
+        if is_new and (reason := rejection_reason(self._queues, job.spec.queue)):
             run.publish(lifecycle.fail_draft(job, reason))
             return False
         if job.has_client:
@@ -133,6 +147,7 @@ class BuiltinScheduler:
             gang
             for gang in table.waiting
             if gang.job.name in ready and (gang.job.started or not gang.job.has_client)
+            if not lifecycle.is_backing_off(run, gang)
         ]
         # The allocator reads every node, which is wasted while no gang could start.
         ending = (lifecycle.last_attempt_is_ending(run, table, gang.job) for gang in waiting)
@@ -182,6 +197,6 @@ def _carry_out_moves(run: SchedulerPass, table: JobTable) -> set[tuple[str | Non
     for action in decision.actions:
         if isinstance(action, cluster.MoveJob):
             opened, gang = intents[action.attempt], table.live[action.attempt]
-            run.publish(lifecycle.requeue_draft(gang, opened.event, opened.payload))
+            run.publish(lifecycle.requeue_draft(run, gang, opened.event, opened.payload))
     decision.actions = []
     return moving

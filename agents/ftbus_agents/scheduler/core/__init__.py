@@ -10,5 +10,6 @@ is returned only once its intent is on the bus, so a scheduler that is killed fo
 - `history.py` remembers the events about recent attempts that are not conditions.
 - `allocations.py` tells the agents which job is on which chip.
 - `warnings.py` reports agents and nodes whose names do not match, and an unreadable manager.
+- `silence.py` says which running jobs have a node that is silent.
 - `reconcile.py` is what all of them are given to work with.
 """

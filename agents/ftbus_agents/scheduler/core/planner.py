@@ -14,6 +14,7 @@ from ftbus_agents.scheduler.core.reconcile import (
     SchedulerPass,
     SchedulerSettings,
 )
+from ftbus_agents.scheduler.core.silence import report_unknown_states
 from ftbus_agents.scheduler.core.warnings import reconcile_warnings, warn_unreadable
 
 scheduling = catalog.scheduling
@@ -50,6 +51,7 @@ class SchedulerPlanner:
         self._allocations.reconcile(run)
         reconcile_drains(run)
         reconcile_warnings(run)
+        report_unknown_states(run)
         self._forget(run)
         return run.decision
 

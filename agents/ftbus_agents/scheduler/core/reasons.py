@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from ftbus import Event, catalog
 from ftbus.health import Impact, Problem
+from ftbus_agents.fleet.state import OpenCondition
 from ftbus_agents.scheduler.core.cluster import ManagedJob
 from ftbus_agents.scheduler.core.history import AttemptRecord, managers_attempt
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
@@ -54,7 +55,8 @@ class MoveReasons:
         self._faults = [each for each in run.fleet.problems if each.impact is Impact.ABORT]
         self._lost = run.fleet.all(catalog.bus.CLIENT_LOST)
         requests = run.fleet.all(catalog.resets.RESET_REQUESTED)
-        self._requests = [] if run.fleet.paused else [r for r in requests if r.payload.evacuate]
+        wanted = (each for each in requests if each.payload.evacuate and _still_stands(run, each))
+        self._requests = [] if run.fleet.paused else list(wanted)
         self._nodes = {each.event.node for each in self._faults}
         self._nodes |= {each.event.node for each in self._lost}
         self._nodes |= {each.event.node for each in self._requests}
@@ -73,7 +75,14 @@ class MoveReasons:
         hits = {
             node: hit for node, hit in record.faults.items() if node in job.seats or not job.seats
         }
+        restored_at = self._run.settings.restored_at or 0.0
         for fault in self._faults:
+            # A fault from a backup may have cleared before this job came. If it has not, its
+            # agent reports it again, with the job's name.
+            if fault.event.stored.timestamp() < restored_at and not _names_attempt(
+                fault.event, job
+            ):
+                continue
             if fault.event.node and _hits_attempt(fault, job):
                 hits.setdefault(fault.event.node, fault)
         for node, hit in hits.items():
@@ -106,6 +115,15 @@ class MoveReasons:
                 )
 
 
+def _still_stands(run: SchedulerPass, request: OpenCondition[catalog.resets.ResetRequest]) -> bool:
+    """Rule out a request from a backup, unless the node's agent still has one of its faults."""
+    if request.stored_at >= (run.settings.restored_at or 0.0):
+        return True
+    node = run.fleet.node(request.event.node or "")
+    faults = {(each.device, each.code) for each in node.problems}
+    return not node.lost and any((at.device, at.code) in faults for at in request.payload.faults)
+
+
 def _hits_attempt(problem: Problem, job: ManagedJob) -> bool:
     """Whether the problem is on one of the attempt's chips, or names the attempt."""
     fault, device = problem.event, problem.device
@@ -116,4 +134,9 @@ def _hits_attempt(problem: Problem, job: ManagedJob) -> bool:
         return False
     if fault.attempt is None:  # from a rank table, which speaks of whichever attempt is running
         return job.state == "running" and seats is not None
-    return managers_attempt(fault.attempt) == managers_attempt(job.attempt)
+    return _names_attempt(fault, job)
+
+
+def _names_attempt(fault: Event, job: ManagedJob) -> bool:
+    attempt = managers_attempt(fault.attempt or "")
+    return (fault.job, attempt) == (job.name, managers_attempt(job.attempt))

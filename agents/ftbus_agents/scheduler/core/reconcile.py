@@ -9,13 +9,16 @@ from ftbus_agents.scheduler.core.cluster import Action, Cluster
 
 @dataclass(frozen=True, slots=True)
 class SchedulerSettings:
-    """Where the scheduler may act, and how long it waits."""
+    """Where the scheduler may act, how long it waits, and which log it works in."""
 
     act: bool = False
     only: Selector = field(default_factory=Selector)
     evacuation_s: float = 300.0  # for a healthy job to checkpoint and leave
     abort_s: float = 5.0  # for the ranks of a hit attempt to report and leave
     stuck_s: float = 300.0  # a move that takes longer pages an operator
+    backoff_s: float = 5.0  # the first wait of a job that keeps ending with no fault on record
+    log_id: str | None = None  # these two are those of `Bus`; None in a simulation
+    restored_at: float | None = None
 
 
 @dataclass(slots=True)
