@@ -25,6 +25,8 @@ from ftbus.events.event import Event, Role, Severity
 OPERATOR_HOLD = "hold/operator"
 FOREIGN_HOLD = "hold/foreign"  # someone else's drain or cordon, as the back end sees it
 
+_Count = Annotated[int, Field(ge=0, lt=2**40)]
+
 
 class Hold(Payload):
     """A hold keeps new work off a node, or off some of its chips."""
@@ -61,7 +63,7 @@ class Move(Payload):
     reason: str
     why: Literal["fault", "unreachable", "evacuation", "failure"]  # only "failure" spends a retry
     nodes: tuple[str, ...] = ()  # where the trouble was when the move began; at most 64
-    restarts: int | None = None  # set if only an exit status explains it: the `Wait`'s next count
+    restarts: _Count | None = None  # as in `Wait`; set only if no fault explains this move
 
 
 class Drained(Payload):
@@ -129,7 +131,6 @@ NODE_RELEASED = Kind(
 
 # The built-in scheduler.
 
-_Count = Annotated[int, Field(ge=0, lt=2**40)]
 _Argument = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 _Variable = Annotated[str, Field(pattern=r"^[^\x00=]+$")]
 # A number of chips, or a percentage of the parent's, such as "60%".
@@ -206,7 +207,7 @@ class Wait(Payload):
     reason: str
     failures: int = 0  # retries spent
     reserved: Resources = Resources()
-    restarts: int | None = None  # those that spent no retry, though no fault was on record
+    restarts: _Count | None = None  # those that spent no retry, though no fault was on record
     not_before: float | None = None  # the end of its back-off after such a restart
 
 
@@ -227,7 +228,7 @@ class Grant(Payload):
     failures: int = 0  # retries spent
     address: str = ""  # MASTER_ADDR
     port: int = 0
-    restarts: int | None = None  # as in `Wait`
+    restarts: _Count | None = None  # as in `Wait`
     reason: str | None = None  # why preferred hosts or racks were not used
 
 

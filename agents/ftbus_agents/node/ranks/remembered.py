@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from ftbus import Event, Subscription, Watch, quote
+from ftbus import Event, InvalidInput, Subscription, Watch, quote
 from ftbus.client.spool import Spool
 from ftbus.events.catalog import scheduling
 from ftbus.events.catalog.scheduling import JOB_FINISHED, JOB_SUBMITTED, ORDERS_SYNCED, RankOrder
@@ -105,7 +105,10 @@ class OrderSync:
             owner=saved.owner,
             condition=f"remembered/{saved.job}/{saved.attempt}",
         )
-        self.spool.publish(draft)  # the scheduler closes it, so it is none of `OwnConditions`
+        try:
+            self.spool.publish(draft)  # the scheduler closes it, so it is none of `OwnConditions`
+        except InvalidInput as error:  # an order at the size limit is a little too large now
+            log.error("cannot give back the order of %s: %s", saved.job, error)
 
     def _load_all(self) -> list[SavedOrder]:
         found = (load_order(path.parent) for path in self.folder.glob(f"*/{_FILE}"))
