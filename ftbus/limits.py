@@ -10,6 +10,13 @@ RANKS = 2**31
 FILTER_CHARS = 2048
 FILTER_TERMS = 10
 
+LEASE_SECONDS = 3600
+
+FILE_BYTES = 2**20  # of settings, queues, policies, schemas, keys and certificates
+DATA_FILE_BYTES = 512 * 2**20  # of rank tables, traces, and files of events
+DOCUMENT_DEPTH = 100  # of JSON and TOML
+NUMBER_DIGITS = 100
+
 FRAME_BYTES = 1024 * 1024
 FRAME_MESSAGES = 1024
 BATCH_EVENTS = 256

@@ -15,7 +15,6 @@ from ftbus.wire.credentials import Key, is_curve_key
 from ftbus.wire.frames import checked_name
 
 KEY_ROLES = (Role.AGENT, Role.CONTROLLER, Role.OPERATOR, Role.PUBLISHER, Role.READER)
-_LONGEST_LEASE_S = 3600
 _KEYS_PER_PAGE = 1000
 _LEASE_COMMANDS = {messages.LeaseRequest, messages.ReleaseRequest}
 COMMANDS: set[type] = {*_LEASE_COMMANDS, messages.AddKeysRequest, messages.RevokeKeysRequest}
@@ -67,7 +66,7 @@ def to_record(principal: Principal, request: messages.BaseRequest) -> records.Re
     match request:
         case messages.LeaseRequest(name, holder, ttl_s, fence):
             checked_name(name, "a lease's name")
-            if not 0 < ttl_s <= (most := _LONGEST_LEASE_S):
+            if not 0 < ttl_s <= (most := limits.LEASE_SECONDS):
                 raise InvalidInput(f"a lease lasts more than 0 and at most {most} seconds")
             checked_name(holder, "a lease's holder")
             return records.TakeLease(scope, name, holder, ttl_s, fence)

@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, Generic, Self, TypeVar
 
+from ftbus.arguments import checked_timeout
 from ftbus.client.bus import CONNECT_TIMEOUT_S, PUBLISH_TIMEOUT_S, Bus, connect
 from ftbus.client.declared import Declarations, DeclaredEvents
 from ftbus.client.subscription import Start, Subscription
@@ -104,6 +105,7 @@ class _BlockingStream(Generic[S, T]):
 
     def get(self, timeout: float | None = None) -> T | None:
         """Return the next item, or None if there is none within `timeout` seconds."""
+        timeout = checked_timeout(timeout)
 
         async def take() -> Any:
             with contextlib.suppress(TimeoutError):

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from typing import Any
 
+from ftbus.arguments import checked_timeout, checked_type
 from ftbus.client import lease as leases
 from ftbus.client.connection import Connection
 from ftbus.client.declared import Declarations, DeclaredEvents
@@ -103,7 +104,7 @@ class Bus:
         self, draft: Draft, *, lease: Lease | None = None, timeout: float | None = PUBLISH_TIMEOUT_S
     ) -> Event:
         """`publish`, for an event that was drafted elsewhere."""
-        event = self._publisher.drafted(draft)
+        event = self._publisher.drafted(checked_type(draft, Draft, "draft", "a Draft"))
         return await self._publisher.submit(event, draft.expect, lease, timeout)
 
     def publish_nowait(
@@ -173,6 +174,7 @@ async def connect(
     Raises Unreachable if no broker answers within `timeout`; None waits for ever, and 0 does
     not wait, but connects in the background.
     """
+    timeout = checked_timeout(timeout)
     connection = Connection(url, credentials, name, role)
     bus = Bus(connection)
     async with connection.running():

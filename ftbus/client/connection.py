@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
+from ftbus.arguments import checked_path
 from ftbus.client.link import Link
 from ftbus.errors import BusError, OutcomeUnknown, Unreachable
 from ftbus.wire import messages
@@ -79,10 +80,15 @@ class Connection:
         self._changed = asyncio.Event()
         self._requests: PendingReplies = {}
         self._node_requests: PendingReplies = {}
-        credentials = credentials or os.environ.get("FTBUS_CREDENTIALS")
+        if credentials is None or credentials == "":
+            credentials = os.environ.get("FTBUS_CREDENTIALS") or None
+        if role is not None:
+            checked_name(role, "a role")
         hello = Hello(PROTOCOL, client=self.name, instance=self.instance, role=role, node=node)
         urls = client_urls(url, node_socket=role is None)  # a node socket grants no role
-        key = read_credentials(Path(credentials)) if credentials else None
+        key = None
+        if credentials is not None:
+            key = read_credentials(checked_path(credentials, "credentials"))
         self.link = Link(urls, key, hello, self._on_message, self._on_link_end)
         self.send = self.link.send
 

@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from ftbus.errors import InvalidInput
+from ftbus.arguments import bad_argument, checked_path
 from ftbus.events.event import Severity
 from ftbus.events.schema import Schema
 from ftbus.textfile import read_text
@@ -24,9 +23,10 @@ class DeclaredEvents(Generic[Published]):
             for name, severity in events.items():
                 self._schema.add(name, severity)
         elif isinstance(events, str | os.PathLike):
-            self._schema.add_file(read_text(Path(events)), os.fspath(events))
+            self._schema.add_file(read_text(checked_path(events, "events")), os.fspath(events))
         else:
-            raise InvalidInput("declare a mapping of names to severities, or a schema file's path")
+            rule = "a mapping of names to severities, or a schema file's path"
+            raise bad_argument("events", rule, events)
 
     @property
     def space(self) -> str:

@@ -7,8 +7,11 @@ import socket
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+from ftbus import limits
+from ftbus.arguments import bad_argument, checked_seconds
 from ftbus.client.connection import Connection
 from ftbus.errors import BusError, LeaseLost, OutcomeUnknown, StoreFull
+from ftbus.wire.frames import checked_name
 from ftbus.wire.messages import LeaseReply, LeaseRequest, ReleaseRequest
 
 _RENEWALS_PER_TTL = 3
@@ -27,8 +30,11 @@ class Lease:
 @contextlib.asynccontextmanager
 async def hold(connection: Connection, name: str, ttl: float) -> AsyncIterator[Lease]:
     """Wait for the lease, renew it during the block, and cancel the block if it runs out."""
+    checked_name(name, "a lease's name")
+    if not 0 < (seconds := checked_seconds(ttl, "ttl")) <= limits.LEASE_SECONDS:
+        raise bad_argument("ttl", f"more than 0 and at most {limits.LEASE_SECONDS} seconds", ttl)
     holder = f"{connection.name[:64]}@{socket.gethostname()}/{secrets.token_hex(4)}"
-    request = LeaseRequest(name, holder, ttl)
+    request = LeaseRequest(name, holder, seconds)
     fence, expires = await _acquire(connection, request)
     try:
         async with asyncio.timeout_at(expires) as deadline:

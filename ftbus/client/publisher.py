@@ -11,6 +11,7 @@ from collections import deque
 from msgspec import Struct
 
 from ftbus import limits
+from ftbus.arguments import bad_argument, checked_timeout
 from ftbus.client.backlog import BACKLOG_EVENTS, Backlog
 from ftbus.client.connection import Connection
 from ftbus.client.lease import Lease
@@ -20,7 +21,8 @@ from ftbus.events.catalog.kind import RESERVED_SPACES
 from ftbus.events.event import ConditionKey, Draft, Event, Expectation, expected_seq
 from ftbus.events.raw import RawEvent, to_event
 from ftbus.wire import events as wire
-from ftbus.wire.messages import EventTerms, Receipt, Receipts
+from ftbus.wire.frames import checked_name
+from ftbus.wire.messages import NUMBER_LIMIT, EventTerms, Receipt, Receipts
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +69,7 @@ class Publisher:
         """Check and queue an event. The future gives it as stored, or says why it was not."""
         self._connection.check()
         pending = _prepare(event, expect, lease)
+        timeout = checked_timeout(timeout)
         deadline = math.inf if timeout is None else self._loop.time() + timeout
         receipt: asyncio.Future[Event] = self._loop.create_future()
         pending.tag = _ReceiptWaiter(receipt, deadline)
@@ -267,10 +270,24 @@ def _prepare(
     given: RawEvent, expect: Expectation = None, lease: Lease | None = None
 ) -> PendingEvent:
     event, body = wire.from_caller(given)
-    terms = None if expect is None else EventTerms(body, expected_seq(expect))
-    if lease is not None:
-        terms = EventTerms(body, expected_seq(expect), lease.name, lease.fence)
+    terms = None if expect is None and lease is None else _terms(body, expect, lease)
     return PendingEvent(body, event.severity, terms, None, event)
+
+
+def _terms(body: bytes, expect: Expectation, lease: Lease | None) -> EventTerms:
+    """Check the terms here, since the broker ends a session that sends malformed ones."""
+    seq = expected_seq(expect)
+    if not (seq is None or _is_number(seq)):
+        raise bad_argument("expect", "an event from the bus", expect)
+    if lease is None:
+        return EventTerms(body, seq)
+    if not (isinstance(lease, Lease) and _is_number(lease.fence)):
+        raise bad_argument("lease", "what `async with bus.lease(...)` gives", lease)
+    return EventTerms(body, seq, checked_name(lease.name, "a lease's name"), lease.fence)
+
+
+def _is_number(value: object) -> bool:
+    return type(value) is int and 0 <= value < NUMBER_LIMIT
 
 
 def _fail(pending: PendingEvent, error: BusError) -> None:

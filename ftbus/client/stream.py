@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Self
 
 from ftbus import limits
+from ftbus.arguments import show
 from ftbus.client.connection import Connection
 from ftbus.errors import BusError, InvalidInput
 from ftbus.events.filters import parse_filter
@@ -20,7 +21,7 @@ class ClientStream(ABC):
 
     def __init__(self, connection: Connection, filter: str) -> None:
         if not isinstance(filter, str):
-            raise InvalidInput(f"a filter is text, such as 'severity>=error', not {filter!r}")
+            raise InvalidInput(f"a filter is text, such as 'severity>=error', not {show(filter)}")
         parse_filter(filter)
         self._connection = connection
         self._filter = filter

@@ -6,9 +6,10 @@ from datetime import datetime
 from typing import Any, Literal
 
 from ftbus import limits
+from ftbus.arguments import bad_argument, checked_flag, checked_type
 from ftbus.client.connection import Connection
 from ftbus.client.stream import ClientStream
-from ftbus.errors import BusError, EventsMissed, InvalidInput
+from ftbus.errors import BusError, EventsMissed
 from ftbus.events.event import Event
 from ftbus.wire import messages
 from ftbus.wire.events import decode
@@ -35,7 +36,7 @@ class Subscription(ClientStream):
             checked_name(durable, "a durable subscriber's name")
         self._start = _start_fields(start)
         self._durable = durable
-        self._follow = follow
+        self._follow = checked_flag(follow, "follow")
         self._end: int | None = None  # without `follow`, the last seq to read
         self._log: str | None = None
         self._received: int | None = None  # the broker has sent all that matches up to here
@@ -107,6 +108,7 @@ class Subscription(ClientStream):
         Events may be acknowledged in any order. The cursor is saved in the background, and
         for certain on leaving the `async with`.
         """
+        checked_type(event, Event, "event", "an Event from this subscription")
         if self._unacked.get(event.seq) == event.id:
             del self._unacked[event.seq]
             self._ack_soon()
@@ -143,8 +145,6 @@ def _start_fields(start: Start) -> dict[str, Any]:
         return {"since": max(0.0, start.timestamp())}
     if type(start) is int and 0 <= start < 2**62:
         return {"after": max(0, start - 1)}
-    if start in ("now", "first"):
+    if isinstance(start, str) and start in ("now", "first"):
         return {"first": start == "first"}
-    raise InvalidInput(
-        f'start must be "now", "first", a seq or a time with its zone, not {start!r}'
-    )
+    raise bad_argument("start", '"now", "first", a seq or a time with its zone', start)

@@ -15,6 +15,7 @@ from enum import IntEnum
 from typing import Any
 
 from ftbus import limits
+from ftbus.arguments import bad_argument
 from ftbus.errors import InvalidInput
 from ftbus.events.event import Event, Severity
 from ftbus.events.raw import RawEvent
@@ -54,6 +55,7 @@ _QUOTED = r'"(?:[^"\\]|\\.)*"'
 _TERM = re.compile(rf'(?:{_QUOTED}|[^,"])*')
 _CHOICE = re.compile(rf'(?:{_QUOTED}|[^|"])*')
 _PAIR = re.compile(r"([^=<>!]*)(>=|=)(.*)", re.DOTALL)
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _SPACE_PART = re.compile(r"[a-z0-9_]+|\*")
 
 SpacePattern = tuple[str | None, ...]  # a region, a category and a component; None matches any
@@ -86,6 +88,8 @@ class Filter:
 
 def quote(text: str) -> str:
     """Write a job's, node's or client's name so that a filter takes it literally."""
+    if not isinstance(text, str | int):
+        raise bad_argument("a name", "text", text)
     return json.dumps(text, ensure_ascii=False)
 
 
@@ -111,6 +115,8 @@ def parse_filter(text: str) -> Filter:
     """Parse a filter, or raise BadFilter. The empty text matches every event."""
     if len(text) > limits.FILTER_CHARS:
         raise BadFilter(FtbCode.SYNTAX, f"it is longer than {limits.FILTER_CHARS} characters")
+    if _SURROGATE.search(text):  # as from bytes that were not UTF-8, on a command line
+        raise BadFilter(FtbCode.VALUE, "it is not valid Unicode")
     if not text:
         return Filter()
     terms = list(_split(text, _TERM))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from ftbus.arguments import bad_argument
 from ftbus.errors import InvalidInput
 
 NODE_SOCKET = Path("/run/ftbus/agent.sock")
@@ -51,8 +52,15 @@ def checked_url(url: str) -> str:
     raise InvalidInput(f"bad URL {url!r}: expected tcp://HOST:PORT or ipc://PATH")
 
 
+def check_url_type(url: object) -> None:
+    is_text = isinstance(url, Sequence) and all(isinstance(each, str) for each in url)
+    if not (url is None or is_text):  # text is a sequence of text too
+        raise bad_argument("url", 'text such as "ipc://PATH", or a list of such', url)
+
+
 def client_urls(url: str | Sequence[str] | None, *, node_socket: bool = True) -> list[str]:
     """Return the addresses to try, in order: those given, FTBUS_URL, or the local defaults."""
+    check_url_type(url)
     url = url or os.environ.get("FTBUS_URL")
     if not url:
         nodes = [NODE_SOCKET, *filter(Path.exists, [own_node_socket()])] if node_socket else []

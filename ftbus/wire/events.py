@@ -6,7 +6,6 @@ An event has three forms. A program gives a `Draft` and gets an `Event`. Between
 
 import itertools
 import re
-import reprlib
 import secrets
 from collections.abc import Collection, Iterator, Mapping
 from datetime import UTC, datetime
@@ -17,6 +16,7 @@ import msgspec
 from msgspec import Meta
 
 from ftbus import limits
+from ftbus.arguments import show
 from ftbus.errors import InvalidInput
 from ftbus.events.event import NAME_PATTERN, SPACE_PATTERN, WORD_PATTERN, Draft, Event
 from ftbus.events.raw import RawEvent, to_event
@@ -38,6 +38,7 @@ _RULE_FOR_FIELD = {
     for most in [limits.CONDITION_CHARS if name == "condition" else limits.NAME_CHARS]
 }
 _FIELD_IN_ERROR = re.compile(r" - at `\$\.(\w+)[^`]*`$|^Object missing required field `(\w+)`$")
+_UNWRITABLE = (OverflowError, RecursionError, TypeError, ValueError)
 _Word = Annotated[str, Meta(max_length=limits.WORD_CHARS)]
 _Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_CHARS)]
 
@@ -81,7 +82,7 @@ def event_ids() -> Iterator[str]:
 
 def drafted(draft: Draft | Event, event_id: str, client: str | None, now: float) -> RawEvent:
     """Complete a draft. Only its time and payload are checked: `from_caller` does the rest."""
-    if draft.time is not None and getattr(draft.time, "tzinfo", None) is None:
+    if draft.time is not None and not (isinstance(draft.time, datetime) and draft.time.tzinfo):
         raise InvalidInput("bad event: time must be a datetime with a time zone")
     return RawEvent(
         id=event_id,
@@ -106,9 +107,20 @@ def from_caller(given: RawEvent) -> tuple[RawEvent, bytes]:
     """Check what a caller gave, just as the broker will, and return it with its bytes."""
     try:
         body = write(given)
-    except (OverflowError, RecursionError, TypeError, ValueError) as error:
+    except _UNWRITABLE as error:
+        for field in _RULE_FOR_FIELD:
+            if not _can_write(value := getattr(given, field)):
+                raise _bad_field(field, f"not {show(value)}") from None
         raise InvalidInput(f"bad event: it cannot be sent: {error}") from None
     return _checked(body, given), body
+
+
+def _can_write(value: object) -> bool:
+    try:
+        write(value)
+    except _UNWRITABLE:
+        return False
+    return True
 
 
 def from_draft(draft: Draft, event_id: str, client: str | None, now: float) -> tuple[Event, bytes]:
@@ -168,7 +180,7 @@ def _explain_failure(body: bytes, error: Exception, given: RawEvent | None) -> I
     if found[2]:
         return _bad_field(field, "and is missing")
     value = getattr(given, field) if given else unpack(body, "the event")[field]
-    return _bad_field(field, f"not {reprlib.repr(value)}")
+    return _bad_field(field, f"not {show(value)}")
 
 
 def stamp(event: Event, stamps: Mapping[str, object]) -> None:

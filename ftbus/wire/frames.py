@@ -8,6 +8,7 @@ import msgpack
 import msgspec
 
 from ftbus import limits
+from ftbus.arguments import show
 from ftbus.errors import InvalidInput
 from ftbus.wire.messages import Envelope, Message
 
@@ -68,4 +69,6 @@ def checked_name(text: str, what: str) -> str:
     """Return the text if it is fit to name something, and otherwise raise InvalidInput."""
     if isinstance(text, str) and 0 < len(text) <= limits.NAME_CHARS and text.isprintable():
         return text
-    raise InvalidInput(f"{what} must be 1 to {limits.NAME_CHARS} printable characters")
+    raise InvalidInput(
+        f"{what} must be 1 to {limits.NAME_CHARS} printable characters, not {show(text)}"
+    )

@@ -34,7 +34,7 @@ def packed(payload: object) -> Raw:
         _check(payload := dict(payload), 1)
         return Raw(pack(payload))
     except (OverflowError, UnicodeEncodeError) as error:
-        raise InvalidInput(f"bad event: it cannot be sent: {error}") from None
+        raise InvalidInput(f"bad event: the payload cannot be sent: {error}") from None
 
 
 def admitted(payload: Raw) -> Raw:

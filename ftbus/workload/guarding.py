@@ -4,13 +4,15 @@ import contextlib
 import inspect
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, SupportsIndex
 
+from ftbus.arguments import bad_argument, checked_flag
 from ftbus.errors import InvalidInput
 from ftbus.events.catalog import Note, ranks
 from ftbus.events.event import Event
+from ftbus.wire.addresses import check_url_type
 from ftbus.workload.guard_runtime import Callbacks, GuardRuntime, describe_error
 from ftbus.workload.identity import Overrides
 from ftbus.workload.launch import HANG_TIMEOUT, OBSERVE, Options, identify_this_process
@@ -56,7 +58,7 @@ class Job:
 
         "abort" and "unreachable" end the job. It waits at most a second for the bus.
         """
-        if kind not in _ERRORS:
+        if not isinstance(kind, str) or kind not in _ERRORS:
             raise InvalidInput(f"unknown kind of error {kind!r}; use {', '.join(_ERRORS)}")
         if peer is not None and not (type(peer) is int and 0 <= peer < 2**31):
             raise InvalidInput(f"a peer is a rank, from 0, not {peer!r}")
@@ -66,7 +68,7 @@ class Job:
 
     def resumed(self, step: int) -> None:
         """Publish that this rank has loaded the checkpoint of a step."""
-        if not isinstance(step, SupportsIndex):
+        if not (isinstance(step, SupportsIndex) and abs(int(step)) < 2**63):
             raise InvalidInput(f"a step is a whole number, not {step!r}")
         self._runtime.publish(ranks.FTB_MPI_PROCS_RESTARTED, ranks.Step(step=int(step)), None)
 
@@ -99,10 +101,14 @@ def guard(
         plain = callable(callback) and not inspect.iscoroutinefunction(callback)
         if callback is not None and not plain:
             raise InvalidInput(f"{name} must be a function that is not async, not {callback!r}")
-    if not isinstance(devices, Iterable):
+    if not isinstance(devices, Iterable) or isinstance(devices, bytes | Mapping):
         raise InvalidInput(f"devices is a list of physical ids, not {devices!r}")
+    # A wrong type is the program's mistake. Wrong text may be the site's, and is only a warning.
+    check_url_type(url)
+    if not isinstance(credentials, str | os.PathLike | None):
+        raise bad_argument("credentials", "a file's path", credentials)
     identity = identify_this_process(Overrides(job, attempt, rank, tuple(devices)))
-    observe = observe or os.environ.get(OBSERVE) == "1"
+    observe = checked_flag(observe, "observe") or os.environ.get(OBSERVE) == "1"
     options = Options(url, credentials, observe, _hang_timeout(hang_timeout))
     runtime = GuardRuntime(identity, options, callbacks)
     runtime.start()
@@ -121,7 +127,7 @@ def _hang_timeout(given: float | None) -> float | None:
     value = (os.environ.get(HANG_TIMEOUT) or None) if given is None else given
     if value is None:
         return None
-    with contextlib.suppress(TypeError, ValueError):
+    with contextlib.suppress(OverflowError, TypeError, ValueError):
         if 0 < float(value) < math.inf:
             return float(value)
     raise InvalidInput(f"a hang time-out is a number of seconds above 0, not {value!r}")
