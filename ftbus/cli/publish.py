@@ -15,7 +15,7 @@ from ftbus.cli.output import print_json, say
 from ftbus.client.bus import Bus, connect, connection_of
 from ftbus.errors import BusError, InvalidInput, Rejected
 from ftbus.events.event import Draft, Event
-from ftbus.textfile import decode_text, parse_json, parse_time, read_text
+from ftbus.textfile import parse_json, parse_time, read_stream, read_text
 from ftbus.wire.events import from_draft
 
 # `monitor --json` prints these fields too, but only the broker and the client may set them.
@@ -136,7 +136,10 @@ def _checked(draft: Draft) -> Draft:
 def _read_drafts(file: Path) -> dict[str, Draft]:
     """Read and check every line. Each draft's key is its place, such as `a.jsonl, line 3`."""
     source = "standard input" if str(file) == "-" else str(file)
-    text = decode_text(sys.stdin.buffer.read(), source) if str(file) == "-" else read_text(file)
+    most = limits.DATA_FILE_BYTES
+    text = (
+        read_stream(sys.stdin.buffer, source, most) if str(file) == "-" else read_text(file, most)
+    )
     drafts = {}
     for number, line in enumerate(text.split("\n"), 1):
         if line := line.lstrip("\ufeff").rstrip():

@@ -6,7 +6,6 @@ so that neither list can fall behind the other.
 
 import difflib
 import os
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +14,7 @@ from typer.core import TyperCommand, TyperOption
 
 from ftbus.cli.commands import all_commands
 from ftbus.errors import InvalidInput
-from ftbus.textfile import read_text
+from ftbus.textfile import read_toml
 
 SYSTEM_FILE = Path("/etc/ftbus/ftbus.toml")
 # Every command that has one of these flags also reads it from the top of the file.
@@ -70,10 +69,7 @@ def _read_defaults(
     ctx: typer.Context, path: Path, options: dict[str, TyperOption], daemon: str | None
 ) -> dict[str, Any]:
     """Read the settings file, and return the command's values by their parameter names."""
-    try:
-        document = _normalize_keys(tomllib.loads(read_text(path)), path)
-    except tomllib.TOMLDecodeError as error:
-        raise InvalidInput(f"{path}: not valid TOML: {error}") from None
+    document = _normalize_keys(read_toml(path), path)
     daemons = [name for name, command in all_commands().items() if command.daemon]
     _check_keys(document, [*_SHARED, *daemons], str(path))
     section = document.get(daemon or "", {})
@@ -111,6 +107,9 @@ def _as_flag_value(ctx: typer.Context, value: object, option: TyperOption, where
 
     It is checked here so that an error names the file, and not a flag that nobody typed.
     """
+    members = value.values() if isinstance(value, dict) else value if type(value) is list else ()
+    if any(isinstance(each, dict | list) for each in members):
+        raise InvalidInput(f"{where} takes plain values, not lists or tables inside each other")
     if isinstance(value, dict):
         value = [f"{key}={each}" for key, each in value.items()]
     items = [str(each) for each in value] if isinstance(value, list) else [str(value)]
@@ -118,6 +117,8 @@ def _as_flag_value(ctx: typer.Context, value: object, option: TyperOption, where
         raise InvalidInput(f"{where} takes one value")
     if "" in items:
         raise InvalidInput(f"{where} is empty; give a value, or remove the line")
+    if any("\0" in each for each in items):
+        raise InvalidInput(f"{where} holds a NUL character, which no flag can")
     typed = items if option.multiple else ",".join(items)
     try:
         option.process_value(ctx, typed)

@@ -1,5 +1,8 @@
+import bisect
+
 import pytest
 
+import ftbus.testing
 from ftbus import InvalidInput, catalog
 from ftbus_agents.scheduler.builtin.accounting import QueueAccounting
 from ftbus_agents.scheduler.builtin.amount import Amount
@@ -78,3 +81,26 @@ def test_a_bad_queue_file_is_refused_with_its_cause(tmp_path, text, cause):
     (path := tmp_path / "queues.toml").write_text(text)
     with pytest.raises(InvalidInput, match=cause):
         read_queues(path)
+
+
+async def test_the_largest_queue_file_that_is_accepted_can_be_published(tmp_path):
+    path = tmp_path / "queues.toml"
+
+    def is_refused(count):
+        path.write_text("".join(f"[team{number}]\n" for number in range(count)))
+        try:
+            read_queues(path)
+        except ftbus.InvalidInput as error:
+            assert f"its {count:,} queues take" in str(error) and "limit is 63,488" in str(error)
+            return True
+        return False
+
+    most = bisect.bisect(range(1, 1001), False, key=is_refused)
+    assert 400 <= most < 1000 and not is_refused(most)
+    payload = ftbus.catalog.scheduling.Queues(queues=read_queues(path))
+    draft = ftbus.catalog.scheduling.QUEUES_CONFIGURED.draft(payload, condition="queues")
+    async with (
+        ftbus.testing.local_bus() as bus,
+        ftbus.connect(bus.url, role="controller", name="n" * 255, timeout=None) as scheduler,
+    ):
+        assert len((await scheduler.send(draft)).payload["queues"]) == most

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ftbus.errors import InvalidInput
+from ftbus.limits import DATA_FILE_BYTES
 from ftbus.textfile import read_json
 from ftbus_agents.npu.jsonvalues import fields_of, show
 
@@ -41,7 +42,7 @@ class TraceFault:
 
 
 def read_trace(path: Path) -> list[TraceFault]:
-    return parse_trace(read_json(path), str(path))
+    return parse_trace(read_json(path, DATA_FILE_BYTES), str(path))
 
 
 def parse_trace(document: object, source: str) -> list[TraceFault]:

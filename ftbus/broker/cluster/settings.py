@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ftbus.errors import InvalidInput
-from ftbus.textfile import parse_json, read_text
+from ftbus.textfile import check_small_files, parse_json, read_text
 
 DEFAULT_STREAM = "ftbus"
 DEFAULT_REPLICAS = 3
@@ -96,6 +96,7 @@ def _read_login(path: Path) -> dict[str, Any]:
 def _tls_context(ca: Path | None, cert: Path | None, key: Path | None) -> ssl.SSLContext:
     if key and not cert:
         raise InvalidInput("--jetstream-key needs --jetstream-cert")
+    check_small_files(ca, cert, key)
     try:
         context = ssl.create_default_context(cafile=ca)
     except OSError as error:

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from ftbus import Event, InvalidInput, catalog
 from ftbus.errors import first_field_error
 from ftbus.events.catalog import npu, resets
+from ftbus.limits import DATA_FILE_BYTES
 from ftbus.textfile import parse_json, read_text
 from ftbus_agents.drills.backtest.history import FaultHistory, RecordedFault
 from ftbus_agents.drills.trace import DAY_S, parse_trace
@@ -24,7 +25,7 @@ _MINOR, _MAJOR = 1, 2  # the driver's severities
 
 def read_history(path: Path, chips: int) -> FaultHistory:
     """Read a history in either format. `chips` is the number on a node, if the file names none."""
-    text, source = read_text(path), str(path)
+    text, source = read_text(path, DATA_FILE_BYTES), str(path)
     if text.lstrip().startswith("{"):
         history = _from_export(_lines(text, source), source)
     elif _is_export(document := parse_json(text, source)):  # as `jq --slurp` leaves it

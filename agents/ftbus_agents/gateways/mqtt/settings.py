@@ -7,7 +7,7 @@ from typing import NoReturn, Self
 from urllib.parse import urlsplit
 
 from ftbus import InvalidInput
-from ftbus.textfile import read_text
+from ftbus.textfile import check_small_files, read_text
 from ftbus_agents.gateways.mqtt.alarms import AllowedSpaces
 from ftbus_agents.gateways.mqtt.topics import Topics
 
@@ -84,6 +84,7 @@ class ServerSettings:
     def read_tls(self) -> ssl.SSLContext | None:
         if not self.address.tls:
             return None
+        check_small_files(self.ca_file, self.cert_file, self.key_file)
         try:
             context = ssl.create_default_context(cafile=self.ca_file)
         except OSError as error:

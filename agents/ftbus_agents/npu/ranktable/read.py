@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ftbus.errors import InvalidInput
+from ftbus.limits import DATA_FILE_BYTES
 from ftbus.textfile import read_json
 from ftbus_agents.npu.jsonvalues import fields_of, show, whole_number
 from ftbus_agents.npu.ranktable.table import IpAddress, RankEntry, RankServer, RankTable, parse_ip
@@ -15,7 +16,7 @@ _STAGE_LISTS = ("prefill_device_list", "decode_device_list")
 
 def read_rank_table(path: Path) -> RankTable:
     """Read a table. Raises InvalidInput, naming the place, if it is broken or ambiguous."""
-    return _TableParser(str(path)).table(read_json(path))
+    return _TableParser(str(path)).table(read_json(path, DATA_FILE_BYTES))
 
 
 @dataclass(frozen=True, slots=True)

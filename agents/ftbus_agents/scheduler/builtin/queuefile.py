@@ -1,33 +1,39 @@
 """Reads `--queues FILE`."""
 
-import tomllib
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from pydantic import ValidationError
 
-from ftbus import InvalidInput, catalog
+from ftbus import InvalidInput, catalog, limits
 from ftbus.errors import first_field_error
-from ftbus.textfile import read_text
+from ftbus.textfile import read_toml
 from ftbus_agents.scheduler.builtin.accounting import ROOT, parent_of
 
 scheduling = catalog.scheduling
 
+# The scheduler publishes all its queues in one event, whose other fields need room too.
+_PAYLOAD_BYTES = limits.EVENT_BYTES - 2048
+
 
 def read_queues(path: Path) -> dict[str, scheduling.Queue]:
     """Read and check the queues, and raise InvalidInput with the place of any mistake."""
-    try:
-        document = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise InvalidInput(f"{path}: not valid TOML: {error}") from None
+    document = read_toml(path)
     if not document:
         raise InvalidInput(f"{path} has no queue; start one with [{scheduling.DEFAULT}]")
     queues = {name: _queue(table, f"{path}, [{name}]") for name, table in document.items()}
     for name in queues:
-        if "" in name.split("/"):
+        if "" in name.split("/") or not name.isprintable():
             raise InvalidInput(f'{path}: bad queue name {name!r}; write it like "research/llm"')
         if parent_of(name) not in (ROOT, *queues):
             raise InvalidInput(f"{path}: [{name}] has no parent; add [{parent_of(name)}]")
+    draft = scheduling.QUEUES_CONFIGURED.draft(scheduling.Queues(queues=queues))
+    if (size := len(msgspec.msgpack.encode(draft.payload))) > _PAYLOAD_BYTES:
+        raise InvalidInput(
+            f"{path}: its {len(queues):,} queues take {size:,} bytes on the bus, and the limit is "
+            f"{_PAYLOAD_BYTES:,}; use fewer queues, partitions or user weights"
+        )
     return queues
 
 

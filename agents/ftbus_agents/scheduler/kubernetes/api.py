@@ -10,7 +10,7 @@ import yaml  # type: ignore[import-untyped, unused-ignore]
 from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
 
 from ftbus import InvalidInput
-from ftbus.textfile import read_text
+from ftbus.textfile import check_small_files, read_text
 from ftbus_agents.scheduler.backend import BackendError
 
 COMPONENT = "ftbus-scheduler"
@@ -62,6 +62,8 @@ def open_client(kubeconfig: Path | None) -> AsyncClient:
         problem = f"{error} is missing"
     except (AssertionError, AttributeError, ConfigError, OSError, TypeError, ValueError) as error:
         problem = str(error)
+    except RecursionError:
+        problem = "it is nested too deeply"
     except (yaml.YAMLError, httpx2.InvalidURL) as error:
         problem = " ".join(str(error).split())
     raise InvalidInput(f"cannot use {kubeconfig or 'the service account'}: {problem}")
@@ -75,4 +77,9 @@ def _read_kubeconfig(path: Path) -> KubeConfig:
     # lightkube would send the credentials to a default address.
     if not all(each["cluster"].get("server") for each in document["clusters"]):
         raise InvalidInput(f"{path} has a cluster with no server")
+    named = [each.certificate_auth for each in config.clusters.values()]
+    named += [
+        name for each in config.users.values() for name in (each.client_cert, each.client_key)
+    ]
+    check_small_files(*(path.parent / name for name in named if name))
     return config
