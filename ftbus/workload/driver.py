@@ -32,6 +32,7 @@ class RankDriver(StepSource):
         self.session = RankSession(identity, options)
         self._machine = machine.RankMachine()
         self._can_checkpoint = can_checkpoint
+        self._signal_sent = False  # the wrapper sets this
         self._peers = PeerProtocol(self.session)
         self._hangs = HangDetector(self.session, self._peers, self)
         self._above = WrapperChannel(identity)
@@ -73,7 +74,7 @@ class RankDriver(StepSource):
         facts = machine.RankFacts(
             session.now(), session.identity.size, session.observing, self.is_wrapper,
             self._above.same_rank, self._can_consult(), self._can_checkpoint,
-            self._above.terminated,
+            self._above.terminated, self._signal_sent,
         )  # fmt: skip
         for effect in self._machine.receive(given, facts) if given else ():
             match effect:

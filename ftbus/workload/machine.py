@@ -83,6 +83,7 @@ class RankFacts(Struct, frozen=True):
     can_consult: bool  # the guard has an `on_fault`, or the wrapper has guards
     can_checkpoint: bool  # there is an `on_checkpoint`, or a --checkpoint-signal
     terminated_above: bool = False  # an `ftbus run` above was told from outside to end
+    signal_sent: bool = True  # a trainer has had the wrapper's checkpoint signal
 
 
 # Inputs. rules.py defines three more, which it makes from events: Alarm, Ending, EvacuationOrder.
@@ -259,7 +260,8 @@ class RankMachine:
         One that has outlived a withdrawn order has run on, so only status 76 is still an answer.
         """
         ran_on = self._called_off and self._own_ending.status != rules.EVACUATED
-        return self._facts.is_wrapper and self.asked is not None and not (self.terminated or ran_on)
+        signalled = self._facts.is_wrapper and self._facts.signal_sent and self.asked is not None
+        return signalled and not (self.terminated or ran_on)
 
     def _left_to_finish(self, ending: Ending) -> bool:
         told_to_end = self.terminated or self._facts.terminated_above

@@ -173,6 +173,7 @@ class Wrapper(RankDriver):
             for trainer in late if signalled else found:
                 processes.send(trainer.pid, number)
                 signalled.add(trainer.rank)
+                self._signal_sent = True
             if not signalled and not warned:
                 warned = True
                 name = signal.Signals(number).name

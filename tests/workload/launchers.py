@@ -32,7 +32,7 @@ def torchrun(*arguments, elastic=False):
     static = f"--nnodes 1 --node_rank 0 --master_addr 127.0.0.1 --master_port {port}"
     dynamic = (
         f"--nnodes 1:2 --rdzv_backend c10d --rdzv_endpoint 127.0.0.1:{port} --rdzv_id {port}"
-        " --rdzv_conf last_call_timeout=0 --local_addr 127.0.0.1"
+        " --rdzv_conf last_call_timeout=1 --local_addr 127.0.0.1"
     )
     flags = (dynamic if elastic else static).split()
     return environment("torch") / "torchrun", "--nproc_per_node", 2, *flags, *arguments
@@ -63,8 +63,12 @@ class Traces:
     def pids(self, pattern="*"):
         return [int(path.read_text()) for path in sorted(self.folder.glob(f"{pattern}.pid"))]
 
-    async def training(self, ranks):
-        await until(lambda: len(self.pids("rank-*")) == ranks, SLOW_START_S)
+    async def training(self, ranks, job=None):
+        def failed():
+            return job and job.popen.poll()
+
+        await until(lambda: len(self.pids("rank-*")) == ranks or failed(), SLOW_START_S)
+        assert not failed(), job.output
 
     async def all_ended(self):
         await until(lambda: not alive(self.pids()))

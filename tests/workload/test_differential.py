@@ -80,7 +80,7 @@ async def run_job(rig, inside, slurm, form, happening, wrapped):
     def ended():
         return job.popen.poll() is not None
 
-    await traces.training(ranks)
+    await traces.training(ranks, job)
     if form == "msrun":
         await (says(job, STAYING) if wrapped else until(ended))
     if number := getattr(signal, happening, None):

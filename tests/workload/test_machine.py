@@ -126,6 +126,7 @@ WITHDRAWN = [ORDER, m.DeadlinePassed(), m.OrderChecked(False)]
         (GUARD, [ORDER, CLEAN], 0, None),
         (GUARD, MISSED, 76, ("CKPT_FAIL", "order")),
         (GUARD, [*WITHDRAWN, CLEAN], 0, None),
+        (replace(WRAPPER, signal_sent=False), [ORDER, CLEAN], 0, None),
         (WRAPPER, [*WITHDRAWN, CLEAN], 0, None),
         (WRAPPER, [*WITHDRAWN, CRASH, m.NoCauseHeard()], 9, ("DEAD", None)),
         (WRAPPER, [*WITHDRAWN, m.ProgramExited(76, ""), m.NoCauseHeard()], 76, ("CKPTED", "order")),

@@ -36,7 +36,7 @@ async def test_the_wrapper_stays_with_the_workers_until_they_have_saved(rig):
     path = path_with(environment("mindspore"))
     with private_network() as inside:
         job = rig.rank(*inside, *RUN, "--checkpoint-signal", "USR1", "--", *command, PATH=path)
-        await traces.training(2)
+        await traces.training(2, job)
         await says(job, "waiting for them")
         await rig.evacuate()
         assert await statuses(job) == [76]

@@ -137,7 +137,7 @@ async def test_a_leftover_is_ended_after_a_crash_or_on_request(cluster, status, 
 async def test_the_wrapper_stays_with_the_ranks_that_a_script_leaves_running(rig, traces):
     starter = ("sh", "-c", 'for rank in 0 1; do RANK_ID=$rank "$@" & done', "script")
     job = rig.rank(*RUN, "--", *starter, *python(*train(traces)))
-    await traces.training(2)
+    await traces.training(2, job)
     await says(job, "waiting for them")
     rig.fault(0)
     assert await statuses(job) == [75]
@@ -170,7 +170,7 @@ async def test_the_checkpoint_signal_reaches_the_trainers_alone(rig, traces, bet
     with private_network() as inside:
         command = BETWEEN[between](train(traces), rig.folder / "logs")
         job = rig.rank(*inside, *CHECKPOINTING, *command, PATH=path_with())
-        await traces.training(ranks)
+        await traces.training(ranks, job)
         await rig.evacuate()
         assert await statuses(job) == [76]
     await rig.events("name=FTB_MPI_PROCS_CKPTED")
@@ -185,7 +185,7 @@ async def test_the_checkpoint_signal_goes_to_a_launcher_with_ranks_on_other_host
     command = ["127.0.0.1,127.0.0.2" if each == "127.0.0.1" else each for each in command]
     with private_network() as inside:
         job = rig.rank(*inside, *CHECKPOINTING, *command)
-        await traces.training(2)
+        await traces.training(2, job)
         await rig.evacuate()
         assert await statuses(job) == [76]
     assert list(traces.files(".signals").values()) == [["SIGUSR1"]] * 4
