@@ -15,6 +15,7 @@ import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from ftbus.errors import InvalidInput, Rejected, rejection
+from ftbus.events.launches import LaunchId
 from ftbus.wire.credentials import Key
 
 PROTOCOL = 1
@@ -456,6 +457,7 @@ class BindRequest(BaseRequest, tag="bind"):
     # An older rank sends neither of these, and its agent then looks in /proc.
     explicit: bool | None = None  # its user has named `devices`, which are else only a hint
     visible: DeviceIds | None = None  # the chips that it can open, which `logic_ids` count
+    launch: LaunchId | None = None
 
 
 class BindReply(Struct):

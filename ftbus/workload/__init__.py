@@ -25,7 +25,9 @@ Both use the rest:
 
 - `identity.py` works out the job, attempt and rank from the launchers' variables.
 - `chips.py` reads the hints at a rank's chips: its variables, and the device files that it has.
+- `launchers.py` reads the rest from their processes, such as whether torchrun is elastic.
 - `peers.py` is what ranks settle among themselves, and `hangs.py` detects hangs.
+- `stacks.py` reads where a guarded program stands, so that a hang can be traced to a rank.
 - `nesting.py` lets a guard talk to a wrapper above it, so that the rank reports only once.
 - `processes.py` reads /proc, and ends trees of processes.
 """

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import math
 from abc import abstractmethod
 
 from ftbus.errors import BusError
 from ftbus.events.catalog.bus import AUTOMATION_PAUSED
 from ftbus.events.event import Event
 from ftbus.events.filters import quote
-from ftbus.workload import machine, rules
+from ftbus.workload import launchers, machine, rules
 from ftbus.workload.hangs import HangDetector, StepSource
 from ftbus.workload.identity import Identity
 from ftbus.workload.launch import Options
@@ -38,7 +39,8 @@ class RankDriver(StepSource):
         self._above = WrapperChannel(identity)
         self._report: asyncio.Task[None] | None = None
         self._exits: asyncio.Queue[rules.Ending] = asyncio.Queue()  # only ever one
-        self.session.listeners.append(lambda event: self._feed(rules.interpret(event)))
+        self._peer_loss_delay_s: float | None = None  # found out at the first such loss
+        self.session.listeners.append(self._on_event)
 
     @abstractmethod
     def _can_consult(self) -> bool:
@@ -67,6 +69,22 @@ class RankDriver(StepSource):
         if self._machine.state is not machine.FINISHED:
             self._above.send(rules.Ending(ending.status, ending.reason, ending.cause))
         return ending
+
+    def _on_event(self, event: Event) -> None:
+        """Pass on what an event means, unless it is for an elastic launcher to deal with."""
+        given = rules.interpret(event)
+        if not (given and rules.is_loss_of_peer(event, self.session.identity, self.is_wrapper)):
+            self._feed(given)
+            return
+        if self._peer_loss_delay_s is None:
+            self._peer_loss_delay_s = launchers.peer_loss_delay_s(is_wrapper=self.is_wrapper)
+            if self._peer_loss_delay_s == math.inf:
+                self.session.note(f"{given.reason}; that is left to the launcher")
+        if self._peer_loss_delay_s == 0:
+            self._feed(given)
+        # A launcher's end, which names no rank, may come after this round has begun without it.
+        elif self._peer_loss_delay_s < math.inf and event.ranks:
+            asyncio.get_running_loop().call_later(self._peer_loss_delay_s, self._feed, given)
 
     def _feed(self, given: machine.RankInput | None) -> None:
         """Pass an input to the machine, and start each of its effects without waiting for it."""

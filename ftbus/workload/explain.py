@@ -25,6 +25,8 @@ def explain_binding(given: Overrides, options: Options) -> list[str]:
     """Return the lines to print. The chips are the agent's answer, where an agent answers."""
     identity = identify_this_process(given)
     rows = [(field, _describe(identity, given, field)) for field in _IF_UNSET]
+    if identity.launch and identity.launch.name and (identity.size or 1) > 1:
+        rows.append(("launch", f"{identity.launch.name} (a crash or a hang ends no other launch)"))
     if identity.inherited:
         rows.append(("chips", "those of the `ftbus run` above, which is the same rank"))
     else:

@@ -1,5 +1,6 @@
-"""Works out a process's job, attempt, rank and chips from its launchers' variables."""
+"""Works out a process's job, attempt, launch, rank and chips from its launchers' variables."""
 
+import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -8,13 +9,28 @@ from typing import NamedTuple
 
 import msgspec
 
+from ftbus import limits
 from ftbus.errors import InvalidInput
+from ftbus.events.launches import LaunchId
 from ftbus.wire.frames import checked_name
 from ftbus.workload import chips
 
 Environment = Mapping[str, str]
 
 WRAPPED = "FTBUS_WRAPPED"  # the Identity that `ftbus run` hands down
+# An older guard takes no FTBUS_WRAPPED with a field that it does not know. Later ones go here.
+_WRAPPED_IN_FULL = "FTBUS_WRAPPED_IN_FULL"
+_FIRST_FIELDS = (
+    "job", "attempt", "rank", "size", "devices", "logic_ids", "attempt_is_unique", "scheduled",
+    "launcher_sign", "origin", "inherited", "doubts",
+)  # fmt: skip
+_JOB_VARIABLES = (
+    "FTBUS_JOB", "SLURM_JOB_ID", "MINDX_TASK_ID", "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE",
+)  # fmt: skip
+_GIVEN = ("--job", "FTBUS_JOB")  # the sources of a name that someone has chosen
+_SALLOC_STEP = str(2**32 - 6)  # the SLURM_STEP_ID of salloc's interactive shell
+_OWN_HOST = re.compile(r"localhost.*|127\..*|0\.0\.0\.0|::1?")
+_ASCEND_JOB_POD = re.compile(r"(.+)-(?:master|worker|scheduler|chief)-[0-9]+")
 _RANK_VARIABLES = ("FTBUS_RANK", "FTBUS_WORLD_SIZE", "FTBUS_LOCAL_RANK", "FTBUS_DEVICES")
 _LAUNCHER_PROGRAMS = re.compile(
     r"torchrun|ft_launcher|msrun|deepspeed|accelerate|srun|mpi(exec|run)(\.\w+)?"
@@ -58,6 +74,15 @@ class Overrides(NamedTuple):
     launcher: bool = False  # the command starts ranks, and is not one
 
 
+class ProcessFacts(NamedTuple):
+    """What a process can find out about its launch, besides its variables."""
+
+    host: str
+    key: str  # no other process has it, unlike a pid, which repeats from container to container
+    control_port: str | None = None  # where the MPICH mpiexec above listens
+    started: float | None = None  # when the torchrun above started this rank
+
+
 class Identity(msgspec.Struct, frozen=True):
     """Who a process is within its job, and how sure that is. None means that nothing tells."""
 
@@ -67,7 +92,6 @@ class Identity(msgspec.Struct, frozen=True):
     size: int | None = None
     devices: tuple[int, ...] = ()  # physical ids
     logic_ids: tuple[int, ...] = ()  # in their place, for the agent to translate
-    chip_sources: tuple[str, ...] = ()  # the flag or the variables that name these chips
     # A launcher's counter starts afresh with each launch. A name that was given is never reused.
     attempt_is_unique: bool = False
     scheduled: bool = False  # the attempt is, or begins with, a scheduler's name for it
@@ -75,10 +99,18 @@ class Identity(msgspec.Struct, frozen=True):
     origin: str | None = None  # its launcher's sign and rank; None if it is a launcher itself
     inherited: bool = False  # the `ftbus run` above is this same rank, and holds the binding
     doubts: tuple[str, ...] = ()  # warnings for the user
+    chip_sources: tuple[str, ...] = ()  # the flag or the variables that name the chips
+    job_source: str | None = None  # the flag or the variable that names the job
+    slurm_job: str | None = None  # the one that it runs in, whatever its own job is called
+    launch: LaunchId | None = None
 
     def as_json(self) -> str:
         # The standard library escapes what is not ASCII, so any locale can pass it on.
-        return json.dumps(msgspec.to_builtins(self))
+        return json.dumps({name: getattr(self, name) for name in _FIRST_FIELDS})
+
+    def as_variables(self) -> dict[str, str]:
+        """Return the variables through which a wrapper hands this down to its command."""
+        return {WRAPPED: self.as_json(), _WRAPPED_IN_FULL: json.dumps(msgspec.to_builtins(self))}
 
 
 def is_launcher(command: Sequence[str]) -> bool:
@@ -86,11 +118,16 @@ def is_launcher(command: Sequence[str]) -> bool:
     return bool(_LAUNCHER_PROGRAMS.fullmatch(program) or _LAUNCHER_MODULES & set(command[1:4]))
 
 
-def identify(environment: Environment, given: Overrides, fallback_job: str) -> Identity:
+def identify(
+    environment: Environment,
+    given: Overrides,
+    fallback_job: str,
+    process: ProcessFacts | None = None,
+) -> Identity:
     """Work out an identity from the user's overrides, the wrapper above, and the launchers.
 
     A bad override or FTBUS_ variable raises InvalidInput. Any other bad variable becomes a doubt,
-    since the program may run well without us.
+    since the program may run well without us. Without `process`, the launch is left unknown.
     """
     variables = {name: value.strip() for name, value in environment.items() if value.strip()}
     launcher = _innermost_launcher(variables)
@@ -103,7 +140,9 @@ def identify(environment: Environment, given: Overrides, fallback_job: str) -> I
         variables = {name: variables[name] for name in variables.keys() - _RANK_VARIABLES}
         variables |= {"FTBUS_JOB": above.job, "FTBUS_ATTEMPT": above.attempt or ""}
     doubts: list[str] = []
-    job = given.job if given.job is not None else _job(variables)
+    job, source = (given.job, "--job") if given.job is not None else _job(variables)
+    namer = above if above and job == above.job else None
+    source = namer.job_source if namer else source
     rank, size = _rank_and_size(variables, given, launcher)
     if job is None and rank is not None and size != 1:
         doubts.append("cannot tell the job, so ranks will not hear of each other (set FTBUS_JOB)")
@@ -120,7 +159,7 @@ def identify(environment: Environment, given: Overrides, fallback_job: str) -> I
         local_rank=launcher.local_rank,
     )
     doubts += [hint.doubt] if hint.doubt else []
-    return Identity(
+    identity = Identity(
         checked_name(fallback_job if job is None else job, "a job's name"),
         None if attempt is None else checked_name(attempt, "an attempt"),
         rank,
@@ -133,13 +172,48 @@ def identify(environment: Environment, given: Overrides, fallback_job: str) -> I
         launcher_sign=launcher.sign if launcher.stays and "FTBUS_RANK" not in variables else "",
         origin=origin,
         doubts=tuple(doubts),
+        job_source=source,
+        slurm_job=variables.get("SLURM_JOB_ID"),
     )
+    if process is None or (namer and namer.launch is None):
+        return identity
+    own = None if "FTBUS_RANK" in variables else _launchers_name(variables, launcher, process)
+    scope = (
+        namer.launch.scope if namer and namer.launch else _scope(source, own, variables, process)
+    )
+    if source is None and not namer:
+        own = None  # each rank is a job of its own
+    elif own is None and (job == identity.slurm_job or source not in _GIVEN):
+        numbered = given.rank is not None or "FTBUS_RANK" in variables
+        own = _slurm_launch(variables, launcher, numbered, process)
+    # A launch ends with its scheduler's attempt, though the next attempt may repeat its name.
+    name = "/".join(filter(None, (outer, own or scope))) if own or scope else ""
+    started = process.started if inner and _number(variables, "GROUP_WORLD_SIZE") != 1 else None
+    launch = LaunchId(_as_name(name), scope and _as_name(scope), started)
+    return msgspec.structs.replace(identity, launch=launch)
+
+
+def _as_name(text: str) -> str:
+    """Return the text, or its digest if it is unfit for an event, as any variable may be."""
+    fits = len(text) <= limits.NAME_CHARS and text.isascii() and text.isprintable()
+    return text if fits else hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
 
 
 def _handed_down(variables: Environment) -> Identity | None:
     """Return the identity of the `ftbus run` above this process, if there is one."""
+    above, in_full = (_read_identity(variables, name) for name in (WRAPPED, _WRAPPED_IN_FULL))
+    # An older wrapper replaces only the first, and the second is then of one further up.
+    if not (above and in_full and above.as_json() == in_full.as_json()):
+        return above
+    # sbatch passes all its caller's variables on, but what it submits is a job of its own.
+    submitted = variables.get("ENVIRONMENT") == "BATCH" or in_full.slurm_job is not None
+    elsewhere = variables.get("SLURM_JOB_ID") not in (None, in_full.slurm_job)
+    return None if submitted and elsewhere and in_full.job_source not in _GIVEN else in_full
+
+
+def _read_identity(variables: Environment, name: str) -> Identity | None:
     try:
-        return msgspec.convert(json.loads(variables[WRAPPED]), Identity)
+        return msgspec.convert(json.loads(variables[name]), Identity)
     except (KeyError, ValueError):
         return None
 
@@ -158,12 +232,72 @@ def _innermost_launcher(variables: Environment) -> _LauncherEnv:
     return _NO_LAUNCHER if launcher.sign == "RANK" and from_operator else launcher
 
 
-def _job(variables: Environment) -> str | None:
-    for name in ("FTBUS_JOB", "SLURM_JOB_ID", "MINDX_TASK_ID"):
-        if name in variables:
-            return variables[name]
-    run_id = variables.get("TORCHELASTIC_RUN_ID", "none")  # what all unnamed runs are called
-    return run_id if run_id != "none" else variables.get("PMIX_NAMESPACE")
+def _job(variables: Environment) -> tuple[str, str] | tuple[None, None]:
+    """Return the job's name, and the variable that it is from."""
+    named = ((variables[name], name) for name in _JOB_VARIABLES if name in variables)
+    unnamed = "none", "TORCHELASTIC_RUN_ID"  # what torchrun calls every run with no --rdzv-id
+    return next((each for each in named if each != unnamed), (None, None))
+
+
+def _scope(
+    source: str | None, launch: str | None, variables: Environment, process: ProcessFacts
+) -> str | None:
+    """Return what sets the job apart from others of its name, if that name may not be its own."""
+    if source == "MINDX_TASK_ID" and "APP_TYPE" in variables:
+        # It names a whole MindIE service. Only the pod's name shows which instance this is.
+        pod = _ASCEND_JOB_POD.fullmatch(process.host)
+        return f"mindie/{pod[1] if pod else process.key}"
+    if source in ("TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE"):
+        return launch or f"process/{process.key}"  # scripts are copied, with their --rdzv-id
+    return f"process/{process.key}" if source is None else None
+
+
+def _launchers_name(
+    variables: Environment, launcher: _LauncherEnv, process: ProcessFacts
+) -> str | None:
+    """Return a name that the ranks of one torchrun, mpiexec or msrun share, and no others do."""
+    match launcher.sign:
+        case "TORCHELASTIC_RUN_ID":
+            # A round has one size. The nodes of a round may differ in their restart counts.
+            run = (variables.get(name) for name in (launcher.sign, "WORLD_SIZE", "MASTER_PORT"))
+            name, master = "/".join(["torchrun", *filter(None, run)]), variables.get("MASTER_ADDR")
+            if _number(variables, "GROUP_WORLD_SIZE") == 1:
+                return f"{name}/{process.host}"
+            # The first node of a static launch may call itself localhost, unlike the others.
+            return f"{name}/{master}" if master and not _OWN_HOST.fullmatch(master) else name
+        case "OMPI_COMM_WORLD_RANK" if namespace := variables.get("PMIX_NAMESPACE"):
+            # Up to Open MPI 4 it holds only 16 bits of a hash, but mpiexec's address is known.
+            return f"mpiexec/{variables.get('OMPI_MCA_orte_hnp_uri', namespace)}"
+        case "MPI_LOCALRANKID" if process.control_port:
+            return f"mpiexec/{process.control_port}"
+        case "RANK_ID" if "MS_SCHED_PORT" in variables:
+            return f"msrun/{_endpoint(variables, 'MS_SCHED_HOST', 'MS_SCHED_PORT', process)}"
+    return None
+
+
+def _slurm_launch(
+    variables: Environment, launcher: _LauncherEnv, numbered: bool, process: ProcessFacts
+) -> str | None:
+    """Return the name of a launch inside a Slurm job. `numbered` says that the rank was given."""
+    if (job := variables.get("SLURM_JOB_ID")) is None:
+        return None
+    step = variables.get("SLURM_STEP_ID", "batch")
+    # The components of a heterogeneous step have the leader's job id, and one step id.
+    name = f"slurm/{variables.get('SLURM_CLUSTER_NAME', '')}/{job}/{step}"
+    in_script = step == "batch" and variables.get("ENVIRONMENT") == "BATCH"
+    tasks = _number(variables, "SLURM_STEP_NUM_TASKS") or _number(variables, "SLURM_NTASKS")
+    if "SLURM_PROCID" in variables and tasks != 1 and not in_script and step != _SALLOC_STEP:
+        return name
+    # A lone task, a script or a shell may start ranks of its own, or any number of programs.
+    if "MASTER_PORT" in variables and (numbered or "RANK" in variables):
+        return f"master/{_endpoint(variables, 'MASTER_ADDR', 'MASTER_PORT', process)}"
+    is_rank = numbered or "RANK" in variables or launcher.rank not in ("SLURM_PROCID", "")
+    return name if is_rank else f"process/{process.key}"
+
+
+def _endpoint(variables: Environment, address: str, port: str, process: ProcessFacts) -> str:
+    host = variables.get(address, "localhost")
+    return f"{variables[port]}/{process.host if _OWN_HOST.fullmatch(host) else host}"
 
 
 def _attempts(variables: Environment) -> tuple[str | None, str | None]:

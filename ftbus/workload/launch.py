@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ftbus.errors import InvalidInput
-from ftbus.workload import processes
-from ftbus.workload.identity import WRAPPED, Identity, Overrides, identify
+from ftbus.workload import launchers, processes
+from ftbus.workload.identity import Identity, Overrides, identify
 from ftbus.workload.reaper import ReaperHandle
 from ftbus.workload.trainers import read_program
 
@@ -44,7 +44,8 @@ class Options(NamedTuple):
 
 
 def identify_this_process(given: Overrides) -> Identity:
-    return identify(os.environ, given, fallback_job=f"{socket.gethostname()}-{os.getpid()}")
+    process = launchers.facts_of_this_process()
+    return identify(os.environ, given, f"{process.host}-{os.getpid()}", process)
 
 
 def _new_folder() -> Path:
@@ -95,7 +96,7 @@ class WrappedCommand:
         environment = {
             **_given_environment(),
             **options.as_variables(),
-            WRAPPED: self.identity.as_json(),
+            **self.identity.as_variables(),
             WRAPPER_FOLDER: str(self.folder),
             PROGRESS_FILE: str(self.progress),
         }

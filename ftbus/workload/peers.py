@@ -14,7 +14,8 @@ from ftbus.events.catalog import Kind, Note, ranks
 from ftbus.events.catalog.bus import CLIENT_LOST
 from ftbus.events.event import Event
 from ftbus.events.filters import quote
-from ftbus.workload.rules import covers
+from ftbus.events.launches import is_of_same_round
+from ftbus.workload.rules import concerns, covers
 from ftbus.workload.session import RankSession
 
 # A peer's socket breaks at once, but the broker calls its node lost only after a time-out.
@@ -71,7 +72,9 @@ class PeerProtocol:
     def _on_event(self, event: Event) -> None:
         if ranks.STEP_AGREED.matches(event) or ranks.EVACUATION_ANSWERED.matches(event):
             decision = self._decisions[event.name.upper(), event.cause]
-            if event.attempt == self._session.identity.attempt and not decision.done():
+            identity = self._session.identity
+            ours = event.attempt == identity.attempt or is_of_same_round(event, identity.launch)
+            if ours and not decision.done():
                 decision.set_result(event)
         elif event.name.upper() == ranks.FTB_MPI_PROCS_COMM_ERROR.name:
             ours = event.node == self._session.node and not self._session.identity.inherited
@@ -139,7 +142,7 @@ class PeerProtocol:
                     for each in bound.open.values()
                     if each.node in silent
                     and each.job == identity.job
-                    and covers(each.attempt, identity.attempt)
+                    and concerns(each, identity.attempt, identity.launch)
                     and not (suspected and each.ranks and suspected.isdisjoint(each.ranks))
                 ]
                 if cut_off or not wait:

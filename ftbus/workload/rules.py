@@ -9,6 +9,7 @@ from ftbus.events.catalog.kind import MPI_SPACE, SCHEDULER_SPACE
 from ftbus.events.catalog.npu import Level
 from ftbus.events.catalog.scheduling import JOB_EVACUATE, JOB_RESCHEDULED
 from ftbus.events.event import Event, Role
+from ftbus.events.launches import LaunchId, is_for_others, is_of_same_round
 from ftbus.health import Impact, Problem, is_inferred, read_problem
 from ftbus.workload.identity import Identity
 
@@ -28,6 +29,8 @@ FAILURES = {
 _AUTHORITIES = frozenset({Role.AGENT, Role.CONTROLLER, Role.OPERATOR})
 _CLOCK_SKEW_S = 5.0
 _RANKS_SHOWN = 8
+_STACK_GROUPS = 6
+_RANKS_IN_GROUP = 128
 
 
 class Ending(Struct, tag="end", array_like=True):
@@ -78,14 +81,24 @@ def obeys(identity: Identity, event: Event, known_as: object, began: float) -> b
     trusted = event.role in _AUTHORITIES or (event.user, event.role) == known_as
     if event.job != identity.job or not trusted or is_inferred(event):
         return False
+    if is_for_others(event, identity.launch):
+        return False
     # A launcher's own counter cannot be compared with a scheduler's name for the attempt.
     comparable = identity.scheduled or event.space.lower() != SCHEDULER_SPACE
     if event.attempt is not None and identity.attempt is not None and comparable:
-        return covers(event.attempt, identity.attempt)
+        if covers(event.attempt, identity.attempt):
+            return True
+        # Rounds can follow each other within seconds, so the last one's end must not pass for this.
+        return is_of_same_round(event, identity.launch) and _is_news(event, began)
     if JOB_RESCHEDULED.matches(event):
         return False  # it may be what started this very run
     if event.role == Role.LOCAL and event.attempt is not None:
         return False  # it is from inside a launcher that restarts its own ranks
+    return _is_news(event, began)
+
+
+def _is_news(event: Event, began: float) -> bool:
+    """Whether the event has happened since a rank began."""
     if not event.seq:
         return True  # it comes straight from the agent, about a chip that the job is on now
     # What has waited in a node's spool is about an earlier run.
@@ -102,6 +115,22 @@ def covers(named: str | None, attempt: str | None) -> bool:
     return None in (named, attempt) or f"{attempt}.".startswith(f"{named}.")
 
 
+def concerns(event: Event, attempt: str | None, launch: LaunchId | None) -> bool:
+    """Whether an event of a job is about the ranks of this attempt and launch, whenever it was."""
+    in_attempt = covers(event.attempt, attempt) or is_of_same_round(event, launch)
+    return in_attempt and not is_for_others(event, launch)
+
+
+def is_loss_of_peer(event: Event, identity: Identity, is_wrapper: bool) -> bool:
+    """Whether the event says only that other ranks are gone, which a launcher may deal with."""
+    name = event.name.upper()
+    if event.role == Role.CONTROLLER or identity.rank in event.ranks:
+        return False
+    if name == ranks.FTB_MPI_PROCS_UNREACHABLE.name:
+        return is_wrapper  # a guard's collective has failed already
+    return name in (ranks.FTB_MPI_PROCS_DEAD.name, ranks.FTB_MPI_PROCS_ABORTED.name)
+
+
 def interpret(event: Event) -> Alarm | EvacuationOrder | None:
     """Return what an event means for a rank that obeys it, as an input of its state machine."""
     stated = convert(event.payload, _StatedCause)
@@ -114,7 +143,7 @@ def interpret(event: Event) -> Alarm | EvacuationOrder | None:
         return _alarm_for(problem) if problem.impact > Impact.NOTE else None
     if verb := FAILURES.get(event.name.upper()):
         why = event.space.lower() == MPI_SPACE and stated.reason
-        reason = f"{_name_ranks(event.ranks)} {verb}" + (f": {str(why)[:300]}" if why else "")
+        reason = f"{name_ranks(event.ranks)} {verb}" + (f": {str(why)[:300]}" if why else "")
         return Alarm(event, event.id, reason, PEER_FAILED)
     order = JOB_EVACUATE.read(event)
     return EvacuationOrder(event, order.reason, order.deadline) if order else None
@@ -136,7 +165,8 @@ def ending_for(event: Event) -> Ending | None:
     return alarm.ending if isinstance(alarm := interpret(event), Alarm) else None
 
 
-def _name_ranks(numbers: Collection[int]) -> str:
+def name_ranks(numbers: Collection[int]) -> str:
+    """Return "rank 3" or "ranks 1, 2", or "the job" for none."""
     shown = ", ".join(map(str, sorted(numbers)[:_RANKS_SHOWN]))
     more = f" and {len(numbers) - _RANKS_SHOWN} more" if len(numbers) > _RANKS_SHOWN else ""
     return f"rank{'s' * (len(numbers) > 1)} {shown}{more}" if numbers else "the job"
@@ -157,4 +187,46 @@ def first_to_stop(answers: dict[int, ranks.Pulse], silent: set[int]) -> tuple[li
         least, most = min(steps.values()), max(steps.values())
         behind = sorted(rank for rank, step in steps.items() if step == least)
         return behind, f"at step {least}, while others are at {most}"
+    if differing := _differing_ranks(answers):
+        first, other = differing[0], min(answers.keys() - differing)
+        here, there = _top_frames(answers[first])[0], _top_frames(answers[other])[0]
+        return differing, f"rank {first} is in {here}, while others are in {there}"
     return [], "nothing shows which rank stopped first"
+
+
+def _differing_ranks(answers: dict[int, ranks.Pulse]) -> list[int]:
+    """Return the ranks that the others wait for, or else those that are not where most are."""
+    if not (answers and all(pulse.stack for pulse in answers.values())):
+        return []
+    busy = sorted(rank for rank, pulse in answers.items() if not pulse.waiting)
+    if 0 < len(busy) < len(answers):
+        return busy
+    most = max(_ranks_by_stack(answers).values(), key=len)
+    return sorted(answers.keys() - most) if 2 * len(most) > len(answers) else []
+
+
+def group_stacks(answers: dict[int, ranks.Pulse], blamed: list[int]) -> list[ranks.StackGroup]:
+    """Group the ranks by their stacks. Those with blamed ranks come first, and then the largest."""
+    suspects = set(blamed)
+    groups = sorted(_ranks_by_stack(answers).items(), key=lambda group: -len(group[1]))
+    ours = [group for group in groups if not suspects.isdisjoint(group[1])]
+    others = [group for group in groups if suspects.isdisjoint(group[1])]
+    # There is always room for one of the others, to compare with.
+    shown = [*ours[: _STACK_GROUPS - bool(others)], *others][:_STACK_GROUPS]
+    return [
+        ranks.StackGroup(ranks=tuple(members[:_RANKS_IN_GROUP]), count=len(members), stack=stack)
+        for stack, members in shown
+    ]
+
+
+def _ranks_by_stack(answers: dict[int, ranks.Pulse]) -> dict[tuple[str, ...], list[int]]:
+    groups: dict[tuple[str, ...], list[int]] = {}
+    for rank in sorted(answers):
+        if stack := _top_frames(answers[rank]):
+            groups.setdefault(stack, []).append(rank)
+    return groups
+
+
+def _top_frames(pulse: ranks.Pulse) -> tuple[str, ...]:
+    """Return no more of a peer's stack than the verdict has room for."""
+    return tuple(each[: ranks.FRAME_CHARS] for each in (pulse.stack or ())[: ranks.STACK_FRAMES])

@@ -9,6 +9,7 @@ import logging
 import os
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ftbus.client.bus import Bus
@@ -18,13 +19,14 @@ from ftbus.client.watch import Watch
 from ftbus.errors import BusError, EventsMissed, Rejected
 from ftbus.events.catalog import Kind, Note, ranks
 from ftbus.events.catalog.kind import P
-from ftbus.events.catalog.scheduling import JOB_EVACUATE, JOB_RESCHEDULED
+from ftbus.events.catalog.scheduling import CHIPS_ALLOCATED, JOB_EVACUATE, JOB_RESCHEDULED
 from ftbus.events.event import Event, Role
 from ftbus.events.filters import quote
+from ftbus.events.launches import launches_of, with_launches
 from ftbus.health import PROBLEM_KINDS
 from ftbus.wire import messages
 from ftbus.wire.events import decode, moment
-from ftbus.workload import chips, processes, rules
+from ftbus.workload import chips, launchers, processes, rules
 from ftbus.workload.identity import Identity
 from ftbus.workload.launch import Options
 
@@ -215,8 +217,21 @@ class RankSession:
             past = event.stored.timestamp() < self._began_at()
             if past and reused is None:
                 reused = await self._has_run_before()
-            for listener in () if past and reused else self.listeners:
-                listener(event)
+            if not (past and reused) and not await self._is_for_namesake(event):
+                for listener in self.listeners:
+                    listener(event)
+
+    async def _is_for_namesake(self, event: Event) -> bool:
+        """Whether the event is for a scheduler's job of the same name, which runs elsewhere."""
+        launch, from_daemon = self.identity.launch, event.role in (Role.AGENT, Role.CONTROLLER)
+        if not (launch and launch.scope and self.node and from_daemon) or launches_of(event):
+            return False
+        wanted = f"job={quote(self.identity.job)},name={CHIPS_ALLOCATED.name}"
+        with contextlib.suppress(BusError):
+            async with self.watch(wanted) as allocations:
+                nodes = {e.node for e in allocations.open.values() if e.attempt == event.attempt}
+                return bool(nodes) and self.node not in nodes
+        return False
 
     async def _has_run_before(self) -> bool:
         """Whether this rank has already left this attempt, whose name is then being reused."""
@@ -266,6 +281,7 @@ class RankSession:
         if about is None:
             about = () if self.identity.rank is None else (self.identity.rank,)
         draft = kind.draft(payload, job=job, attempt=attempt, ranks=about, cause=cause)
+        draft = replace(draft, payload=with_launches(draft.payload, [self.identity.launch]))
 
         async def send() -> Event | None:
             if self._bus is None or self._refused:
@@ -315,6 +331,7 @@ def bind_request(
     request.devices, request.logic_ids = identity.devices, identity.logic_ids
     request.explicit = chips.is_explicit(identity.chip_sources)
     request.visible = chips.visible_devices()
+    request.launch = identity.launch
     return request
 
 
@@ -325,4 +342,6 @@ def _lookback_s(identity: Identity) -> float:
     if identity.attempt_is_unique:
         return _LATEST_START_S
     launch = processes.look_up(os.getppid() if identity.launcher_sign else os.getpid())
+    if identity.launch and identity.launch.started:
+        launch = launchers.torchrun_worker()  # an earlier round may have had the same count
     return min(launch.age_s, _LATEST_START_S) if launch else 0.0

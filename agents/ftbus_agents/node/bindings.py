@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from ftbus.events.catalog.npu import Chip
 from ftbus.events.catalog.scheduling import CHIPS_ALLOCATED
+from ftbus.events.launches import LaunchId
 from ftbus_agents.node.busview import BusView
 from ftbus_agents.node.holders import HoldingProcess
 
@@ -35,6 +36,7 @@ class ChipBinding:
     owner: str | None = None
     pid: int | None = None  # a process that uses the chip, where one is known
     holder: HoldingProcess | None = None  # if set, the statement ends with this process
+    launch: LaunchId | None = None  # only a running rank knows it
 
     def stands(self) -> bool:
         """Whether it still holds. A process may have ended since the driver last listed it."""
@@ -50,6 +52,7 @@ class BoundAttempt:
     ranks: tuple[int, ...]
     owner: str | None
     inferred: bool = False
+    launches: tuple[LaunchId | None, ...] = ()  # of its running ranks; None for an older one's
 
 
 @dataclass(eq=False)
@@ -143,11 +146,19 @@ def _attempts_of(bindings: Iterable[ChipBinding]) -> list[BoundAttempt]:
     running = {job for job, attempt in attempts if attempt is not None}
     return [
         BoundAttempt(
-            job, attempt, _ranks_of(members), next((e.owner for e in members if e.owner), None)
+            job,
+            attempt,
+            _ranks_of(members),
+            next((each.owner for each in members if each.owner), None),
+            launches=_launches_of([*members, *attempts.get((job, None), ())]),
         )
         for (job, attempt), members in attempts.items()
         if attempt is not None or job not in running
     ]
+
+
+def _launches_of(bindings: Iterable[ChipBinding]) -> tuple[LaunchId | None, ...]:
+    return tuple(each.launch for each in bindings if each.launch or each.pid)
 
 
 def _ranks_of(bindings: Iterable[ChipBinding]) -> tuple[int, ...]:

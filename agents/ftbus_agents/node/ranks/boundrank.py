@@ -1,5 +1,6 @@
 """What the agent records of a running rank."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -7,6 +8,7 @@ from typing import TypeVar
 from ftbus import Draft, InvalidInput
 from ftbus.events.catalog import Kind, Payload, ranks
 from ftbus.events.catalog.npu import Chip
+from ftbus.events.launches import LaunchId, with_launches
 from ftbus.wire.frames import checked_name
 from ftbus.wire.messages import BindRequest
 from ftbus.workload import processes
@@ -35,6 +37,7 @@ class BoundRank:
     observe: bool  # it only reports faults, and is never ended for one
     explicit: bool = True  # its user has named its chips, so the driver's word does not change them
     opened: bool = False  # it has held a chip, so from then on `devices` are those that it holds
+    launch: LaunchId | None = None  # an older rank does not say
 
     @property
     def condition(self) -> str:
@@ -58,7 +61,8 @@ class BoundRank:
 
         A wrapped launcher is no rank, so there each chip takes the rank of the process on it.
         """
-        base = ChipBinding(0, self.job, self.attempt, self.rank, self.user, self.pid or None)
+        who = self.job, self.attempt, self.rank, self.user, self.pid or None
+        base = ChipBinding(0, *who, launch=self.launch)
         stated = [] if self.opened else [replace(base, device=each) for each in self.devices]
         return stated + [
             replace(base, device=on, rank=by.rank if self.rank is None else self.rank, holder=by)
@@ -68,7 +72,7 @@ class BoundRank:
 
     def draft(self, kind: Kind[P], payload: P, cause: str | None = None) -> Draft:
         """Return an event about this rank. RANK_BOUND opens its condition, RANK_LEFT closes it."""
-        return kind.draft(
+        draft = kind.draft(
             payload,
             job=self.job,
             attempt=self.attempt,
@@ -77,6 +81,7 @@ class BoundRank:
             closes=kind == ranks.RANK_LEFT,
             cause=cause,
         )
+        return replace(draft, payload=with_launches(draft.payload, [self.launch]))
 
 
 def read_rank(client: LocalClient, request: BindRequest) -> BoundRank:
@@ -88,7 +93,19 @@ def read_rank(client: LocalClient, request: BindRequest) -> BoundRank:
     process = processes.look_up(client.pid) if client.pid else None
     pid, started = (process.pid, process.started) if process else (0, 0)
     user, instance, observe = client.user, client.instance, bool(request.observe)
-    return BoundRank(user, instance, job, attempt, request.rank, (), pid, started, observe)
+    rank = BoundRank(user, instance, job, attempt, request.rank, (), pid, started, observe)
+    return replace(rank, launch=_checked(request.launch))
+
+
+def _checked(launch: LaunchId | None) -> LaunchId | None:
+    """Refuse a launch that would not fit into the events of its rank, and of its chips' faults."""
+    if launch is not None:
+        for name in filter(None, (launch.name, launch.scope)):
+            if not checked_name(name, "a launch's name").isascii():
+                raise InvalidInput(f"a launch's name is in ASCII, unlike {name!r}")
+        if not math.isfinite(launch.started or 0):
+            raise InvalidInput(f"a launch cannot have started at {launch.started}")
+    return launch
 
 
 def binding_warning(

@@ -30,6 +30,7 @@ from ftbus.errors import InvalidInput, NotPermitted, Rejected
 from ftbus.events.catalog import Kind, Note, ranks
 from ftbus.events.catalog.kind import MPI_SPACE
 from ftbus.events.event import Draft, Event, Role
+from ftbus.events.launches import with_launches
 from ftbus.linux import pidfd_open
 from ftbus.wire import events as wire
 from ftbus.wire import messages
@@ -321,7 +322,9 @@ class RankSessions:
         theirs = {(rank.pid, rank.started): rank for rank in bound if rank.user == client.user}
         for process in processes.lineage(client.pid) if theirs else ():
             if rank := theirs.get((process.pid, process.started)):
-                names = {"job": rank.job, "attempt": rank.attempt}
+                names: dict[str, object] = {"job": rank.job, "attempt": rank.attempt}
+                if event.name.upper() in rules.FAILURES:
+                    names["payload"] = with_launches(event.payload, [rank.launch])
                 return event.model_copy(update={**names, "ranks": event.ranks or rank.ranks})
         return event
 
@@ -348,14 +351,14 @@ class RankSessions:
         return in_job
 
     def _sessions_hit_by(self, event: Event) -> list[_SessionState]:
-        """Return the sessions of the job, owner and attempt that an event is about."""
+        """Return the sessions of the job, owner, attempt and launch that an event is about."""
         return [
             session
             for session in self._sessions.values()
             if session.rank.job == event.job
             and event.owner in (None, session.rank.user)
             and (event.role != Role.LOCAL or session.rank.attempt or not event.attempt)
-            and rules.covers(event.attempt, session.rank.attempt)
+            and rules.concerns(event, session.rank.attempt, session.rank.launch)
         ]
 
     def _mark_aborting(self, event: Event, cause: str) -> None:

@@ -21,6 +21,7 @@ from typing import Protocol, TypeVar
 
 from ftbus.events.catalog import Kind, Note, Payload
 from ftbus.events.event import Draft, Event, Role
+from ftbus.events.launches import LAUNCHES, with_launches
 from ftbus.health import INFERRED, is_inferred
 from ftbus_agents.fleet.names import FINDINGS
 from ftbus_agents.node.bindings import Bindings, BoundAttempt
@@ -173,7 +174,8 @@ def _naming(hit: BoundAttempt, finding: Finding, draft: Draft) -> Draft:
     """Return the finding's event for one attempt that it hits."""
     named = replace(draft, job=hit.job, attempt=hit.attempt, ranks=hit.ranks, owner=hit.owner)
     if not hit.inferred:
-        return replace(named, condition=finding.condition(hit.job, hit.attempt))
+        payload = with_launches(draft.payload, hit.launches)
+        return replace(named, condition=finding.condition(hit.job, hit.attempt), payload=payload)
     condition = condition_name(finding.condition(hit.job), hit.owner or "")
     return _marked_inferred(replace(named, condition=condition))
 
@@ -189,7 +191,8 @@ def _marked_inferred(draft: Draft) -> Draft:
 
 def _restates(event: Event, draft: Draft) -> bool:
     """Whether the two say the same of the finding, whomever they name."""
-    return {name: each for name, each in event.payload.items() if name != INFERRED} == draft.payload
+    said = {name: each for name, each in event.payload.items() if name not in (INFERRED, LAUNCHES)}
+    return said == draft.payload
 
 
 def _differs(old: Event | None, new: Draft) -> bool:

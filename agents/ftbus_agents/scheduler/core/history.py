@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 
 from ftbus import Event, catalog
+from ftbus.events.launches import is_unscheduled, launches_of
 from ftbus.health import PROBLEM_KINDS, Impact, Problem, read_problem
 from ftbus_agents.fleet import blame
 from ftbus_agents.scheduler.core.cluster import Attempt, ManagedJob
@@ -40,6 +41,8 @@ class AttemptRecord:
     suspect: Problem | None = None  # the first of all, if the job may have caused it
     chips: int = 0  # the most that it has been seen on since it was hit; 0: not known
     witness: Event | None = None  # a rank's latest report of a failure
+    first_failure: Event | None = None  # the first report of one that ends ranks
+    launcher_failure: Event | None = None  # likewise, in the last launch that its ranks started
     answered: float = 0.0  # when a rank last said how its checkpoint went
     move: Event | None = None  # its JOB_MOVING, and then its JOB_RESCHEDULED
     moved: bool = False
@@ -49,6 +52,15 @@ class AttemptRecord:
     @property
     def is_small(self) -> bool:
         return 0 < self.chips <= blame.SMALL_JOB_CHIPS
+
+    def note_failure(self, report: Event) -> None:
+        self.witness = report
+        if report.name.upper() == ranks.FTB_MPI_PROCS_COMM_ERROR.name:
+            return
+        if _launch_of(report) is None:
+            self.first_failure = self.first_failure or report
+        elif not self.launcher_failure or _launch_of(self.launcher_failure) != _launch_of(report):
+            self.launcher_failure = report
 
 
 class AttemptHistory:
@@ -66,7 +78,8 @@ class AttemptHistory:
         if name == _ABORTED and event.cause is not None:
             return  # a rank that only obeyed another event has seen nothing itself
         if name in _FAILURES:
-            self._record(event).witness = event
+            if not is_unscheduled(event):
+                self._record(event).note_failure(event)
         elif name in _CHECKPOINTS:
             self._record(event).answered = event.stored.timestamp()
         elif verdict := catalog.resets.JOB_BLAMED.read(event):
@@ -146,6 +159,12 @@ class AttemptHistory:
         if old := {key for key, record in self._records.items() if record.last < oldest}:
             for key in old - {(job.name, managers_attempt(job.attempt)) for job in jobs}:
                 del self._records[key]
+
+
+def _launch_of(report: Event) -> tuple[str | None, list[str]] | None:
+    """Name the launch and round of a launcher's rank. It is None for the cluster manager's own."""
+    names = [each.name for each in launches_of(report)]
+    return (report.attempt, names) if names or "." in (report.attempt or "") else None
 
 
 def managers_attempt(attempt: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from ftbus import Event, catalog
+from ftbus.events.launches import is_unscheduled
 from ftbus.health import Impact, Problem
 from ftbus_agents.fleet.state import OpenCondition
 from ftbus_agents.scheduler.core.cluster import ManagedJob
@@ -73,7 +74,9 @@ class MoveReasons:
     def _hits(self, job: ManagedJob, record: AttemptRecord) -> Iterator[MoveReason]:
         # A manager may have forgotten where a failed job ran.
         hits = {
-            node: hit for node, hit in record.faults.items() if node in job.seats or not job.seats
+            node: hit
+            for node, hit in record.faults.items()
+            if (node in job.seats or not job.seats) and not _hits_namesake(hit, job)
         }
         restored_at = self._run.settings.restored_at or 0.0
         for fault in self._faults:
@@ -130,7 +133,7 @@ def _hits_attempt(problem: Problem, job: ManagedJob) -> bool:
     seats = job.seats.get(fault.node or "")
     if seats and job.state == "running" and any(seat.device == device for seat in seats):
         return True
-    if problem.job != job.name or (seats is None and job.seats):
+    if problem.job != job.name or (seats is None and job.seats) or _hits_namesake(problem, job):
         return False
     if fault.attempt is None:  # from a rank table, which speaks of whichever attempt is running
         return job.state == "running" and seats is not None
@@ -140,3 +143,11 @@ def _hits_attempt(problem: Problem, job: ManagedJob) -> bool:
 def _names_attempt(fault: Event, job: ManagedJob) -> bool:
     attempt = managers_attempt(fault.attempt or "")
     return (fault.job, attempt) == (job.name, managers_attempt(job.attempt))
+
+
+def _hits_namesake(problem: Problem, job: ManagedJob) -> bool:
+    """Whether the problem hit ranks that only share the job's name, on a chip that is not its."""
+    seats = job.seats.get(problem.event.node or "")
+    if not (seats and problem.device is not None and is_unscheduled(problem.event)):
+        return False
+    return all(seat.device != problem.device for seat in seats)
