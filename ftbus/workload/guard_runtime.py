@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from ftbus.events.catalog import Kind, Payload, ranks
 from ftbus.events.event import Event
-from ftbus.workload import machine, processes, rules
+from ftbus.workload import machine, processes, rules, stacks
 from ftbus.workload.driver import RankDriver
 from ftbus.workload.identity import Identity
 from ftbus.workload.launch import PROGRESS_FILE, Options
@@ -160,7 +160,8 @@ class GuardRuntime(RankDriver):
         return time.monotonic() if self.steps.suspensions else self.steps.resumed_at
 
     def pulse(self, idle_s: float | None) -> ranks.Pulse:
-        return ranks.Pulse(idle_s=idle_s, step=self.steps.count)
+        stack, waiting = stacks.main_thread_stack()
+        return ranks.Pulse(idle_s=idle_s, step=self.steps.count, stack=stack, waiting=waiting)
 
     def _can_consult(self) -> bool:
         return self._callbacks.on_fault is not None

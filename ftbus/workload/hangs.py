@@ -15,7 +15,7 @@ from typing import Protocol
 from ftbus.events.catalog import Note, ranks
 from ftbus.events.event import Event
 from ftbus.workload.peers import AnswerCollector, PeerProtocol
-from ftbus.workload.rules import PEER_FAILED, Ending, first_to_stop
+from ftbus.workload.rules import PEER_FAILED, Ending, first_to_stop, group_stacks
 from ftbus.workload.session import RankSession
 
 _POLL_S = 0.02
@@ -142,5 +142,6 @@ class HangDetector:
         culprits, evidence = first_to_stop(pulses, answers.missing)
         if answers.missing:
             await self._peers.report_unreachable("a hang", call.id, sorted(answers.missing))
-        note = Note(reason=f"no progress for {idle_s:.1f} s; {evidence}")
-        self._session.publish(ranks.RANKS_HUNG, note, cause=call.id, about=culprits[:_RANKS_NAMED])
+        reason = f"no progress for {idle_s:.1f} s; {evidence}"
+        hang = ranks.Hang(reason=reason, stacks=tuple(group_stacks(pulses, culprits)) or None)
+        self._session.publish(ranks.RANKS_HUNG, hang, cause=call.id, about=culprits[:_RANKS_NAMED])

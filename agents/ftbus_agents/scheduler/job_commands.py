@@ -1,6 +1,7 @@
 """`ftbus job`: submits, lists and kills jobs of the built-in scheduler, and prints their logs."""
 
 import asyncio
+import shlex
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -17,6 +18,7 @@ from ftbus.cli.text import escape_controls
 from ftbus.hostlist import compress, expand_all
 from ftbus_agents.scheduler import submissions
 from ftbus_agents.scheduler.builtin.lifecycle import ENDING_S
+from ftbus_agents.scheduler.builtin.reports import JobReport
 from ftbus_agents.scheduler.client import Client
 from ftbus_agents.scheduler.logs import fetch_log
 
@@ -135,7 +137,9 @@ def submit(
     if outcome and outcome.state == "killed":
         raise ftbus.BusError(f"{name} was killed")
     if outcome and outcome.state == "failed":
-        raise ftbus.BusError(f"{name} failed: {outcome.reason}; see `ftbus job logs`")
+        rank = "" if outcome.rank is None else f" --rank {outcome.rank}"
+        logs = f"ftbus job logs {shlex.quote(name)}{rank}"
+        raise ftbus.BusError(f"{name} failed: {outcome.reason}; see `{logs}`")
 
 
 @job.command("list")
@@ -158,10 +162,14 @@ def list_jobs(
         print_table(
             ("NAME", "STATE", "USER", "QUEUE", "RANKS", "ATTEMPT", "NODES", "REASON"),
             (
-                (j.name, j.state, j.user, j.queue, j.ranks, j.attempt, compress(j.nodes), j.reason)
+                (j.name, j.state, j.user, j.queue, j.ranks, j.attempt, compress(j.nodes), _why(j))
                 for j in jobs
             ),
         )
+
+
+def _why(job: JobReport) -> str:
+    return f"{job.reason}; last attempt: {job.last_end}" if job.last_end else job.reason
 
 
 @job.command()

@@ -6,6 +6,10 @@ The names are FTB's where it has one.
 from ftbus.events.catalog.kind import ANYONE, MPI_SPACE, Kind, Note, Payload
 from ftbus.events.event import Severity
 
+# How much of a stack an event carries.
+STACK_FRAMES = 12
+FRAME_CHARS = 120
+
 
 class Binding(Payload):
     """A binding says which chips a running rank uses, by physical id, and which process it is."""
@@ -27,6 +31,22 @@ class Pulse(Payload):
     step: int | None = None
     stopped: bool = False  # by a signal or a debugger
     suspended: bool = False  # its hang timer is, or was within the caller's time-out
+    stack: tuple[str, ...] | None = None  # the top of a guard's main thread, innermost frame first
+    waiting: bool | None = None  # that thread is in a collective, or waits for its chip
+
+
+class StackGroup(Payload):
+    """These ranks were at the same place when their job hung."""
+
+    ranks: tuple[int, ...]  # the lowest 128
+    count: int
+    stack: tuple[str, ...]
+
+
+class Hang(Note):
+    """This says why a job counts as hung, and where its guarded ranks were."""
+
+    stacks: tuple[StackGroup, ...] | None = None  # at most 6, with those of the blamed ranks first
 
 
 RANK_BOUND = Kind(
@@ -98,6 +118,6 @@ ROLL_DISMISSED = Kind(
     "There is no hang: these ranks have suspended their hang timers. All time their steps afresh.",
 )  # fmt: skip
 RANKS_HUNG = Kind(
-    MPI_SPACE, "RANKS_HUNG", Severity.ERROR, Note, ANYONE,
+    MPI_SPACE, "RANKS_HUNG", Severity.ERROR, Hang, ANYONE,
     "The attempt makes no progress, so all abort. `ranks` names the first to stop, if known.",
 )  # fmt: skip

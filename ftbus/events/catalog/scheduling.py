@@ -209,6 +209,7 @@ class Wait(Payload):
     reserved: Resources = Resources()
     restarts: _Count | None = None  # those that spent no retry, though no fault was on record
     not_before: float | None = None  # the end of its back-off after such a restart
+    last_end: str | None = None  # why the job's last attempt ended
 
 
 class Block(Payload):
@@ -238,6 +239,7 @@ class Outcome(Payload):
     state: Literal["succeeded", "failed", "killed"]
     reason: str = ""
     status: int | None = None  # of the rank that failed first
+    rank: int | None = None  # that rank
 
 
 # How an attempt ended: with its job, or alone. For a client's grant, "moved" means taken back.

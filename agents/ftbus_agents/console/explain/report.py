@@ -78,6 +78,17 @@ class GradedFault:
 
 
 @dataclass(frozen=True, slots=True)
+class HungRanks:
+    """Ranks that were at one place in their program when their job hung."""
+
+    job: str | None
+    ranks: tuple[int, ...]  # it may be only the lowest of them
+    count: int
+    blamed: bool  # the hang is traced to these ranks
+    stack: tuple[str, ...]  # innermost frame first
+
+
+@dataclass(frozen=True, slots=True)
 class IncidentHeading:
     """An incident in one line. `--event SEQ` gives its whole report."""
 
@@ -100,6 +111,7 @@ class IncidentReport:
     undo: list[Undo]
     gaps: list[str]  # what the report may lack, and why
     others: list[IncidentHeading]  # the subject's other incidents, the latest first
+    stacks: list[HungRanks]  # of the incident's last hang
 
 
 def incidents_of(subject: Subject, log: Iterable[Event]) -> list[Incident]:
@@ -147,7 +159,19 @@ def explain(
         undo_commands(incident, fleet),
         [*gaps, *_gaps_in(incident, log)],
         [_heading(each) for each in latest_first[:_MOST_OTHERS]],
+        _stacks(incident),
     )
+
+
+def _stacks(incident: Incident) -> list[HungRanks]:
+    for event in reversed(incident.events):
+        if (hang := ranks.RANKS_HUNG.read(event)) and hang.stacks:
+            blamed = set(event.ranks)
+            return [
+                HungRanks(event.job, each.ranks, each.count, set(each.ranks) <= blamed, each.stack)
+                for each in hang.stacks
+            ]
+    return []
 
 
 def _heading(incident: Incident) -> IncidentHeading:

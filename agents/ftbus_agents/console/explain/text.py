@@ -9,11 +9,12 @@ from ftbus.cli.output import SEVERITY_STYLES, console, plain
 from ftbus.cli.text import span
 from ftbus_agents.console.explain.report import (
     GradedFault,
+    HungRanks,
     IncidentHeading,
     IncidentReport,
     TimelineEntry,
 )
-from ftbus_agents.console.phrases import job_and_ranks, job_tag
+from ftbus_agents.console.phrases import job_and_ranks, job_tag, numbered
 
 
 def report_lines(report: IncidentReport, width: int) -> list[Text]:
@@ -27,6 +28,7 @@ def report_lines(report: IncidentReport, width: int) -> list[Text]:
         *_wrap_after(Text(), plain(incident.title, "bold"), width),
         plain(f"Began {_when(incident.began)}; {state} {span(report.duration_s)}."),
         *section("Graded", map(_fault_line, report.faults)),
+        *_stack_lines(report.stacks, width),
         *section("Why nothing was done, or no more", report.why_not),
         Text(),
         Text.assemble(plain("Timeline", "bold"), plain(" (who, and how long after its cause)")),
@@ -53,6 +55,17 @@ def _fault_line(fault: GradedFault) -> str:
     rule = f": {fault.rule}" if fault.rule else ""
     where = fault.node if fault.device is None else f"{fault.node} chip {fault.device}"
     return f"{fault.code} on {where} is {fault.level}{rule}. It hit {hit}."
+
+
+def _stack_lines(groups: list[HungRanks], width: int) -> list[Text]:
+    lines = [Text(), plain("Where the ranks were", "bold")] if groups else []
+    for group in groups:
+        more = f" and {unlisted:,} more" if (unlisted := group.count - len(group.ranks)) else ""
+        who = numbered("rank", group.ranks) + more + ", to blame" * group.blamed
+        lines += _wrap_after(Text("  "), plain(f"{who}:"), width)
+        for frame in group.stack:
+            lines += _wrap_after(Text("    "), plain(frame), width)
+    return lines
 
 
 def _entry_lines(entry: TimelineEntry, width: int) -> list[Text]:

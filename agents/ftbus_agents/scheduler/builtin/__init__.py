@@ -7,7 +7,7 @@ Start at `scheduler.py`, which makes one pass in these steps:
   moves.
 - `adoption.py` has the pass to itself after a restore, until the table has all that still runs.
 - `lifecycle.py` ends, retries or finishes attempts, and `orders.py` tells the agents which ranks to
-  start and stop.
+  start and stop. `failures.py` finds the first cause of a failure.
 - `allocator.py` starts waiting jobs. It asks `accounting.py` what each queue may use, and
   `nodes.py` what is free. `pool.py` reserves nodes for jobs that wait, and `placement.py`, with
   `spread.py`, chooses nodes and chips. `preferences.py` says why they are not the preferred ones.

@@ -100,7 +100,11 @@ class Allocator:
         reason, reserved = self._queue_obstacle(gang), Amount()
         if reason is None:
             reason, reserved = self._start_or_reserve(gang)
-        return None if reason is None else _wait(reason, gang.failures, gang.restarts, reserved)
+        return (
+            None
+            if reason is None
+            else _wait(reason, gang.failures, gang.restarts, reserved, gang.last_end)
+        )
 
     def _start_or_reserve(self, gang: Gang) -> tuple[str | None, Amount]:
         """Return why the gang waits, or None if it has started, and what is reserved for it."""
@@ -204,9 +208,15 @@ class Allocator:
 
 
 @functools.lru_cache(maxsize=256)  # most of a long queue waits for the same reason
-def _wait(reason: str, failures: int, restarts: int, reserved: Amount) -> scheduling.Wait:
+def _wait(
+    reason: str, failures: int, restarts: int, reserved: Amount, last_end: str | None
+) -> scheduling.Wait:
     return scheduling.Wait(
-        reason=reason, failures=failures, restarts=restarts or None, reserved=reserved.payload()
+        reason=reason,
+        failures=failures,
+        restarts=restarts or None,
+        reserved=reserved.payload(),
+        last_end=last_end,
     )
 
 

@@ -136,6 +136,12 @@ class Gang:
         return counted or 0
 
     @property
+    def last_end(self) -> str | None:
+        """Why the attempt before this waiting one ended."""
+        payload = self.record and self.record.payload
+        return payload.last_end if isinstance(payload, scheduling.Wait) else None
+
+    @property
     def all_ordered(self) -> bool:
         """Whether every node of the grant has an open order."""
         return len(self.ranks.orders) == len(self.granted.nodes)

@@ -6,8 +6,10 @@ from typing import Any, Literal
 
 from ftbus import Draft, Event, catalog
 from ftbus_agents.scheduler.builtin import names
+from ftbus_agents.scheduler.builtin.failures import judge_failure
 from ftbus_agents.scheduler.builtin.jobs import Gang, JobTable, OrderedRanks, SubmittedJob
 from ftbus_agents.scheduler.core import cluster
+from ftbus_agents.scheduler.core.history import AttemptHistory
 from ftbus_agents.scheduler.core.moves import moving_draft
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 
@@ -22,7 +24,6 @@ _NOT_THE_JOBS_FAULT: Mapping[int, tuple[Literal["fault", "evacuation", "unreacha
     76: ("evacuation", "it was evacuated"),
     scheduling.LOST_STATUS: ("unreachable", "its node lost it"),
 }
-_PEER_FAILED = 77
 # With no fault on record, such a status may be the command's own doing. So the job gets only this
 # many free restarts, and waits before each for this multiple of the settings' `backoff_s`.
 _BACKOFF = (0, 0, 1, 2, 4)
@@ -54,8 +55,8 @@ def stop_draft(submitted: Event, outcome: scheduling.Outcome) -> Draft:
     )
 
 
-def fail_draft(job: SubmittedJob, reason: str, status: int | None = None) -> Draft:
-    outcome = scheduling.Outcome(state="failed", reason=reason, status=status)
+def fail_draft(job: SubmittedJob, reason: str) -> Draft:
+    outcome = scheduling.Outcome(state="failed", reason=reason)
     return stop_draft(job.submitted, outcome)
 
 
@@ -100,6 +101,7 @@ def requeue_draft(run: SchedulerPass, gang: Gang, moving: Event, move: schedulin
         failures=gang.failures + (move.why == "failure"),
         restarts=restarts or None,
         not_before=run.now + delay_s if backs_off else None,
+        last_end=move.reason,
     )
     attempt = gang.job.attempt_name(names.attempt_number(gang.attempt) + 1)
     draft = next_record(gang, scheduling.JOB_WAITING, wait)
@@ -118,7 +120,9 @@ def _count_restart(gang: Gang, failure: Event, status: int) -> int:
     return 1 if status == scheduling.LOST_STATUS and ran_s > _LONG_RUN_S else gang.restarts + 1
 
 
-def check_attempt(run: SchedulerPass, gang: Gang, managed: cluster.ManagedJob | None) -> None:
+def check_attempt(
+    run: SchedulerPass, gang: Gang, managed: cluster.ManagedJob | None, history: AttemptHistory
+) -> None:
     """Act on the success, failure or lost node of an attempt that the core is not moving."""
     assert gang.record is not None
     unordered = () if gang.all_ordered else gang.held.nodes  # forgetting a node closes its order
@@ -130,10 +134,12 @@ def check_attempt(run: SchedulerPass, gang: Gang, managed: cluster.ManagedJob | 
         move = scheduling.Move(reason=f"{gone[0]} was forgotten", why="unreachable")
         run.publish(moving_draft(managed, move, gang.record.event))
     elif not gang.job.has_client:
-        _handle_failure(run, gang, managed)
+        _handle_failure(run, gang, managed, history)
 
 
-def _handle_failure(run: SchedulerPass, gang: Gang, managed: cluster.ManagedJob) -> None:
+def _handle_failure(
+    run: SchedulerPass, gang: Gang, managed: cluster.ManagedJob, history: AttemptHistory
+) -> None:
     """Requeue or fail the job once a rank has failed. Only its own failures spend a retry.
 
     This first waits for every rank to end, up to ENDING_S, because ranks often fail before it is
@@ -145,27 +151,22 @@ def _handle_failure(run: SchedulerPass, gang: Gang, managed: cluster.ManagedJob)
     if managed.state != "failed" and not run.reached(failure.stored.timestamp() + ENDING_S):
         return
     failed = {rank: status for rank, status in gang.ranks.statuses.items() if status}
-    rank = min(failed, key=lambda rank: _root_cause_key(gang, rank, failed[rank]))
-    reason = f"rank {rank} exited with status {failed[rank]}"
-    if blameless := _NOT_THE_JOBS_FAULT.get(failed[rank]):
+    rank, status = min(failed.items(), key=lambda each: each[1] not in _NOT_THE_JOBS_FAULT)
+    if blameless := _NOT_THE_JOBS_FAULT.get(status):
         why, words = blameless
-        if (restarts := _count_restart(gang, failure, failed[rank])) <= len(_BACKOFF):
+        if (restarts := _count_restart(gang, failure, status)) <= len(_BACKOFF):
             move = scheduling.Move(reason=f"rank {rank}: {words}", why=why, restarts=restarts)
             run.publish(moving_draft(managed, move, failure))
             return
+        reason = f"rank {rank} exited with status {status}"
         reason += f", after {len(_BACKOFF)} restarts with no fault on record"
+    else:
+        reason, rank, status = judge_failure(gang.ranks, history.of(managed))
     if gang.failures < gang.job.spec.retries:
         run.publish(moving_draft(managed, scheduling.Move(reason=reason, why="failure"), failure))
     else:
-        run.publish(fail_draft(gang.job, reason, failed[rank]))
-
-
-def _root_cause_key(gang: Gang, rank: int, status: int) -> tuple[bool, bool, bool]:
-    """Sort first the rank that best explains the end, and last those that only followed it."""
-    by_signal = status in (128 + 9, 128 + 15) and any(
-        order.payload.stop for order in gang.ranks.orders.values()
-    )
-    return status not in _NOT_THE_JOBS_FAULT, by_signal, status == _PEER_FAILED
+        outcome = scheduling.Outcome(state="failed", reason=reason, status=status, rank=rank)
+        run.publish(stop_draft(gang.job.submitted, outcome))
 
 
 def expire_client(run: SchedulerPass, job: SubmittedJob, since: float) -> None:

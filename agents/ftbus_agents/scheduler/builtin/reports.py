@@ -51,6 +51,7 @@ class JobReport:
     ranks: int = 0
     nodes: tuple[str, ...] = ()
     reason: str = ""
+    last_end: str | None = None  # why the last attempt ended, while the job waits for the next
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,6 +129,7 @@ def job_report(job: SubmittedJob) -> JobReport:
         job.spec.need.count if job.spec.need else sum(gang.held.count for gang in job.gangs),
         tuple(dict.fromkeys(node for gang in job.gangs for node in gang.held.nodes)),
         reason,
+        next((gang.last_end for gang in job.gangs), None),
     )
 
 

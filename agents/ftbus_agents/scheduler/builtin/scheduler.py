@@ -82,7 +82,7 @@ class BuiltinScheduler:
             run.publish(lifecycle.fail_draft(table.jobs[name], why))
         for key, gang in table.in_transition.items():
             if key not in blamed and (key not in moving or managed[key] is None):
-                lifecycle.check_attempt(run, gang, managed[key])
+                lifecycle.check_attempt(run, gang, managed[key], self._planner.history)
         lifecycle.accept_late_successes(run, table)
         plan_orders(run, table)
         for event in table.orphans:
