@@ -4,7 +4,6 @@ event.py    `Event`, which subscribers receive, and `Draft`, which publishers se
 raw.py      `RawEvent`, a cheaper form of the same fields, for the broker and the wire
 filters.py  the language in which a subscription or a watch says which events it wants
 schema.py   the events that a program declares in advance, as in FTB
-launches.py which of the launches that share a job's name an event is about
 catalog/    the built-in events: their names, their payloads, and who may publish each
 
 FTB is the Fault Tolerance Backplane, whose spaces, severities and filters ftbus keeps. `ftbus.wire`

@@ -15,7 +15,7 @@ import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from ftbus.errors import InvalidInput, Rejected, rejection
-from ftbus.events.launches import LaunchId
+from ftbus.launches import LaunchId
 from ftbus.wire.credentials import Key
 
 PROTOCOL = 1

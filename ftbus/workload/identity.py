@@ -11,7 +11,7 @@ import msgspec
 
 from ftbus import limits
 from ftbus.errors import InvalidInput
-from ftbus.events.launches import LaunchId
+from ftbus.launches import LaunchId
 from ftbus.wire.frames import checked_name
 from ftbus.workload import chips
 

@@ -14,7 +14,7 @@ from ftbus.events.catalog import Kind, Note, ranks
 from ftbus.events.catalog.bus import CLIENT_LOST
 from ftbus.events.event import Event
 from ftbus.events.filters import quote
-from ftbus.events.launches import is_of_same_round
+from ftbus.launches import is_of_same_round
 from ftbus.workload.rules import concerns, covers
 from ftbus.workload.session import RankSession
 

@@ -9,8 +9,8 @@ from ftbus.events.catalog.kind import MPI_SPACE, SCHEDULER_SPACE
 from ftbus.events.catalog.npu import Level
 from ftbus.events.catalog.scheduling import JOB_EVACUATE, JOB_RESCHEDULED
 from ftbus.events.event import Event, Role
-from ftbus.events.launches import LaunchId, is_for_others, is_of_same_round
 from ftbus.health import Impact, Problem, is_inferred, read_problem
+from ftbus.launches import LaunchId, is_for_others, is_of_same_round
 from ftbus.workload.identity import Identity
 
 # A rank's exit statuses.
@@ -143,7 +143,7 @@ def interpret(event: Event) -> Alarm | EvacuationOrder | None:
         return _alarm_for(problem) if problem.impact > Impact.NOTE else None
     if verb := FAILURES.get(event.name.upper()):
         why = event.space.lower() == MPI_SPACE and stated.reason
-        reason = f"{name_ranks(event.ranks)} {verb}" + (f": {str(why)[:300]}" if why else "")
+        reason = f"{_name_ranks(event.ranks)} {verb}" + (f": {str(why)[:300]}" if why else "")
         return Alarm(event, event.id, reason, PEER_FAILED)
     order = JOB_EVACUATE.read(event)
     return EvacuationOrder(event, order.reason, order.deadline) if order else None
@@ -165,8 +165,7 @@ def ending_for(event: Event) -> Ending | None:
     return alarm.ending if isinstance(alarm := interpret(event), Alarm) else None
 
 
-def name_ranks(numbers: Collection[int]) -> str:
-    """Return "rank 3" or "ranks 1, 2", or "the job" for none."""
+def _name_ranks(numbers: Collection[int]) -> str:
     shown = ", ".join(map(str, sorted(numbers)[:_RANKS_SHOWN]))
     more = f" and {len(numbers) - _RANKS_SHOWN} more" if len(numbers) > _RANKS_SHOWN else ""
     return f"rank{'s' * (len(numbers) > 1)} {shown}{more}" if numbers else "the job"

@@ -22,8 +22,8 @@ from ftbus.events.catalog.kind import P
 from ftbus.events.catalog.scheduling import CHIPS_ALLOCATED, JOB_EVACUATE, JOB_RESCHEDULED
 from ftbus.events.event import Event, Role
 from ftbus.events.filters import quote
-from ftbus.events.launches import launches_of, with_launches
 from ftbus.health import PROBLEM_KINDS
+from ftbus.launches import launches_of, with_launches
 from ftbus.wire import messages
 from ftbus.wire.events import decode, moment
 from ftbus.workload import chips, launchers, processes, rules

@@ -10,7 +10,7 @@ import pytest
 from ftbus import catalog
 from ftbus.events.catalog import Note, ranks
 from ftbus.events.event import Role
-from ftbus.events.launches import LaunchId, with_launches
+from ftbus.launches import LaunchId, with_launches
 from tests.scheduler.test_builtin import started
 from tests.scheduler.test_jobs import ME, run, scheduler
 from tests.support.netns import private_network

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from ftbus import catalog
-from ftbus.events.launches import LaunchId, with_launches
+from ftbus.launches import LaunchId, with_launches
 from ftbus.workload import processes, rules
 from ftbus.workload.identity import WRAPPED, Identity, Overrides, ProcessFacts, identify
 from tests.support.cluster import history

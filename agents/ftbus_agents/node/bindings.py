@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from ftbus.events.catalog.npu import Chip
 from ftbus.events.catalog.scheduling import CHIPS_ALLOCATED
-from ftbus.events.launches import LaunchId
+from ftbus.launches import LaunchId
 from ftbus_agents.node.busview import BusView
 from ftbus_agents.node.holders import HoldingProcess
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 from ftbus import Draft, InvalidInput
 from ftbus.events.catalog import Kind, Payload, ranks
 from ftbus.events.catalog.npu import Chip
-from ftbus.events.launches import LaunchId, with_launches
+from ftbus.launches import LaunchId, with_launches
 from ftbus.wire.frames import checked_name
 from ftbus.wire.messages import BindRequest
 from ftbus.workload import processes

@@ -30,7 +30,7 @@ from ftbus.errors import InvalidInput, NotPermitted, Rejected
 from ftbus.events.catalog import Kind, Note, ranks
 from ftbus.events.catalog.kind import MPI_SPACE
 from ftbus.events.event import Draft, Event, Role
-from ftbus.events.launches import with_launches
+from ftbus.launches import with_launches
 from ftbus.linux import pidfd_open
 from ftbus.wire import events as wire
 from ftbus.wire import messages

@@ -21,8 +21,8 @@ from typing import Protocol, TypeVar
 
 from ftbus.events.catalog import Kind, Note, Payload
 from ftbus.events.event import Draft, Event, Role
-from ftbus.events.launches import LAUNCHES, with_launches
 from ftbus.health import INFERRED, is_inferred
+from ftbus.launches import LAUNCHES, with_launches
 from ftbus_agents.fleet.names import FINDINGS
 from ftbus_agents.node.bindings import Bindings, BoundAttempt
 from ftbus_agents.node.conditions import OwnConditions, condition_name

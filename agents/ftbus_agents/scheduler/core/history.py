@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 
 from ftbus import Event, catalog
-from ftbus.events.launches import is_unscheduled, launches_of
 from ftbus.health import PROBLEM_KINDS, Impact, Problem, read_problem
+from ftbus.launches import is_unscheduled, launches_of
 from ftbus_agents.fleet import blame
 from ftbus_agents.scheduler.core.cluster import Attempt, ManagedJob
 

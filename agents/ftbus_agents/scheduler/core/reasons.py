@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from ftbus import Event, catalog
-from ftbus.events.launches import is_unscheduled
 from ftbus.health import Impact, Problem
+from ftbus.launches import is_unscheduled
 from ftbus_agents.fleet.state import OpenCondition
 from ftbus_agents.scheduler.core.cluster import ManagedJob
 from ftbus_agents.scheduler.core.history import AttemptRecord, managers_attempt

@@ -8,13 +8,16 @@ The events of ranks, and the faults that hit them, say so in the payload field `
 without it, as from an older rank or agent, concerns every launch of its attempt.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from ftbus.events.event import Event, Role
+if TYPE_CHECKING:  # `ftbus run` forks its reaper before it loads pydantic
+    from ftbus.events.event import Event
 
 LAUNCHES = "launches"
 
@@ -35,10 +38,10 @@ class LaunchId:
     scope: str | None = None
     started: float | None = None  # when torchrun started the rank, if its nodes may count apart
 
-    def includes(self, other: "LaunchId") -> bool:
+    def includes(self, other: LaunchId) -> bool:
         return _paths_agree(self.name, other.name) and self.shares_job(other)
 
-    def shares_job(self, other: "LaunchId") -> bool:
+    def shares_job(self, other: LaunchId) -> bool:
         return _paths_agree(self.scope or "", other.scope or "")
 
 
@@ -70,7 +73,7 @@ def is_for_others(event: Event, launch: LaunchId | None) -> bool:
     """Whether an event that names a rank's job is nonetheless no concern of that rank's launch."""
     if launch is None or not (theirs := launches_of(event)):
         return False
-    return not any(map(launch.shares_job if event.role == Role.AGENT else launch.includes, theirs))
+    return not any(map(launch.shares_job if event.role == "agent" else launch.includes, theirs))
 
 
 def is_of_same_round(event: Event, launch: LaunchId | None) -> bool:
