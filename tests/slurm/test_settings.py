@@ -15,6 +15,8 @@ from tests.support.waiting import until
 
 pytestmark = pytest.mark.slurm
 
+ABORT_COMES_FIRST = 'case "$*" in *requeue*) exit 1;; esac'
+
 
 @pytest.fixture
 def slurm(request):
@@ -29,24 +31,22 @@ def with_settings(*settings, **options):
 
 @with_settings("SlurmctldParameters=enable_expedited_requeue")
 async def test_an_expedited_job_that_slurm_holds_after_our_abort_is_released(
-    open_site, cluster, slurm, clients
+    open_site, slurm, clients
 ):
     expedite = ["--requeue=expedite"]
     if slurm.version < (25, 11):
         # Older versions have no such option. This plays what 26.05.5 shows for it, on a real hold.
         expedite = []
-        flags = 's/"flags": *\\[/&"EXPEDITED_REQUEUE",/'
-        clients.steer("squeue", f"\"$@\" | sed 's/SPECIAL_EXIT/REQUEUE_HOLD/; {flags}'; exit")
+        flags = r's/"flags": *\[[^]]*]/"flags": ["EXPEDITED_REQUEUE"]/g'
+        clients.steer("squeue", f"\"$@\" | sed -z 's/SPECIAL_EXIT/REQUEUE_HOLD/g; {flags}'; exit")
     site = await open_site("n1")
-    scheduler = site.scheduler("--act")
+    site.scheduler("--act")
     job = await site.submit(site.wrapped(), "n1", *expedite, ranks=1)
-    assert scheduler.stop() == 0
+    clients.steer("scontrol", ABORT_COMES_FIRST)
     device = await site.hit(job, "n1")
     if not expedite:
         await slurm.reaches(job, "FAILED")
         await slurm.run("scontrol", "requeuehold", "State=SpecialExit", job)
-    await slurm.reaches(job, "REQUEUE_HOLD" if expedite else "SPECIAL_EXIT")
-    scheduler.start()
 
     await site.requeued_once(job)
     site.mend("n1", device)
@@ -61,10 +61,8 @@ async def test_a_job_that_the_site_holds_is_not_called_rescheduled_until_it_is_r
     site = await open_site("n1")
     scheduler = site.scheduler("--act")
     job = await site.submit(site.wrapped(), "n1", ranks=1)
-    clients.steer("scontrol", "exit 1")  # so that the abort is first
+    clients.steer("scontrol", ABORT_COMES_FIRST)
     await site.hit(job, "n1")
-    await slurm.reaches(job, "SPECIAL_EXIT")
-    clients.steer("scontrol")
 
     await until(lambda: f"SPECIAL_EXIT, until: scontrol release {job}" in scheduler.output)
     await clients.polls()
