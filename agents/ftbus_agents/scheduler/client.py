@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 
 import ftbus
 from ftbus import catalog
+from ftbus.arguments import bad_argument, checked_flag, checked_type
 from ftbus_agents.fleet.reading import snapshot
 from ftbus_agents.scheduler import submissions
 from ftbus_agents.scheduler.builtin import reports
@@ -23,7 +24,7 @@ class Client:
     """
 
     def __init__(self, bus: ftbus.Bus) -> None:
-        self._bus = bus
+        self._bus = checked_type(bus, ftbus.Bus, "bus", "a Bus, from `ftbus.connect`")
 
     @contextlib.asynccontextmanager
     async def create_job(
@@ -41,6 +42,12 @@ class Client:
         `coordinator` is what the calling program itself uses, like YARN's ApplicationMaster. The
         queue counts it, but it is not placed on a node.
         """
+        # A payload ignores the fields that it does not know, so a misspelt one would count as 0.
+        if (
+            isinstance(coordinator, dict)
+            and coordinator.keys() - scheduling.Resources.model_fields.keys()
+        ):
+            raise bad_argument("coordinator", "Resources(chips, cores, memory_mb)", coordinator)
         with submissions.validating():
             submission = scheduling.Submission(
                 queue=queue,
@@ -72,7 +79,9 @@ class Client:
 
     async def jobs(self, *, finished: bool = False) -> list[JobReport]:
         """List the jobs that wait or run, and with `finished` also those still in the log."""
-        past = await submissions.finished_jobs(self._bus) if finished else []
+        past = (
+            await submissions.finished_jobs(self._bus) if checked_flag(finished, "finished") else []
+        )
         fleet = await snapshot(self._bus, f"space={scheduling.JOB_STARTED.space}")
         nodes = await snapshot(self._bus, "name=NPU_INVENTORY|CLIENT_LOST")
         for key, condition in nodes.conditions.items():
@@ -81,7 +90,7 @@ class Client:
 
     async def containers(self, job: str) -> list[Container]:
         """List a job's containers that have been granted and not released."""
-        fleet = await snapshot(self._bus, f"job={ftbus.quote(job)}")
+        fleet = await snapshot(self._bus, f"job={ftbus.quote(submissions.checked_job_name(job))}")
         return reports.container_reports(fleet, job)
 
     async def queues(self) -> list[QueueReport]:

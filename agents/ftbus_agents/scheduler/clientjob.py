@@ -5,10 +5,12 @@ import contextlib
 import itertools
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Literal
 
 import ftbus
 from ftbus import catalog
+from ftbus.arguments import bad_argument, checked_type
 from ftbus_agents.fleet.reading import snapshot
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler import submissions
@@ -32,6 +34,13 @@ class _OpenRequest:
     containers: Sequence[Container] = ()  # as last seen, and not released
     lost: bool = False
     granted: ftbus.Event | None = None  # its CONTAINERS_GRANTED
+
+
+def _checked(containers: Iterable[Container]) -> list[Container]:
+    rule = "a list of what `allocate` gave"
+    if not isinstance(containers, Iterable):
+        raise bad_argument("containers", rule, containers)
+    return [checked_type(each, Container, "containers", rule) for each in containers]
 
 
 class Job:
@@ -99,6 +108,7 @@ class Job:
             need = scheduling.Need.model_validate({"count": count, "each": each} | place | shape)
             priority = self._priority if priority is None else priority
             request = _OpenRequest(scheduling.ContainerRequest(need=need, priority=priority))
+        submissions.check_sendable(request.payload)
         submissions.check_need(need)
         attempt = names.attempt_name(self._submitted.seq, next(self._numbers), self._bus.log_id)
         self._requests[attempt] = request
@@ -131,7 +141,7 @@ class Job:
                 given = {"command": command, "folder": folder, "environment": environment or {}}
                 launch = scheduling.Launch.model_validate(given)
             submissions.check_launch(launch)
-        attempts = {each.attempt for each in containers} & self._requests.keys()
+        attempts = {each.attempt for each in _checked(containers)} & self._requests.keys()
         if any(self._requests[each].payload.launch not in (None, launch) for each in attempts):
             raise ftbus.InvalidInput("these containers already run another command")
         for attempt in attempts:
@@ -158,7 +168,7 @@ class Job:
 
     async def release(self, containers: Iterable[Container]) -> None:
         """End the containers' commands and give the containers back. A repeat is harmless."""
-        gone = {(each.attempt, each.rank) for each in containers}
+        gone = {(each.attempt, each.rank) for each in _checked(containers)}
         for attempt in {attempt for attempt, _ in gone} & self._requests.keys():
             request = self._requests[attempt]
             ranks = {*request.payload.released, *(rank for at, rank in gone if at == attempt)}
@@ -170,6 +180,11 @@ class Job:
         self, count: int, spread: str, weights: Mapping[str, int] | None = None
     ) -> list[Container]:
         """Choose `count` containers to release, so that the rest stay spread over a label."""
+        if not isinstance(count, Integral):
+            raise bad_argument("count", "a whole number", count)
+        checked_type(spread, str, "spread", "a label's name")
+        with submissions.validating():
+            weights = scheduling.Need.model_validate({"count": 1, "weights": weights or {}}).weights
         fleet = await snapshot(self._bus, "name=NPU_INVENTORY")
         held = [each for each in self.containers if each.state != "lost"]
         values = [fleet.node(each.node).labels.get(spread, "") for each in held]
@@ -196,6 +211,7 @@ class Job:
         """End every container and the job, and wait until that is done."""
         with submissions.validating():
             outcome = scheduling.Outcome(state=state, reason=reason)
+        submissions.check_sendable(outcome)
         await self._stop(outcome)
         while self._end_reason is None:
             await self._changed.wait()

@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 
+import msgspec
 from pydantic import ValidationError
 
 import ftbus
-from ftbus import catalog
+from ftbus import catalog, limits
+from ftbus.arguments import bad_argument, show
 from ftbus.errors import first_field_error
 from ftbus_agents.fleet.reading import history, snapshot
 from ftbus_agents.scheduler.builtin import names
@@ -22,6 +25,7 @@ scheduling = catalog.scheduling
 # Each node's order carries the command too, beside that node's ranks.
 _LAUNCH_BYTES = 32 * 1024
 _ADOPTED_S = 120.0  # after a restore, agents and the scheduler have put a running job back by then
+_JOB_NAME = rf"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{{0,{limits.NAME_CHARS}}}"
 
 
 @contextlib.contextmanager
@@ -32,8 +36,27 @@ def validating() -> Iterator[None]:
     except ValidationError as error:
         invalid = first_field_error(error)
         raise ftbus.InvalidInput(
-            f"bad {invalid.place} {invalid.given!r}: {invalid.reason}"
+            f"bad {invalid.place} {show(invalid.given)}: {invalid.reason}"
         ) from None
+
+
+def checked_job_name(name: str) -> str:
+    if not (isinstance(name, str) and re.fullmatch(_JOB_NAME, name)):
+        rule = f"text of at most {limits.NAME_CHARS} characters, with no control characters"
+        raise bad_argument("a job's name", rule, name)
+    return name
+
+
+def check_sendable(payload: catalog.Payload) -> None:
+    """Name the field whose value pydantic takes, but no event can carry."""
+    for name, value in payload:
+        if isinstance(value, catalog.Payload):
+            check_sendable(value)
+            continue
+        try:
+            msgspec.msgpack.encode(value)
+        except (OverflowError, UnicodeError):
+            raise bad_argument(name, "valid Unicode, or a number of 64 bits", value) from None
 
 
 def check_need(need: scheduling.Need) -> None:
@@ -52,8 +75,9 @@ def check_launch(launch: scheduling.Launch) -> None:
 
 async def submit(bus: ftbus.Bus, name: str, submission: scheduling.Submission) -> ftbus.Event:
     """Check the submission and publish it. Raise Conflict if an unfinished job has the name."""
-    if not name.strip():
+    if not checked_job_name(name).strip():
         raise ftbus.InvalidInput("a job needs a name")
+    check_sendable(submission)
     if submission.need:
         check_need(submission.need)
     if submission.launch:
@@ -79,6 +103,7 @@ async def submit(bus: ftbus.Bus, name: str, submission: scheduling.Submission) -
 
 async def find(bus: ftbus.Bus, name: str) -> ftbus.Event:
     """Return the JOB_SUBMITTED event of the unfinished job of this name."""
+    checked_job_name(name)
     fleet = await snapshot(bus, f"name=JOB_SUBMITTED,job={ftbus.quote(name)}")
     if found := fleet.get(scheduling.JOB_SUBMITTED, None, names.JOB.name(name)):
         return found.event
