@@ -156,8 +156,8 @@ async def test_users_who_fill_the_node_socket_between_them_give_way_to_another(c
                 theirs = stack.enter_context(flood(cluster.socket("n1"), DEALER + frame(), 300))
             await until(lambda: b"READY" in theirs[-1].recv(1000, socket.MSG_PEEK))  # noqa: B023
         async with contextlib.AsyncExitStack() as clients:
-            url = cluster.node_url("n1")
-            buses = [await clients.enter_async_context(ftbus.connect(url)) for _ in range(16)]
+            ours = [ftbus.connect(cluster.node_url("n1"), timeout=PATIENCE_S) for _ in range(16)]
+            buses = [await clients.enter_async_context(each) for each in ours]
             assert len({(await bus.publish("a.b.c", "X")).seq for bus in buses}) == 16
         assert open_files(agent) < FILES // 2
     assert still_well(agent)
