@@ -1,4 +1,5 @@
 import contextlib
+import os
 import tempfile
 from pathlib import Path
 
@@ -7,11 +8,20 @@ from hypothesis import HealthCheck, settings
 
 from ftbus.cli.output import console
 from tests.support.cluster import Cluster
+from tests.support.leftovers import MARK, end_leftovers
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_process_is_left_behind():
+    """One that is left can spin for ever, and spoil whatever is measured on this machine next."""
+    os.environ["TEST_RUN_MARK"] = MARK
+    yield
+    assert end_leftovers(MARK) == {}
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +33,7 @@ def fresh_console():
 @pytest.fixture
 def cluster():
     # Not tmp_path: a Unix socket's path must be short, and other users must be able to reach it.
-    with tempfile.TemporaryDirectory(prefix="ftbus-", ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(prefix=f"{MARK}-", ignore_cleanup_errors=True) as folder:
         Path(folder).chmod(0o755)
         with contextlib.closing(Cluster(folder)) as cluster:
             yield cluster

@@ -1,5 +1,8 @@
 import contextlib
+import os
 import re
+import signal
+import subprocess
 
 import ftbus
 from ftbus import Draft
@@ -8,8 +11,9 @@ from ftbus_agents.console.top import feed
 from ftbus_agents.console.top.app import Top
 from tests.console.picture import picture
 from tests.console.rig import allocation, fault, fault_of_no_chip, inventory, screen_text, send
+from tests.support.cluster import FTBUS
 from tests.support.needs import ROOT
-from tests.support.waiting import until
+from tests.support.waiting import PATIENCE_S, until
 
 
 @contextlib.asynccontextmanager
@@ -112,3 +116,22 @@ async def test_the_picture_can_be_made_again_and_names_no_address():
         assert "RESET_REQUESTED" in svg
         assert re.findall(r"https?://[^\s\"]*", svg) == ["http://www.w3.org/2000/svg"]
         assert "<script" not in svg
+
+
+def test_it_ends_when_its_terminal_goes_though_no_signal_comes(cluster):
+    cluster.broker()
+    ours, theirs = os.openpty()  # it is not the controlling terminal, so there is no SIGHUP
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    environment = {**cluster.environment, "TERM": "xterm", "COLUMNS": "80", "LINES": "24"}
+    with subprocess.Popen(
+        [*FTBUS, "top"], env=environment, start_new_session=True, **streams
+    ) as top:
+        try:
+            os.close(theirs)
+            shown = b""
+            while b"live" not in shown:
+                shown += os.read(ours, 65536)
+            os.close(ours)
+            assert top.wait(PATIENCE_S) == -signal.SIGHUP
+        finally:
+            top.kill()

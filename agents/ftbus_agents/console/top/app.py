@@ -1,6 +1,8 @@
 """The Textual application of `ftbus top`."""
 
 import os
+import select
+import signal
 from typing import ClassVar
 
 from textual.app import App
@@ -9,6 +11,20 @@ from textual.binding import Binding, BindingType
 import ftbus
 from ftbus_agents.console.top.feed import Feed
 from ftbus_agents.console.top.screens import FleetScreen
+
+_TERMINAL_CHECK_S = 0.5
+
+
+def _exit_if_terminal_is_gone() -> None:
+    """Die of SIGHUP, which the kernel sends only to some of a lost terminal's processes.
+
+    Textual would read the end of its input again and again, on a whole core.
+    """
+    terminal = select.poll()
+    terminal.register(0, select.POLLHUP)
+    if terminal.poll(0):
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGHUP)
 
 
 class Top(App[ftbus.BusError]):
@@ -40,6 +56,8 @@ class Top(App[ftbus.BusError]):
 
     def on_mount(self) -> None:
         self.run_worker(self._follow())
+        if not self.is_headless:
+            self.set_interval(_TERMINAL_CHECK_S, _exit_if_terminal_is_gone)
 
     async def _follow(self) -> None:
         try:
