@@ -2,13 +2,14 @@
 
 import asyncio
 import getpass
+import re
 import sys
 
 import pytest
 
 from ftbus_agents.scheduler import Client
 from tests.docs.pages import PAGES, blocks
-from tests.support.waiting import PATIENCE_S, take
+from tests.support.waiting import PATIENCE_S, take, until
 
 SEPARATE_NPU = 0xDEAD  # it is in no list
 # As `python -m asyncio` does, it allows `await` at the top level.
@@ -53,3 +54,23 @@ async def test_the_allocation_client_replaces_what_a_fault_takes(cluster):
         finally:
             await Client(bus).kill("serve")
         assert await asyncio.to_thread(example.popen.wait, PATIENCE_S) == 0
+
+
+async def test_the_fan_controller_ends_its_own_hold_and_so_can_a_person(cluster):
+    [example] = [each.text for each in blocks("sdk", "python") if "fan-police" in each.text]
+    [by_hand] = re.findall(r"`ftbus (publish \S+ NODE_RELEASED .*?)`", PAGES["sdk"].read_text())
+
+    async def one_pass():
+        program = cluster.spawn(sys.executable, "-c", RUNNER, "import ftbus", example)
+        assert await asyncio.to_thread(program.popen.wait, PATIENCE_S) == 0
+
+    cluster.broker()
+    async with cluster.connect() as bus, bus.watch("name=NODE_HELD") as holds:
+        for node in ("n4", "n5"):
+            await bus.publish("site.bmc.fan", "FAN_STOPPED", node=node, condition="fan")
+        await one_pass()
+        await bus.publish("site.bmc.fan", "FAN_TURNS", node="n4", condition="fan", closes=True)
+        await one_pass()
+        await until(lambda: [key.node for key in holds.open] == ["n5"])
+        await asyncio.to_thread(cluster.run, *by_hand.split())
+        await until(lambda: not holds.open)
