@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 _ECHO_S = 10.0
 _RETRY_S = 1.0
+_CLOCK_CHECK_S = 1.0
 
 
 class ControlLoop:
@@ -29,6 +30,8 @@ class ControlLoop:
         self._log_id = bus.log_id
         self._fleet = Fleet()
         self._newest = 0  # the number of the newest event that the fleet shows
+        self._newest_time = 0.0  # and when it was stored
+        self._unsendable: set[tuple[str, str | None, str | None]] = set()  # logged already
         self._woken = False
         self._waiting: asyncio.Timeout | None = None
 
@@ -44,17 +47,21 @@ class ControlLoop:
         """Run until cancelled, or until the lease is lost."""
         await self._read_changes(controller, None)
         while True:
-            decision = controller.decide(self._fleet, self.bus.now())
+            decision = controller.decide(self._fleet, self._now())
             stored = [event for event in await self._publish(decision.drafts) if event.key]
             for event in filter(is_logged, stored):
                 _log(event)
             if stored:
                 await self._await_echo(controller, stored[-1].seq)
             else:
-                retry_at = self.bus.now() + _RETRY_S
+                retry_at = self._now() + _RETRY_S
                 await self._read_changes(
                     controller, retry_at if decision.drafts else decision.wake_at
                 )
+
+    def _now(self) -> float:
+        """The bus's time. A step of the broker's clock shows in events sooner than in pings."""
+        return max(self.bus.now(), self._newest_time)
 
     async def _read_changes(self, controller: Controller, until: float | None) -> bool:
         """Wait for changes, for `wake` or for that time, and bring the fleet up to date.
@@ -62,14 +69,7 @@ class ControlLoop:
         It never returns while the view may be stale, so nothing is decided with the bus away.
         Returns False if the time came with no news.
         """
-        changes: list[ftbus.Change] = []
-        delay_s = 0 if self._woken else None if until is None else until - self.bus.now()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(delay_s) as self._waiting:
-                try:
-                    changes += await self._watch.changes()
-                finally:
-                    self._waiting = None
+        changes = await self._wait(until)
         while not self._watch.current:
             changes += await self._watch.changes()
         if self.bus.log_id != self._log_id:  # the broker would not stop a back end's actions
@@ -77,9 +77,26 @@ class ControlLoop:
         for change in changes:
             self._fleet.apply(change.event, ended=change.ended)
             self._newest = max(self._newest, change.event.seq)
+            self._newest_time = max(self._newest_time, change.event.stored.timestamp())
             controller.hear(change.event)
         self._woken = False
         return bool(changes)
+
+    async def _wait(self, until: float | None) -> list[ftbus.Change]:
+        """Return the next changes, or none after a `wake` or once that time has come.
+
+        It looks at the bus's clock each second, since that can step forward past `until`.
+        """
+        while True:
+            left_s = 0 if self._woken else None if until is None else until - self._now()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(left_s and min(left_s, _CLOCK_CHECK_S)) as self._waiting:
+                    try:
+                        return await self._watch.changes()
+                    finally:
+                        self._waiting = None
+            if self._woken or (until is not None and until <= self._now()):
+                return []
 
     async def _await_echo(self, controller: Controller, seq: int) -> None:
         """Wait until the fleet shows what was just stored, so that nothing is decided twice.
@@ -87,11 +104,11 @@ class ControlLoop:
         A reconnect can swallow the echo. Only a new view is then known to be whole, so the
         controller stands down and starts afresh.
         """
-        deadline = self.bus.now() + _ECHO_S
+        deadline = self._now() + _ECHO_S
         while self._newest < seq:
             if await self._read_changes(controller, deadline):
-                deadline = self.bus.now() + _ECHO_S
-            elif self.bus.now() >= deadline:
+                deadline = self._now() + _ECHO_S
+            elif self._now() >= deadline:
                 raise ftbus.OutcomeUnknown("the bus has not shown what this controller published")
 
     async def _publish(self, drafts: Sequence[ftbus.Draft]) -> list[ftbus.Event]:
@@ -104,7 +121,9 @@ class ControlLoop:
         results = await asyncio.gather(*sending, return_exceptions=True)
         for draft, result in zip(drafts, results, strict=True):
             if isinstance(result, ftbus.InvalidInput | ftbus.NotPermitted):
-                log.error("cannot publish %s: %s", draft.name, result)
+                if (key := (draft.name, draft.node, draft.condition)) not in self._unsendable:
+                    self._unsendable.add(key)
+                    log.error("cannot publish %s: %s", draft.name, result)
             elif isinstance(result, BaseException) and not isinstance(result, ftbus.Conflict):
                 raise result
         return [each for each in results if isinstance(each, ftbus.Event)]
