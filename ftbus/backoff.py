@@ -18,9 +18,12 @@ class Backoff:
     def is_due(self, now: float) -> bool:
         return now >= self.due
 
-    def failed(self, now: float) -> float:
-        """Note a failure, and return how many seconds to wait."""
-        was_calm = now - self.due > 2 * self._longest_s
+    def failed(self, now: float, began: float | None = None) -> float:
+        """Note a failure, and return how many seconds to wait.
+
+        Give the time when the try `began` if it may have hung, which was no time of calm.
+        """
+        was_calm = (now if began is None else began) - self.due > 2 * self._longest_s
         self._wait_s = self._first_s if was_calm else min(2 * self._wait_s, self._longest_s)
         self.due = now + self._wait_s
         return self._wait_s

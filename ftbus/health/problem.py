@@ -56,16 +56,16 @@ class Problem:
     """
 
     event: Event  # names the node, and the job and ranks that are hit
-    # A "fault" is an error code. After a failed "probe" the chip's health is unknown. An
-    # "isolation" is the repair controller's decision to take a chip out of service.
+    # A "fault" is whatever a source has found wrong. After a failed "probe" the chip's health is
+    # unknown. An "isolation" is the repair controller's decision to take a chip out of service.
     kind: Literal["fault", "probe", "isolation"]
     scope: Scope
     impact: Impact
     remedy: Remedy
-    device: int | None  # None: the whole node, or a chip that the event does not name
+    device: int | None  # None only with the scope "node"
     code: str = ""
     reason: str = ""  # what the source says of it, for people
-    level: Level | None = None  # MindCluster's grade of a fault
+    level: Level | None = None  # MindCluster's grade, which only a chip's fault has
     # The whole report of a chip's fault. A reset or an isolation needs it, so a payload that
     # could only be read in part leads to neither.
     fault: Fault | None = None
@@ -77,7 +77,15 @@ class Problem:
 
     @property
     def chip(self) -> str:
-        return "an unknown chip" if self.device is None else f"chip {self.device}"
+        """Where the problem is, in words."""
+        if self.device is not None:
+            return f"chip {self.device}"
+        return "an unknown chip" if self.level else "the node"
+
+    @property
+    def is_incomplete(self) -> bool:
+        """Whether this is a chip's fault whose report could be read only in part."""
+        return self.level is not None and self.fault is None
 
     @property
     def summary(self) -> str:
@@ -86,7 +94,7 @@ class Problem:
             return f"{'the driver' if self.device is None else self.chip} cannot be read"
         if self.kind == "isolation":
             return f"{self.chip} is isolated"
-        return f"{self.code} ({self.level}) on {self.chip}"
+        return f"{self.code} ({self.level or self.impact}) on {self.chip}"
 
     @property
     def age_s(self) -> float:

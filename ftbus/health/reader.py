@@ -25,7 +25,10 @@ _MEANING_OF_LEVEL = {
 RESET_LEVELS = frozenset(
     level for level, (_, _, remedy) in _MEANING_OF_LEVEL.items() if remedy is Remedy.RESET
 )
+# Readers copy these into names and events of their own, which have limits.
 _LONGEST_CODE = 64
+_LONGEST_TEXT = 1000
+_DEVICES = range(2**31)
 
 
 def read_problem(event: Event) -> Problem | None:
@@ -35,8 +38,14 @@ def read_problem(event: Event) -> Problem | None:
 
 
 def _read_chip_fault(event: Event) -> Problem | None:
-    if (fault := NPU_FAULT.read(event)) is None:
+    fault = NPU_FAULT.read(event)
+    if not (fault and fault.device in _DEVICES and _is_code(fault.code)):
         return _read_incomplete_fault(event)
+    texts = {"rule": fault.rule, "description": fault.description, "die_id": fault.die_id}
+    if long := {
+        k: text[:_LONGEST_TEXT] for k, text in texts.items() if text and text[_LONGEST_TEXT:]
+    }:
+        fault = fault.model_copy(update=long)
     scope, impact, remedy = _MEANING_OF_LEVEL[fault.level]
     return Problem(
         event, "fault", scope, impact, remedy, fault.device, fault.code, fault.description,
@@ -45,11 +54,11 @@ def _read_chip_fault(event: Event) -> Problem | None:
 
 
 def _read_incomplete_fault(event: Event) -> Problem | None:
-    """Read what can be read of an NPU_FAULT that fails validation, as one typed by hand may.
+    """Read what can be read of an NPU_FAULT with a missing or senseless field.
 
-    The level alone says what becomes of the job that the event names. With no device, any chip
-    of the node may be the faulty one. Such a report is too weak to reset anything for, so it is
-    left to a person.
+    The level alone says what becomes of the job that the event names, and of any job on the chip
+    that it names. With no device, any chip of the node may be the faulty one, so none takes new
+    work. Such a report is too weak to reset anything for, so it is left to a person.
     """
     level, device, code = map(event.payload.get, ("level", "device", "code"))
     try:
@@ -57,19 +66,23 @@ def _read_incomplete_fault(event: Event) -> Problem | None:
     except ValueError:
         return None
     _, impact, _ = _MEANING_OF_LEVEL[level]
-    device = device if type(device) is int else None
+    device = device if type(device) is int and device in _DEVICES else None
     scope = Scope.NODE if device is None else Scope.CHIP
     remedy = Remedy.REPAIR if impact >= Impact.HOLD else Remedy.NONE
-    is_code = isinstance(code, str) and 0 < len(code) <= _LONGEST_CODE and code.isprintable()
-    code = str(code) if is_code else "unknown"
+    code = str(code) if _is_code(code) else "unknown"
     return Problem(event, "fault", scope, impact, remedy, device, code, level=level)
+
+
+def _is_code(code: object) -> bool:
+    return isinstance(code, str) and 0 < len(code) <= _LONGEST_CODE and code.isprintable()
 
 
 def _read_failed_probe(event: Event) -> Problem | None:
     if (probe := NPU_PROBE_FAILED.read(event)) is None:
         return None
     scope = Scope.NODE if probe.device is None else Scope.CHIP
-    return Problem(event, "probe", scope, Impact.HOLD, Remedy.NONE, probe.device, "", probe.reason)
+    reason = probe.reason[:_LONGEST_TEXT]
+    return Problem(event, "probe", scope, Impact.HOLD, Remedy.NONE, probe.device, "", reason)
 
 
 def _read_isolation(event: Event) -> Problem | None:
@@ -77,7 +90,7 @@ def _read_isolation(event: Event) -> Problem | None:
         return None
     # A chip that --keep-held isolates is still reset. No other isolated chip is.
     remedy = Remedy.RESET if isolation.rule == "kept" else Remedy.REPAIR
-    device, reason = isolation.device, isolation.reason
+    device, reason = isolation.device, isolation.reason[:_LONGEST_TEXT]
     return Problem(event, "isolation", Scope.CHIP, Impact.HOLD, remedy, device, "", reason)
 
 

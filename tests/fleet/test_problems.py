@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from ftbus import Draft, catalog
 from ftbus.broker.memory import MemoryBus
 from ftbus.events.event import Role
-from ftbus.health import PROBLEM_KINDS, Impact, Remedy, Scope, read_problem
+from ftbus.health import PROBLEM_KINDS, Impact, Problem, Remedy, Scope, read_problem, reader
+from ftbus_agents.fleet.availability import availability_of
 from tests.repair import world as repair
 from tests.scheduler.rig import Builtin
 
@@ -88,3 +89,33 @@ def test_a_fault_with_no_device_pages_and_resets_nothing():
     world.operator([no_device(closes=True)])
     world.settle()
     assert not world.open("OPERATOR_NEEDED")
+
+
+@pytest.mark.parametrize("level", ["RestartNPU", "SeparateNPU"])
+def test_an_incomplete_report_takes_nothing_away_from_a_complete_one(level):
+    world, kind = repair.World(), npu.NPU_FAULT
+    payload = {"device": 3, "code": f"{repair.RESTART:08X}", "level": level, "count": "?"}
+    world.operator([Draft(kind.space, kind.name, node="n1", condition="typed", payload=payload)])
+    world.n1.raise_fault(3, repair.RESTART)
+    while world.n1.agent.step():
+        pass
+    assert [hold.devices for hold in availability_of(world.state()).found] == [tuple(range(8))]
+    world.settle(60)
+    assert world.resets == 1
+
+
+def test_a_new_kind_of_problem_needs_only_its_reader(monkeypatch):
+    kind = catalog.Kind("site.toy.disk", "DISK_FAILING", "error", catalog.Note, frozenset(), "")
+
+    def read(event):
+        return Problem(
+            event, "fault", Scope.NODE, Impact.HOLD, Remedy.REPAIR, None, "smart", "swap"
+        )
+
+    monkeypatch.setitem(reader._READERS, kind.name, (kind, read))
+    world = repair.World()
+    world.operator([kind.draft(catalog.Note(), node="n1", condition="nvme0")])
+    world.settle()
+    [hold], [page] = availability_of(world.state()).found, world.open("OPERATOR_NEEDED")
+    assert (hold.reason, hold.devices) == ("smart (hold) on the node", None)
+    assert page.payload["reason"] == "smart (hold) on the node needs a repair"

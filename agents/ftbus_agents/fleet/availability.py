@@ -47,9 +47,10 @@ class Availability(NamedTuple):
     avoided: frozenset[int]  # chips that may take work, but only if no better ones are free
 
     def as_enforced(self) -> "Availability":
-        """Leave out the healthy chips of a faulty reset group, unless their hold is on record.
+        """Narrow each problem's hold to its own chip, as people are to be shown it.
 
-        Only a scheduler that acts keeps jobs off those, so without one they do take work.
+        Only a scheduler that acts keeps jobs off the healthy chips of a faulty reset group. Such a
+        scheduler has recorded its hold, so `recorded` still covers them.
         """
         found = (
             hold._replace(devices=(hold.problem.device,))
@@ -70,7 +71,10 @@ class Availability(NamedTuple):
 def availability_of(node: NodeState) -> Availability:
     found: dict[str, HoldReason] = {}
     for hold in (*_agent_holds(node), *_problem_holds(node), *_busy_holds(node)):
-        found.setdefault(hold.condition, hold)  # a fault is reported for each attempt that it hits
+        # A fault is reported for each attempt that it hits, and is one reason all the same.
+        known = found.setdefault(hold.condition, hold)
+        if known.problem and known.problem.is_incomplete and hold.problem and hold.problem.fault:
+            found[hold.condition] = hold
     return Availability(tuple(found.values()), tuple(_recorded_holds(node)), _avoided(node))
 
 
@@ -98,6 +102,7 @@ def beyond_reset(node: NodeState) -> set[int | None]:
         problem.device
         for problem in node.problems
         if problem.remedy is Remedy.REPAIR
+        and not problem.is_incomplete
         and (problem.kind == "isolation" or problem.level is npu.Level.SEPARATE_NPU)
     }
 

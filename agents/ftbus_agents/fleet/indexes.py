@@ -46,7 +46,8 @@ class NodeIndex(Generic[T]):
 class AttemptIndex(Generic[P]):
     """Keeps the conditions of one kind by job attempt, and then by node.
 
-    There is one such condition for each node of each running job, and few of them change.
+    There is one such condition for each node of each running job, and few of them change. One
+    that lacks a job, an attempt or a node is left out.
     """
 
     def __init__(self, kind: catalog.Kind[P]) -> None:
@@ -64,7 +65,7 @@ class AttemptIndex(Generic[P]):
                     del nodes[old.event.node or ""]
                     if not nodes:
                         del self.attempts[key]
-            if new and self._kind.matches(new.event):
+            if new and self._kind.matches(new.event) and new.event.node and all(attempt_of(new)):
                 added.append(new)
         for new in sorted(added, key=lambda each: each.event.seq):
             changed.add(key := attempt_of(new))

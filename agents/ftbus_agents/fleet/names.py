@@ -4,9 +4,13 @@ Several parties open pages (OPERATOR_NEEDED) and holds (NODE_HELD), and each may
 own. The names are stored on the bus, so none of them may change.
 """
 
+import hashlib
 from dataclasses import dataclass
 
 from ftbus import Event, catalog
+from ftbus.cli.text import escape_controls
+
+_LONGEST_NAME = 1000  # the bus allows 1,024 characters, and a plan puts "plan/" before a name
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,7 +20,11 @@ class ConditionFamily:
     prefix: str
 
     def name(self, *parts: object) -> str:
-        return self.prefix + "/".join(map(str, parts))
+        """Join the parts into a name that the bus accepts, whatever outside text is in them."""
+        suffix = escape_controls("/".join(map(str, parts)))
+        if len(self.prefix + suffix) > _LONGEST_NAME:
+            suffix = hashlib.sha256(suffix.encode()).hexdigest()
+        return self.prefix + suffix
 
     def has(self, event: Event) -> bool:
         return (event.condition or "").startswith(self.prefix)
@@ -37,9 +45,9 @@ UNKILLABLE_PAGES = ConditionFamily(catalog.bus.UNKILLABLE_PREFIX)  # an agent's;
 FINDINGS = ConditionFamily("fault/")  # an agent's; then a finding's name, and any job and attempt
 
 # The steps of a repair. One kind of event closes several of them, so readers go by these names.
-RESET_PLANS = ConditionFamily("plan/")  # then the chips of a group, in these three
-RESET_REQUESTS = ConditionFamily("request/")
-DRAINED_GROUPS = ConditionFamily("drained/")
+RESET_PLANS = ConditionFamily("plan/")  # then the lowest chip of a group
+RESET_REQUESTS = ConditionFamily("request/")  # the same
+DRAINED_GROUPS = ConditionFamily("drained/")  # then the chips of a group
 ISOLATIONS = ConditionFamily("isolated/")  # then a chip
 BLAMES = ConditionFamily("blame/")  # then a code, a time and a job
 

@@ -97,8 +97,10 @@ def _page_reasons(view: NodeView, patience_s: float) -> Iterator[PageReason]:
             due = problem.since + patience_s
             yield PageReason("probe", devices, reason, advice, problem.event, due)
         elif problem.kind == "fault" and not problem.fault and problem.remedy is Remedy.REPAIR:
-            reason = f"the report of {problem.summary} is incomplete, so no reset is tried"
-            advice = f"check the node, and have {problem.event.user} close that condition"
+            reason, advice = f"{problem.summary} needs a repair", problem.reason
+            if problem.is_incomplete:
+                reason = f"the report of {problem.summary} is incomplete, so it leads to no reset"
+                advice = f"check the node, and have {problem.event.user} close that condition"
             yield PageReason("report", devices, reason, advice, problem.event)
 
 

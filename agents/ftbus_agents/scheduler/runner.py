@@ -104,6 +104,7 @@ class BackendRunner:
 
     async def _perform(self, action: Action, backoff: Backoff) -> None:
         """Make one call. Only the next view shows whether it worked, so every call backs off."""
+        began = time.monotonic()
         async with self._slots:
             if action in self._wanted:
                 if isinstance(action, ReleaseNode) and self._view:
@@ -114,7 +115,7 @@ class BackendRunner:
                     # A job that was ended for good must never be announced as rescheduled.
                     ended = "it is being cancelled" if action.job.immovable else None
                     self._planner.moved(action.attempt, error or ended)
-        backoff.failed(time.monotonic())
+        backoff.failed(time.monotonic(), began)
         self._tries[action] = backoff
         self._busy.discard(_subject(action))
         self._outdated.set()

@@ -114,3 +114,11 @@ def test_only_a_change_with_no_callback_around_it_means_that_callbacks_have_stop
     assert check.device_with_missed_callback(now=CALLBACK_GRACE_S) == 0
     check.note_alarm(alarm(2))
     assert check.device_with_missed_callback(now=100) is None
+
+
+def test_backoff_goes_on_doubling_when_each_try_hangs_for_longer_than_a_calm():
+    backoff, now, waits = Backoff(1, 8), 0, []
+    for _ in range(5):
+        waits.append(backoff.failed(now + 60, began=now))
+        now = backoff.due
+    assert waits == [1, 2, 4, 8, 8]

@@ -7,5 +7,6 @@
 
 To add a source, write a module with a class that implements `FaultSource` and calls the
 reporter's `report` and `clear`. Then list it in `NodeAgent.make_sources`, in `daemon.py`.
-`tests/node/test_extending.py` has a small example.
+docs/architecture.md has the steps for a new kind of event, and `tests/node/test_extending.py` has
+a small example.
 """

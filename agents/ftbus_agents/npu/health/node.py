@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
+from ftbus.cli.text import escape_controls
 from ftbus.errors import InvalidInput, first_field_error
 from ftbus.events.catalog.npu import Chip, Fault, ProbeFailure, Recovery
 from ftbus_agents.npu.health.changes import HealthChanges, ReportedHealth
@@ -27,6 +28,7 @@ from ftbus_agents.npu.policy.codes import (
 )
 from ftbus_agents.npu.policy.rules import LONGEST_WINDOW_S, Policy
 
+_MOST_SWITCH_CODES = 32
 _MISSING = "the driver no longer lists the chip"
 _UNIDENTIFIED = "the driver lists a chip in its place, but does not give that chip's id"
 
@@ -168,8 +170,13 @@ class NodeHealth:
         """Replace the set of switch codes that are open on this node.
 
         Each is a fault of every chip. Text that is not a switch code counts as an unlisted one.
+        Of a flood of codes, only the gravest are taken.
         """
-        names = [parse_switch_code(code) or f"[{code[: SWITCH_CODE_CHARS - 2]}]" for code in codes]
+        texts = dict.fromkeys(escape_controls(parse_switch_code(code) or code) for code in codes)
+        names = [parse_switch_code(text) or f"[{text[: SWITCH_CODE_CHARS - 2]}]" for text in texts]
+        if len(names) > _MOST_SWITCH_CODES:
+            names.sort(key=lambda name: self._policy.grade_switch(name).level, reverse=True)
+            del names[_MOST_SWITCH_CODES:]
         self._switch_alarms = {name: self._switch_alarms.get(name, now) for name in names}
         self._report_switch_alarms()
         return self._take_changes(now)
