@@ -333,3 +333,22 @@ def test_names_stay_text_in_the_lines_and_in_the_command():
     assert shlex.split(told.undo[0].command) == ["ftbus", "node", "release", node]
     text = "".join(line.plain for line in report_lines(told, 80))
     assert r"\x1b[2J" in text and "\x1b" not in text
+
+
+def test_an_old_incident_of_another_node_comes_with_a_note():
+    world = World(nodes=2)
+    world.start_job("llama", {"n1": [3], "n2": [0]})
+    world.n1.raise_fault(3, RESTART)
+    run(world, 100)
+    aborted = catalog.ranks.FTB_MPI_PROCS_ABORTED.draft(
+        catalog.Note(), node="n2", job="llama", cause=world.log("NPU_FAULT")[0].id
+    )
+    world.publish(aborted, Role.AGENT)
+    world.now += 3 * HOUR
+    told = explained(world, Subject(node="n2"))
+    assert told.note == (
+        "n2 has no open incident. This one ended 3.0 h ago. "
+        "It began on n1, and reached n2 only through job llama."
+    )
+    assert told.note in [line.plain for line in report_lines(told, 200)]
+    assert explained(world).note == "n1 has no open incident. This one ended 3.0 h ago."

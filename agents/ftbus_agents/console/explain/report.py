@@ -112,6 +112,7 @@ class IncidentReport:
     gaps: list[str]  # what the report may lack, and why
     others: list[IncidentHeading]  # the subject's other incidents, the latest first
     stacks: list[HungRanks]  # of the incident's last hang
+    note: str  # why this incident is shown, if it is over or began on another node
 
 
 def incidents_of(subject: Subject, log: Iterable[Event]) -> list[Incident]:
@@ -160,6 +161,7 @@ def explain(
         [*gaps, *_gaps_in(incident, log)],
         [_heading(each) for each in latest_first[:_MOST_OTHERS]],
         _stacks(incident),
+        _note(incident, subject, now - ended),
     )
 
 
@@ -172,6 +174,21 @@ def _stacks(incident: Incident) -> list[HungRanks]:
                 for each in hang.stacks
             ]
     return []
+
+
+def _note(incident: Incident, subject: Subject, since_end_s: float) -> str:
+    """Keep the reader from taking an old incident, or another node's, for what is wrong now."""
+    said = []
+    if subject.event is None and not incident.open:
+        name = subject.job or subject.node
+        said.append(f"{name} has no open incident. This one ended {span(since_end_s)} ago.")
+    origin = next(filter(is_trouble, incident.events), incident.first)
+    if subject.node and origin.node and origin.node.lower() != subject.node.lower():
+        here = [each for each in incident.events if subject.concerns(each)]
+        jobs = ", ".join(sorted({each.job for each in here if each.job}))
+        through = f" only through job {jobs}" if jobs and not faults_in(here) else " later"
+        said.append(f"It began on {origin.node}, and reached {subject.node}{through}.")
+    return " ".join(said)
 
 
 def _heading(incident: Incident) -> IncidentHeading:

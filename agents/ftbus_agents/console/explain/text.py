@@ -27,6 +27,7 @@ def report_lines(report: IncidentReport, width: int) -> list[Text]:
     lines = [
         *_wrap_after(Text(), plain(incident.title, "bold"), width),
         plain(f"Began {_when(incident.began)}; {state} {span(report.duration_s)}."),
+        *(_wrap_after(Text(), plain(report.note), width) if report.note else ()),
         *section("Graded", map(_fault_line, report.faults)),
         *_stack_lines(report.stacks, width),
         *section("Why nothing was done, or no more", report.why_not),
