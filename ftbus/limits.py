@@ -6,6 +6,7 @@ WORD_CHARS = 63  # of a space, and of an event's name
 NAME_CHARS = 255
 CONDITION_CHARS = 1024
 RANKS = 2**31
+RANKS_PER_NODE = 4096  # of one attempt, so that an event which lists them all is within its limit
 
 FILTER_CHARS = 2048
 FILTER_TERMS = 10

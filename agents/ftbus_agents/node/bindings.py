@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from ftbus.events.catalog.npu import Chip
 from ftbus.events.catalog.scheduling import CHIPS_ALLOCATED
 from ftbus.launches import LaunchId
+from ftbus.limits import RANKS, RANKS_PER_NODE
 from ftbus_agents.node.busview import BusView
 from ftbus_agents.node.holders import HoldingProcess
 
@@ -162,7 +163,9 @@ def _launches_of(bindings: Iterable[ChipBinding]) -> tuple[LaunchId | None, ...]
 
 
 def _ranks_of(bindings: Iterable[ChipBinding]) -> tuple[int, ...]:
-    return tuple(sorted({each.rank for each in bindings if each.rank is not None}))
+    """Return the ranks that an event can name. A scheduler's senseless ones must cost no fault."""
+    ranks = {each.rank for each in bindings if each.rank is not None and 0 <= each.rank < RANKS}
+    return tuple(sorted(ranks)[:RANKS_PER_NODE])
 
 
 def _belongs_to(unbound: ChipBinding, attempt: BoundAttempt) -> bool:

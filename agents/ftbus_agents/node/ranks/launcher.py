@@ -32,6 +32,7 @@ from ftbus.events.catalog.scheduling import (
     RankReport,
 )
 from ftbus.events.event import Draft, Event
+from ftbus.limits import RANKS, RANKS_PER_NODE
 from ftbus_agents.node.bindings import ListChips
 from ftbus_agents.node.busview import BusView
 from ftbus_agents.node.conditions import OwnConditions
@@ -152,7 +153,11 @@ class RankLauncher:
         """Start the ranks that an open order lists, and stop those that none wants any more."""
         for attempt in self._attempts.values():
             attempt.ordered = False
-        orders = [(self._attempt(e.job, e.attempt), e, o) for e, o in self.bus.open(RANKS_ORDERED)]
+        orders = [
+            (self._attempt(e.job, e.attempt), e, o)
+            for e, o in self.bus.open(RANKS_ORDERED)
+            if _can_be_reported(e, o)
+        ]
         for attempt, event, order in orders:
             attempt.ordered = True
             self._save_order(attempt, event, order)
@@ -311,6 +316,13 @@ def _later(
 ) -> scheduling.AttemptEnd | None:
     """Return the end that says more. A job's outcome is final, and may follow a move."""
     return old if isinstance(old, scheduling.Outcome) else new or old
+
+
+def _can_be_reported(event: Event, order: RankOrder) -> bool:
+    """Whether a report on these ranks would be a valid event. No other order is obeyed."""
+    ranks = order.devices.keys()
+    in_range = len(ranks) <= RANKS_PER_NODE and all(0 <= rank < RANKS for rank in ranks)
+    return bool(event.job and event.attempt) and in_range
 
 
 def _closing(report: Event) -> Draft:

@@ -8,6 +8,7 @@ from pathlib import Path
 from ftbus.client.spool import Spool
 from ftbus.events.catalog.scheduling import LOG_REQUESTED, LOG_SENT, LogPart, LogRequest
 from ftbus.events.event import Event
+from ftbus.limits import RANKS
 from ftbus_agents.node.busview import BusView
 from ftbus_agents.node.ranks.launcher import attempt_folder
 from ftbus_agents.node.ranks.process import log_path
@@ -23,7 +24,8 @@ async def serve_logs(settings: AgentSettings, bus: BusView, spool: Spool) -> Non
     def answer(event: Event, request: LogRequest) -> None:
         folder = attempt_folder(settings.data, event.job or "", event.attempt or "")
         part = _read_part(log_path(folder, request.rank), request.offset)
-        draft = LOG_SENT.draft(part, ranks=[request.rank], owner=settings.run_as, cause=event.id)
+        ranks = [request.rank] if request.rank < RANKS else []
+        draft = LOG_SENT.draft(part, ranks=ranks, owner=settings.run_as, cause=event.id)
         spool.publish(replace(draft, job=event.job, attempt=event.attempt))
 
     if settings.run_as is not None:

@@ -21,6 +21,7 @@ TakenReset = TakenOrder[resets.ResetOrder]
 RESET_KINDS = OrderKinds(
     resets.RESET_ORDERED, (resets.RESET_DONE, resets.RESET_FAILED, resets.RESET_REFUSED)
 )
+_MOST_DEVICES = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +94,8 @@ def _needless(order: resets.ResetOrder, facts: NodeFacts) -> str | None:
 
 def result(taken: TakenReset, kind: Kind[resets.ResetResult], node: str, **details: Any) -> Draft:
     """Return the event that answers an order. `details` are fields of its payload."""
-    payload = resets.ResetResult(order=taken.order_id, devices=taken.order.devices, **details)
+    devices = taken.order.devices[:_MOST_DEVICES]  # so that even an absurd order can be refused
+    payload = resets.ResetResult(order=taken.order_id, devices=devices, **details)
     return kind.draft(payload, node=node)
 
 

@@ -1,6 +1,7 @@
 """Tells the agents who is on their chips. This is only a report, so it needs no --act."""
 
 from ftbus import Draft, catalog
+from ftbus.limits import RANKS
 from ftbus_agents.fleet.indexes import AttemptIndex
 from ftbus_agents.scheduler.core.cluster import Attempt, ManagedJob
 from ftbus_agents.scheduler.core.history import AttemptHistory
@@ -55,7 +56,9 @@ def _draft(job: ManagedJob, node: str, cause: str | None) -> Draft:
         node=node,
         job=job.name,
         attempt=job.attempt,
-        ranks=sorted({seat.rank for seat in seats if seat.rank is not None}),
+        ranks=sorted(
+            {seat.rank for seat in seats if seat.rank is not None and 0 <= seat.rank < RANKS}
+        ),
         owner=job.owner,
         condition=f"chips/{job.name}/{job.attempt}",
         cause=cause,
