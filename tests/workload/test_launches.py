@@ -12,6 +12,7 @@ from ftbus import catalog
 from ftbus.launches import LaunchId, with_launches
 from ftbus.workload import processes, rules
 from ftbus.workload.identity import WRAPPED, Identity, Overrides, ProcessFacts, identify
+from tests.formats.released import Released
 from tests.support.cluster import history
 from tests.support.waiting import until
 from tests.workload.rig import RUN, rig_of, says, statuses
@@ -250,3 +251,19 @@ async def test_a_schedulers_order_spares_a_namesake_on_a_node_that_its_job_is_no
         await rig.bound(1, "job=42")
         (rig.folder / "namesake").write_text("0")
         assert await statuses(namesake) == [0]
+
+
+@pytest.mark.released
+@pytest.mark.parametrize("crashes", ["released", "todays"])
+async def test_released_ranks_and_todays_end_each_other_within_a_step(rig, tmp_path, crashes):
+    released = Released(tmp_path)
+    old = (*released.ftbus, "run", "--", "sh", "-c", WAITS, rig.folder / "released")
+    old_guard = (*RUN, "--", *released.python, "-c", GUARDED)
+    ranks = await asyncio.gather(
+        start(rig, "", f"{STEP} SLURM_NTASKS=3", *old),
+        start(rig, "todays", f"{STEP} SLURM_NTASKS=3 SLURM_PROCID=1"),
+        start(rig, "", f"{STEP} SLURM_NTASKS=3 SLURM_PROCID=2", *old_guard),
+    )
+    await rig.bound(3, "job=42")  # the guard shares its wrapper's binding
+    (rig.folder / crashes).write_text("3")
+    assert await statuses(*ranks) == ([3, 77, 77] if crashes == "released" else [77, 3, 77])

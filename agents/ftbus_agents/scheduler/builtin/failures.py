@@ -57,9 +57,8 @@ def _describe(report: Event) -> str:
     if _HUNG.matches(report):
         what = f"a hang in {who}" if report.ranks else "a hang"
     else:
-        what = (
-            f"{who if shown else 'the job'} {_VERBS.get(report.name.upper(), 'cannot be reached')}"
-        )
+        verb = _VERBS.get(report.name.upper(), "cannot be reached")
+        what = f"{who if report.ranks else 'the job'} {verb}"
     return ": ".join(filter(None, (what, _stated_reason(report))))
 
 
