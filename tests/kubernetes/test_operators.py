@@ -1,17 +1,20 @@
 """AscendJobs and Volcano Jobs on a real API server. operators.py plays their controllers."""
 
 import json
+import sys
 
 import pytest
 import yaml
 
 from tests.kubernetes.operators import SubmittedJob, definitions, from_the_manual
 from tests.kubernetes.site import RBAC
+from tests.support.needs import program
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.kubernetes, pytest.mark.xdist_group("kubernetes")]
 
 ASCEND_JOB, VOLCANO_JOB = "ascendjob.yaml", "volcanojob.yaml"
+NAMED = 'hostname "$0" && exec "$@"'  # a pod has its own name as its host name
 
 
 @pytest.fixture(scope="module")
@@ -95,30 +98,53 @@ async def test_without_the_right_to_read_pod_groups_a_job_that_may_be_huaweis_wa
     assert site.evicted() == {*plain.pods, *ours.pods}
 
 
-async def test_a_fault_evicts_one_instance_of_a_mindie_service(site, submit):
-    """The two servers share both their nodes."""
+async def test_a_fault_ends_and_evicts_one_instance_of_a_mindie_service(site, submit):
+    """The two servers share both their nodes, and each has a wrapped rank on the faulty one."""
     await site.add_nodes("n1", "n2")
 
     def part(name, app, *chips):
         places = [("n1", chips), ("n2", chips)]
         return submit(ASCEND_JOB, name, *places, labels={"jobID": "service", "app": app})
 
-    hit = part("p0", "mindie-ms-server", 0, 1)
-    part("d0", "mindie-ms-server", 2, 3)
+    hit, spared = part("p0", "mindie-ms-server", 0, 1), part("d0", "mindie-ms-server", 2, 3)
     part("controller", "mindie-ms-controller")
     part("coordinator", "mindie-ms-coordinator")
 
-    async with site.scheduler():
-        await site.seated("n1", 0)
+    def rank_of(job, chip):
+        variables = {"MINDX_TASK_ID": "service", "APP_TYPE": "mindie-ms-server"}
+        variables |= {"FTBUS_URL": site.cluster.node_url("n1"), "ASCEND_VISIBLE_DEVICES": str(chip)}
+        in_the_pod = (
+            program("unshare"),
+            "--uts",
+            "--map-root-user",
+            "sh",
+            "-c",
+            NAMED,
+            job.pods[0],
+        )
+        command = (sys.executable, "-m", "ftbus", "run", "--", "sleep", "600")
+        return site.cluster.spawn(*in_the_pod, *command, env=variables)
+
+    ranks = rank_of(hit, 0), rank_of(spared, 2)
+
+    async def both_are_bound():
+        return len(await site.history("name=RANK_BOUND")) == 2
+
+    async with site.scheduler(abort_s=2.0):
+        await until(both_are_bound)
+        await site.first("name=CHIPS_ALLOCATED,node=n1")
+        await until(lambda: all(each.attempt for each in site.agents["n1"].bindings.on(0, 2)))
         await site.inject("n1", 0)
         moved = await site.first("name=JOB_RESCHEDULED")
         assert (moved.job, site.evicted()) == ("service", set(hit.pods))
+        assert [each.popen.poll() for each in ranks] == [75, None]
 
         for name in hit.pods:
             site.rig.remove_pod(name)
         hit.start(("n2", [4, 5]), ("n2", [6, 7]))
         assert (await site.seated("n2", 4))[0].attempt != moved.attempt
     assert not site.evicted() and len(await site.history("name=JOB_MOVING")) == 1
+    assert ranks[1].popen.poll() is None
 
 
 @pytest.mark.parametrize("file", [ASCEND_JOB, VOLCANO_JOB])

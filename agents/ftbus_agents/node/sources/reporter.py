@@ -22,7 +22,7 @@ from typing import Protocol, TypeVar
 from ftbus.events.catalog import Kind, Note, Payload
 from ftbus.events.event import Draft, Event, Role
 from ftbus.health import INFERRED, is_inferred
-from ftbus.launches import LAUNCHES, with_launches
+from ftbus.launches import LAUNCHES, launches_of, with_launches
 from ftbus_agents.fleet.names import FINDINGS
 from ftbus_agents.node.bindings import Bindings, BoundAttempt
 from ftbus_agents.node.conditions import OwnConditions, condition_name
@@ -150,7 +150,7 @@ class FaultReporter:
         finding, events = opened.finding, opened.events
         idle = replace(finding.draft, condition=finding.condition(), time=time)
         hits = self.bindings.on(*finding.devices)
-        drafts = [_naming(hit, finding, idle) for hit in hits]
+        drafts = [_naming(_with_last_launches(hit, opened), finding, idle) for hit in hits]
         # The condition of an attempt that has ended carries the fault on, until there is news.
         carried = set()
         if not force and all(hit.inferred for hit in hits):
@@ -168,6 +168,15 @@ class FaultReporter:
         for condition in events.keys() - wanted.keys() - carried:
             self.conditions.publish(_closing(finding.superseded, events.pop(condition), Note()))
         opened.vacated = carried
+
+
+def _with_last_launches(hit: BoundAttempt, opened: _OpenFinding) -> BoundAttempt:
+    """Keep naming the launches whose ranks have left, while a scheduler has their attempt here.
+
+    An event that named none would concern all jobs of that name, such as a whole MindIE service.
+    """
+    last = opened.events.get(opened.finding.condition(hit.job, hit.attempt))
+    return hit if hit.launches or not last else replace(hit, launches=tuple(launches_of(last)))
 
 
 def _naming(hit: BoundAttempt, finding: Finding, draft: Draft) -> Draft:
