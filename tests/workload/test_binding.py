@@ -242,6 +242,26 @@ async def test_the_real_binding_gives_the_holders_and_a_failing_one_loses_no_fau
             assert await statuses(rank) == [75]
 
 
+@pytest.mark.cc
+@pytest.mark.parametrize("flags", [("--device", "6"), ()], ids=["named", "held"])
+async def test_a_known_rank_does_not_wait_for_a_driver_that_hangs(cluster, monkeypatch, flags):
+    monkeypatch.setattr("ftbus_agents.node.sources.chips._LISTING_S", 600)
+    with FakeDcmi(cluster.folder / "dcmi") as dcmi:
+        settings = {"chips": RealChips(dcmi.library), "poll_s": 600, "probe_timeout_s": 600}
+        async with rig_of(cluster, "n1", **settings) as rig:
+            rank = start(rig, *RUN, *flags, "--", "sh", "-c", "echo $$ up; sleep 600")
+            await says(rank, "up")
+            if not flags:
+                dcmi.set_holders(6, int(rank.output.split()[0]))
+                dcmi.raise_fault(1, 0x80E18005)  # which has the holders of all chips listed
+            await bound_to(rig, 6)
+            dcmi.hang("dcmi_get_device_resource_info")
+            dcmi.raise_fault(0, 0x80E18005)  # an idle chip's fault waits, and holds up no other
+            dcmi.raise_fault(6, 0x80E18005)
+            assert await statuses(rank) == [75]
+            dcmi.mend()
+
+
 @pytest.mark.torch
 async def test_torchrun_with_no_list_of_chips_is_bound_to_those_of_its_ranks(rig):
     (train := rig.folder / "train.py").write_text(

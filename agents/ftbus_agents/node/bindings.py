@@ -5,6 +5,7 @@ is *inferred* from its own environment, so that name may appear in an event, and
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field, replace
 
 from ftbus.events.catalog.npu import Chip
@@ -38,6 +39,7 @@ class ChipBinding:
     pid: int | None = None  # a process that uses the chip, where one is known
     holder: HoldingProcess | None = None  # if set, the statement ends with this process
     launch: LaunchId | None = None  # only a running rank knows it
+    is_hint: bool = False  # a running rank's, which gives way once the rank is seen to hold a chip
 
     def stands(self) -> bool:
         """Whether it still holds. A process may have ended since the driver last listed it."""
@@ -101,11 +103,20 @@ class Bindings:
 
     def on(self, *devices: int) -> list[BoundAttempt]:
         """Return the attempts that are on these chips, or on their vNPUs."""
-        chips = (chip for chip in self.list_chips() if chip.device in devices)
-        ids = set(devices).union(*map(ids_of, chips))
+        ids = self._with_vnpus(*devices)
         bound = _attempts_of(each for each in self if each.device in ids and each.stands())
         unbound = [each for each in self._unbound if each.device in ids and each.stands()]
         return [_with_ranks_of(unbound, each) for each in bound] + self._infer(unbound, bound)
+
+    def has_known_ranks(self, device: int) -> bool:
+        """Whether running ranks are on this chip, and none of them by a mere hint."""
+        ids = self._with_vnpus(device)
+        running = [each for each in self if each.device in ids and each.pid and each.stands()]
+        return bool(running) and not any(each.is_hint for each in running)
+
+    def _with_vnpus(self, *devices: int) -> AbstractSet[int]:
+        chips = (chip for chip in self.list_chips() if chip.device in devices)
+        return set(devices).union(*map(ids_of, chips))
 
     def _infer(self, unbound: list[ChipBinding], bound: list[BoundAttempt]) -> list[BoundAttempt]:
         """Return the jobs of those unbound processes that the bound attempts do not account for."""

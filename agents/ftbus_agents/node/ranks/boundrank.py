@@ -62,7 +62,8 @@ class BoundRank:
         A wrapped launcher is no rank, so there each chip takes the rank of the process on it.
         """
         who = self.job, self.attempt, self.rank, self.user, self.pid or None
-        base = ChipBinding(0, *who, launch=self.launch)
+        is_hint = not (self.explicit or self.opened)
+        base = ChipBinding(0, *who, launch=self.launch, is_hint=is_hint)
         stated = [] if self.opened else [replace(base, device=each) for each in self.devices]
         return stated + [
             replace(base, device=on, rank=by.rank if self.rank is None else self.rank, holder=by)

@@ -36,8 +36,8 @@ _PRIVILEGED_NOTE = "privileged"  # an agent has run on this folder without claim
 # The first inventory waits this long for a reading, so that a quick restart does not show as a
 # node that left service and came back.
 _FIRST_READING_S = 2.0
-# The longest that a new alarm waits to learn who is on the chips. Ending the right job late does
-# less harm than ending the wrong one at once.
+# The longest that a new alarm waits to learn who is on its chip, where that is in doubt. Ending the
+# right job late does less harm than ending the wrong one at once.
 _LISTING_S = 2.0
 
 
@@ -127,15 +127,29 @@ class ChipSource:
     def _observe(self, observation: Observation) -> None:
         if self._early is not None:
             self._early.append(observation)
-        elif isinstance(observation, ChipAlarm) and (self._alarms or self._is_news(observation)):
-            # The last poll's holders may be seconds old, and the wrong ones would be ended.
-            self._alarms.append(observation)
-            self._listing = self._listing or self._loop.create_task(self._list_holders())
+        elif isinstance(observation, ChipAlarm):
+            self._take_alarm(observation)
         else:
             self._grade_alarms()  # the order is kept, and a poll has just listed the holders
             if isinstance(observation, Reading) and CARD_DROP not in observation.codes:
                 self.holders.confirm(observation.device)
             self.apply(self.health.observe(observation, time.time()))
+
+    def _take_alarm(self, alarm: ChipAlarm) -> None:
+        """Grade an alarm at once if its chip's ranks are known, and else after a fresh listing.
+
+        The last poll's holders may be seconds old, so a hint could end the wrong job. But a driver
+        often hangs just as a chip fails, so known ranks do not wait. The listing then only adds
+        the processes that have come since that poll.
+        """
+        is_news = self._is_news(alarm)
+        in_doubt = is_news and not self.reporter.bindings.has_known_ranks(alarm.device)
+        if in_doubt or any(each.device == alarm.device for each in self._alarms):
+            self._alarms.append(alarm)  # a chip's alarms keep their order
+        else:
+            self.apply(self.health.observe(alarm, time.time()))
+        if is_news:
+            self._listing = self._listing or self._loop.create_task(self._list_holders())
 
     def _is_news(self, alarm: ChipAlarm) -> bool:
         is_open = (alarm.device, format_code(alarm.code)) in self.health.faults
