@@ -352,3 +352,12 @@ def test_an_old_incident_of_another_node_comes_with_a_note():
     )
     assert told.note in [line.plain for line in report_lines(told, 200)]
     assert explained(world).note == "n1 has no open incident. This one ended 3.0 h ago."
+
+
+def test_two_roll_calls_for_one_hang_are_one_incident():
+    world, ranks, about = World(), catalog.ranks, {"job": "llama", "attempt": "1"}
+    call = ranks.ROLL_CALLED.draft(ranks.Pulse(), **about)
+    answered, _ = world.publish(call), world.publish(call)
+    world.publish(ranks.RANKS_HUNG.draft(catalog.Note(), cause=answered.id, **about))
+    told = explained(world, Subject(job="llama"))
+    assert ("RANKS_HUNG" in names(told), told.others) == (True, [])

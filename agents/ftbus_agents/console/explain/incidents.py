@@ -149,6 +149,8 @@ class _EventGrouper:
             yield event.key
         for device, code in _fault_codes(event):
             yield event.node, device, code
+        if ranks.ROLL_CALLED.matches(event):  # several ranks may call at once, and one is answered
+            yield "roll", event.job, event.attempt
         if stops_attempt(event):
             # A pod's replacement can start before the move of its predecessor is over.
             if (event.job, event.attempt) not in self._replaced:
@@ -163,6 +165,8 @@ class _EventGrouper:
             self._latest.pop(event.key, None)
         if recovery := npu.NPU_RECOVERED.read(event):
             self._latest.pop((event.node, recovery.device, recovery.code), None)
+        if ranks.ROLL_DISMISSED.matches(event) or ranks.RANKS_HUNG.matches(event):
+            self._latest.pop(("roll", event.job, event.attempt), None)
         if scheduling.JOB_FINISHED.matches(event):
             self._stopped.pop(event.job, None)
 
