@@ -106,9 +106,12 @@ def test_no_command_loads_prometheus_unasked(cluster):
 async def test_readiness_and_the_spool_follow_the_broker_and_a_standby_is_ready(cluster):
     node = cluster.agent("n1", *METRICS)
     copies = [cluster.start("reset-controller", *METRICS) for _ in range(2)]
+    node.wait_for("has 8 chips")
+    cluster.hardware("n1").raise_fault(0, 0x4C1F8608)  # a harmless code, to have an event waiting
     await until(lambda: scrape(node).get("ftbus_agent_spool_events"))
 
     broker = cluster.broker(*METRICS)
+    await cluster.ready("n1")
     await until(lambda: all(get(each, "/readyz")[0] == 200 for each in (broker, node, *copies)))
     await until(lambda: scrape(node)["ftbus_agent_spool_events"] == 0)
     await until(lambda: scrape(broker)["ftbus_lease_held", "reset-controller"] == 1)
