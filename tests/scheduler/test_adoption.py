@@ -267,6 +267,68 @@ def test_ranks_that_are_remembered_too_late_run_on_keep_their_chips_and_page():
     assert world.running() == ["next"] and not world.open(catalog.bus.OPERATOR_NEEDED)
 
 
+def test_a_job_with_an_orphans_name_can_be_killed():
+    world = Restorable(1)
+    world.submit("train", 8)
+    world.settle()
+    world.silent.add("n1")
+    world.restore()
+    world.settle(ADOPTION_S + 1)
+    world.silent.clear()
+    submitted = world.submit("train", 8)
+    world.settle(10)
+    world.kill(submitted)
+    world.settle(10)
+    assert world.outcome("train").state == "killed" and world.alive() == set(world.starts)
+
+
+def _forged(world, lie):
+    """Return the attempt and the order with which n2 claims to remember n1's job."""
+    [((_, attempt, _), saved)] = world.saved.items()
+    order = saved.order
+    if lie == "outcome":
+        return attempt, order.model_copy(update={"end": scheduling.Outcome(state="killed")})
+    if lie == "later attempt":
+        return attempt[:-1] + "7", order.model_copy(update={"end": "moved"})
+    origin = order.job.origin.model_copy(update={"id": "other", "time": world.now + 1})
+    job = order.job.model_copy(update={"origin": origin})
+    return attempt, order.model_copy(update={"job": job, "end": "moved" if lie == "rank" else None})
+
+
+@pytest.mark.parametrize("lie", ["outcome", "later attempt", "later job", "rank"])
+@pytest.mark.parametrize("restored", [False, True], ids=["new job", "long after a restore"])
+def test_another_nodes_word_cannot_end_a_job(lie, restored):
+    world = Restorable(2)
+    world.submit("train", need={"hosts": ["n1"]})
+    world.settle()
+    if restored:
+        world.restore(world.backup())
+        world.settle(ADOPTION_S + 1)
+    alive, before = world.alive(), world.job("train")
+    attempt, order = _forged(world, lie)
+    world.remember("train", attempt, "n2", order)
+    world.settle(100)
+    assert world.alive() == alive and world.job("train") == before
+
+
+@pytest.mark.parametrize("end", [None, "moved"])
+def test_ranks_that_a_waiting_job_never_had_cannot_make_it_succeed(end):
+    """After a wipe, a new job can have both the name and the place in the log of an old one."""
+    world = Restorable(2)
+    world.submit("old", need={"hosts": ["n1"]})
+    world.settle()
+    attempt = f"{world.submit('train', 99).seq}-1"
+    [saved] = world.saved.values()
+    world.silent.add("n2")
+    world.remember("train", attempt, "n2", saved.order.model_copy(update={"job": None, "end": end}))
+    world.settle(5)
+    report = scheduling.RankReport(statuses={0: 0}, finished=[0])
+    where = {"condition": f"ranks/train/{attempt}"}
+    world.rank_says(scheduling.RANKS_REPORTED, "n2", "train", attempt, report, **where)
+    world.settle(5)
+    assert world.job("train").state == "waiting"
+
+
 @pytest.mark.parametrize("hosts", ["n[1", "n[1-9]", "n1,n1"])
 def test_a_senseless_memory_is_not_adopted_and_stops_nothing(hosts):
     world = Restorable(1)

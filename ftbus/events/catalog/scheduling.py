@@ -286,7 +286,7 @@ class RankOrder(Payload):
     log: str | None = None  # ranks are started only while the bus has the log with this id
     job: JobCopy | None = None  # left out if the order would be too large with it
     end: AttemptEnd | None = None  # set once the attempt is over
-    orphan: bool | None = None  # no job has these ranks, and they are left to run to their end
+    orphan: bool | None = None  # no job has these ranks; with no `end`, they are left to run
 
 
 class OrderClosed(Note):

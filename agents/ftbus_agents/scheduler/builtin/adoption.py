@@ -28,7 +28,7 @@ from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 scheduling = catalog.scheduling
 
 _SETTLE_S = 2.0  # for the other nodes of a job to reconnect too
-_PATIENCE_S = 60.0  # nothing that an agent says, or fails to say, stops the scheduler for longer
+_PATIENCE_S = 60.0  # for an agent's answer, or for the steps that one of its events asks for
 # A job that the store does not have is taken on an agent's word, and may later restart on other
 # nodes. That word counts for only this long in a new log, since root on any node can give it.
 ADOPTION_S = 3600.0
@@ -157,8 +157,11 @@ class _JobAdoption:
     def _step_for(self, attempt: _RememberedAttempt) -> list[Draft]:
         job, copy, end = self._job, attempt.copy, attempt.end
         if copy is None:
-            return self._reopen(attempt, end) if attempt.key not in self._table.live else []
+            return self._reopen(attempt, end)
         is_same_job = job is not None and job.origin.id == copy.origin.id
+        if not self._is_believed(attempt):
+            is_over = is_same_job or self._is_superseded(attempt)
+            return self._reopen(attempt, end or ("moved" if is_over else None))
         if job and is_same_job and isinstance(end, scheduling.Outcome) and not job.stop:
             return [lifecycle.stop_draft(job.submitted, end)]
         if self._is_superseded(attempt):
@@ -170,6 +173,21 @@ class _JobAdoption:
         if copy.request:
             return self._adopt_grant(job, attempt, copy.grant, copy.request)
         return self._adopt_attempt(job, attempt, copy.grant)
+
+    def _is_believed(self, attempt: _RememberedAttempt) -> bool:
+        """Whether these nodes' word may change the job that the store has under this name.
+
+        Root on any node can give that word, at any time. So a node that is not one of the job's own
+        is believed only where the store may really be behind.
+        """
+        if (job := self._job) is None:
+            return True
+        own = {node for gang in job.gangs for node in gang.granted.nodes}
+        if any(each.event.node in own for each in attempt.nodes):
+            return True
+        restored_at = self._run.settings.restored_at or 0.0
+        is_from_earlier_log = job.spec.origin is not None or job.origin.time <= restored_at
+        return is_from_earlier_log and (self._may_adopt or not own)
 
     def _is_superseded(self, attempt: _RememberedAttempt) -> bool:
         """Whether some node knows that the job has ended, or knows of a later run."""
@@ -262,10 +280,14 @@ class _JobAdoption:
     ) -> list[Draft]:
         """Open the orders of ranks that run, but that no job takes, so that their chips are taken.
 
-        With an `end` the ranks are then stopped, like those of any attempt that is over. With none
-        they are orphans: nothing shows that their work is unwanted, so they run on.
+        With an `end` the ranks are then stopped, like those of any attempt that is over. With none,
+        nothing shows that their work is unwanted, so they run on. Such ranks are orphans, as are
+        those of nodes that are not believed: their exit statuses count for no job.
         """
-        fields = {"log": _EARLIER_LOG, "end": end, "orphan": None if end else True}
+        if attempt.key in self._table.live:
+            return []  # an order would add these nodes' exit statuses to those of the live attempt
+        is_orphan = not (end and self._is_believed(attempt))
+        fields = {"log": _EARLIER_LOG, "end": end, "orphan": is_orphan or None}
         return [
             orders.order_draft(order.model_copy(update=fields), node, attempt.key, each.event)
             for each in attempt.nodes

@@ -191,13 +191,15 @@ def has_stragglers(run: SchedulerPass, table: JobTable, job: SubmittedJob) -> bo
     """Whether ranks of the job's earlier attempts are still worth waiting for.
 
     They are not if their node is lost, or if they have outlived ENDING_S. Their chips stay taken
-    either way. But even a lost node is waited for if the attempt may have succeeded.
+    either way. But even a lost node is waited for if the attempt may have succeeded. Orphans of
+    the job's name keep it from starting, as they may be doing the same work, but not from ending.
     """
     for (name, attempt), ranks in table.ending.items():
         if name == job.name and awaits_verdict(job, attempt, ranks):
             return True
         for node, order in ranks.orders.items() if name == job.name else ():
-            if run.fleet.nodes[node].lost:
+            runs_on = order.payload.orphan and not order.payload.end
+            if run.fleet.nodes[node].lost or (runs_on and job.stop):
                 continue
             if not order.payload.stop or not run.reached(order.stored_at + ENDING_S):
                 return True
@@ -211,6 +213,8 @@ def awaits_verdict(job: SubmittedJob, attempt: str, ranks: OrderedRanks) -> bool
     """
     waiting = not (job.stop or job.started or job.has_client)
     if not (waiting and ranks.may_succeed and names.is_attempt_of(job.seq, attempt)):
+        return False
+    if any(order.payload.orphan for order in ranks.orders.values()):
         return False
     return ranks.has_succeeded or bool(ranks.outstanding.nodes)
 

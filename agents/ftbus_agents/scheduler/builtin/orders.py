@@ -143,7 +143,7 @@ def _end_attempt(
             if not (job and awaits_verdict(job, attempt, ranks)):
                 closed = scheduling.OrderClosed(reason="its ranks have ended", end=end)
                 run.publish(scheduling.SCHEDULING_CLOSED.closing(order.event, closed))
-        elif order.payload.orphan:
+        elif order.payload.orphan and not end:
             if node == next(iter(outstanding)):
                 reason = f"Ranks of {order.event.job} outlived a restore, and cannot be adopted"
                 remedy = "They keep their chips. Let them finish, or end them on their nodes."
