@@ -53,6 +53,18 @@ def test_dropped_capabilities_matter_only_outside_the_hosts_mount_namespace(name
     assert int(mask, 16) & (1 << 16 | 1 << 22) == 1 << 16 | 1 << 22
 
 
+def test_a_capability_that_the_kernel_does_not_have_is_not_missed(namespaces, tmp_path):
+    (last := tmp_path / "cap_last_cap").write_text("36\n")  # as on CentOS 7
+    old_kernel = after(f"mount --bind {last} /proc/sys/kernel/cap_last_cap")
+    no_audit_read = ("setpriv", "--bounding-set=-audit_read,-sys_boot")
+
+    def missing(*prefix):
+        mask = judged(*OWN_MOUNTS, *prefix, *no_audit_read).partition("--decode=")[2]
+        return int(mask.partition("`")[0], 16)
+
+    assert missing() - missing(*old_kernel) == 1 << 37
+
+
 def test_read_only_cgroups_or_a_user_namespace_make_a_container_unprivileged(namespaces):
     cgroups = "mount -t tmpfs none /sys/fs/cgroup; mkdir /sys/fs/cgroup/memory"
     assert "read-only" not in judged(*OWN_MOUNTS, *after(cgroups))

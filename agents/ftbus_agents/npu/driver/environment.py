@@ -24,7 +24,7 @@ HOW_TO_BE_PRIVILEGED = (
     "as root with --privileged --pid=host"
 )
 
-_NEEDED_CAPABILITIES = 38  # CAP_CHOWN, which is 0, to CAP_AUDIT_READ
+_CAP_AUDIT_READ = 37  # the driver demands every capability up to this one, if the kernel has it
 _MEMORY_CGROUP = "/sys/fs/cgroup/memory"
 # The kernel gives its first namespaces these inode numbers on every machine.
 _HOST_PID_NAMESPACE, _HOST_USER_NAMESPACE = 0xEFFFFFFC, 0xEFFFFFFD
@@ -50,7 +50,7 @@ class ProcessEnvironment:
         own_pids = not _is_in("pid", _HOST_PID_NAMESPACE) and Path("/dev/davinci_manager").exists()
         status = Path("/proc/self/status").read_bytes()
         effective = int(status.partition(b"\nCapEff:")[2].split()[0], 16)
-        missing = (each for each in range(_NEEDED_CAPABILITIES) if not effective >> each & 1)
+        missing = (each for each in _needed_capabilities() if not effective >> each & 1)
         return cls(
             own_mounts=own_pids or _has_other_mounts_than_init(),
             own_pids=own_pids,
@@ -92,6 +92,13 @@ class ProcessEnvironment:
         if is_virtual and family in ("910A3", "950"):
             return f"the driver resets no {family} from a virtual machine"
         return None
+
+
+def _needed_capabilities() -> range:
+    last = _CAP_AUDIT_READ
+    with suppress(OSError):  # kernels before 3.16, such as CentOS 7's, have fewer
+        last = min(last, int(Path("/proc/sys/kernel/cap_last_cap").read_text()))
+    return range(last + 1)
 
 
 def _is_in(kind: str, namespace: int) -> bool:
