@@ -5,6 +5,7 @@ import pytest
 from ftbus.events.catalog.npu import Fault, Level
 from ftbus_agents.npu.health.ports import SETTLE_S
 from ftbus_agents.npu.observations import ProbeFailed, Reading
+from ftbus_agents.npu.policy.codes import CARD_DROP
 from tests.npu.health.rig import Rig, chip, policy_with
 
 UB, ONE_CHIP, EVERY_CHIP = 0x81B18603, 0x20001002, 0x20000002
@@ -114,3 +115,28 @@ def test_bonded_ports_are_graded_by_how_many_are_down(rig):
     assert levels_with(None) == levels_with(1) == (Level.SUB_HEALTH, None)
     assert levels_with(2) == levels_with(None) == (None, Level.PRE_SEPARATE_NPU)
     assert levels_with(0) == (None, None)
+
+
+@pytest.mark.parametrize("absence", ["missing", "dropped", "unreadable"])
+def test_a_chip_that_is_away_does_not_turn_a_failed_switch_into_dead_chips(rig, absence):
+    if absence == "missing":
+        rig.find(*CHIPS[:2])
+    elif absence == "dropped":
+        rig.alarm(CARD_DROP, device=2)
+    else:
+        rig.see(ProbeFailed(2, "health", "it hangs"))
+    for device in range(2):
+        rig.alarm(UB, device=device)
+    rig.wait(60)
+    for device in range(2):
+        assert rig.level(EVERY_CHIP, device) is Level.SUB_HEALTH
+        assert rig.level(ONE_CHIP, device) is None
+
+
+def test_a_dead_port_stays_serious_when_no_other_chip_can_be_read(rig):
+    rig.poll(UB)
+    rig.wait(SETTLED_S)
+    for device in (1, 2):
+        rig.see(ProbeFailed(device, "health", "it hangs"))
+    rig.wait(60)
+    assert rig.level(ONE_CHIP) is Level.SEPARATE_NPU

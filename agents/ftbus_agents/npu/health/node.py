@@ -336,8 +336,7 @@ class NodeHealth:
     def _take_changes(self, now: float) -> HealthChanges:
         """Update the derived codes and `all_read`, and return the changes since the last call."""
         with_ub = [each for each in self._chips.values() if each.chip and each.chip.family == "950"]
-        answered = all(each.read or each.device in self.probe_failures for each in with_ub)
-        self._ports.update(with_ub, now, all_answered=answered)
+        self._ports.update(with_ub, self.probe_failures, now)
         all_read = (
             self._found is not None
             and not self._in_maintenance

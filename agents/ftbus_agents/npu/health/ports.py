@@ -5,7 +5,7 @@ lists both as harmless. Its device plugin adds a second code, by what else is do
 this module. The policy then grades that code like any other.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Container
 
 from ftbus_agents.npu.health.chip import ChipHealth
 from ftbus_agents.npu.policy import codes
@@ -29,12 +29,15 @@ class PortFaults:
     def __init__(self) -> None:
         self.settles_at: dict[int, float] = {}  # by device
 
-    def update(self, chips: Collection[ChipHealth], now: float, *, all_answered: bool) -> None:
+    def update(
+        self, chips: Collection[ChipHealth], unreadable: Container[int | None], now: float
+    ) -> None:
         """Raise and clear the derived codes. Nothing changes on a chip whose state is not known."""
         waiting, self.settles_at = self.settles_at, {}
+        all_answered = all(chip.read or chip.device in unreadable for chip in chips)
         # A reset takes down the far end of the chip's links too, which is no fault of those chips.
         can_judge_ub = all_answered and not any(chip.resetting for chip in chips)
-        on_every_chip = all(chip.has(codes.UB_PORT_DOWN) for chip in chips)
+        on_every_chip = _is_down_on_every_chip(chips, unreadable)
         for chip in chips:
             if not chip.is_confirmed(codes.UB_PORT_DOWN, codes.UBOE_PORT_DOWN):
                 continue
@@ -48,6 +51,21 @@ class PortFaults:
                 else:
                     self.settles_at[chip.device] = due
             chip.set_derived({code: _DESCRIPTIONS[code] for code in ub | _uboe_codes(chip)}, now)
+
+
+def _is_down_on_every_chip(
+    chips: Collection[ChipHealth], unreadable: Container[int | None]
+) -> bool:
+    """Say whether a UB port is down on all chips that can tell, as when their switch has failed.
+
+    A chip that has dropped or cannot be read reports no port. Counting it as connected would make
+    all the others look broken. But one chip alone cannot speak for a node of several.
+    """
+    answering = [
+        chip for chip in chips if not (chip.has(codes.CARD_DROP) or chip.device in unreadable)
+    ]
+    are_enough = len(answering) > 1 or len(chips) == 1
+    return are_enough and all(chip.has(codes.UB_PORT_DOWN) for chip in answering)
 
 
 def _uboe_codes(chip: ChipHealth) -> set[int]:
