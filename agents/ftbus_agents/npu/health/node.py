@@ -139,14 +139,11 @@ class NodeHealth:
     def expect(self, chips: Iterable[Chip], now: float) -> HealthChanges:
         """Take in the chips that the node is known to have had, when no saved state tells of them.
 
-        Each that the driver does not list counts as dropped. Chips of another family than the
-        driver's are left out, since the machine has then been replaced.
+        Each that the driver does not list counts as dropped, as a saved one would.
         """
-        families = {chip.family for chip in self.chips}
         for chip in chips:
-            if not families or chip.family in families:
-                device = self._chip_health(chip.device)
-                device.chip = device.chip or chip
+            device = self._chip_health(chip.device)
+            device.chip = device.chip or chip
         self._reported.inventory_changed = True
         if self._found and not self._in_maintenance:
             self._chips_found(self._found, now)
@@ -283,10 +280,14 @@ class NodeHealth:
             if chip.die_id in self._removed_dies:
                 device.counters.update(self._removed_dies.pop(chip.die_id))
         listed = {chip.device for chip in chips}
-        for device in self._chips.values():
+        families = {chip.family for chip in chips}
+        for device in list(self._chips.values()):
             if device.chip is None or device.device in listed:
                 continue
-            if found.may_hide(device.chip):
+            if families and device.chip.family not in families and not device.resetting:
+                device.close_all("replaced")  # another kind of machine has taken the node's name
+                del self._chips[device.device]
+            elif found.may_hide(device.chip):
                 device.probe_failed(ProbeFailure(device=device.device, reason=_UNIDENTIFIED))
             else:
                 device.missing = True
