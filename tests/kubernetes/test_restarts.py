@@ -63,6 +63,9 @@ def test_a_failed_pod_ends_an_ascend_job_unless_it_is_being_deleted(status):
     [
         ({}, True),
         ({"socket": "/var/run/ftbus/agent.sock"}, True),
+        ({"socket": "/run"}, True),
+        ({"socket": "/var/run/"}, True),
+        ({"socket": "/data", "env": {"FTBUS_URL": "tcp://head:7420"}}, True),
         ({"socket": "/run/ftbus-other"}, False),  # no rank hears the order, so it is just evicted
         ({"policy": "OnFailure"}, False),
     ],

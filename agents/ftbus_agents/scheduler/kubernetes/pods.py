@@ -31,7 +31,7 @@ _CONFIGURATIONS = (
 _SCHEDULER_ANNOTATIONS = tuple(
     f"huawei.com/{name}" for name in ("Ascend910", "Ascend310P", "Ascend310", "npu")
 )
-_NODE_SOCKET_FOLDER = "/run/ftbus"
+_NODE_SOCKET_MOUNT = re.compile(r"(/var)?/run(/?|/ftbus(/.*)?)")  # the socket, or a folder above
 _MOST_CHIPS = 64
 _LONGEST_VALUE = 1024
 
@@ -64,7 +64,7 @@ class JobPod:
     mindcluster_job: str | None = None  # as in the names of the job's ConfigMaps
     workload: str = ""  # tells apart the unrelated jobs of one namespace that share a name
     die_ids: tuple[str, ...] = ()  # its chips as HAMi names them, for `seated_by_die_id`
-    # What restarts.py goes by.
+    # From these, restarts.py works out who would restart its job.
     owner_kind: str = ""  # its controller's API group, a slash, and its kind
     owner_uid: str = ""
     pod_group: str | None = None  # the name of its Volcano PodGroup
@@ -72,7 +72,7 @@ class JobPod:
     fault_scheduling: str | None = None  # its own label; mostly, only its job has one
     fails_on_evacuation: bool = False  # its ranks can hear the order, and no container restarts
     exit_status: int | None = None  # if it has failed by itself, and is not being deleted
-    # What restarts.py finds.
+    # restarts.py fills in these two.
     ended: str = ""  # why its failure has ended its job for good
     no_evacuation: str = ""  # why an evacuation would end its job for good
 
@@ -115,7 +115,7 @@ def read_pod(pod: Pod) -> JobPod | None:
         pod_group=annotations.get("scheduling.k8s.io/group-name") or None,
         task=annotations.get("volcano.sh/task-spec", ""),
         fault_scheduling=fault_scheduling,
-        fails_on_evacuation=spec.restartPolicy == "Never" and _mounts_node_socket(spec),
+        fails_on_evacuation=spec.restartPolicy == "Never" and _reaches_bus(spec, environments),
         exit_status=_exit_status(pod) if phase == "Failed" and not meta.deletionTimestamp else None,
     )
 
@@ -135,11 +135,11 @@ def _die_ids(annotations: Mapping[str, str]) -> tuple[str, ...]:
     return tuple(sorted(named)) if len(named) <= _MOST_CHIPS else ()
 
 
-def _mounts_node_socket(spec: PodSpec) -> bool:
+def _reaches_bus(spec: PodSpec, environments: list[dict[str, str | None]]) -> bool:
+    """Whether the pod mounts its node's socket, or is given the address of the bus."""
     paths = (each.hostPath.path for each in spec.volumes or () if each.hostPath)
-    return any(
-        f"{path.removeprefix('/var')}/".startswith(f"{_NODE_SOCKET_FOLDER}/") for path in paths
-    )
+    has_url = any("FTBUS_URL" in each for each in environments)
+    return has_url or any(map(_NODE_SOCKET_MOUNT.fullmatch, paths))
 
 
 def _exit_status(pod: Pod) -> int | None:

@@ -123,15 +123,15 @@ def mark_fatal_exits(
         job = volcano_jobs.get(pod.owner_uid)
         if pod.exit_status is not None:
             # A Volcano Job may let a failure pass, and restart when we evict the pod's peers.
-            if kind := _not_restarted(pod, job, pod.exit_status, pod.owner_uid in with_peers):
-                pod = replace(pod, ended=f"{pod.name} exited with {pod.exit_status}, {kind}")
-        elif pod.fails_on_evacuation and (kind := _not_restarted(pod, job, _EVACUATED)):
-            pod = replace(pod, no_evacuation=f"its ranks would exit with {_EVACUATED}, {kind}")
+            if why := _why_no_restart(pod, job, pod.exit_status, pod.owner_uid in with_peers):
+                pod = replace(pod, ended=f"{pod.name} exited with {pod.exit_status}, {why}")
+        elif pod.fails_on_evacuation and (why := _why_no_restart(pod, job, _EVACUATED)):
+            pod = replace(pod, no_evacuation=f"its ranks would exit with {_EVACUATED}, {why}")
         marked.append(pod)
     return marked
 
 
-def _not_restarted(
+def _why_no_restart(
     pod: JobPod, volcano_job: VolcanoJobSpec | None, exit_status: int, peer_evicted: bool = False
 ) -> str:
     """Say why the pod's job would not run again after this failure, or return "" if it would."""
