@@ -161,6 +161,25 @@ async def test_a_chip_opened_since_the_last_poll_replaces_the_hint(unpolled, run
     await is_ended_only_by(rig, rank, 6, other=2)
 
 
+@pytest.mark.parametrize(
+    ("flags", "launcher", "named"),
+    [
+        ((), "TORCHELASTIC_RUN_ID=none RANK=5", 5),
+        (("--device", "6"), "RANK_ID=5", 5),
+        ((), "", 0),
+        (("--rank", "3"), "", 3),
+    ],
+)
+async def test_a_fault_names_the_rank_that_a_batch_script_has_started(rig, flags, launcher, named):
+    batch = {"SLURM_JOB_ID": "42", "SLURM_PROCID": "0", "FTBUS_URL": rig.cluster.node_url("n1")}
+    script = ("sh", "-c", f'{launcher} "$@"; exit', "sh", *follower(rig))
+    job = rig.cluster.spawn(*RUN, *flags, "--", *script, env=batch)
+    await hold(rig, job, 6)
+    await until(lambda: list(rig.nodes["n1"].holders))
+    assert await hit_by_fault(rig, 6) == ("42", (named,))
+    assert await statuses(job) == [75]
+
+
 async def test_a_guard_is_bound_to_the_chip_that_it_holds(rig):
     program = (sys.executable, "-c", GUARD.format(""), rig.folder / "orders", FOLLOWER)
     rank = start(rig, *program, ASCEND_VISIBLE_DEVICES="2")

@@ -42,6 +42,7 @@ class HoldingProcess:
     job: str | None = None
     rank: int | None = None
     ending: bool = False  # it belonged to a bound rank that has made its final report
+    has_own_rank: bool = False  # a launcher inside a wrapped command has given it its `rank`
 
     @property
     def key(self) -> ProcessKey:
@@ -59,6 +60,9 @@ class HoldingProcess:
             log.warning("cannot tell the job of process %d: %r", self.key[0], str(error)[:200])
             return
         self.rank = identity.rank
+        # FTBUS_RANK stands, since a scheduler that sets it knows the job's ranks by that number.
+        if WRAPPED in variables and not variables.get("FTBUS_RANK"):
+            self.has_own_rank = self.rank is not None and not identity.inherited
         # A wrapper that is not bound may still listen for its job's name, and would obey a fault.
         if identity.job != self.alias and WRAPPED not in variables:
             self.job = identity.job

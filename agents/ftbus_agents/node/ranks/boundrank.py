@@ -59,14 +59,17 @@ class BoundRank:
     def bindings(self, held: Sequence[tuple[int, HoldingProcess]]) -> list[ChipBinding]:
         """Return the rank's statements, given the chips that its processes hold.
 
-        A wrapped launcher is no rank, so there each chip takes the rank of the process on it.
+        A wrapped launcher is no rank, so there each chip takes the rank of the process on it. The
+        same goes for a script that calls a launcher, though Slurm has given the script a rank.
         """
         who = self.job, self.attempt, self.rank, self.user, self.pid or None
         is_hint = not (self.explicit or self.opened)
         base = ChipBinding(0, *who, launch=self.launch, is_hint=is_hint)
+        if any(holder.has_own_rank for _, holder in held):
+            base = replace(base, rank=None)
         stated = [] if self.opened else [replace(base, device=each) for each in self.devices]
         return stated + [
-            replace(base, device=on, rank=by.rank if self.rank is None else self.rank, holder=by)
+            replace(base, device=on, rank=by.rank if base.rank is None else base.rank, holder=by)
             for on, by in held
             if on in self.devices
         ]
