@@ -7,7 +7,7 @@ import pytest
 
 from ftbus import catalog
 from ftbus.events.event import Role
-from ftbus_agents.scheduler.builtin import reports
+from ftbus_agents.scheduler.builtin import lifecycle, reports
 from tests.scheduler.rig import Builtin
 
 scheduling = catalog.scheduling
@@ -475,3 +475,14 @@ def test_a_job_says_why_it_is_not_where_it_prefers(need, reason):
     world.submit("train", need=need)
     world.settle()
     assert world.job("train").reason.startswith(reason)
+
+
+def test_a_job_with_a_long_command_is_ended_whatever_the_length_of_the_reason():
+    world = Builtin(1)
+    launch = scheduling.Launch(command=["train", "x" * 30_000])
+    submitted = world.create("train", need=scheduling.Need(count=1), launch=launch)
+    world.settle()
+    outcome = scheduling.Outcome(state="killed", reason="\N{SNOWMAN}" * 15_000)
+    world.publish(lifecycle.stop_draft(submitted, outcome))
+    world.settle(5)
+    assert world.outcome("train") == outcome

@@ -169,7 +169,7 @@ class _JobAdoption:
         if not (job and is_same_job):
             return self._reopen(attempt, end) if end else self._resubmit(attempt, copy)
         if job.stop:
-            return self._reopen(attempt, job.stop.payload)
+            return self._reopen(attempt, orders.shortened(job.stop.payload))
         if copy.request:
             return self._adopt_grant(job, attempt, copy.grant, copy.request)
         return self._adopt_attempt(job, attempt, copy.grant)

@@ -32,6 +32,7 @@ from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 scheduling = catalog.scheduling
 
 _COPY_BYTES = 48_000  # with the command; the rest of an event is left for the node's ranks
+_REASON_CHARS = 1000  # of an outcome in an order, which has little room beside the copy
 _STRANDED_S = 900.0  # longer than a reset controller waits before it pages for the same silence
 _PAGES = (UNENDED_PAGES, ORPHAN_PAGES, STRANDED_PAGES)
 
@@ -129,6 +130,11 @@ def _amended(order: OpenCondition[scheduling.RankOrder], **fields: object) -> Dr
     return replace(scheduling.RANKS_ORDERED.closing(order.event, payload), closes=False)
 
 
+def shortened(outcome: scheduling.Outcome) -> scheduling.Outcome:
+    """Make an outcome fit into an order. One that is too large to send would stop no rank."""
+    return outcome.model_copy(update={"reason": outcome.reason[:_REASON_CHARS]})
+
+
 def _end_attempt(
     run: SchedulerPass, job: SubmittedJob | None, attempt: str, ranks: OrderedRanks
 ) -> Iterator[Draft]:
@@ -137,7 +143,7 @@ def _end_attempt(
     for node, order in ranks.orders.items():
         end = order.payload.end
         if job and names.is_attempt_of(job.seq, attempt) and not order.payload.orphan:
-            end = job.stop.payload if job.stop else "moved"
+            end = shortened(job.stop.payload) if job.stop else "moved"
         if node not in outstanding:
             # Closing an order also closes its report, which may be part of the proof of success.
             if not (job and awaits_verdict(job, attempt, ranks)):
