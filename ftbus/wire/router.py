@@ -15,8 +15,8 @@ from ftbus.wire.unix import UnixListener
 if TYPE_CHECKING:
     from ftbus.wire.tcp import TcpListener
 
-# Commands and parts of frames take turns too, and a caller that counts frames does not see them.
-_TURNS_PER_READ = 4096
+# A turn that finds a command, or only part of a frame, is unseen by a caller that counts frames.
+_EMPTY_TURNS_PER_READ = 64
 
 
 class Router:
@@ -81,9 +81,9 @@ class Router:
             self._tcp.reader.recheck()
 
     def frames(self) -> Iterator[tuple[Peer, bytes]]:
-        """Yield the frames that are waiting, from the peers in turn."""
-        unix, tcp = self._unix, self._tcp
-        for _ in range(_TURNS_PER_READ):
+        """Yield the frames that are waiting, from the peers in turn. A flood has no last one."""
+        unix, tcp, empty_turns = self._unix, self._tcp, 0
+        while empty_turns < _EMPTY_TURNS_PER_READ:
             if tcp and tcp.reader.readable():
                 yield tcp.take_frame()
             else:
@@ -91,6 +91,8 @@ class Router:
             if unix.line and self.gate():
                 if taken := unix.take_frame():
                     yield taken
+                else:
+                    empty_turns += 1
             elif tcp is None:
                 return
 

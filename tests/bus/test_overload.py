@@ -18,6 +18,8 @@ from ftbus import limits
 from ftbus.wire import zmtp
 from ftbus.wire.credentials import read_credentials
 from ftbus.wire.frames import unpack_frame
+from ftbus.wire.peers import ConnectionTable
+from ftbus.wire.router import Router
 from tests.deploy.probes import METRICS, get, port_of
 from tests.support.cluster import FTBUS, first
 from tests.support.needs import absent
@@ -286,6 +288,18 @@ async def test_a_client_that_asks_and_never_reads_is_cut_off(cluster, monkeypatc
             pings = frame(*[{"t": "ping"}] * 1024)
             assert await asyncio.to_thread(send_until_cut_off, connection, pings, 8 * MIB) < 4 * MIB
         await bus.publish("a.b.c", "X")
+
+
+async def test_a_flood_of_commands_is_read_in_short_turns_of_the_event_loop(cluster):
+    reads = []
+    router = Router(lambda: reads.append(list(router.frames())), ConnectionTable())
+    router.bind(f"ipc://{cluster.folder}/router.sock")
+    pings = zmtp.ZmtpCommand(zmtp.PING, bytes(2)).encode() * 4000
+    with contextlib.closing(router), socket.socket(socket.AF_UNIX) as client:
+        client.connect(f"{cluster.folder}/router.sock")
+        client.sendall(zmtp.handshake(b"DEALER") + pings + zmtp.encode_frame(b"last"))
+        await until(lambda: any(reads))
+    assert [frame for _, frame in reads[-1]] == [b"last"] and len(reads) > 40
 
 
 async def test_over_tcp_a_huge_multipart_message_is_cut_off_long_before_its_end(cluster):
