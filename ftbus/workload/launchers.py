@@ -7,10 +7,12 @@ import socket
 import time
 import uuid
 from collections.abc import Iterable, Sequence
-from pathlib import Path, PurePath
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import PurePath
 
 from ftbus.workload import processes
 from ftbus.workload.identity import ProcessFacts
+from ftbus.workload.trainers import read_program
 
 _RESTARTING = frozenset({
     "torchrun", "torch.distributed.run", "torch.distributed.launch", "ft_launcher", "accelerate",
@@ -18,12 +20,13 @@ _RESTARTING = frozenset({
 # torchrun looks at its rendezvous this often. Newer ones look every 0.1 s, and older ones every 5.
 _MONITOR_S = 5.0
 _RENDEZVOUS_CACHE_S = 2.0  # what it sees there may be a second old, and it takes a moment to act
+_SEARCH_S = 5.0  # reading a process that is stuck in the driver can block for ever
 
 
 def facts_of_this_process() -> ProcessFacts:
     control_port, started = None, None
     if "MPI_LOCALRANKID" in os.environ:
-        ports = (_option(_words(pid, "cmdline"), "control-port") for pid in _ancestors())
+        ports = (_option(read_program(pid).argv, "control-port") for pid in _ancestors())
         control_port = next(filter(None, ports), None)
     if "TORCHELASTIC_RUN_ID" in os.environ and (worker := torchrun_worker()):
         started = round(time.time() - worker.age_s, 2)
@@ -40,15 +43,15 @@ def torchrun_worker() -> processes.ProcessInfo | None:
 def peer_loss_delay_s(*, is_wrapper: bool) -> float:
     """Return how long to leave the loss of a peer to a launcher, which may carry on without it.
 
-    A wrapper leaves it for good to such a launcher in its command. A rank below an elastic torchrun
-    does end, or it would wait in its collective. But its exit spends a restart, while a node's
-    coming spends none, so it first lets torchrun notice that. With no restart left, its exit would
-    end the job.
+    A wrapper whose command has such a launcher never ends for a lost peer. A rank below an elastic
+    torchrun must end, or it would wait in its collective. But its exit spends a restart, whereas
+    torchrun restarts it for free when a node joins, so it first gives torchrun time to notice one.
+    With no restart left it never ends, since its exit would end the job.
     """
-    for pid in (os.getpid(), *processes.descendants(os.getpid())) if is_wrapper else ():
-        options = _launcher_options(pid)
-        if _is_elastic(options) or (_option(options, "max-restarts") or "0") != "0":
-            return math.inf
+    if is_wrapper:
+        with contextlib.suppress(TimeoutError):
+            if ThreadPoolExecutor(1).submit(_command_can_outlive_peers).result(_SEARCH_S):
+                return math.inf
     above = _ancestors() if "TORCHELASTIC_RUN_ID" in os.environ else ()
     options = next(filter(None, map(_launcher_options, above)), [])
     if not _is_elastic(options):
@@ -60,24 +63,26 @@ def peer_loss_delay_s(*, is_wrapper: bool) -> float:
     return _MONITOR_S + _RENDEZVOUS_CACHE_S
 
 
+def _command_can_outlive_peers() -> bool:
+    """Search from the top down, so that a launcher is found before any stuck rank is read."""
+    for pid in (os.getpid(), *processes.descendants(os.getpid())):
+        options = _launcher_options(pid)
+        if _is_elastic(options) or (_option(options, "max-restarts") or "0") != "0":
+            return True
+    return False
+
+
 def _ancestors() -> Iterable[int]:
     return (each.pid for each in processes.lineage(os.getppid()))
 
 
-def _words(pid: int, file: str) -> list[str]:
-    try:
-        return os.fsdecode(Path(f"/proc/{pid}/{file}").read_bytes()).split("\0")
-    except OSError:
-        return []
-
-
 def _launcher_options(pid: int) -> list[str]:
-    """Return the options of a process that runs such a launcher, and nothing for any other."""
-    command = _words(pid, "cmdline")
+    """Return the options of a launcher that can restart its ranks, and none for other programs."""
+    _, command, variables = read_program(pid)
     if _RESTARTING.isdisjoint(PurePath(word).name for word in command):
         return []
     # torchrun takes the default of --nnodes from PET_NNODES, and likewise for each option.
-    defaults = (each for each in _words(pid, "environ") if each.startswith("PET_"))
+    defaults = (f"{name}={value}" for name, value in variables.items() if name.startswith("PET_"))
     return [*command, *("--" + each.removeprefix("PET_").lower() for each in defaults)]
 
 

@@ -166,8 +166,11 @@ class Wrapper(RankDriver):
         """Send each rank's trainer the checkpoint signal once, as soon as it has a handler."""
         signalled: set[trainers.RankVariables] = set()
         warned = False
-        while self._machine.order is order and self._machine.state is machine.CHECKPOINTING:
-            found = trainers.find_trainers(self._reaper.pid, number)
+        while True:
+            # In a thread, since reading a process that is stuck in the driver can block for ever.
+            found = await asyncio.to_thread(trainers.find_trainers, self._reaper.pid, number)
+            if self._machine.order is not order or self._machine.state is not machine.CHECKPOINTING:
+                return
             # A shell that was passed over must not get it once its trainers have exited.
             late = [each for each in found if each.rank not in signalled and not each.is_starter]
             for trainer in late if signalled else found:

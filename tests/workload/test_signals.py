@@ -202,6 +202,35 @@ async def test_the_checkpoint_signal_waits_until_the_trainer_has_a_handler(rig, 
     await rig.events("name=FTB_MPI_PROCS_CKPTED")
 
 
+# `ftbus`, for which /proc blocks on the process `stuck`, as on one that is stuck in the driver.
+BLOCKING_PROC = """
+import pathlib, threading
+from ftbus.cli.main import main
+from ftbus.workload import launchers
+
+def read_bytes(path, read=pathlib.Path.read_bytes):
+    if path.name == "cmdline" and read(path).startswith(b"stuck"):
+        threading.Event().wait()
+    return read(path)
+
+pathlib.Path.read_bytes, launchers._SEARCH_S = read_bytes, 0.2
+main()
+"""
+
+
+@pytest.mark.parametrize("status", [76, 77], ids=["evacuation", "dead peer"])
+async def test_a_trainer_that_cannot_be_read_is_still_ended(rig, status):
+    command = ("bash", "-c", "exec -a stuck sh -c 'echo ready; sleep 600; exit'")
+    wrapper = python("-c", BLOCKING_PROC, "run", "--checkpoint-signal", "USR1", "--")
+    job = rig.rank(*wrapper, *command)
+    await says(job, "ready")
+    if status == 76:
+        await rig.evacuate(within_s=2)
+    else:
+        await rig.bus.publish("site.mpi.test", "FTB_MPI_PROCS_DEAD", "error", job="train")
+    assert await statuses(job) == [status]
+
+
 async def test_a_command_that_outlives_a_withdrawn_order_ends_with_its_own_status(rig):
     loop = f"echo ready; until [ -e {rig.folder}/done ]; do sleep 0.05; done"
     job = rig.rank(*CHECKPOINTING, "sh", "-c", f"trap 'echo saved' USR1; {loop}")
