@@ -250,7 +250,7 @@ def test_a_reset_request_from_the_backup_evacuates_nobody():
     assert not world.said("JOB_EVACUATE") and not world.open(scheduling.GROUP_DRAINED)
 
 
-def test_ranks_that_are_remembered_too_late_run_on_keep_their_chips_and_page():
+def _with_an_orphan():
     world = Restorable(1)
     world.submit("train", 8)
     world.settle()
@@ -258,6 +258,11 @@ def test_ranks_that_are_remembered_too_late_run_on_keep_their_chips_and_page():
     world.restore()
     world.settle(ADOPTION_S + 1)
     world.silent.clear()
+    return world
+
+
+def test_ranks_that_are_remembered_too_late_run_on_keep_their_chips_and_page():
+    world = _with_an_orphan()
     world.submit("next")
     world.settle(600)
     assert world.alive() == set(world.starts) and world.running() == []
@@ -268,13 +273,7 @@ def test_ranks_that_are_remembered_too_late_run_on_keep_their_chips_and_page():
 
 
 def test_a_job_with_an_orphans_name_can_be_killed():
-    world = Restorable(1)
-    world.submit("train", 8)
-    world.settle()
-    world.silent.add("n1")
-    world.restore()
-    world.settle(ADOPTION_S + 1)
-    world.silent.clear()
+    world = _with_an_orphan()
     submitted = world.submit("train", 8)
     world.settle(10)
     world.kill(submitted)
