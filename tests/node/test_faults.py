@@ -338,6 +338,23 @@ async def test_a_chip_that_only_the_bus_remembers_has_dropped_until_an_operator_
 
 
 @pytest.mark.cc
+@pytest.mark.parametrize("diskless", [True, False])
+async def test_the_bus_hears_that_a_missing_chip_cannot_be_reset_before_it_hears_its_fault(
+    cluster, bus, dcmi, conditions, diskless
+):
+    async with agent_on(cluster, dcmi):
+        await until(lambda: inventory(conditions))
+    if diskless:
+        shutil.rmtree(cluster.folder / "n1")
+    dcmi.chips[5].listed = False
+    async with agent_on(cluster, dcmi):
+        await until(lambda: faults(conditions) and inventory(conditions)["state"] == "ready")
+    said = await history(bus, "name=NPU_INVENTORY|NPU_FAULT")
+    before_fault = said[[each.name for each in said].index("NPU_FAULT") - 1]
+    assert before_fault.payload["chips"][5].get("cannot_reset")
+
+
+@pytest.mark.cc
 async def test_what_the_bus_remembers_outlasts_a_boot_with_no_broker_and_no_driver(
     cluster, broker, bus, dcmi, conditions, monkeypatch
 ):

@@ -11,6 +11,7 @@ import os
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from ftbus.client.spool import Spool
 from ftbus.errors import InvalidInput
@@ -185,6 +186,8 @@ class ChipSource:
             # Queued ahead of the spool's own write, so that both are one transaction.
             self._save_due = True
             self._loop.call_soon(self._save)
+        if changes.inventory:
+            self._publish_chips_that_cannot_be_reset()
         for change in changes.faults:
             if isinstance(change, npu.Fault):
                 self.reporter.report(finding_of(change))
@@ -200,9 +203,9 @@ class ChipSource:
 
     def learn_known_chips(self, known: npu.Inventory | None) -> None:
         """Take in the node's inventory as the bus has it, and let the agent's own replace it."""
+        self.awaits_known_chips = False
         if known and known.simulated == self.settings.simulated:
             self.apply(self.health.expect(known.chips, time.time()))
-        self.awaits_known_chips = False
         self._publish_inventory()
 
     def _save(self) -> None:
@@ -262,11 +265,27 @@ class ChipSource:
         if self._starting and not (answered or overdue):
             return
         self._starting = False
+        self._publish_inventory_as(
+            "maintenance" if health.in_maintenance else "ready" if answered else "verifying"
+        )
+
+    def _publish_chips_that_cannot_be_reset(self) -> None:
+        """Tell of such a chip ahead of its faults, or jobs would be evacuated for a futile reset.
+
+        The inventory keeps its state here, since "ready" must never arrive ahead of a fault.
+        """
+        events = self.conditions.of(npu.NPU_INVENTORY)
+        last = npu.NPU_INVENTORY.read(events[0]) if events else None
+        told = {chip.device for chip in last.chips if chip.cannot_reset} if last else set()
+        if any(chip.cannot_reset and chip.device not in told for chip in self.health.chips):
+            self._publish_inventory_as(last.state if last else "verifying")
+
+    def _publish_inventory_as(self, state: Literal["verifying", "ready", "maintenance"]) -> None:
         if self.awaits_known_chips:
             return
         inventory = npu.Inventory(
-            chips=health.chips,
-            state="maintenance" if health.in_maintenance else "ready" if answered else "verifying",
+            chips=self.health.chips,
+            state=state,
             simulated=self.settings.simulated,
             labels=dict(self.settings.labels),
             cores=os.cpu_count() or 0,
