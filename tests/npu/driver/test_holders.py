@@ -72,6 +72,15 @@ async def test_any_program_holds_a_simulated_chip_by_opening_its_file(tmp_path, 
     assert not watching.all((Dropped, ProbeFailed))
 
 
+async def test_a_poll_during_a_reset_does_not_take_the_query_for_broken(tmp_path, watch):
+    polls = []
+    chips = SimulatedChips("910B", tmp_path / "n1", "n1", boot_s=0.5)
+    watching = await watch(chips, on_holders=polls.append)
+    assert isinstance(await watching.reset(0), ResetDone)
+    assert {} in polls
+    assert dict.fromkeys(range(8)) not in polls
+
+
 def test_a_dropped_simulated_chip_lists_nobody(tmp_path):
     hardware = SimulatedHardware.create(SimulatedChips("910B", tmp_path, "n1"))
     with holding(hardware.device_file(3)) as process:

@@ -106,7 +106,10 @@ class ChipMonitor:
             for record in session.table.records.values():
                 record.stale |= record.device not in session.reporter.resetting
         if self._on_holders:  # first, so that a fault which this poll finds names the right job
-            self._on_holders(await self._list_holders(list(session.reporter.chips)))
+            listing = await self._list_holders(self._chips_not_in_reset())
+            # A reset may have begun meanwhile. Its chips' silence does not mean a broken query.
+            still_up = self._chips_not_in_reset()
+            self._on_holders({each: pids for each, pids in listing.items() if each in still_up})
         with suppress(DriverError):  # the session has reported it
             await self._read_chips()
         for step in (session.look_for_new_chips, session.restore_callbacks):
@@ -157,6 +160,10 @@ class ChipMonitor:
                 # Cancelling a call would end its worker, so a late query is left to finish.
                 return await asyncio.shield(self._list_holders(asked))
         return dict.fromkeys(asked)
+
+    def _chips_not_in_reset(self) -> list[int]:
+        reporter = self._session.reporter
+        return [device for device in reporter.chips if device not in reporter.resetting]
 
     async def _list_holders(self, devices: list[int]) -> Holders:
         listed = {}
