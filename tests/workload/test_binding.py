@@ -226,7 +226,9 @@ async def test_a_rank_keeps_a_chip_that_drops_while_its_agent_is_away(cluster):
         rig.fault(6, CARD_DROP)
         agent.start()
         assert await statuses(rank) == [75]
-        assert len(await history(bus, "name=RANK_BOUND")) <= 2  # its hint, and then its chip
+        # First its hint, and last no chip, if a poll comes between its command's end and its own.
+        chips = [each.payload["devices"] for each in await history(bus, "name=RANK_BOUND")]
+        assert chips in ([[2], [6]], [[2], [6], []])
 
 
 async def test_a_rank_is_told_when_the_agent_will_not_see_its_chips(cluster):
