@@ -74,8 +74,8 @@ class Restorable(Builtin):
             if order.event.node not in self.silent:
                 self._take(order.event, order.payload)
         for node in self.names:
-            synced = self.fleet.get(scheduling.ORDERS_SYNCED, node, "synced")
-            if node not in self.silent and (not synced or synced.payload.log != self.log):
+            inventory = self.fleet.node(node).inventory
+            if node not in self.silent and (not inventory or inventory.synced_log != self.log):
                 self._sync(node)
         super()._run_agents()
 
@@ -99,10 +99,9 @@ class Restorable(Builtin):
         for key, saved in self.saved.items():
             if key[2] == node and (not saved.closed or saved.order.job.origin.id in unfinished):
                 self.remember(*key, saved.order, None in self.ranks.get(key, {}).values())
-        synced = scheduling.Synced(log=self.log)
-        self.publish(
-            scheduling.ORDERS_SYNCED.draft(synced, node=node, condition="synced"), Role.AGENT
-        )
+        synced = self.fleet.node(node).inventory.model_copy(update={"synced_log": self.log})
+        draft = catalog.npu.NPU_INVENTORY.draft(synced, node=node, condition="inventory")
+        self.publish(draft, Role.AGENT)
 
     def remember(self, job, attempt, node, order, running=True):
         payload = scheduling.RememberedOrder(order=order, running=running)
@@ -347,7 +346,7 @@ def test_an_attempt_of_the_released_scheduler_goes_on_and_gains_a_copy_of_its_jo
     world.log = None
     world.restart()
     world.names, submitted = [], world.submit("train", retries=1)
-    world.close(*world.open(scheduling.ORDERS_SYNCED))
+    world.node("n1")  # as a released agent reports it
     world.settle()
     assert world.job("train").attempt == f"{submitted.seq}-1"
     world.log, world.names = "first", ["n1"]

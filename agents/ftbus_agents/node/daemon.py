@@ -102,7 +102,9 @@ class NodeAgent:
         self.socket = NodeSocket(settings, connection.now, self.ranks, self.relay)
         cleanup.callback(self.socket.close)
         self.socket.listen()
-        self.launcher = RankLauncher(settings, bus, spool, conditions, list_chips, self.socket.url)
+        self.launcher = RankLauncher(
+            settings, bus, spool, conditions, list_chips, self.socket.url, self.chips.set_synced_log
+        )
         self.tables = RankTables(settings, bindings, list_chips)
         self.ranks.adopt_saved()  # last, because it changes the bindings, of which others are told
 

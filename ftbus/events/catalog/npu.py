@@ -77,6 +77,9 @@ class Inventory(Payload):
     cores: int = 0
     memory_mb: int = 0
     runs_jobs_as: str | None = None  # None: this agent starts no commands
+    # If it does: the id of the log to which it has given back the orders that it remembers. After a
+    # restore this names an earlier log, and the built-in scheduler waits for the node.
+    synced_log: str | None = None
 
 
 class Fault(Payload):

@@ -302,12 +302,6 @@ class RememberedOrder(Payload):
     running: bool  # some of its ranks
 
 
-class Synced(Payload):
-    """This names the log for which an agent has published all the orders that it remembers."""
-
-    log: str
-
-
 class RankReport(Payload):
     """This gives the exit status of each rank that a node was ordered to run."""
 
@@ -404,11 +398,6 @@ RANKS_REPORTED = Kind(
 ORDER_REMEMBERED = Kind(
     SCHEDULER_SPACE, "ORDER_REMEMBERED", Severity.INFO, RememberedOrder, AGENTS,
     "After a restore or a wipe, a node gives the scheduler an order that it had been given.",
-    guarded_everywhere=False,
-)  # fmt: skip
-ORDERS_SYNCED = Kind(
-    SCHEDULER_SPACE, "ORDERS_SYNCED", Severity.INFO, Synced, AGENTS,
-    "The node has published each `ORDER_REMEMBERED` that this log needs. Condition `synced`.",
     guarded_everywhere=False,
 )  # fmt: skip
 LOG_REQUESTED = Kind(

@@ -31,8 +31,7 @@ _ROUTINE = STARTS | {
     npu.NPU_INVENTORY, npu.NPU_INJECT, resets.NODE_PARDONED, scheduling.JOB_SUBMITTED,
     scheduling.JOB_STOPPING, scheduling.CONTAINERS_REQUESTED, scheduling.CHIPS_FREED,
     scheduling.RANKS_ORDERED, scheduling.RANKS_REPORTED, ranks.RANK_LEFT,
-    scheduling.ORDER_REMEMBERED, scheduling.ORDERS_SYNCED,
-    ranks.FTB_MPI_PROCS_RESTARTED,
+    scheduling.ORDER_REMEMBERED, ranks.FTB_MPI_PROCS_RESTARTED,
 }  # fmt: skip
 # These conditions stay open after the trouble is over.
 _RECORDS = frozenset({resets.RESET_RECORDED, resets.JOB_BLAMED, bus.BREAKER_REARMED})

@@ -15,7 +15,7 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -89,13 +89,16 @@ class RankLauncher:
     conditions: OwnConditions
     list_chips: ListChips
     socket_url: str
+    on_synced: Callable[[str], None]  # see `OrderSync`
 
     def __post_init__(self) -> None:
         self._attempts: dict[tuple[str, str], _NodeAttempt] = {}
         self._changed = asyncio.Event()
         folder = self.settings.data / _RANKS
         self._disk = UnwritableWatch(folder, self.conditions)
-        self._sync = OrderSync(folder, self.bus, self.spool, self._resume)
+        self._sync = OrderSync(
+            folder, self.bus, self.spool, self.conditions, self._resume, self.on_synced
+        )
         for report in self.conditions.of(RANKS_REPORTED):
             # This goes out ahead of any fault, which would else move a job that has finished.
             self._report(self._attempt(report.job, report.attempt, report), None)
@@ -112,8 +115,7 @@ class RankLauncher:
 
     def close_stray(self, event: Event) -> Draft | None:
         """Close a report of an attempt that this agent no longer knows, or an outdated page."""
-        is_unused = scheduling.ORDERS_SYNCED.matches(event) and self.settings.run_as is None
-        if RANKS_REPORTED.matches(event) or is_unused:
+        if RANKS_REPORTED.matches(event):
             return _closing(event)
         return self._disk.close_stray(event)
 

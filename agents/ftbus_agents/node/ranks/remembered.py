@@ -16,14 +16,15 @@ from pydantic import BaseModel, ValidationError
 from ftbus import Event, InvalidInput, Subscription, Watch, quote
 from ftbus.client.spool import Spool
 from ftbus.events.catalog import scheduling
-from ftbus.events.catalog.scheduling import JOB_FINISHED, JOB_SUBMITTED, ORDERS_SYNCED, RankOrder
+from ftbus.events.catalog.npu import NPU_INVENTORY
+from ftbus.events.catalog.scheduling import JOB_FINISHED, JOB_SUBMITTED, RankOrder
 from ftbus_agents.fleet.reading import over_gaps
 from ftbus_agents.node.busview import BusView
+from ftbus_agents.node.conditions import OwnConditions
 
 log = logging.getLogger(__name__)
 
 _FILE = "order.json"
-_SYNCED = "synced"
 
 
 class SavedOrder(BaseModel):
@@ -58,17 +59,21 @@ def load_order(folder: Path) -> SavedOrder | None:
 
 @dataclass(eq=False)
 class OrderSync:
-    """Publishes the saved orders whenever the bus lacks this node's ORDERS_SYNCED for its log."""
+    """Publishes the saved orders once in each log. The node's inventory names the last such log."""
 
     folder: Path
     bus: BusView
     spool: Spool
+    conditions: OwnConditions
     # Gets each order that is still open here, with whether its job is known to have finished.
     # Returns the order as it stands now, and whether any of its ranks run.
     resume: Callable[[SavedOrder, bool], tuple[SavedOrder, bool]]
+    on_synced: Callable[[str], None]  # gets that log's id, for the inventory
 
     def __post_init__(self) -> None:
         self._changed = asyncio.Event()
+        held = filter(None, map(NPU_INVENTORY.read, self.conditions.of(NPU_INVENTORY)))
+        self._synced_log = next((each.synced_log for each in held), None)
 
     def bus_changed(self) -> None:
         self._changed.set()
@@ -78,8 +83,7 @@ class OrderSync:
             await self._changed.wait()
             self._changed.clear()
             log_id = self.bus.log_id
-            synced = (each.log for _, each in self.bus.open(ORDERS_SYNCED))
-            if log_id and self.bus.watch.current and log_id not in synced:
+            if log_id and self.bus.watch.current and log_id != self._synced_log:
                 await self._sync(log_id)
 
     async def _sync(self, log_id: str) -> None:
@@ -92,10 +96,8 @@ class OrderSync:
             now, running = (each, False) if each.closed else self.resume(each, over)
             if not over:
                 self._publish(now, running)
-        self.spool.publish(ORDERS_SYNCED.draft(scheduling.Synced(log=log_id), condition=_SYNCED))
-        while not self.spool.own_events_stored:
-            await asyncio.sleep(0.1)
-        await asyncio.sleep(1)  # for the watch to show it, and never in a loop if it was refused
+        self._synced_log = log_id
+        self.on_synced(log_id)
 
     def _publish(self, saved: SavedOrder, running: bool) -> None:
         draft = scheduling.ORDER_REMEMBERED.draft(

@@ -71,6 +71,9 @@ class ChipSource:
         self._early: list[Observation] | None = []
         self._alarms: list[ChipAlarm] = []  # those that wait for `_listing`
         self._listing: asyncio.Task[None] | None = None
+        # The launcher's part of the inventory, which outlasts a restart.
+        last = self._last_inventory()
+        self._synced_log = last.synced_log if last and settings.run_as else None
         self._starting = True  # no inventory has been published yet
         # An agent with an empty data folder learns from the bus which chips its node should have.
         # Its own inventory would replace that knowledge, so it waits until then.
@@ -274,11 +277,20 @@ class ChipSource:
 
         The inventory keeps its state here, since "ready" must never arrive ahead of a fault.
         """
-        events = self.conditions.of(npu.NPU_INVENTORY)
-        last = npu.NPU_INVENTORY.read(events[0]) if events else None
+        last = self._last_inventory()
         told = {chip.device for chip in last.chips if chip.cannot_reset} if last else set()
         if any(chip.cannot_reset and chip.device not in told for chip in self.health.chips):
             self._publish_inventory_as(last.state if last else "verifying")
+
+    def set_synced_log(self, log_id: str) -> None:
+        """Say in the inventory that the node's remembered orders have been given to this log."""
+        self._synced_log = log_id
+        if not self._starting and (last := self._last_inventory()):
+            self._publish_inventory_as(last.state)
+
+    def _last_inventory(self) -> npu.Inventory | None:
+        events = self.conditions.of(npu.NPU_INVENTORY)
+        return npu.NPU_INVENTORY.read(events[0]) if events else None
 
     def _publish_inventory_as(self, state: Literal["verifying", "ready", "maintenance"]) -> None:
         if self.awaits_known_chips:
@@ -291,6 +303,7 @@ class ChipSource:
             cores=os.cpu_count() or 0,
             memory_mb=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**20,
             runs_jobs_as=self.settings.run_as,
+            synced_log=self._synced_log,
         )
         draft = npu.NPU_INVENTORY.draft(inventory, condition="inventory")
         if [draft.payload] != [event.payload for event in self.conditions.of(npu.NPU_INVENTORY)]:

@@ -1,7 +1,7 @@
 """Takes up the work that a restore or a wipe has removed from the store.
 
 The store is then behind the world. Agents know better: each publishes the orders that it remembers
-(ORDER_REMEMBERED), and then says that it has done so (ORDERS_SYNCED). A client publishes its job
+(ORDER_REMEMBERED), and then names the new log in its inventory. A client publishes its job
 and its grants again. From these, the scheduler rebuilds one condition at a time:
 
     the submission ──► the orders ──► the grant ──► close what the agents remembered
@@ -79,14 +79,16 @@ class Adoption:
     def __init__(self, log_id: str | None) -> None:
         self._log_id = log_id
         self._behind = NodeIndex(
-            self._unsynced, [scheduling.ORDERS_SYNCED, catalog.bus.CLIENT_LOST]
+            self._unsynced, [catalog.npu.NPU_INVENTORY, catalog.bus.CLIENT_LOST]
         )
         self._noticed: dict[str, float] = {}  # by event id
 
     def _unsynced(self, node: NodeState) -> Event | None:
-        """Return a node's ORDERS_SYNCED from an earlier log, unless the node is lost."""
+        """Return a node's inventory if it names an earlier log, unless the node is lost."""
         old = (
-            each for each in node.all(scheduling.ORDERS_SYNCED) if each.payload.log != self._log_id
+            each
+            for each in node.all(catalog.npu.NPU_INVENTORY)
+            if each.payload.synced_log not in (None, self._log_id)
         )
         return None if node.lost else next((each.event for each in old), None)
 
@@ -100,9 +102,7 @@ class Adoption:
         claims = [gang for gang in table.waiting if gang.client_holds and not gang.job.stop]
         events = [*unsynced, *(each.event for each in remembered), *(g.request for g in claims)]
         self._noticed = {each.id: self._noticed.get(each.id, run.now) for each in events}
-        if unsynced:
-            for event in filter(lambda each: self._is_overdue(run, each), unsynced):
-                run.close(event, scheduling.SCHEDULING_CLOSED, "its agent has not answered")
+        if not all(self._is_overdue(run, each) for each in unsynced):
             self._noticed = {each.id: self._noticed[each.id] for each in unsynced}
             return False
         by_job: dict[str, list[Remembered]] = {}
@@ -120,7 +120,7 @@ class Adoption:
             if run.reached(gang.request.stored.timestamp() + _SETTLE_S):
                 overdue = self._is_overdue(run, gang.request)
                 run.decision.drafts += _answer_claim(run, table, gang, overdue=overdue)
-        return not events
+        return not remembered and not claims
 
     def _is_overdue(self, run: SchedulerPass, event: Event) -> bool:
         return run.reached(self._noticed[event.id] + _PATIENCE_S)

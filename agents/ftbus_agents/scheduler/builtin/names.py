@@ -11,7 +11,6 @@
 | `order/NAME/ATTEMPT`    | RANKS_ORDERED, on each node                        | the scheduler   |
 | `ranks/NAME/ATTEMPT`    | RANKS_REPORTED, on each node                       | its agent       |
 | `remembered/...`        | ORDER_REMEMBERED, on a node, after a restore       | its agent       |
-| `synced`                | ORDERS_SYNCED, on each node                        | its agent       |
 | `queues`                | QUEUES_CONFIGURED                                  | the scheduler   |
 
 Each step of a job replaces one condition, so no crash can leave half of it done.
