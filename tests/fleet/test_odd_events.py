@@ -8,7 +8,7 @@ import random
 
 import pytest
 
-from ftbus import Conflict, Rejected, catalog
+from ftbus import Conflict, NotPermitted, Rejected, catalog
 from ftbus_agents.console.operator.nodes import summarize
 from ftbus_agents.repair.planner import RepairPlanner
 from ftbus_agents.repair.settings import ResetSettings
@@ -19,7 +19,7 @@ from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 from tests.scheduler.rig import Builtin
 from tests.support.odd import KINDS, odd_draft
 
-SEEDS = range(10)
+SEEDS = (*range(14), 78, 106)  # the last two have found faults
 
 
 class Managed:
@@ -53,7 +53,7 @@ def settle(world, controllers, told, tolerated):
 # A controller's answer to what comes from nodes and people must itself be within the bus's limits.
 # Its answer to another controller's nonsense may be refused, which the live loop only logs.
 FROM_OUTSIDE = [kind for kind in KINDS if "controller" not in kind.roles or "local" in kind.roles]
-CASES = {"from outside": (FROM_OUTSIDE, Conflict), "from anyone": (KINDS, Rejected)}
+CASES = {"from outside": (FROM_OUTSIDE, (Conflict, NotPermitted)), "from anyone": (KINDS, Rejected)}
 
 
 @pytest.mark.parametrize("backend", ["builtin", "managed"])

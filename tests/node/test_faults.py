@@ -259,6 +259,7 @@ async def test_a_broken_driver_call_names_its_chip_and_blinds_no_other(
 
 async def test_a_swapped_card_closes_its_faults_as_replaced(cluster, bus, conditions):
     async with cluster.agent_here("n1"):
+        await until(lambda: inventory(conditions))
         cluster.hardware("n1").raise_fault(2, SEPARATE)
         fault = await first(bus, "name=NPU_FAULT")
         cluster.hardware("n1").swap(2)

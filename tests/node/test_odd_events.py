@@ -76,6 +76,5 @@ async def test_the_daemons_still_do_their_work_after_each_kind_of_odd_event(clus
                 await until(lambda a=answer: a.done() or any(d.popen.poll() for d in daemons))
                 answer.cancel()
     for daemon in daemons:
-        assert daemon.popen.poll() is None and "Traceback" not in daemon.output, daemon.output[
-            -3000:
-        ]
+        assert daemon.popen.poll() is None, daemon.output[-3000:]
+        assert "Traceback" not in daemon.output

@@ -95,7 +95,10 @@ def running_slurm(*settings, devices="0-7"):
             (folder / f"spool-{node}").mkdir()
             slurm.start_slurmd(node)
         until_blocking(slurm.is_idle)
-        yield slurm
+        try:
+            yield slurm
+        finally:
+            slurm.cancel_jobs()
 
 
 class Slurm:
@@ -146,6 +149,18 @@ class Slurm:
 
     def is_idle(self):
         return self.run_blocking("sinfo", "-h", "-o", "%T %D") == f"idle {len(NODES)}"
+
+    def cancel_jobs(self):
+        """A job's processes outlive slurmd, so they must be ended while it still runs."""
+
+        def cancelled():
+            if jobs := self.run_blocking("squeue", "--all", "-h", "-o", "%A").split():
+                self.run_blocking("scancel", *jobs, check=False)
+            return not jobs
+
+        if all(each.popen.poll() is None for each in (self.controller, *self.slurmd.values())):
+            with contextlib.suppress(AssertionError):  # Slurm may have lost touch with a step
+                until_blocking(cancelled, timeout=10)
 
     def clear(self):
         def cleared():

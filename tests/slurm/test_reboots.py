@@ -1,5 +1,7 @@
 """`scontrol reboot`. The RebootProgram does nothing, so the test restarts slurmd and the agent."""
 
+import time
+
 import pytest
 
 from ftbus_agents.scheduler.core.cluster import HoldNode, ReleaseNode
@@ -7,6 +9,7 @@ from ftbus_agents.scheduler.slurm.backend import SlurmBackend, SlurmSettings
 from tests.slurm.rig import NODES, running_slurm
 from tests.slurm.site import Site
 from tests.support.cluster import first
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.slurm
 
@@ -32,6 +35,9 @@ async def reboot(slurm, **options_by_node):
 
 
 async def boot(slurm):
+    # Slurm takes a node for rebooted only if its boot time, in whole seconds, is after the request.
+    later = int(time.time()) + 2
+    await until(lambda: time.time() >= later)
     for node in NODES:
         slurm.slurmd[node].kill()
         slurm.start_slurmd(node, "-b")

@@ -100,6 +100,7 @@ async def test_the_other_chips_keep_their_jobs_once_a_missing_one_is_taken_out_o
         assert [site.device(job, "n1") for job in jobs] == [0, 2]
 
     # Leaving it in is no choice: slurmd waits 20 s for the file, and then exits.
+    slurm.cancel_jobs()
     slurm.slurmd["n1"].kill()
     (slurm.folder / "davinci2").unlink()
     slurm.start_slurmd("n1").wait_for("Waiting for gres.conf file")

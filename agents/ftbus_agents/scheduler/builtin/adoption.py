@@ -17,6 +17,7 @@ from functools import cached_property
 
 from ftbus import Draft, Event, InvalidInput, catalog
 from ftbus.hostlist import expand
+from ftbus.limits import RANKS
 from ftbus_agents.fleet.indexes import NodeIndex
 from ftbus_agents.fleet.state import NodeState, OpenCondition
 from ftbus_agents.scheduler.builtin import lifecycle, names, orders
@@ -32,6 +33,7 @@ _PATIENCE_S = 60.0  # for an agent's answer, or for the steps that one of its ev
 # A job that the store does not have is taken on an agent's word, and may later restart on other
 # nodes. That word counts for only this long in a new log, since root on any node can give it.
 ADOPTION_S = 3600.0
+_MOST_CHIPS = 1024  # of one node
 _EARLIER_LOG = "earlier"  # in an order: its ranks were started once, and must not be again
 
 Remembered = OpenCondition[scheduling.RememberedOrder]
@@ -97,7 +99,9 @@ class Adoption:
 
         `since` is when a scheduler first worked in this log.
         """
-        unsynced = list(self._behind.of(run.fleet).values())
+        # Only a restored store has nodes to wait for. Elsewhere one odd inventory would stall all.
+        is_restored = run.settings.restored_at is not None and run.now < since + ADOPTION_S
+        unsynced = list(self._behind.of(run.fleet).values()) if is_restored else []
         remembered = run.fleet.all(scheduling.ORDER_REMEMBERED)
         claims = [gang for gang in table.waiting if gang.client_holds and not gang.job.stop]
         events = [*unsynced, *(each.event for each in remembered), *(g.request for g in claims)]
@@ -142,7 +146,7 @@ class _JobAdoption:
         self._job = table.jobs.get(name)
         attempts: dict[str, list[Remembered]] = {}
         for each in remembered:
-            if name and each.event.attempt and each.event.node:
+            if name and each.event.attempt and each.event.node and _is_plausible(each):
                 attempts.setdefault(each.event.attempt, []).append(each)
         found = (_RememberedAttempt((name, attempt), nodes) for attempt, nodes in attempts.items())
         self._attempts = sorted(found, key=lambda each: each.age)
@@ -294,6 +298,12 @@ class _JobAdoption:
             for node, order in [(each.event.node or "", each.payload.order)]
             if each.payload.running and not _is_ordered(self._run, node, attempt.key)
         ]
+
+
+def _is_plausible(remembered: Remembered) -> bool:
+    """Whether a scheduler can have given this order, so that events about it are within limits."""
+    ranks = remembered.payload.order.devices
+    return all(0 <= rank < RANKS for rank in ranks) and sum(map(len, ranks.values())) <= _MOST_CHIPS
 
 
 def _answer_claim(run: SchedulerPass, table: JobTable, gang: Gang, *, overdue: bool) -> list[Draft]:

@@ -7,6 +7,8 @@ from typing import NamedTuple, Self
 
 from ftbus import catalog
 
+_MOST = 2**40 - 1  # that a payload can hold
+
 
 class Amount(NamedTuple):
     """A quantity of each resource. Its arithmetic and comparisons go resource by resource."""
@@ -24,7 +26,9 @@ class Amount(NamedTuple):
         return cls(*map(sum, zip(*amounts, strict=True)))
 
     def payload(self) -> catalog.scheduling.Resources:
-        return catalog.scheduling.Resources(**self._asdict())
+        """Convert it for an event or a report. A node may claim any figure, so it is bounded."""
+        bounded = {name: min(max(0, each), _MOST) for name, each in self._asdict().items()}
+        return catalog.scheduling.Resources(**bounded)
 
     def plus(self, other: "Amount") -> "Amount":
         return Amount(self[0] + other[0], self[1] + other[1], self[2] + other[2])

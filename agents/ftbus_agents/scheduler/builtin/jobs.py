@@ -306,7 +306,8 @@ def _read_job(job: SubmittedJob, records: _Records) -> None:
     """Attach the job's own records, and its one gang unless it has a client."""
     condition = names.ATTEMPT.name(job.name)
     job.record = _claim(records, job, condition)
-    job.stop = _claim(records, job, names.STOP.name(job.name))
+    stop = _claim(records, job, names.STOP.name(job.name))
+    job.stop = stop if stop and scheduling.JOB_STOPPING.matches(stop.event) else None
     job.heartbeat = _claim(records, job, names.HEARTBEAT.name(job.name))
     if job.spec.need and job.spec.launch:
         attempt = (job.record and job.record.event.attempt) or job.attempt_name(1)
