@@ -114,8 +114,8 @@ def doctor(cluster, dcmi, *prefix):
 def test_neither_agent_nor_doctor_opens_a_chip_that_it_would_claim(namespaces, cluster, dcmi):
     cluster.broker()
     agent = start_agent(cluster, dcmi, *RELEASED_UNIT)
+    assert agent.popen.wait(PATIENCE_S) == 2  # first, or doctor might find it at its socket
     permissions = doctor(cluster, dcmi, *RELEASED_UNIT)["permissions"]
-    assert agent.popen.wait(PATIENCE_S) == 2
     assert permissions["result"] == "failed"
     for words in (" ".join(agent.output.split()), permissions["detail"] + permissions["remedy"]):
         assert "own mount namespace and lacks capabilities" in words
