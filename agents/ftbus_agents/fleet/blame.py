@@ -93,7 +93,9 @@ def repeated_bursts(
         )
         for faults in attempts
     )
-    return f"it has raised {code} on many chips in {_STRIKES} attempts" * (strikes >= _STRIKES)
+    if strikes < _STRIKES:
+        return ""
+    return f"it has raised {code} on many chips in {_STRIKES} attempts"
 
 
 def is_suspect(fault: Problem) -> bool:

@@ -23,16 +23,7 @@ def manual_hold(node: NodeState) -> str | None:
 
 def in_use(node: NodeState, devices: Collection[int]) -> str | None:
     """Name the jobs that the bus shows on these chips, as in "in use by llama"."""
-    users = [
-        each.event.job
-        for each in node.all(scheduling.CHIPS_ALLOCATED)
-        if any(seat.device in devices for seat in each.payload.seats)
-    ]
-    users += [
-        each.event.job
-        for each in node.all(catalog.ranks.RANK_BOUND)
-        if any(device in devices for device in each.payload.devices)
-    ]
+    users = (job for chips, job, _ in node.chip_users() if any(each in devices for each in chips))
     jobs = sorted({job or "a job with no name" for job in users})
     return f"in use by {', '.join(jobs[:_JOBS_NAMED])}" if jobs else None
 

@@ -1,6 +1,6 @@
 """The open conditions of the fleet, sorted by node and by kind, with each payload parsed once."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
@@ -114,6 +114,14 @@ class NodeState(ConditionSet):
         """Whether the agent is there and has read its chips. They may have faults and holds."""
         reporting = self.inventory is not None and self.inventory.state == "ready"
         return reporting and not self.lost and not self.in_maintenance
+
+    def chip_users(self) -> Iterator[tuple[Sequence[int], str | None, Sequence[int]]]:
+        """Yield the chips, the job and the ranks of each allocated seat, and of each bound rank."""
+        for allocation in self.all(catalog.scheduling.CHIPS_ALLOCATED):
+            for seat in allocation.payload.seats:
+                yield [seat.device], allocation.event.job, [] if seat.rank is None else [seat.rank]
+        for bound in self.all(catalog.ranks.RANK_BOUND):
+            yield bound.payload.devices, bound.event.job, bound.event.ranks
 
     def reset_group(self, device: int) -> tuple[int, ...]:
         """The chips that are reset together with this one, itself included."""

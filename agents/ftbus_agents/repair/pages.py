@@ -121,14 +121,7 @@ def _chips_that_cannot_be_reset(view: NodeView, patience_s: float) -> Iterator[P
 
 def _jobs_on(view: NodeView) -> str:
     """Name the jobs that a silent node was last known to have."""
-    jobs = sorted(
-        {
-            each.event.job
-            for each in view.state.all(catalog.scheduling.CHIPS_ALLOCATED)
-            if each.event.job
-        }
-        | {each.event.job for each in view.state.all(catalog.ranks.RANK_BOUND) if each.event.job}
-    )
+    jobs = sorted({job for _, job, _ in view.state.chip_users() if job})
     named = ", ".join(jobs[:_MOST_JOBS]) + " and more" * (len(jobs) > _MOST_JOBS)
     return f", so the state of job{'s' * (len(jobs) > 1)} {named} is unknown" if jobs else ""
 

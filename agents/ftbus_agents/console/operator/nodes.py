@@ -1,10 +1,10 @@
 """Sums a node up for an operator: its state, its chips, its jobs, and what holds it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ftbus import Event, catalog
+from ftbus import Event
 from ftbus.events.catalog import resets, scheduling
 from ftbus_agents.fleet.availability import Availability, HoldReason, availability_of
 from ftbus_agents.fleet.state import NodeState
@@ -34,17 +34,8 @@ class NodeSummary:
     holds: list[ListedHold]
 
 
-def chip_users(node: NodeState) -> Iterator[tuple[Sequence[int], str | None, Sequence[int]]]:
-    """Yield the chips, the job and the ranks of each seat of an allocation, and of each binding."""
-    for allocation in node.all(scheduling.CHIPS_ALLOCATED):
-        for seat in allocation.payload.seats:
-            yield [seat.device], allocation.event.job, [] if seat.rank is None else [seat.rank]
-    for bound in node.all(catalog.ranks.RANK_BOUND):
-        yield bound.payload.devices, bound.event.job, bound.event.ranks
-
-
 def summarize(node: NodeState) -> NodeSummary:
-    availability, users = availability_of(node).as_enforced(), list(chip_users(node))
+    availability, users = availability_of(node).as_enforced(), list(node.chip_users())
     used = {device for devices, _, _ in users for device in devices}
     chips = node.inventory.chips if node.inventory else ()
     counts = Counter(_chip_state(chip.device, used, availability) for chip in chips)

@@ -7,7 +7,6 @@ from rich.text import Text
 
 from ftbus import Event, Severity, catalog
 from ftbus.cli.output import SEVERITY_STYLES, plain
-from ftbus_agents.console.operator.nodes import chip_users
 from ftbus_agents.console.phrases import describe, graded_code, job_and_ranks, job_tag
 from ftbus_agents.console.summary import NodeOverview
 from ftbus_agents.fleet.state import NodeState
@@ -52,7 +51,7 @@ def chip_views(node: NodeState, view: NodeOverview) -> list[ChipView]:
         severity = problem.level.severity if problem.level else problem.event.severity
         state = "free" if severity is Severity.INFO else severity
         note(None if problem.device is None else [problem.device], state, graded_code(problem))
-    for devices, job, ranks in chip_users(node):
+    for devices, job, ranks in node.chip_users():
         note(devices, "used", job_and_ranks(job, ranks))
     for hold in (each for each in view.summary.holds if each.kind != "fault"):
         note(hold.devices, _STATES_OF_HOLDS.get(hold.kind, "held"), f"{hold.kind}: {hold.reason}")
