@@ -90,7 +90,7 @@ class Principal(Struct, frozen=True, cache_hash=True):
         """Whether it may publish in this space nothing but the space's own built-in events."""
         if space not in spaces.RESERVED_SPACES:
             return self.role is Role.LOCAL and space == catalog.npu.SWITCH_FAULT.space
-        if space == spaces.NPU_SPACE:
+        if space in (spaces.NPU_SPACE, spaces.NODE_SPACE):
             return self.role not in (Role.AGENT, Role.OPERATOR)
         return self.role not in (Role.CONTROLLER, Role.OPERATOR)
 

@@ -4,11 +4,12 @@ A *source* in the agent finds trouble and publishes it as an event of its own ki
 scheduler, the repair controller and the console never read those payloads. They call
 `read_problem`, and act on the `Problem` that it returns, so all of them understand an event alike.
 
-- `problem.py` defines `Problem`, with its `Scope`, `Impact` and `Remedy`.
+- `problem.py` defines `Problem`, with its `Scope`. `Impact` and `Remedy` are in the catalog.
 - `reader.py` turns events into problems. A new kind of event gets a function there.
 """
 
-from ftbus.health.problem import INFERRED, Impact, Problem, Remedy, Scope, is_inferred
+from ftbus.events.catalog.node import Impact, Remedy
+from ftbus.health.problem import INFERRED, Problem, Scope, is_inferred
 from ftbus.health.reader import PROBLEM_KINDS, RESET_LEVELS, read_problem
 
 __all__ = [

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
 
+from ftbus.events.catalog.node import Impact, NodeFault, Remedy
 from ftbus.events.catalog.npu import Fault, Level
-from ftbus.events.event import Event, OrderedNames
+from ftbus.events.event import Event
 
 # A dropped card, and an Ascend 950's dead UB port with the two codes that are derived from it.
 _NEVER_A_JOBS_FAULT = ("40F84E00", "81B18603", "20001002", "20000002")
@@ -30,29 +31,12 @@ class Scope(StrEnum):
     NODE = "node"
 
 
-class Impact(OrderedNames):
-    """What a problem means for jobs, mildest first: `problem.impact >= Impact.HOLD`."""
-
-    NOTE = "note"  # it is only recorded
-    AVOID = "avoid"  # other chips are preferred
-    HOLD = "hold"  # no new work starts, and running jobs stay
-    ABORT = "abort"  # the jobs on the chip are ended now
-
-
-class Remedy(StrEnum):
-    """What mends a problem that does not go away by itself."""
-
-    NONE = "none"
-    RESET = "reset"  # a hot reset of the chip's reset group
-    REPAIR = "repair"  # a person
-
-
 @dataclass(frozen=True, slots=True)
 class Problem:
     """Something that is wrong with a node's hardware, as one event reports it.
 
     The agent publishes a fault once for each job attempt that it hits, so several problems can
-    stand for one fault. They have the same `kind`, `device` and `code`.
+    stand for one fault. They have the same `episode`.
     """
 
     event: Event  # names the node, and the job and ranks that are hit
@@ -69,6 +53,12 @@ class Problem:
     # The whole report of a chip's fault. A reset or an isolation needs it, so a payload that
     # could only be read in part leads to neither.
     fault: Fault | None = None
+    node_fault: NodeFault | None = None  # the whole report of a fault that is not a chip's code
+
+    @property
+    def component(self) -> str:
+        """The part of the node, such as disk/nvme0. It is empty for a chip's own trouble."""
+        return self.node_fault.component if self.node_fault else ""
 
     @property
     def job(self) -> str | None:
@@ -78,6 +68,8 @@ class Problem:
     @property
     def chip(self) -> str:
         """Where the problem is, in words."""
+        if self.component:
+            return self.component
         if self.device is not None:
             return f"chip {self.device}"
         return "an unknown chip" if self.level else "the node"
@@ -99,9 +91,13 @@ class Problem:
     @property
     def age_s(self) -> float:
         """How long the problem had lasted when its event was published."""
-        if self.fault is None or self.fault.first is None:
-            return 0.0
-        return max(0.0, self.event.time.timestamp() - self.fault.first)
+        first = self._first
+        return 0.0 if first is None else max(0.0, self.event.time.timestamp() - first)
+
+    @property
+    def _first(self) -> float | None:
+        report = self.fault or self.node_fault
+        return report.first if report else None
 
     @property
     def since(self) -> float:
@@ -114,8 +110,8 @@ class Problem:
     @property
     def episode(self) -> tuple[object, ...]:
         """A key that stays the same when the agent restates a fault, as with a higher count."""
-        first = self.fault.first if self.fault else None
-        return self.event.node, self.kind, self.device, self.code, first, self.level
+        where = self.component or self.device
+        return self.event.node, self.kind, where, self.code, self._first, self.level or self.impact
 
     @property
     def job_can_cause(self) -> bool:

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from pydantic import ValidationError
+
 from ftbus.events.catalog import Kind
+from ftbus.events.catalog.node import NODE_FAULT, Impact, NodeFault, Remedy
 from ftbus.events.catalog.npu import NPU_FAULT, NPU_PROBE_FAILED, Level
 from ftbus.events.catalog.resets import DEVICE_ISOLATED
 from ftbus.events.event import Event
-from ftbus.health.problem import Impact, Problem, Remedy, Scope
+from ftbus.health.problem import Problem, Scope
 
 # RestartRequest and RestartBusiness often clear by themselves, so the other chips of the group
 # go on working. They are reset only if the fault lasts.
@@ -27,6 +30,7 @@ RESET_LEVELS = frozenset(
 )
 # Readers copy these into names and events of their own, which have limits.
 _LONGEST_CODE = 64
+_LONGEST_COMPONENT = 200
 _LONGEST_TEXT = 1000
 _DEVICES = range(2**31)
 
@@ -73,6 +77,37 @@ def _read_incomplete_fault(event: Event) -> Problem | None:
     return Problem(event, "fault", scope, impact, remedy, device, code, level=level)
 
 
+def _read_node_fault(event: Event) -> Problem | None:
+    """Read a NODE_FAULT. Only its impact must make sense: other fields fall back to a default."""
+    fields = {"source": "unknown", "component": "", "code": "unknown", **event.payload}
+    try:
+        fault = NodeFault.model_validate(fields)
+    except ValidationError as error:
+        senseless = {str(each["loc"][0]) for each in error.errors()}
+        if "impact" in senseless:
+            return None
+        kept = {name: each for name, each in event.payload.items() if name not in senseless}
+        return _read_node_fault(event.model_copy(update={"payload": kept}))
+    device = fault.device if fault.device is not None and fault.device in _DEVICES else None
+    bounded = {
+        "source": fault.source[:_LONGEST_CODE],
+        "component": fault.component[:_LONGEST_COMPONENT],
+        "code": fault.code if _is_code(fault.code) else "unknown",
+        "description": fault.description[:_LONGEST_TEXT],
+        "advice": fault.advice[:_LONGEST_TEXT],
+        "shared": fault.shared and fault.shared[:_LONGEST_COMPONENT],
+        "device": device,
+        # Only a chip's own code is evidence enough for a reset.
+        "remedy": Remedy.REPAIR if fault.remedy is Remedy.RESET else fault.remedy,
+    }
+    fault = fault.model_copy(update=bounded)
+    scope = Scope.NODE if device is None else Scope.CHIP
+    return Problem(
+        event, "fault", scope, fault.impact, fault.remedy, device, fault.code, fault.description,
+        node_fault=fault,
+    )  # fmt: skip
+
+
 def _is_code(code: object) -> bool:
     return isinstance(code, str) and 0 < len(code) <= _LONGEST_CODE and code.isprintable()
 
@@ -98,6 +133,7 @@ _READERS: dict[str, tuple[Kind[Any], Callable[[Event], Problem | None]]] = {
     kind.name: (kind, read)
     for kind, read in (
         (NPU_FAULT, _read_chip_fault),
+        (NODE_FAULT, _read_node_fault),
         (NPU_PROBE_FAILED, _read_failed_probe),
         (DEVICE_ISOLATED, _read_isolation),
     )

@@ -47,6 +47,28 @@ def test_a_fault_with_no_known_level_is_no_problem(payload):
     assert read_problem(stored(npu.NPU_FAULT, {"device": 3, "code": "A", **payload})) is None
 
 
+FAN = {"source": "bmc", "component": "fan/2", "code": "fan-failed", "impact": "drain"}
+
+
+def test_a_node_fault_is_a_problem_of_the_whole_node_unless_it_names_a_chip():
+    problem = read_problem(stored(catalog.node.NODE_FAULT, FAN))
+    assert (problem.scope, problem.impact) == (Scope.NODE, Impact.DRAIN)
+    assert problem.summary == "fan-failed (drain) on fan/2"
+    problem = read_problem(stored(catalog.node.NODE_FAULT, {**FAN, "device": 3}))
+    assert (problem.scope, problem.device) == (Scope.CHIP, 3)
+
+
+@pytest.mark.parametrize("odd", [{"count": "many"}, {"remedy": "pray"}, {"source": 7}])
+def test_a_senseless_field_does_not_hide_a_node_fault(odd):
+    problem = read_problem(stored(catalog.node.NODE_FAULT, FAN | odd))
+    assert (problem.code, problem.impact) == ("fan-failed", Impact.DRAIN)
+
+
+def test_a_node_fault_never_calls_for_a_reset():
+    fault = stored(catalog.node.NODE_FAULT, FAN | {"device": 3, "remedy": "reset"})
+    assert read_problem(fault).remedy is Remedy.REPAIR
+
+
 _VALUES = st.none() | st.integers(-9, 9) | st.text(max_size=3) | st.sampled_from([*npu.Level, []])
 _FIELDS = st.sampled_from(["device", "code", "level", "first", "reason", "rule"])
 

@@ -141,7 +141,8 @@ def _hold_name(problem: Problem) -> str:
         return names.PROBE_HOLDS.name("driver" if device is None else device)
     if problem.kind == "isolation":
         return names.ISOLATION_HOLDS.name(device)
-    return names.FAULT_HOLDS.name("node" if device is None else device, problem.code)
+    where = problem.component or ("node" if device is None else device)
+    return names.FAULT_HOLDS.name(where, problem.code)
 
 
 def _busy_holds(node: NodeState) -> Iterator[HoldReason]:

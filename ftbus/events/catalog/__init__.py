@@ -2,6 +2,7 @@
 
 kind.py        `Kind`, which describes one built-in event, and drafts and reads it
 npu.py         what agents say about their chips
+node.py        what agents say about the rest of their node
 ranks.py       what a job's ranks say, and what their agents say for them
 scheduling.py  what schedulers say about jobs and nodes
 resets.py      what the reset controller and the agents say to each other
@@ -13,14 +14,25 @@ Every name here is public and released: add to them, and never rename one. To ad
 
 from typing import Any
 
-from ftbus.events.catalog import bus, npu, ranks, resets, scheduling
+from ftbus.events.catalog import bus, node, npu, ranks, resets, scheduling
 from ftbus.events.catalog.kind import Kind, Note, Payload
 
 KINDS: dict[str, Kind[Any]] = {
     kind.name: kind
-    for module in (npu, ranks, scheduling, resets, bus)
+    for module in (npu, node, ranks, scheduling, resets, bus)
     for kind in vars(module).values()
     if isinstance(kind, Kind)
 }
 
-__all__ = ["KINDS", "Kind", "Note", "Payload", "bus", "npu", "ranks", "resets", "scheduling"]
+__all__ = [
+    "KINDS",
+    "Kind",
+    "Note",
+    "Payload",
+    "bus",
+    "node",
+    "npu",
+    "ranks",
+    "resets",
+    "scheduling",
+]

@@ -11,12 +11,13 @@ from ftbus.events.event import Draft, Event, Expectation, Role, Severity
 from ftbus.events.raw import RawEvent
 
 NPU_SPACE = "ftb.npu.ascend"
+NODE_SPACE = "ftb.node.ftbus"
 MPI_SPACE = "ftb.mpi.ftbus"
 SCHEDULER_SPACE = "ftb.rm_js.ftbus"
 RESET_SPACE = "ftb.reset.ftbus"
 BUS_SPACE = "ftb.bus.ftbus"
 # Controllers act on the events of these spaces, so local programs and publishers are kept out.
-RESERVED_SPACES = frozenset({NPU_SPACE, SCHEDULER_SPACE, RESET_SPACE, BUS_SPACE})
+RESERVED_SPACES = frozenset({NPU_SPACE, NODE_SPACE, SCHEDULER_SPACE, RESET_SPACE, BUS_SPACE})
 
 # Who may publish an event. An operator may publish any but an order, which needs a controller.
 AGENTS = frozenset({Role.AGENT, Role.OPERATOR})
