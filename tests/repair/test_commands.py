@@ -150,6 +150,8 @@ def test_resume_ends_a_pause_and_rearms_the_breaker(cluster, run):
 def test_one_unknown_name_stops_the_whole_command(cluster, run):
     add_nodes(cluster, "n1")
     for command in ("list", "hold", "release", "forget"):
+        with pytest.raises(ftbus.InvalidInput, match="the values of rack are r7"):
+            run("node", command, "rack=r2")
         with pytest.raises(ftbus.InvalidInput, match="no node named n2"):
             run("node", command, "n[1-2]")
     assert len(log(cluster, "")) == 1

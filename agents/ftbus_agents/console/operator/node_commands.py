@@ -6,18 +6,24 @@ from typing import Annotated
 
 import typer
 
-from ftbus import BusError, Event, InvalidInput, catalog
+from ftbus import BusError, Event, catalog
 from ftbus.cli.options import AsJson, CredentialsFile, Url, time_option
 from ftbus.cli.output import print_json, print_table, say
-from ftbus.hostlist import expand_all, ranges
+from ftbus.hostlist import ranges
 from ftbus_agents.console.operator import actions, nodes
-from ftbus_agents.console.operator.session import NO_REASON, OperatorSession, Reason, open_session
+from ftbus_agents.console.operator.session import (
+    NO_REASON,
+    Nodes,
+    OperatorSession,
+    OptionalNodes,
+    Reason,
+    open_session,
+)
+from ftbus_agents.fleet.selector import first_few, select_nodes
 from ftbus_agents.fleet.state import NodeState
 
 node = typer.Typer()
 
-_HOSTS_HELP = "Names, or host lists such as 'n[001-016]'."
-Hosts = Annotated[list[str], typer.Argument(metavar="NODE...", help=_HOSTS_HELP)]
 Timeout = Annotated[float, time_option("How long to wait for the agents.")]
 _AGENT_S = 400.0  # an agent finishes a reset before it lets go of the driver
 _SETTLE_S = 1.0  # for the agent and the scheduler to drop what followed from a released hold
@@ -25,9 +31,7 @@ _SETTLE_S = 1.0  # for the agent and the scheduler to drop what followed from a 
 
 @node.command("list")
 def list_nodes(
-    hosts: Annotated[
-        list[str] | None, typer.Argument(metavar="[NODE]...", help=_HOSTS_HELP)
-    ] = None,
+    hosts: OptionalNodes = None,
     url: Url = None,
     credentials: CredentialsFile = None,
     as_json: AsJson = False,
@@ -36,11 +40,10 @@ def list_nodes(
 
     Example: ftbus node list 'n[001-016]'
     """
-    names = expand_all(hosts or [])
 
     async def main() -> list[nodes.NodeSummary]:
         async with open_session(url, credentials, role=None) as session:
-            _check_known(session, names)
+            names = [each.name for each in session.select(hosts or ())]
             return _summaries(session, names or sorted(session.fleet.nodes))
 
     summaries = asyncio.run(main())
@@ -62,7 +65,7 @@ def _row(summary: nodes.NodeSummary) -> list[object]:
 
 @node.command()
 def hold(
-    hosts: Hosts,
+    hosts: Nodes,
     reason: Reason = NO_REASON,
     maintenance: Annotated[
         bool,
@@ -79,12 +82,11 @@ def hold(
 
     Example: ftbus node hold 'n[001-004]' --maintenance --reason 'driver 25.2'
     """
-    names = expand_all(hosts)
 
     async def main() -> tuple[list[nodes.NodeSummary], list[str]]:
         async with open_session(url, credentials) as session:
-            _check_known(session, names)
-            states = [session.fleet.node(name) for name in names]
+            states = session.select(hosts)
+            names = [each.name for each in states]
             await session.send(
                 draft
                 for state in states
@@ -104,14 +106,14 @@ def hold(
             say(f"  still running: {', '.join(each.jobs)}")
     if late:
         raise BusError(
-            f"the hold stands, but the driver may still be loaded on {_first_few(late)}: "
+            f"the hold stands, but the driver may still be loaded on {first_few(late)}: "
             "the agent is silent, or has not let go in time"
         )
 
 
 @node.command()
 def release(
-    hosts: Hosts,
+    hosts: Nodes,
     reason: Reason = NO_REASON,
     timeout: Timeout = _AGENT_S,
     url: Url = None,
@@ -124,12 +126,11 @@ def release(
 
     Example: ftbus node release n001 --reason 'card reseated'
     """
-    names = expand_all(hosts)
 
     async def main() -> tuple[list[nodes.NodeSummary], list[str]]:
         async with open_session(url, credentials) as session:
-            _check_known(session, names)
-            states = [session.fleet.node(name) for name in names]
+            states = session.select(hosts)
+            names = [each.name for each in states]
             upgraded = [state.name for state in states if state.in_maintenance]
             await session.send(
                 draft for state in states for draft in actions.releasing(state, reason)
@@ -150,14 +151,14 @@ def release(
             say(f"  {_describe_hold(hold)}")
     if late:
         raise BusError(
-            f"the release stands, but the chips of {_first_few(late)} are not verified: "
+            f"the release stands, but the chips of {first_few(late)} are not verified: "
             "the agent is silent, or cannot read them yet"
         )
 
 
 @node.command()
 def forget(
-    hosts: Hosts,
+    hosts: Nodes,
     reason: Reason = NO_REASON,
     url: Url = None,
     credentials: CredentialsFile = None,
@@ -169,20 +170,20 @@ def forget(
 
     Example: ftbus node forget n017 --reason 'returned to the vendor'
     """
-    names = expand_all(hosts)
 
     async def main() -> dict[str, int]:
         async with open_session(url, credentials) as session:
-            conditions: dict[str, list[Event]] = {name: [] for name in names}
+            known: dict[str, list[Event]] = {}  # a node with only a site's own conditions too
             for event in session.watch.open.values():
-                if event.node in conditions:
-                    conditions[event.node].append(event)
-            _check_known(session, [name for name in names if not conditions[name]])
+                if event.node is not None:
+                    known.setdefault(event.node, []).append(event)
+            names = select_nodes(hosts, {name: session.fleet.node(name).labels for name in known})
+            conditions = {name: known[name] for name in names}
             if busy := [name for name in names if _is_being_reset(session.fleet.node(name))]:
-                raise BusError(f"a reset is under way on {_first_few(busy)}; nothing was forgotten")
+                raise BusError(f"a reset is under way on {first_few(busy)}; nothing was forgotten")
             if busy := [name for name in names if _runs_ranks(session.fleet.node(name))]:
                 raise BusError(
-                    f"the agent of {_first_few(busy)} is there, and would end its running jobs;"
+                    f"the agent of {first_few(busy)} is there, and would end its running jobs;"
                     " nothing was forgotten"
                 )
             await session.send(
@@ -207,11 +208,6 @@ def _runs_ranks(state: NodeState) -> bool:
     return bool(state.all(catalog.scheduling.RANKS_ORDERED)) and not state.lost
 
 
-def _check_known(session: OperatorSession, names: list[str]) -> None:
-    if unknown := [name for name in names if name not in session.fleet.nodes]:
-        raise InvalidInput(f"there is no node named {_first_few(unknown)}; see `ftbus node list`")
-
-
 def _summaries(session: OperatorSession, names: list[str]) -> list[nodes.NodeSummary]:
     return [nodes.summarize(session.fleet.node(name)) for name in names]
 
@@ -233,7 +229,3 @@ def _describe_hold(hold: nodes.ListedHold) -> str:
     who = f" ({hold.by})" if hold.by else ""
     where = "" if hold.devices is None else f" on {ranges(hold.devices)}"
     return f"{hold.kind}{who}{where}: {hold.reason}"
-
-
-def _first_few(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

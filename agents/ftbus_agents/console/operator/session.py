@@ -1,4 +1,4 @@
-"""An operator's connection to the bus, and the --reason option that its commands share."""
+"""An operator's connection to the bus, and the parameters that its commands share."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,9 @@ import typer
 
 import ftbus
 from ftbus.cli.options import option
-from ftbus_agents.fleet.state import Fleet
+from ftbus.hostlist import expand_all
+from ftbus_agents.fleet.selector import select_nodes
+from ftbus_agents.fleet.state import Fleet, NodeState
 
 _LONGEST_REASON = 500
 
@@ -27,6 +29,21 @@ Reason = Annotated[
 NO_REASON = "no reason given"
 
 
+def _well_formed(arguments: list[str] | None) -> list[str] | None:
+    """Refuse a bad host list at once, without waiting for a broker."""
+    expand_all(arguments or ())
+    return arguments
+
+
+_NODES_HELP = "Names, host lists such as 'n[001-016]', or selectors such as rack=r2."
+Nodes = Annotated[
+    list[str], typer.Argument(metavar="NODES...", help=_NODES_HELP, callback=_well_formed)
+]
+OptionalNodes = Annotated[
+    list[str] | None, typer.Argument(metavar="NODES", help=_NODES_HELP, callback=_well_formed)
+]
+
+
 class OperatorSession:
     """A connection, with a copy of the fleet that moves on only when a method is awaited."""
 
@@ -34,6 +51,12 @@ class OperatorSession:
         self.fleet = Fleet()
         self.watch = watch
         self._bus = bus
+
+    def select(self, arguments: Iterable[str]) -> list[NodeState]:
+        """Return the nodes that a command's `Nodes` stand for, or raise InvalidInput."""
+        nodes = self.fleet.nodes
+        labels = {name: node.labels for name, node in nodes.items()}
+        return [nodes[name] for name in select_nodes(arguments, labels)]
 
     async def send(self, drafts: Iterable[ftbus.Draft]) -> None:
         """Publish events in order, and apply them to `fleet` at once."""
