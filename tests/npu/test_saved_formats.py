@@ -16,6 +16,8 @@ def test_released_health_is_restored_and_saved_in_the_same_format():
     health = NodeHealth(load_policy(None), saved)
     assert set(health.faults) == {(0, "80E18005"), (0, "[0x08520003,na,cpu,na]")}
     saved["chips"][0]["episodes"][0]["unconfirmed"] = True  # until the chip is read again
+    for chip in saved["chips"]:
+        chip["chip"]["pci_address"] = None  # a later field, which the release ignores
     assert health.save() == saved
 
 

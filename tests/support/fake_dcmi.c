@@ -26,6 +26,7 @@ struct chip {
     int32_t listed, card, index, logic, phy, partner, group, dropped, absent, stranded;
     int32_t health, network, resets, lists_caller, ub_status, has_ip[2], code_count, pid_count, vnpu_count;
     uint32_t board, super_pod, sdid, multi_bit_errors, die[5], codes[128], lasting[128], pids[64];
+    uint32_t pci[4], hccs_ports, hccs_lanes[16], hccs_errors[16];
     uint8_t ip[2][16];
     char name[32], product[32], vnpus[8][16];
     int64_t boots_at_ms;
@@ -267,6 +268,19 @@ int dcmi_get_device_info(int card, int index, int command, unsigned sub, void *o
         if (*size != 48) return INVALID;
         uint32_t pod[12] = {chip->sdid, 384, chip->super_pod, chip->sdid >> 22};
         memcpy(out, pod, sizeof pod);
+    } else if (command == 16 && sub == 1 && chip->hccs_ports) {
+        uint32_t lanes[33] = {chip->hccs_ports}, *next = lanes + 1; /* packed, not by port */
+        if (*size != sizeof lanes) return INVALID;
+        if (is_down(chip)) return NOT_READY;
+        for (int port = 0; port < 16; port++)
+            if (chip->hccs_ports >> port & 1) *next++ = chip->hccs_lanes[port];
+        memcpy(out, lanes, sizeof lanes);
+    } else if (command == 16 && sub == 3 && chip->hccs_ports) {
+        uint32_t counters[8][16] = {0};
+        if (*size != sizeof counters) return INVALID;
+        memset(counters, 0x11, 2 * sizeof counters[0]);
+        memcpy(counters[2], chip->hccs_errors, sizeof counters[2]);
+        memcpy(out, counters, sizeof counters);
     } else if (command == 52 && sub == 1) {
         struct total_resource total = {.count = chip->vnpu_count};
         if (*size != sizeof total) return INVALID;
@@ -280,6 +294,14 @@ int dcmi_get_device_info(int card, int index, int command, unsigned sub, void *o
     } else {
         return NOT_SUPPORT;
     }
+    return 0;
+}
+
+int dcmi_get_device_pcie_info_v2(int card, int index, uint32_t *info) {
+    ON_CHIP(0);
+    uint32_t all[16] = {0x19E5, 0x19E5, 0xD802, 0x3000};
+    memcpy(all + 4, chip->pci, sizeof chip->pci);
+    memcpy(info, all, sizeof all);
     return 0;
 }
 
@@ -451,6 +473,7 @@ int dcmiv2_get_all_device_count(int *count) { AS_V2(dcmi_get_all_device_count(co
 int dcmiv2_get_chip_phy_id_by_dev_id(int dev, unsigned *phy) { AS_V2(dcmi_get_device_phyid_from_logicid(dev, phy)); }
 int dcmiv2_get_device_chip_info(int dev, void *info) { ON_DEV(dcmi_get_device_chip_info_v2, info); }
 int dcmiv2_get_device_board_info(int dev, void *info) { ON_DEV(dcmi_get_device_board_info, info); }
+int dcmiv2_get_device_pcie_info(int dev, void *info) { ON_DEV(dcmi_get_device_pcie_info_v2, info); }
 int dcmiv2_get_device_die_id(int dev, int type, void *die) { ON_DEV(dcmi_get_device_die_v2, type, die); }
 int dcmiv2_get_device_health(int dev, unsigned *health) { ON_DEV(dcmi_get_device_health, health); }
 int dcmiv2_get_device_ecc_info(int dev, int type, void *info) { ON_DEV(dcmi_get_device_ecc_info, type, info); }

@@ -31,6 +31,7 @@ RECOVER, OCCUR, ONCE = 0, 1, 2
 WORKS, DOES_NOTHING, STRANDS = 0, 1, 2  # values of `state.in_band`; the call returns 0 in each case
 HOST, CONTAINER, VIRTUAL_MACHINE = 0, 1, 2  # values of `state.runs_in`, as libdcmi sees its caller
 AFTER_RESET = "after_reset"  # stands for a call in rules: dcmi_set_device_reset, its work done
+FOUR_LANES, TWO_LANES, NO_LANES = 0b10_00001111_1, 0b11_00000011_1, 1  # mode, lanes, valid
 _RETURN, _HANG, _CRASH = 1, 2, 3
 
 
@@ -76,6 +77,10 @@ class Chip(Structure):
         ("codes", c_uint32 * 128),
         ("lasting", c_uint32 * 128),
         ("pids", c_uint32 * 64),
+        ("pci", c_uint32 * 4),  # domain, bus, device and function
+        ("hccs_ports", c_uint32),  # a bitmap; without any, the HCCS queries are not supported
+        ("hccs_lanes", c_uint32 * 16),  # by port, as the driver packs them; see FOUR_LANES
+        ("hccs_errors", c_uint32 * 16),
         ("ip", c_uint8 * 16 * 2),
         ("name", c_char * 32),
         ("product", c_char * 32),
@@ -149,6 +154,9 @@ class FakeDcmi:
         chip.super_pod, chip.sdid = 7, 5 << 22 | card << 18 | chip.index << 16 | device
         if name in ("910", "910B", "910A3"):
             self.set_ips(device, f"192.0.2.{device + 1}")
+        chip.pci[:] = (0, 0xC1 + device, 0, 0)
+        if name in ("910B", "910A3"):
+            chip.hccs_ports, chip.hccs_lanes[1:8] = 0xFE, [FOUR_LANES] * 7
         chip.listed, chip.health, chip.ub_status = True, 2, 1
 
     def __enter__(self):

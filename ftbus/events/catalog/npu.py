@@ -63,6 +63,7 @@ class Chip(Payload):
     reset_group: tuple[int, ...]  # the physical ids that go down together, this one included
     vnpus: tuple[VirtualChip, ...] = ()
     cannot_reset: str | None = None  # why this agent cannot reset it, so no job is moved to try
+    pci_address: str | None = None  # as in sysfs, such as 0000:c1:00.0
 
 
 class Inventory(Payload):

@@ -45,9 +45,24 @@ async def test_an_a3_is_described_in_full(fake, watch):
         sdid=0x01450003,
         reset_group=(2, 3, 10, 11),
         vnpus=(VirtualChip(id=100, resource=resource, name=f"{resource}-100-3"),),
+        pci_address="0000:c4:00.0",
     )
     assert (chips[4].ip, chips[5].ip) == ("2001:db8::4", None)
     assert (chips[6].super_pod, chips[6].sdid) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("model", "call"),
+    [("910B", "dcmi_get_device_pcie_info_v2"), ("950", "dcmiv2_get_device_pcie_info")],
+)
+async def test_a_pci_address_is_spelt_as_in_sysfs_or_left_out(fake, watch, model, call):
+    dcmi = fake(model)
+    dcmi.chips[0].pci[:] = (0x1A, 0x0B, 0x1F, 7)
+    dcmi.chips[1].pci[:] = (0, 0, 0, 0)
+    dcmi.fail(call, -8255, device=2)
+    dcmi.fail(call, -8005, device=3)
+    addresses = [chip.pci_address for chip in (await watch(dcmi)).chips[:5]]
+    assert addresses == ["001a:0b:1f.7", None, None, None, "0000:c5:00.0"]
 
 
 @pytest.mark.parametrize(

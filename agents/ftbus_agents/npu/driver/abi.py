@@ -19,6 +19,7 @@ from typing import Any
 
 MAX_CARDS = 64
 MAX_CODES = 128
+MAX_HCCS_PORTS = 16
 MAX_PROCESSES = 64  # the call takes no length, and writes up to 64 where the manual says 32
 HEALTH_ABSENT = 0xFFFFFFFF
 HEALTH_CRITICAL = 3
@@ -31,6 +32,8 @@ HBM = 2
 OUT_OF_BAND, IN_BAND = 0, 1  # the channels of a reset
 # The main command and subcommand of dcmi_get_device_info.
 SUPER_POD_QUERY = (12, 1)
+HCCS_LANES_QUERY = (16, 1)
+HCCS_COUNTERS_QUERY = (16, 3)
 VNPU_QUERY = (52, 0)
 VNPU_LIST_QUERY = (52, 1)
 
@@ -100,6 +103,15 @@ class dcmi_board_info(Structure):
     _fields_ = _each(c_uint, "board_id pcb_id bom_id slot_id")
 
 
+class dcmi_pcie_info_all(Structure):
+    _fields_ = (
+        *_each(c_uint, "venderid subvenderid deviceid subdeviceid"),
+        ("domain", c_int),
+        *_each(c_uint, "bdf_busid bdf_deviceid bdf_funcid"),
+        ("reserve", c_uint8 * 32),
+    )
+
+
 class dcmi_die_id(Structure):
     _fields_ = (("soc_die", c_uint * 5),)
 
@@ -138,6 +150,24 @@ class UbLinkStatus(Structure):
     """Is the header's dcmi_ub_port_link_status: the state of all ports together, then of each."""
 
     _fields_ = (("ub_link_status", c_int), ("ub_port_status", c_int * 36))
+
+
+class HccsLanes(Structure):
+    """Is the header's dcmi_hccs_lane_info. It has an entry for each *set* bit of the bitmap."""
+
+    _fields_ = (
+        ("hccs_port_pcs_bitmap", c_uint),
+        *_each(c_uint * MAX_HCCS_PORTS, "pcs_lane_bitmap reserve"),
+    )
+
+
+class HccsCounters(Structure):
+    """Is the header's dcmi_hccs_statistic_info. Its entries go by the port's number."""
+
+    _fields_ = (
+        *_each(c_uint * MAX_HCCS_PORTS, "tx_cnt rx_cnt crc_err_cnt retry_cnt"),
+        ("reserved_field_cnt", c_uint * 64),
+    )
 
 
 class dcmi_event_filter(Structure):
@@ -216,6 +246,7 @@ OPTIONAL: dict[str, tuple[Any, ...]] = {
     "dcmi_get_all_device_count": (_INT,),
     "dcmi_get_device_chip_info_v2": (*_CHIP, POINTER(dcmi_chip_info_v2)),
     "dcmi_get_device_board_info": (*_CHIP, POINTER(dcmi_board_info)),
+    "dcmi_get_device_pcie_info_v2": (*_CHIP, POINTER(dcmi_pcie_info_all)),
     "dcmi_get_product_type": (*_CHIP, c_char_p, c_int),
     "dcmi_get_device_die_v2": (*_CHIP, c_int, POINTER(dcmi_die_id)),
     "dcmi_get_device_ip": (*_CHIP, c_int, c_int, POINTER(dcmi_ip_addr), POINTER(dcmi_ip_addr)),
@@ -240,6 +271,7 @@ OPTIONAL: dict[str, tuple[Any, ...]] = {
 V2_TWINS = {
     "dcmi_get_device_chip_info_v2": "dcmiv2_get_device_chip_info",
     "dcmi_get_device_board_info": "dcmiv2_get_device_board_info",
+    "dcmi_get_device_pcie_info_v2": "dcmiv2_get_device_pcie_info",
     "dcmi_get_device_die_v2": "dcmiv2_get_device_die_id",
     "dcmi_get_device_info": "dcmiv2_get_device_info",
     "dcmi_get_device_health": "dcmiv2_get_device_health",

@@ -24,6 +24,7 @@ from ftbus_agents.npu.driver.interface import (
     DriverError,
     FatalDriverError,
     FaultEvent,
+    HccsPort,
     HealthStatus,
 )
 from ftbus_agents.npu.driver.library import DcmiLibrary
@@ -123,6 +124,8 @@ class DcmiDriver:
         with suppress(DriverError):
             info["ip"] = self._ip(chip)
         with suppress(DriverError):
+            info["pci_address"] = _if_supported(self._pci_address, chip)
+        with suppress(DriverError):
             info["vnpus"] = _if_supported(self._vnpus, chip) or {}
         if family == "910B" and board_id in BOARDS_WITHOUT_HCCS:
             info["has_hccs"] = any(self._are_linked(chip, other) for other in self._chips)
@@ -187,6 +190,12 @@ class DcmiDriver:
         die = abi.dcmi_die_id()
         self._call_on("dcmi_get_device_die_v2", chip, abi.DDIE if self._is_v2 else abi.VDIE, die)
         return "-".join(f"{word:08X}" for word in die.soc_die)
+
+    def _pci_address(self, chip: ChipAddress) -> str | None:
+        pci = self._get("dcmi_get_device_pcie_info_v2", chip, abi.dcmi_pcie_info_all())
+        if not (pci.domain or pci.bdf_busid or pci.bdf_deviceid):
+            return None  # the driver filled in nothing, and this address is the host bridge's
+        return f"{pci.domain:04x}:{pci.bdf_busid:02x}:{pci.bdf_deviceid:02x}.{pci.bdf_funcid:x}"
 
     def _ip(self, chip: ChipAddress) -> str | None:
         """Return the address of the chip's RoCE port, or None if it has no usable one."""
@@ -317,6 +326,17 @@ class DcmiDriver:
             return None
         return abi.NETWORK_TROUBLE.get(state.value, f"state {state.value}")
 
+    def hccs_ports(self, chip: ChipAddress) -> list[HccsPort]:
+        lanes = _if_supported(self._query, chip, abi.HCCS_LANES_QUERY, abi.HccsLanes())
+        if lanes is None:
+            return []
+        counters = _if_supported(self._query, chip, abi.HCCS_COUNTERS_QUERY, abi.HccsCounters())
+        ports = [n for n in range(abi.MAX_HCCS_PORTS) if lanes.hccs_port_pcs_bitmap >> n & 1]
+        return [
+            HccsPort(port, _lanes_in_use(state), counters.crc_err_cnt[port] if counters else None)
+            for port, state in zip(ports, lanes.pcs_lane_bitmap, strict=False)
+        ]
+
     def reset(self, chip: ChipAddress) -> None:
         self._call_on("dcmi_set_device_reset", chip, abi.IN_BAND)
 
@@ -362,6 +382,11 @@ def _if_supported(ask: Callable[..., T], *arguments: object) -> T | None:
         if error.code in _UNSUPPORTED:
             return None
         raise
+
+
+def _lanes_in_use(state: int) -> int | None:
+    """Read an HCCS port's state: bit 0 says that it is valid, and bits 1 to 8 are its lanes."""
+    return (state >> 1 & 0xFF).bit_count() if state & 1 else None
 
 
 def _none_if(sentinel: int, value: int) -> int | None:

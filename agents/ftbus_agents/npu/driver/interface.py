@@ -49,6 +49,7 @@ class ChipInfo(TypedDict, total=False):
     product: str | None
     die_id: str | None
     ip: str | None
+    pci_address: str | None
     super_pod: int | None
     sdid: int | None
     partner_card: int | None
@@ -66,6 +67,14 @@ class HealthStatus(NamedTuple):
     # This is read last, so that a card swapped during the poll is not taken for a recovered one.
     die_id: str | None
     bonded_ports_down: int | None = None  # as in observations.Reading
+
+
+class HccsPort(NamedTuple):
+    """Holds the state of one of the HCCS ports that join a chip to other chips."""
+
+    port: int
+    lanes: int | None  # how many carry data; None while the port changes its width
+    crc_errors: int | None  # since the chip's boot; None if the driver does not count them
 
 
 class ChipAbsent(NamedTuple):
@@ -123,6 +132,9 @@ class Driver(Protocol):
         Having no IP address, or a dead UB port, is only wrong for a chip that `was_connected`
         before its reset.
         """
+
+    def hccs_ports(self, chip: ChipAddress) -> list[HccsPort]:
+        """Return the chip's HCCS ports. There are none if the driver does not tell of them."""
 
     def reset(self, chip: ChipAddress) -> None:
         """Reset the chip's whole reset group in band, which means through the host's driver."""

@@ -122,4 +122,5 @@ def _inventory_entry(address: ChipAddress, device: int, info: ChipInfo, group: l
         reset_group=tuple(sorted(group)),
         vnpus=tuple(vnpus),
         cannot_reset=info.get("cannot_reset"),
+        pci_address=info.get("pci_address"),
     )

@@ -32,6 +32,7 @@ from ftbus_agents.npu.driver.interface import (
     ChipInfo,
     DriverError,
     FaultEvent,
+    HccsPort,
     HealthStatus,
 )
 from ftbus_agents.npu.driver.openfiles import openers
@@ -147,6 +148,8 @@ class SimulatedHardware:
         die = _digest(f"{self.state.node}/{device}/{self.state.chips[device].swaps}")[:20]
         info = ChipInfo(family=self.state.model, model=model.chip_name, product=model.product)
         info["die_id"] = die.hex("-", 4).upper()
+        # The domain is an unlikely one, so that no device of the real host is taken for the chip.
+        info["pci_address"] = f"5150:{device + 1:02x}:00.0"
         host = int.from_bytes(_digest(self.state.node)[:4])
         if self.state.model.startswith("910"):
             info["ip"] = "10.{}.{}.{}".format(*(host % 2**20 << 4 | device).to_bytes(3))
@@ -299,6 +302,9 @@ class SimulatedDriver:
 
     def network_trouble(self, address: ChipAddress, was_connected: bool) -> str | None:
         return None if self.boot_status(address) == BOOTED else "unreachable"
+
+    def hccs_ports(self, address: ChipAddress) -> list[HccsPort]:
+        return []  # links are not simulated
 
     def reset(self, address: ChipAddress) -> None:
         self._hardware.reset(address.logic_id)
