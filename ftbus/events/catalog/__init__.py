@@ -7,6 +7,7 @@ ranks.py       what a job's ranks say, and what their agents say for them
 scheduling.py  what schedulers say about jobs and nodes
 resets.py      what the reset controller and the agents say to each other
 bus.py         what the bus says about itself, and what it asks of people
+operators.py   what operators say about single faults
 
 Every name here is public and released: add to them, and never rename one. To add an event, define a
 `Kind` in its space's module. `KINDS` finds it, and `make docs` adds it to docs/events.md.
@@ -14,12 +15,12 @@ Every name here is public and released: add to them, and never rename one. To ad
 
 from typing import Any
 
-from ftbus.events.catalog import bus, node, npu, ranks, resets, scheduling
+from ftbus.events.catalog import bus, node, npu, operators, ranks, resets, scheduling
 from ftbus.events.catalog.kind import Kind, Note, Payload
 
 KINDS: dict[str, Kind[Any]] = {
     kind.name: kind
-    for module in (npu, node, ranks, scheduling, resets, bus)
+    for module in (npu, node, ranks, scheduling, resets, bus, operators)
     for kind in vars(module).values()
     if isinstance(kind, Kind)
 }
@@ -32,6 +33,7 @@ __all__ = [
     "bus",
     "node",
     "npu",
+    "operators",
     "ranks",
     "resets",
     "scheduling",
