@@ -68,7 +68,8 @@ class Isolator:
             cases.append(_case(each, "budget", "its budget of resets is used up"))
         for each in filter(self._repeats_too_often, self._view.faults):
             cases.append(_case(each, "repeats", each.report.rule or each.report.level))
-        return {case.isolation.device: case for case in cases}
+        found = (case for case in cases if not self._is_replaced(case.isolation))
+        return {case.isolation.device: case for case in found}
 
     def _to_keep(self) -> list[ChipFault]:
         """List the faults whose chips --keep-held applies to.
@@ -104,9 +105,13 @@ class Isolator:
         if self._run.reached(self._pardon.stored_at + _PARDON_S):
             self._run.end(self._pardon, "the agent has heard of the release")
 
+    def _is_replaced(self, isolation: resets.Isolation) -> bool:
+        chip = self._view.chips.get(isolation.device)
+        return chip is not None and not same_chip(isolation, chip)
+
     def _why_unfounded(self, isolation: resets.Isolation) -> str | None:
-        chip, fault = self._view.chips.get(isolation.device), isolation.fault
-        if chip and not same_chip(isolation, chip):
+        fault = isolation.fault
+        if self._is_replaced(isolation):
             return "the card was replaced"
         if isolation.rule != "budget" and fault and self._run.job_is_to_blame(fault):
             return "the job is to blame"
