@@ -75,6 +75,11 @@ class Problem:
         return "an unknown chip" if self.level else "the node"
 
     @property
+    def is_of_whole_node(self) -> bool:
+        """Whether it reaches every job on the node. A fault on an unknown chip does not."""
+        return self.node_fault is not None and self.device is None
+
+    @property
     def is_incomplete(self) -> bool:
         """Whether this is a chip's fault whose report could be read only in part."""
         return self.level is not None and self.fault is None

@@ -141,3 +141,10 @@ def test_whatever_follows_a_disruption_its_attempt_has_exactly_its_own_live_pods
         assert len(live) == sum(pod.state == "live" for pod in pods)
         assert all((attempt == key) == (pod.created == 0) for attempt, pod in live)
         assert len({run.job.key for run in runs}) == len(runs)
+
+
+@pytest.mark.parametrize("state", ["live", "leaving"])
+def test_a_job_without_chips_keeps_its_node_from_being_empty(state):
+    pod = job_pod("cpu", seats=None, state=state)
+    job = only(AttemptTracker().assign([pod], {}, {"node-cpu"}))
+    assert job.may_use("node-cpu", None) and not job.may_use("node-cpu", range(8))

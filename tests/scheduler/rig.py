@@ -95,6 +95,14 @@ class World:
         draft = npu.NPU_FAULT.draft(fault, node=node, job=job, attempt=attempt, condition=condition)
         return self.publish(draft, Role.AGENT)
 
+    def node_fault(self, node, impact="drain", job=None, attempt=None, **fields):
+        fields = {"source": "kernel", "component": "disk/nvme0", "code": "io-error", **fields}
+        fault = catalog.node.NodeFault(impact=impact, **fields)
+        condition = f"fault/{fault.component}/{fault.code}/{job}/{attempt}"
+        kind = catalog.node.NODE_FAULT
+        draft = kind.draft(fault, node=node, job=job, attempt=attempt, condition=condition)
+        return self.publish(draft, Role.AGENT)
+
     def lose(self, node):
         draft = catalog.bus.CLIENT_LOST.draft(
             catalog.bus.Silence(silent_s=10), node=node, condition="lost"

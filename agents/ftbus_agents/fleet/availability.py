@@ -8,6 +8,9 @@ and `node list`, `status` and `top` show them. A chip takes no new work while an
 - a process on it that survives SIGKILL;
 - a node whose agent is silent, has not verified its chips, or cannot record the ranks it starts;
 - a hold that is recorded on the bus (NODE_HELD), whoever made it.
+
+A hold that has a `Drain` also asks for its chips to be emptied. The scheduler evacuates their jobs,
+and then says so with GROUP_DRAINED, which `drained` finds.
 """
 
 from collections.abc import Iterator
@@ -18,7 +21,7 @@ from ftbus.health import PROBLEM_KINDS, Impact, Problem, Remedy, Scope
 from ftbus.hostlist import ranges
 from ftbus_agents.fleet import names
 from ftbus_agents.fleet.indexes import NodeIndex
-from ftbus_agents.fleet.state import NodeState
+from ftbus_agents.fleet.state import NodeState, OpenCondition
 
 bus, npu, resets, scheduling = catalog.bus, catalog.npu, catalog.resets, catalog.scheduling
 
@@ -26,6 +29,14 @@ HoldKind = Literal[
     "fault", "probe", "isolation", "reset", "unkillable", "agent",
     "operator", "maintenance", "foreign", "scheduler",
 ]  # fmt: skip
+
+
+class Drain(NamedTuple):
+    """Asks that no job be left on the chips of a hold, or with no chips named, on its node."""
+
+    reason: str  # what the jobs are told, such as "chips of n1 are to be reset"
+    evacuate: bool = True  # False: the jobs are left to end by themselves
+    despite_pause: bool = False  # a person has asked for it, so it is not automation
 
 
 class HoldReason(NamedTuple):
@@ -37,6 +48,7 @@ class HoldReason(NamedTuple):
     devices: tuple[int, ...] | None  # None: the whole node
     cause: Event
     problem: Problem | None = None
+    drain: Drain | None = None
 
 
 class Availability(NamedTuple):
@@ -73,9 +85,16 @@ def availability_of(node: NodeState) -> Availability:
     for hold in (*_agent_holds(node), *_problem_holds(node), *_busy_holds(node)):
         # A fault is reported for each attempt that it hits, and is one reason all the same.
         known = found.setdefault(hold.condition, hold)
-        if known.problem and known.problem.is_incomplete and hold.problem and hold.problem.fault:
+        if known.problem and hold.problem and _says_more(hold.problem, known.problem):
             found[hold.condition] = hold
     return Availability(tuple(found.values()), tuple(_recorded_holds(node)), _avoided(node))
+
+
+def _says_more(one: Problem, other: Problem) -> bool:
+    """Whether one report of a fault is whole where the other is not, or is the graver."""
+    if one.node_fault:
+        return one.impact > other.impact
+    return other.is_incomplete and one.fault is not None
 
 
 def _unless_free(node: NodeState) -> Availability | None:
@@ -91,6 +110,12 @@ RESTRICTED_NODES = NodeIndex(
         bus.OPERATOR_NEEDED, bus.CLIENT_LOST,
     ),
 )  # fmt: skip
+
+
+def drained(node: NodeState, request: Event) -> OpenCondition[catalog.scheduling.Drained] | None:
+    """Return the scheduler's word that the chips are empty, for the `cause` of a hold."""
+    answers = node.all(scheduling.GROUP_DRAINED)
+    return next((each for each in answers if each.payload.request == request.id), None)
 
 
 def beyond_reset(node: NodeState) -> set[int | None]:
@@ -131,8 +156,10 @@ def _problem_holds(node: NodeState) -> Iterator[HoldReason]:
             devices = node.reset_group(problem.device)
         else:
             devices = (problem.device,)
-        name = _hold_name(problem)
-        yield HoldReason(problem.kind, name, problem.summary, devices, problem.event, problem)
+        name, reason, drain = _hold_name(problem), problem.summary, None
+        if problem.impact is Impact.DRAIN:
+            drain = Drain(f"{problem.code} on {problem.chip} of {node.name}")
+        yield HoldReason(problem.kind, name, reason, devices, problem.event, problem, drain)
 
 
 def _hold_name(problem: Problem) -> str:
@@ -141,8 +168,8 @@ def _hold_name(problem: Problem) -> str:
         return names.PROBE_HOLDS.name("driver" if device is None else device)
     if problem.kind == "isolation":
         return names.ISOLATION_HOLDS.name(device)
-    where = problem.component or ("node" if device is None else device)
-    return names.FAULT_HOLDS.name(where, problem.code)
+    where = "node" if device is None else device
+    return names.FAULT_HOLDS.name(where, *filter(None, [problem.component]), problem.code)
 
 
 def _busy_holds(node: NodeState) -> Iterator[HoldReason]:
@@ -150,7 +177,8 @@ def _busy_holds(node: NodeState) -> Iterator[HoldReason]:
     for request in node.all(resets.RESET_REQUESTED):
         devices = request.payload.devices
         name, reason = names.RESET_HOLDS.name(ranges(devices)), f"reset of chips {ranges(devices)}"
-        yield HoldReason("reset", name, reason, devices, request.event)
+        drain = Drain(f"chips of {node.name} are to be reset", request.payload.evacuate)
+        yield HoldReason("reset", name, reason, devices, request.event, drain=drain)
     for page in node.all(bus.OPERATOR_NEEDED):
         if names.UNKILLABLE_PAGES.has(page.event):
             name = names.UNKILLABLE_HOLDS.name(names.UNKILLABLE_PAGES.suffix(page.event))
@@ -164,7 +192,10 @@ def _recorded_holds(node: NodeState) -> Iterator[HoldReason]:
         kind: HoldKind = "foreign" if name == scheduling.FOREIGN_HOLD else "scheduler"
         if name == scheduling.OPERATOR_HOLD:
             kind = "maintenance" if hold.maintenance else "operator"
-        yield HoldReason(kind, name, hold.reason, hold.devices, each.event)
+        drain = Drain(f"{node.name} is being drained: {hold.reason}", despite_pause=True)
+        yield HoldReason(
+            kind, name, hold.reason, hold.devices, each.event, drain=drain if hold.drain else None
+        )
 
 
 def _avoided(node: NodeState) -> frozenset[int]:

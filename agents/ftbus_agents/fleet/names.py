@@ -47,7 +47,7 @@ FINDINGS = ConditionFamily("fault/")  # an agent's; then a finding's name, and a
 # The steps of a repair. One kind of event closes several of them, so readers go by these names.
 RESET_PLANS = ConditionFamily("plan/")  # then the lowest chip of a group
 RESET_REQUESTS = ConditionFamily("request/")  # the same
-DRAINED_GROUPS = ConditionFamily("drained/")  # then the chips of a group
+DRAINED_GROUPS = ConditionFamily("drained/")  # then the chips of a group, or the name of a hold
 ISOLATIONS = ConditionFamily("isolated/")  # then a chip
 BLAMES = ConditionFamily("blame/")  # then a code, a time and a job
 
@@ -59,7 +59,7 @@ UNREADABLE_WARNING = ConditionFamily("warning/unreadable")
 REBOOT_HOLD = ConditionFamily("hold/reboot")  # the scheduler's, while its manager reboots a node
 
 # The holds that the scheduler records, for the reasons that availability.py finds.
-FAULT_HOLDS = ConditionFamily("hold/fault/")  # then a chip and a code
+FAULT_HOLDS = ConditionFamily("hold/fault/")  # then a chip or "node", any component, and a code
 PROBE_HOLDS = ConditionFamily("hold/probe/")  # then a chip, or "driver"
 ISOLATION_HOLDS = ConditionFamily("hold/isolated/")  # then a chip
 RESET_HOLDS = ConditionFamily("hold/reset/")  # then the chips of a group

@@ -23,7 +23,10 @@ _FIRST_PAUSE_S = 0.5
 _LONGEST_PAUSE_S = 30.0
 _LOOK_PAUSE_S = 0.05
 _CALLS_AT_ONCE = 16
-_URGENT = (*PROBLEM_KINDS, catalog.resets.RESET_REQUESTED, catalog.bus.CLIENT_LOST)
+_URGENT = (
+    *PROBLEM_KINDS, catalog.resets.RESET_REQUESTED, catalog.scheduling.NODE_HELD,
+    catalog.bus.CLIENT_LOST,
+)  # fmt: skip
 
 
 class BackendRunner:

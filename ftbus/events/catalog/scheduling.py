@@ -34,6 +34,7 @@ class Hold(Payload):
     reason: str
     devices: tuple[int, ...] | None = None  # None: the whole node
     maintenance: bool = False
+    drain: bool | None = None  # True: the jobs that are there must checkpoint and leave
 
 
 class Seat(Payload):
@@ -67,10 +68,11 @@ class Move(Payload):
 
 
 class Drained(Payload):
-    """This confirms that no job is left on a group of chips, so that it can be reset."""
+    """This confirms that no job is left on a group of chips, or on a whole node."""
 
     devices: tuple[int, ...]
-    request: str  # the id of the RESET_REQUESTED that it answers
+    request: str  # the id of the request or the operator's hold that it answers
+    whole_node: bool | None = None  # True: not even a job that uses no chip is left
 
 
 CHIPS_ALLOCATED = Kind(
@@ -121,7 +123,7 @@ NODE_HELD = Kind(
 )  # fmt: skip
 GROUP_DRAINED = Kind(
     SCHEDULER_SPACE, "GROUP_DRAINED", Severity.INFO, Drained, CONTROLLERS,
-    "A reset group is held, and no job is on it. Open for as long as its request.",
+    "A reset group or a whole node is held, and no job is on it. Open as long as its request.",
 )  # fmt: skip
 NODE_RELEASED = Kind(
     SCHEDULER_SPACE, "NODE_RELEASED", Severity.INFO, Note, CONTROLLERS,

@@ -4,7 +4,8 @@
 nodes and jobs (`cluster.py`). It returns events to publish, and actions for the back end. An action
 is returned only once its intent is on the bus, so a scheduler that is killed forgets nothing.
 
-- `holds.py` keeps new work off unavailable chips, and says when a reset group is drained.
+- `holds.py` keeps new work off unavailable chips.
+- `drains.py` finds the chips and nodes that are to be emptied, and says when they are.
 - `reboots.py` holds a node from its reboot until its agent has reported again.
 - `reasons.py` finds why a job's attempt cannot stay where it is, and `moves.py` moves it, once.
 - `history.py` remembers the events about recent attempts that are not conditions.

@@ -1,6 +1,6 @@
 """What a cluster manager tells the core, and what the core asks of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -36,6 +36,7 @@ class ManagedJob:
     no_evacuation: str = ""  # why an evacuation would end it for good; an operator is paged instead
     unmanaged: bool = False  # another system moves it: it is only waited for
     cause: str | None = None  # the id of the event that gave it its chips, where there is one
+    chipless: frozenset[str] = frozenset()  # the nodes where it runs, and is known to use no chip
 
     @property
     def key(self) -> Attempt:
@@ -45,8 +46,20 @@ class ManagedJob:
     def has_chips(self) -> bool:
         return self.state in ("running", "leaving")
 
-    def may_use(self, node: str, devices: Sequence[int]) -> bool:
-        """Whether it is on any of these chips, or on that node's chips without saying which."""
+    @property
+    def nodes(self) -> Collection[str]:
+        return self.seats.keys() | self.chipless if self.chipless else self.seats.keys()
+
+    def is_on(self, node: str) -> bool:
+        return node in self.seats or node in self.chipless
+
+    def may_use(self, node: str, devices: Sequence[int] | None) -> bool:
+        """Whether it is on any of these chips, or on that node's chips without saying which.
+
+        With None, the question is whether it is on the node at all.
+        """
+        if devices is None:
+            return self.has_chips and self.is_on(node)
         seats = self.seats.get(node)
         if seats is None or not self.has_chips:
             return False

@@ -1,4 +1,4 @@
-"""Keeps new work off the chips that are not available, and says when a reset group is drained.
+"""Keeps new work off the chips that are not available.
 
 fleet/availability.py says which chips those are. A hold then takes two passes: the first records
 it on the bus as NODE_HELD, and the second has the back end enforce what is on record.
@@ -8,16 +8,14 @@ import functools
 import re
 
 from ftbus import Draft, Event, catalog
-from ftbus.hostlist import ranges
-from ftbus_agents.fleet import names
 from ftbus_agents.fleet.availability import RESTRICTED_NODES
 from ftbus_agents.fleet.indexes import NodeIndex
-from ftbus_agents.fleet.names import RESET_HOLDS, SCHEDULER_HOLDS
+from ftbus_agents.fleet.names import SCHEDULER_HOLDS
 from ftbus_agents.fleet.state import NodeState
 from ftbus_agents.scheduler.core.cluster import HoldNode, ReleaseNode
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 
-resets, scheduling = catalog.resets, catalog.scheduling
+scheduling = catalog.scheduling
 
 _REASON_CHARS = 200
 _UNPRINTABLE = re.compile(r"[^ -~]")
@@ -102,29 +100,3 @@ def _enforce(run: SchedulerPass, about_to_be_held: set[str | None]) -> None:
         # No conditions may also mean a wiped store, so only the agent's word releases a node.
         elif node not in about_to_be_held and run.fleet.node(node).ready:
             run.decision.actions.append(ReleaseNode(node))
-
-
-def reconcile_drains(run: SchedulerPass) -> None:
-    """Answer each RESET_REQUESTED with GROUP_DRAINED, for as long as its group is held and idle."""
-    wanted = [
-        scheduling.GROUP_DRAINED.draft(
-            scheduling.Drained(devices=request.payload.devices, request=request.event.id),
-            node=node,
-            condition=names.DRAINED_GROUPS.name(ranges(request.payload.devices)),
-            cause=request.event.id,
-        )
-        for request in run.fleet.all(resets.RESET_REQUESTED)
-        if (node := request.event.node) and _is_drained(run, node, request.payload.devices)
-    ]
-    run.keep_open(run.fleet.all(scheduling.GROUP_DRAINED), wanted, scheduling.NODE_RELEASED)
-
-
-def _is_drained(run: SchedulerPass, node: str, devices: tuple[int, ...]) -> bool:
-    host = run.cluster.hosts.get(node)
-    return (
-        host is not None
-        and run.acts_on(node)
-        and run.fleet.get(scheduling.NODE_HELD, node, RESET_HOLDS.name(ranges(devices))) is not None
-        and host.bars(frozenset(devices))
-        and not any(job.may_use(node, devices) for job in run.cluster.jobs)
-    )

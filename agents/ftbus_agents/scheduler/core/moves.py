@@ -1,6 +1,6 @@
 """Ends the attempts that must move, once each, and has their jobs run again.
 
-    healthy, on a group to reset ──► JOB_EVACUATE ──┐ it has left, or the deadline has come
+    healthy, on chips to drain ────► JOB_EVACUATE ──┐ it has left, or the deadline has come
     hit by a fault, or on a dead node ──────────────┴► JOB_MOVING ──► MoveJob ──► JOB_RESCHEDULED
 
 There is one JOB_MOVING for an attempt, however many of its nodes fail.
@@ -159,8 +159,8 @@ class JobMover:
     ) -> None:
         """Begin the move once the ranks have left, or at the deadline.
 
-        Ranks that have left are always restarted, even if the reset has been called off. But they
-        are forced out at the deadline only if the reset is still wanted.
+        Ranks that have left are always restarted, even if the drain has been called off. But they
+        are forced out at the deadline only if the drain is still wanted.
         """
         run, deadline = self._run, order.payload.deadline
         answered = record.answered >= order.stored_at
@@ -191,7 +191,7 @@ class JobMover:
                 self._drop(moving.event, "the evacuation is no longer wanted")
         else:
             # Hold first, or the job could start again on the chips that it is leaving.
-            held = self._unheld.isdisjoint((*move.nodes, *job.seats))
+            held = self._unheld.isdisjoint((*move.nodes, *job.nodes))
             due = self._has_settled(job, record) or run.reached(began + run.settings.abort_s)
             if held and due:
                 run.decision.actions.append(MoveJob(job, job.key, move.reason))
@@ -204,7 +204,7 @@ class JobMover:
     def _can_stay(self, job: ManagedJob, record: AttemptRecord) -> bool:
         """Whether an evacuation is no longer needed, and has not yet disturbed the job.
 
-        A move can be refused for hours, and its reset be paused or given up meanwhile.
+        A move can be refused for hours, and its drain be paused or given up meanwhile.
         """
         whole = job.state == "running" and not job.faltering and not record.answered
         return whole and not self._reasons.of(job, record)
@@ -219,11 +219,11 @@ class JobMover:
             return False
         failures = (each for each in self._reasons.of(job, record) if each.why != "evacuation")
         latest = max((each.cause.stored.timestamp() for each in failures), default=None)
-        return len(job.seats) < 2 or latest is None or self._run.reached(latest + _QUIET_S)
+        return len(job.nodes) < 2 or latest is None or self._run.reached(latest + _QUIET_S)
 
     def _has_ranks(self, job: ManagedJob) -> bool:
         """Whether any rank that can still be heard is bound."""
-        nodes = (self._run.fleet.nodes.get(node) for node in job.seats)
+        nodes = (self._run.fleet.nodes.get(node) for node in job.nodes)
         return any(
             bound.event.job == job.name
             and managers_attempt(bound.event.attempt or job.attempt)

@@ -4,8 +4,9 @@ from ftbus import Event, catalog
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.core.allocations import AllocationReporter
 from ftbus_agents.scheduler.core.cluster import Attempt, Cluster
+from ftbus_agents.scheduler.core.drains import find_drains, reconcile_drains
 from ftbus_agents.scheduler.core.history import AttemptHistory
-from ftbus_agents.scheduler.core.holds import reconcile_drains, reconcile_holds
+from ftbus_agents.scheduler.core.holds import reconcile_holds
 from ftbus_agents.scheduler.core.moves import JobMover
 from ftbus_agents.scheduler.core.reasons import MoveReasons, PartitionDetector
 from ftbus_agents.scheduler.core.reboots import RebootHolds
@@ -46,10 +47,11 @@ class SchedulerPlanner:
         run = SchedulerPass(fleet, now, cluster, self._settings)
         unheld = reconcile_holds(run)
         self._reboots.reconcile(run)
-        reasons = MoveReasons(run, partitioned=self._partition.is_suspected(run))
+        drains = find_drains(run)
+        reasons = MoveReasons(run, drains, partitioned=self._partition.is_suspected(run))
         JobMover(run, reasons, self.history, self._outcomes, unheld).reconcile()
         self._allocations.reconcile(run)
-        reconcile_drains(run)
+        reconcile_drains(run, drains)
         reconcile_warnings(run)
         report_unknown_states(run)
         self._forget(run)

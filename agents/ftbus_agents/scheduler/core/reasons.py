@@ -1,4 +1,4 @@
-"""Finds why an attempt cannot stay where it is: a fault, a dead node, or a reset to come."""
+"""Finds why an attempt cannot stay where it is: a fault, a dead node, or a drain."""
 
 import math
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 from ftbus import Event, catalog
 from ftbus.health import Impact, Problem
 from ftbus.launches import is_unscheduled
-from ftbus_agents.fleet.state import OpenCondition
 from ftbus_agents.scheduler.core.cluster import ManagedJob
+from ftbus_agents.scheduler.core.drains import Drains, evacuates
 from ftbus_agents.scheduler.core.history import AttemptRecord, managers_attempt
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 
@@ -50,33 +50,34 @@ class PartitionDetector:
 class MoveReasons:
     """The open conditions that can make a job move, gathered once for a pass."""
 
-    def __init__(self, run: SchedulerPass, *, partitioned: bool) -> None:
+    def __init__(self, run: SchedulerPass, drains: Drains, *, partitioned: bool) -> None:
         self._run = run
         self._partitioned = partitioned
         self._faults = [each for each in run.fleet.problems if each.impact is Impact.ABORT]
         self._lost = run.fleet.all(catalog.bus.CLIENT_LOST)
-        requests = run.fleet.all(catalog.resets.RESET_REQUESTED)
-        wanted = (each for each in requests if each.payload.evacuate and _still_stands(run, each))
-        self._requests = [] if run.fleet.paused else list(wanted)
+        self._drains = {
+            node: due
+            for node, holds in drains.items()
+            if (due := [each for each in holds if evacuates(run, node, each)])
+        }
         self._nodes = {each.event.node for each in self._faults}
         self._nodes |= {each.event.node for each in self._lost}
-        self._nodes |= {each.event.node for each in self._requests}
+        self._nodes |= self._drains.keys()
         self._jobs = {each.job for each in self._faults}
 
     def may_concern(self, job: ManagedJob) -> bool:
         """Rule out, cheaply, the jobs that are nowhere near any trouble."""
-        return job.name in self._jobs or not self._nodes.isdisjoint(job.seats)
+        return job.name in self._jobs or not self._nodes.isdisjoint(job.nodes)
 
     def of(self, job: ManagedJob, record: AttemptRecord) -> list[MoveReason]:
         """List the job's reasons to move, the gravest first."""
         return [*self._hits(job, record), *self._losses(job, record), *self._evacuations(job)]
 
     def _hits(self, job: ManagedJob, record: AttemptRecord) -> Iterator[MoveReason]:
-        # A manager may have forgotten where a failed job ran.
         hits = {
             node: hit
             for node, hit in record.faults.items()
-            if (node in job.seats or not job.seats) and not _hits_namesake(hit, job)
+            if _may_be_on(hit, job) and not _hits_namesake(hit, job)
         }
         restored_at = self._run.settings.restored_at or 0.0
         for fault in self._faults:
@@ -110,34 +111,33 @@ class MoveReasons:
             yield MoveReason("unreachable", node, f"{node} is silent, and {witness}", lost.event)
 
     def _evacuations(self, job: ManagedJob) -> Iterator[MoveReason]:
-        for request in self._requests:
-            node = request.event.node
-            if node and job.may_use(node, request.payload.devices):
-                yield MoveReason(
-                    "evacuation", node, f"chips of {node} are to be reset", request.event
-                )
-
-
-def _still_stands(run: SchedulerPass, request: OpenCondition[catalog.resets.ResetRequest]) -> bool:
-    """Rule out a request from a backup, unless the node's agent still has one of its faults."""
-    if request.stored_at >= (run.settings.restored_at or 0.0):
-        return True
-    node = run.fleet.node(request.event.node or "")
-    faults = {(each.device, each.code) for each in node.problems}
-    return not node.lost and any((at.device, at.code) in faults for at in request.payload.faults)
+        for node in sorted(self._drains.keys() & job.nodes):
+            for hold in self._drains[node]:
+                if hold.drain and job.may_use(node, hold.devices):
+                    yield MoveReason("evacuation", node, hold.drain.reason, hold.cause)
 
 
 def _hits_attempt(problem: Problem, job: ManagedJob) -> bool:
-    """Whether the problem is on one of the attempt's chips, or names the attempt."""
-    fault, device = problem.event, problem.device
-    seats = job.seats.get(fault.node or "")
-    if seats and job.state == "running" and any(seat.device == device for seat in seats):
-        return True
-    if problem.job != job.name or (seats is None and job.seats) or _hits_namesake(problem, job):
+    """Whether the problem is on the attempt's chip or on its whole node, or names the attempt."""
+    fault, node = problem.event, problem.event.node or ""
+    if job.state == "running":
+        if problem.is_of_whole_node and job.is_on(node):
+            return True
+        if any(seat.device == problem.device for seat in job.seats.get(node, ())):
+            return True
+    if problem.job != job.name or not _may_be_on(problem, job) or _hits_namesake(problem, job):
         return False
     if fault.attempt is None:  # from a rank table, which speaks of whichever attempt is running
-        return job.state == "running" and seats is not None
+        return job.state == "running" and node in job.seats
     return _names_attempt(fault, job)
+
+
+def _may_be_on(problem: Problem, job: ManagedJob) -> bool:
+    """Whether the attempt is within the problem's reach, as far as its manager knows."""
+    node = problem.event.node or ""
+    if node in job.seats or (problem.is_of_whole_node and node in job.chipless):
+        return True
+    return not (job.seats or job.chipless)  # a manager may have forgotten where a failed job ran
 
 
 def _names_attempt(fault: Event, job: ManagedJob) -> bool:

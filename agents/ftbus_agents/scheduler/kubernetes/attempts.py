@@ -12,7 +12,7 @@ place.
 
 import hashlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -90,9 +90,15 @@ class AttemptTracker:
         self._retired.add(attempt)
 
     def assign(
-        self, pods: Iterable[JobPod], disrupted: Mapping[Attempt, Disruption]
+        self,
+        pods: Iterable[JobPod],
+        disrupted: Mapping[Attempt, Disruption],
+        with_agents: Container[str] = (),
     ) -> list[PodAttempt]:
-        """Group the pods into attempts. Within a job, the newest attempt comes last."""
+        """Group the pods into attempts. Within a job, the newest attempt comes last.
+
+        A job that has no chips is left out, unless it is on one of the nodes `with_agents`.
+        """
         by_key: dict[JobKey, list[JobPod]] = {}
         for pod in pods:
             by_key.setdefault(JobKey(pod.namespace, pod.job, pod.workload), []).append(pod)
@@ -104,7 +110,8 @@ class AttemptTracker:
         self._frozen = {k: v for k, v in self._frozen.items() if k in by_key or k.job in by_job}
         attempts: list[PodAttempt] = []
         for key, members in by_key.items():
-            if any(pod.seats is not None for pod in members) or self._frozen.get(key):
+            matters = any(pod.seats is not None or pod.node in with_agents for pod in members)
+            if matters or self._frozen.get(key):
                 shared_name = name_counts[key.job] > 1
                 attempts += self._attempts_of(key, members, by_job.get(key.job, {}), shared_name)
         return attempts
@@ -129,10 +136,10 @@ class AttemptTracker:
                 pods = [pod for pod in pods if pod.uid not in membership.uids]
         # Terminating pods report no chips: a fault that named the job would abort their successors.
         leaving = [pod for pod in pods if pod.state == "leaving"]
-        if nodes := {pod.node for pod in leaving if pod.node and pod.seats is not None}:
-            job = ManagedJob(
-                key.job, key.attempt_name("leaving"), "leaving", dict.fromkeys(nodes, ())
-            )
+        if any(pod.node for pod in leaving):
+            seats = {pod.node: () for pod in leaving if pod.node and pod.seats is not None}
+            name, chipless = key.attempt_name("leaving"), _other_nodes(leaving, seats)
+            job = ManagedJob(key.job, name, "leaving", seats, chipless=chipless)
             yield PodAttempt(job, tuple(leaving))
         if live := [pod for pod in pods if pod.state == "live"]:
             membership = self._current[key] = self._enroll(key, live, shared_name)
@@ -228,8 +235,13 @@ def _attempt(
         immovable=next((pod.immovable for pod in pods if pod.immovable), ""),
         no_evacuation=next((pod.no_evacuation for pod in pods if pod.no_evacuation), ""),
         unmanaged=any(pod.unmanaged for pod in pods),
+        chipless=_other_nodes(pods, by_node),
     )
     return PodAttempt(job, tuple(pods))
+
+
+def _other_nodes(pods: Iterable[JobPod], with_chips: Collection[str]) -> frozenset[str]:
+    return frozenset(pod.node for pod in pods if pod.node and pod.node not in with_chips)
 
 
 def _digest(parts: Iterable[str]) -> str:

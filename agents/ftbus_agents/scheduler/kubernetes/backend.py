@@ -98,7 +98,9 @@ class KubernetesBackend:
         hosts = {node.name: node.host for node in nodes}
         maps = {each.node: each for each in await self._device_maps.items()}
         pods = await self._with_restart_rules(await self._current_pods(), maps.keys())
-        attempts = self._tracker.assign(map(self._seated, pods), disruptions(self._fleet))
+        attempts = self._tracker.assign(
+            map(self._seated, pods), disruptions(self._fleet), self._fleet.nodes
+        )
         self._attempts = {attempt.job.key: attempt for attempt in attempts}
         if self._writer:
             self._writer.update(WriterInputs(self._fleet, hosts.keys(), attempts, maps))

@@ -138,10 +138,17 @@ def attempts(
                 merged[node] = (*merged.get(node, ()), *more) if known else ()
         return merged
 
+    def placed(*wanted: Phase) -> ManagedJob:
+        chips = seats(*wanted)
+        nodes = frozenset(
+            node for each in components if each.phase in wanted for node in each.nodes
+        )
+        return replace(job, seats=chips, chipless=nodes.difference(chips))
+
     if "requeued" in phases:
-        yield replace(job, attempt=str(restarts - 1), state="leaving", seats=seats("requeued"))
+        yield replace(placed("requeued"), attempt=str(restarts - 1), state="leaving")
     if phases & {"running", "ending"}:
-        yield replace(job, seats=seats("running", "ending"), cancel=cancel and bool(job.immovable))
+        yield replace(placed("running", "ending"), cancel=cancel and bool(job.immovable))
     elif leader.phase in ("waiting", "requeued"):
         yield replace(job, state="waiting")
     elif leader.phase == "held":  # the last attempt has not moved until the next one can start

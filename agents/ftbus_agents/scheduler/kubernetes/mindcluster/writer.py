@@ -85,7 +85,7 @@ class ConfigMapWriter:
             for attempt in inputs.attempts
             if attempt.job.state in ("waiting", "running")
             for pod in attempt.pods
-            if pod.mindcluster_job
+            if pod.mindcluster_job and pod.seats is not None
         }
         self._last_written = {key: last for key, last in self._last_written.items() if key in jobs}
         on_node: dict[str, list[ManagedJob]] = {node: [] for node in nodes}
