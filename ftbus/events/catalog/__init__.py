@@ -6,6 +6,7 @@ node.py        what agents say about the rest of their node
 ranks.py       what a job's ranks say, and what their agents say for them
 scheduling.py  what schedulers say about jobs and nodes
 resets.py      what the reset controller and the agents say to each other
+repairs.py     the same, for a reboot, a power cycle or a burn-in of a whole node
 bus.py         what the bus says about itself, and what it asks of people
 operators.py   what operators say about single faults
 
@@ -15,12 +16,12 @@ Every name here is public and released: add to them, and never rename one. To ad
 
 from typing import Any
 
-from ftbus.events.catalog import bus, node, npu, operators, ranks, resets, scheduling
+from ftbus.events.catalog import bus, node, npu, operators, ranks, repairs, resets, scheduling
 from ftbus.events.catalog.kind import Kind, Note, Payload
 
 KINDS: dict[str, Kind[Any]] = {
     kind.name: kind
-    for module in (npu, node, ranks, scheduling, resets, bus, operators)
+    for module in (npu, node, ranks, scheduling, resets, repairs, bus, operators)
     for kind in vars(module).values()
     if isinstance(kind, Kind)
 }
@@ -35,6 +36,7 @@ __all__ = [
     "npu",
     "operators",
     "ranks",
+    "repairs",
     "resets",
     "scheduling",
 ]

@@ -81,6 +81,12 @@ class Inventory(Payload):
     # If it does: the id of the log to which it has given back the orders that it remembers. After a
     # restore this names an earlier log, and the built-in scheduler waits for the node.
     synced_log: str | None = None
+    boot_id: str | None = None
+    # What this agent can carry out: "reset" with no fault, "reboot", "power-cycle" and "burn-in".
+    # No node is drained for a remedy that it does not list.
+    remedies: tuple[str, ...] | None = None
+    burn_in_s: float | None = None  # the longest that its burn-in may take
+    replaced: tuple[int, ...] | None = None  # chips that have just been swapped, and need a burn-in
 
 
 class Fault(Payload):

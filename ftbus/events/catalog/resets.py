@@ -34,6 +34,7 @@ Obstacle = Literal[
     "cool-down",
     "stalled",
     "capacity",
+    "off",  # only in the plan of a repair
 ]
 
 
@@ -53,6 +54,7 @@ class ResetRequest(Payload):
     devices: tuple[int, ...]
     faults: tuple[Target, ...]
     evacuate: bool = True  # False: wait until the group is idle
+    asked: str | None = None  # the id of an operator's REPAIR_ASKED, which needs no fault
 
 
 class ResetPlan(ResetRequest):
@@ -72,6 +74,7 @@ class ResetOrder(Payload):
     start_by: float  # the node refuses the order after this time
     deadline: float  # the node answers by this time
     request: str = ""  # the id of the RESET_REQUESTED, which must still be open
+    asked: str | None = None  # as in that request
 
 
 class Holder(Payload):
@@ -190,7 +193,7 @@ RESET_RECORDED = Kind(
 )  # fmt: skip
 RESET_CLOSED = Kind(
     RESET_SPACE, "RESET_CLOSED", Severity.INFO, Note, CONTROLLERS,
-    "Closes any condition of this space but `DEVICE_ISOLATED`.",
+    "Closes any condition of this space but `DEVICE_ISOLATED` and `REPAIR_ASKED`.",
 )  # fmt: skip
 ISOLATION_PLANNED = Kind(
     RESET_SPACE, "ISOLATION_PLANNED", Severity.INFO, IsolationPlan, CONTROLLERS,

@@ -1,9 +1,10 @@
-"""Simulates a node's chips, and a driver for them.
+"""Simulates a node's chips, a driver for them, and the power of the machine that they are in.
 
 `SimulatedHardware` is the chips, which tests and `ftbus inject` break and repair. `SimulatedDriver`
 is the worker's view of them. The chips live in a folder, so they outlive any process:
 
     chips.json           holds every chip's state, and is replaced whole under `lock`
+    machine.json         holds the machine's state, likewise, once that has changed
     davinciD             stands for /dev/davinciD: a process that has it open uses device D
     listeners/PID        is a FIFO that carries fault callbacks to one subscribed process
 """
@@ -18,7 +19,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -38,10 +39,14 @@ from ftbus_agents.npu.driver.interface import (
 from ftbus_agents.npu.driver.openfiles import openers
 
 DEFAULT_BOOT_S = 1.0
+DEFAULT_REBOOT_S = 3.0
 DESCRIPTION = "simulated fault"
 _HEARTBEAT_LOST, _UBOE_PORT_DOWN = "40F84E00", "81078607"
 _RECOVER, _OCCUR = 0, 1  # the assertions of a callback
 _UNINITIALISED, _OS_UP = 0, 3  # the boot statuses that come before BOOTED
+
+BootKind = Literal["reboot", "power-cycle"]
+RebootManner = Literal["works", "hangs", "is-ignored"]
 
 
 class ServerModel(NamedTuple):
@@ -74,6 +79,18 @@ class ChipState:
     boot_ends: float = 0.0
     resets: int = 0
     swaps: int = 0  # how often the chip has been replaced, which its die id depends on
+
+
+@dataclass
+class MachineState:
+    """Holds the power of the simulated machine. Its agent stops whenever `boots` has risen."""
+
+    boots: int = 0
+    up_at: float | None = 0.0  # when the last boot ends; None: it hangs
+    reboot_s: float = DEFAULT_REBOOT_S
+    next_reboot: RebootManner = "works"
+    # The codes that survive more than a reset, as DEVICE/CODE, each with the most that it survives.
+    survives: dict[str, BootKind] = field(default_factory=dict)
 
 
 @dataclass
@@ -162,17 +179,27 @@ class SimulatedHardware:
         return info
 
     def raise_fault(
-        self, device: int, code: int, *, survives_reset: bool = False, severity: int = 2
+        self,
+        device: int,
+        code: int,
+        *,
+        survives_reset: bool = False,
+        survives: BootKind | None = None,
+        severity: int = 2,
     ) -> None:
         """Make a code active on a chip, and call back about it.
 
         `severity` is the driver's, from 0 to 3. It only matters for codes that the policy does not
-        list.
+        list. A code that `survives` a kind of boot survives the milder remedies too.
         """
         name, event = _hex(code), FaultEvent(device, code, _OCCUR, severity, DESCRIPTION)
         with self._updating(device, event) as chip:
             chip.faults[name] = severity
-            _set_lasting(chip, name, survives_reset)
+            _set_lasting(chip, name, survives_reset or bool(survives))
+            with self._updating_machine() as machine:
+                machine.survives.pop(f"{device}/{name}", None)
+                if survives:
+                    machine.survives[f"{device}/{name}"] = survives
 
     def clear_fault(self, device: int, code: int) -> None:
         name = _hex(code)
@@ -200,6 +227,56 @@ class SimulatedHardware:
                 chip.faults = {code: s for code, s in chip.faults.items() if code in chip.lasting}
                 chip.boot_began, chip.boot_ends = now, now + self.state.boot_s
                 chip.resets += 1
+
+    def machine(self) -> MachineState:
+        """Return the machine's state as it is now."""
+        path = self.folder / "machine.json"
+        try:
+            return msgspec.json.decode(path.read_bytes(), type=MachineState)
+        except FileNotFoundError:
+            return MachineState()
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            raise InvalidInput(f"cannot read the simulated machine in {path}: {error}") from None
+
+    def reboot(self) -> None:
+        """Reboot the machine, unless it has been told to hang in this reboot or to ignore it."""
+        with self._updating(0), self._updating_machine() as machine:
+            manner, machine.next_reboot = machine.next_reboot, "works"
+            if manner != "is-ignored":
+                self._boot(machine, ("reboot", "power-cycle"))
+            if manner == "hangs":
+                machine.up_at = None
+
+    def power_cycle(self) -> None:
+        """Switch the machine off and on, as a BMC does. That ends a hang too."""
+        with self._updating(0), self._updating_machine() as machine:
+            self._boot(machine, ("power-cycle",))
+
+    def _boot(self, machine: MachineState, surviving: tuple[BootKind, ...]) -> None:
+        machine.boots, machine.up_at = machine.boots + 1, time.time() + machine.reboot_s
+        for device, chip in enumerate(self.state.chips):
+            chip.lasting = [
+                code
+                for code in chip.lasting
+                if machine.survives.get(f"{device}/{code}") in surviving
+            ]
+            chip.faults = {code: s for code, s in chip.faults.items() if code in chip.lasting}
+
+    def set_next_reboot(self, manner: RebootManner) -> None:
+        with _locked(self.folder), self._updating_machine() as machine:
+            machine.next_reboot = manner
+
+    def set_reboot_time(self, reboot_s: float) -> None:
+        """Set how long the machine is down, in the reboots and power cycles from now on."""
+        with _locked(self.folder), self._updating_machine() as machine:
+            machine.reboot_s = reboot_s
+
+    @contextmanager
+    def _updating_machine(self) -> Iterator[MachineState]:
+        """Load the machine's state for a change, and save it. The caller holds the lock."""
+        yield (machine := self.machine())
+        if machine != self.machine():
+            _save(self.folder, machine, "machine")
 
     def device_file(self, device: int) -> Path:
         """Return the file that any program can open, to use the chip until it closes it or ends."""
@@ -323,10 +400,10 @@ def _device_file(folder: Path, device: int) -> Path:
     return folder / f"davinci{device}"
 
 
-def _save(folder: Path, state: HardwareState) -> None:
-    draft = folder / "chips.new"
+def _save(folder: Path, state: HardwareState | MachineState, name: str = "chips") -> None:
+    draft = folder / f"{name}.new"
     draft.write_bytes(msgspec.json.encode(state))
-    draft.replace(folder / "chips.json")
+    draft.replace(folder / f"{name}.json")
 
 
 def _set_lasting(chip: ChipState, code: str, lasts: bool) -> None:
