@@ -7,5 +7,6 @@ be killed at any point.
 - `reconcile.py` is what a controller's pure decisions are written against: one `ReconcilePass`.
 - `loop.py` runs those passes on the live bus: read, decide, publish, wait for the echo.
 - `election.py` decides which of several copies runs that loop, under a lease.
+- `lapses.py` is the one decision that both controllers make: to end what has run out of time.
 - `commands.py` makes a daemon of it, and `metrics.py` times the reactions to a fault.
 """

@@ -8,8 +8,10 @@ disagree. Nothing here publishes, and only `reading.py` does I/O.
 - `indexes.py` keeps values that are derived from the conditions, and works out again only what a
   change has touched.
 - `availability.py` answers "may this chip take work, and why not".
+- `silences.py` says which faults an operator has silenced, and what is left of them.
 - `blame.py` answers "is this fault the job's own doing".
 - `resets.py` has the checks before a reset that both the controller and the node make.
 - `names.py` has the names of the conditions that controllers must recognise as their own.
-- `selector.py` parses `--only`, and `reading.py` reads the bus once, for commands.
+- `selector.py` parses `--only`, and the nodes that an operator's command names.
+- `reading.py` reads the bus once, for commands.
 """

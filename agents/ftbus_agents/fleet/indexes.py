@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 from ftbus import catalog
+from ftbus.health import PROBLEM_KINDS
 from ftbus_agents.fleet.state import Fleet, NodeState, OpenCondition
 
 P = TypeVar("P", bound=catalog.Payload)
@@ -27,6 +28,8 @@ class NodeIndex(Generic[T]):
     ) -> None:
         self._derive = derive
         self._names = {kind.name for kind in kinds}
+        if any(kind in PROBLEM_KINDS for kind in kinds):  # a silence changes what they mean
+            self._names.add(catalog.operators.FAULTS_SILENCED.name)
         self._results: WeakKeyDictionary[Fleet, dict[str, T]] = WeakKeyDictionary()
 
     def of(self, fleet: Fleet) -> Mapping[str, T]:

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from ftbus import ConditionKey, Event, catalog
 from ftbus.health import Problem, read_problem
+from ftbus_agents.fleet.silences import OpenSilence, as_silenced
 
 P = TypeVar("P", bound=catalog.Payload | None)
 K = TypeVar("K", bound=catalog.Payload)
@@ -90,6 +91,16 @@ class NodeState(ConditionSet):
         self.name = name
 
     @property
+    def silences(self) -> tuple[OpenSilence, ...]:
+        return self.all(catalog.operators.FAULTS_SILENCED)
+
+    @property
+    def problems(self) -> list[Problem]:
+        """The node's open problems, as its silences leave them."""
+        problems, silences = super().problems, self.silences
+        return [as_silenced(each, silences) for each in problems] if silences else problems
+
+    @property
     def inventory(self) -> catalog.npu.Inventory | None:
         found = self.all(catalog.npu.NPU_INVENTORY)
         return found[-1].payload if found else None
@@ -143,6 +154,14 @@ class Fleet(ConditionSet):
         self._unread = WeakKeyDictionary()
         for event in events:
             self.apply(event)
+
+    @property
+    def problems(self) -> list[Problem]:
+        """The open problems of all nodes, as their silences leave them."""
+        problems = super().problems
+        if not self.all(catalog.operators.FAULTS_SILENCED):
+            return problems
+        return [as_silenced(each, self.node(each.event.node or "").silences) for each in problems]
 
     @property
     def paused(self) -> bool:

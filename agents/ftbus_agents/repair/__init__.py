@@ -7,7 +7,8 @@ pass over the nodes that have changed. For each node it calls, in this order:
 - `isolation.py`, which takes out of service the chips that resets will not mend;
 - `handshake.py`, which takes each group one step through request, order and result, with the
   budgets and the cool-down of `history.py`;
-- `pages.py`, which calls a person for what automation cannot mend.
+- `pages.py`, which calls a person for what automation cannot mend, and has `endings.py` say why
+  a page is over.
 
 Two judgements need the whole fleet, and come first: `verdicts.py` blames a job that has raised one
 code on many chips, and `breaker.py` pauses everything when too many nodes have faults.

@@ -61,6 +61,10 @@ def reset_controller(
     only: Annotated[
         str | None, option("SELECTOR", "Act only on these nodes: rack=r7, or n[001-016].")
     ] = None,
+    page: Annotated[
+        bool,
+        typer.Option("--page", help="Without --act too, page for each fault that needs mending."),
+    ] = False,
     no_scheduler: Annotated[
         bool,
         typer.Option("--no-scheduler", help="Wait for no drain: reset a group when it is idle."),

@@ -2,10 +2,10 @@
 
 A chip is isolated when one code repeats too often on it, when its budget of resets is used up, or
 after any reset with --keep-held. `ftbus node release` ends that with a *pardon* (NODE_PARDONED),
-which tells the agent to count repeats from zero again.
+which tells the agent to count repeats from zero again. With --chip it is a FAULT_PARDONED.
 """
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ftbus import catalog
 from ftbus_agents.fleet import names
@@ -32,9 +32,10 @@ class Isolator:
 
     def __init__(self, view: NodeView, run: RepairPass) -> None:
         self._view, self._run = view, run
-        self._pardon = max(
-            view.state.all(resets.NODE_PARDONED), key=lambda each: each.stored_at, default=None
-        )
+        self._pardons: list[OpenCondition[Any]] = [
+            *view.state.all(resets.NODE_PARDONED),
+            *view.state.all(catalog.operators.FAULT_PARDONED),
+        ]
         self._plans = {
             plan.payload.device: plan
             for kind in (resets.ISOLATION_PLANNED, resets.ISOLATION_DEFERRED)
@@ -52,7 +53,7 @@ class Isolator:
             if device not in pending:
                 done = device in self._view.isolations
                 self._run.end(plan, "it is isolated" if done else "it no longer applies")
-        self._end_pardon()
+        self._end_pardons()
         return {device for device in pending if cases[device].isolation.rule != "kept"}
 
     def _cases(self, over_budget: list[ChipFault]) -> dict[int, IsolationCase]:
@@ -96,14 +97,15 @@ class Isolator:
 
     def _is_pardoned(self, fault: ChipFault) -> bool:
         """Whether the fault is older than a release, of which the agent has yet to hear."""
-        return self._pardon is not None and fault.target.since <= self._pardon.stored_at
+        return any(_pardons(each, fault) for each in self._pardons)
 
-    def _end_pardon(self) -> None:
-        awaited = any(each.report.isolate and self._is_pardoned(each) for each in self._view.faults)
-        if self._pardon is None or awaited or self._view.state.lost:
-            return
-        if self._run.reached(self._pardon.stored_at + _PARDON_S):
-            self._run.end(self._pardon, "the agent has heard of the release")
+    def _end_pardons(self) -> None:
+        for pardon in () if self._view.state.lost else self._pardons:
+            awaited = any(
+                each.report.isolate and _pardons(pardon, each) for each in self._view.faults
+            )
+            if not awaited and self._run.reached(pardon.stored_at + _PARDON_S):
+                self._run.end(pardon, "the agent has heard of the release")
 
     def _is_replaced(self, isolation: resets.Isolation) -> bool:
         chip = self._view.chips.get(isolation.device)
@@ -166,6 +168,12 @@ class Isolator:
         if not (old and kind.matches(old.event) and _essentials(old.payload) == _essentials(plan)):
             node, name = self._view.name, f"suspect/{plan.device}"
             self._run.put(kind.draft(plan, node=node, condition=name, cause=case.cause), old)
+
+
+def _pardons(pardon: OpenCondition[Any], fault: ChipFault) -> bool:
+    is_narrow = isinstance(pardon.payload, catalog.operators.Pardon)
+    reaches = not is_narrow or pardon.payload.device == fault.device
+    return reaches and fault.target.since <= pardon.stored_at
 
 
 def _case(fault: ChipFault, rule: Literal["repeats", "budget", "kept"], why: str) -> IsolationCase:

@@ -13,6 +13,8 @@ from ftbus import Event, catalog
 from ftbus.health import Remedy
 from ftbus.hostlist import ranges
 from ftbus_agents.fleet.names import REPAIR_PAGES, ConditionFamily
+from ftbus_agents.fleet.silences import silence_over
+from ftbus_agents.repair.endings import why_page_ends
 from ftbus_agents.repair.nodeview import NodeView
 from ftbus_agents.repair.reconcile import RepairPass
 
@@ -41,7 +43,8 @@ class PageReason(NamedTuple):
 
 def reconcile_pages(view: NodeView, run: RepairPass) -> None:
     """Close the node's pages that no longer apply, and open those that are due."""
-    reasons = list(_page_reasons(view, run.settings.page_after_s))
+    found = [*_page_reasons(view, run.settings.page_after_s), *_left_to_people(view, run)]
+    reasons = [each for each in found if not silence_over(each.cause, view.state.silences)]
     troubled = {(each.topic, device) for each in reasons for device in each.devices}
     covered: set[tuple[Topic, int]] = set()
     for opened in view.state.all(bus.OPERATOR_NEEDED):
@@ -50,8 +53,9 @@ def reconcile_pages(view: NodeView, run: RepairPass) -> None:
             chips = {(topic, device) for topic in topics for device in opened.payload.devices}
             covered |= chips
             if not chips & troubled:
-                run.close(opened.event, bus.INCIDENT_CLOSED, "it is mended")
-    if not run.act or view.state.in_maintenance:
+                ours = (e.cause for e in found if any((e.topic, at) in chips for at in e.devices))
+                run.close(opened.event, bus.INCIDENT_CLOSED, why_page_ends(view, opened, ours))
+    if not run.pages or view.state.in_maintenance:
         return
     # Chips with the same reason share one page.
     due: dict[tuple[Topic, str], tuple[PageReason, list[int]]] = {}
@@ -117,6 +121,28 @@ def _chips_that_cannot_be_reset(view: NodeView, patience_s: float) -> Iterator[P
         due = fault.target.since + patience_s if may_pass else 0.0
         reason = f"has code {fault.report.code}, and cannot be reset: {why}"
         yield PageReason("stalled", (fault.device,), reason, advice, fault.event, due)
+
+
+def _left_to_people(view: NodeView, run: RepairPass) -> Iterator[PageReason]:
+    """Yield what the controller would mend, on a node where it may not act."""
+    if run.act:
+        return
+    why = "the node is outside its --only" if run.settings.act else "it has no --act"
+    for plan in view.state.all(catalog.resets.ISOLATION_PLANNED):
+        if plan.payload.rule != "kept" and plan.payload.obstacle != "blame":
+            device = plan.payload.device
+            reason = f"{plan.payload.reason}; the reset controller would isolate it, but {why}"
+            hold = f"ftbus node hold {shlex.quote(view.name)} --chip {device}"
+            advice = f"test or replace the card; to keep work off it, run: {hold}"
+            yield PageReason("chip", (device,), reason, advice, plan.event)
+    for fault in (fault for group in view.groups.values() for fault in group.faults):
+        if not view.chips[fault.device].cannot_reset:
+            code, level = fault.report.code, fault.report.level
+            reason = f"code {code} is {level}; the reset controller would reset it, but {why}"
+            advice = "once its reset group is idle, reset it on the host with npu-smi"
+            patience_s = run.settings.page_after_s if level < Level.FREE_RESTART_NPU else 0.0
+            due = fault.target.since + patience_s  # the milder faults often clear by themselves
+            yield PageReason("chip", (fault.device,), reason, advice, fault.event, due)
 
 
 def _jobs_on(view: NodeView) -> str:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable
 
 from ftbus import Event, catalog
+from ftbus_agents.control.lapses import end_lapsed
 from ftbus_agents.control.reconcile import Decision
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.repair.breaker import Breaker
@@ -55,6 +56,7 @@ class RepairPlanner:
         self._look_at(fleet, views, changed)
         self._look_at(fleet, views, (name for name, due in self._wake_at.items() if due <= now))
         self._judge_fleet(views, whole)
+        end_lapsed(whole)
 
         room = self._settings.max_concurrent - len(self._resetting)
         self._look_at(fleet, views, heapq.nsmallest(room, self._queue, key=self._place_in_queue))

@@ -28,6 +28,11 @@ class RepairPass(ReconcilePass):
     job_is_to_blame: Callable[[catalog.resets.Target], bool]
     pause: Deferral | None = None  # by an operator or the breaker
 
+    @property
+    def pages(self) -> bool:
+        """Whether people are paged. With --act they are, on the nodes outside --only too."""
+        return self.settings.act or self.settings.page
+
     def end(self, opened: OpenCondition[Any], reason: str, cause: Event | None = None) -> None:
         """Close one of the controller's plans, requests, orders, results or records."""
         self.close(opened.event, catalog.resets.RESET_CLOSED, reason, cause)

@@ -13,6 +13,7 @@ class ResetSettings:
 
     act: bool = False
     only: Selector = field(default_factory=Selector)
+    page: bool = False
     scheduler: bool = True
     keep_held: bool = False
 
