@@ -20,14 +20,17 @@ more wording of its code. A code is graded in one file only, and any source may 
 """
 
 import tomllib
-from functools import cache
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from ftbus.events.catalog.node import ClosesBy, Impact, Remedy
 from ftbus_agents.host.values import Count, Duration, SettingsTable
+
+USUAL_QUIET_S = 3600.0
 
 
 class HealthRule(SettingsTable):
@@ -37,18 +40,110 @@ class HealthRule(SettingsTable):
     pattern: str | None = None  # a regular expression, searched for in a kernel message
     event: str | None = None  # a filter for a site's own events
     component: str | None = None  # of what the pattern matches; {name} is its group of that name
+    shared: str | None = None  # names something outside the node that is the likely cause
     impact: Impact | None = None
     remedy: Remedy = Remedy.NONE
-    # It takes this many occurrences within `window`. For a state: this many readings in a row.
+    # It takes this many occurrences within `window`. A state occurs when it begins, and it also
+    # reaches the count with this many readings in a row.
     count: Count = 1
     window: Duration | None = None
     lasts: Duration | None = None  # it must also have lasted this long without ending
     # Any of these closes the fault, and a person always can. "probe" is a report that it has ended.
     closes_by: Annotated[
-        tuple[ClosesBy, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
+        tuple[ClosesBy, ...],
+        Field(min_length=1),
+        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
     ] = ("probe",)
     quiet: Duration | None = None  # with "quiet": for how long it must not be seen
     advice: str = ""
+
+    @property
+    def grade(self) -> Impact:
+        return self.impact or Impact.NOTE
+
+    @property
+    def quiet_s(self) -> float | None:
+        """The time without a symptom that closes the fault, or None if no time does."""
+        return (self.quiet or USUAL_QUIET_S) if "quiet" in self.closes_by else None
+
+    @property
+    def only_adds_wording(self) -> bool:
+        return self.impact is None and (self.pattern is not None or self.event is not None)
+
+
+# A source may report a code that nobody has graded. That is recorded, and costs no job.
+_UNGRADED = HealthRule(impact=Impact.NOTE, closes_by=("probe", "quiet"))
+_NOT_INHERITED = {"code", "pattern", "event", "component"}
+
+
+class RuleBook:
+    """The rules in force: the built-in ones, and the site's, which take precedence."""
+
+    def __init__(self, builtin: Iterable[HealthRule], site: Iterable[HealthRule] = ()) -> None:
+        self.builtin, self.site = tuple(builtin), tuple(site)
+        self._builtin, self._site = _by_code(self.builtin), _by_code(self.site)
+        self.grading = lru_cache(maxsize=1024)(self._grading)
+
+    def codes(self) -> list[str]:
+        """Return every code that has a rule of its own."""
+        return sorted(self._builtin.keys() | self._site.keys())
+
+    def knows(self, code: str) -> bool:
+        return bool(_nearest(self._builtin, code) or _nearest(self._site, code))
+
+    def is_regraded(self, code: str) -> bool:
+        """Whether a rule of the site applies to this code."""
+        return bool(_nearest(self._site, code))
+
+    def _grading(
+        self, code: str, own: Impact | None = None, at_most: Impact | None = None
+    ) -> tuple[HealthRule, ...]:
+        """Return the rules that grade a code, worst first. The arguments are a symptom's fields.
+
+        A site's rule takes the place of the worst built-in one, and inherits what it leaves out.
+        Built-in rules that are milder than all of the site's stay.
+        """
+        rules = _nearest(self._builtin, code) or [_UNGRADED]
+        if own is not None:
+            rules = [_regraded(rule, {"impact": own}) for rule in rules]
+        if site := _nearest(self._site, code):
+            worst = max(rules, key=lambda rule: rule.grade)
+            changes = (rule.model_dump(exclude_unset=True, exclude=_NOT_INHERITED) for rule in site)
+            site = [_regraded(worst, each) for each in changes]
+            mildest = min(worst.grade, *(rule.grade for rule in site))
+            rules = site + [rule for rule in rules if rule.grade < mildest]
+        if at_most is not None:
+            capped = {"impact": at_most, "remedy": Remedy.NONE}
+            rules = [_regraded(rule, capped) if rule.grade > at_most else rule for rule in rules]
+        return tuple(sorted(rules, key=lambda rule: rule.grade, reverse=True))
+
+
+def _regraded(rule: HealthRule, changes: Mapping[str, object]) -> HealthRule:
+    implied: dict[str, object] = {}
+    if changes.get("impact") is Impact.NOTE and rule.impact is not Impact.NOTE:
+        implied["remedy"] = Remedy.NONE  # what has been made a mere note must not page or reboot
+    if "quiet" in changes and "quiet" not in rule.closes_by:
+        implied["closes_by"] = (*rule.closes_by, "quiet")
+    return rule.model_copy(update=implied | dict(changes))
+
+
+def _by_code(rules: Iterable[HealthRule]) -> dict[str, list[HealthRule]]:
+    found: dict[str, list[HealthRule]] = {}
+    for rule in rules:
+        if not rule.only_adds_wording:
+            found.setdefault(rule.code, []).append(rule)
+    return found
+
+
+def _nearest(rules: Mapping[str, list[HealthRule]], code: str) -> list[HealthRule]:
+    return next((rules[each] for each in code_and_parents(code) if each in rules), [])
+
+
+def code_and_parents(code: str) -> Iterator[str]:
+    """Yield a/b/c, then a/b, then a."""
+    while code:
+        yield code
+        code = code.rpartition("/")[0]
 
 
 @cache

@@ -54,12 +54,15 @@ class Symptom:
     component: str  # such as nic/eth0
     presence: Presence
     description: str = ""  # what was seen, for people
-    count: int = 1  # how often it has OCCURRED, such as the rise of a counter
+    # How often it has OCCURRED, such as the rise of a counter. For a state, 0 says that this only
+    # repeats the last reading.
+    count: int = 1
     time: float | None = None  # Unix time, if not now. A saved file may count from any moment.
     part: str = ""  # where a state was read; see `HostReport.unreadable`
     device: int | None = None  # the physical id of the one chip that it concerns
     shared: str | None = None  # a likely cause outside the node, such as nfs/SERVER
     impact: Impact | None = None  # the source's own grade. It beats a built-in rule's.
+    at_most: Impact | None = None  # no rule grades it worse than this: it is only a warning
     victim: Victim | None = None  # if set, only that process's job is told, and no fault opens
 
 
@@ -77,6 +80,7 @@ class HostReport:
     note: Any = None
     more: bool = False  # there is more to read at once. Keep a report to a few hundred lines.
     new_boot: bool = False  # only in `scan`: the host has booted anew before these symptoms
+    time: float | None = None  # only in `scan`: that of the last line read, with a symptom or not
 
 
 @dataclass(frozen=True, slots=True)

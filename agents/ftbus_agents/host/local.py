@@ -1,0 +1,36 @@
+"""Answers what sources ask about the host on which they run."""
+
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from ftbus.events.catalog.npu import Chip
+from ftbus_agents.host.patterns import PatternMatcher
+from ftbus_agents.host.source import CannotRead, PatternMatch
+from ftbus_agents.npu.driver.monitor import ChipMonitor
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class LocalHost:
+    """A `Host` with no driver, as in `ftbus health`. The agent adds the driver in a subclass."""
+
+    matcher: PatternMatcher
+    root: Path = Path("/")
+    boot_id: str = ""
+    known_chips: Sequence[Chip] = ()
+    out_of_service: Collection[int] = ()
+
+    def chips(self) -> Sequence[Chip]:
+        return self.known_chips
+
+    def resetting(self) -> Collection[int]:
+        return self.out_of_service
+
+    def ask_driver(self, call: Callable[[ChipMonitor], Awaitable[T]], timeout_s: float) -> T:
+        raise CannotRead("only a running agent can ask the chips' driver")
+
+    def match(self, lines: Sequence[str]) -> list[PatternMatch | None]:
+        return self.matcher.match(lines)
