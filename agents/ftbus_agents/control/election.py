@@ -8,6 +8,10 @@ and two that would act differently must not take turns unnoticed. Three leases s
 | `NAME/act/DIGEST` | one of the acting copies with this scope; the others stand by    |
 | `NAME/act`        | that copy too, unless a copy with another scope has it           |
 | `NAME`            | the leader: that copy, or an observing one while no copy acts    |
+
+The leader also holds `NAME/only/SELECTOR` if it acts on only some nodes, or `NAME/pages` if it
+pages without acting. These decide nothing. They let `ftbus status` show the mode of the copy that
+leads, and unlike a condition they end with it.
 """
 
 import asyncio
@@ -19,11 +23,16 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 import ftbus
+from ftbus.cli.text import escape_controls
+from ftbus.hostlist import compress
 from ftbus_agents.control.loop import ControlLoop
 from ftbus_agents.fleet.selector import Selector
 
 log = logging.getLogger(__name__)
 
+ONLY_MARK, PAGES_MARK, CUT = "only/", "pages", "..."
+
+_LONGEST_SCOPE = 200  # a lease's name has at most 255 characters
 _RETRY_S = 1.0
 _PROBE_S = 2.0
 _AFTER_RESTORE_S = 5.0  # an agent reconnects within a second, and then corrects its conditions
@@ -37,15 +46,25 @@ def acting_scope(only: Selector, manner: str) -> str:
     return repr((only.labels, sorted(only.hosts), manner))
 
 
+def scope_mark(only: Selector) -> str | None:
+    """Name the lease that shows where a copy acts. A very long selector is cut, and ends in CUT."""
+    terms = [f"{key}={value}" for key, value in only.labels]
+    text = escape_controls(",".join(terms + [compress(sorted(only.hosts))] * bool(only.hosts)))
+    if len(text) > _LONGEST_SCOPE:
+        text = text[:_LONGEST_SCOPE] + CUT
+    return ONLY_MARK + text if text else None
+
+
 async def run_when_leader(
     bus: ftbus.Bus,
     name: str,
     work: Work,
     scope: str | None,
     ttl: float = 10.0,
+    mark: str | None = None,
 ) -> None:
     """Run `work` whenever this copy leads, until cancelled. With no scope, it only observes."""
-    leading = functools.partial(_lead, bus, name, work, ttl)
+    leading = functools.partial(_lead, bus, name, work, ttl, mark)
     while True:
         try:
             if scope is None:
@@ -57,12 +76,13 @@ async def run_when_leader(
         await asyncio.sleep(_RETRY_S)
 
 
-async def _lead(bus: ftbus.Bus, name: str, work: Work, ttl: float) -> None:
+async def _lead(bus: ftbus.Bus, name: str, work: Work, ttl: float, mark: str | None) -> None:
     """Run `work` afresh each time that this process gets the leader's lease."""
     while True:
         log.info("waiting for the lease %s", name)
+        marked = bus.lease(f"{name}/{mark}", ttl=ttl) if mark else contextlib.nullcontext()
         try:
-            async with bus.lease(name, ttl=ttl) as lease, bus.watch() as watch:
+            async with bus.lease(name, ttl=ttl) as lease, marked, bus.watch() as watch:
                 log.info("holding the lease %s", name)
                 await _wait_out_restore(bus)
                 await work(ControlLoop(bus, lease, watch))

@@ -8,6 +8,7 @@ disagree. Nothing here publishes, and only `reading.py` does I/O.
 - `indexes.py` keeps values that are derived from the conditions, and works out again only what a
   change has touched.
 - `availability.py` answers "may this chip take work, and why not".
+- `holds.py` picks out the operators' holds, and gives each hold and pause its id.
 - `silences.py` says which faults an operator has silenced, and what is left of them.
 - `blame.py` answers "is this fault the job's own doing".
 - `resets.py` has the checks before a reset that both the controller and the node make.

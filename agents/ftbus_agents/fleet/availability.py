@@ -27,7 +27,7 @@ bus, npu, resets, scheduling = catalog.bus, catalog.npu, catalog.resets, catalog
 
 HoldKind = Literal[
     "fault", "probe", "isolation", "reset", "unkillable", "agent",
-    "operator", "maintenance", "foreign", "scheduler",
+    "operator", "maintenance", "drain", "foreign", "scheduler",
 ]  # fmt: skip
 
 
@@ -190,8 +190,8 @@ def _recorded_holds(node: NodeState) -> Iterator[HoldReason]:
     for each in node.all(scheduling.NODE_HELD):
         name, hold = each.event.condition or "", each.payload
         kind: HoldKind = "foreign" if name == scheduling.FOREIGN_HOLD else "scheduler"
-        if name == scheduling.OPERATOR_HOLD:
-            kind = "maintenance" if hold.maintenance else "operator"
+        if names.OPERATOR_HOLDS.has(each.event):
+            kind = "maintenance" if hold.maintenance else "drain" if hold.drain else "operator"
         drain = Drain(f"{node.name} is being drained: {hold.reason}", despite_pause=True)
         yield HoldReason(
             kind, name, hold.reason, hold.devices, each.event, drain=drain if hold.drain else None

@@ -34,6 +34,21 @@ class ConditionFamily:
         return (event.condition or "").removeprefix(self.prefix)
 
 
+class OperatorFamily(ConditionFamily):
+    """Conditions that operators open side by side, each under `prefix` and its id.
+
+    The first release had only one, named by the prefix without its slash. That one belongs too.
+    """
+
+    def has(self, event: Event) -> bool:
+        return f"{event.condition}/".startswith(self.prefix)
+
+
+OPERATOR_HOLDS = OperatorFamily(f"{catalog.scheduling.OPERATOR_HOLD}/")
+OPERATOR_PAUSES = OperatorFamily(f"{catalog.bus.OPERATOR_PAUSE}/")
+SILENCES = ConditionFamily("silence/")  # then an id
+PARDONS = ConditionFamily("pardon/")  # then "chip" and a chip, or "fault", a component and a code
+
 REPAIR_PAGES = ConditionFamily("reset/")  # the repair controller's; then the topic and a chip
 UNMOVED_PAGES = ConditionFamily("unmoved/")  # the scheduler's; then a job and its attempt
 UNENDED_PAGES = ConditionFamily("unended/")  # the built-in scheduler's; the same

@@ -3,6 +3,8 @@
 from collections.abc import Collection
 
 from ftbus import catalog
+from ftbus.hostlist import ranges
+from ftbus_agents.fleet.holds import operator_holds
 from ftbus_agents.fleet.state import NodeState
 
 scheduling = catalog.scheduling
@@ -10,14 +12,19 @@ scheduling = catalog.scheduling
 _JOBS_NAMED = 8
 
 
-def manual_hold(node: NodeState) -> str | None:
-    """Describe a person's hold on the node. Someone may be working on it, so nothing is reset."""
-    for condition, who in (
-        (scheduling.OPERATOR_HOLD, "an operator holds the node"),
-        (scheduling.FOREIGN_HOLD, "someone else has drained or cordoned the node"),
-    ):
-        if hold := node.get(scheduling.NODE_HELD, node.name, condition):
-            return f"{who}: {hold.payload.reason}"
+def manual_hold(node: NodeState, devices: Collection[int] | None = None) -> str | None:
+    """Describe a person's hold on these chips, or with None on any part of the node.
+
+    Someone may be working there, so nothing is reset.
+    """
+    for each in operator_holds(node):
+        held = each.payload.devices
+        if held is None:
+            return f"an operator holds the node: {each.payload.reason}"
+        if devices is None or any(device in devices for device in held):
+            return f"an operator holds chip {ranges(held)}: {each.payload.reason}"
+    if foreign := node.get(scheduling.NODE_HELD, node.name, scheduling.FOREIGN_HOLD):
+        return f"someone else has drained or cordoned the node: {foreign.payload.reason}"
     return None
 
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import ftbus
 from ftbus import catalog
-from ftbus_agents.control.election import acting_scope, run_when_leader
+from ftbus_agents.control.election import acting_scope, run_when_leader, scope_mark
 from ftbus_agents.control.loop import ControlLoop
 from ftbus_agents.control.reconcile import Controller
 from ftbus_agents.fleet.reading import over_gaps
@@ -41,7 +41,8 @@ async def run_backend(bus: ftbus.Bus, backend: Backend, settings: SchedulerSetti
             await drive(loop, runner)
 
     scope = acting_scope(settings.only, type(backend).__name__) if settings.act else None
-    await run_when_leader(bus, LEASE, work, scope)
+    mark = scope_mark(settings.only) if settings.act else None
+    await run_when_leader(bus, LEASE, work, scope, mark=mark)
 
 
 async def run_builtin(
@@ -54,7 +55,8 @@ async def run_builtin(
     async def work(loop: ControlLoop) -> None:
         await drive(loop, BuiltinScheduler(_in_log(bus, settings), queues))
 
-    await run_when_leader(bus, LEASE, work, acting_scope(settings.only, "builtin"))
+    scope = acting_scope(settings.only, "builtin")
+    await run_when_leader(bus, LEASE, work, scope, mark=scope_mark(settings.only))
 
 
 def _in_log(bus: ftbus.Bus, settings: SchedulerSettings) -> SchedulerSettings:

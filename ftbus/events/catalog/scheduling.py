@@ -22,7 +22,7 @@ from ftbus.events.catalog.kind import (
 from ftbus.events.event import Event, Role, Severity
 
 # Holds that others must know by name. A scheduler names its own as it likes, under "hold/".
-OPERATOR_HOLD = "hold/operator"
+OPERATOR_HOLD = "hold/operator"  # an operator's further holds are "hold/operator/ID"
 FOREIGN_HOLD = "hold/foreign"  # someone else's drain or cordon, as the back end sees it
 
 _Count = Annotated[int, Field(ge=0, lt=2**40)]
@@ -35,6 +35,7 @@ class Hold(Payload):
     devices: tuple[int, ...] | None = None  # None: the whole node
     maintenance: bool = False
     drain: bool | None = None  # True: the jobs that are there must checkpoint and leave
+    lasts_s: Annotated[float, Field(gt=0, lt=2**32)] | None = None  # None: until it is released
 
 
 class Seat(Payload):

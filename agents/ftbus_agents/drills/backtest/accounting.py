@@ -9,6 +9,7 @@ from ftbus.events.catalog import bus, resets, scheduling
 from ftbus.events.event import Role
 from ftbus_agents.drills.backtest.scenario import Scenario
 from ftbus_agents.drills.backtest.simulation import START, Simulation
+from ftbus_agents.fleet.names import OPERATOR_HOLDS
 
 PERIODS = 120  # the charts divide the history into this many equal parts
 _HOUR_S = 3600
@@ -120,8 +121,10 @@ class Accounting:
     def _follow_holds(self, event: Event) -> None:
         assert event.node is not None
         holds = self._sim.fleet.nodes[event.node].all(scheduling.NODE_HELD)
-        by_people = (scheduling.OPERATOR_HOLD, scheduling.FOREIGN_HOLD)
-        held = any(each.event.condition not in by_people for each in holds)
+        held = any(
+            not OPERATOR_HOLDS.has(each.event) and each.event.condition != scheduling.FOREIGN_HOLD
+            for each in holds
+        )
         self.counts.holds += held and event.node not in self._held
         (self._held.add if held else self._held.discard)(event.node)
         self._update_service(event.node)

@@ -61,7 +61,7 @@ def _unsafe(order: resets.ResetOrder, facts: NodeFacts, bus: NodeState) -> str |
     """Say who or what a reset could harm."""
     if facts.in_maintenance or bus.in_maintenance:
         return "the node is in maintenance"
-    if hold := manual_hold(bus):
+    if hold := manual_hold(bus, order.devices):
         return hold
     if jobs := sorted({job for device, job in facts.jobs if device in order.devices}):
         return f"the group is in use by {', '.join(jobs[:8])}"

@@ -3,7 +3,7 @@
 - A hold for maintenance makes the agent let go of the driver, until the hold ends.
 - The inventory that the bus has tells an agent with an empty data folder which chips to expect.
 - A release of the node (a *pardon*) starts the chips' counts of repeated faults again, and accepts
-  that missing chips are gone.
+  that missing chips are gone. The release of one chip does so for that chip alone.
 - A switch's alarm becomes a fault of every chip.
 - `ftbus inject` raises or clears a code on a simulated chip.
 """
@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from ftbus import BusError, Change
 from ftbus.client.spool import Spool
-from ftbus.events.catalog import bus, npu, resets, scheduling
+from ftbus.events.catalog import bus, npu, operators, resets, scheduling
 from ftbus.events.event import Event, Role
 from ftbus_agents.node.busview import BusView
 from ftbus_agents.node.sources.chips import ChipSource
@@ -25,11 +25,12 @@ log = logging.getLogger(__name__)
 
 _FRESH_INJECTION_S = 30.0
 _PARDON_NOTE = "pardon"
+_CHIP_PARDONS_NOTE = "chip-pardons"
 
 
 @dataclass(eq=False)
 class ChipControl:
-    """Follows the bus for the chip source. Its only state is a note of the last pardon's id."""
+    """Follows the bus for the chip source. Its only state is a note of the last pardons' ids."""
 
     chips: ChipSource
     bus: BusView
@@ -43,8 +44,10 @@ class ChipControl:
 
     def bus_changed(self, changes: list[Change]) -> None:
         health, now = self.chips.health, time.time()
-        if self._take_pardon() or any(map(_is_pardon, changes)):
+        if self._take_pardon() or any(map(_forgets_node, changes)):
             self.chips.apply(health.forget(now))
+        for device in self._take_chip_pardons() | _released_chips(changes):
+            self.chips.apply(health.forget(now, only=device))
         # This comes after the pardon. To an empty data folder an old pardon looks new, and it must
         # not accept the loss of a chip that nobody has seen yet.
         if self.chips.awaits_known_chips and (node := self.bus.state()):
@@ -60,6 +63,15 @@ class ChipControl:
                 self.spool.remember(_PARDON_NOTE, pardon.id)
                 return True
         return False
+
+    def _take_chip_pardons(self) -> set[int]:
+        """Return the chips that have a new FAULT_PARDONED, which likewise counts once."""
+        pardons = self.bus.open(operators.FAULT_PARDONED)
+        devices = {event.id: each.device for event, each in pardons if each.device is not None}
+        taken = (devices and self.spool.recall(_CHIP_PARDONS_NOTE)) or ()
+        if new := {device for id, device in devices.items() if id not in taken}:
+            self.spool.remember(_CHIP_PARDONS_NOTE, list(devices))
+        return new
 
     def _maintenance_wanted(self) -> bool:
         return any(hold.maintenance for _, hold in self.bus.open(scheduling.NODE_HELD))
@@ -97,14 +109,19 @@ class ChipControl:
             log.warning("not injecting %s: %s", injection.code, error)
 
 
-def _is_pardon(change: Change) -> bool:
-    """Return whether an operator has forgotten the node, or ended its hold or an isolation."""
+def _ended_by_operator(change: Change) -> Event | None:
+    """Return the event whose condition an operator has just closed."""
     # A condition that vanished while the bus was away may have been lost with the broker's store.
-    # A real release in that time leaves NODE_PARDONED open.
-    if not change.ended or change.previous is None or change.previous == change.event:
-        return False
-    return change.event.role == Role.OPERATOR and (
-        change.event.name == bus.NODE_FORGOTTEN.name
-        or resets.DEVICE_ISOLATED.matches(change.previous)
-        or change.key.condition == scheduling.OPERATOR_HOLD
-    )
+    # A real release in that time leaves its pardon open.
+    is_seen = change.ended and change.previous != change.event
+    return change.previous if is_seen and change.event.role == Role.OPERATOR else None
+
+
+def _forgets_node(change: Change) -> bool:
+    return _ended_by_operator(change) is not None and change.event.name == bus.NODE_FORGOTTEN.name
+
+
+def _released_chips(changes: list[Change]) -> set[int]:
+    """Return the chips whose isolation an operator has ended, by whatever command."""
+    ended = filter(None, map(_ended_by_operator, changes))
+    return {each.device for each in map(resets.DEVICE_ISOLATED.read, ended) if each}

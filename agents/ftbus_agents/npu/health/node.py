@@ -219,19 +219,21 @@ class NodeHealth:
                 self._reported.inventory_changed = True
         return self._take_changes(now)
 
-    def forget(self, now: float) -> HealthChanges:
+    def forget(self, now: float, only: int | None = None) -> HealthChanges:
         """Forget the node's history, because an operator has released or forgotten the node.
 
         Counters start again, and chips that the driver no longer lists leave the inventory. Faults
-        that only a rule kept open end as "forgotten". Active codes stay open.
+        that only a rule kept open end as "forgotten". Active codes stay open. With `only`, all this
+        applies to that one chip.
         """
-        for device in list(self._chips.values()):
+        for device in [each for each in self._chips.values() if only in (None, each.device)]:
             if (device.missing or device.chip is None) and not device.resetting:
                 device.close_all("forgotten")
                 del self._chips[device.device]
             else:
                 device.forget_counters(now)
-        self._removed_dies.clear()
+        if only is None:
+            self._removed_dies.clear()
         self._report_switch_alarms("forgotten")
         self._reported.inventory_changed = True
         return self._take_changes(now)

@@ -13,6 +13,8 @@ from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 
 resets, scheduling = catalog.resets, catalog.scheduling
 
+_HOLD_S = 60.0  # for the cluster manager to hold every node of a drain
+
 Drains = dict[str, list[HoldReason]]  # by node: the holds that have a `Drain`
 
 
@@ -22,6 +24,25 @@ def find_drains(run: SchedulerPass) -> Drains:
         for node, availability in RESTRICTED_NODES.of(run.fleet).items()
         if (holds := [each for each in availability.holds if each.drain])
     }
+
+
+def not_yet_held(run: SchedulerPass, drains: Drains) -> set[str]:
+    """Return the nodes that an operator drains, and whose jobs may not be queued again yet.
+
+    A job that leaves one node of a rack must not start on the next, and have to move twice. So
+    all the nodes of one drain wait for each other's holds, though not for ever.
+    """
+    by_id: dict[str, list[tuple[str, HoldReason]]] = {}
+    for node, holds in drains.items():
+        for hold in holds:
+            if hold.kind == "drain" and node in run.cluster.hosts and run.acts_on(node):
+                by_id.setdefault(hold.condition, []).append((node, hold))
+    waiting = set()
+    for members in by_id.values():
+        late = [(node, hold) for node, hold in members if not _is_held(run, node, hold)]
+        fresh = any(not run.reached(hold.cause.stored.timestamp() + _HOLD_S) for _, hold in late)
+        waiting |= {node for node, _ in (members if fresh else late)}
+    return waiting
 
 
 def evacuates(run: SchedulerPass, node: str, hold: HoldReason) -> bool:

@@ -110,6 +110,9 @@ class JobMover:
         if reasons and not ours:
             plan = _about(job, scheduling.MOVE_PLANNED, _move(reasons), "plan/move/")
             self._plans.append(replace(plan, cause=reasons[0].cause.id))
+            if self._run.settings.act and reasons[0].why != "evacuation":
+                outside = f"{reasons[0].reason}, but that node is outside the scheduler's --only"
+                self._page(job, outside, reasons[0].cause)
         if ours and ours[0].why == "evacuation" and job.key not in self._evacuating:
             job = replace(job, immovable=job.immovable or job.no_evacuation)
         if ours and job.immovable:

@@ -1,10 +1,11 @@
 """One pass of the scheduler: holds, then moves, then allocations, drains and warnings."""
 
 from ftbus import Event, catalog
+from ftbus_agents.control.lapses import end_lapsed
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.core.allocations import AllocationReporter
 from ftbus_agents.scheduler.core.cluster import Attempt, Cluster
-from ftbus_agents.scheduler.core.drains import find_drains, reconcile_drains
+from ftbus_agents.scheduler.core.drains import find_drains, not_yet_held, reconcile_drains
 from ftbus_agents.scheduler.core.history import AttemptHistory
 from ftbus_agents.scheduler.core.holds import reconcile_holds
 from ftbus_agents.scheduler.core.moves import JobMover
@@ -48,12 +49,14 @@ class SchedulerPlanner:
         unheld = reconcile_holds(run)
         self._reboots.reconcile(run)
         drains = find_drains(run)
+        unheld |= not_yet_held(run, drains)
         reasons = MoveReasons(run, drains, partitioned=self._partition.is_suspected(run))
         JobMover(run, reasons, self.history, self._outcomes, unheld).reconcile()
         self._allocations.reconcile(run)
         reconcile_drains(run, drains)
         reconcile_warnings(run)
         report_unknown_states(run)
+        end_lapsed(run)
         self._forget(run)
         return run.decision
 
@@ -61,6 +64,7 @@ class SchedulerPlanner:
         """Decide nothing, but say why the cluster manager cannot be read."""
         run = SchedulerPass(fleet, now, Cluster({}), self._settings)
         warn_unreadable(run, error)
+        end_lapsed(run)
         return run.decision
 
     def _forget(self, run: SchedulerPass) -> None:
