@@ -11,6 +11,8 @@ from ftbus.events.event import Event
 # A dropped card, and an Ascend 950's dead UB port with the two codes that are derived from it.
 _NEVER_A_JOBS_FAULT = ("40F84E00", "81B18603", "20001002", "20000002")
 
+_CHECKS = "check/"  # how the codes of a site's check scripts begin
+
 INFERRED = "inferred"  # the payload field that `is_inferred` reads
 
 
@@ -54,6 +56,21 @@ class Problem:
     # could only be read in part leads to neither.
     fault: Fault | None = None
     node_fault: NodeFault | None = None  # the whole report of a fault that is not a chip's code
+    # Whether an outage explains it. Only a view of the whole fleet can tell, and that view has then
+    # also lowered `impact` and `remedy`.
+    in_outage: bool = False
+
+    @property
+    def shared_cause(self) -> str | None:
+        """What may give other nodes this fault too: a file server, say, or a site's check."""
+        if self.node_fault is None:
+            return None
+        return self.node_fault.shared or (self.code if self.code.startswith(_CHECKS) else None)
+
+    @property
+    def advice(self) -> str:
+        """What the fault's rule tells a person to do. It is empty for a chip's own trouble."""
+        return self.node_fault.advice if self.node_fault else ""
 
     @property
     def component(self) -> str:
@@ -96,11 +113,12 @@ class Problem:
     @property
     def age_s(self) -> float:
         """How long the problem had lasted when its event was published."""
-        first = self._first
+        first = self.first
         return 0.0 if first is None else max(0.0, self.event.time.timestamp() - first)
 
     @property
-    def _first(self) -> float | None:
+    def first(self) -> float | None:
+        """When the fault began by its node's clock, if its report says."""
         report = self.fault or self.node_fault
         return report.first if report else None
 
@@ -116,7 +134,7 @@ class Problem:
     def episode(self) -> tuple[object, ...]:
         """A key that stays the same when the agent restates a fault, as with a higher count."""
         where = self.component or self.device
-        return self.event.node, self.kind, where, self.code, self._first, self.level or self.impact
+        return self.event.node, self.kind, where, self.code, self.first, self.level or self.impact
 
     @property
     def job_can_cause(self) -> bool:

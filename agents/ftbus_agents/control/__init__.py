@@ -7,6 +7,7 @@ be killed at any point.
 - `reconcile.py` is what a controller's pure decisions are written against: one `ReconcilePass`.
 - `loop.py` runs those passes on the live bus: read, decide, publish, wait for the echo.
 - `election.py` decides which of several copies runs that loop, under a lease.
-- `lapses.py` is the one decision that both controllers make: to end what has run out of time.
+- `lapses.py` and `outages.py` are the decisions that both controllers make: to end what has run out
+  of time, and to take a fault of many nodes at once for an outage.
 - `commands.py` makes a daemon of it, and `metrics.py` times the reactions to a fault.
 """

@@ -10,6 +10,8 @@ disagree. Nothing here publishes, and only `reading.py` does I/O.
 - `availability.py` answers "may this chip take work, and why not".
 - `holds.py` picks out the operators' holds, and gives each hold and pause its id.
 - `silences.py` says which faults an operator has silenced, and what is left of them.
+- `outages.py` spares the nodes whose fault has a cause outside them, such as a file server.
+- `closing.py` says how a fault of a node closes, and with which command.
 - `blame.py` answers "is this fault the job's own doing".
 - `resets.py` has the checks before a reset that both the controller and the node make.
 - `names.py` has the names of the conditions that controllers must recognise as their own.

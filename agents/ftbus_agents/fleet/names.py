@@ -57,6 +57,9 @@ ORPHAN_PAGES = ConditionFamily("orphan/")  # the built-in scheduler's; the same
 STRANDED_PAGES = ConditionFamily("stranded/")  # the built-in scheduler's; the same
 UNWRITABLE_PAGE = ConditionFamily("unwritable")  # an agent's, which cannot record its ranks
 UNKILLABLE_PAGES = ConditionFamily(catalog.bus.UNKILLABLE_PREFIX)  # an agent's; then a pid
+NODE_FAULT_PAGES = ConditionFamily("node-fault/")  # the repair controller's; then a fault's name
+OUTAGE_PAGES = ConditionFamily("outage-page/")  # the repair controller's; then an event's seq
+OUTAGES = ConditionFamily("outage/")  # either controller's; then a cause
 FINDINGS = ConditionFamily("fault/")  # an agent's; then a finding's name, and any job and attempt
 
 # The steps of a repair. One kind of event closes several of them, so readers go by these names.

@@ -1,12 +1,14 @@
 """The open conditions of the fleet, sorted by node and by kind, with each payload parsed once."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 from ftbus import ConditionKey, Event, catalog
 from ftbus.health import Problem, read_problem
+from ftbus_agents.fleet.names import OUTAGES
+from ftbus_agents.fleet.outages import explained_by
 from ftbus_agents.fleet.silences import OpenSilence, as_silenced
 
 P = TypeVar("P", bound=catalog.Payload | None)
@@ -152,6 +154,8 @@ class Fleet(ConditionSet):
         # For each reader of `changes`: the conditions that have changed, as it last saw them.
         self._unread: WeakKeyDictionary[object, dict[ConditionKey, AnyCondition | None]]
         self._unread = WeakKeyDictionary()
+        # By shared cause: the faults as their events give them, whatever an outage makes of them.
+        self._shareable: dict[str, dict[ConditionKey, AnyCondition]] = {}
         for event in events:
             self.apply(event)
 
@@ -178,6 +182,36 @@ class Fleet(ConditionSet):
             self.put(key, None if ended or event.closes else _read(event))
 
     def put(self, key: ConditionKey, condition: AnyCondition | None) -> None:
+        """Open, replace or remove a condition, and grade anew the faults that an outage covers."""
+        old = self.conditions.get(key)
+        if cause := _shared_cause(old):
+            del self._shareable[cause][key]
+            if not self._shareable[cause]:
+                del self._shareable[cause]
+        if condition and (cause := _shared_cause(condition)):
+            self._shareable.setdefault(cause, {})[key] = condition
+            condition = self._graded(condition)
+        self._store(key, condition)
+        for each in (old, condition):
+            if each and isinstance(each.payload, catalog.outages.Outage):
+                self._grade_anew(each.payload.cause)
+
+    def outage(self, cause: str) -> OpenCondition[catalog.outages.Outage] | None:
+        found = self.get(catalog.outages.OUTAGE_DETECTED, None, OUTAGES.name(cause))
+        return found if found and found.payload.cause == cause else None
+
+    def _graded(self, fault: AnyCondition) -> AnyCondition:
+        outage = self.outage(_shared_cause(fault) or "")
+        if outage is None or fault.problem is None:
+            return fault
+        return replace(fault, problem=explained_by(fault.problem, outage.payload))
+
+    def _grade_anew(self, cause: str) -> None:
+        for key, fault in self._shareable.get(cause, {}).items():
+            if (graded := self._graded(fault)) != self.conditions[key]:
+                self._store(key, graded)
+
+    def _store(self, key: ConditionKey, condition: AnyCondition | None) -> None:
         old = self.conditions.get(key)
         if old is condition:
             return
@@ -202,6 +236,10 @@ class Fleet(ConditionSet):
         if unread is None:
             return [(None, condition) for condition in self.conditions.values()]
         return [(old, self.conditions.get(key)) for key, old in unread.items()]
+
+
+def _shared_cause(condition: AnyCondition | None) -> str | None:
+    return condition.problem.shared_cause if condition and condition.problem else None
 
 
 def _read(event: Event) -> AnyCondition | None:

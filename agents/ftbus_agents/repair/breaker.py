@@ -7,6 +7,8 @@ import math
 from typing import NamedTuple
 
 from ftbus import catalog
+from ftbus.health import Impact
+from ftbus_agents.fleet import outages
 from ftbus_agents.fleet.names import REPAIR_PAGES
 from ftbus_agents.repair.nodeview import NodeView
 from ftbus_agents.repair.reconcile import Deferral, RepairPass
@@ -23,6 +25,7 @@ class Onset(NamedTuple):
 
     since: float
     event_id: str
+    shared_cause: str = ""  # of a fault that may yet turn out to be part of an outage
 
 
 class Breaker:
@@ -48,6 +51,11 @@ class Breaker:
             if each.report.level >= Level.FREE_RESTART_NPU
             and not (view.why_unknown(each.device) or run.job_is_to_blame(each.target))
         ]
+        of_node = [
+            Onset(each.since, each.event.id, each.shared_cause or "")
+            for each in (() if view.state.lost else view.state.problems)
+            if each.node_fault and each.impact >= Impact.HOLD and not each.in_outage
+        ]
         for each in view.isolations.values():
             fault = each.payload.fault
             held.append(Onset(fault.since if fault else each.stored_at, each.event.id))
@@ -56,10 +64,10 @@ class Breaker:
             for target, event_id in _acted_on(view)
             if not run.job_is_to_blame(target)
         ]
-        if held:
-            self._held[view.name] = max(held)
+        if held := held + of_node:
+            self._held[view.name] = _latest(held)
         if held or acted_on:
-            self._hit[view.name] = max(held + acted_on)
+            self._hit[view.name] = _latest(held + acted_on)
 
     def reconcile(self, run: RepairPass) -> Deferral | None:
         """Trip if need be, and return what pauses automation, an operator's pause included."""
@@ -107,6 +115,7 @@ class Breaker:
                 for node, onset in onsets.items()
                 if onset.since > accepted and onset.since + within_s > run.now
             }
+            counted = _one_for_each_cause(counted, run)
             if len(counted) >= limit:
                 run.reached(min(counted.values()).since + within_s)  # a planned pause can lapse
                 pause = bus.Pause(
@@ -115,6 +124,27 @@ class Breaker:
                 )
                 return pause, max(counted.values()).event_id
         return None
+
+
+def _latest(onsets: list[Onset]) -> Onset:
+    """Return the latest of a node's faults, and one that is surely its own if it has any."""
+    return max(onsets, key=lambda each: (not each.shared_cause, each))
+
+
+def _one_for_each_cause(onsets: dict[str, Onset], run: RepairPass) -> dict[str, Onset]:
+    """Count the nodes with one shared cause as one, for as long as they may become an outage.
+
+    Else an outage's first nodes could trip the breaker, which would outlast the outage, and would
+    stop the repair of every other fault.
+    """
+    counted, causes = {}, set()
+    for node, onset in sorted(onsets.items()):
+        if onset.shared_cause and not run.reached(onset.since + outages.WINDOW_S):
+            if onset.shared_cause in causes:
+                continue
+            causes.add(onset.shared_cause)
+        counted[node] = onset
+    return counted
 
 
 def _acted_on(view: NodeView) -> list[tuple[catalog.resets.Target, str]]:

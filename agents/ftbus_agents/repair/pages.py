@@ -96,11 +96,12 @@ def _page_reasons(view: NodeView, patience_s: float) -> Iterator[PageReason]:
         yield PageReason("agent", every_chip, reason, advice, lost.event, due)
     for problem in view.state.problems:
         devices = every_chip if problem.device is None else (problem.device,)
+        is_whole = problem.fault or problem.node_fault
         if problem.kind == "probe":
             reason, advice = f"cannot be read: {problem.reason}", "check the driver and the card"
             due = problem.since + patience_s
             yield PageReason("probe", devices, reason, advice, problem.event, due)
-        elif problem.kind == "fault" and not problem.fault and problem.remedy is Remedy.REPAIR:
+        elif problem.kind == "fault" and not is_whole and problem.remedy is Remedy.REPAIR:
             reason, advice = f"{problem.summary} needs a repair", problem.reason
             if problem.is_incomplete:
                 reason = f"the report of {problem.summary} is incomplete, so it leads to no reset"

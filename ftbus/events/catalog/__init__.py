@@ -9,6 +9,7 @@ resets.py      what the reset controller and the agents say to each other
 repairs.py     the same, for a reboot, a power cycle or a burn-in of a whole node
 bus.py         what the bus says about itself, and what it asks of people
 operators.py   what operators say about single faults
+outages.py     what controllers say about a fault that many nodes share
 
 Every name here is public and released: add to them, and never rename one. To add an event, define a
 `Kind` in its space's module. `KINDS` finds it, and `make docs` adds it to docs/events.md.
@@ -16,12 +17,22 @@ Every name here is public and released: add to them, and never rename one. To ad
 
 from typing import Any
 
-from ftbus.events.catalog import bus, node, npu, operators, ranks, repairs, resets, scheduling
+from ftbus.events.catalog import (
+    bus,
+    node,
+    npu,
+    operators,
+    outages,
+    ranks,
+    repairs,
+    resets,
+    scheduling,
+)
 from ftbus.events.catalog.kind import Kind, Note, Payload
 
 KINDS: dict[str, Kind[Any]] = {
     kind.name: kind
-    for module in (npu, node, ranks, scheduling, resets, repairs, bus, operators)
+    for module in (npu, node, ranks, scheduling, resets, repairs, bus, operators, outages)
     for kind in vars(module).values()
     if isinstance(kind, Kind)
 }
@@ -35,6 +46,7 @@ __all__ = [
     "node",
     "npu",
     "operators",
+    "outages",
     "ranks",
     "repairs",
     "resets",

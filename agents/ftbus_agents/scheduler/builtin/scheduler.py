@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ftbus import Event, catalog
+from ftbus_agents.control.outages import detect_outages
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.builtin import lifecycle, names
 from ftbus_agents.scheduler.builtin.accounting import ONE_QUEUE, rejection_reason
@@ -61,6 +62,8 @@ class BuiltinScheduler:
         self._since = now if self._since is None else self._since
         table = self._table_reader.read(fleet)
         early = SchedulerPass(fleet, now, cluster.Cluster({}), self._settings)
+        if detect_outages(early):
+            return early.decision
         if not self._adoption.catch_up(early, table, self._in_log_since(fleet, now)):
             return early.decision
         if self._core_view is None or self._core_view.table is not table:

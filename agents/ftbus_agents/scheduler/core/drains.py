@@ -14,6 +14,7 @@ from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 resets, scheduling = catalog.resets, catalog.scheduling
 
 _HOLD_S = 60.0  # for the cluster manager to hold every node of a drain
+_SETTLE_S = 2.0
 
 Drains = dict[str, list[HoldReason]]  # by node: the holds that have a `Drain`
 
@@ -51,7 +52,19 @@ def evacuates(run: SchedulerPass, node: str, hold: HoldReason) -> bool:
         return False
     if hold.drain.despite_pause:
         return True
-    return not run.fleet.paused and _still_stands(run, node, hold)
+    return not run.fleet.paused and _still_stands(run, node, hold) and _has_settled(run, node, hold)
+
+
+def _has_settled(run: SchedulerPass, node: str, hold: HoldReason) -> bool:
+    """Let a fault's hold stand for a moment before any job is disturbed.
+
+    Faults that strike many nodes at one instant reach the bus one by one. Within this moment they
+    become an outage, or trip the breaker, and then even the first nodes keep their jobs.
+    """
+    if hold.problem is None or not run.acts_on(node):
+        return True
+    held = run.fleet.get(scheduling.NODE_HELD, node, hold.condition)
+    return held is not None and run.reached(held.stored_at + _SETTLE_S)
 
 
 def _still_stands(run: SchedulerPass, name: str, hold: HoldReason) -> bool:

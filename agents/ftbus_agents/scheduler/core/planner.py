@@ -2,6 +2,7 @@
 
 from ftbus import Event, catalog
 from ftbus_agents.control.lapses import end_lapsed
+from ftbus_agents.control.outages import detect_outages, end_outages
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.core.allocations import AllocationReporter
 from ftbus_agents.scheduler.core.cluster import Attempt, Cluster
@@ -46,6 +47,9 @@ class SchedulerPlanner:
 
     def decide(self, fleet: Fleet, cluster: Cluster, now: float) -> SchedulerDecision:
         run = SchedulerPass(fleet, now, cluster, self._settings)
+        if detect_outages(run):
+            return run.decision
+        end_outages(run)
         unheld = reconcile_holds(run)
         self._reboots.reconcile(run)
         drains = find_drains(run)

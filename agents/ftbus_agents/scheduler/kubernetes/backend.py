@@ -29,7 +29,7 @@ from ftbus_agents.scheduler.kubernetes.pods import JobPod, read_pod, seated_by_d
 
 _CONDITIONS = (
     f"name={'|'.join(kind.name for kind in PROBLEM_KINDS)}|JOB_MOVING|JOB_EVACUATE"
-    "|NPU_INVENTORY|CLIENT_LOST|RESET_REQUESTED|RESET_ORDERED"
+    "|NPU_INVENTORY|CLIENT_LOST|RESET_REQUESTED|RESET_ORDERED|OUTAGE_DETECTED|FAULTS_SILENCED"
 )
 _CACHE_POLL_S = 0.05
 

@@ -1,0 +1,116 @@
+"""Calls a person for the faults of a node that are not a chip's codes, and for outages.
+
+As in `pages.py`, a page is never replaced. There is one for each fault, however many jobs it hits,
+and one for an outage, however many nodes it takes in.
+"""
+
+from ftbus import Draft, catalog
+from ftbus.health import Impact, Problem, Remedy
+from ftbus_agents.fleet import outages
+from ftbus_agents.fleet.closing import next_steps
+from ftbus_agents.fleet.names import NODE_FAULT_PAGES, OUTAGE_PAGES
+from ftbus_agents.fleet.selector import first_few
+from ftbus_agents.fleet.silences import silence_over
+from ftbus_agents.fleet.state import OpenCondition
+from ftbus_agents.repair.endings import why_page_ends
+from ftbus_agents.repair.nodeview import NodeView
+from ftbus_agents.repair.reconcile import RepairPass
+
+bus = catalog.bus
+
+_CAUSES_NAMED = 8
+
+
+def reconcile_fault_pages(view: NodeView, run: RepairPass) -> None:
+    """Close the pages of the node's faults that no longer need a person, and open those due."""
+    state = view.state
+    faults: dict[str, Problem] = {}  # by the name of the page; the gravest report of each
+    for each in sorted(state.problems, key=lambda each: (each.impact, each.job is not None)):
+        if each.node_fault:
+            faults[_page_name(each)] = each
+    pages = {
+        page.event.condition or "": page
+        for page in state.all(bus.OPERATOR_NEEDED)
+        if NODE_FAULT_PAGES.has(page.event)
+    }
+    wanted = {
+        name: fault
+        for name, fault in faults.items()
+        if _may_need_person(fault) and not silence_over(fault.event, state.silences)
+    }
+    for name, page in pages.items():
+        if name not in wanted:
+            run.close(page.event, bus.INCIDENT_CLOSED, _why_over(view, page, faults.get(name)))
+    if not run.pages or state.in_maintenance or state.lost:
+        return
+    for name, fault in wanted.items():
+        if name not in pages and _is_due(fault, view, run):
+            run.put(_page(fault))
+
+
+def _page(fault: Problem) -> Draft:
+    page = bus.Page(
+        reason=": ".join(filter(None, [fault.summary, fault.reason])),
+        remedy=next_steps(fault),
+        devices=() if fault.device is None else (fault.device,),
+    )
+    node, name = fault.event.node, _page_name(fault)
+    return bus.OPERATOR_NEEDED.draft(page, node=node, condition=name, cause=fault.event.id)
+
+
+def _page_name(fault: Problem) -> str:
+    where = "node" if fault.device is None else fault.device
+    return NODE_FAULT_PAGES.name(where, fault.component, fault.code)
+
+
+def _may_need_person(fault: Problem) -> bool:
+    """Whether the fault keeps work off the node, or asks for a remedy, as a dead fan does."""
+    if fault.in_outage or fault.impact is Impact.NOTE:
+        return False
+    return fault.impact >= Impact.HOLD or fault.remedy is not Remedy.NONE
+
+
+def _is_due(fault: Problem, view: NodeView, run: RepairPass) -> bool:
+    """Page soon if only a person can end the fault, and else only once it has lasted."""
+    assert fault.node_fault is not None
+    patient = fault.since + run.settings.page_after_s
+    if fault.remedy is Remedy.REBOOT and view.state.all(catalog.repairs.REPAIR_REQUESTED):
+        return False
+    if fault.remedy is Remedy.REPAIR or fault.node_fault.closes_by in ("person", "reboot"):
+        return run.reached(min(patient, outages.settles_at(fault)))
+    return run.reached(patient)
+
+
+def _why_over(view: NodeView, page: OpenCondition[catalog.bus.Page], fault: Problem | None) -> str:
+    if fault and fault.in_outage:
+        return f"not mended, but part of the outage of {fault.shared_cause}"
+    return why_page_ends(view, page, [fault.event] if fault else [])
+
+
+def reconcile_outage_pages(run: RepairPass) -> None:
+    """Keep one page open for all the outages that began together.
+
+    One dead file server can be several: the mounts name the server, and a check fails beside them.
+    """
+    pages = [each for each in run.fleet.all(bus.OPERATOR_NEEDED) if OUTAGE_PAGES.has(each.event)]
+    unpaged = list(run.fleet.all(catalog.outages.OUTAGE_DETECTED))
+    for page in sorted(pages, key=lambda each: each.event.seq):
+        later = [
+            each for each in unpaged if each.payload.detected > page.stored_at + outages.WINDOW_S
+        ]
+        if len(later) == len(unpaged):
+            run.close(page.event, bus.INCIDENT_CLOSED, "the outage is over")
+        unpaged = later
+    unpaged = [each for each in unpaged if run.reached(each.payload.detected)]
+    if not (unpaged and run.pages):
+        return
+    unpaged.sort(key=lambda each: each.event.seq)
+    first, causes = unpaged[0], [each.payload.cause for each in unpaged[:_CAUSES_NAMED]]
+    alarm = bus.Page(
+        reason=f"{' and '.join(causes)} {'fail' if causes[1:] else 'fails'} on many nodes at once"
+        f" (first on {first_few(first.payload.nodes)}), so no more are drained for it",
+        remedy="mend what these nodes share, or the check itself; it closes by itself, and"
+        " to see the nodes, run: ftbus status --all",
+    )
+    name = OUTAGE_PAGES.name(first.event.seq)
+    run.put(bus.OPERATOR_NEEDED.draft(alarm, condition=name, cause=first.event.id))
