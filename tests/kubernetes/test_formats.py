@@ -139,6 +139,29 @@ def test_which_levels_make_a_chip_unhealthy(level, idle, in_use):
     assert bool(lists(fault(1, level), used={1})["Ascend910-Unhealthy"]) is in_use
 
 
+def node_fault(impact, **fields):
+    payload = {"source": "bmc", "component": "fan/1", "code": "failed", "impact": impact}
+    return catalog.node.NODE_FAULT, payload | fields
+
+
+@pytest.mark.parametrize(
+    ("impact", "unhealthy"),
+    [("note", []), ("avoid", []), ("hold", [1]), ("drain", [1]), ("abort", [0, 1])],
+)
+def test_a_fault_of_the_node_gives_every_chip_the_like_level(impact, unhealthy):
+    found = lists(node_fault(impact), node_fault("avoid", code="slow"), used={0}, chips=2)
+    assert found["Ascend910-Unhealthy"] == ",".join(f"Ascend910-{each}" for each in unhealthy)
+    assert [each["fault_code"] for each in json.loads(found["Ascend910-Fault"])] == ["", ""]
+
+
+def test_a_fault_of_one_chips_link_leaves_the_other_chips_and_the_chips_own_codes():
+    conditions = node_fault("abort", device=3), fault(3, "SubHealthFault")
+    [entry] = json.loads(lists(*conditions)["Ascend910-Fault"])
+    assert (entry["npu_name"], entry["fault_level"]) == ("Ascend910-3", "SeparateNPU")
+    assert entry["fault_code"] == "80E18005"
+    assert find_job_fault(JOB, fleet(*conditions)).policy == "isolate"
+
+
 def test_free_chips_are_the_healthy_and_unused_sorted_as_text():
     found = lists(fault(0, "RestartNPU"), used=set(range(3, 10)), chips=11)
     assert found["Ascend910"] == "Ascend910-1,Ascend910-10,Ascend910-2"

@@ -1,12 +1,13 @@
 """Builds and reads the data of a node's `mindx-dl-deviceinfo` ConfigMap."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from ftbus import catalog
+from ftbus.health import Impact
 from ftbus_agents.fleet.state import NodeState
 from ftbus_agents.scheduler.kubernetes.mindcluster.formats import Version, check_code, go_json
 
@@ -19,6 +20,13 @@ _PLUGIN_NAMES = {"910B": "Ascend910", "910A3": "Ascend910", "950": "npu", "310B"
 _UNSUPPORTED = -2
 # The plugin reports a chip at these levels as healthy for as long as a job has it.
 _HEALTHY_IN_USE = (Level.FREE_RESTART_NPU, Level.PRE_SEPARATE_NPU)
+# MindCluster has no level at which jobs checkpoint and leave.
+_LEVEL_OF_IMPACT = {
+    Impact.AVOID: Level.SUB_HEALTH,
+    Impact.HOLD: Level.PRE_SEPARATE_NPU,
+    Impact.DRAIN: Level.PRE_SEPARATE_NPU,
+    Impact.ABORT: Level.SEPARATE_NPU,
+}
 
 
 class DeviceInfo(msgspec.Struct, rename="pascal"):
@@ -30,11 +38,24 @@ class DeviceInfo(msgspec.Struct, rename="pascal"):
 
 def faults_by_chip(node: NodeState) -> dict[int, list[Fault]]:
     """Return each chip's faults, each once, though it has a condition for each attempt it hit."""
-    faults = (problem.fault for problem in node.problems if problem.fault)
+    faults = [problem.fault for problem in node.problems if problem.fault]
+    faults += _as_chip_faults(node)
     by_chip: dict[int, list[Fault]] = {}
     for fault in {(each.device, each.code): each for each in faults}.values():
         by_chip.setdefault(fault.device, []).append(fault)
     return by_chip
+
+
+def _as_chip_faults(node: NodeState) -> Iterator[Fault]:
+    """Give each chip in the scope of a node's fault the like level, mildest first, and no code.
+
+    That is all that makes MindCluster avoid the node, or move the jobs that are left to it.
+    """
+    chips = node.inventory.chips if node.inventory else ()
+    for problem in sorted(node.problems, key=lambda each: each.impact):
+        if problem.node_fault and (level := _LEVEL_OF_IMPACT.get(problem.impact)):
+            in_scope = (chip for chip in chips if problem.device in (None, chip.device))
+            yield from (Fault(device=chip.device, code="", level=level) for chip in in_scope)
 
 
 def by_hex_code(faults: Iterable[Fault]) -> dict[str, Fault]:
@@ -42,7 +63,7 @@ def by_hex_code(faults: Iterable[Fault]) -> dict[str, Fault]:
 
     Its readers parse each code as a number, so a switch's codes, which are not, are left out.
     """
-    return {each.code.lstrip("0"): each for each in faults if each.track != "switch"}
+    return {each.code.lstrip("0"): each for each in faults if each.code and each.track != "switch"}
 
 
 def device_info(
