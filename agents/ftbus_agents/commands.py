@@ -21,6 +21,11 @@ COMMANDS = {
         "Run the bridge to an MQTT server.",
         daemon=True,
     ),
+    "notify": Command(
+        "ftbus_agents.gateways.notify.commands:notify",
+        "Send pages to a webhook, Alertmanager, chat or mail.",
+        daemon=True,
+    ),
     "status": Command(
         "ftbus_agents.console.commands:status", "Show the fleet on one screen, worst first."
     ),

@@ -1,18 +1,38 @@
 # promtool test rules alerts-test.yaml
 rule_files: [alerts.yaml]
 tests:
-  - name: two brokers page once for one incident
+  - name: two brokers page once for an incident, and again for the next
     interval: 1m
     input_series:
-      - {series: 'ftbus_open_incidents{instance="b1"}', values: 0 0 1}
-      - {series: 'ftbus_open_incidents{instance="b2"}', values: 0 0 1}
+      - {series: 'ftbus_incident{instance="b1",node="n1",event="7"}', values: _ _ 1 1}
+      - {series: 'ftbus_incident{instance="b2",node="n1",event="7"}', values: _ _ 1 1}
+      - {series: 'ftbus_incident{instance="b1",node="n1",event="9"}', values: _ _ _ 1}
     alert_rule_test:
       - {alertname: FtbusOperatorNeeded, eval_time: 1m, exp_alerts: []}
       - alertname: FtbusOperatorNeeded
         eval_time: 2m
         exp_alerts:
-          - exp_labels: {severity: critical}
-            exp_annotations: {summary: "Automation cannot mend an incident. See `ftbus status`."}
+          - &first
+            exp_labels: {severity: critical, node: n1, event: "7"}
+            exp_annotations: {summary: "Automation cannot mend an incident. Run `ftbus explain --event 7`."}
+      - alertname: FtbusOperatorNeeded
+        eval_time: 3m
+        exp_alerts:
+          - *first
+          - exp_labels: {severity: critical, node: n1, event: "9"}
+            exp_annotations: {summary: "Automation cannot mend an incident. Run `ftbus explain --event 9`."}
+  - name: a node in maintenance may be switched off
+    interval: 1m
+    input_series:
+      - {series: 'up{job="ftbus",node="n1"}', values: 0x10}
+      - {series: 'up{job="ftbus",node="n2"}', values: 0x10}
+      - {series: 'ftbus_node_in_maintenance{node="n1"}', values: 1x10}
+    alert_rule_test:
+      - alertname: FtbusDaemonDown
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: ftbus, node: n2}
+            exp_annotations: {summary: "A daemon does not answer."}
   - name: an operator's pause is not the breaker
     interval: 1m
     input_series:
@@ -51,14 +71,14 @@ tests:
   - name: an agent may restart
     interval: 1m
     input_series:
-      - {series: 'ftbus_lost_nodes', values: 1 1 0 1x10}
+      - {series: 'ftbus_node_lost{node="n1"}', values: 1 1 stale 1x10}
     alert_rule_test:
       - {alertname: FtbusAgentsLost, eval_time: 6m, exp_alerts: []}
       - alertname: FtbusAgentsLost
         eval_time: 9m
         exp_alerts:
-          - exp_labels: {severity: warning}
-            exp_annotations: {summary: "Agents are silent, so their nodes' faults go unseen."}
+          - exp_labels: {severity: warning, node: n1}
+            exp_annotations: {summary: "The agent of n1 is silent, so its faults go unseen."}
   - name: a standby may take over
     interval: 1m
     input_series:
@@ -166,3 +186,15 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: n1}
             exp_annotations: {summary: "An agent's events are not reaching the broker."}
+  - name: pages may wait for a digest, but not for a dead destination
+    interval: 1m
+    input_series:
+      - {series: 'ftbus_notify_waiting{destination="slack-1"}', values: 3x30}
+      - {series: 'ftbus_notify_notices_total{destination="slack-1",result="delivered"}', values: 0+9x15 135x15}
+    alert_rule_test:
+      - {alertname: FtbusPagesUndelivered, eval_time: 15m, exp_alerts: []}
+      - alertname: FtbusPagesUndelivered
+        eval_time: 28m
+        exp_alerts:
+          - exp_labels: {severity: critical, destination: slack-1}
+            exp_annotations: {summary: "Pages are not reaching slack-1."}

@@ -4,9 +4,10 @@ groups:
   - name: ftbus-fleet
     rules:
       - alert: FtbusOperatorNeeded
-        expr: max without (instance) (ftbus_open_incidents) > 0
+        expr: max without (instance) (ftbus_incident) == 1
         labels: {severity: critical}
-        annotations: {summary: "Automation cannot mend an incident. See `ftbus status`."}
+        annotations:
+          summary: "Automation cannot mend an incident. Run `ftbus explain --event {{ $labels.event }}`."
       - alert: FtbusBreakerTripped
         expr: max without (instance, by) (ftbus_automation_paused{by="breaker"}) == 1
         labels: {severity: critical}
@@ -22,10 +23,10 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "Over a tenth of the nodes are held."}
       - alert: FtbusAgentsLost
-        expr: max without (instance) (ftbus_lost_nodes) > 0
+        expr: max without (instance) (ftbus_node_lost) == 1
         for: 5m
         labels: {severity: warning}
-        annotations: {summary: "Agents are silent, so their nodes' faults go unseen."}
+        annotations: {summary: "The agent of {{ $labels.node }} is silent, so its faults go unseen."}
       - alert: FtbusNoLeader
         expr: max without (instance) (ftbus_lease_held) == 0
         for: 5m
@@ -59,7 +60,8 @@ groups:
         labels: {severity: critical}
         annotations: {summary: "The broker's disk is full, and it refuses events."}
       - alert: FtbusDaemonDown
-        expr: up{job="ftbus"} == 0
+        # An agent's target is spared in maintenance if it has the label `node`.
+        expr: up{job="ftbus"} == 0 unless on (node) ftbus_node_in_maintenance
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "A daemon does not answer."}
@@ -69,6 +71,11 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "A daemon cannot do its work. Its /readyz says why."}
+      - alert: FtbusPagesUndelivered
+        expr: ftbus_notify_waiting > 0 and ignoring (result) increase(ftbus_notify_notices_total{result="delivered"}[5m]) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "Pages are not reaching {{ $labels.destination }}."}
       - alert: FtbusSpoolStuck
         expr: ftbus_agent_spool_events > 100 and on () count(ftbus_events_total)
         for: 10m

@@ -20,6 +20,7 @@ from ftbus.gauges import counter, gauge, gauges
 from ftbus.health import read_problem
 
 MOST_SUBSCRIBERS = 50
+MOST_SERIES = 500  # of a metric that has one for each incident or node
 _LEASES = ("scheduler", "reset-controller")
 _PAUSES = {"operator": bus.OPERATOR_PAUSE, "breaker": bus.BREAKER_PAUSE}
 
@@ -70,14 +71,42 @@ def _read_fleet(conditions: Iterable[RawEvent]) -> Iterator[Metric]:
     yield gauges("open_faults", "Open faults, one for each chip and code.", "level", faults)
     yield gauge("nodes", "Nodes that have reported their chips.", nodes(npu.NPU_INVENTORY))
     yield gauge("held_nodes", "Nodes with any hold.", nodes(scheduling.NODE_HELD))
-    yield gauge("lost_nodes", "Nodes whose agent is silent.", nodes(bus.CLIENT_LOST))
+    serviced = _in_maintenance(opened(scheduling.NODE_HELD))
+    lost = [event for event in opened(bus.CLIENT_LOST) if event.node not in serviced]
+    yield gauge("lost_nodes", "Nodes whose agent is silent, outside maintenance.", len(lost))
+    by_node = {event.node or "": 1 for event in _newest(lost)}
+    yield gauges("node_lost", "1 for each of the lost nodes.", "node", by_node)
+    what = "1 for each node in maintenance."
+    yield gauges("node_in_maintenance", what, "node", dict.fromkeys(sorted(serviced), 1))
     yield gauge("unreadable_nodes", "Nodes with a failed probe.", nodes(npu.NPU_PROBE_FAILED))
     yield gauge("isolated_chips", "Isolated chips.", len(opened(resets.DEVICE_ISOLATED)))
     yield gauge("open_resets", "Open reset requests.", len(opened(resets.RESET_REQUESTED)))
     yield gauge("open_incidents", "Open calls for an operator.", len(opened(bus.OPERATOR_NEEDED)))
+    yield _each_incident(opened(bus.OPERATOR_NEEDED))
     pauses = {event.condition for event in opened(bus.AUTOMATION_PAUSED)}
     paused = {by: condition in pauses for by, condition in _PAUSES.items()}
     yield gauges("automation_paused", "1 while automation is paused.", "by", paused)
+
+
+def _in_maintenance(holds: list[RawEvent]) -> set[str]:
+    read = ((event.node, scheduling.NODE_HELD.read(to_event(event))) for event in holds)
+    return {node for node, hold in read if node and hold and hold.maintenance}
+
+
+def _each_incident(pages: list[RawEvent]) -> Metric:
+    """Give each page a series, so that a new one alerts while an old one is still open.
+
+    A page is named by its seq, which `ftbus explain` takes. Its condition may hold a job's name.
+    """
+    what = "1 for each open call for an operator."
+    family = GaugeMetricFamily("ftbus_incident", what, labels=["node", "event"])
+    for page in _newest(pages):
+        family.add_metric([page.node or "", str(page.seq)], 1)
+    return family
+
+
+def _newest(events: list[RawEvent]) -> list[RawEvent]:
+    return heapq.nlargest(MOST_SERIES, events, key=lambda event: event.seq)
 
 
 def _faults_by_level(events: list[RawEvent]) -> dict[str, int]:

@@ -144,6 +144,11 @@ class Bus:
         """
         return Subscription(self._connection, filter, start, durable, follow)
 
+    async def durable_names(self) -> list[str]:
+        """The names for which the broker keeps a place already, if this client subscribes."""
+        status, _ = await broker_status(self)
+        return [each.name for each in status.subscribers if each.scope == status.scope]
+
     def watch(self, filter: str = "") -> Watch:
         """The open conditions that match, and then each change to them."""
         return Watch(self._connection, filter)

@@ -1,3 +1,4 @@
+import json
 import subprocess
 
 import pytest
@@ -47,6 +48,24 @@ async def test_the_broker_counts_faults_by_chip_and_holds_by_node(cluster):
 
         await bus.send(catalog.bus.AUTOMATION_RESUMED.closing(tripped, catalog.Note()))
         assert scrape(broker)["ftbus_automation_paused", "breaker"] == 0
+
+
+async def test_each_page_has_a_series_and_a_node_in_maintenance_is_not_lost(cluster):
+    broker = cluster.broker(*METRICS, "--client-timeout", "1s")
+    page, hold = catalog.bus.Page(reason="test"), scheduling.Hold(reason="fans", maintenance=True)
+    async with cluster.agent_here("n1"), cluster.agent_here("n2"):
+        await cluster.ready("n1", "n2")
+    async with cluster.connect() as bus:
+        drafts = (catalog.bus.OPERATOR_NEEDED.draft(page, node="n1", condition=c) for c in "ab")
+        pages = [await bus.send(draft) for draft in drafts]
+        await until(lambda: scrape(broker)["ftbus_lost_nodes"] == 2)
+        await bus.send(scheduling.NODE_HELD.draft(hold, node="n2", condition="hold/operator"))
+    seen = scrape(broker)
+    assert all(any({"ftbus_incident", str(each.seq)} <= {*key} for key in seen) for each in pages)
+    assert (seen["ftbus_lost_nodes"], seen["ftbus_node_in_maintenance", "n2"]) == (1, 1)
+    assert [key[1] for key in seen if key[0] == "ftbus_node_lost"] == ["n1"]
+    silent = json.loads(cluster.run("status", "--json").stdout)["silent"]
+    assert [each["node"] for each in silent] == ["n1"]
 
 
 async def test_lag_is_shown_for_the_furthest_behind_and_never_for_local_users(cluster):

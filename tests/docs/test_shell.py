@@ -75,6 +75,7 @@ GIVEN = {
     "bare-metal": a_user_for_jobs,
     "console": a_job_that_was_hit,
     "mqtt": mosquitto,
+    "notify": a_broker,
     "operations": a_node,
     "security": a_broker,
     "workloads": mpi,

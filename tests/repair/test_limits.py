@@ -9,6 +9,7 @@ from tests.repair.world import (
     AI_CORE,
     BOOT_S,
     FREE,
+    HARMLESS,
     PRE_SEPARATE,
     RESTART,
     RESTART_TOO,
@@ -52,6 +53,19 @@ def test_a_chip_that_never_heals_stops_at_its_budget_and_pages_once_across_resta
     assert (isolated.payload["device"], isolated.payload["rule"]) == (3, "budget")
     assert page.cause == isolated.id
     assert "ftbus node release n1" in page.payload["remedy"]
+
+
+def test_a_page_has_the_die_the_code_the_job_and_what_was_tried():
+    world = World()
+    world.n1.jobs["llama"] = [3]
+    world.n1.raise_fault(3, RESTART, lasting=True)
+    world.n1.raise_fault(5, HARMLESS)
+    world.settle(10 * HOUR)
+    [page] = map(catalog.bus.OPERATOR_NEEDED.read, world.log("OPERATOR_NEEDED"))
+    [fault] = page.faults
+    assert (fault.device, fault.code, fault.die_id) == (3, "80C98001", world.n1.dies[3])
+    assert (fault.meaning, page.jobs) == ("RestartNPU", ("llama",))
+    assert [each.endswith("UTC did not mend it") for each in page.tried] == [True, True]
 
 
 def test_the_third_fault_in_a_day_isolates_and_a_release_refills_the_budget():

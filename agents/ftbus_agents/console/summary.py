@@ -215,6 +215,8 @@ def _items(conditions: ConditionSet, node: str | None) -> Iterator[SummaryRow]:
         if section == "faults":  # an isolation is a decision, and is listed with the holds
             problems = sorted(conditions.problems, key=lambda each: each.kind)
             events = [each.event for each in problems if each.kind != "isolation"]
+        if section == "silent" and isinstance(conditions, NodeState) and conditions.in_maintenance:
+            continue  # it may well be switched off
         yield from (_item(section, event) for event in events if event.node == node)
 
 

@@ -16,6 +16,7 @@ from ftbus_agents.fleet.names import REPAIR_PAGES, ConditionFamily
 from ftbus_agents.fleet.silences import silence_over
 from ftbus_agents.repair.endings import why_page_ends
 from ftbus_agents.repair.nodeview import NodeView
+from ftbus_agents.repair.page_details import with_details
 from ftbus_agents.repair.reconcile import RepairPass
 
 bus, Level = catalog.bus, catalog.npu.Level
@@ -68,6 +69,7 @@ def reconcile_pages(view: NodeView, run: RepairPass) -> None:
         named = f"device{'s' * (len(devices) > 1)} {ranges(devices)}: "
         reason = each.reason if each.topic in ("agent", "report") else named + each.reason
         page = bus.Page(reason=reason, remedy=each.advice, devices=tuple(sorted(devices)))
+        page = with_details(page, view, each.cause)
         name = _PAGES[each.topic].name(min(devices))
         run.put(
             bus.OPERATOR_NEEDED.draft(page, node=view.name, condition=name, cause=each.cause.id)

@@ -42,12 +42,26 @@ class Pause(Payload):
     nodes: tuple[str, ...] = ()  # the first few of the nodes whose faults tripped the breaker
 
 
+class PagedFault(Payload):
+    """This describes one fault that a page is about, with what a warranty claim needs."""
+
+    code: str
+    meaning: str = ""
+    device: int | None = None
+    die_id: str | None = None
+    component: str | None = None  # of a fault that is not a chip's code
+
+
 class Page(Payload):
     """A page tells an operator what automation cannot mend, and what to do about it."""
 
     reason: str
     remedy: str = ""  # what to check, and the command to run afterwards
     devices: tuple[int, ...] = ()
+    # What was known when the page opened. Each is absent where there is nothing to say.
+    faults: tuple[PagedFault, ...] | None = None
+    jobs: tuple[str, ...] | None = None  # that were hit, or are still there
+    tried: tuple[str, ...] | None = None  # the remedies so far, oldest first, in words
 
 
 CLIENT_LOST = Kind(

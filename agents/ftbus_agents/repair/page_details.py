@@ -1,0 +1,81 @@
+"""Adds to a page what its reader would otherwise look up: the faults, the jobs, what was tried.
+
+They are written into the page itself, since it may be read when the node has long moved on.
+"""
+
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+
+from ftbus import Event, catalog
+from ftbus.health import Impact, Problem
+from ftbus_agents.repair.nodeview import NodeView
+
+bus = catalog.bus
+
+_MOST = 16  # of each list, which keeps the event far below its limit
+_MEANING_CHARS = 300
+
+
+def with_details(page: bus.Page, view: NodeView, cause: Event) -> bus.Page:
+    """Return the page with the details of its chips. With no chips, it is about the whole node."""
+    devices = set(page.devices or view.chips)
+    problems = [
+        each
+        for each in view.state.problems
+        if each.kind == "fault" and (each.event.id == cause.id or _is_on(each, devices))
+    ]
+    isolated = (view.isolations[device].payload for device in devices & view.isolations.keys())
+    past = [each.fault for each in isolated if each.fault]  # these faults may have cleared
+    charges = sorted((c for c in view.charges if c.fault.device in devices), key=lambda c: c.at)
+
+    faults = {(at.device, None, at.code): _paged_target(at) for at in past} | {
+        (each.device, each.component or None, each.code): _paged(each, view) for each in problems
+    }
+    hit = [*(each.job for each in problems), *(at.job for at in past)]
+    hit += [each.fault.job for each in charges]
+    running = (job for chips, job, _ in view.state.chip_users() if devices.intersection(chips))
+    details = {
+        "faults": _first(faults.values()),
+        "jobs": _first(filter(None, [*hit, *running])),
+        "tried": (*_resets_tried(charges[-_MOST:]), *(page.tried or ())) or None,
+    }
+    return page.model_copy(update=details)
+
+
+def _is_on(problem: Problem, devices: set[int]) -> bool:
+    matters = problem.impact > Impact.NOTE or bool(problem.fault and problem.fault.isolate)
+    return matters and (problem.device is None or problem.device in devices)
+
+
+def _first(items: Iterable[object]) -> tuple[object, ...] | None:
+    return tuple(dict.fromkeys(items))[:_MOST] or None
+
+
+def _paged(problem: Problem, view: NodeView) -> bus.PagedFault:
+    chip = None if problem.device is None else view.chips.get(problem.device)
+    return bus.PagedFault(
+        code=problem.code,
+        meaning=", ".join(filter(None, [problem.reason[:_MEANING_CHARS], problem.level])),
+        device=problem.device,
+        die_id=problem.fault.die_id if problem.fault else _bounded(chip.die_id if chip else None),
+        component=problem.component or None,
+    )
+
+
+def _paged_target(target: catalog.resets.Target) -> bus.PagedFault:
+    code, die_id = target.code[:_MEANING_CHARS], _bounded(target.die_id)
+    return bus.PagedFault(code=code, device=target.device, die_id=die_id)
+
+
+def _bounded(text: str | None) -> str | None:
+    return text and text[:_MEANING_CHARS]
+
+
+def _resets_tried(charges: Iterable[catalog.resets.Charge]) -> Iterator[str]:
+    for each in charges:
+        outcome = "mended it" if each.mended else "did not mend it"
+        yield f"a reset of chip {each.fault.device} {_at(each.at)} {outcome}"
+
+
+def _at(unix_time: float) -> str:
+    return f"at {datetime.fromtimestamp(min(max(unix_time, 0), 2**33), UTC):%Y-%m-%d %H:%M} UTC"
