@@ -32,6 +32,20 @@ def fault_of_no_chip(node, **about):
     return replace(fault(node, **about), payload={"code": "80E18005", "level": "RestartNPU"})
 
 
+def node_fault(node, impact="drain", job=None, attempt=None, **fields):
+    fields = {"source": "kernel", "component": "disk/nvme0", "code": "io-error", **fields}
+    payload = catalog.node.NodeFault(impact=impact, **fields)
+    return catalog.node.NODE_FAULT.draft(
+        payload, severity=payload.impact.severity, node=node, job=job, attempt=attempt,
+        condition=f"test/{payload.component}/{payload.code}/{job}",
+    )  # fmt: skip
+
+
+def node_recovery(opened):
+    recovery = catalog.node.NodeRecovery.model_validate(opened.payload)
+    return catalog.node.NODE_RECOVERED.closing(opened, recovery)
+
+
 def allocation(node, job, devices, attempt="1", first_rank=0, **about):
     seats = tuple(scheduling.Seat(device=at, rank=first_rank + at) for at in devices)
     return scheduling.CHIPS_ALLOCATED.draft(

@@ -11,6 +11,7 @@ import time
 import pytest
 
 from ftbus import catalog
+from tests.console.rig import node_fault
 from tests.formats.released import Released
 from tests.support.cluster import FTBUS, first, history
 from tests.support.waiting import until
@@ -191,3 +192,23 @@ async def test_todays_agent_adopts_the_data_folder_and_the_ranks_of_a_released_o
         assert {each.payload["first"] for each in restated} == {fault.payload["first"]}
     assert all(map(released.ran_in, [old.pid, *(each.payload["pid"] for each in before)]))
     assert not released.ran_in(new.pid)
+
+
+async def test_a_fault_of_the_node_ends_a_released_wrapper_only_by_the_move(cluster, released):
+    cluster.broker()
+    cluster.start("scheduler")
+    start_agent(cluster, released.ftbus, "n1")
+    await cluster.ready("n1")
+    held = submit(cluster, "held")
+    submit(cluster, "train")
+    async with cluster.connect() as bus:
+        [spared], [victim] = await bindings(bus, 1, "job=held"), await bindings(bus, 1)
+        assert released.ran_in(victim.payload["pid"]) and released.ran_in(spared.payload["pid"])
+        await bus.send(node_fault("n1", "hold", "held", spared.attempt))
+        [device] = victim.payload["devices"]
+        await bus.send(node_fault("n1", "abort", "train", victim.attempt, code="x", device=device))
+        assert (await first(bus, "name=JOB_RESCHEDULED")).job == "train"
+        await bindings(bus, 0)
+        held.write_text("0")
+        assert (await first(bus, "name=JOB_FINISHED")).payload["state"] == "succeeded"
+        assert await names(bus, "name=JOB_STARTED,job=held") == ["JOB_STARTED"]

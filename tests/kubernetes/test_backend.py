@@ -22,6 +22,7 @@ from ftbus_agents.scheduler.kubernetes.api import open_client
 from ftbus_agents.scheduler.kubernetes.informer import Informer
 from ftbus_agents.scheduler.kubernetes.nodes import read_node
 from ftbus_agents.scheduler.kubernetes.pods import read_pod
+from tests.console.rig import node_fault, node_recovery
 from tests.kubernetes.site import OUR_TAINT, RESTART_NPU, pod
 from tests.support.waiting import until
 
@@ -384,3 +385,26 @@ def test_the_shipped_rights_allow_no_more(rig, request_):
     account = "--as=system:serviceaccount:ftbus:ftbus-scheduler"
     asked = ("auth", "can-i", *request_.split(), "-n", "kube-system", account)
     assert rig.kubectl(*asked, check=False).stdout.strip() == "no"
+
+
+async def test_a_fault_of_a_node_moves_all_its_jobs_and_one_of_a_chip_only_that_chips(site):
+    await site.add_nodes("n1", "n2")
+    site.add_pod("hit", "train", "n1", [3])
+    site.add_pod("peer", "train", "n2", [3])
+    site.add_pod("no-chips", "etl", "n1")
+    site.add_pod("neighbour", "other", "n1", [4])
+    site.add_pod("elsewhere", "third", "n2", [4])
+    async with site.scheduler(evacuation_s=0.1):
+        await site.seated("n1", 3)
+        link = await site.bus.send(node_fault("n1", "abort", component="link/3", device=3))
+        assert (await site.first("name=JOB_RESCHEDULED")).payload["why"] == "fault"
+        assert site.evicted() == {"hit", "peer"} and site.taints("n1") == [OUR_TAINT]
+
+        disk = await site.bus.send(node_fault("n1", "drain"))
+        for job in ("etl", "other"):
+            moved = await site.first(f"name=JOB_RESCHEDULED,job={job}")
+            assert moved.payload["reason"] == "io-error on disk/nvme0 of n1"
+        assert site.evicted() == {"hit", "peer", "no-chips", "neighbour"}
+        for fault in (link, disk):
+            await site.bus.send(node_recovery(fault))
+        await site.released("n1")

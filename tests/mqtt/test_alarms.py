@@ -59,12 +59,16 @@ def test_a_bad_message_is_refused_with_its_cause(fields, cause):
 
 def test_no_built_in_event_gets_in_under_any_spelling_or_space():
     for kind in catalog.KINDS.values():
-        attempts = [(BMC, kind.name.lower())]
+        attempts = [(BMC, kind.name.lower())] * kind.guarded_everywhere
         if kind.space != SWITCH:
             attempts += [(kind.space.upper(), kind.name), (kind.space, "A"), (SWITCH, kind.name)]
         for space, name in attempts:
             with pytest.raises(InvalidInput, match=r"built.in|takes SWITCH_FAULT only"):
                 read(SWITCH_FAULT | {"name": name}, space)
+
+
+def test_a_sites_own_alarm_may_still_be_called_node_fault():
+    assert read({"name": "NODE_FAULT"}).space == BMC
 
 
 def test_only_allowed_spaces_get_in():

@@ -1,5 +1,6 @@
 """`ftbus scheduler --backend slurm` between a real Slurm, broker, agents and reset controller."""
 
+import asyncio
 import os
 
 import pytest
@@ -8,6 +9,7 @@ from ftbus import catalog
 from ftbus_agents.console.explain.report import Subject
 from ftbus_agents.console.explain.search import fetch_report
 from ftbus_agents.npu.driver.config import RealChips
+from tests.console.rig import node_fault, node_recovery
 from tests.slurm.rig import NODES, TIMED_OUT
 from tests.slurm.site import IDLE, RESTART_NPU
 from tests.support.cluster import first, history
@@ -283,3 +285,32 @@ async def test_commands_that_take_effect_but_time_out_are_not_repeated(open_site
     await slurm.reason_becomes("n1", lambda reason: not reason)
     await clients.polls()
     assert verbs(clients) == ["DRAIN", "requeue", "RESUME"]
+
+
+async def test_a_fault_of_a_node_empties_it_and_an_outage_drains_nothing(
+    open_site, cluster, slurm, clients
+):
+    site = await open_site(*NODES)
+    site.scheduler("--act", "--evacuation-timeout", "2s")
+    saved = cluster.folder / "checkpoint"
+    saving = f"trap 'touch {saved}; exit 0' USR1; touch {saved}.ready; sleep 600 & wait"
+    train = await site.submit(site.wrapped(saving, "--checkpoint-signal", "USR1"), "n1", ranks=1)
+    no_chips = await slurm.submit(IDLE, "--exclude=n2,n3")
+    elsewhere = await site.submit(IDLE, "n2")
+    await until(saved.with_suffix(".ready").exists)
+
+    fault = await site.bus.send(node_fault("n1", "drain"))
+    await slurm.reason_becomes("n1", lambda reason: "io-error (drain) on disk/nvme0" in reason)
+    for job in (train, no_chips):
+        assert (await site.requeued_once(job)).payload["why"] == "evacuation"
+    assert saved.exists()
+    await site.bus.send(node_recovery(fault))
+    await slurm.reason_becomes("n1", lambda reason: not reason)
+
+    await asyncio.gather(*(site.bus.send(node_fault(n, "drain", shared="nfs")) for n in NODES))
+    await first(site.bus, "name=OUTAGE_DETECTED")
+    await clients.polls()
+    for node in NODES:
+        await slurm.reason_becomes(node, lambda reason: not reason)
+    assert verbs(clients).count("requeue") == 2 and await slurm.restarts(elsewhere) == 0
+    assert not await history(site.bus, "name=NODE_HELD,node=n3")

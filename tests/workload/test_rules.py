@@ -134,3 +134,13 @@ def test_with_no_agreement_a_program_runs_on_and_a_late_one_is_refused(monkeypat
     counter.progress()
     assert not counter.schedule(promised, pytest.fail)
     counter.progress()
+
+
+@pytest.mark.parametrize("impact", ["note", "avoid", "hold", "drain", "abort"])
+def test_of_a_nodes_faults_only_abort_ends_a_rank(impact):
+    payload = {"source": "bmc", "component": "fan/1", "code": "failed", "impact": impact}
+    fault = event(FAULT, space="ftb.node.ftbus", name="NODE_FAULT", node="n1", payload=payload)
+    ending = rules.Ending(rules.HARDWARE_FAULT, "n1: failed (abort) on fan/1", fault.id)
+    assert rules.ending_for(fault) == (ending if impact == "abort" else None)
+    assert (rules.interpret(fault) is None) == (impact == "note")
+    assert rules.interpret(fault.model_copy(update={"space": "site.bmc.fans"})) is None

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ftbus import ConditionKey, Event
-from ftbus.events.catalog import bus, npu, ranks, resets, scheduling
+from ftbus.events.catalog import bus, npu, outages, ranks, resets, scheduling
 from ftbus.health import Impact, Remedy, read_problem
 from ftbus_agents.console.explain.incidents import STARTS, Incident, devices_of, stops_attempt
 from ftbus_agents.console.phrases import kind_of
@@ -50,13 +50,16 @@ def open_periods(events: Iterable[Event], now: float) -> Iterator[tuple[Event, P
     yield from ((event, (event.stored.timestamp(), now)) for event in holding.values())
 
 
-def _takes_out_of_service(event: Event) -> bool:
+def _takes_out_of_service(event: Event, *, has_outage: bool) -> bool:
     """Whether the event's chips count as out of service for as long as its condition is open.
 
-    A chip that awaits a reset counts. One that cannot be read counts only once it is held.
+    A chip that awaits a reset counts. One that cannot be read counts only once it is held,
+    and so does a node whose fault is part of an outage. A node that is merely avoided never does.
     """
     if (problem := read_problem(event)) is None:
         return kind_of(event) in _HOLDS
+    if problem.node_fault:
+        return problem.impact >= Impact.HOLD and not (has_outage and problem.shared_cause)
     is_serious = problem.impact >= Impact.HOLD or problem.remedy is not Remedy.NONE
     return is_serious and problem.kind != "probe"
 
@@ -69,8 +72,9 @@ def _out_of_service_s(incident: Incident, log: Sequence[Event], now: float) -> f
         if (inventory := npu.NPU_INVENTORY.read(event))
     }
     out: dict[Chip, list[Period]] = defaultdict(list)
+    has_outage = any(map(outages.OUTAGE_DETECTED.matches, incident.events))
     for event, period in open_periods(incident.events, now):
-        if _takes_out_of_service(event):
+        if _takes_out_of_service(event, has_outage=has_outage):
             for device in devices_of(event) or inventories.get(event.node) or ():
                 out[event.node, device].append(period)
     used: dict[Chip, list[Period]] = defaultdict(list)

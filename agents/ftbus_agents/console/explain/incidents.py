@@ -2,17 +2,20 @@
 
 Two events are in one incident if one is the other's `cause`. The log may have gaps, so they are
 also in one incident if they are about the same condition, the same occurrence of a fault code, or
-the end of the same job attempt. An incident does not reach past the point where its job runs again.
+the end of the same job attempt. The faults that an outage explains are in its incident.
+An incident does not reach past the point where its job runs again.
 """
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from ftbus import Event, Severity
-from ftbus.events.catalog import bus, npu, ranks, resets, scheduling
+from ftbus import ConditionKey, Event, Severity
+from ftbus.events.catalog import bus, node, npu, operators, outages, ranks, resets, scheduling
 from ftbus.health import Impact, Problem, read_problem
 from ftbus_agents.console.phrases import kind_of, payload_of
+from ftbus_agents.fleet.names import OUTAGES
+from ftbus_agents.fleet.outages import explained_by
 from ftbus_agents.scheduler.core.history import managers_attempt
 
 # The first sign of an attempt, whichever scheduler started it.
@@ -31,7 +34,8 @@ _ROUTINE = STARTS | {
     npu.NPU_INVENTORY, npu.NPU_INJECT, resets.NODE_PARDONED, scheduling.JOB_SUBMITTED,
     scheduling.JOB_STOPPING, scheduling.CONTAINERS_REQUESTED, scheduling.CHIPS_FREED,
     scheduling.RANKS_ORDERED, scheduling.RANKS_REPORTED, ranks.RANK_LEFT,
-    scheduling.ORDER_REMEMBERED, ranks.FTB_MPI_PROCS_RESTARTED,
+    scheduling.ORDER_REMEMBERED, ranks.FTB_MPI_PROCS_RESTARTED, operators.FAULTS_SILENCED,
+    operators.FAULT_PARDONED,
 }  # fmt: skip
 # These conditions stay open after the trouble is over.
 _RECORDS = frozenset({resets.RESET_RECORDED, resets.JOB_BLAMED, bus.BREAKER_REARMED})
@@ -117,6 +121,8 @@ class _EventGrouper:
         self._stopped: dict[str | None, Event] = {}  # what stopped each job, until it runs again
         self._started: set[tuple[str | None, str | None]] = set()  # jobs and attempts
         self._replaced: set[tuple[str | None, str]] = set()  # attempts that have had a next one
+        self._shareable: dict[ConditionKey, Problem] = {}  # the open faults with a shared cause
+        self._outages: dict[str, tuple[int, outages.Outage]] = {}  # by name, with a seq
 
     def root(self, seq: int) -> int:
         """Return the seq that stands for this event's whole group."""
@@ -135,6 +141,25 @@ class _EventGrouper:
                 self._join(event, self._latest.get(topic))
                 self._latest[topic] = event.seq
             self._end_topics(event)
+            self._join_outage(event)
+
+    def _join_outage(self, event: Event) -> None:
+        """Join an outage with the faults that it explains, whichever comes first."""
+        if (key := event.key) is None:
+            return
+        self._shareable.pop(key, None)
+        faults: list[Problem] = []
+        if outage := outages.OUTAGE_DETECTED.read(event):
+            self._outages[key.condition] = event.seq, outage
+            faults += self._shareable.values()
+        elif outages.OUTAGE_ENDED.matches(event):
+            self._outages.pop(key.condition, None)
+        elif (fault := read_problem(event)) and fault.shared_cause:
+            self._shareable[key], faults = fault, [fault]
+        for fault in faults:
+            seq, outage = self._outages.get(OUTAGES.name(fault.shared_cause), (None, None))
+            if explained_by(fault, outage).in_outage:
+                self._join(fault.event, seq)
 
     def _join(self, event: Event, other: int | None) -> None:
         if other is not None:
@@ -148,6 +173,8 @@ class _EventGrouper:
             yield event.key
         for device, code in _fault_codes(event):
             yield event.node, device, code
+        if (problem := read_problem(event)) and problem.node_fault:
+            yield event.node, problem.component, problem.code
         if ranks.ROLL_CALLED.matches(event):  # several ranks may call at once, and one is answered
             yield "roll", event.job, event.attempt
         if stops_attempt(event):
@@ -164,6 +191,8 @@ class _EventGrouper:
             self._latest.pop(event.key, None)
         if recovery := npu.NPU_RECOVERED.read(event):
             self._latest.pop((event.node, recovery.device, recovery.code), None)
+        if mended := node.NODE_RECOVERED.read(event):
+            self._latest.pop((event.node, mended.component, mended.code), None)
         if ranks.ROLL_DISMISSED.matches(event) or ranks.RANKS_HUNG.matches(event):
             self._latest.pop(("roll", event.job, event.attempt), None)
         if scheduling.JOB_FINISHED.matches(event):
@@ -197,5 +226,5 @@ def _fault_codes(event: Event) -> list[tuple[int, str]]:
     """Return the chips and codes that the event reports, or asks a reset for."""
     if isinstance(payload := payload_of(event), resets.ResetRequest | resets.ResetOrder):
         return [(fault.device, fault.code) for fault in payload.faults]
-    # A problem of the whole node is in no reset, and its condition alone links its events.
-    return [(each.device, each.code) for each in faults_in([event]) if each.device is not None]
+    of_chips = (each for each in faults_in([event]) if not each.node_fault)
+    return [(each.device, each.code) for each in of_chips if each.device is not None]

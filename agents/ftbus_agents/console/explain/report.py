@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ftbus import Event, Severity
 from ftbus.cli.text import span
-from ftbus.events.catalog import npu, ranks, resets, scheduling
+from ftbus.events.catalog import node, npu, ranks, resets, scheduling
 from ftbus.health import Problem
 from ftbus_agents.console.explain.advice import Undo, undo_commands, why_not
 from ftbus_agents.console.explain.cost import Cost, cost_of, jobs_not_seen_again
@@ -19,9 +19,16 @@ from ftbus_agents.console.explain.incidents import (
 )
 from ftbus_agents.console.phrases import began_at, describe, kind_of
 from ftbus_agents.fleet import names
+from ftbus_agents.fleet.closing import how_it_closes
 from ftbus_agents.fleet.state import Fleet
 
-_BOOKKEEPING = (resets.RESET_RECORDED, scheduling.SCHEDULING_CLOSED, npu.NPU_FAULT_SUPERSEDED)
+_BOOKKEEPING = (
+    resets.RESET_RECORDED,
+    scheduling.SCHEDULING_CLOSED,
+    npu.NPU_FAULT_SUPERSEDED,
+    node.NODE_FAULT_SUPERSEDED,
+)
+_REPEATED = (npu.NPU_RECOVERED, node.NODE_RECOVERED, scheduling.JOB_WAITING)
 _MOST_OTHERS = 5
 _LATE_S = 10.0  # a problem that reached the log later than this after its start gets a note
 
@@ -75,6 +82,10 @@ class GradedFault:
     job: str | None
     attempt: str | None
     ranks: tuple[int, ...]
+    # These three are empty for a chip's code. For any other fault, `level` is its impact.
+    component: str
+    advice: str
+    closes: str  # how, in words
 
 
 @dataclass(frozen=True, slots=True)
@@ -201,7 +212,9 @@ def _heading(incident: Incident) -> IncidentHeading:
 def _graded(problem: Problem) -> GradedFault:
     event, rule = problem.event, problem.fault.rule if problem.fault else ""
     grade = (problem.code, problem.level or problem.impact, rule)
-    return GradedFault(event.node, problem.device, *grade, event.job, event.attempt, event.ranks)
+    hit = (event.job, event.attempt, event.ranks)
+    of_node = (problem.component, problem.advice, how_it_closes(problem))
+    return GradedFault(event.node, problem.device, *grade, *hit, *of_node)
 
 
 def _timeline(incident: Incident, subject: Subject) -> list[TimelineEntry]:
@@ -245,7 +258,7 @@ def _merge_key(event: Event, entry: TimelineEntry) -> Hashable:
     """
     if event.space == ranks.RANK_BOUND.space:
         return entry.name, event.job, event.attempt
-    if faults_in([event]) or kind_of(event) in (npu.NPU_RECOVERED, scheduling.JOB_WAITING):
+    if faults_in([event]) or kind_of(event) in _REPEATED:
         return entry.name, entry.node, entry.job, entry.text
     return event.seq
 

@@ -6,12 +6,12 @@ the store's node and job indexes.
 
 import ftbus
 from ftbus import Event, InvalidInput, catalog, quote
-from ftbus.events.catalog import ranks, scheduling
+from ftbus.events.catalog import outages, ranks, scheduling
 from ftbus.events.event import Role
 from ftbus.health import PROBLEM_KINDS
 from ftbus_agents.console.broker import ask_broker
 from ftbus_agents.console.explain.cost import open_periods
-from ftbus_agents.console.explain.incidents import STARTS, Incident
+from ftbus_agents.console.explain.incidents import STARTS, Incident, faults_in
 from ftbus_agents.console.explain.report import (
     IncidentReport,
     Subject,
@@ -91,9 +91,9 @@ class _LogExcerpt:
             }
 
     async def read_index(self, term: str) -> None:
-        """Read the built-in events of one node or job."""
+        """Read the built-in events of one node or job, or the events of some names."""
         self._asked.add(term)
-        await self._read(filter := f"{term},{_BUILT_IN}")
+        await self._read(filter := term if term.startswith("name=") else f"{term},{_BUILT_IN}")
         if self._first_kept > 1:
             self.events |= {each.seq: each for each in await self._open_conditions(filter)}
 
@@ -148,6 +148,8 @@ def _index_terms(incident: Incident, log: list[Event]) -> list[str]:
         if kind_of(event) in STARTS and event.node in nodes and start <= ended and end >= began:
             jobs.append(event.job)
     terms = [f"job={quote(job)}" for job in jobs if job]
+    if any(each.shared_cause for each in faults_in(incident.events)):  # an outage has no node
+        terms.append(f"name={outages.OUTAGE_DETECTED.name}|{outages.OUTAGE_ENDED.name}")
     return list(dict.fromkeys(terms + [f"node={quote(node)}" for node in nodes if node]))
 
 

@@ -55,7 +55,10 @@ def _fault_line(fault: GradedFault) -> str:
     hit = f"job {job_and_ranks(fault.job, fault.ranks)}{attempt}" if fault.job else "no job"
     rule = f": {fault.rule}" if fault.rule else ""
     where = fault.node if fault.device is None else f"{fault.node} chip {fault.device}"
-    return f"{fault.code} on {where} is {fault.level}{rule}. It hit {hit}."
+    if not fault.closes:
+        return f"{fault.code} on {where} is {fault.level}{rule}. It hit {hit}."
+    graded = f"{fault.code} on {where} {fault.component} has the impact {fault.level}"
+    return f"{graded}, and {fault.closes}. It hit {hit}. {fault.advice}".strip()
 
 
 def _stack_lines(groups: list[HungRanks], width: int) -> list[Text]:

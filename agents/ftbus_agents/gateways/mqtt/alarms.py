@@ -104,7 +104,8 @@ def _check_name(draft: Draft) -> None:
     """Refuse every built-in event but a complete SWITCH_FAULT in its own space."""
     name = draft.name.upper()
     if draft.space != _SWITCH_FAULT.space:
-        if name in catalog.KINDS or name.startswith("FTB_"):
+        kind = catalog.KINDS.get(name)  # a site may have had its own NODE_FAULT before we did
+        if (kind and kind.guarded_everywhere) or name.startswith("FTB_"):
             raise InvalidInput(f"{name} is a built-in event, which MQTT may not raise here")
     elif name != _SWITCH_FAULT.name:
         raise InvalidInput(f"{draft.space} takes {_SWITCH_FAULT.name} only")
