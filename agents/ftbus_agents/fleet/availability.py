@@ -5,6 +5,7 @@ and `node list`, `status` and `top` show them. A chip takes no new work while an
 
 - a problem whose impact is `hold` or worse, over that problem's scope;
 - a requested reset of its group;
+- a requested repair of its node, a reboot that may yet happen, or a burn-in not yet passed;
 - a process on it that survives SIGKILL;
 - a node whose agent is silent, has not verified its chips, or cannot record the ranks it starts;
 - a hold that is recorded on the bus (NODE_HELD), whoever made it.
@@ -21,12 +22,14 @@ from ftbus.health import PROBLEM_KINDS, Impact, Problem, Remedy, Scope
 from ftbus.hostlist import ranges
 from ftbus_agents.fleet import names
 from ftbus_agents.fleet.indexes import NodeIndex
+from ftbus_agents.fleet.repairs import PARTICIPLES, boot_id_of, history_of, why_burn_in
 from ftbus_agents.fleet.state import NodeState, OpenCondition
 
 bus, npu, resets, scheduling = catalog.bus, catalog.npu, catalog.resets, catalog.scheduling
+repairs = catalog.repairs
 
 HoldKind = Literal[
-    "fault", "probe", "isolation", "reset", "unkillable", "agent",
+    "fault", "probe", "isolation", "reset", "repair", "unkillable", "agent",
     "operator", "maintenance", "drain", "foreign", "scheduler",
 ]  # fmt: skip
 
@@ -82,7 +85,8 @@ class Availability(NamedTuple):
 
 def availability_of(node: NodeState) -> Availability:
     found: dict[str, HoldReason] = {}
-    for hold in (*_agent_holds(node), *_problem_holds(node), *_busy_holds(node)):
+    finders = (_agent_holds, _problem_holds, _busy_holds, _repair_holds)
+    for hold in (each for find in finders for each in find(node)):
         # A fault is reported for each attempt that it hits, and is one reason all the same.
         known = found.setdefault(hold.condition, hold)
         if known.problem and hold.problem and _says_more(hold.problem, known.problem):
@@ -107,7 +111,8 @@ RESTRICTED_NODES = NodeIndex(
     _unless_free,
     (
         *PROBLEM_KINDS, npu.NPU_INVENTORY, resets.RESET_REQUESTED, scheduling.NODE_HELD,
-        bus.OPERATOR_NEEDED, bus.CLIENT_LOST,
+        bus.OPERATOR_NEEDED, bus.CLIENT_LOST, repairs.REPAIR_REQUESTED, repairs.REPAIR_RECORDED,
+
     ),
 )  # fmt: skip
 
@@ -184,6 +189,28 @@ def _busy_holds(node: NodeState) -> Iterator[HoldReason]:
             name = names.UNKILLABLE_HOLDS.name(names.UNKILLABLE_PAGES.suffix(page.event))
             reason = "a process survives SIGKILL"
             yield HoldReason("unkillable", name, reason, page.payload.devices or None, page.event)
+
+
+def _repair_holds(node: NodeState) -> Iterator[HoldReason]:
+    """A repair takes the whole node, from its request until nothing more has to follow."""
+
+    def hold(name: str, reason: str, cause: Event, drain: Drain | None = None) -> HoldReason:
+        return HoldReason("repair", names.REPAIR_HOLDS.name(name), reason, None, cause, drain=drain)
+
+    for request in node.all(repairs.REPAIR_REQUESTED):
+        remedy = request.payload.remedy
+        drain = Drain(f"{node.name} is to be {PARTICIPLES[remedy]}", request.payload.evacuate)
+        yield hold(remedy, f"{remedy}: {request.payload.purpose}", request.event, drain)
+    if why := why_burn_in(node):
+        yield hold("untested", f"a burn-in is due: {why[0]}", why[1])
+    if record := history_of(node):
+        unfinished, failed = record.payload.unfinished, record.payload.burn_in_failed
+        if unfinished and boot_id_of(node) in (None, unfinished.boot_id):
+            yield hold(
+                "unfinished", f"no new boot has followed its {unfinished.remedy}", record.event
+            )
+        if failed:
+            yield hold("failed", f"its burn-in failed: {failed.reason}", record.event)
 
 
 def _recorded_holds(node: NodeState) -> Iterator[HoldReason]:

@@ -50,6 +50,7 @@ SILENCES = ConditionFamily("silence/")  # then an id
 PARDONS = ConditionFamily("pardon/")  # then "chip" and a chip, or "fault", a component and a code
 
 REPAIR_PAGES = ConditionFamily("reset/")  # the repair controller's; then the topic and a chip
+FAILED_REPAIR_PAGES = ConditionFamily("repair/")  # the same controller's; then a topic
 UNMOVED_PAGES = ConditionFamily("unmoved/")  # the scheduler's; then a job and its attempt
 UNENDED_PAGES = ConditionFamily("unended/")  # the built-in scheduler's; the same
 UNKNOWN_NODE_PAGE = ConditionFamily("unknown-node")  # the scheduler's
@@ -81,10 +82,11 @@ FAULT_HOLDS = ConditionFamily("hold/fault/")  # then a chip or "node", any compo
 PROBE_HOLDS = ConditionFamily("hold/probe/")  # then a chip, or "driver"
 ISOLATION_HOLDS = ConditionFamily("hold/isolated/")  # then a chip
 RESET_HOLDS = ConditionFamily("hold/reset/")  # then the chips of a group
+REPAIR_HOLDS = ConditionFamily("hold/repair/")  # then a remedy, or what must still follow one
 UNKILLABLE_HOLDS = ConditionFamily("hold/stuck/")  # then a pid
 UNREADY_HOLD = ConditionFamily("hold/unready")
 UNWRITABLE_HOLD = ConditionFamily("hold/unwritable")
 SCHEDULER_HOLDS = (
     FAULT_HOLDS, PROBE_HOLDS, ISOLATION_HOLDS, RESET_HOLDS, UNKILLABLE_HOLDS, UNREADY_HOLD,
-    UNWRITABLE_HOLD,
+    UNWRITABLE_HOLD, REPAIR_HOLDS,
 )  # fmt: skip

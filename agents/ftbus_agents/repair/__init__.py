@@ -1,12 +1,14 @@
-"""The repair controller (`ftbus reset-controller`): decides which chips are reset or isolated.
+"""The repair controller (`ftbus reset-controller`): decides what is reset, rebooted or isolated.
 
-docs/resets.md gives its rules as users see them. Start reading at `planner.py`, which makes one
+docs/resets.md and docs/repairs.md give its rules. Start reading at `planner.py`, which makes one
 pass over the nodes that have changed. For each node it calls, in this order:
 
 - `nodeview.py`, which sorts the node's problems and conditions by reset group;
 - `isolation.py`, which takes out of service the chips that resets will not mend;
-- `handshake.py`, which takes each group one step through request, order and result, with the
-  budgets and the cool-down of `history.py`;
+- `node_repair.py`, which takes the node one step through the reboot, power cycle or burn-in that
+  `ladder.py` chooses, with the record of `node_history.py`;
+- `reset.py`, which takes each group one step through its reset, with the budgets and the
+  cool-down of `history.py`. These two share `handshake.py`, and `asks.py` for operators' requests;
 - `pages.py`, which calls a person for what automation cannot mend, and has `endings.py` say why
   a page is over.
 

@@ -10,6 +10,7 @@ from ftbus import catalog
 from ftbus.health import Impact
 from ftbus_agents.fleet import outages
 from ftbus_agents.fleet.names import REPAIR_PAGES
+from ftbus_agents.fleet.repairs import history_of
 from ftbus_agents.repair.nodeview import NodeView
 from ftbus_agents.repair.reconcile import Deferral, RepairPass
 
@@ -64,6 +65,10 @@ class Breaker:
             for target, event_id in _acted_on(view)
             if not run.job_is_to_blame(target)
         ]
+        acted_on += _rebooted_for(view)
+        # A broken burn-in command would else take the whole fleet out of service, node by node.
+        if (record := history_of(view.state)) and (failed := record.payload.burn_in_failed):
+            held.append(Onset(failed.at, record.event.id))
         if held := held + of_node:
             self._held[view.name] = _latest(held)
         if held or acted_on:
@@ -145,6 +150,16 @@ def _one_for_each_cause(onsets: dict[str, Onset], run: RepairPass) -> dict[str, 
             causes.add(onset.shared_cause)
         counted[node] = onset
     return counted
+
+
+def _rebooted_for(view: NodeView) -> list[Onset]:
+    """List the onsets behind present and past reboots, whose faults a reboot hides."""
+    found = [
+        (e.payload.since, e.event.id) for e in view.state.all(catalog.repairs.REPAIR_REQUESTED)
+    ]
+    if record := history_of(view.state):
+        found += [(each.since, record.event.id) for each in record.payload.attempts]
+    return [Onset(since, event_id) for since, event_id in found if since is not None]
 
 
 def _acted_on(view: NodeView) -> list[tuple[catalog.resets.Target, str]]:

@@ -1,6 +1,7 @@
 """`ftbus reset-controller`: its flags, and running the planner on the live bus."""
 
 import logging
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -10,6 +11,8 @@ from ftbus.cli.options import CredentialsFile, Url, duration, option, percentage
 from ftbus.cli.serving import MetricsAddress
 from ftbus_agents.control.commands import serve_controller
 from ftbus_agents.control.election import acting_scope, run_when_leader
+from ftbus_agents.control.loop import ControlLoop
+from ftbus_agents.fleet.repairs import BOOTS
 from ftbus_agents.repair.metrics import ResetMetrics
 from ftbus_agents.repair.planner import LEASE, RepairPlanner
 from ftbus_agents.repair.settings import ResetSettings
@@ -17,6 +20,7 @@ from ftbus_agents.repair.settings import ResetSettings
 log = logging.getLogger(__name__)
 
 _DEFAULT = ResetSettings()
+_RUNGS = ("reset", *BOOTS)
 
 
 async def run_controller(bus: Bus, settings: ResetSettings, lease_ttl_s: float) -> None:
@@ -24,9 +28,11 @@ async def run_controller(bus: Bus, settings: ResetSettings, lease_ttl_s: float) 
     log.info("acting" if settings.act else "observing: without --act, resets are only planned")
     manner = "drained" if settings.scheduler else "idle"
     scope = acting_scope(settings.only, manner) if settings.act else None
-    await run_when_leader(
-        bus, LEASE, lambda loop: loop.run(RepairPlanner(settings)), scope, lease_ttl_s
-    )
+
+    async def lead(loop: ControlLoop) -> None:
+        await loop.run(RepairPlanner(replace(settings, restored_at=bus.restored_at or 0.0)))
+
+    await run_when_leader(bus, LEASE, lead, scope, lease_ttl_s)
 
 
 def _positive_duration(text: str | float) -> float:
@@ -39,6 +45,15 @@ def _positive_percentage(text: str | float) -> float:
     if (percent := percentage(text)) == 0:
         raise typer.BadParameter(f"{text!r} is not a percentage above 0 and up to 100")
     return percent
+
+
+def _remedies(text: str) -> frozenset[str]:
+    named = frozenset(each.strip() for each in text.split(","))
+    if "burn-in" in named:
+        raise typer.BadParameter("burn-in is not named here: a node's own health file turns it on")
+    if unknown := sorted(named - set(_RUNGS)):
+        raise typer.BadParameter(f"{unknown[0]!r} is not one of {', '.join(_RUNGS)}")
+    return named
 
 
 def _time(help: str, *, may_be_zero: bool = False) -> Any:
@@ -65,6 +80,10 @@ def reset_controller(
         bool,
         typer.Option("--page", help="Without --act too, page for each fault that needs mending."),
     ] = False,
+    remedies: Annotated[
+        Any,
+        option("LIST", "What it may do: reset, reboot, power-cycle.", parser=_remedies),
+    ] = "reset",
     no_scheduler: Annotated[
         bool,
         typer.Option("--no-scheduler", help="Wait for no drain: reset a group when it is idle."),
@@ -73,7 +92,7 @@ def reset_controller(
         bool, typer.Option("--keep-held", help="Keep healed chips held until they are released.")
     ] = False,
     budget: Annotated[
-        int, _count("Resets of one chip in the window, before it is isolated.")
+        int, _count("Resets of one chip in the window, and reboots of one node.")
     ] = _DEFAULT.budget,
     budget_window: Annotated[
         float, _time("How long a reset counts against its chip.")
@@ -82,7 +101,7 @@ def reset_controller(
         float, _time("Between two resets of one group.", may_be_zero=True)
     ] = _DEFAULT.cool_down_s,
     max_concurrent: Annotated[
-        int, _count("Nodes that are being drained or reset at once.")
+        int, _count("Nodes that are being drained or repaired at once.")
     ] = _DEFAULT.max_concurrent,
     request_wait: Annotated[
         float, _time("For a RestartRequest fault to clear by itself.", may_be_zero=True)
@@ -102,6 +121,9 @@ def reset_controller(
     reset_timeout: Annotated[
         float, _time("From the order until the reset has failed.")
     ] = _DEFAULT.reset_timeout_s,
+    reboot_timeout: Annotated[
+        float, _time("From the order until a reboot or a power cycle has failed.")
+    ] = _DEFAULT.reboot_timeout_s,
     page_after: Annotated[
         float, _time("Before a silent agent, a failed probe or PreSeparateNPU pages.")
     ] = _DEFAULT.page_after_s,

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from ftbus import catalog
 from ftbus_agents.fleet import names
+from ftbus_agents.fleet.repairs import what_was_tried
 from ftbus_agents.fleet.resets import same_chip
 from ftbus_agents.fleet.state import OpenCondition
 from ftbus_agents.repair.nodeview import ChipFault, NodeView
@@ -66,7 +67,9 @@ class Isolator:
                 isolation = resets.Isolation.model_validate(plan.payload.model_dump())
                 cases.append(IsolationCase(isolation, plan.event.cause, fault_is_open=False))
         for each in over_budget:
-            cases.append(_case(each, "budget", "its budget of resets is used up"))
+            tried = what_was_tried(self._view.state, each.repair_target)
+            why = "its budget of resets is used up" + f", and {tried} did not mend it" * bool(tried)
+            cases.append(_case(each, "budget", why))
         for each in filter(self._repeats_too_often, self._view.faults):
             cases.append(_case(each, "repeats", each.report.rule or each.report.level))
         found = (case for case in cases if not self._is_replaced(case.isolation))

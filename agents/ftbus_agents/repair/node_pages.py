@@ -9,11 +9,14 @@ from ftbus.health import Impact, Problem, Remedy
 from ftbus_agents.fleet import outages
 from ftbus_agents.fleet.closing import next_steps
 from ftbus_agents.fleet.names import NODE_FAULT_PAGES, OUTAGE_PAGES
+from ftbus_agents.fleet.repairs import target_of, what_was_tried
 from ftbus_agents.fleet.selector import first_few
 from ftbus_agents.fleet.silences import silence_over
 from ftbus_agents.fleet.state import OpenCondition
 from ftbus_agents.repair.endings import why_page_ends
+from ftbus_agents.repair.ladder import Ladder
 from ftbus_agents.repair.nodeview import NodeView
+from ftbus_agents.repair.page_details import with_details
 from ftbus_agents.repair.reconcile import RepairPass
 
 bus = catalog.bus
@@ -21,7 +24,7 @@ bus = catalog.bus
 _CAUSES_NAMED = 8
 
 
-def reconcile_fault_pages(view: NodeView, run: RepairPass) -> None:
+def reconcile_fault_pages(view: NodeView, run: RepairPass, ladder: Ladder) -> None:
     """Close the pages of the node's faults that no longer need a person, and open those due."""
     state = view.state
     faults: dict[str, Problem] = {}  # by the name of the page; the gravest report of each
@@ -44,17 +47,21 @@ def reconcile_fault_pages(view: NodeView, run: RepairPass) -> None:
     if not run.pages or state.in_maintenance or state.lost:
         return
     for name, fault in wanted.items():
-        if name not in pages and _is_due(fault, view, run):
-            run.put(_page(fault))
+        if name in pages or ladder.is_climbing(target_of(fault)):
+            continue
+        if _is_due(fault, view, run):
+            run.put(_page(fault, view))
 
 
-def _page(fault: Problem) -> Draft:
+def _page(fault: Problem, view: NodeView) -> Draft:
+    tried = what_was_tried(view.state, target_of(fault))
+    summary = fault.summary + f", which {tried} did not mend" * bool(tried)
     page = bus.Page(
-        reason=": ".join(filter(None, [fault.summary, fault.reason])),
+        reason=": ".join(filter(None, [summary, fault.reason])),
         remedy=next_steps(fault),
         devices=() if fault.device is None else (fault.device,),
     )
-    node, name = fault.event.node, _page_name(fault)
+    node, name, page = fault.event.node, _page_name(fault), with_details(page, view, fault.event)
     return bus.OPERATOR_NEEDED.draft(page, node=node, condition=name, cause=fault.event.id)
 
 
@@ -74,8 +81,8 @@ def _is_due(fault: Problem, view: NodeView, run: RepairPass) -> bool:
     """Page soon if only a person can end the fault, and else only once it has lasted."""
     assert fault.node_fault is not None
     patient = fault.since + run.settings.page_after_s
-    if fault.remedy is Remedy.REBOOT and view.state.all(catalog.repairs.REPAIR_REQUESTED):
-        return False
+    if what_was_tried(view.state, target_of(fault)):
+        return True
     if fault.remedy is Remedy.REPAIR or fault.node_fault.closes_by in ("person", "reboot"):
         return run.reached(min(patient, outages.settles_at(fault)))
     return run.reached(patient)

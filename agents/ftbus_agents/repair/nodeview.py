@@ -4,13 +4,15 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from ftbus import Event, catalog
-from ftbus.health import Problem, Remedy
+from ftbus.health import Impact, Problem, Remedy
 from ftbus_agents.fleet.availability import beyond_reset
 from ftbus_agents.fleet.resets import same_chip
 from ftbus_agents.fleet.state import NodeState, OpenCondition
 from ftbus_agents.repair.reconcile import Deferral
 
-resets = catalog.resets
+resets, repairs = catalog.resets, catalog.repairs
+
+CARD_DROP = "40F84E00"
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +20,7 @@ class ChipFault:
     """One code on one chip, however many jobs' conditions report it."""
 
     event: Event  # the first of those conditions that names a job, if any does
+    impact: Impact
     remedy: Remedy
     report: catalog.npu.Fault  # the latest
     target: catalog.resets.Target  # the fault as requests, orders and records name it
@@ -25,6 +28,16 @@ class ChipFault:
     @property
     def device(self) -> int:
         return self.report.device
+
+    @property
+    def repair_target(self) -> catalog.repairs.RepairTarget:
+        return repairs.RepairTarget(code=self.report.code, device=self.device)
+
+    @property
+    def may_pass(self) -> bool:
+        """Milder faults often clear by themselves, and after a boot a chip may only be late."""
+        is_mild = self.report.level < catalog.npu.Level.FREE_RESTART_NPU
+        return is_mild or self.report.code == CARD_DROP
 
     def is_among(self, targets: Collection[catalog.resets.Target]) -> bool:
         return any(
@@ -42,6 +55,7 @@ class ResetGroup:
     request: OpenCondition[catalog.resets.ResetRequest] | None = None
     order: OpenCondition[catalog.resets.ResetOrder] | None = None
     history: OpenCondition[catalog.resets.ResetHistory] | None = None
+    ask: OpenCondition[catalog.repairs.RepairAsk] | None = None  # an operator's
     faults: list[ChipFault] = field(default_factory=list)  # those that a reset may mend
 
     @property
@@ -52,7 +66,8 @@ class ResetGroup:
 class NodeView:
     """A node as the repair controller sees it. It is built anew for each pass."""
 
-    def __init__(self, state: NodeState) -> None:
+    def __init__(self, state: NodeState, *, resets_are_off: bool = False) -> None:
+        self._resets_are_off = resets_are_off
         self.state = state
         self.name = state.name
         inventory = state.inventory
@@ -83,15 +98,21 @@ class NodeView:
             self._group_of(order.payload.devices).order = order
         for history in self.state.all(resets.RESET_RECORDED):
             self._group_of(history.payload.devices).history = history
+        for ask in self.state.all(repairs.REPAIR_ASKED):
+            if ask.payload.remedy == "reset":
+                group = self._group_of(ask.payload.devices)
+                group.ask, group.devices = ask, group.devices or ask.payload.devices
 
     def _group_of(self, devices: tuple[int, ...]) -> ResetGroup:
         name = str(min(devices, default="none"))
         return self.groups.setdefault(name, ResetGroup(name))
 
     @property
-    def results(self) -> list[OpenCondition[catalog.resets.ResetResult]]:
-        kinds = (resets.RESET_DONE, resets.RESET_FAILED, resets.RESET_REFUSED)
-        return [result for kind in kinds for result in self.state.all(kind)]
+    def under_way(self) -> bool:
+        """Whether any remedy of the node has been requested or ordered."""
+        requests = self.state.all(repairs.REPAIR_REQUESTED)
+        orders = self.state.all(repairs.REPAIR_ORDERED)
+        return bool(requests or orders) or any(each.under_way for each in self.groups.values())
 
     @property
     def charges(self) -> Iterator[catalog.resets.Charge]:
@@ -99,9 +120,14 @@ class NodeView:
         for history in self.state.all(resets.RESET_RECORDED):
             yield from history.payload.charges
 
+    def cannot_reset(self, device: int) -> str | None:
+        """Say why the chip cannot be reset at all, so that no job is moved to try."""
+        if self._resets_are_off:
+            return "--remedies does not name reset"
+        return self.chips[device].cannot_reset if device in self.chips else None
+
     def why_no_reset(self, device: int) -> Deferral | None:
-        """Say why the node's agent cannot reset the chip at all, so that no job is moved to try."""
-        if device in self.chips and (why := self.chips[device].cannot_reset):
+        if why := self.cannot_reset(device):
             # Released readers drop a plan whose obstacle they do not know. To them as well, "held"
             # means that the next step is a person's.
             return Deferral("held", f"device {device} cannot be reset: {why}")
@@ -139,4 +165,4 @@ def _merge(problems: list[Problem]) -> ChipFault:
         job=first.job if latest.job_can_cause else None,
         since=min(each.since for each in problems),
     )
-    return ChipFault(first.event, latest.remedy, latest.fault, target)
+    return ChipFault(first.event, latest.impact, latest.remedy, latest.fault, target)

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 from ftbus import Event, catalog
 from ftbus.health import Impact, Problem
+from ftbus_agents.fleet.repairs import history_of
 from ftbus_agents.repair.nodeview import NodeView
 
 bus = catalog.bus
@@ -37,7 +38,7 @@ def with_details(page: bus.Page, view: NodeView, cause: Event) -> bus.Page:
     details = {
         "faults": _first(faults.values()),
         "jobs": _first(filter(None, [*hit, *running])),
-        "tried": (*_resets_tried(charges[-_MOST:]), *(page.tried or ())) or None,
+        "tried": (*_resets_tried(charges[-_MOST:]), *_repairs_tried(view)) or None,
     }
     return page.model_copy(update=details)
 
@@ -75,6 +76,13 @@ def _resets_tried(charges: Iterable[catalog.resets.Charge]) -> Iterator[str]:
     for each in charges:
         outcome = "mended it" if each.mended else "did not mend it"
         yield f"a reset of chip {each.fault.device} {_at(each.at)} {outcome}"
+
+
+def _repairs_tried(view: NodeView) -> Iterator[str]:
+    record = history_of(view.state)
+    for each in record.payload.attempts[-_MOST:] if record else ():
+        outcome = "succeeded" if each.done else f"failed: {each.reason[:_MEANING_CHARS]}"
+        yield f"a {each.remedy.replace('-', ' ')} {_at(each.at)} {outcome}"
 
 
 def _at(unix_time: float) -> str:

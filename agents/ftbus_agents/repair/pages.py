@@ -13,15 +13,15 @@ from ftbus import Event, catalog
 from ftbus.health import Remedy
 from ftbus.hostlist import ranges
 from ftbus_agents.fleet.names import REPAIR_PAGES, ConditionFamily
+from ftbus_agents.fleet.repairs import is_being_rebooted
 from ftbus_agents.fleet.silences import silence_over
 from ftbus_agents.repair.endings import why_page_ends
-from ftbus_agents.repair.nodeview import NodeView
+from ftbus_agents.repair.ladder import Ladder
+from ftbus_agents.repair.nodeview import CARD_DROP, NodeView
 from ftbus_agents.repair.page_details import with_details
 from ftbus_agents.repair.reconcile import RepairPass
 
 bus, Level = catalog.bus, catalog.npu.Level
-
-_CARD_DROP = "40F84E00"
 
 _MOST_JOBS = 16
 
@@ -42,9 +42,9 @@ class PageReason(NamedTuple):
     pages_at: float = 0.0
 
 
-def reconcile_pages(view: NodeView, run: RepairPass) -> None:
+def reconcile_pages(view: NodeView, run: RepairPass, ladder: Ladder) -> None:
     """Close the node's pages that no longer apply, and open those that are due."""
-    found = [*_page_reasons(view, run.settings.page_after_s), *_left_to_people(view, run)]
+    found = [*_page_reasons(view, run.settings.page_after_s, ladder), *_left_to_people(view, run)]
     reasons = [each for each in found if not silence_over(each.cause, view.state.silences)]
     troubled = {(each.topic, device) for each in reasons for device in each.devices}
     covered: set[tuple[Topic, int]] = set()
@@ -83,16 +83,17 @@ def _is_certain(view: NodeView, reason: PageReason) -> bool:
     return reason.topic == "agent" or not view.state.lost
 
 
-def _page_reasons(view: NodeView, patience_s: float) -> Iterator[PageReason]:
+def _page_reasons(view: NodeView, patience_s: float, ladder: Ladder) -> Iterator[PageReason]:
     yield from _broken_chips(view, patience_s)
-    yield from _chips_that_cannot_be_reset(view, patience_s)
+    yield from _chips_that_cannot_be_reset(view, patience_s, ladder)
     node, every_chip = shlex.quote(view.name), tuple(view.chips)
     for history in view.state.all(catalog.resets.RESET_RECORDED):
         if stall := history.payload.stall:
             advice = f"free the chips, then run: ftbus node release {node}"
             reason = f"cannot be reset: {stall.reason}"
             yield PageReason("stalled", history.payload.devices, reason, advice, history.event)
-    for lost in view.state.all(bus.CLIENT_LOST):
+    # A reboot's silence is expected, and one that fails has a page of its own.
+    for lost in () if is_being_rebooted(view.state) else view.state.all(bus.CLIENT_LOST):
         advice = f"start it; or, if the node is gone for good, run: ftbus node forget {node}"
         reason, due = "the node's agent is silent" + _jobs_on(view), lost.stored_at + patience_s
         yield PageReason("agent", every_chip, reason, advice, lost.event, due)
@@ -111,17 +112,19 @@ def _page_reasons(view: NodeView, patience_s: float) -> Iterator[PageReason]:
             yield PageReason("report", devices, reason, advice, problem.event)
 
 
-def _chips_that_cannot_be_reset(view: NodeView, patience_s: float) -> Iterator[PageReason]:
+def _chips_that_cannot_be_reset(
+    view: NodeView, patience_s: float, ladder: Ladder
+) -> Iterator[PageReason]:
     for fault in (fault for group in view.groups.values() for fault in group.faults):
-        if not (why := view.chips[fault.device].cannot_reset):
+        if not (why := view.cannot_reset(fault.device)):
             continue
         advice = "once it is idle, reset it on the host with npu-smi, or reboot the node"
-        if is_dropped := fault.report.code == _CARD_DROP:
+        if fault.report.code == CARD_DROP:
             release = f"ftbus node release {shlex.quote(view.name)}"
             advice = f"check the card, and reboot the node; if it was removed on purpose: {release}"
-        # Milder faults often clear by themselves, and after a boot a chip may only be late.
-        may_pass = is_dropped or fault.report.level < Level.FREE_RESTART_NPU
-        due = fault.target.since + patience_s if may_pass else 0.0
+        due = fault.target.since + patience_s if fault.may_pass else 0.0
+        if ladder.is_climbing(fault.repair_target):
+            due = math.inf
         reason = f"has code {fault.report.code}, and cannot be reset: {why}"
         yield PageReason("stalled", (fault.device,), reason, advice, fault.event, due)
 
@@ -139,7 +142,7 @@ def _left_to_people(view: NodeView, run: RepairPass) -> Iterator[PageReason]:
             advice = f"test or replace the card; to keep work off it, run: {hold}"
             yield PageReason("chip", (device,), reason, advice, plan.event)
     for fault in (fault for group in view.groups.values() for fault in group.faults):
-        if not view.chips[fault.device].cannot_reset:
+        if not view.cannot_reset(fault.device):
             code, level = fault.report.code, fault.report.level
             reason = f"code {code} is {level}; the reset controller would reset it, but {why}"
             advice = "once its reset group is idle, reset it on the host with npu-smi"

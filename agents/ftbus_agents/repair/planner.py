@@ -3,21 +3,35 @@
 import heapq
 import math
 from collections.abc import Iterable
+from typing import Any
 
 from ftbus import Event, catalog
+from ftbus.health import Remedy
 from ftbus_agents.control.lapses import end_lapsed
+from ftbus_agents.control.outages import detect_outages, end_outages
 from ftbus_agents.control.reconcile import Decision
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.repair.breaker import Breaker
-from ftbus_agents.repair.handshake import ResetHandshake
 from ftbus_agents.repair.isolation import Isolator
+from ftbus_agents.repair.node_pages import reconcile_fault_pages, reconcile_outage_pages
+from ftbus_agents.repair.node_repair import NodeRepair
 from ftbus_agents.repair.nodeview import NodeView
 from ftbus_agents.repair.pages import reconcile_pages
 from ftbus_agents.repair.reconcile import Deferral, RepairPass
+from ftbus_agents.repair.repair_pages import reconcile_repair_pages
+from ftbus_agents.repair.reset import ResetHandshake
 from ftbus_agents.repair.settings import ResetSettings
 from ftbus_agents.repair.verdicts import Verdicts
 
+resets, repairs = catalog.resets, catalog.repairs
+
 LEASE = "reset-controller"
+
+_ORDERS: tuple[catalog.Kind[Any], ...] = (resets.RESET_ORDERED, repairs.REPAIR_ORDERED)
+_ANSWERS: tuple[catalog.Kind[Any], ...] = (
+    resets.RESET_DONE, resets.RESET_FAILED, resets.RESET_REFUSED, repairs.REPAIR_ACCEPTED,
+    repairs.POWER_CYCLE_STARTED, repairs.REPAIR_DONE, repairs.REPAIR_FAILED, repairs.REPAIR_REFUSED,
+)  # fmt: skip
 
 Views = dict[str, NodeView]  # the nodes that one pass looks at
 
@@ -38,7 +52,7 @@ class RepairPlanner:
         self._changed: dict[str, None] = {}  # a set of nodes, in a repeatable order
         self._wake_at: dict[str, float] = {}
         self._troubled: set[str] = set()  # nodes for which a pause matters
-        self._resetting: set[str] = set()
+        self._resetting: set[str] = set()  # with any remedy under way
         # Nodes that wait only for --max-concurrent, each with the time of its oldest fault.
         self._queue: dict[str, float] = {}
 
@@ -50,6 +64,13 @@ class RepairPlanner:
         whole = RepairPass(
             fleet, now, self._settings, self._settings.act, self._verdicts.job_is_to_blame
         )
+        if detect_outages(whole):
+            return whole.decision
+        end_outages(whole)
+        reconcile_outage_pages(whole)
+        # An outage changes what its nodes' faults mean, with no event that names those nodes.
+        regraded = (each.event.node for change in fleet.changes(self) for each in change if each)
+        self._changed |= dict.fromkeys(filter(None, regraded))
         changed = fleet.nodes if self._is_first_pass else self._changed
         self._is_first_pass, self._changed = False, {}
         views: Views = {}
@@ -73,10 +94,10 @@ class RepairPlanner:
         """Add these nodes to the pass."""
         for name in names:
             if name not in views:
-                view = views[name] = NodeView(fleet.node(name))
+                resets_are_off = "reset" not in self._settings.remedies
+                view = views[name] = NodeView(fleet.node(name), resets_are_off=resets_are_off)
                 self._verdicts.update(view)
-                resetting = any(group.under_way for group in view.groups.values())
-                _set_member(self._resetting, name, resetting)
+                _set_member(self._resetting, name, view.under_way)
 
     def _judge_fleet(self, views: Views, whole: RepairPass) -> None:
         """Blame jobs and run the breaker. Either may bring more nodes into the pass."""
@@ -89,29 +110,35 @@ class RepairPlanner:
             self._look_at(whole.fleet, views, self._troubled)
 
     def _plan_node(self, view: NodeView, whole: RepairPass, *, has_room: bool) -> bool:
-        """Decide the node's next steps, and return whether one of them requests a reset."""
+        """Decide the node's next steps, and return whether one of them requests a remedy."""
         name, settings = view.name, self._settings
         acts = settings.act and settings.only.matches(name, view.state.labels)
         run = RepairPass(whole.fleet, whole.now, settings, acts, whole.job_is_to_blame, self._pause)
-        resets = [ResetHandshake(view, each, run) for each in view.groups.values()]
-        over_budget = [fault for each in resets for fault in each.faults_over_budget()]
-        to_isolate = Isolator(view, run).reconcile(over_budget)
-        requested = False
-        for each in resets:
-            # The driver takes one reset at a time, so a node's other groups wait undrained.
-            free = not requested and name not in self._resetting
-            each.advance(room=has_room and free, to_isolate=to_isolate)
+        groups = [ResetHandshake(view, each, run) for each in view.groups.values()]
+        over_budget = [fault for each in groups for fault in each.faults_over_budget()]
+        repair = NodeRepair(view, run, over_budget)
+        stranded = [e for e in over_budget if not repair.ladder.is_climbing(e.repair_target)]
+        to_isolate = Isolator(view, run).reconcile(stranded)
+        # A node gets one remedy at a time. The driver takes no second reset, so the node's other
+        # groups wait undrained. A reboot goes first, since it mends those too.
+        has_room = has_room and name not in self._resetting
+        repair.advance(room=has_room)
+        requested = repair.requested
+        for each in groups:
+            each.advance(room=has_room and not requested, to_isolate=to_isolate)
             requested |= each.requested
         _close_old_results(view, run)
-        reconcile_pages(view, run)
+        reconcile_pages(view, run, repair.ladder)
+        reconcile_fault_pages(view, run, repair.ladder)
+        reconcile_repair_pages(view, run, repair)
 
         self._wake_at.pop(name, None)
         if run.decision.wake_at is not None:
             self._wake_at[name] = run.decision.wake_at
         self._queue.pop(name, None)
-        if any(each.queued for each in resets) and name not in self._resetting:
+        if (repair.queued or any(each.queued for each in groups)) and name not in self._resetting:
             self._queue[name] = _oldest_fault_first(view)[0]
-        _set_member(self._troubled, name, bool(view.faults or view.groups))
+        _set_member(self._troubled, name, bool(view.faults or view.groups or repair.is_due))
         if run.decision.drafts:  # if the broker refuses them all, no change will tell of it
             self._changed[name] = None
         whole.decision.drafts += run.decision.drafts
@@ -119,14 +146,15 @@ class RepairPlanner:
 
 
 def _close_old_results(view: NodeView, run: RepairPass) -> None:
-    orders = {each.event.id for each in view.state.all(catalog.resets.RESET_ORDERED)}
-    for result in view.results:
+    orders = {each.event.id for kind in _ORDERS for each in view.state.all(kind)}
+    for result in (each for kind in _ANSWERS for each in view.state.all(kind)):
         if result.payload.order not in orders:
             run.end(result, "its order is over")
 
 
 def _oldest_fault_first(view: NodeView) -> tuple[float, str]:
-    onsets = (each.target.since for group in view.groups.values() for each in group.faults)
+    onsets = [each.target.since for group in view.groups.values() for each in group.faults]
+    onsets += [each.since for each in view.state.problems if each.remedy is Remedy.REBOOT]
     return min(onsets, default=math.inf), view.name
 
 

@@ -16,6 +16,9 @@ class ResetSettings:
     page: bool = False
     scheduler: bool = True
     keep_held: bool = False
+    remedies: frozenset[str] = frozenset({"reset"})
+    nodes_with_bmc: frozenset[str] = frozenset()  # those in the file of --bmcs
+    restored_at: float = 0.0  # no flag: when the broker's store was restored from a backup
 
     budget: int = 2
     budget_window_s: float = 86400.0
@@ -28,6 +31,7 @@ class ResetSettings:
     retry_s: float = 5.0
     start_within_s: float = 30.0
     reset_timeout_s: float = 360.0
+    reboot_timeout_s: float = 1200.0
     page_after_s: float = 600.0
 
     blame_chips: int = 3
@@ -43,4 +47,5 @@ class ResetSettings:
         """Take the command's parameters by name. A time's flag lacks its field's `_s`."""
         given = {**flags, "only": parse_selector(flags["only"])}
         given["scheduler"] = not flags["no_scheduler"]
-        return cls(**{each.name: given[each.name.removesuffix("_s")] for each in fields(cls)})
+        names = {each.name: each.name.removesuffix("_s") for each in fields(cls)}
+        return cls(**{name: given[flag] for name, flag in names.items() if flag in given})

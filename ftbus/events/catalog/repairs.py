@@ -29,7 +29,7 @@ NodeRemedy = Literal["reboot", "power-cycle", "burn-in"]
 # Controllers copy these from one event into another, which must stay within an event's size.
 LONGEST_TEXT = 500
 LONGEST_OUTPUT = 2000
-MOST_TARGETS = 16
+MOST_TARGETS = 8
 _Text = Annotated[str, Field(max_length=LONGEST_TEXT)]
 _Output = Annotated[str, Field(max_length=LONGEST_OUTPUT)]
 
@@ -70,6 +70,7 @@ class RepairRequest(Payload):
     evacuate: bool = True  # False: wait until the node is idle
     boot_id: str | None = None  # the boot that it is for
     asked: str | None = None  # the id of the REPAIR_ASKED that it serves
+    since: float | None = None  # when the latest of the faults began
 
 
 class RepairPlan(RepairRequest):
@@ -90,6 +91,7 @@ class RepairOrder(Payload):
     deadline: float  # the node answers by this time
     request: str  # the id of the REPAIR_REQUESTED, which must still be open
     asked: str | None = None  # as in that request
+    since: float | None = None  # the same
 
 
 class RepairProgress(Payload):
@@ -119,8 +121,9 @@ class RepairAttempt(Payload):
     reason: _Text = ""
     output: _Output = ""
     faults: _Targets = ()
-    boot_id: str = ""  # the order's
+    boot_id: str = ""  # this and the next two are the order's
     asked: str | None = None
+    since: float | None = None
 
 
 class RepairStall(Payload):
@@ -130,7 +133,6 @@ class RepairStall(Payload):
     request: str
     at: float
     reason: _Text
-    asked: str | None = None
 
 
 class RepairHistory(Payload):
