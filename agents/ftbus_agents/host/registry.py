@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from ftbus_agents.host.kernel.source import KernelSource
+from ftbus_agents.host.mounts.source import MountSource
 from ftbus_agents.host.source import HostSource
+from ftbus_agents.host.sysfs.source import SysfsSource
 
-SOURCES: list[type[HostSource[Any]]] = []
+SOURCES: list[type[HostSource[Any]]] = [KernelSource, SysfsSource, MountSource]
