@@ -38,11 +38,16 @@ COMMANDS = {
     ),
     "job": Command("ftbus_agents.scheduler.job_commands:job", "Submit and manage built-in jobs."),
     "node": Command(
-        "ftbus_agents.console.operator.node_commands:node", "List, hold, release or forget nodes."
+        "ftbus_agents.console.operator.node_commands:node",
+        "List, hold, drain, repair or release nodes.",
     ),
     "automation": Command(
         "ftbus_agents.console.operator.automation_commands:automation",
         "Pause or resume automatic action.",
+    ),
+    "silence": Command(
+        "ftbus_agents.console.operator.silence_commands:silence",
+        "Stop the pages for some faults, for a time.",
     ),
     "policy": Command(
         "ftbus_agents.npu.commands:policy", "Check a fault policy, or explain a code."

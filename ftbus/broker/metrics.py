@@ -83,7 +83,8 @@ def _read_fleet(conditions: Iterable[RawEvent]) -> Iterator[Metric]:
     yield gauge("open_resets", "Open reset requests.", len(opened(resets.RESET_REQUESTED)))
     yield gauge("open_incidents", "Open calls for an operator.", len(opened(bus.OPERATOR_NEEDED)))
     yield _each_incident(opened(bus.OPERATOR_NEEDED))
-    pauses = {event.condition for event in opened(bus.AUTOMATION_PAUSED)}
+    # Further pauses of operators have an id after the name.
+    pauses = {"/".join((e.condition or "").split("/")[:2]) for e in opened(bus.AUTOMATION_PAUSED)}
     paused = {by: condition in pauses for by, condition in _PAUSES.items()}
     yield gauges("automation_paused", "1 while automation is paused.", "by", paused)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import msgspec
 
 from ftbus import catalog
-from ftbus_agents.console.summary import CONTROLLERS, BrokerStatus
+from ftbus_agents.console.broker import CONTROLLERS, BrokerStatus
 
 npu, scheduling = catalog.npu, catalog.scheduling
 

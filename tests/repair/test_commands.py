@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 import ftbus
 from ftbus import catalog
 from ftbus.cli.main import app
+from ftbus_agents.fleet.holds import id_for_hold
 from tests.support.cluster import history
 
 npu, resets, scheduling = catalog.npu, catalog.resets, catalog.scheduling
@@ -53,6 +54,10 @@ def add_nodes(cluster, *names):
     )
 
 
+def id_of(reason):
+    return id_for_hold(getpass.getuser(), scheduling.Hold(reason=reason))
+
+
 def fault(node, device):
     payload = npu.Fault(device=device, code="4C4BA00C", level="SeparateNPU")
     return npu.NPU_FAULT.draft(payload, node=node, condition=f"fault/{device}")
@@ -65,10 +70,11 @@ def test_the_list_shows_state_chips_jobs_labels_and_holds_as_plain_text(cluster,
     send(cluster, allocated, role="controller")
     send(cluster, fault("n1", 7))
     assert run("node", "hold", "n2", "--reason", "[red]fan\x1b[2J") == "n2: held\n"
+    id = id_of("[red]fan\x1b[2J")
     assert [" ".join(line.split()) for line in run("node", "list").splitlines()] == [
         "NODE STATE FREE USED FAULTY HELD JOBS LABELS HOLDS",
         "n1 degraded 5 2 1 0 llama rack=r7 fault on 7: 4C4BA00C is SeparateNPU",
-        f"n2 held 0 0 0 8 rack=r7 operator ({getpass.getuser()}): [red]fan\\x1b[2J",
+        f"n2 held 0 0 0 8 rack=r7 operator {id} ({getpass.getuser()}): [red]fan\\x1b[2J",
         "n3 ready 8 0 0 0 rack=r7",
     ]
     [n1] = json.loads(run("node", "list", "n1", "--json"))
@@ -89,7 +95,11 @@ def test_a_release_undoes_what_is_ours_and_names_what_is_not(cluster, run):
         role="controller",
     )
     said = run("node", "release", "n1", "n2", "--reason", "reseated")
-    assert said == "n1: released\nn2: released, but still held by\n  foreign: bad DIMM\n"
+    hold = f"operator {id_of('no reason given')} ({getpass.getuser()}): no reason given"
+    assert said == (
+        f"n1: ended isolation on 3: x\nn1: ended {hold}\nn1: released\n"
+        f"n2: ended {hold}\nn2: released, but still held by\n  foreign: bad DIMM\n"
+    )
     closed = [each for each in log(cluster, "node=n1") if each.closes]
     assert [each.name for each in closed] == ["RESET_CLOSED", "DEVICE_RELEASED", "NODE_RELEASED"]
     assert {(e.user, e.payload["reason"]) for e in closed} == {(getpass.getuser(), "reseated")}

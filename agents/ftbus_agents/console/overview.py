@@ -25,6 +25,7 @@ TITLES = {
     "deferred": "Held back",
     "planned": "With --act",
     "holds": "Holds",
+    "silences": "Silences",
 }
 
 
@@ -51,11 +52,7 @@ def headline(summary: FleetSummary) -> list[Text]:
     """Return the four lines that count nodes, chips and jobs, and say what automation does."""
     jobs = Counter(each.state for each in summary.jobs)
     paused = "PAUSED, " * bool(summary.items["pauses"])
-    acting = summary.broker.acting()
-    running = [
-        f"{name} {'acts' if name in acting else 'observes' if holder else 'DOWN'}"
-        for name, holder in summary.broker.controllers().items()
-    ]
+    running = [f"{name} {summary.broker.mode(name)}" for name in summary.broker.controllers()]
     alarming = bool(paused) or summary.breaker != "armed"
     return [
         _counts_line("Nodes", summary.nodes),
@@ -187,6 +184,7 @@ def as_json(summary: FleetSummary) -> dict[str, Any]:
         "chips": summary.chips,
         "controllers": summary.broker.controllers(),
         "acting": summary.broker.acting(),
+        "only": summary.broker.scopes(),
         "breaker": summary.breaker,
         **{name: list(map(asdict, items)) for name, items in summary.items.items()},
         "jobs": list(map(asdict, summary.jobs)),

@@ -1,6 +1,7 @@
 """Says in a few words what an event reports, for `status`, `top` and `explain`. No I/O."""
 
 from collections.abc import Collection, Iterable
+from datetime import datetime
 from typing import Any
 
 from rich.text import Text
@@ -8,7 +9,7 @@ from rich.text import Text
 from ftbus import Event, catalog
 from ftbus.cli.output import plain
 from ftbus.cli.text import span
-from ftbus.events.catalog import bus, npu, resets, scheduling
+from ftbus.events.catalog import bus, npu, operators, resets, scheduling
 from ftbus.health import Problem, read_problem
 from ftbus.hostlist import ranges
 
@@ -32,6 +33,22 @@ def job_and_ranks(job: str | None, ranks: Collection[int]) -> str:
 def job_tag(job: str | None, ranks: Collection[int]) -> Text:
     """Return "[llama ranks 0-3]" in the colour of jobs, or nothing if there is no job."""
     return plain(f"[{job_and_ranks(job, ranks)}]" if job else "", "cyan")
+
+
+def clock_time(moment: float) -> str:
+    """Return "2027-01-05 12:00", in local time."""
+    return f"{datetime.fromtimestamp(moment):%Y-%m-%d %H:%M}"
+
+
+def silenced_faults(rule: operators.SilenceRule) -> str:
+    """Return "code 81078603", "source bmc", or both."""
+    code, source = rule.code and f"code {rule.code}", rule.source and f"source {rule.source}"
+    return _joined(code or "", source or "", by=" of ")
+
+
+def silence_text(rule: operators.SilenceRule) -> str:
+    stopped = "pages or actions" if rule.actions else "pages"
+    return f"no {stopped} for {silenced_faults(rule)}: {rule.reason}"
 
 
 def kind_of(event: Event) -> catalog.Kind[Any] | None:
@@ -101,6 +118,8 @@ def _of_payload(event: Event) -> str:
         case scheduling.Hold():
             what = "the node" if payload.devices is None else numbered("chip", payload.devices)
             return f"hold {what}: {payload.reason}"
+        case operators.SilenceRule():
+            return silence_text(payload)
         case scheduling.Drained():
             return f"no job is on {numbered('chip', payload.devices)}"
         case scheduling.Move() if scheduling.JOB_RESCHEDULED.matches(event):

@@ -1,30 +1,28 @@
 """Sums the fleet up, worst first: what `status` prints and `top` keeps up to date. No I/O."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from msgspec import Struct
-
 from ftbus import Event, Severity, catalog
-from ftbus.events.catalog import bus, resets, scheduling
-from ftbus.wire.messages import LeaseStatus, SubscriberStatus
+from ftbus.events.catalog import bus, operators, resets, scheduling
+from ftbus_agents.console.broker import CONTROLLERS, BrokerStatus
 from ftbus_agents.console.operator import nodes
-from ftbus_agents.console.phrases import began_at, describe, payload_of
+from ftbus_agents.console.phrases import began_at, clock_time, describe, payload_of
+from ftbus_agents.fleet.holds import ends_at, hold_id, pause_id
 from ftbus_agents.fleet.indexes import NodeIndex
+from ftbus_agents.fleet.names import SILENCES
+from ftbus_agents.fleet.silences import OpenSilence, silence_over
 from ftbus_agents.fleet.state import ConditionSet, Fleet, NodeState
 from ftbus_agents.repair.planner import LEASE as RESET_LEASE
-from ftbus_agents.scheduler.driver import LEASE as SCHEDULER_LEASE
 
 # The states of `nodes.summarize`, worst first.
 NODE_STATES = (
     "lost", "unknown", "unmanaged", "degraded", "resetting", "held", "maintenance", "verifying",
     "ready",
 )  # fmt: skip
-# What is lost without each controller, by the name of its lease.
-CONTROLLERS = {RESET_LEASE: "no chip is reset", SCHEDULER_LEASE: "no job is moved"}
 
 # The sections of the summary, with the conditions that each lists. "faults" lists the problems.
 _KINDS: dict[str, tuple[catalog.Kind[Any], ...]] = {
@@ -44,6 +42,7 @@ _KINDS: dict[str, tuple[catalog.Kind[Any], ...]] = {
         scheduling.HOLD_PLANNED, scheduling.MOVE_PLANNED,
     ),
     "holds": (resets.DEVICE_ISOLATED, scheduling.NODE_HELD),
+    "silences": (operators.FAULTS_SILENCED,),
 }  # fmt: skip
 _RANKING = {severity: -position for position, severity in enumerate(Severity)}
 # A later kind overrules an earlier one.
@@ -57,45 +56,6 @@ _JOB_STATES: tuple[tuple[catalog.Kind[Any], str], ...] = (
     (scheduling.JOB_STOPPING, "stopping"),
 )
 _JOB_ORDER = ("unknown", "moving", "evacuating", "waiting", "stopping", "running")
-
-
-class BrokerStatus(Struct):
-    """What the broker says of itself, and who asked it at which address."""
-
-    url: str
-    user: str
-    role: str
-    first: int
-    head: int
-    store_bytes: int
-    disk_full: bool
-    clients: int
-    subscribers: list[SubscriberStatus]
-    leases: list[LeaseStatus]
-
-    @property
-    def blind_spot(self) -> str | None:
-        """A warning that this user cannot see everything, or None if they can."""
-        if self.role != "local" or self.user == "root":
-            return None
-        return (
-            f"On a node socket, {self.user} sees neither other users' jobs nor their faults. "
-            "For the whole fleet, ask as root, or give the broker's --url."
-        )
-
-    def controllers(self) -> dict[str, str | None]:
-        """Return who holds each controller's lease. A lease in another scope does not count."""
-        held = {each.name: each.holder for each in self.leases if each.scope == "controller"}
-        return {name: held.get(name) for name in CONTROLLERS}
-
-    def acting(self) -> list[str]:
-        """Return the controllers that run with --act, by the leases of `control/election.py`."""
-        leases = [each.name for each in self.leases if each.scope == "controller"]
-        return [
-            name
-            for name, holder in self.controllers().items()
-            if holder and any(lease.startswith(f"{name}/act/") for lease in leases)
-        ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +72,8 @@ class SummaryRow:
     since: float  # when the trouble began
     text: str
     payload: dict[str, Any]
+    id: str | None = None  # by which a hold, a pause or a silence is ended
+    silenced_by: str | None = None  # the id of a silence that covers it
 
 
 @dataclass(frozen=True, slots=True)
@@ -210,6 +172,7 @@ NODE_OVERVIEWS = NodeIndex(_overview)
 
 def _items(conditions: ConditionSet, node: str | None) -> Iterator[SummaryRow]:
     """Yield the conditions of one node, or with None those of no node, section by section."""
+    silences = conditions.silences if isinstance(conditions, NodeState) else ()
     for section, kinds in _KINDS.items():
         events = [each.event for kind in kinds for each in conditions.all(kind)]
         if section == "faults":  # an isolation is a decision, and is listed with the holds
@@ -217,23 +180,38 @@ def _items(conditions: ConditionSet, node: str | None) -> Iterator[SummaryRow]:
             events = [each.event for each in problems if each.kind != "isolation"]
         if section == "silent" and isinstance(conditions, NodeState) and conditions.in_maintenance:
             continue  # it may well be switched off
-        yield from (_item(section, event) for event in events if event.node == node)
+        yield from (_item(section, event, silences) for event in events if event.node == node)
 
 
-def _item(section: str, event: Event) -> SummaryRow:
+def _item(section: str, event: Event, silences: Sequence[OpenSilence]) -> SummaryRow:
     payload, since, text = payload_of(event), began_at(event), describe(event)
+    id = None
     if isinstance(payload, bus.Silence):
         since -= payload.silent_s
     elif bus.PAUSE_PLANNED.matches(event):
         text = f"trip the breaker: {text}"
     elif bus.AUTOMATION_PAUSED.matches(event):
-        who = event.user if event.condition == bus.OPERATOR_PAUSE else "the breaker"
-        text = f"paused by {who}: {text}"
-    elif event.condition == scheduling.OPERATOR_HOLD:
-        text += f" ({event.user})"
+        id = pause_id(event)
+        text = f"paused by {event.user}: {text} [{id}]" if id else f"paused by the breaker: {text}"
+    elif isinstance(payload, scheduling.Hold) and scheduling.NODE_HELD.matches(event):
+        id = hold_id(event)
+        purpose = "maintenance " * payload.maintenance + "drain " * bool(payload.drain)
+        text += _signature(event, purpose + id, payload.lasts_s) if id else ""
+    elif isinstance(payload, operators.SilenceRule):
+        id = SILENCES.suffix(event)
+        text += _signature(event, id, payload.lasts_s)
     elif isinstance(payload, resets.ResetResult | resets.ResetOrder):
         text = f"{event.name.upper().removeprefix('RESET_').lower()}: {text}"
+    silenced_by = None
+    if silence := silence_over(event, silences):
+        silenced_by = SILENCES.suffix(silence.event)
+        text = f"SILENCED {text}"
     return SummaryRow(
         section, event.seq, event.name.upper(), event.severity, event.node, event.job,
-        event.ranks, since, text, event.payload,
+        event.ranks, since, text, event.payload, id, silenced_by,
     )  # fmt: skip
+
+
+def _signature(event: Event, id: str, lasts_s: float | None) -> str:
+    until = ends_at(event, lasts_s)
+    return f" ({event.user}) [{id}{f', until {clock_time(until)}' if until else ''}]"

@@ -8,7 +8,7 @@ scheduling.py  what schedulers say about jobs and nodes
 resets.py      what the reset controller and the agents say to each other
 repairs.py     the same, for a reboot, a power cycle or a burn-in of a whole node
 bus.py         what the bus says about itself, and what it asks of people
-operators.py   what operators say about single faults
+operators.py   what goes with an operator's silences, narrow releases and drains
 outages.py     what controllers say about a fault that many nodes share
 
 Every name here is public and released: add to them, and never rename one. To add an event, define a

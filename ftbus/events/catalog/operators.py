@@ -1,18 +1,21 @@
-"""These events are what operators say about single faults: a silence, or a pardon."""
+"""These events go with an operator's commands: a silence, a narrow release, and a drain."""
 
 from typing import Annotated
 
 from pydantic import Field
 
 from ftbus.events.catalog.kind import (
+    AGENTS,
     BUS_SPACE,
     CONTROLLERS,
+    NPU_SPACE,
     OPERATORS,
     RESET_SPACE,
     Kind,
     Note,
     Payload,
 )
+from ftbus.events.catalog.resets import Holder
 from ftbus.events.event import Severity
 
 
@@ -38,6 +41,13 @@ class Pardon(Payload):
     component: str | None = None
 
 
+class HolderList(Payload):
+    """This lists the processes that have a node's chips open, or says why that is not known."""
+
+    holders: tuple[Holder, ...] = ()  # the first 64
+    reason: str = ""  # why the list may be incomplete
+
+
 FAULTS_SILENCED = Kind(
     BUS_SPACE, "FAULTS_SILENCED", Severity.INFO, SilenceRule, OPERATORS,
     "These faults of a node page nobody for a time. Condition `silence/ID`.",
@@ -51,5 +61,15 @@ SILENCE_ENDED = Kind(
 FAULT_PARDONED = Kind(
     RESET_SPACE, "FAULT_PARDONED", Severity.INFO, Pardon, OPERATORS,
     "Like `NODE_PARDONED`, for one chip or one fault of the node. Conditions `pardon/...`.",
+    guarded_everywhere=False,
+)  # fmt: skip
+HOLDERS_LISTED = Kind(
+    NPU_SPACE, "HOLDERS_LISTED", Severity.INFO, HolderList, AGENTS,
+    "The processes that have chips open. Condition `holders`, open while the node is drained.",
+    guarded_everywhere=False,
+)  # fmt: skip
+HOLDERS_UNLISTED = Kind(
+    NPU_SPACE, "HOLDERS_UNLISTED", Severity.INFO, Note, AGENTS,
+    "Closes `HOLDERS_LISTED`.",
     guarded_everywhere=False,
 )  # fmt: skip

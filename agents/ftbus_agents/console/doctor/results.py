@@ -9,8 +9,8 @@ from typing import Literal
 from ftbus import catalog
 from ftbus.cli.text import span
 from ftbus.hostlist import ranges
+from ftbus_agents.console.broker import CONTROLLERS, BrokerStatus
 from ftbus_agents.console.phrases import counted, describe
-from ftbus_agents.console.summary import CONTROLLERS, BrokerStatus
 from ftbus_agents.fleet.names import UNREADABLE_WARNING
 from ftbus_agents.fleet.state import Fleet, NodeState
 from ftbus_agents.npu.driver.environment import AGENT_UNPRIVILEGED, HOW_TO_BE_PRIVILEGED
@@ -89,7 +89,7 @@ def grade_scheduler_warnings(fleet: Fleet, node: str) -> list[CheckResult]:
 def grade_reported_chips(node: NodeState) -> CheckResult:
     """Grade the driver by what the agent has published, so that it is not loaded twice."""
     if node.in_maintenance:
-        remedy = f"after the work, run: ftbus node release {shlex.quote(node.name)}"
+        remedy = f"after the work, run: ftbus node release {shlex.quote(node.name)} --maintenance"
         return CheckResult(
             "driver", "warning", f"{node.name} is in maintenance: not loaded", remedy
         )

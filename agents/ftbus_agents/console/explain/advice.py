@@ -9,7 +9,10 @@ from ftbus import Event, catalog
 from ftbus.events.catalog import bus, resets, scheduling
 from ftbus.health import Remedy, Scope, read_problem
 from ftbus_agents.console.explain.incidents import Incident, faults_in
-from ftbus_agents.console.phrases import describe, kind_of, payload_of
+from ftbus_agents.console.phrases import clock_time, describe, kind_of, payload_of
+from ftbus_agents.fleet.holds import hold_id, operator_holds, pause_id
+from ftbus_agents.fleet.names import OPERATOR_HOLDS, SILENCES
+from ftbus_agents.fleet.silences import OpenSilence, silence_over
 from ftbus_agents.fleet.state import Fleet, NodeState
 from ftbus_agents.npu.policy.explain import EFFECTS
 from ftbus_agents.repair.nodeview import NodeView
@@ -58,7 +61,19 @@ def why_not(incident: Incident, fleet: Fleet) -> list[str]:
 
     `fleet` has all that is open on the incident's nodes, since another incident may be in its way.
     """
-    return list(dict.fromkeys([*_stated_reasons(incident), *_inferred_reasons(incident, fleet)]))
+    silenced = (
+        f"{each.event.node}: silenced by {each.event.user} until"
+        f" {clock_time(each.stored_at + each.payload.lasts_s)}: {describe(each.event)}"
+        for each in _silences(incident, fleet)
+    )
+    reasons = [*silenced, *_stated_reasons(incident), *_inferred_reasons(incident, fleet)]
+    return list(dict.fromkeys(reasons))
+
+
+def _silences(incident: Incident, fleet: Fleet) -> list[OpenSilence]:
+    """List the silences in force that cover any of the incident's open conditions."""
+    found = (silence_over(each, fleet.node(each.node or "").silences) for each in incident.open)
+    return list(filter(None, found))
 
 
 def _stated_reasons(incident: Incident) -> Iterator[str]:
@@ -81,6 +96,9 @@ def _inferred_reasons(incident: Incident, fleet: Fleet) -> Iterator[str]:
     faults = {(one.event.node, one.device, one.code): one for one in faults_in(incident.events)}
     for fault in (each for each in faults.values() if each.event.node not in answered):
         node, wants_reset = fault.event.node, fault.remedy is Remedy.RESET
+        silence = silence_over(fault.event, fleet.node(node or "").silences)
+        if silence and silence.payload.actions and fault.event in incident.open:
+            continue  # the silence is the reason, and is given already
         if wants_reset and node and fault.event in incident.open:
             yield f"{node}: {_why_unanswered(fault.device, fleet.nodes[node])}"
         elif wants_reset and fault.scope is Scope.GROUP:  # such a fault is reset without a wait
@@ -119,25 +137,61 @@ def undo_commands(incident: Incident, fleet: Fleet) -> list[Undo]:
     # An earlier incident may have isolated the chip.
     isolations = (each for each in fleet.problems if each.kind == "isolation")
     in_the_way = [each.event for each in isolations if (each.event.node, each.device) in faulty]
-    found = [undo for event in incident.open + in_the_way if (undo := _undo(event, fleet))]
+    found = [undo for event in incident.open + in_the_way for undo in _undo(event, fleet)]
+    found += [
+        Undo(f"ftbus silence remove {SILENCES.suffix(each.event)}", "ends the silence")
+        for each in _silences(incident, fleet)
+    ]
     return list({undo.command: undo for undo in found}.values())
 
 
-def _undo(event: Event, fleet: Fleet) -> Undo | None:
-    node, plan = shlex.quote(event.node or ""), payload_of(event)
+def _undo(event: Event, fleet: Fleet) -> Iterator[Undo]:
+    """Yield the commands for one condition. None of them ends anything but what it is for."""
+    state, plan = fleet.node(event.node or ""), payload_of(event)
+    node, holds = shlex.quote(state.name), operator_holds(state)
     obstacle = plan.obstacle if isinstance(plan, resets.ResetPlan | resets.IsolationPlan) else None
     if resets.DEVICE_ISOLATED.matches(event):
-        return Undo(f"ftbus node release {node}", "returns the chip, and renews its budget")
-    is_held = event.condition == scheduling.OPERATOR_HOLD or obstacle in ("held", "maintenance")
+        for device in _chips_of(event):
+            yield Undo(_release_chip(state, device), "returns the chip, and renews its budget")
     # No command of ours ends someone else's drain or cordon.
-    if is_held and fleet.get(scheduling.NODE_HELD, event.node, scheduling.OPERATOR_HOLD):
-        return Undo(f"ftbus node release {node}", "ends the operator's hold")
-    if obstacle in ("budget", "repeats", "stalled"):
-        return Undo(f"ftbus node release {node}", "renews budgets, so that a reset is tried")
-    if obstacle in ("paused", "breaker") or bus.AUTOMATION_PAUSED.matches(event):
-        return Undo("ftbus automation resume", "ends the pause, and rearms the breaker")
-    if resets.RESET_REQUESTED.matches(event):
-        return Undo(f"ftbus node hold {node}", "withdraws the reset, unless the node has begun it")
-    if bus.CLIENT_LOST.matches(event):
-        return Undo(f"ftbus node forget {node}", "if it is gone for good; else start its agent")
-    return None
+    elif holds and (OPERATOR_HOLDS.has(event) or obstacle in ("held", "maintenance")):
+        is_alone = len(holds) == 1 and not state.all(resets.DEVICE_ISOLATED)
+        for hold in [each for each in holds if each.event == event] or holds:
+            narrow = f" --hold {hold_id(hold.event)}" * (not is_alone)
+            yield Undo(f"ftbus node release {node}{narrow}", "ends the operator's hold")
+    elif obstacle in ("budget", "repeats", "stalled"):
+        for device in _chips_of(event):
+            yield Undo(_release_chip(state, device), "renews budgets, so that a reset is tried")
+    elif obstacle in ("paused", "breaker") or bus.AUTOMATION_PAUSED.matches(event):
+        yield from _resumes(fleet)
+    elif resets.RESET_REQUESTED.matches(event):
+        yield Undo(f"ftbus node hold {node}", "withdraws the reset, unless the node has begun it")
+    elif bus.CLIENT_LOST.matches(event):
+        yield Undo(f"ftbus node forget {node}", "if it is gone for good; else start its agent")
+
+
+def _chips_of(event: Event) -> list[int]:
+    """Return the chips of an isolation, or those whose faults a planned reset is for."""
+    payload = payload_of(event)
+    if isinstance(payload, resets.ResetPlan):
+        return [each.device for each in payload.faults]
+    return [payload.device] if isinstance(payload, resets.Isolation) else []
+
+
+def _release_chip(node: NodeState, device: int) -> str:
+    """Narrow the release to the chip if a plain one would end something else as well."""
+    others = [each for each in node.problems if each.device != device]
+    narrow = f" --chip {device}" * bool(others or operator_holds(node))
+    return f"ftbus node release {shlex.quote(node.name)}{narrow}"
+
+
+def _resumes(fleet: Fleet) -> Iterator[Undo]:
+    pauses = fleet.all(bus.AUTOMATION_PAUSED)
+    if len(pauses) < 2:
+        yield Undo("ftbus automation resume", "ends every pause, and rearms the breaker")
+        return
+    for each in pauses:
+        if id := pause_id(each.event):
+            yield Undo(f"ftbus automation resume --pause {id}", f"ends {each.event.user}'s pause")
+        else:
+            yield Undo("ftbus automation resume --breaker", "rearms the breaker")

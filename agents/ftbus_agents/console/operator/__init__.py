@@ -1,7 +1,9 @@
-"""The commands with which an operator steers: `ftbus node` and `ftbus automation`.
+"""The commands with which an operator steers: `ftbus node`, `ftbus automation` and `ftbus silence`.
 
-- `node_commands.py` and `automation_commands.py` are the commands. Each opens a connection with
-  `session.py`, publishes events, and may wait for the agents to follow them.
+- Each `*_commands.py` has commands. A command opens a connection with `session.py`, publishes
+  events, and may wait for the agents and the scheduler to follow them.
 - `actions.py` drafts those events. The backtest's simulated operators use it too.
+- `releases.py` works out what each form of `node release` ends, and `drains.py` what a drain still
+  waits for.
 - `nodes.py` sums up one node, for `node list`, `status` and `top`.
 """

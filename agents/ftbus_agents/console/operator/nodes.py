@@ -5,9 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ftbus import Event
-from ftbus.events.catalog import resets, scheduling
+from ftbus.events.catalog import operators, resets, scheduling
+from ftbus.hostlist import ranges
+from ftbus_agents.console.phrases import clock_time, silence_text
 from ftbus_agents.fleet.availability import Availability, HoldReason, availability_of
-from ftbus_agents.fleet.state import NodeState
+from ftbus_agents.fleet.holds import ends_at, hold_id
+from ftbus_agents.fleet.names import SILENCES
+from ftbus_agents.fleet.silences import OpenSilence, silence_over
+from ftbus_agents.fleet.state import AnyCondition, NodeState
 
 CHIP_STATES = ("free", "used", "faulty", "held")
 
@@ -20,6 +25,9 @@ class ListedHold:
     reason: str
     devices: tuple[int, ...] | None = None  # None: the whole node
     by: str | None = None
+    id: str | None = None  # for `node release --hold`, or of a silence
+    until: float | None = None
+    silenced: bool = False  # it follows from a fault that is silenced
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +40,7 @@ class NodeSummary:
     jobs: list[str]
     labels: dict[str, str]
     holds: list[ListedHold]
+    silences: list[ListedHold]
 
 
 def summarize(node: NodeState) -> NodeSummary:
@@ -46,6 +55,47 @@ def summarize(node: NodeState) -> NodeSummary:
         sorted({job for _, job, _ in users if job}),
         dict(node.labels),
         list(_listed_holds(node, availability)),
+        list(map(_listed_silence, node.silences)),
+    )
+
+
+def describe_hold(hold: ListedHold, now: float | None = None) -> str:
+    """Word it as in "operator 3fa2c1 (ana) on 3 until 2027-01-05 12:00: fan swap"."""
+    parts = [hold.kind, hold.id, hold.by and f"({hold.by})"]
+    if hold.devices is not None:
+        parts.append(f"on {ranges(hold.devices)}")
+    if hold.until is not None:
+        overdue = now is not None and hold.until < now
+        parts.append(f"until {clock_time(hold.until)}")
+        parts.append("(overdue: no controller has ended it)" * overdue)
+    return f"{' '.join(filter(None, parts))}: {hold.reason}{' (silenced)' * hold.silenced}"
+
+
+def listed_condition(node: NodeState, opened: AnyCondition) -> ListedHold | None:
+    """List a hold that has an id, an isolation or a silence. For anything else it is None."""
+    event, payload = opened.event, opened.payload
+    if scheduling.NODE_HELD.matches(event) and hold_id(event):
+        return next(_listed_record(e) for e in availability_of(node).recorded if e.cause is event)
+    if isinstance(payload, operators.SilenceRule):
+        return _listed_silence(opened)
+    if isinstance(payload, resets.Isolation) and not resets.ISOLATION_PLANNED.matches(event):
+        kind = "isolation" if resets.DEVICE_ISOLATED.matches(event) else "deferred isolation"
+        return ListedHold(kind, payload.reason, (payload.device,))
+    return None
+
+
+def _listed_record(hold: HoldReason) -> ListedHold:
+    event, id = hold.cause, hold_id(hold.cause)
+    payload = scheduling.NODE_HELD.read(event) if id else None
+    until = ends_at(event, payload.lasts_s) if payload else None
+    return ListedHold(hold.kind, hold.reason, hold.devices, event.user if id else None, id, until)
+
+
+def _listed_silence(silence: OpenSilence) -> ListedHold:
+    event, rule = silence.event, silence.payload
+    until = ends_at(event, rule.lasts_s)
+    return ListedHold(
+        "silence", silence_text(rule), None, event.user, SILENCES.suffix(event), until
     )
 
 
@@ -75,17 +125,21 @@ def _node_state(node: NodeState, availability: Availability) -> str:
 
 
 def _listed_holds(node: NodeState, availability: Availability) -> Iterator[ListedHold]:
-    for hold in availability.recorded:
-        by = hold.cause.user if hold.condition == scheduling.OPERATOR_HOLD else None
-        yield ListedHold(hold.kind, hold.reason, hold.devices, by)
-    faulty: dict[str, list[int]] = {}  # chips with the same fault share a line
+    # People's holds come first, and the latest of them first.
+    yield from (_listed_record(e) for e in reversed(availability.recorded) if hold_id(e.cause))
+    yield from (_listed_record(e) for e in availability.recorded if not hold_id(e.cause))
+    faulty: dict[tuple[str, bool], list[int]] = {}  # chips with the same fault share a line
     for hold in availability.found:
         problem = hold.problem
+        silenced = bool(problem and silence_over(problem.event, node.silences))
         if problem and problem.kind == "fault" and problem.device is not None:
-            faulty.setdefault(f"{problem.code} is {problem.level}", []).append(problem.device)
+            faulty.setdefault((f"{problem.code} is {problem.level}", silenced), []).append(
+                problem.device
+            )
         elif reason := _short_reason(node, hold, is_held=bool(availability.recorded)):
-            yield ListedHold(hold.kind, reason, hold.devices)
-    yield from (ListedHold("fault", why, tuple(sorted(chips))) for why, chips in faulty.items())
+            yield ListedHold(hold.kind, reason, hold.devices, silenced=silenced)
+    for (why, silenced), chips in faulty.items():
+        yield ListedHold("fault", why, tuple(sorted(chips)), silenced=silenced)
 
 
 def _short_reason(node: NodeState, hold: HoldReason, *, is_held: bool) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 from collections.abc import AsyncIterator, Callable, Iterable
 from pathlib import Path
 from typing import Annotated
@@ -9,12 +10,16 @@ from typing import Annotated
 import typer
 
 import ftbus
-from ftbus.cli.options import option
+from ftbus.cli.options import duration, option
+from ftbus.cli.text import escape_controls
+from ftbus.client.bus import connection_of
 from ftbus.hostlist import expand_all
 from ftbus_agents.fleet.selector import select_nodes
 from ftbus_agents.fleet.state import Fleet, NodeState
 
+_ECHO_S = 10.0
 _LONGEST_REASON = 500
+_LONGEST_LIFETIME_S = 366 * 86400
 
 
 def _reason(text: str) -> str:
@@ -27,6 +32,19 @@ Reason = Annotated[
     str, option("TEXT", "Recorded with your user name.", parser=_reason, show_default=False)
 ]
 NO_REASON = "no reason given"
+
+
+def lifetime(text: str | float) -> float:
+    """Parse the time for which a hold or a silence is to last."""
+    if not 0 < (seconds := duration(text)) <= _LONGEST_LIFETIME_S:
+        raise typer.BadParameter("it must be more than 0, and at most 366d")
+    return seconds
+
+
+def hint(text: str) -> None:
+    """Suggest a next command, on standard error so that no script reads it as a result."""
+    sys.stdout.flush()
+    print(escape_controls(text), file=sys.stderr)
 
 
 def _well_formed(arguments: list[str] | None) -> list[str] | None:
@@ -47,10 +65,15 @@ OptionalNodes = Annotated[
 class OperatorSession:
     """A connection, with a copy of the fleet that moves on only when a method is awaited."""
 
-    def __init__(self, bus: ftbus.Bus, watch: ftbus.Watch) -> None:
+    def __init__(self, bus: ftbus.Bus, watch: ftbus.Watch, user: str) -> None:
         self.fleet = Fleet()
+        self.user = user  # as the broker knows the operator
         self.watch = watch
-        self._bus = bus
+        self.bus = bus
+        self._sent: dict[ftbus.ConditionKey | None, int] = {}  # events not yet heard back
+
+    def now(self) -> float:
+        return self.bus.now()
 
     def select(self, arguments: Iterable[str]) -> list[NodeState]:
         """Return the nodes that a command's `Nodes` stand for, or raise InvalidInput."""
@@ -60,8 +83,30 @@ class OperatorSession:
 
     async def send(self, drafts: Iterable[ftbus.Draft]) -> None:
         """Publish events in order, and apply them to `fleet` at once."""
-        for event in await asyncio.gather(*map(self._bus.send, drafts)):
-            self.fleet.apply(event)
+        results = await asyncio.gather(*map(self.bus.send, drafts), return_exceptions=True)
+        for each in results:
+            if isinstance(each, ftbus.Event):
+                self.fleet.apply(each)
+                self._sent[each.key] = each.seq
+        if error := next((each for each in results if isinstance(each, BaseException)), None):
+            raise error
+
+    async def send_afresh(self, drafts: Callable[[], Iterable[ftbus.Draft]]) -> None:
+        """Publish, and draft again if someone else has changed one of the conditions first."""
+        while True:
+            try:
+                return await self.send(drafts())
+            except ftbus.Conflict as conflict:
+                try:
+                    await asyncio.wait_for(self.catch_up(), _ECHO_S)
+                except TimeoutError:  # a malformed event has the name, and will go on having it
+                    raise conflict from None
+
+    async def send_for(
+        self, names: list[str], drafts: Callable[[NodeState], Iterable[ftbus.Draft]]
+    ) -> None:
+        """`send_afresh`, with drafts for each of these nodes."""
+        await self.send_afresh(lambda: [e for name in names for e in drafts(self.fleet.node(name))])
 
     async def until(self, is_true: Callable[[], object], timeout_s: float) -> None:
         """Follow the bus until `is_true` holds or the time is up. The caller checks which."""
@@ -72,7 +117,10 @@ class OperatorSession:
 
     async def catch_up(self) -> None:
         for change in await self.watch.changes():
-            self.fleet.apply(change.event, ended=change.ended)
+            # The fleet is ahead of the watch for a condition that this session has changed.
+            if change.event.seq >= self._sent.get(change.key, 0) or change.event == change.previous:
+                self._sent.pop(change.key, None)
+                self.fleet.apply(change.event, ended=change.ended)
 
 
 @contextlib.asynccontextmanager
@@ -84,6 +132,8 @@ async def open_session(
         ftbus.connect(url, credentials=credentials, name="cli", role=role) as bus,
         bus.watch(filter) as watch,
     ):
-        session = OperatorSession(bus, watch)
+        welcome = connection_of(bus).welcome
+        assert welcome is not None
+        session = OperatorSession(bus, watch, welcome.user)
         await session.catch_up()
         yield session

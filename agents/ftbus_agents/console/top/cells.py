@@ -9,6 +9,7 @@ from ftbus import Event, Severity, catalog
 from ftbus.cli.output import SEVERITY_STYLES, plain
 from ftbus_agents.console.phrases import describe, graded_code, job_and_ranks, job_tag
 from ftbus_agents.console.summary import NodeOverview
+from ftbus_agents.fleet.silences import silence_over
 from ftbus_agents.fleet.state import NodeState
 
 SIGNS = {
@@ -50,7 +51,10 @@ def chip_views(node: NodeState, view: NodeOverview) -> list[ChipView]:
     for problem in (each for each in node.problems if each.code):
         severity = problem.level.severity if problem.level else problem.event.severity
         state = "free" if severity is Severity.INFO else severity
-        note(None if problem.device is None else [problem.device], state, graded_code(problem))
+        text = graded_code(problem) + " (silenced)" * bool(
+            silence_over(problem.event, node.silences)
+        )
+        note(None if problem.device is None else [problem.device], state, text)
     for devices, job, ranks in node.chip_users():
         note(devices, "used", job_and_ranks(job, ranks))
     for hold in (each for each in view.summary.holds if each.kind != "fault"):

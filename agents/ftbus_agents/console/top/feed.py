@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from datetime import datetime
 
 import ftbus
-from ftbus_agents.console.broker import ask_broker
-from ftbus_agents.console.summary import NODE_OVERVIEWS, BrokerStatus, NodeOverview
+from ftbus_agents.console.broker import BrokerStatus, ask_broker
+from ftbus_agents.console.summary import NODE_OVERVIEWS, NodeOverview
 from ftbus_agents.console.top.cells import ChipView, chip_views
 from ftbus_agents.fleet.state import Fleet
 

@@ -30,7 +30,7 @@ _LONGEST_NAME = 20
 _LABELS = {
     "pages": "PAGE", "pauses": "pause", "faults": "fault", "silent": "agent",
     "resets": "reset", "deferred": "waits", "planned": "--act", "holds": "hold",
-    "scheduler_warnings": "sched",
+    "scheduler_warnings": "sched", "silences": "quiet",
 }  # fmt: skip
 
 

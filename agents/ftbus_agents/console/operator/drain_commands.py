@@ -1,0 +1,139 @@
+"""The command `ftbus node drain`."""
+
+import asyncio
+import math
+import shlex
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from ftbus import BusError
+from ftbus.cli.options import AsJson, CredentialsFile, Url, time_option
+from ftbus.cli.output import print_json, say
+from ftbus.events.catalog import scheduling
+from ftbus_agents.console.broker import ask_broker
+from ftbus_agents.console.operator import actions
+from ftbus_agents.console.operator.drains import DrainProgress, SchedulerMode, drain_progress
+from ftbus_agents.console.operator.session import (
+    NO_REASON,
+    Nodes,
+    OperatorSession,
+    Reason,
+    hint,
+    open_session,
+)
+from ftbus_agents.control.election import CUT
+from ftbus_agents.fleet.holds import id_for_hold
+from ftbus_agents.fleet.selector import Selector, first_few, parse_selector
+from ftbus_agents.scheduler.driver import LEASE
+
+_LOOK_S = 0.25  # between two looks at the nodes, so that a busy bus costs little
+_FIRST_ANSWERS_S = 1.0  # without --wait: for the scheduler and the agents to answer
+_FAILOVER_S = 30.0  # for a standby to take over from a scheduler that dies meanwhile
+
+
+def drain(
+    hosts: Nodes,
+    reason: Reason = NO_REASON,
+    wait: Annotated[bool, typer.Option("--wait", help="Return once every node is empty.")] = False,
+    timeout: Annotated[float, time_option("How long --wait waits. The drain goes on.")] = 1800.0,
+    no_scheduler: Annotated[
+        bool,
+        typer.Option("--no-scheduler", help="Where ftbus runs none: take the agent's word alone."),
+    ] = False,
+    url: Url = None,
+    credentials: CredentialsFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Hold nodes, and have their jobs checkpoint and run again elsewhere.
+
+    The nodes stay held until `ftbus node release --drain`.
+
+    Example: ftbus node drain rack=r2 --wait --reason 'PDU swap'
+    """
+    wanted = scheduling.Hold(reason=reason, drain=True)
+    shown: dict[str, list[str]] = {}
+
+    def show(progress: DrainProgress) -> None:
+        lines = _lines(progress)
+        for line in () if as_json else lines:
+            if line not in shown.get(progress.node, ()):
+                say(f"{progress.node}: {line}")
+        shown[progress.node] = lines
+
+    async def main() -> list[DrainProgress]:
+        async with open_session(url, credentials) as session:
+            names, user = [each.name for each in session.select(hosts)], session.user
+            if len(names) > 1:
+                await session.send_for(
+                    names, lambda e: actions.holding_before_drain(e, wanted, user)
+                )
+            await session.send_for(names, lambda each: actions.adding_hold(each, wanted, user))
+            follower = _DrainFollower(session, names, id_for_hold(user, wanted), no_scheduler)
+            if wait:
+                return await follower.follow(timeout, show)
+            return await follower.follow(_FIRST_ANSWERS_S, lambda _: None)
+
+    results = asyncio.run(main())
+    if as_json:
+        print_json(list(map(asdict, results)))
+    else:
+        for each in results:
+            show(each)
+        release = f"ftbus node release {shlex.join(hosts)} --hold {results[0].hold}"
+        hint(f"To end only this drain: {release}")
+    if wait and (left := [each for each in results if not each.empty]):
+        why = left[0].stuck or f"the time is up, and it still waits for {left[0].waits_for[0]}"
+        raise BusError(
+            f"not known to be empty: {first_few([e.node for e in left])}; {left[0].node}: {why}"
+        )
+
+
+def _lines(progress: DrainProgress) -> list[str]:
+    if progress.empty:
+        return ["drained", *progress.notes]
+    stuck = [f"held, but {progress.stuck}"] if progress.stuck else []
+    return [*stuck, *(f"waiting for {each}" for each in progress.waits_for), *progress.notes]
+
+
+class _DrainFollower:
+    """Follows one drain. It remembers which jobs are the scheduler's, and when one last acted."""
+
+    def __init__(
+        self, session: OperatorSession, names: list[str], id: str, no_scheduler: bool
+    ) -> None:
+        self._session, self._names, self._id, self._no_scheduler = session, names, id, no_scheduler
+        self._managed: set[str] = set()
+        self._acted_at = -math.inf
+
+    async def follow(
+        self, timeout_s: float, show: Callable[[DrainProgress], None]
+    ) -> list[DrainProgress]:
+        """Return once each node is empty or stuck, or when the time is up."""
+        deadline, fleet = time.monotonic() + timeout_s, self._session.fleet
+        while True:
+            scheduler = None if self._no_scheduler else await self._scheduler_mode()
+            # A job's ranks can outlast its allocation for a moment.
+            self._managed |= {e.event.job or "" for e in fleet.all(scheduling.CHIPS_ALLOCATED)}
+            found = [
+                drain_progress(fleet, name, self._id, scheduler, self._managed)
+                for name in self._names
+            ]
+            for each in found:
+                show(each)
+            now = time.monotonic()
+            may_return = scheduler and not scheduler.acts and now < self._acted_at + _FAILOVER_S
+            if now >= deadline or all(e.empty or (e.stuck and not may_return) for e in found):
+                return found
+            await self._session.until(lambda: False, min(_LOOK_S, deadline - now))
+
+    async def _scheduler_mode(self) -> SchedulerMode:
+        broker = await ask_broker(self._session.bus)
+        if acts := LEASE in broker.acting():
+            self._acted_at = time.monotonic()
+        text = broker.scopes()[LEASE]
+        only = Selector(text) if text and text.endswith(CUT) else parse_selector(text)
+        return SchedulerMode(broker.controllers()[LEASE] is not None, acts, only)

@@ -1,0 +1,149 @@
+"""What one `ftbus node release` ends on a node, in each of its forms. No I/O."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ftbus import Draft, InvalidInput
+from ftbus.events.catalog import resets, scheduling
+from ftbus.health import Problem
+from ftbus_agents.console.operator import actions
+from ftbus_agents.console.operator.nodes import ListedHold, listed_condition
+from ftbus_agents.console.phrases import counted
+from ftbus_agents.fleet.holds import OpenHold, hold_id, operator_holds
+from ftbus_agents.fleet.selector import first_few
+from ftbus_agents.fleet.state import NodeState
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """The flags of a release. At most one of them narrows it."""
+
+    reason: str
+    maintenance: bool = False
+    drain: bool = False
+    hold: str | None = None
+    chip: int | None = None
+    fault: str | None = None
+
+    def __post_init__(self) -> None:
+        if self._narrowings > 1:
+            raise InvalidInput(
+                "give only one of --maintenance, --drain, --hold, --chip and --fault"
+            )
+
+    @property
+    def _narrowings(self) -> int:
+        # An empty value narrows it too, or an unset shell variable would release everything.
+        given = (each is not None for each in (self.hold, self.chip, self.fault))
+        return self.maintenance + self.drain + sum(given)
+
+    @property
+    def is_narrow(self) -> bool:
+        return self._narrowings > 0
+
+    def check(self, nodes: Sequence[NodeState]) -> None:
+        """Refuse a hold, a chip or a fault that is on none of the nodes, as a likely mistake."""
+        where = first_few([each.name for each in nodes])
+        if self.chip is not None:
+            check_chip(nodes, self.chip)
+        elif self.hold is not None and not any(self._holds(each) for each in nodes):
+            raise InvalidInput(f"{where}: {self._why_no_hold(nodes)}")
+        elif self.fault is not None and not any(self._faults(each) for each in nodes):
+            codes = {each.code for node in nodes for each in node.problems if each.node_fault}
+            raise InvalidInput(
+                f"{where}: no fault {self.fault!r} of the node is open; "
+                + (
+                    f"those that are: {first_few(sorted(codes))}"
+                    if codes
+                    else "for a chip, give --chip"
+                )
+            )
+
+    def _why_no_hold(self, nodes: Sequence[NodeState]) -> str:
+        held = [each.event for node in nodes for each in node.all(scheduling.NODE_HELD)]
+        if any(each.condition in (self.hold, f"hold/{self.hold}") for each in held):
+            return f"the scheduler keeps the hold {self.hold} for as long as its cause lasts"
+        ids = list(dict.fromkeys(filter(None, map(hold_id, held))))
+        return f"no hold has the id {self.hold!r}" + f"; the ids are {first_few(ids)}" * bool(ids)
+
+    def drafts(self, node: NodeState, user: str) -> list[Draft]:
+        if self.chip is not None:
+            return actions.releasing_chip(node, self.chip, self.reason)
+        if self.fault is not None:
+            return actions.pardoning(self._faults(node), self.reason)
+        if not self.is_narrow:
+            return actions.releasing(node, self.reason)
+        ours = (e for e in self._holds(node) if self.hold is not None or e.event.user == user)
+        return actions.ending_holds(ours, self.reason)
+
+    def is_only_for_others(self, node: NodeState, user: str) -> bool:
+        """Whether the node has the maintenance or the drain that is to end, but not this user's."""
+        return bool(self._holds(node)) and not self.drafts(node, user)
+
+    def _holds(self, node: NodeState) -> list[OpenHold]:
+        if self.hold is not None:
+            endable = (each for each in node.all(scheduling.NODE_HELD) if hold_id(each.event))
+            return [e for e in endable if self.hold in (hold_id(e.event), e.event.condition)]
+        return [
+            each
+            for each in operator_holds(node)
+            if (self.maintenance and each.payload.maintenance)
+            or (self.drain and each.payload.drain)
+        ]
+
+    def _faults(self, node: NodeState) -> list[Problem]:
+        return [each for each in node.problems if each.node_fault and each.code == self.fault]
+
+    def closed_by_command(self, node: NodeState, user: str) -> list[ListedHold]:
+        """List what the drafts end."""
+        ended: list[ListedHold] = []
+        for draft in self.drafts(node, user):
+            if not (draft.key and (opened := node.conditions.get(draft.key))):
+                continue
+            if isinstance(opened.payload, resets.ResetHistory):
+                ended += self._history(opened.payload)
+            elif listed := draft.closes and listed_condition(node, opened):
+                ended.append(listed)
+        return ended
+
+    def _history(self, history: resets.ResetHistory) -> Iterator[ListedHold]:
+        charged = [each.fault.device for each in history.charges if not each.spared]
+        for device in dict.fromkeys(charged):
+            if self.chip in (None, device):
+                spent = f"{counted(charged.count(device), 'reset')} counted against it"
+                yield ListedHold("budget", spent, (device,))
+        stall = history.stall
+        if stall and self.chip in (None, *(each.device for each in stall.faults)):
+            yield ListedHold("stall", f"a reset was given up: {stall.reason}", history.devices)
+
+    def closed_by_agent(self, node: NodeState) -> list[ListedHold]:
+        """List the open faults that the agent may close once it hears of the release."""
+        if self.fault is not None:
+            faults = self._faults(node)
+        elif self.chip is not None:
+            faults = [each for each in node.problems if each.fault and each.device == self.chip]
+        else:
+            faults = [] if self.is_narrow else [e for e in node.problems if e.kind == "fault"]
+        listed = (
+            ListedHold("fault", f"{each.code} on {each.chip}")
+            for each in faults
+            if self.fault is not None or _yields_to_pardon(each)
+        )
+        return list(dict.fromkeys(listed))
+
+
+def _yields_to_pardon(problem: Problem) -> bool:
+    """A fault that a probe still finds stays open, and so is not worth waiting for."""
+    return problem.node_fault is None or problem.node_fault.closes_by != "probe"
+
+
+def check_chip(nodes: Sequence[NodeState], device: int) -> None:
+    """Refuse a chip that one of the nodes neither has nor has any condition about."""
+
+    def knows(node: NodeState) -> bool:
+        chips = [each.device for each in node.inventory.chips] if node.inventory else []
+        held = (at for each in operator_holds(node) for at in each.payload.devices or ())
+        return device in (*chips, *held, *(each.device for each in node.problems))
+
+    if lacking := [each.name for each in nodes if not knows(each)]:
+        raise InvalidInput(f"there is no chip {device} on {first_few(lacking)}; nothing was done")
