@@ -7,6 +7,7 @@ import pytest
 
 from ftbus_agents.gateways.mqtt.bridge import stay_connected
 from ftbus_agents.gateways.mqtt.connection import MqttError
+from tests.console.rig import node_fault, node_recovery
 from tests.mqtt.mosquitto import DURABLE
 from tests.support.waiting import until
 
@@ -181,3 +182,13 @@ async def test_a_stop_at_the_moment_of_a_disconnection_is_obeyed():
     running.cancel()
     await until(lambda: running.done() or len(sessions) > 1)
     assert running.cancelled()
+
+
+async def test_a_fault_of_a_node_is_retained_until_it_is_mended(bus, mosquitto, bridge_here):
+    mosquitto.start()
+    async with bridge_here(bus.url):
+        fault = await bus.send(node_fault("n1", component="fan/#+"))
+        await until(lambda: [*mosquitto.conditions().values()] == [fault.id])
+        assert mosquitto.retained("ftbus/conditions/ftb.node.ftbus/n1/+")
+        await bus.send(node_recovery(fault))
+        await until(lambda: not mosquitto.conditions())
