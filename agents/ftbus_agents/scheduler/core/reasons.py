@@ -53,21 +53,24 @@ class MoveReasons:
     def __init__(self, run: SchedulerPass, drains: Drains, *, partitioned: bool) -> None:
         self._run = run
         self._partitioned = partitioned
-        self._faults = [each for each in run.fleet.problems if each.impact is Impact.ABORT]
+        # The problems that abort jobs, by their node and by the job that they name.
+        self._on_node: dict[str, list[Problem]] = {}
+        self._naming: dict[str | None, list[Problem]] = {}
+        for each in run.fleet.problems:
+            if each.impact is Impact.ABORT and each.event.node:
+                self._on_node.setdefault(each.event.node, []).append(each)
+                self._naming.setdefault(each.job, []).append(each)
         self._lost = run.fleet.all(catalog.bus.CLIENT_LOST)
         self._drains = {
             node: due
             for node, holds in drains.items()
             if (due := [each for each in holds if evacuates(run, node, each)])
         }
-        self._nodes = {each.event.node for each in self._faults}
-        self._nodes |= {each.event.node for each in self._lost}
-        self._nodes |= self._drains.keys()
-        self._jobs = {each.job for each in self._faults}
+        self._nodes = {*self._on_node, *self._drains, *(each.event.node for each in self._lost)}
 
     def may_concern(self, job: ManagedJob) -> bool:
         """Rule out, cheaply, the jobs that are nowhere near any trouble."""
-        return job.name in self._jobs or not self._nodes.isdisjoint(job.nodes)
+        return job.name in self._naming or not self._nodes.isdisjoint(job.nodes)
 
     def of(self, job: ManagedJob, record: AttemptRecord) -> list[MoveReason]:
         """List the job's reasons to move, the gravest first."""
@@ -80,7 +83,8 @@ class MoveReasons:
             if _may_be_on(hit, job) and not _hits_namesake(hit, job)
         }
         restored_at = self._run.settings.restored_at or 0.0
-        for fault in self._faults:
+        near = (each for node in job.nodes for each in self._on_node.get(node, ()))
+        for fault in sorted((*near, *self._naming.get(job.name, ())), key=lambda f: f.event.seq):
             # A fault from a backup may have cleared before this job came. If it has not, its
             # agent reports it again, with the job's name.
             if fault.event.stored.timestamp() < restored_at and not _names_attempt(
