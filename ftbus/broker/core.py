@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ftbus.access import Principal
-from ftbus.broker import records, requests
+from ftbus.broker import keys, records, requests
 from ftbus.broker.delivery import Delivery
 from ftbus.broker.presence import Presence
 from ftbus.broker.replica import Outcome, Replica
@@ -56,6 +56,7 @@ class Broker:
             messages.CancelStream: self._cancel,
             messages.Bye: lambda session, _: self._close(session),
             **dict.fromkeys(requests.COMMANDS, self._propose),
+            **dict.fromkeys(requests.KEY_COMMANDS, self._change_keys),
             **dict.fromkeys(requests.QUERIES, self._query),
         }
 
@@ -177,11 +178,28 @@ class Broker:
         record = requests.to_record(session.principal, request)
         self.replica.propose(record, lambda body: session.send(messages.reply(request_id, body)))
 
+    def _change_keys(self, session: ClientSession, request: keys.KeyRequest) -> None:
+        """Put a change of keys in the log, then the events that tell of it, and then answer."""
+        request_id, state, operator = request.required_id(), self.replica.state, session.principal
+        in_use = {each.public_key for each in self.sessions.values()}
+        record = keys.to_record(request, state, operator.user, in_use)
+        drafts = list(keys.events_for(record, state, operator.user))
+
+        def announce(outcome: Outcome) -> None:
+            for batch in (
+                () if isinstance(outcome, Rejected) else keys.to_publish(drafts, self.now())
+            ):
+                self.replica.propose(batch)
+            reply = messages.reply(request_id, outcome)
+            self.replica.propose(records.BARRIER, lambda _: session.send(reply))
+
+        self.replica.propose(record, announce)
+
     def _query(self, session: ClientSession, request: BaseRequest) -> None:
         """Answer at once a request that changes nothing. The reply to a sync has no fields."""
         body: object = None
         if isinstance(request, messages.KeysRequest):
-            body = requests.list_keys(self.replica.state, request.skip or 0)
+            body = keys.list_keys(self.replica.state, request.skip or 0)
         elif isinstance(request, messages.StatusRequest):
             load = self.replica.store.used_bytes(), bool(self.replica.full), len(self.sessions)
             body = requests.status(self.replica.state, session.principal, self.now(), *load)

@@ -15,7 +15,7 @@ from ftbus.broker import state as rows
 from ftbus.broker.records import CheckedEvent, LogEntry, RefusedEvent
 from ftbus.broker.state import AgentLocation, Cursor, CursorHolder, State, StoredEvent
 from ftbus.errors import Conflict, InvalidInput, LeaseLost, NotPermitted, Rejected, rejection
-from ftbus.events.catalog.bus import CLIENT_BACK, CLIENT_LOST, Silence
+from ftbus.events.catalog.bus import CLIENT_BACK, CLIENT_LOST, SUBSCRIBER_DELETED, Deletion, Silence
 from ftbus.events.catalog.kind import BUS_SPACE, Note
 from ftbus.events.catalog.resets import RESET_CLOSED, RESET_ORDERED
 from ftbus.events.event import ConditionKey, Draft, Role
@@ -64,6 +64,8 @@ class StateMachine:
                 self._move_cursor(record)
             case records.ReleaseCursor():
                 self._release_cursor(record)
+            case records.DeleteCursor():
+                self._delete_cursor(record)
             case records.AgentHeard():
                 self._agent_heard(record)
             case records.AgentSilent():
@@ -245,6 +247,17 @@ class StateMachine:
         if cursor and (cursor.broker, cursor.holder) == (release.broker, release.holder):
             self._free_cursor(release.key)
 
+    def _delete_cursor(self, delete: records.DeleteCursor) -> None:
+        cursor = self.state.cursors.get(delete.key)
+        if cursor is None:
+            raise InvalidInput(f"there is no durable subscriber named {delete.name!r}")
+        if cursor.holder is not None:
+            raise Conflict(f"{delete.name!r} is reading now; stop it first")
+        del self.state.cursors[delete.key]
+        if role_of(delete.scope) != Role.LOCAL:  # local users are not shown one another's names
+            deleted = Deletion(name=delete.name, scope=delete.scope, by=delete.by)
+            self._publish_own(SUBSCRIBER_DELETED.draft(deleted))
+
     def _free_cursor(self, key: tuple[str, str]) -> None:
         cursors, now = self.state.cursors, self.state.header.clock
         cursors[key] = replace(cursors[key], broker=None, holder=None, used=now)
@@ -277,9 +290,11 @@ class StateMachine:
         for key in request.keys:
             same = self.state.keys.get(key.public_key) or known.get(key.name)
             if same and same.revoked:
-                raise Conflict(f"the key in the file of {key.name!r} was revoked; delete that file")
+                raise Conflict(
+                    f"the key in the file of {key.holder!r} was revoked; delete that file"
+                )
             if same and replace(same, created=key.created, created_by=key.created_by) != key:
-                name = same.name
+                name = same.holder
                 raise Conflict(f"there is already a different key named {name!r}; revoke it first")
             known[key.name] = key
         new = [key for key in request.keys if key.public_key not in self.state.keys]

@@ -84,6 +84,12 @@ class ReleaseCursor(_ScopedRecord, frozen=True):
     holder: str
 
 
+class DeleteCursor(_ScopedRecord, frozen=True):
+    """Forgets a durable subscriber, unless a copy is reading. It needs the stream's format 2."""
+
+    by: str
+
+
 class TakeLease(_ScopedRecord, frozen=True):
     """Takes a free lease, or with `fence` renews the one that `holder` has."""
 
@@ -138,7 +144,7 @@ class Trim(Struct, frozen=True):
 # This record changes nothing. Its outcome shows that all before it in the log has been applied.
 BARRIER = Trim(0)
 
-_CursorRecord = ClaimCursor | MoveCursor | ReleaseCursor
+_CursorRecord = ClaimCursor | MoveCursor | ReleaseCursor | DeleteCursor
 _PresenceRecord = AgentHeard | AgentSilent | BrokerGone
 _RequestRecord = Publish | TakeLease | ReleaseLease | AddKeys | RevokeKeys
 Record = Begin | Configure | Trim | _RequestRecord | _CursorRecord | _PresenceRecord

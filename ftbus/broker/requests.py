@@ -3,23 +3,23 @@
 A command changes the state, so it becomes a record for the log. A query is answered at once.
 """
 
+from typing import get_args
+
 from ftbus import limits
 from ftbus.access import UNTRUSTED, Principal
 from ftbus.broker import records
+from ftbus.broker.keys import KeyRequest
 from ftbus.broker.state import State
 from ftbus.errors import InvalidInput, NotPermitted, Rejected
 from ftbus.events.event import Role
-from ftbus.events.filters import parse_space_pattern
 from ftbus.wire import messages
-from ftbus.wire.credentials import Key, is_curve_key
 from ftbus.wire.frames import checked_name
 
-KEY_ROLES = (Role.AGENT, Role.CONTROLLER, Role.OPERATOR, Role.PUBLISHER, Role.READER)
-_KEYS_PER_PAGE = 1000
 _LEASE_COMMANDS = {messages.LeaseRequest, messages.ReleaseRequest}
-COMMANDS: set[type] = {*_LEASE_COMMANDS, messages.AddKeysRequest, messages.RevokeKeysRequest}
+COMMANDS: set[type] = {*_LEASE_COMMANDS, messages.DeleteSubscriberRequest}
+KEY_COMMANDS: set[type] = set(get_args(KeyRequest))
 QUERIES: set[type] = {messages.KeysRequest, messages.StatusRequest, messages.SyncRequest}
-RESTRICTED = {*COMMANDS, messages.KeysRequest}
+RESTRICTED = {*COMMANDS, *KEY_COMMANDS, messages.KeysRequest}
 
 
 def authorize(principal: Principal, kind: type[messages.Message]) -> None:
@@ -28,7 +28,8 @@ def authorize(principal: Principal, kind: type[messages.Message]) -> None:
         if principal.role is Role.READER:
             raise NotPermitted(f"{principal} may not hold a lease")
     elif principal.role is not Role.OPERATOR:
-        raise NotPermitted(f"{principal} may not manage keys: that is for operators")
+        what = "subscribers" if kind is messages.DeleteSubscriberRequest else "keys"
+        raise NotPermitted(f"{principal} may not manage {what}: that is for operators")
 
 
 def publish(principal: Principal, batch: messages.PublishBatch) -> records.Publish:
@@ -72,27 +73,13 @@ def to_record(principal: Principal, request: messages.BaseRequest) -> records.Re
             return records.TakeLease(scope, name, holder, ttl_s, fence)
         case messages.ReleaseRequest(name, fence):
             return records.ReleaseLease(scope, checked_name(name, "a lease's name"), fence)
-        case messages.AddKeysRequest(keys):
-            return records.AddKeys(tuple(checked_key(each, principal.user) for each in keys))
-        case messages.RevokeKeysRequest(names):
-            return records.RevokeKeys(tuple(checked_name(each, "a key's name") for each in names))
+        case messages.DeleteSubscriberRequest(owner, name):
+            owner = checked_name(owner, "a subscriber's scope")
+            return records.DeleteCursor(
+                owner, checked_name(name, "a subscriber's name"), principal.user
+            )
     # A cancel changes nothing itself, but is answered only after its cursor's record.
     return records.BARRIER
-
-
-def checked_key(key: messages.NewKey, creator: str) -> Key:
-    if not is_curve_key(key.public_key):
-        raise InvalidInput("a key is a map, with a public_key of 40 characters of Z85")
-    name = checked_name(key.name, "a key's name")
-    if key.role not in KEY_ROLES:
-        raise InvalidInput(f"unknown role {key.role!r}; use {', '.join(KEY_ROLES)}")
-    spaces = tuple(checked_name(each, "a space") for each in key.spaces or ())
-    if bool(spaces) != (key.role == Role.PUBLISHER):
-        raise InvalidInput("a publisher's key, and no other, names the spaces that it may use")
-    for space in spaces:
-        parse_space_pattern(space)
-    node = name if key.role == Role.AGENT else None
-    return Key(name, key.public_key, key.role, node, spaces, created_by=creator)
 
 
 def status(
@@ -117,9 +104,3 @@ def status(
     return messages.StatusReply(
         header.log, asker.scope, first, header.head, used, full, subscribers, leases, clients
     )
-
-
-def list_keys(state: State, skip: int) -> messages.KeysReply:
-    valid = sorted(state.valid_keys().values(), key=lambda key: key.name)
-    page = valid[skip : skip + _KEYS_PER_PAGE]
-    return messages.KeysReply(state.header.public_key, page, len(valid))

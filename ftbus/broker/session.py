@@ -33,10 +33,12 @@ class PeerIdentity(Struct, frozen=True):
         if key is None:
             raise NotPermitted("the broker does not know this client's key, or it was revoked")
         if role not in (None, key.role):
-            raise NotPermitted(f"the key {key.name!r} has the role {key.role}, not {role!r:.40}")
+            raise NotPermitted(f"the key {key.holder!r} has the role {key.role}, not {role!r:.40}")
         if key.node is not None and node not in (None, key.node):
-            raise NotPermitted(f"the key {key.name!r} is for that node only, not for {node!r:.80}")
-        return Principal(Role(key.role), key.name, key.node, key.spaces)
+            raise NotPermitted(
+                f"the key {key.holder!r} is for that node only, not for {node!r:.80}"
+            )
+        return Principal(Role(key.role), key.holder, key.node, key.spaces)
 
 
 class ClientSession(Struct, eq=False):

@@ -20,7 +20,10 @@ COMMANDS = {
     "run": Command(
         "ftbus.cli.run:run", "Run a rank, and end it when its job is hit.", wraps_program=True
     ),
-    "keys": Command("ftbus.cli.keys:keys", "Create, list and revoke clients' keys."),
+    "keys": Command("ftbus.cli.keys:keys", "Create, list, rotate and revoke clients' keys."),
+    "subscribers": Command(
+        "ftbus.cli.subscribers:subscribers", "List or delete durable subscribers."
+    ),
     "import": Command("ftbus.cli.serve:import_store", "Begin a cluster from a store or a backup."),
     "backup": Command("ftbus.cli.backup:backup", "Copy the broker's store, while it runs."),
     "libftb": Command("ftbus.cli.libftb:libftb", "Build the drop-in C library for FTB programs."),

@@ -12,6 +12,7 @@ from ftbus.errors import InvalidInput
 from ftbus.textfile import read_json
 
 FORMAT = 1
+ROTATED = "/rotated-"  # in the stored name of a key that replaces another; then its number
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,17 @@ class Key(Struct, frozen=True):
     created: float = 0.0
     created_by: str = ""
     revoked: bool = False  # it is remembered, so that its file can never be admitted again
+
+    @property
+    def holder(self) -> str:
+        """The name that its client has on the bus, which a rotation does not change."""
+        return self.name.rpartition(ROTATED)[0] if self.rotation else self.name
+
+    @property
+    def rotation(self) -> int:
+        """How many keys its holder has had before."""
+        _, found, number = self.name.rpartition(ROTATED)
+        return int(number) if found and number.isascii() and number.isdigit() else 0
 
 
 def is_curve_key(text: object) -> bool:

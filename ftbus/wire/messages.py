@@ -416,6 +416,23 @@ class RevokeKeysRequest(BaseRequest, tag="revoke_keys"):
     names: list[str]
 
 
+class RotateKeysRequest(BaseRequest, tag="rotate_keys"):
+    """Admits a second key for each of these names, with the rights of the first."""
+
+    keys: list[NewKey]
+
+
+class RetireKeysRequest(BaseRequest, tag="retire_keys"):
+    """Revokes the older key of each name that has two, unless a client is connected with it."""
+
+    names: list[str]
+
+
+class DeleteSubscriberRequest(BaseRequest, tag="delete_subscriber"):
+    scope: str
+    name: str
+
+
 # The node socket, where the agent itself answers
 
 

@@ -14,14 +14,16 @@ from msgspec import Raw, Struct, convert, msgpack
 from msgspec.structs import replace
 
 from ftbus.access import Principal
-from ftbus.broker.records import CheckedEvent, LogEntry, Publish, Record, RefusedEvent
+from ftbus.broker.records import CheckedEvent, DeleteCursor, LogEntry, Publish, Record, RefusedEvent
 from ftbus.database import Damaged
 from ftbus.errors import BusError
 from ftbus.events.event import Role
 from ftbus.wire import events as wire
 
 # Raise it with any change to a record or to what applying one does, or brokers would disagree.
-VERSION = 1
+VERSION = 2
+# A message has the oldest version that can hold its records, so brokers can be upgraded one by one.
+_VERSION_OF: dict[type, int] = {DeleteCursor: 2}
 
 _MAGIC = b"FTB"
 _HEADER = struct.Struct(">3sBI")
@@ -102,7 +104,8 @@ class Batcher:
         self.waiting_bytes -= self._room - room
         self._number += 1
         body = msgpack.encode([batch.broker, batch.number, *rows])
-        return batch, _HEADER.pack(_MAGIC, VERSION, crc32(body, VERSION)) + body
+        version = max((_VERSION_OF.get(type(each.record), 1) for each in batch.entries), default=1)
+        return batch, _HEADER.pack(_MAGIC, version, crc32(body, version)) + body
 
 
 def checksum(message: bytes) -> int:
@@ -112,7 +115,7 @@ def checksum(message: bytes) -> int:
     _, version, crc = _HEADER.unpack_from(message)
     if crc32(memoryview(message)[_HEADER.size :], version) != crc:
         raise Damaged("fails its checksum")
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise BusError(
             f"the stream holds format {version}, and this ftbus reads {VERSION}; upgrade ftbus"
         )

@@ -64,6 +64,30 @@ class Page(Payload):
     tried: tuple[str, ...] | None = None  # the remedies so far, oldest first, in words
 
 
+class KeyChange(Payload):
+    """This says which key an operator has admitted or revoked."""
+
+    name: str
+    role: str
+    public_key: str  # tells a holder's two keys apart
+    by: str
+
+
+class Deletion(Payload):
+    """This says which durable subscriber an operator has deleted."""
+
+    name: str
+    scope: str
+    by: str
+
+
+class ReloadRefusal(Payload):
+    """This says which of its files a daemon has refused to reload, and why."""
+
+    what: str  # such as "policy"
+    reason: str
+
+
 CLIENT_LOST = Kind(
     BUS_SPACE, "CLIENT_LOST", Severity.ERROR, Silence, _BROKER,
     "A node's agent has been silent for a full time-out. Condition `lost`.",
@@ -104,4 +128,30 @@ INCIDENT_CLOSED = Kind(
 NODE_FORGOTTEN = Kind(
     BUS_SPACE, "NODE_FORGOTTEN", Severity.INFO, Note, OPERATORS,
     "An operator forgot the node. Closes each of its conditions, in that condition's own space.",
+)  # fmt: skip
+KEY_CREATED = Kind(
+    BUS_SPACE, "KEY_CREATED", Severity.INFO, KeyChange, _BROKER,
+    "An operator has admitted a key, or a second one for a rotation.",
+    guarded_everywhere=False,
+)  # fmt: skip
+KEY_REVOKED = Kind(
+    BUS_SPACE, "KEY_REVOKED", Severity.WARNING, KeyChange, _BROKER,
+    "An operator has revoked a key, or the older one at the end of a rotation.",
+    guarded_everywhere=False,
+)  # fmt: skip
+SUBSCRIBER_DELETED = Kind(
+    BUS_SPACE, "SUBSCRIBER_DELETED", Severity.INFO, Deletion, _BROKER,
+    "An operator has deleted a durable subscriber, other than a local user's.",
+    guarded_everywhere=False,
+)  # fmt: skip
+RELOAD_REFUSED = Kind(
+    BUS_SPACE, "RELOAD_REFUSED", Severity.ERROR, ReloadRefusal, DAEMONS,
+    "An agent keeps its old policy or health file, because the new one is bad. It would not start "
+    "with that file. Condition `reload/...`.",
+    guarded_everywhere=False,
+)  # fmt: skip
+RELOAD_ACCEPTED = Kind(
+    BUS_SPACE, "RELOAD_ACCEPTED", Severity.INFO, Note, DAEMONS,
+    "Closes `RELOAD_REFUSED`.",
+    guarded_everywhere=False,
 )  # fmt: skip
