@@ -13,11 +13,12 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from ftbus.access import role_of
 from ftbus.broker.core import Broker
 from ftbus.broker.state import State
-from ftbus.events.catalog import Kind, bus, npu, resets, scheduling
+from ftbus.events.catalog import Kind, bus, npu, outages, resets, scheduling
+from ftbus.events.catalog import node as node_events
 from ftbus.events.event import Role
 from ftbus.events.raw import RawEvent, to_event
 from ftbus.gauges import counter, gauge, gauges
-from ftbus.health import read_problem
+from ftbus.health import Impact, Problem, read_problem
 
 MOST_SUBSCRIBERS = 50
 MOST_SERIES = 500  # of a metric that has one for each incident or node
@@ -69,6 +70,12 @@ def _read_fleet(conditions: Iterable[RawEvent]) -> Iterator[Metric]:
 
     faults = _faults_by_level(opened(npu.NPU_FAULT))
     yield gauges("open_faults", "Open faults, one for each chip and code.", "level", faults)
+    impacts = _faults_by_impact(opened(node_events.NODE_FAULT))
+    what = "Open faults of nodes, one for each component and code."
+    yield gauges("open_node_faults", what, "impact", impacts)
+    what = "Nodes with a source that cannot read."
+    yield gauge("nodes_with_failed_source", what, nodes(node_events.SOURCE_FAILED))
+    yield gauge("open_outages", "Open outages.", len(opened(outages.OUTAGE_DETECTED)))
     yield gauge("nodes", "Nodes that have reported their chips.", nodes(npu.NPU_INVENTORY))
     yield gauge("held_nodes", "Nodes with any hold.", nodes(scheduling.NODE_HELD))
     serviced = _in_maintenance(opened(scheduling.NODE_HELD))
@@ -111,11 +118,19 @@ def _newest(events: list[RawEvent]) -> list[RawEvent]:
 
 
 def _faults_by_level(events: list[RawEvent]) -> dict[str, int]:
-    """Count each fault once, though it has a condition for each job that it hit."""
-    levels = {
-        (event.node, problem.device, problem.code): problem.level
+    counts = Counter(each.level for each in _distinct_faults(events))
+    return {level.value: counts[level] for level in npu.Level}
+
+
+def _faults_by_impact(events: list[RawEvent]) -> dict[str, int]:
+    counts = Counter(each.impact for each in _distinct_faults(events))
+    return {impact.value: counts[impact] for impact in Impact}
+
+
+def _distinct_faults(events: list[RawEvent]) -> Iterable[Problem]:
+    """Give the latest report of each fault, which has a condition for each job that it hit."""
+    return {
+        (event.node, problem.device, problem.component, problem.code): problem
         for event in sorted(events, key=lambda event: event.seq)
         if (problem := read_problem(to_event(event)))
-    }
-    counts = Counter(levels.values())
-    return {level.value: counts[level] for level in npu.Level}
+    }.values()

@@ -13,6 +13,7 @@ from ftbus.events.event import Role
 from ftbus_agents.control import metrics as control_metrics
 from ftbus_agents.repair.metrics import ResetMetrics
 from ftbus_agents.scheduler.metrics import JobMetrics
+from tests.console.rig import node_fault
 from tests.deploy.probes import METRICS, samples, scrape
 from tests.support.needs import ROOT, program
 from tests.support.waiting import until
@@ -48,6 +49,28 @@ async def test_the_broker_counts_faults_by_chip_and_holds_by_node(cluster):
 
         await bus.send(catalog.bus.AUTOMATION_RESUMED.closing(tripped, catalog.Note()))
         assert scrape(broker)["ftbus_automation_paused", "breaker"] == 0
+
+
+async def test_the_broker_counts_the_faults_of_nodes_apart_from_those_of_chips(cluster):
+    broker = cluster.broker(*METRICS)
+    failure = catalog.node.SourceFailure(source="bmc", reason="no answer")
+    async with cluster.connect() as bus:
+        for draft in (
+            node_fault("n1", job="a"),
+            node_fault("n1", job="b"),
+            node_fault("n1", component="disk/nvme1"),
+            node_fault("n2", "avoid", device=0),
+            catalog.node.SOURCE_FAILED.draft(failure, node="n2", condition="bmc"),
+        ):
+            await bus.send(draft)
+        seen = scrape(broker)
+    assert [seen["ftbus_open_node_faults", each] for each in ("drain", "avoid", "abort")] == [
+        2,
+        1,
+        0,
+    ]
+    assert (seen["ftbus_nodes_with_failed_source"], seen["ftbus_open_outages"]) == (1, 0)
+    assert not any(seen["ftbus_open_faults", level] for level in npu.Level)
 
 
 async def test_each_page_has_a_series_and_a_node_in_maintenance_is_not_lost(cluster):

@@ -23,7 +23,7 @@ CHECK = {"source": "checks", "component": "scratch", "code": "check/scratch"}
 def report(world, node, what=DISK, impact="drain", job=None, **fields):
     fields = {"remedy": "repair", "first": world.now, **what, **fields}
     fault = node_events.NodeFault(impact=impact, **fields)
-    condition = f"fault/{fault.component}/{fault.code}/{job}"
+    condition = f"fault/{fault.code}/{job}"
     draft = node_events.NODE_FAULT.draft(fault, node=node, job=job, condition=condition)
     return world.publish(draft, Role.AGENT)
 

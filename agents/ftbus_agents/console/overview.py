@@ -18,7 +18,9 @@ from ftbus_agents.console.summary import FleetSummary, JobRow, SummaryRow
 TITLES = {
     "pages": "Needs an operator",
     "pauses": "Automation is paused",
+    "outages": "Outages",
     "faults": "Faults",
+    "failed_sources": "Sources that cannot read",
     "silent": "Silent agents",
     "scheduler_warnings": "Scheduler warnings",
     "resets": "Resets under way",

@@ -9,7 +9,7 @@ from rich.text import Text
 from ftbus import Event, catalog
 from ftbus.cli.output import plain
 from ftbus.cli.text import span
-from ftbus.events.catalog import bus, npu, operators, resets, scheduling
+from ftbus.events.catalog import bus, node, npu, operators, outages, resets, scheduling
 from ftbus.health import Problem, read_problem
 from ftbus.hostlist import ranges
 
@@ -65,7 +65,7 @@ def payload_of(event: Event) -> catalog.Payload | None:
 def began_at(event: Event) -> float:
     """Return when the event's fault began by its node's clock, or else when it was stored."""
     problem, stored = read_problem(event), event.stored.timestamp()
-    return min(stored, problem.fault.first or stored) if problem and problem.fault else stored
+    return min(stored, problem.first or stored) if problem else stored
 
 
 def describe(event: Event) -> str:
@@ -85,7 +85,8 @@ def graded_code(problem: Problem) -> str:
 def _of_problem(problem: Problem) -> str:
     if not problem.code:
         return f"{problem.summary}{' for' if problem.kind == 'isolation' else ':'} {problem.reason}"
-    where = "the node" if problem.device is None else f"chip {problem.device}"
+    chip = "" if problem.device is None else f"chip {problem.device}"
+    where = _joined(problem.component, chip, by=" of ") or "the node"
     return _joined(f"{where}: {graded_code(problem)}", problem.reason, by=", ")
 
 
@@ -93,6 +94,14 @@ def _of_payload(event: Event) -> str:
     match payload := payload_of(event):
         case npu.Recovery():
             return f"chip {payload.device}: {payload.code} is gone ({payload.reason})"
+        case node.NodeRecovery():
+            why = f" ({payload.reason})" * bool(payload.reason)
+            return f"{payload.component or 'the node'}: {payload.code} is gone{why}"
+        case node.SourceFailure():
+            return f"the source {payload.source} cannot read: {payload.reason}"
+        case outages.Outage():
+            how = "fails on many nodes at once" if payload.subsided is None else "is recovering"
+            return f"{payload.cause} {how}, so no node is drained or rebooted for it"
         case npu.Injection():
             return f"{payload.action} {payload.code} on simulated chip {payload.device}"
         case npu.Inventory():
@@ -120,6 +129,8 @@ def _of_payload(event: Event) -> str:
             return f"hold {what}: {payload.reason}"
         case operators.SilenceRule():
             return silence_text(payload)
+        case scheduling.Drained(whole_node=True):
+            return "no job is on the node"
         case scheduling.Drained():
             return f"no job is on {numbered('chip', payload.devices)}"
         case scheduling.Move() if scheduling.JOB_RESCHEDULED.matches(event):

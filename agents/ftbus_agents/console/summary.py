@@ -2,33 +2,39 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
 from ftbus import Event, Severity, catalog
-from ftbus.events.catalog import bus, operators, resets, scheduling
+from ftbus.events.catalog import bus, operators, outages, resets, scheduling
+from ftbus.health import Problem
 from ftbus_agents.console.broker import CONTROLLERS, BrokerStatus
 from ftbus_agents.console.operator import nodes
-from ftbus_agents.console.phrases import began_at, clock_time, describe, payload_of
+from ftbus_agents.console.phrases import began_at, clock_time, counted, describe, payload_of
+from ftbus_agents.control.outages import recorded_outages
+from ftbus_agents.fleet.closing import next_steps
 from ftbus_agents.fleet.holds import ends_at, hold_id, pause_id
 from ftbus_agents.fleet.indexes import NodeIndex
 from ftbus_agents.fleet.names import SILENCES
+from ftbus_agents.fleet.repairs import reboot_under_way
 from ftbus_agents.fleet.silences import OpenSilence, silence_over
 from ftbus_agents.fleet.state import ConditionSet, Fleet, NodeState
 from ftbus_agents.repair.planner import LEASE as RESET_LEASE
 
 # The states of `nodes.summarize`, worst first.
 NODE_STATES = (
-    "lost", "unknown", "unmanaged", "degraded", "resetting", "held", "maintenance", "verifying",
-    "ready",
+    "lost", "unknown", "unmanaged", "degraded", "resetting", "rebooting", "held", "maintenance",
+    "verifying", "ready",
 )  # fmt: skip
 
 # The sections of the summary, with the conditions that each lists. "faults" lists the problems.
 _KINDS: dict[str, tuple[catalog.Kind[Any], ...]] = {
     "pages": (bus.OPERATOR_NEEDED,),
     "pauses": (bus.AUTOMATION_PAUSED,),
+    "outages": (outages.OUTAGE_DETECTED,),
     "faults": (),
+    "failed_sources": (catalog.node.SOURCE_FAILED,),
     "silent": (bus.CLIENT_LOST,),
     "scheduler_warnings": (scheduling.SCHEDULER_WARNING,),
     "resets": (
@@ -128,6 +134,11 @@ def summarize_fleet(fleet: Fleet, broker: BrokerStatus, now: float) -> FleetSumm
     items: dict[str, list[SummaryRow]] = {section: [] for section in _KINDS}
     for item in chain(_items(fleet, None), *(view.items for view in views)):
         items[item.section].append(item)
+    affected = {opened.event.seq: len(names) for opened, names in recorded_outages(fleet)}
+    items["outages"] = [
+        replace(each, text=f"{counted(affected[each.seq], 'node')}: {each.text}")
+        for each in items["outages"]
+    ]
     for some in items.values():
         some.sort(key=lambda item: (_RANKING[item.severity], item.since, item.seq))
     return FleetSummary(
@@ -176,11 +187,22 @@ def _items(conditions: ConditionSet, node: str | None) -> Iterator[SummaryRow]:
     for section, kinds in _KINDS.items():
         events = [each.event for kind in kinds for each in conditions.all(kind)]
         if section == "faults":  # an isolation is a decision, and is listed with the holds
-            problems = sorted(conditions.problems, key=lambda each: each.kind)
-            events = [each.event for each in problems if each.kind != "isolation"]
-        if section == "silent" and isinstance(conditions, NodeState) and conditions.in_maintenance:
-            continue  # it may well be switched off
+            problems = (each for each in conditions.problems if each.event.node == node)
+            for each in sorted(problems, key=lambda each: each.kind):
+                if each.kind != "isolation":
+                    yield _fault_item(each, silences)
+        if section == "silent" and isinstance(conditions, NodeState) and _may_be_off(conditions):
+            continue
         yield from (_item(section, event, silences) for event in events if event.node == node)
+
+
+def _may_be_off(node: NodeState) -> bool:
+    return node.in_maintenance or reboot_under_way(node) is not None
+
+
+def _fault_item(problem: Problem, silences: Sequence[OpenSilence]) -> SummaryRow:
+    row = _item("faults", problem.event, silences)
+    return replace(row, text=f"{row.text}; {next_steps(problem)}") if problem.node_fault else row
 
 
 def _item(section: str, event: Event, silences: Sequence[OpenSilence]) -> SummaryRow:
@@ -188,6 +210,8 @@ def _item(section: str, event: Event, silences: Sequence[OpenSilence]) -> Summar
     id = None
     if isinstance(payload, bus.Silence):
         since -= payload.silent_s
+    elif isinstance(payload, outages.Outage):
+        since = min(since, payload.detected)
     elif bus.PAUSE_PLANNED.matches(event):
         text = f"trip the breaker: {text}"
     elif bus.AUTOMATION_PAUSED.matches(event):

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from ftbus import Event, catalog
-from ftbus.health import PROBLEM_KINDS, read_problem
+from ftbus.health import PROBLEM_KINDS, Impact, read_problem
 from ftbus_agents.control.metrics import FaultTimes, reaction_time
 
 if TYPE_CHECKING:
@@ -26,7 +26,10 @@ class JobMetrics:
 
     def hear(self, event: Event) -> None:
         now = event.stored.timestamp()
-        onset = now if read_problem(event) else self._onsets.behind(event)
+        problem = read_problem(event)
+        if problem and problem.impact is Impact.DRAIN:
+            return  # it leads to an evacuation, which takes as long as the job's checkpoint
+        onset = now if problem else self._onsets.behind(event)
         if onset is None:
             return
         self._onsets.note(event, onset)  # a rank on another node answers an abort, not the fault

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ftbus import Event, catalog
-from ftbus.events.catalog import bus, resets, scheduling
-from ftbus.health import Remedy, Scope, read_problem
+from ftbus.events.catalog import bus, outages, resets, scheduling
+from ftbus.health import Impact, Remedy, Scope, read_problem
 from ftbus_agents.console.explain.incidents import Incident, faults_in
 from ftbus_agents.console.phrases import clock_time, describe, kind_of, payload_of
+from ftbus_agents.fleet.closing import closing_command
 from ftbus_agents.fleet.holds import hold_id, operator_holds, pause_id
 from ftbus_agents.fleet.names import OPERATOR_HOLDS, SILENCES
 from ftbus_agents.fleet.silences import OpenSilence, silence_over
@@ -20,6 +21,7 @@ from ftbus_agents.repair.nodeview import NodeView
 _OBSERVING = "observe mode: the {} has no --act, or its --only leaves this out. It would"
 _RESET_STEPS = (resets.RESET_PLANNED, resets.RESET_DEFERRED, resets.RESET_REQUESTED)
 _ISOLATION_STEPS = (resets.ISOLATION_PLANNED, resets.ISOLATION_DEFERRED, resets.DEVICE_ISOLATED)
+_ANSWERS = (scheduling.NODE_HELD, scheduling.HOLD_PLANNED, outages.OUTAGE_DETECTED)
 # The events that say why automation stopped. Each has the words that lead into its description, and
 # the kinds that make it out of date if one comes later for the same node and job.
 _REASONS: dict[catalog.Kind[Any] | None, tuple[str, Iterable[catalog.Kind[Any]]]] = {
@@ -45,6 +47,12 @@ _REASONS: dict[catalog.Kind[Any] | None, tuple[str, Iterable[catalog.Kind[Any]]]
         "the job waits:",
         (scheduling.JOB_WAITING, scheduling.JOB_STARTED, scheduling.CONTAINERS_GRANTED),
     ),
+}
+# What follows from a node's fault that leaves its jobs in place.
+_MILD_EFFECTS = {
+    Impact.NOTE: "is only recorded",
+    Impact.AVOID: "only makes the scheduler prefer other nodes",
+    Impact.HOLD: "keeps new work away, and lets jobs run on",
 }
 
 
@@ -84,6 +92,8 @@ def _stated_reasons(incident: Incident) -> Iterator[str]:
         outdated = any(last.get((kind, event.node, event.job), 0) > event.seq for kind in later)
         if lead and not outdated:
             yield f"{event.node or f'job {event.job}'}: {lead} {describe(event)}"
+        elif (outage := outages.OUTAGE_DETECTED.read(event)) and outage.subsided is None:
+            yield describe(event)
         elif bus.OPERATOR_NEEDED.matches(event) and event.job and event in incident.open:
             yield f"job {event.job} needs an operator: {describe(event)}"
         elif (history := resets.RESET_RECORDED.read(event)) and history.stall:
@@ -93,7 +103,8 @@ def _stated_reasons(incident: Incident) -> Iterator[str]:
 def _inferred_reasons(incident: Incident, fleet: Fleet) -> Iterator[str]:
     """Yield the reasons for trouble that the repair controller has said nothing about."""
     answered = {each.node for each in incident.events if each.space == resets.RESET_CLOSED.space}
-    faults = {(one.event.node, one.device, one.code): one for one in faults_in(incident.events)}
+    is_answered = any(kind_of(each) in _ANSWERS for each in incident.events)
+    faults = {(one.event.node, one.chip, one.code): one for one in faults_in(incident.events)}
     for fault in (each for each in faults.values() if each.event.node not in answered):
         node, wants_reset = fault.event.node, fault.remedy is Remedy.RESET
         silence = silence_over(fault.event, fleet.node(node or "").silences)
@@ -103,6 +114,11 @@ def _inferred_reasons(incident: Incident, fleet: Fleet) -> Iterator[str]:
             yield f"{node}: {_why_unanswered(fault.device, fleet.nodes[node])}"
         elif wants_reset and fault.scope is Scope.GROUP:  # such a fault is reset without a wait
             yield f"{node}: {fault.code} was gone before any reset controller answered"
+        elif fault.node_fault:
+            if effect := _MILD_EFFECTS.get(fault.impact):
+                yield f"{node}: {fault.summary} {effect}"
+            elif fault.event in incident.open and not is_answered:
+                yield f"{node}: no scheduler has answered; `ftbus status` says if one runs"
         elif fault.fault is None:
             left = ", and is left to a person" * (fault.remedy is Remedy.REPAIR)
             yield f"{node}: {fault.summary} gets no reset{left}"
@@ -138,6 +154,12 @@ def undo_commands(incident: Incident, fleet: Fleet) -> list[Undo]:
     isolations = (each for each in fleet.problems if each.kind == "isolation")
     in_the_way = [each.event for each in isolations if (each.event.node, each.device) in faulty]
     found = [undo for event in incident.open + in_the_way for undo in _undo(event, fleet)]
+    in_outage = any(map(outages.OUTAGE_DETECTED.matches, incident.open))
+    found += [
+        Undo(command, f"ends {fault.code} on {fault.chip}, unless it comes back")
+        for fault in faults_in(incident.open)
+        if (command := closing_command(fault)) and not (in_outage and fault.shared_cause)
+    ]
     found += [
         Undo(f"ftbus silence remove {SILENCES.suffix(each.event)}", "ends the silence")
         for each in _silences(incident, fleet)

@@ -9,8 +9,10 @@ from ftbus.events.catalog import operators, resets, scheduling
 from ftbus.hostlist import ranges
 from ftbus_agents.console.phrases import clock_time, silence_text
 from ftbus_agents.fleet.availability import Availability, HoldReason, availability_of
+from ftbus_agents.fleet.closing import next_steps
 from ftbus_agents.fleet.holds import ends_at, hold_id
 from ftbus_agents.fleet.names import SILENCES
+from ftbus_agents.fleet.repairs import reboot_under_way
 from ftbus_agents.fleet.silences import OpenSilence, silence_over
 from ftbus_agents.fleet.state import AnyCondition, NodeState
 
@@ -109,6 +111,8 @@ def _chip_state(device: int, used: set[int], availability: Availability) -> str:
 def _node_state(node: NodeState, availability: Availability) -> str:
     if node.in_maintenance:
         return "maintenance"
+    if reboot_under_way(node):
+        return "rebooting"
     if node.lost:
         return "lost"
     if node.inventory is None:
@@ -132,7 +136,12 @@ def _listed_holds(node: NodeState, availability: Availability) -> Iterator[Liste
     for hold in availability.found:
         problem = hold.problem
         silenced = bool(problem and silence_over(problem.event, node.silences))
-        if problem and problem.kind == "fault" and problem.device is not None:
+        if problem and problem.node_fault:
+            reason = f"{problem.component}: {problem.code} is {problem.impact}"
+            yield ListedHold(
+                "fault", f"{reason} ({next_steps(problem)})", hold.devices, silenced=silenced
+            )
+        elif problem and problem.kind == "fault" and problem.device is not None:
             faulty.setdefault((f"{problem.code} is {problem.level}", silenced), []).append(
                 problem.device
             )

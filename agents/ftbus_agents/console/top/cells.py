@@ -50,10 +50,11 @@ def chip_views(node: NodeState, view: NodeOverview) -> list[ChipView]:
     # Problems with no code, which are failed probes and isolations, come below with the holds.
     for problem in (each for each in node.problems if each.code):
         severity = problem.level.severity if problem.level else problem.event.severity
+        if problem.node_fault:
+            severity = (problem if problem.in_outage else problem.node_fault).impact.severity
         state = "free" if severity is Severity.INFO else severity
-        text = graded_code(problem) + " (silenced)" * bool(
-            silence_over(problem.event, node.silences)
-        )
+        text = f"{problem.component} {graded_code(problem)}".lstrip()
+        text += " (silenced)" * bool(silence_over(problem.event, node.silences))
         note(None if problem.device is None else [problem.device], state, text)
     for devices, job, ranks in node.chip_users():
         note(devices, "used", job_and_ranks(job, ranks))

@@ -30,7 +30,8 @@ _LONGEST_NAME = 20
 _LABELS = {
     "pages": "PAGE", "pauses": "pause", "faults": "fault", "silent": "agent",
     "resets": "reset", "deferred": "waits", "planned": "--act", "holds": "hold",
-    "scheduler_warnings": "sched", "silences": "quiet",
+    "scheduler_warnings": "sched", "silences": "quiet", "outages": "many",
+    "failed_sources": "probe",
 }  # fmt: skip
 
 
