@@ -31,7 +31,7 @@ struct chip {
     char name[32], product[32], vnpus[8][16];
     int64_t boots_at_ms;
 };
-struct rule { int32_t action, device, value; char call[52]; };
+struct rule { int32_t action, device, argument, value; char call[52]; };
 struct state {
     int32_t boot_ms, in_band, channel_state, overlaps, runs_in;
     int64_t delivered;
@@ -98,6 +98,7 @@ static int enter(const char *call, struct chip *chip, int argument) {
     for (int i = 0; i < RULES && !code; i++) {
         volatile struct rule *rule = &shared->rules[i];
         if (!rule->action || (rule->device != ANY && rule->device != device)) continue;
+        if (rule->argument != ANY && rule->argument != argument) continue;
         if (rule->call[0] && strcmp((char *)rule->call, call)) continue;
         if (rule->action == RETURN) code = rule->value;
         if (rule->action == CRASH) prctl(PR_SET_DUMPABLE, 0), raise(SIGSEGV);

@@ -90,7 +90,10 @@ class Chip(Structure):
 
 
 class _Rule(Structure):
-    _fields_ = (("action", c_int32), ("device", c_int32), ("value", c_int32), ("call", c_char * 52))
+    _fields_ = (
+        *((name, c_int32) for name in ("action", "device", "argument", "value")),
+        ("call", c_char * 52),
+    )
 
 
 class State(Structure):
@@ -226,13 +229,13 @@ class FakeDcmi:
         """Until `mend`, the call returns this. The call "" means every call."""
         self._add_rule(_RETURN, call, device, code)
 
-    def hang(self, call, *, device=-1):
-        """The call blocks until `mend`, and then goes on."""
-        self._add_rule(_HANG, call, device)
+    def hang(self, call, *, device=-1, argument=-1):
+        """The call blocks until `mend`, and then goes on. `argument` is as in Call."""
+        self._add_rule(_HANG, call, device, argument=argument)
 
-    def crash(self, call, *, device=-1):
+    def crash(self, call, *, device=-1, argument=-1):
         """Until `mend`, the call kills its process with SIGSEGV."""
-        self._add_rule(_CRASH, call, device)
+        self._add_rule(_CRASH, call, device, argument=argument)
 
     def mend(self, *, device=None):
         """Undo `fail`, `hang` and `crash`: all of them, or those that name this device."""
@@ -240,11 +243,11 @@ class FakeDcmi:
             if device in (None, rule.device):
                 rule.action = 0
 
-    def _add_rule(self, action, call, device, value=0):
+    def _add_rule(self, action, call, device, value=0, argument=-1):
         rule = next(
             self._unused_rules
         )  # never reused: a hung call may still be watching an old one
-        rule.call, rule.device, rule.value = call.encode(), device, value
+        rule.call, rule.device, rule.argument, rule.value = call.encode(), device, argument, value
         rule.action = action  # last, since it makes the rule count
 
     def calls(self, name=None, device=None):

@@ -10,6 +10,7 @@ In the agent's process:
     session.py     makes calls for both, and recovers when a worker or the callbacks fail
     supervisor.py  starts, calls and kills worker processes
     reporter.py    decides which callbacks and poll results become observations
+    hccs.py        reads the HCCS ports, in a second worker
     inventory.py   keeps what is known of each chip
 
 In the worker's process:

@@ -18,6 +18,7 @@ from contextlib import suppress
 from ftbus.errors import BusError, InvalidInput
 from ftbus_agents.npu.driver.config import DriverConfig, SimulatedChips
 from ftbus_agents.npu.driver.environment import ProcessEnvironment
+from ftbus_agents.npu.driver.hccs import HccsReader, HccsReadings
 from ftbus_agents.npu.driver.interface import DriverError, FatalDriverError
 from ftbus_agents.npu.driver.reset import ResetDone, ResetFailed, ResetOutcome, ResetProcedure, Veto
 from ftbus_agents.npu.driver.session import DriverSession
@@ -53,6 +54,7 @@ class ChipMonitor:
         self._on_holders = on_holders
         self._poll_s, self._timeout_s = poll_s, call_timeout_s
         self._session = DriverSession(config, observe, poll_s, call_timeout_s)
+        self._hccs = HccsReader(config, call_timeout_s)
         self._reset_lock = asyncio.Lock()  # the kernel refuses resets that overlap
         self._hardware: SimulatedHardware | None = None
         if isinstance(config, SimulatedChips):
@@ -97,6 +99,7 @@ class ChipMonitor:
     async def close(self) -> None:
         """End the worker. One that is inside a reset call is left to finish it."""
         await self._session.close("the agent is stopping", EXIT_WAIT_S)
+        await self._hccs.stop()
 
     async def _poll(self) -> None:
         """Read every chip, then look for new chips and check that callbacks still come."""
@@ -134,6 +137,7 @@ class ChipMonitor:
         reason = "the driver is released for maintenance"
         async with self._reset_lock, self._session.lock:
             stuck = await self._session.close(reason, self._timeout_s)
+            stuck += await self._hccs.stop(self._timeout_s)
         if stuck:
             pids = ", ".join(map(str, stuck))
             raise BusError(f"libdcmi is still loaded by a worker stuck in the driver (pid {pids})")
@@ -161,6 +165,20 @@ class ChipMonitor:
                 return await asyncio.shield(self._list_holders(asked))
         return dict.fromkeys(asked)
 
+    async def active_codes(self) -> Mapping[int, frozenset[int]]:
+        """Return the codes that each chip had at its last poll. A chip that is away is left out."""
+        return self._session.active_codes()
+
+    async def hccs_ports(self, devices: Iterable[int]) -> HccsReadings:
+        """Read these chips' HCCS ports. This neither raises, nor delays a poll or a reset.
+
+        A chip that is away is left out, and so are all while a reset or a release is under way.
+        """
+        asked = sorted(self._session.active_codes().keys() & set(devices))
+        if self._reset_lock.locked() or self._session.reporter.resetting or not asked:
+            return {}
+        return await self._hccs.read(asked)
+
     def _chips_not_in_reset(self) -> list[int]:
         reporter = self._session.reporter
         return [device for device in reporter.chips if device not in reporter.resetting]
@@ -170,7 +188,10 @@ class ChipMonitor:
         if self._can_name_holders:
             with suppress(DriverError):
                 async with self._session.lock:
+                    ours = self._hccs.supervisor.pids()
                     listed = await self._session.list_holders(devices)
+                    ours |= self._hccs.supervisor.pids()
+                    listed = {device: pids - ours for device, pids in listed.items()}
         return {device: listed.get(device) for device in devices}
 
     def inject(self, device: int, code: int, *, clear: bool = False) -> None:
@@ -197,6 +218,7 @@ class ChipMonitor:
         try:
             async with asyncio.timeout(deadline - time.time()), self._reset_lock:
                 try:
+                    await self._hccs.stop()  # its worker would count as using the chips
                     return await reset.perform(device, veto)
                 finally:
                     reset.finish()

@@ -325,6 +325,10 @@ class DriverSession:
             if not isinstance(pids, DriverError)
         }
 
+    def active_codes(self) -> dict[int, frozenset[int]]:
+        records = () if self._closed else filter(self._is_answering, self.table.records.values())
+        return {record.device: record.codes for record in records if record.device is not None}
+
     def _is_answering(self, record: ChipRecord) -> bool:
         is_away = record.dropped or not record.listed or record.device in self.reporter.resetting
         return not (is_away or record.address in self._failed_calls)

@@ -169,6 +169,9 @@ class WorkerSupervisor:
         self._all = [worker for worker in self._all if worker.exists or worker.ended_at is None]
         return [worker for worker in self._all if worker.ended_at is not None]
 
+    def pids(self) -> set[int]:
+        return {worker.pid for worker in self._all if worker.exists}
+
     def stuck_on(self, target: CallTarget) -> bool:
         return any(worker.busy_with == target for worker in self.stuck())
 
