@@ -151,11 +151,21 @@ class Sushy(_Bmc):
         self.folder, self.port = folder, free_port()
         self.table = {"redfish": f"http://127.0.0.1:{self.port}", "ipmi": "off"}
         folder.mkdir(parents=True, exist_ok=True)
-        system = {"uuid": "27946b59-9e44-4fa7-8e91-f3527a1ef094", "name": "n1", "power_state": "On"}
-        (folder / "sushy.conf").write_text(
-            f"SUSHY_EMULATOR_STATE_DIR = {str(folder)!r}\n"
-            f"SUSHY_EMULATOR_FAKE_SYSTEMS = [{system | {'nics': []}!r}]\n"
-        )
+        uuid = "27946b59-9e44-4fa7-8e91-f3527a1ef094"
+        settings = {
+            "STATE_DIR": str(folder),
+            "FAKE_SYSTEMS": [{"uuid": uuid, "name": "n1", "power_state": "On", "nics": []}],
+            "STORAGE": {
+                uuid: [{"Id": "1", "Name": "RAID", "StorageControllers": [], "Drives": ["d0"]}]
+            },
+            "DRIVES": {
+                (uuid, "1"): [
+                    {"Id": "d0", "Name": "Disk", "CapacityBytes": 2**40, "Protocol": "SAS"}
+                ]
+            },
+        }
+        lines = (f"SUSHY_EMULATOR_{name} = {value!r}\n" for name, value in settings.items())
+        (folder / "sushy.conf").write_text("".join(lines))
 
     def __enter__(self):
         python = ROOT / ".tools/environments/sushy/bin/python"

@@ -1,7 +1,8 @@
 """Answers what sources ask about the host on which they run."""
 
+import socket
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,6 +23,7 @@ class LocalHost:
     boot_id: str = ""
     known_chips: Sequence[Chip] = ()
     out_of_service: Collection[int] = ()
+    node: str = field(default=socket.gethostname().partition(".")[0], kw_only=True)
 
     def chips(self) -> Sequence[Chip]:
         return self.known_chips

@@ -102,6 +102,9 @@ class Host(Protocol):
         """Where the host's /sys, /proc, /dev and mounts are. It is / outside a container."""
 
     @property
+    def node(self) -> str: ...
+
+    @property
     def boot_id(self) -> str: ...
 
     def chips(self) -> Sequence[Chip]:

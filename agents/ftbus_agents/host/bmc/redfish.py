@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import httpx2
 
+from ftbus.errors import InvalidInput
+from ftbus.textfile import check_small_files
 from ftbus_agents.host.bmc.resources import (
     BadResource,
     NoReply,
@@ -58,10 +60,11 @@ class RedfishClient:
         self._settings = settings
         try:
             self._origin = httpx2.URL(str(settings.redfish))
+            check_small_files(settings.ca_file)
             tls = ssl.create_default_context(cafile=settings.ca_file)
         except httpx2.InvalidURL as error:
             raise CannotRead(f"{settings.redfish}: {error}") from None
-        except OSError as error:
+        except (OSError, InvalidInput) as error:
             raise CannotRead(f"cannot load the ca_file {settings.ca_file}: {error}") from None
         tls.check_hostname = settings.check_hostname
         tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # the file may be the BMC's certificate
