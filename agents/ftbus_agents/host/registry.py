@@ -2,9 +2,17 @@
 
 from typing import Any
 
+from ftbus_agents.host.bmc.source import BmcSource
 from ftbus_agents.host.kernel.source import KernelSource
+from ftbus_agents.host.links.source import LinkSource
 from ftbus_agents.host.mounts.source import MountSource
 from ftbus_agents.host.source import HostSource
 from ftbus_agents.host.sysfs.source import SysfsSource
 
-SOURCES: list[type[HostSource[Any]]] = [KernelSource, SysfsSource, MountSource]
+SOURCES: list[type[HostSource[Any]]] = [
+    KernelSource,
+    SysfsSource,
+    MountSource,
+    BmcSource,
+    LinkSource,
+]
