@@ -47,7 +47,7 @@ class OperatorFamily(ConditionFamily):
 OPERATOR_HOLDS = OperatorFamily(f"{catalog.scheduling.OPERATOR_HOLD}/")
 OPERATOR_PAUSES = OperatorFamily(f"{catalog.bus.OPERATOR_PAUSE}/")
 SILENCES = ConditionFamily("silence/")  # then an id
-PARDONS = ConditionFamily("pardon/")  # then "chip" and a chip, or "fault", a component and a code
+PARDONS = ConditionFamily("pardon/")  # then "chip", "fault" or "repair", and which one
 
 REPAIR_PAGES = ConditionFamily("reset/")  # the repair controller's; then the topic and a chip
 FAILED_REPAIR_PAGES = ConditionFamily("repair/")  # the same controller's; then a topic

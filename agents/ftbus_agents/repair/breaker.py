@@ -91,7 +91,7 @@ class Breaker:
         if tripped and run.act and not page:
             alarm = bus.Page(
                 reason=f"the breaker has tripped: {tripped.payload.reason}",
-                remedy="find what these nodes share, then run: ftbus automation resume",
+                remedy="find what these nodes share, then run: ftbus automation resume --breaker",
             )
             run.put(bus.OPERATOR_NEEDED.draft(alarm, condition=_PAGE, cause=tripped.event.id))
         elif page and not tripped:

@@ -10,7 +10,7 @@ from ftbus import Bus
 from ftbus.cli.options import CredentialsFile, Url, duration, option, percentage
 from ftbus.cli.serving import MetricsAddress
 from ftbus_agents.control.commands import serve_controller
-from ftbus_agents.control.election import acting_scope, run_when_leader
+from ftbus_agents.control.election import PAGES_MARK, acting_scope, run_when_leader, scope_mark
 from ftbus_agents.control.loop import ControlLoop
 from ftbus_agents.fleet.repairs import BOOTS
 from ftbus_agents.repair.metrics import ResetMetrics
@@ -28,11 +28,12 @@ async def run_controller(bus: Bus, settings: ResetSettings, lease_ttl_s: float) 
     log.info("acting" if settings.act else "observing: without --act, resets are only planned")
     manner = "drained" if settings.scheduler else "idle"
     scope = acting_scope(settings.only, manner) if settings.act else None
+    mark = scope_mark(settings.only) if settings.act else PAGES_MARK if settings.page else None
 
     async def lead(loop: ControlLoop) -> None:
         await loop.run(RepairPlanner(replace(settings, restored_at=bus.restored_at or 0.0)))
 
-    await run_when_leader(bus, LEASE, lead, scope, lease_ttl_s)
+    await run_when_leader(bus, LEASE, lead, scope, lease_ttl_s, mark)
 
 
 def _positive_duration(text: str | float) -> float:

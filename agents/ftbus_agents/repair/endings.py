@@ -5,6 +5,7 @@ from typing import Any
 
 from ftbus import Event, catalog
 from ftbus.health import Problem
+from ftbus_agents.fleet.names import FAILED_REPAIR_PAGES
 from ftbus_agents.fleet.silences import silence_over
 from ftbus_agents.fleet.state import OpenCondition
 from ftbus_agents.repair.nodeview import NodeView
@@ -28,7 +29,9 @@ def why_page_ends(
     for pardon in state.all(catalog.operators.FAULT_PARDONED):
         device, code = pardon.payload.device, pardon.payload.code
         is_its_fault = code is not None and code in page.payload.reason
-        if pardon.event.seq > page.event.seq and (is_its_fault or device in page.payload.devices):
+        is_its_repair = pardon.payload.repair and FAILED_REPAIR_PAGES.has(page.event)
+        is_covered = is_its_fault or is_its_repair or device in page.payload.devices
+        if is_covered and pardon.event.seq > page.event.seq:
             return _by("released", pardon)
     for release in state.all(catalog.resets.NODE_PARDONED):
         if release.event.seq > page.event.seq:

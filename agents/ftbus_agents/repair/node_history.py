@@ -34,8 +34,10 @@ class NodeHistory:
         self._node, self._run = node, run
         self.record = history_of(node)
         self._as_recorded = self.record.payload if self.record else _EMPTY
-        pardons = node.all(catalog.resets.NODE_PARDONED)
-        self._released_at = max((each.stored_at for each in pardons), default=0.0)
+        released = [each.stored_at for each in node.all(catalog.resets.NODE_PARDONED)]
+        pardons = node.all(catalog.operators.FAULT_PARDONED)
+        released += [each.stored_at for each in pardons if each.payload.repair]
+        self._released_at = max(released, default=0.0)
         self.current = self._without_lapsed(self._as_recorded) if self.record else _EMPTY
 
     def _without_lapsed(self, history: repairs.RepairHistory) -> repairs.RepairHistory:

@@ -12,7 +12,7 @@ from ftbus_agents.fleet.names import NODE_FAULT_PAGES, OUTAGE_PAGES
 from ftbus_agents.fleet.repairs import target_of, what_was_tried
 from ftbus_agents.fleet.selector import first_few
 from ftbus_agents.fleet.silences import silence_over
-from ftbus_agents.fleet.state import OpenCondition
+from ftbus_agents.fleet.state import Fleet, OpenCondition
 from ftbus_agents.repair.endings import why_page_ends
 from ftbus_agents.repair.ladder import Ladder
 from ftbus_agents.repair.nodeview import NodeView
@@ -100,13 +100,15 @@ def reconcile_outage_pages(run: RepairPass) -> None:
     One dead file server can be several: the mounts name the server, and a check fails beside them.
     """
     pages = [each for each in run.fleet.all(bus.OPERATOR_NEEDED) if OUTAGE_PAGES.has(each.event)]
-    unpaged = list(run.fleet.all(catalog.outages.OUTAGE_DETECTED))
+    detected = run.fleet.all(catalog.outages.OUTAGE_DETECTED)
+    unpaged = [each for each in detected if not _is_silenced(run.fleet, each.payload.cause)]
+    ending = "the outage is over" if len(unpaged) == len(detected) else "not mended, but silenced"
     for page in sorted(pages, key=lambda each: each.event.seq):
         later = [
             each for each in unpaged if each.payload.detected > page.stored_at + outages.WINDOW_S
         ]
         if len(later) == len(unpaged):
-            run.close(page.event, bus.INCIDENT_CLOSED, "the outage is over")
+            run.close(page.event, bus.INCIDENT_CLOSED, ending)
         unpaged = later
     unpaged = [each for each in unpaged if run.reached(each.payload.detected)]
     if not (unpaged and run.pages):
@@ -121,3 +123,11 @@ def reconcile_outage_pages(run: RepairPass) -> None:
     )
     name = OUTAGE_PAGES.name(first.event.seq)
     run.put(bus.OPERATOR_NEEDED.draft(alarm, condition=name, cause=first.event.id))
+
+
+def _is_silenced(fleet: Fleet, cause: str) -> bool:
+    """Whether the outage's fault is silenced on every node that has it, as for planned work."""
+    if not fleet.all(catalog.operators.FAULTS_SILENCED):
+        return False
+    events = [each.event for each in fleet.problems if each.shared_cause == cause]
+    return bool(events) and all(silence_over(e, fleet.node(e.node or "").silences) for e in events)

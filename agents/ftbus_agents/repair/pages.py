@@ -6,7 +6,7 @@ topic, even if the reason changes, and closes when the last of those chips is ou
 
 import math
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple, get_args
 
 from ftbus import Event, catalog
@@ -40,6 +40,7 @@ class PageReason(NamedTuple):
     advice: str
     cause: Event
     pages_at: float = 0.0
+    then_release: bool = False  # the advice leads into the command that releases the paged chips
 
 
 def reconcile_pages(view: NodeView, run: RepairPass, ladder: Ladder) -> None:
@@ -68,12 +69,19 @@ def reconcile_pages(view: NodeView, run: RepairPass, ladder: Ladder) -> None:
     for each, devices in due.values():
         named = f"device{'s' * (len(devices) > 1)} {ranges(devices)}: "
         reason = each.reason if each.topic in ("agent", "report") else named + each.reason
-        page = bus.Page(reason=reason, remedy=each.advice, devices=tuple(sorted(devices)))
+        advice = each.advice + _release(view, devices) * each.then_release
+        page = bus.Page(reason=reason, remedy=advice, devices=tuple(sorted(devices)))
         page = with_details(page, view, each.cause)
         name = _PAGES[each.topic].name(min(devices))
         run.put(
             bus.OPERATOR_NEEDED.draft(page, node=view.name, condition=name, cause=each.cause.id)
         )
+
+
+def _release(view: NodeView, devices: Iterable[int]) -> str:
+    """Return the command that returns these chips, and leaves the node's other holds in force."""
+    chips = "".join(f" --chip {device}" for device in sorted(set(devices)))
+    return f"ftbus node release {shlex.quote(view.name)}{chips}"
 
 
 def _is_certain(view: NodeView, reason: PageReason) -> bool:
@@ -89,7 +97,7 @@ def _page_reasons(view: NodeView, patience_s: float, ladder: Ladder) -> Iterator
     node, every_chip = shlex.quote(view.name), tuple(view.chips)
     for history in view.state.all(catalog.resets.RESET_RECORDED):
         if stall := history.payload.stall:
-            advice = f"free the chips, then run: ftbus node release {node}"
+            advice = f"free the chips, then run: {_release(view, (e.device for e in stall.faults))}"
             reason = f"cannot be reset: {stall.reason}"
             yield PageReason("stalled", history.payload.devices, reason, advice, history.event)
     # A reboot's silence is expected, and one that fails has a page of its own.
@@ -119,14 +127,13 @@ def _chips_that_cannot_be_reset(
         if not (why := view.cannot_reset(fault.device)):
             continue
         advice = "once it is idle, reset it on the host with npu-smi, or reboot the node"
-        if fault.report.code == CARD_DROP:
-            release = f"ftbus node release {shlex.quote(view.name)}"
-            advice = f"check the card, and reboot the node; if it was removed on purpose: {release}"
+        if dropped := fault.report.code == CARD_DROP:
+            advice = "check the card, and reboot the node; if it was removed on purpose: "
         due = fault.target.since + patience_s if fault.may_pass else 0.0
         if ladder.is_climbing(fault.repair_target):
             due = math.inf
         reason = f"has code {fault.report.code}, and cannot be reset: {why}"
-        yield PageReason("stalled", (fault.device,), reason, advice, fault.event, due)
+        yield PageReason("stalled", (fault.device,), reason, advice, fault.event, due, dropped)
 
 
 def _left_to_people(view: NodeView, run: RepairPass) -> Iterator[PageReason]:
@@ -159,17 +166,18 @@ def _jobs_on(view: NodeView) -> str:
 
 
 def _broken_chips(view: NodeView, patience_s: float) -> Iterator[PageReason]:
-    release = f"then run: ftbus node release {shlex.quote(view.name)}"
     for each in view.faults:
         level, report = each.report.level, each.report
         if level in (Level.SEPARATE_NPU, Level.PRE_SEPARATE_NPU):
             reason = f"code {report.code} is {level}, which no reset mends"
             advice = f"repair the {report.track}; the chip returns when the code clears"
             if report.isolate:  # the isolation will come under this same page
-                advice = f"repair the {report.track}, {release}"
+                advice = f"repair the {report.track}, then run: "
             # With PreSeparateNPU the job runs on, and a link often comes back.
             due = each.target.since + patience_s if level is Level.PRE_SEPARATE_NPU else 0.0
-            yield PageReason("chip", (each.device,), reason, advice, each.event, due)
+            yield PageReason(
+                "chip", (each.device,), reason, advice, each.event, due, report.isolate
+            )
     faulty = {each.device for each in view.faults}
     for device, isolated in view.isolations.items():
         if isolated.payload.rule != "kept":
@@ -178,4 +186,5 @@ def _broken_chips(view: NodeView, patience_s: float) -> Iterator[PageReason]:
         else:  # --keep-held: there is nothing to test until the reset has mended the chip
             reason, advice = f"healed, but held for {isolated.payload.reason}", "test the chip"
             due = math.inf if device in faulty else 0.0
-        yield PageReason("chip", (device,), reason, f"{advice}, {release}", isolated.event, due)
+        advice += ", then run: "
+        yield PageReason("chip", (device,), reason, advice, isolated.event, due, then_release=True)

@@ -39,13 +39,13 @@ def _pages(view: NodeView, repair: NodeRepair) -> Iterator[tuple[str, bus.Page]]
     if unfinished := history.unfinished:
         advice = (
             "look at its console, and restart it. It stays held until it has booted anew; if you"
-            f" are sure that no reboot is still to come, run: ftbus node release {node}"
+            f" are sure that no reboot is still to come, run: ftbus node release {node} --repair"
         )
         reason = f"the node's {unfinished.remedy} failed: {unfinished.reason}"
         yield "boot", bus.Page(reason=reason, remedy=advice)
     if stall := history.stall:
         reason = f"the node cannot be {PARTICIPLES[stall.remedy]}: {stall.reason}"
-        advice = f"free the node, then run: ftbus node release {node}"
+        advice = f"free the node, then run: ftbus node release {node} --repair"
         yield "stalled", bus.Page(reason=reason, remedy=advice)
     if failed := history.burn_in_failed:
         reason = f"the node's burn-in failed: {failed.reason}"

@@ -6,7 +6,6 @@ from pydantic import Field
 
 from ftbus.events.catalog.kind import (
     AGENTS,
-    BUS_SPACE,
     CONTROLLERS,
     NPU_SPACE,
     OPERATORS,
@@ -33,12 +32,13 @@ class SilenceRule(Payload):
 
 
 class Pardon(Payload):
-    """A pardon names the one chip, or the one fault of a node, that an operator has seen to."""
+    """A pardon names the one chip, fault or failed repair that an operator has seen to."""
 
     reason: str = ""
     device: int | None = None
     code: str | None = None  # with `component`, as in the NODE_FAULT
     component: str | None = None
+    repair: bool | None = None  # True: the node's own record of reboots, and what was given up
 
 
 class HolderList(Payload):
@@ -49,18 +49,18 @@ class HolderList(Payload):
 
 
 FAULTS_SILENCED = Kind(
-    BUS_SPACE, "FAULTS_SILENCED", Severity.INFO, SilenceRule, OPERATORS,
+    RESET_SPACE, "FAULTS_SILENCED", Severity.INFO, SilenceRule, OPERATORS,
     "These faults of a node page nobody for a time. Condition `silence/ID`.",
     guarded_everywhere=False,
 )  # fmt: skip
 SILENCE_ENDED = Kind(
-    BUS_SPACE, "SILENCE_ENDED", Severity.INFO, Note, CONTROLLERS,
+    RESET_SPACE, "SILENCE_ENDED", Severity.INFO, Note, CONTROLLERS,
     "Closes `FAULTS_SILENCED`.",
     guarded_everywhere=False,
 )  # fmt: skip
 FAULT_PARDONED = Kind(
     RESET_SPACE, "FAULT_PARDONED", Severity.INFO, Pardon, OPERATORS,
-    "Like `NODE_PARDONED`, for one chip or one fault of the node. Conditions `pardon/...`.",
+    "Like `NODE_PARDONED`, for one chip, one fault or a failed repair. Conditions `pardon/...`.",
     guarded_everywhere=False,
 )  # fmt: skip
 HOLDERS_LISTED = Kind(

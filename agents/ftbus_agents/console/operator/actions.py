@@ -75,30 +75,36 @@ def releasing(node: NodeState, reason: str) -> list[Draft]:
     return drafts + ending_holds(operator_holds(node), reason)
 
 
-def releasing_chip(node: NodeState, device: int, reason: str) -> list[Draft]:
-    """Draft the same for one chip. Holds of the whole node, and all other chips, are left alone."""
-    pardon = operators.Pardon(reason=reason, device=device)
-    name = names.PARDONS.name("chip", device)
-    drafts = [operators.FAULT_PARDONED.draft(pardon, node=node.name, condition=name)]
+def releasing_chips(node: NodeState, devices: Sequence[int], reason: str) -> list[Draft]:
+    """Draft the same for some chips. A hold that covers any other chip too is left alone."""
+    drafts = [
+        operators.FAULT_PARDONED.draft(
+            operators.Pardon(reason=reason, device=device),
+            node=node.name,
+            condition=names.PARDONS.name("chip", device),
+        )
+        for device in devices
+    ]
     for each in node.all(resets.RESET_RECORDED):
-        if (left := _history_without(each.payload, device)) != each.payload:
+        if (left := _history_without(each.payload, devices)) != each.payload:
             record = resets.RESET_RECORDED.draft(left, node=node.name, cause=each.event.id)
             drafts.append(replace(record, condition=each.event.condition, expect=each.event))
-    drafts += _ending_isolations(node, device, reason)
-    holds = (each for each in operator_holds(node) if each.payload.devices == (device,))
+    drafts += _ending_isolations(node, devices, reason)
+    of_chips = (each for each in operator_holds(node) if each.payload.devices)
+    holds = (each for each in of_chips if set(each.payload.devices or ()) <= set(devices))
     return drafts + ending_holds(holds, reason)
 
 
-def _history_without(history: resets.ResetHistory, device: int) -> resets.ResetHistory:
+def _history_without(history: resets.ResetHistory, devices: Sequence[int]) -> resets.ResetHistory:
     stall = history.stall
-    if stall and any(each.device == device for each in stall.faults):
-        others = tuple(each for each in stall.faults if each.device != device)
+    if stall and any(each.device in devices for each in stall.faults):
+        others = tuple(each for each in stall.faults if each.device not in devices)
         stall = stall.model_copy(update={"faults": others}) if others else None
-    charges = tuple(each for each in history.charges if each.fault.device != device)
+    charges = tuple(each for each in history.charges if each.fault.device not in devices)
     return history.model_copy(update={"charges": charges, "stall": stall})
 
 
-def _ending_isolations(node: NodeState, device: int | None, reason: str) -> list[Draft]:
+def _ending_isolations(node: NodeState, devices: Sequence[int] | None, reason: str) -> list[Draft]:
     undone: tuple[tuple[catalog.Kind[Any], catalog.Kind[catalog.Note]], ...] = (
         (resets.ISOLATION_DEFERRED, resets.RESET_CLOSED),
         (resets.DEVICE_ISOLATED, resets.DEVICE_RELEASED),
@@ -107,7 +113,7 @@ def _ending_isolations(node: NodeState, device: int | None, reason: str) -> list
         _closing(closer, each.event, reason)
         for kind, closer in undone
         for each in node.all(kind)
-        if device in (None, each.payload.device)
+        if devices is None or each.payload.device in devices
     ]
 
 
@@ -121,6 +127,12 @@ def pardoning(faults: Iterable[Problem], reason: str) -> list[Draft]:
             pardon, node=each.event.node, condition=name, cause=each.event.id
         )
     return list(drafts.values())
+
+
+def pardoning_repair(node: NodeState, reason: str) -> list[Draft]:
+    """Draft the end of a reboot that failed or was given up, and of the budget that it spent."""
+    pardon, name = operators.Pardon(reason=reason, repair=True), names.PARDONS.name("repair")
+    return [operators.FAULT_PARDONED.draft(pardon, node=node.name, condition=name)]
 
 
 def forgetting(conditions: Iterable[Event], reason: str) -> list[Draft]:

@@ -104,6 +104,9 @@ def _job_state(fleet: Fleet, job: str) -> str:
 
 def _processes(node: NodeState) -> Iterator[str]:
     """Yield what only the agent knows of."""
+    for report in node.all(scheduling.RANKS_REPORTED):
+        if None in report.payload.statuses.values():
+            yield f"job {report.event.job}, whose ranks are still running"
     for page in node.all(bus.OPERATOR_NEEDED):
         if names.UNKILLABLE_PAGES.has(page.event):
             yield f"pid {names.UNKILLABLE_PAGES.suffix(page.event)}, which survives SIGKILL"

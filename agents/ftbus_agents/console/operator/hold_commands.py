@@ -12,7 +12,7 @@ from ftbus.cli.options import AsJson, CredentialsFile, Url, option, time_option
 from ftbus.cli.output import print_json, say
 from ftbus.events.catalog import scheduling
 from ftbus_agents.console.operator import actions, nodes
-from ftbus_agents.console.operator.releases import Release, check_chip
+from ftbus_agents.console.operator.releases import Release, check_chips
 from ftbus_agents.console.operator.session import (
     NO_REASON,
     Nodes,
@@ -22,12 +22,14 @@ from ftbus_agents.console.operator.session import (
     lifetime,
     open_session,
 )
+from ftbus_agents.console.phrases import numbered
 from ftbus_agents.fleet.holds import id_for_hold
 from ftbus_agents.fleet.selector import first_few
 from ftbus_agents.fleet.state import NodeState
 
 Timeout = Annotated[float, time_option("How long to wait for the agents.")]
 _AGENT_S = 400.0  # an agent finishes a reset before it lets go of the driver
+_PARDON_S = 30.0  # for a source to look again, and the agent to close a fault
 _SETTLE_S = 1.0  # for the agent and the scheduler to drop what followed from a released hold
 
 # Why a release is not complete. Each takes the names of the nodes.
@@ -46,7 +48,7 @@ def hold(
         bool,
         typer.Option("--maintenance", help="For a driver upgrade: the agent lets go of libdcmi."),
     ] = False,
-    chip: Annotated[int | None, option("N", "Hold only this chip of each node.", min=0)] = None,
+    chip: Annotated[list[int] | None, option("N", "Hold only this chip. May be repeated.")] = None,
     lasts_s: Annotated[
         float | None,
         typer.Option(
@@ -64,9 +66,9 @@ def hold(
 
     Example: ftbus node hold 'n[001-004]' --maintenance --reason 'driver 25.2'
     """
-    if maintenance and chip is not None:
+    if maintenance and chip:
         raise InvalidInput("--maintenance unloads the driver of every chip, so it takes no --chip")
-    devices = None if chip is None else (chip,)
+    devices = _chips(chip)
     wanted = scheduling.Hold(
         reason=reason, devices=devices, maintenance=maintenance, lasts_s=lasts_s
     )
@@ -75,8 +77,7 @@ def hold(
         async with open_session(url, credentials) as session:
             states = session.select(hosts)
             names = [each.name for each in states]
-            if chip is not None:
-                check_chip(states, chip)
+            check_chips(states, devices or ())
             await session.send_for(
                 names, lambda node: actions.adding_hold(node, wanted, session.user)
             )
@@ -89,7 +90,7 @@ def hold(
     else:
         for each in summaries:
             let_go = maintenance and each.node not in late
-            what = "held" if chip is None else f"chip {chip} held"
+            what = "held" if devices is None else f"{numbered('chip', devices)} held"
             say(f"{each.node}: {what}{', and its agent has let go of the driver' * let_go}")
             if each.jobs:
                 say(f"  still running: {', '.join(each.jobs)}")
@@ -119,11 +120,15 @@ def release(
         str | None, option("ID", "End only this hold, whoever made it. `node list` has the ids.")
     ] = None,
     chip: Annotated[
-        int | None, option("N", "Return only this chip: its holds, isolation and budget.", min=0)
+        list[int] | None,
+        option("N", "End only this chip's holds, isolation and spent budget. May be repeated."),
     ] = None,
     fault: Annotated[
         str | None, option("CODE", "Say that only this fault of the node is mended.")
     ] = None,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="End only a failed reboot, and renew that budget.")
+    ] = False,
     reason: Reason = NO_REASON,
     timeout: Timeout = _AGENT_S,
     url: Url = None,
@@ -138,7 +143,7 @@ def release(
 
     Example: ftbus node release 'n[001-004]' --maintenance
     """
-    asked = Release(reason, maintenance, drain, hold, chip, fault)
+    asked = Release(reason, maintenance, drain, hold, _chips(chip), fault, repair)
 
     async def main() -> list[_Released]:
         async with open_session(url, credentials) as session:
@@ -180,7 +185,8 @@ async def _release(
     late = await _await_agents(session, over, "ready", timeout_s)
     if asked.fault:
         await session.until(
-            lambda: all(fleet.node(name).lost for name in names if unclosed(name)), timeout_s
+            lambda: all(fleet.node(name).lost for name in names if unclosed(name)),
+            min(timeout_s, _PARDON_S),
         )
     await session.until(
         lambda: not any(each.holds or unclosed(each.node) for each in _summaries(session, names)),
@@ -197,6 +203,10 @@ async def _release(
         )
         for each in _summaries(session, names)
     ]
+
+
+def _chips(given: list[int] | None) -> tuple[int, ...] | None:
+    return tuple(sorted(set(given))) if given else None
 
 
 def _summaries(session: OperatorSession, names: list[str]) -> list[nodes.NodeSummary]:

@@ -10,6 +10,7 @@ from ftbus_agents.console.operator import actions
 from ftbus_agents.console.operator.nodes import ListedHold, listed_condition
 from ftbus_agents.console.phrases import counted
 from ftbus_agents.fleet.holds import OpenHold, hold_id, operator_holds
+from ftbus_agents.fleet.repairs import BOOTS, history_of
 from ftbus_agents.fleet.selector import first_few
 from ftbus_agents.fleet.state import NodeState
 
@@ -22,20 +23,21 @@ class Release:
     maintenance: bool = False
     drain: bool = False
     hold: str | None = None
-    chip: int | None = None
+    chips: tuple[int, ...] | None = None
     fault: str | None = None
+    repair: bool = False
 
     def __post_init__(self) -> None:
         if self._narrowings > 1:
             raise InvalidInput(
-                "give only one of --maintenance, --drain, --hold, --chip and --fault"
+                "give only one of --maintenance, --drain, --hold, --chip, --fault and --repair"
             )
 
     @property
     def _narrowings(self) -> int:
         # An empty value narrows it too, or an unset shell variable would release everything.
-        given = (each is not None for each in (self.hold, self.chip, self.fault))
-        return self.maintenance + self.drain + sum(given)
+        given = (each is not None for each in (self.hold, self.chips, self.fault))
+        return self.maintenance + self.drain + self.repair + sum(given)
 
     @property
     def is_narrow(self) -> bool:
@@ -44,8 +46,8 @@ class Release:
     def check(self, nodes: Sequence[NodeState]) -> None:
         """Refuse a hold, a chip or a fault that is on none of the nodes, as a likely mistake."""
         where = first_few([each.name for each in nodes])
-        if self.chip is not None:
-            check_chip(nodes, self.chip)
+        if self.chips is not None:
+            check_chips(nodes, self.chips)
         elif self.hold is not None and not any(self._holds(each) for each in nodes):
             raise InvalidInput(f"{where}: {self._why_no_hold(nodes)}")
         elif self.fault is not None and not any(self._faults(each) for each in nodes):
@@ -67,10 +69,12 @@ class Release:
         return f"no hold has the id {self.hold!r}" + f"; the ids are {first_few(ids)}" * bool(ids)
 
     def drafts(self, node: NodeState, user: str) -> list[Draft]:
-        if self.chip is not None:
-            return actions.releasing_chip(node, self.chip, self.reason)
+        if self.chips is not None:
+            return actions.releasing_chips(node, self.chips, self.reason)
         if self.fault is not None:
             return actions.pardoning(self._faults(node), self.reason)
+        if self.repair:
+            return actions.pardoning_repair(node, self.reason)
         if not self.is_narrow:
             return actions.releasing(node, self.reason)
         ours = (e for e in self._holds(node) if self.hold is not None or e.event.user == user)
@@ -104,24 +108,29 @@ class Release:
                 ended += self._history(opened.payload)
             elif listed := draft.closes and listed_condition(node, opened):
                 ended.append(listed)
-        return ended
+        return ended + (list(_repair_record(node)) if self.repair or not self.is_narrow else [])
 
     def _history(self, history: resets.ResetHistory) -> Iterator[ListedHold]:
         charged = [each.fault.device for each in history.charges if not each.spared]
         for device in dict.fromkeys(charged):
-            if self.chip in (None, device):
+            if self._reaches(device):
                 spent = f"{counted(charged.count(device), 'reset')} counted against it"
                 yield ListedHold("budget", spent, (device,))
         stall = history.stall
-        if stall and self.chip in (None, *(each.device for each in stall.faults)):
+        if stall and (
+            self.chips is None or any(self._reaches(each.device) for each in stall.faults)
+        ):
             yield ListedHold("stall", f"a reset was given up: {stall.reason}", history.devices)
+
+    def _reaches(self, device: int) -> bool:
+        return self.chips is None or device in self.chips
 
     def closed_by_agent(self, node: NodeState) -> list[ListedHold]:
         """List the open faults that the agent may close once it hears of the release."""
         if self.fault is not None:
             faults = self._faults(node)
-        elif self.chip is not None:
-            faults = [each for each in node.problems if each.fault and each.device == self.chip]
+        elif self.chips is not None:
+            faults = [each for each in node.problems if each.fault and each.device in self.chips]
         else:
             faults = [] if self.is_narrow else [e for e in node.problems if e.kind == "fault"]
         listed = (
@@ -132,18 +141,33 @@ class Release:
         return list(dict.fromkeys(listed))
 
 
+def _repair_record(node: NodeState) -> Iterator[ListedHold]:
+    """Yield what the repair controller drops from the node's record once it sees a pardon."""
+    if not (record := history_of(node)):
+        return
+    history = record.payload
+    if failed := history.unfinished:
+        yield ListedHold("repair", f"its {failed.remedy} failed: {failed.reason}")
+    if stall := history.stall:
+        yield ListedHold("stall", f"a {stall.remedy} was given up: {stall.reason}")
+    if boots := [each for each in history.attempts if each.remedy in BOOTS and not each.asked]:
+        yield ListedHold("budget", f"{counted(len(boots), 'boot')} counted against the node")
+
+
 def _yields_to_pardon(problem: Problem) -> bool:
     """A fault that a probe still finds stays open, and so is not worth waiting for."""
     return problem.node_fault is None or problem.node_fault.closes_by != "probe"
 
 
-def check_chip(nodes: Sequence[NodeState], device: int) -> None:
+def check_chips(nodes: Sequence[NodeState], devices: Sequence[int]) -> None:
     """Refuse a chip that one of the nodes neither has nor has any condition about."""
+    known = {each.name: _known_chips(each) for each in nodes}
+    for device in devices:
+        if lacking := [name for name, chips in known.items() if device not in chips]:
+            raise InvalidInput(f"there is no chip {device} on {first_few(lacking)}")
 
-    def knows(node: NodeState) -> bool:
-        chips = [each.device for each in node.inventory.chips] if node.inventory else []
-        held = (at for each in operator_holds(node) for at in each.payload.devices or ())
-        return device in (*chips, *held, *(each.device for each in node.problems))
 
-    if lacking := [each.name for each in nodes if not knows(each)]:
-        raise InvalidInput(f"there is no chip {device} on {first_few(lacking)}; nothing was done")
+def _known_chips(node: NodeState) -> set[int | None]:
+    chips = [each.device for each in node.inventory.chips] if node.inventory else []
+    held = (device for each in operator_holds(node) for device in each.payload.devices or ())
+    return {*chips, *held, *(each.device for each in node.problems)}

@@ -1,0 +1,131 @@
+"""An action undoes only its own: holds, pauses and releases, on a virtual clock."""
+
+import pytest
+
+from ftbus import catalog
+from ftbus_agents.console.explain.report import Subject, explain
+from ftbus_agents.console.operator import actions
+from ftbus_agents.console.operator.releases import Release
+from ftbus_agents.fleet.holds import hold_id
+from ftbus_agents.scheduler.core.cluster import HoldNode, Host, ManagedJob
+from tests.repair.world import BOOT_S, RESTART, World
+from tests.scheduler.rig import Builtin
+from tests.scheduler.test_core import Managed
+from tests.steering.rig import HOUR, publish
+
+scheduling = catalog.scheduling
+
+
+def hold(world, node="n1", reason="work", **fields):
+    state = world.state(node) if isinstance(world, World) else world.fleet.node(node)
+    wanted = scheduling.Hold(reason=reason, **fields)
+    return publish(world, actions.adding_hold(state, wanted, "memory"))
+
+
+def isolated(*devices, **settings):
+    world = World(group_size=4, **settings)
+    for device in devices:
+        world.n1.raise_fault(device, RESTART, lasting=True)
+    world.settle(HOUR)
+    for device in devices:
+        world.n1.clear_fault(device, RESTART)
+    world.settle(1)
+    assert len(world.open("DEVICE_ISOLATED")) == len(devices)
+    return world
+
+
+def test_the_command_of_a_page_returns_its_chip_and_nothing_else():
+    world = isolated(1, 5)
+    [dimm] = hold(world, reason="DIMM errors")
+    hold(world, reason="suspect", devices=(5,))
+    pages = {each.payload["devices"][0]: each for each in world.open("OPERATOR_NEEDED")}
+    assert pages[5].payload["remedy"].endswith("ftbus node release n1 --chip 5")
+    told = explain(Subject(event=pages[5].id), world.bus.events, world.now)
+    assert "ftbus node release n1 --chip 5" in [each.command for each in told.undo]
+
+    release = Release("new card", chips=(5,))
+    ended = release.closed_by_command(world.state(), "ana")
+    assert [(each.kind, each.devices) for each in ended] == [
+        ("budget", (5,)), ("isolation", (5,)), ("operator", (5,)),
+    ]  # fmt: skip
+    pardon, *_ = publish(world, release.drafts(world.state(), "ana"))
+    world.settle(HOUR)
+    assert [each.payload["device"] for each in world.open("DEVICE_ISOLATED")] == [1]
+    assert (world.open("NODE_HELD"), world.open("OPERATOR_NEEDED")) == ([dimm], [pages[1]])
+    charges = [c for each in world.open("RESET_RECORDED") for c in each.payload["charges"]]
+    assert {each["fault"]["device"] for each in charges} == {1}
+    [ending] = world.log("INCIDENT_CLOSED")
+    assert ending.payload["reason"] == f"released by {pardon.user}: new card"
+    assert not world.open("FAULT_PARDONED") and not world.log("NODE_PARDONED")
+
+
+def test_a_page_that_a_plain_release_ends_is_not_called_mended():
+    world = isolated(1)
+    world.operator(actions.releasing(world.state(), "worth a try"))
+    world.settle(1)
+    [ending] = world.log("INCIDENT_CLOSED")
+    assert ending.payload["reason"].startswith("released by")
+
+
+@pytest.mark.parametrize(("held", "resets"), [(2, 0), (6, 1)])
+def test_a_held_chip_keeps_resets_off_its_own_group_only(held, resets):
+    world = World(group_size=4)
+    hold(world, devices=(held,))
+    world.n1.raise_fault(1, RESTART)
+    world.settle(BOOT_S)
+    assert world.resets == resets
+
+
+@pytest.mark.parametrize("act", [False, True])
+def test_the_reset_controller_ends_a_hold_whose_time_is_up_and_no_other(act):
+    world = World(act=act)
+    lasting = hold(world)
+    hold(world, lasts_s=HOUR)
+    world.settle(HOUR - 1)
+    assert len(world.open("NODE_HELD")) == 2
+    world.settle(2)
+    assert world.open("NODE_HELD") == lasting
+
+
+def test_the_scheduler_ends_a_hold_whose_time_is_up_and_then_uses_the_chip():
+    world = Builtin(1)
+    hold(world, devices=(3,), lasts_s=HOUR)
+    world.submit("whole", chips=8)
+    world.settle(HOUR - 1)
+    assert not world.running()
+    world.settle(2)
+    assert world.running() == ["whole"]
+
+
+def drain(world, *nodes):
+    wanted = scheduling.Hold(reason="PDU", drain=True)
+    for drafts in (actions.holding_before_drain, actions.adding_hold):
+        for node in nodes:
+            publish(world, drafts(world.fleet.node(node), wanted, "memory"))
+            world.settle()  # as if the scheduler were much quicker than the command
+
+
+def test_a_job_on_a_drained_rack_moves_once_even_during_a_pause():
+    world = Builtin(4)
+    world.submit("train", count=2, chips=8, need={"hosts": ("n1", "n2", "n3")})
+    world.submit("other", chips=1, need={"hosts": ("n4",)})
+    world.settle()
+    world.pause()
+    drain(world, "n1", "n2", "n3")
+    world.settle(HOUR)
+    assert [each.job for each in world.said("JOB_RESCHEDULED")] == ["train"]
+    assert len(world.open(scheduling.GROUP_DRAINED)) == 3
+    assert len({hold_id(each) for each in world.open(scheduling.NODE_HELD)}) == 1
+
+
+def test_a_job_is_queued_again_only_once_the_cluster_manager_holds_the_whole_rack():
+    world = Managed()
+    world.refuses = HoldNode
+    world.run()
+    drain(world, "n1", "n2")
+    world.jobs["train"] = ManagedJob("train", "0", "failed", world.jobs["train"].seats)
+    world.hosts["n1"] = Host(held="PDU")
+    world.settle(50)
+    assert "MoveJob" not in world.done
+    world.settle(11)
+    assert world.done.count("MoveJob") == 1
