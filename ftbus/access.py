@@ -100,8 +100,20 @@ class Principal(Struct, frozen=True, cache_hash=True):
             opener == self.scope
             or self.role in (Role.OPERATOR, Role.BROKER)
             or (self.role is Role.AGENT and role_of(opener) == Role.LOCAL)
+            or self.takes_over(condition, opener)
             or (self.role is Role.CONTROLLER and condition.space.lower() in _CONTROL_SPACES)
         )
+
+    def takes_over(self, condition: RawEvent, opener: str) -> bool:
+        """Whether a site's condition that an ordinary local user opened becomes this principal's.
+
+        Root and keys can report a node's faults. A user who took the name of such a condition first
+        could otherwise keep it from being opened, or close it afterwards.
+        """
+        root = f"{Role.LOCAL}:root"
+        is_trusted = self.role is not Role.LOCAL or self.scope == root
+        is_ours = condition.space.lower() in (spaces.MPI_SPACE, *spaces.RESERVED_SPACES)
+        return role_of(opener) == Role.LOCAL and opener != root and is_trusted and not is_ours
 
     def __str__(self) -> str:
         return f"the {'local user' if self.role is Role.LOCAL else self.role} {self.user}"

@@ -81,16 +81,21 @@ def decode_text(data: bytes | bytearray, source: str) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+    return parse_toml(read_text(path), str(path))
+
+
+def parse_toml(text: str, source: str) -> dict[str, Any]:
     if _DEEP_KEY.search(text):
-        raise _past_limits(str(path))
+        raise _past_limits(source)
     try:
         document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise InvalidInput(f"{path}: not valid TOML: {error}") from None
+        end = f"the end, in line {len(text.rstrip().splitlines())}"
+        why = str(error).replace("end of document", end)
+        raise InvalidInput(f"{source}: not valid TOML: {why}") from None
     except (RecursionError, ValueError):
-        raise _past_limits(str(path)) from None
-    _check_limits(document, str(path))
+        raise _past_limits(source) from None
+    _check_limits(document, source)
     return document
 
 

@@ -52,6 +52,9 @@ COMMANDS = {
     "policy": Command(
         "ftbus_agents.npu.commands:policy", "Check a fault policy, or explain a code."
     ),
+    "health": Command(
+        "ftbus_agents.host.commands:health", "Check a health file, or try it on a saved log."
+    ),
     "rank-table": Command("ftbus_agents.npu.commands:rank_table", "Show what a rank table says."),
-    "inject": Command("ftbus_agents.node.inject:inject", "Raise a fault on a simulated chip."),
+    "inject": Command("ftbus_agents.node.inject:inject", "Raise a fault on a simulated node."),
 }

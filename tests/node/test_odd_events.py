@@ -20,6 +20,7 @@ FOR_THE_AGENT = (
     npu.SWITCH_FAULT, npu.NPU_INJECT, npu.NPU_FAULT, npu.NPU_PROBE_FAILED, npu.NPU_INVENTORY,
     resets.RESET_ORDERED, scheduling.CHIPS_ALLOCATED, scheduling.RANKS_ORDERED,
     scheduling.RANKS_REPORTED, scheduling.LOG_REQUESTED, catalog.ranks.RANK_BOUND,
+    catalog.node.NODE_INJECT,
 )  # fmt: skip
 SEPARATE = "4C4BA00C"
 

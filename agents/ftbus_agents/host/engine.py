@@ -22,6 +22,7 @@ from ftbus_agents.host.rules import HealthRule, RuleBook
 from ftbus_agents.host.source import HostReport, Presence, Symptom
 
 FaultKey = tuple[str, str]  # a code and a component
+_Occurrences = list[tuple[float, int]]
 
 INJECTED = "inject"  # the source of the faults that `ftbus inject` raises
 LONGEST_CODE = 64
@@ -41,10 +42,19 @@ class FaultChange:
     closed_because: str | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Release:
+    """A person has released the node, or `only` one of its faults."""
+
+    id: str
+    time: float
+    only: FaultKey | None = None
+
+
 class _Evidence(msgspec.Struct, frozen=True, omit_defaults=True):
     """What was known of a track at one moment."""
 
-    ages: tuple[tuple[float, int], ...] = ()  # how long ago it occurred, and how often
+    ages: list[_Occurrences] = []  # for each source: how long ago it occurred, and how often
     readings: int = 0
     lasted_s: float = 0.0
     own: Impact | None = None  # these two are the symptom's
@@ -54,8 +64,13 @@ class _Evidence(msgspec.Struct, frozen=True, omit_defaults=True):
     def satisfies(self, rule: HealthRule) -> bool:
         if self.proven is not None:
             return rule.grade <= self.proven
-        within = sum(count for age, count in self.ages if age <= (rule.window or math.inf))
-        return max(within, self.readings) >= rule.count and self.lasted_s >= (rule.lasts or 0)
+        count = max(self.count_within(rule.window or math.inf), self.readings)
+        return count >= rule.count and self.lasted_s >= (rule.lasts or 0)
+
+    def count_within(self, window_s: float) -> int:
+        """Take the highest of the sources' counts, since two may have seen the same errors."""
+        counts = (sum(count for age, count in ages if age <= window_s) for ages in self.ages)
+        return max(counts, default=0)
 
 
 class _Track(msgspec.Struct, omit_defaults=True):
@@ -70,7 +85,7 @@ class _Track(msgspec.Struct, omit_defaults=True):
     shared: str | None = None
     own: Impact | None = None
     at_most: Impact | None = None
-    times: list[tuple[float, int]] = []  # when it occurred, and how often; oldest first
+    times: dict[str, _Occurrences] = {}  # by source: when it occurred, and how often
     since: float | None = None  # when it began; None once it has ended
     holds: bool = False  # it is a state, and its source's last reading had it
     part: str | None = None  # where that state was read, if that is known
@@ -80,6 +95,7 @@ class _Track(msgspec.Struct, omit_defaults=True):
     evidence: _Evidence | None = None
     impact: Impact | None = None
     remedy: Remedy = Remedy.NONE
+    at_worst: bool = False  # no more evidence could change its rule
     first: float | None = None
     count: int = 0
 
@@ -111,8 +127,17 @@ class RuleEngine:
         """Return the sources of all tracks, with an open fault or not."""
         return {track.source for track in self._tracks.values()}
 
-    def seen_by(self, source: str) -> list[FaultKey]:
-        return [key for key, track in self._tracks.items() if track.source == source]
+    def is_open(self, key: FaultKey) -> bool:
+        return key in self._tracks and self._tracks[key].evidence is not None
+
+    def covered_by(self, release: Release, source: str) -> list[FaultKey]:
+        """Return what a source had seen before a release, and the person may have mended."""
+        return [
+            track.key
+            for track in self._of(source)
+            if release.only in (None, track.key)
+            and min(track.last, track.since or math.inf) <= release.time
+        ]
 
     # What sources report.
 
@@ -131,9 +156,11 @@ class RuleEngine:
                     self._end(track, at)
             elif symptom.presence is Presence.HOLDS:
                 holding.add(key)
-                self._hold(self._track_for(source, key, symptom, at), symptom, at, now)
+                self._hold(self._track_for(source, key, symptom, at), source, symptom, at, now)
             elif symptom.count > 0:
-                self._occur(self._track_for(source, key, symptom, at), symptom.count, at)
+                track = self._track_for(source, key, symptom, at)
+                self._add_occurrence(track, source, min(symptom.count, _MOST), at)
+                self._grade(track, at)
         unread = {*report.unreadable, *report.skipped}
         for track in self._of(source):
             unknown = bool(unread) if track.part is None else track.part in unread
@@ -146,7 +173,8 @@ class RuleEngine:
         if (track := self._tracks.get(key)) is None:
             self._make_room(source, at)
             track = self._tracks[key] = _Track(*key, source, at)
-        if not track.holds:  # a state belongs to the source that can tell when it ends
+        # A state belongs to the source that can tell when it ends, and a fault to its first finder.
+        if not track.holds and (symptom.presence is Presence.HOLDS or not track.evidence):
             track.source = source
         if track.source != source:
             return track
@@ -160,23 +188,21 @@ class RuleEngine:
         track.shared = symptom.shared and _shortened(symptom.shared, _LONGEST_COMPONENT)
         return track
 
-    def _hold(self, track: _Track, symptom: Symptom, began: float, now: float) -> None:
+    def _hold(self, track: _Track, source: str, symptom: Symptom, began: float, now: float) -> None:
+        if track.source != source:
+            return
         if not track.holds:
-            self._add_occurrence(track, 1, began)
+            self._add_occurrence(track, source, 1, began)
         track.holds, track.rebooted, track.part, track.last = True, False, symptom.part, now
         track.since = began if track.since is None else track.since
         track.readings += min(symptom.count, 1)
         self._grade(track, now)
 
-    def _occur(self, track: _Track, count: int, at: float) -> None:
-        self._add_occurrence(track, min(count, _MOST), at)
-        self._grade(track, at)
-
-    def _add_occurrence(self, track: _Track, count: int, at: float) -> None:
+    def _add_occurrence(self, track: _Track, source: str, count: int, at: float) -> None:
         track.last = at = max(track.last, at)
         track.since = at if track.since is None else track.since
-        track.count = min(track.count + count, _MOST)
-        times = track.times
+        track.count = min(track.count + count * (source == track.source), _MOST)
+        times = track.times.setdefault(source, [])
         times.append((at, count))
         if len(times) > _TIMES_KEPT:
             # Join the closest neighbours under the earlier time, which can only lower a count.
@@ -206,11 +232,13 @@ class RuleEngine:
         if track.source == INJECTED:
             reboot = ("reboot",) if track.remedy is Remedy.REBOOT else ()
             given = {"impact": evidence.proven, "remedy": track.remedy}
-            return rules[0].model_copy(update=given | {"closes_by": (*reboot, "probe")})
+            return rules[0].model_copy(update=given | {"closes_by": (*reboot, "person", "probe")})
+        if evidence.proven:  # of several rules with that impact, the remedy tells which it was
+            rules = tuple(sorted(rules, key=lambda r: (r.grade, r.remedy is track.remedy))[::-1])
         return next(filter(evidence.satisfies, rules), rules[-1] if evidence.proven else None)
 
     def _evidence(self, track: _Track, at: float) -> _Evidence:
-        ages = tuple((at - time, count) for time, count in track.times)
+        ages = [[(at - time, count) for time, count in each] for each in track.times.values()]
         if self._snapshot and track.holds:
             return _Evidence(ages, _MOST, float(_MOST), track.own, track.at_most)
         lasted_s = 0.0 if track.since is None else at - track.since
@@ -220,21 +248,26 @@ class RuleEngine:
         """Open or worsen the fault if the evidence is enough, or follow its source's grade."""
         kept = track.evidence
         same_grade = kept and (kept.own, kept.at_most) == (track.own, track.at_most)
-        if same_grade and track.impact is self._grading(track)[0].grade:
+        if (same_grade and track.at_worst) or track.source == INJECTED:
             return  # the quick way through a flood
         evidence = self._evidence(track, at)
         rule = self._rule_for(track, evidence)
         if rule is None:
             return
-        # Only a state can get better. A milder occurrence does not undo a worse one.
-        if track.impact is None or rule.grade > track.impact or (track.holds and not same_grade):
+        if same_grade:
+            rules = self._grading(track)
+            replaces = rule in rules[: rules.index(self._rule_for(track, kept))]
+        else:  # Only a state can get better. A milder occurrence does not undo a worse one.
+            replaces = track.impact is None or rule.grade > track.impact or track.holds
+        if replaces:
             track.evidence = evidence
             self._apply(track, rule, at)
 
     def _apply(self, track: _Track, rule: HealthRule, at: float) -> None:
+        assert track.evidence
+        track.at_worst = rule == self._grading(track)[0]
         if track.impact is None:
-            within = (n for time, n in track.times if at - time <= (rule.window or 0))
-            track.count = min(max(1, sum(within)), _MOST)
+            track.count = min(max(1, track.evidence.count_within(rule.window or 0)), _MOST)
         if track.impact is None or rule.grade > track.impact:
             track.first = at  # a worse impact is a new episode for those who react
         if (track.impact, track.remedy) != (rule.grade, rule.remedy):
@@ -263,7 +296,8 @@ class RuleEngine:
     # Closing.
 
     def _closes_by(self, track: _Track) -> tuple[ClosesBy, ...]:
-        return (self._rule_for(track, track.evidence) or self._grading(track)[0]).closes_by
+        rule = self._rule_for(track, track.evidence) or self._grading(track)[0]
+        return (*rule.closes_by, "reboot") if rule.remedy is Remedy.REBOOT else rule.closes_by
 
     def _close(self, track: _Track, at: float, reason: str) -> None:
         if track.evidence:
@@ -320,20 +354,20 @@ class RuleEngine:
         return self._take_changes()
 
     def pardon(
-        self, source: str, given: float, now: float, unreadable: Collection[str] | None = ()
+        self, release: Release, source: str, now: float, unreadable: Collection[str] | None = ()
     ) -> list[FaultChange]:
-        """A person has released the node at the time `given`, and the source has read it since.
+        """Close what a person has released, once the source has read the host again.
 
-        What has occurred after that time stays. So does a state that holds, unless its part is
+        What has occurred since the release stays. So does a state that holds, unless its part is
         `unreadable`. None says that the whole source is.
         """
-        for track in self._of(source):
+        for track in map(self._tracks.__getitem__, self.covered_by(release, source)):
             if track.holds:
                 mended = unreadable is None or (
                     bool(unreadable) and track.part in (None, *unreadable)
                 )
             else:
-                mended = track.last <= given
+                mended = track.last <= release.time
             if mended:
                 self._drop(track, now, "a person has released the node")
         return self._take_changes()
@@ -364,12 +398,13 @@ class RuleEngine:
         # A source's own grade is not on the bus, so the impact stands in for it until a reading.
         graded = any(rule.grade is fault.impact for rule in self.rules.grading(key[0]))
         own = None if graded else fault.impact
-        track = self._tracks[key] = _Track(
-            *key, source, now, _shortened(fault.description, _LONGEST_DESCRIPTION), fault.device,
-            fault.shared, own, holds=fault.closes_by == "probe" and source != INJECTED,
-            evidence=_Evidence(own=own, proven=fault.impact), impact=fault.impact,
-            remedy=fault.remedy, first=fault.first or now, count=fault.count,
-        )  # fmt: skip
+        track = self._tracks[key] = _Track(*key, source, now, own=own, device=fault.device)
+        track.description = _shortened(fault.description, _LONGEST_DESCRIPTION)
+        track.shared = fault.shared and _shortened(fault.shared, _LONGEST_COMPONENT)
+        track.holds = fault.closes_by == "probe" and source != INJECTED
+        track.evidence = _Evidence(own=own, proven=fault.impact)
+        track.impact, track.remedy = fault.impact, fault.remedy
+        track.first, track.count = fault.first or now, fault.count
         self._changes.append(FaultChange(now, self._fault(track)))
         return self._take_changes()
 

@@ -28,9 +28,19 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 
 from ftbus.events.catalog.node import ClosesBy, Impact, Remedy
-from ftbus_agents.host.values import Count, Duration, SettingsTable
+from ftbus_agents.host.values import Count, Duration, Sentence, SettingsTable
 
 USUAL_QUIET_S = 3600.0
+
+
+def _not_a_reset(value: object) -> object:
+    """Only a chip's own code is evidence enough for a reset."""
+    if value not in (Remedy.NONE, Remedy.REBOOT, Remedy.REPAIR):
+        raise ValueError(f"it must be 'none', 'reboot' or 'repair', not {repr(value)[:60]}")
+    return value
+
+
+NodeRemedy = Annotated[Remedy, BeforeValidator(_not_a_reset)]
 
 
 class HealthRule(SettingsTable):
@@ -40,9 +50,9 @@ class HealthRule(SettingsTable):
     pattern: str | None = None  # a regular expression, searched for in a kernel message
     event: str | None = None  # a filter for a site's own events
     component: str | None = None  # of what the pattern matches; {name} is its group of that name
-    shared: str | None = None  # names something outside the node that is the likely cause
+    shared: Sentence | None = None  # names something outside the node that is the likely cause
     impact: Impact | None = None
-    remedy: Remedy = Remedy.NONE
+    remedy: NodeRemedy = Remedy.NONE
     # It takes this many occurrences within `window`. A state occurs when it begins, and it also
     # reaches the count with this many readings in a row.
     count: Count = 1
@@ -55,7 +65,7 @@ class HealthRule(SettingsTable):
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
     ] = ("probe",)
     quiet: Duration | None = None  # with "quiet": for how long it must not be seen
-    advice: str = ""
+    advice: Sentence = ""
 
     @property
     def grade(self) -> Impact:
@@ -91,6 +101,9 @@ class RuleBook:
     def knows(self, code: str) -> bool:
         return bool(_nearest(self._builtin, code) or _nearest(self._site, code))
 
+    def is_builtin(self, code: str) -> bool:
+        return bool(_nearest(self._builtin, code))
+
     def is_regraded(self, code: str) -> bool:
         """Whether a rule of the site applies to this code."""
         return bool(_nearest(self._site, code))
@@ -100,22 +113,23 @@ class RuleBook:
     ) -> tuple[HealthRule, ...]:
         """Return the rules that grade a code, worst first. The arguments are a symptom's fields.
 
-        A site's rule takes the place of the worst built-in one, and inherits what it leaves out.
-        Built-in rules that are milder than all of the site's stay.
+        Of two with one impact, the later in its file counts as worse. A site's rule takes the place
+        of the built-in ones with the worst impact, and inherits what it leaves out. Built-in rules
+        that are milder than all of the site's stay.
         """
         rules = _nearest(self._builtin, code) or [_UNGRADED]
         if own is not None:
             rules = [_regraded(rule, {"impact": own}) for rule in rules]
         if site := _nearest(self._site, code):
-            worst = max(rules, key=lambda rule: rule.grade)
+            worst = max(rule.grade for rule in rules)
             changes = (rule.model_dump(exclude_unset=True, exclude=_NOT_INHERITED) for rule in site)
-            site = [_regraded(worst, each) for each in changes]
-            mildest = min(worst.grade, *(rule.grade for rule in site))
+            site = [_regraded(old, new) for new in changes for old in rules if old.grade is worst]
+            mildest = min(worst, *(rule.grade for rule in site))
             rules = site + [rule for rule in rules if rule.grade < mildest]
         if at_most is not None:
             capped = {"impact": at_most, "remedy": Remedy.NONE}
             rules = [_regraded(rule, capped) if rule.grade > at_most else rule for rule in rules]
-        return tuple(sorted(rules, key=lambda rule: rule.grade, reverse=True))
+        return tuple(sorted(rules, key=lambda rule: rule.grade))[::-1]
 
 
 def _regraded(rule: HealthRule, changes: Mapping[str, object]) -> HealthRule:

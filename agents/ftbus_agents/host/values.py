@@ -63,4 +63,5 @@ CommandLine = Annotated[
     BeforeValidator(_listed_words),
     AfterValidator(_command),
 ]
+Sentence = Annotated[str, Field(max_length=1000)]  # it travels in an event
 Count = Annotated[int, Field(strict=True, ge=1, le=10**9)]

@@ -17,6 +17,7 @@ from ftbus_agents.node.holders import HoldingProcess
 
 # Returns the node's chips as they are now known. There may be none before the driver has opened.
 ListChips = Callable[[], Sequence[Chip]]
+NO_CHIP = -1  # the device of a running rank that has none. Only a fault of the whole node hits it.
 
 
 def ids_of(chip: Chip) -> set[int]:
@@ -68,6 +69,9 @@ class Bindings:
     _unbound: list[ChipBinding] = field(default_factory=list, init=False)  # by inferred names
 
     def __iter__(self) -> Iterator[ChipBinding]:
+        return (binding for binding in self._with_chipless() if binding.device != NO_CHIP)
+
+    def _with_chipless(self) -> Iterator[ChipBinding]:
         return (binding for bindings in self._by_origin.values() for binding in bindings)
 
     def set(self, origin: Hashable, bindings: Iterable[ChipBinding]) -> None:
@@ -104,8 +108,26 @@ class Bindings:
     def on(self, *devices: int) -> list[BoundAttempt]:
         """Return the attempts that are on these chips, or on their vNPUs."""
         ids = self._with_vnpus(*devices)
-        bound = _attempts_of(each for each in self if each.device in ids and each.stands())
-        unbound = [each for each in self._unbound if each.device in ids and each.stands()]
+        return self._attempts(lambda each: each.device in ids)
+
+    def on_node(self) -> list[BoundAttempt]:
+        """Return all attempts that are on this node, with a chip or without."""
+        return self._attempts(lambda _: True)
+
+    def processes(self) -> Iterator[tuple[ChipBinding, bool]]:
+        """Yield each statement that names a process, and whether its job's name is inferred."""
+        bound = list(self._with_chipless())
+        yield from ((each, False) for each in bound if each.pid)
+        for each in self._unbound:
+            own = (at for at in bound if at.job == each.job and at.owner in (None, each.owner))
+            known = next(own, None)
+            yield (replace(each, attempt=known.attempt), False) if known else (each, True)
+
+    def _attempts(self, counts: Callable[[ChipBinding], bool]) -> list[BoundAttempt]:
+        bound = _attempts_of(
+            each for each in self._with_chipless() if counts(each) and each.stands()
+        )
+        unbound = [each for each in self._unbound if counts(each) and each.stands()]
         return [_with_ranks_of(unbound, each) for each in bound] + self._infer(unbound, bound)
 
     def has_known_ranks(self, device: int) -> bool:

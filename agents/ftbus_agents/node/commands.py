@@ -34,6 +34,9 @@ def agent(
     policy: Annotated[
         Path | None, option("DIR", "MindCluster's policy files. SIGHUP rereads them.")
     ] = None,
+    health: Annotated[
+        Path | None, option("FILE", "Watch the whole node, by this file. SIGHUP rereads it.")
+    ] = None,
     rank_table: Annotated[
         list[str] | None, option("JOB=FILE", "A job's rank table; repeatable.")
     ] = None,
@@ -77,6 +80,7 @@ def agent(
         url=url,
         credentials=credentials,
         policy=policy,
+        health=health and health.absolute(),
         rank_tables={job: Path(file) for job, file in tables.items()},
         labels=pairs(label, "--label"),
         observe=observe,
@@ -88,7 +92,7 @@ def agent(
 
     async def main() -> None:
         async with NodeAgent.open(settings) as opened:
-            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, opened.chips.reload_policy)
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, opened.reload)
             _expose_status(opened, service)
             await opened.run()
 

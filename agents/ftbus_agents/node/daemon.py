@@ -38,6 +38,7 @@ from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.node.socket import NodeSocket
 from ftbus_agents.node.sources.chip_control import ChipControl
 from ftbus_agents.node.sources.chips import ChipSource
+from ftbus_agents.node.sources.host import HostHealth
 from ftbus_agents.node.sources.reporter import FaultReporter, FaultSource
 
 log = logging.getLogger(__name__)
@@ -87,6 +88,7 @@ class NodeAgent:
         )
         cleanup.push_async_callback(self.chips.close)
         self.chip_control = ChipControl(self.chips, bus, spool)
+        self.host = HostHealth(settings, bus, spool, conditions, reporter, self.chips)
         self.sources = self.make_sources()
         reporter.forget_unadopted()
 
@@ -110,7 +112,7 @@ class NodeAgent:
 
     def make_sources(self) -> list[FaultSource]:
         """Return the sources of faults. A new source is registered by adding it to this list."""
-        return [self.chips]
+        return [self.chips, self.host]
 
     def make_remedies(self) -> list[RemedyHandler[Any]]:
         """Return the remedies. A new remedy is registered by adding it to this list."""
@@ -134,6 +136,11 @@ class NodeAgent:
                 await self.orders.finish()  # all the parts still run meanwhile
                 raise
 
+    def reload(self) -> None:
+        """Read the policy and the health file again. A refused one leaves the old in force."""
+        self.chips.reload_policy()
+        self.host.reload()
+
     # Who is told of what. The parts get these methods as their `on_...` arguments.
 
     async def _follow_bus(self) -> None:
@@ -143,6 +150,7 @@ class NodeAgent:
                 changes = [each for each in await watch.changes() if each.key.node == self.bus.node]
                 self.bindings.follow_allocations(self.bus)
                 self.chip_control.bus_changed(changes)
+                self.host.bus_changed(changes)
                 self.launcher.bus_changed(changes)
                 self.orders.bus_changed()
                 self.conditions.reconcile_soon()
@@ -154,6 +162,7 @@ class NodeAgent:
     def _bindings_changed(self) -> None:
         """A job has come to a chip, or has left one."""
         self.reporter.bindings_changed()
+        self.host.bindings_changed()
 
     def _holders_changed(self) -> None:
         """A process has opened a chip, or has let go of one."""

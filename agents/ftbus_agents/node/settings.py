@@ -24,6 +24,7 @@ class AgentSettings:
     url: str | None = None
     credentials: Path | None = None
     policy: Path | None = None
+    health: Path | None = None
     rank_tables: Mapping[str, Path] = field(default_factory=dict)  # by job
     labels: Mapping[str, str] = field(default_factory=dict)
     observe: bool = False  # guarded ranks only report their faults

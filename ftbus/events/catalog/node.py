@@ -6,7 +6,7 @@ Times in payloads are Unix seconds.
 from enum import StrEnum
 from typing import Literal
 
-from ftbus.events.catalog.kind import AGENTS, NODE_SPACE, Kind, Note, Payload
+from ftbus.events.catalog.kind import AGENTS, NODE_SPACE, OPERATORS, Kind, Note, Payload
 from ftbus.events.event import OrderedNames, Severity
 
 
@@ -78,6 +78,18 @@ class SourceFailure(Payload):
     reason: str
 
 
+class NodeInjection(Payload):
+    """This tells the agent of a simulated node to raise or clear a fault of one of its parts."""
+
+    component: str
+    code: str
+    action: Literal["raise", "clear"] = "raise"
+    impact: Impact | None = None  # None for either of these: as the code's rule says
+    remedy: Remedy | None = None
+    device: int | None = None
+    shared: str | None = None
+
+
 NODE_FAULT = Kind(
     NODE_SPACE, "NODE_FAULT", Severity.ERROR, NodeFault, AGENTS,
     "Something other than a chip's code is wrong with a node, and its impact sets the severity. "
@@ -92,6 +104,11 @@ NODE_RECOVERED = Kind(
 NODE_FAULT_SUPERSEDED = Kind(
     NODE_SPACE, "NODE_FAULT_SUPERSEDED", Severity.INFO, Note, AGENTS,
     "Closes the `NODE_FAULT` of an ended attempt or an idle node, once another carries the fault.",
+    guarded_everywhere=False,
+)  # fmt: skip
+NODE_INJECT = Kind(
+    NODE_SPACE, "NODE_INJECT", Severity.INFO, NodeInjection, OPERATORS,
+    "Raises or clears a `NODE_FAULT` on a simulated node. An agent with real chips ignores it.",
     guarded_everywhere=False,
 )  # fmt: skip
 SOURCE_FAILED = Kind(

@@ -13,7 +13,7 @@ from ftbus.wire.frames import checked_name
 from ftbus.wire.messages import BindRequest
 from ftbus.workload import processes
 from ftbus.workload.chips import UNTIL_OPENED
-from ftbus_agents.node.bindings import ChipBinding, ids_of
+from ftbus_agents.node.bindings import NO_CHIP, ChipBinding, ids_of
 from ftbus_agents.node.conditions import condition_name
 from ftbus_agents.node.holders import HoldingProcess
 from ftbus_agents.node.localclient import LocalClient
@@ -68,11 +68,12 @@ class BoundRank:
         if any(holder.has_own_rank for _, holder in held):
             base = replace(base, rank=None)
         stated = [] if self.opened else [replace(base, device=each) for each in self.devices]
-        return stated + [
+        stated += [
             replace(base, device=on, rank=by.rank if base.rank is None else base.rank, holder=by)
             for on, by in held
             if on in self.devices
         ]
+        return stated or [replace(base, device=NO_CHIP)]
 
     def draft(self, kind: Kind[P], payload: P, cause: str | None = None) -> Draft:
         """Return an event about this rank. RANK_BOUND opens its condition, RANK_LEFT closes it."""

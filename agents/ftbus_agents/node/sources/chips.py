@@ -7,6 +7,7 @@ and failed probes as conditions of its own.
 
 import asyncio
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Collection
@@ -40,6 +41,7 @@ _FIRST_READING_S = 2.0
 # The longest that a new alarm waits to learn who is on its chip, where that is in doubt. Ending the
 # right job late does less harm than ending the wrong one at once.
 _LISTING_S = 2.0
+_LINKS_UP_S = 60.0  # after a reset or maintenance, a chip's links may take this long to come up
 
 
 @dataclass(eq=False)
@@ -81,6 +83,7 @@ class ChipSource:
         self._save_due = False
         self._tick_due: float | None = None  # the Unix time for which the timer is set
         self._tick_timer: asyncio.TimerHandle | None = None
+        self._serviced_until: dict[int, float] = {}  # on the monotonic clock
         self.expect_boot()
         for fault in self.health.faults.values():
             self.reporter.adopt(finding_of(fault))
@@ -183,6 +186,7 @@ class ChipSource:
     def apply(self, changes: HealthChanges) -> None:
         """Publish the changes that a method of `health` has returned."""
         self._schedule_tick(self.health.next_tick)
+        self._note_service()
         if not changes:
             return
         if not self._save_due:
@@ -203,6 +207,17 @@ class ChipSource:
         if changes.inventory or changes.probes_failed or changes.probes_restored:
             self._publish_inventory()
             self.on_inventory()
+
+    def _note_service(self) -> None:
+        health, soon = self.health, time.monotonic() + _LINKS_UP_S
+        busy = {chip.device for chip in health.chips} if health.in_maintenance else health.resetting
+        ended = {device: min(until, soon) for device, until in self._serviced_until.items()}
+        self._serviced_until = ended | dict.fromkeys(busy, math.inf)
+
+    def lately_serviced(self) -> set[int]:
+        """Return the chips in a reset or in maintenance, or just out of one. Any thread may ask."""
+        now = time.monotonic()
+        return {device for device, until in self._serviced_until.items() if now < until}
 
     def learn_known_chips(self, known: npu.Inventory | None) -> None:
         """Take in the node's inventory as the bus has it, and let the agent's own replace it."""

@@ -50,7 +50,7 @@ class Finding:
 
     name: str  # unique among all sources on the node, and the same for as long as it lasts
     draft: Draft  # its event, without a job or condition; `time` is when it was seen, if known
-    devices: Collection[int]  # the chips whose jobs it hits
+    devices: Collection[int] | None  # the chips whose jobs it hits; None: all jobs on the node
     superseded: Kind[Note]  # closes one of its conditions while the finding lasts
 
     def condition(self, job: str | None = None, attempt: str | None = None) -> str:
@@ -122,7 +122,7 @@ class FaultReporter:
         return [
             event
             for opened in self._open.values()
-            for hit in self.bindings.on(*opened.finding.devices)
+            for hit in self._hit_by(opened.finding)
             for event in opened.events.values()
             if job == hit.job == event.job and hit.attempt == event.attempt
             if not (hit.inferred or is_inferred(event))
@@ -142,6 +142,11 @@ class FaultReporter:
         opened = self._reported_by(event)
         return _closing(opened.finding.superseded, event, Note()) if opened else None
 
+    def _hit_by(self, finding: Finding) -> list[BoundAttempt]:
+        if finding.devices is None:
+            return self.bindings.on_node()
+        return self.bindings.on(*finding.devices) if finding.devices else []
+
     def _reported_by(self, event: Event) -> _OpenFinding | None:
         return next((o for o in self._open.values() if o.finding.is_reported_by(event)), None)
 
@@ -149,7 +154,7 @@ class FaultReporter:
         """Publish what has changed of a finding's conditions, or with `force` all of them."""
         finding, events = opened.finding, opened.events
         idle = replace(finding.draft, condition=finding.condition(), time=time)
-        hits = self.bindings.on(*finding.devices)
+        hits = self._hit_by(finding)
         drafts = [_naming(_with_last_launches(hit, opened), finding, idle) for hit in hits]
         # The condition of an attempt that has ended carries the fault on, until there is news.
         carried = set()

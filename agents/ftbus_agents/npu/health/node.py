@@ -105,6 +105,11 @@ class NodeHealth:
         return self._in_maintenance
 
     @property
+    def resetting(self) -> set[int]:
+        """Return the chips that are between `begin_reset` and its end."""
+        return {device for device, each in self._chips.items() if each.resetting}
+
+    @property
     def next_tick(self) -> float | None:
         """Return when `tick` next has work, which may be past, or None if nothing waits on time."""
         devices = (each for each in self._chips.values() if each.episodes)

@@ -1,0 +1,166 @@
+"""Reads a health file. Whatever is wrong with it is refused with its line."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args
+
+from pydantic import BaseModel, Field, ValidationError
+
+from ftbus.errors import InvalidInput
+from ftbus.textfile import parse_toml, read_text
+from ftbus_agents.host.checks import CheckSettings, CheckSource
+from ftbus_agents.host.places import Place, line_of
+from ftbus_agents.host.registry import SOURCES
+from ftbus_agents.host.remedies import RemedySettings
+from ftbus_agents.host.rules import HealthRule, RuleBook, read_builtin_rules
+from ftbus_agents.host.site_rules import BadValue, complete_site_rules
+from ftbus_agents.host.source import HostSource
+from ftbus_agents.host.values import FilePath, SettingsTable
+
+T = TypeVar("T", bound=SettingsTable)
+
+_EXPECTED = {
+    "tuple_type": "it must be a list, in [ ]",
+    "model_type": "it must be a table",
+    "path_type": "it must be a path, in quotes",
+    "string_type": "it must be text, in quotes",
+    "int_type": "it must be a whole number, without quotes",
+    "string_pattern_mismatch": "it may have only letters, digits, dots, dashes and underscores",
+    "too_short": "it may not be empty",
+}
+
+
+class _TopLevel(SettingsTable):
+    """All of a health file but its sources' own tables."""
+
+    sources: tuple[str, ...] | None = None
+    root: FilePath | None = None
+    check: Annotated[tuple[CheckSettings, ...], Field(max_length=64)] = ()
+    rule: Annotated[tuple[HealthRule, ...], Field(max_length=1000)] = ()
+    remedies: RemedySettings = RemedySettings()
+
+
+@dataclass(frozen=True, slots=True)
+class SourcePlan:
+    """A source that a health file switches on. A reload restarts it only if this differs."""
+
+    name: str  # that of its class, or check/NAME
+    kind: type[HostSource[Any]]
+    settings: SettingsTable
+    root: Path
+    required: bool  # the file names it, so it is a failure if the host lacks it
+
+
+@dataclass(frozen=True, slots=True)
+class HealthFile:
+    """A checked health file."""
+
+    root: Path
+    plans: tuple[SourcePlan, ...]
+    rules: RuleBook
+    remedies: RemedySettings
+    settings: Mapping[str, SettingsTable]  # of every source, switched on or not
+
+
+def read_health_file(
+    path: Path | None, *, simulated: bool = False, for_this_host: bool = True
+) -> HealthFile:
+    """Read and check a file, or raise InvalidInput. None stands for an empty one.
+
+    Many simulated nodes share one host, whose real faults are not theirs. So for those, a source
+    runs only if the file names it or gives a `root`.
+    """
+    text = read_text(path) if path else ""
+    document = parse_toml(text, str(path))
+    folder = path.absolute().parent if path else Path()
+    try:
+        return _checked(document, folder, simulated, for_this_host)
+    except BadValue as error:
+        line = line_of(text, error.place)
+        raise InvalidInput(f"{path}, line {line}: {_in_words(error.place)}: {error}") from None
+
+
+def _checked(
+    document: dict[str, Any], folder: Path, simulated: bool, for_this_host: bool
+) -> HealthFile:
+    kinds = {kind.name: kind for kind in SOURCES}
+    for key in document.keys() - kinds.keys() - _TopLevel.model_fields.keys():
+        raise BadValue([key], _no_such("key", key, [*_TopLevel.model_fields, *kinds]))
+    for key in ("check", "rule"):
+        if isinstance(document.get(key), dict):
+            raise BadValue([key], f"write [[{key}]], with two brackets")
+    top = _validated(_TopLevel, {k: v for k, v in document.items() if k not in kinds}, [], folder)
+    settings = {
+        name: _validated(kind.settings_type, document.get(name, {}), [name], folder)
+        for name, kind in kinds.items()
+    }
+    for name in top.sources or ():
+        if name not in kinds:
+            raise BadValue(["sources"], _no_such("source", name, kinds))
+    root = top.root or Path("/")
+    if for_this_host and not root.is_dir():
+        raise BadValue(["root"], f"{root} is not a folder")
+
+    named = document.keys() & kinds.keys() if top.sources is None else set(top.sources)
+    all_present = top.sources is None and not (simulated and top.root is None)
+    plans = {
+        name: SourcePlan(name, kind, settings[name], root, required=name in named)
+        for name, kind in kinds.items()
+        if all_present or name in named
+    }
+    for index, check in enumerate(top.check):
+        if check.code in plans:
+            raise BadValue(["check", index, "name"], f"another check is named {check.name}")
+        plans[check.code] = SourcePlan(check.code, CheckSource, check, root, required=True)
+
+    files = dict.fromkeys(kind.rules_file for kind in SOURCES if kind.rules_file)
+    builtin = [rule for file in files for rule in read_builtin_rules(file)]
+    builtin += (check.rule for check in top.check)
+    rules = RuleBook(builtin, complete_site_rules(top.rule, RuleBook(builtin)))
+    return HealthFile(root, tuple(plans.values()), rules, top.remedies, settings)
+
+
+def _validated(model: type[T], table: object, place: Place, folder: Path) -> T:
+    try:
+        return model.model_validate(table, context={"folder": folder})
+    except ValidationError as failure:
+        # A misspelt key also leaves one missing, and is the better thing to be told.
+        error = min(failure.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    inner, why = error["loc"], error["msg"].removeprefix("Value error, ")
+    if error["type"] == "extra_forbidden":
+        why = _no_such("key", str(inner[-1]), _keys_at(model, inner[:-1]))
+    elif error["type"] == "missing":
+        why = "it is missing"
+    elif error["type"] != "value_error":
+        why = _EXPECTED.get(error["type"], why.replace("Input should", "it must"))
+        why += f", not {repr(error['input'])[:60]}" if error["type"] != "too_short" else ""
+    raise BadValue([*place, *inner], why)
+
+
+def _keys_at(model: type[BaseModel], place: Place) -> list[str]:
+    """Return the keys of the table that lies at this place in another."""
+    for key in place:
+        if isinstance(key, str) and key in model.model_fields:
+            types = [model.model_fields[key].annotation]
+            for each in types:
+                types += get_args(each)
+            tables = (
+                each for each in types if isinstance(each, type) and issubclass(each, BaseModel)
+            )
+            model = next(tables, model)
+    return list(model.model_fields)
+
+
+def _no_such(what: str, name: str, known: Iterable[str]) -> str:
+    known = list(known)
+    close = difflib.get_close_matches(name[:100].lower(), known, n=1)
+    hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(known) or 'none'}"
+    return f"there is no {what} {name[:100]!r} here; {hint}"
+
+
+def _in_words(place: Place) -> str:
+    """Say ["check", 1, "every"] as "check 2, every"."""
+    steps = (f" {step + 1}" if isinstance(step, int) else f", {step[:100]}" for step in place)
+    return "".join(steps).removeprefix(", ")

@@ -1,0 +1,471 @@
+"""The source for all of a node but its chips' codes. It drives the package `host/`.
+
+Each source of the health file runs in a thread, and hands its reports to the event loop. There the
+rule engine grades them, and `node_faults.py` publishes what has changed. The engine's tracks and
+the sources' notes are saved as one spool note. So a cursor is never on disk without the faults that
+it led to, and what is read twice after a crash is not counted twice.
+
+The agent has this part even without a health file. It then only closes what an earlier run left
+open, and serves `ftbus inject`.
+"""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import msgspec
+
+from ftbus import Change
+from ftbus.client.spool import Spool
+from ftbus.errors import InvalidInput
+from ftbus.events.catalog import node, operators, resets
+from ftbus.events.catalog.node import Impact, NodeFault, Remedy
+from ftbus.events.event import Draft, Event
+from ftbus_agents.host.checks import CheckSource
+from ftbus_agents.host.engine import INJECTED, FaultChange, Release, RuleEngine, key_of
+from ftbus_agents.host.events import EVENTS, EventRules
+from ftbus_agents.host.file import HealthFile, read_health_file
+from ftbus_agents.host.local import LocalHost
+from ftbus_agents.host.patterns import PatternMatcher
+from ftbus_agents.host.rules import RuleBook
+from ftbus_agents.host.source import CannotRead, HostReport, Presence, Symptom
+from ftbus_agents.host.thread import SourceOutcome, SourceThread
+from ftbus_agents.node.boot import read_boot_id
+from ftbus_agents.node.busview import BusView
+from ftbus_agents.node.conditions import OwnConditions
+from ftbus_agents.node.settings import AgentSettings
+from ftbus_agents.node.sources.chips import ChipSource
+from ftbus_agents.node.sources.kills import KillReporter
+from ftbus_agents.node.sources.node_faults import NodeFaultPublisher, own_faults
+from ftbus_agents.node.sources.reporter import FaultReporter
+from ftbus_agents.node.sources.site_events import LogPlace, SiteEvents, local_time
+from ftbus_agents.npu.driver.monitor import ChipMonitor
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_NOTE = "host"
+_PATTERNS = "patterns"  # stands for a source in SOURCE_FAILED, while a site's pattern is too slow
+_TICK_S = 0.5
+_SAVE_S = 10.0  # the longest that a change waits for the disk, if it has led to no event
+_STOP_S = 1.0
+_FIRST_VIEW_S = 3.0
+_FRESH_INJECTION_S = 30.0
+
+
+class _SourceNote(msgspec.Struct):
+    """A source's own note, and the boot in which it was made."""
+
+    note: Any
+    boot_id: str
+
+
+class _HostNote(msgspec.Struct):
+    """All that outlasts a restart."""
+
+    boot_id: str
+    # With an empty data folder, only the bus knows which faults await a person or a reboot.
+    awaits_bus: bool = True
+    tracks: Any = None  # the engine's
+    sources: dict[str, _SourceNote] = {}
+    places: dict[str, LogPlace] = {}  # those of `SiteEvents`
+    site_codes: list[str] = []  # which only a site's pattern or event rule raises
+    releases: list[str] = []  # the ids of those that are open on the bus, and are dealt with
+    released_at: float = 0.0  # when the whole node was last released
+
+
+@dataclass(eq=False, kw_only=True)
+class _AgentHost(LocalHost):
+    """The host as an agent's sources see it, with the chips' driver."""
+
+    source: ChipSource
+    loop: asyncio.AbstractEventLoop
+
+    def resetting(self) -> Collection[int]:
+        return self.source.lately_serviced()
+
+    def ask_driver(self, call: Callable[[ChipMonitor], Awaitable[T]], timeout_s: float) -> T:
+        async def ask() -> T:
+            return await call(self.source.monitor)
+
+        try:
+            return asyncio.run_coroutine_threadsafe(ask(), self.loop).result(timeout_s)
+        except (TimeoutError, concurrent.futures.CancelledError):
+            raise CannotRead("the chips' driver has not answered") from None
+
+
+@dataclass(eq=False)
+class HostHealth:
+    """Owns the health file in force, the rule engine, and a thread for each source."""
+
+    settings: AgentSettings
+    bus: BusView
+    spool: Spool
+    conditions: OwnConditions
+    reporter: FaultReporter
+    chips: ChipSource
+
+    def __post_init__(self) -> None:
+        self.file: HealthFile | None = self._read_file() if self.settings.health else None
+        self._loop = asyncio.get_running_loop()
+        saved, boot_id = self.spool.recall(_NOTE), read_boot_id(self.settings)
+        self._note = msgspec.convert(saved, _HostNote) if saved else _HostNote(boot_id)
+        self._engine = RuleEngine(self.file.rules if self.file else RuleBook([]), self._note.tracks)
+        self._host = _AgentHost(
+            PatternMatcher(RuleBook([])), boot_id=boot_id, source=self.chips, loop=self._loop
+        )
+        self._publisher = NodeFaultPublisher(self.reporter, self.conditions)
+        self._kills = KillReporter(self.reporter.bindings, self.spool)
+        self._threads: dict[str, SourceThread] = {}
+        self._failures: dict[str, str | None] = {}  # of each source that has had its first turn
+        self._blind: set[str] = set()  # the sources that can read nothing at all
+        self._events: SiteEvents | None = None
+        self._following: asyncio.Task[None] | None = None
+        self._releasing: dict[str, set[str]] = {}  # by a release's id: who has yet to read since
+        self._saved_at = 0.0
+        self._reload_wanted = asyncio.Event()
+        self._bus_seen = asyncio.Event()
+        self._tasks: asyncio.TaskGroup | None = None  # set while the sources run
+
+    @property
+    def has_looked(self) -> bool:
+        """Whether each source has read once, or has failed to, since it was started."""
+        return self._tasks is not None and self._threads.keys() <= self._failures.keys()
+
+    def _read_file(self) -> HealthFile:
+        return read_health_file(self.settings.health, simulated=self.settings.simulated)
+
+    async def run(self) -> None:
+        if self._note.awaits_bus:  # or faults that a person has released would be found again
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._bus_seen.wait(), _FIRST_VIEW_S)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                self._tasks = tasks
+                self._start()
+                tasks.create_task(self._follow_reloads())
+                if self.settings.simulated:
+                    serve = self.bus.serve(node.NODE_INJECT, self._inject, _FRESH_INJECTION_S)
+                    tasks.create_task(serve)
+                while True:
+                    await asyncio.sleep(_TICK_S)
+                    self._tick()
+        finally:
+            self._stop()
+
+    def _start(self) -> None:
+        now, changes = time.time(), []
+        self._engine.rules = self._rules(needed=bool(self._engine.sources()))
+        if self._note.boot_id != self._host.boot_id:
+            self._note.boot_id = self._host.boot_id
+            changes += self._engine.reboot(now)
+        self._put_in_force(changes)
+        self.conditions.reconcile_soon()
+
+    def _rules(self, needed: bool) -> RuleBook:
+        """Without a file, the built-in rules are read only if there is a fault to grade."""
+        if self.file:
+            return self.file.rules
+        if needed and not self._engine.rules.builtin:
+            return read_health_file(None).rules
+        return self._engine.rules
+
+    def _stop(self) -> None:
+        self._tasks, threads, deadline = (
+            None,
+            list(self._threads.values()),
+            time.monotonic() + _STOP_S,
+        )
+        for thread in threads:
+            thread.stop()
+        self._host.matcher.close()
+        self._save()
+        for thread in threads:  # so that they can end their children
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+    # The health file.
+
+    def reload(self) -> None:
+        self._reload_wanted.set()
+
+    async def _follow_reloads(self) -> None:
+        while self.settings.health:
+            await self._reload_wanted.wait()
+            self._reload_wanted.clear()
+            try:
+                self.file = await asyncio.to_thread(self._read_file)
+            except InvalidInput as error:
+                log.error("keeping the old health file: %s", error)
+            else:
+                self._put_in_force([])
+                log.info("reloaded the health file")
+
+    def _watched(self) -> set[str]:
+        """Return the sources that can have faults now."""
+        names = {plan.name for plan in self.file.plans} if self.file else set()
+        if self.file and any(rule.event for rule in self.file.rules.site):
+            names.add(EVENTS)
+        return (names | {INJECTED}) if self.settings.simulated else names
+
+    def _put_in_force(self, changes: list[FaultChange]) -> None:
+        """Start what the file asks for, stop the rest, and close what nothing watches."""
+        file, now, rules = self.file, time.time(), self._rules(needed=False)
+        plans = {plan.name: plan for plan in file.plans} if file else {}
+        event_rules = EventRules(rules.site, self.settings.node)
+        watched = self._watched()
+        for source in self._engine.sources() - watched:
+            changes += self._engine.forget(source, now, "the health file no longer has its source")
+        codes = {rule.code for rule in rules.site if rule.pattern or rule.event}
+        changes += self._engine.set_rules(rules, now, set(self._note.site_codes) - codes)
+        self._note.site_codes = sorted(code for code in codes if not rules.is_builtin(code))
+        self._note.sources = {
+            name: each for name, each in self._note.sources.items() if name in plans
+        }
+
+        if file:
+            old_matcher, self._host.matcher = self._host.matcher, PatternMatcher(rules)
+            old_matcher.close()
+            self._host.root, self._host.known_chips = file.root, self.chips.health.chips
+        for name, thread in list(self._threads.items()):
+            if plans.get(name) != thread.plan:
+                self._threads.pop(name).stop()
+                self._failures.pop(name, None)
+                self._blind.discard(name)
+                self._releasing.clear()  # they are given to all sources again
+        for name in plans.keys() - self._threads.keys():
+            saved = self._note.sources.get(name, _SourceNote(None, self._host.boot_id))
+            rebooted = saved.boot_id != self._host.boot_id
+            self._threads[name] = SourceThread(
+                plans[name], self._host, saved.note, rebooted, self._hand_over
+            )
+            self._threads[name].start()
+        if file:
+            log.info("the sources of the node's health are: %s", ", ".join(plans) or "none")
+
+        if self._following:
+            self._following.cancel()
+        self._events = None
+        if EVENTS in watched:
+            assert self._tasks
+            self._events = SiteEvents(self.bus, event_rules, self._note.places, self._events_read)
+            self._following = self._tasks.create_task(self._follow_events(self._events))
+        else:
+            self._note.places = {}
+        self._publish(changes, save=True)
+        self.bindings_changed()
+        self.bus_changed([])
+
+    # Reports.
+
+    def _hand_over(self, thread: SourceThread, outcome: SourceOutcome) -> None:
+        """Have the event loop take an outcome, and wait for that, in a source's thread."""
+
+        async def take() -> None:
+            if not thread.stopped:
+                self._take(thread.plan.name, outcome)
+
+        if thread.stopped:
+            return
+        taking = asyncio.run_coroutine_threadsafe(take(), self._loop)
+        while not (thread.stopped or taking.done()):
+            concurrent.futures.wait([taking], 0.1)
+        if taking.done() and not taking.cancelled() and (error := taking.exception()):
+            log.error("cannot use the report of %s", thread.plan.name, exc_info=error)
+            failure = f"its report is unusable: {error!r}"
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(
+                    self._take, thread.plan.name, SourceOutcome(failure=failure)
+                )
+
+    def _take(self, name: str, outcome: SourceOutcome) -> None:
+        report, now, changes = outcome.report, time.time(), []
+        if report is None:
+            # A source that the host lacks is no failure, unless it is wanted or has faults.
+            expected = self._threads[name].plan.required or name in self._engine.sources()
+            if outcome.absent and name not in self._failures:
+                log.info("this host has no source %s: %s", name, outcome.failure)
+            self._set_failure(name, outcome.failure if expected or not outcome.absent else None)
+            self._blind.add(name)
+        else:
+            changes += self._observe(name, report)
+            if report.note is not None:
+                self._note.sources[name] = _SourceNote(report.note, self._host.boot_id)
+            parts = (f"{part}: {why}".removeprefix(": ") for part, why in report.unreadable.items())
+            self._set_failure(name, "; ".join(parts) or None)
+            self._blind.discard(name)
+        for release in outcome.releases:
+            changes += self._engine.pardon(
+                release, name, now, report.unreadable if report else None
+            )
+            self._released(release, name)
+        has_news = bool(report and report.symptoms)
+        if changes or has_news:
+            self._publish(
+                changes, save=bool(report and any(each.victim for each in report.symptoms))
+            )
+
+    def _observe(self, name: str, report: HostReport) -> list[FaultChange]:
+        serviced, symptoms = self.chips.lately_serviced(), []
+        for symptom in report.symptoms:
+            if symptom.victim:
+                self._kills.tell(symptom)
+            elif not self._is_excused(symptom, serviced):
+                symptoms.append(symptom)
+        return self._engine.observe(name, replace(report, symptoms=symptoms), time.time())
+
+    def _is_excused(self, symptom: Symptom, serviced: Collection[int]) -> bool:
+        """Whether it is the noise of a reset, or was logged before a person released the node."""
+        if symptom.presence is Presence.OCCURRED:
+            is_old = symptom.time is not None and symptom.time < self._note.released_at
+            return is_old or symptom.device in serviced
+        is_state = symptom.presence is Presence.HOLDS
+        return is_state and symptom.device in serviced and not self._engine.is_open(key_of(symptom))
+
+    def _set_failure(self, name: str, failure: str | None) -> None:
+        self._failures[name] = failure
+        if failure:
+            self._publisher.say_failed(name, failure)
+
+    async def _follow_events(self, events: SiteEvents) -> None:
+        await self._bus_seen.wait()
+        await events.run()
+
+    def _events_read(self, report: HostReport) -> None:
+        if self._tasks and ((changes := self._observe(EVENTS, report)) or report.symptoms):
+            self._publish(changes)
+
+    def _tick(self) -> None:
+        if not (self.file or self._engine.sources() or self._publisher.has_deferred):
+            self._publisher.say_restored(())
+            return
+        self._host.known_chips = self.chips.health.chips
+        for name, thread in self._threads.items():
+            if why := thread.why_hung():
+                self._set_failure(name, why)
+                self._blind.add(name)
+        failing = {name for name in self._threads if self._failures.get(name, "not yet read")}
+        if slow := self._host.matcher.too_slow:
+            codes = ", ".join(rule.code for rule in slow)
+            self._publisher.say_failed(_PATTERNS, f"too slow, and off until a reload: {codes}")
+            failing.add(_PATTERNS)
+        self._publisher.say_restored(failing)  # only here, which limits a source that flaps
+        if self._events:
+            self._events.report()  # so that a condition is seen to last
+        changes = self._engine.tick(time.time(), self._failures.keys() - self._blind)
+        if changes or self._publisher.has_deferred:
+            self._publish(changes)
+        if self._releasing:
+            self._follow_releases()
+        if time.monotonic() - self._saved_at > _SAVE_S:
+            self._save()
+
+    def _publish(self, changes: Iterable[FaultChange], *, save: bool = False) -> None:
+        if self._publisher.publish(self._engine.faults(), changes) or save:
+            self._save()
+
+    def _save(self) -> None:
+        self._saved_at = time.monotonic()
+        self._note.tracks = self._engine.save()
+        self.spool.remember(_NOTE, msgspec.to_builtins(self._note))
+
+    # What the bus and the other parts of the agent say.
+
+    def bus_changed(self, changes: Sequence[Change]) -> None:
+        if not self._bus_seen.is_set() and (state := self.bus.state()):
+            self._bus_seen.set()
+            if self._note.awaits_bus:  # this is the last moment at which the old inventory is there
+                self._adopt_from_bus(state.inventory.boot_id if state.inventory else None)
+        if self._tasks and self.bus.watch.current:
+            self._follow_releases()
+        if self._events:
+            self._events.bus_changed(changes)
+
+    def _adopt_from_bus(self, last_boot_id: str | None) -> None:
+        """Take over the faults of an agent whose data folder is lost. The rest become strays."""
+        self._note.awaits_bus, rebooted = False, last_boot_id not in (None, self._host.boot_id)
+        for key, fault in own_faults(self.bus.watch.open.values()).items():
+            rules = self._engine.rules = self._rules(needed=True)
+            source = fault.code if fault.source == CheckSource.name else fault.source
+            by_reboot = fault.remedy is Remedy.REBOOT or any(
+                "reboot" in rule.closes_by and rule.grade is fault.impact
+                for rule in rules.grading(fault.code)
+            )
+            is_mended = rebooted and by_reboot and fault.closes_by != "probe"
+            if source in self._watched() and not (is_mended or self._engine.is_open(key)):
+                self._engine.adopt(source, fault, time.time())
+        self._publish([], save=True)
+
+    def _follow_releases(self) -> None:
+        """Give each new release to every source. It is dealt with once all have read again."""
+        releases, now, changes = list(self._open_releases()), time.time(), []
+        self._note.releases = [each.id for each in releases if each.id in self._note.releases]
+        self._releasing = {r.id: self._releasing[r.id] for r in releases if r.id in self._releasing}
+        for release in releases:
+            if release.id in self._note.releases:
+                continue
+            if release.id not in self._releasing:
+                self._releasing[release.id] = {*self._threads, EVENTS, INJECTED}
+                if release.only is None:
+                    self._note.released_at = release.time
+                for name, thread in self._threads.items():
+                    thread.pardon(release, self._engine.covered_by(release, name))
+            for name in list(self._releasing[release.id]):
+                hangs = name in self._threads and self._threads[name].why_hung()
+                if hangs or name not in self._threads:
+                    changes += self._engine.pardon(release, name, now, None if hangs else ())
+                    self._released(release, name)
+        if changes:
+            self._publish(changes)
+
+    def _open_releases(self) -> Iterable[Release]:
+        for event, _ in self.bus.open(resets.NODE_PARDONED):
+            yield Release(event.id, local_time(event, self.bus))
+        for event, pardon in self.bus.open(operators.FAULT_PARDONED):
+            if pardon.code is not None and pardon.component is not None:
+                yield Release(
+                    event.id, local_time(event, self.bus), (pardon.code, pardon.component)
+                )
+
+    def _released(self, release: Release, source: str) -> None:
+        if waiting := self._releasing.get(release.id):
+            waiting.discard(source)
+            if not waiting:
+                del self._releasing[release.id]
+                self._note.releases.append(release.id)
+
+    def bindings_changed(self) -> None:
+        if self._threads:
+            self._kills.note_processes()
+
+    def close_stray(self, event: Event) -> Draft | None:
+        return (
+            self._publisher.close_stray(event)
+            if self._tasks and not self._note.awaits_bus
+            else None
+        )
+
+    def _inject(self, _: Event, injection: node.NodeInjection) -> None:
+        self._engine.rules = rules = self._rules(needed=True)
+        code, component, now = injection.code, injection.component, time.time()
+        if injection.action == "clear":
+            report = HostReport([Symptom(code, component, Presence.ENDED)])
+            self._publish(self._engine.observe(INJECTED, report, now))
+            return
+        rule = rules.grading(code)[0]
+        fault = NodeFault(
+            source=INJECTED,
+            component=component,
+            code=code,
+            impact=injection.impact or (rule.grade if rules.knows(code) else Impact.DRAIN),
+            remedy=injection.remedy or (Remedy.NONE if injection.impact else rule.remedy),
+            description="raised by `ftbus inject`",
+            device=injection.device,
+            shared=injection.shared,
+        )
+        self._publish(self._engine.adopt(INJECTED, fault, now))
