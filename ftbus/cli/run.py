@@ -51,6 +51,30 @@ def run(
             envvar=launch.CHECKPOINT_SIGNAL,
         ),
     ] = None,
+    recover: Annotated[
+        bool,
+        typer.Option(
+            "--recover",
+            envvar=launch.RECOVER,
+            help="After a failure, start COMMAND anew or let it recover in place, and do not exit.",
+        ),
+    ] = False,
+    spares: Annotated[
+        int,
+        option(
+            "N",
+            "The launcher's last N ranks stand by, for ranks whose chips fail.",
+            envvar=launch.SPARES,
+            min=0,
+        ),
+    ] = 0,
+    recover_timeout: Annotated[
+        float | None,
+        option("TIME", "How long a recovery may take. Default: 5m.", parser=duration),
+    ] = None,
+    max_recoveries: Annotated[
+        int | None, option("N", "The most in a row without progress. Default: 3.", min=1)
+    ] = None,
     observe: Annotated[
         bool,
         typer.Option("--observe", envvar=launch.OBSERVE, help="Report faults, but end nothing."),
@@ -73,14 +97,21 @@ def run(
         raise InvalidInput("--hang-timeout must be above 0")
     number = None if checkpoint_signal is None else _signal_number(checkpoint_signal)
     launcher = launcher or identity.is_launcher(command)
-    given = identity.Overrides(job, attempt, rank, tuple(device or ()), launcher)
+    recovery = _recovery_settings(recover, spares, recover_timeout, max_recoveries)
+    if recovery and launcher:
+        raise InvalidInput(
+            "--recover goes around each rank, and not around a launcher, as in "
+            "`torchrun --no-python ftbus run --recover -- python train.py`"
+        )
+    devices, standbys = tuple(device or ()), spares if recovery else None
+    given = identity.Overrides(job, attempt, rank, devices, launcher, standbys)
     options = launch.Options(url, credentials, observe, hang_timeout)
     if explain:
         from ftbus.workload.explain import explain_binding
 
         print(*map(escape_controls, explain_binding(given, options)), sep="\n")
         return
-    settings = launch.WrapperSettings(grace, number, end_leftovers)
+    settings = launch.WrapperSettings(grace, number, end_leftovers, recovery)
     launched = launch.WrappedCommand(command, given, options, settings)
     # Imported only now, so that the reaper, which is a fork, does not carry them.
     import asyncio
@@ -88,6 +119,19 @@ def run(
     from ftbus.workload.wrapper import Wrapper
 
     asyncio.run(Wrapper(launched, options).run())
+
+
+def _recovery_settings(
+    recover: bool, spares: int, timeout_s: float | None, most_stalls: int | None
+) -> launch.RecoverySettings | None:
+    if not recover:
+        if spares or (timeout_s, most_stalls) != (None, None):
+            raise InvalidInput("--spares, --recover-timeout and --max-recoveries need --recover")
+        return None
+    if timeout_s == 0:
+        raise InvalidInput("--recover-timeout must be above 0")
+    usual = launch.RecoverySettings()
+    return launch.RecoverySettings(timeout_s or usual.timeout_s, most_stalls or usual.most_stalls)
 
 
 def _signal_number(text: str) -> int:

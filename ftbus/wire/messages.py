@@ -475,11 +475,13 @@ class BindRequest(BaseRequest, tag="bind"):
     explicit: bool | None = None  # its user has named `devices`, which are else only a hint
     visible: DeviceIds | None = None  # the chips that it can open, which `logic_ids` count
     launch: LaunchId | None = None
+    recovers: str | None = None  # as in RANK_BOUND
 
 
 class BindReply(Struct):
     doubt: str | None = None  # a warning for the rank's user
     watched: bool = False  # the agent can see the rank's process, and so will see it end
+    recovers: bool | UnsetType = UNSET  # the agent has taken note of the request's `recovers`
 
 
 class ExplainRequest(BindRequest, tag="explain"):
@@ -519,6 +521,8 @@ class RankHit(Message, tag="hit"):
     """The agent passes a rank an event about its job, without waiting for the broker."""
 
     event: bytes
+    # Only for a rank that recovers: the event is a fault of its own chips, or of its whole node.
+    own: bool | UnsetType = UNSET
 
 
 class Unbound(Message, tag="unbound"):

@@ -20,6 +20,8 @@ The guard is a thread inside the program:
 - `witness.py` is a process beside the command, which tells if a signal was for the wrapper alone.
 - `trainers.py` tells the command's trainers from its shells, launchers and helpers.
 - `explain.py` is `--explain`, which says how the command would be bound.
+- `restart/` is `--recover`, and `forks/` starts the command anew for it.
+- `rendezvous.py` finds the address at which the ranks then meet.
 
 Both use the rest:
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import os
 from abc import abstractmethod
 
 from ftbus.errors import BusError
@@ -12,8 +13,8 @@ from ftbus.events.filters import quote
 from ftbus.workload import launchers, machine, rules
 from ftbus.workload.hangs import HangDetector, StepSource
 from ftbus.workload.identity import Identity
-from ftbus.workload.launch import Options
-from ftbus.workload.nesting import GuardAttached, IncidentHandled, WrapperChannel
+from ftbus.workload.launch import GENERATION, Options
+from ftbus.workload.nesting import GuardAttached, IncidentHandled, IncidentPassedUp, WrapperChannel
 from ftbus.workload.peers import PeerProtocol
 from ftbus.workload.session import RankSession
 
@@ -37,6 +38,7 @@ class RankDriver(StepSource):
         self._peers = PeerProtocol(self.session)
         self._hangs = HangDetector(self.session, self._peers, self)
         self._above = WrapperChannel(identity)
+        self._wrapper_recovers = self._above.same_rank and GENERATION in os.environ
         self._report: asyncio.Task[None] | None = None
         self._exits: asyncio.Queue[rules.Ending] = asyncio.Queue()  # only ever one
         self._peer_loss_delay_s: float | None = None  # found out at the first such loss
@@ -53,6 +55,13 @@ class RankDriver(StepSource):
     @abstractmethod
     def _act_on_program(self, effect: machine.RankEffect) -> None:
         """Carry out RequestRedo, RequestCheckpoint or KillCommand, where it applies."""
+
+    def _recovers(self) -> bool:
+        """Whether failures are left to `ftbus run --recover`, which may be this process."""
+        return self._wrapper_recovers
+
+    def _recover(self, alarm: rules.Alarm) -> None:
+        self._above.send(IncidentPassedUp(alarm.incident))
 
     async def _open(self) -> None:
         """Attach to the wrapper above, begin to bind, and start the hang timer."""
@@ -73,6 +82,8 @@ class RankDriver(StepSource):
     def _on_event(self, event: Event) -> None:
         """Pass on what an event means, unless it is for an elastic launcher to deal with."""
         given = rules.interpret(event)
+        if given and self._is_left_behind(event, given):
+            return
         if not (given and rules.is_loss_of_peer(event, self.session.identity, self.is_wrapper)):
             self._feed(given)
             return
@@ -86,13 +97,26 @@ class RankDriver(StepSource):
         elif self._peer_loss_delay_s < math.inf and event.ranks:
             asyncio.get_running_loop().call_later(self._peer_loss_delay_s, self._feed, given)
 
+    def _is_left_behind(self, event: Event, given: rules.Alarm | rules.EvacuationOrder) -> bool:
+        """Whether an event of a job that recovers is about a standby, or an earlier process."""
+        identity = self.session.identity
+        if not (self._wrapper_recovers or self.session.recovers):
+            return False
+        if isinstance(given, rules.EvacuationOrder):
+            return identity.is_standby
+        of_standbys = bool(event.ranks) and min(event.ranks) >= (identity.size or 1)
+        if of_standbys and identity.rank not in event.ranks:
+            return True
+        came_later = identity.is_standby or os.environ.get(GENERATION, "0") != "0"
+        return came_later and (given.is_recoverable or given.redo) and self.session.is_past(event)
+
     def _feed(self, given: machine.RankInput | None) -> None:
         """Pass an input to the machine, and start each of its effects without waiting for it."""
         session = self.session
         facts = machine.RankFacts(
             session.now(), session.identity.size, session.observing, self.is_wrapper,
             self._above.same_rank, self._can_consult(), self._can_checkpoint,
-            self._above.terminated, self._signal_sent,
+            self._above.terminated, self._signal_sent, self._recovers(),
         )  # fmt: skip
         for effect in self._machine.receive(given, facts) if given else ():
             match effect:
@@ -102,6 +126,8 @@ class RankDriver(StepSource):
                     asyncio.get_running_loop().call_later(delay_s, self._feed, then)
                 case machine.ConsultProgram(alarm):
                     session.spawn(self._consult(alarm))
+                case machine.Recover(alarm):
+                    self._recover(alarm)
                 case machine.CheckOrder(order):
                     session.spawn(self._check_order(order))
                 case machine.AwaitPeers(order):

@@ -56,12 +56,15 @@ class HangDetector:
         self._roll: Event | None = None  # the first call since the last step
         self._rolled_at = -math.inf
         self._last_call_seq = 0
+        self._hung = False  # that call has ended in RANKS_HUNG
         self._verdict_heard = asyncio.Event()
         session.listeners.append(self._on_event)
 
     def _idle_s(self) -> float | None:
         if (mark := self._progress.step_mark()) != self._mark:
             self._mark, self._marked_at = mark, time.monotonic()
+            if mark is not None and self._hung:  # the job has recovered, and may hang again
+                self._hung, self._rolled_at = False, -math.inf
         return None if mark is None else time.monotonic() - self._marked_at
 
     def _roll_is_open(self) -> bool:
@@ -105,19 +108,23 @@ class HangDetector:
 
     def _on_event(self, event: Event) -> None:
         if ranks.RANKS_HUNG.matches(event):
+            self._hung = True
             self._verdict_heard.set()
         elif ranks.ROLL_DISMISSED.matches(event):
             self._marked_at, self._rolled_at = time.monotonic(), -math.inf
             self._verdict_heard.set()
         elif ranks.ROLL_CALLED.matches(event):
             self._last_call_seq = event.seq
+            self._idle_s()  # which closes the last roll, if steps have been made since
             recent = self._session.now() - event.stored.timestamp() < _VERDICT_S
             if recent and not self._roll_is_open():
                 self._roll, self._rolled_at = event, time.monotonic()
                 self._answer(event)
 
     def _answer(self, call: Event) -> None:
-        if pulse := self._progress.pulse(self._idle_s()):
+        if not self._session.identity.is_standby and (
+            pulse := self._progress.pulse(self._idle_s())
+        ):
             # A suspension that has just ended has still used up some of the caller's time.
             waited_s = (ranks.ROLL_CALLED.read(call) or pulse).idle_s or 0
             if self._progress.suspended_at() >= self._rolled_at - waited_s:

@@ -72,6 +72,7 @@ class Overrides(NamedTuple):
     rank: int | None = None
     devices: Sequence[int] = ()
     launcher: bool = False  # the command starts ranks, and is not one
+    spares: int | None = None  # set with --recover: how many of the launcher's ranks stand by
 
 
 class ProcessFacts(NamedTuple):
@@ -103,6 +104,10 @@ class Identity(msgspec.Struct, frozen=True):
     job_source: str | None = None  # the flag or the variable that names the job
     slurm_job: str | None = None  # the one that it runs in, whatever its own job is called
     launch: LaunchId | None = None
+
+    @property
+    def is_standby(self) -> bool:
+        return self.rank is not None and self.size is not None and self.rank >= self.size
 
     def as_json(self) -> str:
         # The standard library escapes what is not ASCII, so any locale can pass it on.
@@ -318,7 +323,31 @@ def _rank_and_size(
     if rank is not None and not (type(rank) is int and 0 <= rank < 2**31):
         raise InvalidInput(f"a rank is a whole number from 0, not {rank!r}")
     size = _strict_number(variables, "FTBUS_WORLD_SIZE") or _number(variables, found.size)
-    return rank, size if rank is not None and size and rank < size else None
+    if given.spares is None:
+        return rank, size if rank is not None and size and rank < size else None
+    if given.spares and (rank is None or given.spares >= (size or 0)):
+        raise InvalidInput(
+            f"--spares {given.spares} needs a launcher that starts more ranks than that"
+        )
+    return rank, size - given.spares if rank is not None and size else None
+
+
+def rank_variables(variables: Environment, old: Identity, new: Identity) -> dict[str, str]:
+    """Return the variables that must change for a command to run as another rank or size.
+
+    Those that choose its chip, such as LOCAL_RANK, stay as they are.
+    """
+    launcher = _innermost_launcher(variables)
+    changed: dict[str, str] = {}
+    for names, before, after in (
+        (("FTBUS_RANK", "RANK", launcher.rank), old.rank, new.rank),
+        (("FTBUS_WORLD_SIZE", "WORLD_SIZE", launcher.size), old.size, new.size),
+    ):
+        changed |= {name: str(after) for name in names if variables.get(name) == str(before)}
+    origin = (
+        f"{launcher.sign}={changed.get(launcher.rank, variables.get(launcher.rank, '').strip())}"
+    )
+    return changed | msgspec.structs.replace(new, origin=origin).as_variables()
 
 
 def _number(variables: Environment, name: str) -> int | None:

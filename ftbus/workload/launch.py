@@ -7,9 +7,12 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from ftbus.errors import InvalidInput
-from ftbus.workload import launchers, processes
-from ftbus.workload.identity import Identity, Overrides, identify
+from ftbus.workload import launchers, processes, rendezvous
+from ftbus.workload.forks.servers import ForkServers
+from ftbus.workload.identity import Identity, Overrides, identify, rank_variables
 from ftbus.workload.reaper import ReaperHandle
 from ftbus.workload.trainers import read_program
 
@@ -18,6 +21,10 @@ PROGRESS_FILE = "FTBUS_PROGRESS_FILE"
 HANG_TIMEOUT = "FTBUS_HANG_TIMEOUT"
 CHECKPOINT_SIGNAL = "FTBUS_CHECKPOINT_SIGNAL"
 OBSERVE = "FTBUS_RANK_OBSERVE"
+RECOVER = "FTBUS_RECOVER"
+SPARES = "FTBUS_SPARES"
+GENERATION = "FTBUS_GENERATION"  # under --recover, the one in which the process was started
+RECOVERY_SOCKET = "recovery"
 GUARDS_SOCKET = "guards"
 TERMINATED_FILE = "terminated"
 ABORT_GRACE_S = 2.0
@@ -57,12 +64,20 @@ def _new_folder() -> Path:
     raise InvalidInput("cannot write to $TMPDIR, /tmp or /dev/shm; set TMPDIR to a short path")
 
 
+class RecoverySettings(NamedTuple):
+    """The settings of `ftbus run --recover`."""
+
+    timeout_s: float = 300.0
+    most_stalls: int = 3  # recoveries in a row without progress
+
+
 class WrapperSettings(NamedTuple):
     """The settings that only `ftbus run` has."""
 
     grace_s: float | None  # None: ABORT_GRACE_S when ftbus ends the command, and else no limit
     checkpoint_signal: int | None
     end_leftovers: bool
+    recovery: RecoverySettings | None = None
 
 
 def _given_environment() -> dict[str, str]:
@@ -100,5 +115,30 @@ class WrappedCommand:
             WRAPPER_FOLDER: str(self.folder),
             PROGRESS_FILE: str(self.progress),
         }
-        environment.pop(CHECKPOINT_SIGNAL, None)  # or a wrapper further in would send it again
-        self.reaper = ReaperHandle(argv, environment, self.grace_s, self.folder)
+        for name in (CHECKPOINT_SIGNAL, RECOVER, SPARES):  # or a wrapper further in would act too
+            environment.pop(name, None)
+        if not self.identity.inherited:
+            environment.pop(GENERATION, None)
+        self.variables = environment
+        self.servers: ForkServers | None = None
+        self.recovery_socket: socket.socket | None = None
+        if settings.recovery and not self.identity.inherited:
+            self._prepare_recovery(argv, given.spares or 0)
+        self.reaper = ReaperHandle(argv, environment, self.grace_s, self.folder, self.servers)
+
+    def _prepare_recovery(self, argv: list[str], spares: int) -> None:
+        identity, variables = self.identity, self.variables
+        if spares and identity.size:
+            launched = msgspec.structs.replace(identity, size=identity.size + spares)
+            variables |= rank_variables(variables, launched, identity)
+        variables[GENERATION] = "0"
+        changing = {GENERATION, *rendezvous.VARIABLES}
+        if identity.is_standby:
+            as_first = rank_variables(
+                variables, identity, msgspec.structs.replace(identity, rank=0)
+            )
+            changing |= {name for name, value in as_first.items() if value != variables[name]}
+        self.servers = ForkServers(argv, variables, changing)
+        self.recovery_socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.recovery_socket.bind(str(self.folder / RECOVERY_SOCKET))
+        self.recovery_socket.listen()

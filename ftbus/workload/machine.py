@@ -30,6 +30,9 @@ Three things can end a rank, and each has its final state.
   exit a crash. A rank that was told from outside to end may be saving its state, so it is left to
   finish, whatever its peers do. Only a hardware problem still ends it.
 
+Under `ftbus run --recover`, failures first go to restart/machine.py, and this machine stays in
+RUNNING. It gets the `Ending` or the `ProgramExited` only if the recovery is given up.
+
 Whatever the order of the inputs, these hold, and tests/workload/test_machine.py checks them:
 
 - A final state is never left, and `ExitRank` is emitted once, on entering it.
@@ -84,6 +87,7 @@ class RankFacts(Struct, frozen=True):
     can_checkpoint: bool  # there is an `on_checkpoint`, or a --checkpoint-signal
     terminated_above: bool = False  # an `ftbus run` above was told from outside to end
     signal_sent: bool = True  # a trainer has had the wrapper's checkpoint signal
+    recovers: bool = False  # `ftbus run --recover`, here or above, takes the failures
 
 
 # Inputs. rules.py defines three more, which it makes from events: Alarm, Ending, EvacuationOrder.
@@ -168,6 +172,12 @@ class ConsultProgram(RankEffect):
     alarm: Alarm
 
 
+class Recover(RankEffect):
+    """Leave an alarm to restart/machine.py, which passes an `Ending` if it cannot recover."""
+
+    alarm: Alarm
+
+
 class RequestRedo(RankEffect):
     """Have the program go back to its last good state, if it can."""
 
@@ -248,6 +258,9 @@ class RankMachine:
     def _is_guard(self, _: object) -> bool:
         return not self._facts.is_wrapper
 
+    def _is_recoverable(self, unhandled: AlarmUnhandled) -> bool:
+        return self._facts.recovers and unhandled.alarm.is_recoverable
+
     def _takes_no_order(self, _: object) -> bool:
         return self.order is not None or self._facts.observing
 
@@ -285,6 +298,11 @@ class RankMachine:
 
     def _react(self, unhandled: AlarmUnhandled) -> _Outputs:
         yield unhandled.alarm.ending or PrintLine(unhandled.alarm.reason)
+
+    def _recover(self, unhandled: AlarmUnhandled) -> _Outputs:
+        if self._facts.is_wrapper and unhandled.alarm.status == rules.HARDWARE_FAULT:
+            self._heard.discard(unhandled.alarm.incident)  # it may hit this rank's own chip next
+        yield Recover(unhandled.alarm)
 
     def _only_observe(self, ending: Ending) -> _Outputs:
         yield PrintLine(f"only observing: {ending.reason}")
@@ -379,6 +397,7 @@ _M = RankMachine
 TRANSITIONS: list[tuple[set[RankState], type, _Method | None, RankState | None, _Method]] = [
     # in these states  this input     if                   leads to       and does
     (LIVE,            Alarm,           None,               None,          _M._assess),
+    (WORKING,         AlarmUnhandled,  _M._is_recoverable, None,          _M._recover),
     (LIVE,            AlarmUnhandled,  None,               None,          _M._react),
     (LIVE,            Ending,          _M._observing,      None,          _M._only_observe),
     (UNREPORTED,      Ending,          _M._left_to_finish, None,          _M._ignore),

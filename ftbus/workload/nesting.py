@@ -37,7 +37,13 @@ class IncidentHandled(msgspec.Struct, tag="spare", array_like=True):
     incident: str
 
 
-GuardMessage = GuardAttached | IncidentHandled | Ending
+class IncidentPassedUp(msgspec.Struct, tag="recover", array_like=True):
+    """The guard leaves the alarms with this `Alarm.incident` to its wrapper, which recovers."""
+
+    incident: str
+
+
+GuardMessage = GuardAttached | IncidentHandled | IncidentPassedUp | Ending
 
 
 class WrapperChannel:
@@ -73,6 +79,7 @@ class ConnectedGuard(msgspec.Struct, eq=False):
     decides: bool = False
     same_rank: bool = False
     handled: set[str] = msgspec.field(default_factory=set)
+    passed_up: set[str] = msgspec.field(default_factory=set)
     ended: bool = False
 
 
@@ -107,6 +114,8 @@ class GuardServer:
                 self.had_same_rank |= same_rank
             case IncidentHandled(incident):
                 guard.handled.add(incident)
+            case IncidentPassedUp(incident):
+                guard.passed_up.add(incident)
             case Ending():
                 guard.ended = True
                 if guard.same_rank or all(each.ended for each in self.attached):
@@ -119,7 +128,8 @@ class GuardServer:
             return False
 
         def deciding(guard: ConnectedGuard) -> bool:
-            done = guard not in self.attached or guard.ended or incident in guard.handled
+            answered = incident in guard.handled or incident in guard.passed_up
+            done = guard not in self.attached or guard.ended or answered
             process = None if done else processes.look_up(guard.pid)
             return process is not None and not process.stopped
 

@@ -39,12 +39,16 @@ class AnswerCollector:
         """Return the answers once each rank has answered or left: never, if no size is known."""
         size = self._session.identity.size
         names = [kind.name for kind in (*kinds, ranks.RANK_BOUND, ranks.RANK_LEFT)]
+        bindings: dict[int, object] = {}  # the key of each rank's latest
         async with contextlib.aclosing(self._session.events(names)) as events:
             async for event in events:
                 if ranks.RANK_LEFT.matches(event):
-                    self._left.update(event.ranks)
+                    # A standby may have taken the rank before its last wrapper leaves.
+                    gone = (r for r in event.ranks if bindings.get(r, event.key) == event.key)
+                    self._left.update(gone)
                 elif ranks.RANK_BOUND.matches(event):
                     self._left.difference_update(event.ranks)
+                    bindings.update(dict.fromkeys(event.ranks, event.key))
                 elif event.cause == cause:
                     self.count += 1
                     self.by_rank.update(dict.fromkeys(event.ranks, event))

@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,9 +70,10 @@ def children(pid: int) -> list[int]:
     return _child_lister()(pid)
 
 
-def descendants(pid: int) -> list[int]:
+def descendants(pid: int, spared: Collection[int] = ()) -> list[int]:
+    """List all below a process, but for its `spared` children and all below those."""
     children_of = _child_lister()
-    found = children_of(pid)
+    found = [each for each in children_of(pid) if each not in spared]
     for each in found:
         found += children_of(each)
     return found
@@ -105,7 +106,9 @@ def send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-def end_descendants(grace_s: float, all_gone: Callable[[float], bool]) -> bool:
+def end_descendants(
+    grace_s: float, all_gone: Callable[[float], bool], spared: Collection[int] = ()
+) -> bool:
     """End all below this process, which must be a subreaper. False if some cannot be killed.
 
     `all_gone` reaps, and waits up to that many seconds for there to be no child left.
@@ -113,7 +116,7 @@ def end_descendants(grace_s: float, all_gone: Callable[[float], bool]) -> bool:
     if all_gone(0):
         return True
     if grace_s > 0:
-        for pid in descendants(os.getpid()):
+        for pid in descendants(os.getpid(), spared):
             send(pid, signal.SIGTERM)
             send(pid, signal.SIGCONT)
         if all_gone(grace_s):
@@ -121,7 +124,7 @@ def end_descendants(grace_s: float, all_gone: Callable[[float], bool]) -> bool:
     deadline = time.monotonic() + UNKILLABLE_S
     while time.monotonic() < deadline:
         # Again and again, since a process may fork between being listed and being killed.
-        for pid in descendants(os.getpid()):
+        for pid in descendants(os.getpid(), spared):
             send(pid, signal.SIGKILL)
         if all_gone(0.05):
             return True

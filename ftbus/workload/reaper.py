@@ -3,6 +3,9 @@
 The wrapper and the reaper are both subreapers (see prctl(2)), so if either is killed, the other
 ends the tree. The reaper is forked before any thread exists, has a session of its own, and takes no
 signal but SIGKILL.
+
+Under `--recover` it outlasts the command. It then ends the tree and follows a new process whenever
+the wrapper says so, and it has the fork servers of forks/servers.py as children.
 """
 
 import contextlib
@@ -14,17 +17,23 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
 from ftbus.linux import adopt_orphans, die_with_parent
 from ftbus.workload import processes
+from ftbus.workload.forks.servers import ForkServers
 from ftbus.workload.trainers import WorkerFinder
 from ftbus.workload.witness import SWEEP_S, SignalWitness, has_arrived
 
 # The wrapper sends single bytes: a signal to pass on, or one of these last orders. The reaper
 # answers in lines: `staying` if it waits for workers, `exited STATUS`, and then `gone` or `stuck`.
 _END, _KILL, _LEAVE = _LAST_ORDERS = 0, 126, 127
+# With fork servers there are more orders. It answers the first two with `cleared` or `uncleared`.
+# The third is followed by a pid, and answered with `following` or `unfollowed`.
+_CLEAR, _CLEAR_AT_ONCE, _FOLLOW = 123, 124, 125
+_PID_BYTES = 4
 _EXEC_S = 0.5  # how long a worker that was forked just before its parent's exit may take to exec
 
 
@@ -36,18 +45,30 @@ class ReaperHandle:
     """
 
     def __init__(
-        self, argv: list[str], variables: dict[str, str], grace_s: float, folder: Path
+        self,
+        argv: list[str],
+        variables: dict[str, str],
+        grace_s: float,
+        folder: Path,
+        servers: ForkServers | None = None,
     ) -> None:
         adopt_orphans()
         self.mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         self.has_terminal = _has_terminal()
         self.left = False  # the reaper has been told to leave the command's processes running
+        leads_group = os.getpgrp() == os.getpid()
+        # The command belongs in the wrapper's process group, where it would be without us. But it
+        # would also lead that group, and scripts rely on that with `kill -- -$$`. So it gets a
+        # group of its own, unless that would cost it the terminal.
+        self.own_group = leads_group and not self.has_terminal
         self.channel, theirs = socket.socketpair()
         held, self._gate = os.pipe()  # the command's process waits for a byte on this
         self.pid = os.fork()
         if self.pid:
             theirs.close()
             os.close(held)
+            if servers:
+                servers.close_servers_ends()
             return
         try:
             self.channel.close()
@@ -55,25 +76,22 @@ class ReaperHandle:
             adopt_orphans()
             signal.signal(signal.SIGCHLD, lambda *_: None)  # if ignored, no status would come
             self.pid = os.getpid()
-            leads_group = os.getpgrp() == os.getppid()
-            # The command belongs in the wrapper's process group, where it would be without us. But
-            # it would also lead that group, and scripts rely on that with `kill -- -$$`. So it gets
-            # a group of its own, unless that would cost it the terminal.
-            own_group = leads_group and not self.has_terminal
-            child = os.fork() or self._execute(argv, variables, held, own_group)
-            reaper = _ProcessReaper(theirs, child, SignalWitness(argv), variables, leads_group)
+            helpers = servers.fork(lambda each: self._execute(argv, each)) if servers else set()
+            child = os.fork() or self._execute(argv, variables, held)
+            witness = SignalWitness(argv)
+            reaper = _ProcessReaper(theirs, child, witness, variables, leads_group, helpers)
             os.setsid()
             reaper.run(grace_s, folder)
         finally:
             os._exit(0)
 
     def _execute(
-        self, argv: list[str], variables: dict[str, str], held: int, own_group: bool
+        self, argv: list[str], variables: Mapping[str, str], held: int | None = None
     ) -> NoReturn:
         """Restore the signals that the command would have without us, wait, and execute it."""
         status = 126
         try:
-            if own_group:
+            if self.own_group:
                 os.setpgid(0, 0)
             die_with_parent()
             for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
@@ -81,7 +99,7 @@ class ReaperHandle:
             if callable(signal.getsignal(signal.SIGINT)):
                 signal.signal(signal.SIGINT, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, self.mask)
-            if os.getppid() == self.pid and os.read(held, 1):
+            if os.getppid() == self.pid and (held is None or os.read(held, 1)):
                 _execute_as_a_shell_does(argv, variables)
         except OSError as error:
             print(f"ftbus: cannot run {argv[0]!r}: {error.strerror}", file=sys.stderr, flush=True)
@@ -106,9 +124,17 @@ class ReaperHandle:
         self.left = True
         self._order(_LEAVE)
 
-    def _order(self, order: int) -> None:
+    def clear(self, *, at_once: bool) -> None:
+        """Have the command's whole tree ended, but not the reaper and its fork servers."""
+        self._order(_CLEAR_AT_ONCE if at_once else _CLEAR)
+
+    def follow(self, pid: int) -> None:
+        """Have the reaper take this child, which a fork server has made, for the command."""
+        self._order(_FOLLOW, pid.to_bytes(_PID_BYTES))
+
+    def _order(self, order: int, detail: bytes = b"") -> None:
         with contextlib.suppress(OSError):
-            self.channel.send(bytes([order]))
+            self.channel.send(bytes([order]) + detail)
 
     def release(self) -> None:
         """Let the command begin. Until now its process only waits, and takes signals."""
@@ -125,7 +151,7 @@ def _has_terminal() -> bool:
     return True
 
 
-def _execute_as_a_shell_does(argv: list[str], variables: dict[str, str]) -> NoReturn:
+def _execute_as_a_shell_does(argv: list[str], variables: Mapping[str, str]) -> NoReturn:
     """Execute a program, or have the shell run it if it is a script with no #! line."""
     try:
         os.execvpe(argv[0], argv, variables)
@@ -149,22 +175,28 @@ class _ProcessReaper:
         witness: SignalWitness,
         variables: dict[str, str],
         leads_group: bool,
+        servers: set[int],
     ) -> None:
+        self._servers = servers  # those that are still alive
+        self._restarts = bool(servers)
+        self._variables = variables
         self._channel = channel
         self._command = command
         self._witness = witness
         self._followed = {command}
         self._status = 0
         self._reported = False
-        self._finder = WorkerFinder(variables, os.getsid(0))
+        self._session = os.getsid(0)
+        self._finder = WorkerFinder(variables, self._session)
         self._wrappers_group, self._wrapper_leads = os.getpgrp(), leads_group
         self._woken, waker = os.pipe2(os.O_NONBLOCK)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
 
     def run(self, grace_s: float, folder: Path) -> None:
-        order = self._follow_orders()
+        order = self._follow_orders(grace_s)
         self._witness.dismiss()
+        self._end_servers()
         # A wrapper that was killed gets no grace for its ranks: its launcher thinks them gone.
         grace_s = grace_s if order == _END else 0
         gone = order == _LEAVE or processes.end_descendants(grace_s, self._all_gone)
@@ -177,7 +209,7 @@ class _ProcessReaper:
         while not gone and self._read_order() is not None:
             pass
 
-    def _follow_orders(self) -> int | None:
+    def _follow_orders(self, grace_s: float) -> int | None:
         """Pass signals on until no process is left, or a last order comes, which is returned.
 
         None means that the wrapper has died.
@@ -188,14 +220,52 @@ class _ProcessReaper:
             elif self._channel.fileno() in self._wait(None, self._channel.fileno()):
                 if (order := self._read_order()) is None or order in _LAST_ORDERS:
                     return order
-                self._pass_on(order)
+                if order == _FOLLOW:
+                    self._follow(int.from_bytes(self._channel.recv(_PID_BYTES)))
+                elif order in (_CLEAR, _CLEAR_AT_ONCE):
+                    self._clear(grace_s if order == _CLEAR else 0)
+                else:
+                    self._pass_on(order)
         return _END
+
+    def _helpers(self) -> set[int]:
+        return {self._witness.pid, *self._servers}
+
+    def _clear(self, grace_s: float) -> None:
+        self._followed, self._reported = set(), True
+
+        def all_gone(wait_s: float) -> bool:
+            deadline = time.monotonic() + wait_s
+            while self._reap() and set(processes.children(os.getpid())) - self._helpers():
+                if (left := deadline - time.monotonic()) <= 0:
+                    return False
+                self._wait(left)
+            return True
+
+        gone = processes.end_descendants(grace_s, all_gone, self._helpers())
+        self._reply("cleared" if gone else "uncleared")
+
+    def _follow(self, pid: int) -> None:
+        if pid not in processes.children(os.getpid()):  # it was killed, and has been reaped
+            self._reply("unfollowed")
+            return
+        self._command, self._followed, self._status, self._reported = pid, {pid}, 0, False
+        self._finder = WorkerFinder(self._variables, self._session)
+        self._reply("following")
+
+    def _end_servers(self) -> None:
+        for server in self._servers:
+            for pid in (*processes.descendants(server), server):
+                processes.send(pid, signal.SIGKILL)
+        deadline = time.monotonic() + _EXEC_S
+        while self._reap() and self._servers and (left := deadline - time.monotonic()) > 0:
+            self._wait(left)
 
     def _follow_workers(self) -> None:
         """Follow the workers that are left, or else report the exit."""
         deadline = time.monotonic() + _EXEC_S
         while self._status == 0 and time.monotonic() < deadline:
-            left = set(processes.children(os.getpid())) - {self._witness.pid}
+            left = set(processes.children(os.getpid())) - self._helpers()
             self._followed = self._finder.find(left)
             if self._followed:
                 self._reply("staying")
@@ -204,7 +274,8 @@ class _ProcessReaper:
                 break
             self._wait(_EXEC_S / 10)
             self._reap()
-        self._witness.dismiss()
+        if not self._restarts:
+            self._witness.dismiss()
         self._report_exit()
 
     def _pass_on(self, number: int) -> None:
@@ -243,6 +314,7 @@ class _ProcessReaper:
             os.read(self._woken, 65536)
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                self._servers.discard(ended[0])
                 if ended[0] in self._followed:
                     self._followed.remove(ended[0])
                     self._status = self._status or os.waitstatus_to_exitcode(ended[1])

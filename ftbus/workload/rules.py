@@ -54,6 +54,12 @@ class Alarm(Struct):
     redo: bool = False  # the chip works on, but its last results cannot be trusted
 
     @property
+    def is_recoverable(self) -> bool:
+        """Whether it tells of a failure. An abort or a move is somebody's decision, and stands."""
+        decided = JOB_RESCHEDULED.name, ranks.FTB_MPI_PROCS_ABORTED.name
+        return self.status is not None and self.event.name.upper() not in decided
+
+    @property
     def ending(self) -> Ending | None:
         return Ending(self.status, self.reason, self.event.id) if self.status else None
 
@@ -143,7 +149,7 @@ def interpret(event: Event) -> Alarm | EvacuationOrder | None:
         return _alarm_for(problem) if problem.impact > Impact.NOTE else None
     if verb := FAILURES.get(event.name.upper()):
         why = event.space.lower() == MPI_SPACE and stated.reason
-        reason = f"{_name_ranks(event.ranks)} {verb}" + (f": {str(why)[:300]}" if why else "")
+        reason = f"{name_ranks(event.ranks)} {verb}" + (f": {str(why)[:300]}" if why else "")
         return Alarm(event, event.id, reason, PEER_FAILED)
     order = JOB_EVACUATE.read(event)
     return EvacuationOrder(event, order.reason, order.deadline) if order else None
@@ -165,7 +171,7 @@ def ending_for(event: Event) -> Ending | None:
     return alarm.ending if isinstance(alarm := interpret(event), Alarm) else None
 
 
-def _name_ranks(numbers: Collection[int]) -> str:
+def name_ranks(numbers: Collection[int]) -> str:
     shown = ", ".join(map(str, sorted(numbers)[:_RANKS_SHOWN]))
     more = f" and {len(numbers) - _RANKS_SHOWN} more" if len(numbers) > _RANKS_SHOWN else ""
     return f"rank{'s' * (len(numbers) > 1)} {shown}{more}" if numbers else "the job"

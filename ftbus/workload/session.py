@@ -8,9 +8,12 @@ import contextlib
 import logging
 import os
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from dataclasses import replace
 from typing import Any
+
+import msgspec
 
 from ftbus.client.bus import Bus
 from ftbus.client.connection import Connection
@@ -22,7 +25,7 @@ from ftbus.events.catalog.kind import P
 from ftbus.events.catalog.scheduling import CHIPS_ALLOCATED, JOB_EVACUATE, JOB_RESCHEDULED
 from ftbus.events.event import Event, Role
 from ftbus.events.filters import quote
-from ftbus.health import PROBLEM_KINDS
+from ftbus.health import PROBLEM_KINDS, read_problem
 from ftbus.launches import launches_of, with_launches
 from ftbus.wire import messages
 from ftbus.wire.events import decode, moment
@@ -39,6 +42,7 @@ _FOLLOWED = (
 _LATEST_START_S = 3600.0  # how long after its attempt's abort a rank may start, and still hear
 _CONNECT_S = 5.0
 _POLL_S = 0.01
+_FAULTS_KEPT = 256
 # It is long, because an agent takes the exit of a rank that has not left for a crash.
 _LEAVE_S = 5.0
 _HURRY_S = 1.0  # how long a failing rank waits for its agent
@@ -59,6 +63,10 @@ class RankSession:
         self.watched = False  # the agent can see this process, and so sees it end
         self.reported = False  # its last report has gone to the agent
         self.options = options
+        self.recovers: str | None = None  # as in RANK_BOUND; the wrapper sets it before `open`
+        self.agent_recovers = False  # the agent has taken note of that
+        self.followed: list[Kind[Any]] = list(_FOLLOWED)
+        self._own_faults: deque[str] = deque(maxlen=_FAULTS_KEPT)  # their ids
         self._agent_observes = False
         self._began = time.monotonic()
         self._lookback_s = _lookback_s(identity)
@@ -76,6 +84,10 @@ class RankSession:
         return self.options.observe or self._agent_observes
 
     @property
+    def bound(self) -> bool:
+        return self._bound
+
+    @property
     def connected(self) -> bool:
         return self._bus is not None and self._connection.up
 
@@ -83,6 +95,11 @@ class RankSession:
     def node(self) -> str | None:
         welcome = self._connection.welcome if self._bus else None
         return welcome.node if welcome else None
+
+    @property
+    def instance(self) -> str:
+        """What the agent knows this process by. Read it only once `open` has made a connection."""
+        return self._connection.instance
 
     def now(self) -> float:
         return self._connection.now() if self._bus else time.time()
@@ -175,17 +192,30 @@ class RankSession:
             self._agent_observes = self._connection.node.observe
             self._binding = self.spawn(self._bind(first=self._binding is None))
 
+    def take_rank(self, rank: int) -> None:
+        """Be this rank from now on. A standby's guard calls it, and its wrapper `bind_as`."""
+        self.identity = msgspec.structs.replace(self.identity, rank=rank)
+
+    def bind_as(self, rank: int | None, recovers: str) -> None:
+        """Tell the agent of another rank or way to recover, if it is news."""
+        if (rank, recovers) != (self.identity.rank, self.recovers):
+            self.identity = msgspec.structs.replace(self.identity, rank=rank)
+            self.recovers = recovers
+            if self._bus and self._connection.node:
+                self.spawn(self._bind(first=False))
+
     async def _bind(self, first: bool) -> None:
         identity = self.identity
         kind = messages.ListenRequest if identity.inherited else messages.BindRequest
         request = bind_request(kind, identity, self.options)
+        request.recovers = self.recovers
         try:
             reply = (await self._connection.ask_node(request, None)).read(messages.BindReply)
         except Rejected as error:
             self._on_refusal(str(error))
             return
         self._bound, self._refused = not identity.inherited, False
-        self.watched = reply.watched
+        self.watched, self.agent_recovers = reply.watched, reply.recovers is True
         if first and reply.doubt and not identity.doubts:
             self.say(reply.doubt)
 
@@ -198,22 +228,42 @@ class RankSession:
         """Return the rank's start on the bus's clock, which is known only once connected."""
         return self.now() - (time.monotonic() - self._began)
 
-    def _obeys(self, event: Event) -> bool:
+    def is_past(self, event: Event) -> bool:
+        """Whether the broker had stored the event before this process began."""
+        return bool(event.seq) and event.stored.timestamp() < self._began_at()
+
+    def is_from_peer(self, event: Event) -> bool:
+        """Whether the event is from the same user as this rank, and in the same role."""
+        return (event.user, event.role) == self._known_as()
+
+    def is_own_fault(self, fault: Event) -> bool:
+        """Whether a fault that hits the job is one of this rank's own chips. Its agent knows."""
+        if fault.role == Role.AGENT or not fault.seq:
+            return fault.id in self._own_faults
+        named = self.identity.rank in fault.ranks
+        return read_problem(fault) is not None and (named or not fault.ranks)
+
+    def _known_as(self) -> object:
         node, welcome = self._connection.node, self._connection.welcome
-        known_as = (node.user, Role.LOCAL) if node else welcome and (welcome.user, welcome.role)
+        return (node.user, Role.LOCAL) if node else welcome and (welcome.user, welcome.role)
+
+    def _obeys(self, event: Event) -> bool:
+        known_as = self._known_as()
         # A rank that was refused the job's name is not that job, whatever it may read of it.
         return not self._refused and rules.obeys(self.identity, event, known_as, self._began_at())
 
     def _on_hit(self, hit: messages.RankHit) -> None:
         """Pass on an event that the agent sends directly, ahead of the broker."""
         if self._obeys(event := decode(hit.event)):
+            if hit.own is True:
+                self._own_faults.append(event.id)
             for listener in self.listeners:
                 listener(event)
 
     async def _follow(self) -> None:
         """Pass on the attempt's events, with those that a rank which starts late has missed."""
         reused: bool | None = None
-        async for event in self.events([*rules.FAILURES, *(kind.name for kind in _FOLLOWED)]):
+        async for event in self.events([*rules.FAILURES, *(kind.name for kind in self.followed)]):
             past = event.stored.timestamp() < self._began_at()
             if past and reused is None:
                 reused = await self._has_run_before()
@@ -252,16 +302,35 @@ class RankSession:
         since = moment(self._began_at() - self._lookback_s)
         return Subscription(self._connection, wanted, since, None, follow)
 
-    async def events(self, names: Sequence[str]) -> AsyncGenerator[Event, None]:
+    async def events(self, names: Sequence[str], *terms: str) -> AsyncGenerator[Event, None]:
         """Yield the events of these names that the rank obeys, from the attempt's beginning."""
         if self._bus is None:
             return
         await self._connection.wait_up(None)
-        async with self._subscribe(f"name={'|'.join(names)}", follow=True) as events:
+        wanted = ",".join([f"name={'|'.join(names)}", *terms])
+        async with self._subscribe(wanted, follow=True) as events:
             while True:
                 with contextlib.suppress(EventsMissed):
                     if self._obeys(event := await anext(events)):
                         yield event
+
+    async def answers(self, cause: Event, names: Sequence[str]) -> AsyncGenerator[Event, None]:
+        """Yield the events of these names in which the rank's peers answer a stored event."""
+        wanted = f"cause={quote(cause.id)},name={'|'.join(names)}"
+        async with Subscription(self._connection, wanted, cause.seq, None, True) as events:
+            while True:
+                with contextlib.suppress(EventsMissed):
+                    if self._obeys(event := await anext(events)) and self.is_from_peer(event):
+                        yield event
+
+    async def try_lease(self, name: str, ttl_s: float) -> float:
+        """Ask once for a lease, and return how long another holds it. 0 means that none does."""
+        with contextlib.suppress(BusError):
+            reply = await self._connection.request(
+                messages.LeaseRequest(name, self.instance, ttl_s)
+            )
+            return reply.read(messages.LeaseReply).free_in or 0.0
+        return 0.0
 
     def watch(self, filter: str) -> Watch:
         """Watch open conditions. Call it only while `connected`."""
@@ -275,12 +344,15 @@ class RankSession:
         cause: str | None = None,
         about: Sequence[int] | None = None,
         attempt: str | None = None,
+        condition: str | None = None,
+        closes: bool = False,
     ) -> asyncio.Task[Event | None]:
         """Publish about this rank, or the ranks in `about`. The task gives the stored event."""
         job, attempt = self.identity.job, attempt or self.identity.attempt
         if about is None:
             about = () if self.identity.rank is None else (self.identity.rank,)
         draft = kind.draft(payload, job=job, attempt=attempt, ranks=about, cause=cause)
+        draft = replace(draft, condition=condition, closes=closes)
         draft = replace(draft, payload=with_launches(draft.payload, [self.identity.launch]))
 
         async def send() -> Event | None:

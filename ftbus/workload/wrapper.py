@@ -16,6 +16,8 @@ from ftbus.workload import machine, processes, rules, trainers
 from ftbus.workload.driver import RankDriver
 from ftbus.workload.launch import TERMINATED_FILE, Options, WrappedCommand
 from ftbus.workload.nesting import GuardServer
+from ftbus.workload.restart import machine as recovering
+from ftbus.workload.restart.supervisor import FOLLOWED, RecoverySupervisor, WrapperHooks
 
 _PASSED_ON = (
     *(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2),
@@ -23,6 +25,9 @@ _PASSED_ON = (
     *(signal.SIGABRT, signal.SIGXCPU, signal.SIGPWR, signal.SIGWINCH),
     *(signal.SIGTSTP, signal.SIGCONT, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1)),
 )
+# A command that these end was told to, and is not recovered.
+_ENDING = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT})
+_STARTERS_REPLIES = (b"cleared\n", b"uncleared\n", b"following\n", b"unfollowed\n")
 _LAUNCHER_S = 0.2
 _TRAINERS_S = 0.5
 
@@ -43,19 +48,33 @@ class Wrapper(RankDriver):
         self._signals: set[int] = set()  # those that have come from outside
         self._last_touch = 0  # of the progress file
         self._suspended_at = -math.inf
+        self._recovery: RecoverySupervisor | None = None
+        self._reaper_gone = False
 
     async def run(self) -> NoReturn:
         """Run the command to its end, and exit this process with the rank's status."""
         session = self.session
         self._take_signals()
         await self._guards.serve(self._command.guards)
+        if self._command.servers and self._settings.recovery:
+            hooks = WrapperHooks(self._feed, self._refusal, self._on_process)
+            self._recovery = RecoverySupervisor(
+                session, self._command, self._settings.recovery, hooks
+            )
+            session.followed += FOLLOWED
+            session.recovers = (
+                "restart" if session.identity.size or session.identity.rank is None else None
+            )
         await self._open()
         tree_gone = asyncio.create_task(self._follow_reaper())
         session.spawn(self._start_command())
         if self._command.launcher:
             session.spawn(self._follow_launcher(self._command.launcher))
-        status = (await self._wait_for_end()).status
+        ending = await self._wait_for_end()
+        status = ending.status
         self._dismiss_reaper(status)
+        if self._recovery:
+            await self._recovery.leave(ending)
         if stuck := not await tree_gone:
             session.say("some processes cannot be killed; leaving them")
         # An agent that has the report and will see the exit need not be told that the rank leaves.
@@ -70,7 +89,9 @@ class Wrapper(RankDriver):
         # A shell dies of a signal at once, while the trainer below it may be saving.
         signalled = self._machine.terminated or self._signals & {-status, status - 128}
         crashed = status and not signalled
-        if state is machine.FINISHED and not (crashed or self._settings.end_leftovers):
+        # Unless the command has ended by itself, what runs is what a recovery has started or left.
+        replaced = self._recovery and (self._recovery.machine.stuck or not self._exited)
+        if state is machine.FINISHED and not (crashed or replaced or self._settings.end_leftovers):
             self._reaper.leave()
         elif state is machine.EVACUATED and not self._exited:
             # A guarded program is on its way out, through its own `finally` blocks.
@@ -86,8 +107,57 @@ class Wrapper(RankDriver):
         try:
             await self.session.wait_bound()
         finally:
-            if self._machine.state in machine.LIVE and not self._orphaned:
+            standby = self.session.identity.is_standby
+            if self._machine.state in machine.LIVE and not (self._orphaned or standby):
                 self._reaper.release()
+        if self._settings.recovery:
+            await self._begin_recovering()
+
+    async def _begin_recovering(self) -> None:
+        if (obstacle := self._obstacle_to_recovery()) is None and self._recovery:
+            await self._recovery.begin()
+            return
+        self.session.say(f"--recover has no effect: {obstacle}")
+        self._stop_recovering(machine.ProgramExited(0, "it cannot stand by"))
+        if self._recovery:
+            self._recovery.starter.dismiss()
+
+    def _obstacle_to_recovery(self) -> str | None:
+        session = self.session
+        if session.identity.inherited:
+            return "another `ftbus run` above is this same rank"
+        if session.recovers is None:
+            return "the job's size is not known (set FTBUS_WORLD_SIZE)"
+        if session.observing:
+            return "the rank only observes"
+        if session.agent_recovers:
+            return None
+        return "this node's agent is too old" if session.bound else "the rank is not bound"
+
+    def _refusal(self) -> str | None:
+        """Say why no recovery may begin now, if none may."""
+        if self._reaper_gone or self._machine.state not in machine.WORKING:
+            return "the rank is ending"
+        if self._machine.order:
+            return "the job is being evacuated"
+        return self._obstacle_to_recovery() if self.session.connected else "the bus is away"
+
+    def _stop_recovering(self, ending: rules.Ending) -> None:
+        """Let every failure end the rank from now on. One with no program at work ends so now."""
+        if self._recovery:
+            self._recovery.feed(recovering.Dismissed(ending))
+
+    def _recovers(self) -> bool:
+        return self._recovery.takes_failures if self._recovery else super()._recovers()
+
+    def _recover(self, alarm: rules.Alarm) -> None:
+        if self._recovery:
+            self._recovery.on_alarm(alarm)
+        else:
+            super()._recover(alarm)
+
+    def _on_process(self, exists: bool) -> None:
+        self._exited, self._last_touch = not exists, 0
 
     def _take_signals(self) -> None:
         """Pass signals on to the command. They have been blocked since the reaper was forked."""
@@ -109,6 +179,11 @@ class Wrapper(RankDriver):
             with contextlib.suppress(OSError):
                 (self._command.folder / TERMINATED_FILE).touch()
             self._feed(machine.Terminated(f"terminated by {signal.Signals(number).name}"))
+        told_to_end = self._machine.terminated or not (
+            self._recovery and self._recovery.has_program
+        )
+        if number in _ENDING and told_to_end and not ignored:
+            self._stop_recovering(machine.ProgramExited(-number, _describe(-number)))
 
     async def _follow_launcher(self, launcher: processes.ProcessInfo) -> None:
         while processes.look_up(launcher.pid, launcher.started):
@@ -119,6 +194,7 @@ class Wrapper(RankDriver):
             self._orphaned = True
             self._reaper.end()
             self._feed(machine.Terminated("its launcher is gone"))
+            self._stop_recovering(machine.ProgramExited(-signal.SIGTERM, "its launcher is gone"))
 
     async def _follow_reaper(self) -> bool:
         """Pass on the command's exit, and return False if some processes cannot be killed."""
@@ -128,6 +204,8 @@ class Wrapper(RankDriver):
             while (last := await reader.readline()) not in (b"", b"gone\n", b"stuck\n"):
                 if last.startswith(b"exited "):
                     self._on_exit(int(last.split()[1]))
+                elif self._recovery and last in _STARTERS_REPLIES:
+                    self._recovery.starter.on_reply(last)
                 elif not staying:
                     staying = True
                     self.session.say("the command has left its workers running; waiting for them")
@@ -135,17 +213,26 @@ class Wrapper(RankDriver):
         if not gone and last != b"stuck\n":  # the reaper was killed, so its work falls to us
             gone = processes.end_orphans()
             shutil.rmtree(self._command.folder, ignore_errors=True)
+        self._reaper_gone = True
+        self._stop_recovering(machine.ProgramExited(-signal.SIGKILL, _describe(-signal.SIGKILL)))
         if not self._exited:
             self._on_exit(-signal.SIGKILL)
         return gone
 
     def _on_exit(self, status: int) -> None:
-        self._exited = True
-        self._feed(machine.ProgramExited(status, _describe(status)))
+        exited = machine.ProgramExited(status, _describe(status))
+        if self._recovery:
+            told = not {-status, status - 128}.isdisjoint(_ENDING | self._signals)
+            self._recovery.on_exit(exited, final=told or status in (0, rules.EVACUATED))
+        else:
+            self._exited = True
+            self._feed(exited)
 
     def _on_guards_end(self, ending: rules.Ending, same_rank: bool) -> None:
         if ending.status == rules.EVACUATED:
             self._feed(machine.GuardEvacuated(ending.status, ending.reason, ending.cause))
+        elif self._recovery and self._recovery.takes_failures and ending.cause:
+            return  # an older guard ends its own process, which is then replaced like any other
         elif same_rank:  # else a launcher in between may restart its ranks
             self._feed(ending)
 
@@ -184,7 +271,7 @@ class Wrapper(RankDriver):
             await asyncio.sleep(_TRAINERS_S)
 
     def step_mark(self) -> object:
-        if self._exited:
+        if self._exited or (self._recovery and not self._recovery.at_work):
             return None
         # A checkpoint may take longer than a step.
         if not (self._machine.terminated or (self._machine.asked and self._machine.order)):

@@ -4,6 +4,7 @@ kind.py        `Kind`, which describes one built-in event, and drafts and reads 
 npu.py         what agents say about their chips
 node.py        what agents say about the rest of their node
 ranks.py       what a job's ranks say, and what their agents say for them
+recovery.py    what the wrappers of a job say to each other while it recovers
 scheduling.py  what schedulers say about jobs and nodes
 resets.py      what the reset controller and the agents say to each other
 repairs.py     the same, for a reboot, a power cycle or a burn-in of a whole node
@@ -24,6 +25,7 @@ from ftbus.events.catalog import (
     operators,
     outages,
     ranks,
+    recovery,
     repairs,
     resets,
     scheduling,
@@ -32,7 +34,7 @@ from ftbus.events.catalog.kind import Kind, Note, Payload
 
 KINDS: dict[str, Kind[Any]] = {
     kind.name: kind
-    for module in (npu, node, ranks, scheduling, resets, repairs, bus, operators, outages)
+    for module in (npu, node, ranks, recovery, scheduling, resets, repairs, bus, operators, outages)
     for kind in vars(module).values()
     if isinstance(kind, Kind)
 }
@@ -48,6 +50,7 @@ __all__ = [
     "operators",
     "outages",
     "ranks",
+    "recovery",
     "repairs",
     "resets",
     "scheduling",

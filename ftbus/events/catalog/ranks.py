@@ -16,6 +16,8 @@ class Binding(Payload):
 
     devices: tuple[int, ...] = ()
     pid: int | None = None
+    # Set under `ftbus run --recover`: "restart", or for rank 0 "in-place" once it is known to.
+    recovers: str | None = None
 
 
 class Step(Payload):

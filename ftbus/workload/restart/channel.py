@@ -24,9 +24,8 @@ from typing import Generic, TypeVar
 import msgspec
 from msgspec import Struct
 
-# Set for the command by `ftbus run --recover`: the generation in which its process was started.
-GENERATION = "FTBUS_GENERATION"
-RECOVERY_SOCKET = "recovery"
+from ftbus.workload.launch import RECOVERY_SOCKET
+
 _PACKET_BYTES = 128 * 1024
 
 
@@ -55,7 +54,7 @@ class RestartNeeded(Struct, tag=True):
 class Resumed(Struct, tag=True):
     """The program has finished its first step since `Join`, or has found none left to do."""
 
-    step: int
+    step: int | None
 
 
 class Saved(Struct, tag=True):

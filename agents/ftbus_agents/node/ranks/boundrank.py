@@ -38,6 +38,7 @@ class BoundRank:
     explicit: bool = True  # its user has named its chips, so the driver's word does not change them
     opened: bool = False  # it has held a chip, so from then on `devices` are those that it holds
     launch: LaunchId | None = None  # an older rank does not say
+    recovers: str | None = None  # as in RANK_BOUND
 
     @property
     def condition(self) -> str:
@@ -51,7 +52,9 @@ class BoundRank:
         return processes.look_up(self.pid, self.started) if self.pid else None
 
     def is_same_as(self, other: "BoundRank") -> bool:
-        """Whether the two differ in nothing but their chips."""
+        """Whether the two are one binding. Its chips may change, and its rank in a recovery."""
+        if self.recovers and other.recovers:
+            other = replace(other, rank=self.rank, recovers=self.recovers)
         return self == replace(
             other, devices=self.devices, explicit=self.explicit, opened=self.opened
         )
@@ -99,7 +102,8 @@ def read_rank(client: LocalClient, request: BindRequest) -> BoundRank:
     pid, started = (process.pid, process.started) if process else (0, 0)
     user, instance, observe = client.user, client.instance, bool(request.observe)
     rank = BoundRank(user, instance, job, attempt, request.rank, (), pid, started, observe)
-    return replace(rank, launch=_checked(request.launch))
+    recovers = request.recovers and checked_name(request.recovers, "a way to recover")
+    return replace(rank, launch=_checked(request.launch), recovers=recovers)
 
 
 def _checked(launch: LaunchId | None) -> LaunchId | None:

@@ -27,10 +27,11 @@ import msgspec
 
 from ftbus.client.spool import Spool
 from ftbus.errors import InvalidInput, NotPermitted, Rejected
-from ftbus.events.catalog import Kind, Note, ranks
+from ftbus.events.catalog import Kind, Note, ranks, recovery
 from ftbus.events.catalog.kind import MPI_SPACE
 from ftbus.events.event import Draft, Event, Role
-from ftbus.launches import with_launches
+from ftbus.health import read_problem
+from ftbus.launches import launches_of, with_launches
 from ftbus.linux import pidfd_open
 from ftbus.wire import events as wire
 from ftbus.wire import messages
@@ -173,14 +174,22 @@ class RankSessions:
             self._unbind(session, "it was bound afresh")
             session = None
         self._listeners[client] = rank.job
-        is_new = session is None
+        is_new = session is None or (session.rank.rank, session.rank.recovers) != (
+            rank.rank,
+            rank.recovers,
+        )
         session = self._sessions[rank.condition] = session or _SessionState(rank)
+        if session.rank.rank != rank.rank:
+            # A standby keeps its own chips, whichever were assigned to the rank that it takes.
+            request = msgspec.structs.replace(request, devices=session.rank.devices)
+        session.rank = replace(session.rank, rank=rank.rank, recovers=rank.recovers)
         session.client, session.request = client, request
         self._update_rank(session, is_new=is_new)
         self._update_unbound()
         self._watch(session)
         self._tell_open_faults(client, rank.job)
-        return BindReply(self._explain(client, request).doubt, bool(rank.pid))
+        reply = BindReply(self._explain(client, request).doubt, bool(rank.pid))
+        return msgspec.structs.replace(reply, recovers=True) if rank.recovers else reply
 
     def _explain(self, client: LocalClient, request: BindRequest) -> messages.ExplainReply:
         """Say how a rank would be bound before it opens a chip, and change nothing."""
@@ -209,7 +218,7 @@ class RankSessions:
             devices = choose_chips(request, self.bindings, self.list_chips()).devices
         rank = session.rank = replace(old, devices=devices, explicit=explicit, opened=opened)
         if is_new or set(devices) != set(old.devices):
-            payload = ranks.Binding(devices=devices, pid=rank.pid or None)
+            payload = ranks.Binding(devices=devices, pid=rank.pid or None, recovers=rank.recovers)
             self.conditions.publish(rank.draft(ranks.RANK_BOUND, payload), user=rank.user)
         self.spool.remember(_NOTE + rank.condition, asdict(rank))
         self.bindings.set(rank.condition, rank.bindings(held))
@@ -292,6 +301,8 @@ class RankSessions:
                 holder.ending = True
         self.bindings.set(rank.condition, ())
         self._update_unbound()
+        if rank.recovers:
+            self.conditions.reconcile_soon()  # it may have been coordinating a recovery
 
     # What the other parts of the agent ask or tell.
 
@@ -307,7 +318,19 @@ class RankSessions:
             self._unbind(session, "it was refused")
 
     def close_stray(self, event: Event) -> Draft | None:
-        """Close a RANK_BOUND that this agent published for a rank that it no longer knows."""
+        """Close a RANK_BOUND that this agent published for a rank that it no longer knows.
+
+        Likewise close a JOB_RECOVERING whose coordinator has gone, so that another takes over.
+        """
+        if stated := recovery.JOB_RECOVERING.read(event):
+            instance = str(event.condition).removeprefix(recovery.CONDITION_PREFIX).split("/")[0]
+            gone = condition_name("rank", event.user or "", instance) not in self._sessions
+            end = recovery.RecoveryEnd(
+                reason="its coordinator is gone", generation=stated.generation
+            )
+            closing = recovery.RECOVERY_SUPERSEDED.closing(event, end)
+            payload = with_launches(closing.payload, launches_of(event))
+            return replace(closing, payload=payload) if gone and event.role == Role.LOCAL else None
         ours = event.role == Role.LOCAL and event.client == self.bus.connection.name
         if not (ours and ranks.RANK_BOUND.matches(event)):
             return None
@@ -347,8 +370,19 @@ class RankSessions:
         in_job = [each for each in clients if self._listeners.get(each) == event.job]
         for client in in_job:
             if event.owner in (None, client.user):
-                client.send(message)
+                own = self._is_own_fault(event, client)
+                client.send(msgspec.structs.replace(message, own=True) if own else message)
         return in_job
+
+    def _is_own_fault(self, event: Event, client: LocalClient) -> bool:
+        """Whether a fault hits the chips of a rank that recovers, which must then leave them."""
+        session = self._sessions.get(condition_name("rank", client.user, client.instance))
+        if not (session and session.rank.recovers and (problem := read_problem(event))):
+            return False
+        rank = session.rank
+        if problem.device is None:
+            return not event.ranks or rank.rank is None or rank.rank in event.ranks
+        return problem.device in rank.devices if rank.devices else rank.rank in event.ranks
 
     def _sessions_hit_by(self, event: Event) -> list[_SessionState]:
         """Return the sessions of the job, owner, attempt and launch that an event is about."""
@@ -369,7 +403,7 @@ class RankSessions:
         for session in self._sessions_hit_by(event):
             rank = session.rank
             if not (rank.observe or self.settings.observe):
-                session.abort_cause = cause
+                session.abort_cause = None if rank.recovers else cause
                 if (process := rank.process()) and process.state == "T":  # "t" is a debugger's
                     log.info("killing the stopped process %d of %s", rank.pid, rank.job)
                     processes.send(rank.pid, signal.SIGKILL)
