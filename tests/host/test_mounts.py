@@ -192,8 +192,9 @@ def fuse_scenario(root):
     until_blocking(lambda: look() == wanted and len(children()) == 1)
     first = children()
     until_blocking(lambda: all(look() for _ in range(3)) and children() == first)
-    watcher.close()
-    until_blocking(lambda: subprocess._cleanup() or not children())
+    (probe,) = (each.process for each in watcher.sources[0]._probes)
+    probe.stdin.close()  # as when the agent is killed
+    expect(probe.wait(60), 1)
 
     os.close(device)  # as when its daemon dies
     watcher.restart()

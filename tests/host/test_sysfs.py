@@ -84,6 +84,8 @@ def test_a_link_that_stays_down_holds_the_node_also_after_a_reboot(fake, watcher
     assert watcher.look(2) == {}
     assert watcher.look(3) == {"nic/link-down nic/eth0": "hold"}
     assert watcher.faults[0].remedy == "none"
+    watcher.look(60)
+    assert watcher.faults[0].remedy == "repair"
     watcher.restart(rebooted=True)
     fake.port("eth0", carrier="")  # the boot has not set it up yet
     watcher.look()
@@ -189,8 +191,9 @@ def test_a_chips_link_and_errors_name_the_chip(fake, watcher):
     assert [fault.device for fault in watcher.faults] == [3, 3]
 
 
-def test_our_own_reset_is_no_fault(fake, watcher):
-    watcher.host.known_chips = [chip_at(3, CHIP)]
+@pytest.mark.parametrize("address", [CHIP, None])
+def test_our_own_reset_is_no_fault(fake, watcher, address):
+    watcher.host.known_chips = [chip_at(3, address)]
     fake.pci(CHIP, "0x120000")
     fake.pci(BRIDGE, aer_dev_fatal=aer(0))
     watcher.look()
@@ -202,6 +205,14 @@ def test_our_own_reset_is_no_fault(fake, watcher):
     assert watcher.look(A_WHILE) == {}
     fake.pci(CHIP, "0x120000")
     watcher.host.out_of_service = []
+    assert watcher.look(A_WHILE) == {}
+
+
+def test_the_drivers_port_to_a_chip_is_not_watched(fake, watcher):
+    watcher.host.known_chips = [chip_at(3, CHIP)]
+    fake.port("endvnic", fake.pci(CHIP, "0x120000"), carrier=1)
+    watcher.look()
+    fake.port("endvnic", carrier=0)
     assert watcher.look(A_WHILE) == {}
 
 

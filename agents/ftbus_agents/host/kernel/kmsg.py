@@ -61,9 +61,11 @@ class KmsgReader:
         try:
             found = path.stat()
             # Some container runtimes put the console here, whose input must not be taken.
-            if found.st_rdev != _KMSG and not stat.S_ISFIFO(found.st_mode):
+            is_pipe = stat.S_ISFIFO(found.st_mode)
+            if found.st_rdev != _KMSG and not is_pipe:
                 raise CannotRead(f"{path} is not the kernel's log device")
-            self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            # A pipe would be at its end whenever it had no writer.
+            self.descriptor = os.open(path, os.O_NONBLOCK | (os.O_RDWR if is_pipe else os.O_RDONLY))
         except OSError as error:
             hint = "; the agent needs CAP_SYSLOG" if isinstance(error, PermissionError) else ""
             raise CannotRead(f"cannot open {path}: {error.strerror}{hint}") from None
@@ -81,9 +83,7 @@ class KmsgReader:
             except OSError as error:
                 raise CannotRead(f"cannot read {self._path}: {error.strerror}") from None
             if not data:
-                if records:
-                    break
-                raise CannotRead(f"nothing writes to {self._path}")
+                break
             whole, _, rest = (self._unfinished + data).rpartition(b"\n")
             self._unfinished = rest[:_READ_BYTES]
             for line in whole.decode(errors="replace").split("\n"):

@@ -42,8 +42,15 @@ def try_write(folder: int) -> int:
     return 0
 
 
+def end_with_parent() -> None:
+    """Without this, each agent that is killed would leave one more process on a hung mount."""
+    posix.read(0, 1)
+    posix._exit(1)
+
+
 def main() -> None:
     posix.write(1, b"ready\n")
+    _thread.start_new_thread(end_with_parent, ())
     locks = [_thread.allocate_lock() for _ in sys.argv[1:]]
     for index, (argument, lock) in enumerate(zip(sys.argv[1:], locks, strict=True)):
         lock.acquire()

@@ -46,7 +46,7 @@ class ProbeProcess:
         try:
             self.process = subprocess.Popen(
                 command,
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,  # an abandoned child must not hold the agent's open
                 cwd="/",
@@ -77,8 +77,9 @@ class ProbeProcess:
 
     def abandon(self) -> None:
         """Kill it, and wait only briefly: it may be blocked beyond the reach of any signal."""
-        assert self.process.stdout
+        assert self.process.stdin and self.process.stdout
         self.process.kill()
+        self.process.stdin.close()
         self.process.stdout.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(0.2)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from ftbus_agents.host.source import Host, Symptom
+from ftbus_agents.host.source import Host, Presence, Symptom
 from ftbus_agents.host.sysfs.files import ErrorCounter, exists, names, number, read_counters, text
 
 _ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
@@ -140,8 +140,11 @@ class ChipSlots:
 
     def place(self, symptom: Symptom, address: str) -> Symptom | None:
         """Name the chip that a symptom at this address concerns. Drop it if a reset explains it."""
-        chips = self.chips_behind(address)
-        if not chips.keys().isdisjoint(self._host.resetting()):
+        chips, resetting = self.chips_behind(address), self._host.resetting()
+        # An old driver gives no addresses, and then any PCIe error may be the reset's.
+        unplaced = (chip.device for chip in self._host.chips() if not chip.pci_address)
+        is_error = symptom.presence is Presence.OCCURRED
+        if any(device in resetting for device in (*chips, *(unplaced if is_error else ()))):
             return None
         # Either end of a link may count its errors. What lies further up is the node's.
         ends = [device for device, is_link_end in chips.items() if is_link_end]

@@ -66,7 +66,11 @@ class SysfsSource(HostSource[SettingsTable]):
         return HostReport(symptoms, unreadable, skipped, note if note != noted else None)
 
     def _ports(self) -> Iterable[Symptom]:
-        return self._judge.ports(read_ports(self._sys), self._port_was_moved)
+        # The driver's network ports to the chips go down with each reset.
+        chips = {chip.pci_address for chip in self.host.chips()}
+        ports = read_ports(self._sys)
+        ports = {name: port for name, port in ports.items() if Path(port.device).name not in chips}
+        return self._judge.ports(ports, self._port_was_moved)
 
     def _port_was_moved(self, device: str) -> bool:
         if exists(device):  # with a driver, its port was renamed, or given to a container or guest
@@ -79,9 +83,13 @@ class SysfsSource(HostSource[SettingsTable]):
     def _pci(self) -> Iterable[Symptom]:
         functions = read_pci(self._sys)
         self._rounds_to_skip = min(len(functions) // _FUNCTIONS_PER_ROUND, _MOST_ROUNDS_SKIPPED)
-        chips = {chip.pci_address: chip.device for chip in self.host.chips() if chip.pci_address}
-        resetting = self.host.resetting()
-        busy = [address for address, device in chips.items() if device in resetting]
+        # If the driver gives no address for a chip, it may be any of the accelerators.
+        anywhere = [each.address for each in functions.values() if each.kind == "accelerator"]
+        chips, busy = set[str](), set[str]()
+        for chip in self.host.chips():
+            addresses = [chip.pci_address] if chip.pci_address else anywhere
+            chips.update(addresses)
+            busy.update(addresses if chip.device in self.host.resetting() else ())
         self._slots.chips_behind("")  # learns each chip's bridges before any reset hides them
         for symptom in self._judge.functions(functions, chips, busy):
             if placed := self._slots.place(symptom, symptom.component.removeprefix("pci/")):
