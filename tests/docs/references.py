@@ -8,6 +8,10 @@ import typer
 from ftbus import catalog
 from ftbus.cli.commands import all_commands
 from ftbus.cli.main import app
+from ftbus_agents.host.kernel.source import KernelSource
+from ftbus_agents.host.mounts.source import MountSource
+from ftbus_agents.host.rules import read_builtin_rules
+from ftbus_agents.host.sysfs.source import SysfsSource
 from tests.support.needs import ROOT
 
 MARK = "<!-- The rest of this page is written by `make docs`. -->"
@@ -117,21 +121,48 @@ def _command(path, command):
     return lines
 
 
+def _brief(seconds):
+    units = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
+    return next(f"{int(seconds) // size}{unit}" for unit, size in units if seconds % size == 0)
+
+
 def _with_units(flag, meaning):
     """Help gives a time's default in seconds."""
-
-    def largest_unit(match):
-        seconds = int(match[1])
-        units = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
-        return next(f"{seconds // size}{unit}" for unit, size in units if seconds % size == 0)
-
     if not flag.endswith(" TIME"):
         return meaning
-    return re.sub(r"(?<=default: )([1-9]\d*)\.0\b", largest_unit, meaning)
+    return re.sub(r"(?<=default: )([1-9]\d*)\.0\b", lambda m: _brief(int(m[1])), meaning)
+
+
+def _threshold(rule):
+    """Say in words what it takes to meet a health rule."""
+    parts = []
+    if rule.count > 1:
+        within = f"within {_brief(rule.window)}" if rule.window else "readings"
+        parts.append(f"{rule.count} {within}")
+    if rule.lasts:
+        parts.append(f"lasting {_brief(rule.lasts)}")
+    return ", ".join(parts) or "at once"
+
+
+def host_rules():
+    lines = []
+    for source in (KernelSource, SysfsSource, MountSource):
+        lines += [f"### Rules of `{source.name}`", ""]
+        lines += ["| Code | When | Impact | Remedy | Closes by | Advice |", "|---" * 6 + "|"]
+        for rule in read_builtin_rules(source.rules_file):
+            if rule.impact:
+                quiet = {"quiet": f"{_brief(rule.quiet_s)} of quiet"} if rule.quiet_s else {}
+                closes = ", ".join(quiet.get(way, way) for way in rule.closes_by)
+                grade = rule.impact.value, rule.remedy.value
+                cells = f"`{rule.code}`", _threshold(rule), *grade, closes, rule.advice
+                lines.append(f"| {' | '.join(map(_cell, cells))} |")
+        lines.append("")
+    return lines
 
 
 def pages():
-    for name, generate in (("events.md", events), ("cli.md", commands)):
+    generated = {"events.md": events, "cli.md": commands, "host-sources.md": host_rules}
+    for name, generate in generated.items():
         path = ROOT / "docs" / name
         yield (
             path,
