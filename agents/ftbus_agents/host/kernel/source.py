@@ -161,7 +161,8 @@ class KernelSource(HostSource[SettingsTable]):
         symptoms = messages.read(batch) + messages.flush()
         if log.lines and not (log.stamped or recognised or symptoms):
             raise InvalidInput(
-                f"{path} has no line in a form of dmesg, journalctl, syslog or /dev/kmsg; "
+                f"{path} has no line in a form of dmesg, journalctl, syslog or /dev/kmsg, "
+                "and none that matches a rule; "
                 "save the log with `dmesg -r` or `journalctl -k -o short-iso`"
             )
         # Quiet times run until the file's last line, whatever that says.
