@@ -50,7 +50,7 @@ COMMANDS = {
         "Stop the pages for some faults, for a time.",
     ),
     "policy": Command(
-        "ftbus_agents.npu.commands:policy", "Check a fault policy, or explain a code."
+        "ftbus_agents.npu.commands:policy", "Check, compare or export a fault policy."
     ),
     "health": Command(
         "ftbus_agents.host.commands:health", "Check a health file, or try it on a saved log."

@@ -10,15 +10,23 @@ import typer
 from ftbus.cli.options import AsJson
 from ftbus.cli.output import SEVERITY_STYLES, plain, print_json, print_table, say
 from ftbus.cli.text import escape_controls
+from ftbus_agents.npu.policy.compare import differences, policy_hash
 from ftbus_agents.npu.policy.explain import EFFECTS, CodeExplanation, explain_code
-from ftbus_agents.npu.policy.load import FILE_NAMES, CheckedPolicy, check_policy, load_policy
+from ftbus_agents.npu.policy.export import export_policy
+from ftbus_agents.npu.policy.load import (
+    FILE_NAMES,
+    OVERLAY_FILE,
+    CheckedPolicy,
+    check_policy,
+    load_policy,
+)
 from ftbus_agents.npu.ranktable import read_rank_table
 
-_POLICY_HELP = "A folder with any of Huawei's three policy files, or one such file."
+_POLICY_HELP = "A folder with overlay.toml or any of Huawei's three files, or one such file."
 
 policy = typer.Typer(
     no_args_is_help=True,
-    help="Check a fault policy, or ask what it makes of a code.\n\n"
+    help="Check, compare or export a fault policy, or ask what it makes of a code.\n\n"
     "Example: ftbus policy explain 80E18005",
 )
 
@@ -45,6 +53,8 @@ def check(
                 "codes": len(checked.policy.codes),
                 "switch_codes": len(checked.policy.switch_codes),
                 "findings": [asdict(finding) for finding in checked.findings],
+                "warnings": checked.losses,
+                "hash": policy_hash(checked.policy),
             }
         )
     else:
@@ -69,9 +79,54 @@ def _print_check(checked: CheckedPolicy) -> None:
             for name, content in zip(FILE_NAMES, contents, strict=True)
         ),
     )
+    if overlay := checked.files.get(OVERLAY_FILE):
+        say(f"These counts include {overlay}.")
+    say(f"The policy's hash is {policy_hash(rules)}.")
+    for loss in checked.losses:
+        say(plain("warning:", "red"), loss)
     for finding in checked.findings:
         label = plain("skipped:", "red") if finding.skipped else plain("harmless:", "yellow")
         say(label, f"{Path(finding.file).name}, {finding.place}: {finding.message}")
+
+
+@policy.command()
+def diff(
+    first: Annotated[Path, typer.Argument(metavar="[OLD] NEW", help=_POLICY_HELP)],
+    second: Annotated[Path | None, typer.Argument(metavar="", hidden=True)] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List what a policy does differently from an older one, or else from the built-in one.
+
+    Exits with 0 if they do the same, and with 1 if they differ.
+
+    Example: ftbus policy diff /etc/ftbus/policy new-policy
+    """
+    old, new = map(load_policy, (first, second) if second else (None, first))
+    found = list(differences(old, new))
+    if as_json:
+        hashes = {"old": policy_hash(old), "new": policy_hash(new)}
+        print_json({**hashes, "differences": [each._asdict() for each in found]})
+    else:
+        for code, aspect, before, after in found:
+            absent = "not listed" if aspect == "level" else "none"
+            say(plain(f"{code} {aspect}:".strip(), "bold"), before or absent, "->", after or absent)
+        count = f"{len(found)} difference{'s' * (len(found) != 1)}"
+        say(f"{count} from {policy_hash(old)} to {policy_hash(new)}")
+    if found:
+        raise typer.Exit(1)
+
+
+@policy.command()
+def export(
+    folder: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write to.")],
+    path: Annotated[Path | None, typer.Option("--policy", metavar="DIR", help=_POLICY_HELP)] = None,
+) -> None:
+    """Write the built-in policy, or yours with its overlay applied, as Huawei's three files.
+
+    Example: ftbus policy export whole-policy --policy /etc/ftbus/policy
+    """
+    for written in export_policy(load_policy(path), folder):
+        say(f"wrote {written}")
 
 
 @policy.command()

@@ -6,9 +6,12 @@ The files' formats and the built-in levels are MindCluster's. docs/policy.md des
     codes.py          parses and spells fault codes.
     load.py           builds a policy, by laying a site's files over the built-in one:
     builtin.py          reads builtin.toml,
-    tables.py           reads faultCode.json and SwitchFaultCode.json, and
-    customization.py    reads faultCustomization.json.
-    document.py       helps those last two to read JSON, and records what is odd in a file.
+    tables.py           reads faultCode.json and SwitchFaultCode.json,
+    customization.py    reads faultCustomization.json, and
+    overlay.py          reads overlay.toml, which changes single codes.
+    document.py       helps the last three to read their files, and records what is odd in one.
+    compare.py        says how two policies differ, and hashes one.
+    export.py         writes one out as Huawei's files.
     explain.py        says what a policy makes of a code, for `ftbus policy explain`.
 """
 

@@ -21,11 +21,11 @@ from ftbus_agents.npu.policy.rules import (
 SECTIONS = ("GraceTolerance", "FaultFrequency", "FaultDuration")
 _GRACE_KEYS = ("WaitProcessReadCMTime", "WaitDeviceResetTime", "WaitFaultSelfHealingTime")
 _RETIRED_GRACE_KEY = "WaitFlushingCMTime"
-_FREQUENCY_KEYS = ("EventId", "TimeWindow", "Times", "FaultHandling", "ReleaseTimeWindow")
-_DURATION_KEYS = ("EventId", "FaultTimeout", "RecoverTimeout", "FaultHandling")
+FREQUENCY_KEYS = ("EventId", "TimeWindow", "Times", "FaultHandling", "ReleaseTimeWindow")
+DURATION_KEYS = ("EventId", "FaultTimeout", "RecoverTimeout", "FaultHandling")
 
 
-class _BadFieldError(Exception):
+class BadFieldError(Exception):
     """A field is missing or out of range, so its rule is dropped or its default applies."""
 
 
@@ -35,8 +35,8 @@ def read_customization(document: PolicyFile, content: object, policy: Policy) ->
     return replace(
         policy,
         boot_s=_boot_time(document, sections.get("GraceTolerance", {})),
-        frequency=_rules(document, sections, "FaultFrequency", _FREQUENCY_KEYS, _frequency_rule),
-        duration=_rules(document, sections, "FaultDuration", _DURATION_KEYS, _duration_rule),
+        frequency=_rules(document, sections, "FaultFrequency", FREQUENCY_KEYS, frequency_rule),
+        duration=_rules(document, sections, "FaultDuration", DURATION_KEYS, duration_rule),
     )
 
 
@@ -49,7 +49,7 @@ def _boot_time(document: PolicyFile, content: object) -> int:
     def seconds(key: str, low: int, high: int, default: int) -> int:
         try:
             return _number(given, key, low, high, default)
-        except _BadFieldError as error:
+        except BadFieldError as error:
             document.skip("GraceTolerance", f"{error}; the default, {default}, applies")
             return default
 
@@ -76,7 +76,7 @@ def _rules(
         try:
             codes = list(document.codes(_required(given, "EventId"), f"{place}.EventId"))
             rule = build(given)
-        except _BadFieldError as error:
+        except BadFieldError as error:
             document.skip(place, f"{error}; the rule is dropped")
             continue
         if isinstance(rule, FrequencyRule) and not (rule.isolates or rule.release_s):
@@ -95,7 +95,7 @@ def _rules(
     return rules
 
 
-def _frequency_rule(given: dict[str, Any]) -> FrequencyRule:
+def frequency_rule(given: dict[str, Any]) -> FrequencyRule:
     level = _level(given)
     release = given.get("ReleaseTimeWindow")
     never = level is Level.MANUALLY_SEPARATE_NPU and whole_number(release) == 0
@@ -109,10 +109,10 @@ def _frequency_rule(given: dict[str, Any]) -> FrequencyRule:
     )
 
 
-def _duration_rule(given: dict[str, Any]) -> DurationRule:
+def duration_rule(given: dict[str, Any]) -> DurationRule:
     level = _level(given)
     if level is Level.MANUALLY_SEPARATE_NPU:
-        raise _BadFieldError(f"a duration rule cannot ask for {level}")
+        raise BadFieldError(f"a duration rule cannot ask for {level}")
     return DurationRule(
         fault_s=_number(given, "FaultTimeout", 0, 600, default=0),
         recover_s=_number(given, "RecoverTimeout", 0, 86_400, default=0),
@@ -122,7 +122,7 @@ def _duration_rule(given: dict[str, Any]) -> DurationRule:
 
 def _required(given: dict[str, Any], key: str) -> Any:
     if key not in given:
-        raise _BadFieldError(f"{key} is missing")
+        raise BadFieldError(f"{key} is missing")
     return given[key]
 
 
@@ -134,7 +134,7 @@ def _number(
         return default
     number = whole_number(_required(given, key))
     if number is None or not low <= number <= high:
-        raise _BadFieldError(f"{key} is {show(given[key])}, not a whole number in {low}..{high}")
+        raise BadFieldError(f"{key} is {show(given[key])}, not a whole number in {low}..{high}")
     return number
 
 
@@ -144,4 +144,4 @@ def _level(given: dict[str, Any]) -> Level:
         return Level(str(name).strip())
     except ValueError:
         hint = suggestion(str(name), list(Level))
-        raise _BadFieldError(f"FaultHandling is {show(name)}, not a level{hint}") from None
+        raise BadFieldError(f"FaultHandling is {show(name)}, not a level{hint}") from None

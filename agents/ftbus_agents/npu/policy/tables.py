@@ -12,7 +12,7 @@ from ftbus_agents.npu.policy.rules import Grade
 CodeT = TypeVar("CodeT", int, str)  # a chip's code is a number, and a switch's is text
 
 _NETWORK_LEVELS = (Level.NOT_HANDLE, Level.SUB_HEALTH, Level.PRE_SEPARATE_NPU, Level.SEPARATE_NPU)
-_NETWORK_LISTS = {f"{level}NetworkCodes": level for level in _NETWORK_LEVELS}
+NETWORK_LISTS = {f"{level}NetworkCodes": level for level in _NETWORK_LEVELS}
 CHIP_LISTS = {
     "NotHandleFaultCodes": Level.NOT_HANDLE,
     "SubHealthFaultCodes": Level.SUB_HEALTH,
@@ -22,7 +22,7 @@ CHIP_LISTS = {
     "RestartNPUCodes": Level.RESTART_NPU,
     "PreSeparateNPUCodes": Level.PRE_SEPARATE_NPU,
     "SeparateNPUCodes": Level.SEPARATE_NPU,
-    **_NETWORK_LISTS,
+    **NETWORK_LISTS,
 }
 SWITCH_LISTS = {
     "NotHandleFaultCodes": Level.NOT_HANDLE,
@@ -55,7 +55,7 @@ def _chip_entries(document: PolicyFile, content: object) -> Iterator[_Listing[in
     for key, codes in document.fields(content, "top level", CHIP_LISTS).items():
         for place, code in document.codes(codes, key):
             level = CHIP_LISTS[key]
-            if key in _NETWORK_LISTS and code not in NETWORK_CODES:
+            if key in NETWORK_LISTS and code not in NETWORK_CODES:
                 document.skip(place, f"{format_code(code)} is not a network code, and is skipped")
                 continue
             if code in NETWORK_CODES and level not in _NETWORK_LEVELS:
