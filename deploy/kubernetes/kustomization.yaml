@@ -3,4 +3,4 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [rbac.yaml, broker.yaml, controllers.yaml, agent.yaml]
 images:
-  - {name: ftbus, newName: ftbus, newTag: 0.1.0} # where you pushed it
+  - {name: ftbus, newName: ftbus, newTag: 0.2.0} # where you pushed it

@@ -9,6 +9,7 @@ import ftbus.testing
 import ftbus_agents.scheduler
 from ftbus.cli.commands import all_commands
 from ftbus.cli.main import load
+from ftbus_agents.npu.policy import load_policy
 from ftbus_agents.scheduler.builtin.queuefile import read_queues
 from tests.docs import not_run
 from tests.docs.pages import PAGES, Command, blocks, commands
@@ -58,6 +59,9 @@ def test_the_real_loaders_accept_each_toml_example(page, tmp_path):
     for block in blocks(page, "toml"):
         path.write_text(block.text)
         sections = tomllib.loads(block.text).keys()
+        if "levels" in sections:
+            assert load_policy(path) != load_policy(None)
+            continue
         if not sections & {"url", "credentials", *all_commands()}:
             assert read_queues(path).keys() == sections
             continue

@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 import signal
+from importlib.metadata import version
 
 import pytest
 
@@ -477,6 +478,15 @@ async def test_sighup_regrades_open_faults_and_a_bad_policy_changes_nothing(
     agent.wait_for(r"keeping the old policy: .*faultCode.json, line 1")
     cluster.hardware("n1").raise_fault(1, RESTART_NPU)
     await until(lambda: levels() == ["SeparateNPU", "SeparateNPU"])
+    assert "drops 801 of the 802" in agent.output
+    assert "n1" in (status := cluster.run("status").stdout) and "keeps its old policy" in status
+
+    (folder / "faultCode.json").write_text('{"SubHealthFaultCodes": ["80E18005"]}')
+    agent.send_signal(signal.SIGHUP)
+    await until(lambda: not any(each.name == "RELOAD_REFUSED" for each in conditions.open.values()))
+    checked = json.loads(cluster.run("policy", "check", folder, "--json").stdout)
+    [listed] = json.loads(cluster.run("node", "list", "--json").stdout)
+    assert (listed["policy"], listed["version"]) == (checked["hash"], version("ftbus"))
 
 
 async def test_repeat_counters_survive_a_restart(cluster, conditions):

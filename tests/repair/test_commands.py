@@ -72,10 +72,10 @@ def test_the_list_shows_state_chips_jobs_labels_and_holds_as_plain_text(cluster,
     assert run("node", "hold", "n2", "--reason", "[red]fan\x1b[2J") == "n2: held\n"
     id = id_of("[red]fan\x1b[2J")
     assert [" ".join(line.split()) for line in run("node", "list").splitlines()] == [
-        "NODE STATE FREE USED FAULTY HELD JOBS LABELS HOLDS",
-        "n1 degraded 5 2 1 0 llama rack=r7 fault on 7: 4C4BA00C is SeparateNPU",
-        f"n2 held 0 0 0 8 rack=r7 operator {id} ({getpass.getuser()}): [red]fan\\x1b[2J",
-        "n3 ready 8 0 0 0 rack=r7",
+        "NODE STATE FREE USED FAULTY HELD POLICY VERSION JOBS LABELS HOLDS",
+        "n1 degraded 5 2 1 0 - - llama rack=r7 fault on 7: 4C4BA00C is SeparateNPU",
+        f"n2 held 0 0 0 8 - - rack=r7 operator {id} ({getpass.getuser()}): [red]fan\\x1b[2J",
+        "n3 ready 8 0 0 0 - - rack=r7",
     ]
     [n1] = json.loads(run("node", "list", "n1", "--json"))
     assert (n1["chips"], n1["jobs"]) == ({"free": 5, "used": 2, "faulty": 1, "held": 0}, ["llama"])

@@ -21,6 +21,7 @@ TITLES = {
     "outages": "Outages",
     "faults": "Faults",
     "failed_sources": "Sources that cannot read",
+    "refused_reloads": "Files that were not reloaded",
     "silent": "Silent agents",
     "scheduler_warnings": "Scheduler warnings",
     "resets": "Resets under way",

@@ -35,6 +35,7 @@ _KINDS: dict[str, tuple[catalog.Kind[Any], ...]] = {
     "outages": (outages.OUTAGE_DETECTED,),
     "faults": (),
     "failed_sources": (catalog.node.SOURCE_FAILED,),
+    "refused_reloads": (bus.RELOAD_REFUSED,),
     "silent": (bus.CLIENT_LOST,),
     "scheduler_warnings": (scheduling.SCHEDULER_WARNING,),
     "resets": (

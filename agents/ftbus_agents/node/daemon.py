@@ -23,6 +23,7 @@ from ftbus.errors import Rejected
 from ftbus.events.catalog.npu import Chip
 from ftbus.events.event import Draft, Event, Role
 from ftbus.locks import data_folder
+from ftbus_agents.node import reloads
 from ftbus_agents.node.bindings import Bindings
 from ftbus_agents.node.busview import BusView
 from ftbus_agents.node.conditions import OwnConditions
@@ -78,6 +79,7 @@ class NodeAgent:
         cleanup.callback(spool.close)
         self.conditions = conditions = OwnConditions(spool, bus, self._restate, self._close_stray)
         cleanup.callback(conditions.close)
+        reloads.forget_refusals(conditions)
 
         # Sources, and whom their findings hit.
         self.bindings = bindings = Bindings(list_chips, on_change=self._bindings_changed)
@@ -194,5 +196,5 @@ class NodeAgent:
     def _close_stray(self, event: Event) -> Draft | None:
         """Ask each part that opens conditions whether a stray is its own, and should be closed."""
         general = self.reporter.close_stray, self.ranks.close_stray, self.launcher.close_stray
-        closers = (*general, *(source.close_stray for source in self.sources))
+        closers = (*general, reloads.close_stray, *(source.close_stray for source in self.sources))
         return next(filter(None, (close(event) for close in closers)), None)

@@ -1,11 +1,11 @@
-"""Reloads the agent's files on SIGHUP, and tells the bus of one that it has to refuse.
+"""Tells the bus of a file that the agent has refused to reload.
 
 Whoever sends SIGHUP to a thousand agents reads none of their logs.
 """
 
+import contextlib
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from ftbus.errors import InvalidInput
 from ftbus.events.catalog import Note
@@ -18,31 +18,30 @@ log = logging.getLogger(__name__)
 _REASON_CHARS = 1000
 
 
-@dataclass(eq=False)
-class Reloader:
-    """Calls each file's reader, which raises InvalidInput and changes nothing if it is bad."""
+@contextlib.contextmanager
+def reloading(conditions: OwnConditions, what: str) -> Iterator[None]:
+    """Report how the block ends, which raises InvalidInput and changes nothing for a bad file."""
+    condition = f"reload/{what.replace(' ', '-')}"
+    try:
+        yield
+    except InvalidInput as error:
+        log.error("keeping the old %s: %s", what, error)
+        refusal = ReloadRefusal(
+            what=what, reason=f"it keeps its old {what}: {error}"[:_REASON_CHARS]
+        )
+        conditions.publish(RELOAD_REFUSED.draft(refusal, condition=condition))
+        return
+    log.info("reloaded the %s", what)
+    for event in conditions.of(RELOAD_REFUSED):
+        if event.condition == condition:
+            conditions.publish(RELOAD_ACCEPTED.closing(event, Note()))
 
-    conditions: OwnConditions
-    readers: Mapping[str, Callable[[], None]]  # by what they read, such as "policy"
 
-    def __post_init__(self) -> None:
-        for refusal in self.conditions.of(RELOAD_REFUSED):  # the agent has started, so all is well
-            self.conditions.publish(RELOAD_ACCEPTED.closing(refusal, Note()))
+def forget_refusals(conditions: OwnConditions) -> None:
+    """Make strays of an earlier run's refusals. An agent that has started has read its files."""
+    for event in conditions.of(RELOAD_REFUSED):
+        conditions.forget(event)
 
-    def reload(self) -> None:
-        for what, read in self.readers.items():
-            condition = f"reload/{what}"
-            try:
-                read()
-            except InvalidInput as error:
-                log.error("keeping the old %s: %s", what, error)
-                refusal = ReloadRefusal(what=what, reason=str(error)[:_REASON_CHARS])
-                self.conditions.publish(RELOAD_REFUSED.draft(refusal, condition=condition))
-                continue
-            log.info("reloaded the %s", what)
-            for event in self.conditions.of(RELOAD_REFUSED):
-                if event.condition == condition:
-                    self.conditions.publish(RELOAD_ACCEPTED.closing(event, Note()))
 
-    def close_stray(self, event: Event) -> Draft | None:
-        return RELOAD_ACCEPTED.closing(event, Note()) if RELOAD_REFUSED.matches(event) else None
+def close_stray(event: Event) -> Draft | None:
+    return RELOAD_ACCEPTED.closing(event, Note()) if RELOAD_REFUSED.matches(event) else None

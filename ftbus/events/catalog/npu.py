@@ -81,6 +81,8 @@ class Inventory(Payload):
     # If it does: the id of the log to which it has given back the orders that it remembers. After a
     # restore this names an earlier log, and the built-in scheduler waits for the node.
     synced_log: str | None = None
+    policy: str | None = None  # the hash of its fault policy, as `ftbus policy check` prints it
+    version: str | None = None  # of ftbus; absent for 0.1.0
     lists_holders: bool | None = None  # True: it answers a drain with HOLDERS_LISTED
     boot_id: str | None = None
     # What this agent can carry out: "reset" with no fault, "reboot", "power-cycle" and "burn-in".

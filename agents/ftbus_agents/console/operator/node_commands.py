@@ -29,7 +29,7 @@ def list_nodes(
     credentials: CredentialsFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show each node's state, chips, jobs, labels and holds.
+    """Show each node's state, chips, policy hash, ftbus version, jobs, labels and holds.
 
     Example: ftbus node list 'n[001-016]'
     """
@@ -46,15 +46,24 @@ def list_nodes(
     elif not summaries:
         say("No agent has reported a node yet.")
     else:
-        columns = ["node", "state", *nodes.CHIP_STATES, "jobs", "labels", "holds"]
+        columns = [
+            "node",
+            "state",
+            *nodes.CHIP_STATES,
+            "policy",
+            "version",
+            "jobs",
+            "labels",
+            "holds",
+        ]
         print_table([column.upper() for column in columns], (_row(e, now) for e in summaries))
 
 
 def _row(summary: nodes.NodeSummary, now: float) -> list[object]:
     labels = ",".join(f"{key}={value}" for key, value in sorted(summary.labels.items()))
     holds = "; ".join(nodes.describe_hold(each, now) for each in summary.holds + summary.silences)
-    jobs = ",".join(summary.jobs)
-    return [summary.node, summary.state, *summary.chips.values(), jobs, labels, holds]
+    jobs, software = ",".join(summary.jobs), (summary.policy or "-", summary.version or "-")
+    return [summary.node, summary.state, *summary.chips.values(), *software, jobs, labels, holds]
 
 
 node.command()(hold_commands.hold)

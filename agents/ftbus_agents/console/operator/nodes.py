@@ -43,6 +43,8 @@ class NodeSummary:
     labels: dict[str, str]
     holds: list[ListedHold]
     silences: list[ListedHold]
+    policy: str | None  # its hash; these two are None for an agent of version 0.1.0
+    version: str | None
 
 
 def summarize(node: NodeState) -> NodeSummary:
@@ -58,6 +60,8 @@ def summarize(node: NodeState) -> NodeSummary:
         dict(node.labels),
         list(_listed_holds(node, availability)),
         list(map(_listed_silence, node.silences)),
+        node.inventory.policy if node.inventory else None,
+        node.inventory.version if node.inventory else None,
     )
 
 

@@ -31,7 +31,7 @@ _LABELS = {
     "pages": "PAGE", "pauses": "pause", "faults": "fault", "silent": "agent",
     "resets": "reset", "deferred": "waits", "planned": "--act", "holds": "hold",
     "scheduler_warnings": "sched", "silences": "quiet", "outages": "many",
-    "failed_sources": "probe",
+    "failed_sources": "probe", "refused_reloads": "file",
 }  # fmt: skip
 
 

@@ -12,15 +12,16 @@ import os
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from typing import Literal
 
 from ftbus.client.spool import Spool
-from ftbus.errors import InvalidInput
 from ftbus.events.catalog import Note, npu
 from ftbus.events.event import Draft, Event, Role
 from ftbus.wire.events import moment
 from ftbus_agents.node.conditions import OwnConditions
 from ftbus_agents.node.holders import ChipHolders
+from ftbus_agents.node.reloads import reloading
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.node.sources.reporter import FaultReporter, Finding
 from ftbus_agents.npu.driver.config import DriverConfig, RealChips
@@ -28,11 +29,13 @@ from ftbus_agents.npu.driver.environment import HOW_TO_BE_PRIVILEGED, ProcessEnv
 from ftbus_agents.npu.driver.monitor import ChipMonitor
 from ftbus_agents.npu.health import HealthChanges, NodeHealth
 from ftbus_agents.npu.observations import Assertion, ChipAlarm, Observation, Reading
-from ftbus_agents.npu.policy import load_policy
+from ftbus_agents.npu.policy import Policy, check_policy, load_policy
 from ftbus_agents.npu.policy.codes import CARD_DROP, format_code
+from ftbus_agents.npu.policy.compare import policy_hash
 
 log = logging.getLogger(__name__)
 
+_VERSION = version("ftbus")  # now, since an upgrade replaces the files under a running agent
 _HEALTH_NOTE = "health"
 _PRIVILEGED_NOTE = "privileged"  # an agent has run on this folder without claiming the chips
 # The first inventory waits this long for a reading, so that a quick restart does not show as a
@@ -60,7 +63,7 @@ class ChipSource:
 
     def __post_init__(self) -> None:
         settings = self.settings
-        self.health = NodeHealth(load_policy(settings.policy), self.spool.recall(_HEALTH_NOTE))
+        self.health = NodeHealth(self._read_policy(), self.spool.recall(_HEALTH_NOTE))
         self.monitor = ChipMonitor(
             self._driver_config(),
             self._observe,
@@ -319,6 +322,8 @@ class ChipSource:
             memory_mb=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**20,
             runs_jobs_as=self.settings.run_as,
             synced_log=self._synced_log,
+            policy=policy_hash(self.health.policy),
+            version=_VERSION,
         )
         draft = npu.NPU_INVENTORY.draft(inventory, condition="inventory")
         if [draft.payload] != [event.payload for event in self.conditions.of(npu.NPU_INVENTORY)]:
@@ -341,13 +346,17 @@ class ChipSource:
         return {chip.device for chip in self.health.chips} - self._booted if in_time else set()
 
     def reload_policy(self) -> None:
-        try:
-            policy = load_policy(self.settings.policy)
-        except InvalidInput as error:
-            log.error("keeping the old policy: %s", error)
-        else:
-            self.apply(self.health.set_policy(policy, time.time()))
-            log.info("reloaded the policy")
+        with reloading(self.conditions, "policy"):
+            self.apply(self.health.set_policy(self._read_policy(), time.time()))
+            self._publish_inventory()
+
+    def _read_policy(self) -> Policy:
+        if self.settings.policy is None:
+            return load_policy(None)
+        checked = check_policy(self.settings.policy)
+        for loss in checked.losses:
+            log.warning("%s", loss)
+        return checked.policy
 
 
 def finding_of(fault: npu.Fault) -> Finding:

@@ -22,7 +22,6 @@ import msgspec
 
 from ftbus import Change
 from ftbus.client.spool import Spool
-from ftbus.errors import InvalidInput
 from ftbus.events.catalog import node, operators, resets
 from ftbus.events.catalog.node import Impact, NodeFault, Remedy
 from ftbus.events.event import Draft, Event
@@ -38,6 +37,7 @@ from ftbus_agents.host.thread import SourceOutcome, SourceThread
 from ftbus_agents.node.boot import read_boot_id
 from ftbus_agents.node.busview import BusView
 from ftbus_agents.node.conditions import OwnConditions
+from ftbus_agents.node.reloads import reloading
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.node.sources.chips import ChipSource
 from ftbus_agents.node.sources.kills import KillReporter
@@ -198,13 +198,9 @@ class HostHealth:
         while self.settings.health:
             await self._reload_wanted.wait()
             self._reload_wanted.clear()
-            try:
+            with reloading(self.conditions, "health file"):
                 self.file = await asyncio.to_thread(self._read_file)
-            except InvalidInput as error:
-                log.error("keeping the old health file: %s", error)
-            else:
                 self._put_in_force([])
-                log.info("reloaded the health file")
 
     def _watched(self) -> set[str]:
         """Return the sources that can have faults now."""
