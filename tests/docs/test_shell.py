@@ -44,6 +44,11 @@ def a_node(host):
     host.type("ftbus agent --node n1 --label rack=r1")
 
 
+def a_scheduled_node(host):
+    a_node(host)
+    host.type("ftbus scheduler")
+
+
 def a_user_for_jobs(host):
     """Root under another name, since the tests' Python may be in a folder that only root enters."""
     host.type("echo train:x:0:0::/:/bin/sh >> /etc/passwd")
@@ -76,7 +81,7 @@ GIVEN = {
     "console": a_job_that_was_hit,
     "mqtt": mosquitto,
     "notify": a_broker,
-    "operations": a_node,
+    "operations": a_scheduled_node,
     "security": a_broker,
     "workloads": mpi,
 }

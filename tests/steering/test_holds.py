@@ -5,6 +5,7 @@ import pytest
 from ftbus import catalog
 from ftbus_agents.console.explain.report import Subject, explain
 from ftbus_agents.console.operator import actions
+from ftbus_agents.console.operator.drains import SchedulerMode, drain_progress
 from ftbus_agents.console.operator.releases import Release
 from ftbus_agents.fleet.holds import hold_id
 from ftbus_agents.scheduler.core.cluster import HoldNode, Host, ManagedJob
@@ -129,3 +130,14 @@ def test_a_job_is_queued_again_only_once_the_cluster_manager_holds_the_whole_rac
     assert "MoveJob" not in world.done
     world.settle(11)
     assert world.done.count("MoveJob") == 1
+
+
+def test_a_silent_agent_cannot_vouch_for_a_drain():
+    world = Builtin(1)
+    drain(world, "n1")
+    [id] = map(hold_id, world.open(scheduling.NODE_HELD))
+    acting = SchedulerMode(runs=True, acts=True)
+    assert drain_progress(world.fleet, "n1", id, acting, ()).empty
+    world.lose("n1")
+    progress = drain_progress(world.fleet, "n1", id, acting, ())
+    assert not progress.empty and "silent" in progress.stuck
