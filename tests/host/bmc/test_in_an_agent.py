@@ -10,7 +10,9 @@ from tests.support.waiting import until
 
 
 @pytest.mark.ipmi
-async def test_faults_of_the_bmc_and_the_links_reach_the_bus(cluster, server, tmp_path, monkeypatch):
+async def test_faults_of_the_bmc_and_the_links_reach_the_bus(
+    cluster, server, tmp_path, monkeypatch
+):
     fan = {"Name": "Fan 2", "Status": {"State": "Enabled", "Health": "OK"}}
     server.resources |= {CHASSIS: {"Thermal": ref("/thermal")}, "/thermal": {"Fans": [fan]}}
     (tmp_path / "hccn_tool").write_text(f"""#!/bin/sh
