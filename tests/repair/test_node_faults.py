@@ -10,6 +10,7 @@ import pytest
 from ftbus import catalog
 from ftbus.events.event import Role
 from ftbus_agents.fleet.outages import WINDOW_S, threshold
+from tests.console.rig import node_recovery
 from tests.repair.test_with_scheduler import HOUR, Scheduler, Site, stir
 from tests.repair.world import RESTART, World
 
@@ -90,6 +91,17 @@ def test_which_faults_page_and_when(impact, remedy, at_once, in_the_end):
     assert len(world.log("OPERATOR_NEEDED")) == at_once
     world.settle(HOUR)
     assert len(world.log("OPERATOR_NEEDED")) == in_the_end
+
+
+def test_two_disks_with_one_code_have_a_page_each():
+    world = World()
+    first = report(world, "n1")
+    report(world, "n1", DISK | {"component": "disk/sda"}, job="train")
+    world.settle()
+    world.publish(node_recovery(first), Role.AGENT)
+    world.settle()
+    assert [each.payload["reason"] for each in world.log("INCIDENT_CLOSED")] == ["it is mended"]
+    assert "disk/sda" in world.open("OPERATOR_NEEDED")[0].payload["reason"]
 
 
 def test_without_act_nobody_is_paged():
@@ -195,6 +207,16 @@ def test_a_server_and_the_check_that_fails_beside_it_are_one_page():
                 change(site, node, what)
             site.settle(90)
     assert len(site.log("OPERATOR_NEEDED")) == len(site.log("INCIDENT_CLOSED")) == 1
+
+
+def test_the_checks_that_fail_one_after_another_in_an_outage_do_not_trip_the_breaker():
+    site = working(6)
+    for node in site.nodes:
+        report(site, node, SERVER)
+    for number, node in enumerate(site.nodes):
+        report(site, node, CHECK | {"code": f"check/{number}"})
+        site.settle(5)
+    assert not site.log("AUTOMATION_PAUSED")
 
 
 def test_a_later_outage_has_its_own_page():

@@ -52,11 +52,6 @@ class Breaker:
             if each.report.level >= Level.FREE_RESTART_NPU
             and not (view.why_unknown(each.device) or run.job_is_to_blame(each.target))
         ]
-        of_node = [
-            Onset(each.since, each.event.id, each.shared_cause or "")
-            for each in (() if view.state.lost else view.state.problems)
-            if each.node_fault and each.impact >= Impact.HOLD and not each.in_outage
-        ]
         for each in view.isolations.values():
             fault = each.payload.fault
             held.append(Onset(fault.since if fault else each.stored_at, each.event.id))
@@ -69,7 +64,7 @@ class Breaker:
         # A broken burn-in command would else take the whole fleet out of service, node by node.
         if (record := history_of(view.state)) and (failed := record.payload.burn_in_failed):
             held.append(Onset(failed.at, record.event.id))
-        if held := held + of_node:
+        if held := held + _faults_of_node(view):
             self._held[view.name] = _latest(held)
         if held or acted_on:
             self._hit[view.name] = _latest(held + acted_on)
@@ -129,6 +124,18 @@ class Breaker:
                 )
                 return pause, max(counted.values()).event_id
         return None
+
+
+def _faults_of_node(view: NodeView) -> list[Onset]:
+    """List the faults other than a chip's codes that keep work off the node."""
+    problems = [] if view.state.lost else view.state.problems
+    # A dead server makes one check after another fail, so on its nodes they share its cause.
+    outage = min((each.shared_cause or "" for each in problems if each.in_outage), default="")
+    return [
+        Onset(each.since, each.event.id, (outage or each.shared_cause) if each.shared_cause else "")
+        for each in problems
+        if each.node_fault and each.impact >= Impact.HOLD and not each.in_outage
+    ]
 
 
 def _latest(onsets: list[Onset]) -> Onset:

@@ -44,7 +44,8 @@ def why_page_ends(
 def _is_about(page: OpenCondition[catalog.bus.Page], problem: Problem) -> bool:
     """Whether the page is for this fault, which the agent may have reported anew since."""
     same_chip = problem.device is None or problem.device in page.payload.devices
-    return same_chip and bool(problem.code) and problem.code in page.payload.reason
+    is_named = problem.code in page.payload.reason and problem.component in page.payload.reason
+    return same_chip and bool(problem.code) and is_named
 
 
 def _by(what: str, order: OpenCondition[Any]) -> str:
