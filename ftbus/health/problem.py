@@ -85,7 +85,7 @@ class Problem:
     @property
     def chip(self) -> str:
         """Where the problem is, in words."""
-        if self.component:
+        if self.component not in ("", self.code):  # a check is its own component
             return self.component
         if self.device is not None:
             return f"chip {self.device}"
@@ -109,6 +109,12 @@ class Problem:
         if self.kind == "isolation":
             return f"{self.chip} is isolated"
         return f"{self.code} ({self.level or self.impact}) on {self.chip}"
+
+    @property
+    def located_code(self) -> str:
+        """The code and where it is, for a job: "80E18005 on chip 3 of n1"."""
+        part = "" if self.chip == "the node" else f"{self.chip} of "
+        return f"{self.code} on {part}{self.event.node}"
 
     @property
     def age_s(self) -> float:

@@ -46,9 +46,9 @@ def test_a_fault_is_shown_with_its_component_impact_advice_and_end(device, where
     assert summary.items["faults"][0].text == f"{where}: io-error drain, bad sector; {STEPS}"
     assert summary.nodes == {state: 1} and summary.chips["free"] == 8 - marked
     [hold] = nodes.summarize(world.state()).holds
-    assert hold.reason == f"disk/nvme0: io-error is drain ({STEPS})"
+    assert hold.reason == f"io-error on disk/nvme0 is drain ({STEPS})"
     faulty = [each.notes for each in signs(world) if each.state == "error"]
-    assert faulty == [["disk/nvme0 io-error drain"]] * marked
+    assert faulty == [["io-error drain on disk/nvme0"]] * marked
 
 
 def test_outside_text_stays_text():

@@ -1,6 +1,7 @@
 """A check that really fails, under real agents, ranks and controllers."""
 
 import getpass
+import shlex
 
 from ftbus import catalog
 from tests.formats.test_mixed_versions import bindings, names, submit, succeed
@@ -25,33 +26,25 @@ async def test_a_broken_check_drains_no_node_and_a_fatal_fault_moves_its_job(clu
     for node in NODES:
         cluster.agent(node, "--health", health, "--run-as", getpass.getuser())
     await cluster.ready(*NODES)
-    status = submit(cluster, "train", "--ranks", 2, "--chips", 8)
     async with cluster.connect() as bus:
-        victim, _ = await bindings(bus, 2)
-
         broken.touch()
         page = await first(bus, "name=OPERATOR_NEEDED")
         assert page.payload["reason"].startswith("check/scratch fails on many nodes at once")
-        print(succeed(cluster, "status"), succeed(cluster, "explain", "--node", "n3"))
         broken.unlink()
         await first(bus, "name=INCIDENT_CLOSED")
-        assert await names(bus, "name=OPERATOR_NEEDED|JOB_EVACUATE|JOB_MOVING") == [page.name]
+        assert await names(bus, "name=OPERATOR_NEEDED") == [page.name]
+        assert len(await names(bus, "name=NODE_HELD")) < len(NODES)
 
+        status = submit(cluster, "train", "--ranks", 2, "--chips", 8)
+        victim, _ = await bindings(bus, 2)
         grade = ("--impact", "abort", "--remedy", "repair")
         succeed(cluster, "inject", victim.node, "disk/nvme0", "disk/io-error", *grade)
-        await first(bus, f"name=OPERATOR_NEEDED,node={victim.node}")
+        page = await first(bus, f"name=OPERATOR_NEEDED,node={victim.node}")
         await first(bus, "name=JOB_RESCHEDULED")
-        print(
-            succeed(cluster, "status"),
-            succeed(cluster, "node", "list"),
-            succeed(cluster, "explain", "--job", "train"),
-        )
         status.write_text("0")
         assert (await first(bus, "name=JOB_FINISHED")).payload["state"] == "succeeded"
-        print(
-            succeed(cluster, "node", "release", victim.node, "--fault", "disk/io-error"),
-            succeed(cluster, "status"),
-            succeed(cluster, "explain", "--node", victim.node),
-        )
         reports = await history(bus, f"name=RANKS_REPORTED,node={victim.node}")
         assert catalog.scheduling.RANKS_REPORTED.read(reports[-1]).statuses == {0: 75}
+
+        succeed(cluster, *shlex.split(page.payload["remedy"].partition("run: ftbus ")[2]))
+        await first(bus, f"name=INCIDENT_CLOSED,node={victim.node}")

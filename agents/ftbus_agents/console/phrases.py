@@ -85,8 +85,9 @@ def graded_code(problem: Problem) -> str:
 def _of_problem(problem: Problem) -> str:
     if not problem.code:
         return f"{problem.summary}{' for' if problem.kind == 'isolation' else ':'} {problem.reason}"
-    chip = "" if problem.device is None else f"chip {problem.device}"
-    where = _joined(problem.component, chip, by=" of ") or "the node"
+    where = "the node" if problem.device is None and problem.level else problem.chip
+    if problem.device is not None and where == problem.component:
+        where += f" of chip {problem.device}"
     return _joined(f"{where}: {graded_code(problem)}", problem.reason, by=", ")
 
 
@@ -97,6 +98,8 @@ def _of_payload(event: Event) -> str:
         case node.NodeRecovery():
             why = f" ({payload.reason})" * bool(payload.reason)
             return f"{payload.component or 'the node'}: {payload.code} is gone{why}"
+        case node.NodeInjection():
+            return f"{payload.action} {payload.code} on simulated {payload.component}"
         case node.SourceFailure():
             return f"the source {payload.source} cannot read: {payload.reason}"
         case outages.Outage():

@@ -163,7 +163,7 @@ def _problem_holds(node: NodeState) -> Iterator[HoldReason]:
             devices = (problem.device,)
         name, reason, drain = _hold_name(problem), problem.summary, None
         if problem.impact is Impact.DRAIN:
-            drain = Drain(f"{problem.code} on {problem.chip} of {node.name}")
+            drain = Drain(problem.located_code)
         yield HoldReason(problem.kind, name, reason, devices, problem.event, problem, drain)
 
 

@@ -27,6 +27,8 @@ _LOGGED = (
     catalog.scheduling.JOB_EVACUATE,
     catalog.scheduling.JOB_RESCHEDULED,
     catalog.scheduling.SCHEDULER_WARNING,
+    catalog.outages.OUTAGE_DETECTED,
+    catalog.outages.OUTAGE_ENDED,
     catalog.bus.OPERATOR_NEEDED,
 )
 

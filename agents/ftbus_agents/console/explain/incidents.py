@@ -35,7 +35,7 @@ _ROUTINE = STARTS | {
     scheduling.JOB_STOPPING, scheduling.CONTAINERS_REQUESTED, scheduling.CHIPS_FREED,
     scheduling.RANKS_ORDERED, scheduling.RANKS_REPORTED, ranks.RANK_LEFT,
     scheduling.ORDER_REMEMBERED, ranks.FTB_MPI_PROCS_RESTARTED, operators.FAULTS_SILENCED,
-    operators.FAULT_PARDONED, operators.HOLDERS_LISTED,
+    operators.FAULT_PARDONED, operators.HOLDERS_LISTED, node.NODE_INJECT,
 }  # fmt: skip
 # These conditions stay open after the trouble is over.
 _RECORDS = frozenset({resets.RESET_RECORDED, resets.JOB_BLAMED, bus.BREAKER_REARMED})

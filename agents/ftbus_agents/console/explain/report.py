@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ftbus import Event, Severity
 from ftbus.cli.text import span
-from ftbus.events.catalog import node, npu, ranks, resets, scheduling
+from ftbus.events.catalog import node, npu, outages, ranks, resets, scheduling
 from ftbus.health import Problem
 from ftbus_agents.console.explain.advice import Undo, undo_commands, why_not
 from ftbus_agents.console.explain.cost import Cost, cost_of, jobs_not_seen_again
@@ -28,7 +28,12 @@ _BOOKKEEPING = (
     npu.NPU_FAULT_SUPERSEDED,
     node.NODE_FAULT_SUPERSEDED,
 )
-_REPEATED = (npu.NPU_RECOVERED, node.NODE_RECOVERED, scheduling.JOB_WAITING)
+_REPEATED = (
+    npu.NPU_RECOVERED,
+    node.NODE_RECOVERED,
+    outages.OUTAGE_DETECTED,
+    scheduling.JOB_WAITING,
+)
 _MOST_OTHERS = 5
 _LATE_S = 10.0  # a problem that reached the log later than this after its start gets a note
 

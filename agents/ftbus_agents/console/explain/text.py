@@ -57,7 +57,8 @@ def _fault_line(fault: GradedFault) -> str:
     where = fault.node if fault.device is None else f"{fault.node} chip {fault.device}"
     if not fault.closes:
         return f"{fault.code} on {where} is {fault.level}{rule}. It hit {hit}."
-    graded = f"{fault.code} on {where} {fault.component} has the impact {fault.level}"
+    part = f" {fault.component}" * (fault.component not in ("", fault.code))
+    graded = f"{fault.code} on {where}{part} has the impact {fault.level}"
     return f"{graded}, and {fault.closes}. It hit {hit}. {fault.advice}".strip()
 
 

@@ -141,7 +141,7 @@ def _listed_holds(node: NodeState, availability: Availability) -> Iterator[Liste
         problem = hold.problem
         silenced = bool(problem and silence_over(problem.event, node.silences))
         if problem and problem.node_fault:
-            reason = f"{problem.component}: {problem.code} is {problem.impact}"
+            reason = f"{problem.code} on {problem.chip} is {problem.impact}"
             yield ListedHold(
                 "fault", f"{reason} ({next_steps(problem)})", hold.devices, silenced=silenced
             )

@@ -53,7 +53,7 @@ def chip_views(node: NodeState, view: NodeOverview) -> list[ChipView]:
         if problem.node_fault:
             severity = (problem if problem.in_outage else problem.node_fault).impact.severity
         state = "free" if severity is Severity.INFO else severity
-        text = f"{problem.component} {graded_code(problem)}".lstrip()
+        text = graded_code(problem) + f" on {problem.chip}" * bool(problem.node_fault)
         text += " (silenced)" * bool(silence_over(problem.event, node.silences))
         note(None if problem.device is None else [problem.device], state, text)
     for devices, job, ranks in node.chip_users():

@@ -99,7 +99,7 @@ class MoveReasons:
             ):
                 hits.setdefault(fault.event.node, fault)
         for node, hit in hits.items():
-            yield MoveReason("fault", node, f"{hit.code} on {hit.chip} of {node}", hit.event)
+            yield MoveReason("fault", node, hit.located_code, hit.event)
 
     def _losses(self, job: ManagedJob, record: AttemptRecord) -> Iterator[MoveReason]:
         """A silent agent proves nothing about its node, so a move takes a second witness."""
