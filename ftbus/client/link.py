@@ -28,6 +28,8 @@ _LONGEST_RETRY_S = 1.0
 # Pings are aligned to multiples of this, so that a broker wakes once for many of them.
 _PING_GRID_S = 0.01
 _NOT_LISTENING = "nothing is listening"
+# Not the global generator: a client's thread must not shift the numbers that a program draws.
+_jitter = random.SystemRandom()
 
 
 class Link:
@@ -80,7 +82,7 @@ class Link:
                 logged = True
                 log.info("%s; still trying", self.unreachable())
             # Without jitter, a restarted broker would get all its handshakes at once.
-            await asyncio.sleep(wait_s * random.uniform(0.5, 1.5))
+            await asyncio.sleep(wait_s * _jitter.uniform(0.5, 1.5))
             if not self._ping_s:
                 self._handshake_s = min(self._handshake_s * 2, _HANDSHAKE_S)
 
@@ -194,7 +196,7 @@ class Link:
             if not self._ping_s and isinstance(message, messages.Welcome | messages.AgentGreeting):
                 log.info("connected to %s", self.url)
                 self._ping_s = message.ping
-                self._set_timer(self._ping_s * random.uniform(0.5, 1), self._ping)
+                self._set_timer(self._ping_s * _jitter.uniform(0.5, 1), self._ping)
                 if self._transport and isinstance(message, messages.Welcome) and message.failover:
                     self._failover = _FailoverTimer(self, self._transport, message.failover)
             self._on_message(message)
