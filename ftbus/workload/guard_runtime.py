@@ -48,7 +48,7 @@ class GuardRuntime(RankDriver):
     def __init__(self, identity: Identity, options: Options, callbacks: Callbacks) -> None:
         super().__init__(identity, options, callbacks.on_checkpoint is not None)
         self.steps = StepCounter()
-        self._callbacks = callbacks
+        self.callbacks = callbacks
         self._progress_file = Path(os.environ[PROGRESS_FILE]) if self._above.same_rank else None
         self._pid = os.getpid()  # a forked child has no such thread, and is not the rank
         self._one_at_a_time = asyncio.Lock()
@@ -89,6 +89,10 @@ class GuardRuntime(RankDriver):
             # Done from here, since the block may hold the interpreter's lock from its first line.
             self._tell_wrapper(None)
             yield
+
+    def call_at_agreed_step(self, cause: str, action: Callable[[], object]) -> Future[None]:
+        """Have the program call `action` at one step in all ranks. Any thread may ask or cancel."""
+        return asyncio.run_coroutine_threadsafe(self._at_agreed_step(cause, action), self._loop)
 
     def close(self, failure: str | None) -> None:
         """Say that the program has left the guarded block, cleanly or with this failure."""
@@ -164,19 +168,19 @@ class GuardRuntime(RankDriver):
         return ranks.Pulse(idle_s=idle_s, step=self.steps.count, stack=stack, waiting=waiting)
 
     def _can_consult(self) -> bool:
-        return self._callbacks.on_fault is not None
+        return self.callbacks.on_fault is not None
 
     async def _is_handled(self, alarm: rules.Alarm) -> bool:
         try:
             async with asyncio.timeout(CALLBACK_S):
-                return await _in_thread(self._callbacks.on_fault, alarm.event) is True
+                return await _in_thread(self.callbacks.on_fault, alarm.event) is True
         except Exception:
             log.exception("ftbus: on_fault failed, or took over %.0f s", CALLBACK_S)
             return False
 
     def _act_on_program(self, effect: machine.RankEffect) -> None:
         match effect:
-            case machine.RequestRedo(event) if on_redo := self._callbacks.on_redo:
+            case machine.RequestRedo(event) if on_redo := self.callbacks.on_redo:
                 self.session.spawn(self._at_agreed_step(event.id, lambda: on_redo(event)))
             case machine.RequestCheckpoint(order):
                 self.session.spawn(self._at_agreed_step(order.id, lambda: self._checkpoint(order)))
@@ -200,14 +204,17 @@ class GuardRuntime(RankDriver):
                     return
             except TimeoutError:
                 self.steps.release()
+            except asyncio.CancelledError:
+                self.steps.release()
+                raise
             self.session.say("the ranks did not agree on a step in time")
 
     def _checkpoint(self, order: Event) -> NoReturn:
         """Save, wait for the peers, and leave the guarded block. The program's thread runs this."""
-        assert self._callbacks.on_checkpoint is not None
+        assert self.callbacks.on_checkpoint is not None
         answer = machine.Checkpointed(order, True, f"after {self.steps.count} steps")
         try:
-            self._callbacks.on_checkpoint()
+            self.callbacks.on_checkpoint()
         except Exception as error:
             log.exception("ftbus: on_checkpoint failed")
             answer = machine.Checkpointed(order, False, describe_error(error))

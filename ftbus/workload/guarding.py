@@ -1,12 +1,13 @@
 """The public API: `ftbus.guard()` checks its arguments, starts the guard, and yields a `Job`."""
 
 import contextlib
+import datetime
 import inspect
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, SupportsIndex
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypeVar, cast
 
 from ftbus.arguments import bad_argument, checked_flag
 from ftbus.errors import InvalidInput
@@ -17,6 +18,10 @@ from ftbus.workload.guard_runtime import Callbacks, GuardRuntime, describe_error
 from ftbus.workload.identity import Overrides
 from ftbus.workload.launch import HANG_TIMEOUT, OBSERVE, Options, identify_this_process
 
+if TYPE_CHECKING:
+    from ftbus.workload.recovery.runner import TrainingRunner
+
+T = TypeVar("T")
 ErrorKind = Literal["other", "resources", "unreachable", "communication", "abort"]
 
 _ERRORS = {
@@ -35,9 +40,87 @@ class Job:
         identity = runtime.session.identity
         self.name = identity.job
         self.attempt = identity.attempt
-        self.rank = identity.rank
+        self.rank = identity.rank  # a standby gets its real one in `recover`
         self.size = identity.size
         self._runtime = runtime
+        self._runner: TrainingRunner | None = None  # while `recover` runs
+
+    @property
+    def step(self) -> int:
+        """How many steps are finished. Under `recover`, it is the number for a checkpoint."""
+        return self._runner.step if self._runner else self._runtime.steps.count
+
+    @property
+    def is_saver(self) -> bool:
+        """Whether this rank writes a checkpoint: rank 0, or the survivor that saves for the job."""
+        return not self.rank or bool(self._runner and self._runner.saves_alone)
+
+    def recover(
+        self,
+        train: Callable[["Job"], T],
+        *,
+        state: Sequence[object] = (),
+        load: Callable[[], int | None] | None = None,
+        backend: str | None = None,
+        timeout: datetime.timedelta | None = None,
+    ) -> T:
+        """Make PyTorch's process group, call `train(job)`, and return what it returns.
+
+        Under `ftbus run --recover`, a failure has `train` called anew, in a new group, with `state`
+        as it was after the last finished step. `state` lists objects with `state_dict` and
+        `load_state_dict`. When no rank has it, as at the start, `load` is called: it loads a
+        checkpoint and returns its step, or returns None. `backend` and `timeout` are those of
+        `init_process_group`; the default is "hccl" if torch_npu is imported, and else "gloo".
+        """
+        if not _is_plain_function(train):
+            raise bad_argument("train", "a function that is not async", train)
+        _check_load(load)
+        if not isinstance(backend, str | None):
+            raise bad_argument("backend", 'a name, such as "hccl"', backend)
+        if not isinstance(timeout, datetime.timedelta | None):
+            raise bad_argument("timeout", "a timedelta", timeout)
+        from ftbus.workload.recovery.runner import TrainingRunner  # which imports PyTorch
+
+        self._runner = TrainingRunner(self._runtime, state, load, backend, timeout)
+        try:
+            return cast(T, self._runner.run(lambda: train(self), self._take_rank))
+        finally:
+            self._runner = None
+
+    def _take_rank(self, rank: int, size: int) -> None:
+        if self.rank not in (None, rank):
+            os.environ["RANK"] = str(rank)
+            self._runtime.session.take_rank(rank)
+        self.rank, self.size = rank, size
+
+    def ddp(self, model: Any, **options: Any) -> Any:
+        """Return `DistributedDataParallel(model, **options)`, made fit for recovery.
+
+        Call it in the function given to `recover`, and before `steps`.
+        """
+        return self._running("ddp").wrap(model, options)
+
+    def steps(
+        self,
+        count: int,
+        *,
+        state: Sequence[object] = (),
+        load: Callable[[], int | None] | None = None,
+    ) -> Iterator[int]:
+        """Yield the number of each step that is not yet finished, up to `count` - 1.
+
+        It calls `progress` after each. `state` and `load` are as for `recover`, for what needs the
+        process group and is therefore built in the training function, such as a sharded model.
+        """
+        if not isinstance(count, SupportsIndex) or isinstance(count, bool):
+            raise bad_argument("the count of steps", "a whole number", count)
+        _check_load(load)
+        return self._running("steps").steps(int(count), state, load)
+
+    def _running(self, method: str) -> "TrainingRunner":
+        if self._runner is None:
+            raise InvalidInput(f"call job.{method} in the function that is given to job.recover")
+        return self._runner
 
     def progress(self) -> None:
         """Call after each step, equally often in all ranks. It does no I/O.
@@ -98,8 +181,7 @@ def guard(
     callbacks = Callbacks(on_checkpoint, on_redo, on_fault)
     # Checked now, and not when the job is hit. A coroutine would save nothing, and count as saved.
     for name, callback in callbacks._asdict().items():
-        plain = callable(callback) and not inspect.iscoroutinefunction(callback)
-        if callback is not None and not plain:
+        if callback is not None and not _is_plain_function(callback):
             raise InvalidInput(f"{name} must be a function that is not async, not {callback!r}")
     if not isinstance(devices, Iterable) or isinstance(devices, bytes | Mapping):
         raise InvalidInput(f"devices is a list of physical ids, not {devices!r}")
@@ -121,6 +203,15 @@ def guard(
         raise
     finally:
         runtime.close(failure)
+
+
+def _is_plain_function(value: object) -> bool:
+    return callable(value) and not inspect.iscoroutinefunction(value)
+
+
+def _check_load(load: object) -> None:
+    if load is not None and not _is_plain_function(load):
+        raise bad_argument("load", "a function that is not async", load)
 
 
 def _hang_timeout(given: float | None) -> float | None:

@@ -20,7 +20,7 @@ _WAITS = re.compile(
     r"(?i)(all_?reduce|all_?gather|reduce_scatter|all_?to_?all|broadcast)\w*"
     r"|barrier|bcast|synchronize|run_backward|item"
 )
-_TORCH_COLLECTIVES = "distributed_c10d.py"
+_COLLECTIVES = ("distributed_c10d.py", "recovery/devices/waits.py")
 
 
 def main_thread_stack() -> tuple[tuple[str, ...], bool]:
@@ -29,7 +29,7 @@ def main_thread_stack() -> tuple[tuple[str, ...], bool]:
     if top is None:
         return (), False
     frames = itertools.islice(traceback.walk_stack(top), STACK_FRAMES)
-    waiting = top.f_code.co_filename.endswith(_TORCH_COLLECTIVES) or _WAITS.fullmatch(_callee(top))
+    waiting = top.f_code.co_filename.endswith(_COLLECTIVES) or _WAITS.fullmatch(_callee(top))
     return tuple(itertools.starmap(_describe, frames)), bool(waiting)
 
 

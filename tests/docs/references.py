@@ -8,9 +8,7 @@ import typer
 from ftbus import catalog
 from ftbus.cli.commands import all_commands
 from ftbus.cli.main import app
-from ftbus_agents.host.bmc.source import BmcSource
 from ftbus_agents.host.kernel.source import KernelSource
-from ftbus_agents.host.links.source import LinkSource
 from ftbus_agents.host.mounts.source import MountSource
 from ftbus_agents.host.rules import read_builtin_rules
 from ftbus_agents.host.sysfs.source import SysfsSource
@@ -146,9 +144,9 @@ def _threshold(rule):
     return ", ".join(parts) or "at once"
 
 
-def host_rules(*sources):
+def host_rules():
     lines = []
-    for source in sources:
+    for source in (KernelSource, SysfsSource, MountSource):
         lines += [f"### Rules of `{source.name}`", ""]
         lines += ["| Code | When | Impact | Remedy | Closes by | Advice |", "|---" * 6 + "|"]
         for rule in read_builtin_rules(source.rules_file):
@@ -163,12 +161,7 @@ def host_rules(*sources):
 
 
 def pages():
-    generated = {
-        "events.md": events,
-        "cli.md": commands,
-        "host-sources.md": lambda: host_rules(KernelSource, SysfsSource, MountSource),
-        "bmc.md": lambda: host_rules(BmcSource, LinkSource),
-    }
+    generated = {"events.md": events, "cli.md": commands, "host-sources.md": host_rules}
     for name, generate in generated.items():
         path = ROOT / "docs" / name
         yield (

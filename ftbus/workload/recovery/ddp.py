@@ -1,0 +1,65 @@
+"""DistributedDataParallel whose sums do not depend on when it was made, and can be interrupted."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ftbus.workload.recovery.devices.device import Device
+
+_PRIVATE_CALLS = (
+    (DistributedDataParallel, "_build_params_for_reducer"),
+    (DistributedDataParallel, "_remove_autograd_hooks"),
+    (torch.distributed.Reducer, "_push_all_rebuilt_params"),
+    (torch.distributed.Reducer, "_rebuild_buckets"),
+)
+
+
+def why_unusable() -> str | None:
+    """Return which private call is missing, if one is."""
+    missing = [f"{owner.__name__}.{it}" for owner, it in _PRIVATE_CALLS if not hasattr(owner, it)]
+    return f"this PyTorch has no {missing[0]}" if missing else None
+
+
+class FixedBucketDDP(DistributedDataParallel):  # type: ignore[misc]
+    """This DDP has its final buckets from its first step on.
+
+    Plain DDP lays its buckets out anew after its first backward pass. That changes the order of
+    the sums, so the first step after a recovery would round otherwise than in an undisturbed run.
+    Here the layout is made at once, from the last parameter to the first, which is about the order
+    in which gradients come.
+    """
+
+    def __init__(self, module: torch.nn.Module, **options: Any) -> None:
+        super().__init__(module, **options)
+        self.reducer._push_all_rebuilt_params()
+        self.reducer._rebuild_buckets()
+
+    def _build_params_for_reducer(self) -> tuple[list[Any], list[bool]]:
+        parameters, sparse = super()._build_params_for_reducer()
+        if self.find_unused_parameters:  # DDP then reverses them itself, and keeps its buckets
+            return parameters, sparse
+        return parameters[::-1], sparse[::-1]
+
+
+def wrap(
+    model: torch.nn.Module,
+    options: dict[str, Any],
+    device: Device,
+    on_last_gradient: Callable[[], None],
+) -> DistributedDataParallel:
+    """Wrap a model. `on_last_gradient` is called before any peer can have the step's last sum."""
+    ddp = (DistributedDataParallel if why_unusable() else FixedBucketDDP)(model, **options)
+    share = 1 / ddp.process_group.size()
+
+    def average_gradients(group: Any, bucket: torch.distributed.GradBucket) -> Any:
+        if bucket.is_last():
+            # The rank's own work on this step ends here. From now on it waits for its peers.
+            on_last_gradient()
+        return device.all_reduce(bucket.buffer().mul_(share), group)
+
+    # DDP takes no return annotation but its own, which mypy cannot check without PyTorch.
+    del average_gradients.__annotations__["return"]
+    ddp.register_comm_hook(ddp.process_group, average_gradients)
+    return ddp

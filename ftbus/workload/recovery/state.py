@@ -1,0 +1,187 @@
+"""Reads and loads the objects that a program names as its state, and its random generators.
+
+Under DDP, an object's state has two sides. Its *replica* is the same in every rank, and changes
+only in the update: the parameters, and the optimizer's moments. All else is the rank's *own*: it
+may differ by rank, and change at any moment.
+"""
+
+import random
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ftbus.arguments import bad_argument
+from ftbus.workload.recovery.packing import is_dtensor
+
+
+class StatePart:
+    """One object with `state_dict` and `load_state_dict`. All of its state is the rank's own."""
+
+    has_replica = False
+    has_own = True
+    is_sharded = False
+
+    def __init__(self, subject: Any) -> None:
+        self.subject = subject
+
+    @property
+    def title(self) -> str:
+        return type(self.subject).__name__
+
+    def parameters(self) -> Iterator[Any]:
+        return iter(())
+
+    def whole(self) -> Any:
+        return self.subject.state_dict()
+
+    def load_whole(self, state: Any) -> None:
+        self.subject.load_state_dict(state)
+        if isinstance(self.subject, torch.amp.GradScaler):
+            # It remembers `unscale_` until `update`, and would refuse the call of the redone step.
+            getattr(self.subject, "_per_optimizer_states", {}).clear()
+
+    def own(self) -> Any:
+        return self.whole()
+
+    def load_own(self, state: Any) -> None:
+        self.load_whole(state)
+
+
+class ModulePart(StatePart):
+    """A model. Its buffers, such as batch norm's, are the rank's own."""
+
+    has_replica = True
+
+    def __init__(self, subject: Any) -> None:
+        super().__init__(subject)
+        self.kept_elsewhere: set[int] = set()  # the ids of the parameters that ZeRO keeps
+        self.has_own = bool(self.own())
+        self.is_sharded = any(map(is_dtensor, subject.parameters()))
+
+    def parameters(self) -> Iterator[Any]:
+        yield from self.subject.parameters()
+
+    def whole(self) -> Any:
+        return self._without(self.kept_elsewhere)
+
+    def load_whole(self, state: Any) -> None:
+        self.subject.load_state_dict(state, strict=False)
+
+    def own(self) -> Any:
+        return self._without(set(map(id, self.subject.parameters())))
+
+    def _without(self, ids: set[int]) -> Any:
+        state = self.subject.state_dict(keep_vars=True)
+        for name in [name for name, value in state.items() if id(value) in ids]:
+            del state[name]
+        return state
+
+
+class OptimizerPart(StatePart):
+    """An optimizer. Its settings count as the rank's own, since a schedule sets them at will."""
+
+    has_replica = True
+
+    def parameters(self) -> Iterator[Any]:
+        return (each for group in self.subject.param_groups for each in group["params"])
+
+    def own(self) -> Any:
+        groups = self.subject.param_groups
+        return [{key: group[key] for key in sorted(group) if key != "params"} for group in groups]
+
+    def load_own(self, state: Any) -> None:
+        for group, settings in zip(self.subject.param_groups, state, strict=True):
+            group.update(settings)
+
+
+class ZeroPart(OptimizerPart):
+    """A ZeroRedundancyOptimizer. A rank keeps its own shard of the moments and of the parameters.
+
+    Its `state_dict` would gather every shard, so the local optimizer inside it is read instead.
+    """
+
+    is_sharded = True
+
+    def _shard(self) -> list[Any]:
+        return [each for group in self.subject.optim.param_groups for each in group["params"]]
+
+    def whole(self) -> Any:
+        return self.own(), self.subject.optim.state_dict(), self._shard()
+
+    def load_whole(self, state: Any) -> None:
+        settings, moments, shard = state
+        self.load_own(settings)
+        self.subject.optim.load_state_dict(moments)
+        for parameter, saved in zip(self._shard(), shard, strict=True):
+            parameter.detach().copy_(saved)
+        self.subject._sync_params()
+
+
+class GeneratorPart(StatePart):
+    """A random generator, which is read and set by the two methods with these names."""
+
+    title = "random generator"
+
+    def __init__(self, subject: Any, getter: str, setter: str) -> None:
+        super().__init__(subject)
+        self._get, self._set = getattr(subject, getter), getattr(subject, setter)
+
+    def whole(self) -> Any:
+        return self._get()
+
+    def load_whole(self, state: Any) -> None:
+        self._set(state)
+
+
+def checked_state(state: object) -> list[Any]:
+    """Return the objects of a `state=` argument, and refuse what has no state to give."""
+    if not isinstance(state, Sequence) or isinstance(state, str | bytes):
+        raise bad_argument("state", "a list, such as [model, optimizer]", state)
+    for each in state:
+        methods = (getattr(each, name, None) for name in ("state_dict", "load_state_dict"))
+        if not (isinstance(each, torch.Generator) or all(map(callable, methods))):
+            raise bad_argument("each state", "an object with state_dict and load_state_dict", each)
+    return list(state)
+
+
+def parts_of(objects: Iterable[Any], prefix: str) -> dict[str, StatePart]:
+    """Return a part for each object, under a name that is the same in every rank."""
+    return {f"{prefix}[{index}]": _part_of(each) for index, each in enumerate(objects)}
+
+
+def _part_of(subject: Any) -> StatePart:
+    zero = sys.modules.get("torch.distributed.optim")
+    if zero and isinstance(subject, zero.ZeroRedundancyOptimizer):
+        return ZeroPart(subject)
+    if isinstance(subject, torch.optim.Optimizer):
+        return OptimizerPart(subject)
+    if isinstance(subject, torch.nn.Module):
+        return ModulePart(subject)
+    if isinstance(subject, torch.Generator):
+        return GeneratorPart(subject, "get_state", "set_state")
+    return StatePart(subject)
+
+
+def global_generators(of_device: Iterable[Any]) -> dict[str, StatePart]:
+    """Return the generators that a program uses without naming them."""
+    parts: dict[str, StatePart] = {"random": GeneratorPart(random, "getstate", "setstate")}
+    for module in (torch, *of_device):
+        parts[module.__name__] = GeneratorPart(module, "get_rng_state", "set_rng_state")
+    if "numpy" in sys.modules:
+        parts["numpy"] = GeneratorPart(sys.modules["numpy"].random, "get_state", "set_state")
+    return parts
+
+
+def leave_parameters_to_zero(parts: Iterable[StatePart]) -> None:
+    """Keep a model's snapshot from repeating the parameters that ZeRO's shards already hold."""
+    parts = list(parts)
+    sharded = {id(each) for it in parts if isinstance(it, ZeroPart) for each in it.parameters()}
+    for part in parts:
+        if isinstance(part, ModulePart):
+            part.kept_elsewhere = sharded
+
+
+def meshes_of(parts: Iterable[StatePart]) -> set[Any]:
+    return {each.device_mesh for part in parts for each in part.parameters() if is_dtensor(each)}

@@ -1,0 +1,215 @@
+"""Real PyTorch ranks, caught at chosen points. The test plays their wrappers; see jobs.py."""
+
+import os
+import signal
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from ftbus.workload.restart import channel
+from tests.recovery.jobs import HERE, TRAINER, PlayedJob, TrainingLog
+
+pytestmark = [pytest.mark.torch, pytest.mark.timeout(600)]
+
+STEPS = 12
+NPU = f"sys.path.append({str(HERE / 'imitation')!r}); import torch_npu"
+
+
+def trap(rank, point, step=None, action="kill", **more):
+    when = {} if step is None else {"step": step}
+    return {"rank": rank, "point": point, "action": action, **when, **more}
+
+
+EVERY_POINT = [
+    trap(1, "set-up"),
+    trap(0, "accumulated", 0),
+    trap(2, "start", 2),
+    trap(0, "accumulated", 3),
+    trap(1, "summed", 4),
+    trap(0, "update", 6),
+    trap(2, "updated", 8),
+    trap(1, "update", STEPS - 1),
+    trap(1, "end"),
+]
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp", "zero", "manual"])
+def test_a_kill_at_any_point_with_the_loss_of_the_node_changes_no_bit(forker, kind):
+    # A new process takes a second to get used to FSDP's tensors, so that has fewer.
+    traps = EVERY_POINT[2:6:3] if kind == "fsdp" else EVERY_POINT
+    with PlayedJob(forker, 3, kind=kind, steps=STEPS, traps=traps) as job:
+        job.run(memory_is_lost=True)
+        job.assert_ends_as_undisturbed()
+        assert job.most_steps_redone() <= 1
+        assert job.output.count("copies on the same node") == (kind != "ddp")
+        # The last generation's model is gone before the next is built, though an error was kept.
+        assert all(each["count"] == 0 for each in job.entries("models alive"))
+
+
+def test_ranks_that_are_lost_in_a_recovery_leave_no_survivor_waiting(forker):
+    """A stopped rank closes no socket, so only the interrupt frees the others."""
+    traps = [
+        trap(1, "update", 2, "stop"),
+        trap(1, "connect", action="stop", after=0),
+        trap(1, "take", action="stop", after=1),
+        trap(0, "give", action="stop", after=2),
+        trap(2, "restore", after=3),
+        trap(1, "set-up", action="stop", after=4),
+        trap(2, "accumulated", 6, "stop"),
+    ]
+    with PlayedJob(forker, 4, kind="ddp", steps=STEPS, traps=traps) as job:
+        job.run()
+        job.assert_ends_as_undisturbed()
+
+
+def test_fsdp_is_freed_from_a_stopped_peer(forker):
+    traps = [trap(1, "accumulated", 3, "stop")]
+    with PlayedJob(forker, 3, kind="fsdp", steps=STEPS, traps=traps) as job:
+        job.run()
+        job.assert_ends_as_undisturbed()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"update_every": 3},
+        {"ddp": {"find_unused_parameters": True, "gradient_as_bucket_view": True}},
+        {"ddp": {"bucket_cap_mb": 0.001}},
+    ],
+    ids=str,
+)
+def test_other_ways_to_train_change_no_bit(forker, settings):
+    traps = [trap(0, "summed", 2), trap(1, "update", 6)]
+    with PlayedJob(forker, 3, kind="ddp", steps=8, traps=traps, **settings) as job:
+        job.run()
+        job.assert_ends_as_undisturbed()
+
+
+def test_a_half_updated_survivor_takes_the_state_and_does_not_give_it(forker):
+    traps = [trap(0, "update", 4, "raise"), trap(1, "accumulated", 7, "raise")]
+    with PlayedJob(forker, 3, kind="ddp", steps=STEPS, traps=traps) as job:
+        job.run()
+        job.assert_ends_as_undisturbed()
+        assert (0, channel.Parked(None, False, "ZeroDivisionError: the program's own")) in job.heard
+        assert len({each["pid"] for each in job.entries("step")}) == 3
+
+
+def test_the_memory_that_the_wrappers_keep_outlives_every_rank(forker):
+    traps = [trap(rank, "updated", 5) for rank in range(3)]
+    with PlayedJob(forker, 3, kind="manual", steps=STEPS, traps=traps) as job:
+        job.run()
+        job.assert_ends_as_undisturbed()
+        assert job.most_steps_redone() == 0
+
+
+def test_with_no_intact_replica_the_checkpoint_is_loaded(forker):
+    settings = {"kind": "ddp", "steps": STEPS, "late_collective": True, "checkpoint": 3}
+    with PlayedJob(forker, 3, traps=[trap(1, "update", 6, "wait", file="go")], **settings) as job:
+        job.until(lambda: job.sprung and len(job.entries("updated", step=6)) == 2)
+        os.kill(job.wrappers[1].pid, signal.SIGKILL)
+        job.park()
+        job.recover()
+        job.run()
+        job.assert_ends_as_undisturbed()
+        assert [each["step"] for each in job.entries("loaded")] == [3] * 3
+        assert job.output.count("rank 0: a collective follows the optimizer's step") == 1
+
+
+def test_with_no_copy_and_no_checkpoint_a_restart_is_asked_for(forker):
+    traps = [trap(rank, "updated", 5) for rank in (0, 1)]
+    with PlayedJob(forker, 3, kind="manual", steps=STEPS, traps=traps) as job:
+        job.until(lambda: job.wrappers[0].dead and job.wrappers[1].dead)
+        job.park()
+        job.recover(memory_is_lost=True)
+        job.until(lambda: job.wrappers[2].is_(channel.RestartNeeded))
+        assert len(job.entries("step", rank=2, step=0)) == 1
+
+
+def test_own_state_that_cannot_be_exact_is_named(forker):
+    traps = [trap(1, "update", 4)]
+    with PlayedJob(forker, 2, kind="ddp", steps=6, traps=traps, late_draw=True) as job:
+        job.run()
+        assert "rank 1: this rank's own torch at step 5 could not be restored exactly" in job.output
+        assert len(job.results) == 2
+
+
+def test_a_survivor_saves_the_last_finished_step_and_an_error_is_raised_as_it_is(forker):
+    settings = {"kind": "ddp", "steps": STEPS, "digests": [5]}
+    with PlayedJob(forker, 3, traps=[trap(0, "accumulated", 5, "raise")], **settings) as job:
+        job.wait_for_failure()
+        job.park()
+        survivor = job.wrappers[2]
+        assert (survivor.state.step, survivor.state.can_save) == (5, True)
+        survivor.channel.send(channel.Save())
+        job.until(lambda: survivor.is_(channel.Saved))
+        [saved], [expected] = job.entries("saved"), job.entries("digest", rank=2)
+        assert (saved["step"], saved["digest"]) == (5, expected["digest"])
+
+        told = len(job.output)
+        job.wrappers[0].channel.send(channel.GiveUp("enough"))
+        job.until(lambda: job.output[told:].endswith("ZeroDivisionError: the program's own\n"))
+        assert "in spring" in job.output[told:]
+
+
+def test_without_a_wrapper_an_error_is_raised_at_once(forker):
+    log = TrainingLog(forker.folder, kind="ddp", steps=3, traps=[trap(0, "start", 1, "raise")])
+    forker.run_plainly([TRAINER, log.folder], log.folder / "output", 1)
+    assert log.output.endswith("ZeroDivisionError: the program's own\n")
+    assert len(log.entries("step")) == 1
+
+
+def test_too_little_shared_memory_is_an_error_before_the_first_step(forker):
+    """A limit on the size of files stands in for a small /dev/shm, and fails the same call."""
+    prelude = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16))"
+    with PlayedJob(forker, 2, kind="manual", steps=2, width=1024, prelude=prelude) as job:
+        job.wait_for_exits()
+        assert job.output.count("InvalidInput: too little shared memory for snapshots") == 2
+        assert not job.entries("step")
+
+
+def npu_job(forker, traps, prelude="", **variables):
+    calls = tempfile.mkstemp(dir=forker.folder)[1]
+    settings = {"kind": "ddp", "steps": STEPS, "prelude": f"{NPU}; {prelude}", "traps": traps}
+    return PlayedJob(forker, 3, {"NPU_CALLS": calls, **variables}, **settings)
+
+
+def npu_calls(job, rank):
+    lines = Path(job.variables["NPU_CALLS"]).read_text().splitlines()
+    assert not [line for line in lines if "VIOLATION" in line]
+    return [line.split()[1] for line in lines if line.split()[0] == str(job.wrappers[rank].pid)]
+
+
+def test_hccl_is_stopped_restarted_and_reinitialised_in_order_and_never_in_an_update(forker):
+    traps = [trap(2, "update", 3, "wait", file="go"), trap(1, "accumulated", 7)]
+    with npu_job(forker, traps) as job:
+        job.until(lambda: job.sprung and len(job.entries("step", step=3)) == 2)
+        job.tell(channel.Interrupt(1, "cause"))
+        job.until(lambda: job.wrappers[0].is_(channel.Parked))
+        (job.folder / "go").touch()
+        job.park()
+        assert job.wrappers[2].state.step == 4
+        job.recover()
+        job.run()
+        job.assert_ends_as_undisturbed()
+        assert npu_calls(job, 2) == ["connect", *["stop", "restart", "reinit", "connect"] * 2]
+
+
+@pytest.mark.parametrize(
+    ("prelude", "variables", "reason"),
+    [
+        ("del torch_npu.npu.restart_device", {}, "this torch_npu has no npu.restart_device"),
+        ("", {"HCCL_ASYNC_ERROR_HANDLING": 1}, "HCCL_ASYNC_ERROR_HANDLING is not 0"),
+        ("del dist.Reducer._push_all_rebuilt_params", {}, "has no Reducer._push_all_rebuilt"),
+        ("", {"NPU_STOP_STATUS": 1}, "stop_device(5) has failed"),
+    ],
+)
+def test_what_cannot_recover_in_place_trains_and_asks_for_a_restart(
+    forker, prelude, variables, reason
+):
+    traps = [trap(0, "start", 2, "wait", file="never")]
+    with npu_job(forker, traps, prelude, TORCH_HCCL_ASYNC_ERROR_HANDLING=0, **variables) as job:
+        job.until(lambda: job.sprung)
+        job.tell(channel.Interrupt(1, "cause"))
+        job.until(lambda: any(reason in getattr(each, "reason", "") for _, each in job.heard))
+        assert (reason in job.output) == ("NPU_STOP_STATUS" not in variables)
