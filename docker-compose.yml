@@ -2,6 +2,7 @@
 #   docker compose up --wait
 #   docker compose --profile cluster up --wait    adds a second bus: two brokers on three NATS servers
 # For real chips, an agent needs `privileged: true`, `user: root` and `pid: host`. See docs/dcmi.md.
+# To watch the rest of a real node, it also needs the volume `/:/host:rslave`. See docs/health.md.
 name: ftbus
 
 x-ftbus: &ftbus
@@ -98,13 +99,13 @@ services:
 
   n1:
     <<: *client
-    command: agent --node n1 --simulate 910B --run-as ftbus --credentials /var/lib/ftbus-keys/n1.key --data /var/lib/ftbus
-    volumes: ["keys:/var/lib/ftbus-keys:ro", "n1:/var/lib/ftbus"]
+    command: agent --node n1 --simulate 910B --run-as ftbus --credentials /var/lib/ftbus-keys/n1.key --data /var/lib/ftbus --health /run/setup/health.toml
+    volumes: [*setup, "keys:/var/lib/ftbus-keys:ro", "n1:/var/lib/ftbus"]
 
   n2:
     <<: *client
-    command: agent --node n2 --simulate 910B --run-as ftbus --credentials /var/lib/ftbus-keys/n2.key --data /var/lib/ftbus
-    volumes: ["keys:/var/lib/ftbus-keys:ro", "n2:/var/lib/ftbus"]
+    command: agent --node n2 --simulate 910B --run-as ftbus --credentials /var/lib/ftbus-keys/n2.key --data /var/lib/ftbus --health /run/setup/health.toml
+    volumes: [*setup, "keys:/var/lib/ftbus-keys:ro", "n2:/var/lib/ftbus"]
 
   scheduler:
     <<: *client
@@ -168,13 +169,13 @@ services:
 
   c1:
     <<: *cluster-client
-    command: agent --node c1 --simulate 910B --run-as ftbus --credentials /var/lib/ftbus-keys/c1.key --data /var/lib/ftbus
-    volumes: ["cluster-keys:/var/lib/ftbus-keys:ro", "c1:/var/lib/ftbus"]
+    command: agent --node c1 --simulate 910B --run-as ftbus --credentials /var/lib/ftbus-keys/c1.key --data /var/lib/ftbus --health /run/setup/health.toml
+    volumes: [*setup, "cluster-keys:/var/lib/ftbus-keys:ro", "c1:/var/lib/ftbus"]
 
   c2:
     <<: *cluster-client
-    command: agent --node c2 --simulate 910B --run-as ftbus --credentials /var/lib/ftbus-keys/c2.key --data /var/lib/ftbus
-    volumes: ["cluster-keys:/var/lib/ftbus-keys:ro", "c2:/var/lib/ftbus"]
+    command: agent --node c2 --simulate 910B --run-as ftbus --credentials /var/lib/ftbus-keys/c2.key --data /var/lib/ftbus --health /run/setup/health.toml
+    volumes: [*setup, "cluster-keys:/var/lib/ftbus-keys:ro", "c2:/var/lib/ftbus"]
 
   cluster-scheduler:
     <<: *cluster-client

@@ -32,6 +32,9 @@ spec:
             - --url=tcp://ftbus-broker.ftbus.svc:7420
             - --credentials=/etc/ftbus/node.key
             - --data=/var/lib/ftbus-agent
+            # The node's own /etc/ftbus/health.toml. Its place also tells that the root is /host.
+            # Until it exists, the faults of the node's other parts are only recorded.
+            - --health=/host/etc/ftbus/health.toml
             - --metrics=$(ADDRESS):7430
           env:
             - {name: NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
@@ -63,6 +66,8 @@ spec:
             - {name: socket, mountPath: /run/ftbus}
             - {name: driver, mountPath: /usr/local/Ascend/driver, readOnly: true}
             - {name: devices, mountPath: /dev} # a container's own copy would miss a late chip
+            # Writable, since a mount is probed by writing. Later mounts of the host appear too.
+            - {name: host, mountPath: /host, mountPropagation: HostToContainer}
       volumes:
         # Not a Secret: a DaemonSet has one for all its pods, so each node would have every key.
         - {name: key, hostPath: {path: /etc/ftbus/node.key, type: File}}
@@ -70,3 +75,4 @@ spec:
         - {name: socket, hostPath: {path: /run/ftbus, type: DirectoryOrCreate}}
         - {name: driver, hostPath: {path: /usr/local/Ascend/driver, type: Directory}}
         - {name: devices, hostPath: {path: /dev, type: Directory}}
+        - {name: host, hostPath: {path: /, type: Directory}}
