@@ -79,6 +79,7 @@ GIVEN = {
     "backtest": a_fault,
     "bare-metal": a_user_for_jobs,
     "console": a_job_that_was_hit,
+    "health": a_broker,
     "mqtt": mosquitto,
     "notify": a_broker,
     "operations": a_scheduled_node,
