@@ -1,6 +1,8 @@
 """Reads a health file. Whatever is wrong with it is refused with its line."""
 
 import difflib
+import logging
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,18 +11,22 @@ from typing import Annotated, Any, TypeVar, get_args
 from pydantic import BaseModel, Field, ValidationError
 
 from ftbus.errors import InvalidInput
+from ftbus.events.catalog.node import Impact
 from ftbus.textfile import parse_toml, read_text
 from ftbus_agents.host.checks import CheckSettings, CheckSource
 from ftbus_agents.host.places import Place, line_of
-from ftbus_agents.host.registry import SOURCES
 from ftbus_agents.host.remedies import RemedySettings
 from ftbus_agents.host.rules import HealthRule, RuleBook, read_builtin_rules
 from ftbus_agents.host.site_rules import BadValue, complete_site_rules
 from ftbus_agents.host.source import HostSource
 from ftbus_agents.host.values import FilePath, SettingsTable
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T", bound=SettingsTable)
 
+_USUAL_PLACE = ("etc", "ftbus", "health.toml")  # which the shipped unit and manifests name
+_ONLY_WATCH = 'at_most = "note"'
 _EXPECTED = {
     "tuple_type": "it must be a list, in [ ]",
     "model_type": "it must be a table",
@@ -37,6 +43,7 @@ class _TopLevel(SettingsTable):
 
     sources: tuple[str, ...] | None = None
     root: FilePath | None = None
+    at_most: Impact | None = None
     check: Annotated[tuple[CheckSettings, ...], Field(max_length=64)] = ()
     rule: Annotated[tuple[HealthRule, ...], Field(max_length=1000)] = ()
     remedies: RemedySettings = RemedySettings()
@@ -73,18 +80,38 @@ def read_health_file(
     runs only if the file names it or gives a `root`.
     """
     text = read_text(path) if path else ""
+    return _parsed(text, path, simulated, for_this_host)
+
+
+def read_agents_file(path: Path, *, simulated: bool) -> HealthFile:
+    """Like `read_health_file`, but with no file in the usual place, faults are only recorded.
+
+    An upgraded agent must start, and must take no node out of service that it did not before.
+    """
+    if path.parts[-3:] == _USUAL_PLACE and not os.path.lexists(path):
+        log.warning("there is no %s, so the node's faults are only recorded", path)
+        return _parsed(_ONLY_WATCH, path, simulated, for_this_host=True)
+    return read_health_file(path, simulated=simulated)
+
+
+def _parsed(text: str, path: Path | None, simulated: bool, for_this_host: bool) -> HealthFile:
     document = parse_toml(text, str(path))
     folder = path.absolute().parent if path else Path()
+    # A container that is given /host/etc/ftbus/health.toml has the host's root at /host.
+    in_usual_place = path and path.absolute().parts[-3:] == _USUAL_PLACE
+    usual_root = folder.parent.parent if in_usual_place else Path("/")
     try:
-        return _checked(document, folder, simulated, for_this_host)
+        return _checked(document, folder, usual_root, simulated, for_this_host)
     except BadValue as error:
         line = line_of(text, error.place)
         raise InvalidInput(f"{path}, line {line}: {_in_words(error.place)}: {error}") from None
 
 
 def _checked(
-    document: dict[str, Any], folder: Path, simulated: bool, for_this_host: bool
+    document: dict[str, Any], folder: Path, usual_root: Path, simulated: bool, for_this_host: bool
 ) -> HealthFile:
+    from ftbus_agents.host.registry import SOURCES  # an agent with no file need not load them
+
     kinds = {kind.name: kind for kind in SOURCES}
     for key in document.keys() - kinds.keys() - _TopLevel.model_fields.keys():
         raise BadValue([key], _no_such("key", key, [*_TopLevel.model_fields, *kinds]))
@@ -99,7 +126,7 @@ def _checked(
     for name in top.sources or ():
         if name not in kinds:
             raise BadValue(["sources"], _no_such("source", name, kinds))
-    root = top.root or Path("/")
+    root = top.root or usual_root
     if for_this_host and not root.is_dir():
         raise BadValue(["root"], f"{root} is not a folder")
 
@@ -118,7 +145,7 @@ def _checked(
     files = dict.fromkeys(kind.rules_file for kind in SOURCES if kind.rules_file)
     builtin = [rule for file in files for rule in read_builtin_rules(file)]
     builtin += (check.rule for check in top.check)
-    rules = RuleBook(builtin, complete_site_rules(top.rule, RuleBook(builtin)))
+    rules = RuleBook(builtin, complete_site_rules(top.rule, RuleBook(builtin)), top.at_most)
     return HealthFile(root, tuple(plans.values()), rules, top.remedies, settings)
 
 

@@ -84,12 +84,19 @@ class HealthRule(SettingsTable):
 # A source may report a code that nobody has graded. That is recorded, and costs no job.
 _UNGRADED = HealthRule(impact=Impact.NOTE, closes_by=("probe", "quiet"))
 _NOT_INHERITED = {"code", "pattern", "event", "component"}
+_THRESHOLDS = {"count", "window", "lasts"}
 
 
 class RuleBook:
     """The rules in force: the built-in ones, and the site's, which take precedence."""
 
-    def __init__(self, builtin: Iterable[HealthRule], site: Iterable[HealthRule] = ()) -> None:
+    def __init__(
+        self,
+        builtin: Iterable[HealthRule],
+        site: Iterable[HealthRule] = (),
+        at_most: Impact | None = None,
+    ) -> None:
+        self.at_most = at_most  # no fault is graded worse than this
         self.builtin, self.site = tuple(builtin), tuple(site)
         self._builtin, self._site = _by_code(self.builtin), _by_code(self.site)
         self.grading = lru_cache(maxsize=1024)(self._grading)
@@ -113,23 +120,51 @@ class RuleBook:
     ) -> tuple[HealthRule, ...]:
         """Return the rules that grade a code, worst first. The arguments are a symptom's fields.
 
-        Of two with one impact, the later in its file counts as worse. A site's rule takes the place
-        of the built-in ones with the worst impact, and inherits what it leaves out. Built-in rules
-        that are milder than all of the site's stay.
+        Of two with one impact, the later in its file counts as worse.
         """
         rules = _nearest(self._builtin, code) or [_UNGRADED]
         if own is not None:
             rules = [_regraded(rule, {"impact": own}) for rule in rules]
         if site := _nearest(self._site, code):
-            worst = max(rule.grade for rule in rules)
-            changes = (rule.model_dump(exclude_unset=True, exclude=_NOT_INHERITED) for rule in site)
-            site = [_regraded(old, new) for new in changes for old in rules if old.grade is worst]
-            mildest = min(worst, *(rule.grade for rule in site))
-            rules = site + [rule for rule in rules if rule.grade < mildest]
+            rules = _overlaid(rules, site)
         if at_most is not None:
-            capped = {"impact": at_most, "remedy": Remedy.NONE}
-            rules = [_regraded(rule, capped) if rule.grade > at_most else rule for rule in rules]
+            rules = [_capped(rule, at_most) for rule in rules]
+        if self.at_most is not None:
+            why = "The health file's at_most keeps this from being {}. {}"
+            rules = [_capped(r, self.at_most, advice=why.format(r.grade, r.advice)) for r in rules]
         return tuple(sorted(rules, key=lambda rule: rule.grade))[::-1]
+
+
+def _overlaid(builtin: list[HealthRule], site: list[HealthRule]) -> list[HealthRule]:
+    """Return the rules of one code, as the site's have changed them.
+
+    A site's rule inherits what it leaves out. One with a threshold takes the place of the worst
+    built-in rules, and the milder ones stay. One without keeps all thresholds: an impact that is
+    milder than the worst is then a ceiling, and any other applies from the first threshold on.
+    """
+    worst = max(rule.grade for rule in builtin)
+    rules: list[HealthRule] = []
+    for rule in site:
+        changes = rule.model_dump(exclude_unset=True, exclude=_NOT_INHERITED)
+        least = worst
+        if rule.impact is not None and not changes.keys() & _THRESHOLDS:
+            least = rule.impact if rule.impact < worst else Impact.NOTE
+        rules += (_regraded(old, changes) for old in builtin if old.grade >= least)
+    mildest = min(worst, *(rule.grade for rule in rules))
+    return [
+        rule for rule in builtin if rule.grade < mildest and not _is_covered(rule, rules)
+    ] + rules
+
+
+def _is_covered(rule: HealthRule, others: list[HealthRule]) -> bool:
+    threshold = rule.model_dump(include=_THRESHOLDS)
+    return any(other.model_dump(include=_THRESHOLDS) == threshold for other in others)
+
+
+def _capped(rule: HealthRule, at_most: Impact, **more: object) -> HealthRule:
+    if rule.grade <= at_most:
+        return rule
+    return rule.model_copy(update={"impact": at_most, "remedy": Remedy.NONE, **more})
 
 
 def _regraded(rule: HealthRule, changes: Mapping[str, object]) -> HealthRule:

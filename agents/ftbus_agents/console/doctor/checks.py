@@ -166,4 +166,4 @@ def _check_running_agent(host: HostSettings, agent: _LocalAgent) -> list[CheckRe
     if state.inventory and not state.inventory.simulated and os.access(host.socket, os.F_OK):
         uid, chips = host.socket.stat().st_uid, state.inventory.chips
         found.append(results.grade_permissions("the agent", uid, chips=chips))
-    return found
+    return found + results.grade_sources(state)

@@ -65,6 +65,16 @@ def grade_store(broker: BrokerStatus) -> CheckResult:
     return CheckResult("store", "ok", f"the broker keeps {broker.store_bytes / 2**20:,.1f} MiB")
 
 
+def grade_sources(node: NodeState) -> list[CheckResult]:
+    """Name each source of the node's health that its agent cannot read."""
+    remedy = "run `ftbus health check` on the health file, as root; or leave the source out of it"
+    failures = (each.payload for each in node.all(catalog.node.SOURCE_FAILED))
+    return [
+        CheckResult("health", "warning", f"{each.source} cannot read: {each.reason}", remedy)
+        for each in failures
+    ]
+
+
 def grade_controllers(broker: BrokerStatus) -> CheckResult:
     if absent := [name for name, holder in broker.controllers().items() if holder is None]:
         detail = "; ".join(f"no {name} is running, so {CONTROLLERS[name]}" for name in absent)

@@ -4,9 +4,9 @@
   turns findings into conditions that name the jobs and ranks that are hit.
 - `chips.py` is the source for the chips' error codes. It also publishes the chips' inventory.
 - `chip_control.py` applies to that source what others publish about the node, such as maintenance.
+- `host.py` is the source for the rest of the node. It runs the sources and rules of the package
+  `host/`, and `site_events.py` feeds it from the bus. `node_faults.py` publishes its faults, and
+  `kills.py` tells a job of an OOM kill.
 
-To add a source, write a module with a class that implements `FaultSource` and calls the
-reporter's `report` and `clear`. Then list it in `NodeAgent.make_sources`, in `daemon.py`.
-docs/architecture.md has the steps for a new kind of event, and `tests/node/test_extending.py` has
-a small example.
+A new source usually belongs in the package `host/`. docs/architecture.md has the steps.
 """

@@ -28,7 +28,7 @@ from ftbus.events.event import Draft, Event
 from ftbus_agents.host.checks import CheckSource
 from ftbus_agents.host.engine import INJECTED, FaultChange, Release, RuleEngine, key_of
 from ftbus_agents.host.events import EVENTS, EventRules
-from ftbus_agents.host.file import HealthFile, read_health_file
+from ftbus_agents.host.file import HealthFile, read_agents_file, read_health_file
 from ftbus_agents.host.local import LocalHost
 from ftbus_agents.host.patterns import PatternMatcher
 from ftbus_agents.host.rules import RuleBook
@@ -112,7 +112,9 @@ class HostHealth:
     chips: ChipSource
 
     def __post_init__(self) -> None:
-        self.file: HealthFile | None = self._read_file() if self.settings.health else None
+        self.file: HealthFile | None = None
+        if path := self.settings.health:
+            self.file = read_agents_file(path, simulated=self.settings.simulated)
         self._loop = asyncio.get_running_loop()
         saved, boot_id = self.spool.recall(_NOTE), read_boot_id(self.settings)
         self._note = msgspec.convert(saved, _HostNote) if saved else _HostNote(boot_id)
@@ -139,6 +141,7 @@ class HostHealth:
         return self._tasks is not None and self._threads.keys() <= self._failures.keys()
 
     def _read_file(self) -> HealthFile:
+        """On a reload, a file that has gone is refused like any bad one."""
         return read_health_file(self.settings.health, simulated=self.settings.simulated)
 
     async def run(self) -> None:
