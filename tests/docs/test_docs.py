@@ -9,6 +9,7 @@ import ftbus.testing
 import ftbus_agents.scheduler
 from ftbus.cli.commands import all_commands
 from ftbus.cli.main import load
+from ftbus_agents.host.file import read_health_file
 from ftbus_agents.npu.policy import load_policy
 from ftbus_agents.scheduler.builtin.queuefile import read_queues
 from tests.docs import not_run
@@ -61,6 +62,9 @@ def test_the_real_loaders_accept_each_toml_example(page, tmp_path):
         sections = tomllib.loads(block.text).keys()
         if "levels" in sections:
             assert load_policy(path) != load_policy(None)
+            continue
+        if sections & {"check", "rule", "remedies", "bmc", "links"}:
+            read_health_file(path, for_this_host=False)
             continue
         if not sections & {"url", "credentials", *all_commands()}:
             assert read_queues(path).keys() == sections

@@ -120,7 +120,11 @@ class HostHealth:
         self._note = msgspec.convert(saved, _HostNote) if saved else _HostNote(boot_id)
         self._engine = RuleEngine(self.file.rules if self.file else RuleBook([]), self._note.tracks)
         self._host = _AgentHost(
-            PatternMatcher(RuleBook([])), boot_id=boot_id, source=self.chips, loop=self._loop
+            PatternMatcher(RuleBook([])),
+            node=self.settings.node,
+            boot_id=boot_id,
+            source=self.chips,
+            loop=self._loop,
         )
         self._publisher = NodeFaultPublisher(self.reporter, self.conditions)
         self._kills = KillReporter(self.reporter.bindings, self.spool)
