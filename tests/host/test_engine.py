@@ -104,6 +104,14 @@ def test_no_time_passes_for_a_source_that_cannot_read():
     assert (change.time, change.closed_because) == (600, "it was not seen for 10 min")
 
 
+def test_a_clock_that_is_set_back_delays_neither_a_quiet_time_nor_a_release():
+    node = Node()
+    node.see(10**9, IO, symptom("dimm", OCCURRED))
+    assert node.see(100) == {"io": "note", "dimm": "drain"}
+    assert node.see(700) == {"dimm": "drain"}
+    assert len(node.engine.pardon(Release("r", 701), "toy", 702)) == 1
+
+
 def test_a_state_that_holds_outlasts_quiet_reboot_and_release():
     node = Node({"code": "toy/fan", "closes_by": ["quiet", "reboot"], "quiet": "1m"})
     node.see(0, symptom("fan"))

@@ -95,6 +95,7 @@ def test_the_example_is_read_however_it_was_saved(tmp_path, encoding):
         ("event = .*", 'code = "disk/io-eror"', 15, "did you mean disk/io-error?"),
         ("event = .*", "pattern = '(a'", 15, "no regular expression"),
         ("event = .*", "pattern = '[[:digit:]]'", 15, "no regular expression"),
+        ("event = .*", "pattern = '(?:|){40}(?:(?=)|(?=)){99}(?!)'", 15, "too long on any line"),
         ("event = .*", "pattern = 'a|'", 15, "every line"),
         ("event = .*", 'pattern = "\\\\bword"', 15, "single quotes"),
         ("event = .*", "pattern = 'a'\ncomponent = '{b}'", 16, "no group"),

@@ -195,7 +195,7 @@ class RuleEngine:
             self._add_occurrence(track, source, 1, began)
         track.holds, track.rebooted, track.part, track.last = True, False, symptom.part, now
         track.since = began if track.since is None else track.since
-        track.readings += min(symptom.count, 1)
+        track.readings = max(1, track.readings + min(symptom.count, 1))
         self._grade(track, now)
 
     def _add_occurrence(self, track: _Track, source: str, count: int, at: float) -> None:
@@ -313,6 +313,10 @@ class RuleEngine:
     def tick(self, now: float, sources: Collection[str]) -> list[FaultChange]:
         """Let time pass for these sources. One that cannot read cannot vouch for a quiet time."""
         for track in list(self._tracks.values()):
+            if (ahead_s := track.last - now) > 0:  # the clock has been set back
+                track.last, track.since = now, track.since and track.since - ahead_s
+                for times in track.times.values():
+                    times[:] = [(time - ahead_s, count) for time, count in times]
             if track.source in sources:
                 self._advance(track, now)
         return self._take_changes()

@@ -12,7 +12,7 @@ from ftbus.events.catalog.kind import RESERVED_SPACES
 from ftbus.events.catalog.node import ClosesBy, Remedy
 from ftbus.events.filters import BadFilter, parse_filter
 from ftbus_agents.host.engine import LONGEST_CODE
-from ftbus_agents.host.patterns import PLACEHOLDER
+from ftbus_agents.host.patterns import PLACEHOLDER, PatternMatcher
 from ftbus_agents.host.places import Place
 from ftbus_agents.host.rules import HealthRule, RuleBook, code_and_parents
 
@@ -40,6 +40,7 @@ def complete_site_rules(written: Sequence[HealthRule], builtin: RuleBook) -> lis
             rules.append(_completed(rule, rules, builtin))
             if rule.event and len({each.event for each in rules if each.event}) > _MOST_FILTERS:
                 raise BadValue(["event"], f"a file has at most {_MOST_FILTERS} different filters")
+    _try_patterns(rules)
     book = RuleBook(builtin.builtin, rules)
     raised = {rule.code for rule in rules if rule.pattern or rule.event}
     known = {each for code in (*builtin.codes(), *raised) for each in code_and_parents(code)}
@@ -97,9 +98,22 @@ def _compiled(pattern: str) -> re.Pattern[str]:
             compiled = re.compile(pattern)
     except (re.error, Warning, OverflowError, RecursionError) as error:
         raise BadValue(["pattern"], f"it is no regular expression of Python's: {error}") from None
-    if compiled.search(""):
-        raise BadValue(["pattern"], "it matches an empty line, and so perhaps every line")
     return compiled
+
+
+def _try_patterns(rules: Sequence[HealthRule]) -> None:
+    """Search an empty line, in the child process: even that can take a pattern for ever."""
+    numbered = [rule.model_copy(update={"code": str(index)}) for index, rule in enumerate(rules)]
+    with contextlib.closing(PatternMatcher(RuleBook([], numbered))) as matcher:
+        try:
+            [found] = matcher.match([""])
+        except OSError as error:
+            raise BadValue(["rule"], f"the patterns cannot be tried: {error}") from None
+    if found:
+        why = "it matches an empty line, and so perhaps every line"
+        raise BadValue(["rule", int(found.code), "pattern"], why)
+    for rule in matcher.too_slow:
+        raise BadValue(["rule", int(rule.code), "pattern"], "it takes too long on any line")
 
 
 def _check_filter(text: str) -> None:

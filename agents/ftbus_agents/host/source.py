@@ -11,12 +11,14 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, 
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
 from ftbus.events.catalog.node import Impact
 from ftbus.events.catalog.npu import Chip
 from ftbus_agents.host.values import SettingsTable
-from ftbus_agents.npu.driver.monitor import ChipMonitor
+
+if TYPE_CHECKING:  # the pure engine imports this module
+    from ftbus_agents.npu.driver.monitor import ChipMonitor
 
 S = TypeVar("S", bound=SettingsTable)
 T = TypeVar("T")
@@ -116,7 +118,7 @@ class Host(Protocol):
         The agent ignores new symptoms that name one of these as their `device`.
         """
 
-    def ask_driver(self, call: Callable[[ChipMonitor], Awaitable[T]], timeout_s: float) -> T:
+    def ask_driver(self, call: Callable[["ChipMonitor"], Awaitable[T]], timeout_s: float) -> T:
         """Run `call` in the agent's event loop. Raise CannotRead if it is late or has no driver."""
 
     def match(self, lines: Sequence[str]) -> list[PatternMatch | None]:

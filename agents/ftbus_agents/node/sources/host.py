@@ -348,6 +348,7 @@ class HostHealth:
             self._publisher.say_restored(())
             return
         self._host.known_chips = self.chips.health.chips
+        self._note.released_at = min(self._note.released_at, time.time())  # a clock can go back
         for name, thread in self._threads.items():
             if why := thread.why_hung():
                 self._set_failure(name, why)

@@ -48,6 +48,7 @@ class KillReporter:
     spool: Spool
     _known: dict[int, _JobProcess] = field(default_factory=dict, init=False)
     _told: dict[int, float] = field(default_factory=dict, init=False)  # when, by the victim's pid
+    _logged_at: float = field(default=0.0, init=False)
 
     def note_processes(self) -> None:
         now, present = time.time(), {}
@@ -74,10 +75,12 @@ class KillReporter:
             return
         found = self._candidates(kill.victim, now if kill.time is None else kill.time)
         reason = escape_controls(kill.description[:500])
-        self._told[kill.victim.pid] = now
         if len({(each.binding.job, each.binding.attempt) for each in found}) != 1:
-            log.info("no job is known to have had this process: %s", reason)
+            if abs(now - self._logged_at) > 1:
+                log.info("no job is known to have had this process: %s", reason)
+                self._logged_at = now
             return
+        self._told[kill.victim.pid] = now
         job, numbers = found[0].binding, {each.binding.rank for each in found}
         draft = ranks.FTB_MPICH_RESOURCES.draft(
             Note(reason=reason),
