@@ -19,7 +19,7 @@ CONDITION_PREFIX = "recovery/"
 FailureKind = Literal["fault", "death", "hang", "unreachable", "swap"]
 
 
-class Recovery(Note):
+class RecoveryStart(Note):
     """This says why a recovery has begun, and when it will be given up."""
 
     generation: int
@@ -74,7 +74,7 @@ class RecoveryEnd(Note):
 
 
 JOB_RECOVERING = Kind(
-    MPI_SPACE, "JOB_RECOVERING", Severity.WARNING, Recovery, ANYONE,
+    MPI_SPACE, "JOB_RECOVERING", Severity.WARNING, RecoveryStart, ANYONE,
     "These ranks have failed, and the job recovers. It is not moved before `deadline`.",
     guarded_everywhere=False,
 )  # fmt: skip

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ftbus.events.catalog import Kind, Payload, ranks, recovery
+from ftbus.events.catalog import Kind, Note, Payload, ranks, recovery
 from ftbus.events.catalog.bus import CLIENT_LOST
 from ftbus.events.catalog.recovery import RecoveryEnd, RecoveryPlan, Resumption
 from ftbus.events.event import Event
@@ -97,15 +97,20 @@ class RecoveryCoordinator:
             watching = tasks.create_task(self._watch_bindings(planner, changed, delay_s))
             while (decided := planner.decide(time.monotonic() - began, dead)) is None:
                 await _wait(changed)
-            watching.cancel()
             if isinstance(decided, RecoveryPlan):
                 self._plan = decided
                 session.publish(recovery.RECOVERY_PLANNED, decided, cause=opened.id, about=())
-                awaited = self._size if decided.saver is None else 1
+                awaited, told = self._size if decided.saver is None else 1, False
                 # A rank that misses the deadline ends the job itself.
                 while len(resumed) < awaited and session.now() < stated.deadline + _CLOSE_S:
-                    await _wait(changed)
+                    if await _wait(changed) or told or decided.saver is not None:
+                        continue
+                    if lost := planner.lost_since(decided, resumed, time.monotonic() - began):
+                        told, note = True, Note(reason="lost during a recovery")
+                        loss = ranks.FTB_MPI_PROCS_UNREACHABLE
+                        session.publish(loss, note, cause=opened.id, about=lost[:_RANKS_NAMED])
             reading.cancel()
+            watching.cancel()
         kind, outcome = _outcome(decided, resumed)
         if kind is recovery.JOB_RECOVERED:
             how = "in place" if self._plan and self._plan.mode == "in-place" else "by a restart"
@@ -142,13 +147,16 @@ class RecoveryCoordinator:
         ):
             while True:
                 silent = {each.node for each in lost.open.values()}
+                retired = self._plan and identity.rank in self._plan.standbys
                 planner.see_bindings(
                     BoundWrapper(rank, "recovers" in each.payload, each.node not in silent)
                     for each in bound.open.values()
                     if rules.concerns(each, identity.attempt, identity.launch)
+                    if not (retired and str(each.condition).endswith(session.instance))
                     for rank in each.ranks or (() if identity.rank is not None else (0,))
                 )
-                changed.set()
+                if self._plan is None:
+                    changed.set()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_RECHECK_S):
                         await bound.changes()
@@ -184,11 +192,14 @@ class RecoveryCoordinator:
             await asyncio.wait(self._closing, timeout=_CLOSE_S)
 
 
-async def _wait(changed: asyncio.Event) -> None:
+async def _wait(changed: asyncio.Event) -> bool:
+    """Wait for a report, but not for long, and return whether one came."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_RECHECK_S):
             await changed.wait()
+    came = changed.is_set()
     changed.clear()
+    return came
 
 
 def _outcome(

@@ -30,7 +30,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ftbus.events.catalog.recovery import FailureKind, ParkReport, Recovery, RecoveryPlan
+from ftbus.events.catalog.recovery import FailureKind, ParkReport, RecoveryPlan, RecoveryStart
 from ftbus.workload import rules
 from ftbus.workload.machine import PrintLine, ProgramExited
 from ftbus.workload.restart import channel
@@ -69,7 +69,7 @@ class ProcessState(Enum):
 # Inputs. The program's messages (channel.py) and `ProgramExited` are inputs too.
 
 
-class Failure(Struct):
+class JobFailure(Struct):
     """Something has failed. `ending` is what it would have done to this rank."""
 
     why: FailureKind
@@ -82,7 +82,7 @@ class ChipHit(Struct):
     """A fault has hit this wrapper's own chips. `key` names it until it clears."""
 
     key: str
-    failure: Failure
+    failure: JobFailure
     may_clear: bool
 
 
@@ -96,7 +96,7 @@ class Opened(Struct):
     """A JOB_RECOVERING, with its payload read."""
 
     id: str
-    recovery: Recovery
+    recovery: RecoveryStart
     ranks: tuple[int, ...] = ()
     cause: str | None = None
     mine: bool = False
@@ -147,8 +147,8 @@ class Timeout(Struct):
 
 
 RecoveryInput = (
-    Failure | ChipHit | ChipCleared | Opened | Planned | Closed | ProcessEnded | JobRecoversInPlace
-    | Dismissed | Timeout | ProgramExited | ProgramFinished | channel.FromProgram
+    JobFailure | ChipHit | ChipCleared | Opened | Planned | Closed | ProcessEnded | Dismissed
+    | JobRecoversInPlace | Timeout | ProgramExited | ProgramFinished | channel.FromProgram
 )  # fmt: skip
 
 
@@ -165,7 +165,7 @@ class RecoveryFacts(Struct, frozen=True):
 class Claim(Struct):
     """Publish this JOB_RECOVERING, unless another wrapper is seen to be about to."""
 
-    recovery: Recovery
+    recovery: RecoveryStart
     ranks: tuple[int, ...]
     cause: str | None
 
@@ -257,12 +257,13 @@ class RecoveryMachine:
         self.last_plan: RecoveryPlan | None = None
         self.in_place = False  # the program is known to call `job.recover`
         self.stuck = False  # a process that cannot be killed may hold the chips
-        self.dead: set[int] = set()  # the ranks reported dead or unreachable since the last plan
+        # Until the job has recovered: the ranks that have not finished, though they may be unbound.
+        self.dead: set[int] = set()
         self._timeout_s, self._most_stalls = timeout_s, most_stalls
         self._phase = 0  # counts the changes of state, so that old timers can be told
         self._faults: dict[str, ChipHit] = {}  # those that are open on its own chips
         self._awaits_clearing = False
-        self._failure: Failure | None = None  # what the rank ends of, if the recovery fails
+        self._failure: JobFailure | None = None  # what the rank ends of, if the recovery fails
         self._own_exit: ProgramExited | None = None
         self._parked: channel.Parked | None = None
         self._interrupted = False
@@ -303,7 +304,7 @@ class RecoveryMachine:
                 yield from self._on_plan(plan)
             case Closed() if self._is_open(given.id):
                 yield from self._on_closed(given)
-            case Failure():
+            case JobFailure():
                 yield from self._on_failure(given)
             case ChipHit(key) if key not in self._faults:
                 yield from self._on_chip_hit(given)
@@ -373,8 +374,8 @@ class RecoveryMachine:
             case channel.Finished():
                 self.process, self._parked = OPAQUE, None
 
-    def _own_failure(self, reason: str) -> Failure:
-        return Failure(
+    def _own_failure(self, reason: str) -> JobFailure:
+        return JobFailure(
             "death", Ending(rules.PEER_FAILED, f"rank {self.rank} died: {reason}"), (self.rank,)
         )
 
@@ -391,7 +392,7 @@ class RecoveryMachine:
         else:
             yield self._timer(CLEAR_S if self._awaits_clearing else 0, "clear")
 
-    def _on_failure(self, failure: Failure) -> _Effects:
+    def _on_failure(self, failure: JobFailure) -> _Effects:
         at_work = self.state in (WORKING, RESUMING)
         if failure.why == "fault":  # of another wrapper's chips, so that one claims
             self._failure = self._failure if at_work else failure
@@ -407,8 +408,8 @@ class RecoveryMachine:
         elif at_work:
             yield from self._claim(failure)
 
-    def _claim_of(self, failure: Failure) -> Claim:
-        recovery = Recovery(
+    def _claim_of(self, failure: JobFailure) -> Claim:
+        recovery = RecoveryStart(
             reason=failure.ending.reason,
             generation=self.generation + 1,
             deadline=self._facts.now + self._timeout_s,
@@ -418,7 +419,7 @@ class RecoveryMachine:
         )
         return Claim(recovery, failure.ranks, failure.ending.cause)
 
-    def _claim(self, failure: Failure) -> _Effects:
+    def _claim(self, failure: JobFailure) -> _Effects:
         """Ask for the next generation."""
         self._failure = _graver(self._failure, failure)
         unplanned = self.generation - (self.last_plan.generation if self.last_plan else 0)
@@ -432,7 +433,7 @@ class RecoveryMachine:
     def _claim_again(self, reason: str) -> _Effects:
         """Begin the next generation, since this one has lost its coordinator."""
         ending = Ending(rules.PEER_FAILED, reason)
-        yield from self._claim(Failure("unreachable", ending, (), job_can_cause=False))
+        yield from self._claim(JobFailure("unreachable", ending, (), job_can_cause=False))
 
     def _on_timeout(self, what: str) -> _Effects:
         if what == "claim":
@@ -475,7 +476,9 @@ class RecoveryMachine:
         self._enter(PARKING)
         self._join, self._reported = None, None
         status = rules.HARDWARE_FAULT if recovery.why == "fault" else rules.PEER_FAILED
-        failure = Failure(recovery.why, Ending(status, recovery.reason, opened.cause), opened.ranks)
+        failure = JobFailure(
+            recovery.why, Ending(status, recovery.reason, opened.cause), opened.ranks
+        )
         # A rank that has crashed a moment after the one that is named has most likely followed it.
         self._failure = _graver(failure, self._failure)
         if opened.mine:
@@ -494,7 +497,7 @@ class RecoveryMachine:
 
     def _on_plan(self, plan: RecoveryPlan) -> _Effects:
         self.last_plan = plan
-        self.dead.clear()
+        self.dead.update(plan.standbys)  # a standby may die before it is bound as its rank
         if plan.mode == "checkpoint":
             self._enter(SAVING)
             yield self._deadline()
@@ -549,6 +552,8 @@ class RecoveryMachine:
     def _on_closed(self, closed: Closed) -> _Effects:
         if closed.outcome == "recovered":
             self.opened = None
+            if self.state is WORKING:
+                self.dead.clear()
         elif closed.outcome == "abandoned" and self.state is not RETIRING:
             yield from self._give_up(closed.reason)
         elif self.state is PARKING:
@@ -639,7 +644,7 @@ class RecoveryMachine:
             yield Report(self.opened.id, report)
 
 
-def _graver(first: Failure | None, second: Failure | None) -> Failure | None:
+def _graver(first: JobFailure | None, second: JobFailure | None) -> JobFailure | None:
     """Return the first of two failures, unless the second is a fault, which ends a rank with 75."""
     if first is None or (second and second.why == "fault" and first.why != "fault"):
         return second

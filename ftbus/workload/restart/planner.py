@@ -7,14 +7,14 @@ job never shrinks, since that would change its result.
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from ftbus.events.catalog.recovery import ParkReport, Recovery, RecoveryEnd, RecoveryPlan
+from ftbus.events.catalog.recovery import ParkReport, RecoveryEnd, RecoveryPlan, RecoveryStart
 from ftbus.workload import rules
 
 PARK_S = 10.0  # a program that has not parked by then is killed
 STEP_END_S = 60.0  # how much longer it has when it is to finish its step first
 CLEAR_S = 2.0  # how long a fault may take to clear, or a standby to report
 SILENT_S = 30.0  # a wrapper that has not reported by then is lost: it has had time to kill, too
-_UNBOUND_S = 1.0  # for the news of a rank's death to follow the end of its binding
+_UNBOUND_S = 1.0  # for a rank's last report to follow the end of its binding
 _MOST_MOVES = 4096  # what a plan has room for
 
 
@@ -35,7 +35,7 @@ class RecoveryPlanner:
 
     def __init__(
         self,
-        recovery: Recovery,
+        recovery: RecoveryStart,
         named: Collection[int],
         size: int,
         last_plan: RecoveryPlan | None,
@@ -50,6 +50,8 @@ class RecoveryPlanner:
         self._refusal: str | None = None
         self._unbound: set[int] = set()
         self._unreachable: set[int] = set()
+        self._reachable: set[int] | None = None  # None until the bindings have been seen
+        self._lost_since: float | None = None  # since when `lost_since` has found any
         self._short_since: float | None = None  # when it was first found to lack standbys
 
     def hear(self, rank: int, node: str | None, report: ParkReport) -> None:
@@ -60,12 +62,28 @@ class RecoveryPlanner:
 
     def see_bindings(self, bound: Iterable[BoundWrapper]) -> None:
         """Take all the job's bindings. They are needed only if some rank does not report."""
-        members = [each for each in bound if each.rank < self._size]
-        ranks = {each.rank for each in members}
+        wrappers = list(bound)
+        ranks = {each.rank for each in wrappers}
+        self._reachable = {each.rank for each in wrappers if each.reachable}
         self._unbound = set(range(self._size)) - ranks
-        self._unreachable = ranks - {each.rank for each in members if each.reachable}
-        if plain := ranks - {each.rank for each in members if each.recovers}:
+        self._unreachable = ranks - self._reachable
+        recovering = {each.rank for each in wrappers if each.recovers}
+        if plain := {rank for rank in ranks - recovering if rank < self._size}:
             self._refusal = f"rank {min(plain)} does not run under `ftbus run --recover`"
+
+    def lost_since(
+        self, plan: RecoveryPlan, resumed: Collection[int], waited_s: float
+    ) -> list[int]:
+        """List the ranks that will never follow the plan, since they were lost after they reported.
+
+        Nothing else may show that: their peers only wait for them at the rendezvous.
+        """
+        if (reachable := self._reachable) is None:
+            return []
+        awaited = (rank for rank in range(self._size) if rank not in resumed)
+        lost = [r for r in awaited if r not in reachable and plan.standbys.get(r) not in reachable]
+        self._lost_since = (self._lost_since or waited_s) if lost else None
+        return lost if waited_s >= (self._lost_since or waited_s) + _UNBOUND_S else []
 
     def decide(self, waited_s: float, dead: set[int]) -> RecoveryPlan | RecoveryEnd | None:
         """Return the plan, or why there is none, or None if it is too early to say.
@@ -76,7 +94,7 @@ class RecoveryPlanner:
             return self._abandon(self._refusal)
         if waited_s >= _UNBOUND_S and (absent := self._unbound & self._unreported - dead):
             return self._abandon(f"rank {min(absent)} has finished, or has not begun")
-        lost = (self._unbound & dead) | (self._unreachable & self._unreported)
+        lost = (self._unbound & dead) | self._unreachable
         overdue = waited_s >= SILENT_S + STEP_END_S * (self._recovery.why == "swap")
         if not (overdue or self._unreported <= lost):
             return None
@@ -147,6 +165,7 @@ class RecoveryPlanner:
         usable = (
             rank for rank, each in self._reports.items() if rank >= self._size and each.usable
         )
+        usable = (rank for rank in usable if rank not in self._unreachable)
         return sorted(usable, key=lambda rank: (self._nodes[rank] in troubled, rank))[:_MOST_MOVES]
 
     def _plan_checkpoint(

@@ -145,14 +145,14 @@ class RecoverySupervisor:
         if problem := read_problem(event):
             self._on_problem(problem, ending)
         elif ranks.RANKS_HUNG.name == event.name.upper():
-            self.feed(machine.Failure("hang", ending, event.ranks))
+            self.feed(machine.JobFailure("hang", ending, event.ranks))
         else:
-            self.feed(machine.Failure("unreachable", ending, event.ranks, job_can_cause=False))
+            self.feed(machine.JobFailure("unreachable", ending, event.ranks, job_can_cause=False))
 
     def _on_problem(self, problem: Problem, ending: rules.Ending) -> None:
         event = problem.event
         about = event.ranks or (self.machine.rank,)
-        failure = machine.Failure("fault", ending, about, problem.job_can_cause)
+        failure = machine.JobFailure("fault", ending, about, problem.job_can_cause)
         if self._session.is_own_fault(event):
             # Of the faults that end a job, only RestartBusiness often clears by itself.
             may_clear = (problem.scope, problem.remedy) == (Scope.CHIP, Remedy.RESET)
@@ -167,7 +167,7 @@ class RecoverySupervisor:
             note = recovery.SWAP_REQUESTED.read(event)
             reason = f"{rules.name_ranks(event.ranks)} to move: {note and note.reason}"[:500]
             ending = rules.Ending(rules.PEER_FAILED, reason, event.id)
-            self.feed(machine.Failure("swap", ending, event.ranks, job_can_cause=False))
+            self.feed(machine.JobFailure("swap", ending, event.ranks, job_can_cause=False))
         elif (outcome := _OUTCOMES.get(event.name)) and self._opening:
             if event.key == self._opening.key:
                 self.feed(
@@ -191,7 +191,7 @@ class RecoverySupervisor:
         elif self.machine.is_standby and problem and Impact.HOLD <= problem.impact < Impact.ABORT:
             self._on_problem(problem, rules.Ending(rules.HARDWARE_FAULT, problem.summary, event.id))
 
-    def _on_opened(self, event: Event, stated: recovery.Recovery) -> None:
+    def _on_opened(self, event: Event, stated: recovery.RecoveryStart) -> None:
         if stated.generation > self.machine.generation:
             self._opening = event
             self._coordinator.on_opened(event, stated.generation)

@@ -8,6 +8,7 @@ is returned only once its intent is on the bus, so a scheduler that is killed fo
 - `drains.py` finds the chips and nodes that are to be emptied, and says when they are.
 - `reboots.py` holds a node from its reboot until its agent has reported again.
 - `reasons.py` finds why a job's attempt cannot stay where it is, and `moves.py` moves it, once.
+- `recoveries.py` holds back the move of a job that recovers by itself.
 - `history.py` remembers the events about recent attempts that are not conditions.
 - `allocations.py` tells the agents which job is on which chip.
 - `warnings.py` reports agents and nodes whose names do not match, and an unreadable manager.

@@ -5,6 +5,7 @@ looks, and a rank's report of a peer's failure is only an event. So a new schedu
 last `MEMORY_S` of the events that `FILTER` selects.
 """
 
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -14,7 +15,7 @@ from ftbus.launches import is_unscheduled, launches_of
 from ftbus_agents.fleet import blame
 from ftbus_agents.scheduler.core.cluster import Attempt, ManagedJob
 
-ranks, scheduling = catalog.ranks, catalog.scheduling
+ranks, recovery, scheduling = catalog.ranks, catalog.recovery, catalog.scheduling
 
 MEMORY_S = 3600.0
 
@@ -29,7 +30,11 @@ _FAILURES = (
 )
 _CHECKPOINTS = (ranks.FTB_MPI_PROCS_CKPTED.name, ranks.FTB_MPI_PROCS_CKPT_FAIL.name)
 _OTHERS = (*PROBLEM_KINDS, scheduling.JOB_RESCHEDULED, catalog.resets.JOB_BLAMED)
-FILTER = "name=" + "|".join((*(kind.name for kind in _OTHERS), *_FAILURES, *_CHECKPOINTS))
+_RECOVERIES = (recovery.JOB_RECOVERING, recovery.RECOVERY_PLANNED, recovery.JOB_RECOVERED)
+FILTER = "name=" + "|".join(
+    (*(kind.name for kind in (*_OTHERS, *_RECOVERIES)), *_FAILURES, *_CHECKPOINTS)
+)
+_LONGEST_RECOVERY_S = 3600.0  # whatever deadline a job asks for: its faulty chip awaits a reset
 
 
 @dataclass(slots=True)
@@ -48,10 +53,26 @@ class AttemptRecord:
     moved: bool = False
     successor: str | None = None  # the attempt that followed the move
     blamed_for: str = ""  # why the job must not run again
+    recovery_ends: float | None = None  # the deadline of a recovery that has not succeeded
+    planned_at: float = 0.0  # when the latest recovery's plan was made
+    recovered_from: float = -math.inf  # the job has left behind the trouble that began before then
+    told_of: dict[str, float] = field(default_factory=dict)  # when, by the id of a node's loss
 
     @property
     def is_small(self) -> bool:
         return 0 < self.chips <= blame.SMALL_JOB_CHIPS
+
+    def note_recovery(self, event: Event) -> None:
+        at = event.stored.timestamp()
+        if begun := recovery.JOB_RECOVERING.read(event):
+            self.recovery_ends = min(at + _LONGEST_RECOVERY_S, begun.deadline)
+        elif recovery.RECOVERY_PLANNED.matches(event):
+            self.planned_at = at
+        elif recovery.JOB_RECOVERED.matches(event):
+            self.recovery_ends, self.recovered_from = None, self.planned_at
+            self.faults = {n: hit for n, hit in self.faults.items() if hit.since >= self.planned_at}
+            self.suspect = self.suspect if self.faults else None
+            self.witness = self.first_failure = self.launcher_failure = None
 
     def note_failure(self, report: Event) -> None:
         self.witness = report
@@ -80,6 +101,9 @@ class AttemptHistory:
         if name in _FAILURES:
             if not is_unscheduled(event):
                 self._record(event).note_failure(event)
+        elif any(kind.matches(event) for kind in _RECOVERIES):
+            if not is_unscheduled(event):
+                self._record(event).note_recovery(event)
         elif name in _CHECKPOINTS:
             self._record(event).answered = event.stored.timestamp()
         elif verdict := catalog.resets.JOB_BLAMED.read(event):
@@ -94,6 +118,8 @@ class AttemptHistory:
             record.move = record.move or event
         elif (problem := read_problem(event)) and problem.impact is Impact.ABORT and event.node:
             record = self._record(event)
+            if problem.since < record.recovered_from:
+                return
             if not record.faults and blame.is_suspect(problem):
                 record.suspect = problem
             record.faults.setdefault(event.node, problem)
@@ -111,8 +137,18 @@ class AttemptHistory:
         if unnamed := self._records.get((job.name, "")):
             witnesses = filter(None, (record.witness, unnamed.witness))
             latest = max(witnesses, key=lambda event: event.seq, default=None)
-            return replace(record, witness=latest, answered=max(record.answered, unnamed.answered))
+            record = replace(
+                record, witness=latest, answered=max(record.answered, unnamed.answered)
+            )
+            if unnamed.recovery_ends or unnamed.planned_at:
+                record.recovery_ends, record.planned_at = unnamed.recovery_ends, unnamed.planned_at
+                record.recovered_from = max(record.recovered_from, unnamed.recovered_from)
         return record
+
+    def keep(self, job: ManagedJob, record: AttemptRecord) -> None:
+        """Keep what a pass has noted in the record that `of` gave it, which may be a copy."""
+        kept = self._records.setdefault((job.name, managers_attempt(job.attempt)), AttemptRecord())
+        kept.recovered_from, kept.told_of = record.recovered_from, record.told_of
 
     def hit_jobs(self) -> set[str]:
         return {name for (name, _), record in self._records.items() if record.faults}

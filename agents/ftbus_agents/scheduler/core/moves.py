@@ -14,8 +14,9 @@ from ftbus import Draft, Event, catalog
 from ftbus_agents.fleet.indexes import attempt_of
 from ftbus_agents.fleet.names import UNMOVED_PAGES
 from ftbus_agents.fleet.state import OpenCondition
+from ftbus_agents.scheduler.core import recoveries
 from ftbus_agents.scheduler.core.cluster import Attempt, ManagedJob, MoveJob
-from ftbus_agents.scheduler.core.history import AttemptHistory, AttemptRecord, managers_attempt
+from ftbus_agents.scheduler.core.history import AttemptHistory, AttemptRecord
 from ftbus_agents.scheduler.core.reasons import MoveReason, MoveReasons
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 
@@ -105,7 +106,7 @@ class JobMover:
             return
         if record.moved or self._was_made(job.key):
             return
-        reasons = self._reasons.of(job, record)
+        reasons = self._due_reasons(job, record)
         ours = [each for each in reasons if self._run.acts_on(each.node)]
         if reasons and not ours:
             plan = _about(job, scheduling.MOVE_PLANNED, _move(reasons), "plan/move/")
@@ -129,6 +130,20 @@ class JobMover:
             evacuation = scheduling.Evacuation(reason=ours[0].reason, deadline=deadline)
             draft = _about(job, scheduling.JOB_EVACUATE, evacuation, "evacuate/")
             self._run.publish(replace(draft, cause=ours[0].cause.id, expect="absent"))
+
+    def _due_reasons(self, job: ManagedJob, record: AttemptRecord) -> list[MoveReason]:
+        """List the job's reasons to move, but for those that it recovers from by itself."""
+        run, reasons = self._run, self._reasons.of(job, record)
+        if not (reasons and (bound := recoveries.recovering_ranks(run, job))):
+            return reasons
+        for loss in reasons:
+            news = loss.cause.stored.timestamp() >= record.planned_at
+            if loss.why == "unreachable" and news and loss.cause.id not in record.told_of:
+                record.told_of[loss.cause.id] = run.now
+                self._report_unreachable(job, [loss] if run.acts_on(loss.node) else [])
+        reasons = recoveries.still_due(run, reasons, record, bound)
+        self._history.keep(job, record)
+        return reasons
 
     def _report_unreachable(self, job: ManagedJob, reasons: list[MoveReason]) -> None:
         """Tell the job's other ranks, which would else wait for the dead node until time-out."""
@@ -226,15 +241,7 @@ class JobMover:
 
     def _has_ranks(self, job: ManagedJob) -> bool:
         """Whether any rank that can still be heard is bound."""
-        nodes = (self._run.fleet.nodes.get(node) for node in job.nodes)
-        return any(
-            bound.event.job == job.name
-            and managers_attempt(bound.event.attempt or job.attempt)
-            == managers_attempt(job.attempt)
-            for node in nodes
-            if node is not None and not node.lost
-            for bound in node.all(catalog.ranks.RANK_BOUND)
-        )
+        return bool(recoveries.audible_ranks(self._run, job))
 
     def _paged(self, job: ManagedJob) -> OpenCondition[catalog.bus.Page] | None:
         return self._run.fleet.get(

@@ -81,6 +81,7 @@ class MoveReasons:
             node: hit
             for node, hit in record.faults.items()
             if _may_be_on(hit, job) and not _hits_namesake(hit, job)
+            if hit.since >= record.recovered_from
         }
         restored_at = self._run.settings.restored_at or 0.0
         near = (each for node in job.nodes for each in self._on_node.get(node, ()))
@@ -91,7 +92,11 @@ class MoveReasons:
                 fault.event, job
             ):
                 continue
-            if fault.event.node and _hits_attempt(fault, job):
+            if (
+                fault.event.node
+                and fault.since >= record.recovered_from
+                and _hits_attempt(fault, job)
+            ):
                 hits.setdefault(fault.event.node, fault)
         for node, hit in hits.items():
             yield MoveReason("fault", node, hit.located_code, hit.event)
@@ -103,6 +108,8 @@ class MoveReasons:
             if node is None or node not in job.seats:
                 continue
             silent_since = lost.stored_at - lost.payload.silent_s
+            if silent_since < record.recovered_from:
+                continue  # the job has run on without that node
             host, report = self._run.cluster.hosts.get(node), record.witness
             if host and host.down and not self._partitioned:
                 witness = "the cluster manager cannot reach it"
