@@ -9,7 +9,7 @@ from tests.support.leftovers import MARK
 from tests.workload.rig import environment
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def forker():
     with (
         tempfile.TemporaryDirectory(prefix=f"{MARK}-") as folder,

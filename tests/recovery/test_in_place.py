@@ -135,7 +135,7 @@ def test_own_state_that_cannot_be_exact_is_named(forker):
 
 
 def test_a_survivor_saves_the_last_finished_step_and_an_error_is_raised_as_it_is(forker):
-    settings = {"kind": "ddp", "steps": STEPS, "digests": [5]}
+    settings = {"kind": "ddp", "steps": STEPS, "digests": True}
     with PlayedJob(forker, 3, traps=[trap(0, "accumulated", 5, "raise")], **settings) as job:
         job.wait_for_failure()
         job.park()
@@ -143,7 +143,7 @@ def test_a_survivor_saves_the_last_finished_step_and_an_error_is_raised_as_it_is
         assert (survivor.state.step, survivor.state.can_save) == (5, True)
         survivor.channel.send(channel.Save())
         job.until(lambda: survivor.is_(channel.Saved))
-        [saved], [expected] = job.entries("saved"), job.entries("digest", rank=2)
+        [saved], [expected] = job.entries("saved"), job.entries("digest", rank=2, step=5)
         assert (saved["step"], saved["digest"]) == (5, expected["digest"])
 
         told = len(job.output)

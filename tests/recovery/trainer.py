@@ -190,8 +190,9 @@ def train(job):
         reach("start", step)
         if step == settings.get("checkpoint"):
             checkpoint(step)
-        if step in settings.get("digests", ()):
+        if settings.get("digests"):
             log("digest", step=step, digest=digest(model))
+        time.sleep(settings.get("pause", 0))  # so that an endless job leaves the CPU to others
         if step == 2 and job.rank == settings.get("watched"):
             baseline.update(usage())
         with wrapped.no_sync() if hasattr(wrapped, "no_sync") else contextlib.nullcontext():
