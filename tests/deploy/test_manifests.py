@@ -104,6 +104,13 @@ def test_the_driver_takes_the_agent_for_a_privileged_container(rig):
     assert not [each for each in agent["volumeMounts"] if each["mountPath"].startswith("/sys")]
 
 
+def test_the_agent_finds_the_hosts_health_file_and_its_mounts(rig):
+    [agent] = pods_of(rig, "kubernetes")["ftbus-agent"]["containers"]
+    assert "--health=/host/etc/ftbus/health.toml" in agent["args"]
+    host = {"name": "host", "mountPath": "/host", "mountPropagation": "HostToContainer"}
+    assert host in agent["volumeMounts"]
+
+
 def test_each_key_goes_only_to_its_own_node(rig, tmp_path):
     keys = {"n1": b"first\n" * 40, "1234": b"second\n"}
     for node, key in {**keys, "unknown": b"third"}.items():

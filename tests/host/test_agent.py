@@ -15,6 +15,8 @@ from ftbus.client.connection import Connection
 from ftbus.events.catalog import Note, node, operators, resets
 from ftbus.wire import events as wire
 from ftbus.wire import messages
+from ftbus_agents.console.doctor.results import grade_sources
+from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.host import registry
 from ftbus_agents.host.source import CannotRead, Victim
 from ftbus_agents.node.sources import host
@@ -148,13 +150,25 @@ async def test_each_fault_closes_in_its_own_way_across_restarts(rig, monkeypatch
     }
 
 
-async def test_a_pardon_of_one_fault_leaves_the_others(rig):
+async def test_a_pardon_of_one_fault_or_chip_leaves_the_others(rig):
     rig.toy.news.put([symptom("dimm", OCCURRED), symptom("lockup", OCCURRED)])
     async with rig.agent():
         await rig.shows(dimm="drain", lockup="hold")
         pardon = operators.Pardon(code="toy/dimm", component="part/0")
         await rig.bus.send(operators.FAULT_PARDONED.draft(pardon, node="n1", condition="pardon/x"))
         await rig.shows(lockup="hold")
+        rig.toy.news.put([symptom("dimm", OCCURRED, device=4)])
+        await rig.shows(dimm="drain", lockup="hold")
+        pardon = operators.Pardon(device=4)
+        await rig.bus.send(operators.FAULT_PARDONED.draft(pardon, node="n1", condition="pardon/4"))
+        await rig.shows(lockup="hold")
+
+
+async def test_the_longest_names_still_fit_into_a_condition(rig):
+    async with rig.agent(), bound(rig.cluster, "/" * 255, [1]) as hits:
+        rig.toy.holding = [symptom("power", component="/" * 255)]
+        await until(lambda: hits)
+        await rig.shows(power="drain")
 
 
 async def test_an_agent_with_a_wiped_folder_keeps_the_faults_that_await_a_person(rig):
@@ -214,6 +228,7 @@ async def test_a_broken_source_says_so_keeps_its_faults_and_affects_no_other(rig
             rig.toy.failure = CannotRead(how) if how == "cannot read" else KeyError("bug")
         [failure] = await until(lambda: rig.open("SOURCE_FAILED"))
         assert (failure.payload["source"], how in failure.payload["reason"]) == ("toy", True)
+        assert "toy cannot read" in grade_sources(Fleet([failure]).node("n1"))[0].detail
         rig.toy.holding, rig.other.holding = [symptom("power")], [symptom("dimm")]
         rig.cluster.hardware("n1").raise_fault(3, 0x80E18005)
         await until(lambda: rig.open("NPU_FAULT"))

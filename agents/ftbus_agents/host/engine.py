@@ -44,11 +44,12 @@ class FaultChange:
 
 @dataclass(frozen=True, slots=True)
 class Release:
-    """A person has released the node, or `only` one of its faults."""
+    """A person has released the node, or `only` one of its faults, or those of one chip."""
 
     id: str
     time: float
     only: FaultKey | None = None
+    device: int | None = None
 
 
 class _Evidence(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -136,6 +137,7 @@ class RuleEngine:
             track.key
             for track in self._of(source)
             if release.only in (None, track.key)
+            and release.device in (None, track.device)
             and min(track.last, track.since or math.inf) <= release.time
         ]
 

@@ -1,6 +1,7 @@
 """What the agent reads from the bus: its node's open conditions, and new events."""
 
 import contextlib
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -36,6 +37,10 @@ class BusView:
     def state(self) -> NodeState | None:
         """Return the node as the controllers see it, or None if the view may be out of date."""
         return Fleet(self.watch.open.values()).node(self.node) if self.watch.current else None
+
+    def local_time(self, event: Event) -> float:
+        """Return when an event was stored, on this node's clock."""
+        return time.time() - max(0.0, self.connection.now() - event.stored.timestamp())
 
     async def follow(self, filter: str, handle: Callable[[Event], None], max_age_s: float) -> None:
         """Call `handle` with each new event, unless an outage has delayed it past `max_age_s`."""

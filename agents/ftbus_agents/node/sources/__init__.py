@@ -5,8 +5,8 @@
 - `chips.py` is the source for the chips' error codes. It also publishes the chips' inventory.
 - `chip_control.py` applies to that source what others publish about the node, such as maintenance.
 - `host.py` is the source for the rest of the node. It runs the sources and rules of the package
-  `host/`, and `site_events.py` feeds it from the bus. `node_faults.py` publishes its faults, and
-  `kills.py` tells a job of an OOM kill.
+  `host/`, and `site_events.py` feeds it from the bus. `node_faults.py` publishes its faults,
+  `releases.py` closes them on a person's word, and `kills.py` tells a job of an OOM kill.
 
 A new source usually belongs in the package `host/`. docs/architecture.md has the steps.
 """

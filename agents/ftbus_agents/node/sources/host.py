@@ -22,11 +22,11 @@ import msgspec
 
 from ftbus import Change
 from ftbus.client.spool import Spool
-from ftbus.events.catalog import node, operators, resets
+from ftbus.events.catalog import node
 from ftbus.events.catalog.node import Impact, NodeFault, Remedy
 from ftbus.events.event import Draft, Event
 from ftbus_agents.host.checks import CheckSource
-from ftbus_agents.host.engine import INJECTED, FaultChange, Release, RuleEngine, key_of
+from ftbus_agents.host.engine import INJECTED, FaultChange, RuleEngine, key_of
 from ftbus_agents.host.events import EVENTS, EventRules
 from ftbus_agents.host.file import HealthFile, read_agents_file, read_health_file
 from ftbus_agents.host.local import LocalHost
@@ -42,8 +42,9 @@ from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.node.sources.chips import ChipSource
 from ftbus_agents.node.sources.kills import KillReporter
 from ftbus_agents.node.sources.node_faults import NodeFaultPublisher, own_faults
+from ftbus_agents.node.sources.releases import ReleaseFollower, ReleaseRecord
 from ftbus_agents.node.sources.reporter import FaultReporter
-from ftbus_agents.node.sources.site_events import LogPlace, SiteEvents, local_time
+from ftbus_agents.node.sources.site_events import LogPlace, SiteEvents
 from ftbus_agents.npu.driver.monitor import ChipMonitor
 
 log = logging.getLogger(__name__)
@@ -76,8 +77,7 @@ class _HostNote(msgspec.Struct):
     sources: dict[str, _SourceNote] = {}
     places: dict[str, LogPlace] = {}  # those of `SiteEvents`
     site_codes: list[str] = []  # which only a site's pattern or event rule raises
-    releases: list[str] = []  # the ids of those that are open on the bus, and are dealt with
-    released_at: float = 0.0  # when the whole node was last released
+    releases: ReleaseRecord = msgspec.field(default_factory=ReleaseRecord)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -133,7 +133,7 @@ class HostHealth:
         self._blind: set[str] = set()  # the sources that can read nothing at all
         self._events: SiteEvents | None = None
         self._following: asyncio.Task[None] | None = None
-        self._releasing: dict[str, set[str]] = {}  # by a release's id: who has yet to read since
+        self._releases = ReleaseFollower(self.bus, self._engine, self._threads, self._note.releases)
         self._saved_at = 0.0
         self._reload_wanted = asyncio.Event()
         self._bus_seen = asyncio.Event()
@@ -184,11 +184,8 @@ class HostHealth:
         return self._engine.rules
 
     def _stop(self) -> None:
-        self._tasks, threads, deadline = (
-            None,
-            list(self._threads.values()),
-            time.monotonic() + _STOP_S,
-        )
+        self._tasks = None
+        threads, deadline = list(self._threads.values()), time.monotonic() + _STOP_S
         for thread in threads:
             thread.stop()
         self._host.matcher.close()
@@ -218,51 +215,60 @@ class HostHealth:
 
     def _put_in_force(self, changes: list[FaultChange]) -> None:
         """Start what the file asks for, stop the rest, and close what nothing watches."""
-        file, now, rules = self.file, time.time(), self._rules(needed=False)
-        plans = {plan.name: plan for plan in file.plans} if file else {}
-        event_rules = EventRules(rules.site, self.settings.node)
-        watched = self._watched()
-        for source in self._engine.sources() - watched:
+        if self._events:
+            self._events.close()
+        changes += self._grade_anew()
+        if self.file:
+            self._restart_sources(self.file)
+        else:
+            self._note.sources = {}
+        self._restart_events()
+        self._publish(changes, save=True)
+        self.bindings_changed()
+        self.bus_changed([])
+
+    def _grade_anew(self) -> list[FaultChange]:
+        now, rules, changes = time.time(), self._rules(needed=False), []
+        for source in self._engine.sources() - self._watched():
             changes += self._engine.forget(source, now, "the health file no longer has its source")
         codes = {rule.code for rule in rules.site if rule.pattern or rule.event}
         changes += self._engine.set_rules(rules, now, set(self._note.site_codes) - codes)
         self._note.site_codes = sorted(code for code in codes if not rules.is_builtin(code))
-        self._note.sources = {
-            name: each for name, each in self._note.sources.items() if name in plans
-        }
+        return changes
 
-        if file:
-            old_matcher, self._host.matcher = self._host.matcher, PatternMatcher(rules)
-            old_matcher.close()
-            self._host.root, self._host.known_chips = file.root, self.chips.health.chips
+    def _restart_sources(self, file: HealthFile) -> None:
+        """Leave the sources whose settings are the same running, and replace the others."""
+        host, plans = self._host, {plan.name: plan for plan in file.plans}
+        old_matcher, host.matcher = host.matcher, PatternMatcher(file.rules)
+        old_matcher.close()
+        host.root, host.known_chips = file.root, self.chips.health.chips
+        for name in self._note.sources.keys() - plans.keys():
+            del self._note.sources[name]
         for name, thread in list(self._threads.items()):
             if plans.get(name) != thread.plan:
                 self._threads.pop(name).stop()
                 self._failures.pop(name, None)
                 self._blind.discard(name)
-                self._releasing.clear()  # they are given to all sources again
+                self._releases.start_over()
         for name in plans.keys() - self._threads.keys():
-            saved = self._note.sources.get(name, _SourceNote(None, self._host.boot_id))
-            rebooted = saved.boot_id != self._host.boot_id
-            self._threads[name] = SourceThread(
-                plans[name], self._host, saved.note, rebooted, self._hand_over
-            )
-            self._threads[name].start()
-        if file:
-            log.info("the sources of the node's health are: %s", ", ".join(plans) or "none")
+            saved = self._note.sources.get(name, _SourceNote(None, host.boot_id))
+            rebooted = saved.boot_id != host.boot_id
+            thread = SourceThread(plans[name], host, saved.note, rebooted, self._hand_over)
+            self._threads[name] = thread
+            thread.start()
+        log.info("the sources of the node's health are: %s", ", ".join(plans) or "none")
 
+    def _restart_events(self) -> None:
         if self._following:
             self._following.cancel()
         self._events = None
-        if EVENTS in watched:
+        if EVENTS in self._watched():
             assert self._tasks
-            self._events = SiteEvents(self.bus, event_rules, self._note.places, self._events_read)
+            rules = EventRules(self._engine.rules.site, self.settings.node)
+            self._events = SiteEvents(self.bus, rules, self._note.places, self._events_read)
             self._following = self._tasks.create_task(self._follow_events(self._events))
         else:
             self._note.places = {}
-        self._publish(changes, save=True)
-        self.bindings_changed()
-        self.bus_changed([])
 
     # Reports.
 
@@ -287,7 +293,7 @@ class HostHealth:
                 )
 
     def _take(self, name: str, outcome: SourceOutcome) -> None:
-        report, now, changes = outcome.report, time.time(), []
+        report, changes = outcome.report, []
         if report is None:
             # A source that the host lacks is no failure, unless it is wanted or has faults.
             expected = self._threads[name].plan.required or name in self._engine.sources()
@@ -303,15 +309,10 @@ class HostHealth:
             self._set_failure(name, "; ".join(parts) or None)
             self._blind.discard(name)
         for release in outcome.releases:
-            changes += self._engine.pardon(
-                release, name, now, report.unreadable if report else None
-            )
-            self._released(release, name)
-        has_news = bool(report and report.symptoms)
-        if changes or has_news:
-            self._publish(
-                changes, save=bool(report and any(each.victim for each in report.symptoms))
-            )
+            changes += self._releases.source_has_read(release, name, report)
+        symptoms = report.symptoms if report else ()
+        if changes or symptoms:
+            self._publish(changes, save=any(symptom.victim for symptom in symptoms))
 
     def _observe(self, name: str, report: HostReport) -> list[FaultChange]:
         serviced, symptoms = self.chips.lately_serviced(), []
@@ -325,7 +326,7 @@ class HostHealth:
     def _is_excused(self, symptom: Symptom, serviced: Collection[int]) -> bool:
         """Whether it is the noise of a reset, or was logged before a person released the node."""
         if symptom.presence is Presence.OCCURRED:
-            is_old = symptom.time is not None and symptom.time < self._note.released_at
+            is_old = symptom.time is not None and symptom.time < self._note.releases.latest
             return is_old or symptom.device in serviced
         is_state = symptom.presence is Presence.HOLDS
         return is_state and symptom.device in serviced and not self._engine.is_open(key_of(symptom))
@@ -348,7 +349,6 @@ class HostHealth:
             self._publisher.say_restored(())
             return
         self._host.known_chips = self.chips.health.chips
-        self._note.released_at = min(self._note.released_at, time.time())  # a clock can go back
         for name, thread in self._threads.items():
             if why := thread.why_hung():
                 self._set_failure(name, why)
@@ -364,7 +364,7 @@ class HostHealth:
         changes = self._engine.tick(time.time(), self._failures.keys() - self._blind)
         if changes or self._publisher.has_deferred:
             self._publish(changes)
-        if self._releasing:
+        if self._releases.needs_time():
             self._follow_releases()
         if time.monotonic() - self._saved_at > _SAVE_S:
             self._save()
@@ -385,7 +385,7 @@ class HostHealth:
             self._bus_seen.set()
             if self._note.awaits_bus:  # this is the last moment at which the old inventory is there
                 self._adopt_from_bus(state.inventory.boot_id if state.inventory else None)
-        if self._tasks and self.bus.watch.current:
+        if self._tasks:
             self._follow_releases()
         if self._events:
             self._events.bus_changed(changes)
@@ -406,53 +406,16 @@ class HostHealth:
         self._publish([], save=True)
 
     def _follow_releases(self) -> None:
-        """Give each new release to every source. It is dealt with once all have read again."""
-        releases, now, changes = list(self._open_releases()), time.time(), []
-        self._note.releases = [each.id for each in releases if each.id in self._note.releases]
-        self._releasing = {r.id: self._releasing[r.id] for r in releases if r.id in self._releasing}
-        for release in releases:
-            if release.id in self._note.releases:
-                continue
-            if release.id not in self._releasing:
-                self._releasing[release.id] = {*self._threads, EVENTS, INJECTED}
-                if release.only is None:
-                    self._note.released_at = release.time
-                for name, thread in self._threads.items():
-                    thread.pardon(release, self._engine.covered_by(release, name))
-            for name in list(self._releasing[release.id]):
-                hangs = name in self._threads and self._threads[name].why_hung()
-                if hangs or name not in self._threads:
-                    changes += self._engine.pardon(release, name, now, None if hangs else ())
-                    self._released(release, name)
-        if changes:
+        if changes := self._releases.follow():
             self._publish(changes)
-
-    def _open_releases(self) -> Iterable[Release]:
-        for event, _ in self.bus.open(resets.NODE_PARDONED):
-            yield Release(event.id, local_time(event, self.bus))
-        for event, pardon in self.bus.open(operators.FAULT_PARDONED):
-            if pardon.code is not None and pardon.component is not None:
-                yield Release(
-                    event.id, local_time(event, self.bus), (pardon.code, pardon.component)
-                )
-
-    def _released(self, release: Release, source: str) -> None:
-        if waiting := self._releasing.get(release.id):
-            waiting.discard(source)
-            if not waiting:
-                del self._releasing[release.id]
-                self._note.releases.append(release.id)
 
     def bindings_changed(self) -> None:
         if self._threads:
             self._kills.note_processes()
 
     def close_stray(self, event: Event) -> Draft | None:
-        return (
-            self._publisher.close_stray(event)
-            if self._tasks and not self._note.awaits_bus
-            else None
-        )
+        knows_its_faults = self._tasks and not self._note.awaits_bus
+        return self._publisher.close_stray(event) if knows_its_faults else None
 
     def _inject(self, _: Event, injection: node.NodeInjection) -> None:
         self._engine.rules = rules = self._rules(needed=True)

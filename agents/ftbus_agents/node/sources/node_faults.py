@@ -1,5 +1,6 @@
 """Publishes the faults that the host's sources have found, and those sources' own failures."""
 
+import hashlib
 import logging
 import time
 from collections.abc import Collection, Iterable, Mapping
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 _FAILURE = "source/"
 _NEW_REASON_S = 300.0  # a failing source's reason is brought up to date at most this often
 _LONGEST_REASON = 1000
+_LONGEST_NAME = 150  # a condition must have room for the longest names of a job and its attempt
 
 
 @dataclass(eq=False)
@@ -100,7 +102,10 @@ def own_faults(events: Iterable[Event]) -> dict[FaultKey, NodeFault]:
 
 
 def _name(fault: NodeFault) -> str:
-    return condition_name("node", fault.code, fault.component)
+    name = condition_name("node", fault.code, fault.component)
+    if len(name) > _LONGEST_NAME:
+        return f"node/{hashlib.sha256(name.encode()).hexdigest()}"
+    return name
 
 
 def _finding(fault: NodeFault) -> Finding:

@@ -6,7 +6,6 @@ for each rule, which goes on from its place in the log after a restart.
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -73,7 +72,7 @@ class SiteEvents:
     def _take(self, event: Event, rule: HealthRule, filter: str) -> None:
         if not self._occurred:
             asyncio.get_running_loop().call_soon(self.report)
-        self._occurred.append(symptom_of(event, rule, local_time(event, self.bus)))
+        self._occurred.append(symptom_of(event, rule, self.bus.local_time(event)))
         self.places[filter] = LogPlace(event.stored.timestamp(), self.bus.log_id, event.seq)
 
     def bus_changed(self, changes: Sequence[Change]) -> None:
@@ -83,7 +82,7 @@ class SiteEvents:
             graded = [(event, rule) for event in events if (rule := self.rules.rule_for(event))]
             graded.sort(key=lambda each: each[1].grade, reverse=True)
             self._holding = [
-                symptom_of(event, rule, local_time(event, self.bus))
+                symptom_of(event, rule, self.bus.local_time(event))
                 for event, rule in graded[: TRACKS_PER_SOURCE // 2]
             ]
             self.report()
@@ -98,7 +97,7 @@ class SiteEvents:
         elif occurred:
             self.on_report(HostReport(occurred, skipped=[""]))
 
-
-def local_time(event: Event, bus: BusView) -> float:
-    """Return when an event was stored, on this node's clock."""
-    return time.time() - max(0.0, bus.connection.now() - event.stored.timestamp())
+    def close(self) -> None:
+        """Report what has been read, and nothing more after that."""
+        self.report()
+        self._holding = None
