@@ -10,11 +10,11 @@ import time
 from pathlib import Path
 
 folder, rank = Path(sys.argv[1]), os.environ["FTBUS_RANK"]
-generation = os.environ.get("FTBUS_GENERATION")
+generation = os.environ.get("FTBUS_GENERATION", "0")
 facts = {"pid": os.getpid(), "variables": dict(os.environ)}
 (folder / f"{os.getpid()}.new").write_text(json.dumps(facts))
 (folder / f"{os.getpid()}.new").rename(folder / f"started-{generation}-{rank}")
-step = int(os.environ.get("FIRST_STEP", 0)) * int(generation or 0)
+step = int(os.environ.get("FIRST_STEP", 0)) * int(generation)
 while not (folder / "finish").exists() and not (folder / f"finish-{rank}").exists():
     if "STEPS" in os.environ and not (folder / f"stall-{generation}").exists():
         step += 1

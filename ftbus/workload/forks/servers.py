@@ -29,21 +29,17 @@ Execute = Callable[[Mapping[str, str]], NoReturn]
 class PythonCommand(NamedTuple):
     """A command line of Python's, taken apart."""
 
+    argv: list[str]  # the whole of it, as the interpreter gets it
     interpreter: list[str]  # with its flags
     kind: str  # "script", "-m" or "-c"
     target: str
     arguments: list[str]
 
-    @property
-    def argv(self) -> list[str]:
-        program = [self.target] if self.kind == "script" else [self.kind, self.target]
-        return [*self.interpreter, *program, *self.arguments]
-
 
 def read_python_command(argv: Sequence[str], path: str | None) -> PythonCommand | None:
     """Return the parts of a command that a fork can stand in for, or None for any other."""
-    words = list(argv) if _is_python(argv[0]) else _through_shebang(argv, path)
-    interpreter, words = words[:1], words[1:]
+    whole = list(argv) if _is_python(argv[0]) else _through_shebang(argv, path)
+    interpreter, words = whole[:1], whole[1:]
     while words and words[0].startswith("-"):
         flags = _FLAGS.fullmatch(word := words.pop(0))
         if flags is None or word == "-" or (flags["valued"] and not (flags["value"] or words)):
@@ -52,12 +48,12 @@ def read_python_command(argv: Sequence[str], path: str | None) -> PythonCommand 
         if flags["valued"]:
             flag, value = f"-{flags['valued']}", flags["value"] or words.pop(0)
             if flag in ("-c", "-m"):
-                return PythonCommand(interpreter, flag, value, words)
+                return PythonCommand(whole, interpreter, flag, value, words)
             interpreter += [flag, value]
     # A folder, an archive or a compiled file is left to the interpreter.
     if not words or b"\0" in (_first_bytes(words[0]) or b"\0"):
         return None
-    return PythonCommand(interpreter, "script", words[0], words[1:])
+    return PythonCommand(whole, interpreter, "script", words[0], words[1:])
 
 
 def _is_python(program: str) -> bool:

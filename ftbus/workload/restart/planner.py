@@ -108,7 +108,9 @@ class RecoveryPlanner:
     ) -> RecoveryPlan | RecoveryEnd | None:
         reached, stalls = self._progress(staying.values())
         if stalls > self._most_stalls:
-            return self._abandon(f"{self._most_stalls} recoveries in a row have made no progress")
+            return self._abandon(
+                f"no progress since recovery {self._recovery.generation - stalls + 1}"
+            )
         vacant = sorted(set(range(self._size)) - staying.keys())
         leaving = self._named & staying.keys() if self._recovery.why == "swap" else set()
         standbys = self._standbys([*vacant, *leaving])
