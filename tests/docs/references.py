@@ -8,7 +8,9 @@ import typer
 from ftbus import catalog
 from ftbus.cli.commands import all_commands
 from ftbus.cli.main import app
+from ftbus_agents.host.bmc.source import BmcSource
 from ftbus_agents.host.kernel.source import KernelSource
+from ftbus_agents.host.links.source import LinkSource
 from ftbus_agents.host.mounts.source import MountSource
 from ftbus_agents.host.rules import read_builtin_rules
 from ftbus_agents.host.sysfs.source import SysfsSource
@@ -144,9 +146,9 @@ def _threshold(rule):
     return ", ".join(parts) or "at once"
 
 
-def host_rules():
+def host_rules(*sources):
     lines = []
-    for source in (KernelSource, SysfsSource, MountSource):
+    for source in sources:
         lines += [f"### Rules of `{source.name}`", ""]
         lines += ["| Code | When | Impact | Remedy | Closes by | Advice |", "|---" * 6 + "|"]
         for rule in read_builtin_rules(source.rules_file):
@@ -161,7 +163,12 @@ def host_rules():
 
 
 def pages():
-    generated = {"events.md": events, "cli.md": commands, "host-sources.md": host_rules}
+    generated = {
+        "events.md": events,
+        "cli.md": commands,
+        "host-sources.md": lambda: host_rules(KernelSource, SysfsSource, MountSource),
+        "bmc.md": lambda: host_rules(BmcSource, LinkSource),
+    }
     for name, generate in generated.items():
         path = ROOT / "docs" / name
         yield (

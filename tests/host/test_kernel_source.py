@@ -11,6 +11,8 @@ from ftbus_agents.host.kernel.kmsg import KmsgReader
 from ftbus_agents.host.kernel.source import KernelSource
 from ftbus_agents.host.source import CannotRead
 from tests.host.watcher import Watcher, chip_at, write_files
+from tests.support.cluster import history
+from tests.support.waiting import until
 
 MEMORY = "EDAC MC0: 1 UE memory read error on DIMM_A1 (channel:0 slot:0)"
 LOCKUP = "watchdog: BUG: soft lockup - CPU#3 stuck for 22s! [a:1]"
@@ -160,3 +162,29 @@ def test_this_hosts_own_log_is_read_without_a_gap():
     numbers = [record.sequence for record in reader.read(100)]
     reader.close()
     assert numbers == list(range(numbers[0], numbers[0] + len(numbers)))
+
+
+async def test_a_whole_agent_publishes_a_line_once_across_its_restart(cluster, log, tmp_path):
+    (tmp_path / "health.toml").write_text(f'sources = ["kernel"]\nroot = "{tmp_path}"')
+    cluster.broker()
+    async with cluster.connect() as bus:
+        for line, code in ((MEMORY, "memory/uncorrected"), (LOCKUP, "kernel/soft-lockup")):
+            log.rewind()
+            async with cluster.agent_here("n1", health=tmp_path / "health.toml") as agent:
+                await until(lambda: agent.host.has_looked)
+                log.add(line)
+
+                async def is_published(code=code):
+                    return code in [
+                        e.payload["code"] for e in await history(bus, "name=NODE_FAULT")
+                    ]
+
+                await until(is_published)
+        faults = [event.payload for event in await history(bus, "name=NODE_FAULT")]
+        assert not await history(bus, "name=NODE_RECOVERED|SOURCE_FAILED")
+    assert [
+        (each["source"], each["impact"], each["description"], each["count"]) for each in faults
+    ] == [
+        ("kernel", "drain", MEMORY, 1),
+        ("kernel", "note", LOCKUP, 1),
+    ]

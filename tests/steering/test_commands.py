@@ -193,3 +193,20 @@ def test_a_hold_that_loses_the_race_for_a_name_is_drafted_again(cluster, termina
     monkeypatch.setattr(actions, "adding_hold", after_a_rival)
     terminal.says("node", "hold", "n1", "--reason", "second")
     assert [each["reason"] for each in holds(terminal, "n1")] == ["second", "first"]
+
+
+async def test_one_fault_of_a_node_is_released_and_the_other_stays(cluster, terminal):
+    async with (
+        cluster.agent_here("n1"),
+        cluster.connect() as bus,
+        bus.watch("name=NODE_FAULT") as w,
+    ):
+        await cluster.ready("n1")
+        for component, code in (("disk/nvme0", "site/worn"), ("fan/1", "site/slow")):
+            await terminal.in_thread("says", "inject", "n1", component, code, "--impact", "hold")
+        await until(lambda: len(w.open) == 2)
+        [n1] = await terminal.in_thread("json", "node", "release", "n1", "--fault", "site/worn")
+        assert [each["reason"] for each in n1["ended"]] == ["site/worn on disk/nvme0"]
+        assert ["site/slow" in each["reason"] for each in n1["holds"]] == [True]
+        [n1] = await terminal.in_thread("json", "node", "release", "n1")
+        assert [each["reason"] for each in n1["ended"]] == ["site/slow on fan/1"]

@@ -6,7 +6,7 @@ from ftbus import catalog
 from ftbus_agents.console.explain.report import Subject, explain
 from ftbus_agents.console.operator import actions
 from ftbus_agents.console.operator.drains import SchedulerMode, drain_progress
-from ftbus_agents.console.operator.releases import Release
+from ftbus_agents.console.operator.releases import ReleaseFlags
 from ftbus_agents.fleet.holds import hold_id
 from ftbus_agents.scheduler.core.cluster import HoldNode, Host, ManagedJob
 from tests.repair.world import BOOT_S, RESTART, World
@@ -44,7 +44,7 @@ def test_the_command_of_a_page_returns_its_chip_and_nothing_else():
     told = explain(Subject(event=pages[5].id), world.bus.events, world.now)
     assert "ftbus node release n1 --chip 5" in [each.command for each in told.undo]
 
-    release = Release("new card", chips=(5,))
+    release = ReleaseFlags("new card", chips=(5,))
     ended = release.closed_by_command(world.state(), "ana")
     assert [(each.kind, each.devices) for each in ended] == [
         ("budget", (5,)), ("isolation", (5,)), ("operator", (5,)),
@@ -141,3 +141,20 @@ def test_a_silent_agent_cannot_vouch_for_a_drain():
     world.lose("n1")
     progress = drain_progress(world.fleet, "n1", id, acting, ())
     assert not progress.empty and "silent" in progress.stuck
+
+
+def test_the_release_of_a_failed_reboot_leaves_the_nodes_holds():
+    world = World()
+    [dimm] = hold(world, reason="DIMM errors")
+    failed = {"remedy": "reboot", "at": world.now, "done": False, "reason": "no boot"}
+    record = catalog.repairs.RepairHistory(unfinished=failed)
+    world.publish(catalog.repairs.REPAIR_RECORDED.draft(record, node="n1", condition="repairs"))
+    world.settle(1)
+    [page] = world.open("OPERATOR_NEEDED")
+    assert page.payload["remedy"].endswith("ftbus node release n1 --repair")
+    release = ReleaseFlags("it is up", repair=True)
+    assert [each.kind for each in release.closed_by_command(world.state(), "ana")] == ["repair"]
+    publish(world, release.drafts(world.state(), "ana"))
+    world.settle(1)
+    assert world.log("INCIDENT_CLOSED")[0].payload["reason"].startswith("released by")
+    assert world.open("NODE_HELD") == [dimm] and not world.open("OPERATOR_NEEDED")

@@ -166,6 +166,19 @@ def test_a_listing_that_breaks_off_is_read_again(tool, watch):
     assert tool.calls().count("sel list") == 2, "a log that has not changed was listed"
 
 
+@pytest.mark.parametrize("reply", ["00 e0 00", "00 80 00", "00", None])
+def test_a_sensor_that_cannot_say_ends_no_assertion(tool, watch, reply):
+    (watched := watch({})).read(1)
+    tool.set_log("Power Supply #0x51 | Failure detected | Asserted")
+    if reply:  # its reading is unavailable, it is not scanned, or the reply is cut short
+        tool.answer("raw 0x04 0x2d 0x51", reply)
+    else:
+        tool.answer("raw 0x04 0x2d 0x51.error", REJECTION.format("0xc3"))
+    assert watched.read() == {"bmc/failed/power": "avoid"}
+    tool.answer("raw 0x04 0x2d 0x51", "00 c0 01 80")  # only its presence
+    assert watched.read(1) == {}
+
+
 def test_the_password_is_on_no_command_line(tool, server, watch):
     watch(server.table | {"ipmi": "lanplus://127.0.0.1:9"}).read(1)
     assert f"-f {server.table['password_file']} " in tool.calls() and PASSWORD not in tool.calls()

@@ -131,6 +131,7 @@ def test_absent_disabled_and_unknown_parts_take_no_node_out_of_service(server, w
     serve(server, CHASSIS, "Thermal", {"Temperatures": [part("CPU2", "Critical", "Disabled")]})
     serve_collection(server, SYSTEM, "Memory", part("DIMM1", "Critical", "Disabled"))
     server.resources[SYSTEM]["Storage"] = ref("/nowhere")
+    server.resources[SYSTEM]["Links"]["Chassis"].append(ref("/nowhere"))
     watched = watch(server.table)
     assert watched.read() == {"bmc/warning/memory": "note"}
     assert not watched.report.unreadable

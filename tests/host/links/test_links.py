@@ -300,6 +300,9 @@ def test_hccs_ports_are_compared_with_their_best(node):
     node.host.out_of_service = [0]  # the chip at the far end
     assert node.read(CYCLE) == {}
     node.host.out_of_service = []
+    del node.host.codes[0]  # it has dropped
+    assert node.read(CYCLE) == {}
+    node.host.codes[0] = frozenset()
     expected = {"link/hccs-narrow": "avoid", "link/hccs-down": "hold"}
     assert node.read() == expected
     assert node.fault("link/hccs-narrow").component == "chip1/hccs1"

@@ -12,7 +12,7 @@ from ftbus.cli.options import AsJson, CredentialsFile, Url, option, time_option
 from ftbus.cli.output import print_json, say
 from ftbus.events.catalog import scheduling
 from ftbus_agents.console.operator import actions, nodes
-from ftbus_agents.console.operator.releases import Release, check_chips
+from ftbus_agents.console.operator.releases import ReleaseFlags, check_chips
 from ftbus_agents.console.operator.session import (
     NO_REASON,
     Nodes,
@@ -143,7 +143,7 @@ def release(
 
     Example: ftbus node release 'n[001-004]' --maintenance
     """
-    asked = Release(reason, maintenance, drain, hold, _chips(chip), fault, repair)
+    asked = ReleaseFlags(reason, maintenance, drain, hold, _chips(chip), fault, repair)
 
     async def main() -> list[_Released]:
         async with open_session(url, credentials) as session:
@@ -155,7 +155,7 @@ def release(
     for summary, ended, _ in () if as_json else results:
         for each in ended:
             say(f"{summary.node}: ended {nodes.describe_hold(each)}")
-        done = "released" if ended or not asked.is_narrow else "nothing ended"
+        done = "released" if ended or chip or not asked.is_narrow else "nothing ended"
         say(f"{summary.node}: {done}{', but still held by' * bool(summary.holds)}")
         for each in summary.holds:
             say(f"  {nodes.describe_hold(each)}")
@@ -165,7 +165,7 @@ def release(
 
 
 async def _release(
-    session: OperatorSession, states: list[NodeState], asked: Release, timeout_s: float
+    session: OperatorSession, states: list[NodeState], asked: ReleaseFlags, timeout_s: float
 ) -> list[_Released]:
     fleet, user, names = session.fleet, session.user, [each.name for each in states]
     asked.check(states)
@@ -183,26 +183,18 @@ async def _release(
 
     over = [name for name in upgraded if not in_maintenance(name)]
     late = await _await_agents(session, over, "ready", timeout_s)
-    if asked.fault:
-        await session.until(
-            lambda: all(fleet.node(name).lost for name in names if unclosed(name)),
-            min(timeout_s, _PARDON_S),
-        )
     await session.until(
-        lambda: not any(each.holds or unclosed(each.node) for each in _summaries(session, names)),
-        _SETTLE_S,
+        lambda: not any(asked.awaits_agent(fleet.node(name)) for name in names),
+        min(timeout_s, _PARDON_S),
+    )
+    await session.until(
+        lambda: not any(each.holds for each in _summaries(session, names)), _SETTLE_S
     )
     troubles = dict.fromkeys(not_yours, _NOT_YOURS) | dict.fromkeys(late, _NOT_VERIFIED)
     troubles |= {name: _NOT_CLOSED for name in names if asked.fault and unclosed(name)}
-    return [
-        _Released(
-            each,
-            ended[each.node]
-            + [gone for gone in faults[each.node] if gone not in unclosed(each.node)],
-            troubles.get(each.node),
-        )
-        for each in _summaries(session, names)
-    ]
+    for name in names:
+        ended[name] += [each for each in faults[name] if each not in unclosed(name)]
+    return [_Released(e, ended[e.node], troubles.get(e.node)) for e in _summaries(session, names)]
 
 
 def _chips(given: list[int] | None) -> tuple[int, ...] | None:

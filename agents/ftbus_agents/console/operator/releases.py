@@ -13,10 +13,11 @@ from ftbus_agents.fleet.holds import OpenHold, hold_id, operator_holds
 from ftbus_agents.fleet.repairs import BOOTS, history_of
 from ftbus_agents.fleet.selector import first_few
 from ftbus_agents.fleet.state import NodeState
+from ftbus_agents.repair.nodeview import CARD_DROP
 
 
 @dataclass(frozen=True, slots=True)
-class Release:
+class ReleaseFlags:
     """The flags of a release. At most one of them narrows it."""
 
     reason: str
@@ -127,18 +128,20 @@ class Release:
 
     def closed_by_agent(self, node: NodeState) -> list[ListedHold]:
         """List the open faults that the agent may close once it hears of the release."""
-        if self.fault is not None:
-            faults = self._faults(node)
-        elif self.chips is not None:
-            faults = [each for each in node.problems if each.fault and each.device in self.chips]
-        else:
-            faults = [] if self.is_narrow else [e for e in node.problems if e.kind == "fault"]
-        listed = (
-            ListedHold("fault", f"{each.code} on {each.chip}")
-            for each in faults
-            if self.fault is not None or _yields_to_pardon(each)
-        )
+        listed = (ListedHold("fault", f"{e.code} on {e.chip}") for e in self._pardoned(node))
         return list(dict.fromkeys(listed))
+
+    def awaits_agent(self, node: NodeState) -> bool:
+        """Whether a fault is still open that the release is sure to end, or was asked to."""
+        faults = () if node.lost else self._pardoned(node)
+        return any(self.fault is not None or _waits_for_person(each, node) for each in faults)
+
+    def _pardoned(self, node: NodeState) -> list[Problem]:
+        if self.fault is not None:
+            return self._faults(node)
+        if self.chips is not None:
+            return [each for each in node.problems if each.fault and each.device in self.chips]
+        return [] if self.is_narrow else [each for each in node.problems if each.kind == "fault"]
 
 
 def _repair_record(node: NodeState) -> Iterator[ListedHold]:
@@ -154,9 +157,13 @@ def _repair_record(node: NodeState) -> Iterator[ListedHold]:
         yield ListedHold("budget", f"{counted(len(boots), 'boot')} counted against the node")
 
 
-def _yields_to_pardon(problem: Problem) -> bool:
-    """A fault that a probe still finds stays open, and so is not worth waiting for."""
-    return problem.node_fault is None or problem.node_fault.closes_by != "probe"
+def _waits_for_person(problem: Problem, node: NodeState) -> bool:
+    """Whether nothing but a release closes the fault, as with a card that has been taken out."""
+    if problem.node_fault:
+        return problem.node_fault.closes_by == "person"
+    chips = node.inventory.chips if node.inventory else ()
+    is_gone = any(each.device == problem.device and each.cannot_reset for each in chips)
+    return is_gone and problem.code == CARD_DROP
 
 
 def check_chips(nodes: Sequence[NodeState], devices: Sequence[int]) -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 
 from ftbus_agents.host.bmc.ipmi import CommandRejected, Ipmitool, why_failed
-from ftbus_agents.host.bmc.sel import Assertion, SelEntry, pair, parse_sel
+from ftbus_agents.host.bmc.sel import SelAssertion, SelEntry, pair, parse_sel
 from ftbus_agents.host.bmc.symptoms import SectionReading
 from ftbus_agents.host.source import CannotRead, Presence, Symptom
 
@@ -40,7 +40,7 @@ class SelState(msgspec.Struct):
 
     info: SelInfo | None = None  # None: it has never been read
     last: SelEntry | None = None
-    assertions: list[Assertion] = []
+    assertions: list[SelAssertion] = []
 
     def forget_unconfirmed(self, codes: Collection[str] | None = None) -> None:
         self.assertions = [
@@ -109,7 +109,7 @@ class SelReader:
 
     def _take_history(self, entries: list[SelEntry]) -> list[Symptom]:
         """Keep the old assertions that their sensors confirm, and make one note of the rest."""
-        old: list[Assertion] = []
+        old: list[SelAssertion] = []
         pair(old, entries)
         old = self._still_open(old)
         known = {(each.sensor, each.subject) for each in self._state.assertions}
@@ -122,7 +122,7 @@ class SelReader:
         description = f"older entries that were never deasserted: {listed}"
         return [Symptom("bmc/log-history", "event-log", Presence.OCCURRED, description)]
 
-    def _still_open(self, assertions: list[Assertion]) -> list[Assertion]:
+    def _still_open(self, assertions: list[SelAssertion]) -> list[SelAssertion]:
         """Read the sensors, newest first, and leave out the assertions that they contradict."""
         states: dict[int, int | None] = {}
         kept = []

@@ -10,8 +10,6 @@ from ftbus_agents.host.source import CannotRead
 # Where ipmitool looks for the kernel's driver, under /.
 DEVICE_FILES = ("dev/ipmi0", "dev/ipmi/0", "dev/ipmidev/0")
 TIMEOUT_S = 45
-# These completion codes say that the BMC has no answer just now, and not that it refuses.
-_BUSY = (0xC0, 0xC3, 0xCE, 0xD1, 0xD2, 0xFF)
 
 
 class CommandRejected(CannotRead):
@@ -42,9 +40,8 @@ class Ipmitool:
         """Send a network function, a command and its data, and return the reply's data."""
         result = self.run("raw", *(f"{byte:#04x}" for byte in request))
         if result.status != 0:
-            found = re.search(r"rsp=(0x[0-9a-f]+)", result.stderr)
-            if found and (code := int(found[1], 16)) not in _BUSY:
-                raise CommandRejected(why_failed(result), code)
+            if code := re.search(r"rsp=(0x[0-9a-f]+)", result.stderr):
+                raise CommandRejected(why_failed(result), int(code[1], 16))
             raise CannotRead(why_failed(result))
         try:
             return bytes.fromhex(result.stdout)

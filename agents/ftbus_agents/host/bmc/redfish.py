@@ -131,7 +131,11 @@ class RedfishClient:
         if not links and not self._settings.system:
             collection = link(self.get(_ROOT), "Chassis")
             links = list(self.members(collection)) if collection else []
-        return [self.get(path) for path in filter(None, map(link, links[:MAX_MEMBERS]))]
+        found = []
+        for path in filter(None, map(link, links[:MAX_MEMBERS])):
+            with suppress(NoSuchResource):
+                found.append(self.get(path))
+        return found
 
     def explain(self, reply: RedfishReply) -> str:
         """Return a reply's status, with the BMC's own words for an error."""

@@ -8,7 +8,7 @@ from ftbus.errors import InvalidInput
 from ftbus.textfile import read_json, read_text
 from ftbus_agents.host.bmc.parts import TypedResource, judge_parts
 from ftbus_agents.host.bmc.resources import Resource, objects, text
-from ftbus_agents.host.bmc.sel import Assertion, SelEntry, pair, parse_sel
+from ftbus_agents.host.bmc.sel import SelAssertion, SelEntry, pair, parse_sel
 from ftbus_agents.host.bmc.symptoms import merge
 from ftbus_agents.host.source import HostReport, Symptom
 
@@ -19,7 +19,7 @@ def scan_sel(path: Path) -> Iterator[HostReport]:
     entries = list(parse_sel(listing.splitlines()))
     if not entries and listing.strip() not in ("", "SEL has no entries"):
         raise InvalidInput(f"{path} is not the output of: ipmitool sel list")
-    assertions: list[Assertion] = []
+    assertions: list[SelAssertion] = []
     for entry in entries:
         if corrected := pair(assertions, [entry]):
             yield HostReport(corrected, time=entry.time)
@@ -46,7 +46,7 @@ def _typed(document: Any) -> Iterator[TypedResource]:
 
 def _judge_log(log: Iterable[Resource]) -> list[Symptom]:
     """Pair the log's entries that mirror the SEL. Of the other kinds, nothing tells the end."""
-    assertions: list[Assertion] = []
+    assertions: list[SelAssertion] = []
     for fields in sorted(log, key=lambda fields: text(fields, "Created")):
         number = fields.get("SensorNumber")
         sensor = text(fields, "SensorType").replace(" / Converter", "")

@@ -166,7 +166,7 @@ def parse_sel(lines: Iterable[str]) -> Iterator[SelEntry]:
                 yield SelEntry(number, " ".join(cells[:2]))
 
 
-class Assertion(msgspec.Struct):
+class SelAssertion(msgspec.Struct):
     """An event that tells of trouble, and that nothing has ended yet."""
 
     sensor: str
@@ -186,7 +186,7 @@ class Assertion(msgspec.Struct):
         return state(self.trouble, self.subsystem, f"{self.sensor}: {self.event}")
 
 
-def pair(assertions: list[Assertion], entries: Iterable[SelEntry]) -> list[Symptom]:
+def pair(assertions: list[SelAssertion], entries: Iterable[SelEntry]) -> list[Symptom]:
     """Open and end `assertions` in place. Return the corrected errors, which are only counted."""
     corrected = []
     for entry in entries:
@@ -205,7 +205,7 @@ def pair(assertions: list[Assertion], entries: Iterable[SelEntry]) -> list[Sympt
                 assertions.remove(earlier)
         if asserted and meaning.trouble:
             assertions.append(
-                Assertion(
+                SelAssertion(
                     entry.sensor, subject, entry.event, subsystem, meaning.trouble, meaning.bit
                 )
             )

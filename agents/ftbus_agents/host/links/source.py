@@ -98,7 +98,12 @@ class LinkSource(HostSource[LinkSettings]):
             fresh += self._ask(
                 chip, _question(link, option), partial(self._detail, chip, link, option)
             )
-        fresh += self._hccs([c.device for c in chips if _has_hccs(c)])
+        with_hccs = [chip.device for chip in listed if _has_hccs(chip)]
+        # A chip that is away takes down the far ends of its links, which is no fault of theirs.
+        if len(chips) == len(listed) and not self.host.resetting():
+            fresh += self._hccs(with_hccs)
+        else:
+            self._history.forget_counters(with_hccs, "hccs")
         if listed:
             self._forget_all_but({f"chip{chip.device}" for chip in listed})
         remembered = (replace(each, count=0) for found in self._states.values() for each in found)
@@ -213,9 +218,6 @@ class LinkSource(HostSource[LinkSettings]):
         raise CannotRead(f"{name} ended with status {result.status}: {said[:100]}")
 
     def _hccs(self, devices: list[int]) -> Iterator[Symptom]:
-        if self.host.resetting():  # which takes down the far ends of the chip's links too
-            self._history.forget_counters(devices, "hccs")
-            return
         is_troubled = any(f"chip{device} hccs" in self._states for device in devices)
         wait = 1 if is_troubled else ROUNDS_BETWEEN_DETAILS
         if not devices or self._round < self._asked_in.get("hccs", -wait) + wait:
