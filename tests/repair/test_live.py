@@ -232,7 +232,9 @@ async def test_maintenance_returns_once_the_driver_is_free_and_release_once_it_i
     dcmi.raise_fault(3, RESTART)
     released = cluster.run("node", "release", "n1")
     assert released.returncode == 0
-    assert released.stdout.splitlines() == [
+    ended, *rest = released.stdout.splitlines()
+    assert ended.startswith("n1: ended maintenance ") and ended.endswith(": new driver")
+    assert rest == [
         "n1: released, but still held by",
         "  fault on 3: 80C98001 is RestartNPU",
     ]
