@@ -24,13 +24,19 @@ from tests.repair.world import (
 
 CODES = [RESTART, RESTART, RESTART_TOO, AI_CORE, REQUEST, BUSINESS, FREE, SEPARATE]
 CHIPS = 4
-STEPS = 2500
 
 
 class Chaos:
+    steps = 2500
+
     def __init__(self, seed):
         self.random = random.Random(seed)
-        self.world = World(
+        self.world = self.make_world(seed)
+        self.world.on_decision = self.compare_with_a_new_planner
+        self.jobs = 0
+
+    def make_world(self, seed):
+        return World(
             3,
             chips=CHIPS,
             group_size=self.random.choice([2, 4]),
@@ -43,23 +49,27 @@ class Chaos:
             reset_timeout_s=90,
             breaker_min_nodes=self.random.choice([3, 9]),
         )
-        self.world.on_decision = self.compare_with_a_new_planner
-        self.jobs = 0
 
     def compare_with_a_new_planner(self, controller, drafts):
         if self.random.random() < 0.3:
             fresh = RepairPlanner(self.world.settings).decide(controller.fleet, self.world.now)
             assert Counter(map(repr, drafts)) == Counter(map(repr, fresh.drafts))
 
-    def run(self):
-        moves = {
+    def moves(self):
+        return {
             self.step: 200, self.pass_time: 20, self.fault: 5, self.heal: 2, self.start_job: 12,
             self.end_job: 8, self.crash_controller: 5, self.crash_agent: 5, self.restart_agent: 15,
             self.outage: 4, self.mishap: 2, self.mend: 4, self.operate: 3,
         }  # fmt: skip
-        for move in self.random.choices([*moves], [*moves.values()], k=STEPS):
+
+    def run(self):
+        moves = self.moves()
+        for move in self.random.choices([*moves], [*moves.values()], k=self.steps):
             move(self.random.choice([*self.world.nodes.values()]), self.random.randrange(CHIPS))
-            assert len(self.world.open("RESET_REQUESTED")) <= 2
+            self.check_limits()
+
+    def check_limits(self):
+        assert len(self.world.open("RESET_REQUESTED")) <= 2
 
     def step(self, *_):
         self.random.choice(self.world.actors()).step(self.random.choice([1, 2, 1000]))

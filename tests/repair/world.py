@@ -94,15 +94,15 @@ class Scheduler(Follower):
 
     def step(self, most=math.inf):
         news, world = self.catch_up(most), self.world
-        requests = {each.event.id: each for each in self.fleet.all(resets.RESET_REQUESTED)}
+        requests = self.requests()
         drained = {each.payload["request"]: each for each in world.open("GROUP_DRAINED")}
         for request_id, event in drained.items():
             if request_id not in requests:
                 world.publish(scheduling.NODE_RELEASED.closing(event, Note()))
                 return True
         for request_id, request in requests.items():
-            node, devices = world.nodes[request.event.node], request.payload.devices
-            jobs = node.jobs_on(devices)
+            node = world.nodes[request.event.node]
+            devices, jobs = self.in_the_way(node, request)
             if jobs and request.payload.evacuate and world.jobs_leave:
                 world.evacuated.append(jobs[0])
                 world.end_job(jobs[0])
@@ -113,6 +113,12 @@ class Scheduler(Follower):
                 world.publish(scheduling.GROUP_DRAINED.draft(answer, cause=request_id, **about))
                 return True
         return bool(news)
+
+    def requests(self):
+        return {each.event.id: each for each in self.fleet.all(resets.RESET_REQUESTED)}
+
+    def in_the_way(self, node, request):
+        return request.payload.devices, node.jobs_on(request.payload.devices)
 
     def may_place(self, node, device):
         requests = self.fleet.all(resets.RESET_REQUESTED)
@@ -134,7 +140,8 @@ class Node:
         self.calls = Counter()  # by order
         self.saved_health, self.saved_book, self.spool, self.reported = None, {}, deque(), {}
         self.failing = set()  # probes, as reported
-        self.agent = Agent(self)
+        self.unscheduled = set()  # the jobs that neither the scheduler nor the bus knows of
+        self.agent = world.agent_class(self)
 
     def group(self, device):
         first = device // self.group_size * self.group_size
@@ -147,13 +154,16 @@ class Node:
         return self.boot_ends[device] > self.world.now
 
     def call_reset(self, call):
-        devices = self.group(call.order.faults[0].device)
+        faults = call.order.faults
+        devices = self.group(faults[0].device if faults else call.order.devices[0])
         assert not self.jobs_on(devices), "a busy group was reset"
         assert self.world.now <= call.order.start_by, "a stale order was carried out"
         self.calls[call.order_id] += 1
         assert self.calls[call.order_id] == 1, "one order was carried out twice"
         for device in devices if self.driver_works else ():
-            self.codes[device] = {code: True for code, lasts in self.codes[device].items() if lasts}
+            self.codes[device] = {
+                code: lasts for code, lasts in self.codes[device].items() if lasts
+            }
             self.boot_ends[device] = self.world.now + BOOT_S
 
     def raise_fault(self, device, code, *, lasting=False):
@@ -180,7 +190,7 @@ class Node:
 
     def restart(self):
         self.world.bus.apply(records.AgentHeard(self.name, "memory"), self.world.now)
-        self.agent = Agent(self)
+        self.agent = self.world.agent_class(self)
 
 
 class Agent(Follower):
@@ -224,8 +234,12 @@ class Agent(Follower):
         if self.inventory != self.health.chips:
             self.inventory = self.health.chips
             labels = {"name": node.name}
-            inventory = npu.Inventory(chips=self.inventory, labels=labels, runs_jobs_as="ml")
+            fields = {"labels": labels, "runs_jobs_as": "ml", **self.inventory_fields()}
+            inventory = npu.Inventory(chips=self.inventory, **fields)
             self.say(npu.NPU_INVENTORY, inventory, condition="inventory")
+
+    def inventory_fields(self):
+        return {}
 
     def say(self, kind, payload, **fields):
         self.node.spool.append(kind.draft(payload, node=self.node.name, **fields))
@@ -270,7 +284,8 @@ class Agent(Follower):
     def carry_out(self, call, view):
         node, health = self.node, self.health
         # A scheduler's job may not have opened its chips yet, so the node itself cannot see it.
-        local = {} if self.world.settings.scheduler else node.jobs
+        seen = node.unscheduled if self.world.settings.scheduler else node.jobs
+        local = {job: node.jobs[job] for job in seen}
         facts = checks.NodeFacts(
             now=self.world.now,
             bus=view,
@@ -310,16 +325,19 @@ class Agent(Follower):
 
 
 class World:
+    node_class, agent_class = Node, Agent
+    controller_class, scheduler_class = Controller, Scheduler
+
     def __init__(self, nodes=1, *, chips=8, group_size=8, **settings):
         self.now, self.bus = START, MemoryBus()
         self.settings = ResetSettings(**{"act": True, **settings})
         self.jobs_leave, self.evacuated = True, []
         self.on_decision = lambda controller, drafts: None
         names = (f"n{number}" for number in range(1, nodes + 1))
-        self.nodes = {name: Node(self, name, chips, group_size) for name in names}
+        self.nodes = {name: self.node_class(self, name, chips, group_size) for name in names}
         self.n1 = self.nodes["n1"]
-        self.scheduler = Scheduler(self) if self.settings.scheduler else None
-        self.controller = Controller(self)
+        self.scheduler = self.scheduler_class(self) if self.settings.scheduler else None
+        self.controller = self.controller_class(self)
         self.settle()
 
     def publish(self, draft, role=Role.CONTROLLER):
@@ -327,7 +345,7 @@ class World:
 
     def restart_controller(self, **changes):
         self.settings = dataclasses.replace(self.settings, **changes)
-        self.controller = Controller(self)
+        self.controller = self.controller_class(self)
 
     def actors(self):
         agents = (node.agent for node in self.nodes.values())

@@ -42,15 +42,23 @@ class ControlLoop:
             self._waiting.reschedule(0)
 
     async def run(
-        self, controller: Controller, is_logged: Callable[[ftbus.Event], bool] = lambda _: True
+        self,
+        controller: Controller,
+        is_logged: Callable[[ftbus.Event], bool] = lambda _: True,
+        on_stored: Callable[[ftbus.Event], None] = lambda _: None,
     ) -> None:
-        """Run until cancelled, or until the lease is lost."""
+        """Run until cancelled, or until the lease is lost.
+
+        `on_stored` gets each change of a condition that this copy has published.
+        """
         await self._read_changes(controller, None)
         while True:
             decision = controller.decide(self._fleet, self._now())
             stored = [event for event in await self._publish(decision.drafts) if event.key]
             for event in filter(is_logged, stored):
                 _log(event)
+            for event in stored:
+                on_stored(event)
             if stored:
                 await self._await_echo(controller, stored[-1].seq)
             else:

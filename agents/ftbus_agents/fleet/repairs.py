@@ -4,6 +4,8 @@ The controller, the scheduler, the agent and the console all read it here. docs/
 the rules as users see them.
 """
 
+from typing import Any
+
 from ftbus import Event, catalog
 from ftbus.health import Problem
 from ftbus.hostlist import ranges
@@ -124,6 +126,24 @@ def why_burn_in(node: NodeState) -> tuple[str, Event] | None:
             reason = f"a new card is at chip {ranges(replaced)}"
             return reason[: repairs.LONGEST_TEXT], inventory.event
     return None
+
+
+def progress_of(node: NodeState, step: OpenCondition[Any]) -> str:
+    """Word how far a plan or a request has come, for a reset too."""
+    remedy, step_id = getattr(step.payload, "remedy", "reset"), step.event.id
+    if hasattr(step.payload, "obstacle"):
+        return f"the {remedy} waits: {step.payload.reason}"
+    orders: tuple[OpenCondition[Any], ...]
+    refusals: tuple[OpenCondition[Any], ...]
+    orders = (*node.all(repairs.REPAIR_ORDERED), *node.all(catalog.resets.RESET_ORDERED))
+    refusals = (*node.all(repairs.REPAIR_REFUSED), *node.all(catalog.resets.RESET_REFUSED))
+    for order in (each for each in orders if each.payload.request == step_id):
+        for refusal in (each for each in refusals if each.payload.order == order.event.id):
+            return f"the node refuses the {remedy}, and is asked again: {refusal.payload.reason}"
+        return f"the {remedy} is under way"
+    if any(each.payload.request == step_id for each in node.all(catalog.scheduling.GROUP_DRAINED)):
+        return f"it is drained, and the {remedy} is about to be ordered"
+    return f"it is being drained for the {remedy}"
 
 
 def what_was_tried(node: NodeState, target: repairs.RepairTarget) -> str:

@@ -1,9 +1,10 @@
 """Reads a health file. Whatever is wrong with it is refused with its line."""
 
+import contextlib
 import difflib
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args
@@ -100,8 +101,15 @@ def _parsed(text: str, path: Path | None, simulated: bool, for_this_host: bool) 
     # A container that is given /host/etc/ftbus/health.toml has the host's root at /host.
     in_usual_place = path and path.absolute().parts[-3:] == _USUAL_PLACE
     usual_root = folder.parent.parent if in_usual_place else Path("/")
-    try:
+    with at_line(path, text):
         return _checked(document, folder, usual_root, simulated, for_this_host)
+
+
+@contextlib.contextmanager
+def at_line(path: Path | None, text: str) -> Iterator[None]:
+    """Turn a BadValue into an InvalidInput that names the line of this file."""
+    try:
+        yield
     except BadValue as error:
         line = line_of(text, error.place)
         raise InvalidInput(f"{path}, line {line}: {_in_words(error.place)}: {error}") from None
@@ -118,9 +126,9 @@ def _checked(
     for key in ("check", "rule"):
         if isinstance(document.get(key), dict):
             raise BadValue([key], f"write [[{key}]], with two brackets")
-    top = _validated(_TopLevel, {k: v for k, v in document.items() if k not in kinds}, [], folder)
+    top = validated(_TopLevel, {k: v for k, v in document.items() if k not in kinds}, [], folder)
     settings = {
-        name: _validated(kind.settings_type, document.get(name, {}), [name], folder)
+        name: validated(kind.settings_type, document.get(name, {}), [name], folder)
         for name, kind in kinds.items()
     }
     for name in top.sources or ():
@@ -149,7 +157,7 @@ def _checked(
     return HealthFile(root, tuple(plans.values()), rules, top.remedies, settings)
 
 
-def _validated(model: type[T], table: object, place: Place, folder: Path) -> T:
+def validated(model: type[T], table: object, place: Place, folder: Path) -> T:
     try:
         return model.model_validate(table, context={"folder": folder})
     except ValidationError as failure:

@@ -1,9 +1,11 @@
 """`ftbus agent`: checks the options, and runs a `NodeAgent` as a daemon."""
 
 import asyncio
+import contextlib
 import os
 import pwd
 import signal
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +18,7 @@ from ftbus.errors import InvalidInput
 from ftbus.wire.addresses import NODE_SOCKET, own_node_socket
 from ftbus.wire.frames import checked_name
 from ftbus_agents.node.daemon import NodeAgent
+from ftbus_agents.node.machine import MachineDown
 from ftbus_agents.node.remedies.reset import LONGEST_STOP_S
 from ftbus_agents.node.settings import AgentSettings, default_node_name
 from ftbus_agents.npu.driver.config import RealChips, SimulatedChips
@@ -90,23 +93,37 @@ def agent(
     )
     service = Service("agent", metrics)
 
-    async def main() -> None:
-        async with NodeAgent.open(settings) as opened:
-            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, opened.reload)
-            _expose_status(opened, service)
-            await opened.run()
-
-    run_daemon(service.run(main), stop_within_s=LONGEST_STOP_S)
+    run_daemon(service.run(lambda: _run(settings, service)), stop_within_s=LONGEST_STOP_S)
 
 
-def _expose_status(node: NodeAgent, service: Service) -> None:
+async def _run(settings: AgentSettings, service: Service) -> None:
+    """Run the agent. That of a simulated node is built anew after each simulated reboot."""
+    while True:
+        try:
+            async with NodeAgent.open(settings) as opened:
+                asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, opened.reload)
+                with _status_of(opened, service):
+                    await opened.run()
+        except* MachineDown:
+            pass
+        else:
+            return
+        assert opened.machine
+        await opened.machine.wait_until_up()
+
+
+@contextlib.contextmanager
+def _status_of(node: NodeAgent, service: Service) -> Iterator[None]:
     """Give /readyz and /metrics their readings. Prometheus is imported only for --metrics."""
     service.why_not_ready = lambda: None if node.connection.up else NO_BROKER
-    if service.registry:
-        from ftbus.gauges import CallbackCollector
-        from ftbus_agents.node.metrics import read_agent
+    with contextlib.ExitStack() as cleanup:
+        if service.registry:
+            from ftbus.gauges import CallbackCollector
+            from ftbus_agents.node.metrics import read_agent
 
-        service.registry.register(CallbackCollector(lambda: read_agent(node)))
+            service.registry.register(collector := CallbackCollector(lambda: read_agent(node)))
+            cleanup.callback(service.registry.unregister, collector)
+        yield
 
 
 def _default_socket() -> Path:

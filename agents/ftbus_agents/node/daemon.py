@@ -23,17 +23,21 @@ from ftbus.errors import Rejected
 from ftbus.events.catalog.npu import Chip
 from ftbus.events.event import Draft, Event, Role
 from ftbus.locks import data_folder
+from ftbus_agents.host.remedies import RemedySettings
 from ftbus_agents.node import reloads
 from ftbus_agents.node.bindings import Bindings
 from ftbus_agents.node.busview import BusView
 from ftbus_agents.node.conditions import OwnConditions
 from ftbus_agents.node.holders import ChipHolders
+from ftbus_agents.node.machine import SimulatedMachine
 from ftbus_agents.node.ranks.launcher import RankLauncher
 from ftbus_agents.node.ranks.logs import serve_logs
 from ftbus_agents.node.ranks.sessions import RankSessions
 from ftbus_agents.node.ranks.tables import RankTables
 from ftbus_agents.node.relay import Relay
+from ftbus_agents.node.remedies.abilities import NodeAbilities
 from ftbus_agents.node.remedies.executor import OrderExecutor, RemedyHandler
+from ftbus_agents.node.remedies.repair import RepairHandler
 from ftbus_agents.node.remedies.reset import ResetHandler
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.node.socket import NodeSocket
@@ -41,6 +45,7 @@ from ftbus_agents.node.sources.chip_control import ChipControl
 from ftbus_agents.node.sources.chips import ChipSource
 from ftbus_agents.node.sources.host import HostHealth
 from ftbus_agents.node.sources.reporter import FaultReporter, FaultSource
+from ftbus_agents.npu.driver.config import SimulatedChips
 
 log = logging.getLogger(__name__)
 
@@ -85,9 +90,12 @@ class NodeAgent:
         self.bindings = bindings = Bindings(list_chips, on_change=self._bindings_changed)
         self.reporter = reporter = FaultReporter(bindings, conditions, on_hit=self._job_hit)
         self.holders = holders = ChipHolders(node, spool, on_change=self._holders_changed)
+        self.abilities = NodeAbilities(settings, bus, self._remedy_commands, self._remedies_changed)
+        cleanup.callback(self.abilities.close)
         self.chips = ChipSource(
-            settings, spool, conditions, reporter, holders, on_inventory=self._inventory_changed
-        )
+            settings, spool, conditions, reporter, holders, self._inventory_changed,
+            self.abilities.inventory_fields,
+        )  # fmt: skip
         cleanup.push_async_callback(self.chips.close)
         self.chip_control = ChipControl(self.chips, bus, spool)
         self.host = HostHealth(settings, bus, spool, conditions, reporter, self.chips)
@@ -96,6 +104,9 @@ class NodeAgent:
 
         # Remedies.
         self.reset = ResetHandler(self.chips, bindings, bus)
+        self.repair = RepairHandler(
+            self.abilities, self.chips, bindings, bus, spool, lambda: self.host.has_looked
+        )
         self.orders = OrderExecutor(self.make_remedies(), bus, spool)
 
         # Ranks, and other local programs.
@@ -110,6 +121,9 @@ class NodeAgent:
             settings, bus, spool, conditions, list_chips, self.socket.url, self.chips.set_synced_log
         )
         self.tables = RankTables(settings, bindings, list_chips)
+        self.machine = None
+        if isinstance(settings.chips, SimulatedChips):
+            self.machine = SimulatedMachine(settings.chips, bus, bindings)
         self.ranks.adopt_saved()  # last, because it changes the bindings, of which others are told
 
     def make_sources(self) -> list[FaultSource]:
@@ -118,10 +132,13 @@ class NodeAgent:
 
     def make_remedies(self) -> list[RemedyHandler[Any]]:
         """Return the remedies. A new remedy is registered by adding it to this list."""
-        return [self.reset]
+        return [self.reset, self.repair]
 
     async def run(self) -> None:
-        """Run until cancelled, or until the broker refuses this agent."""
+        """Run until cancelled, or until the broker refuses this agent.
+
+        The agent of a simulated node also ends, with MachineDown, when that node reboots.
+        """
         await self.chips.open(resetting=self.reset.interrupted_devices())
         notify_started()  # only now, so that a missing library fails `systemctl start`
         settings, count = self.settings, len(self._list_chips())
@@ -129,6 +146,8 @@ class NodeAgent:
         async with self.connection.running(), asyncio.TaskGroup() as tasks:
             following = tasks.create_task(self._follow_bus())
             tasks.create_task(serve_logs(settings, self.bus, self.spool))
+            if self.machine:
+                tasks.create_task(self.machine.run())
             parts = self.chip_control.run, self.launcher.run, self.tables.run, self.ranks.run
             for run in (*parts, self.orders.run, *(s.run for s in self.sources), self.socket.run):
                 tasks.create_task(run())
@@ -154,6 +173,7 @@ class NodeAgent:
                 self.chip_control.bus_changed(changes)
                 self.host.bus_changed(changes)
                 self.launcher.bus_changed(changes)
+                self.abilities.bus_changed()
                 self.orders.bus_changed()
                 self.conditions.reconcile_soon()
 
@@ -176,6 +196,10 @@ class NodeAgent:
         self.tables.bind_all()
         self.ranks.update_chips()
 
+    def _remedies_changed(self) -> None:
+        """What the inventory is to say about repairs has changed."""
+        self.chips.republish_inventory()
+
     def _spool_settled(self) -> None:
         """The broker has stored or refused some of the spool's events."""
         self.conditions.reconcile_soon()
@@ -189,6 +213,9 @@ class NodeAgent:
 
     def _list_chips(self) -> Sequence[Chip]:
         return self.chips.health.chips
+
+    def _remedy_commands(self) -> RemedySettings:
+        return self.host.remedies
 
     def _restate(self, lost: Event) -> bool:
         return self.reporter.restate(lost)

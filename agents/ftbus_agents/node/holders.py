@@ -83,9 +83,11 @@ class ChipHolders:
         self._unconfirmed: dict[int, frozenset[int]] = {}  # the latest list of each chip
         # Why the agent cannot tell which chips a process opens, for as long as it cannot.
         self.obstacle: str | None = None
+        self.ignored: ProcessKey | None = None  # the agent's burn-in, with all that it has started
 
     def __iter__(self) -> Iterator[tuple[int, HoldingProcess]]:
-        return ((device, holder) for (device, _), holder in self._held.items())
+        held = self._held.items()
+        return ((device, each) for (device, _), each in held if self.ignored not in each.lineage)
 
     def add_listed(self, listing: Mapping[int, frozenset[int] | None]) -> None:
         """Take the driver's list of each chip's pids, which is None where it could not say."""

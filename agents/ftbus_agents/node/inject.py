@@ -1,7 +1,8 @@
-"""`ftbus inject`: asks the agent of a simulated node to raise or clear a fault."""
+"""`ftbus inject`: asks the agent of a simulated node to raise or clear a fault, or to reboot."""
 
 import asyncio
 import re
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -11,9 +12,10 @@ from ftbus import InvalidInput
 from ftbus.cli.options import AsJson, CredentialsFile, Url, option
 from ftbus.cli.output import print_json, say
 from ftbus.events.catalog.node import NODE_FAULT, NODE_INJECT, Impact, NodeInjection, Remedy
-from ftbus.events.catalog.npu import NPU_FAULT, NPU_INJECT, Injection
+from ftbus.events.catalog.npu import NPU_FAULT, NPU_INJECT, Injection, MachineInjection
 from ftbus.health import read_problem
 from ftbus_agents.fleet.state import Fleet, NodeState
+from ftbus_agents.node.inject_machine import steer_machine
 from ftbus_agents.npu.policy.codes import NOT_FAULTS, format_code, parse_code
 
 _ANSWER_S = 20.0
@@ -24,17 +26,17 @@ _NODE_CODE = re.compile(r"[\w./:+-]{1,64}")
 def inject(
     node: Annotated[str, typer.Argument(metavar="NODE")],
     device: Annotated[
-        str,
+        str | None,
         typer.Argument(
             metavar="DEVICE", help="A chip's physical id, or a component such as disk/nvme0."
         ),
-    ],
+    ] = None,
     code: Annotated[
-        str,
+        str | None,
         typer.Argument(
             metavar="CODE", help="A chip's in hex, or one that `ftbus health rules` lists."
         ),
-    ],
+    ] = None,
     clear: Annotated[bool, typer.Option("--clear", help="End the fault instead.")] = False,
     impact: Annotated[
         Impact | None, typer.Option(help="Of a component's fault. Default: by its rule, or drain.")
@@ -45,6 +47,20 @@ def inject(
     ] = None,
     chip: Annotated[int | None, option("N", "The component serves only this chip.")] = None,
     shared: Annotated[str | None, option("NAME", "Its cause is shared, as by server/nfs1.")] = None,
+    survives: Annotated[
+        Literal["reset", "reboot", "power-cycle"] | None,
+        typer.Option(help="The fault outlasts this remedy, and the milder ones."),
+    ] = None,
+    swap: Annotated[
+        bool, typer.Option("--swap", help="With no CODE: replace the chip with a healthy one.")
+    ] = False,
+    reboot: Annotated[
+        bool, typer.Option("--reboot", help="With NODE alone: reboot it, as if by hand.")
+    ] = False,
+    next_reboot: Annotated[
+        Literal["works", "hangs", "is-ignored"] | None,
+        typer.Option(help="With NODE alone: how its next reboot goes."),
+    ] = None,
     url: Url = None,
     credentials: CredentialsFile = None,
     as_json: AsJson = False,
@@ -54,7 +70,26 @@ def inject(
     Example: ftbus inject n1 3 80E18005
 
     Example: ftbus inject n1 disk/nvme0 disk/io-error --impact drain
+
+    Example: ftbus inject n1 3 --swap
     """
+    if swap or reboot or next_reboot:
+        if any((code, clear, impact, remedy, chip is not None, shared, survives)):
+            raise InvalidInput("--swap, --reboot and --next-reboot take no CODE, nor its options")
+        if swap != (device is not None) or (swap and (reboot or next_reboot)):
+            raise InvalidInput("give NODE DEVICE --swap, or NODE with --reboot or --next-reboot")
+        swapped = None if device is None else _chip_id(device)
+        machine = MachineInjection(reboot=reboot, next_reboot=next_reboot, swap=swapped)
+        effect = asyncio.run(_steer(node, machine, url, credentials))
+        if as_json:
+            print_json({"node": node, "effect": effect})
+        else:
+            say(effect)
+        return
+    if device is None or code is None:
+        raise InvalidInput(
+            f"{'CODE' if device else 'DEVICE'} is missing: ftbus inject NODE DEVICE CODE"
+        )
     action: Literal["raise", "clear"] = "clear" if clear else "raise"
     injection: Injection | NodeInjection
     if _COMPONENT.fullmatch(device) and not (parse_code(code) and len(code) >= 8):
@@ -63,11 +98,14 @@ def inject(
         injection = NodeInjection(
             component=device, code=code, action=action, impact=impact,
             remedy=Remedy(remedy) if remedy else None, device=chip, shared=shared,
+            survives=None if survives == "reset" else survives,
         )  # fmt: skip
     elif (impact, remedy, chip, shared) != (None, None, None, None):
         raise InvalidInput("--impact, --remedy, --chip and --shared are for a component's fault")
     else:
-        injection = Injection(device=_chip_id(device), code=_chip_code(code), action=action)
+        injection = Injection(
+            device=_chip_id(device), code=_chip_code(code), action=action, survives=survives
+        )
 
     async def main() -> ftbus.Event | None:
         async with ftbus.connect(url, credentials=credentials, name="cli", role="operator") as bus:
@@ -79,6 +117,18 @@ def inject(
     else:
         where = f"chip {injection.device}" if isinstance(injection, Injection) else device
         say(f"{node} {where}: {injection.code} {_effect(event)}")
+
+
+async def _steer(
+    node: str, injection: MachineInjection, url: str | None, credentials: Path | None
+) -> str:
+    async with (
+        ftbus.connect(url, credentials=credentials, name="cli", role="operator") as bus,
+        bus.watch(f"node={ftbus.quote(node)}") as conditions,
+    ):
+        await conditions.changes()
+        _check_target(state := Fleet(conditions.open.values()).node(node), injection.swap)
+        return await steer_machine(bus, conditions, state, injection)
 
 
 def _chip_id(text: str) -> int:

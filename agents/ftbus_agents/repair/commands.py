@@ -1,37 +1,52 @@
 """`ftbus reset-controller`: its flags, and running the planner on the live bus."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ftbus import Bus
+from ftbus import Bus, InvalidInput
 from ftbus.cli.options import CredentialsFile, Url, duration, option, percentage
 from ftbus.cli.serving import MetricsAddress
 from ftbus_agents.control.commands import serve_controller
 from ftbus_agents.control.election import PAGES_MARK, acting_scope, run_when_leader, scope_mark
 from ftbus_agents.control.loop import ControlLoop
 from ftbus_agents.fleet.repairs import BOOTS
+from ftbus_agents.host.bmc.settings import BmcSettings
+from ftbus_agents.repair.bmcs import read_bmcs
 from ftbus_agents.repair.metrics import ResetMetrics
 from ftbus_agents.repair.planner import LEASE, RepairPlanner
+from ftbus_agents.repair.power import PowerCycler
 from ftbus_agents.repair.settings import ResetSettings
 
 log = logging.getLogger(__name__)
 
 _DEFAULT = ResetSettings()
+_NO_BMCS: Mapping[str, BmcSettings] = {}
 _RUNGS = ("reset", *BOOTS)
 
 
-async def run_controller(bus: Bus, settings: ResetSettings, lease_ttl_s: float) -> None:
+async def run_controller(
+    bus: Bus,
+    settings: ResetSettings,
+    lease_ttl_s: float,
+    bmcs: Mapping[str, BmcSettings] = _NO_BMCS,
+) -> None:
     """Run the repair controller whenever this copy leads, until cancelled."""
     log.info("acting" if settings.act else "observing: without --act, resets are only planned")
     manner = "drained" if settings.scheduler else "idle"
     scope = acting_scope(settings.only, manner) if settings.act else None
     mark = scope_mark(settings.only) if settings.act else PAGES_MARK if settings.page else None
+    cycler = PowerCycler(bus, bmcs, settings.start_within_s)
 
     async def lead(loop: ControlLoop) -> None:
-        await loop.run(RepairPlanner(replace(settings, restored_at=bus.restored_at or 0.0)))
+        known = replace(
+            settings, restored_at=bus.restored_at or 0.0, nodes_with_bmc=frozenset(bmcs)
+        )
+        await loop.run(RepairPlanner(known), on_stored=cycler.stored)
 
     await run_when_leader(bus, LEASE, lead, scope, lease_ttl_s, mark)
 
@@ -72,7 +87,7 @@ def _percent(help: str) -> Any:
 
 def reset_controller(
     act: Annotated[
-        bool, typer.Option("--act", help="Reset and isolate. Without it, only publish plans.")
+        bool, typer.Option("--act", help="Repair and isolate. Without it, only publish plans.")
     ] = False,
     only: Annotated[
         str | None, option("SELECTOR", "Act only on these nodes: rack=r7, or n[001-016].")
@@ -85,6 +100,9 @@ def reset_controller(
         Any,
         option("LIST", "What it may do: reset, reboot, power-cycle.", parser=_remedies),
     ] = "reset",
+    bmcs: Annotated[
+        Path | None, option("FILE", "For power-cycle: the address and account of each node's BMC.")
+    ] = None,
     no_scheduler: Annotated[
         bool,
         typer.Option("--no-scheduler", help="Wait for no drain: reset a group when it is idle."),
@@ -151,14 +169,19 @@ def reset_controller(
 ) -> None:
     """Run the reset controller: drain a faulty chip's group, reset it, verify it, return it.
 
+    With --remedies, a node that a reset does not mend is rebooted, and then power-cycled.
+
     Several copies may run. One leads and the others stand by; one with --act goes first.
 
     Example: ftbus reset-controller --act --only rack=r7
     """
     settings = ResetSettings.from_flags(locals())
+    if "power-cycle" in settings.remedies and bmcs is None:
+        raise InvalidInput("--remedies names power-cycle, so --bmcs must say where the BMCs are")
+    known_bmcs = read_bmcs(bmcs) if bmcs else {}
     serve_controller(
         "reset-controller",
-        lambda bus: run_controller(bus, settings, lease_ttl),
+        lambda bus: run_controller(bus, settings, lease_ttl, known_bmcs),
         ResetMetrics,
         metrics=metrics,
         url=url,

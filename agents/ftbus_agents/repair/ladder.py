@@ -1,9 +1,9 @@
 """Chooses what is to be done next to a whole node.
 
 A fault is on the *ladder* if a reset does not mend it, or if its rule calls for a reboot. It gets
-each rung once within --budget-window: a reboot, and then a power cycle. A rung that is off, that
-the node cannot do, or whose budget is spent is skipped. A fault with no rung left is *stranded*:
-its chip is isolated, and a person is paged.
+each rung once while it lasts, or comes back within --budget-window: a reboot, and then a power
+cycle. A rung that is off, that the node cannot do, or whose budget is spent is skipped. A fault
+with no rung left is *stranded*: its chip is isolated, and a person is paged.
 
 The node's next step is the first of these that applies:
 
@@ -146,7 +146,10 @@ class Ladder:
     def need_a_person(self) -> list[repairs.RepairTarget]:
         """List the problems whose end means that someone has repaired the node."""
         stranded = [each.target for each in self._stranded if each.impact >= Impact.HOLD]
-        return stranded + [target_of(e) for e in self._view.state.problems if self._is_repair(e)]
+        found = stranded + [target_of(e) for e in self._view.state.problems if self._is_repair(e)]
+        # An isolated chip is repaired when its isolation ends, whatever becomes of its codes.
+        isolated = {each.device for each in found if not each.code}
+        return [each for each in found if not (each.code and each.device in isolated)]
 
     def _is_repair(self, problem: Problem) -> bool:
         if problem.remedy is not Remedy.REPAIR or problem.impact < Impact.HOLD:

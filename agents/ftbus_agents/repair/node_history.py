@@ -43,7 +43,7 @@ class NodeHistory:
     def _without_lapsed(self, history: repairs.RepairHistory) -> repairs.RepairHistory:
         asks = {each.event.id for each in self._node.all(repairs.REPAIR_ASKED)}
         # An open request's attempts stay, or it would look as if it had not been carried out.
-        kept = [each for each in history.attempts if each.asked in asks or self._counts(each.at)]
+        kept = [each for each in history.attempts if each.asked in asks or self._matters(each)]
         others = [each for each in kept if not _is_charged(each)]
         unfinished, stall = history.unfinished, history.stall
         if unfinished and (
@@ -58,9 +58,15 @@ class NodeHistory:
         }
         return history.model_copy(update=changes)
 
-    def _counts(self, at: float) -> bool:
-        lapses = at + self._run.settings.budget_window_s
-        return at > self._released_at and not self._run.reached(lapses)
+    def _matters(self, attempt: repairs.RepairAttempt) -> bool:
+        """One that has left its fault open does not lapse, or it would be repeated every day."""
+        if attempt.at <= self._released_at:
+            return False
+        is_in_vain = not attempt.done and not open_targets(self._node).isdisjoint(attempt.faults)
+        return self._is_recent(attempt) or is_in_vain
+
+    def _is_recent(self, attempt: repairs.RepairAttempt) -> bool:
+        return not self._run.reached(attempt.at + self._run.settings.budget_window_s)
 
     def has_tried(self, remedy: str, fault: repairs.RepairTarget) -> bool:
         """Whether this rung, or a higher one, has been tried for the fault."""
@@ -68,7 +74,8 @@ class NodeHistory:
         return any(each.remedy in rungs and fault in each.faults for each in self.current.attempts)
 
     def budget_is_spent(self, remedy: str) -> bool:
-        used = sum(each.remedy == remedy for each in filter(_is_charged, self.current.attempts))
+        charged = (each for each in self.current.attempts if _is_charged(each))
+        used = sum(each.remedy == remedy and self._is_recent(each) for each in charged)
         return used >= self._run.settings.budget
 
     def cool_down(self, remedy: str) -> Deferral | None:
@@ -133,7 +140,8 @@ class NodeHistory:
     ) -> None:
         """Record how an order ended, and what follows from that."""
         node, wanted, outcome = self._node, order.payload, result.payload
-        begun = has_begun(node, order)
+        booted = (outcome.boot_id or boot_id_of(node)) != wanted.boot_id
+        begun = booted or has_begun(node, order)
         attempt = repairs.RepairAttempt(
             remedy=wanted.remedy,
             at=result.stored_at,
@@ -150,7 +158,6 @@ class NodeHistory:
         if wanted.remedy == "burn-in":
             changes |= {"burn_in_due": None, "burn_in_failed": None if attempt.done else attempt}
         elif begun:
-            booted = (outcome.boot_id or boot_id_of(node)) != wanted.boot_id
             changes["unfinished"] = None if booted else attempt
             if can_carry_out(node, "burn-in"):
                 changes["burn_in_due"] = f"it follows the node's {wanted.remedy}"

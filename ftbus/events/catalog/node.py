@@ -88,6 +88,7 @@ class NodeInjection(Payload):
     remedy: Remedy | None = None
     device: int | None = None
     shared: str | None = None
+    survives: Literal["reboot", "power-cycle"] | None = None  # and every milder remedy
 
 
 NODE_FAULT = Kind(

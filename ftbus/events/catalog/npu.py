@@ -142,6 +142,15 @@ class Injection(Payload):
     device: int
     code: str
     action: Literal["raise", "clear"] = "raise"
+    survives: Literal["reset", "reboot", "power-cycle"] | None = None  # and every milder remedy
+
+
+class MachineInjection(Payload):
+    """This tells the agent of a simulated node what is to happen to its machine."""
+
+    reboot: bool = False  # now, as if by hand
+    next_reboot: Literal["works", "hangs", "is-ignored"] | None = None
+    swap: int | None = None  # the chip that is replaced by a healthy one
 
 
 NPU_INVENTORY = Kind(
@@ -172,6 +181,11 @@ NPU_PROBE_RESTORED = Kind(
 NPU_INJECT = Kind(
     NPU_SPACE, "NPU_INJECT", Severity.INFO, Injection, OPERATORS,
     "Raises or clears a code on a simulated chip. An agent with real chips ignores it.",
+)  # fmt: skip
+MACHINE_INJECT = Kind(
+    NPU_SPACE, "MACHINE_INJECT", Severity.INFO, MachineInjection, OPERATORS,
+    "Reboots a simulated node, or swaps one of its cards. An agent with real chips ignores it.",
+    guarded_everywhere=False,
 )  # fmt: skip
 SWITCH_FAULT = Kind(
     _SWITCH_SPACE, "SWITCH_FAULT", Severity.WARNING, SwitchAlarm, ANYONE - {Role.LOCAL},

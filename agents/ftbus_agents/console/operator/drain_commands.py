@@ -16,7 +16,12 @@ from ftbus.cli.output import print_json, say
 from ftbus.events.catalog import scheduling
 from ftbus_agents.console.broker import ask_broker
 from ftbus_agents.console.operator import actions
-from ftbus_agents.console.operator.drains import DrainProgress, SchedulerMode, drain_progress
+from ftbus_agents.console.operator.drains import (
+    DrainProgress,
+    SchedulerMode,
+    drain_progress,
+    scheduler_mode,
+)
 from ftbus_agents.console.operator.session import (
     NO_REASON,
     Nodes,
@@ -25,10 +30,8 @@ from ftbus_agents.console.operator.session import (
     hint,
     open_session,
 )
-from ftbus_agents.control.election import CUT
 from ftbus_agents.fleet.holds import id_for_hold
-from ftbus_agents.fleet.selector import Selector, first_few, parse_selector
-from ftbus_agents.scheduler.driver import LEASE
+from ftbus_agents.fleet.selector import first_few
 
 _LOOK_S = 0.25  # between two looks at the nodes, so that a busy bus costs little
 _FIRST_ANSWERS_S = 1.0  # without --wait: for the scheduler and the agents to answer
@@ -131,9 +134,7 @@ class _DrainFollower:
             await self._session.until(lambda: False, min(_LOOK_S, deadline - now))
 
     async def _scheduler_mode(self) -> SchedulerMode:
-        broker = await ask_broker(self._session.bus)
-        if acts := LEASE in broker.acting():
+        mode = scheduler_mode(await ask_broker(self._session.bus))
+        if mode.acts:
             self._acted_at = time.monotonic()
-        text = broker.scopes()[LEASE]
-        only = Selector(text) if text and text.endswith(CUT) else parse_selector(text)
-        return SchedulerMode(broker.controllers()[LEASE] is not None, acts, only)
+        return mode

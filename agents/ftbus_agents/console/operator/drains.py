@@ -10,12 +10,15 @@ from typing import NamedTuple
 
 from ftbus.events.catalog import bus, operators, scheduling
 from ftbus.hostlist import ranges
+from ftbus_agents.console.broker import BrokerStatus
 from ftbus_agents.console.phrases import clock_time
+from ftbus_agents.control.election import CUT
 from ftbus_agents.fleet import names
 from ftbus_agents.fleet.availability import drained
 from ftbus_agents.fleet.holds import hold_id, operator_holds
-from ftbus_agents.fleet.selector import Selector
+from ftbus_agents.fleet.selector import Selector, parse_selector
 from ftbus_agents.fleet.state import Fleet, NodeState
+from ftbus_agents.scheduler.driver import LEASE
 
 _PROCESSES_NAMED = 4
 
@@ -26,6 +29,12 @@ class SchedulerMode(NamedTuple):
     runs: bool
     acts: bool
     only: Selector = Selector()  # its `text` is all there is of one that was too long to show
+
+
+def scheduler_mode(broker: BrokerStatus) -> SchedulerMode:
+    text = broker.scopes()[LEASE]
+    only = Selector(text) if text and text.endswith(CUT) else parse_selector(text)
+    return SchedulerMode(broker.controllers()[LEASE] is not None, LEASE in broker.acting(), only)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +57,7 @@ def drain_progress(
     hold = next((each for each in operator_holds(node) if hold_id(each.event) == id), None)
     if hold is None:
         return DrainProgress(name, id, False, [], "someone has ended the drain", [])
-    inactive = _why_scheduler_is_no_help(node, scheduler) if scheduler else "no scheduler is asked"
+    inactive = why_scheduler_is_no_help(node, scheduler) if scheduler else "no scheduler is asked"
     # Without --act a scheduler still reports jobs, and a person may have drained the node by hand.
     by_hand = bool(
         scheduler
@@ -69,7 +78,7 @@ def drain_progress(
     return DrainProgress(name, id, not (waits or stuck), waits, stuck, notes)
 
 
-def _why_scheduler_is_no_help(node: NodeState, scheduler: SchedulerMode) -> str | None:
+def why_scheduler_is_no_help(node: NodeState, scheduler: SchedulerMode) -> str | None:
     if not scheduler.runs:
         return "no scheduler is running"
     if not scheduler.acts:

@@ -8,7 +8,13 @@ import typer
 from ftbus import BusError, Event, catalog
 from ftbus.cli.options import AsJson, CredentialsFile, Url
 from ftbus.cli.output import print_json, print_table, say
-from ftbus_agents.console.operator import actions, drain_commands, hold_commands, nodes
+from ftbus_agents.console.operator import (
+    actions,
+    drain_commands,
+    hold_commands,
+    nodes,
+    repair_commands,
+)
 from ftbus_agents.console.operator.session import (
     NO_REASON,
     Nodes,
@@ -68,6 +74,9 @@ def _row(summary: nodes.NodeSummary, now: float) -> list[object]:
 
 node.command()(hold_commands.hold)
 node.command()(drain_commands.drain)
+node.command()(repair_commands.reset)
+node.command()(repair_commands.reboot)
+node.command()(repair_commands.test)
 node.command()(hold_commands.release)
 
 
@@ -95,7 +104,9 @@ def forget(
             names = select_nodes(hosts, {name: session.fleet.node(name).labels for name in known})
             conditions = {name: known[name] for name in names}
             if busy := [name for name in names if _is_being_reset(session.fleet.node(name))]:
-                raise BusError(f"a reset is under way on {first_few(busy)}; nothing was forgotten")
+                raise BusError(
+                    f"a repair or a reset is under way on {first_few(busy)}; nothing was forgotten"
+                )
             if busy := [name for name in names if _runs_ranks(session.fleet.node(name))]:
                 raise BusError(
                     f"the agent of {first_few(busy)} is there, and would end its running jobs;"
@@ -129,8 +140,9 @@ def _standing(state: NodeState) -> list[nodes.ListedHold]:
 
 
 def _is_being_reset(state: NodeState) -> bool:
-    """Whether a reset is running. Closing its request would offer booting chips to jobs."""
-    return bool(state.all(catalog.resets.RESET_ORDERED)) and not state.lost
+    """Whether a remedy is running. Closing its request would offer booting chips to jobs."""
+    resetting = bool(state.all(catalog.resets.RESET_ORDERED)) and not state.lost
+    return resetting or bool(state.all(catalog.repairs.REPAIR_ORDERED))
 
 
 def _runs_ranks(state: NodeState) -> bool:

@@ -9,7 +9,7 @@ remedy what came of it.
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol, TypeVar
 
 from ftbus.client.spool import Spool
@@ -25,8 +25,12 @@ P = TypeVar("P", bound=Payload)
 _POLL_S = 0.02
 _LAST_ANSWER_S = 2.0
 
-# Records an order on disk. It returns None if the remedy may now act, and else why it must refuse.
-Begin = Callable[[], str | None]
+
+class Begin(Protocol):
+    """Records an order on disk. It returns None if the remedy may act, and else why it may not."""
+
+    def __call__(self, *, see_through: bool = True) -> str | None:
+        """With `see_through`, an agent that is told to stop first waits for the result."""
 
 
 class RemedyHandler(Protocol[P]):
@@ -36,10 +40,13 @@ class RemedyHandler(Protocol[P]):
     note: str  # the spool note that holds its `OrderRecord`
     kinds: OrderKinds[P]
 
-    async def carry_out(self, taken: TakenOrder[P], begin: Begin) -> Draft:
-        """Check the order, call `begin` just before acting, act, and return the result event."""
+    async def carry_out(self, taken: TakenOrder[P], begin: Begin) -> Draft | None:
+        """Check the order, call `begin` just before acting, act, and return the result event.
 
-    async def resume(self, taken: TakenOrder[P]) -> Draft:
+        None means that the controller has ended the order meanwhile, and wants no result.
+        """
+
+    async def resume(self, taken: TakenOrder[P]) -> Draft | None:
         """Return the result of an order that the last run began. It must not act again."""
 
 
@@ -74,12 +81,12 @@ class OrderExecutor:
         return self._records[remedy].next_order(remedy.kinds, state) if state else None
 
     async def _carry_out(self, remedy: RemedyHandler[P], taken: TakenOrder[P]) -> None:
-        def begin() -> str | None:
+        def begin(*, see_through: bool = True) -> str | None:
             self._records[remedy].calling = taken
             self._save(remedy)
             if not self._spool.sync():
                 return "the agent cannot record the order on its disk"
-            self._acting = remedy
+            self._acting = remedy if see_through else None
             return None
 
         try:
@@ -87,9 +94,12 @@ class OrderExecutor:
         finally:
             self._acting = None
 
-    def _answer(self, remedy: RemedyHandler[P], taken: TakenOrder[P], result: Draft) -> None:
+    def _answer(self, remedy: RemedyHandler[P], taken: TakenOrder[P], result: Draft | None) -> None:
         # A result is not one of `OwnConditions`, which would reopen it when a controller closes it.
-        self._spool.publish(self._records[remedy].answer(taken, result))
+        if result:
+            self._spool.publish(self._records[remedy].answer(taken, result))
+        else:
+            self._records[remedy].finish(taken)
         self._save(remedy)
 
     def _save(self, remedy: RemedyHandler[Any]) -> None:

@@ -49,6 +49,9 @@ class OrderRecord(BaseModel, Generic[P]):
 
     def answer(self, taken: TakenOrder[P], result: Draft) -> Draft:
         """Mark an order as answered, and return its result as a condition that the order caused."""
+        self.finish(taken)
+        return replace(result, condition=f"result/{taken.order_id}", cause=taken.order_id)
+
+    def finish(self, taken: TakenOrder[P]) -> None:
         self.calling = None
         self.answered = [*self.answered, taken.order_id][-_ORDERS_KEPT:]
-        return replace(result, condition=f"result/{taken.order_id}", cause=taken.order_id)

@@ -56,7 +56,8 @@ class ResetHandler:
         began = time.time()
         time_left_s = taken.order.deadline - self.bus.connection.now()
         deadline = began + min(time_left_s, self._boot_wait_s(devices))
-        outcome = await chips.monitor.reset(taken.order.faults[0].device, deadline, last_check)
+        device = taken.order.faults[0].device if taken.order.faults else devices[0]
+        outcome = await chips.monitor.reset(device, deadline, last_check)
         if acted:
             chips.apply(chips.health.end_reset(devices, time.time()))
         return self._result(taken, outcome, round(time.time() - began, 3))

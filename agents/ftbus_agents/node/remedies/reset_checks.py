@@ -12,6 +12,7 @@ from ftbus import Draft
 from ftbus.events.catalog import Kind, npu, resets
 from ftbus.health import RESET_LEVELS
 from ftbus.hostlist import ranges
+from ftbus_agents.fleet.repairs import asker
 from ftbus_agents.fleet.resets import in_use, manual_hold, same_chip
 from ftbus_agents.fleet.state import NodeState
 from ftbus_agents.node.remedies.record import OrderKinds, TakenOrder
@@ -42,18 +43,22 @@ def refusal(taken: TakenReset, facts: NodeFacts) -> str | None:
     """Return why the order must not be carried out now, or None if it may be."""
     if facts.bus is None:
         return "the agent is cut off from the bus"
-    stale = _stale(taken, facts.bus, facts.now)
+    stale = why_stale(taken, facts.bus, facts.now, resets.RESET_ORDERED, resets.RESET_REQUESTED)
     return stale or _unsafe(taken.order, facts, facts.bus) or _needless(taken.order, facts)
 
 
-def _stale(taken: TakenReset, bus: NodeState, now: float) -> str | None:
-    """Say why the order no longer stands."""
+def why_stale(
+    taken: TakenOrder[Any], bus: NodeState, now: float, orders: Kind[Any], requests: Kind[Any]
+) -> str | None:
+    """Say why an order, of any remedy, no longer stands."""
     if now > taken.order.start_by:
         return "the order is too old"
-    if not any(each.event.id == taken.order_id for each in bus.all(resets.RESET_ORDERED)):
+    if not any(each.event.id == taken.order_id for each in bus.all(orders)):
         return "the order is no longer open"
-    if not any(each.event.id == taken.order.request for each in bus.all(resets.RESET_REQUESTED)):
+    if not any(each.event.id == taken.order.request for each in bus.all(requests)):
         return "the order's request is no longer open, so the group may not be held"
+    if taken.order.asked and asker(bus, taken.order.asked) is None:
+        return "the operator has withdrawn the request"
     return None
 
 
@@ -61,7 +66,7 @@ def _unsafe(order: resets.ResetOrder, facts: NodeFacts, bus: NodeState) -> str |
     """Say who or what a reset could harm."""
     if facts.in_maintenance or bus.in_maintenance:
         return "the node is in maintenance"
-    if hold := manual_hold(bus, order.devices):
+    if hold := manual_hold(bus, order.devices, unless_by=asker(bus, order.asked)):
         return hold
     if jobs := sorted({job for device, job in facts.jobs if device in order.devices}):
         return f"the group is in use by {', '.join(jobs[:8])}"
@@ -75,7 +80,9 @@ def _unsafe(order: resets.ResetOrder, facts: NodeFacts, bus: NodeState) -> str |
 def _needless(order: resets.ResetOrder, facts: NodeFacts) -> str | None:
     """Say why the reset would not mend what it was ordered for."""
     chips = {chip.device: chip for chip in facts.chips}
-    for target in order.faults:
+    # An operator's reset needs no fault, but its chips must be a group that can be reset.
+    asked_for = [resets.Target(device=each, code="") for each in order.devices if order.asked]
+    for target in (*order.faults, *asked_for):
         chip = chips.get(target.device)
         if chip is None or not same_chip(target, chip):
             return f"device {target.device} is not the chip that had the fault"
@@ -85,7 +92,7 @@ def _needless(order: resets.ResetOrder, facts: NodeFacts) -> str | None:
             return f"device {target.device} resets with devices {ranges(chip.reset_group)}"
     still_open = {(each.device, each.code) for each in facts.faults if each.level in RESET_LEVELS}
     devices = [each.device for each in order.faults if (each.device, each.code) in still_open]
-    if not devices:
+    if not (devices := devices or [each.device for each in asked_for]):
         return "the fault is no longer open"
     if None in facts.unreadable or all(device in facts.unreadable for device in devices):
         return f"device {devices[0]} cannot be read"

@@ -104,7 +104,8 @@ class ChipControl:
     def _inject(self, _: Event, injection: npu.Injection) -> None:
         try:
             code = parse_code(injection.code) or 0
-            self.chips.monitor.inject(injection.device, code, clear=injection.action == "clear")
+            clear, survives = injection.action == "clear", injection.survives
+            self.chips.monitor.inject(injection.device, code, clear=clear, survives=survives)
         except BusError as error:
             log.warning("not injecting %s: %s", injection.code, error)
 

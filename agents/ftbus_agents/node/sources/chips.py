@@ -10,10 +10,10 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
-from typing import Literal
+from typing import Any, Literal
 
 from ftbus.client.spool import Spool
 from ftbus.events.catalog import Note, npu
@@ -60,6 +60,8 @@ class ChipSource:
     reporter: FaultReporter
     holders: ChipHolders
     on_inventory: Callable[[], None]  # the list of chips has changed, or which of them can be read
+    # Returns more fields of the next inventory, given the last one and the chips as they are now.
+    describe_remedies: Callable[[npu.Inventory | None, Sequence[npu.Chip]], dict[str, Any]]
 
     def __post_init__(self) -> None:
         settings = self.settings
@@ -303,6 +305,9 @@ class ChipSource:
     def set_synced_log(self, log_id: str) -> None:
         """Say in the inventory that the node's remembered orders have been given to this log."""
         self._synced_log = log_id
+        self.republish_inventory()
+
+    def republish_inventory(self) -> None:
         if not self._starting and (last := self._last_inventory()):
             self._publish_inventory_as(last.state)
 
@@ -324,6 +329,7 @@ class ChipSource:
             synced_log=self._synced_log,
             policy=policy_hash(self.health.policy),
             version=_VERSION,
+            **self.describe_remedies(self._last_inventory(), self.health.chips),
         )
         draft = npu.NPU_INVENTORY.draft(inventory, condition="inventory")
         if [draft.payload] != [event.payload for event in self.conditions.of(npu.NPU_INVENTORY)]:

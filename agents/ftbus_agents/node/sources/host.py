@@ -31,6 +31,7 @@ from ftbus_agents.host.events import EVENTS, EventRules
 from ftbus_agents.host.file import HealthFile, read_agents_file, read_health_file
 from ftbus_agents.host.local import LocalHost
 from ftbus_agents.host.patterns import PatternMatcher
+from ftbus_agents.host.remedies import RemedySettings
 from ftbus_agents.host.rules import RuleBook
 from ftbus_agents.host.source import CannotRead, HostReport, Presence, Symptom
 from ftbus_agents.host.thread import SourceOutcome, SourceThread
@@ -45,7 +46,9 @@ from ftbus_agents.node.sources.node_faults import NodeFaultPublisher, own_faults
 from ftbus_agents.node.sources.releases import ReleaseFollower, ReleaseRecord
 from ftbus_agents.node.sources.reporter import FaultReporter
 from ftbus_agents.node.sources.site_events import LogPlace, SiteEvents
+from ftbus_agents.npu.driver.config import SimulatedChips
 from ftbus_agents.npu.driver.monitor import ChipMonitor
+from ftbus_agents.npu.driver.simulator import SimulatedHardware
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +81,7 @@ class _HostNote(msgspec.Struct):
     places: dict[str, LogPlace] = {}  # those of `SiteEvents`
     site_codes: list[str] = []  # which only a site's pattern or event rule raises
     releases: ReleaseRecord = msgspec.field(default_factory=ReleaseRecord)
+    stubborn: dict[str, Any] = {}  # the injections that are to survive a reboot, by their fault
 
 
 @dataclass(eq=False, kw_only=True)
@@ -144,6 +148,10 @@ class HostHealth:
         """Whether each source has read once, or has failed to, since it was started."""
         return self._tasks is not None and self._threads.keys() <= self._failures.keys()
 
+    @property
+    def remedies(self) -> RemedySettings:
+        return self.file.remedies if self.file else RemedySettings()
+
     def _read_file(self) -> HealthFile:
         """On a reload, a file that has gone is refused like any bad one."""
         return read_health_file(self.settings.health, simulated=self.settings.simulated)
@@ -151,7 +159,9 @@ class HostHealth:
     async def run(self) -> None:
         if self._note.awaits_bus:  # or faults that a person has released would be found again
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._bus_seen.wait(), _FIRST_VIEW_S)
+                # Not wait_for: before Python 3.12 it can swallow the cancellation of a stop.
+                async with asyncio.timeout(_FIRST_VIEW_S):
+                    await self._bus_seen.wait()
         try:
             async with asyncio.TaskGroup() as tasks:
                 self._tasks = tasks
@@ -169,10 +179,16 @@ class HostHealth:
     def _start(self) -> None:
         now, changes = time.time(), []
         self._engine.rules = self._rules(needed=bool(self._engine.sources()))
-        if self._note.boot_id != self._host.boot_id:
+        if rebooted := self._note.boot_id != self._host.boot_id:
             self._note.boot_id = self._host.boot_id
             changes += self._engine.reboot(now)
         self._put_in_force(changes)
+        if rebooted and isinstance(self.settings.chips, SimulatedChips):
+            machine = SimulatedHardware(self.settings.chips.folder).machine()
+            stubborn, self._note.stubborn = self._note.stubborn.values(), {}
+            for injection in map(node.NodeInjection.model_validate, stubborn):
+                if machine.spared(injection.survives):
+                    self._inject(None, injection)
         self.conditions.reconcile_soon()
 
     def _rules(self, needed: bool) -> RuleBook:
@@ -205,6 +221,7 @@ class HostHealth:
             with reloading(self.conditions, "health file"):
                 self.file = await asyncio.to_thread(self._read_file)
                 self._put_in_force([])
+                self.chips.republish_inventory()  # which lists the file's remedies
 
     def _watched(self) -> set[str]:
         """Return the sources that can have faults now."""
@@ -417,9 +434,12 @@ class HostHealth:
         knows_its_faults = self._tasks and not self._note.awaits_bus
         return self._publisher.close_stray(event) if knows_its_faults else None
 
-    def _inject(self, _: Event, injection: node.NodeInjection) -> None:
+    def _inject(self, _: Event | None, injection: node.NodeInjection) -> None:
         self._engine.rules = rules = self._rules(needed=True)
         code, component, now = injection.code, injection.component, time.time()
+        self._note.stubborn.pop(f"{component} {code}", None)
+        if injection.survives and injection.action == "raise":
+            self._note.stubborn[f"{component} {code}"] = injection.model_dump(mode="json")
         if injection.action == "clear":
             report = HostReport([Symptom(code, component, Presence.ENDED)])
             self._publish(self._engine.observe(INJECTED, report, now))

@@ -14,6 +14,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from typing import Literal
 
 from ftbus.errors import BusError, InvalidInput
 from ftbus_agents.npu.driver.config import DriverConfig, SimulatedChips
@@ -194,14 +195,22 @@ class ChipMonitor:
                     listed = {device: pids - ours for device, pids in listed.items()}
         return {device: listed.get(device) for device in devices}
 
-    def inject(self, device: int, code: int, *, clear: bool = False) -> None:
+    def inject(
+        self,
+        device: int,
+        code: int,
+        *,
+        clear: bool = False,
+        survives: Literal["reset", "reboot", "power-cycle"] | None = None,
+    ) -> None:
         """Raise or clear a code. Raises InvalidInput for real chips, or a bad device or code."""
         if not self._hardware:
             raise InvalidInput("faults can be injected only into simulated chips; these are real")
         if clear:
             self._hardware.clear_fault(device, code)
         else:
-            self._hardware.raise_fault(device, code)
+            boots = None if survives == "reset" else survives
+            self._hardware.raise_fault(device, code, survives_reset=bool(survives), survives=boots)
         if self._hardware.state.model == "310":  # a 310 has no callbacks, so only a poll finds it
             self._session.poll_now.set()
 

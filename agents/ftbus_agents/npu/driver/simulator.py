@@ -87,10 +87,15 @@ class MachineState:
 
     boots: int = 0
     up_at: float | None = 0.0  # when the last boot ends; None: it hangs
+    was_power_cycled: bool = False  # in the last boot
     reboot_s: float = DEFAULT_REBOOT_S
     next_reboot: RebootManner = "works"
     # The codes that survive more than a reset, as DEVICE/CODE, each with the most that it survives.
     survives: dict[str, BootKind] = field(default_factory=dict)
+
+    def spared(self, survives: BootKind | None) -> bool:
+        """Whether the last boot has left a fault that survives this much."""
+        return survives == "power-cycle" or (survives == "reboot" and not self.was_power_cycled)
 
 
 @dataclass
@@ -243,22 +248,23 @@ class SimulatedHardware:
         with self._updating(0), self._updating_machine() as machine:
             manner, machine.next_reboot = machine.next_reboot, "works"
             if manner != "is-ignored":
-                self._boot(machine, ("reboot", "power-cycle"))
+                self._boot(machine, by_power=False)
             if manner == "hangs":
                 machine.up_at = None
 
     def power_cycle(self) -> None:
         """Switch the machine off and on, as a BMC does. That ends a hang too."""
         with self._updating(0), self._updating_machine() as machine:
-            self._boot(machine, ("power-cycle",))
+            self._boot(machine, by_power=True)
 
-    def _boot(self, machine: MachineState, surviving: tuple[BootKind, ...]) -> None:
+    def _boot(self, machine: MachineState, *, by_power: bool) -> None:
+        machine.was_power_cycled = by_power
         machine.boots, machine.up_at = machine.boots + 1, time.time() + machine.reboot_s
         for device, chip in enumerate(self.state.chips):
             chip.lasting = [
                 code
                 for code in chip.lasting
-                if machine.survives.get(f"{device}/{code}") in surviving
+                if machine.spared(machine.survives.get(f"{device}/{code}"))
             ]
             chip.faults = {code: s for code, s in chip.faults.items() if code in chip.lasting}
 
@@ -281,6 +287,11 @@ class SimulatedHardware:
     def device_file(self, device: int) -> Path:
         """Return the file that any program can open, to use the chip until it closes it or ends."""
         return _device_file(self.folder, device)
+
+    def openers(self) -> set[int]:
+        """Return the pids that have any chip open, whatever state the chip is in."""
+        files = [*map(self.device_file, range(len(self.state.chips)))]
+        return {pid for pids in openers(files).values() for pid in pids}
 
     def holders(self, devices: list[int]) -> list[list[int]]:
         """Return the pids that use each chip. One that has dropped or is booting lists none."""
