@@ -23,13 +23,14 @@ if [ -e unplugged$2 ]; then echo "link status: DOWN"; else echo "link status: UP
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     cluster.broker()
     with IpmiSim(tmp_path / "ipmi") as bmc:
+        # The node is called 1, so 127.0.0.{node} is the simulator's address.
         (tmp_path / "health.toml").write_text(f"""sources = ["bmc", "links"]
 [links]
 every = "0.1s"
 [bmc]
 every = "0.1s"
 redfish = "{server.table["redfish"]}"
-{bmc.toml()}""")
+{bmc.toml().replace("127.0.0.1", "127.0.0.{node}")}""")
         async with (
             cluster.connect() as bus,
             bus.watch("name=NODE_FAULT") as watch,

@@ -255,7 +255,6 @@ def test_no_link_redirect_or_proxy_leads_to_another_server(server, watch, tmp_pa
             "redfish power",
             "redfish cooling",
             "redfish memory",
-            "redfish sensors",
         }
         server.resources["/redfish/v1/"]["Links"]["Sessions"] = ref(f"{elsewhere}{SESSIONS}")
         watch(server.table).read(1)

@@ -75,6 +75,7 @@ def test_these_leave_no_fault(scanned, events):
     [
         (["Memory | Uncorrectable ECC (DIMMA1) | Asserted | CPU 0 DIMM 1"], "bmc/failed/memory"),
         (["Memory #0x53 | Correctable ECC | Asserted"] * 10, "bmc/corrected/memory"),
+        (["Critical\xa0Interrupt #0x90\t|  Bus Fatal  Error | Asserted"], "bmc/failed/bus"),
         (["Drive Slot / Bay #0xa0 | Drive Fault () | Asserted"], "bmc/failed/drive"),
         (["Fan #0x30 | Upper Critical going high | Asserted"], "bmc/warning/fan"),
         (["Temperature #0x01 | Lower Critical going low  | Asserted"], "bmc/warning/temperature"),

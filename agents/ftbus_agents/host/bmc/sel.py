@@ -29,7 +29,7 @@ _SUBSYSTEMS: dict[str, Subsystem] = {
     "Critical Interrupt": "bus",
 }
 _MOST_ASSERTIONS = 256
-_ENTRY = re.compile(r" *([0-9a-fA-F]{1,4}) \|(.*)")
+_ENTRY = re.compile(r"([0-9a-fA-F]{1,4}) ?\|(.*)")
 _DATES = ("%m/%d/%Y %H:%M:%S", "%m/%d/%y %H:%M:%S", "%Y-%m-%d %H:%M:%S")
 
 
@@ -157,7 +157,7 @@ class SelEntry(NamedTuple):
 def parse_sel(lines: Iterable[str]) -> Iterator[SelEntry]:
     """Yield the entries that `sel list` or `sel elist` has printed, and pass over other lines."""
     for line in lines:
-        if found := _ENTRY.match(line):
+        if found := _ENTRY.match(" ".join(line.split())):  # a pasted log has other spaces
             number, cells = int(found[1], 16), [cell.strip()[:120] for cell in found[2].split("|")]
             if len(cells) >= 5 and cells[4] in ("Asserted", "Deasserted"):
                 date, time, sensor, event, direction = cells[:5]
