@@ -28,6 +28,7 @@ TITLES = {
     "deferred": "Held back",
     "planned": "With --act",
     "holds": "Holds",
+    "flagged": "Nodes that keep failing",
     "silences": "Silences",
 }
 

@@ -18,6 +18,7 @@ from ftbus_agents.fleet.holds import ends_at, hold_id, pause_id
 from ftbus_agents.fleet.indexes import NodeIndex
 from ftbus_agents.fleet.names import SILENCES
 from ftbus_agents.fleet.repairs import reboot_under_way
+from ftbus_agents.fleet.repeats import describe_flag, flag_of, record_of
 from ftbus_agents.fleet.silences import OpenSilence, silence_over
 from ftbus_agents.fleet.state import ConditionSet, Fleet, NodeState
 from ftbus_agents.repair.planner import LEASE as RESET_LEASE
@@ -49,6 +50,7 @@ _KINDS: dict[str, tuple[catalog.Kind[Any], ...]] = {
         scheduling.HOLD_PLANNED, scheduling.MOVE_PLANNED,
     ),
     "holds": (resets.DEVICE_ISOLATED, scheduling.NODE_HELD),
+    "flagged": (),
     "silences": (operators.FAULTS_SILENCED,),
 }  # fmt: skip
 _RANKING = {severity: -position for position, severity in enumerate(Severity)}
@@ -192,9 +194,18 @@ def _items(conditions: ConditionSet, node: str | None) -> Iterator[SummaryRow]:
             for each in sorted(problems, key=lambda each: each.kind):
                 if each.kind != "isolation":
                     yield _fault_item(each, silences)
+        if section == "flagged" and isinstance(conditions, NodeState):
+            yield from _flag_item(conditions)
         if section == "silent" and isinstance(conditions, NodeState) and _may_be_off(conditions):
             continue
         yield from (_item(section, event, silences) for event in events if event.node == node)
+
+
+def _flag_item(node: NodeState) -> Iterator[SummaryRow]:
+    if (flag := flag_of(node)) and (record := record_of(node)):
+        since = min((each.faults[0].since for each in flag.incidents), default=record.stored_at)
+        row = _item("flagged", record.event, ())
+        yield replace(row, severity=Severity.WARNING, since=since, text=describe_flag(flag))
 
 
 def _may_be_off(node: NodeState) -> bool:

@@ -12,6 +12,7 @@ disagree. Nothing here publishes, and only `reading.py` does I/O.
 - `silences.py` says which faults an operator has silenced, and what is left of them.
 - `outages.py` spares the nodes whose fault has a cause outside them, such as a file server.
 - `closing.py` says how a fault of a node closes, and with which command.
+- `repeats.py` reads the record of a node that keeps failing.
 - `blame.py` answers "is this fault the job's own doing".
 - `resets.py` has the checks before a reset that both the controller and the node make.
 - `names.py` has the names of the conditions that controllers must recognise as their own.

@@ -6,6 +6,7 @@ and `node list`, `status` and `top` show them. A chip takes no new work while an
 - a problem whose impact is `hold` or worse, over that problem's scope;
 - a requested reset of its group;
 - a requested repair of its node, a reboot that may yet happen, or a burn-in not yet passed;
+- a node that has had too many incidents;
 - a process on it that survives SIGKILL;
 - a node whose agent is silent, has not verified its chips, or cannot record the ranks it starts;
 - a hold that is recorded on the bus (NODE_HELD), whoever made it.
@@ -23,13 +24,14 @@ from ftbus.hostlist import ranges
 from ftbus_agents.fleet import names
 from ftbus_agents.fleet.indexes import NodeIndex
 from ftbus_agents.fleet.repairs import PARTICIPLES, boot_id_of, history_of, why_burn_in
+from ftbus_agents.fleet.repeats import flag_of, record_of
 from ftbus_agents.fleet.state import NodeState, OpenCondition
 
 bus, npu, resets, scheduling = catalog.bus, catalog.npu, catalog.resets, catalog.scheduling
 repairs = catalog.repairs
 
 HoldKind = Literal[
-    "fault", "probe", "isolation", "reset", "repair", "unkillable", "agent",
+    "fault", "probe", "isolation", "reset", "repair", "repeats", "unkillable", "agent",
     "operator", "maintenance", "drain", "foreign", "scheduler",
 ]  # fmt: skip
 
@@ -85,7 +87,7 @@ class Availability(NamedTuple):
 
 def availability_of(node: NodeState) -> Availability:
     found: dict[str, HoldReason] = {}
-    finders = (_agent_holds, _problem_holds, _busy_holds, _repair_holds)
+    finders = (_agent_holds, _problem_holds, _busy_holds, _repair_holds, _repeats_hold)
     for hold in (each for find in finders for each in find(node)):
         # A fault is reported for each attempt that it hits, and is one reason all the same.
         known = found.setdefault(hold.condition, hold)
@@ -112,7 +114,7 @@ RESTRICTED_NODES = NodeIndex(
     (
         *PROBLEM_KINDS, npu.NPU_INVENTORY, resets.RESET_REQUESTED, scheduling.NODE_HELD,
         bus.OPERATOR_NEEDED, bus.CLIENT_LOST, repairs.REPAIR_REQUESTED, repairs.REPAIR_RECORDED,
-
+        resets.RESET_RECORDED,
     ),
 )  # fmt: skip
 
@@ -213,6 +215,12 @@ def _repair_holds(node: NodeState) -> Iterator[HoldReason]:
             yield hold("failed", f"its burn-in failed: {failed.reason}", record.event)
 
 
+def _repeats_hold(node: NodeState) -> Iterator[HoldReason]:
+    if (flag := flag_of(node)) and flag.status == "held" and (record := record_of(node)):
+        name = names.REPEATS_HOLD.name()
+        yield HoldReason("repeats", name, "the node keeps failing", None, record.event)
+
+
 def _recorded_holds(node: NodeState) -> Iterator[HoldReason]:
     for each in node.all(scheduling.NODE_HELD):
         name, hold = each.event.condition or "", each.payload
@@ -226,6 +234,8 @@ def _recorded_holds(node: NodeState) -> Iterator[HoldReason]:
 
 
 def _avoided(node: NodeState) -> frozenset[int]:
+    if (flag := flag_of(node)) and flag.status == "avoided" and node.inventory:
+        return frozenset(chip.device for chip in node.inventory.chips)
     devices: set[int] = set()
     for problem in node.problems:
         if problem.kind != "fault" or problem.impact is Impact.NOTE:

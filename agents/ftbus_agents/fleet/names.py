@@ -51,6 +51,7 @@ PARDONS = ConditionFamily("pardon/")  # then "chip", "fault" or "repair", and wh
 
 REPAIR_PAGES = ConditionFamily("reset/")  # the repair controller's; then the topic and a chip
 FAILED_REPAIR_PAGES = ConditionFamily("repair/")  # the same controller's; then a topic
+REPEATS_PAGE = "repeats"  # the same controller's, for a node that it holds for its incidents
 UNMOVED_PAGES = ConditionFamily("unmoved/")  # the scheduler's; then a job and its attempt
 UNENDED_PAGES = ConditionFamily("unended/")  # the built-in scheduler's; the same
 UNKNOWN_NODE_PAGE = ConditionFamily("unknown-node")  # the scheduler's
@@ -68,6 +69,7 @@ RESET_PLANS = ConditionFamily("plan/")  # then the lowest chip of a group
 RESET_REQUESTS = ConditionFamily("request/")  # the same
 DRAINED_GROUPS = ConditionFamily("drained/")  # then the chips of a group, or the name of a hold
 ISOLATIONS = ConditionFamily("isolated/")  # then a chip
+INCIDENT_RECORD = "history/node"  # a group's record has its lowest chip in place of "node"
 BLAMES = ConditionFamily("blame/")  # then a code, a time and a job
 
 # The scheduler's warnings. Only the first is about one node.
@@ -84,9 +86,10 @@ ISOLATION_HOLDS = ConditionFamily("hold/isolated/")  # then a chip
 RESET_HOLDS = ConditionFamily("hold/reset/")  # then the chips of a group
 REPAIR_HOLDS = ConditionFamily("hold/repair/")  # then a remedy, or what must still follow one
 UNKILLABLE_HOLDS = ConditionFamily("hold/stuck/")  # then a pid
+REPEATS_HOLD = ConditionFamily("hold/repeats")
 UNREADY_HOLD = ConditionFamily("hold/unready")
 UNWRITABLE_HOLD = ConditionFamily("hold/unwritable")
 SCHEDULER_HOLDS = (
     FAULT_HOLDS, PROBE_HOLDS, ISOLATION_HOLDS, RESET_HOLDS, UNKILLABLE_HOLDS, UNREADY_HOLD,
-    UNWRITABLE_HOLD, REPAIR_HOLDS,
+    UNWRITABLE_HOLD, REPAIR_HOLDS, REPEATS_HOLD,
 )  # fmt: skip

@@ -12,7 +12,7 @@ from ftbus import catalog
 from ftbus.health import Impact, Problem, Remedy
 
 WINDOW_S = 600.0  # faults that begin within this time count as "at once"
-_POLLING_PERIOD_S = 60.0
+POLLING_PERIOD_S = 60.0
 # The nodes that make an outage. In a large fleet, a few can fail alike by chance.
 _FEWEST_NODES, _MOST_NODES, _PERCENT = 3, 10, 1
 
@@ -51,4 +51,4 @@ def settles_at(problem: Problem) -> float:
 
     What cannot be taken back, such as a page or a reboot, waits until then.
     """
-    return problem.since + (_POLLING_PERIOD_S if problem.shared_cause else 0.0)
+    return problem.since + (POLLING_PERIOD_S if problem.shared_cause else 0.0)

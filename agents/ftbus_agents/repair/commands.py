@@ -20,6 +20,10 @@ from ftbus_agents.repair.bmcs import read_bmcs
 from ftbus_agents.repair.metrics import ResetMetrics
 from ftbus_agents.repair.planner import LEASE, RepairPlanner
 from ftbus_agents.repair.power import PowerCycler
+from ftbus_agents.repair.incidents import MOST_INCIDENTS
+from ftbus_agents.repair.metrics import ResetMetrics
+from ftbus_agents.repair.planner import LEASE, RepairPlanner
+from ftbus_agents.repair.repeats import MORE_TO_HOLD
 from ftbus_agents.repair.settings import ResetSettings
 
 log = logging.getLogger(__name__)
@@ -70,6 +74,12 @@ def _remedies(text: str) -> frozenset[str]:
     if unknown := sorted(named - set(_RUNGS)):
         raise typer.BadParameter(f"{unknown[0]!r} is not one of {', '.join(_RUNGS)}")
     return named
+
+
+def _flagged(text: str) -> str:
+    if text not in ("report", "avoid", "hold"):
+        raise typer.BadParameter(f"{text!r} is not one of report, avoid, hold")
+    return text
 
 
 def _time(help: str, *, may_be_zero: bool = False) -> Any:
@@ -146,6 +156,26 @@ def reset_controller(
     page_after: Annotated[
         float, _time("Before a silent agent, a failed probe or PreSeparateNPU pages.")
     ] = _DEFAULT.page_after_s,
+    flag_after: Annotated[
+        int,
+        option(
+            "N",
+            "Flag a node with this many incidents in the window; 0 counts none.",
+            min=0,
+            max=MOST_INCIDENTS - MORE_TO_HOLD,
+        ),
+    ] = _DEFAULT.flag_after,
+    flag_window: Annotated[
+        float, _time("How long an incident counts against its node.")
+    ] = _DEFAULT.flag_window_s,
+    flagged: Annotated[
+        str,
+        option(
+            "ACTION",
+            f"For a flagged node: report; avoid; or hold, after {MORE_TO_HOLD} more incidents.",
+            parser=_flagged,
+        ),
+    ] = _DEFAULT.flagged,
     blame_chips: Annotated[
         int, _count("One code on this many chips of one job is the job's fault.", least=2)
     ] = _DEFAULT.blame_chips,

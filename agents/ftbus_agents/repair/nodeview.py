@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from ftbus import Event, catalog
 from ftbus.health import Impact, Problem, Remedy
 from ftbus_agents.fleet.availability import beyond_reset
+from ftbus_agents.fleet.names import INCIDENT_RECORD
 from ftbus_agents.fleet.resets import same_chip
 from ftbus_agents.fleet.state import NodeState, OpenCondition
 from ftbus_agents.repair.reconcile import Deferral
@@ -97,7 +98,8 @@ class NodeView:
         for order in self.state.all(resets.RESET_ORDERED):
             self._group_of(order.payload.devices).order = order
         for history in self.state.all(resets.RESET_RECORDED):
-            self._group_of(history.payload.devices).history = history
+            if history.event.condition != INCIDENT_RECORD:
+                self._group_of(history.payload.devices).history = history
         for ask in self.state.all(repairs.REPAIR_ASKED):
             if ask.payload.remedy == "reset":
                 group = self._group_of(ask.payload.devices)

@@ -75,15 +75,15 @@ def _bounded(text: str | None) -> str | None:
 def _resets_tried(charges: Iterable[catalog.resets.Charge]) -> Iterator[str]:
     for each in charges:
         outcome = "mended it" if each.mended else "did not mend it"
-        yield f"a reset of chip {each.fault.device} {_at(each.at)} {outcome}"
+        yield f"a reset of chip {each.fault.device} {at_time(each.at)} {outcome}"
 
 
 def _repairs_tried(view: NodeView) -> Iterator[str]:
     record = history_of(view.state)
     for each in record.payload.attempts[-_MOST:] if record else ():
         outcome = "succeeded" if each.done else f"failed: {each.reason[:_MEANING_CHARS]}"
-        yield f"a {each.remedy.replace('-', ' ')} {_at(each.at)} {outcome}"
+        yield f"a {each.remedy.replace('-', ' ')} {at_time(each.at)} {outcome}"
 
 
-def _at(unix_time: float) -> str:
+def at_time(unix_time: float) -> str:
     return f"at {datetime.fromtimestamp(min(max(unix_time, 0), 2**33), UTC):%Y-%m-%d %H:%M} UTC"

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ftbus import Event, catalog
@@ -19,6 +19,7 @@ from ftbus_agents.repair.nodeview import NodeView
 from ftbus_agents.repair.pages import reconcile_pages
 from ftbus_agents.repair.reconcile import Deferral, RepairPass
 from ftbus_agents.repair.repair_pages import reconcile_repair_pages
+from ftbus_agents.repair.repeats import RepeatRule
 from ftbus_agents.repair.reset import ResetHandshake
 from ftbus_agents.repair.settings import ResetSettings
 from ftbus_agents.repair.verdicts import Verdicts
@@ -47,10 +48,14 @@ class RepairPlanner:
         self._settings = settings
         self._verdicts = Verdicts()
         self._breaker = Breaker()
+        self._repeats = RepeatRule()
         self._pause: Deferral | None = None
         self._is_first_pass = True
         self._changed: dict[str, None] = {}  # a set of nodes, in a repeatable order
         self._wake_at: dict[str, float] = {}
+        # The same times as a heap, with outdated ones among them. A record of incidents gives its
+        # node one for weeks, so they are too many to scan in each pass.
+        self._alarms: list[tuple[float, str]] = []
         self._troubled: set[str] = set()  # nodes for which a pause matters
         self._resetting: set[str] = set()  # with any remedy under way
         # Nodes that wait only for --max-concurrent, each with the time of its oldest fault.
@@ -75,7 +80,7 @@ class RepairPlanner:
         self._is_first_pass, self._changed = False, {}
         views: Views = {}
         self._look_at(fleet, views, changed)
-        self._look_at(fleet, views, (name for name, due in self._wake_at.items() if due <= now))
+        self._look_at(fleet, views, self._due_by(now))
         self._judge_fleet(views, whole)
         end_lapsed(whole)
 
@@ -83,9 +88,25 @@ class RepairPlanner:
         self._look_at(fleet, views, heapq.nsmallest(room, self._queue, key=self._place_in_queue))
         for view in sorted(views.values(), key=_oldest_fault_first):
             room -= self._plan_node(view, whole, has_room=room > 0)
-        if self._wake_at:
-            whole.reached(min(self._wake_at.values()))
+        while self._alarms and self._wake_at.get(self._alarms[0][1]) != self._alarms[0][0]:
+            heapq.heappop(self._alarms)
+        if self._alarms:
+            whole.reached(self._alarms[0][0])
         return whole.decision
+
+    def _due_by(self, now: float) -> Iterator[str]:
+        while self._alarms and self._alarms[0][0] <= now:
+            due, name = heapq.heappop(self._alarms)
+            if self._wake_at.get(name) == due:
+                del self._wake_at[name]
+                yield name
+
+    def _set_alarm(self, name: str, due: float | None) -> None:
+        if due is None:
+            self._wake_at.pop(name, None)
+        elif self._wake_at.get(name) != due:
+            self._wake_at[name] = due
+            heapq.heappush(self._alarms, (due, name))
 
     def _place_in_queue(self, name: str) -> tuple[float, str]:
         return self._queue[name], name
@@ -108,6 +129,7 @@ class RepairPlanner:
         if pause != self._pause:
             self._pause = pause
             self._look_at(whole.fleet, views, self._troubled)
+        self._look_at(whole.fleet, views, self._repeats.begin_pass(whole.fleet, pause))
 
     def _plan_node(self, view: NodeView, whole: RepairPass, *, has_room: bool) -> bool:
         """Decide the node's next steps, and return whether one of them requests a remedy."""
@@ -131,10 +153,9 @@ class RepairPlanner:
         reconcile_pages(view, run, repair.ladder)
         reconcile_fault_pages(view, run, repair.ladder)
         reconcile_repair_pages(view, run, repair)
+        self._repeats.reconcile(view, run)
 
-        self._wake_at.pop(name, None)
-        if run.decision.wake_at is not None:
-            self._wake_at[name] = run.decision.wake_at
+        self._set_alarm(name, run.decision.wake_at)
         self._queue.pop(name, None)
         if (repair.queued or any(each.queued for each in groups)) and name not in self._resetting:
             self._queue[name] = _oldest_fault_first(view)[0]

@@ -34,6 +34,10 @@ class ResetSettings:
     reboot_timeout_s: float = 1200.0
     page_after_s: float = 600.0
 
+    flag_after: int = 3  # 0: incidents are not counted
+    flag_window_s: float = 28 * 86400.0
+    flagged: str = "report"  # or avoid, or hold
+
     blame_chips: int = 3
     blame_window_s: float = 30.0
 

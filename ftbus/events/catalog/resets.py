@@ -5,7 +5,9 @@ controller then publishes RESET_ORDERED, and the node's agent answers with RESET
 or RESET_REFUSED. A group is the set of chips that the hardware resets together.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from ftbus.events.catalog.kind import (
     AGENTS,
@@ -116,14 +118,53 @@ class Stall(Payload):
     faults: tuple[Target, ...]
 
 
+_Seconds = Annotated[float, Field(ge=0, lt=2**40)]
+
+
+class IncidentFault(Payload):
+    """This is one fault of a node's incident: a chip's code, or a fault of the node."""
+
+    code: str
+    device: int | None = None
+    component: str = ""  # only a fault of the node has one
+    die_id: str | None = None
+    job: str | None = None  # the job that may have caused it
+    shared: str | None = None  # something outside the node that may have caused it
+    since: _Seconds
+
+
+class NodeIncident(Payload):
+    """An incident is one spell of trouble on a node, however many faults it had."""
+
+    faults: Annotated[tuple[IncidentFault, ...], Field(min_length=1)]  # its first few
+    last: _Seconds  # when a fault of it last began, or it last ceased to keep work away
+    is_open: bool = False  # a fault of it still keeps work away
+
+
+class IncidentRecord(Payload):
+    """This holds a node's recent incidents, and says what has become of the node for them."""
+
+    incidents: tuple[NodeIncident, ...] = ()  # the oldest first
+    window_s: _Seconds = 0.0  # for how long each counts
+    status: Literal["flagged", "avoided", "held"] | None = None
+    planned: Literal["avoided", "held"] | None = None  # what it would be, but for `obstacle`
+    obstacle: str | None = None
+    counts_from: _Seconds | None = None  # open faults that began before this do not count
+    released: str | None = None  # an operator's reason for emptying the record with this event
+
+
 class ResetHistory(Payload):
-    """This holds a group's recent resets, so that its limits outlast a controller's restart."""
+    """This holds a group's recent resets, so that its limits outlast a controller's restart.
+
+    The one with no devices holds the incidents of the whole node instead.
+    """
 
     devices: tuple[int, ...]
     charges: tuple[Charge, ...] = ()
     order: str | None = None  # the id of the last order that was counted
     ended: float | None = None  # when that reset ended, and the cool-down began
     stall: Stall | None = None
+    node: IncidentRecord | None = None
 
 
 class Isolation(Payload):
@@ -189,7 +230,8 @@ RESET_REFUSED = Kind(
 )  # fmt: skip
 RESET_RECORDED = Kind(
     RESET_SPACE, "RESET_RECORDED", Severity.INFO, ResetHistory, CONTROLLERS,
-    "What counts against a group's budgets and cool-down. Open until all of it has lapsed.",
+    "What counts against a group's budgets and cool-down, or as `history/node` the incidents that "
+    "count against a node. Open until all of it has lapsed.",
 )  # fmt: skip
 RESET_CLOSED = Kind(
     RESET_SPACE, "RESET_CLOSED", Severity.INFO, Note, CONTROLLERS,

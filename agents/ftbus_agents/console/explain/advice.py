@@ -12,7 +12,8 @@ from ftbus_agents.console.explain.incidents import Incident, faults_in
 from ftbus_agents.console.phrases import clock_time, describe, kind_of, payload_of
 from ftbus_agents.fleet.closing import closing_command
 from ftbus_agents.fleet.holds import hold_id, operator_holds, pause_id
-from ftbus_agents.fleet.names import OPERATOR_HOLDS, SILENCES
+from ftbus_agents.fleet.names import INCIDENT_RECORD, OPERATOR_HOLDS, SILENCES
+from ftbus_agents.fleet.repeats import describe_flag, flag_of, release_command
 from ftbus_agents.fleet.silences import OpenSilence, silence_over
 from ftbus_agents.fleet.state import Fleet, NodeState
 from ftbus_agents.npu.policy.explain import EFFECTS
@@ -75,7 +76,15 @@ def why_not(incident: Incident, fleet: Fleet) -> list[str]:
         for each in _silences(incident, fleet)
     )
     reasons = [*silenced, *_stated_reasons(incident), *_inferred_reasons(incident, fleet)]
+    reasons += (f"{node}: {describe_flag(flag)}" for node, flag in _flags(incident, fleet))
     return list(dict.fromkeys(reasons))
+
+
+def _flags(incident: Incident, fleet: Fleet) -> Iterator[tuple[str, resets.IncidentRecord]]:
+    """Yield those of the incident's nodes that keep failing, each with its record."""
+    for node in dict.fromkeys(each.node for each in incident.events if each.node):
+        if flag := flag_of(fleet.node(node)):
+            yield node, flag
 
 
 def _silences(incident: Incident, fleet: Fleet) -> list[OpenSilence]:
@@ -102,7 +111,8 @@ def _stated_reasons(incident: Incident) -> Iterator[str]:
 
 def _inferred_reasons(incident: Incident, fleet: Fleet) -> Iterator[str]:
     """Yield the reasons for trouble that the repair controller has said nothing about."""
-    answered = {each.node for each in incident.events if each.space == resets.RESET_CLOSED.space}
+    steps = (each for each in incident.events if each.condition != INCIDENT_RECORD)
+    answered = {each.node for each in steps if each.space == resets.RESET_CLOSED.space}
     is_answered = any(kind_of(each) in _ANSWERS for each in incident.events)
     faults = {(one.event.node, one.chip, one.code): one for one in faults_in(incident.events)}
     for fault in (each for each in faults.values() if each.event.node not in answered):
@@ -163,6 +173,11 @@ def undo_commands(incident: Incident, fleet: Fleet) -> list[Undo]:
     found += [
         Undo(f"ftbus silence remove {SILENCES.suffix(each.event)}", "ends the silence")
         for each in _silences(incident, fleet)
+    ]
+    found += [
+        Undo(release_command(node), "forgets the node's incidents, and ends what they led to")
+        for node, flag in _flags(incident, fleet)
+        if flag.status != "flagged"
     ]
     return list({undo.command: undo for undo in found}.values())
 

@@ -11,7 +11,7 @@ from typing import Any
 from ftbus import Draft, Event, catalog
 from ftbus.events.catalog import bus, operators, resets, scheduling
 from ftbus.health import Problem
-from ftbus_agents.fleet import names
+from ftbus_agents.fleet import names, repeats
 from ftbus_agents.fleet.holds import (
     hold_id,
     id_for_hold,
@@ -133,6 +133,13 @@ def pardoning_repair(node: NodeState, reason: str) -> list[Draft]:
     """Draft the end of a reboot that failed or was given up, and of the budget that it spent."""
     pardon, name = operators.Pardon(reason=reason, repair=True), names.PARDONS.name("repair")
     return [operators.FAULT_PARDONED.draft(pardon, node=node.name, condition=name)]
+
+
+def releasing_repeats(node: NodeState, reason: str) -> list[Draft]:
+    """Draft an empty record of incidents, which ends the node's flag and any hold for them."""
+    if not (record := repeats.record_of(node)):
+        return []
+    return [repeats.drafting(node.name, resets.IncidentRecord(released=reason), record.event.id)]
 
 
 def forgetting(conditions: Iterable[Event], reason: str) -> list[Draft]:

@@ -13,6 +13,7 @@ from ftbus_agents.fleet.closing import next_steps
 from ftbus_agents.fleet.holds import ends_at, hold_id
 from ftbus_agents.fleet.names import SILENCES
 from ftbus_agents.fleet.repairs import reboot_under_way
+from ftbus_agents.fleet.repeats import describe_flag, flag_of
 from ftbus_agents.fleet.silences import OpenSilence, silence_over
 from ftbus_agents.fleet.state import AnyCondition, NodeState
 
@@ -45,6 +46,7 @@ class NodeSummary:
     silences: list[ListedHold]
     policy: str | None  # its hash; these two are None for an agent of version 0.1.0
     version: str | None
+    flagged: str | None  # why, if the node keeps failing
 
 
 def summarize(node: NodeState) -> NodeSummary:
@@ -62,6 +64,7 @@ def summarize(node: NodeState) -> NodeSummary:
         list(map(_listed_silence, node.silences)),
         node.inventory.policy if node.inventory else None,
         node.inventory.version if node.inventory else None,
+        describe_flag(flag) if (flag := flag_of(node)) else None,
     )
 
 

@@ -11,6 +11,7 @@ from ftbus_agents.console.operator.nodes import ListedHold, listed_condition
 from ftbus_agents.console.phrases import counted
 from ftbus_agents.fleet.holds import OpenHold, hold_id, operator_holds
 from ftbus_agents.fleet.repairs import BOOTS, history_of
+from ftbus_agents.fleet.repeats import describe_flag, tally
 from ftbus_agents.fleet.selector import first_few
 from ftbus_agents.fleet.state import NodeState
 from ftbus_agents.repair.nodeview import CARD_DROP
@@ -27,18 +28,20 @@ class ReleaseFlags:
     chips: tuple[int, ...] | None = None
     fault: str | None = None
     repair: bool = False
+    repeats: bool = False
 
     def __post_init__(self) -> None:
         if self._narrowings > 1:
             raise InvalidInput(
-                "give only one of --maintenance, --drain, --hold, --chip, --fault and --repair"
+                "give only one of --maintenance, --drain, --hold, --chip, --fault, --repair"
+                " and --repeats"
             )
 
     @property
     def _narrowings(self) -> int:
         # An empty value narrows it too, or an unset shell variable would release everything.
         given = (each is not None for each in (self.hold, self.chips, self.fault))
-        return self.maintenance + self.drain + self.repair + sum(given)
+        return self.maintenance + self.drain + self.repair + self.repeats + sum(given)
 
     @property
     def is_narrow(self) -> bool:
@@ -76,6 +79,8 @@ class ReleaseFlags:
             return actions.pardoning(self._faults(node), self.reason)
         if self.repair:
             return actions.pardoning_repair(node, self.reason)
+        if self.repeats:
+            return actions.releasing_repeats(node, self.reason)
         if not self.is_narrow:
             return actions.releasing(node, self.reason)
         ours = (e for e in self._holds(node) if self.hold is not None or e.event.user == user)
@@ -112,6 +117,10 @@ class ReleaseFlags:
         return ended + (list(_repair_record(node)) if self.repair or not self.is_narrow else [])
 
     def _history(self, history: resets.ResetHistory) -> Iterator[ListedHold]:
+        if history.node and history.node.status:
+            yield ListedHold("repeats", describe_flag(history.node))
+        elif history.node and history.node.incidents and self.repeats:
+            yield ListedHold("repeats", f"{tally(history.node)} counted against the node")
         charged = [each.fault.device for each in history.charges if not each.spared]
         for device in dict.fromkeys(charged):
             if self._reaches(device):
