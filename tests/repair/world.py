@@ -330,7 +330,8 @@ class World:
 
     def __init__(self, nodes=1, *, chips=8, group_size=8, **settings):
         self.now, self.bus = START, MemoryBus()
-        self.settings = ResetSettings(**{"act": True, **settings})
+        # A node's incidents stay on record for weeks, so only the tests about them count any.
+        self.settings = ResetSettings(**{"act": True, "flag_after": 0, **settings})
         self.jobs_leave, self.evacuated = True, []
         self.on_decision = lambda controller, drafts: None
         names = (f"n{number}" for number in range(1, nodes + 1))

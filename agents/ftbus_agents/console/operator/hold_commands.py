@@ -129,6 +129,10 @@ def release(
     repair: Annotated[
         bool, typer.Option("--repair", help="End only a failed reboot, and renew that budget.")
     ] = False,
+    repeats: Annotated[
+        bool,
+        typer.Option("--repeats", help="Forget only the node's incidents, and end a hold for them."),
+    ] = False,
     reason: Reason = NO_REASON,
     timeout: Timeout = _AGENT_S,
     url: Url = None,
@@ -143,7 +147,7 @@ def release(
 
     Example: ftbus node release 'n[001-004]' --maintenance
     """
-    asked = ReleaseFlags(reason, maintenance, drain, hold, _chips(chip), fault, repair)
+    asked = ReleaseFlags(reason, maintenance, drain, hold, _chips(chip), fault, repair, repeats)
 
     async def main() -> list[_Released]:
         async with open_session(url, credentials) as session:

@@ -68,6 +68,7 @@ def list_nodes(
 def _row(summary: nodes.NodeSummary, now: float) -> list[object]:
     labels = ",".join(f"{key}={value}" for key, value in sorted(summary.labels.items()))
     holds = "; ".join(nodes.describe_hold(each, now) for each in summary.holds + summary.silences)
+    holds = "; ".join(filter(None, [holds, summary.flagged]))
     jobs, software = ",".join(summary.jobs), (summary.policy or "-", summary.version or "-")
     return [summary.node, summary.state, *summary.chips.values(), *software, jobs, labels, holds]
 
