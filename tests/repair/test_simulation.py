@@ -48,6 +48,9 @@ class Chaos:
             drain_timeout_s=120,
             reset_timeout_s=90,
             breaker_min_nodes=self.random.choice([3, 9]),
+            flag_after=1,
+            flag_window_s=600,
+            flagged="avoid",
         )
 
     def compare_with_a_new_planner(self, controller, drafts):

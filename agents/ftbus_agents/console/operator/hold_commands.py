@@ -131,7 +131,9 @@ def release(
     ] = False,
     repeats: Annotated[
         bool,
-        typer.Option("--repeats", help="Forget only the node's incidents, and end a hold for them."),
+        typer.Option(
+            "--repeats", help="Forget only the node's incidents, and end a hold for them."
+        ),
     ] = False,
     reason: Reason = NO_REASON,
     timeout: Timeout = _AGENT_S,
