@@ -43,9 +43,9 @@ class IncidentCount:
 
         faults = [e for e in view.state.problems if e.kind == "fault" and e.impact > Impact.NOTE]
         floor = max(recorded.counts_from or 0.0, self._released_at)
-        if view.state.in_maintenance or reboot_under_way(view.state):
-            if (latest := max((each.since for each in faults), default=0.0)) > floor:
-                floor = latest + _RESTATED_S
+        latest = max((each.since for each in faults), default=0.0)
+        if latest > floor and (view.state.in_maintenance or reboot_under_way(view.state)):
+            floor = latest + _RESTATED_S
         # Open faults that began before this time never count. It is kept while there is one.
         self.counts_from = floor if any(each.since <= floor for each in faults) else None
         self._take_in(each for each in faults if each.since > floor and not each.in_outage)
