@@ -5,7 +5,7 @@ import pytest
 from ftbus import catalog
 from ftbus_agents.console.explain.report import Subject, explain
 from ftbus_agents.console.operator import actions, nodes
-from ftbus_agents.console.operator.releases import Release
+from ftbus_agents.console.operator.releases import ReleaseFlags
 from ftbus_agents.console.summary import NODE_OVERVIEWS
 from ftbus_agents.fleet.availability import availability_of
 from ftbus_agents.fleet.repeats import flag_of, record_of
@@ -167,7 +167,7 @@ def test_a_release_gives_a_fresh_start_though_a_fault_is_still_open(narrow):
     report(world, "n1", impact="avoid")
     world.hold()
     world.settle(HOUR)
-    release = Release("new riser", repeats=narrow)
+    release = ReleaseFlags("new riser", repeats=narrow)
     assert "repeats" in [each.kind for each in release.closed_by_command(world.state(), "ana")]
     world.operator(release.drafts(world.state(), "ana"))
     world.settle(DAY)

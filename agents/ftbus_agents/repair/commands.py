@@ -17,12 +17,10 @@ from ftbus_agents.control.loop import ControlLoop
 from ftbus_agents.fleet.repairs import BOOTS
 from ftbus_agents.host.bmc.settings import BmcSettings
 from ftbus_agents.repair.bmcs import read_bmcs
-from ftbus_agents.repair.metrics import ResetMetrics
-from ftbus_agents.repair.planner import LEASE, RepairPlanner
-from ftbus_agents.repair.power import PowerCycler
 from ftbus_agents.repair.incidents import MOST_INCIDENTS
 from ftbus_agents.repair.metrics import ResetMetrics
 from ftbus_agents.repair.planner import LEASE, RepairPlanner
+from ftbus_agents.repair.power import PowerCycler
 from ftbus_agents.repair.repeats import MORE_TO_HOLD
 from ftbus_agents.repair.settings import ResetSettings
 
