@@ -125,9 +125,9 @@ class IncidentCount:
                 self.cause = problem.event.id
             is_open |= problem.impact >= Impact.HOLD
         del incidents[:-MOST_INCIDENTS]
-        if incidents and (latest := incidents[-1]).is_open != is_open:
-            last = latest.last if is_open else max(latest.last, run.now)
-            incidents[-1] = latest.model_copy(update={"is_open": is_open, "last": last})
+        if incidents and (newest := incidents[-1]).is_open != is_open:
+            last = newest.last if is_open else max(newest.last, run.now)
+            incidents[-1] = newest.model_copy(update={"is_open": is_open, "last": last})
 
     def _as_recorded(self, problem: Problem) -> resets.IncidentFault:
         chip = None if problem.device is None else self._view.chips.get(problem.device)
