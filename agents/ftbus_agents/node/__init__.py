@@ -11,6 +11,7 @@ They stand on these modules:
 
 - `bindings.py` is the table of ranks and their chips, from which a fault learns whom it hits.
   `holders.py` has the processes that the driver lists on each chip, which that table follows.
+  `drains.py` tells an operator's drain of them.
 - `busview.py` is what the agent reads from the bus. What it writes goes through the spool
   (`ftbus/client/spool.py`), which keeps events and the agent's notes on disk.
 - `conditions.py` keeps the conditions that the agent holds open, and repairs the bus's copy.

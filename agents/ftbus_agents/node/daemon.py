@@ -28,6 +28,7 @@ from ftbus_agents.node import reloads
 from ftbus_agents.node.bindings import Bindings
 from ftbus_agents.node.busview import BusView
 from ftbus_agents.node.conditions import OwnConditions
+from ftbus_agents.node.drains import DrainWitness
 from ftbus_agents.node.holders import ChipHolders
 from ftbus_agents.node.machine import SimulatedMachine
 from ftbus_agents.node.ranks.launcher import RankLauncher
@@ -99,6 +100,7 @@ class NodeAgent:
         cleanup.push_async_callback(self.chips.close)
         self.chip_control = ChipControl(self.chips, bus, spool)
         self.host = HostHealth(settings, bus, spool, conditions, reporter, self.chips)
+        self.drains = DrainWitness(bus, conditions, holders, self.chips.health)
         self.sources = self.make_sources()
         reporter.forget_unadopted()
 
@@ -175,6 +177,7 @@ class NodeAgent:
                 self.launcher.bus_changed(changes)
                 self.abilities.bus_changed()
                 self.orders.bus_changed()
+                self.drains.update()
                 self.conditions.reconcile_soon()
 
     def _job_hit(self, fault: Event) -> None:
@@ -189,6 +192,7 @@ class NodeAgent:
     def _holders_changed(self) -> None:
         """A process has opened a chip, or has let go of one."""
         self.ranks.update_chips()
+        self.drains.update()
 
     def _inventory_changed(self) -> None:
         """The list of chips has changed, or which of them can be read."""
@@ -223,5 +227,6 @@ class NodeAgent:
     def _close_stray(self, event: Event) -> Draft | None:
         """Ask each part that opens conditions whether a stray is its own, and should be closed."""
         general = self.reporter.close_stray, self.ranks.close_stray, self.launcher.close_stray
-        closers = (*general, reloads.close_stray, *(source.close_stray for source in self.sources))
+        of_sources = (source.close_stray for source in self.sources)
+        closers = (*general, reloads.close_stray, self.drains.close_stray, *of_sources)
         return next(filter(None, (close(event) for close in closers)), None)

@@ -89,6 +89,8 @@ def drain(
         release = f"ftbus node release {shlex.join(hosts)} --hold {results[0].hold}"
         hint(f"To end only this drain: {release}")
     if wait and (left := [each for each in results if not each.empty]):
+        if "no scheduler is running" in (left[0].stuck or ""):
+            hint("If ftbus runs no scheduler here, give --no-scheduler.")
         why = left[0].stuck or f"the time is up, and it still waits for {left[0].waits_for[0]}"
         raise BusError(
             f"not known to be empty: {first_few([e.node for e in left])}; {left[0].node}: {why}"

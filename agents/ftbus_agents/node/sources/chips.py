@@ -329,6 +329,7 @@ class ChipSource:
             synced_log=self._synced_log,
             policy=policy_hash(self.health.policy),
             version=_VERSION,
+            lists_holders=True,
             **self.describe_remedies(self._last_inventory(), self.health.chips),
         )
         draft = npu.NPU_INVENTORY.draft(inventory, condition="inventory")
