@@ -31,7 +31,7 @@ from ftbus.wire import messages
 from ftbus.wire.events import decode, moment
 from ftbus.workload import chips, launchers, processes, rules
 from ftbus.workload.identity import Identity
-from ftbus.workload.launch import Options
+from ftbus.workload.launch import GENERATION, Options
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,7 @@ _FOLLOWED = (
     *(ranks.ROLL_CALLED, ranks.ROLL_DISMISSED, ranks.STEP_AGREED, ranks.EVACUATION_ANSWERED),
 )
 _LATEST_START_S = 3600.0  # how long after its attempt's abort a rank may start, and still hear
+_RESTART_S = 60.0  # an order to evacuate may have come while a recovery replaced the process
 _CONNECT_S = 5.0
 _POLL_S = 0.01
 _FAULTS_KEPT = 256
@@ -411,6 +412,8 @@ def _lookback_s(identity: Identity) -> float:
     """Return how far back the attempt's events may lie. Older ones are another run's."""
     if identity.attempt is None:
         return 0.0
+    if identity.inherited and os.environ.get(GENERATION, "0") != "0":
+        return _RESTART_S
     if identity.attempt_is_unique:
         return _LATEST_START_S
     launch = processes.look_up(os.getppid() if identity.launcher_sign else os.getpid())

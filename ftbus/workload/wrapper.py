@@ -147,6 +147,12 @@ class Wrapper(RankDriver):
         if self._recovery:
             self._recovery.feed(recovering.Dismissed(ending))
 
+    def _on_event(self, event: Event) -> None:
+        fault = self._recovery.last_fault if self._recovery else None
+        if fault and ranks.FTB_MPI_PROCS_ABORTED.matches(event) and event.cause == fault.cause:
+            self._feed(fault)  # a rank could not recover from it, so it ends every rank after all
+        super()._on_event(event)
+
     def _recovers(self) -> bool:
         return self._recovery.takes_failures if self._recovery else super()._recovers()
 

@@ -16,16 +16,18 @@ WORKER = Path(__file__).with_name("worker.py")
 class RecoveringJob:
     """Even ranks run on n1 and odd ones on n2, each on the chip of its own number."""
 
-    def __init__(self, rig, size, *flags, standbys=0, plain=(), **variables):
+    def __init__(self, rig, size, *flags, standbys=0, plain=(), program=None, nodes=2, **variables):
         self.rig, self.size, self.flags, self.variables = rig, size, flags, variables
+        self.program = program or (sys.executable, WORKER)
+        self.nodes = nodes
         self.folder = rig.folder / "job"
         self.folder.mkdir()
         self.wrappers = [self.start(rank, rank in plain) for rank in range(size + standbys)]
 
     def start(self, rank, plain=False):
         flags = () if plain else ("--recover", *self.flags)
-        command = (*RUN, *flags, "--", sys.executable, WORKER, self.folder)
-        node = f"n{rank % 2 + 1}"
+        command = (*RUN, *flags, "--", *self.program, self.folder)
+        node = f"n{rank % self.nodes + 1}"
         return self.rig.rank(*command, rank=rank, size=self.size, node=node, **self.variables)
 
     async def running(self, generation):

@@ -21,7 +21,9 @@ def facts():
         "options": [sys.warnoptions, sys._xoptions], "executable": sys.executable,
         "main": [sorted(vars(main)), getattr(main, "__file__", None), main.__package__],
         "is_main": vars(main) is globals(), "loader": repr(main.__loader__).split()[0],
-        "variables": zlib.crc32(repr({**os.environ, "FTBUS_GENERATION": 0}).encode()),
+        "variables": [
+            zlib.crc32(repr(each).encode()) for each in os.environ.items() if "FTBUS" not in each[0]
+        ],
         "files": [os.readlink(f"/proc/self/fd/{n}") for n in range(3)],
         "descriptors": len(os.listdir("/proc/self/fd")), "unbuffered": sys.stdout.write_through,
         "signals": [line for line in status.split("\\n") if line[:4] in ("SigB", "SigI", "SigC")],

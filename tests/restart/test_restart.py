@@ -1,15 +1,17 @@
 """Jobs of an unchanged program under `ftbus run --recover`, on two nodes, through the real bus."""
 
 import signal
+import sys
 
 import pytest
 
 from ftbus.events.catalog import recovery
 from tests.formats.released import Released
 from tests.formats.test_mixed_versions import start_agent
-from tests.restart.jobs import RecoveringJob
+from tests.restart.jobs import WORKER, RecoveringJob
 from tests.support.waiting import until
-from tests.workload.rig import Rig, rig_of, says, statuses
+from tests.workload.launchers import mpiexec
+from tests.workload.rig import RUN, Rig, rig_of, says, statuses
 
 BUSINESS = 0x81B38002
 
@@ -149,16 +151,62 @@ async def test_a_job_cannot_recover_without_all_its_ranks(rig, peer, reason, sta
     await job.assert_nothing_is_left()
 
 
-async def test_with_the_bus_away_a_failure_ends_the_rank_at_once(cluster):
+async def test_with_the_bus_away_a_fault_ends_all_the_ranks_that_hear_of_it(cluster):
     broker = cluster.broker()
     async with rig_of(cluster, "n1", broker=broker) as rig:
-        job = RecoveringJob(rig, 1)
+        job = RecoveringJob(rig, 2, nodes=1)
         await job.running(0)
         broker.kill()
-        await says(job.wrappers[0], "lost the bus")
-        job.touch("fail-0", "3")
-        assert await statuses(*job.wrappers) == [3]
+        for wrapper in job.wrappers:
+            await says(wrapper, "lost the bus")
+        rig.fault(1)
+        assert await statuses(*job.wrappers) == [75, 75]
         assert "not recovering: the bus is away" in job.wrappers[0].output
+
+
+@pytest.mark.parametrize(
+    "release", ["today's", pytest.param("released", marks=pytest.mark.released)]
+)
+async def test_a_guard_does_not_end_for_a_fault_that_its_job_has_left_behind(
+    rig, release, tmp_path
+):
+    python = Released(tmp_path).python if release == "released" else (sys.executable,)
+    guarded = "import ftbus, runpy\nwith ftbus.guard(on_fault=print): runpy.run_path(%r)"
+    job = RecoveringJob(rig, 2, standbys=1, program=(*python, "-c", guarded % str(WORKER)))
+    await job.running(0)
+    await rig.bound(3)
+    rig.fault(1, node="n2")
+    await job.running(1)
+    await job.kill(1, 0)
+    await job.running(2)
+    job.touch("finish")
+    assert await statuses(*job.wrappers) == [0, 0, 0]
+    assert len(await rig.events("name=JOB_RECOVERING")) == 2
+
+
+@pytest.mark.mpi
+async def test_the_last_ranks_of_an_mpiexec_stand_by(rig):
+    class LaunchedJob(RecoveringJob):
+        def start(self, rank, plain):
+            pass
+
+    job = LaunchedJob(rig, 1)
+    rank = (*RUN, "--recover", "--spares", 1, "--", sys.executable, WORKER, job.folder)
+    variables = {
+        "FTBUS_URL": rig.cluster.node_url("n1"),
+        "FTBUS_JOB": "train",
+        "ASCEND_RT_VISIBLE_DEVICES": "4,5",
+        "TMPDIR": str(rig.folder),
+    }
+    launcher = rig.cluster.spawn(*mpiexec(*rank), env=variables)
+    await rig.bound(2)
+    await job.running(0)
+    rig.fault(4)
+    [told] = (each["variables"] for each in await job.running(1))
+    assert (told["PMI_RANK"], told["PMI_SIZE"], told["MPI_LOCALRANKID"]) == ("0", "1", "1")
+    job.touch("finish")
+    assert await statuses(launcher) == [0]
+    await job.assert_nothing_is_left()
 
 
 async def test_only_the_jobs_own_wrappers_can_begin_a_recovery_or_say_where_to_meet(rig):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ftbus.workload.restart import machine
+from ftbus.workload.restart import channel, machine
 from tests.restart.simulation import TIMEOUT_S, World
 
 both_rungs = pytest.mark.parametrize("in_place", [False, True])
@@ -119,3 +119,14 @@ def test_all_ranks_failing_at_once_cost_a_few_deliveries_each(size):
     world.run(10)
     assert is_running(world)
     assert world.deliveries == 5 * size
+
+
+def test_a_swap_in_the_last_step_lets_the_job_finish():
+    world = World(1, 3, 1, in_place=True)
+    for each in world.members:
+        each.deaf = True  # it is past its last chance to park
+        world.later(1, each.from_program, channel.Finished())
+    world.store("failure", None, "swap", 2)
+    world.run(2 * TIMEOUT_S)
+    assert world.count("opened") == 1
+    assert is_running(world)

@@ -9,9 +9,12 @@ import sys
 import time
 from pathlib import Path
 
-folder, rank = Path(sys.argv[1]), os.environ["FTBUS_RANK"]
+folder, rank = Path(sys.argv[1]), os.environ.get("FTBUS_RANK") or os.environ["PMI_RANK"]
 generation = os.environ.get("FTBUS_GENERATION", "0")
-facts = {"pid": os.getpid(), "variables": dict(os.environ)}
+told = {
+    k: v for k, v in os.environ.items() if k.startswith(("FTBUS", "MASTER", "TORCH", "PMI", "MPI"))
+}
+facts = {"pid": os.getpid(), "variables": told}
 (folder / f"{os.getpid()}.new").write_text(json.dumps(facts))
 (folder / f"{os.getpid()}.new").rename(folder / f"started-{generation}-{rank}")
 step = int(os.environ.get("FIRST_STEP", 0)) * int(generation)

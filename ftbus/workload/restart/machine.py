@@ -142,7 +142,7 @@ class Dismissed(Struct):
 class Timeout(Struct):
     """A timer has run out. It counts only if the machine is still in the same `phase`."""
 
-    what: Literal["claim", "cause", "step_end", "park", "clear", "plan", "deadline"]
+    what: Literal["claim", "peers_claim", "cause", "step_end", "park", "clear", "plan", "deadline"]
     phase: int
 
 
@@ -264,6 +264,7 @@ class RecoveryMachine:
         self._faults: dict[str, ChipHit] = {}  # those that are open on its own chips
         self._awaits_clearing = False
         self._failure: JobFailure | None = None  # what the rank ends of, if the recovery fails
+        self._heard_of: JobFailure | None = None  # the last fault of another wrapper's chips
         self._own_exit: ProgramExited | None = None
         self._parked: channel.Parked | None = None
         self._interrupted = False
@@ -358,10 +359,7 @@ class RecoveryMachine:
                 elif self.state is SAVING and status:
                     yield from self._report_saved(reason)
             case channel.Parked(error=error) if self.process is JOINED:
-                if error or self._interrupted:
-                    self.process, self._parked = WAITING, given
-                if error and self.state in (WORKING, RESUMING):
-                    yield self._timer(_CAUSE_S if self.size > 1 else 0, "cause")
+                yield from self._on_parked(given) if error or self._interrupted else ()
             case channel.RestartNeeded(reason):
                 self._needs_restart = True
                 yield from self._end_process(at_once=True)
@@ -373,6 +371,11 @@ class RecoveryMachine:
                 yield from self._report_saved(error or "")
             case channel.Finished():
                 self.process, self._parked = OPAQUE, None
+
+    def _on_parked(self, parked: channel.Parked) -> _Effects:
+        self.process, self._parked = WAITING, parked
+        if self.state in (WORKING, RESUMING):
+            yield self._timer(_CAUSE_S if self.size > 1 else 0, "cause")
 
     def _own_failure(self, reason: str) -> JobFailure:
         return JobFailure(
@@ -395,7 +398,13 @@ class RecoveryMachine:
     def _on_failure(self, failure: JobFailure) -> _Effects:
         at_work = self.state in (WORKING, RESUMING)
         if failure.why == "fault":  # of another wrapper's chips, so that one claims
-            self._failure = self._failure if at_work else failure
+            if self._facts.refusal and not self.is_standby:
+                yield from self._claim(failure)  # which gives up
+            elif at_work:
+                self._heard_of = failure
+                yield self._timer(2 * _CLAIM_S, "peers_claim")
+            else:
+                self._failure = failure
         elif failure.why == "swap":
             asked = self.rank in failure.ranks and self.process is JOINED
             if asked and self.state is WORKING and not self._facts.refusal:
@@ -438,8 +447,10 @@ class RecoveryMachine:
     def _on_timeout(self, what: str) -> _Effects:
         if what == "claim":
             yield from self._give_up("the bus does not answer")
-        elif what == "cause" and self._parked and self._parked.error:
-            yield from self._claim(self._own_failure(self._parked.error))
+        elif what == "peers_claim" and self._heard_of and self._facts.refusal:
+            yield from self._on_failure(self._heard_of)
+        elif what == "cause" and self._parked:
+            yield from self._claim(self._own_failure(self._parked.error or "it has parked alone"))
         elif what == "step_end" and self.opened and self.process is JOINED:
             yield channel.Interrupt(self.generation, self.opened.id)
             yield self._timer(PARK_S, "park")
@@ -471,7 +482,7 @@ class RecoveryMachine:
             refusal = self._facts.refusal or "it is ending"
             if not self.is_standby:
                 yield Report(opened.id, ParkReport(generation=self.generation, refusal=refusal))
-            if self.state is OFF:
+            if self.state is OFF or (recovery.why == "swap" and self.state is WORKING):
                 return
         self._enter(PARKING)
         self._join, self._reported = None, None
@@ -554,12 +565,28 @@ class RecoveryMachine:
             self.opened = None
             if self.state is WORKING:
                 self.dead.clear()
+        elif self._is_swapping() and self.state in (WORKING, PARKING):
+            yield from self._call_off_swap()
+            self.opened = None
         elif closed.outcome == "abandoned" and self.state is not RETIRING:
             yield from self._give_up(closed.reason)
         elif self.state is PARKING:
             yield from self._claim_again("the recovery's coordinator is gone")
         if self.state is RETIRING:
             self.opened = None
+
+    def _is_swapping(self) -> bool:
+        """Whether the open recovery is a swap, and nothing has failed here since."""
+        planned = self.opened is not None and self.opened.recovery.why == "swap"
+        well = self.is_standby or (self.process in (OPAQUE, JOINED) or self._parked is not None)
+        return planned and well and not self._faults
+
+    def _call_off_swap(self) -> _Effects:
+        """Run on, as when the swap was asked for in the job's last step."""
+        if self.state is PARKING:
+            self._enter(WORKING)
+            self._failure = None
+            yield from self._on_parked(self._parked) if self._parked else ()
 
     # Leaving.
 
@@ -600,6 +627,10 @@ class RecoveryMachine:
         idle_standby = self.is_standby and self.state is WORKING
         if idle_standby and (self.stuck or (self._faults and not self._awaits_clearing)):
             yield from self._retire("its chip has failed")
+        if self.opened and self.state is PARKING and self.process is OPAQUE and self._is_swapping():
+            refusal = ParkReport(generation=self.generation, refusal="its program cannot park")
+            yield Report(self.opened.id, refusal)
+            yield from self._call_off_swap()
         if self.state is PARKING and self.process is OPAQUE:
             yield from self._end_process(at_once=False)
         if self.process is GONE and not (self._faults or self.stuck):

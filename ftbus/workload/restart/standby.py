@@ -16,16 +16,20 @@ _BUS_AWAY_S = 60.0
 
 
 async def wait_until_needless(
-    session: RankSession, is_idle: Callable[[], bool], on_in_place: Callable[[], None]
+    session: RankSession,
+    patience_s: float,
+    is_idle: Callable[[], bool],
+    on_in_place: Callable[[], None],
 ) -> str:
     """Return why the standby is of no more use, while it `is_idle`. Its launcher waits for it.
 
-    It follows rank 0 alone. Once any rank has finished, the job can no longer recover.
+    It follows rank 0 alone. Once any rank has finished, the job can no longer recover. Rank 0
+    has `patience_s` to appear.
     """
     identity = session.identity
     wanted = f"job={quote(identity.job)},name={ranks.RANK_BOUND.name},rank=0"
     needed_at = heard_at = time.monotonic()
-    begun = session.spawn(_wait_for_first_rank(session))
+    begun = session.spawn(_wait_for_first_rank(session, patience_s))
     while not session.connected:
         if time.monotonic() > heard_at + _BUS_AWAY_S:
             return "the bus is away"
@@ -51,7 +55,9 @@ async def wait_until_needless(
                     await bound.changes()
 
 
-async def _wait_for_first_rank(session: RankSession) -> None:
+async def _wait_for_first_rank(session: RankSession, patience_s: float) -> None:
     """Return once rank 0 has been bound. A short job may be over before its standby has begun."""
-    async with contextlib.aclosing(session.events([ranks.RANK_BOUND.name], "rank=0")) as events:
-        await anext(events, None)
+    bindings = session.events([ranks.RANK_BOUND.name], "rank=0")
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(patience_s), contextlib.aclosing(bindings):
+            await anext(bindings, None)

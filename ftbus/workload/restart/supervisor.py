@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import msgspec
+
 from ftbus.events.catalog import Kind, node, npu, ranks, recovery
 from ftbus.events.catalog.recovery import ParkReport, RecoveryPlan, Resumption
 from ftbus.events.event import Event
@@ -70,6 +72,8 @@ class RecoverySupervisor:
         self._coordinator = RecoveryCoordinator(session, size, lambda: self.machine.generation)
         self._program = ProgramLink(command.recovery_socket, self.feed)
         self._inputs: deque[machine.RecoveryInput] = deque()
+        self.last_fault: rules.Ending | None = None  # of any of the job's chips
+        self._incidents: set[str] = set()
         self._stopped = False
         self._opening: Event | None = None  # the JOB_RECOVERING that the machine is taking
         self._starting: asyncio.Task[None] | None = None  # until the process's first step
@@ -86,6 +90,8 @@ class RecoverySupervisor:
         """Prepare for failures. The rank is bound, and its agent supports recovery."""
         session = self._session
         session.spawn(self.starter.preload())
+        for kind in (*FOLLOWED, recovery.RANK_PARKED):
+            kind.payload.model_rebuild()  # or its validator is built while the job waits
         first = self.machine.rank == 0
         if first:
             self._host = rendezvous.own_host(self._command.variables, first)
@@ -120,6 +126,7 @@ class RecoverySupervisor:
     async def _stand_by(self) -> None:
         reason = await standby.wait_until_needless(
             self._session,
+            self._settings.timeout_s,
             lambda: self.machine.state is machine.WORKING,
             lambda: self.feed(machine.JobRecoversInPlace()),
         )
@@ -143,7 +150,11 @@ class RecoverySupervisor:
         event, ending = alarm.event, alarm.ending
         assert ending is not None
         if problem := read_problem(event):
-            self._on_problem(problem, ending)
+            # A fault that the job has left behind is restated for as long as it lasts.
+            if self._session.is_own_fault(event) or alarm.incident not in self._incidents:
+                self._incidents.add(alarm.incident)
+                self.last_fault = ending
+                self._on_problem(problem, ending)
         elif ranks.RANKS_HUNG.name == event.name.upper():
             self.feed(machine.JobFailure("hang", ending, event.ranks))
         else:
@@ -324,8 +335,9 @@ class RecoverySupervisor:
         await self.starter.wait_preloaded()
         command, identity = self._command, self._session.identity
         variables = {GENERATION: str(generation)}
-        if identity.rank != command.identity.rank:
-            variables |= rank_variables(command.variables, command.identity, identity)
+        # A guard looks far back for its attempt's failures only if the attempt's name is unique.
+        identity = msgspec.structs.replace(identity, attempt_is_unique=False)
+        variables |= rank_variables(command.variables, command.identity, identity)
         meeting = (
             rendezvous.changed_variables(command.variables, plan.host, plan.port) if plan else {}
         )

@@ -381,7 +381,7 @@ class RankSessions:
             return False
         rank = session.rank
         if problem.device is None:
-            return not event.ranks or rank.rank is None or rank.rank in event.ranks
+            return problem.is_of_whole_node or not event.ranks or rank.rank in event.ranks
         return problem.device in rank.devices if rank.devices else rank.rank in event.ranks
 
     def _sessions_hit_by(self, event: Event) -> list[_SessionState]:
