@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import sys
+from pathlib import PurePosixPath
 
 import pytest
 
@@ -19,7 +20,7 @@ from ftbus_agents.console.doctor.results import grade_sources
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.host import registry
 from ftbus_agents.host.source import CannotRead, Victim
-from ftbus_agents.node.sources import host
+from ftbus_agents.node.sources import host, kills
 from tests.host.toy import ENDED, OCCURRED, symptom, toy_source
 from tests.support.cluster import first, history
 from tests.support.needs import absent
@@ -88,7 +89,7 @@ async def rig(cluster, monkeypatch):
 
 
 @contextlib.asynccontextmanager
-async def bound(cluster, job, devices):
+async def bound(cluster, job, devices, leaves=False):
     rank, hits = Connection(cluster.node_url("n1")), []
     rank.by_type[messages.RankHit] = lambda hit: hits.append(wire.decode(hit.event))
     async with rank.running():
@@ -96,6 +97,8 @@ async def bound(cluster, job, devices):
         request = messages.BindRequest(job=job, attempt="1", rank=5, devices=devices, explicit=True)
         await rank.ask_node(request)
         yield hits
+        if leaves:
+            await rank.ask_node(messages.LeaveRequest(reason="it has ended"))
 
 
 async def test_a_fault_names_the_jobs_that_its_impact_reaches(rig):
@@ -273,19 +276,24 @@ async def test_what_a_chip_reports_while_it_is_serviced_is_no_fault(rig):
         await rig.shows(fan="hold")
 
 
-async def test_an_oom_kill_is_told_to_its_job_and_is_no_fault(rig):
+async def test_an_oom_kill_is_told_to_its_job_and_is_no_fault(rig, monkeypatch):
+    monkeypatch.setattr(kills, "_cgroup", lambda _: PurePosixPath("/slurm/job_7"))
+
     def kill(victim):
         return symptom("oom", OCCURRED, description=f"killed {victim.pid}", victim=victim)
 
     stranger = Victim(2**22 + 1, os.getuid(), "/user.slice/session-of-someone.scope")
     async with rig.agent() as agent:
-        async with bound(rig.cluster, "a", [1]):
+        async with bound(rig.cluster, "a", [1], leaves=True):
             rig.toy.news.put([kill(Victim(2**22 + 2, uid=54321)), kill(Victim(os.getpid()))])
             rig.toy.news.put([kill(stranger), kill(Victim(2**22 + 3, os.getuid()))])
             await rig.settled(agent)
+        await until(lambda: not list(agent.bindings))  # the kill is read after its rank has left
+        rig.toy.news.put([kill(Victim(2**22 + 4, os.getuid(), "/slurm/job_7/step_1"))])
+        await rig.settled(agent)
         told = await history(rig.bus, "name=FTB_MPICH_RESOURCES")
     assert [(e.job, e.attempt, e.ranks, e.payload["reason"]) for e in told] == [
-        ("a", "1", (5,), f"killed {pid}") for pid in (os.getpid(), 2**22 + 3)
+        ("a", "1", (5,), f"killed {pid}") for pid in (os.getpid(), 2**22 + 3, 2**22 + 4)
     ]
     assert not await history(rig.bus, "name=NODE_FAULT")
 

@@ -273,7 +273,8 @@ class HostHealth:
             thread = SourceThread(plans[name], host, saved.note, rebooted, self._hand_over)
             self._threads[name] = thread
             thread.start()
-        log.info("the sources of the node's health are: %s", ", ".join(plans) or "none")
+        names = ", ".join(sorted(self._watched() - {INJECTED}))
+        log.info("the sources of the node's health are: %s", names or "none")
 
     def _restart_events(self) -> None:
         if self._following:
