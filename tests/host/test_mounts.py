@@ -12,7 +12,7 @@ import pytest
 from ftbus_agents.host.mounts import source
 from ftbus_agents.host.mounts.source import MountSource, ProbeAnswer
 from ftbus_agents.host.mounts.table import parse_mountinfo
-from ftbus_agents.host.source import HostReport, Presence, Symptom
+from ftbus_agents.host.source import HostReport, Symptom, SymptomKind
 from tests.host.watcher import Watcher, expect, in_namespaces, write_files
 from tests.support.needs import absent
 from tests.support.waiting import until_blocking
@@ -114,7 +114,7 @@ def test_a_network_mount_names_its_server_as_the_cause(answering):
 
 
 def test_the_log_opens_one_fault_with_the_probe_and_only_a_write_closes_it(answering):
-    logged = Symptom("filesystem/read-only", "filesystem/sda1", Presence.OCCURRED)
+    logged = Symptom("filesystem/read-only", "filesystem/sda1", SymptomKind.OCCURRED)
     fault = {"filesystem/read-only filesystem/sda1": "drain"}
     answering(LOCAL).engine.observe("kernel", HostReport([logged]), 0)
     assert answering(LOCAL, write_errno=errno.EACCES).look() == fault

@@ -4,10 +4,10 @@ import queue
 import threading
 from pathlib import Path
 
-from ftbus_agents.host.source import HostReport, HostSource, Presence, Symptom
+from ftbus_agents.host.source import HostReport, HostSource, Symptom, SymptomKind
 from ftbus_agents.host.values import Duration, SettingsTable
 
-HOLDS, OCCURRED, ENDED = Presence.HOLDS, Presence.OCCURRED, Presence.ENDED
+HOLDS, OCCURRED, ENDED = SymptomKind.HOLDS, SymptomKind.OCCURRED, SymptomKind.ENDED
 
 
 class ToySettings(SettingsTable):
@@ -50,5 +50,5 @@ def toy_source(source_name="toy"):
     return Toy
 
 
-def symptom(code, presence=HOLDS, component="part/0", **more):
-    return Symptom(f"toy/{code}", component, presence, **more)
+def symptom(code, kind=HOLDS, component="part/0", **more):
+    return Symptom(f"toy/{code}", component, kind, **more)

@@ -12,7 +12,14 @@ from ftbus.cli.text import span
 from ftbus.events.catalog.node import Impact, Remedy
 from ftbus_agents.host.programs import ProgramResult, run_program
 from ftbus_agents.host.rules import HealthRule, NodeRemedy
-from ftbus_agents.host.source import CannotRead, Host, HostReport, HostSource, Presence, Symptom
+from ftbus_agents.host.source import (
+    CannotRead,
+    HostReport,
+    HostSource,
+    HostView,
+    Symptom,
+    SymptomKind,
+)
 from ftbus_agents.host.values import CommandLine, Count, Duration, Sentence, SettingsTable
 
 Convention = Literal["nagios", "nhc", "npd"]
@@ -66,7 +73,7 @@ class CheckSource(HostSource[CheckSettings]):
     settings_type = CheckSettings
 
     def __init__(
-        self, host: Host, settings: CheckSettings, note: Any = None, rebooted: bool = False
+        self, host: HostView, settings: CheckSettings, note: Any = None, rebooted: bool = False
     ) -> None:
         super().__init__(host, settings)
         self.every_s, self.timeout_s = settings.every, settings.timeout + 30
@@ -95,7 +102,9 @@ class CheckSource(HostSource[CheckSettings]):
         if verdict == "unknown":
             raise CannotRead(f"{program} could not tell, and exited with {result.status}: {said}")
         at_most = check.warning if verdict == "warning" else None
-        return HostReport([Symptom(check.code, check.code, Presence.HOLDS, said, at_most=at_most)])
+        return HostReport(
+            [Symptom(check.code, check.code, SymptomKind.HOLDS, said, at_most=at_most)]
+        )
 
 
 def _verdict(status: int, said: str, convention: Convention) -> str:

@@ -19,7 +19,7 @@ import msgspec
 from ftbus.cli.text import escape_controls, span
 from ftbus.events.catalog.node import ClosesBy, Impact, NodeFault, Remedy
 from ftbus_agents.host.rules import HealthRule, RuleBook
-from ftbus_agents.host.source import HostReport, Presence, Symptom
+from ftbus_agents.host.source import HostReport, Symptom, SymptomKind
 
 FaultKey = tuple[str, str]  # a code and a component
 _Occurrences = list[tuple[float, int]]
@@ -148,15 +148,15 @@ class RuleEngine:
         holding: set[FaultKey] = set()
         for symptom in report.symptoms:
             key, at = key_of(symptom), now if symptom.time is None else min(symptom.time, now)
-            if symptom.victim or (symptom.presence is Presence.HOLDS and key in holding):
+            if symptom.victim or (symptom.kind is SymptomKind.HOLDS and key in holding):
                 continue
             if track := self._tracks.get(key):
                 self._advance(track, at)
-            if symptom.presence is Presence.ENDED:
+            if symptom.kind is SymptomKind.ENDED:
                 if (track := self._tracks.get(key)) and (track.source == source or not track.holds):
                     holding.discard(key)
                     self._end(track, at)
-            elif symptom.presence is Presence.HOLDS:
+            elif symptom.kind is SymptomKind.HOLDS:
                 holding.add(key)
                 self._hold(self._track_for(source, key, symptom, at), source, symptom, at, now)
             elif symptom.count > 0:
@@ -176,7 +176,7 @@ class RuleEngine:
             self._make_room(source, at)
             track = self._tracks[key] = _Track(*key, source, at)
         # A state belongs to the source that can tell when it ends, and a fault to its first finder.
-        if not track.holds and (symptom.presence is Presence.HOLDS or not track.evidence):
+        if not track.holds and (symptom.kind is SymptomKind.HOLDS or not track.evidence):
             track.source = source
         if track.source != source:
             return track

@@ -8,7 +8,7 @@ from ftbus.events.event import Event, Role
 from ftbus.events.filters import Filter, parse_filter, quote
 from ftbus_agents.host.patterns import fill_in
 from ftbus_agents.host.rules import HealthRule
-from ftbus_agents.host.source import Presence, Symptom
+from ftbus_agents.host.source import Symptom, SymptomKind
 
 EVENTS = "events"  # the name of this source
 
@@ -63,5 +63,5 @@ def symptom_of(event: Event, rule: HealthRule, time: float) -> Symptom:
         said = json.dumps(event.payload, ensure_ascii=False)
     description = f"{event.name} from {event.user or event.role}" + (f": {said}" if said else "")
     if event.condition is None:
-        return Symptom(rule.code, component, Presence.OCCURRED, description, time=time)
-    return Symptom(rule.code, component, Presence.HOLDS, description, count=0, time=time)
+        return Symptom(rule.code, component, SymptomKind.OCCURRED, description, time=time)
+    return Symptom(rule.code, component, SymptomKind.HOLDS, description, count=0, time=time)

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class LocalHost:
-    """A `Host` with no driver, as in `ftbus health`. The agent adds the driver in a subclass."""
+    """A `HostView` with no driver, as in `ftbus health`. The agent adds one in a subclass."""
 
     matcher: PatternMatcher
     root: Path = Path("/")

@@ -28,7 +28,7 @@ class CannotRead(Exception):
     """A source can read nothing now. The message says why, and what a person can do about it."""
 
 
-class Presence(StrEnum):
+class SymptomKind(StrEnum):
     """Says whether a symptom is a state, a one-off, or the end of either."""
 
     # It is so now. The source repeats it in every report, and it has ended when one leaves it out.
@@ -54,7 +54,7 @@ class Symptom:
 
     code: str  # such as nic/link-down. Without a rule of its own, that of nic applies.
     component: str  # such as nic/eth0
-    presence: Presence
+    kind: SymptomKind
     description: str = ""  # what was seen, for people
     # How often it has OCCURRED, such as the rise of a counter. For a state, 0 says that this only
     # repeats the last reading.
@@ -96,7 +96,7 @@ class PatternMatch:
     builtin: bool  # if not, it is a site's: report it as OCCURRED, just as it is
 
 
-class Host(Protocol):
+class HostView(Protocol):
     """What a source may ask about the host. It can be called from any thread."""
 
     @property
@@ -140,7 +140,9 @@ class HostSource(ABC, Generic[S]):
     every_s: float = 10.0  # between calls of `read`
     timeout_s: float = 60.0  # a call that takes longer is reported as hung
 
-    def __init__(self, host: Host, settings: S, note: Any = None, rebooted: bool = False) -> None:
+    def __init__(
+        self, host: HostView, settings: S, note: Any = None, rebooted: bool = False
+    ) -> None:
         """`note` is that of the last report, or None. `rebooted`: it is from an earlier boot."""
         self.host = host
         self.settings = settings

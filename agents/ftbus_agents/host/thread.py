@@ -14,7 +14,7 @@ from ftbus.cli.text import span
 from ftbus_agents.host.engine import FaultKey, Release
 from ftbus_agents.host.file import SourcePlan
 from ftbus_agents.host.programs import end_program_of
-from ftbus_agents.host.source import CannotRead, Host, HostReport, HostSource
+from ftbus_agents.host.source import CannotRead, HostReport, HostSource, HostView
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class SourceThread:
     def __init__(
         self,
         plan: SourcePlan,
-        host: Host,
+        host: HostView,
         note: Any,
         rebooted: bool,
         deliver: Callable[["SourceThread", SourceOutcome], None],

@@ -16,7 +16,7 @@ from ftbus.textfile import read_json
 from ftbus_agents.host.bmc.ipmi import CommandRejected, Ipmitool
 from ftbus_agents.host.bmc.resources import dig
 from ftbus_agents.host.bmc.symptoms import SectionReading, Subsystem, state
-from ftbus_agents.host.source import CannotRead, Presence, Symptom
+from ftbus_agents.host.source import CannotRead, Symptom, SymptomKind
 
 _HUAWEI = bytes((0xDB, 0x07, 0x00))  # its IANA enterprise number
 _GET_DEVICE_ID = (0x06, 0x01)
@@ -74,7 +74,7 @@ class BmcAlarm(NamedTuple):
         device, subsystem = _DEVICE_TYPES.get(self.device_type, other)
         description = f"Huawei alarm {self.code} on {device} {self.number}"
         if (grade := grades.get(self.code, Impact.NOTE)) is Impact.NOTE:
-            return Symptom(f"bmc/alarm/{self.code}", subsystem, Presence.HOLDS, description)
+            return Symptom(f"bmc/alarm/{self.code}", subsystem, SymptomKind.HOLDS, description)
         return state("failed", subsystem, description, grade)
 
 

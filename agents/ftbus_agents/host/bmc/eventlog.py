@@ -14,7 +14,7 @@ import msgspec
 from ftbus_agents.host.bmc.ipmi import CommandRejected, Ipmitool, why_failed
 from ftbus_agents.host.bmc.sel import SelAssertion, SelEntry, pair, parse_sel
 from ftbus_agents.host.bmc.symptoms import SectionReading
-from ftbus_agents.host.source import CannotRead, Presence, Symptom
+from ftbus_agents.host.source import CannotRead, Symptom, SymptomKind
 
 LISTING_TIMEOUT_S = 300  # in band, each of thousands of entries is a slow request
 _GET_SEL_INFO, _GET_SENSOR_READING = (0x0A, 0x40), (0x04, 0x2D)
@@ -88,7 +88,7 @@ class SelReader:
         symptoms = [each.symptom() for each in state.assertions]
         if info.has_overflowed:
             description = f"the event log has overflowed, at {info.entries} entries"
-            symptoms.append(Symptom("bmc/log-full", "event-log", Presence.HOLDS, description))
+            symptoms.append(Symptom("bmc/log-full", "event-log", SymptomKind.HOLDS, description))
         yield SectionReading("open", symptoms)
 
     def _info(self) -> SelInfo:
@@ -120,7 +120,7 @@ class SelReader:
             return []
         listed = "; ".join(each.symptom().description for each in reversed(doubtful))
         description = f"older entries that were never deasserted: {listed}"
-        return [Symptom("bmc/log-history", "event-log", Presence.OCCURRED, description)]
+        return [Symptom("bmc/log-history", "event-log", SymptomKind.OCCURRED, description)]
 
     def _still_open(self, assertions: list[SelAssertion]) -> list[SelAssertion]:
         """Read the sensors, newest first, and leave out the assertions that they contradict."""

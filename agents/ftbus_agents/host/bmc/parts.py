@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ftbus_agents.host.bmc.resources import Resource, link, objects, text
 from ftbus_agents.host.bmc.symptoms import SUMMARY, Subsystem, state
-from ftbus_agents.host.source import Presence, Symptom
+from ftbus_agents.host.source import Symptom, SymptomKind
 
 # The schemas whose resource is one part.
 _PARTS: dict[str, Subsystem] = {
@@ -56,7 +56,7 @@ def judge_parts(resources: Iterable[TypedResource]) -> list[Symptom]:
             )
         elif schema == "ComputerSystem" and _health(fields) == "Critical":
             description = "the BMC gives the system's health as Critical"
-            symptoms.append(Symptom(SUMMARY, "system", Presence.HOLDS, description))
+            symptoms.append(Symptom(SUMMARY, "system", SymptomKind.HOLDS, description))
     return symptoms
 
 

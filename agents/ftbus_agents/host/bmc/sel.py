@@ -13,7 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from ftbus_agents.host.bmc.symptoms import Subsystem, Trouble, state
-from ftbus_agents.host.source import Presence, Symptom
+from ftbus_agents.host.source import Symptom, SymptomKind
 
 # By the sensor's type, which begins its name.
 _SUBSYSTEMS: dict[str, Subsystem] = {
@@ -197,7 +197,7 @@ def pair(assertions: list[SelAssertion], entries: Iterable[SelEntry]) -> list[Sy
         if meaning.trouble == "corrected":
             if asserted:
                 code, description = f"bmc/corrected/{subsystem}", f"{entry.sensor}: {entry.event}"
-                corrected.append(Symptom(code, subsystem, Presence.OCCURRED, description))
+                corrected.append(Symptom(code, subsystem, SymptomKind.OCCURRED, description))
             continue
         for earlier in [a for a in assertions if (a.sensor, a.subject) == (entry.sensor, subject)]:
             # Of a set of states, the one left may be deasserted after the next has been asserted.

@@ -18,7 +18,14 @@ from ftbus_agents.host.bmc.saved import scan_redfish, scan_sel
 from ftbus_agents.host.bmc.settings import IN_BAND, OFF, BmcSettings
 from ftbus_agents.host.bmc.symptoms import RULES_FILE, SectionReading, merge
 from ftbus_agents.host.bmc.walk import RedfishReader
-from ftbus_agents.host.source import CannotRead, Host, HostReport, HostSource, Presence, Symptom
+from ftbus_agents.host.source import (
+    CannotRead,
+    HostReport,
+    HostSource,
+    HostView,
+    Symptom,
+    SymptomKind,
+)
 from ftbus_agents.host.values import Duration, FilePath
 
 _MOST_ROUNDS_SKIPPED = 10  # while the BMC does not answer
@@ -54,7 +61,7 @@ class BmcSource(HostSource[BmcSourceSettings]):
     timeout_s = 1200.0  # each request has its own limit, and a slow BMC is not a hung one
 
     def __init__(
-        self, host: Host, settings: BmcSourceSettings, note: Any = None, rebooted: bool = False
+        self, host: HostView, settings: BmcSourceSettings, note: Any = None, rebooted: bool = False
     ) -> None:
         super().__init__(host, settings := settings.for_node(host.node), note, rebooted)
         self.every_s = settings.every
@@ -111,7 +118,7 @@ class BmcSource(HostSource[BmcSourceSettings]):
         try:
             for section, symptoms, error in read():
                 key = f"{name} {section}"
-                states = [each for each in symptoms if each.presence is Presence.HOLDS]
+                states = [each for each in symptoms if each.kind is SymptomKind.HOLDS]
                 self._errors.pop(key, None)
                 if error:  # the part that could not be read may be one that was failing
                     self._errors[key] = error

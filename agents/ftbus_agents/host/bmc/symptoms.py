@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from ftbus.events.catalog.node import Impact
 from ftbus_agents.host.rules import read_builtin_rules
-from ftbus_agents.host.source import Presence, Symptom
+from ftbus_agents.host.source import Symptom, SymptomKind
 
 RULES_FILE = Path(__file__).with_name("rules.toml")
 SUMMARY = "bmc/summary"
@@ -36,7 +36,7 @@ def state(
     trouble: Trouble, subsystem: Subsystem, description: str, impact: Impact | None = None
 ) -> Symptom:
     code = f"bmc/{trouble}/{subsystem}"
-    return Symptom(code, subsystem, Presence.HOLDS, description, impact=impact)
+    return Symptom(code, subsystem, SymptomKind.HOLDS, description, impact=impact)
 
 
 def merge(symptoms: Iterable[Symptom]) -> list[Symptom]:
@@ -44,7 +44,7 @@ def merge(symptoms: Iterable[Symptom]) -> list[Symptom]:
     merged: list[Symptom] = []
     states: dict[tuple[str, str], list[Symptom]] = {}
     for symptom in symptoms:
-        if symptom.presence is Presence.HOLDS:
+        if symptom.kind is SymptomKind.HOLDS:
             states.setdefault((symptom.code, symptom.component), []).append(symptom)
         else:
             merged.append(symptom)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ftbus_agents.host.kernel.kmsg import KernelRecord
-from ftbus_agents.host.source import PatternMatch, Presence, Symptom, Victim
+from ftbus_agents.host.source import PatternMatch, Symptom, SymptomKind, Victim
 
 Matcher = Callable[[Sequence[str]], list[PatternMatch | None]]
 
@@ -97,7 +97,7 @@ class KernelMessages:
             code = "firmware/previous-boot"
         component = f"pci/{address}" if code.startswith("pcie/") else code.partition("/")[0]
         seen = f"the firmware reports a {report.severity} {report.part or 'hardware'} error"
-        return [Symptom(code, component, Presence.OCCURRED, seen, time=report.time)]
+        return [Symptom(code, component, SymptomKind.OCCURRED, seen, time=report.time)]
 
     def _join_fragments(
         self, record: KernelRecord, match: PatternMatch | None
@@ -193,7 +193,7 @@ class KernelMessages:
         if symptom.victim or not symptom.code.startswith(_BURSTS):
             return True
         key, time = (symptom.code, symptom.component), symptom.time or 0.0
-        if symptom.presence is Presence.ENDED:
+        if symptom.kind is SymptomKind.ENDED:
             self._counted_at.pop(key, None)
             return True
         if key in self._counted_at and 0 <= time - self._counted_at[key] < _BURST_S:
@@ -205,8 +205,8 @@ class KernelMessages:
 
 
 def _symptom(record: KernelRecord, match: PatternMatch) -> Symptom:
-    presence = Presence.ENDED if match.builtin and "ended" in match.groups else Presence.OCCURRED
-    return Symptom(match.code, match.component, presence, record.text, time=record.time)
+    kind = SymptomKind.ENDED if match.builtin and "ended" in match.groups else SymptomKind.OCCURRED
+    return Symptom(match.code, match.component, kind, record.text, time=record.time)
 
 
 def _machine_check(hexadecimal: str) -> str:
@@ -224,4 +224,4 @@ def _file_system(symptom: Symptom, block: str) -> list[Symptom]:
     if symptom.code == "filesystem/error":
         return [symptom]
     # The error that has led to the remount is the same incident.
-    return [replace(symptom, code="filesystem/error", presence=Presence.ENDED), symptom]
+    return [replace(symptom, code="filesystem/error", kind=SymptomKind.ENDED), symptom]

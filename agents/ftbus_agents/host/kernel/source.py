@@ -13,7 +13,14 @@ from ftbus_agents.host.kernel.kmsg import KernelRecord, KmsgReader
 from ftbus_agents.host.kernel.messages import KernelMessages
 from ftbus_agents.host.kernel.saved import SavedLog
 from ftbus_agents.host.mounts.table import watched_mounts
-from ftbus_agents.host.source import CannotRead, Host, HostReport, HostSource, Presence, Symptom
+from ftbus_agents.host.source import (
+    CannotRead,
+    HostReport,
+    HostSource,
+    HostView,
+    Symptom,
+    SymptomKind,
+)
 from ftbus_agents.host.sysfs.devices import ChipSlots, is_attached_disk
 from ftbus_agents.host.sysfs.ports import is_excused_port
 from ftbus_agents.host.values import SettingsTable
@@ -36,7 +43,7 @@ class KernelSource(HostSource[SettingsTable]):
     scan_forms = ("kernel-log",)
 
     def __init__(
-        self, host: Host, settings: SettingsTable, note: Any = None, rebooted: bool = False
+        self, host: HostView, settings: SettingsTable, note: Any = None, rebooted: bool = False
     ) -> None:
         super().__init__(host, settings)
         self._path = host.root / "dev/kmsg"
@@ -100,7 +107,7 @@ class KernelSource(HostSource[SettingsTable]):
         symptoms = self._messages.read(new)
         if lost:
             seen = f"{lost:,} records were overwritten before they could be read"
-            symptoms.append(Symptom("kernel/overrun", "kernel", Presence.OCCURRED, seen))
+            symptoms.append(Symptom("kernel/overrun", "kernel", SymptomKind.OCCURRED, seen))
         return symptoms
 
     def _place(self, symptom: Symptom) -> Symptom | None:
@@ -111,7 +118,7 @@ class KernelSource(HostSource[SettingsTable]):
         if symptom.code == "disk/io-error" and is_attached_disk(sys, name):
             return None
         if symptom.code == "nic/link-lost" and is_excused_port(sys, name):
-            return replace(symptom, presence=Presence.ENDED)
+            return replace(symptom, kind=SymptomKind.ENDED)
         if symptom.code == "filesystem/read-only" and self._is_unwatched(symptom.component):
             return replace(symptom, code="filesystem/error")
         if symptom.code == "npu/heartbeat-lost":
@@ -130,7 +137,7 @@ class KernelSource(HostSource[SettingsTable]):
         due = [chip for chip, since in self._lost_chips.items() if abs(now - since) > _HEARTBEAT_S]
         for chip in due:
             del self._lost_chips[chip]
-        return [Symptom("npu/heartbeat-lost", chip, Presence.ENDED) for chip in due]
+        return [Symptom("npu/heartbeat-lost", chip, SymptomKind.ENDED) for chip in due]
 
     def _note(self, urgent: bool) -> Any:
         """Return the cursor if it is worth a write. Lines that meant nothing can be read twice."""
@@ -172,7 +179,7 @@ class KernelSource(HostSource[SettingsTable]):
 def _merged(symptoms: Iterable[Symptom]) -> Iterator[Symptom]:
     """Make one symptom of a run of like ones, so that a flood costs the agent's loop little."""
     for _, run in itertools.groupby(
-        symptoms, lambda each: (each.code, each.component, each.presence, each.time, each.victim)
+        symptoms, lambda each: (each.code, each.component, each.kind, each.time, each.victim)
     ):
         first, *others = run
         yield replace(first, count=first.count + sum(each.count for each in others))

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from ftbus_agents.host.links.output import LinkStatistics
-from ftbus_agents.host.source import Presence, Symptom
+from ftbus_agents.host.source import Symptom, SymptomKind
 from ftbus_agents.npu.driver.interface import HccsPort
 
 # Counters of one code overlap, so the largest rise stands for all. The last two of the frames' are
@@ -35,11 +35,11 @@ class ChipLink(NamedTuple):
         return f"chip{self.device}/{self.port}"
 
     def holds(self, code: str, description: str) -> Symptom:
-        return Symptom(code, self.component, Presence.HOLDS, description, device=self.device)
+        return Symptom(code, self.component, SymptomKind.HOLDS, description, device=self.device)
 
     def occurred(self, code: str, count: int, description: str) -> Symptom:
         return Symptom(
-            code, self.component, Presence.OCCURRED, description, count, device=self.device
+            code, self.component, SymptomKind.OCCURRED, description, count, device=self.device
         )
 
 

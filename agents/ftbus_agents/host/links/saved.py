@@ -11,7 +11,7 @@ from ftbus.errors import InvalidInput
 from ftbus.textfile import read_text
 from ftbus_agents.host.links import output
 from ftbus_agents.host.links.history import ChipLink, LinkHistory, optics, unreachable
-from ftbus_agents.host.source import HostReport, Presence, Symptom
+from ftbus_agents.host.source import HostReport, Symptom, SymptomKind
 from ftbus_agents.npu.driver.hccn import parse_ports
 
 _OPTIONS = ("-link", "-link_stat", "-stat", "-optical", "-net_health", "-dev_info")
@@ -27,8 +27,8 @@ def scan_hccn(path: Path) -> Iterator[HostReport]:
     states: dict[tuple[ChipLink, str], list[Symptom]] = {}
     for link, option, text in commands:
         for (about, topic), symptoms in _judge(history, link, option, text):
-            states[about, topic] = [each for each in symptoms if each.presence is Presence.HOLDS]
-            occurred += (each for each in symptoms if each.presence is Presence.OCCURRED)
+            states[about, topic] = [each for each in symptoms if each.kind is SymptomKind.HOLDS]
+            occurred += (each for each in symptoms if each.kind is SymptomKind.OCCURRED)
     # A port counts as cabled unless the file shows that it has never been up.
     uncabled = {link for link, topic in states if topic == "link" and not history.was_up(link)}
     held = [each for (link, _), found in states.items() if link not in uncabled for each in found]

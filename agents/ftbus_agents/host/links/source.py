@@ -20,7 +20,14 @@ from ftbus_agents.host.links import output
 from ftbus_agents.host.links.history import ChipLink, LinkHistory, optics
 from ftbus_agents.host.links.saved import scan_hccn
 from ftbus_agents.host.programs import run_program
-from ftbus_agents.host.source import CannotRead, Host, HostReport, HostSource, Presence, Symptom
+from ftbus_agents.host.source import (
+    CannotRead,
+    HostReport,
+    HostSource,
+    HostView,
+    Symptom,
+    SymptomKind,
+)
 from ftbus_agents.host.values import Duration, SettingsTable
 from ftbus_agents.npu.driver.hccn import INSTALLED, find_tool, parse_ports
 from ftbus_agents.npu.driver.interface import DriverError
@@ -62,7 +69,7 @@ class LinkSource(HostSource[LinkSettings]):
     timeout_s = 600.0
 
     def __init__(
-        self, host: Host, settings: LinkSettings, note: Any = None, rebooted: bool = False
+        self, host: HostView, settings: LinkSettings, note: Any = None, rebooted: bool = False
     ) -> None:
         super().__init__(host, settings, note, rebooted)
         self.every_s = settings.every
@@ -137,7 +144,7 @@ class LinkSource(HostSource[LinkSettings]):
     def _answered(self, question: str, symptoms: list[Symptom]) -> list[Symptom]:
         self._errors.pop(question, None)
         self._states.pop(question, None)
-        if states := [each for each in symptoms if each.presence is Presence.HOLDS]:
+        if states := [each for each in symptoms if each.kind is SymptomKind.HOLDS]:
             self._states[question] = states
         return symptoms
 

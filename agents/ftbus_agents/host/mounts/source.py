@@ -12,7 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ftbus_agents.host.mounts.table import Mount, meant_read_only, watched_mounts
-from ftbus_agents.host.source import CannotRead, Host, HostReport, HostSource, Presence, Symptom
+from ftbus_agents.host.source import (
+    CannotRead,
+    HostReport,
+    HostSource,
+    HostView,
+    Symptom,
+    SymptomKind,
+)
 from ftbus_agents.host.values import SettingsTable
 
 # A file system is full when both a share and an amount are left no longer, since 1% of a large one
@@ -97,7 +104,7 @@ class MountSource(HostSource[SettingsTable]):
     answer_s = 3.0  # a mount that takes longer counts as hung in this round
 
     def __init__(
-        self, host: Host, settings: SettingsTable, note: Any = None, rebooted: bool = False
+        self, host: HostView, settings: SettingsTable, note: Any = None, rebooted: bool = False
     ) -> None:
         super().__init__(host, settings)
         self._probes: list[ProbeProcess] = []
@@ -122,7 +129,7 @@ class MountSource(HostSource[SettingsTable]):
                 found = list(self._judge(mount, answers[mount.id]))
                 symptoms += found
                 self._troubled.discard(mount.id)
-                if any(symptom.presence is Presence.HOLDS for symptom in found):
+                if any(symptom.kind is SymptomKind.HOLDS for symptom in found):
                     self._troubled.add(mount.id)
                 continue
             skipped.append(mount.path)
@@ -171,7 +178,7 @@ class MountSource(HostSource[SettingsTable]):
             yield _state("filesystem/read-only", mount, seen)
         elif not answer.stat_errno:
             if mount.server:
-                yield Symptom("nfs/not-responding", mount.server, Presence.ENDED)
+                yield Symptom("nfs/not-responding", mount.server, SymptomKind.ENDED)
             if mount.local:
                 yield from self._judge_option(mount, wrote=not answer.write_errno)
             if mount.writable_below and (mount.local or mount.server):  # FUSE's sizes are made up
@@ -212,7 +219,7 @@ class MountSource(HostSource[SettingsTable]):
 
 def _state(code: str, mount: Mount, seen: str) -> Symptom:
     return Symptom(
-        code, mount.component, Presence.HOLDS, seen, part=mount.path, shared=mount.server
+        code, mount.component, SymptomKind.HOLDS, seen, part=mount.path, shared=mount.server
     )
 
 
@@ -220,10 +227,10 @@ def _unreachable(mount: Mount, how: str, part: str) -> Symptom:
     """All the mounts of one server are one fault."""
     component, seen = mount.server or mount.component, f"{mount.path} {how}"
     return Symptom(
-        "filesystem/hung", component, Presence.HOLDS, seen, part=part, shared=mount.server
+        "filesystem/hung", component, SymptomKind.HOLDS, seen, part=part, shared=mount.server
     )
 
 
 def _writable_again(mount: Mount) -> Symptom:
     """This ends the fault that the kernel's log has opened, and would never close."""
-    return Symptom("filesystem/read-only", mount.component, Presence.ENDED)
+    return Symptom("filesystem/read-only", mount.component, SymptomKind.ENDED)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from ftbus_agents.host.source import Host, Presence, Symptom
+from ftbus_agents.host.source import HostView, Symptom, SymptomKind
 from ftbus_agents.host.sysfs.files import ErrorCounter, exists, names, number, read_counters, text
 
 _ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
@@ -134,7 +134,7 @@ def is_attached_disk(sys: str, name: str) -> bool:
 class ChipSlots:
     """Holds the bridges above each chip, which sysfs no longer shows while a reset removes it."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: HostView) -> None:
         self._host = host
         self._bridges: dict[str, list[str]] = {}  # by the chip's address, the nearest last
 
@@ -143,7 +143,7 @@ class ChipSlots:
         chips, resetting = self.chips_behind(address), self._host.resetting()
         # An old driver gives no addresses, and then any PCIe error may be the reset's.
         unplaced = (chip.device for chip in self._host.chips() if not chip.pci_address)
-        is_error = symptom.presence is Presence.OCCURRED
+        is_error = symptom.kind is SymptomKind.OCCURRED
         if any(device in resetting for device in (*chips, *(unplaced if is_error else ()))):
             return None
         # Either end of a link may count its errors. What lies further up is the node's.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 from pydantic import BaseModel
 
-from ftbus_agents.host.source import Presence, Symptom
+from ftbus_agents.host.source import Symptom, SymptomKind
 from ftbus_agents.host.sysfs.devices import PciFunction
 from ftbus_agents.host.sysfs.files import ErrorCounter
 from ftbus_agents.host.sysfs.ports import NetworkPort
@@ -84,7 +84,7 @@ class SysfsJudge:
                 before = self._before_drop.pop(counter, last)
                 if rise := value - (before if value >= before else last):
                     seen = f"{counter.file} rose by {rise:,}, to {value:,}"
-                    yield Symptom(counter.code, counter.component, Presence.OCCURRED, seen, rise)
+                    yield Symptom(counter.code, counter.component, SymptomKind.OCCURRED, seen, rise)
 
     def ports(
         self, ports: Mapping[str, NetworkPort], was_moved: Callable[[str], bool]
@@ -94,7 +94,7 @@ class SysfsJudge:
         for component, port in ports.items():
             yield from self._port(port, ports.get(port.bond))
             # What the log has said of this port is now judged here.
-            yield Symptom("nic/link-lost", component, Presence.ENDED)
+            yield Symptom("nic/link-lost", component, SymptomKind.ENDED)
         for component in known.keys() - ports.keys():
             if not known[component].device or was_moved(known[component].device):
                 del known[component]
@@ -194,4 +194,4 @@ def _card(address: str) -> str:
 
 
 def _state(code: str, component: str, seen: str, shared: str | None = None) -> Symptom:
-    return Symptom(code, component, Presence.HOLDS, seen, shared=shared)
+    return Symptom(code, component, SymptomKind.HOLDS, seen, shared=shared)

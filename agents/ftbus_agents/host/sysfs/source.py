@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from ftbus.errors import InvalidInput
-from ftbus_agents.host.source import CannotRead, Host, HostReport, HostSource, Symptom
+from ftbus_agents.host.source import CannotRead, HostReport, HostSource, HostView, Symptom
 from ftbus_agents.host.sysfs.devices import ChipSlots, read_memory, read_pci
 from ftbus_agents.host.sysfs.files import exists, names
 from ftbus_agents.host.sysfs.judge import Baseline, SysfsJudge
@@ -31,7 +31,7 @@ class SysfsSource(HostSource[SettingsTable]):
     every_s = 5.0
 
     def __init__(
-        self, host: Host, settings: SettingsTable, note: Any = None, rebooted: bool = False
+        self, host: HostView, settings: SettingsTable, note: Any = None, rebooted: bool = False
     ) -> None:
         super().__init__(host, settings)
         baseline = Baseline.model_validate(note or {})

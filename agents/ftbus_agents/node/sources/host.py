@@ -33,7 +33,7 @@ from ftbus_agents.host.local import LocalHost
 from ftbus_agents.host.patterns import PatternMatcher
 from ftbus_agents.host.remedies import RemedySettings
 from ftbus_agents.host.rules import RuleBook
-from ftbus_agents.host.source import CannotRead, HostReport, Presence, Symptom
+from ftbus_agents.host.source import CannotRead, HostReport, Symptom, SymptomKind
 from ftbus_agents.host.thread import SourceOutcome, SourceThread
 from ftbus_agents.node.boot import read_boot_id
 from ftbus_agents.node.busview import BusView
@@ -343,10 +343,10 @@ class HostHealth:
 
     def _is_excused(self, symptom: Symptom, serviced: Collection[int]) -> bool:
         """Whether it is the noise of a reset, or was logged before a person released the node."""
-        if symptom.presence is Presence.OCCURRED:
+        if symptom.kind is SymptomKind.OCCURRED:
             is_old = symptom.time is not None and symptom.time < self._note.releases.latest
             return is_old or symptom.device in serviced
-        is_state = symptom.presence is Presence.HOLDS
+        is_state = symptom.kind is SymptomKind.HOLDS
         return is_state and symptom.device in serviced and not self._engine.is_open(key_of(symptom))
 
     def _set_failure(self, name: str, failure: str | None) -> None:
@@ -442,7 +442,7 @@ class HostHealth:
         if injection.survives and injection.action == "raise":
             self._note.stubborn[f"{component} {code}"] = injection.model_dump(mode="json")
         if injection.action == "clear":
-            report = HostReport([Symptom(code, component, Presence.ENDED)])
+            report = HostReport([Symptom(code, component, SymptomKind.ENDED)])
             self._publish(self._engine.observe(INJECTED, report, now))
             return
         rule = rules.grading(code)[0]
