@@ -13,7 +13,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from ftbus.access import role_of
 from ftbus.broker.core import Broker
 from ftbus.broker.state import State
-from ftbus.events.catalog import Kind, bus, npu, outages, resets, scheduling
+from ftbus.events.catalog import Kind, bus, npu, outages, repairs, resets, scheduling
 from ftbus.events.catalog import node as node_events
 from ftbus.events.event import Role
 from ftbus.events.raw import RawEvent, to_event
@@ -79,8 +79,11 @@ def _read_fleet(conditions: Iterable[RawEvent]) -> Iterator[Metric]:
     yield gauge("nodes", "Nodes that have reported their chips.", nodes(npu.NPU_INVENTORY))
     yield gauge("held_nodes", "Nodes with any hold.", nodes(scheduling.NODE_HELD))
     serviced = _in_maintenance(opened(scheduling.NODE_HELD))
-    lost = [event for event in opened(bus.CLIENT_LOST) if event.node not in serviced]
-    yield gauge("lost_nodes", "Nodes whose agent is silent, outside maintenance.", len(lost))
+    rebooting = _rebooting(opened(repairs.REPAIR_ACCEPTED), opened(repairs.POWER_CYCLE_STARTED))
+    yield gauge("rebooting_nodes", "Nodes in a reboot or a power cycle of ours.", len(rebooting))
+    may_be_off = serviced | rebooting
+    lost = [event for event in opened(bus.CLIENT_LOST) if event.node not in may_be_off]
+    yield gauge("lost_nodes", "Nodes whose agent is unexpectedly silent.", len(lost))
     by_node = {event.node or "": 1 for event in _newest(lost)}
     yield gauges("node_lost", "1 for each of the lost nodes.", "node", by_node)
     what = "1 for each node in maintenance."
@@ -88,12 +91,20 @@ def _read_fleet(conditions: Iterable[RawEvent]) -> Iterator[Metric]:
     yield gauge("unreadable_nodes", "Nodes with a failed probe.", nodes(npu.NPU_PROBE_FAILED))
     yield gauge("isolated_chips", "Isolated chips.", len(opened(resets.DEVICE_ISOLATED)))
     yield gauge("open_resets", "Open reset requests.", len(opened(resets.RESET_REQUESTED)))
+    what = "Open requests for a reboot, a power cycle or a burn-in."
+    yield gauge("open_repairs", what, len(opened(repairs.REPAIR_REQUESTED)))
     yield gauge("open_incidents", "Open calls for an operator.", len(opened(bus.OPERATOR_NEEDED)))
     yield _each_incident(opened(bus.OPERATOR_NEEDED))
     # Further pauses of operators have an id after the name.
     pauses = {"/".join((e.condition or "").split("/")[:2]) for e in opened(bus.AUTOMATION_PAUSED)}
     paused = {by: condition in pauses for by, condition in _PAUSES.items()}
     yield gauges("automation_paused", "1 while automation is paused.", "by", paused)
+
+
+def _rebooting(accepted: list[RawEvent], power_cycles: list[RawEvent]) -> set[str]:
+    read = ((event, repairs.REPAIR_ACCEPTED.read(to_event(event))) for event in accepted)
+    reboots = [event for event, progress in read if progress and progress.remedy == "reboot"]
+    return {event.node for event in (*reboots, *power_cycles) if event.node}
 
 
 def _in_maintenance(holds: list[RawEvent]) -> set[str]:

@@ -11,6 +11,7 @@ from ftbus.cli.commands import all_commands
 from ftbus.cli.main import load
 from ftbus_agents.host.file import read_health_file
 from ftbus_agents.npu.policy import load_policy
+from ftbus_agents.repair.bmcs import read_bmcs
 from ftbus_agents.scheduler.builtin.queuefile import read_queues
 from tests.docs import not_run
 from tests.docs.pages import PAGES, Command, blocks, commands
@@ -62,6 +63,10 @@ def test_the_real_loaders_accept_each_toml_example(page, tmp_path):
         sections = tomllib.loads(block.text).keys()
         if "levels" in sections:
             assert load_policy(path) != load_policy(None)
+            continue
+        if "bmcs" in sections:
+            (tmp_path / "bmc.password").write_text("secret\n")
+            assert read_bmcs(path)
             continue
         if sections & {"check", "rule", "remedies", "bmc", "links"}:
             read_health_file(path, for_this_host=False)

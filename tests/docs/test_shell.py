@@ -83,6 +83,7 @@ GIVEN = {
     "mqtt": mosquitto,
     "notify": a_broker,
     "operations": a_scheduled_node,
+    "repairs": a_broker,
     "security": a_broker,
     "workloads": mpi,
 }

@@ -185,6 +185,14 @@ def test_nothing_is_rebooted_past_an_obstacle(obstacle, after):
     assert not world.n1.history
 
 
+def test_a_node_that_awaits_a_person_is_not_rebooted():
+    world = LadderWorld()
+    world.n1.raise_node_fault("memory/uncorrected", remedy="repair")
+    world.n1.raise_node_fault()
+    world.settle(HOUR)
+    assert world.obstacles("REPAIR_DEFERRED") == ["held"] and len(world.pages()) == 1
+
+
 def test_faults_that_are_a_jobs_or_have_a_shared_cause_reboot_nothing():
     world = LadderWorld(4, breaker_min_nodes=9)
     for node in world.nodes.values():

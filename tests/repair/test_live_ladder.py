@@ -70,6 +70,10 @@ async def test_a_fault_that_outlives_its_reset_is_rebooted_away_and_the_job_runs
         assert order.payload["boot_id"] != done.payload["boot_id"]
         assert not await history(bus, "name=OPERATOR_NEEDED")
 
+        told = (await run(cluster, f"explain --event {order.seq}")).stdout
+        steps_told = ("NPU_FAULT", "outlived its resets", "REPAIR_DONE", "burn in the node")
+        assert all(each in " ".join(told.split()) for each in steps_told), told
+
         # A reboot by hand takes the node's processes with it.
         rank = (await history(bus, "name=RANK_BOUND"))[-1].payload["pid"]
         assert "has rebooted" in (await run(cluster, "inject n1 --reboot")).stdout
@@ -136,6 +140,8 @@ async def test_no_restart_or_wiped_spool_runs_the_reboot_command_twice(cluster):
     controller = start_controller(cluster, "--no-scheduler", "--remedies", "reboot")
     await run(cluster, "inject n1 nic/eth0 nic/hung --impact drain --remedy reboot")
     await until(lambda: cluster.hardware("n1").machine().next_reboot == "works")
+    status = json.loads((await run(cluster, "status --json")).stdout)
+    assert status["nodes"] == {"rebooting": 1} and len(status["repairs"]) == 2
     assert agent.stop() == 0  # at once, or it would hold up the shutdown
     controller.kill()
     for each in (cluster.folder / "n1").glob("spool*"):
@@ -150,7 +156,7 @@ async def test_no_restart_or_wiped_spool_runs_the_reboot_command_twice(cluster):
 
 
 def bmc_flags(cluster, bmc):
-    (path := cluster.folder / "bmcs.toml").write_text(f'[[bmc]]\nnodes = "n1"\n{bmc.toml()}')
+    (path := cluster.folder / "bmcs.toml").write_text(f'[[bmcs]]\nnodes = "n1"\n{bmc.toml()}')
     return "--remedies", "reset,reboot,power-cycle", "--bmcs", path
 
 

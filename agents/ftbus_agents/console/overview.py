@@ -25,6 +25,7 @@ TITLES = {
     "silent": "Silent agents",
     "scheduler_warnings": "Scheduler warnings",
     "resets": "Resets under way",
+    "repairs": "Reboots and burn-ins under way",
     "deferred": "Held back",
     "planned": "With --act",
     "holds": "Holds",

@@ -9,7 +9,7 @@ from rich.text import Text
 from ftbus import Event, catalog
 from ftbus.cli.output import plain
 from ftbus.cli.text import span
-from ftbus.events.catalog import bus, node, npu, operators, outages, resets, scheduling
+from ftbus.events.catalog import bus, node, npu, operators, outages, repairs, resets, scheduling
 from ftbus.health import Problem, read_problem
 from ftbus.hostlist import ranges
 
@@ -121,6 +121,21 @@ def _of_payload(event: Event) -> str:
             took = "" if payload.took_s is None else f" in {span(payload.took_s)}"
             told = _joined(numbered("chip", payload.devices) + took, payload.reason)
             return _joined(told, ", ".join(map(_holder, payload.holders)), by="; held by ")
+        case repairs.RepairPlan():
+            return _joined(_repair(payload), _obstacle(payload.obstacle, payload.reason), by="; ")
+        case repairs.RepairRequest() | repairs.RepairOrder():
+            return _repair(payload)
+        case repairs.RepairProgress():
+            is_call = repairs.POWER_CYCLE_STARTED.matches(event)
+            return "the BMC is called" if is_call else f"the node is idle, for its {payload.remedy}"
+        case repairs.RepairResult():
+            took = "" if payload.took_s is None else f" in {span(payload.took_s)}"
+            return _joined(f"the {payload.remedy}{took}", payload.reason)
+        case repairs.RepairAsk():
+            chips = f" of {numbered('chip', payload.devices)}" if payload.devices else ""
+            return _joined(f"{event.user} asks for a {payload.remedy}{chips}", payload.reason)
+        case repairs.RepairAnswer():
+            return _joined(payload.outcome, payload.reason)
         case resets.IsolationPlan():
             told = f"isolate chip {payload.device} for {payload.reason}"
             return _joined(told, _obstacle(payload.obstacle, ""), by="; ")
@@ -154,6 +169,11 @@ def _of_payload(event: Event) -> str:
 def _reset(request: resets.ResetRequest | resets.ResetOrder) -> str:
     codes = ", ".join(sorted({fault.code for fault in request.faults}))
     return _joined(f"reset {numbered('chip', request.devices)}", codes, by=" for ")
+
+
+def _repair(request: repairs.RepairRequest | repairs.RepairOrder) -> str:
+    verb = "burn in" if request.remedy == "burn-in" else request.remedy
+    return _joined(f"{verb} the node", getattr(request, "purpose", ""))
 
 
 def _obstacle(obstacle: str | None, reason: str) -> str:

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from ftbus import Event, Severity, catalog
-from ftbus.events.catalog import bus, operators, outages, resets, scheduling
+from ftbus.events.catalog import bus, operators, outages, repairs, resets, scheduling
 from ftbus.health import Problem
 from ftbus_agents.console.broker import CONTROLLERS, BrokerStatus
 from ftbus_agents.console.operator import nodes
@@ -42,12 +42,17 @@ _KINDS: dict[str, tuple[catalog.Kind[Any], ...]] = {
     "resets": (
         resets.RESET_REQUESTED, resets.RESET_ORDERED, resets.RESET_DONE, resets.RESET_FAILED,
     ),
+    "repairs": (
+        repairs.REPAIR_ASKED, repairs.REPAIR_REQUESTED, repairs.REPAIR_ORDERED, repairs.REPAIR_DONE,
+        repairs.REPAIR_FAILED,
+    ),
     "deferred": (
         resets.RESET_DEFERRED, resets.ISOLATION_DEFERRED, resets.RESET_REFUSED, resets.JOB_BLAMED,
+        repairs.REPAIR_DEFERRED, repairs.REPAIR_REFUSED,
     ),
     "planned": (
         resets.RESET_PLANNED, resets.ISOLATION_PLANNED, bus.PAUSE_PLANNED,
-        scheduling.HOLD_PLANNED, scheduling.MOVE_PLANNED,
+        scheduling.HOLD_PLANNED, scheduling.MOVE_PLANNED, repairs.REPAIR_PLANNED,
     ),
     "holds": (resets.DEVICE_ISOLATED, scheduling.NODE_HELD),
     "flagged": (),
@@ -238,6 +243,8 @@ def _item(section: str, event: Event, silences: Sequence[OpenSilence]) -> Summar
         text += _signature(event, id, payload.lasts_s)
     elif isinstance(payload, resets.ResetResult | resets.ResetOrder):
         text = f"{event.name.upper().removeprefix('RESET_').lower()}: {text}"
+    elif isinstance(payload, repairs.RepairResult | repairs.RepairOrder):
+        text = f"{event.name.upper().removeprefix('REPAIR_').lower()}: {text}"
     silenced_by = None
     if silence := silence_over(event, silences):
         silenced_by = SILENCES.suffix(silence.event)

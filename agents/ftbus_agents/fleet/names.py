@@ -67,6 +67,8 @@ FINDINGS = ConditionFamily("fault/")  # an agent's; then a finding's name, and a
 # The steps of a repair. One kind of event closes several of them, so readers go by these names.
 RESET_PLANS = ConditionFamily("plan/")  # then the lowest chip of a group
 RESET_REQUESTS = ConditionFamily("request/")  # the same
+REPAIR_PLAN = ConditionFamily("repair/plan")  # for a reboot, a power cycle or a burn-in
+REPAIR_REQUEST = ConditionFamily("repair/request")  # the same
 DRAINED_GROUPS = ConditionFamily("drained/")  # then the chips of a group, or the name of a hold
 ISOLATIONS = ConditionFamily("isolated/")  # then a chip
 INCIDENT_RECORD = "history/node"  # a group's record has its lowest chip in place of "node"

@@ -17,7 +17,7 @@ from ftbus_agents.host.values import SettingsTable
 
 
 class BmcTable(BmcSettings):
-    """One [[bmc]] table: the nodes that it is for, and the address and account of their BMCs."""
+    """One [[bmcs]] table: the nodes that it is for, and the address and account of their BMCs."""
 
     nodes: str  # a host list
 
@@ -29,14 +29,14 @@ class BmcTable(BmcSettings):
 
 
 class _BmcFile(SettingsTable):
-    bmc: Annotated[tuple[BmcTable, ...], Field(min_length=1)]
+    bmcs: Annotated[tuple[BmcTable, ...], Field(min_length=1)]
 
 
 def read_bmcs(path: Path) -> dict[str, BmcSettings]:
     """Return each node's BMC, or raise InvalidInput with the line that is wrong."""
     text = read_text(path)
     with at_line(path, text):
-        tables = validated(_BmcFile, parse_toml(text, str(path)), [], path.absolute().parent).bmc
+        tables = validated(_BmcFile, parse_toml(text, str(path)), [], path.absolute().parent).bmcs
         bmcs: dict[str, BmcSettings] = {}
         users: dict[object, str] = {}  # the node that each BMC is for
         for index, table in enumerate(tables):
@@ -50,7 +50,7 @@ def read_bmcs(path: Path) -> dict[str, BmcSettings]:
                     if (other := users.setdefault(_identity(bmcs[node]), node)) != node:
                         raise InvalidInput(f"{other} and {node} would have the same BMC")
             except (InvalidInput, CannotRead) as error:
-                raise BadValue(["bmc", index], str(error)) from None
+                raise BadValue(["bmcs", index], str(error)) from None
     return bmcs
 
 

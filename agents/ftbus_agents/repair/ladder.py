@@ -205,7 +205,14 @@ class Ladder:
         # Jobs are moved only for a fault that ends or drains some anyway, or off a held node.
         urgent = self._history.current.burn_in_due or any(e.impact >= Impact.DRAIN for e in due)
         request = step.request.model_copy(update={"evacuate": bool(urgent)})
-        return RepairStep(request, step.cause, first.wait)
+        return RepairStep(request, step.cause, first.wait or self._awaits_person())
+
+    def _awaits_person(self) -> Deferral | None:
+        """A reboot would not return such a node, and could wipe out the sign of a bad DIMM."""
+        for each in self._view.state.problems:
+            if each.device is None and self._is_repair(each):
+                return Deferral("held", f"{each.summary} needs a person first")
+        return None
 
     def _unmended(self) -> Deferral | None:
         """Say what is to be mended first. A burn-in would only fail on it, or be needed again."""

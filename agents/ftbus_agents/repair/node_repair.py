@@ -15,6 +15,7 @@ check anything, and is the only one that is power-cycled without its agent's wor
 """
 
 from ftbus import Event, catalog
+from ftbus_agents.fleet import names
 from ftbus_agents.fleet.availability import drained
 from ftbus_agents.fleet.repairs import BOOTS, boot_id_of, has_begun
 from ftbus_agents.fleet.resets import manual_hold
@@ -132,7 +133,9 @@ class NodeRepair(Handshake[repairs.RepairRequest, repairs.RepairOrder, repairs.R
             wait = wait or self.history.pause_after_stall()
         if self._run.act and not wait and room:
             self.requested = True
-            self._put(repairs.REPAIR_REQUESTED, step.request, "repair/request", step.cause)
+            self._put(
+                repairs.REPAIR_REQUESTED, step.request, names.REPAIR_REQUEST.name(), step.cause
+            )
             return
         self.queued = self._run.act and not wait
         kind = repairs.REPAIR_DEFERRED if self._run.act else repairs.REPAIR_PLANNED
@@ -159,9 +162,10 @@ class NodeRepair(Handshake[repairs.RepairRequest, repairs.RepairOrder, repairs.R
         self, kind: catalog.Kind[repairs.RepairPlan], step: RepairStep, wait: Deferral | None
     ) -> None:
         plan = repairs.RepairPlan(**dict(step.request), **(wait._asdict() if wait else {}))
-        old = next((each for each in self._plans if each.event.condition == "repair/plan"), None)
+        name = names.REPAIR_PLAN.name()
+        old = next((each for each in self._plans if each.event.condition == name), None)
         if not (old and kind.matches(old.event) and _essentials(old.payload) == _essentials(plan)):
-            self._put(kind, plan, "repair/plan", step.cause, replacing=old)
+            self._put(kind, plan, name, step.cause, replacing=old)
 
     def _drop_plans(self, reason: str) -> None:
         for plan in self._plans:

@@ -25,7 +25,7 @@ _LOOK_PAUSE_S = 0.05
 _CALLS_AT_ONCE = 16
 _URGENT = (
     *PROBLEM_KINDS, catalog.resets.RESET_REQUESTED, catalog.scheduling.NODE_HELD,
-    catalog.bus.CLIENT_LOST,
+    catalog.bus.CLIENT_LOST, catalog.repairs.REPAIR_REQUESTED,
 )  # fmt: skip
 
 

@@ -6,21 +6,26 @@ from dataclasses import dataclass
 from typing import Any
 
 from ftbus import Event, catalog
-from ftbus.events.catalog import bus, outages, resets, scheduling
+from ftbus.events.catalog import bus, outages, repairs, resets, scheduling
 from ftbus.health import Impact, Remedy, Scope, read_problem
 from ftbus_agents.console.explain.incidents import Incident, faults_in
 from ftbus_agents.console.phrases import clock_time, describe, kind_of, payload_of
 from ftbus_agents.fleet.closing import closing_command
 from ftbus_agents.fleet.holds import hold_id, operator_holds, pause_id
-from ftbus_agents.fleet.names import INCIDENT_RECORD, OPERATOR_HOLDS, SILENCES
+from ftbus_agents.fleet.names import FAILED_REPAIR_PAGES, INCIDENT_RECORD, OPERATOR_HOLDS, SILENCES
+from ftbus_agents.fleet.repairs import reboot_under_way
 from ftbus_agents.fleet.repeats import describe_flag, flag_of, release_command
 from ftbus_agents.fleet.silences import OpenSilence, silence_over
 from ftbus_agents.fleet.state import Fleet, NodeState
 from ftbus_agents.npu.policy.explain import EFFECTS
 from ftbus_agents.repair.nodeview import NodeView
 
+_Plan = resets.ResetPlan | resets.IsolationPlan | repairs.RepairPlan
+
 _OBSERVING = "observe mode: the {} has no --act, or its --only leaves this out. It would"
 _RESET_STEPS = (resets.RESET_PLANNED, resets.RESET_DEFERRED, resets.RESET_REQUESTED)
+_REPAIR_STEPS = (repairs.REPAIR_PLANNED, repairs.REPAIR_DEFERRED, repairs.REPAIR_REQUESTED)
+_REPAIR_RESULTS = (repairs.REPAIR_REFUSED, repairs.REPAIR_DONE, repairs.REPAIR_FAILED)
 _ISOLATION_STEPS = (resets.ISOLATION_PLANNED, resets.ISOLATION_DEFERRED, resets.DEVICE_ISOLATED)
 _ANSWERS = (scheduling.NODE_HELD, scheduling.HOLD_PLANNED, outages.OUTAGE_DETECTED)
 # The events that say why automation stopped. Each has the words that lead into its description, and
@@ -33,7 +38,7 @@ _REASONS: dict[catalog.Kind[Any] | None, tuple[str, Iterable[catalog.Kind[Any]]]
         _OBSERVING.format("scheduler"),
         (scheduling.JOB_MOVING, scheduling.JOB_EVACUATE),
     ),
-    resets.RESET_DEFERRED: ("the reset controller would", _RESET_STEPS),
+    resets.RESET_DEFERRED: ("the reset controller would", (*_RESET_STEPS, repairs.REPAIR_ORDERED)),
     resets.ISOLATION_DEFERRED: ("the reset controller would", _ISOLATION_STEPS),
     resets.DEVICE_ISOLATED: ("no more resets:", [resets.DEVICE_RELEASED]),
     resets.RESET_REQUESTED: (
@@ -44,6 +49,14 @@ _REASONS: dict[catalog.Kind[Any] | None, tuple[str, Iterable[catalog.Kind[Any]]]
         "the node refused to reset",
         (resets.RESET_REFUSED, resets.RESET_DONE, resets.RESET_FAILED),
     ),
+    repairs.REPAIR_PLANNED: ("with --act and --remedies, the controller would", _REPAIR_STEPS),
+    repairs.REPAIR_DEFERRED: ("the reset controller would", _REPAIR_STEPS),
+    repairs.REPAIR_REQUESTED: (
+        "no scheduler has drained the node, so the controller cannot",
+        (scheduling.GROUP_DRAINED, repairs.REPAIR_ORDERED, resets.RESET_CLOSED),
+    ),
+    repairs.REPAIR_REFUSED: ("the node refused", _REPAIR_RESULTS),
+    repairs.REPAIR_FAILED: ("its last repair failed:", _REPAIR_RESULTS),
     scheduling.JOB_WAITING: (
         "the job waits:",
         (scheduling.JOB_WAITING, scheduling.JOB_STARTED, scheduling.CONTAINERS_GRANTED),
@@ -107,6 +120,8 @@ def _stated_reasons(incident: Incident) -> Iterator[str]:
             yield f"job {event.job} needs an operator: {describe(event)}"
         elif (history := resets.RESET_RECORDED.read(event)) and history.stall:
             yield f"{event.node}: the reset was given up: {history.stall.reason}"
+        elif (record := repairs.REPAIR_RECORDED.read(event)) and record.stall:
+            yield f"{event.node}: the {record.stall.remedy} was given up: {record.stall.reason}"
 
 
 def _inferred_reasons(incident: Incident, fleet: Fleet) -> Iterator[str]:
@@ -140,7 +155,9 @@ def _inferred_reasons(incident: Incident, fleet: Fleet) -> Iterator[str]:
             )
     for event in incident.open:
         problem = read_problem(event)
-        if bus.CLIENT_LOST.matches(event) or (problem and problem.kind == "probe"):
+        if bus.CLIENT_LOST.matches(event) and reboot_under_way(fleet.node(event.node or "")):
+            yield f"{event.node}: it is being rebooted, so its silence is expected"
+        elif bus.CLIENT_LOST.matches(event) or (problem and problem.kind == "probe"):
             yield f"{event.node}: its health is unknown, which justifies no reset"
 
 
@@ -186,7 +203,7 @@ def _undo(event: Event, fleet: Fleet) -> Iterator[Undo]:
     """Yield the commands for one condition. None of them ends anything but what it is for."""
     state, plan = fleet.node(event.node or ""), payload_of(event)
     node, holds = shlex.quote(state.name), operator_holds(state)
-    obstacle = plan.obstacle if isinstance(plan, resets.ResetPlan | resets.IsolationPlan) else None
+    obstacle = plan.obstacle if isinstance(plan, _Plan) else None
     if resets.DEVICE_ISOLATED.matches(event):
         for device in _chips_of(event):
             yield Undo(_release_chip(state, device), "returns the chip, and renews its budget")
@@ -203,7 +220,16 @@ def _undo(event: Event, fleet: Fleet) -> Iterator[Undo]:
         yield from _resumes(fleet)
     elif resets.RESET_REQUESTED.matches(event):
         yield Undo(f"ftbus node hold {node}", "withdraws the reset, unless the node has begun it")
-    elif bus.CLIENT_LOST.matches(event):
+    elif ask := repairs.REPAIR_ASKED.read(event):
+        command = f"ftbus node {'test' if ask.remedy == 'burn-in' else ask.remedy} {node} --cancel"
+        yield Undo(command, "withdraws the request")
+    elif (request := repairs.REPAIR_REQUESTED.read(event)) and not request.asked:
+        yield Undo(f"ftbus node hold {node}", "withdraws the repair, unless the node has begun it")
+    elif event.condition == FAILED_REPAIR_PAGES.name("burn-in"):
+        yield Undo(f"ftbus node test {node}", "returns the node, if this burn-in passes")
+    elif bus.OPERATOR_NEEDED.matches(event) and FAILED_REPAIR_PAGES.has(event):
+        yield Undo(f"ftbus node release {node} --repair", "forgets the repair that failed")
+    elif bus.CLIENT_LOST.matches(event) and not reboot_under_way(state):
         yield Undo(f"ftbus node forget {node}", "if it is gone for good; else start its agent")
 
 

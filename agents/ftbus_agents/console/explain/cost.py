@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ftbus import ConditionKey, Event
-from ftbus.events.catalog import bus, npu, outages, ranks, resets, scheduling
+from ftbus.events.catalog import bus, npu, outages, ranks, repairs, resets, scheduling
 from ftbus.health import Impact, Remedy, read_problem
 from ftbus_agents.console.explain.incidents import STARTS, Incident, devices_of, stops_attempt
 from ftbus_agents.console.phrases import kind_of
@@ -13,7 +13,7 @@ from ftbus_agents.console.phrases import kind_of
 Chip = tuple[str | None, int]  # a node and a device
 Period = tuple[float, float]  # a start and an end
 
-_HOLDS = (scheduling.NODE_HELD, resets.RESET_REQUESTED, bus.CLIENT_LOST)
+_HOLDS = (scheduling.NODE_HELD, resets.RESET_REQUESTED, repairs.REPAIR_REQUESTED, bus.CLIENT_LOST)
 _TO_RUN_AGAIN = (scheduling.JOB_MOVING, scheduling.JOB_WAITING)
 _JUST_LEFT_S = 10.0  # a rank that left this shortly before its job's stop was part of it
 

@@ -11,7 +11,17 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ftbus import ConditionKey, Event, Severity
-from ftbus.events.catalog import bus, node, npu, operators, outages, ranks, resets, scheduling
+from ftbus.events.catalog import (
+    bus,
+    node,
+    npu,
+    operators,
+    outages,
+    ranks,
+    repairs,
+    resets,
+    scheduling,
+)
 from ftbus.health import Impact, Problem, read_problem
 from ftbus_agents.console.phrases import kind_of, payload_of
 from ftbus_agents.fleet.names import OUTAGES
@@ -32,13 +42,16 @@ _STOPS = frozenset({
 # A healthy cluster publishes these too. One may end an incident, but it never links two events.
 _ROUTINE = STARTS | {
     npu.NPU_INVENTORY, npu.NPU_INJECT, resets.NODE_PARDONED, scheduling.JOB_SUBMITTED,
+    npu.MACHINE_INJECT,
     scheduling.JOB_STOPPING, scheduling.CONTAINERS_REQUESTED, scheduling.CHIPS_FREED,
     scheduling.RANKS_ORDERED, scheduling.RANKS_REPORTED, ranks.RANK_LEFT,
     scheduling.ORDER_REMEMBERED, ranks.FTB_MPI_PROCS_RESTARTED, operators.FAULTS_SILENCED,
     operators.FAULT_PARDONED, operators.HOLDERS_LISTED, node.NODE_INJECT,
 }  # fmt: skip
 # These conditions stay open after the trouble is over.
-_RECORDS = frozenset({resets.RESET_RECORDED, resets.JOB_BLAMED, bus.BREAKER_REARMED})
+_RECORDS = frozenset(
+    {repairs.REPAIR_RECORDED, resets.RESET_RECORDED, resets.JOB_BLAMED, bus.BREAKER_REARMED}
+)
 
 
 @dataclass(frozen=True)
@@ -175,6 +188,8 @@ class _EventGrouper:
             yield event.node, device, code
         if (problem := read_problem(event)) and problem.node_fault:
             yield event.node, problem.component, problem.code
+        if isinstance(repair := payload_of(event), repairs.RepairRequest):
+            yield from ((event.node, e.component or e.device, e.code) for e in repair.faults)
         if ranks.ROLL_CALLED.matches(event):  # several ranks may call at once, and one is answered
             yield "roll", event.job, event.attempt
         if stops_attempt(event):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ftbus import Event, Severity
 from ftbus.cli.text import span
-from ftbus.events.catalog import node, npu, outages, ranks, resets, scheduling
+from ftbus.events.catalog import node, npu, outages, ranks, repairs, resets, scheduling
 from ftbus.health import Problem
 from ftbus_agents.console.explain.advice import Undo, undo_commands, why_not
 from ftbus_agents.console.explain.cost import Cost, cost_of, jobs_not_seen_again
@@ -24,6 +24,7 @@ from ftbus_agents.fleet.state import Fleet
 
 _BOOKKEEPING = (
     resets.RESET_RECORDED,
+    repairs.REPAIR_RECORDED,
     scheduling.SCHEDULING_CLOSED,
     npu.NPU_FAULT_SUPERSEDED,
     node.NODE_FAULT_SUPERSEDED,
@@ -251,7 +252,8 @@ def _timeline(incident: Incident, subject: Subject) -> list[TimelineEntry]:
 def _is_worth_showing(event: Event) -> bool:
     """Whether the event tells a person something, and is not just a controller's tidying up."""
     if resets.RESET_CLOSED.matches(event):
-        return names.RESET_REQUESTS.has(event) or names.RESET_PLANS.has(event)
+        shown = (names.RESET_REQUESTS, names.RESET_PLANS, names.REPAIR_REQUEST, names.REPAIR_PLAN)
+        return any(each.has(event) for each in shown)
     ends_drain = event.closes and names.DRAINED_GROUPS.has(event)
     return kind_of(event) not in _BOOKKEEPING and not ends_drain
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ftbus import Event
-from ftbus.events.catalog import operators, resets, scheduling
+from ftbus.events.catalog import operators, repairs, resets, scheduling
 from ftbus.hostlist import ranges
 from ftbus_agents.console.phrases import clock_time, silence_text
 from ftbus_agents.fleet.availability import Availability, HoldReason, availability_of
 from ftbus_agents.fleet.closing import next_steps
 from ftbus_agents.fleet.holds import ends_at, hold_id
 from ftbus_agents.fleet.names import SILENCES
-from ftbus_agents.fleet.repairs import reboot_under_way
+from ftbus_agents.fleet.repairs import progress_of, reboot_under_way
 from ftbus_agents.fleet.repeats import describe_flag, flag_of
 from ftbus_agents.fleet.silences import OpenSilence, silence_over
 from ftbus_agents.fleet.state import AnyCondition, NodeState
@@ -162,10 +162,14 @@ def _short_reason(node: NodeState, hold: HoldReason, *, is_held: bool) -> str:
     """Word the reason so that it can follow its kind and its chips, as in "agent: it is silent"."""
     if hold.kind == "reset":
         return _reset_progress(node, hold.cause)
+    if request := next(
+        (e for e in node.all(repairs.REPAIR_REQUESTED) if e.event is hold.cause), None
+    ):
+        return progress_of(node, request)
     if hold.kind != "agent":
         return (hold.problem and hold.problem.reason) or hold.reason
     if node.lost:
-        return "it is silent"
+        return "" if reboot_under_way(node) else "it is silent"
     if node.inventory and node.inventory.state == "verifying":
         return "it has not read every chip yet"
     return "" if is_held else "it has not left maintenance yet"  # the hold itself says that

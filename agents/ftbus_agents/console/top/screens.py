@@ -29,7 +29,8 @@ _LONGEST_NAME = 20
 # What a row is labelled with, by its section of the summary.
 _LABELS = {
     "pages": "PAGE", "pauses": "pause", "faults": "fault", "silent": "agent",
-    "resets": "reset", "deferred": "waits", "planned": "--act", "holds": "hold",
+    "resets": "reset", "repairs": "repair",
+    "deferred": "waits", "planned": "--act", "holds": "hold",
     "scheduler_warnings": "sched", "silences": "quiet", "outages": "many",
     "failed_sources": "probe", "refused_reloads": "file",
 }  # fmt: skip

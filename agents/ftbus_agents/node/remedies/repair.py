@@ -198,6 +198,7 @@ class RepairHandler:
         # A chip that has dropped lists nobody, so its last known holders count too.
         pids |= {each.key[0] for _, each in chips.holders if each.is_alive()}
         jobs = [each.job for each in self.bindings if each.pid]  # a rank table outlives its job
+        welcome = self.bus.connection.welcome
         return checks.RepairFacts(
             now=self.bus.connection.now(),
             bus=self.bus.state(),
@@ -207,6 +208,7 @@ class RepairHandler:
             users=[*jobs, *(f"process {pid}" for pid in pids)],
             sees_holders=sees_holders,
             in_maintenance=chips.health.in_maintenance,
+            restored_at=welcome.restored if welcome else None,
         )
 
     def _is_under_way(self, taken: TakenRepair) -> bool:

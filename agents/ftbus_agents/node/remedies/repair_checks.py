@@ -36,6 +36,7 @@ class RepairFacts:
     users: Collection[str] = ()  # the jobs and processes that it sees on itself
     sees_holders: bool = True  # False: the driver does not say who has the chips open
     in_maintenance: bool = False
+    restored_at: float | None = None  # when the broker's store was restored from a backup
 
 
 def refusal(taken: TakenRepair, facts: RepairFacts) -> str | None:
@@ -47,6 +48,9 @@ def refusal(taken: TakenRepair, facts: RepairFacts) -> str | None:
         return "the agent is cut off from the bus"
     if order.remedy not in facts.remedies:
         return f"the node's health file has no command for a {order.remedy}"
+    orders = (e for e in bus.all(repairs.REPAIR_ORDERED) if e.event.id == taken.order_id)
+    if any(each.stored_at < (facts.restored_at or 0.0) for each in orders):
+        return "the order is from a backup"
     stale = why_stale(taken, bus, facts.now, repairs.REPAIR_ORDERED, repairs.REPAIR_REQUESTED)
     if reason := stale or _unsafe(order, facts, bus):
         return reason
