@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from ftbus.client.bus import Bus, connect
     from ftbus.client.declared import DeclaredEvents
     from ftbus.client.lease import Lease
+    from ftbus.client.packed import PackedEvent, PackedWatch
     from ftbus.client.subscription import Subscription
     from ftbus.client.watch import Change, Watch
     from ftbus.events import catalog
@@ -61,6 +62,8 @@ __all__ = [
     "LeaseLost",
     "NotPermitted",
     "OutcomeUnknown",
+    "PackedEvent",
+    "PackedWatch",
     "Rejected",
     "Severity",
     "StoreFull",
@@ -81,6 +84,7 @@ _LAZY_NAMES = {
     "ftbus.client.bus": ("Bus", "connect"),
     "ftbus.client.declared": ("DeclaredEvents",),
     "ftbus.client.lease": ("Lease",),
+    "ftbus.client.packed": ("PackedEvent", "PackedWatch"),
     "ftbus.client.subscription": ("Subscription",),
     "ftbus.client.watch": ("Change", "Watch"),
     "ftbus.events": ("catalog",),

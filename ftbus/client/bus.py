@@ -12,6 +12,7 @@ from ftbus.client import lease as leases
 from ftbus.client.connection import Connection
 from ftbus.client.declared import Declarations, DeclaredEvents
 from ftbus.client.lease import Lease
+from ftbus.client.packed import PackedWatch
 from ftbus.client.publisher import Publisher
 from ftbus.client.subscription import Start, Subscription
 from ftbus.client.watch import Watch
@@ -152,6 +153,10 @@ class Bus:
     def watch(self, filter: str = "") -> Watch:
         """The open conditions that match, and then each change to them."""
         return Watch(self._connection, filter)
+
+    def watch_packed(self, filter: str = "") -> PackedWatch:
+        """`watch` for very many conditions: a payload is decoded only if the reader asks."""
+        return PackedWatch(self._connection, filter)
 
     def lease(
         self, name: str, *, ttl: float = 10.0

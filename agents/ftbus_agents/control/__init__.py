@@ -6,6 +6,7 @@ be killed at any point.
 
 - `reconcile.py` is what a controller's pure decisions are written against: one `ReconcilePass`.
 - `loop.py` runs those passes on the live bus: read, decide, publish, wait for the echo.
+- `follower.py` keeps the view of the fleet, and the thread in which the passes run.
 - `election.py` decides which of several copies runs that loop, under a lease.
 - `lapses.py` and `outages.py` are the decisions that both controllers make: to end what has run out
   of time, and to take a fault of many nodes at once for an outage.

@@ -10,6 +10,7 @@ from ftbus.cli.options import ListenAddress
 from ftbus.cli.serving import NO_BROKER, Service
 from ftbus.cli.systemd import notify_started
 from ftbus_agents.control.metrics import ControllerMetrics, update_metrics
+from ftbus_agents.fleet.garbage import keep_collections_short
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -37,4 +38,5 @@ def serve_controller(
                 service.run_in_background(update_metrics(bus, make_metrics(service.registry)))
             await work(bus)
 
+    keep_collections_short()
     run_daemon(service.run(main))

@@ -25,6 +25,7 @@ from typing import Any
 import ftbus
 from ftbus.cli.text import escape_controls
 from ftbus.hostlist import compress
+from ftbus_agents.control.follower import FleetFollower, follow_fleet
 from ftbus_agents.control.loop import ControlLoop
 from ftbus_agents.fleet.selector import Selector
 
@@ -64,28 +65,31 @@ async def run_when_leader(
     mark: str | None = None,
 ) -> None:
     """Run `work` whenever this copy leads, until cancelled. With no scope, it only observes."""
-    leading = functools.partial(_lead, bus, name, work, ttl, mark)
-    while True:
-        try:
-            if scope is None:
-                await _observe(bus, name, leading, ttl)
-            else:
-                await _act(bus, name, leading, scope, ttl)
-        except ftbus.LeaseLost as error:
-            log.warning("standing down: %s", error)
-        await asyncio.sleep(_RETRY_S)
+    async with follow_fleet(bus) as follower:
+        leading = functools.partial(_lead, bus, follower, name, work, ttl, mark)
+        while True:
+            try:
+                if scope is None:
+                    await _observe(bus, name, leading, ttl)
+                else:
+                    await _act(bus, name, leading, scope, ttl)
+            except ftbus.LeaseLost as error:
+                log.warning("standing down: %s", error)
+            await asyncio.sleep(_RETRY_S)
 
 
-async def _lead(bus: ftbus.Bus, name: str, work: Work, ttl: float, mark: str | None) -> None:
+async def _lead(
+    bus: ftbus.Bus, follower: FleetFollower, name: str, work: Work, ttl: float, mark: str | None
+) -> None:
     """Run `work` afresh each time that this process gets the leader's lease."""
     while True:
         log.info("waiting for the lease %s", name)
         marked = bus.lease(f"{name}/{mark}", ttl=ttl) if mark else contextlib.nullcontext()
         try:
-            async with bus.lease(name, ttl=ttl) as lease, marked, bus.watch() as watch:
+            async with bus.lease(name, ttl=ttl) as lease, marked, follower.leading():
                 log.info("holding the lease %s", name)
                 await _wait_out_restore(bus)
-                await work(ControlLoop(bus, lease, watch))
+                await work(ControlLoop(bus, lease, follower))
         except* (ftbus.LeaseLost, ftbus.StoreFull, ftbus.OutcomeUnknown) as errors:
             log.warning("standing down: %s", errors.exceptions[0])
         await asyncio.sleep(_RETRY_S)

@@ -46,7 +46,7 @@ def detect_outages(run: ReconcilePass) -> bool:
     new = [
         (cause, burst)
         for cause in sorted(faults)
-        if not run.fleet.outage(cause)
+        if not _is_name_taken(run.fleet, cause)
         and (burst := _first_burst(faults[cause], _threshold(run.fleet)))
     ]
     for cause, burst in new:
@@ -61,6 +61,15 @@ def detect_outages(run: ReconcilePass) -> bool:
         # both controllers publish it, the second only restates the first.
         run.publish(outages.OUTAGE_DETECTED.draft(outage, condition=name, cause=first))
     return bool(new)
+
+
+def _is_name_taken(fleet: Fleet, cause: str) -> bool:
+    """Whether the outage is on record, or a controller has recorded another under its name.
+
+    Two causes can escape to one name, and replacing each other would take up every pass.
+    """
+    found = fleet.get(outages.OUTAGE_DETECTED, None, OUTAGES.name(cause))
+    return found is not None and (found.payload.cause == cause or found.event.role == "controller")
 
 
 def end_outages(run: ReconcilePass) -> None:

@@ -20,7 +20,10 @@ class Controller(Protocol):
     """A controller's decisions. The live loop, the simulations and the backtest all drive this."""
 
     def hear(self, event: Event) -> None:
-        """Take note of an event. It is called for each change to the fleet, before `decide`."""
+        """Take note of an event, between two passes.
+
+        It is called for each change to the fleet, though maybe not for one of the `ROUTINE_KINDS`.
+        """
 
     def decide(self, fleet: Fleet, now: float) -> Decision:
         """Make one pass.
@@ -52,7 +55,21 @@ class ReconcilePass:
         return moment <= self.now
 
     def publish(self, draft: Draft) -> None:
+        if draft.expect == "absent" and (stray := self._stray_event(draft)):
+            draft = replace(draft, expect=stray)
         self.decision.drafts.append(draft)
+
+    def _stray_event(self, draft: Draft) -> Event | None:
+        """Return a malformed event, or one of another kind, that has taken the draft's name.
+
+        The draft would conflict with it in every pass, so it replaces it. A controller's own event
+        is never stray: a newer release may have written it.
+        """
+        if (key := draft.key) is None:
+            return None
+        held = self.fleet.conditions.get(key)
+        event = held.event if held and held.kind != draft.name else self.fleet.unreadable.get(key)
+        return event if event and event.role != "controller" else None
 
     def put(self, draft: Draft, replacing: OpenCondition[Any] | None = None) -> None:
         """Open a condition that is not open, or replace one that is."""

@@ -3,6 +3,7 @@
 Controllers, the agent and the console all read the bus through this package, so they cannot
 disagree. Nothing here publishes, and only `reading.py` does I/O.
 
+- `conditions.py` reads one condition, and keeps packed the kinds that every node has.
 - `state.py` holds the open conditions. `Fleet.apply` takes in one change, at a cost that does not
   grow with the fleet.
 - `indexes.py` keeps values that are derived from the conditions, and works out again only what a
@@ -18,4 +19,5 @@ disagree. Nothing here publishes, and only `reading.py` does I/O.
 - `names.py` has the names of the conditions that controllers must recognise as their own.
 - `selector.py` parses `--only`, and the nodes that an operator's command names.
 - `reading.py` reads the bus once, for commands.
+- `garbage.py` keeps the garbage collector from walking a large fleet again and again.
 """

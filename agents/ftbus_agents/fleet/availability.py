@@ -85,7 +85,12 @@ class Availability(NamedTuple):
         return not any(hold.devices is None or device in hold.devices for hold in self.holds)
 
 
+_FREE = Availability((), (), frozenset())
+
+
 def availability_of(node: NodeState) -> Availability:
+    if node.is_untroubled:
+        return _FREE
     found: dict[str, HoldReason] = {}
     finders = (_agent_holds, _problem_holds, _busy_holds, _repair_holds, _repeats_hold)
     for hold in (each for find in finders for each in find(node)):
@@ -144,7 +149,7 @@ def _agent_holds(node: NodeState) -> Iterator[HoldReason]:
     for lost in node.all(bus.CLIENT_LOST):
         yield HoldReason("agent", name, "its agent is silent", None, lost.event)
     for inventory in node.all(npu.NPU_INVENTORY):
-        if inventory.payload.state != "ready":
+        if inventory.outline and inventory.outline.state != "ready":
             yield HoldReason("agent", name, "its chips are not verified", None, inventory.event)
     for page in node.all(bus.OPERATOR_NEEDED):
         if names.UNWRITABLE_PAGE.has(page.event):
@@ -241,7 +246,7 @@ def _avoided(node: NodeState) -> frozenset[int]:
         if problem.kind != "fault" or problem.impact is Impact.NOTE:
             continue
         if problem.device is None:
-            devices.update(chip.device for chip in (node.inventory.chips if node.inventory else ()))
+            devices.update(node.devices)
             continue
         devices.add(problem.device)
         # If the fault lasts, its group is reset, and a job that began there is soon evacuated.

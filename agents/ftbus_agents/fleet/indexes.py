@@ -35,9 +35,7 @@ class NodeIndex(Generic[T]):
     def of(self, fleet: Fleet) -> Mapping[str, T]:
         """Return the results by node. Later calls update the same mapping."""
         results = self._results.setdefault(fleet, {})
-        events = (each.event for change in fleet.changes(self) for each in change if each)
-        read = (each for each in events if not self._names or each.name.upper() in self._names)
-        for name in dict.fromkeys(each.node for each in read if each.node is not None):
+        for name in fleet.changed_nodes(self, self._names):
             node = fleet.nodes.get(name)
             if node is None or (result := self._derive(node)) is None:
                 results.pop(name, None)
@@ -61,20 +59,20 @@ class AttemptIndex(Generic[P]):
         """Bring `attempts` up to date, and return those that have changed."""
         changed, added = set(), []
         for old, new in fleet.changes(self):
-            if old and self._kind.matches(old.event):
+            if old and old.kind == self._kind.name:
                 changed.add(key := attempt_of(old))
                 nodes = self.attempts.get(key, {})
-                if nodes.get(old.event.node or "") is old:
-                    del nodes[old.event.node or ""]
+                if nodes.get(old.header.node or "") is old:
+                    del nodes[old.header.node or ""]
                     if not nodes:
                         del self.attempts[key]
-            if new and self._kind.matches(new.event) and new.event.node and all(attempt_of(new)):
+            if new and new.kind == self._kind.name and new.header.node and all(attempt_of(new)):
                 added.append(new)
-        for new in sorted(added, key=lambda each: each.event.seq):
+        for new in sorted(added, key=lambda each: each.header.seq):
             changed.add(key := attempt_of(new))
-            self.attempts.setdefault(key, {})[new.event.node or ""] = new
+            self.attempts.setdefault(key, {})[new.header.node or ""] = new
         return changed
 
 
 def attempt_of(condition: OpenCondition[Any]) -> Attempt:
-    return condition.event.job or "", condition.event.attempt or ""
+    return condition.header.job or "", condition.header.attempt or ""

@@ -8,9 +8,17 @@ from ftbus_agents.fleet.state import Fleet
 
 
 async def snapshot(bus: ftbus.Bus, filter: str = "") -> Fleet:
-    async with bus.watch(filter) as watch:
-        await watch.changes()
-        return Fleet(watch.open.values())
+    fleet = Fleet()
+    async with bus.watch_packed(filter) as watch:
+        await catch_up(fleet, watch)
+    return fleet
+
+
+async def catch_up(fleet: Fleet, watch: ftbus.PackedWatch) -> None:
+    """Wait for changes, and apply them until the fleet is a true view."""
+    fleet.apply_all(await watch.changes())
+    while not watch.current:
+        fleet.apply_all(await watch.changes())
 
 
 async def history(bus: ftbus.Bus, filter: str) -> list[ftbus.Event]:

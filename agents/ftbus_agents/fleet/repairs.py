@@ -122,7 +122,7 @@ def why_burn_in(node: NodeState) -> tuple[str, Event] | None:
         if over := [each for each in history.awaited if each not in still_open]:
             return f"{describe(over[0])} is over"[: repairs.LONGEST_TEXT], record.event
     for inventory in node.all(catalog.npu.NPU_INVENTORY):
-        if replaced := inventory.payload.replaced:
+        if replaced := inventory.outline and inventory.outline.replaced:
             reason = f"a new card is at chip {ranges(replaced)}"
             return reason[: repairs.LONGEST_TEXT], inventory.event
     return None

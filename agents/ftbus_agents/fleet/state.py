@@ -1,96 +1,95 @@
 """The open conditions of the fleet, sorted by node and by kind, with each payload parsed once."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-from ftbus import ConditionKey, Event, catalog
-from ftbus.health import Problem, read_problem
+from ftbus import ConditionKey, Event, PackedEvent, catalog
+from ftbus.health import Problem
+from ftbus_agents.fleet.conditions import ROUTINE_NAMES, NodeOutline, read_condition
+from ftbus_agents.fleet.conditions import AnyCondition as AnyCondition
+from ftbus_agents.fleet.conditions import OpenCondition as OpenCondition
 from ftbus_agents.fleet.names import OUTAGES
 from ftbus_agents.fleet.outages import explained_by
 from ftbus_agents.fleet.silences import OpenSilence, as_silenced
 
-P = TypeVar("P", bound=catalog.Payload | None)
 K = TypeVar("K", bound=catalog.Payload)
 
-
-@dataclass(frozen=True, slots=True)
-class OpenCondition(Generic[P]):
-    """The event that holds a condition open, with what has been read from it."""
-
-    event: Event
-    payload: P  # None only for a problem whose payload could be read in part
-    problem: Problem | None = None
-
-    @property
-    def stored_at(self) -> float:
-        """When the broker stored the event, on the bus's clock."""
-        return self.event.stored.timestamp()
-
-
-AnyCondition = OpenCondition[Any]
+_INVENTORY = catalog.npu.NPU_INVENTORY
+_OUTAGE = catalog.outages.OUTAGE_DETECTED.name
 
 
 class ConditionSet:
-    """A set of open built-in conditions, which can be listed by kind.
+    """A few open built-in conditions, such as one node's, which can be listed by kind.
 
     A condition whose payload is malformed is left out, unless a problem can be read from it.
     """
 
+    __slots__ = ("_by_kind", "conditions")
+
     def __init__(self) -> None:
         self.conditions: dict[ConditionKey, AnyCondition] = {}
-        self._by_kind: dict[str, dict[ConditionKey, AnyCondition]] = {}
-        self._listed: dict[str, tuple[AnyCondition, ...]] = {}  # what `all` last returned
-        self._problems: dict[ConditionKey, Problem] = {}
+        # Made when it is first asked for, since most nodes are never looked into.
+        self._by_kind: dict[str, tuple[AnyCondition, ...]] | None = None
 
     def all(self, kind: catalog.Kind[K]) -> tuple[OpenCondition[K], ...]:
-        """List the conditions of one kind, in the order in which they were opened or replaced.
-
-        The very same tuple comes back until one of them changes, so two answers are cheap to
-        compare.
-        """
-        if (name := kind.name) not in self._by_kind:
-            return ()
-        if name not in self._listed:
-            self._listed[name] = tuple(self._by_kind[name].values())
-        return self._listed[name]
+        """List the conditions of one kind, in the order in which they were opened or replaced."""
+        if (by_kind := self._by_kind) is None:
+            lists: dict[str, list[AnyCondition]] = {}
+            for each in self.conditions.values():
+                lists.setdefault(each.kind, []).append(each)
+            by_kind = self._by_kind = {name: tuple(each) for name, each in lists.items()}
+        return by_kind.get(kind.name, ())
 
     def get(
         self, kind: catalog.Kind[K], node: str | None, condition: str
     ) -> OpenCondition[K] | None:
-        return self._by_kind.get(kind.name, {}).get(ConditionKey(kind.space, node, condition))
+        found = self.conditions.get(ConditionKey(kind.space, node, condition))
+        return found if found and found.kind == kind.name else None
 
     @property
     def problems(self) -> list[Problem]:
         """The open problems from every source, in the order in which they were last reported."""
-        return list(self._problems.values())
+        return [each.problem for each in self.conditions.values() if each.problem]
 
     def put(self, key: ConditionKey, condition: AnyCondition | None) -> None:
         """Open or replace a condition, or with None remove it."""
-        if old := self.conditions.pop(key, None):
-            self._problems.pop(key, None)
-            if old.payload is not None:
-                del self._by_kind[name := old.event.name.upper()][key]
-                self._listed.pop(name, None)
-                if not self._by_kind[name]:
-                    del self._by_kind[name]
-        if condition is None:
-            return
-        self.conditions[key] = condition
-        if condition.problem:
-            self._problems[key] = condition.problem
-        if condition.payload is not None:
-            self._by_kind.setdefault(name := condition.event.name.upper(), {})[key] = condition
-            self._listed.pop(name, None)
+        self._by_kind = None
+        self.conditions.pop(key, None)
+        if condition is not None:
+            self.conditions[key] = condition
 
 
 class NodeState(ConditionSet):
-    """The open conditions that name one node."""
+    """The open conditions that name one node, and the `outline` of its inventory."""
+
+    __slots__ = ("name", "outline")
 
     def __init__(self, name: str) -> None:
-        super().__init__()
+        self.conditions, self._by_kind = {}, None
         self.name = name
+        self.outline: NodeOutline | None = None
+
+    def put(self, key: ConditionKey, condition: AnyCondition | None) -> None:
+        self._by_kind = None
+        if (old := self.conditions.pop(key, None)) and old.outline:
+            outlines = (each.outline for each in reversed(self.conditions.values()))
+            self.outline = next(filter(None, outlines), None)
+        if condition is not None:
+            self.conditions[key] = condition
+            self.outline = condition.outline or self.outline
+
+    @property
+    def is_untroubled(self) -> bool:
+        """Whether the node is ready, and nothing is open on it but its inventory and its jobs.
+
+        Most nodes are, and whoever walks the fleet can pass them over without reading any more.
+        """
+        for each in self.conditions.values():
+            if each.kind not in ROUTINE_NAMES or (each.outline or self.outline) is not self.outline:
+                return False
+        outline = self.outline
+        return outline is not None and outline.state == "ready" and not outline.replaced
 
     @property
     def silences(self) -> tuple[OpenSilence, ...]:
@@ -99,47 +98,54 @@ class NodeState(ConditionSet):
     @property
     def problems(self) -> list[Problem]:
         """The node's open problems, as its silences leave them."""
-        problems, silences = super().problems, self.silences
+        problems = [each.problem for each in self.conditions.values() if each.problem]
+        silences = problems and self.silences
         return [as_silenced(each, silences) for each in problems] if silences else problems
 
     @property
     def inventory(self) -> catalog.npu.Inventory | None:
-        found = self.all(catalog.npu.NPU_INVENTORY)
+        """The whole inventory, which may have to be parsed. Use `outline` where it will do."""
+        found = self.all(_INVENTORY)
         return found[-1].payload if found else None
 
     @property
     def labels(self) -> Mapping[str, str]:
-        return self.inventory.labels if self.inventory else {}
+        return self.outline.labels if self.outline else {}
+
+    @property
+    def devices(self) -> tuple[int, ...]:
+        return self.outline.chips.devices if self.outline else ()
 
     @property
     def lost(self) -> bool:
         """Whether the node's agent is silent, so that all else known of the node may be stale."""
-        return catalog.bus.CLIENT_LOST.name in self._by_kind
+        return bool(self.all(catalog.bus.CLIENT_LOST))
 
     @property
     def in_maintenance(self) -> bool:
         """Maintenance lasts from the operator's hold until the agent has the driver again."""
         held = any(hold.payload.maintenance for hold in self.all(catalog.scheduling.NODE_HELD))
-        return held or (self.inventory is not None and self.inventory.state == "maintenance")
+        return held or (self.outline is not None and self.outline.state == "maintenance")
 
     @property
     def ready(self) -> bool:
         """Whether the agent is there and has read its chips. They may have faults and holds."""
-        reporting = self.inventory is not None and self.inventory.state == "ready"
+        reporting = self.outline is not None and self.outline.state == "ready"
         return reporting and not self.lost and not self.in_maintenance
 
     def chip_users(self) -> Iterator[tuple[Sequence[int], str | None, Sequence[int]]]:
         """Yield the chips, the job and the ranks of each allocated seat, and of each bound rank."""
         for allocation in self.all(catalog.scheduling.CHIPS_ALLOCATED):
-            for seat in allocation.payload.seats:
-                yield [seat.device], allocation.event.job, [] if seat.rank is None else [seat.rank]
+            for seat in allocation.peek().seats:
+                ranks = [] if seat.rank is None else [seat.rank]
+                yield [seat.device], allocation.header.job, ranks
         for bound in self.all(catalog.ranks.RANK_BOUND):
-            yield bound.payload.devices, bound.event.job, bound.event.ranks
+            yield bound.peek().devices, bound.header.job, bound.header.ranks
 
     def reset_group(self, device: int) -> tuple[int, ...]:
         """The chips that are reset together with this one, itself included."""
-        chips = self.inventory.chips if self.inventory else ()
-        return next((chip.reset_group for chip in chips if chip.device == device), (device,))
+        groups = self.outline.chips.reset_groups if self.outline else {}
+        return groups.get(device, (device,))
 
 
 class Fleet(ConditionSet):
@@ -151,6 +157,13 @@ class Fleet(ConditionSet):
     def __init__(self, events: Iterable[Event] = ()) -> None:
         super().__init__()
         self.nodes: dict[str, NodeState] = {}  # those with any open condition
+        self.nodeless = ConditionSet()  # the conditions that name no node
+        # Events that hold a name in a built-in space, but are malformed or of no built-in kind.
+        self.unreadable: dict[ConditionKey, Event] = {}
+        self._of_kind: dict[str, dict[ConditionKey, AnyCondition]] = {}
+        self._listed: dict[str, tuple[AnyCondition, ...]] = {}  # what `all` last returned
+        self._problems: dict[ConditionKey, Problem] = {}
+        self._has_readers = False
         # For each reader of `changes`: the conditions that have changed, as it last saw them.
         self._unread: WeakKeyDictionary[object, dict[ConditionKey, AnyCondition | None]]
         self._unread = WeakKeyDictionary()
@@ -159,10 +172,20 @@ class Fleet(ConditionSet):
         for event in events:
             self.apply(event)
 
+    def all(self, kind: catalog.Kind[K]) -> tuple[OpenCondition[K], ...]:
+        """List the conditions of one kind, in the order in which they were opened or replaced.
+
+        The very same tuple comes back until one of them changes, so two answers are cheap to
+        compare.
+        """
+        if (name := kind.name) not in self._listed:
+            self._listed[name] = tuple(self._of_kind.get(name, {}).values())
+        return self._listed[name]
+
     @property
     def problems(self) -> list[Problem]:
         """The open problems of all nodes, as their silences leave them."""
-        problems = super().problems
+        problems = list(self._problems.values())
         if not self.all(catalog.operators.FAULTS_SILENCED):
             return problems
         return [as_silenced(each, self.node(each.event.node or "").silences) for each in problems]
@@ -170,7 +193,7 @@ class Fleet(ConditionSet):
     @property
     def paused(self) -> bool:
         """Whether an operator or the breaker has paused automation."""
-        return catalog.bus.AUTOMATION_PAUSED.name in self._by_kind
+        return bool(self.all(catalog.bus.AUTOMATION_PAUSED))
 
     def node(self, name: str) -> NodeState:
         """The node's conditions, or an empty set for a node that the bus does not know."""
@@ -179,51 +202,73 @@ class Fleet(ConditionSet):
     def apply(self, event: Event, *, ended: bool = False) -> None:
         """Take in an event of the log, or a watch's change. One with no condition is ignored."""
         if (key := event.key) is not None:
-            self.put(key, None if ended or event.closes else _read(event))
+            self.apply_all({key: (event, ended or event.closes)})
+
+    def apply_all(self, changes: Mapping[ConditionKey, tuple[Event | PackedEvent, bool]]) -> None:
+        """Take in each condition's latest event, and whether it has ended, as of a packed watch."""
+        for key, (event, ended) in changes.items():
+            condition = None if ended else read_condition(event)
+            if self.unreadable:
+                self.unreadable.pop(key, None)
+            if condition is None and not ended and key.space in catalog.kind.RESERVED_SPACES:
+                self.unreadable[key] = event if isinstance(event, Event) else event.unpack()
+            self.put(key, condition)
 
     def put(self, key: ConditionKey, condition: AnyCondition | None) -> None:
         """Open, replace or remove a condition, and grade anew the faults that an outage covers."""
         old = self.conditions.get(key)
-        if cause := _shared_cause(old):
+        if old and old.problem and (cause := old.problem.shared_cause):
             del self._shareable[cause][key]
             if not self._shareable[cause]:
                 del self._shareable[cause]
-        if condition and (cause := _shared_cause(condition)):
+        if condition and condition.problem and (cause := condition.problem.shared_cause):
             self._shareable.setdefault(cause, {})[key] = condition
-            condition = self._graded(condition)
-        self._store(key, condition)
+            condition = self._graded(condition, cause)
+        self._store(key, old, condition)
         for each in (old, condition):
-            if each and isinstance(each.payload, catalog.outages.Outage):
+            if each and each.kind == _OUTAGE:
                 self._grade_anew(each.payload.cause)
 
     def outage(self, cause: str) -> OpenCondition[catalog.outages.Outage] | None:
         found = self.get(catalog.outages.OUTAGE_DETECTED, None, OUTAGES.name(cause))
         return found if found and found.payload.cause == cause else None
 
-    def _graded(self, fault: AnyCondition) -> AnyCondition:
-        outage = self.outage(_shared_cause(fault) or "")
+    def _graded(self, fault: AnyCondition, cause: str) -> AnyCondition:
+        outage = self.outage(cause)
         if outage is None or fault.problem is None:
             return fault
-        return replace(fault, problem=explained_by(fault.problem, outage.payload))
+        return OpenCondition(
+            fault.event, fault.payload, explained_by(fault.problem, outage.payload)
+        )
 
     def _grade_anew(self, cause: str) -> None:
         for key, fault in self._shareable.get(cause, {}).items():
-            if (graded := self._graded(fault)) != self.conditions[key]:
-                self._store(key, graded)
+            if (graded := self._graded(fault, cause)) != (old := self.conditions[key]):
+                self._store(key, old, graded)
 
-    def _store(self, key: ConditionKey, condition: AnyCondition | None) -> None:
-        old = self.conditions.get(key)
-        if old is condition:
+    def _store(self, key: ConditionKey, old: AnyCondition | None, new: AnyCondition | None) -> None:
+        if old is new:
             return
-        for unread in self._unread.values():
-            if unread.setdefault(key, old) is condition:
+        for unread in self._unread.values() if self._has_readers else ():
+            if unread.setdefault(key, old) is new:
                 del unread[key]  # it came and went unseen
-        super().put(key, condition)
-        if key.node is not None:
-            node = self.nodes[key.node] = self.node(key.node)
-            node.put(key, condition)
-            if not node.conditions:
-                del self.nodes[key.node]
+        if old:
+            del self.conditions[key], self._of_kind[old.kind][key]
+            self._listed.pop(old.kind, None)
+            self._problems.pop(key, None)
+        if new:
+            self.conditions[key] = self._of_kind.setdefault(new.kind, {})[key] = new
+            self._listed.pop(new.kind, None)
+            if new.problem:
+                self._problems[key] = new.problem
+        if (name := key.node) is None:
+            self.nodeless.put(key, new)
+            return
+        if (node := self.nodes.get(name)) is None:
+            node = self.nodes[name] = NodeState(name)
+        node.put(key, new)
+        if not node.conditions:
+            del self.nodes[name]
 
     def changes(self, reader: object) -> list[tuple[AnyCondition | None, AnyCondition | None]]:
         """Return each condition that has changed since `reader` last asked, as (old, new).
@@ -231,18 +276,34 @@ class Fleet(ConditionSet):
         A reader's first call gives every open condition as new. This is what lets an index do
         work in proportion to the changes, and not to the fleet.
         """
-        unread = self._unread.get(reader)
-        self._unread[reader] = {}
-        if unread is None:
+        if (unread := self._take_unread(reader)) is None:
             return [(None, condition) for condition in self.conditions.values()]
         return [(old, self.conditions.get(key)) for key, old in unread.items()]
 
+    def changed_nodes(self, reader: object, kinds: Collection[str] = ()) -> list[str]:
+        """Name the nodes that have changed since `reader` last asked, or at first all nodes.
 
-def _shared_cause(condition: AnyCondition | None) -> str | None:
-    return condition.problem.shared_cause if condition and condition.problem else None
+        With `kinds`, only a change to a condition with one of these event names counts.
+        """
+        if (unread := self._take_unread(reader)) is None:
+            if not kinds:
+                return list(self.nodes)
+            # In the order of the nodes' first such conditions, as if each had come as a change.
+            keys = [key for key, each in self.conditions.items() if _is_among(each, kinds)]
+        else:
+            keys = [
+                key
+                for key, old in unread.items()
+                if not kinds or _is_among(old, kinds) or _is_among(self.conditions.get(key), kinds)
+            ]
+        return list({key.node: None for key in keys if key.node is not None})
+
+    def _take_unread(self, reader: object) -> dict[ConditionKey, AnyCondition | None] | None:
+        unread = self._unread.get(reader)
+        if unread is None or unread:
+            self._unread[reader], self._has_readers = {}, True
+        return unread
 
 
-def _read(event: Event) -> AnyCondition | None:
-    kind = catalog.KINDS.get(event.name.upper())
-    payload, problem = kind.read(event) if kind else None, read_problem(event)
-    return None if payload is None and problem is None else OpenCondition(event, payload, problem)
+def _is_among(condition: AnyCondition | None, kinds: Collection[str]) -> bool:
+    return condition is not None and (condition.kind or condition.header.name.upper()) in kinds

@@ -1,7 +1,7 @@
 """Runs a scheduler in the controller loop, and feeds it the events that are not conditions."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -9,7 +9,7 @@ import ftbus
 from ftbus import catalog
 from ftbus_agents.control.election import acting_scope, run_when_leader, scope_mark
 from ftbus_agents.control.loop import ControlLoop
-from ftbus_agents.control.reconcile import Controller
+from ftbus_agents.control.reconcile import Controller, Decision
 from ftbus_agents.fleet.reading import over_gaps
 from ftbus_agents.scheduler.backend import Backend
 from ftbus_agents.scheduler.builtin.accounting import ONE_QUEUE
@@ -38,9 +38,9 @@ async def run_backend(bus: ftbus.Bus, backend: Backend, settings: SchedulerSetti
 
     async def work(loop: ControlLoop) -> None:
         async with asyncio.TaskGroup() as tasks:
-            runner = BackendRunner(backend, _in_log(bus, settings), tasks, loop.wake)
+            runner = BackendRunner(backend, _in_log(bus, settings), tasks, loop)
             tasks.create_task(runner.run(bus))
-            await drive(loop, runner)
+            await drive(loop, runner, runner.carry_out)
 
     scope = acting_scope(settings.only, type(backend).__name__) if settings.act else None
     mark = scope_mark(settings.only) if settings.act else None
@@ -66,7 +66,11 @@ def _in_log(bus: ftbus.Bus, settings: SchedulerSettings) -> SchedulerSettings:
     return replace(settings, log_id=bus.log_id, restored_at=bus.restored_at)
 
 
-async def drive(loop: ControlLoop, scheduler: Controller) -> None:
+async def drive(
+    loop: ControlLoop,
+    scheduler: Controller,
+    on_decided: Callable[[Decision, float], None] = lambda *_: None,
+) -> None:
     """Tell the scheduler the recent history of jobs, and then run it while that history goes on."""
     start: datetime | int = datetime.fromtimestamp(loop.bus.now() - history.MEMORY_S, UTC)
 
@@ -75,10 +79,16 @@ async def drive(loop: ControlLoop, scheduler: Controller) -> None:
         async with loop.bus.subscribe(history.FILTER, start=start, follow=follow) as events:
             async for event in over_gaps(events):
                 start = event.seq + 1
-                scheduler.hear(event)
-                loop.wake()
+                if follow and event.job is not None:
+                    loop.tell(event)
+                elif not follow:
+                    scheduler.hear(event)
 
     await listen(follow=False)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(listen(follow=True))
-        await loop.run(scheduler, lambda event: any(kind.matches(event) for kind in _LOGGED))
+        await loop.run(scheduler, _is_logged, on_decided=on_decided)
+
+
+def _is_logged(event: ftbus.Event) -> bool:
+    return any(kind.matches(event) for kind in _LOGGED)

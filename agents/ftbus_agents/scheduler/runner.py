@@ -3,13 +3,15 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections import deque
 from dataclasses import replace
 
 import ftbus
 from ftbus import catalog
 from ftbus.backoff import Backoff
 from ftbus.health import PROBLEM_KINDS
+from ftbus_agents.control.loop import ControlLoop
+from ftbus_agents.control.reconcile import Decision
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.backend import Backend, BackendError
 from ftbus_agents.scheduler.core.cluster import Action, Cluster, HoldNode, MoveJob, ReleaseNode
@@ -41,17 +43,17 @@ class BackendRunner:
         backend: Backend,
         settings: SchedulerSettings,
         tasks: asyncio.TaskGroup,
-        wake: Callable[[], None],
+        loop: ControlLoop,
     ) -> None:
         self._backend = backend
         self._planner = SchedulerPlanner(settings)
         self._tasks = tasks
-        self._wake = wake
+        self._wake, self._deciding = loop.wake, loop.deciding
         self._view: Cluster | None = None
         self._view_error = ""  # why the last reading failed
         self._outdated = asyncio.Event()
-        self._slots = asyncio.Semaphore(_CALLS_AT_ONCE)
-        self._wanted: set[Action] = set()
+        self._due: deque[Action] = deque()  # wanted by the last pass, and not begun
+        self._callers = 0  # the tasks that take from `_due`
         self._busy: set[object] = set()  # the nodes and attempts with a call under way
         # A hold that we are undoing must not vouch for a drain, so the view leaves it out.
         self._releasing: set[object] = set()
@@ -82,45 +84,64 @@ class BackendRunner:
             self._outdated.set()
 
     def decide(self, fleet: Fleet, now: float) -> SchedulerDecision:
+        view, error = self._view, self._view_error
+        if view is not None:
+            return self._planner.decide(fleet, view, now)
+        return (
+            self._planner.decide_without_view(fleet, error, now) if error else SchedulerDecision()
+        )
+
+    def carry_out(self, decision: Decision, now: float) -> None:
+        """Queue the actions of a pass, in place of those of the last that have not begun."""
+        assert isinstance(decision, SchedulerDecision)
         if self._view is None:
-            self._wanted = set()
-            if self._view_error:
-                return self._planner.decide_without_view(fleet, self._view_error, now)
-            return SchedulerDecision()
-        decision = self._planner.decide(fleet, self._view, now)
-        self._wanted = set(decision.actions)
+            self._due.clear()
+            return
+        wanted = set(decision.actions) if self._tries else set()
         self._tries = {
             each: tries
             for each, tries in self._tries.items()
-            if each in self._wanted or _subject(each) in self._releasing
+            if each in wanted or _subject(each) in self._releasing
         }
+        self._due = deque()
         for action in decision.actions:
             if _subject(action) in self._busy:
                 continue
-            backoff = self._tries.setdefault(action, Backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S))
-            if (wait_s := backoff.due - time.monotonic()) > 0:
+            tries = self._tries.get(action)
+            if tries and (wait_s := tries.due - time.monotonic()) > 0:
                 decision.wake_at = min(now + wait_s, decision.wake_at or now + wait_s)
             else:
-                self._busy.add(_subject(action))
-                self._tasks.create_task(self._perform(action, backoff))
-        return decision
+                self._due.append(action)
+        for _ in range(min(len(self._due), _CALLS_AT_ONCE - self._callers)):
+            self._callers += 1
+            self._tasks.create_task(self._make_calls())
 
-    async def _perform(self, action: Action, backoff: Backoff) -> None:
-        """Make one call. Only the next view shows whether it worked, so every call backs off."""
-        began = time.monotonic()
-        async with self._slots:
-            if action in self._wanted:
+    async def _make_calls(self) -> None:
+        while True:
+            async with self._deciding:  # a pass may be relying on the hold that this would undo
+                if not self._due:
+                    self._callers -= 1
+                    return
+                action = self._due.popleft()
+                self._busy.add(_subject(action))
                 if isinstance(action, ReleaseNode) and self._view:
                     self._releasing.add(action.node)
                     self._view = _without_holds(self._view, {action.node})
-                error = await self._call(action)
-                if isinstance(action, MoveJob):
-                    # A job that was ended for good must never be announced as rescheduled.
-                    ended = "it is being cancelled" if action.job.immovable else None
-                    self._planner.moved(action.attempt, error or ended)
-        backoff.failed(time.monotonic(), began)
-        self._tries[action] = backoff
-        self._busy.discard(_subject(action))
+            await self._perform(action)
+
+    async def _perform(self, action: Action) -> None:
+        """Make one call. Only the next view shows whether it worked, so every call backs off."""
+        began = time.monotonic()
+        backoff = self._tries.get(action) or Backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S)
+        error = await self._call(action)
+        async with self._deciding:
+            if isinstance(action, MoveJob):
+                # A job that was ended for good must never be announced as rescheduled.
+                ended = "it is being cancelled" if action.job.immovable else None
+                self._planner.moved(action.attempt, error or ended)
+            backoff.failed(time.monotonic(), began)
+            self._tries[action] = backoff
+            self._busy.discard(_subject(action))
         self._outdated.set()
 
     async def _call(self, action: Action) -> str | None:
@@ -142,10 +163,10 @@ class BackendRunner:
 def _without_holds(view: Cluster, nodes: set[object]) -> Cluster:
     if not nodes:
         return view
-    hosts = {
-        node: replace(host, held=None, held_devices=None) if node in nodes else host
-        for node, host in view.hosts.items()
-    }
+    hosts = dict(view.hosts)
+    for node in nodes:
+        if isinstance(node, str) and node in hosts:
+            hosts[node] = replace(hosts[node], held=None, held_devices=None)
     return replace(view, hosts=hosts)
 
 

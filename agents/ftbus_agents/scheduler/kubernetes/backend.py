@@ -10,7 +10,7 @@ from lightkube.resources.core_v1 import ConfigMap, Node, Pod
 
 import ftbus
 from ftbus.health import PROBLEM_KINDS
-from ftbus_agents.fleet.reading import over_gaps
+from ftbus_agents.fleet.reading import catch_up, over_gaps
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.backend import BackendError
 from ftbus_agents.scheduler.core import cluster
@@ -85,10 +85,9 @@ class KubernetesBackend:
                 self._tracker.retire((event.job or "", event.attempt or ""))
 
     async def _follow_conditions(self, bus: ftbus.Bus, changed: Callable[[], None]) -> None:
-        async with bus.watch(_CONDITIONS) as watch:
+        async with bus.watch_packed(_CONDITIONS) as watch:
             while True:
-                for change in await watch.changes():
-                    self._fleet.apply(change.event, ended=change.ended)
+                await catch_up(self._fleet, watch)
                 self._fleet_known.set()
                 changed()
 

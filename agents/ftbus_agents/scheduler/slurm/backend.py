@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 
 import ftbus
 from ftbus import catalog
+from ftbus_agents.fleet.conditions import read_condition
 from ftbus_agents.scheduler.backend import BackendError
 from ftbus_agents.scheduler.core.cluster import Cluster, HoldNode, MoveJob, ReleaseNode
 from ftbus_agents.scheduler.slurm import gres, jobs, nodes
@@ -86,13 +87,15 @@ class SlurmBackend:
     async def _follow_inventories(self, bus: ftbus.Bus, changed: Callable[[], None]) -> None:
         """Keep each node's chip ids up to date from its agent's inventory."""
         kind = catalog.npu.NPU_INVENTORY
-        async with bus.watch(f"space={kind.space},name={kind.name}") as inventories:
+        async with bus.watch_packed(f"space={kind.space},name={kind.name}") as inventories:
             while True:
-                for change in await inventories.changes():
-                    node = change.key.node or ""
+                for key, (event, ended) in (await inventories.changes()).items():
+                    node = key.node or ""
                     self._chips.pop(node, None)
-                    if not change.ended and (inventory := kind.read(change.event)):
-                        self._chips[node] = tuple(chip.device for chip in inventory.chips)
+                    if not ended and (inventory := read_condition(event)) and inventory.outline:
+                        self._chips[node] = inventory.outline.chips.devices
+                if not inventories.current:
+                    continue
                 self._chips_known.set()
                 changed()
 

@@ -1,0 +1,27 @@
+"""Keeps Python's garbage collector from stopping a process that holds a large fleet.
+
+A full collection visits every object, and no thread runs meanwhile: half a second, in a storm on
+65,536 nodes. Those objects form no cycles, so they are freed without it. Once a full collection has
+taken long, its survivors are therefore frozen, and the next visits only what has come since.
+"""
+
+import gc
+import time
+
+_LONG_S = 0.03
+_began = 0.0
+
+
+def keep_collections_short() -> None:
+    if _after_long_collection not in gc.callbacks:
+        gc.callbacks.append(_after_long_collection)
+
+
+def _after_long_collection(phase: str, info: dict[str, int]) -> None:
+    global _began
+    if info["generation"] < 2:
+        return
+    if phase == "start":
+        _began = time.thread_time()
+    elif time.thread_time() - _began > _LONG_S:
+        gc.freeze()

@@ -1,0 +1,107 @@
+"""A watch for readers of a whole fleet, which leaves each event's payload packed.
+
+An `Event` of a node's inventory takes five times the memory of its bytes, and most readers need a
+few of its fields. So this watch decodes only the fields outside the payload.
+"""
+
+import msgspec
+
+from ftbus.client.connection import Connection
+from ftbus.client.stream import ClientStream
+from ftbus.events.event import ConditionKey, Event
+from ftbus.events.raw import RawEvent, to_event
+from ftbus.wire.messages import ChangeBatch, Envelope, Message, OpenWatch
+
+
+class PackedEvent(RawEvent, kw_only=True):
+    """An event with its `payload` in msgpack, and its times in Unix seconds."""
+
+    def unpack(self) -> Event:
+        return to_event(self)
+
+
+_read = msgspec.msgpack.Decoder(PackedEvent).decode
+
+
+class PackedWatch(ClientStream):
+    """The changes to the open conditions that match a filter. Enter it with `async with`.
+
+    `Bus.watch_packed` makes one. Unlike a `Watch`, it keeps only the latest unread change of each
+    condition, and hands over a snapshot piece by piece. So its reader has a true view only if
+    `current` is true when `changes` returns.
+    """
+
+    def __init__(self, connection: Connection, filter: str) -> None:
+        super().__init__(connection, filter)
+        self._open: dict[ConditionKey, PackedEvent] = {}
+        # After a reconnect: what was open before, and is not in the new snapshot so far.
+        self._unconfirmed: dict[ConditionKey, PackedEvent] = {}
+        self._changes: dict[ConditionKey, tuple[PackedEvent, bool]] = {}
+        self._whole_id = 0  # the id of the stream, while its last batch has completed the view
+        self._unreported = False  # the view has become whole since `changes` last returned
+        self._seq = 0
+
+    @property
+    def current(self) -> bool:
+        """False while the bus is away or the watch is catching up."""
+        return 0 != self._id == self._whole_id
+
+    @property
+    def unread(self) -> bool:
+        """Whether `changes` would return at once."""
+        return bool(self._changes) or self._unreported
+
+    @property
+    def seq(self) -> int:
+        """The place in the log at which the watch was last known to be `current`."""
+        return self._seq
+
+    async def changes(self) -> dict[ConditionKey, tuple[PackedEvent, bool]]:
+        """Wait for changes, and take each one's event, with whether its condition has ended.
+
+        It also returns, maybe with none, when the watch becomes `current` again.
+        """
+        await self._until(lambda: self.unread)
+        changes, self._changes, self._unreported = self._changes, {}, False
+        return changes
+
+    def _opening_message(self) -> Message:
+        self._unconfirmed, self._open = self._unconfirmed | self._open, {}
+        return OpenWatch(self._id, self._filter)
+
+    def _receive(self, message: Message | Envelope) -> None:
+        if type(message) is not ChangeBatch:
+            return
+        self._confirmed = True
+        self._return_credit(sum(map(len, message.events)))
+        ended, changes = set(message.ended), self._changes
+        for at, event in enumerate(map(_read, message.events)):
+            key = event.key
+            assert key is not None
+            if at in ended:
+                self._end(key, event)
+            elif self._unconfirmed and self._is_known(key, event):
+                continue
+            else:
+                self._open[key] = event
+                changes.pop(key, None)
+                changes[key] = event, False
+        self._whole_id = 0
+        if message.seq is not None:
+            for key, event in list(self._unconfirmed.items()):
+                self._end(key, event)
+            self._whole_id, self._seq, self._unreported = self._id, message.seq, True
+
+    def _is_known(self, key: ConditionKey, event: PackedEvent) -> bool:
+        """Confirm a condition from before a reconnect, and return whether it is unchanged."""
+        old = self._unconfirmed.pop(key, None)
+        if old is None or (old.seq, old.id) != (event.seq, event.id):
+            return False
+        self._open[key] = old
+        return True
+
+    def _end(self, key: ConditionKey, event: PackedEvent) -> None:
+        self._open.pop(key, None)
+        self._unconfirmed.pop(key, None)
+        self._changes.pop(key, None)
+        self._changes[key] = event, True
