@@ -100,12 +100,11 @@ class Principal(Struct, frozen=True, cache_hash=True):
             opener == self.scope
             or self.role in (Role.OPERATOR, Role.BROKER)
             or (self.role is Role.AGENT and role_of(opener) == Role.LOCAL)
-            or self.takes_over(condition, opener)
             or (self.role is Role.CONTROLLER and condition.space.lower() in _CONTROL_SPACES)
         )
 
-    def takes_over(self, condition: RawEvent, opener: str) -> bool:
-        """Whether a site's condition that an ordinary local user opened becomes this principal's.
+    def displaces(self, condition: RawEvent, opener: str) -> bool:
+        """Whether it may take the name of a site's condition from the local user who opened it.
 
         Root and keys can report a node's faults. A user who took the name of such a condition first
         could otherwise keep it from being opened, or close it afterwards.

@@ -5,7 +5,7 @@ A published event passes through these files, in this order:
 - `server.py` owns the socket and the clocks. Each turn of its loop reads frames and commits once.
 - `core.py` is the broker with no I/O. It keeps a `session.py` for each client, and routes messages.
 - `requests.py` checks a request, and turns it into one of the commands in `records.py`. `keys.py`
-  does so for the requests about keys.
+  does so for the requests about keys. `own_events.py` makes the events that the broker adds.
 - `replica.py` holds records until the log has ordered them, and then commits them.
 - `machine.py` applies each record to `state.py`: conditions, leases, cursors and keys.
 - `store.py` syncs the new events and the changed state to SQLite. `history.py` manages the events

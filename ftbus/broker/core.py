@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ftbus.access import Principal
-from ftbus.broker import keys, records, requests
+from ftbus.broker import keys, own_events, records, requests
 from ftbus.broker.delivery import Delivery
 from ftbus.broker.presence import Presence
 from ftbus.broker.replica import Outcome, Replica
@@ -170,7 +170,11 @@ class Broker:
             outcome.producer = producer
             session.send(outcome)
 
-        self.replica.propose(requests.publish(session.principal, batch), acknowledge)
+        record = requests.publish(session.principal, batch)
+        if closings := own_events.displacements(record, self.replica.state):
+            for own in own_events.to_publish(closings, self.now()):
+                self.replica.propose(own, lambda _: None)  # never retried: it must come first
+        self.replica.propose(record, acknowledge)
 
     def _propose(self, session: ClientSession, request: BaseRequest) -> None:
         """Put a request in the log, and answer it once it has been committed."""
@@ -187,7 +191,7 @@ class Broker:
 
         def announce(outcome: Outcome) -> None:
             for batch in (
-                () if isinstance(outcome, Rejected) else keys.to_publish(drafts, self.now())
+                () if isinstance(outcome, Rejected) else own_events.to_publish(drafts, self.now())
             ):
                 self.replica.propose(batch)
             reply = messages.reply(request_id, outcome)

@@ -5,21 +5,17 @@ is stored as `NAME/rotated-1`, and so on, and `Key.holder` gives the name back. 
 record, and so keys can be managed while some brokers of a cluster are not yet upgraded.
 """
 
-import secrets
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
-from ftbus import limits
-from ftbus.access import BROKER
 from ftbus.broker import records
 from ftbus.broker.state import State
 from ftbus.errors import Conflict, InvalidInput
 from ftbus.events.catalog.bus import KEY_CREATED, KEY_REVOKED, KeyChange
 from ftbus.events.event import Draft, Role
 from ftbus.events.filters import parse_space_pattern
-from ftbus.wire import events as wire
 from ftbus.wire import messages
 from ftbus.wire.credentials import ROTATED, Key, is_curve_key
 from ftbus.wire.frames import checked_name
@@ -117,16 +113,3 @@ def events_for(
     for key in keys:
         change = KeyChange(name=key.holder, role=key.role, public_key=key.public_key, by=operator)
         yield kind.draft(change, node=key.node)
-
-
-def to_publish(drafts: Sequence[Draft], now: float) -> Iterator[records.Publish]:
-    """Turn those events into records of the broker's own, under a producer used only once."""
-    producer = f"broker-{secrets.token_hex(8)}"
-    drafted = (
-        wire.drafted(each, f"{producer}-{n}", "broker", now) for n, each in enumerate(drafts)
-    )
-    items: list[records.CheckedEvent | records.RefusedEvent]
-    items = [records.CheckedEvent(wire.from_caller(each)[0]) for each in drafted]
-    for first in range(0, len(items), limits.BATCH_EVENTS):
-        batch = items[first : first + limits.BATCH_EVENTS]
-        yield records.Publish(f"{BROKER.scope}/{producer}", BROKER, first, first, batch)

@@ -192,7 +192,6 @@ class StateMachine:
             previous = self.state.conditions.pop(key, None)
             if not event.closes:
                 opener = previous.opener if previous else author.scope
-                opener = author.scope if author.takes_over(event, opener) else opener
                 self.state.conditions[key] = rows.StoredCondition(stored, opener)
         self.appended.append((stored, previous.stored if previous else None))
 

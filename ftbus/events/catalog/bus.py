@@ -155,3 +155,9 @@ RELOAD_ACCEPTED = Kind(
     "Closes `RELOAD_REFUSED`.",
     guarded_everywhere=False,
 )  # fmt: skip
+CONDITION_DISPLACED = Kind(
+    BUS_SPACE, "CONDITION_DISPLACED", Severity.INFO, Note, _BROKER,
+    "Closes an ordinary local user's condition in a site's space, because root or a key is opening "
+    "one of the same name. It is published in that space.",
+    guarded_everywhere=False,
+)  # fmt: skip
