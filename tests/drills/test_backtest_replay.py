@@ -12,12 +12,14 @@ import random
 import pytest
 
 from ftbus import InvalidInput
-from ftbus_agents.drills.backtest import focus, schedulers
+from ftbus.broker.memory import MemoryBus
+from ftbus_agents.drills.backtest import focus, room, schedulers
 from ftbus_agents.drills.backtest.accounting import Counts, LossCause
 from ftbus_agents.drills.backtest.configuration import check_fit, configurations
 from ftbus_agents.drills.backtest.history import FaultHistory, RecordedFault
 from ftbus_agents.drills.backtest.replay import Replay
 from ftbus_agents.drills.backtest.scenario import Assumptions, build_scenario
+from ftbus_agents.drills.backtest.simulation import Simulation
 
 SEPARATE, RESTART, FREE, LINK = "80E18402", "80E18005", "41AE4E01", "81078603"
 BUSINESS, REQUEST, SWITCH = "81B38002", "80BB8003", "[0x00f103b0,155907,na,na]"
@@ -247,6 +249,12 @@ def test_the_short_cuts_change_no_figure(configure, monkeypatch, settings, seed)
 
     monkeypatch.setattr(focus.PartialFleet, "clear", lambda self: None)
     monkeypatch.setattr(schedulers, "_concerns_schedulers", lambda event: True)
+    monkeypatch.setattr(focus.PartialFleet, "_is_of_note", lambda *_: True)
+    monkeypatch.setattr(room.FreeChips, "_enough", lambda *_: None)
+    broker = MemoryBus()
+    monkeypatch.setattr(
+        Simulation, "_store", lambda sim, draft, role: broker.publish(draft, sim.now, role)
+    )
     thorough = Replay(scenario, configure(settings))
     thorough.sim.troubled.update(scenario.inventories)
     monkeypatch.setattr(thorough.sim, "_note_trouble", lambda node: None)

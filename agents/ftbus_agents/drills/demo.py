@@ -156,7 +156,7 @@ class TraceDemo(Demo):
         self._start_s = trace[0].start_s
         ends = [fault.end_s for fault in trace if fault.end_s < math.inf]
         later = trace[len(self._faults) :]
-        self._end_s = later[0].start_s if later else max(trace[-1].start_s, *ends, 0)
+        self._end_s = later[0].start_s if later else max([trace[-1].start_s, *ends])
         self._jobs = [f"train-{number + 1}" for number in range(math.ceil(len(self._names) / 2))]
         # Each job needs two sound nodes, even once those that stay faulty are out.
         unmended = {fault.node for fault in self._faults if fault.end_s > self._end_s}

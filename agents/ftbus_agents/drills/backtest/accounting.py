@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from ftbus import Event
-from ftbus.events.catalog import bus, resets, scheduling
+from ftbus.events.catalog import bus, repairs, resets, scheduling
 from ftbus.events.event import Role
 from ftbus_agents.drills.backtest.scenario import Scenario
 from ftbus_agents.drills.backtest.simulation import START, Simulation
-from ftbus_agents.fleet.names import OPERATOR_HOLDS
+from ftbus_agents.fleet.names import INCIDENT_RECORD, OPERATOR_HOLDS
 
 PERIODS = 120  # the charts divide the history into this many equal parts
 _HOUR_S = 3600
@@ -22,6 +22,8 @@ class LossCause(StrEnum):
     STOPPED = "stopped"  # on its chips, but dead or saving
     WAITING = "waiting"  # for chips
     RESTARTING = "restarting"
+    RECOVERING = "recovering"  # in place, on a spare
+    SPARE = "spare"  # idle, in case the job has to recover
 
 
 @dataclass(slots=True)
@@ -38,6 +40,11 @@ class Counts:
     breaker_trips: int = 0
     pages: int = 0
     interventions: int = 0  # steps taken by people
+    reboots: int = 0  # and power cycles
+    burn_ins: int = 0
+    recoveries: int = 0
+    nodes_flagged: int = 0  # times that a node became flagged for its incidents
+    repeat_holds: int = 0  # and held for them
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,13 +86,19 @@ class Accounting:
         self._held: set[str] = set()  # nodes that ftbus holds
         self.drained: set[str] = set()  # nodes that a person has drained
         self._out_since: dict[str, float] = {}
+        self._status: dict[str | None, str | None] = {}  # of the nodes that keep failing
         sim.on_any.append(self._count)
+        sim.on(repairs.REPAIR_DONE, self._count_repair)
+        sim.on(repairs.REPAIR_FAILED, self._count_repair)
+        sim.on(resets.RESET_RECORDED, self._follow_flags)
+        sim.on(resets.RESET_CLOSED, self._follow_flags)
         sim.on(scheduling.NODE_HELD, self._follow_holds)
         sim.on(scheduling.NODE_RELEASED, self._follow_holds)
 
-    def lose(self, loss: LossCause, start: float, end: float) -> None:
-        """Count one job's chips as lost from `start` to `end`."""
-        chips = self._scenario.job_chips
+    def lose(self, loss: LossCause, start: float, end: float, *, refund: bool = False) -> None:
+        """Count one job's working chips, or its spare ones, as lost from `start` to `end`."""
+        chips = self._scenario.spare_chips if loss is LossCause.SPARE else self._scenario.job_chips
+        chips *= -1 if refund else 1
         self._lost_by[loss] += chips * (end - start) / _HOUR_S
         self._spread(self._lost_in, start, end, chips / _HOUR_S)
 
@@ -106,7 +119,10 @@ class Accounting:
         counts.pages = published[bus.OPERATOR_NEEDED.name]
         return ReplayResult(
             counts,
-            scenario.jobs * scenario.job_chips * scenario.duration_s / _HOUR_S,
+            scenario.jobs
+            * (scenario.job_chips + scenario.spare_chips)
+            * scenario.duration_s
+            / _HOUR_S,
             self._lost_by,
             sum(self._out_in) / _HOUR_S,
             self._lost_in,
@@ -117,6 +133,21 @@ class Accounting:
         # The controller reports a failure when a reset times out, and then the node answers too.
         if not (resets.RESET_FAILED.matches(event) and event.role == Role.CONTROLLER):
             self._published[event.name] += 1
+
+    def _count_repair(self, event: Event) -> None:
+        if event.role == Role.AGENT:
+            self.counts.burn_ins += (is_burn_in := event.payload["remedy"] == "burn-in")
+            self.counts.reboots += not is_burn_in
+
+    def _follow_flags(self, event: Event) -> None:
+        if event.condition == INCIDENT_RECORD:
+            before, status = (
+                self._status.get(event.node),
+                event.payload.get("node", {}).get("status"),
+            )
+            self.counts.nodes_flagged += bool(status and not before)
+            self.counts.repeat_holds += status == "held" != before
+            self._status[event.node] = status
 
     def _follow_holds(self, event: Event) -> None:
         assert event.node is not None

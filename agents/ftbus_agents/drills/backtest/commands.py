@@ -1,5 +1,6 @@
 """The command `ftbus backtest`."""
 
+import gc
 import multiprocessing
 import signal
 import sys
@@ -72,6 +73,9 @@ def backtest(
     policy: Annotated[
         Path | None, option("DIR", "MindCluster's policy files, for both configurations.")
     ] = None,
+    health: Annotated[
+        Path | None, option("FILE", "The agents' health file, for both configurations.")
+    ] = None,
     nodes: Annotated[
         int | None, _count("In the fleet. Default: those in the history.", 2**16)
     ] = None,
@@ -101,6 +105,31 @@ def backtest(
             parser=percentage,
         ),
     ] = _DEFAULT.reset_mends_percent,
+    reboot_time: Annotated[
+        float, _time("For a node to reboot, or to be power-cycled.")
+    ] = _DEFAULT.reboot_time_s,
+    reboot_mends: Annotated[
+        float,
+        option(
+            "PERCENT",
+            "Of the faults that outlive a reset or call for a reboot, those that one mends.",
+            parser=percentage,
+        ),
+    ] = _DEFAULT.reboot_mends_percent,
+    burn_in_time: Annotated[float, _time("For a node's burn-in.")] = _DEFAULT.burn_in_time_s,
+    recover: Annotated[
+        bool, typer.Option("--recover", help="Jobs recover in place, on spares.")
+    ] = False,
+    spares: Annotated[
+        int | None,
+        option("N", f"With --recover: idle nodes in each job. Default: {_DEFAULT.spares}.", min=0),
+    ] = None,
+    recover_time: Annotated[
+        float, _time("With --recover: from a fault until all ranks work again.")
+    ] = _DEFAULT.recover_time_s,
+    step_time: Annotated[
+        float, _time("With --recover: of the one step that is done again.")
+    ] = _DEFAULT.step_time_s,
     response_time: Annotated[
         float, _time("Until a person does what ftbus has not.", may_be_zero=False)
     ] = _DEFAULT.response_time_s,
@@ -118,6 +147,8 @@ def backtest(
 
     Example: ftbus backtest faults.jsonl --config ftbus.toml --html backtest.html
     """
+    if spares is not None and not recover:
+        raise InvalidInput("--spares needs --recover")
     assumptions = Assumptions(
         nodes=nodes,
         chips=chips,
@@ -128,16 +159,24 @@ def backtest(
         restart_time_s=restart_time,
         reset_time_s=reset_time,
         reset_mends_percent=reset_mends,
+        reboot_time_s=reboot_time,
+        reboot_mends_percent=reboot_mends,
+        burn_in_time_s=burn_in_time,
+        recover=recover,
+        spares=_DEFAULT.spares if spares is None else spares,
+        recover_time_s=recover_time,
+        step_time_s=step_time,
         response_time_s=response_time,
         harmless=frozenset(harmless or ()),
         seed=seed,
     )
-    compared = configurations(config or [], policy)
+    compared = configurations(config or [], policy, health)
     scenario = build_scenario(read_history(trace, chips), assumptions)
     for each in compared:
         check_fit(each, scenario.inventories)
     if html:
-        _check_destination(html, [trace, *(config or [])])
+        health_files = (each.health_path for each in compared)
+        _check_destination(html, [trace, *(config or []), *filter(None, health_files)])
     report = BacktestReport(trace.name, scenario, _replay(scenario, compared))
     try:
         # Before the figures, since a reader such as `head` may end this process.
@@ -162,6 +201,8 @@ def _replay(scenario: Scenario, compared: list[Configuration]) -> tuple[Compared
     The progress bar follows the second.
     """
     first, second = compared
+    # A replay makes few cycles, and the collector would walk the whole fleet again and again.
+    gc.set_threshold(100_000)
     bar = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
     leave_ctrl_c_to_us = (signal.SIGINT, signal.SIG_IGN)
     with (

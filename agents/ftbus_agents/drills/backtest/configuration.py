@@ -9,6 +9,7 @@ from ftbus import InvalidInput, catalog
 from ftbus.cli.main import load
 from ftbus_agents.commands import COMMANDS
 from ftbus_agents.fleet.selector import parse_selector
+from ftbus_agents.host.file import HealthFile, read_health_file
 from ftbus_agents.npu.policy import Policy, load_policy
 from ftbus_agents.repair.settings import ResetSettings
 from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
@@ -27,17 +28,21 @@ class Configuration:
     reset: ResetSettings
     backend: str
     scheduler: SchedulerSettings
+    health: HealthFile | None  # None: the agents watch only their chips
+    health_path: Path | None
 
 
-def configurations(files: Sequence[Path], policy: Path | None) -> list[Configuration]:
+def configurations(
+    files: Sequence[Path], policy: Path | None, health: Path | None = None
+) -> list[Configuration]:
     """Return the two configurations to compare, adding built-in ones if files are too few.
 
-    `policy` overrides the files' own, as a flag does for a daemon.
+    `policy` and `health` override the files' own, as flags do for a daemon.
     """
     if len(files) > 2:
         raise InvalidInput("a backtest compares two configurations; give --config at most twice")
     short = len({file.name for file in files}) == len(files)
-    given = [_read(file, file.name if short else str(file), policy) for file in files]
+    given = [_read(file, file.name if short else str(file), policy, health) for file in files]
     # The baseline uses a lone file's back end, or the comparison would be mostly one of back ends.
     # With no file it uses Slurm, because the built-in scheduler cannot merely observe.
     backend = given[0].backend if given else "slurm"
@@ -49,6 +54,8 @@ def configurations(files: Sequence[Path], policy: Path | None) -> list[Configura
         ResetSettings(),
         backend,
         SchedulerSettings(act=backend == BUILTIN),
+        _read_health(health),
+        health,
     )
     acting = replace(
         observing,
@@ -82,11 +89,17 @@ def check_fit(configuration: Configuration, nodes: Mapping[str, catalog.npu.Inve
         )
 
 
-def _read(file: Path, name: str, policy: Path | None) -> Configuration:
+def _read_health(path: Path | None) -> HealthFile | None:
+    """Only read the file. None of its sources or commands is ever run."""
+    return read_health_file(path, for_this_host=False) if path else None
+
+
+def _read(file: Path, name: str, policy: Path | None, health: Path | None) -> Configuration:
     agent, reset, scheduler = (
         _daemon_settings(each, file) for each in ("agent", "reset-controller", "scheduler")
     )
     policy = policy or (Path(agent["policy"]) if agent["policy"] else None)
+    health = health or (Path(agent["health"]) if agent["health"] else None)
     backend = str(scheduler["backend"])
     return Configuration(
         name,
@@ -100,6 +113,8 @@ def _read(file: Path, name: str, policy: Path | None) -> Configuration:
             only=parse_selector(scheduler["only"]),
             evacuation_s=scheduler["evacuation_timeout"],
         ),
+        _read_health(health),
+        health,
     )
 
 

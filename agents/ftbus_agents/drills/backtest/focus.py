@@ -2,14 +2,15 @@
 
 A live pass gets every node and job from the cluster manager. A year has ten thousand passes, nearly
 all about one node. The core decides for each node and each job apart, so it decides the same for a
-part that holds every job of its nodes and every node of its jobs.
+part that holds every job of its nodes, and every node of its jobs that has anything to say. Only an
+outage takes more: the size of the fleet, and all the faults that may be shared.
 """
 
 from collections.abc import Iterable
 
-from ftbus import Event
+from ftbus import Event, catalog
 from ftbus_agents.drills.backtest.workload import Workload
-from ftbus_agents.fleet.state import Fleet, NodeState
+from ftbus_agents.fleet.state import Fleet, K, NodeState, OpenCondition
 
 
 class PartialFleet(Fleet):
@@ -22,17 +23,31 @@ class PartialFleet(Fleet):
         self.nodes_shown: dict[str, NodeState] = {}
         self._workload = workload
         self._nodeless = Fleet()
+        self._sharing: dict[str, None] = {}  # the nodes with a fault that others may have too
+
+    def all(self, kind: catalog.Kind[K]) -> tuple[OpenCondition[K], ...]:
+        """List all the fleet's inventories, since their number says how many make an outage."""
+        is_counted = kind.name == catalog.npu.NPU_INVENTORY.name and self._sharing
+        return self._whole.all(kind) if is_counted else super().all(kind)
 
     def hear(self, event: Event) -> None:
-        """Show the node or the job that the event is about, or everything if it names neither."""
+        """Show the node or the job that the event is about, or all of note if it names neither."""
         if event.node is not None:
             self.show(nodes=[event.node])
+            if event.space == catalog.node.NODE_FAULT.space:
+                self._sharing.pop(event.node, None)
+                if any(each.shared_cause for each in self._whole.nodes[event.node].problems):
+                    self._sharing[event.node] = None
             return
         self._nodeless.apply(event)
         if event.job is not None:
             self.show(jobs=[event.job])
         else:
-            self.show(self._whole.nodes, self._workload.jobs)
+            self.show(filter(self._is_of_note, self._whole.nodes))
+
+    def _is_of_note(self, node: str) -> bool:
+        """Whether the node has any condition besides its inventory."""
+        return len(self._whole.nodes[node].conditions) > 1
 
     def show(self, nodes: Iterable[str] = (), jobs: Iterable[str] = ()) -> None:
         """Show these nodes and jobs, and in turn all the jobs on them and their other nodes."""
@@ -41,7 +56,7 @@ class PartialFleet(Fleet):
             if jobs:
                 self.jobs_shown[job := jobs.pop()] = None
                 attempt = self._workload.attempts.get(job)
-                nodes += attempt.chips if attempt else ()
+                nodes += filter(self._is_of_note, attempt.chips) if attempt else ()
             elif (node := nodes.pop()) not in self.nodes_shown:
                 self.nodes_shown[node] = self._whole.nodes[node]
                 here = self._workload.on_node(node)
@@ -53,6 +68,10 @@ class PartialFleet(Fleet):
 
     def refresh(self) -> None:
         """Make this fleet's conditions those of the nodes and jobs that are shown."""
+        if self._nodeless.all(catalog.outages.OUTAGE_DETECTED) or any(
+            node in self._sharing for node in self.nodes_shown
+        ):
+            self.show(self._sharing)
         shown = {
             key: each
             for key, each in self._nodeless.conditions.items()
@@ -63,4 +82,5 @@ class PartialFleet(Fleet):
         for key in [key for key in self.conditions if key not in shown]:
             self.put(key, None)
         for key, each in shown.items():
-            self.put(key, each)
+            if self.conditions.get(key) is not each:
+                self.put(key, each)

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from ftbus import Draft, catalog
-from ftbus.events.catalog import npu, resets
+from ftbus.events.catalog import npu, operators, resets
 from ftbus.events.event import Role
 from ftbus_agents.drills.backtest.configuration import Configuration
 from ftbus_agents.drills.backtest.scenario import Scenario, SimulatedFault
@@ -43,15 +43,17 @@ class SimulatedNode:
 
     def begin(self, fault: SimulatedFault) -> None:
         self.faults.append(fault)
-        self._poll(fault.device)
+        self._poll(fault)
 
     def end(self, fault: SimulatedFault) -> None:
         if fault in self.faults:
             self.faults.remove(fault)
-            self._poll(fault.device)
+            self._poll(fault)
 
     def pardon(self) -> None:
-        self._publish_changes(self._health.forget(self._sim.now))
+        """Forget the repeats of each chip that a person has released."""
+        for each in self._sim.fleet.nodes[self.name].all(operators.FAULT_PARDONED):
+            self._publish_changes(self._health.forget(self._sim.now, each.payload.device))
 
     def follow_orders(self) -> None:
         """Begin the next reset that is ordered, or refuse it as the agent would."""
@@ -74,7 +76,7 @@ class SimulatedNode:
         devices = taken.order.devices
         self.faults = [each for each in self.faults if each not in mended]
         for device in sorted({device for device, _ in self._health.faults} & set(devices)):
-            self._poll(device)
+            self._read_chip(device)
         self._publish_changes(self._health.end_reset(devices, self._sim.now))
         codes = {at: [each.code for each in self._faults_on(at)] for at in devices}
         left = unmended(taken.order, codes)
@@ -87,9 +89,14 @@ class SimulatedNode:
         self._publish(self._orders.answer(taken, result))
 
     def _faults_on(self, device: int | None) -> list[SimulatedFault]:
-        return [each for each in self.faults if each.device == device]
+        return [each for each in self.faults if each.code and each.device == device]
 
-    def _poll(self, device: int | None) -> None:
+    def _poll(self, fault: SimulatedFault) -> None:
+        """Let the agent find whatever it can of a fault that has just begun or ended."""
+        if fault.code:
+            self._read_chip(fault.device)
+
+    def _read_chip(self, device: int | None) -> None:
         """Show the agent's health core what the driver would say of a chip, or of the switch."""
         faults, now = self._faults_on(device), self._sim.now
         if device is None:
@@ -108,9 +115,9 @@ class SimulatedNode:
 
     def _publish_changes(self, changes: HealthChanges) -> None:
         """Publish what the health core has found, tell the jobs, and set its next timer."""
+        self._tell_jobs()  # first, since a job that recovers has left the node by then
         for change in changes.faults:
             self._publish(self._draft(change))
-        self._workload.set_fatal_chips(self.name, self._fatal_chips())
         if (due := self._health.next_tick) != self._tick_at:
             self._tick_at = due
             if due is not None:
@@ -121,11 +128,9 @@ class SimulatedNode:
         if isinstance(change, npu.Recovery):
             del self._job_hit[condition]
             return npu.NPU_RECOVERED.draft(change, node=self.name, condition=condition, closes=True)
-        here = self._workload.on_node(self.name)
-        hit = ((each.job, each.name) for each in here if change.device in each.chips[self.name])
-        job, attempt = self._job_hit[condition] = next(
-            hit, self._job_hit.get(condition, (None, None))
-        )
+        hit = self._hit(change.device)
+        job, attempt = hit if hit[0] else self._job_hit.get(condition, hit)
+        self._job_hit[condition] = job, attempt
         return npu.NPU_FAULT.draft(
             change,
             severity=change.level.severity,
@@ -135,12 +140,27 @@ class SimulatedNode:
             condition=condition,
         )
 
-    def _fatal_chips(self) -> frozenset[int]:
-        """Return the chips that kill a job, by the fault itself or because its guard obeys."""
-        devices = {each.device for each in self.faults if each.stops_jobs}
-        if self._guards_act:
-            graded = self._health.faults.values()
-            devices |= {each.device for each in graded if each.level.aborts_job}
+    def _hit(self, device: int | None) -> tuple[str | None, str | None]:
+        """Return the job and the attempt on a chip, or with None the first on the node."""
+        here = self._workload.on_node(self.name)
+        hit = (each for each in here if device is None or device in each.chips[self.name])
+        return next(((each.job, each.name) for each in hit), (None, None))
+
+    def _tell_jobs(self) -> None:
+        """Say which chips kill a job, by the fault itself or because its guard obeys."""
+        aborted = self._aborted_devices() if self._guards_act else set()
+        stopping = {each.device for each in self.faults if each.stops_jobs}
+        self._workload.set_fatal_chips(
+            self.name, self._chips_of(stopping | aborted), announced=self._chips_of(aborted)
+        )
+
+    def _aborted_devices(self) -> set[int | None]:
+        return {each.device for each in self._health.faults.values() if each.level.aborts_job}
+
+    def _chips_of(self, devices: set[int | None]) -> frozenset[int]:
+        """None among the devices stands for all."""
+        if not devices:
+            return frozenset()
         return frozenset(each.device for each in self._chips if {each.device, None} & devices)
 
     def _publish(self, draft: Draft) -> None:

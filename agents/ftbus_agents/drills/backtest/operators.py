@@ -5,27 +5,30 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from ftbus import Event
-from ftbus.events.catalog import bus, npu, resets, scheduling
+from ftbus.events.catalog import bus, npu, repairs, resets, scheduling
 from ftbus.events.event import Role
 from ftbus_agents.console.operator import actions
 from ftbus_agents.drills.backtest.accounting import Accounting
-from ftbus_agents.drills.backtest.node import SimulatedNode
+from ftbus_agents.drills.backtest.machine import SimulatedMachine
 from ftbus_agents.drills.backtest.schedulers import ReplayScheduler
 from ftbus_agents.drills.backtest.simulation import Simulation
 from ftbus_agents.drills.backtest.workload import SimulatedAttempt, Workload
+from ftbus_agents.fleet.repairs import history_of
 
 
 class SimulatedOperators:
     """Reacts to each piece of trouble after the response time, if it is still there by then.
 
     The operators drain a node that kills jobs, restart a stopped job, resume after a breaker trip,
-    and release a repaired chip. Each such step counts as an intervention.
+    release a repaired chip, and ask for a new burn-in once a failed node is mended. Each
+    such step counts as an intervention. They leave a node that is held for its incidents alone,
+    since the history does not say what would mend it.
     """
 
     def __init__(
         self,
         sim: Simulation,
-        nodes: Mapping[str, SimulatedNode],
+        nodes: Mapping[str, SimulatedMachine],
         workload: Workload,
         scheduler: ReplayScheduler,
         accounts: Accounting,
@@ -40,6 +43,7 @@ class SimulatedOperators:
         sim.on(bus.AUTOMATION_PAUSED, lambda event: self._later(partial(self._resume, event)))
         sim.on(resets.DEVICE_ISOLATED, lambda event: self._later(partial(self._release, event)))
         sim.on(npu.NPU_RECOVERED, lambda event: sim.after(0, partial(self._release, event)))
+        sim.on(repairs.REPAIR_FAILED, lambda event: self._later(partial(self._retest, event)))
 
     def _later(self, action: Callable[[], None]) -> None:
         self._sim.after(self._response_time_s, action)
@@ -92,12 +96,27 @@ class SimulatedOperators:
         self._accounts.counts.interventions += 1
         self._sim.publish(actions.resuming([pause], "a person has looked"), Role.OPERATOR)
 
+    def _retest(self, failure: Event) -> None:
+        """Test a node again whose burn-in has failed, once a new one would pass."""
+        assert failure.node is not None
+        state = self._sim.fleet.nodes[failure.node]
+        record = history_of(state)
+        if not (record and record.payload.burn_in_failed) or state.all(repairs.REPAIR_ASKED):
+            return
+        if self._nodes[failure.node].fails_burn_in:
+            self._later(partial(self._retest, failure))
+            return
+        self._accounts.counts.interventions += 1
+        ask = repairs.RepairAsk(remedy="burn-in", reason="it is repaired")
+        draft = repairs.REPAIR_ASKED.draft(ask, node=failure.node, condition="asked/node")
+        self._sim.publish([draft], Role.OPERATOR)
+
     def _release(self, about: Event) -> None:
         """Release a node once its isolated chips are sound, and a person has had time to see it."""
         assert about.node is not None
         state, now = self._sim.fleet.nodes[about.node], self._sim.now
         isolated = [each for each in state.all(resets.DEVICE_ISOLATED) if not each.payload.lasts_s]
-        faulty = {each.device for each in self._nodes[about.node].faults}
+        faulty = {each.device for each in self._nodes[about.node].faults if each.code}
         # An event's time is rounded to the microsecond.
         seen_by = now - self._response_time_s + 1e-5
         if isolated and all(
@@ -105,7 +124,7 @@ class SimulatedOperators:
             for each in isolated
         ):
             self._accounts.counts.interventions += 1
-            drafts = actions.releasing(state, "it is repaired")
-            # A hold of their own is for another fault, and stays.
-            kept = scheduling.OPERATOR_HOLD
-            self._sim.publish((each for each in drafts if each.condition != kept), Role.OPERATOR)
+            # As a page advises, they release only the chips. So the node keeps its incidents.
+            devices = sorted(each.payload.device for each in isolated)
+            drafts = actions.releasing_chips(state, devices, "it is repaired")
+            self._sim.publish(drafts, Role.OPERATOR)

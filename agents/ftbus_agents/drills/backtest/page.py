@@ -76,7 +76,7 @@ def _charts(report: BacktestReport) -> str:
         for each in results
     ]
     causes = {
-        label: [each.chip_hours_lost_by[loss] for each in results] for loss, label in LOSSES.items()
+        LOSSES[loss]: [each.chip_hours_lost_by[loss] for each in results] for loss in report.losses
     }
     faults = [0] * PERIODS
     for fault in report.scenario.faults:

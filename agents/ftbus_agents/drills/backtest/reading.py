@@ -10,16 +10,23 @@ from pydantic import ValidationError
 
 from ftbus import Event, InvalidInput, catalog
 from ftbus.errors import first_field_error
+from ftbus.events.catalog import node as host
 from ftbus.events.catalog import npu, resets
+from ftbus.health import read_problem
 from ftbus.limits import DATA_FILE_BYTES
 from ftbus.textfile import parse_json, read_text
+from ftbus_agents.drills.backtest import kinds
 from ftbus_agents.drills.backtest.history import FaultHistory, RecordedFault
-from ftbus_agents.drills.trace import DAY_S, parse_trace
+from ftbus_agents.drills.trace import DAY_S, TraceFault, parse_trace
 from ftbus_agents.npu.policy.codes import format_code, parse_code
 
+_Key = tuple[int | str | None, str]
 P = TypeVar("P", bound=catalog.Payload)
 
 _LONGEST_DAYS = 36_500
+_LONGEST_DELAY_S = 30 * DAY_S  # an event that seems older when it is stored has a wrong time
+_LONGEST_LEAD_S = 3600  # and so has one from further in the future
+_SAME_S = 1.0  # two reports of one onset differ by less than this
 _MINOR, _MAJOR = 1, 2  # the driver's severities
 
 
@@ -41,14 +48,27 @@ def read_history(path: Path, chips: int) -> FaultHistory:
 
 
 def _from_trace(document: object, source: str, chips: int) -> FaultHistory:
-    faults = [
-        RecordedFault(
-            each.node, each.invented_device(chips), each.invented_code, each.start_s, each.end_s
-        )
-        for each in parse_trace(document, source)
-    ]
+    trace = parse_trace(document, source)
+    faults = [_as_its_kind(each, chips) for each in trace]
     times = [at for each in faults for at in (each.start_s, each.end_s) if at < math.inf]
-    return FaultHistory("InfiniteHBD", faults, min(0, *times), max(times))
+    unlabelled = sum(kinds.kind_of(each.description) is None for each in trace)
+    return FaultHistory("InfiniteHBD", faults, min(times), max(times), unlabelled=unlabelled)
+
+
+def _as_its_kind(fault: TraceFault, chips: int) -> RecordedFault:
+    """Words that the table does not know are taken for a chip's, since most fleets list those."""
+    device, code = fault.invented_device(chips), fault.invented_code
+    recorded = RecordedFault(fault.node, device, code, fault.start_s, fault.end_s)
+    if (kind := kinds.kind_of(fault.description)) is None:
+        return recorded
+    if not kind.on_chip:
+        recorded = replace(recorded, device=None, code="")
+    return replace(
+        recorded,
+        finding=kinds.finding_of(kind, fault.description, recorded.device),
+        sources=tuple(dict.fromkeys([*[kinds.CHIPS] * kind.on_chip, kind.source])),
+        stops_jobs=kind.stops_jobs,
+    )
 
 
 def _is_export(document: object) -> bool:
@@ -70,11 +90,18 @@ def _from_export(entries: Iterator[tuple[object, str]], source: str) -> FaultHis
         if event.node is not None:
             reader.read(event, event.node, place)
     if not reader.faults:
-        raise InvalidInput(f"{source} has no NPU_FAULT, so there is nothing to replay")
-    faults = sorted(reader.faults, key=lambda each: each.start_s)
-    times = [event.stored.timestamp() for event, _ in events.values()]
-    times += (at for each in faults for at in (each.start_s, each.end_s) if at < math.inf)
-    return FaultHistory("ftbus", faults, min(times), max(times), reader.inventories)
+        raise InvalidInput(
+            f"{source} has no NPU_FAULT or NODE_FAULT, so there is nothing to replay"
+        )
+    # Nothing is known of the time before the first event, so it must not count as free of faults.
+    stored = [event.stored.timestamp() for event, _ in events.values()]
+    start_s = min(stored)
+    faults = [
+        replace(each, start_s=max(each.start_s, start_s), end_s=max(each.end_s, start_s))
+        for each in sorted(reader.faults, key=lambda each: each.start_s)
+    ]
+    ends = (at for each in faults for at in (each.start_s, each.end_s) if at < math.inf)
+    return FaultHistory("ftbus", faults, start_s, max(*stored, *ends), reader.inventories)
 
 
 def _event(entry: object, place: str) -> Event:
@@ -109,16 +136,31 @@ class _ExportReader:
     def __init__(self) -> None:
         self.faults: list[RecordedFault] = []
         self.inventories: dict[str, npu.Inventory] = {}
-        # By node, and then by chip and code: where in `faults` each open fault is.
-        self._open: dict[str, dict[tuple[int | None, str], int]] = {}
+        # By node, and then by chip or component and code: where in `faults` each open fault is.
+        self._open: dict[str, dict[_Key, int]] = {}
 
     def read(self, event: Event, node: str, place: str) -> None:
         opened, at = self._open.setdefault(node, {}), event.time.timestamp()
+        # A node whose clock was never set dates its faults in 1970.
+        error_s = at - event.stored.timestamp()
+        error_s *= not -_LONGEST_DELAY_S <= error_s <= _LONGEST_LEAD_S
+        at -= error_s
         if npu.NPU_INVENTORY.matches(event) and not event.closes:
             if (inventory := _payload(npu.NPU_INVENTORY, event, place)).chips:
                 self.inventories[node] = inventory
         elif npu.NPU_FAULT.matches(event) and not event.closes:
-            self._begin(node, _payload(npu.NPU_FAULT, event, place), at, place)
+            fault = _payload(npu.NPU_FAULT, event, place)
+            severity = _MAJOR if fault.level > npu.Level.SUB_HEALTH else _MINOR
+            where, first = _key(fault, place), _first(fault.first, error_s, place)
+            self._begin(where, RecordedFault(node, *where, at, math.inf, severity), first)
+        elif (problem := read_problem(event)) and (found := problem.node_fault):
+            seen = RecordedFault(
+                node, found.device, "", at, math.inf, finding=found, sources=(found.source,)
+            )
+            self._begin((found.component, found.code), seen, _first(found.first, error_s, place))
+        elif host.NODE_RECOVERED.matches(event):
+            gone = _payload(host.NODE_RECOVERED, event, place)
+            self._end(node, (gone.component, gone.code), at)
         elif npu.NPU_RECOVERED.matches(event):
             recovery = _payload(npu.NPU_RECOVERED, event, place)
             self._end(node, _key(recovery, place), at, by_reset=recovery.reason == "reset")
@@ -131,27 +173,33 @@ class _ExportReader:
             for key in list(opened):
                 self._end(node, key, at)
 
-    def _begin(self, node: str, fault: npu.Fault, at: float, place: str) -> None:
-        key, opened = _key(fault, place), self._open[node]
-        start_s = at if fault.first is None else fault.first
-        if not math.isfinite(start_s):
-            raise InvalidInput(f"{place}: `first` must be a time, not {start_s}")
+    def _begin(self, key: _Key, fault: RecordedFault, first: float | None) -> None:
+        """`fault` starts at its event's time, and `first` is when its report says it began."""
+        opened = self._open[fault.node]
+        if first is not None:
+            fault = replace(fault, start_s=min(first, fault.start_s))
         if key in opened:
-            if fault.first is None or start_s <= self.faults[opened[key]].start_s:
+            known = self.faults[opened[key]]
+            if first is None or first <= known.start_s + _SAME_S:
+                if fault.finding and known.finding and fault.finding.impact > known.finding.impact:
+                    self.faults[opened[key]] = replace(known, finding=fault.finding)
                 return
-            self._end(node, key, start_s)  # the export lacks its recovery
+            self._end(fault.node, key, fault.start_s)  # the export lacks its recovery
         opened[key] = len(self.faults)
-        severity = _MAJOR if fault.level > npu.Level.SUB_HEALTH else _MINOR
-        self.faults.append(RecordedFault(node, *key, start_s, math.inf, severity))
+        self.faults.append(fault)
 
-    def _end(
-        self, node: str, key: tuple[int | None, str], at: float, *, by_reset: bool = False
-    ) -> None:
+    def _end(self, node: str, key: _Key, at: float, *, by_reset: bool = False) -> None:
         if (index := self._open[node].pop(key, None)) is not None:
             recorded = self.faults[index]
             mended = by_reset or recorded.mended_by_reset
             end_s = max(at, recorded.start_s)
             self.faults[index] = replace(recorded, end_s=end_s, mended_by_reset=mended)
+
+
+def _first(first: float | None, clock_error_s: float, place: str) -> float | None:
+    if first is not None and not math.isfinite(first):
+        raise InvalidInput(f"{place}: `first` must be a time, not {first}")
+    return None if first is None else first - clock_error_s
 
 
 def _key(about: npu.Fault | npu.Recovery, place: str) -> tuple[int | None, str]:

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from ftbus import Event, catalog
 from ftbus.events.event import Role
 from ftbus_agents.drills.backtest.accounting import Accounting, ReplayResult
 from ftbus_agents.drills.backtest.configuration import Configuration
-from ftbus_agents.drills.backtest.node import SimulatedNode
+from ftbus_agents.drills.backtest.machine import SimulatedMachine, as_installed
 from ftbus_agents.drills.backtest.operators import SimulatedOperators
 from ftbus_agents.drills.backtest.scenario import Scenario, SimulatedFault
 from ftbus_agents.drills.backtest.schedulers import make_scheduler
 from ftbus_agents.drills.backtest.simulation import START, Simulation
 from ftbus_agents.drills.backtest.workload import Workload
+from ftbus_agents.fleet.names import SCHEDULER_HOLDS
 from ftbus_agents.repair.planner import RepairPlanner
 
 _SCHEDULING = catalog.scheduling.NODE_HELD.space
@@ -28,27 +30,29 @@ class Replay:
     def __init__(self, scenario: Scenario, configuration: Configuration) -> None:
         self._scenario = scenario
         self.sim = sim = Simulation()
-        kind = catalog.npu.NPU_INVENTORY
-        inventories = scenario.inventories.items()
-        sim.publish(
-            (kind.draft(each, node=name, condition="inventory") for name, each in inventories),
-            Role.AGENT,
-        )
+        sim.install(scenario.inventories, partial(as_installed, health=configuration.health))
         self._accounts = accounts = Accounting(sim, scenario)
         guards_act = configuration.guards_act
         self._workload = jobs = Workload(sim, scenario, accounts, guards_act=guards_act)
         self._nodes = {
-            name: SimulatedNode(name, sim, scenario, configuration, jobs)
+            name: SimulatedMachine(name, sim, scenario, configuration, jobs)
             for name in dict.fromkeys(each.node for each in scenario.faults)
         }
         self._scheduler = make_scheduler(sim, configuration, jobs)
-        self._resets = RepairPlanner(configuration.reset)
+        self._resets = RepairPlanner(
+            replace(configuration.reset, nodes_with_bmc=frozenset(scenario.inventories))
+        )
         self._resets_stale = True
         self._scheduler_due = self._resets_due = math.inf
         SimulatedOperators(sim, self._nodes, jobs, self._scheduler, accounts)
         sim.on_any.append(self._note_change)
-        sim.on(catalog.resets.RESET_ORDERED, partial(self._tell_node, SimulatedNode.follow_orders))
-        sim.on(catalog.resets.NODE_PARDONED, partial(self._tell_node, SimulatedNode.pardon))
+        sim.on(
+            catalog.resets.RESET_ORDERED, partial(self._tell_node, SimulatedMachine.follow_orders)
+        )
+        sim.on(catalog.operators.FAULT_PARDONED, partial(self._tell_node, SimulatedMachine.pardon))
+        repairs = catalog.repairs
+        sim.on(repairs.REPAIR_ORDERED, partial(self._tell_node, SimulatedMachine.follow_repairs))
+        sim.on(repairs.POWER_CYCLE_STARTED, partial(self._tell_node, SimulatedMachine.boot))
 
     def run(self, on_fault: Callable[[], None] = lambda: None) -> ReplayResult:
         """Play the history to its end. `on_fault` is called as each fault begins."""
@@ -71,11 +75,13 @@ class Replay:
 
     def _note_change(self, event: Event) -> None:
         # Jobs come and go mostly on nodes where the reset planner has nothing to decide.
-        if event.space != _SCHEDULING or event.node in self.sim.troubled:
+        # Nor does it read the holds that the scheduler derives from what it has itself decided.
+        is_derived = event.role == Role.CONTROLLER and any(e.has(event) for e in SCHEDULER_HOLDS)
+        if event.space != _SCHEDULING or (event.node in self.sim.troubled and not is_derived):
             self._resets.hear(event)
             self._resets_stale = True
 
-    def _tell_node(self, action: Callable[[SimulatedNode], None], event: Event) -> None:
+    def _tell_node(self, action: Callable[[SimulatedMachine], None], event: Event) -> None:
         self.sim.after(0, partial(action, self._nodes[event.node or ""]))
 
     def _run_until_quiet(self) -> None:

@@ -19,7 +19,10 @@ LOSSES = {
     LossCause.STOPPED: "dead or saving",
     LossCause.WAITING: "waiting for chips",
     LossCause.RESTARTING: "restarting",
+    LossCause.RECOVERING: "recovering in place",
+    LossCause.SPARE: "idle spares",
 }
+_OF_RECOVERY = (LossCause.RECOVERING, LossCause.SPARE)
 
 
 class ComparedRun(NamedTuple):
@@ -61,18 +64,28 @@ class BacktestReport:
             f"{len(scenario.inventories):,} nodes, in {span(scenario.duration_s)}."
         )
 
+    @property
+    def losses(self) -> list[LossCause]:
+        recover = self.scenario.assumptions.recover
+        return [each for each in LossCause if recover or each not in _OF_RECOVERY]
+
     def rows(self) -> list[FigureRow]:
         row = self._row
         return [
             row("goodput, %", lambda each: 100 * each.goodput, digits=3),
             row("chip-hours lost", lambda each: each.chip_hours_lost),
-            *(self._loss_row(loss) for loss in LossCause),
+            *(self._loss_row(loss) for loss in self.losses),
             row("node-hours out of service", lambda each: each.node_hours_out),
             row("faults", lambda each: each.counts.faults, digits=0),
             row("holds", lambda each: each.counts.holds, digits=0),
             row("resets", lambda each: each.counts.resets, digits=0),
             row("failed", lambda each: each.counts.failed_resets, digits=0, is_part=True),
             row("chips isolated", lambda each: each.counts.isolations, digits=0),
+            row("reboots", lambda each: each.counts.reboots, digits=0),
+            row("burn-ins", lambda each: each.counts.burn_ins, digits=0),
+            row("nodes flagged", lambda each: each.counts.nodes_flagged, digits=0),
+            row("held for it", lambda each: each.counts.repeat_holds, digits=0, is_part=True),
+            row("recoveries in place", lambda each: each.counts.recoveries, digits=0),
             row("job restarts", lambda each: each.counts.job_restarts, digits=0),
             row("evacuations", lambda each: each.counts.evacuations, digits=0),
             row("breaker trips", lambda each: each.counts.breaker_trips, digits=0),
@@ -107,6 +120,7 @@ class BacktestReport:
                 "nodes": len(scenario.inventories),
                 "chips": scenario.chips,
             },
+            "seen_by": scenario.seen_by,
             "assumptions": [each._asdict() for each in statements(scenario)],
             "configurations": [_as_json(*each) for each in self.runs],
         }
@@ -131,6 +145,7 @@ def settings_of(configuration: Configuration) -> dict[str, str]:
     """Return, for each daemon, the flags that would give it this configuration."""
     policy, scheduler = configuration.policy_path, configuration.scheduler
     agent = [f"--policy {policy}"] * bool(policy) + ["--observe"] * (not configuration.guards_act)
+    agent += [f"--health {configuration.health_path}"] * bool(configuration.health)
     usual = SchedulerSettings(act=configuration.backend == BUILTIN)
     scheduling = [f"--backend {configuration.backend}", *_changed(scheduler, usual)]
     return {
@@ -150,6 +165,13 @@ def _changed(settings: ResetSettings | SchedulerSettings, defaults: object) -> l
     for name in (each.name for each in fields(settings)):
         if (value := getattr(settings, name)) != getattr(defaults, name):
             flag = "--" + _FLAGS.get(name, name.removesuffix("_s").replace("_", "-"))
-            shown = value.text if isinstance(value, Selector) else f"{value:.10g}"
-            flags.append(flag if isinstance(value, bool) else f"{flag} {shown}")
+            flags.append(flag if isinstance(value, bool) else f"{flag} {_as_typed(value)}")
     return flags
+
+
+def _as_typed(value: Selector | frozenset[str] | str | float) -> str:
+    if isinstance(value, Selector):
+        return value.text
+    if isinstance(value, frozenset):
+        return ",".join(sorted(value))
+    return value if isinstance(value, str) else f"{value:.10g}"

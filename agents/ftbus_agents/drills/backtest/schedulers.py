@@ -6,33 +6,43 @@ from functools import partial
 from typing import Protocol
 
 from ftbus import Event, catalog
-from ftbus.events.catalog import resets, scheduling
+from ftbus.events.catalog import repairs, resets, scheduling
 from ftbus.events.event import Role
 from ftbus_agents.console.operator import actions
 from ftbus_agents.drills.backtest.configuration import BUILTIN, Configuration
 from ftbus_agents.drills.backtest.focus import PartialFleet
+from ftbus_agents.drills.backtest.room import FreeChips
 from ftbus_agents.drills.backtest.simulation import Simulation
-from ftbus_agents.drills.backtest.workload import Workload
+from ftbus_agents.drills.backtest.workload import SimulatedAttempt, Workload
 from ftbus_agents.fleet import names
+from ftbus_agents.fleet.holds import operator_holds
 from ftbus_agents.fleet.selector import Selector
 from ftbus_agents.scheduler.builtin.jobs import JobTable
-from ftbus_agents.scheduler.builtin.layout import Layout, decode_placement, encode_placement
+from ftbus_agents.scheduler.builtin.layout import (
+    Layout,
+    decode_placement,
+)
 from ftbus_agents.scheduler.builtin.names import JOB
 from ftbus_agents.scheduler.builtin.nodes import NodeTracker
-from ftbus_agents.scheduler.builtin.placement import place
 from ftbus_agents.scheduler.builtin.scheduler import BuiltinScheduler
 from ftbus_agents.scheduler.core import cluster
 from ftbus_agents.scheduler.core.planner import SchedulerPlanner
 from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 
 _ENDED_BY_FAULT = 75  # the exit status of `ftbus run`
+_REPAIR_STEPS = names.ConditionFamily("repair/")
 # The repair controller's conditions that a scheduler acts on.
-_FOR_SCHEDULERS = (names.RESET_REQUESTS, names.ISOLATIONS, names.BLAMES)
+_FOR_SCHEDULERS = (names.RESET_REQUESTS, names.ISOLATIONS, names.BLAMES, _REPAIR_STEPS)
+_PLANS = (repairs.REPAIR_PLANNED.name, repairs.REPAIR_DEFERRED.name)
 _BY_HAND = "a person has taken it out of service"
 
 
 def _concerns_schedulers(event: Event) -> bool:
     """Whether the event is worth a pass. Most of the repair controller's own steps are not."""
+    if event.condition == names.INCIDENT_RECORD:
+        return True  # it may begin or end a hold
+    if event.name in _PLANS:
+        return False
     if event.space == resets.RESET_REQUESTED.space:
         return any(family.has(event) for family in _FOR_SCHEDULERS)
     return not names.REPAIR_PAGES.has(event)
@@ -54,8 +64,10 @@ class ReplayScheduler(Protocol):
 
 
 def make_scheduler(sim: Simulation, settings: Configuration, jobs: Workload) -> ReplayScheduler:
-    backend = BuiltinBackend if settings.backend == BUILTIN else SimulatedManager
-    return backend(sim, settings.scheduler, jobs)
+    if settings.backend == BUILTIN and not jobs.assumed.recover:
+        return BuiltinBackend(sim, settings.scheduler, jobs)
+    # A Slurm job cannot grow, so it gets new spares only when it is next started.
+    return SimulatedManager(sim, settings.scheduler, jobs, refills=settings.backend != "slurm")
 
 
 class BuiltinBackend:
@@ -85,7 +97,7 @@ class BuiltinBackend:
         if drained:
             drafts = actions.holding(state, _BY_HAND, maintenance=False)
         else:
-            drafts = actions.releasing(state, "it is repaired")
+            drafts = actions.ending_holds(operator_holds(state), "it is repaired")
         self._sim.publish(drafts, Role.OPERATOR)
 
     def restart(self, job: str) -> None:
@@ -145,21 +157,27 @@ class SimulatedManager:
     and does at once what it is told. Its state is the hosts, the jobs and the queue.
     """
 
-    def __init__(self, sim: Simulation, settings: SchedulerSettings, workload: Workload) -> None:
+    def __init__(
+        self, sim: Simulation, settings: SchedulerSettings, workload: Workload, *, refills: bool
+    ) -> None:
         self.stale = True
-        self._sim, self._workload = sim, workload
+        self._sim, self._workload, self._refills = sim, workload, refills
+        self._short: dict[str, None] = {}  # the jobs that have used a spare, in that order
         self._planner, self._acts = SchedulerPlanner(settings), settings.act
-        self._machines = NodeTracker(Selector()).snapshot(sim.fleet, JobTable({}, {}, {}, []))
-        self._hosts = dict.fromkeys(self._machines, cluster.Host())
+        machines = NodeTracker(Selector()).snapshot(sim.fleet, JobTable({}, {}, {}, []))
+        self._hosts = dict.fromkeys(machines, cluster.Host())
         self._jobs = {name: cluster.ManagedJob(name, "1", "waiting") for name in workload.jobs}
         self._queue = deque(workload.jobs)
         self._may_have_room = True
+        self._free = FreeChips(machines)
         self._focus = PartialFleet(sim.fleet, workload)
+        workload.on_leave.append(self._take_back)
         sim.on_any.append(self._hear)
 
     def decide(self) -> float | None:
         self.stale = False
         self._start_jobs()
+        self._refill()
         focus = self._focus
         focus.refresh()
         hosts = {name: self._hosts[name] for name in focus.nodes_shown}
@@ -185,13 +203,53 @@ class SimulatedManager:
         self._set_host(node, replace(self._hosts[node], foreign=_BY_HAND if drained else None))
 
     def restart(self, job: str) -> None:
+        attempt = self._workload.attempts[job]
+        if attempt.leaves_at > self._sim.now:
+            self._sim.at(attempt.leaves_at, partial(self._restart_if_current, attempt))
+            return
         self._focus.show(jobs=[job])
-        for node, chips in self._workload.attempts[job].chips.items():
-            self._machines[node].free |= chips
+        for node, chips in attempt.chips.items():
+            self._free.give_back(node, chips)
         self._workload.end(job)
         self._jobs[job] = cluster.ManagedJob(job, str(int(self._jobs[job].attempt) + 1), "waiting")
         self._queue.append(job)
         self.stale = self._may_have_room = True
+
+    def _restart_if_current(self, attempt: SimulatedAttempt) -> None:
+        if self._workload.is_current(attempt):
+            self.restart(attempt.job)
+
+    def _take_back(self, name: str, node: str, chips: frozenset[int]) -> None:
+        """Take a node out of the allocation of a job that has left it for a spare."""
+        seats = {at: each for at, each in self._jobs[name].seats.items() if at != node}
+        self._jobs[name] = replace(self._jobs[name], seats=seats)
+        self._free.give_back(node, chips)
+        self._focus.show([node], [name])
+        self.stale = self._may_have_room = True
+        if self._refills:
+            self._short[name] = None
+
+    def _is_usable(self, node: str) -> bool:
+        return not self._hosts[node].bars(None)
+
+    def _may_be_spare(self, job: str, node: str) -> bool:
+        """A node that the job has just left may not be held yet."""
+        is_new = node not in self._workload.attempts[job].chips
+        return is_new and node not in self._sim.troubled and self._is_usable(node)
+
+    def _refill(self) -> None:
+        """Give jobs new spares, unless a whole job is waiting for chips."""
+        workload = self._workload
+        for name in () if self._queue else list(self._short):
+            if missing := workload.missing_chips(name):
+                if not (layout := self._free.take(missing, partial(self._may_be_spare, name))):
+                    return
+                job = self._jobs[name]
+                self._jobs[name] = replace(job, seats={**job.seats, **layout.seats})
+                for node, chips in layout.chips.items():
+                    workload.add_spare(name, node, chips)
+                self._focus.show(layout.chips, [name])
+            del self._short[name]
 
     def _hear(self, event: Event) -> None:
         if _concerns_schedulers(event):
@@ -219,18 +277,12 @@ class SimulatedManager:
 
     def _start_jobs(self) -> None:
         while self._queue and self._may_have_room:
-            machines = self._machines.values()
-            usable = [
-                each for each in machines if each.free and not self._hosts[each.name].bars(None)
-            ]
-            if shares := place(self._workload.need, usable):
-                self._start(self._queue.popleft(), decode_placement(encode_placement(shares)))
+            if layout := self._free.take(self._workload.need.count, self._is_usable):
+                self._start(self._queue.popleft(), layout)
             else:
                 self._may_have_room = False
 
     def _start(self, name: str, layout: Layout) -> None:
-        for node, chips in layout.chips.items():
-            self._machines[node].free -= chips
         job = self._jobs[name] = replace(self._jobs[name], state="running", seats=layout.seats)
         self._workload.start(name, job.attempt, layout.chips)
         self._focus.show(jobs=[name])

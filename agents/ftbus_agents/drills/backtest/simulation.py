@@ -5,16 +5,21 @@ import heapq
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from datetime import UTC, datetime
 from typing import Any
 
 from ftbus import Conflict, Draft, Event, catalog
-from ftbus.broker.memory import MemoryBus
-from ftbus.events.catalog import resets, scheduling
-from ftbus.events.event import Role
-from ftbus_agents.fleet.state import Fleet
+from ftbus.events.catalog import npu, repairs, resets, scheduling
+from ftbus.events.event import Role, expected_seq
+from ftbus_agents.fleet.state import Fleet, OpenCondition
 
 START = 1e9  # the bus's time when the history begins
+
+_REMEDY_STEPS: tuple[catalog.Kind[Any], ...] = (
+    resets.RESET_REQUESTED, repairs.REPAIR_REQUESTED, repairs.REPAIR_DEFERRED,
+)  # fmt: skip
 
 Listener = Callable[[Event], None]
 
@@ -29,9 +34,9 @@ class Simulation:
     def __init__(self) -> None:
         self.now = START
         self.fleet = Fleet()
-        self.troubled: set[str] = set()  # nodes with an open fault, or a request for a reset
+        self.troubled: set[str] = set()  # nodes with an open fault, or a remedy that is due
         self.on_any: list[Listener] = []  # these hear every event
-        self._bus = MemoryBus()
+        self._seqs = itertools.count(1)
         self._listeners: defaultdict[str, list[Listener]] = defaultdict(list)
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
@@ -43,17 +48,52 @@ class Simulation:
         for draft in drafts:
             # As on a live bus, a controller drafts again what still applies.
             with contextlib.suppress(Conflict):
-                event = self._bus.publish(draft, self.now, role)
+                event = self._store(draft, role)
                 self.fleet.apply(event)
                 if event.node and event.space != scheduling.NODE_HELD.space:
                     self._note_trouble(event.node)
                 for listener in (*self.on_any, *self._listeners[event.name]):
                     listener(event)
-        self._bus.events.clear()
+
+    def install(
+        self,
+        inventories: Mapping[str, npu.Inventory],
+        prepare: Callable[[npu.Inventory], npu.Inventory],
+    ) -> None:
+        """Publish each node's inventory. Nodes that share one also share its parsed form."""
+        prepared: dict[int, tuple[Draft, npu.Inventory]] = {}
+        for name, given in inventories.items():
+            if id(given) not in prepared:
+                inventory = prepare(given)
+                draft = npu.NPU_INVENTORY.draft(inventory, condition="inventory")
+                prepared[id(given)] = draft, inventory
+            draft, inventory = prepared[id(given)]
+            event = self._store(replace(draft, node=name), Role.AGENT)
+            assert event.key is not None
+            self.fleet.put(event.key, OpenCondition(event, inventory))
+
+    def _store(self, draft: Draft, role: Role) -> Event:
+        """Make the event that a broker would, or raise Conflict as it would.
+
+        Encoding and checking each event, as the broker's own code does, took a sixth of a replay's
+        time. A test runs both, and compares the figures.
+        """
+        if draft.expect is not None:
+            opened = self.fleet.conditions.get(draft.key) if draft.key else None
+            if expected_seq(draft.expect) != (opened.event.seq if opened else 0):
+                raise Conflict(f"the condition {draft.condition!r} has changed")
+        seq, time = next(self._seqs), datetime.fromtimestamp(self.now, UTC)
+        return Event(
+            seq=seq, id=f"event-{seq}", time=time, stored=time, space=draft.space, name=draft.name,
+            severity=draft.severity, node=draft.node, user=role.value, role=role.value,
+            job=draft.job, attempt=draft.attempt, ranks=tuple(draft.ranks or ()), owner=draft.owner,
+            condition=draft.condition, closes=draft.closes, cause=draft.cause,
+            payload=draft.payload,
+        )  # fmt: skip
 
     def _note_trouble(self, node: str) -> None:
         state = self.fleet.nodes[node]
-        troubled = any(each.code for each in state.problems) or state.all(resets.RESET_REQUESTED)
+        troubled = any(each.code for each in state.problems) or any(map(state.all, _REMEDY_STEPS))
         (self.troubled.add if troubled else self.troubled.discard)(node)
 
     def at(self, moment: float, action: Callable[[], None]) -> None:
