@@ -17,7 +17,7 @@ from ftbus.health import Problem
 
 resets = catalog.resets
 
-_STRIKES = 3
+STRIKES = 3
 # Real faults come in bursts, so a job much larger than this does meet one code on three nodes
 # within the hour by bad luck alone.
 SMALL_JOB_CHIPS = 2
@@ -93,9 +93,9 @@ def repeated_bursts(
         )
         for faults in attempts
     )
-    if strikes < _STRIKES:
+    if strikes < STRIKES:
         return ""
-    return f"it has raised {code} on many chips in {_STRIKES} attempts"
+    return f"it has raised {code} on many chips in {STRIKES} attempts"
 
 
 def is_suspect(fault: Problem) -> bool:
@@ -108,6 +108,6 @@ def code_follows_job(job: str, code: str, suspects: Iterable[Problem]) -> str:
     alike = [each.event for each in suspects if each.code == code]
     ours = {event.node for event in alike if event.job == job}
     theirs = {event.node for event in alike if event.job != job}
-    if len(ours) < _STRIKES or len(theirs) >= _STRIKES:
+    if len(ours) < STRIKES or len(theirs) >= STRIKES:
         return ""
     return f"it has raised {code} on {len(ours)} nodes, one attempt after another"

@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 from ftbus import catalog
 from ftbus.health import PROBLEM_KINDS
+from ftbus_agents.fleet.names import ConditionFamily
 from ftbus_agents.fleet.state import Fleet, NodeState, OpenCondition
 
 P = TypeVar("P", bound=catalog.Payload)
@@ -44,6 +45,24 @@ class NodeIndex(Generic[T]):
         return results
 
 
+class FamilyIndex(Generic[P]):
+    """Keeps the conditions of one kind that are in some families, such as one party's pages."""
+
+    def __init__(self, kind: catalog.Kind[P], *families: ConditionFamily) -> None:
+        self._kind, self._families = kind.name, families
+        self._results: WeakKeyDictionary[Fleet, dict[object, OpenCondition[P]]]
+        self._results = WeakKeyDictionary()
+
+    def of(self, fleet: Fleet) -> list[OpenCondition[P]]:
+        results = self._results.setdefault(fleet, {})
+        for old, new in fleet.changes(self):
+            if old and old.kind == self._kind:
+                results.pop(old.event.key, None)
+            if new and new.kind == self._kind and any(e.has(new.event) for e in self._families):
+                results[new.event.key] = new
+        return list(results.values())
+
+
 class AttemptIndex(Generic[P]):
     """Keeps the conditions of one kind by job attempt, and then by node.
 
@@ -72,6 +91,13 @@ class AttemptIndex(Generic[P]):
             changed.add(key := attempt_of(new))
             self.attempts.setdefault(key, {})[new.header.node or ""] = new
         return changed
+
+
+def set_member(members: set[T], member: T, is_member: object) -> None:
+    if is_member:
+        members.add(member)
+    else:
+        members.discard(member)
 
 
 def attempt_of(condition: OpenCondition[Any]) -> Attempt:

@@ -90,7 +90,7 @@ class Adoption:
         old = (
             each
             for each in node.all(catalog.npu.NPU_INVENTORY)
-            if each.payload.synced_log not in (None, self._log_id)
+            if each.outline and each.outline.synced_log not in (None, self._log_id)
         )
         return None if node.lost else next((each.event for each in old), None)
 

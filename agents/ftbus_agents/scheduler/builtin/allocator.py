@@ -183,7 +183,7 @@ class Allocator:
     def _grant(self, gang: Gang, shares: list[NodeShare]) -> Draft:
         first = self._nodes[shares[0].node]
         # Simulated nodes have names that no resolver knows.
-        address = "127.0.0.1" if first.spec.inventory.simulated else first.name
+        address = "127.0.0.1" if first.spec.outline.simulated else first.name
         grant = scheduling.Grant(
             placement=encode_placement(shares),
             failures=gang.failures,

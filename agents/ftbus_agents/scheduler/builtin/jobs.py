@@ -1,6 +1,7 @@
 """Reads the open conditions, which `names.py` lists, into a table of jobs and their gangs."""
 
-from collections.abc import Iterable, Iterator
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -209,6 +210,13 @@ class JobTable:
         return [gang for gang in _gangs_not_stopping(self.jobs.values()) if gang.waits]
 
     @cached_property
+    def not_just_running(self) -> list[SubmittedJob]:
+        """The jobs that may have to be finished, rejected, expired or given resources."""
+        return [
+            job for job in self.jobs.values() if job.stop or job.has_client or job.gangs[0].waits
+        ]
+
+    @cached_property
     def in_transition(self) -> dict[Attempt, Gang]:
         """The live gangs that may need action: those that do more than simply run."""
         return {
@@ -235,11 +243,13 @@ class JobTableReader:
         self._orders = AttemptIndex(scheduling.RANKS_ORDERED)
         self._reports = AttemptIndex(scheduling.RANKS_REPORTED)
         self._ranks: dict[Attempt, OrderedRanks] = {}
-        self._last: tuple[object, JobTable] | None = None  # with its source conditions
+        self._last: tuple[Sequence[object], JobTable] | None = None  # with its source conditions
 
     def read(self, fleet: Fleet) -> JobTable:
         sources = [*map(fleet.all, (scheduling.JOB_SUBMITTED, *_RECORD_KINDS, *_RANK_KINDS))]
-        if self._last is None or self._last[0] != sources:
+        if self._last is None or not all(map(operator.is_, self._last[0], sources)):
+            for job in self._last[1].jobs.values() if self._last else ():
+                job.gangs = []  # a cycle, which `fleet/garbage.py` may have hidden from collection
             self._last = sources, self._read(fleet)
         return self._last[1]
 

@@ -68,7 +68,7 @@ def is_evacuating(run: SchedulerPass, gang: Gang) -> bool:
 
 def is_forgotten(run: SchedulerPass, node: str) -> bool:
     """Whether the node's inventory is gone from the bus, as after `ftbus node forget`."""
-    return run.fleet.node(node).inventory is None
+    return run.fleet.node(node).outline is None
 
 
 def as_managed_job(gang: Gang) -> cluster.ManagedJob | None:

@@ -1,12 +1,14 @@
 """Lists the nodes that can take work, with what is healthy and what is free on each."""
 
+import functools
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ftbus import catalog
-from ftbus_agents.fleet.availability import RESTRICTED_NODES
-from ftbus_agents.fleet.indexes import NodeIndex
+from ftbus_agents.fleet.availability import RESTRICTED_NODES, Availability
+from ftbus_agents.fleet.conditions import NodeOutline
+from ftbus_agents.fleet.indexes import Attempt, NodeIndex
 from ftbus_agents.fleet.selector import Selector
 from ftbus_agents.fleet.state import Fleet, NodeState
 from ftbus_agents.scheduler.builtin.amount import Amount
@@ -21,7 +23,7 @@ _NONE: frozenset[int] = frozenset()
 class NodeSpec(NamedTuple):
     """What placement needs of a node's inventory. It changes only when the inventory does."""
 
-    inventory: npu.Inventory
+    outline: NodeOutline
     labels: Mapping[str, str]
     user: str  # the Unix user that its agent runs jobs as
     partition: str
@@ -43,6 +45,8 @@ class SchedulerNode:
     free: frozenset[int]  # the healthy chips that no job has
     cores: int  # free
     memory_mb: int  # free
+    # Where `take` notes the name, so that the next pass gets the node as the bus has it.
+    taken: set[str] = field(default_factory=set, repr=False)
 
     @property
     def capacity(self) -> Amount:
@@ -53,55 +57,91 @@ class SchedulerNode:
         return Amount(len(self.free), max(0, self.cores), max(0, self.memory_mb))
 
     def take(self, chips: frozenset[int], ranks: int, each: scheduling.Resources) -> None:
+        self.taken.add(self.name)
         self.free = self.free - chips or _NONE
         self.cores -= ranks * each.cores
         self.memory_mb -= ranks * each.memory_mb
 
 
+_Use = tuple[Layout, scheduling.Resources]  # where an attempt's ranks are, and what each takes
+
+
 class NodeTracker:
-    """Builds the `SchedulerNode`s for a pass. It caches each node's `NodeSpec`, to save time."""
+    """Keeps the `SchedulerNode`s, and builds anew only those that may have changed."""
 
     def __init__(self, only: Selector) -> None:
         self._only = only
         self._specs = NodeIndex(self._spec, [npu.NPU_INVENTORY])
+        self._nodes: dict[str, SchedulerNode] = {}
+        self._stale: set[str] = set()
+        self._uses: dict[Attempt, _Use] = {}
+        self._users: dict[str, list[Attempt]] = {}  # by node
 
     def snapshot(self, fleet: Fleet, table: JobTable) -> dict[str, SchedulerNode]:
         """Return the nodes that are not held as a whole, less what the jobs use on them."""
-        restricted, nodes = RESTRICTED_NODES.of(fleet), {}
-        for name, spec in self._specs.of(fleet).items():
-            healthy, avoided = spec.chips, _NONE
-            if availability := restricted.get(name):
-                if any(hold.devices is None for hold in availability.holds):
-                    continue
-                healthy = frozenset(filter(availability.takes_work, spec.chips))
-                avoided = availability.avoided
-            free = healthy, spec.cores, spec.memory_mb
-            nodes[name] = SchedulerNode(name, spec, healthy, avoided, *free)
-        for gang in table.live.values():
-            _occupy(nodes, gang.held, gang.need.each)
-        for ranks in table.ending.values():
-            _occupy(nodes, ranks.outstanding, next(iter(ranks.orders.values())).payload.each)
-        return nodes
+        restricted, specs = RESTRICTED_NODES.of(fleet), self._specs.of(fleet)
+        self._read_uses(table)
+        self._stale.update(fleet.changed_nodes(self))
+        has_grown = False
+        for name in list(self._stale):
+            if name in specs and (node := self._node(name, specs[name], restricted.get(name))):
+                has_grown |= name not in self._nodes
+                self._nodes[name] = node
+            else:
+                self._nodes.pop(name, None)
+        self._stale.clear()
+        if has_grown:  # the order breaks ties, so it must not depend on which nodes were held
+            self._nodes = {name: self._nodes[name] for name in specs if name in self._nodes}
+        return self._nodes
+
+    def _read_uses(self, table: JobTable) -> None:
+        uses = {key: (gang.held, gang.need.each) for key, gang in table.live.items()}
+        for key, ranks in table.ending.items():
+            uses[key] = ranks.outstanding, next(iter(ranks.orders.values())).payload.each
+        last, self._uses = self._uses, uses
+        for key, use in last.items():
+            for name in () if uses.get(key) == use else use[0].nodes:
+                self._users[name].remove(key)
+                self._stale.add(name)
+        for key, use in uses.items():
+            for name in () if last.get(key) == use else use[0].nodes:
+                self._users.setdefault(name, []).append(key)
+                self._stale.add(name)
+
+    def _node(
+        self, name: str, spec: NodeSpec, availability: Availability | None
+    ) -> SchedulerNode | None:
+        healthy, avoided = spec.chips, _NONE
+        if availability:
+            if any(hold.devices is None for hold in availability.holds):
+                return None
+            healthy = frozenset(filter(availability.takes_work, spec.chips))
+            avoided = availability.avoided
+        free = healthy, spec.cores, spec.memory_mb
+        node = SchedulerNode(name, spec, healthy, avoided, *free, self._stale)
+        for key in self._users.get(name, ()):
+            layout, each = self._uses[key]
+            node.take(layout.chips[name], len(layout.nodes[name]), each)
+        return node
 
     def _spec(self, node: NodeState) -> NodeSpec | None:
         """Return None for a node that runs no jobs, or that is outside `--only`."""
-        if (inventory := node.inventory) is None:
+        if (inventory := node.outline) is None:
             return None
         user, labels, chips = inventory.runs_jobs_as, inventory.labels, inventory.chips
         if not user or UNLISTABLE.search(node.name) or not self._only.matches(node.name, labels):
             return None
         rack = labels.get("rack")
-        pod = rack if not chips or chips[0].super_pod is None else chips[0].super_pod
+        pod = rack if chips.super_pod is None else chips.super_pod
         partition = labels.get("partition", scheduling.DEFAULT)
-        devices = frozenset(chip.device for chip in chips)
+        devices = _as_set(chips.devices)
         cores, memory_mb = inventory.cores, inventory.memory_mb
         return NodeSpec(inventory, labels, user, partition, rack, pod, devices, cores, memory_mb)
 
 
-def _occupy(nodes: Mapping[str, SchedulerNode], layout: Layout, each: scheduling.Resources) -> None:
-    for name, ranks in layout.nodes.items():
-        if node := nodes.get(name):
-            node.take(layout.chips[name], len(ranks), each)
+@functools.lru_cache(maxsize=64)  # nodes of one build share the set, which is larger than its node
+def _as_set(devices: tuple[int, ...]) -> frozenset[int]:
+    return frozenset(devices)
 
 
 def capacities(nodes: Iterable[SchedulerNode]) -> dict[str, Amount]:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ftbus import Draft, Event, catalog
+from ftbus_agents.fleet.indexes import FamilyIndex
 from ftbus_agents.fleet.names import (
     ORPHAN_PAGES,
     STRANDED_PAGES,
@@ -34,7 +35,7 @@ scheduling = catalog.scheduling
 _COPY_BYTES = 48_000  # with the command; the rest of an event is left for the node's ranks
 _REASON_CHARS = 1000  # of an outcome in an order, which has little room beside the copy
 _STRANDED_S = 900.0  # longer than a reset controller waits before it pages for the same silence
-_PAGES = (UNENDED_PAGES, ORPHAN_PAGES, STRANDED_PAGES)
+_PAGES = FamilyIndex(catalog.bus.OPERATOR_NEEDED, UNENDED_PAGES, ORPHAN_PAGES, STRANDED_PAGES)
 
 
 def plan_orders(run: SchedulerPass, table: JobTable) -> None:
@@ -45,9 +46,7 @@ def plan_orders(run: SchedulerPass, table: JobTable) -> None:
     pages = list(_stranded_pages(run, table))
     for (name, attempt), ranks in table.ending.items():
         pages += _end_attempt(run, table.jobs.get(name), attempt, ranks)
-    paged = run.fleet.all(catalog.bus.OPERATOR_NEEDED)
-    ours = (page for page in paged if any(family.has(page.event) for family in _PAGES))
-    run.keep_open(ours, pages, catalog.bus.INCIDENT_CLOSED)
+    run.keep_open(_PAGES.of(run.fleet), pages, catalog.bus.INCIDENT_CLOSED)
 
 
 def _order_gang(run: SchedulerPass, gang: Gang) -> None:

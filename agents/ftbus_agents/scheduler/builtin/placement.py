@@ -152,9 +152,9 @@ def _chips(node: SchedulerNode, ranks: int, per_rank: int) -> tuple[tuple[int, .
     wanted, avoided = ranks * per_rank, node.avoided
     usable = node.free - avoided if len(node.free - avoided) >= wanted else node.free
     groups: dict[tuple[int, ...], list[int]] = {}
-    for chip in sorted(node.spec.inventory.chips, key=lambda c: (c.device in avoided, c.device)):
-        if chip.device in usable:
-            groups.setdefault(chip.reset_group, []).append(chip.device)
+    layout = node.spec.outline.chips
+    for device in sorted(usable, key=lambda each: (each in avoided, each)):
+        groups.setdefault(layout.reset_groups[device], []).append(device)
     taken = _fewest_bins({group: len(devices) for group, devices in groups.items()}, wanted)
     devices = sorted(device for group, count in taken.items() for device in groups[group][:count])
     return tuple(tuple(devices[rank * per_rank : (rank + 1) * per_rank]) for rank in range(ranks))

@@ -58,7 +58,7 @@ class Preferences:
         return text if len(text) <= _MOST_CHARS else f"{text[:_MOST_CHARS]}…"
 
     def _why_unusable(self, name: str, user: str | None) -> str:
-        inventory, partition = self.fleet.node(name).inventory, self.gang.job.spec.partition
+        inventory, partition = self.fleet.node(name).outline, self.gang.job.spec.partition
         if inventory is None:
             return "is not a known node"
         if not inventory.runs_jobs_as:

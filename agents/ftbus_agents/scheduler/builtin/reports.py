@@ -101,7 +101,7 @@ def _with_silence(report: JobReport, job: SubmittedJob, table: JobTable, fleet: 
     for (name, attempt), ranks in table.ending.items():
         if name == job.name and awaits_verdict(job, attempt, ranks):
             nodes |= ranks.outstanding.nodes.keys()
-    silent = [at for at in nodes if fleet.node(at).lost or not fleet.node(at).inventory]
+    silent = [at for at in nodes if fleet.node(at).lost or not fleet.node(at).outline]
     if not silent:
         return report
     is_unknown = report.state == "running" and len(silent) == len(nodes) and not job.has_client

@@ -33,7 +33,7 @@ class _CoreView(NamedTuple):
 
     table: JobTable
     live: dict[cluster.Attempt, cluster.ManagedJob | None]  # None: it has succeeded
-    others: list[cluster.ManagedJob]  # those that are waiting or leaving
+    jobs: list[cluster.ManagedJob]  # with those that are waiting or leaving
 
 
 class BuiltinScheduler:
@@ -52,6 +52,7 @@ class BuiltinScheduler:
         self._table_reader = JobTableReader(settings.log_id)
         self._adoption = Adoption(settings.log_id)
         self._node_tracker = NodeTracker(settings.only)
+        self._hosts: dict[str, cluster.Host] = {}
         self._core_view: _CoreView | None = None
         self._since: float | None = None  # the time of the first pass
 
@@ -72,12 +73,10 @@ class BuiltinScheduler:
         blamed = self._blamed_attempts(table, managed)
         # The core would page an operator about a job that causes its own faults. Here the job
         # can simply be failed, so the core is told to leave it alone.
-        live = [
-            replace(job, unmanaged=True) if key in blamed else job
-            for key, job in managed.items()
-            if job
-        ]
-        view = cluster.Cluster(_hosts(fleet), live + self._core_view.others)
+        jobs = self._core_view.jobs
+        if blamed:
+            jobs = [replace(job, unmanaged=True) if job.key in blamed else job for job in jobs]
+        view = cluster.Cluster(self._current_hosts(fleet), jobs)
         decision = self._planner.decide(fleet, view, now)
         run = SchedulerPass(fleet, now, view, self._settings, decision=decision)
         moving = _carry_out_moves(run, table)
@@ -91,16 +90,28 @@ class BuiltinScheduler:
         for event in table.orphans:
             run.close(event, scheduling.SCHEDULING_CLOSED, "its job or request is over")
         self._announce_queues(run)
-        continuing = [job for job in table.jobs.values() if self._advance(run, table, job)]
+        continuing = [job for job in table.not_just_running if self._advance(run, table, job)]
         self._start(run, table, continuing)
         return run.decision
+
+    def _current_hosts(self, fleet: Fleet) -> Mapping[str, cluster.Host]:
+        """Describe the nodes to the core. A hold is in force as soon as the bus has it."""
+        holds = RECORDED_HOLDS.of(fleet)
+        for name in fleet.changed_nodes(self):
+            if hold := holds.get(name):
+                self._hosts[name] = cluster.Host(held=hold.reason, held_devices=hold.devices)
+            elif name in fleet.nodes:
+                self._hosts[name] = _NOT_HELD
+            else:
+                self._hosts.pop(name, None)
+        return self._hosts
 
     def _blamed_attempts(
         self, table: JobTable, managed: Mapping[cluster.Attempt, cluster.ManagedJob | None]
     ) -> dict[cluster.Attempt, str]:
         """Find the attempts whose job is judged to cause its own faults, each with the reason."""
         history, blamed = self._planner.history, {}
-        for name in sorted(history.hit_jobs() & table.jobs.keys()):
+        for name in sorted(filter(table.jobs.__contains__, history.hit_jobs())):
             for gang in () if table.jobs[name].stop else table.jobs[name].gangs:
                 live = managed.get(gang.key)
                 if why := self._blame_for_previous(gang) or (live and history.blamed_for(live)):
@@ -161,21 +172,13 @@ class BuiltinScheduler:
             allocator.allocate(waiting)
 
 
-def _hosts(fleet: Fleet) -> dict[str, cluster.Host]:
-    """Describe the nodes to the core. A hold is in force as soon as the bus has it."""
-    hosts = dict.fromkeys(fleet.nodes, _NOT_HELD)
-    for node, hold in RECORDED_HOLDS.of(fleet).items():
-        hosts[node] = cluster.Host(held=hold.reason, held_devices=hold.devices)
-    return hosts
-
-
 def _core_view(table: JobTable) -> _CoreView:
     live = {key: lifecycle.as_managed_job(gang) for key, gang in table.live.items()}
     others = [cluster.ManagedJob(*gang.key, "waiting") for gang in table.waiting]
     for key, ranks in table.ending.items():
         owner = next(iter(ranks.orders.values())).event.owner
         others.append(cluster.ManagedJob(*key, "leaving", ranks.outstanding.seats, owner))
-    return _CoreView(table, live, others)
+    return _CoreView(table, live, [*filter(None, live.values()), *others])
 
 
 def _carry_out_moves(run: SchedulerPass, table: JobTable) -> set[tuple[str | None, str | None]]:

@@ -4,6 +4,7 @@
 nodes and jobs (`cluster.py`). It returns events to publish, and actions for the back end. An action
 is returned only once its intent is on the bus, so a scheduler that is killed forgets nothing.
 
+- `scope.py` finds the nodes and jobs that have changed, which are all that a pass looks at.
 - `holds.py` keeps new work off unavailable chips.
 - `drains.py` finds the chips and nodes that are to be emptied, and says when they are.
 - `reboots.py` holds a node from its reboot until its agent has reported again.

@@ -1,13 +1,19 @@
 """Tells the agents who is on their chips. This is only a report, so it needs no --act."""
 
+import operator
+from collections.abc import Iterable
+
 from ftbus import Draft, catalog
 from ftbus.limits import RANKS
 from ftbus_agents.fleet.indexes import AttemptIndex
 from ftbus_agents.scheduler.core.cluster import Attempt, ManagedJob
 from ftbus_agents.scheduler.core.history import AttemptHistory
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
+from ftbus_agents.scheduler.core.scope import PassScope
 
 scheduling = catalog.scheduling
+
+_fields_of = operator.attrgetter(*scheduling.Seat.model_fields)
 
 
 class AllocationReporter:
@@ -16,37 +22,46 @@ class AllocationReporter:
     def __init__(self, history: AttemptHistory) -> None:
         self._history = history
         self._index = AttemptIndex(scheduling.CHIPS_ALLOCATED)
-        self._told: dict[Attempt, ManagedJob] = {}  # those whose conditions were found to be right
+        self._unsettled: set[Attempt] = set()  # those for which the last pass had drafts
+        self._awaited: set[str] = set()  # nodes with jobs, which the bus does not know yet
 
-    def reconcile(self, run: SchedulerPass) -> None:
-        changed = self._index.update(run.fleet)
-        jobs = {job.key: job for job in run.cluster.jobs if job.has_chips}
-        for key, nodes in self._index.attempts.items():
-            for old in () if key in jobs else nodes.values():
+    def reconcile(self, run: SchedulerPass, scope: PassScope) -> None:
+        changed = self._index.update(run.fleet) | self._unsettled | scope.attempts.keys()
+        for node in self._awaited.intersection(scope.nodes):
+            self._awaited.remove(node)
+            changed.update(scope.attempts_on(node))
+        self._unsettled = set()
+        jobs = {job.key: job for job in scope.in_order(changed) if job.has_chips}
+        for key in sorted(changed - jobs.keys()):
+            for old in self._index.attempts.get(key, {}).values():
                 run.close(old.event, scheduling.CHIPS_FREED)
-        told, self._told = self._told, {}
+                self._unsettled.add(key)
         for key, job in jobs.items():
-            last = None if key in changed else told.get(key)
-            unchanged = last and last.seats is job.seats and last.owner == job.owner
-            if unchanged or self._tell(run, job):
-                self._told[key] = job
+            before = len(run.decision.drafts)
+            self._tell(run, job)
+            if len(run.decision.drafts) > before:
+                self._unsettled.add(key)
 
-    def _tell(self, run: SchedulerPass, job: ManagedJob) -> bool:
-        """Correct the attempt's conditions, and return whether they were right already."""
-        stale, whole = dict(self._index.attempts.get(job.key, ())), True
-        cause = job.cause
+    def _tell(self, run: SchedulerPass, job: ManagedJob) -> None:
+        """Correct the attempt's conditions."""
+        stale, cause = dict(self._index.attempts.get(job.key, ())), job.cause
         for node, seats in job.seats.items():
             if not seats:
                 continue
             old = stale.pop(node, None)
-            if not old or old.payload.seats != seats or job.owner not in (None, old.event.owner):
-                whole = False
-                if node in run.fleet.nodes:
-                    cause = cause or self._history.move_before(job)
-                    run.put(_draft(job, node, cause), replacing=old)
+            if old and _are_same(old.peek().seats, seats) and job.owner in (None, old.header.owner):
+                continue
+            if node in run.fleet.nodes:
+                cause = cause or self._history.move_before(job)
+                run.put(_draft(job, node, cause), replacing=old)
+            else:
+                self._awaited.add(node)
         for old in stale.values():
             run.close(old.event, scheduling.CHIPS_FREED)
-        return whole and not stale
+
+
+def _are_same(one: Iterable[scheduling.Seat], other: Iterable[scheduling.Seat]) -> bool:
+    return list(map(_fields_of, one)) == list(map(_fields_of, other))
 
 
 def _draft(job: ManagedJob, node: str, cause: str | None) -> Draft:

@@ -90,6 +90,9 @@ class Cluster:
 
     A back end must read the nodes before the jobs. Otherwise it could show a node as held, and
     miss a job that started there just before the hold.
+
+    The planner looks only at what differs from the last view, so a change needs a new `hosts` or
+    `jobs`. Only the host of a node whose conditions have changed may be replaced in place.
     """
 
     hosts: Mapping[str, Host]  # a node that is not here is never held or drained

@@ -4,12 +4,14 @@ Any hold can ask for that, with a `Drain` (fleet/availability.py): a reset or a 
 requested, a problem with the impact `drain`, or an operator. `moves.py` evacuates the jobs.
 """
 
+from collections.abc import Iterable
+
 from ftbus import Draft, catalog
 from ftbus.hostlist import ranges
 from ftbus_agents.fleet import names
 from ftbus_agents.fleet.availability import RESTRICTED_NODES, HoldReason
-from ftbus_agents.scheduler.core.cluster import ManagedJob
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
+from ftbus_agents.scheduler.core.scope import PassScope
 
 resets, scheduling = catalog.resets, catalog.scheduling
 
@@ -19,15 +21,52 @@ _SETTLE_S = 2.0
 Drains = dict[str, list[HoldReason]]  # by node: the holds that have a `Drain`
 
 
-def find_drains(run: SchedulerPass) -> Drains:
-    return {
-        node: holds
-        for node, availability in RESTRICTED_NODES.of(run.fleet).items()
-        if (holds := [each for each in availability.holds if each.drain])
-    }
+class DrainKeeper:
+    """Keeps each node's drains in `by_node`, and answers those that are done."""
+
+    def __init__(self) -> None:
+        self.by_node: Drains = {}
+        self._late: set[str] = set()  # drained by an operator, and not yet held
+
+    def update(self, run: SchedulerPass, nodes: Iterable[str]) -> None:
+        restricted = RESTRICTED_NODES.of(run.fleet)
+        for node in nodes:
+            self._late.discard(node)
+            self.by_node.pop(node, None)
+            if node in restricted and (holds := [e for e in restricted[node].holds if e.drain]):
+                self.by_node[node] = holds
+                if any(_is_ours(run, node, e) and not _is_held(run, node, e) for e in holds):
+                    self._late.add(node)
+
+    def not_yet_held(self, run: SchedulerPass) -> set[str]:
+        return _not_yet_held(run, self.by_node) if self._late else set()
+
+    def answer(self, run: SchedulerPass, scope: PassScope) -> None:
+        """Answer each request with GROUP_DRAINED, for as long as its chips are held and idle.
+
+        A problem gets no answer, since nothing waits for one.
+        """
+        kind, closer = scheduling.GROUP_DRAINED, scheduling.NODE_RELEASED
+        run.keep_open(run.fleet.nodeless.all(kind), [], closer)
+        for node in scope.nodes:
+            if (state := run.fleet.nodes.get(node)) is None or state.is_untroubled:
+                continue
+            jobs = [scope.jobs[key] for key in scope.attempts_on(node)]
+            wanted = [
+                _answer(run, node, hold)
+                for hold in self.by_node.get(node, ())
+                if not hold.problem and _is_held(run, node, hold)
+                if not any(job.may_use(node, hold.devices) for job in jobs)
+            ]
+            run.keep_open(state.all(kind), wanted, closer)
 
 
-def not_yet_held(run: SchedulerPass, drains: Drains) -> set[str]:
+def _is_ours(run: SchedulerPass, node: str, hold: HoldReason) -> bool:
+    """Whether this is an operator's drain that this scheduler is to carry out."""
+    return hold.kind == "drain" and node in run.cluster.hosts and run.acts_on(node)
+
+
+def _not_yet_held(run: SchedulerPass, drains: Drains) -> set[str]:
     """Return the nodes that an operator drains, and whose jobs may not be queued again yet.
 
     A job that leaves one node of a rack must not start on the next, and have to move twice. So
@@ -36,7 +75,7 @@ def not_yet_held(run: SchedulerPass, drains: Drains) -> set[str]:
     by_id: dict[str, list[tuple[str, HoldReason]]] = {}
     for node, holds in drains.items():
         for hold in holds:
-            if hold.kind == "drain" and node in run.cluster.hosts and run.acts_on(node):
+            if _is_ours(run, node, hold):
                 by_id.setdefault(hold.condition, []).append((node, hold))
     waiting = set()
     for members in by_id.values():
@@ -78,25 +117,6 @@ def _still_stands(run: SchedulerPass, name: str, hold: HoldReason) -> bool:
     return bool(faults) and not node.lost
 
 
-def reconcile_drains(run: SchedulerPass, drains: Drains) -> None:
-    """Answer each request with GROUP_DRAINED, for as long as its chips are held and idle.
-
-    A problem gets no answer, since nothing waits for one.
-    """
-    asked = [(node, hold) for node, holds in drains.items() for hold in holds if not hold.problem]
-    jobs: dict[str, list[ManagedJob]] = {node: [] for node, _ in asked}
-    for job in run.cluster.jobs if asked else ():
-        for node in jobs.keys() & job.nodes:
-            jobs[node].append(job)
-    wanted = [
-        _answer(run, node, hold)
-        for node, hold in asked
-        if _is_held(run, node, hold)
-        and not any(job.may_use(node, hold.devices) for job in jobs[node])
-    ]
-    run.keep_open(run.fleet.all(scheduling.GROUP_DRAINED), wanted, scheduling.NODE_RELEASED)
-
-
 def _is_held(run: SchedulerPass, node: str, hold: HoldReason) -> bool:
     """Whether the hold is both on record and in force."""
     host = run.cluster.hosts.get(node)
@@ -109,8 +129,7 @@ def _is_held(run: SchedulerPass, node: str, hold: HoldReason) -> bool:
 
 
 def _answer(run: SchedulerPass, node: str, hold: HoldReason) -> Draft:
-    inventory = run.fleet.node(node).inventory
-    every_chip = tuple(chip.device for chip in inventory.chips) if inventory else ()
+    every_chip = run.fleet.node(node).devices
     drained = scheduling.Drained(
         devices=every_chip if hold.devices is None else hold.devices,
         request=hold.cause.id,

@@ -6,13 +6,14 @@ last `MEMORY_S` of the events that `FILTER` selects.
 """
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Set
 from dataclasses import dataclass, field, replace
 
 from ftbus import Event, catalog
 from ftbus.health import PROBLEM_KINDS, Impact, Problem, read_problem
 from ftbus.launches import is_unscheduled, launches_of
 from ftbus_agents.fleet import blame
+from ftbus_agents.fleet.indexes import set_member
 from ftbus_agents.scheduler.core.cluster import Attempt, ManagedJob
 
 ranks, recovery, scheduling = catalog.ranks, catalog.recovery, catalog.scheduling
@@ -89,6 +90,11 @@ class AttemptHistory:
 
     def __init__(self) -> None:
         self._records: dict[Attempt, AttemptRecord] = {}
+        self._of_job: dict[str, list[AttemptRecord]] = {}  # the same records
+        self._hit: set[str] = set()  # the jobs of which any record has faults
+        # What `forget` last went by, so that it need not walk the records in each pass.
+        self._earliest = math.inf
+        self._kept_for: Collection[ManagedJob] | None = None
         self._verdicts: dict[blame.Verdict, float] = {}  # with the time when each was stored
 
     def hear(self, event: Event) -> None:
@@ -104,6 +110,7 @@ class AttemptHistory:
         elif any(kind.matches(event) for kind in _RECOVERIES):
             if not is_unscheduled(event):
                 self._record(event).note_recovery(event)
+                self._recount(event.job)
         elif name in _CHECKPOINTS:
             self._record(event).answered = event.stored.timestamp()
         elif verdict := catalog.resets.JOB_BLAMED.read(event):
@@ -123,12 +130,22 @@ class AttemptHistory:
             if not record.faults and blame.is_suspect(problem):
                 record.suspect = problem
             record.faults.setdefault(event.node, problem)
+            self._hit.add(event.job)
 
     def _record(self, event: Event) -> AttemptRecord:
-        key = event.job or "", managers_attempt(event.attempt or "")
-        record = self._records.setdefault(key, AttemptRecord())
+        record = self._record_of(event.job or "", event.attempt or "")
         record.last = event.stored.timestamp()
+        self._earliest = min(self._earliest, record.last)
         return record
+
+    def _record_of(self, job: str, attempt: str) -> AttemptRecord:
+        if (key := (job, managers_attempt(attempt))) not in self._records:
+            self._records[key] = AttemptRecord()
+            self._of_job.setdefault(job, []).append(self._records[key])
+        return self._records[key]
+
+    def _recount(self, job: str) -> None:
+        set_member(self._hit, job, any(each.faults for each in self._attempts(job)))
 
     def of(self, job: ManagedJob) -> AttemptRecord:
         record = self._records.get((job.name, managers_attempt(job.attempt))) or AttemptRecord()
@@ -147,11 +164,12 @@ class AttemptHistory:
 
     def keep(self, job: ManagedJob, record: AttemptRecord) -> None:
         """Keep what a pass has noted in the record that `of` gave it, which may be a copy."""
-        kept = self._records.setdefault((job.name, managers_attempt(job.attempt)), AttemptRecord())
+        kept = self._record_of(job.name, job.attempt)
+        self._earliest = min(self._earliest, kept.last)
         kept.recovered_from, kept.told_of = record.recovered_from, record.told_of
 
-    def hit_jobs(self) -> set[str]:
-        return {name for (name, _), record in self._records.items() if record.faults}
+    def hit_jobs(self) -> Set[str]:
+        return self._hit
 
     def move_before(self, job: ManagedJob) -> str | None:
         """Return the id of the job's last move, if this attempt is the first to follow it."""
@@ -176,7 +194,7 @@ class AttemptHistory:
         for code in sorted({fault.code for fault in record.faults.values()}):
             attempts = (each.faults.values() for each in self._attempts(job.name))
             yield blame.repeated_bursts(code, attempts, self._verdicts)
-        if record.suspect and record.is_small:
+        if record.suspect and record.is_small and len(self._attempts(job.name)) >= blame.STRIKES:
             suspects = (each.suspect for each in self._records.values() if each.suspect)
             yield blame.code_follows_job(job.name, record.suspect.code, suspects)
 
@@ -185,16 +203,25 @@ class AttemptHistory:
         suspects = (each.suspect for each in self._attempts(job) if each.is_small)
         return [each.event.node for each in suspects if each and each.event.node]
 
-    def _attempts(self, job: str) -> Iterator[AttemptRecord]:
-        return (each for (name, _), each in self._records.items() if name == job)
+    def _attempts(self, job: str) -> list[AttemptRecord]:
+        return self._of_job.get(job, [])
 
     def forget(self, now: float, jobs: Collection[ManagedJob]) -> None:
         """Drop what is older than `MEMORY_S`, unless the cluster manager still has the attempt."""
         oldest = now - MEMORY_S
         self._verdicts = {key: at for key, at in self._verdicts.items() if at >= oldest}
-        if old := {key for key, record in self._records.items() if record.last < oldest}:
-            for key in old - {(job.name, managers_attempt(job.attempt)) for job in jobs}:
-                del self._records[key]
+        if self._earliest >= oldest and (self._kept_for is None or self._kept_for is jobs):
+            return
+        old = {key for key, record in self._records.items() if record.last < oldest}
+        gone = old and old - {(job.name, managers_attempt(job.attempt)) for job in jobs}
+        for name, attempt in gone:
+            record = self._records.pop((name, attempt))
+            if others := [each for each in self._of_job.pop(name) if each is not record]:
+                self._of_job[name] = others
+            self._recount(name)
+        self._kept_for = jobs if old - gone else None
+        times = (each.last for each in self._records.values() if each.last >= oldest)
+        self._earliest = min(times, default=math.inf)
 
 
 def _launch_of(report: Event) -> tuple[str | None, list[str]] | None:

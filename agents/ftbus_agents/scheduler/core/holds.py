@@ -4,15 +4,15 @@ fleet/availability.py says which chips those are. A hold then takes two passes: 
 it on the bus as NODE_HELD, and the second has the back end enforce what is on record.
 """
 
-import functools
 import re
+from collections.abc import Iterable
 
 from ftbus import Draft, Event, catalog
-from ftbus_agents.fleet.availability import RESTRICTED_NODES
+from ftbus_agents.fleet.availability import RESTRICTED_NODES, HoldReason
 from ftbus_agents.fleet.indexes import NodeIndex
 from ftbus_agents.fleet.names import SCHEDULER_HOLDS
-from ftbus_agents.fleet.state import NodeState
-from ftbus_agents.scheduler.core.cluster import HoldNode, ReleaseNode
+from ftbus_agents.fleet.state import ConditionSet, NodeState
+from ftbus_agents.scheduler.core.cluster import HoldNode, Host, ReleaseNode
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 
 scheduling = catalog.scheduling
@@ -37,47 +37,53 @@ def _merged_hold(node: NodeState) -> HoldNode | None:
 RECORDED_HOLDS = NodeIndex(_merged_hold, [scheduling.NODE_HELD])
 
 
-def reconcile_holds(run: SchedulerPass) -> set[str]:
-    """Record, plan and enforce holds, and return the nodes whose hold is not yet in force."""
-    acting, planned, unheld = [], [], set()
-    for node, availability in RESTRICTED_NODES.of(run.fleet).items():
-        host = run.cluster.hosts.get(node)
-        for hold in availability.found if host else ():
-            fields = node, hold.condition, hold.reason, hold.devices, hold.cause.id
-            if not run.acts_on(node):
-                planned.append(_draft(*fields, planned=True))
+class HoldKeeper:
+    """Records, plans and enforces holds. `unheld` has the nodes whose hold is not yet in force."""
+
+    def __init__(self) -> None:
+        self.unheld: set[str] = set()
+
+    def reconcile(self, run: SchedulerPass, nodes: Iterable[str]) -> None:
+        restricted, recorded = RESTRICTED_NODES.of(run.fleet), RECORDED_HOLDS.of(run.fleet)
+        _keep_open(run, run.fleet.nodeless, [], [])
+        for name in nodes:
+            self.unheld.discard(name)
+            node, host = run.fleet.node(name), run.cluster.hosts.get(name)
+            is_free = host is None or (host.held is None and host.foreign is None)
+            if is_free and node.is_untroubled:
                 continue
-            acting.append(_draft(*fields, planned=False))
-            if host and not host.bars(frozenset(hold.devices) if hold.devices else None):
-                unheld.add(node)
-    _record(run, acting)
-    run.keep_open(run.fleet.all(scheduling.HOLD_PLANNED), planned, scheduling.SCHEDULING_CLOSED)
-    _enforce(run, {draft.node for draft in acting})
-    return unheld
+            found = restricted[name].found if host and name in restricted else ()
+            acting, planned = (found, ()) if run.acts_on(name) else ((), found)
+            drafts = [_draft(name, each, planned=False) for each in acting]
+            plans = [_draft(name, each, planned=True) for each in planned]
+            _keep_open(run, node, drafts + _foreign_hold(node, host), plans)
+            if host and run.acts_on(name):
+                if not all(host.bars(frozenset(e.devices) if e.devices else None) for e in acting):
+                    self.unheld.add(name)
+                _enforce(run, node, host, recorded.get(name), is_about_to_be_held=bool(acting))
 
 
-@functools.lru_cache(maxsize=4096)  # each pass drafts every hold, and few are new
-def _draft(
-    node: str, name: str, reason: str, devices: tuple[int, ...] | None, cause: str, *, planned: bool
-) -> Draft:
+def _draft(node: str, hold: HoldReason, *, planned: bool) -> Draft:
     kind = scheduling.HOLD_PLANNED if planned else scheduling.NODE_HELD
-    hold = scheduling.Hold(reason=reason, devices=devices)
-    return kind.draft(hold, node=node, condition=f"plan/{name}" if planned else name, cause=cause)
+    payload = scheduling.Hold(reason=hold.reason, devices=hold.devices)
+    name = f"plan/{hold.condition}" if planned else hold.condition
+    return kind.draft(payload, node=node, condition=name, cause=hold.cause.id)
 
 
-def _record(run: SchedulerPass, ours: list[Draft]) -> None:
-    # Someone else's drain is recorded even without --act: it is a report, and keeps resets away.
-    foreign = [
-        scheduling.NODE_HELD.draft(
-            scheduling.Hold(reason=host.foreign[:1000]),
-            node=node,
-            condition=scheduling.FOREIGN_HOLD,
-        )
-        for node, host in run.cluster.hosts.items()
-        if host.foreign is not None and node in run.fleet.nodes
-    ]
-    current = (held for held in run.fleet.all(scheduling.NODE_HELD) if _may_end(run, held.event))
-    run.keep_open(current, ours + foreign, scheduling.NODE_RELEASED)
+def _foreign_hold(node: NodeState, host: Host | None) -> list[Draft]:
+    """Record someone else's drain even without --act: it is a report, and keeps resets away."""
+    if host is None or host.foreign is None or not node.conditions:
+        return []
+    hold = scheduling.Hold(reason=host.foreign[:1000])
+    return [scheduling.NODE_HELD.draft(hold, node=node.name, condition=scheduling.FOREIGN_HOLD)]
+
+
+def _keep_open(
+    run: SchedulerPass, current: ConditionSet, holds: list[Draft], plans: list[Draft]
+) -> None:
+    ours = (held for held in current.all(scheduling.NODE_HELD) if _may_end(run, held.event))
+    run.keep_open(ours, holds, scheduling.NODE_RELEASED)
+    run.keep_open(current.all(scheduling.HOLD_PLANNED), plans, scheduling.SCHEDULING_CLOSED)
 
 
 def _may_end(run: SchedulerPass, held: Event) -> bool:
@@ -88,15 +94,18 @@ def _may_end(run: SchedulerPass, held: Event) -> bool:
     return run.acts_on(held.node) or host is None or host.held is None
 
 
-def _enforce(run: SchedulerPass, about_to_be_held: set[str | None]) -> None:
+def _enforce(
+    run: SchedulerPass,
+    node: NodeState,
+    host: Host,
+    hold: HoldNode | None,
+    *,
+    is_about_to_be_held: bool,
+) -> None:
     """Make the cluster manager agree with the holds that are on the bus."""
-    holds = RECORDED_HOLDS.of(run.fleet)
-    for node, host in run.cluster.hosts.items():
-        if (host.held is None and node not in holds) or not run.acts_on(node):
-            continue
-        if hold := holds.get(node):
-            if not host.exclusive and (host.held != hold.reason or not host.bars(hold.devices)):
-                run.decision.actions.append(hold)
-        # No conditions may also mean a wiped store, so only the agent's word releases a node.
-        elif node not in about_to_be_held and run.fleet.node(node).ready:
-            run.decision.actions.append(ReleaseNode(node))
+    if hold:
+        if not host.exclusive and (host.held != hold.reason or not host.bars(hold.devices)):
+            run.decision.actions.append(hold)
+    # No conditions may also mean a wiped store, so only the agent's word releases a node.
+    elif host.held is not None and not is_about_to_be_held and node.ready:
+        run.decision.actions.append(ReleaseNode(node.name))

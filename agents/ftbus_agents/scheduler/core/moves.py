@@ -6,12 +6,12 @@
 There is one JOB_MOVING for an attempt, however many of its nodes fail.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from ftbus import Draft, Event, catalog
-from ftbus_agents.fleet.indexes import attempt_of
+from ftbus_agents.fleet.indexes import FamilyIndex, attempt_of
 from ftbus_agents.fleet.names import UNMOVED_PAGES
 from ftbus_agents.fleet.state import OpenCondition
 from ftbus_agents.scheduler.core import recoveries
@@ -19,10 +19,12 @@ from ftbus_agents.scheduler.core.cluster import Attempt, ManagedJob, MoveJob
 from ftbus_agents.scheduler.core.history import AttemptHistory, AttemptRecord
 from ftbus_agents.scheduler.core.reasons import MoveReason, MoveReasons
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
+from ftbus_agents.scheduler.core.scope import PassScope
 
 scheduling = catalog.scheduling
 P = TypeVar("P", bound=catalog.Payload)
 
+_PAGES = FamilyIndex(catalog.bus.OPERATOR_NEEDED, UNMOVED_PAGES)
 _QUIET_S = 1.0
 _MOST_NODES = 64
 _MOST_RANKS = 4096
@@ -56,35 +58,31 @@ class JobMover:
     def _by_attempt(self, kind: catalog.Kind[P]) -> dict[Attempt, OpenCondition[P]]:
         return {attempt_of(each): each for each in self._run.fleet.all(kind)}
 
-    def reconcile(self) -> None:
+    def reconcile(self, scope: PassScope, threatened: Iterable[Attempt]) -> None:
+        """Plan for the attempts that are near trouble, have been hit, or are under way."""
         run, fleet = self._run, self._run.fleet
+        names = {name for name, _ in (*self._moving, *self._evacuating)} | self._history.hit_jobs()
+        of_note = (key for name in names for key in scope.attempts_of(name))
         movable = {
             job.key: job
-            for job in run.cluster.jobs
+            for job in scope.in_order((*threatened, *of_note))
             if job.state in ("running", "failed") and not job.unmanaged
         }
-        self._close_finished(movable)
-        under_way = {name for name, _ in (*self._moving, *self._evacuating)}
-        of_note = under_way | self._history.hit_jobs()
+        self._close_finished(movable, scope)
         for job in movable.values():
-            if job.name not in of_note and not self._reasons.may_concern(job):
-                continue
             if why := self._history.blamed_for(job):
                 job = replace(job, immovable=why)
             self._plan(job, self._history.of(job))
         plans = fleet.all(scheduling.MOVE_PLANNED)
         run.keep_open(plans, self._plans, scheduling.SCHEDULING_CLOSED)
-        pages = fleet.all(catalog.bus.OPERATOR_NEEDED)
-        ours = (page for page in pages if UNMOVED_PAGES.has(page.event))
-        run.keep_open(ours, self._pages, catalog.bus.INCIDENT_CLOSED)
+        run.keep_open(_PAGES.of(fleet), self._pages, catalog.bus.INCIDENT_CLOSED)
 
-    def _close_finished(self, movable: Mapping[Attempt, ManagedJob]) -> None:
+    def _close_finished(self, movable: Mapping[Attempt, ManagedJob], scope: PassScope) -> None:
         """Close the moves and evacuations of attempts that the cluster manager no longer has."""
         for key, moving in self._moving.items():
             if key in movable:
                 continue
-            jobs = self._run.cluster.jobs
-            again = any(job.name == key[0] and job.attempt != key[1] for job in jobs)
+            again = any(each != key for each in scope.attempts_of(key[0]))
             if again or self._was_made(key):
                 self._run.publish(scheduling.JOB_RESCHEDULED.closing(moving.event, moving.payload))
             else:

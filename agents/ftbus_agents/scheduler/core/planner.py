@@ -5,20 +5,21 @@ from ftbus_agents.control.lapses import end_lapsed
 from ftbus_agents.control.outages import detect_outages, end_outages
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.core.allocations import AllocationReporter
-from ftbus_agents.scheduler.core.cluster import Attempt, Cluster
-from ftbus_agents.scheduler.core.drains import find_drains, not_yet_held, reconcile_drains
+from ftbus_agents.scheduler.core.cluster import Attempt, Cluster, MoveJob
+from ftbus_agents.scheduler.core.drains import DrainKeeper
 from ftbus_agents.scheduler.core.history import AttemptHistory
-from ftbus_agents.scheduler.core.holds import reconcile_holds
+from ftbus_agents.scheduler.core.holds import HoldKeeper
 from ftbus_agents.scheduler.core.moves import JobMover
-from ftbus_agents.scheduler.core.reasons import MoveReasons, PartitionDetector
+from ftbus_agents.scheduler.core.reasons import MoveReasons, PartitionDetector, Threats
 from ftbus_agents.scheduler.core.reboots import RebootHolds
 from ftbus_agents.scheduler.core.reconcile import (
     SchedulerDecision,
     SchedulerPass,
     SchedulerSettings,
 )
+from ftbus_agents.scheduler.core.scope import PassScope
 from ftbus_agents.scheduler.core.silence import report_unknown_states
-from ftbus_agents.scheduler.core.warnings import reconcile_warnings, warn_unreadable
+from ftbus_agents.scheduler.core.warnings import NameWarnings, warn_unreadable
 
 scheduling = catalog.scheduling
 
@@ -27,13 +28,19 @@ class SchedulerPlanner:
     """The scheduler's decisions for any cluster manager.
 
     Besides what is on the bus, it keeps the recent history of attempts, which it can read again
-    from the log, and how the back end's last moves went.
+    from the log, and how the back end's last moves went. All else that it keeps only lets it
+    skip what has not changed, so a new planner that has heard the same decides the same.
     """
 
     def __init__(self, settings: SchedulerSettings) -> None:
         self._settings = settings
         self.history = AttemptHistory()
         self._allocations = AllocationReporter(self.history)
+        self._scope = PassScope()
+        self._holds = HoldKeeper()
+        self._drains = DrainKeeper()
+        self._threats = Threats()
+        self._warnings = NameWarnings()
         self._partition = PartitionDetector()
         self._reboots = RebootHolds()
         self._outcomes: dict[Attempt, str | None] = {}
@@ -50,16 +57,22 @@ class SchedulerPlanner:
         if detect_outages(run):
             return run.decision
         end_outages(run)
-        unheld = reconcile_holds(run)
-        self._reboots.reconcile(run)
-        drains = find_drains(run)
-        unheld |= not_yet_held(run, drains)
-        reasons = MoveReasons(run, drains, partitioned=self._partition.is_suspected(run))
-        JobMover(run, reasons, self.history, self._outcomes, unheld).reconcile()
-        self._allocations.reconcile(run)
-        reconcile_drains(run, drains)
-        reconcile_warnings(run)
-        report_unknown_states(run)
+        scope, drains, threats = self._scope, self._drains, self._threats
+        scope.update(fleet, cluster)
+        self._holds.reconcile(run, scope.nodes)
+        self._reboots.reconcile(run, scope.nodes)
+        drains.update(run, scope.nodes)
+        unheld = self._holds.unheld | drains.not_yet_held(run)
+        threatened = threats.update(run, scope, drains.by_node)
+        partitioned = self._partition.is_suspected(run, scope)
+        reasons = MoveReasons(run, threats, drains.by_node, partitioned=partitioned)
+        JobMover(run, reasons, self.history, self._outcomes, unheld).reconcile(scope, threatened)
+        self._allocations.reconcile(run, scope)
+        drains.answer(run, scope)
+        self._warnings.reconcile(run, scope)
+        report_unknown_states(run, scope, threats.pressed)
+        scope.look_again(each.node for each in run.decision.drafts)
+        scope.look_again(e.node for e in run.decision.actions if not isinstance(e, MoveJob))
         end_lapsed(run)
         self._forget(run)
         return run.decision
@@ -75,6 +88,5 @@ class SchedulerPlanner:
         self.history.forget(run.now, run.cluster.jobs)
         if self._outcomes:
             moving = (each.event for each in run.fleet.all(scheduling.JOB_MOVING))
-            known = {(event.job, event.attempt) for event in moving}
-            known |= {job.key for job in run.cluster.jobs}
-            self._outcomes = {key: each for key, each in self._outcomes.items() if key in known}
+            known, jobs = {(event.job, event.attempt) for event in moving}, self._scope.jobs
+            self._outcomes = {k: e for k, e in self._outcomes.items() if k in known or k in jobs}

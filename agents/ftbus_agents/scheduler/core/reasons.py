@@ -7,10 +7,12 @@ from typing import Literal, NamedTuple
 from ftbus import Event, catalog
 from ftbus.health import Impact, Problem
 from ftbus.launches import is_unscheduled
-from ftbus_agents.scheduler.core.cluster import ManagedJob
+from ftbus_agents.fleet.indexes import set_member
+from ftbus_agents.scheduler.core.cluster import Attempt, ManagedJob
 from ftbus_agents.scheduler.core.drains import Drains, evacuates
 from ftbus_agents.scheduler.core.history import AttemptRecord, managers_attempt
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
+from ftbus_agents.scheduler.core.scope import PassScope
 
 # A peer can notice that a node is gone a little before its agent's last heartbeat is due.
 _WITNESS_SLACK_S = 30.0
@@ -36,45 +38,78 @@ class PartitionDetector:
 
     def __init__(self) -> None:
         self._ends = -math.inf
+        self._silent: set[str] = set()
 
-    def is_suspected(self, run: SchedulerPass) -> bool:
+    def is_suspected(self, run: SchedulerPass, scope: PassScope) -> bool:
         hosts = run.cluster.hosts
-        silent = sum(each.event.node in hosts for each in run.fleet.all(catalog.bus.CLIENT_LOST))
-        if silent >= _FEWEST_SILENT and 2 * silent > len(run.fleet.nodes.keys() & hosts.keys()):
+        for name in scope.nodes:
+            set_member(self._silent, name, name in hosts and _is_lost(run, name))
+        silent = len(self._silent)
+        if silent >= _FEWEST_SILENT and 2 * silent > len(hosts) - len(scope.agentless):
             self._ends = math.inf
             return True
         self._ends = min(self._ends, run.now + _RETURN_S)
         return not run.reached(self._ends)
 
 
+def _is_lost(run: SchedulerPass, name: str) -> bool:
+    node = run.fleet.nodes.get(name)
+    return node is not None and not node.is_untroubled and node.lost
+
+
+class Threats:
+    """Keeps the open conditions that can make a job move, and finds the attempts near them."""
+
+    def __init__(self) -> None:
+        # The problems that abort jobs: by node, and by the job that they name and then by node.
+        self.on_node: dict[str, list[Problem]] = {}
+        self.naming: dict[str, dict[str, list[Problem]]] = {}
+        # Nodes with jobs, and with a drain or a silent agent. Time alone can give those a reason.
+        self.pressed: set[str] = set()
+        self.with_reasons: set[Attempt] = set()  # as found by the last pass
+
+    def update(self, run: SchedulerPass, scope: PassScope, drains: Drains) -> set[Attempt]:
+        """Take in the changed nodes, and return the attempts that may have a reason to move."""
+        near, self.with_reasons = self.with_reasons, set()
+        for name in scope.nodes:
+            for job in {each.job for each in self.on_node.pop(name, ()) if each.job}:
+                del self.naming[job][name]
+                if not self.naming[job]:
+                    del self.naming[job]
+            for each in run.fleet.node(name).problems:
+                if each.impact is Impact.ABORT:
+                    self.on_node.setdefault(name, []).append(each)
+                    near.update(scope.attempts_on(name))
+                    if each.job:
+                        self.naming.setdefault(each.job, {}).setdefault(name, []).append(each)
+                        near.update(scope.attempts_of(each.job))
+            is_pressed = scope.attempts_on(name) and (name in drains or _is_lost(run, name))
+            set_member(self.pressed, name, is_pressed)
+        near.update(key for name in self.pressed for key in scope.attempts_on(name))
+        near.update(key for key in scope.attempts if key[0] in self.naming)
+        return near
+
+
 class MoveReasons:
-    """The open conditions that can make a job move, gathered once for a pass."""
+    """Works out, during one pass, why an attempt must move."""
 
-    def __init__(self, run: SchedulerPass, drains: Drains, *, partitioned: bool) -> None:
+    def __init__(
+        self, run: SchedulerPass, threats: Threats, drains: Drains, *, partitioned: bool
+    ) -> None:
         self._run = run
+        self._threats = threats
+        self._drains = drains
         self._partitioned = partitioned
-        # The problems that abort jobs, by their node and by the job that they name.
-        self._on_node: dict[str, list[Problem]] = {}
-        self._naming: dict[str | None, list[Problem]] = {}
-        for each in run.fleet.problems:
-            if each.impact is Impact.ABORT and each.event.node:
-                self._on_node.setdefault(each.event.node, []).append(each)
-                self._naming.setdefault(each.job, []).append(each)
-        self._lost = run.fleet.all(catalog.bus.CLIENT_LOST)
-        self._drains = {
-            node: due
-            for node, holds in drains.items()
-            if (due := [each for each in holds if evacuates(run, node, each)])
-        }
-        self._nodes = {*self._on_node, *self._drains, *(each.event.node for each in self._lost)}
-
-    def may_concern(self, job: ManagedJob) -> bool:
-        """Rule out, cheaply, the jobs that are nowhere near any trouble."""
-        return job.name in self._naming or not self._nodes.isdisjoint(job.nodes)
 
     def of(self, job: ManagedJob, record: AttemptRecord) -> list[MoveReason]:
         """List the job's reasons to move, the gravest first."""
-        return [*self._hits(job, record), *self._losses(job, record), *self._evacuations(job)]
+        found = [*self._hits(job, record), *self._losses(job, record), *self._evacuations(job)]
+        if found:
+            self._threats.with_reasons.add(job.key)
+        return found
+
+    def _pressed_nodes(self, job: ManagedJob) -> list[str]:
+        return sorted(self._threats.pressed.intersection(job.nodes))
 
     def _hits(self, job: ManagedJob, record: AttemptRecord) -> Iterator[MoveReason]:
         hits = {
@@ -84,8 +119,9 @@ class MoveReasons:
             if hit.since >= record.recovered_from
         }
         restored_at = self._run.settings.restored_at or 0.0
-        near = (each for node in job.nodes for each in self._on_node.get(node, ()))
-        for fault in sorted((*near, *self._naming.get(job.name, ())), key=lambda f: f.event.seq):
+        near = (each for node in job.nodes for each in self._threats.on_node.get(node, ()))
+        named = (e for node in self._threats.naming.get(job.name, {}).values() for e in node)
+        for fault in sorted((*near, *named), key=lambda f: f.event.seq):
             # A fault from a backup may have cleared before this job came. If it has not, its
             # agent reports it again, with the job's name.
             if fault.event.stored.timestamp() < restored_at and not _names_attempt(
@@ -103,7 +139,9 @@ class MoveReasons:
 
     def _losses(self, job: ManagedJob, record: AttemptRecord) -> Iterator[MoveReason]:
         """A silent agent proves nothing about its node, so a move takes a second witness."""
-        for lost in self._lost:
+        nodes = map(self._run.fleet.node, self._pressed_nodes(job))
+        losses = (each for node in nodes for each in node.all(catalog.bus.CLIENT_LOST))
+        for lost in sorted(losses, key=lambda each: each.event.seq):
             node = lost.event.node
             if node is None or node not in job.seats:
                 continue
@@ -122,9 +160,13 @@ class MoveReasons:
             yield MoveReason("unreachable", node, f"{node} is silent, and {witness}", lost.event)
 
     def _evacuations(self, job: ManagedJob) -> Iterator[MoveReason]:
-        for node in sorted(self._drains.keys() & job.nodes):
-            for hold in self._drains[node]:
-                if hold.drain and job.may_use(node, hold.devices):
+        for node in self._pressed_nodes(job):
+            for hold in self._drains.get(node, ()):
+                if (
+                    hold.drain
+                    and job.may_use(node, hold.devices)
+                    and evacuates(self._run, node, hold)
+                ):
                     yield MoveReason("evacuation", node, hold.drain.reason, hold.cause)
 
 

@@ -5,12 +5,16 @@ hold for a silent agent comes too late if the node boots within the broker's tim
 early: an agent that returns is first seen with the inventory that it had before.
 """
 
+from collections.abc import Iterable
+
 from ftbus import catalog
+from ftbus_agents.fleet.indexes import FamilyIndex, set_member
 from ftbus_agents.fleet.names import REBOOT_HOLD
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 
 scheduling = catalog.scheduling
 
+_HOLDS = FamilyIndex(scheduling.NODE_HELD, REBOOT_HOLD)
 _NOTICE_SILENCE_S = 60.0  # well over the broker's default --client-timeout
 _FIRST_REPORT_S = 5.0  # by then, an agent that has not read its chips has said so
 
@@ -23,17 +27,18 @@ class RebootHolds:
     """
 
     def __init__(self) -> None:
+        self._rebooting: set[str] = set()
         self._were_silent: set[str] = set()
         self._back_since: dict[str, float] = {}
 
-    def reconcile(self, run: SchedulerPass) -> None:
-        holds = run.fleet.all(scheduling.NODE_HELD)
-        current = [each for each in holds if REBOOT_HOLD.has(each.event)]
-        rebooting = {name for name, host in run.cluster.hosts.items() if host.rebooting}
+    def reconcile(self, run: SchedulerPass, changed: Iterable[str]) -> None:
+        rebooting, current = self._rebooting, _HOLDS.of(run.fleet)
+        for name in changed:
+            set_member(rebooting, name, (host := run.cluster.hosts.get(name)) and host.rebooting)
         nodes = {
             name
             for name in rebooting | {each.event.node or "" for each in current}
-            if name in run.cluster.hosts and run.acts_on(name) and run.fleet.node(name).inventory
+            if name in run.cluster.hosts and run.acts_on(name) and run.fleet.node(name).outline
         }
         silent = {name for name in nodes if run.fleet.nodes[name].lost}
         self._were_silent = (self._were_silent & nodes) | silent

@@ -3,16 +3,23 @@
 Silence alone moves no job, so nothing else on the bus would connect the two.
 """
 
+from collections.abc import Iterable
+
 from ftbus import catalog
 from ftbus_agents.fleet.indexes import attempt_of
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
+from ftbus_agents.scheduler.core.scope import PassScope
 
 scheduling = catalog.scheduling
 
 
-def report_unknown_states(run: SchedulerPass) -> None:
-    """Keep one JOB_STATE_UNKNOWN open for each silent node of each attempt that stays put."""
-    silent = {each.event.node: each.event for each in run.fleet.all(catalog.bus.CLIENT_LOST)}
+def report_unknown_states(run: SchedulerPass, scope: PassScope, nodes: Iterable[str]) -> None:
+    """Keep one JOB_STATE_UNKNOWN open for each silent node of each attempt that stays put.
+
+    `nodes` has at least every silent node that has a job.
+    """
+    losses = (each for name in nodes for each in run.fleet.node(name).all(catalog.bus.CLIENT_LOST))
+    silent = {each.event.node or "": each.event for each in losses}
     moving = set(map(attempt_of, run.fleet.all(scheduling.JOB_MOVING)))
     wanted = [
         scheduling.JOB_STATE_UNKNOWN.draft(
@@ -24,7 +31,7 @@ def report_unknown_states(run: SchedulerPass) -> None:
             condition=f"unknown/{job.name}/{job.attempt}",
             cause=silent[node].id,
         )
-        for job in (run.cluster.jobs if silent else ())
+        for job in scope.in_order(key for node in silent for key in scope.attempts_on(node))
         if job.state == "running" and job.key not in moving
         for node in job.seats
         if node in silent

@@ -14,32 +14,40 @@ from ftbus import Draft, catalog
 from ftbus.hostlist import compress
 from ftbus_agents.fleet import names
 from ftbus_agents.fleet.availability import RESTRICTED_NODES
+from ftbus_agents.fleet.indexes import FamilyIndex, set_member
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
+from ftbus_agents.scheduler.core.scope import PassScope
 
 bus, scheduling = catalog.bus, catalog.scheduling
 
+_PAGES = FamilyIndex(bus.OPERATOR_NEEDED, names.UNKNOWN_NODE_PAGE)
 _HOST_LIST_CHARS = 200
 _REWORD_AFTER_S = 10.0  # while a fleet's agents start, each would change the list of nodes
 
 
-def reconcile_warnings(run: SchedulerPass) -> None:
-    """Report the agents that have no node in the cluster manager, and the nodes with no agent."""
-    fleet, cluster = run.fleet, run.cluster
-    # A silent agent is reported as that. It may have been renamed, or its node removed.
-    unknown = [
-        name
-        for name in sorted(fleet.nodes.keys() - cluster.hosts.keys() - cluster.switched_off)
-        if fleet.nodes[name].inventory and not fleet.nodes[name].lost
-    ]
-    # Where the manager does not say which nodes have chips, any may be the one that is meant.
-    expected = cluster.with_chips or (cluster.hosts.keys() if unknown else frozenset())
-    warnings = [
-        *map(_unknown_node_warning, unknown),
-        *_no_agent_warning(run, frozenset(expected - fleet.nodes.keys())),
-    ]
-    run.keep_open(fleet.all(scheduling.SCHEDULER_WARNING), warnings, scheduling.SCHEDULING_CLOSED)
-    pages = (p for p in fleet.all(bus.OPERATOR_NEEDED) if names.UNKNOWN_NODE_PAGE.has(p.event))
-    run.keep_open(pages, _pages(run, unknown), bus.INCIDENT_CLOSED)
+class NameWarnings:
+    """Reports the agents that have no node in the cluster manager, and the nodes with no agent."""
+
+    def __init__(self) -> None:
+        self._unknown: set[str] = set()  # the former
+
+    def reconcile(self, run: SchedulerPass, scope: PassScope) -> None:
+        fleet, cluster = run.fleet, run.cluster
+        for name in scope.nodes:
+            is_known = name in cluster.hosts or name in cluster.switched_off
+            node = None if is_known else fleet.nodes.get(name)
+            # A silent agent is reported as that. It may have been renamed, or its node removed.
+            set_member(self._unknown, name, node and node.outline and not node.lost)
+        unknown = sorted(self._unknown)
+        # Where the manager does not say which nodes have chips, any may be the one that is meant.
+        if cluster.with_chips:
+            agentless = cluster.with_chips & scope.agentless
+        else:
+            agentless = frozenset(scope.agentless if unknown else ())
+        warnings = [*map(_unknown_node_warning, unknown), *_no_agent_warning(run, agentless)]
+        current = fleet.all(scheduling.SCHEDULER_WARNING)
+        run.keep_open(current, warnings, scheduling.SCHEDULING_CLOSED)
+        run.keep_open(_PAGES.of(fleet), _pages(run, unknown), bus.INCIDENT_CLOSED)
 
 
 def warn_unreadable(run: SchedulerPass, error: str) -> None:
