@@ -263,15 +263,30 @@ def test_a_node_that_never_returns_is_one_page(settings):
 
 
 def test_a_reboot_that_may_yet_happen_holds_its_node_until_a_release():
-    world = LadderWorld(remedies=ONLY_REBOOTS)
+    world = LadderWorld(remedies=ONLY_REBOOTS, can=WITH_BURN_IN)
     world.n1.next_reboot = "is-ignored"
     world.ask("reboot")
     world.settle(3 * DAY)
     assert world.answers() == [("failed", "the reboot failed: the same boot id")]
     assert not world.takes_work() and len(world.pages()) == 1
-    world.release()
+    world.ask("burn-in")
     world.settle()
+    assert world.answers()[-1] == ("declined", "no new boot has followed the node's last reboot")
+    world.release()
+    world.settle(HOUR)
     assert world.takes_work() and not world.pages()
+
+
+def test_a_node_that_falls_silent_only_after_its_failed_reboot_is_not_power_cycled():
+    world = LadderWorld()
+    world.n1.next_reboot = "is-ignored"
+    world.n1.raise_node_fault()
+    run_until(world, "REPAIR_FAILED")
+    world.settle(60)
+    world.start_unscheduled(world.n1, "by-hand")
+    world.n1.crash(noticed=True)
+    world.settle(HOUR)
+    assert not world.log("POWER_CYCLE_STARTED") and len(world.pages()) == 1
 
 
 def test_an_agent_that_dies_before_it_accepts_gets_no_power_cycle():

@@ -16,6 +16,7 @@ disagree. Nothing here publishes, and only `reading.py` does I/O.
 - `repeats.py` reads the record of a node that keeps failing.
 - `blame.py` answers "is this fault the job's own doing".
 - `resets.py` has the checks before a reset that both the controller and the node make.
+- `repairs.py` says where a node's reboot or burn-in stands, and whether a burn-in is due.
 - `names.py` has the names of the conditions that controllers must recognise as their own.
 - `selector.py` parses `--only`, and the nodes that an operator's command names.
 - `reading.py` reads the bus once, for commands.

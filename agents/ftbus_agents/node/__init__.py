@@ -19,5 +19,6 @@ They stand on these modules:
   sessions to the broker.
 
 `commands.py` is `ftbus agent`, with its `settings.py` and `metrics.py`. `inject.py` is
-`ftbus inject`. Everything runs in one event loop, so no state has a lock.
+`ftbus inject`, with `inject_machine.py`. `machine.py` takes a simulated node through a reboot, and
+`boot.py` reads the boot id. Everything runs in one event loop, so no state has a lock.
 """

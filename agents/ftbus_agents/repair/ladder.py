@@ -184,13 +184,16 @@ class Ladder:
             return None
         if self._why_off("power-cycle") or history.budget_is_spent("power-cycle"):
             return None
-        if self._view.state.lost:
-            # The node cannot say that it is idle. It said so before its reboot, and has been held
-            # ever since. That is believed only while it is recent, and if a scheduler agrees.
+        for lost in self._view.state.all(catalog.bus.CLIENT_LOST):
+            # The node cannot say that it is idle. It said so before its reboot, fell silent during
+            # it, and has been held ever since. That is believed only while it is recent, and if a
+            # scheduler agrees.
             believed_until = reboot.at + settings.cool_down_s + settings.drain_timeout_s
             if not settings.scheduler or reboot.at < settings.restored_at:
                 return None
-            if self._run.reached(believed_until):
+            if lost.stored_at - lost.payload.silent_s > reboot.at or self._run.reached(
+                believed_until
+            ):
                 return None
         still_open = open_targets(self._view.state)
         request = self._request("power-cycle", f"its reboot failed: {reboot.reason}").model_copy(

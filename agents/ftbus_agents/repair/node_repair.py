@@ -105,7 +105,8 @@ class NodeRepair(Handshake[repairs.RepairRequest, repairs.RepairOrder, repairs.R
     def _answer_if_over(self, ask: OpenAsk) -> bool:
         """Close an operator's request, once it and all that it has led to are over."""
         if not self._is_served():
-            if reason := why_declined(self._view.state, ask, self._run):
+            no_step = None if self._step else "no new boot has followed the node's last reboot"
+            if reason := why_declined(self._view.state, ask, self._run) or no_step:
                 answer(self._run, ask, "declined", reason)
             return reason is not None
         wait = self._step and self._why_waits(self._step)
