@@ -74,7 +74,7 @@ async def count_reaches(bus, filter, count):
 
 
 async def test_a_fault_is_planned_and_with_act_is_drained_reset_and_returned(cluster, bus):
-    observer = cluster.start("reset-controller")
+    observer = cluster.start("reset-controller", "--flag-after", "0")
     _, hardware = await simulated_node(cluster)
     hardware.raise_fault(3, RESTART)
     await first(bus, "name=RESET_PLANNED")
