@@ -74,7 +74,7 @@ def test_fsdp_is_freed_from_a_stopped_peer(forker):
     "settings",
     [
         {"update_every": 3},
-        {"ddp": {"find_unused_parameters": True, "gradient_as_bucket_view": True}},
+        {"ddp": {"find_unused_parameters": True, "gradient_as_bucket_view": False}},
         {"ddp": {"bucket_cap_mb": 0.001}},
     ],
     ids=str,

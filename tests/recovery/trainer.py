@@ -85,7 +85,7 @@ class Batches:
 
     def take(self):
         self.position += 1 + job.rank
-        noise = random.random() + numpy.random.rand()
+        noise = random.random() + numpy.random.randn(1 + self.position % 2).sum()
         inputs = torch.randn(8, width) + noise + self.position % 7
         return inputs, inputs.sin()
 

@@ -19,6 +19,7 @@ from ftbus.workload.recovery.handover import Address, SnapshotLabel
 from ftbus.workload.recovery.snapshots import HEADER, Slot, SnapshotStore
 
 _GREETING_S = 10.0
+_BATCH_BYTES = 64 * 1024
 
 
 class BuddyLinks:
@@ -157,6 +158,9 @@ class BuddyLinks:
         slot.finish(label)
         if label.whole:
             connection.sendall(b"\1")
+        elif not own:
+            # Nobody waits for these, so the thread need not wake for each. `interrupt` wakes it.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _BATCH_BYTES)
 
 
 def _send(connection: socket.socket, slot: Slot) -> None:

@@ -50,6 +50,9 @@ def wrap(
     on_last_gradient: Callable[[], None],
 ) -> DistributedDataParallel:
     """Wrap a model. `on_last_gradient` is called before any peer can have the step's last sum."""
+    # These pay for the hook. One saves the copy back from the buckets. The other is DDP's default
+    # size, but naming it saves the extra bucket of 1 MiB that would come first.
+    options = {"gradient_as_bucket_view": True, "bucket_cap_mb": 25, **options}
     ddp = (DistributedDataParallel if why_unusable() else FixedBucketDDP)(model, **options)
     share = 1 / ddp.process_group.size()
 

@@ -199,11 +199,13 @@ class StateKeeper:
         self.step = step
 
     def _load(self, parts: Parts) -> None:
+        device = self._device.tensor_device
         meshes = () if self._replicated else state.meshes_of(parts.values())
         for name, part in parts.items():
-            if name in self._record:
-                saved = packing.thaw(self._record[name], self._device.tensor_device, meshes)
-                (part.load_own if self._replicated else part.load_whole)(saved)
+            if name in self._record and self._replicated:
+                part.thaw_own(self._record[name], device)
+            elif name in self._record:
+                part.load_whole(packing.thaw(self._record[name], device, meshes))
 
     # A step.
 
@@ -259,7 +261,7 @@ class StateKeeper:
 
     def _own_record(self) -> dict[str, Buffer]:
         parts = {name: part for name, part in self._parts.items() if part.has_own}
-        return self._read(parts, lambda part: packing.freeze(part.own()))
+        return self._read(parts, lambda part: part.freeze_own())
 
     def _read(self, parts: Parts, read: Callable[[StatePart], Any]) -> dict[str, Any]:
         record = {}

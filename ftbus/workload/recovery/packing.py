@@ -66,11 +66,12 @@ class _Packer(pickle.Pickler):
             return NotImplemented
         if is_dtensor(value):
             layout = (_mesh_key(value.device_mesh), value.placements, value.shape, value.stride())
-            return _sharded_tensor, (value.to_local(), *layout)
+            with torch.no_grad():
+                return _sharded_tensor, (value.to_local(), *layout)
         if value.layout != torch.strided or value.is_quantized:
             return NotImplemented
         if value.numel():
-            self.tensors.append(value.contiguous().view(-1).view(torch.uint8))
+            self.tensors.append(value.detach().contiguous().view(-1).view(torch.uint8))
         return _plain_tensor, (value.dtype, tuple(value.shape), value.is_cpu)
 
 
@@ -111,8 +112,7 @@ def pack(state: object, *, comparable: bool = False) -> Packed:
     """Pack a state without copying it. Equal states that are `comparable` give equal bytes."""
     packer = _Packer(file := io.BytesIO())
     packer.fast = comparable  # a memo would record which of the equal objects are the same object
-    with torch.no_grad():
-        packer.dump(state)
+    packer.dump(state)
     return Packed(file.getvalue(), packer.tensors)
 
 
@@ -122,9 +122,11 @@ def unpack(
     return _Unpacker(outline, source, device, meshes).load()
 
 
-def freeze(state: object) -> bytearray:
+def freeze(state: object) -> Buffer:
     """Return a comparable copy of a small state, in the form that `Packed.write` gives."""
     packed = pack(state, comparable=True)
+    if not packed.tensors:
+        return _LENGTH.pack(len(packed.outline)) + packed.outline
     packed.write(memoryview(frozen := bytearray(packed.size)))
     return frozen
 

@@ -5,15 +5,17 @@ only in the update: the parameters, and the optimizer's moments. All else is the
 may differ by rank, and change at any moment.
 """
 
+import ctypes
+import pickle
 import random
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from ftbus.arguments import bad_argument
-from ftbus.workload.recovery.packing import is_dtensor
+from ftbus.workload.recovery.packing import Buffer, freeze, is_dtensor, thaw
 
 
 class StatePart:
@@ -47,6 +49,13 @@ class StatePart:
 
     def load_own(self, state: Any) -> None:
         self.load_whole(state)
+
+    def freeze_own(self) -> Buffer:
+        """Return a copy of the rank's own state, whose bytes are equal for equal states."""
+        return freeze(self.own())
+
+    def thaw_own(self, frozen: Buffer, device: torch.device) -> None:
+        self.load_own(thaw(frozen, device))
 
 
 class ModulePart(StatePart):
@@ -120,19 +129,67 @@ class ZeroPart(OptimizerPart):
 
 
 class GeneratorPart(StatePart):
-    """A random generator, which is read and set by the two methods with these names."""
+    """A random generator. It is read twice in each step, so its bytes are taken directly."""
 
     title = "random generator"
 
-    def __init__(self, subject: Any, getter: str, setter: str) -> None:
+    def freeze_own(self) -> Buffer:
+        return self.whole()  # type: ignore[no-any-return]
+
+    def thaw_own(self, frozen: Buffer, device: torch.device) -> None:
+        self.load_whole(bytes(frozen))
+
+
+class TorchGeneratorPart(GeneratorPart):
+    """One of PyTorch's generators, given by the functions that read and set it."""
+
+    def __init__(self, get_state: Callable[[], Any], set_state: Callable[[Any], object]) -> None:
+        self._get, self._set = get_state, set_state
+
+    def whole(self) -> bytes:
+        state = self._get()
+        return ctypes.string_at(state.data_ptr(), state.nbytes)
+
+    def load_whole(self, state: bytes) -> None:
+        self._set(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+class PythonGeneratorPart(GeneratorPart):
+    """The generator behind the `random` module."""
+
+    def whole(self) -> bytes:
+        return pickle.dumps(self.subject.getstate())
+
+    def load_whole(self, state: bytes) -> None:
+        self.subject.setstate(pickle.loads(state))
+
+
+class NumpyGeneratorPart(GeneratorPart):
+    """The generator behind `numpy.random`, and the state that was last read from it.
+
+    Most programs never draw from it, and `get_state` is slow. So that is called only if the
+    Mersenne Twister has moved, or if a normal deviate is waiting, whose draw would not move it.
+    """
+
+    _TWISTER_BYTES = 625 * 4  # its words and its position
+
+    def __init__(self, subject: Any) -> None:
         super().__init__(subject)
-        self._get, self._set = getattr(subject, getter), getattr(subject, setter)
+        self._twister = b""
+        self._state = b""
 
-    def whole(self) -> Any:
-        return self._get()
+    def whole(self) -> bytes:
+        bits, twister = self.subject.get_bit_generator(), b""
+        if type(bits) is self.subject.MT19937:
+            twister = ctypes.string_at(bits.ctypes.state_address, self._TWISTER_BYTES)
+        if not twister or twister != self._twister:
+            state = self.subject.get_state(legacy=False)
+            self._state, self._twister = pickle.dumps(state), b"" if state["has_gauss"] else twister
+        return self._state
 
-    def load_whole(self, state: Any) -> None:
-        self._set(state)
+    def load_whole(self, state: bytes) -> None:
+        self.subject.set_state(pickle.loads(state))
+        self._twister = b""
 
 
 def checked_state(state: object) -> list[Any]:
@@ -160,17 +217,18 @@ def _part_of(subject: Any) -> StatePart:
     if isinstance(subject, torch.nn.Module):
         return ModulePart(subject)
     if isinstance(subject, torch.Generator):
-        return GeneratorPart(subject, "get_state", "set_state")
+        return TorchGeneratorPart(subject.get_state, subject.set_state)
     return StatePart(subject)
 
 
 def global_generators(of_device: Iterable[Any]) -> dict[str, StatePart]:
     """Return the generators that a program uses without naming them."""
-    parts: dict[str, StatePart] = {"random": GeneratorPart(random, "getstate", "setstate")}
+    parts: dict[str, StatePart] = {"random": PythonGeneratorPart(random)}
     for module in (torch, *of_device):
-        parts[module.__name__] = GeneratorPart(module, "get_rng_state", "set_rng_state")
-    if "numpy" in sys.modules:
-        parts["numpy"] = GeneratorPart(sys.modules["numpy"].random, "get_state", "set_state")
+        parts[module.__name__] = TorchGeneratorPart(module.get_rng_state, module.set_rng_state)
+    numpy = sys.modules.get("numpy")
+    if numpy and hasattr(numpy.random, "get_bit_generator"):  # since NumPy 1.24
+        parts["numpy"] = NumpyGeneratorPart(numpy.random)
     return parts
 
 

@@ -121,7 +121,7 @@ class GlooDevice(Device):
         return self._calls.call(call)
 
     def all_reduce(self, gradients: torch.Tensor, group: Any) -> Any:
-        work = dist.all_reduce(gradients, group=group, async_op=True)
+        work = group.allreduce([gradients])
         summed, settled = work.get_future(), torch.futures.Future()
 
         def result(_: object) -> torch.Tensor:
