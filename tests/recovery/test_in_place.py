@@ -1,6 +1,7 @@
 """Real PyTorch ranks, caught at chosen points. The test plays their wrappers; see jobs.py."""
 
 import os
+import re
 import signal
 import tempfile
 from pathlib import Path
@@ -213,3 +214,47 @@ def test_what_cannot_recover_in_place_trains_and_asks_for_a_restart(
         job.tell(channel.Interrupt(1, "cause"))
         job.until(lambda: any(reason in getattr(each, "reason", "") for _, each in job.heard))
         assert (reason in job.output) == ("NPU_STOP_STATUS" not in variables)
+
+
+MISTAKES = """
+import torch, torch.distributed as dist, ftbus
+
+def steps(job, **options):
+    for _ in job.steps(1, **options):
+        pass
+
+with ftbus.guard() as job:
+    for train, options in [
+        (steps, {"state": torch.nn.Linear(1, 1)}),
+        (steps, {"state": [torch.ones(1)]}),
+        (steps, {"load": lambda: {"step": 3}}),
+        (lambda job: (steps(job), steps(job, state=[torch.Generator()])), {}),
+        (lambda job: job.recover(steps), {}),
+    ]:
+        try:
+            job.recover(train, **options)
+        except ftbus.InvalidInput as error:
+            print("refused:", error)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+"""
+
+
+def test_mistakes_in_the_use_of_recover_are_named(forker, tmp_path):
+    (tmp_path / "program.py").write_text(MISTAKES)
+    forker.run_plainly([tmp_path / "program.py"], tmp_path / "output", 1)
+    assert re.findall(r"refused: (.*?)[,;\n]", (tmp_path / "output").read_text()) == [
+        "state must be a list",
+        "each state must be an object with state_dict and load_state_dict",
+        "what load returns must be the checkpoint's step",
+        "only the first call of job.steps can take state or load",
+        "job.recover makes the process group",
+    ]
+
+
+def test_state_that_cannot_be_pickled_is_named_before_the_first_step(forker):
+    prelude = "torch.amp.GradScaler.state_dict = lambda _: threading.Lock()"
+    with PlayedJob(forker, 1, kind="ddp", steps=2, prelude=prelude) as job:
+        job.wait_for_exits()
+        assert "InvalidInput: cannot copy state[5], a GradScaler" in job.output
+        assert not job.entries("step")
