@@ -11,6 +11,7 @@ An event reaches a rank through these files, in this order:
 The guard is a thread inside the program:
 
 - `guarding.py` is its public API, and `guard_runtime.py` is its driver.
+- `recovery/` is `job.recover`, which keeps a PyTorch program's state through a failure.
 - `steps.py` counts the program's steps, and stops it at the one that the ranks agree on.
 
 `ftbus run`, the wrapper, is a process around the program:

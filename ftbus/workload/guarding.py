@@ -19,6 +19,7 @@ from ftbus.workload.identity import Overrides
 from ftbus.workload.launch import HANG_TIMEOUT, OBSERVE, Options, identify_this_process
 
 if TYPE_CHECKING:
+    from ftbus.workload.recovery.generation import Generation
     from ftbus.workload.recovery.runner import TrainingRunner
 
 T = TypeVar("T")
@@ -79,11 +80,14 @@ class Job:
             raise bad_argument("backend", 'a name, such as "hccl"', backend)
         if not isinstance(timeout, datetime.timedelta | None):
             raise bad_argument("timeout", "a timedelta", timeout)
-        from ftbus.workload.recovery.runner import TrainingRunner  # which imports PyTorch
+        # These import PyTorch.
+        from ftbus.workload.recovery.generation import TrainingProgram
+        from ftbus.workload.recovery.runner import TrainingRunner
 
-        self._runner = TrainingRunner(self._runtime, state, load, backend, timeout)
+        program = TrainingProgram(lambda: train(self), load, self._take_rank, self._runtime)
+        self._runner = TrainingRunner(program, state, backend, timeout)
         try:
-            return cast(T, self._runner.run(lambda: train(self), self._take_rank))
+            return cast(T, self._runner.run())
         finally:
             self._runner = None
 
@@ -117,10 +121,10 @@ class Job:
         _check_load(load)
         return self._running("steps").steps(int(count), state, load)
 
-    def _running(self, method: str) -> "TrainingRunner":
+    def _running(self, method: str) -> "Generation":
         if self._runner is None:
             raise InvalidInput(f"call job.{method} in the function that is given to job.recover")
-        return self._runner
+        return self._runner.generation
 
     def progress(self) -> None:
         """Call after each step, equally often in all ranks. It does no I/O.

@@ -108,7 +108,7 @@ def test_a_replica_always_has_its_own_state_of_the_last_two_steps(steps):
 
 
 def test_a_buddy_takes_snapshots_only_with_the_secret(stores):
-    meeting = ("127.0.0.1", 1)
+    meeting = "127.0.0.1"
     buddy = BuddyLinks(stores[1], 1, meeting, b"secret")
     for step, secret in enumerate([b"stale!", b"secret"]):
         sender = BuddyLinks(stores[0], 0, meeting, secret)
@@ -117,7 +117,8 @@ def test_a_buddy_takes_snapshots_only_with_the_secret(stores):
         if step:
             sender.flush()
         else:
-            pytest.raises(ConnectionError, sender.flush)
+            with pytest.raises(ConnectionError):
+                sender.flush()
         sender.close()
     buddy.close()
     assert stores[1].labels() == (whole(0, 1),)

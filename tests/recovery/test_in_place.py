@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from ftbus.workload.restart import channel
+from tests.docs.pages import blocks
 from tests.recovery.jobs import HERE, TRAINER, PlayedJob, TrainingLog
 
 pytestmark = [pytest.mark.torch, pytest.mark.timeout(600)]
@@ -87,8 +88,8 @@ def test_other_ways_to_train_change_no_bit(forker, settings):
         job.assert_ends_as_undisturbed()
 
 
-def test_a_half_updated_survivor_takes_the_state_and_does_not_give_it(forker):
-    traps = [trap(0, "update", 4, "raise"), trap(1, "accumulated", 7, "raise")]
+def test_a_survivor_that_is_half_updated_or_a_step_behind_takes_the_state(forker):
+    traps = [trap(0, "update", 4, "raise"), trap(1, "summed", 7, "raise")]
     with PlayedJob(forker, 3, kind="ddp", steps=STEPS, traps=traps) as job:
         job.run()
         job.assert_ends_as_undisturbed()
@@ -131,7 +132,9 @@ def test_own_state_that_cannot_be_exact_is_named(forker):
     traps = [trap(1, "update", 4)]
     with PlayedJob(forker, 2, kind="ddp", steps=6, traps=traps, late_draw=True) as job:
         job.run()
-        assert "rank 1: this rank's own torch at step 5 could not be restored exactly" in job.output
+        assert (
+            "rank 1: this rank's generator of torch at step 5 could not be restored" in job.output
+        )
         assert len(job.results) == 2
 
 
@@ -183,7 +186,7 @@ def npu_calls(job, rank):
 
 def test_hccl_is_stopped_restarted_and_reinitialised_in_order_and_never_in_an_update(forker):
     traps = [trap(2, "update", 3, "wait", file="go"), trap(1, "accumulated", 7)]
-    with npu_job(forker, traps) as job:
+    with npu_job(forker, traps, RANK_TABLE_FILE="table.json") as job:
         job.until(lambda: job.sprung and len(job.entries("step", step=3)) == 2)
         job.tell(channel.Interrupt(1, "cause"))
         job.until(lambda: job.wrappers[0].is_(channel.Parked))
@@ -258,3 +261,29 @@ def test_state_that_cannot_be_pickled_is_named_before_the_first_step(forker):
         job.wait_for_exits()
         assert "InvalidInput: cannot copy state[5], a GradScaler" in job.output
         assert not job.entries("step")
+
+
+MANUAL = """
+import torch, ftbus
+from torch.distributed.fsdp import fully_shard
+
+build_model = lambda: torch.nn.Linear(2, 2)
+build = lambda: (model := build_model(), torch.optim.Adam(model.parameters()))
+batch = lambda step, rank: torch.ones(2) * step
+loss = lambda model, inputs: model(inputs).sum()
+save = load = lambda: None
+{}
+print("DDP has done", job.step)
+torch.distributed.destroy_process_group()
+{}
+with ftbus.guard() as job:
+    job.recover(train)
+print("FSDP has done", job.step)
+"""
+
+
+def test_the_manuals_programs_run(forker, tmp_path):
+    examples = [each.text.replace("100_000", "3") for each in blocks("recovery-in-place", "python")]
+    (tmp_path / "program.py").write_text(MANUAL.format(*examples))
+    forker.run_plainly([tmp_path / "program.py"], tmp_path / "output", 1)
+    assert re.findall(r"has done (\d+)", (tmp_path / "output").read_text()) == ["3", "3"]

@@ -4,7 +4,8 @@
 The ranks settle everything about their state among themselves, so no tensor crosses the bus. Only
 a program that recovers imports these files, and PyTorch with them.
 
-- `runner.py` obeys the wrapper, and calls the training function once in each group. Start here.
+- `runner.py` obeys the wrapper, and goes from one group to the next. Start here.
+- `generation.py` is one call of the training function, in one group.
 - `keeper.py` keeps the state restorable from step to step, and restores it. It has the theory.
 - `handover.py` decides, purely, from which step a group goes on, and who sends what to whom.
 - `state.py` reads and loads the program's objects, and `packing.py` turns those into bytes.

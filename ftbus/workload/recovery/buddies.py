@@ -8,6 +8,7 @@ slot's index, its header and its bytes, and a whole snapshot is answered with on
 
 import contextlib
 import hmac
+import ipaddress
 import os
 import socket
 import threading
@@ -25,14 +26,10 @@ _BATCH_BYTES = 64 * 1024
 class BuddyLinks:
     """One rank's listener and connections in one generation, with the threads that serve them."""
 
-    def __init__(self, snapshots: SnapshotStore, rank: int, toward: Address, secret: bytes) -> None:
-        """Listen on the address by which this node reaches `toward`, and on no other."""
-        family, _, _, _, target = socket.getaddrinfo(*toward, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(target)  # which sends nothing
-            self._listener = socket.create_server((probe.getsockname()[0], 0), family=family)
+    def __init__(self, snapshots: SnapshotStore, rank: int, store_host: str, secret: bytes) -> None:
+        self._listener, host = _listen_toward(store_host)
         self._listener.settimeout(None)
-        self.address: Address = self._listener.getsockname()[:2]
+        self.address: Address = (host, self._listener.getsockname()[1])
         self.refusal: str | None = None  # why a snapshot could not be taken in
         self._snapshots, self._rank, self._secret = snapshots, rank, secret
         self._sockets = {self._listener}
@@ -161,6 +158,18 @@ class BuddyLinks:
         elif not own:
             # Nobody waits for these, so the thread need not wake for each. `interrupt` wakes it.
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _BATCH_BYTES)
+
+
+def _listen_toward(store_host: str) -> tuple[socket.socket, str]:
+    """Listen on the network of the group's store, and return the host that peers must dial."""
+    family, _, _, _, target = socket.getaddrinfo(store_host, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(target)  # which sends nothing
+        own = probe.getsockname()[0]
+    # Debian gives a node's own name a loopback address, which its peers could not use.
+    if ipaddress.ip_address(own).is_loopback and store_host not in ("localhost", target[0]):
+        return socket.create_server(("", 0)), store_host
+    return socket.create_server((own, 0), family=family), own
 
 
 def _send(connection: socket.socket, slot: Slot) -> None:

@@ -35,7 +35,7 @@ from ftbus.errors import InvalidInput
 from ftbus.workload.recovery import handover, packing, state
 from ftbus.workload.recovery.buddies import BuddyLinks
 from ftbus.workload.recovery.devices.device import Device
-from ftbus.workload.recovery.handover import Address, Assignment, Offer, SnapshotLabel
+from ftbus.workload.recovery.handover import Assignment, Offer, SnapshotLabel
 from ftbus.workload.recovery.packing import Buffer
 from ftbus.workload.recovery.snapshots import Slot, SnapshotStore
 from ftbus.workload.recovery.state import OptimizerPart, StatePart
@@ -54,13 +54,19 @@ class StateKeeper:
     forgotten with each group.
     """
 
+    _device: Device  # these two are set by `restore`
+    _rank: int
+
     def __init__(self, parts: Parts, snapshots: SnapshotStore, say: Callable[[str], None]) -> None:
         self.step: int | None = None  # the last that can be restored
+        self.has_trained = False  # the state may no longer be what the program's set-up made
         self._lasting = parts
         self._snapshots = snapshots
         self._say = say
         self._replicated = False
-        self._updating = False
+        self._updating = False  # from an optimizer's step to the step's end, under replicas
+        self._updated = False  # an optimizer has stepped in this step
+        self._buddy_is_near = False
         self._parts: dict[str, StatePart] = {}
         self._record: Record = {}  # what `restore_rest` and `begin_steps` have yet to load
         self._early: Record | None = None  # the snapshot at this step's last gradient
@@ -78,10 +84,10 @@ class StateKeeper:
 
     # Joining a group.
 
-    def restore(self, device: Device, store: Any, meeting: Address, node: str | None) -> int | None:
+    def restore(self, device: Device, store: Any, store_host: str, node: str | None) -> int | None:
         """Get the lasting parts to the step that the group goes on from, and return it if any."""
         self._device, self._rank = device, dist.get_rank()
-        assignment = self._get_assignment(store, meeting, node or socket.gethostname())
+        assignment = self._get_assignment(store, store_host, node or socket.gethostname())
         assert self._links
         # First, so that no snapshot of a step that is done again can be mixed with a new one.
         self._snapshots.discard_after(step := assignment.step)
@@ -99,7 +105,7 @@ class StateKeeper:
             self.step, self._record, self._updating = None, {}, False
             return None
         slot = self._snapshots.find(SnapshotLabel(self._rank, step, whole=True))
-        self._replicated = slot is None
+        self._replicated, self.has_trained = slot is None, True
         slot = slot or self._hand_replica_over(assignment, step)
         if not assignment.buddy_has_copy:
             self._links.copy_to_buddy(slot)
@@ -107,10 +113,10 @@ class StateKeeper:
         self._load(self._lasting)
         return step
 
-    def _get_assignment(self, store: Any, meeting: Address, node: str) -> Assignment:
+    def _get_assignment(self, store: Any, store_host: str, node: str) -> Assignment:
         rank, size, wait = self._rank, dist.get_world_size(), self._device.wait_on_host
         secret = wait(lambda: store.compare_set("secret", "", secrets.token_hex(16)))
-        self._links = BuddyLinks(self._snapshots, rank, meeting, secret)
+        self._links = BuddyLinks(self._snapshots, rank, store_host, secret)
         self._device.check()  # or an interrupt may have come too early to see the links
         offer = Offer(node, self._links.address, self._snapshots.labels(), self.replica_step)
 
@@ -142,7 +148,7 @@ class StateKeeper:
             merged, inexact = merge_records(record, packing.read_record(memoryview(donated)))
             if inexact:
                 self._say(
-                    f"this rank's own {', '.join(inexact)} at step {step} could not be restored "
+                    f"this rank's {', '.join(inexact)} at step {step} could not be restored "
                     f"exactly, so the result may differ from that of an undisturbed run"
                 )
             own = self._write(SnapshotLabel(self._rank, step, whole=False), merged)
@@ -169,7 +175,7 @@ class StateKeeper:
         if self.step is None:
             self._replicated = self._is_replicated(ddps)
             self._take_first_snapshot(step)
-        self._updated = False
+        self._updated, self.has_trained = False, True
         for part in self._parts.values():
             if isinstance(part, OptimizerPart):
                 hook = part.subject.register_step_pre_hook(lambda *_: self._begin_update())
@@ -333,7 +339,8 @@ def merge_records(early: Record | None, donated: Record) -> tuple[dict[str, Buff
     names = [name for name in donated if name != _CHANGED_LATE]
     if early is None:
         # With a donor's generators, two ranks would draw the same numbers from now on.
-        return {name: bytes(donated[name]) for name in names if name.endswith("]")}, names
+        taken = (name for name in names if not name.startswith(state.GENERATOR))
+        return {name: bytes(donated[name]) for name in taken}, names
     shared = {name: was for name, was in late.items() if zlib.crc32(early.get(name, b"")) == was}
     merged: dict[str, Buffer] = {name: bytes(part) for name, part in early.items()}
     merged |= {name: bytes(donated[name]) for name in shared}

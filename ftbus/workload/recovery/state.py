@@ -17,6 +17,8 @@ import torch
 from ftbus.arguments import bad_argument
 from ftbus.workload.recovery.packing import Buffer, freeze, is_dtensor, thaw
 
+GENERATOR = "generator of "  # how the name of a global one begins
+
 
 class StatePart:
     """One object with `state_dict` and `load_state_dict`. All of its state is the rank's own."""
@@ -229,7 +231,7 @@ def global_generators(of_device: Iterable[Any]) -> dict[str, StatePart]:
     numpy = sys.modules.get("numpy")
     if numpy and hasattr(numpy.random, "get_bit_generator"):  # since NumPy 1.24
         parts["numpy"] = NumpyGeneratorPart(numpy.random)
-    return parts
+    return {GENERATOR + name: part for name, part in parts.items()}
 
 
 def leave_parameters_to_zero(parts: Iterable[StatePart]) -> None:

@@ -31,6 +31,7 @@ def _note(call):
 def _create(store, rank, size, timeout):
     global _state, _groups
     _require(os.environ.get("TORCH_HCCL_ASYNC_ERROR_HANDLING") == "0", "the watchdog is on")
+    _require("RANK_TABLE_FILE" not in os.environ, "the rank table may name a failed chip")
     _require(_state != "stopped", "a group is made on a stopped device")
     _require(_state == "running" or not _groups, "a group is made beside dead communicators")
     _note("connect")

@@ -78,6 +78,8 @@ class HcclDevice(GlooDevice):
 
     def reconnect(self, join: Join, listener: socket.socket | None) -> Any:
         os.environ.update(dict.fromkeys(_WATCHDOG, "0"))
+        # A rank table would go on naming a chip that has failed. HCCL can meet at the store alone.
+        os.environ.pop("RANK_TABLE_FILE", None)
         with self._changed:
             self.check()
             self._index = self._npu.current_device()
