@@ -6,6 +6,7 @@ import re
 PAGES = {
     "cli": "each example stands alone, and needs a cluster in a state of its own",
     "cluster": "needs three NATS hosts; tests/cluster runs the same commands",
+    "recovery-in-place": "needs PyTorch, which starts slowly; tests/recovery runs each example",
 }
 
 COMMANDS = {

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from ftbus_agents.scheduler import Client
+from tests.docs import not_run
 from tests.docs.pages import PAGES, blocks
 from tests.support.waiting import PATIENCE_S, take, until
 
@@ -34,7 +35,12 @@ def start(cluster, page):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python") and page != "scheduler"]
+    "page",
+    [
+        page
+        for page in PAGES
+        if blocks(page, "python") and page not in ("scheduler", *not_run.PAGES)
+    ],
 )
 def test_the_examples_run(cluster, page):
     cluster.broker()

@@ -13,7 +13,9 @@ from ftbus.events.catalog.recovery import SWAP_REQUESTED
 from tests.recovery.jobs import ON_LOOPBACK, TRAINER, TrainingLog, free_port
 from tests.support.cluster import history
 from tests.support.needs import ROOT
+from tests.support.netns import private_network
 from tests.support.waiting import PATIENCE_S, until
+from tests.workload.launchers import torchrun
 from tests.workload.rig import RUN, environment, rig_of, statuses
 
 KILLS = int(os.environ.get("FTBUS_TEST_KILLS", 8))
@@ -118,18 +120,22 @@ async def test_a_swap_loses_nothing_a_fault_takes_a_standby_and_then_a_survivor_
     assert saved["digest"] == undisturbed.entries("digest", rank=1)[-1]["digest"]
 
 
-@pytest.mark.parametrize(("name", "steps", "kill_at"), [("ddp", 400, 100), ("fsdp", 60, 10)])
+@pytest.mark.parametrize(("name", "steps", "kill_at"), [("ddp", 250, 100), ("fsdp", 56, 10)])
 async def test_the_examples_survive_a_kill_and_train_alike_with_no_bus(
     rig, forker, name, steps, kill_at
 ):
     example = ROOT / "examples" / f"recover_{name}.py"
-    wrappers = start(rig, 2, example, rig.folder / "checkpoint", steps)
-    pattern = rf"step {kill_at}, in process (\d+)"
-    found = await until(lambda: re.search(pattern, wrappers[0].output), LIMIT_S)
-    os.kill(int(found[1]), signal.SIGKILL)
-    assert await ended(wrappers) == [0, 0]
+    program = (environment("torch") / "python", example, rig.folder / "checkpoint", steps)
+    variables = {"FTBUS_URL": rig.cluster.node_url("n1"), "FTBUS_JOB": "fit", **ON_LOOPBACK}
+    with private_network() as inside:
+        command = (*inside, *torchrun("--no-python", *RUN, "--recover", "--", *program))
+        job = rig.cluster.spawn(*command, env=variables | {"TMPDIR": str(rig.folder)})
+        pattern = rf"rank 0 is at step {kill_at}, in process (\d+)"
+        found = await until(lambda: re.search(pattern, job.output), LIMIT_S)
+        os.kill(int(found[1]), signal.SIGKILL)
+        assert await ended([job]) == [0]
     assert await modes(rig) == {"in-place"}
-    [result] = re.findall("the weights add up to .*\n", wrappers[0].output)
+    [result] = re.findall(r"the weights add up to \S+", job.output)
 
     # The first run is cut short, so the second shows that the example's `load` works.
     output, checkpoint = rig.folder / "plain", rig.folder / "plain-checkpoint"
