@@ -1,4 +1,4 @@
-"""ftbus and its peers behind one small interface, each through its own asyncio client over TCP.
+"""ftbus and its peers behind one small interface, each through its own asyncio client.
 
 Every system carries the same event, about 300 bytes of msgpack. Redis and JetStream sync each
 write before they acknowledge it; Mosquitto cannot. Only ftbus validates, filters or removes
@@ -18,6 +18,7 @@ import ftbus
 from benchmarks.processes import FTBUS, find_program, free_port, running
 
 PAYLOAD = {"device": 3, "code": "80E18005", "level": "RestartNPU", "detail": "x" * 60}
+KIND = ("site.bench.load", "BENCH_FAULT", "error")
 
 
 def _packed(sent):

@@ -20,6 +20,7 @@ has the system calls that `os` lacks.
 from typing import TYPE_CHECKING
 
 from ftbus.errors import (
+    BatchFailed,
     BusError,
     Conflict,
     EventsMissed,
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from ftbus.workload.guarding import Job, guard
 
 __all__ = [
+    "BatchFailed",
     "BlockingBus",
     "Bus",
     "BusError",

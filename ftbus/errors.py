@@ -9,13 +9,17 @@ BusError
 │   └── StoreFull        try again once the broker's disk has room
 ├── Unreachable          no broker answered, and nothing was sent
 ├── OutcomeUnknown       sent, but no receipt came in time
+├── BatchFailed          not every event of a batch is known to be stored
 └── EventsMissed         a subscription has a gap
 """
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
+
+    from ftbus.events.event import Event
 
 
 class BusError(Exception):
@@ -64,6 +68,17 @@ class Unreachable(BusError):
 
 class OutcomeUnknown(BusError):
     """The event was sent, but no receipt came in time. It may yet be stored, at most once."""
+
+
+class BatchFailed(BusError):
+    """Some events of a batch failed. The others are stored, so do not send the whole batch again.
+
+    `outcomes` has, for each draft in turn, its stored event or the error that `send` would raise.
+    """
+
+    def __init__(self, reason: str, outcomes: "Sequence[Event | BusError]" = ()) -> None:
+        super().__init__(reason)
+        self.outcomes = outcomes
 
 
 class EventsMissed(BusError):

@@ -9,6 +9,7 @@ import msgpack
 
 from ftbus.broker.state import StoredEvent
 from ftbus.database import Damaged, checksum, intact
+from ftbus.events.raw import RawEvent
 from ftbus.wire.frames import pack
 
 SCHEMA = """
@@ -44,14 +45,20 @@ def append(database: sqlite3.Connection, appended: Sequence[StoredEvent]) -> Non
 
 def _rows(appended: Sequence[StoredEvent]) -> Iterator[tuple[int, float, int, bytes]]:
     block: list[bytes] = []
-    size = 0
-    for each, following in zip(appended, [*appended[1:], None], strict=True):
+    room, last = _BLOCK_BYTES, appended[0].event
+    for each in appended:
+        if room <= 0 or each.event.stored != last.stored:
+            yield _row(block, last)
+            block, room = [], _BLOCK_BYTES
         block.append(each.data)
-        size += len(each.data)
-        if following is None or following.event.stored != each.event.stored or size >= _BLOCK_BYTES:
-            last, stored, data = each.event.seq, each.event.stored, pack(block)
-            yield last, stored, checksum(data, _KEY.pack(last, stored)), data
-            block, size = [], 0
+        room -= len(each.data)
+        last = each.event
+    yield _row(block, last)
+
+
+def _row(block: list[bytes], last: RawEvent) -> tuple[int, float, int, bytes]:
+    data = pack(block)
+    return last.seq, last.stored, checksum(data, _KEY.pack(last.seq, last.stored)), data
 
 
 def read_block(database: sqlite3.Connection, seq: int, head: int) -> EventBlock:

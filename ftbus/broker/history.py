@@ -29,6 +29,7 @@ class EventHistory:
         self._database = database
         self._trimmed = header.trimmed
         self._index = index.EventIndex(database)
+        self._unindexed: Sequence[StoredEvent] = ()  # the last commit's
         seq = max(header.trimmed, self._index.written_through()) + 1
         while seq <= header.head:
             try:
@@ -45,6 +46,7 @@ class EventHistory:
 
         If it fails, the index in memory is unchanged too.
         """
+        self.index_last_commit()
         with transaction(self._database):
             if appended:
                 blocks.append(self._database, appended)
@@ -55,7 +57,13 @@ class EventHistory:
             yield
         self._trimmed = trimmed
         self._index.forget(written)
-        self._index.add([each.event for each in appended])
+        self._unindexed = appended
+
+    def index_last_commit(self) -> None:
+        """Bring the index up to date. A commit leaves this for later, so that no reader waits."""
+        if self._unindexed:
+            self._index.add([each.event for each in self._unindexed])
+            self._unindexed = ()
 
     def page(self, wanted: Filter, after: int, head: int) -> Iterator[tuple[int, bytes | None]]:
         """Yield the seq and bytes of the next few events that may match.
@@ -63,6 +71,7 @@ class EventHistory:
         The last item has no bytes, and gives the seq up to which the search has looked. Raises
         EventsUnreadable on reaching a damaged event.
         """
+        self.index_last_commit()
         seqs, covered = self._index.search(wanted, after, head)
         block, size = None, 0
         for seq in seqs:

@@ -112,18 +112,25 @@ class StateMachine:
         """Return the receipts: one for each refusal, and one for each run with the same owner."""
         receipts: list[Receipt] = []
         run: Receipt | None = None
-        role = author.role.value
+        user, role = author.user, author.role.value
+        # A plain event has no lease, condition or owner, so it changes nothing that is checked.
+        # One that follows another about the same job therefore needs no check of its own.
+        plain_job: str | bool | None = False
+        owner = None
         for number, item in enumerate(items, first):
             try:
                 if isinstance(item, RefusedEvent):
                     raise rejection(item.code, item.reason)
-                owner = self._check_against_state(item, author)
+                event = item.event
+                is_plain = event.condition is None and event.owner is None and item.lease is None
+                if not is_plain or event.job != plain_job:
+                    owner = self._check_against_state(item, author)
+                    plain_job = is_plain and event.job
             except Rejected as error:
                 receipts.append(Receipt(number, code=error.code, reason=str(error)))
                 run = None
                 continue
-            event = item.event
-            event.user, event.role, event.owner = author.user, role, owner
+            event.user, event.role, event.owner = user, role, owner
             self._append(event, author)
             if run is None or run.owner != owner:
                 receipts.append(run := Receipt(number, 0, event.seq, event.stored, owner))

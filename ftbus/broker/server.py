@@ -121,6 +121,7 @@ class BrokerServer:
             assert isinstance(target, Peer)
             if not self._router.send(target, messages):
                 broker.disconnect(target)
+        broker.replica.store.history.index_last_commit()
         if ticking:
             broker.replica.store.checkpoint()
         if broker.replica.has_proposals or broker.delivery.has_replays:

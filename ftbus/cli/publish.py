@@ -13,10 +13,10 @@ from ftbus import limits
 from ftbus.cli.options import AsJson, CredentialsFile, Url, option
 from ftbus.cli.output import print_json, say
 from ftbus.client.bus import Bus, connect, connection_of
-from ftbus.errors import BusError, InvalidInput, Rejected
+from ftbus.errors import BatchFailed, BusError, InvalidInput, Rejected
 from ftbus.events.event import Draft, Event
 from ftbus.textfile import parse_json, parse_time, read_stream, read_text
-from ftbus.wire.events import from_draft
+from ftbus.wire.events import drafted, from_caller
 
 # `monitor --json` prints these fields too, but only the broker and the client may set them.
 _IGNORED_FIELDS = frozenset({"seq", "id", "stored", "client", "user", "role"})
@@ -98,24 +98,26 @@ async def _publish_all(
             await _warn_unless_open(bus, single)
         for start in range(0, len(places), limits.WINDOW_EVENTS):
             chunk = places[start : start + limits.WINDOW_EVENTS]
-            sending = (bus.send(drafts[place]) for place in chunk)
-            results = await asyncio.gather(*sending, return_exceptions=True)
-            failures: dict[str, BusError] = {}
-            for place, result in zip(chunk, results, strict=True):
-                if isinstance(result, Event):
-                    stored.append(result)
-                elif isinstance(result, BusError) and len(drafts) > 1:
-                    failures[place] = result
-                else:
-                    raise result
-            if failures:
-                place, error = next(iter(failures.items()))
-                rest = "were refused" if isinstance(error, Rejected) else "failed"
-                raise type(error)(
-                    f"{place}: {error}. Up to {chunk[-1]}, {len(stored)} events were stored and "
-                    f"{len(failures)} {rest}; no later one was sent"
-                )
+            try:
+                stored += await bus.send_batch(drafts[place] for place in chunk)
+            except BatchFailed as failure:
+                outcomes = dict(zip(chunk, failure.outcomes, strict=True))
+                raise _first_error(outcomes, len(stored), len(drafts)) from None
     return stored
+
+
+def _first_error(outcomes: dict[str, Event | BusError], earlier: int, total: int) -> BusError:
+    """Return a window's first error. For a file, add its line, and say what became of the rest."""
+    failures = {place: each for place, each in outcomes.items() if isinstance(each, BusError)}
+    place, error = next(iter(failures.items()))
+    if total == 1:
+        return error
+    stored = earlier + len(outcomes) - len(failures)
+    rest = "were refused" if isinstance(error, Rejected) else "failed"
+    return type(error)(
+        f"{place}: {error}. Up to {next(reversed(outcomes))}, {stored} events were stored and "
+        f"{len(failures)} {rest}; no later one was sent"
+    )
 
 
 async def _warn_unless_open(bus: Bus, draft: Draft) -> None:
@@ -129,7 +131,7 @@ async def _warn_unless_open(bus: Bus, draft: Draft) -> None:
 
 def _checked(draft: Draft) -> Draft:
     """Return the draft, or raise the InvalidInput that sending it would raise."""
-    from_draft(draft, _LONGEST_ID, "cli", time.time())
+    from_caller(drafted(draft, _LONGEST_ID, "cli", time.time()))
     return draft
 
 

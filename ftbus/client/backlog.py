@@ -20,28 +20,28 @@ class Backlog:
         self.dropped: Counter[str] = Counter()
         self._most_events = events
         self._room = size
-        self._all: OrderedDict[PendingEvent, None] = OrderedDict()
+        self.queued: OrderedDict[PendingEvent, None] = OrderedDict()
         self._by_severity = {severity: OrderedDict[PendingEvent, None]() for severity in Severity}
 
     def __len__(self) -> int:
-        return len(self._all)
+        return len(self.queued)
 
     def add(self, pending: PendingEvent) -> list[PendingEvent]:
         """Queue an event, and return those that were dropped for room. It may be among them."""
-        self._all[pending] = self._by_severity[pending.severity][pending] = None
+        self.queued[pending] = self._by_severity[pending.severity][pending] = None
         self._room -= len(pending.body)
         dropped = []
-        while len(self._all) > self._most_events or self._room < 0:
+        while len(self.queued) > self._most_events or self._room < 0:
             victim = next(iter(next(queue for queue in self._by_severity.values() if queue)))
             self.dropped[victim.severity.value] += 1
             dropped.append(self._remove(victim))
         return dropped
 
     def take(self) -> PendingEvent:
-        return self._remove(next(iter(self._all)))
+        return self._remove(next(iter(self.queued)))
 
     def _remove(self, pending: PendingEvent) -> PendingEvent:
-        del self._all[pending], self._by_severity[pending.severity][pending]
+        del self.queued[pending], self._by_severity[pending.severity][pending]
         self._room += len(pending.body)
         return pending
 

@@ -8,12 +8,12 @@ import logging
 import multiprocessing.util
 import os
 import threading
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, Generic, Self, TypeVar
 
 from ftbus.arguments import checked_timeout
-from ftbus.client.bus import CONNECT_TIMEOUT_S, PUBLISH_TIMEOUT_S, Bus, connect
+from ftbus.client.bus import CONNECT_TIMEOUT_S, PUBLISH_TIMEOUT_S, Bus, connect, listed_drafts
 from ftbus.client.declared import Declarations, DeclaredEvents
 from ftbus.client.subscription import Start, Subscription
 from ftbus.client.watch import Change, Watch
@@ -175,6 +175,14 @@ class BlockingBus:
         """As `Bus.send`."""
         thread = self._ensure_thread()
         return thread.call(lambda: thread.bus.send(draft, timeout=timeout))
+
+    def send_batch(
+        self, drafts: Iterable[Draft], *, timeout: float | None = PUBLISH_TIMEOUT_S
+    ) -> list[Event]:
+        """As `Bus.send_batch`."""
+        listed = listed_drafts(drafts)  # here, since a generator may block, or use this bus
+        thread = self._ensure_thread()
+        return thread.call(lambda: thread.bus.send_batch(listed, timeout=timeout))
 
     def publish_nowait(
         self, space: str, name: str, severity: Severity | str = Severity.INFO, **fields: Any

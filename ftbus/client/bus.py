@@ -4,10 +4,10 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping, Sequence
 from typing import Any
 
-from ftbus.arguments import checked_timeout, checked_type
+from ftbus.arguments import bad_argument, checked_timeout, checked_type
 from ftbus.client import lease as leases
 from ftbus.client.connection import Connection
 from ftbus.client.declared import Declarations, DeclaredEvents
@@ -82,7 +82,7 @@ class Bus:
         Cancelling the call does not recall an event that has been sent.
         """
         publisher = self._publisher
-        # Not by way of a Draft: a frozen dataclass is slow to make, and this is the hot path.
+        # Not by way of a Draft: this is the hot path.
         event = RawEvent(
             id=next(publisher.ids),
             time=time.time(),
@@ -107,6 +107,20 @@ class Bus:
         """`publish`, for an event that was drafted elsewhere."""
         event = self._publisher.drafted(checked_type(draft, Draft, "draft", "a Draft"))
         return await self._publisher.submit(event, draft.expect, lease, timeout)
+
+    async def send_batch(
+        self,
+        drafts: Iterable[Draft],
+        *,
+        lease: Lease | None = None,
+        timeout: float | None = PUBLISH_TIMEOUT_S,
+    ) -> list[Event]:
+        """Publish many events in their order, and return them once all are on the broker's disk.
+
+        This is no transaction: each event is stored or fails alone, as with `send`. If any fails,
+        BatchFailed gives every event's outcome. `timeout` is for the whole batch.
+        """
+        return await self._publisher.submit_batch(listed_drafts(drafts), lease, timeout)
 
     def publish_nowait(
         self, space: str, name: str, severity: Severity | str = Severity.INFO, **fields: Any
@@ -166,6 +180,15 @@ class Bus:
         If it cannot be renewed within `ttl` seconds, the block is cancelled and LeaseLost raised.
         """
         return leases.hold(self._connection, name, ttl)
+
+
+def listed_drafts(drafts: Iterable[Draft]) -> list[Draft]:
+    """Take all the drafts first, so that a wrong type or a failing generator sends nothing."""
+    listed = list(checked_type(drafts, Iterable, "drafts", "a list of Drafts"))  # type: ignore[type-abstract]
+    for each in listed:
+        if not isinstance(each, Draft):
+            raise bad_argument("each of the drafts", "a Draft", each)
+    return listed
 
 
 @contextlib.asynccontextmanager

@@ -163,9 +163,10 @@ class Link:
                 self._loop.call_soon(self.flush)
             self._queue.append(message)
 
-    def flush(self, *, linger: bool = False) -> None:
-        """Send the queue now. With `linger`, closing will leave it a moment to get out."""
+    def flush(self, more: Sequence[Message] = (), *, linger: bool = False) -> None:
+        """Send the queue and `more` now. With `linger`, closing leaves them a moment to get out."""
         queue, self._queue = self._queue, []
+        queue += more
         self._linger |= linger
         if self._transport is not None and queue:
             if self._failover:

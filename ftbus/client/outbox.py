@@ -14,7 +14,7 @@ from ftbus.events.raw import RawEvent
 from ftbus.wire.messages import EventTerms, PublishBatch, Receipt, Receipts
 
 
-class PendingEvent(Struct, eq=False):
+class PendingEvent(Struct, eq=False, gc=False):
     """An event on its way to the broker, from when it is published until its receipt."""
 
     body: bytes
@@ -61,10 +61,14 @@ class Outbox:
 
     def number_waiting(self) -> list[PendingEvent]:
         """Number the waiting events that the window has room for, and return them."""
-        room = min(limits.WINDOW_EVENTS - len(self.in_flight), len(self.waiting))
-        numbered = [self.waiting.popitem(last=False)[0] for _ in range(room)]
-        for pending in numbered:
-            pending.number = next(self._numbers)
+        room = limits.WINDOW_EVENTS - len(self.in_flight)
+        if len(self.waiting) <= room:
+            numbered = list(self.waiting)
+            self.waiting.clear()
+        else:
+            numbered = [self.waiting.popitem(last=False)[0] for _ in range(room)]
+        for pending, number in zip(numbered, self._numbers, strict=False):
+            pending.number = number
         self.in_flight.extend(numbered)
         return numbered
 
@@ -72,16 +76,16 @@ class Outbox:
         """Return the batches of the events in flight that this session has not yet carried."""
         unsent = list(islice(self.in_flight, self._sent, None))
         self._sent = len(self.in_flight)
-        items: list[object] = []
         batches: list[PublishBatch] = []
-        size, user = 0, None
+        items: list[object] = []
+        room, end, user = 0, 0, None  # of the last batch: its free bytes, and its last number + 1
         for pending in unsent:
-            full = len(items) == limits.BATCH_EVENTS or size >= limits.BATCH_BYTES
-            if not batches or full or pending.user != user:
-                items, size, user, floor = [], 0, pending.user, self.in_flight[0].number
+            if room <= 0 or pending.number >= end or pending.user != user:
+                items, user, floor = [], pending.user, self.in_flight[0].number
+                room, end = limits.BATCH_BYTES, pending.number + limits.BATCH_EVENTS
                 batches.append(PublishBatch(self.producer, pending.number, floor, items, user))
             items.append(pending.terms or pending.body)
-            size += len(pending.body)
+            room -= len(pending.body)
             pending.sends += 1
         return batches
 

@@ -7,6 +7,8 @@ import math
 import threading
 import time
 from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from msgspec import Struct
 
@@ -16,8 +18,9 @@ from ftbus.client.backlog import BACKLOG_EVENTS, Backlog
 from ftbus.client.connection import Connection
 from ftbus.client.lease import Lease
 from ftbus.client.outbox import Outbox, PendingEvent
-from ftbus.errors import BusError, OutcomeUnknown, rejection
+from ftbus.errors import BatchFailed, BusError, InvalidInput, OutcomeUnknown, Unreachable, rejection
 from ftbus.events.catalog.kind import RESERVED_SPACES
+from ftbus.events.deferred import deferred
 from ftbus.events.event import ConditionKey, Draft, Event, Expectation, expected_seq
 from ftbus.events.raw import RawEvent, to_event
 from ftbus.wire import events as wire
@@ -29,20 +32,45 @@ log = logging.getLogger(__name__)
 _RETRY_FULL_S = 1.0
 # A busy loop turn sends this many ahead, so that the broker works while the rest are made.
 _EARLY_BATCH = 128
+# A long batch lets the loop run after this many, so that its receipts make room in the window.
+_EVENTS_PER_TURN = limits.WINDOW_EVENTS // 2
 
 
 class _ReceiptWaiter(Struct, gc=False):
     """The caller of `publish` that waits for an event's receipt, and until when."""
 
-    receipt: asyncio.Future[Event]
+    receipt: asyncio.Future[Any]
     deadline: float
+
+    def stored(self, event: RawEvent) -> None:
+        self.receipt.set_result(deferred(Event, event))
+
+    def failed(self, event: RawEvent, error: BusError) -> None:
+        self.receipt.set_exception(error)
+
+
+class _BatchWaiter(_ReceiptWaiter, gc=False):
+    """The caller of `send_batch`, who waits until each event of the batch has an outcome."""
+
+    unanswered: int
+    errors: dict[str, BusError]  # by the event's id
+
+    def stored(self, event: RawEvent) -> None:
+        self.unanswered -= 1
+        if not self.unanswered:
+            self.receipt.set_result(None)
+
+    def failed(self, event: RawEvent, error: BusError) -> None:
+        self.errors[event.id] = error
+        self.stored(event)
 
 
 class Publisher:
     """Holds a client's events until the broker has answered each.
 
-    An event of `submit` goes straight into the outbox, with a `_ReceiptWaiter` as its tag. One of
-    `submit_nowait` has no tag, and waits in the bounded backlog until the outbox has room.
+    An event of `submit` or `submit_batch` goes straight into the outbox, with a `_ReceiptWaiter` as
+    its tag. One of `submit_nowait` has no tag, and waits in the bounded backlog until the outbox
+    has room.
     """
 
     def __init__(self, connection: Connection) -> None:
@@ -69,21 +97,91 @@ class Publisher:
         """Check and queue an event. The future gives it as stored, or says why it was not."""
         self._connection.check()
         pending = _prepare(event, expect, lease)
-        timeout = checked_timeout(timeout)
-        deadline = math.inf if timeout is None else self._loop.time() + timeout
         receipt: asyncio.Future[Event] = self._loop.create_future()
+        deadline = self._deadline(timeout)
         pending.tag = _ReceiptWaiter(receipt, deadline)
-        if self._incoming or self._backlog:
-            self._take_backlog(BACKLOG_EVENTS)  # they were published first
-        self._outbox.add(pending)
+        self._prepare_to_send(deadline)
+        waiting = self._outbox.waiting
+        waiting[pending] = None
+        if len(waiting) == _EARLY_BATCH:
+            self._send()
+        return receipt
+
+    async def submit_batch(
+        self, drafts: Sequence[Draft], lease: Lease | None, timeout: float | None
+    ) -> list[Event]:
+        """Publish the drafts in order, and return them as stored, or raise BatchFailed."""
+        self._connection.check()
+        if lease is not None:
+            _check_lease(lease)
+        deadline = self._deadline(timeout)
+        results: list[RawEvent | BusError] = []
+        errors: dict[str, BusError] = {}
+        waiters: list[_BatchWaiter] = []
+        try:
+            for start in range(0, len(drafts), _EVENTS_PER_TURN):
+                if start and (stop := await self._pause_batch(deadline)):
+                    results += [stop] * (len(drafts) - start)
+                    break
+                waiters.append(_BatchWaiter(self._loop.create_future(), deadline, 0, errors))
+                results += self._queue(drafts[start : start + _EVENTS_PER_TURN], lease, waiters[-1])
+            for waiter in waiters:
+                if waiter.unanswered:
+                    await waiter.receipt
+        finally:
+            for waiter in waiters:
+                waiter.receipt.cancel()
+        events = [deferred(Event, each) for each in results if isinstance(each, RawEvent)]
+        if errors or len(events) < len(drafts):
+            raise _batch_failure(results, errors)
+        return events
+
+    async def _pause_batch(self, deadline: float) -> BusError | None:
+        """Let the loop run, so that receipts come in. Return any reason to stop the batch."""
+        await asyncio.sleep(0)
+        if self._loop.time() >= deadline:
+            return self._unsent_in_time()
+        return self._connection.failure
+
+    def _queue(
+        self, drafts: Sequence[Draft], lease: Lease | None, waiter: _BatchWaiter
+    ) -> list[RawEvent | InvalidInput]:
+        """Check and queue a part of a batch. Return each event, or why it is bad."""
+        self._prepare_to_send(waiter.deadline)
+        client, now, waiting = self._connection.name, time.time(), self._outbox.waiting
+        results: list[RawEvent | InvalidInput] = []
+        for draft, event_id in zip(drafts, self.ids, strict=False):
+            try:
+                event, body = wire.from_caller(wire.drafted(draft, event_id, client, now))
+                has_terms = draft.expect is not None or lease is not None
+                terms = _terms(body, draft.expect, lease) if has_terms else None
+            except InvalidInput as error:
+                results.append(error)
+                continue
+            results.append(event)
+            waiter.unanswered += 1
+            waiting[PendingEvent(body, event.severity, terms, None, event, waiter)] = None
+            if len(waiting) == _EARLY_BATCH:
+                self._send()
+        return results
+
+    def _deadline(self, timeout: float | None) -> float:
+        timeout = checked_timeout(timeout)
+        return math.inf if timeout is None else self._loop.time() + timeout
+
+    def _prepare_to_send(self, deadline: float) -> None:
+        """Arrange to send at the end of this loop turn, and to give up at the deadline."""
         if deadline < self._timer_at:
             self._set_timer(deadline)
-        if len(self._outbox.waiting) == _EARLY_BATCH:
-            self._send()
-        elif not self._send_due:
+        if not self._send_due:
             self._send_due = True
-            self._loop.call_soon(self._send)
-        return receipt
+            self._loop.call_soon(self._send_when_due)
+        if self._incoming or self._backlog.queued:
+            self._take_backlog(BACKLOG_EVENTS)  # they were published first
+
+    def _send_when_due(self) -> None:
+        self._send_due = False
+        self._send()
 
     def submit_nowait(self, draft: Draft) -> None:
         """Queue an event that nobody waits for. It is safe in any thread or signal handler."""
@@ -125,15 +223,12 @@ class Publisher:
                 self._outbox.add(self._backlog.take())
 
     def _send(self) -> None:
-        self._send_due = False
         if not self._connection.up:
             return
         if self._backlog_size:
             self._take_backlog(limits.WINDOW_EVENTS)
         self._outbox.number_waiting()
-        for message in self._outbox.batches():
-            self._connection.send(message)
-        self._connection.link.flush()
+        self._connection.link.flush(self._outbox.batches())
 
     def _on_receipts(self, message: Receipts) -> None:
         if message.producer != self._outbox.producer:
@@ -165,7 +260,7 @@ class Publisher:
             if waiter is not None and not waiter.receipt.done():
                 event.seq, event.stored, event.owner = pending.number + shift, stored, owner
                 event.user, event.role, event.node = user, role, node or event.node
-                waiter.receipt.set_result(to_event(event))
+                waiter.stored(event)
 
     def _note_condition(self, event: RawEvent, pending: PendingEvent) -> None:
         """Remember which conditions this client holds open, for `_reopen_conditions`.
@@ -216,14 +311,20 @@ class Publisher:
     def _expire(self) -> None:
         """Fail the events whose deadline has passed, and set the timer for the next."""
         now, earliest = max(self._loop.time(), self._timer_at), math.inf
+        unsent = self._unsent_in_time()
         for pending in self._outbox:
             if pending.tag is None:
                 continue
             if pending.tag.deadline <= now or pending.tag.receipt.done():
-                self._give_up(pending, self._connection.link.unreachable())
+                self._give_up(pending, unsent)
             else:
                 earliest = min(earliest, pending.tag.deadline)
         self._set_timer(max(earliest, now + 0.01))
+
+    def _unsent_in_time(self) -> Unreachable:
+        if self._connection.up:
+            return Unreachable(f"{self._connection.link.url} was too slow, and this was not sent")
+        return self._connection.link.unreachable()
 
     def _give_up(self, pending: PendingEvent, unsent: BusError) -> None:
         """Fail an event: with `unsent` if it never left, and otherwise as OutcomeUnknown."""
@@ -281,9 +382,14 @@ def _terms(body: bytes, expect: Expectation, lease: Lease | None) -> EventTerms:
         raise bad_argument("expect", "an event from the bus", expect)
     if lease is None:
         return EventTerms(body, seq)
+    _check_lease(lease)
+    return EventTerms(body, seq, lease.name, lease.fence)
+
+
+def _check_lease(lease: object) -> None:
     if not (isinstance(lease, Lease) and _is_number(lease.fence)):
         raise bad_argument("lease", "what `async with bus.lease(...)` gives", lease)
-    return EventTerms(body, seq, checked_name(lease.name, "a lease's name"), lease.fence)
+    checked_name(lease.name, "a lease's name")
 
 
 def _is_number(value: object) -> bool:
@@ -294,4 +400,17 @@ def _fail(pending: PendingEvent, error: BusError) -> None:
     if pending.tag is None:
         log.warning("an event was not published: %s", error)
     elif not pending.tag.receipt.done():
-        pending.tag.receipt.set_exception(error)
+        pending.tag.failed(pending.event, error)
+
+
+def _batch_failure(
+    results: Sequence[RawEvent | BusError], errors: Mapping[str, BusError]
+) -> BatchFailed:
+    """Join the errors of events that never left with `errors`, which has the others' by id."""
+    outcomes = [
+        errors.get(each.id) or to_event(each) if isinstance(each, RawEvent) else each
+        for each in results
+    ]
+    failed = [index for index, each in enumerate(outcomes) if isinstance(each, BusError)]
+    first = f"drafts[{failed[0]}]: {outcomes[failed[0]]}"
+    return BatchFailed(f"{len(failed):,} of {len(results):,} events failed; {first}", outcomes)

@@ -20,6 +20,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,9 @@ from ftbus.database import (
     transaction,
 )
 from ftbus.errors import BusError, Rejected, rejection
+from ftbus.events.deferred import deferred
 from ftbus.events.event import Draft, Event, Role, Severity
+from ftbus.events.raw import RawEvent, to_event
 from ftbus.watermark import Progress, Watermark
 from ftbus.wire import events as wire
 from ftbus.wire.messages import Receipts
@@ -150,13 +153,13 @@ class Spool:
         """
         event, pending = self._wrap(draft, user)
         self._store(None, pending)
-        role = Role.AGENT if user is None else Role.LOCAL
-        owner = user or event.owner
-        wire.stamp(event, {"node": self.node, "role": role.value, "user": user, "owner": owner})
-        return event
+        event.role = (Role.AGENT if user is None else Role.LOCAL).value
+        event.node, event.user, event.owner = self.node, user, user or event.owner
+        return deferred(Event, event)
 
-    def _wrap(self, draft: Draft, user: str | None) -> tuple[Event, PendingEvent]:
-        event, body = wire.from_draft(draft, next(self._ids), self.connection.name, time.time())
+    def _wrap(self, draft: Draft, user: str | None) -> tuple[RawEvent, PendingEvent]:
+        given = wire.drafted(draft, next(self._ids), self.connection.name, time.time())
+        event, body = wire.from_caller(given)
         return event, PendingEvent(body, event.severity, user=user)
 
     def hand_over(self, event: Event, user: str) -> None:
@@ -220,9 +223,7 @@ class Spool:
         self.sync()
         self._pump_due = None
         if self.connection.up:
-            for message in self._outbox.batches():
-                self.connection.send(message)
-            self.connection.link.flush()
+            self.connection.link.flush(self._outbox.batches())
         callbacks, self._after_sync = self._after_sync, []
         for callback in callbacks:
             callback()
@@ -256,8 +257,11 @@ class Spool:
         self._changed_notes.add(_PROGRESS_NOTE)
         try:
             with transaction(self._database):
-                for statement, values in self._writes:
-                    self._database.execute(statement, values)
+                for statement, run in itertools.groupby(self._writes, itemgetter(0)):
+                    if statement in _ADD_CHECKSUMS:
+                        self._database.execute(statement)
+                    else:
+                        self._database.executemany(statement, map(itemgetter(1), run))
                 for name in self._changed_notes:
                     self._database.execute("DELETE FROM notes WHERE name = ?", [name])
                     if text := self._notes.get(name):
@@ -291,10 +295,10 @@ class Spool:
         self.on_settled()
 
     def _report_refusal(self, pending: PendingEvent, refusal: Rejected) -> None:
-        event = wire.decode(pending.body)
-        wire.stamp(event, {"user": pending.user})
+        event = wire.read(pending.body)
+        event.user = pending.user
         log.warning("the broker refused %s: %s", event.name, refusal)
-        self.on_refused(event, refusal)
+        self.on_refused(to_event(event), refusal)
 
     def _oldest(self) -> tuple[PendingEvent, int] | None:
         """Return the oldest event in flight and how often it was sent, as a mark of progress."""

@@ -8,12 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
+from types import MappingProxyType
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StringConstraints
+from pydantic import ConfigDict, Field, StrictBool, StringConstraints
 
 from ftbus import limits
 from ftbus.errors import InvalidInput
+from ftbus.events.deferred import DeferredModel
 
 
 class OrderedNames(StrEnum):
@@ -88,7 +90,7 @@ def _text(pattern: str, most: int) -> StringConstraints:
 Name = Annotated[str, _text(NAME_PATTERN, limits.NAME_CHARS)]
 
 
-class Event(BaseModel):
+class Event(DeferredModel):
     """An event is one entry of the bus's log. docs/events.md describes each field."""
 
     model_config = ConfigDict(frozen=True)
@@ -127,7 +129,10 @@ class Event(BaseModel):
 Expectation = Event | Literal["absent"] | None
 
 
-@dataclass(frozen=True, slots=True)
+_NO_PAYLOAD: Mapping[str, Any] = MappingProxyType({})
+
+
+@dataclass(frozen=True, init=False)
 class Draft:
     """A draft is an event that is yet to be published. `Bus.send` publishes it.
 
@@ -152,6 +157,32 @@ class Draft:
     payload: Mapping[str, Any] = field(default_factory=dict)
     expect: Expectation = None
     time: datetime | None = None
+
+    def __init__(
+        self,
+        space: str,
+        name: str,
+        severity: Severity | str = Severity.INFO,
+        node: str | None = None,
+        job: str | None = None,
+        attempt: str | None = None,
+        ranks: Sequence[int] = (),
+        owner: str | None = None,
+        condition: str | None = None,
+        closes: bool = False,
+        cause: str | None = None,
+        payload: Mapping[str, Any] = _NO_PAYLOAD,
+        expect: Expectation = None,
+        time: datetime | None = None,
+    ) -> None:
+        # A frozen dataclass's own __init__ makes a call for each field, and is three times slower.
+        fields = {
+            "space": space, "name": name, "severity": severity, "node": node, "job": job,
+            "attempt": attempt, "ranks": ranks, "owner": owner, "condition": condition,
+            "closes": closes, "cause": cause, "payload": {} if payload is _NO_PAYLOAD else payload,
+            "expect": expect, "time": time,
+        }  # fmt: skip
+        object.__setattr__(self, "__dict__", fields)
 
     @property
     def key(self) -> ConditionKey | None:

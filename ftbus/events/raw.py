@@ -10,11 +10,13 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import asdict
-from pydantic import BaseModel
 
+from ftbus.events.deferred import filled
 from ftbus.events.event import ConditionKey, Event, Severity
 
 NO_PAYLOAD = Raw(b"\x80")  # an empty map, in msgpack
+_read_payload = msgspec.msgpack.Decoder().decode
+_from_timestamp = datetime.fromtimestamp
 
 
 class RawEvent(Struct, kw_only=True, omit_defaults=True, gc=False):
@@ -49,29 +51,15 @@ class RawEvent(Struct, kw_only=True, omit_defaults=True, gc=False):
             return None
         return ConditionKey(self.space.lower(), self.node, self.condition)
 
-
-_read_payload = msgspec.msgpack.Decoder().decode
-_from_timestamp = datetime.fromtimestamp
-_ALL_FIELDS = set(Event.model_fields)
-_set_fields, _set_given, _set_extra, _set_private = (
-    vars(BaseModel)[f"__{slot}__"].__set__
-    for slot in ("dict", "pydantic_fields_set", "pydantic_extra", "pydantic_private")
-)
+    def as_fields(self) -> dict[str, Any]:
+        """Return the fields of its `Event`. Until the broker stores it, `stored` is its `time`."""
+        fields: dict[str, Any] = asdict(self)
+        time = fields["time"] = _from_timestamp(self.time, UTC)
+        fields["stored"] = _from_timestamp(self.stored, UTC) if self.seq else time
+        fields["payload"] = _read_payload(self.payload)
+        return fields
 
 
 def to_event(raw: RawEvent) -> Event:
-    """Make an `Event` from a raw event that has already been checked.
-
-    If the broker has not stored the event yet, `stored` is set to its `time`.
-    """
-    fields: dict[str, Any] = asdict(raw)
-    time = fields["time"] = _from_timestamp(raw.time, UTC)
-    fields["stored"] = _from_timestamp(raw.stored, UTC) if raw.seq else time
-    fields["payload"] = _read_payload(raw.payload)
-    # This is `model_construct` without its loop over the fields, which costs more than validating.
-    event = object.__new__(Event)
-    _set_fields(event, fields)
-    _set_given(event, _ALL_FIELDS)
-    _set_extra(event, None)
-    _set_private(event, None)
-    return event
+    """Make an `Event` from a raw event that has already been checked."""
+    return filled(Event, raw.as_fields())

@@ -7,7 +7,7 @@ An event has three forms. A program gives a `Draft` and gets an `Event`. Between
 import itertools
 import re
 import secrets
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Annotated
@@ -181,11 +181,6 @@ def _explain_failure(body: bytes, error: Exception, given: RawEvent | None) -> I
         return _bad_field(field, "and is missing")
     value = getattr(given, field) if given else unpack(body, "the event")[field]
     return _bad_field(field, f"not {show(value)}")
-
-
-def stamp(event: Event, stamps: Mapping[str, object]) -> None:
-    """Fill in the broker's fields of an event that nobody else has seen yet."""
-    event.__dict__.update(stamps)
 
 
 def moment(unix_time: float) -> datetime:

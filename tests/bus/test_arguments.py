@@ -59,6 +59,9 @@ async def test_publishing(bus):
     allowed = {"draft": [], "lease": [None], "timeout": [None, *NUMBERS]}
     assert covers(bus.send, allowed)
     await check_refusals(bus.send, {"draft": ftbus.Draft(**EVENT)}, allowed)
+    allowed = {"drafts": [], "lease": [None], "timeout": [None, *NUMBERS]}
+    assert covers(bus.send_batch, allowed)
+    await check_refusals(bus.send_batch, {"drafts": [ftbus.Draft(**EVENT)]}, allowed)
     allowed = FIELDS | {"owner": [None, AS_TEXT], "time": [None]}
     assert covers(ftbus.Draft, allowed)
     await check_refusals(lambda **fields: bus.send(ftbus.Draft(**fields)), EVENT, allowed)

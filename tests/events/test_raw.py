@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import enum
 import pickle
 import sys
@@ -6,11 +7,13 @@ from types import MappingProxyType
 
 import msgpack
 import pydantic
+import pydantic_core
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ftbus
+from ftbus.events.deferred import deferred
 from ftbus.events.raw import to_event
 from ftbus.wire import events as wire
 from tests.support.raw import body
@@ -46,6 +49,42 @@ def test_an_event_from_the_bus_is_a_whole_pydantic_model():
     assert ftbus.Event.model_validate_json(event.model_dump_json()) == event
     with pytest.raises(pydantic.ValidationError, match="frozen"):
         event.job = "j"
+
+
+class Holder(pydantic.BaseModel):
+    event: int | ftbus.Event
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        *(repr, str, dict, hash, vars, dir, copy.copy, copy.deepcopy),
+        lambda event: (type(event), event.key, event.payload, event.stored),
+        lambda event: (event.model_fields_set, event.model_extra, hasattr(event, "nothing")),
+        lambda event: pickle.loads(pickle.dumps(event)),
+        lambda event: event.model_dump(exclude_unset=True),
+        lambda event: event.model_dump_json(),
+        lambda event: event.model_copy(update={"job": "j"}),
+        lambda event: Holder(event=event).model_dump_json(),
+        lambda event: pydantic.TypeAdapter(list[ftbus.Event]).dump_python([event]),
+        lambda event: pydantic_core.to_json({"event": event}),
+        lambda event: ftbus.Event.model_validate(event),
+    ],
+)
+def test_an_event_that_is_filled_on_first_use_is_like_any_other_in_that_use(use):
+    raw = wire.read(body(seq=1, stored=2.5, ranks=[1], condition="c", payload={"a": [1]}))
+    assert use(deferred(ftbus.Event, raw)) == use(ftbus.Event(**raw.as_fields()))
+
+
+def test_a_draft_is_a_frozen_dataclass_whose_constructor_sets_every_field():
+    names = [each.name for each in dataclasses.fields(ftbus.Draft)]
+    assert dataclasses.asdict(ftbus.Draft(*names)) == {name: name for name in names}
+    draft = ftbus.Draft("a.b.c", "X")
+    defaults = {each.name: each.default for each in dataclasses.fields(draft)}
+    assert vars(draft) == defaults | {"space": "a.b.c", "name": "X", "payload": {}}
+    assert pickle.loads(pickle.dumps(draft)) == dataclasses.replace(draft) == draft
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        draft.job = "j"
 
 
 def test_a_caller_may_give_subclasses_and_any_sequence_or_mapping():
