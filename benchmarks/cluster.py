@@ -25,22 +25,24 @@ from benchmarks.processes import FTBUS, ROOT, find_program, free_port, running, 
 from benchmarks.report import figure, heading
 from benchmarks.systems import Ftbus, _packed
 
-SECONDS = 20
-DEATHS = 3
+SECONDS = 5
+DEATHS = 2
 SETTLING_S = 2
 ELECTED = "$JS.EVENT.ADVISORY.STREAM.LEADER_ELECTED.ftbus"
 LOGIN = {"user": "ftbus", "password": "benchmark"}
 
 
-class _Cluster(Ftbus):
-    def __init__(self, stack, folder):
-        self._stack, self._folder = stack, folder
+class BrokerCluster(Ftbus):
+    """Three NATS servers, and brokers on them. All end with `stack`."""
+
+    def __init__(self, stack, folder, brokers=2, flags=Ftbus.flags):
+        self._stack, self._folder, self.flags = stack, folder, flags
         self._ports = [(free_port(), free_port()) for _ in range(3)]
         self.nats_urls = [f"nats://127.0.0.1:{port}" for port, _ in self._ports]
         self.nats = [self.start_nats(number) for number in range(3)]
         Path(folder, "nats.json").write_text(json.dumps(LOGIN))
-        self.url = [f"tcp://127.0.0.1:{free_port()}" for _ in range(2)]
-        self.brokers = [self.start_broker(number) for number in range(2)]
+        self.url = [f"tcp://127.0.0.1:{free_port()}" for _ in range(brokers)]
+        self.brokers = [self.start_broker(number) for number in range(brokers)]
 
     def start_nats(self, number):
         port, route_port = self._ports[number]
@@ -61,7 +63,7 @@ class _Cluster(Ftbus):
     def start_broker(self, number):
         url, folder = self.url[number], self._folder
         command = (
-            *(*FTBUS, "serve", "--insecure", "--listen", url, "--data", f"{folder}/{number}"),
+            *(*FTBUS, "serve", *self.flags, "--listen", url, "--data", f"{folder}/{number}"),
             *("--jetstream", ",".join(self.nats_urls)),
             *("--jetstream-credentials", f"{folder}/nats.json"),
         )
@@ -143,7 +145,7 @@ def run():
         print("nats-server is not installed; see .ci/install/nats.sh")
         return
     with scratch() as folder, contextlib.ExitStack() as stack:
-        cluster = _Cluster(stack, folder)
+        cluster = BrokerCluster(stack, folder)
 
         heading(f"Cluster: from a broker's death until publishing resumes, worst of {DEATHS}")
         for death in (signal.SIGKILL, signal.SIGSTOP):

@@ -2,7 +2,7 @@
 
 Every system carries the same event, about 300 bytes of msgpack. Redis and JetStream sync each
 write before they acknowledge it; Mosquitto cannot. Only ftbus validates, filters or removes
-duplicates.
+duplicates. Clients use TCP, except where a name says otherwise.
 """
 
 import asyncio
@@ -18,7 +18,6 @@ import ftbus
 from benchmarks.processes import FTBUS, find_program, free_port, running
 
 PAYLOAD = {"device": 3, "code": "80E18005", "level": "RestartNPU", "detail": "x" * 60}
-KIND = ("site.bench.load", "BENCH_FAULT", "error")
 
 
 def _packed(sent):
@@ -93,6 +92,38 @@ class FtbusCurve(Ftbus):
             yield process
 
 
+class FtbusUnix(Ftbus):
+    name = "ftbus, Unix socket"
+
+    @contextlib.contextmanager
+    def serve(self, folder):
+        self.flags = ("--insecure", "--listen", url := f"ipc://{folder}/broker.sock")
+        with super().serve(folder) as process:
+            self.url = url
+            yield process
+
+    @contextlib.asynccontextmanager
+    async def gathering(self):
+        async with self.publisher() as publish:
+            yield lambda count: asyncio.gather(*[publish(time.monotonic()) for _ in range(count)])
+
+    @contextlib.asynccontextmanager
+    async def batching(self):
+        def draft():
+            return ftbus.Draft(
+                "site.bench.load",
+                "BENCH_FAULT",
+                "error",
+                node="node-0042",
+                job="llama-70b",
+                ranks=[3],
+                payload={**PAYLOAD, "sent": time.monotonic()},
+            )
+
+        async with self.connect() as bus:
+            yield lambda count: bus.send_batch([draft() for _ in range(count)])
+
+
 class Redis:
     """Concurrent writes share a pipeline, and so a sync, as ftbus's share a frame."""
 
@@ -103,7 +134,10 @@ class Redis:
         self.port = free_port()
         place = ("--bind", "127.0.0.1", "--port", self.port, "--dir", folder, "--save", "")
         log = ("--appendonly", "yes", "--appendfsync", "always", "--auto-aof-rewrite-percentage", 0)
-        return running(find_program(self.needs), *place, *log, port=self.port)
+        self.path = f"{folder}/redis.sock"
+        return running(
+            find_program(self.needs), *place, "--unixsocket", self.path, *log, port=self.port
+        )
 
     def _client(self):
         import redis.asyncio
@@ -132,6 +166,12 @@ class Redis:
         async with self._client() as client:
             yield publish
 
+    @contextlib.asynccontextmanager
+    async def lone_publisher(self):
+        """A lone write is quicker without a pipeline."""
+        async with self._client() as client:
+            yield lambda sent: client.xadd("events", {"e": _packed(sent)})
+
     async def subscribe(self, ready, received):
         async with self._client() as client:
             newest = await client.xrevrange("events", count=1)
@@ -141,6 +181,38 @@ class Redis:
                 for entry, fields in (await client.xread({"events": last}, block=0))[0][1]:
                     last = entry
                     received(_sent(fields[b"e"]))
+
+
+class RedisUnix(Redis):
+    name = "Redis Streams, Unix socket"
+
+    def _client(self):
+        import redis.asyncio
+
+        return redis.asyncio.Redis(unix_socket_path=self.path, socket_timeout=None)
+
+    @contextlib.asynccontextmanager
+    async def pipelining(self):
+        async with self._client() as client:
+            yield lambda count: _pipeline(client, count).execute()
+
+    @contextlib.asynccontextmanager
+    async def pipelining_without_asyncio(self):
+        """The blocking client is quicker still, since hiredis packs its commands."""
+        import redis
+
+        async def write(count):
+            _pipeline(client, count).execute()
+
+        with redis.Redis(unix_socket_path=self.path, socket_timeout=None) as client:
+            yield write
+
+
+def _pipeline(client, count):
+    pipeline = client.pipeline(transaction=False)
+    for _ in range(count):
+        pipeline.xadd("events", {"e": _packed(time.monotonic())})
+    return pipeline
 
 
 class JetStream:

@@ -2,6 +2,7 @@
 
 event.py    `Event`, which subscribers receive, and `Draft`, which publishers send
 raw.py      `RawEvent`, a cheaper form of the same fields, for the broker and the wire
+deferred.py makes an `Event` from a raw one at its first use, since most callers never read theirs
 filters.py  the language in which a subscription or a watch says which events it wants
 schema.py   the events that a program declares in advance, as in FTB
 catalog/    the built-in events: their names, their payloads, and who may publish each

@@ -1,0 +1,227 @@
+"""A fleet's agents on a cluster: what each costs the brokers, and what a broker's death costs.
+
+Three brokers run on three NATS servers. Each agent is the real client over TCP, with a CURVE key
+of its own in the agent's role. It pings, watches its node, has an agent's two subscriptions, and
+publishes an inventory of 8 chips. It has no driver and no spool, so thousands share a process.
+Each names the brokers in one of the six orders, as docs/cluster.md advises.
+
+Every broker holds every node's key and inventory, but only its own connections. The two costs are
+told apart by what the survivors grow when they take over the killed broker's agents.
+Bytes are TCP payload by the kernel's count, on the brokers' side.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import re
+import resource
+import subprocess
+import time
+from collections import Counter
+
+import ftbus
+from benchmarks.cluster import BrokerCluster
+from benchmarks.processes import FTBUS, child, cpu_seconds, find_program, resident_mib, scratch
+from benchmarks.report import figure, heading
+from ftbus.client.bus import Bus
+from ftbus.client.connection import Connection
+from ftbus.events.catalog import npu
+from ftbus_agents.node.busview import BusView
+
+AGENTS = int(os.environ.get("BENCH_AGENTS", 16_384))
+AGENTS_PER_PROCESS = 2048  # libzmq needs four files for each
+STARTING_AT_ONCE = 32  # in each process
+IDLE_S = 15  # three rounds of pings
+BROKERS = 3
+
+
+def _inventory(number):
+    chips = [
+        npu.Chip(
+            device=device,
+            logic_id=device,
+            card=device,
+            family="910B",
+            model="910B3",
+            product="Atlas 800T A2",
+            die_id=f"{number:032X}{device:08X}",
+            ip=f"10.{device}.{number // 256}.{number % 256}",
+            reset_group=tuple(range(8)),
+            pci_address=f"0000:c{device}:00.0",
+        )
+        for device in range(8)
+    ]
+    inventory = npu.Inventory(chips=chips, cores=192, memory_mb=2**21, boot_id=f"{number:036}")
+    return npu.NPU_INVENTORY.draft(inventory, condition="inventory")
+
+
+class _Agent:
+    """One node's connection, and a count of the sessions that it has had."""
+
+    def __init__(self, number, urls, folder):
+        self.number, self.sessions, node = number, 0, f"n{number}"
+        orders = list(itertools.permutations(urls))
+        urls = orders[number % len(orders)]
+        self.connection = Connection(urls, f"{folder}/{node}.key", "agent", "agent", node)
+        self.view = BusView(self.connection, node)
+        self.connection.listeners[self] = None
+
+    def session_started(self):
+        self.sessions += 1
+
+    def session_ended(self):
+        pass
+
+    async def start(self, stack):
+        bus = Bus(self.connection)
+        await stack.enter_async_context(self.connection.running())
+        await stack.enter_async_context(self.view.watch)
+        for wanted in (f"node={self.view.node},name=NPU_INJECT", "name=ROLL_CALLED|RANKS_HUNG"):
+            await stack.enter_async_context(bus.subscribe(wanted))
+        await bus.send(_inventory(self.number), timeout=None)
+
+
+def _agents(pipe, urls, folder, numbers):
+    """Starts the agents when told to, and answers each further message with a census of them."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    async def main():
+        agents = [_Agent(number, urls, folder) for number in numbers]
+        waiting = iter(agents)
+
+        async def start_some():
+            for agent in waiting:
+                await agent.start(stack)
+
+        pipe.send("loaded")
+        pipe.recv()
+        async with contextlib.AsyncExitStack() as stack:
+            await asyncio.gather(*(start_some() for _ in range(STARTING_AT_ONCE)))
+            while True:
+                served = (each.connection.link.url for each in agents if each.view.watch.current)
+                pipe.send(Counter(served) + Counter(sessions=sum(e.sessions for e in agents)))
+                await asyncio.to_thread(pipe.recv)
+
+    asyncio.run(main())
+
+
+def _census(pipes):
+    """Count the agents whose watch is current, by their broker's URL, and all their sessions."""
+    for pipe in pipes:
+        pipe.send("count")
+    return sum((pipe.recv() for pipe in pipes), Counter())
+
+
+def _traffic(urls):
+    """Return the bytes and the packets that the brokers' open connections have carried."""
+    ports = " or ".join(f"sport = :{url.rpartition(':')[2]}" for url in urls)
+    text = subprocess.run(["ss", "-Htin", ports], check=True, capture_output=True, text=True).stdout
+    return [
+        sum(map(int, re.findall(rf"\b(?:{names}):(\d+)", text)))
+        for names in ("bytes_sent|bytes_received", "segs_out|segs_in")
+    ]
+
+
+def _idle_cores(seconds, *groups):
+    before = [cpu_seconds(*pids) for pids in groups]
+    time.sleep(seconds)
+    return [(cpu_seconds(*pids) - was) / seconds for pids, was in zip(groups, before, strict=True)]
+
+
+async def _storm(cluster, pipes, bystander_url):
+    """Kill a broker. Return the time until all are served again, and a bystander's worst wait."""
+    worst_s = 0.0
+
+    async def keep_publishing():
+        nonlocal worst_s
+        while True:
+            began = time.monotonic()
+            await bus.publish("site.bench.load", "DURING", timeout=None)
+            worst_s = max(worst_s, time.monotonic() - began)
+            await asyncio.sleep(0.1)
+
+    async with ftbus.connect(bystander_url, timeout=60) as bus:
+        publishing = asyncio.create_task(keep_publishing())
+        cluster.brokers[0].kill()
+        died, served = time.monotonic(), 0
+        while served < AGENTS:
+            await asyncio.sleep(0.25)
+            census = await asyncio.to_thread(_census, pipes)
+            served = sum(census[url] for url in cluster.url[1:])
+        publishing.cancel()
+        return time.monotonic() - died, worst_s
+
+
+async def _nodes_reported_lost(url):
+    async with (
+        ftbus.connect(url, timeout=60) as bus,
+        bus.subscribe("name=CLIENT_LOST", start="first", follow=False) as events,
+    ):
+        return len([event async for event in events])
+
+
+def _measure(cluster, pipes, local_url, empty_mib):
+    brokers, nats = ([each.pid for each in group] for group in (cluster.brokers, cluster.nats))
+    [empty_cores] = _idle_cores(3, brokers)
+
+    began, cpu = time.monotonic(), cpu_seconds(*brokers)
+    census = _census(pipes)
+    figure("until all had connected and published", f"{time.monotonic() - began:.1f} s")
+    cpu = cpu_seconds(*brokers) - cpu
+    figure("  the brokers' CPU for each, pings meanwhile included", f"{1000 * cpu / AGENTS:.2f} ms")
+    figure("  bytes for each", f"{_traffic(cluster.url)[0] / AGENTS:,.0f}")
+
+    began, before = time.monotonic(), _traffic(cluster.url)
+    cores, nats_cores = _idle_cores(IDLE_S, brokers, nats)
+    after, agent_seconds = _traffic(cluster.url), AGENTS * (time.monotonic() - began)
+    size, packets = ((now - was) / agent_seconds for now, was in zip(after, before, strict=True))
+    figure("idle: a broker's CPU, of a core", f"{100 * cores / BROKERS:.1f}%")
+    figure("  a NATS server's", f"{100 * nats_cores / len(nats):.1f}%")
+    each_us = 1e6 * (cores - empty_cores) / AGENTS
+    figure(
+        "  each second, for each agent", f"{each_us:.1f} µs, {size:.0f} B, {packets:.2f} packets"
+    )
+    memory_mib = resident_mib(*brokers[1:])
+    figure("  a broker's memory", f"{memory_mib / 2:.0f} MiB")
+    figure("  a NATS server's", f"{resident_mib(*nats) / len(nats):.0f} MiB")
+
+    census = _census(pipes)
+    moved, cpu = census[cluster.url[0]], cpu_seconds(*brokers[1:])
+    storm_s, worst_s = asyncio.run(_storm(cluster, pipes, local_url))
+    cpu = cpu_seconds(*brokers[1:]) - cpu - storm_s * cores * 2 / BROKERS
+    figure(f"a broker is killed: until its {moved:,} agents are served again", f"{storm_s:.1f} s")
+    figure("  the survivors' CPU for each", f"{1000 * cpu / moved:.2f} ms")
+    figure("  the longest that a publish waited meanwhile", f"{worst_s:.2f} s")
+    needless = _census(pipes)["sessions"] - census["sessions"] - moved
+    figure("  sessions lost besides", needless, target="none", met=not needless)
+    lost = asyncio.run(_nodes_reported_lost(local_url))
+    figure("  nodes reported lost, in the whole run", lost, target="none", met=not lost)
+
+    connection_kib = 1024 * (resident_mib(*brokers[1:]) - memory_mib) / moved
+    grown_kib = 1024 * (memory_mib - empty_mib) - connection_kib * (AGENTS - moved)
+    figure("a broker's memory: when empty", f"{empty_mib / 2:.0f} MiB")
+    figure("  for each of its connections", f"{connection_kib:.1f} KiB")
+    figure("  for each node of the fleet", f"{grown_kib / 2 / AGENTS:.1f} KiB")
+
+
+def run():
+    if not find_program("nats-server"):
+        print("nats-server is not installed; see .ci/install/nats.sh")
+        return
+    heading(f"{AGENTS:,} agents on {BROKERS} brokers")
+    with scratch() as folder, contextlib.ExitStack() as stack:
+        cluster = BrokerCluster(stack, folder, BROKERS, flags=())
+        empty_mib = resident_mib(*(each.pid for each in cluster.brokers[1:]))
+        local_url, keys = f"ipc://{folder}/1/broker.sock", f"{folder}/keys"
+        create = ("keys", "create", "--role", "agent", "--out", keys, f"n[0-{AGENTS - 1}]")
+        subprocess.run([*FTBUS, *create, "--url", local_url], check=True, stdout=subprocess.DEVNULL)
+        numbers, step = range(AGENTS), AGENTS_PER_PROCESS
+        pipes = [
+            stack.enter_context(child(_agents, cluster.url, keys, numbers[first : first + step]))
+            for first in numbers[::step]
+        ]
+        for pipe in pipes:
+            pipe.recv()
+        _measure(cluster, pipes, local_url, empty_mib)
