@@ -17,6 +17,7 @@ COMMANDS = {
     r"^ftbus mqtt-bridge .* mqtts://": "names a site's server; tests/mqtt/test_security.py has TLS",
     r"^systemctl ": "no running systemd; tests/deploy/test_units.py verifies the units",
     r"^kubectl .* rollout status ": "no kubelet, so no pod ever becomes ready",
+    r"(torchrun|^srun) .* ftbus run --recover ": "tests/restart/test_torchrun.py runs its like",
     r"^srun .* torchrun ": "PyTorch starts slowly; tests/workload/test_torch.py runs it so",
 }
 

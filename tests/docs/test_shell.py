@@ -84,6 +84,7 @@ GIVEN = {
     "notify": a_broker,
     "operations": a_scheduled_node,
     "repairs": a_broker,
+    "recovery": a_node,
     "security": a_broker,
     "workloads": mpi,
 }
