@@ -16,7 +16,7 @@ from ftbus.workload import machine, processes, rules, trainers
 from ftbus.workload.driver import RankDriver
 from ftbus.workload.launch import TERMINATED_FILE, Options, WrappedCommand
 from ftbus.workload.nesting import GuardServer
-from ftbus.workload.restart import machine as recovering
+from ftbus.workload.restart.inputs import Dismissed
 from ftbus.workload.restart.supervisor import FOLLOWED, RecoverySupervisor, WrapperHooks
 
 _PASSED_ON = (
@@ -145,7 +145,7 @@ class Wrapper(RankDriver):
     def _stop_recovering(self, ending: rules.Ending) -> None:
         """Let every failure end the rank from now on. One with no program at work ends so now."""
         if self._recovery:
-            self._recovery.feed(recovering.Dismissed(ending))
+            self._recovery.feed(Dismissed(ending))
 
     def _on_event(self, event: Event) -> None:
         fault = self._recovery.last_fault if self._recovery else None

@@ -10,19 +10,33 @@ from tests.support.cluster import history
 from tests.support.waiting import until
 from tests.workload.rig import RUN, alive
 
+BUSINESS = 0x81B38002  # a fault that ends a job, and may then clear
 WORKER = Path(__file__).with_name("worker.py")
 
 
 class RecoveringJob:
     """Even ranks run on n1 and odd ones on n2, each on the chip of its own number."""
 
-    def __init__(self, rig, size, *flags, standbys=0, plain=(), program=None, nodes=2, **variables):
+    def __init__(
+        self,
+        rig,
+        size,
+        *flags,
+        standbys=0,
+        plain=(),
+        program=None,
+        nodes=2,
+        started=True,
+        **variables,
+    ):
         self.rig, self.size, self.flags, self.variables = rig, size, flags, variables
         self.program = program or (sys.executable, WORKER)
         self.nodes = nodes
         self.folder = rig.folder / "job"
         self.folder.mkdir()
-        self.wrappers = [self.start(rank, rank in plain) for rank in range(size + standbys)]
+        self.wrappers = [
+            self.start(rank, rank in plain) for rank in range(size + standbys) if started
+        ]
 
     def start(self, rank, plain=False):
         flags = () if plain else ("--recover", *self.flags)

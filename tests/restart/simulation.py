@@ -7,7 +7,7 @@ from collections import Counter
 
 from ftbus.events.catalog.recovery import RecoveryEnd
 from ftbus.workload.machine import ProgramExited
-from ftbus.workload.restart import channel, machine
+from ftbus.workload.restart import channel, effects, inputs, machine
 from ftbus.workload.restart.planner import BoundWrapper, RecoveryPlanner
 from ftbus.workload.rules import Ending
 
@@ -174,7 +174,7 @@ class Wrapper:
         elif self.process:
             self.world.meet(self, 0)
         elif self.world.in_place:
-            self.feed(machine.JobRecoversInPlace())
+            self.feed(inputs.JobRecoversInPlace())
 
     # Mishaps.
 
@@ -191,14 +191,14 @@ class Wrapper:
 
     def hit(self, clears_after_s=None):
         self.faulty, key = True, str(self.world.now)
-        failure = machine.JobFailure("fault", Ending(75, "a fault"), (self.machine.rank,), False)
-        self.feed(machine.ChipHit(key, failure, may_clear=clears_after_s is not None))
+        failure = inputs.JobFailure("fault", Ending(75, "a fault"), (self.machine.rank,), False)
+        self.feed(inputs.ChipHit(key, failure, may_clear=clears_after_s is not None))
         if clears_after_s is not None:
             self.world.later(clears_after_s, self.clear, key)
 
     def clear(self, key):
         self.faulty = False
-        self.feed(machine.ChipCleared(key))
+        self.feed(inputs.ChipCleared(key))
 
     def hang(self):
         self.deaf = True
@@ -260,7 +260,7 @@ class Wrapper:
                 for each in self.claims:
                     if each is not id and (each.planner or author is not self):
                         each.close("superseded")
-                self.feed(machine.Opened(id, claim.recovery, claim.ranks, None, author is self))
+                self.feed(inputs.Opened(id, claim.recovery, claim.ranks, None, author is self))
             case "parked", _, id, rank, report if id.planner:
                 id.planner.hear(rank, str(rank), report)
                 id.check()
@@ -268,14 +268,14 @@ class Wrapper:
                 id.resumed.add(rank)
                 id.check()
             case "planned", _, id, plan:
-                self.feed(machine.Planned(id, plan))
+                self.feed(inputs.Planned(id, plan))
             case ("recovered" | "abandoned" | "superseded") as outcome, _, id:
-                self.feed(machine.Closed(id, outcome))
+                self.feed(inputs.Closed(id, outcome))
             case "failure", _, why, rank:
                 ending = Ending(77, why)
                 off = self.machine.state is machine.OFF and why != "swap"
                 self.end(ending) if off else self.feed(
-                    machine.JobFailure(why, ending, (rank,), why == "hang")
+                    inputs.JobFailure(why, ending, (rank,), why == "hang")
                 )
             case "aborted", _:
                 self.end(Ending(77, "a peer has aborted"))
@@ -299,29 +299,29 @@ class Wrapper:
             return
         if isinstance(given, ProgramExited) and self.machine.state is machine.OFF:
             self.end(given)
-        for effect in self.machine.receive(given, machine.RecoveryFacts(self.world.now)):
+        for effect in self.machine.receive(given, inputs.RecoveryFacts(self.world.now)):
             self._carry_out(effect)
 
     def _carry_out(self, effect):
         world, rank = self.world, self.machine.rank
         match effect:
-            case machine.SetTimer(delay_s, then):
+            case effects.SetTimer(delay_s, then):
                 world.later(delay_s, self.feed, then)
-            case machine.Claim():
+            case effects.Claim():
                 self.outbound.send(self.claim, effect)
-            case machine.Coordinate(opened):
+            case effects.Coordinate(opened):
                 opened.id.lead(effect)
-            case machine.Report(id, report):
+            case effects.Report(id, report):
                 reached = None if world.in_place else self.step
                 self.publish("parked", id, rank, report.model_copy(update={"reached": reached}))
-            case machine.ReportResumed(id):
+            case effects.ReportResumed(id):
                 self.publish("resumed", id, rank)
-            case machine.EndProcess():
+            case effects.EndProcess():
                 world.leave_group(self, by_failure=True)
                 self.process, self.deaf = None, False
                 self.step = None if world.in_place else self.step
-                self.pipe.send(self.feed, machine.ProcessEnded())
-            case machine.StartProcess(generation):
+                self.pipe.send(self.feed, inputs.ProcessEnded())
+            case effects.StartProcess(generation):
                 assert self.process is None, "two processes at once"
                 self.process = object()
                 self.from_program(channel.Ready()) if world.in_place else world.meet(
@@ -336,5 +336,5 @@ class Wrapper:
                 self.from_program(channel.Saved())
             case channel.GiveUp():
                 self.crash(1)
-            case machine.EndRank(ending, delay_s):
+            case effects.EndRank(ending, delay_s):
                 world.later(delay_s, self.end, ending)

@@ -8,12 +8,10 @@ import pytest
 from ftbus.events.catalog import recovery
 from tests.formats.released import Released
 from tests.formats.test_mixed_versions import start_agent
-from tests.restart.jobs import WORKER, RecoveringJob
+from tests.restart.jobs import BUSINESS, WORKER, RecoveringJob
 from tests.support.waiting import until
 from tests.workload.launchers import mpiexec
 from tests.workload.rig import RUN, Rig, rig_of, says, statuses
-
-BUSINESS = 0x81B38002
 
 
 async def test_a_job_outlives_the_death_of_any_rank_and_its_launcher_sees_no_exit(rig):
@@ -186,11 +184,7 @@ async def test_a_guard_does_not_end_for_a_fault_that_its_job_has_left_behind(
 
 @pytest.mark.mpi
 async def test_the_last_ranks_of_an_mpiexec_stand_by(rig):
-    class LaunchedJob(RecoveringJob):
-        def start(self, rank, plain):
-            pass
-
-    job = LaunchedJob(rig, 1)
+    job = RecoveringJob(rig, 1, started=False)
     rank = (*RUN, "--recover", "--spares", 1, "--", sys.executable, WORKER, job.folder)
     variables = {
         "FTBUS_URL": rig.cluster.node_url("n1"),

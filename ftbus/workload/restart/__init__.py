@@ -2,7 +2,8 @@
 
 The decisions are pure:
 
-- `machine.py` is one wrapper's part in a recovery, and the place to start.
+- `machine.py` is one wrapper's part in a recovery, and the place to start. `inputs.py` and
+  `effects.py` have what goes in and comes out.
 - `planner.py` is what the coordinator decides from the ranks' reports.
 
 `supervisor.py` feeds the machine, and carries out its effects through the rest:

@@ -13,7 +13,7 @@ from ftbus.events.catalog.recovery import RecoveryEnd, RecoveryPlan, Resumption
 from ftbus.events.event import Event
 from ftbus.events.filters import quote
 from ftbus.workload import rules
-from ftbus.workload.restart.machine import Claim
+from ftbus.workload.restart.effects import Claim
 from ftbus.workload.restart.planner import BoundWrapper, RecoveryPlanner
 from ftbus.workload.session import RankSession
 

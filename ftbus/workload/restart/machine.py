@@ -26,14 +26,40 @@ the two states, and does whatever is due. So the order in which inputs arrive ma
 
 from collections.abc import Iterator
 from enum import Enum, auto
-from typing import Literal
 
-from msgspec import Struct
-
-from ftbus.events.catalog.recovery import FailureKind, ParkReport, RecoveryPlan, RecoveryStart
+from ftbus.events.catalog.recovery import ParkReport, RecoveryPlan, RecoveryStart
 from ftbus.workload import rules
 from ftbus.workload.machine import PrintLine, ProgramExited
 from ftbus.workload.restart import channel
+from ftbus.workload.restart.effects import (
+    Claim,
+    Coordinate,
+    DropMemory,
+    EndProcess,
+    EndRank,
+    RecoveryEffect,
+    Report,
+    ReportResumed,
+    SetTimer,
+    StartProcess,
+    TakeRank,
+)
+from ftbus.workload.restart.inputs import (
+    ChipCleared,
+    ChipHit,
+    Closed,
+    Dismissed,
+    JobFailure,
+    JobRecoversInPlace,
+    Opened,
+    Planned,
+    ProcessEnded,
+    ProgramFinished,
+    RecoveryFacts,
+    RecoveryInput,
+    Timeout,
+    Wait,
+)
 from ftbus.workload.restart.planner import CLEAR_S, PARK_S, SILENT_S, STEP_END_S
 from ftbus.workload.rules import Ending
 
@@ -66,179 +92,6 @@ class ProcessState(Enum):
     JOINED = auto()
 
 
-# Inputs. The program's messages (channel.py) and `ProgramExited` are inputs too.
-
-
-class JobFailure(Struct):
-    """Something has failed. `ending` is what it would have done to this rank."""
-
-    why: FailureKind
-    ending: Ending
-    ranks: tuple[int, ...] = ()
-    job_can_cause: bool = True
-
-
-class ChipHit(Struct):
-    """A fault has hit this wrapper's own chips. `key` names it until it clears."""
-
-    key: str
-    failure: JobFailure
-    may_clear: bool
-
-
-class ChipCleared(Struct):
-    """A fault has ended."""
-
-    key: str
-
-
-class Opened(Struct):
-    """A JOB_RECOVERING, with its payload read."""
-
-    id: str
-    recovery: RecoveryStart
-    ranks: tuple[int, ...] = ()
-    cause: str | None = None
-    mine: bool = False
-
-
-class Planned(Struct):
-    """A RECOVERY_PLANNED, for the recovery with that id."""
-
-    id: str | None
-    plan: RecoveryPlan
-
-
-class Closed(Struct):
-    """The JOB_RECOVERING with that id has been closed."""
-
-    id: str | None
-    outcome: Literal["recovered", "abandoned", "superseded"]
-    reason: str = ""
-
-
-class ProgramFinished(Struct):
-    """The command has exited, and not by a failure: it is done, or was told to end."""
-
-    exited: ProgramExited
-
-
-class ProcessEnded(Struct):
-    """The result of `EndProcess`."""
-
-    stuck: bool = False  # some of it cannot be killed
-
-
-class JobRecoversInPlace(Struct):
-    """A standby has learnt that the program calls `job.recover`, so it may run its set-up."""
-
-
-class Dismissed(Struct):
-    """No recovery may happen any more, as when the wrapper is told from outside to end."""
-
-    ending: Ending  # for a rank whose program is not at work, and so will give none
-
-
-class Timeout(Struct):
-    """A timer has run out. It counts only if the machine is still in the same `phase`."""
-
-    what: Literal["claim", "peers_claim", "cause", "step_end", "park", "clear", "plan", "deadline"]
-    phase: int
-
-
-RecoveryInput = (
-    JobFailure | ChipHit | ChipCleared | Opened | Planned | Closed | ProcessEnded | Dismissed
-    | JobRecoversInPlace | Timeout | ProgramExited | ProgramFinished | channel.FromProgram
-)  # fmt: skip
-
-
-class RecoveryFacts(Struct, frozen=True):
-    """What the driver knows when it passes an input."""
-
-    now: float  # on the bus's clock
-    refusal: str | None = None  # why no recovery may begin now, as while the bus is away
-
-
-# Effects. `PrintLine` and the messages to the program (channel.py) are effects too.
-
-
-class Claim(Struct):
-    """Publish this JOB_RECOVERING, unless another wrapper is seen to be about to."""
-
-    recovery: RecoveryStart
-    ranks: tuple[int, ...]
-    cause: str | None
-
-
-class Coordinate(Struct):
-    """Plan this recovery, and close it. `settled` says that the one before had succeeded."""
-
-    opened: Opened
-    last_plan: RecoveryPlan | None
-    settled: bool
-
-
-class Report(Struct):
-    """Publish RANK_PARKED, with this wrapper's rendezvous if it could become rank 0."""
-
-    id: str
-    report: ParkReport
-
-
-class ReportResumed(Struct):
-    """Publish RANK_RESUMED."""
-
-    id: str
-    generation: int
-    step: int | None = None
-    reason: str = ""
-
-
-class EndProcess(Struct):
-    """End the command's tree, with or without its grace, and pass `ProcessEnded`."""
-
-    at_once: bool
-
-
-class StartProcess(Struct):
-    """Start the command anew. With a `plan`, it is to meet its peers as that says.
-
-    If `watched`, pass `channel.Resumed` at its first step, or at once if it never shows its steps.
-    """
-
-    generation: int
-    plan: RecoveryPlan | None = None
-    watched: bool = False
-
-
-class DropMemory(Struct):
-    """Drop what the program has had its wrapper keep."""
-
-
-class TakeRank(Struct):
-    """Be this rank from now on."""
-
-    rank: int
-
-
-class SetTimer(Struct):
-    """Pass this input after a delay."""
-
-    delay_s: float
-    then: Timeout
-
-
-class EndRank(Struct):
-    """Pass this to the rank's own machine, after a delay in which that may hear of a better one."""
-
-    ending: Ending
-    delay_s: float = 0.0
-
-
-RecoveryEffect = (
-    Claim | Coordinate | Report | ReportResumed | EndProcess | StartProcess | DropMemory | TakeRank
-    | SetTimer | EndRank | PrintLine | channel.FromWrapper
-)  # fmt: skip
 _Effects = Iterator[RecoveryEffect]
 
 WORKING, CLAIMING, PARKING, RESUMING, SAVING, RETIRING, OFF = RecoveryState
@@ -330,8 +183,8 @@ class RecoveryMachine:
         self.state = state
         self._phase += 1
 
-    def _timer(self, delay_s: float, what: str) -> SetTimer:
-        return SetTimer(delay_s, Timeout(what, self._phase))  # type: ignore[arg-type]
+    def _timer(self, delay_s: float, what: Wait) -> SetTimer:
+        return SetTimer(delay_s, Timeout(what, self._phase))
 
     def _deadline(self) -> SetTimer:
         assert self.opened
@@ -444,7 +297,7 @@ class RecoveryMachine:
         ending = Ending(rules.PEER_FAILED, reason)
         yield from self._claim(JobFailure("unreachable", ending, (), job_can_cause=False))
 
-    def _on_timeout(self, what: str) -> _Effects:
+    def _on_timeout(self, what: Wait) -> _Effects:
         if what == "claim":
             yield from self._give_up("the bus does not answer")
         elif what == "peers_claim" and self._heard_of and self._facts.refusal:

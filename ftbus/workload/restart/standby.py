@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from ftbus.events.catalog import ranks
+from ftbus.events.catalog.bus import CLIENT_LOST
 from ftbus.events.filters import quote
 from ftbus.workload import rules
 from ftbus.workload.session import RankSession
@@ -34,10 +35,15 @@ async def wait_until_needless(
         if time.monotonic() > heard_at + _BUS_AWAY_S:
             return "the bus is away"
         await asyncio.sleep(_RECHECK_S)
-    async with session.watch(wanted) as bound:
+    holders: set[str | None] = set()  # all that have been seen bound as rank 0
+    async with session.watch(wanted) as bound, session.watch(f"name={CLIENT_LOST.name}") as lost:
         while True:
             now, open_ = time.monotonic(), bound.open.values()
             first = [e for e in open_ if rules.concerns(e, identity.attempt, identity.launch)]
+            holders.update(each.condition for each in first)
+            if len(holders) > 1:  # a binding on a dead node stays open after its rank has moved
+                silent = {each.node for each in lost.open.values()}
+                first = [each for each in first if each.node not in silent]
             if any(each.payload.get("recovers") == "in-place" for each in first):
                 on_in_place()
             if first:

@@ -18,7 +18,7 @@ from ftbus.workload import rendezvous, rules
 from ftbus.workload.identity import rank_variables
 from ftbus.workload.launch import GENERATION, RecoverySettings, WrappedCommand
 from ftbus.workload.machine import NoCauseHeard, PrintLine, ProgramExited, RankInput
-from ftbus.workload.restart import channel, machine, standby
+from ftbus.workload.restart import channel, effects, inputs, machine, standby
 from ftbus.workload.restart.coordinator import RecoveryCoordinator
 from ftbus.workload.restart.planner import RecoveryPlanner
 from ftbus.workload.restart.program import ProgramLink
@@ -71,7 +71,7 @@ class RecoverySupervisor:
         )
         self._coordinator = RecoveryCoordinator(session, size, lambda: self.machine.generation)
         self._program = ProgramLink(command.recovery_socket, self.feed)
-        self._inputs: deque[machine.RecoveryInput] = deque()
+        self._inputs: deque[inputs.RecoveryInput] = deque()
         self.last_fault: rules.Ending | None = None  # of any of the job's chips
         self._incidents: set[str] = set()
         self._stopped = False
@@ -128,9 +128,9 @@ class RecoverySupervisor:
             self._session,
             self._settings.timeout_s,
             lambda: self.machine.state is machine.WORKING,
-            lambda: self.feed(machine.JobRecoversInPlace()),
+            lambda: self.feed(inputs.JobRecoversInPlace()),
         )
-        self.feed(machine.Dismissed(ProgramExited(0, reason)))
+        self.feed(inputs.Dismissed(ProgramExited(0, reason)))
 
     # Inputs.
 
@@ -143,7 +143,7 @@ class RecoverySupervisor:
             if not self.takes_failures:
                 self._hooks.feed(exited)
             else:
-                self.feed(machine.ProgramFinished(exited) if final else exited)
+                self.feed(inputs.ProgramFinished(exited) if final else exited)
 
     def on_alarm(self, alarm: rules.Alarm) -> None:
         """Take an alarm that would have ended the rank."""
@@ -156,18 +156,18 @@ class RecoverySupervisor:
                 self.last_fault = ending
                 self._on_problem(problem, ending)
         elif ranks.RANKS_HUNG.name == event.name.upper():
-            self.feed(machine.JobFailure("hang", ending, event.ranks))
+            self.feed(inputs.JobFailure("hang", ending, event.ranks))
         else:
-            self.feed(machine.JobFailure("unreachable", ending, event.ranks, job_can_cause=False))
+            self.feed(inputs.JobFailure("unreachable", ending, event.ranks, job_can_cause=False))
 
     def _on_problem(self, problem: Problem, ending: rules.Ending) -> None:
         event = problem.event
         about = event.ranks or (self.machine.rank,)
-        failure = machine.JobFailure("fault", ending, about, problem.job_can_cause)
+        failure = inputs.JobFailure("fault", ending, about, problem.job_can_cause)
         if self._session.is_own_fault(event):
             # Of the faults that end a job, only RestartBusiness often clears by itself.
             may_clear = (problem.scope, problem.remedy) == (Scope.CHIP, Remedy.RESET)
-            self.feed(machine.ChipHit(event.condition or event.id, failure, may_clear))
+            self.feed(inputs.ChipHit(event.condition or event.id, failure, may_clear))
         else:
             self.feed(failure)
 
@@ -178,11 +178,11 @@ class RecoverySupervisor:
             note = recovery.SWAP_REQUESTED.read(event)
             reason = f"{rules.name_ranks(event.ranks)} to move: {note and note.reason}"[:500]
             ending = rules.Ending(rules.PEER_FAILED, reason, event.id)
-            self.feed(machine.JobFailure("swap", ending, event.ranks, job_can_cause=False))
+            self.feed(inputs.JobFailure("swap", ending, event.ranks, job_can_cause=False))
         elif (outcome := _OUTCOMES.get(event.name)) and self._opening:
             if event.key == self._opening.key:
                 self.feed(
-                    machine.Closed(self._opening.id, outcome, str(event.payload.get("reason")))
+                    inputs.Closed(self._opening.id, outcome, str(event.payload.get("reason")))
                 )
         elif not self._session.is_from_peer(event):
             return  # only the job's own wrappers may say where it is to meet
@@ -191,14 +191,14 @@ class RecoverySupervisor:
         elif plan := recovery.RECOVERY_PLANNED.read(event):
             if self._session.is_past(event):  # its standbys are others, whatever their numbers
                 plan = plan.model_copy(update={"standbys": dict.fromkeys(plan.standbys, -1)})
-            self.feed(machine.Planned(event.cause, plan))
+            self.feed(inputs.Planned(event.cause, plan))
 
     def _on_hardware_news(self, event: Event) -> None:
         """Take the end of a fault, and a problem that ends no rank but makes a standby unfit."""
         problem = read_problem(event)
         if npu.NPU_RECOVERED.matches(event) or node.NODE_RECOVERED.matches(event):
             if event.node == self._session.node:
-                self.feed(machine.ChipCleared(event.condition or ""))
+                self.feed(inputs.ChipCleared(event.condition or ""))
         elif self.machine.is_standby and problem and Impact.HOLD <= problem.impact < Impact.ABORT:
             self._on_problem(problem, rules.Ending(rules.HARDWARE_FAULT, problem.summary, event.id))
 
@@ -208,16 +208,16 @@ class RecoverySupervisor:
             self._coordinator.on_opened(event, stated.generation)
             self._release_port()
             mine = self._coordinator.has_opened(event)
-            self.feed(machine.Opened(event.id, stated, event.ranks, event.cause, mine))
+            self.feed(inputs.Opened(event.id, stated, event.ranks, event.cause, mine))
 
-    def feed(self, given: machine.RecoveryInput) -> None:
+    def feed(self, given: inputs.RecoveryInput) -> None:
         """Pass an input to the machine. One that an effect causes waits for the other effects."""
         self._inputs.append(given)
         if len(self._inputs) > 1:
             return
         try:
             while self._inputs and not self._stopped:
-                facts = machine.RecoveryFacts(self._session.now(), self._hooks.refusal())
+                facts = inputs.RecoveryFacts(self._session.now(), self._hooks.refusal())
                 for effect in self.machine.receive(self._inputs[0], facts):
                     self._carry_out(effect)
                 self._inputs.popleft()
@@ -228,43 +228,43 @@ class RecoverySupervisor:
 
     # Effects.
 
-    def _carry_out(self, effect: machine.RecoveryEffect) -> None:
+    def _carry_out(self, effect: effects.RecoveryEffect) -> None:
         session, loop = self._session, asyncio.get_running_loop()
         match effect:
             case PrintLine(text):
                 session.say(text)
-            case machine.SetTimer(delay_s, then):
+            case effects.SetTimer(delay_s, then):
                 loop.call_later(delay_s, self.feed, then)
-            case machine.Claim():
+            case effects.Claim():
                 self._claiming = session.spawn(self._coordinator.claim(effect))
-            case machine.Coordinate(opened, last_plan, settled):
+            case effects.Coordinate(opened, last_plan, settled):
                 assert self._opening
                 most = self._settings.most_stalls
                 planner = RecoveryPlanner(
                     opened.recovery, opened.ranks, self._size, last_plan, settled, most
                 )
                 self._coordinator.lead(self._opening, planner, self.machine.dead)
-            case machine.Report(cause, report):
+            case effects.Report(cause, report):
                 session.publish(recovery.RANK_PARKED, self._completed(report), cause=cause)
-            case machine.ReportResumed(cause, generation, step, reason):
+            case effects.ReportResumed(cause, generation, step, reason):
                 resumption = Resumption(generation=generation, step=step, reason=reason[:500])
                 session.publish(recovery.RANK_RESUMED, resumption, cause=cause)
-            case machine.EndProcess(at_once):
+            case effects.EndProcess(at_once):
                 self._following = False
                 self._program.disconnect()
                 if self._starting:
                     self._starting.cancel()
                 session.spawn(self._end_process(at_once))
-            case machine.StartProcess(generation, plan, watched):
+            case effects.StartProcess(generation, plan, watched):
                 self._starting = session.spawn(self._start_process(generation, plan, watched))
-            case machine.DropMemory():
+            case effects.DropMemory():
                 self._program.drop_memory()
-            case machine.TakeRank(rank):
+            case effects.TakeRank(rank):
                 session.say(f"taking rank {rank}")
                 session.bind_as(rank, "in-place" if self.machine.in_place else "restart")
                 if self._standing_by:
                     self._standing_by.cancel()
-            case machine.EndRank(ending, delay_s):
+            case effects.EndRank(ending, delay_s):
                 loop.call_later(delay_s, self._end_rank, ending)
             case channel.Join():
                 self._join(effect)
@@ -327,7 +327,7 @@ class RecoverySupervisor:
         self._read_progress()
         with contextlib.suppress(OSError):
             self._command.progress.unlink()
-        self.feed(machine.ProcessEnded(stuck=not gone))
+        self.feed(inputs.ProcessEnded(stuck=not gone))
 
     async def _start_process(
         self, generation: int, plan: RecoveryPlan | None, watched: bool
