@@ -259,7 +259,9 @@ class RankMachine:
         return not self._facts.is_wrapper
 
     def _is_recoverable(self, unhandled: AlarmUnhandled) -> bool:
-        return self._facts.recovers and unhandled.alarm.is_recoverable
+        """A guard leaves every ending to its wrapper, which alone knows who has which rank."""
+        facts, alarm = self._facts, unhandled.alarm
+        return facts.recovers and (alarm.is_recoverable if facts.is_wrapper else bool(alarm.status))
 
     def _takes_no_order(self, _: object) -> bool:
         return self.order is not None or self._facts.observing

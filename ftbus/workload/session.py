@@ -22,6 +22,7 @@ from ftbus.client.watch import Watch
 from ftbus.errors import BusError, EventsMissed, Rejected
 from ftbus.events.catalog import Kind, Note, ranks
 from ftbus.events.catalog.kind import P
+from ftbus.events.catalog.recovery import RECOVERY_PLANNED
 from ftbus.events.catalog.scheduling import CHIPS_ALLOCATED, JOB_EVACUATE, JOB_RESCHEDULED
 from ftbus.events.event import Event, Role
 from ftbus.events.filters import quote
@@ -268,7 +269,9 @@ class RankSession:
             past = event.stored.timestamp() < self._began_at()
             if past and reused is None:
                 reused = await self._has_run_before()
-            if not (past and reused) and not await self._is_for_namesake(event):
+            # A plan may have given this rank away, which is why it has left before.
+            outdated = past and reused and not RECOVERY_PLANNED.matches(event)
+            if not outdated and not await self._is_for_namesake(event):
                 for listener in self.listeners:
                     listener(event)
 

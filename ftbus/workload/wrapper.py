@@ -148,6 +148,8 @@ class Wrapper(RankDriver):
             self._recovery.feed(Dismissed(ending))
 
     def _on_event(self, event: Event) -> None:
+        if self._recovery and self._recovery.is_from_former_holder(event):
+            return
         fault = self._recovery.last_fault if self._recovery else None
         if fault and ranks.FTB_MPI_PROCS_ABORTED.matches(event) and event.cause == fault.cause:
             self._feed(fault)  # a rank could not recover from it, so it ends every rank after all

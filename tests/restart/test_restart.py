@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from ftbus.events.catalog import recovery
+import ftbus
+from ftbus.events.catalog import Note, ranks, recovery
 from tests.formats.released import Released
 from tests.formats.test_mixed_versions import start_agent
 from tests.restart.jobs import BUSINESS, WORKER, RecoveringJob
@@ -20,11 +21,11 @@ async def test_a_job_outlives_the_death_of_any_rank_and_its_launcher_sees_no_exi
     ports = {"1"}
     for generation, victim in enumerate([2, 0]):
         await job.kill(generation, victim)
-        ranks = [each["variables"] for each in await job.running(generation + 1)]
-        [port] = {each["MASTER_PORT"] for each in ranks}
+        told = [each["variables"] for each in await job.running(generation + 1)]
+        [port] = {each["MASTER_PORT"] for each in told}
         assert port not in ports
         ports.add(port)
-        assert {(e["MASTER_ADDR"], e["TORCHELASTIC_USE_AGENT_STORE"]) for e in ranks} == {
+        assert {(e["MASTER_ADDR"], e["TORCHELASTIC_USE_AGENT_STORE"]) for e in told} == {
             ("head", "False")
         }
     job.touch("finish")
@@ -49,6 +50,15 @@ async def test_standbys_take_the_ranks_of_a_failed_chip_and_a_killed_wrapper(rig
 
     job.wrappers[1].kill()
     await job.running(2)
+    # Neither a new wrapper for the rank, nor late news from its old node, disturbs the job.
+    assert await statuses(job.start(1)) == [0]
+    plans = await rig.events("name=RECOVERY_PLANNED", 2)
+    old_node = "n1" if plans[1].payload["nodes"] == {"1": "n2"} else "n2"
+    async with ftbus.connect(rig.cluster.node_url(old_node)) as local:
+        late = ranks.FTB_MPI_PROCS_ABORTED.draft(Note(), job="train", attempt="1", ranks=[1])
+        await local.send(late)
+    await job.kill(2, 0)
+    await job.running(3)
     job.touch("finish")
     assert await statuses(*job.wrappers[2:]) == [0, 0, 0]
     await job.assert_nothing_is_left()

@@ -53,6 +53,7 @@ class RecoveryPlan(Note):
     mode: Literal["in-place", "restart", "checkpoint"]
     step: int | None = None  # the highest that a rank holds; None in a restart
     standbys: dict[int, int] = Field(default_factory=dict)  # by the rank that each takes
+    nodes: dict[int, str] = Field(default_factory=dict)  # where those ranks run from now on
     saver: int | None = None
     host: str | None = None  # of the new rendezvous, as in rank 0's report
     port: int | None = None

@@ -74,6 +74,10 @@ class JobRecoversInPlace(Struct):
     """A standby has learnt that the program calls `job.recover`, so it may run its set-up."""
 
 
+class RankTaken(Struct):
+    """This wrapper has been started for a rank that a standby took earlier, as a new pod may be."""
+
+
 class Dismissed(Struct):
     """No recovery may happen any more, as when the wrapper is told from outside to end."""
 
@@ -92,7 +96,8 @@ class Timeout(Struct):
 
 RecoveryInput = (
     JobFailure | ChipHit | ChipCleared | Opened | Planned | Closed | ProcessEnded | Dismissed
-    | JobRecoversInPlace | Timeout | ProgramExited | ProgramFinished | channel.FromProgram
+    | JobRecoversInPlace | Timeout | ProgramExited | ProgramFinished
+    | RankTaken | channel.FromProgram
 )  # fmt: skip
 
 

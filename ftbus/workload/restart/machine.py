@@ -55,6 +55,7 @@ from ftbus.workload.restart.inputs import (
     Planned,
     ProcessEnded,
     ProgramFinished,
+    RankTaken,
     RecoveryFacts,
     RecoveryInput,
     Timeout,
@@ -166,6 +167,8 @@ class RecoveryMachine:
                 self._faults.pop(key, None)
             case Timeout(what, self._phase):
                 yield from self._on_timeout(what)
+            case RankTaken():
+                yield from self._retire("a standby has taken the rank")
             case JobRecoversInPlace():
                 self.in_place = True
             case ProcessEnded(stuck):

@@ -15,7 +15,7 @@ STEP_END_S = 60.0  # how much longer it has when it is to finish its step first
 CLEAR_S = 2.0  # how long a fault may take to clear, or a standby to report
 SILENT_S = 30.0  # a wrapper that has not reported by then is lost: it has had time to kill, too
 _UNBOUND_S = 1.0  # for a rank's last report to follow the end of its binding
-_MOST_MOVES = 4096  # what a plan has room for
+_MOST_MOVES = 512  # what a plan has room for
 
 
 class BoundWrapper(NamedTuple):
@@ -136,6 +136,7 @@ class RecoveryPlanner:
             mode="in-place" if in_place else "restart",
             step=max(steps) if in_place and steps else None,
             standbys=moves,
+            nodes={r: node for r, each in moves.items() if (node := self._nodes[each])},
             host=first.host,
             port=first.port,
             reached=reached,

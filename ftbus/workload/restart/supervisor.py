@@ -12,7 +12,8 @@ import msgspec
 
 from ftbus.events.catalog import Kind, node, npu, ranks, recovery
 from ftbus.events.catalog.recovery import ParkReport, RecoveryPlan, Resumption
-from ftbus.events.event import Event
+from ftbus.events.event import Event, Role
+from ftbus.events.filters import quote
 from ftbus.health import Impact, Problem, Remedy, Scope, read_problem
 from ftbus.workload import rendezvous, rules
 from ftbus.workload.identity import rank_variables
@@ -74,6 +75,7 @@ class RecoverySupervisor:
         self._inputs: deque[inputs.RecoveryInput] = deque()
         self.last_fault: rules.Ending | None = None  # of any of the job's chips
         self._incidents: set[str] = set()
+        self._homes: dict[int, str] = {}  # the present node of each rank that has moved
         self._stopped = False
         self._opening: Event | None = None  # the JOB_RECOVERING that the machine is taking
         self._starting: asyncio.Task[None] | None = None  # until the process's first step
@@ -191,7 +193,31 @@ class RecoverySupervisor:
         elif plan := recovery.RECOVERY_PLANNED.read(event):
             if self._session.is_past(event):  # its standbys are others, whatever their numbers
                 plan = plan.model_copy(update={"standbys": dict.fromkeys(plan.standbys, -1)})
+                if self.machine.rank in plan.standbys and not self._is_open(event.cause):
+                    self._session.spawn(self._check_rank_taken())
+            if self._is_open(event.cause):
+                self._homes |= plan.nodes
             self.feed(inputs.Planned(event.cause, plan))
+
+    def _is_open(self, id: str | None) -> bool:
+        return self.machine.opened is not None and self.machine.opened.id == id
+
+    async def _check_rank_taken(self) -> None:
+        """Look for the rank's other wrapper. The plan may be of an earlier run with this name."""
+        session, identity = self._session, self._session.identity
+        wanted = f"job={quote(identity.job)},name={ranks.RANK_BOUND.name},rank={self.machine.rank}"
+        async with session.watch(wanted) as bound:
+            earlier = filter(session.is_past, bound.open.values())
+            if any(rules.concerns(each, identity.attempt, identity.launch) for each in earlier):
+                self.feed(inputs.RankTaken())
+
+    def is_from_former_holder(self, event: Event) -> bool:
+        """Whether a wrapper reports its end from a node that was cut off when its rank moved."""
+        final = ranks.FTB_MPI_PROCS_ABORTED.matches(event) or ranks.FTB_MPI_PROCS_DEAD.matches(
+            event
+        )
+        home = self._homes.get(event.ranks[0]) if final and len(event.ranks) == 1 else None
+        return event.role == Role.LOCAL and home not in (None, event.node)
 
     def _on_hardware_news(self, event: Event) -> None:
         """Take the end of a fault, and a problem that ends no rank but makes a standby unfit."""
