@@ -31,7 +31,11 @@ from typing import Any
 
 PACKET_BYTES = 128 * 1024
 # What the interpreter is given with -c. Unlike a script, it leaves `__main__` empty.
-BOOTSTRAP = "__import__('runpy').run_path(__import__('sys').argv[1])['main']()"
+# An older interpreter exits without a word, and the program is then started cold.
+BOOTSTRAP = (
+    "__import__('sys').version_info >= (3, 9) and "
+    "__import__('runpy').run_path(__import__('sys').argv[1])['main']()"
+)
 _PR_SET_PDEATHSIG = 1
 
 
@@ -94,7 +98,10 @@ def main() -> None:
     _take_arguments(kind, target, arguments)
     loader = preloader(settings["changing"], settings["excluded"])
     with _silenced():
-        unsafe = loader.load(kind, target)
+        try:
+            unsafe = loader.load(kind, target)
+        except Exception:
+            os._exit(1)  # a traceback of ours has no place in a healthy job's output
     if unsafe:
         # An import cannot be undone, so begin again without it.
         settings["excluded"].update(unsafe)
