@@ -17,7 +17,7 @@ from ftbus.events.catalog.ranks import FRAME_CHARS, STACK_FRAMES
 # Compiled calls in which a healthy rank waits for its peers. On a chip, a collective returns at
 # once, and the wait comes where the program next needs a result.
 _WAITS = re.compile(
-    r"(?i)(all_?reduce|all_?gather|reduce_scatter|all_?to_?all|broadcast)\w*"
+    r"(?i)_?(all_?reduce|all_?gather|reduce_scatter|all_?to_?all|broadcast)\w*"
     r"|barrier|bcast|synchronize|run_backward|item"
 )
 _COLLECTIVES = ("distributed_c10d.py", "recovery/devices/waits.py")

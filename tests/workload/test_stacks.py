@@ -74,6 +74,7 @@ def seen_while(line, depth=0):
     [
         ("it.Allreduce(1)", True),
         ("it.quick().item()", True),
+        ("it._broadcast_coalesced(1)", True),
         ("(it\n  .barrier(\n 1))", True),
         ("sleep(1)", False),
         ("it.barrier and sleep(1)", False),
