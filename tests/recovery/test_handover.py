@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import ftbus
 from ftbus.workload.recovery.buddies import BuddyLinks
 from ftbus.workload.recovery.handover import Offer, SnapshotLabel, assign, choose_buddies
-from ftbus.workload.recovery.snapshots import SnapshotStore
+from ftbus.workload.recovery.snapshots import SnapshotSlots
 from tests.support.needs import absent, program
 
 
@@ -66,7 +66,7 @@ def test_a_shard_that_nobody_has_means_the_checkpoint():
 
 @pytest.fixture
 def stores():
-    made = [SnapshotStore(lambda *_: None) for _ in range(2)]
+    made = [SnapshotSlots(lambda *_: None) for _ in range(2)]
     yield made
     for each in made:
         each.close()
@@ -80,7 +80,7 @@ def write(store, label, content=b"state", kept_step=None):
 
 
 def test_the_next_process_finds_a_finished_snapshot_and_no_torn_one(stores):
-    first = SnapshotStore(lambda name, descriptor: kept.update({name: os.dup(descriptor)}))
+    first = SnapshotSlots(lambda name, descriptor: kept.update({name: os.dup(descriptor)}))
     kept = {}
     for step in (1, 2):
         write(first, whole(0, step), b"step %d" % step)
@@ -95,7 +95,7 @@ def test_the_next_process_finds_a_finished_snapshot_and_no_torn_one(stores):
 @given(st.lists(st.tuples(st.integers(1, 3), st.booleans()), max_size=12))
 def test_a_replica_always_has_its_own_state_of_the_last_two_steps(steps):
     """A step has some snapshots before its last sums, and maybe one at its end."""
-    store = SnapshotStore(lambda *_: None)
+    store = SnapshotSlots(lambda *_: None)
     write(store, SnapshotLabel(0, 0, whole=False))
     for done, (sums, changes_late) in enumerate(steps):
         for final in [False] * sums + [True] * changes_late:
@@ -130,8 +130,8 @@ def test_a_small_dev_shm_is_a_clear_error_and_no_sigbus():
     if subprocess.run([*unshare, "sh", "-c", mount], capture_output=True).returncode:
         absent("this user may not mount a tmpfs")
     code = """
-from ftbus.workload.recovery.snapshots import SnapshotStore
-SnapshotStore(print).reserve(5 * 2**20, own=True)"""
+from ftbus.workload.recovery.snapshots import SnapshotSlots
+SnapshotSlots(print).reserve(5 * 2**20, own=True)"""
     command = [*unshare, "sh", "-c", f'{mount} && exec "$@"', "sh", sys.executable, "-c", code]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1

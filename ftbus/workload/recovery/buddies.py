@@ -17,7 +17,7 @@ from concurrent.futures import Future
 
 from ftbus.errors import InvalidInput
 from ftbus.workload.recovery.handover import Address, SnapshotLabel
-from ftbus.workload.recovery.snapshots import HEADER, Slot, SnapshotStore
+from ftbus.workload.recovery.snapshots import HEADER, Slot, SnapshotSlots
 
 _GREETING_S = 10.0
 _BATCH_BYTES = 64 * 1024
@@ -26,7 +26,7 @@ _BATCH_BYTES = 64 * 1024
 class BuddyLinks:
     """One rank's listener and connections in one generation, with the threads that serve them."""
 
-    def __init__(self, snapshots: SnapshotStore, rank: int, store_host: str, secret: bytes) -> None:
+    def __init__(self, snapshots: SnapshotSlots, rank: int, store_host: str, secret: bytes) -> None:
         self._listener, host = _listen_toward(store_host)
         self._listener.settimeout(None)
         self.address: Address = (host, self._listener.getsockname()[1])

@@ -37,7 +37,7 @@ from ftbus.workload.recovery.buddies import BuddyLinks
 from ftbus.workload.recovery.devices.device import Device
 from ftbus.workload.recovery.handover import Assignment, Offer, SnapshotLabel
 from ftbus.workload.recovery.packing import Buffer
-from ftbus.workload.recovery.snapshots import Slot, SnapshotStore
+from ftbus.workload.recovery.snapshots import Slot, SnapshotSlots
 from ftbus.workload.recovery.state import OptimizerPart, StatePart
 
 Record = Mapping[str, Buffer]
@@ -57,7 +57,7 @@ class StateKeeper:
     _device: Device  # these two are set by `restore`
     _rank: int
 
-    def __init__(self, parts: Parts, snapshots: SnapshotStore, say: Callable[[str], None]) -> None:
+    def __init__(self, parts: Parts, snapshots: SnapshotSlots, say: Callable[[str], None]) -> None:
         self.step: int | None = None  # the last that can be restored
         self.has_trained = False  # the state may no longer be what the program's set-up made
         self._lasting = parts

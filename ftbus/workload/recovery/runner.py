@@ -23,7 +23,7 @@ from ftbus.workload.recovery.devices.gloo import GlooDevice
 from ftbus.workload.recovery.devices.hccl import HcclDevice
 from ftbus.workload.recovery.generation import Generation, StateLost, TrainingProgram
 from ftbus.workload.recovery.keeper import StateKeeper
-from ftbus.workload.recovery.snapshots import SnapshotStore
+from ftbus.workload.recovery.snapshots import SnapshotSlots
 from ftbus.workload.restart import channel
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class TrainingRunner:
         self._backend = backend or ("hccl" if "torch_npu" in sys.modules else "gloo")
         self._timeout = timeout
         self._wrapper: channel.RecoveryChannel[channel.FromWrapper] | None = None
-        self._snapshots = SnapshotStore(lambda name, it: self._send(channel.KeptMemory(name), it))
+        self._snapshots = SnapshotSlots(lambda name, it: self._send(channel.KeptMemory(name), it))
         self._keeper: StateKeeper | None = None
         self._unusable: str | None = None  # why this process cannot recover in place
         self._orders = queue.SimpleQueue[Generation | channel.Save | channel.GiveUp]()

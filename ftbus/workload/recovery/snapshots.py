@@ -87,7 +87,7 @@ class Slot:
         os.close(self.descriptor)
 
 
-class SnapshotStore:
+class SnapshotSlots:
     """The slots of one process: those for its own snapshots, and those for another rank's copies.
 
     A copy goes into the slot with the same index as its original. `keep` is called with the name
