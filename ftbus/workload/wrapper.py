@@ -65,6 +65,7 @@ class Wrapper(RankDriver):
             session.recovers = (
                 "restart" if session.identity.size or session.identity.rank is None else None
             )
+            session.recovers = "standby" if session.identity.is_standby else session.recovers
         await self._open()
         tree_gone = asyncio.create_task(self._follow_reaper())
         session.spawn(self._start_command())

@@ -28,7 +28,7 @@ async def in_background(work):
             await running
 
 
-def inventory(group=8, super_pod=None, run_as="ml", state="ready", **labels):
+def inventory(group=8, super_pod=None, run_as="ml", state="ready", runs_standbys=True, **labels):
     chips = [
         npu.Chip(
             device=device,
@@ -41,7 +41,13 @@ def inventory(group=8, super_pod=None, run_as="ml", state="ready", **labels):
         for device in range(8)
     ]
     return npu.Inventory(
-        chips=chips, labels=labels, cores=64, memory_mb=1024, runs_jobs_as=run_as, state=state
+        chips=chips,
+        labels=labels,
+        cores=64,
+        memory_mb=1024,
+        runs_jobs_as=run_as,
+        state=state,
+        runs_standbys=runs_standbys,
     )
 
 
@@ -132,6 +138,7 @@ class Builtin(World):
         super().__init__()
         self.queues, self.silent, self.stuck = queues, set(), set()
         self.ranks = {}  # (job, attempt, node) -> rank -> status
+        self.takeovers = {}  # likewise, by the standby's number
         self.core = self.new_core()
         for number in range(1, nodes + 1):
             self.node(f"n{number}", **settings)
@@ -159,17 +166,18 @@ class Builtin(World):
                     ranks[rank] = None if event.node in self.stuck else 143
             condition = f"ranks/{event.job}/{event.attempt}"
             told = self.fleet.get(scheduling.RANKS_REPORTED, event.node, condition)
-            if told is None or (told.payload.statuses, told.event.cause) != (ranks, event.id):
-                finished = [rank for rank, status in ranks.items() if status == 0]
-                report = scheduling.RankReport(statuses=ranks, finished=finished)
+            finished = [rank for rank, status in ranks.items() if status == 0]
+            taken = self.takeovers.get((event.job, event.attempt, event.node))
+            report = scheduling.RankReport(statuses=ranks, finished=finished, takeovers=taken)
+            if told is None or (told.payload, told.event.cause) != (report, event.id):
                 where = event.node, event.job, event.attempt
                 kind = scheduling.RANKS_REPORTED
                 self.rank_says(kind, *where, report, condition=condition, cause=event.id)
 
-    def submit(self, name, count=1, chips=1, cores=0, need=None, **settings):
+    def submit(self, name, count=1, chips=1, cores=0, need=None, recover=None, **settings):
         each = scheduling.Resources(chips=chips, cores=cores)
         need = scheduling.Need(count=count, each=each, **(need or {}))
-        launch = scheduling.Launch(command=["train"])
+        launch = scheduling.Launch(command=["train"], recover=recover)
         return self.create(name, need=need, launch=launch, **settings)
 
     def create(self, name, **settings):

@@ -52,6 +52,7 @@ class NodeOutline(msgspec.Struct, frozen=True, gc=False):
     policy: str | None
     version: str | None
     replaced: tuple[int, ...] | None
+    runs_standbys: bool | None
 
 
 class OpenCondition(Generic[P]):

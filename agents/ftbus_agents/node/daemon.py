@@ -122,6 +122,7 @@ class NodeAgent:
         self.launcher = RankLauncher(
             settings, bus, spool, conditions, list_chips, self.socket.url, self.chips.set_synced_log
         )
+        self.ranks.on_takeover.append(self.launcher.note_takeover)
         self.tables = RankTables(settings, bindings, list_chips)
         self.machine = None
         if isinstance(settings.chips, SimulatedChips):

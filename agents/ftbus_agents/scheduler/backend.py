@@ -1,10 +1,16 @@
 """What the scheduler needs from a cluster manager, such as Slurm or Kubernetes."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import ftbus
-from ftbus_agents.scheduler.core.cluster import Cluster, HoldNode, MoveJob, ReleaseNode
+from ftbus_agents.scheduler.core.cluster import (
+    Cluster,
+    EvictLeftovers,
+    HoldNode,
+    MoveJob,
+    ReleaseNode,
+)
 
 
 class BackendError(ftbus.BusError):
@@ -43,3 +49,11 @@ class Backend(Protocol):
 
         Return only if the attempt has been moved, now or earlier: JOB_RESCHEDULED follows.
         """
+
+
+@runtime_checkable
+class EvictingBackend(Protocol):
+    """A back end that can take some of a job's chips back. Its jobs' `frees_chips` is "evict"."""
+
+    async def evict_leftovers(self, order: EvictLeftovers) -> None:
+        """Evict only what is wholly on chips that the attempt no longer uses."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 
 import ftbus
 from ftbus import catalog
@@ -70,6 +70,37 @@ class Client:
         finally:
             running.cancel()
             await asyncio.wait([running])
+
+    async def submit(
+        self,
+        name: str,
+        command: Sequence[str],
+        *,
+        ranks: int = 1,
+        chips: int = 1,
+        folder: str = "/",
+        environment: Mapping[str, str] | None = None,
+        queue: str = scheduling.DEFAULT,
+        partition: str = scheduling.DEFAULT,
+        priority: int = 0,
+        retries: int = 0,
+        recover: bool = False,
+        spares: int = 0,
+    ) -> None:
+        """Submit a job with a fixed command, as `ftbus job submit` does. It outlives the caller."""
+        with submissions.validating():
+            launch = {"command": command, "folder": folder, "environment": environment or {}}
+            submission = {
+                "queue": queue,
+                "partition": partition,
+                "priority": priority,
+                "retries": retries,
+                "spares": None if spares == 0 else spares,
+                "need": {"count": ranks, "each": {"chips": chips}},
+                "launch": {**launch, "recover": checked_flag(recover, "recover") or None},
+            }
+            checked = scheduling.Submission.model_validate(submission)
+        await submissions.submit(self._bus, name, checked)
 
     async def kill(self, name: str) -> None:
         """Kill any job, and wait until it has finished."""

@@ -78,6 +78,12 @@ def submit(
     retries: Annotated[
         int, typer.Option(min=0, help="After the job's own failures. Faults spend none.")
     ] = 0,
+    recover: Annotated[
+        bool, typer.Option("--recover", help="Run each rank under `ftbus run --recover`.")
+    ] = False,
+    spares: Annotated[
+        int, option("N", "Keep standbys for the ranks of this many reset groups.", min=0)
+    ] = 0,
     label: Annotated[list[str] | None, _repeatable("K=V", "Only nodes with this label")] = None,
     host: Annotated[list[str] | None, _repeatable("HOSTS", "Prefer these nodes")] = None,
     rack: Annotated[list[str] | None, _repeatable("RACKS", "Prefer these racks")] = None,
@@ -122,7 +128,9 @@ def submit(
                 command=tuple(command),
                 folder=str(chdir.absolute()),
                 environment=pairs(env, "--env"),
+                recover=recover or None,
             ),
+            spares=spares or None,
         )
 
     async def work(bus: ftbus.Bus) -> ftbus.Event:
@@ -169,6 +177,9 @@ def list_jobs(
 
 
 def _why(job: JobReport) -> str:
+    if job.standbys or job.standbys_missing:
+        wanted = (job.standbys or 0) + (job.standbys_missing or 0)
+        return "; ".join(filter(None, [job.reason, f"standbys: {job.standbys} of {wanted}"]))
     return f"{job.reason}; last attempt: {job.last_end}" if job.last_end else job.reason
 
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import base64
+import contextlib
 from typing import NamedTuple
 
 import ftbus
 from ftbus import catalog
 from ftbus_agents.fleet.reading import history, snapshot
+from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.builtin.layout import decode_placement
 
 scheduling = catalog.scheduling
@@ -27,11 +29,53 @@ class RankLog(NamedTuple):
 
 
 async def fetch_log(bus: ftbus.Bus, job: str, attempt: str | None, rank: int, tail: int) -> RankLog:
-    """Fetch at most the last `tail` bytes that a rank has written so far."""
+    """Fetch at most the last `tail` bytes that a rank has written so far.
+
+    If standbys have taken the rank, their output follows that of the processes before them. Those
+    whose nodes are silent are left out.
+    """
     attempt, nodes = await _locate(bus, job, attempt)
+    size = len(nodes)
+    standbys, takers = await _find_standbys(bus, job, attempt, rank)
+    nodes |= standbys
     if rank not in nodes:
-        raise ftbus.InvalidInput(f"{job} has no rank {rank}; it has 0 to {len(nodes) - 1}")
-    node, data = nodes[rank], bytearray()
+        raise ftbus.InvalidInput(f"{job} has no rank {rank}; it has 0 to {size - 1}")
+    *earlier, last = rank, *takers
+    log = await _fetch_output(bus, job, attempt, last, nodes[last], tail)
+    fleet = await snapshot(bus, "name=NPU_INVENTORY|CLIENT_LOST") if earlier else Fleet()
+    for number in reversed(earlier):
+        node, left = fleet.node(nodes[number]), tail - len(log.text.encode())
+        if log.offset or left <= 0:
+            break
+        if node.inventory and not node.lost:
+            with contextlib.suppress(ftbus.BusError):  # that node may well be the one that failed
+                before = await _fetch_output(bus, job, attempt, number, node.name, left)
+                log = log._replace(offset=before.offset, text=before.text + log.text)
+    return log._replace(rank=rank)
+
+
+async def _find_standbys(
+    bus: ftbus.Bus, job: str, attempt: str, rank: int
+) -> tuple[dict[int, str], list[int]]:
+    """Return the node of each process that has been reported, and those that took this rank."""
+    kind = scheduling.RANKS_REPORTED
+    wanted = f"name={kind.name},job={ftbus.quote(job)}"
+    still_open = [each.event for each in (await snapshot(bus, wanted)).all(kind)]
+    nodes: dict[int, str] = {}
+    taken_at: dict[int, float] = {}
+    for event in (*await history(bus, wanted), *still_open):
+        if (event.job, event.attempt) == (job, attempt) and (report := kind.read(event)):
+            nodes |= dict.fromkeys(report.statuses, event.node or "")
+            takeovers = (report.takeovers or {}).items()
+            taken_at |= {at: each.time for at, each in takeovers if each.rank == rank}
+    return nodes, sorted(taken_at.keys() & nodes.keys(), key=taken_at.__getitem__)
+
+
+async def _fetch_output(
+    bus: ftbus.Bus, job: str, attempt: str, rank: int, node: str, tail: int
+) -> RankLog:
+    """Fetch the end of the output of the process that was started with this number."""
+    data = bytearray()
     start, offset, end = 0, -tail, None
     while end is None or offset < end:
         request = scheduling.LogRequest(rank=rank, offset=offset)

@@ -13,8 +13,15 @@ from ftbus.health import PROBLEM_KINDS
 from ftbus_agents.control.loop import ControlLoop
 from ftbus_agents.control.reconcile import Decision
 from ftbus_agents.fleet.state import Fleet
-from ftbus_agents.scheduler.backend import Backend, BackendError
-from ftbus_agents.scheduler.core.cluster import Action, Cluster, HoldNode, MoveJob, ReleaseNode
+from ftbus_agents.scheduler.backend import Backend, BackendError, EvictingBackend
+from ftbus_agents.scheduler.core.cluster import (
+    Action,
+    Cluster,
+    EvictLeftovers,
+    HoldNode,
+    MoveJob,
+    ReleaseNode,
+)
 from ftbus_agents.scheduler.core.planner import SchedulerPlanner
 from ftbus_agents.scheduler.core.reconcile import SchedulerDecision, SchedulerSettings
 
@@ -154,6 +161,8 @@ class BackendRunner:
                         await self._backend.release(action)
                     case MoveJob():
                         await self._backend.move(action)
+                    case EvictLeftovers() if isinstance(self._backend, EvictingBackend):
+                        await self._backend.evict_leftovers(action)
         except (BackendError, TimeoutError) as error:
             log.warning("%s %s: %s", type(action).__name__, _subject(action), _text(error))
             return _text(error)
@@ -171,7 +180,7 @@ def _without_holds(view: Cluster, nodes: set[object]) -> Cluster:
 
 
 def _subject(action: Action) -> object:
-    return action.attempt if isinstance(action, MoveJob) else action.node
+    return action.attempt if isinstance(action, MoveJob | EvictLeftovers) else action.node
 
 
 def _text(error: Exception) -> str:

@@ -13,6 +13,7 @@ import ftbus
 from ftbus import catalog, limits
 from ftbus.arguments import bad_argument, show
 from ftbus.errors import first_field_error
+from ftbus.workload.identity import is_launcher
 from ftbus_agents.fleet.reading import history, snapshot
 from ftbus_agents.scheduler.builtin import names
 from ftbus_agents.scheduler.builtin.accounting import rejection_reason
@@ -71,6 +72,11 @@ def check_need(need: scheduling.Need) -> None:
 def check_launch(launch: scheduling.Launch) -> None:
     if len(launch.model_dump_json().encode()) > _LAUNCH_BYTES:
         raise ftbus.InvalidInput("the command and its variables are over 32 KiB; use a script")
+    if launch.recover and is_launcher(launch.command):
+        raise ftbus.InvalidInput(
+            "--recover goes around each rank, and not around a launcher."
+            " Submit the program itself, with --ranks"
+        )
 
 
 async def submit(bus: ftbus.Bus, name: str, submission: scheduling.Submission) -> ftbus.Event:
@@ -82,6 +88,10 @@ async def submit(bus: ftbus.Bus, name: str, submission: scheduling.Submission) -
         check_need(submission.need)
     if submission.launch:
         check_launch(submission.launch)
+    if submission.spares and not (submission.launch and submission.launch.recover):
+        raise ftbus.InvalidInput("--spares needs --recover")
+    if submission.spares and not (submission.need and submission.need.each.chips):
+        raise ftbus.InvalidInput("--spares needs ranks that have chips")
     fleet = await snapshot(bus, "name=NPU_INVENTORY|QUEUES_CONFIGURED")
     queues = configured_queues(fleet)
     if queues and (reason := rejection_reason(queues, submission.queue)):

@@ -84,6 +84,7 @@ class Inventory(Payload):
     policy: str | None = None  # the hash of its fault policy, as `ftbus policy check` prints it
     version: str | None = None  # of ftbus; absent for 0.1.0
     lists_holders: bool | None = None  # True: it answers a drain with HOLDERS_LISTED
+    runs_standbys: bool | None = None  # True: it can start the ranks of `job submit --recover`
     boot_id: str | None = None
     # What this agent can carry out: "reset" with no fault, "reboot", "power-cycle" and "burn-in".
     # No node is drained for a remedy that it does not list.

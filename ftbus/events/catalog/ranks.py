@@ -17,6 +17,7 @@ class Binding(Payload):
     devices: tuple[int, ...] = ()
     pid: int | None = None
     # Set under `ftbus run --recover`: "restart", or for rank 0 "in-place" once it is known to.
+    # It is "standby" for a wrapper that has no rank yet.
     recovers: str | None = None
 
 

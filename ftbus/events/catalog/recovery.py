@@ -111,6 +111,6 @@ RECOVERY_SUPERSEDED = Kind(
 )  # fmt: skip
 SWAP_REQUESTED = Kind(
     MPI_SPACE, "SWAP_REQUESTED", Severity.INFO, Note, ANYONE,
-    "Asks a job that recovers in place to move these ranks to standbys, at the end of a step.",
+    "Asks a job to move these ranks to standbys at the end of a step, or these standbys to leave.",
     guarded_everywhere=False,
 )  # fmt: skip

@@ -140,6 +140,7 @@ _Variable = Annotated[str, Field(pattern=r"^[^\x00=]+$")]
 _Share = _Count | Annotated[str, Field(pattern=r"^(100|[0-9]{1,2}(\.[0-9]+)?)%$")]
 
 DEFAULT = "default"  # the queue, and the partition of a node with no `partition` label
+MOST_SPARES = 1024
 LOST_STATUS = -100  # in place of an exit status: never started, or gone with its node
 
 
@@ -171,6 +172,7 @@ class Launch(Payload):
     command: Annotated[tuple[_Argument, ...], Field(min_length=1)]
     folder: _Argument = "/"
     environment: dict[_Variable, _Argument] = Field(default_factory=dict)
+    recover: bool | None = None  # True: each rank runs under `ftbus run --recover`
 
 
 class Origin(Payload):
@@ -193,6 +195,8 @@ class Submission(Payload):
     launch: Launch | None = None
     coordinator: Resources = Resources()  # what that client itself uses
     origin: Origin | None = None  # set if this stands in for a submission that a restore has lost
+    # With `launch.recover`: for how many of the job's reset groups standbys are kept.
+    spares: Annotated[int, Field(ge=0, le=MOST_SPARES)] | None = None
 
 
 def origin_of(submitted: Event, submission: Submission) -> Origin:
@@ -277,7 +281,11 @@ class JobCopy(Payload):
 
 
 class RankOrder(Payload):
-    """This tells one node's agent which ranks of an attempt to run, and on which chips."""
+    """This tells one node's agent which ranks of an attempt to run, and on which chips.
+
+    A number from `world_size` up is a standby's. In orders and reports, a process keeps the number
+    that it was started with, whichever rank it takes.
+    """
 
     launch: Launch
     devices: dict[int, tuple[int, ...]]  # by rank
@@ -290,6 +298,7 @@ class RankOrder(Payload):
     job: JobCopy | None = None  # left out if the order would be too large with it
     end: AttemptEnd | None = None  # set once the attempt is over
     orphan: bool | None = None  # no job has these ranks; with no `end`, they are left to run
+    replaced: tuple[int, ...] | None = None  # the processes whose ranks standbys have taken
 
 
 class OrderClosed(Note):
@@ -305,11 +314,19 @@ class RememberedOrder(Payload):
     running: bool  # some of its ranks
 
 
+class Takeover(Payload):
+    """This says which rank a standby has taken, and when."""
+
+    rank: int
+    time: float
+
+
 class RankReport(Payload):
     """This gives the exit status of each rank that a node was ordered to run."""
 
     statuses: dict[int, int | None]  # by rank; None while it runs
     finished: tuple[int, ...] = ()  # the ranks that exited with 0 before anything stopped them
+    takeovers: dict[int, Takeover] | None = None  # by the standby's number
 
 
 class LogRequest(Payload):

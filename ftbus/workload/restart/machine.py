@@ -261,6 +261,9 @@ class RecoveryMachine:
                 yield self._timer(2 * _CLAIM_S, "peers_claim")
             else:
                 self._failure = failure
+        elif failure.why == "swap" and self.is_standby:
+            if self.rank in failure.ranks and self.state is WORKING:
+                yield from self._retire(failure.ending.reason)
         elif failure.why == "swap":
             asked = self.rank in failure.ranks and self.process is JOINED
             if asked and self.state is WORKING and not self._facts.refusal:

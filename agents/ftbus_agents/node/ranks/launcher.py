@@ -30,12 +30,14 @@ from ftbus.events.catalog.scheduling import (
     OrderClosed,
     RankOrder,
     RankReport,
+    Takeover,
 )
 from ftbus.events.event import Draft, Event
 from ftbus.limits import RANKS, RANKS_PER_NODE
 from ftbus_agents.node.bindings import ListChips
 from ftbus_agents.node.busview import BusView
 from ftbus_agents.node.conditions import OwnConditions
+from ftbus_agents.node.ranks.boundrank import BoundRank
 from ftbus_agents.node.ranks.process import RankProcess
 from ftbus_agents.node.ranks.remembered import OrderSync, SavedOrder, load_order
 from ftbus_agents.node.ranks.unwritable import UnwritableWatch
@@ -65,6 +67,7 @@ class _NodeAttempt:
     report: Event | None = None
     order_id: str | None = None  # of the event that `saved` was last updated from
     ordered: bool = True  # its order is open on the bus
+    takeovers: dict[int, Takeover] = field(default_factory=dict)  # by the standby's number
 
     def process(self, rank: int) -> RankProcess:
         if rank not in self.ranks:
@@ -113,6 +116,13 @@ class RankLauncher:
         self._changed.set()
         self._sync.bus_changed()
 
+    def note_takeover(self, standby: BoundRank, rank: int) -> None:
+        """Report that a standby has become this rank, so that its exit status counts as such."""
+        attempt = self._attempts.get((standby.job, standby.attempt or ""))
+        if attempt and standby.rank is not None and standby.rank in attempt.ranks:
+            attempt.takeovers[standby.rank] = Takeover(rank=rank, time=self.bus.connection.now())
+            self._report(attempt, None)
+
     def close_stray(self, event: Event) -> Draft | None:
         """Close a report of an attempt that this agent no longer knows, or an outdated page."""
         if RANKS_REPORTED.matches(event):
@@ -132,6 +142,8 @@ class RankLauncher:
             for rank in report.ranks if report else order.devices if order else ():
                 was_stopped = order is not None and bool(order.end or rank in order.stop)
                 attempt.process(rank).maybe_signalled = was_stopped and rank not in finished
+            if report and (reported := RANKS_REPORTED.read(report)):
+                attempt.takeovers = dict(reported.takeovers or {})
             self._attempts[key] = attempt
         return self._attempts[key]
 
@@ -256,16 +268,19 @@ class RankLauncher:
         logic_ids = {chip.device: chip.logic_id for chip in self.list_chips()}
         devices = order.devices[rank]
         # As under torchrun, a rank sees all that the job has here, and LOCAL_RANK picks its own.
-        visible = [logic_ids.get(each, each) for chips in order.devices.values() for each in chips]
+        # Standbys come and go one by one, so each sees only its own chips.
+        first = sorted(each for each in order.devices if each < order.world_size)
+        local = first if rank in first else [rank]
+        visible = [logic_ids.get(each, each) for at in local for each in order.devices[at]]
         place = {
             "RANK": str(rank),
             "WORLD_SIZE": str(order.world_size),
-            "LOCAL_RANK": str(sorted(order.devices).index(rank)),
+            "LOCAL_RANK": str(local.index(rank)),
         }
         return {
             **place,
             **{f"FTBUS_{name}": value for name, value in place.items()},
-            "LOCAL_WORLD_SIZE": str(len(order.devices)),
+            "LOCAL_WORLD_SIZE": str(len(local)),
             "MASTER_ADDR": order.address,
             "MASTER_PORT": str(order.port),
             "ASCEND_RT_VISIBLE_DEVICES": ",".join(map(str, sorted(visible))),
@@ -292,7 +307,7 @@ class RankLauncher:
         statuses, last = attempt.poll(), attempt.report
         finished = tuple(rank for rank, each in attempt.ranks.items() if each.finished)
         draft = RANKS_REPORTED.draft(
-            RankReport(statuses=statuses, finished=finished),
+            RankReport(statuses=statuses, finished=finished, takeovers=attempt.takeovers or None),
             job=attempt.job,
             attempt=attempt.attempt,
             ranks=list(statuses),

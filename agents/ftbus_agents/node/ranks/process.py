@@ -158,7 +158,8 @@ def _spawn(
         groups = os.getgrouplist(account.pw_name, account.pw_gid)
         switch = {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": groups}
     # -P keeps the job's folder from shadowing the wrapper's own modules.
-    wrapper = (sys.executable, "-P", "-m", "ftbus", "run", "--end-leftovers", "--")
+    flags = ("--end-leftovers", "--recover") if launch.recover else ("--end-leftovers",)
+    wrapper = (sys.executable, "-P", "-m", "ftbus", "run", *flags, "--")
     return subprocess.Popen(
         ["/bin/sh", "-c", _STATUS_SHELL, "ftbus-rank", launch.folder, *wrapper, *launch.command],
         env={**inherited, **identity, **launch.environment, **variables},

@@ -20,7 +20,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, replace
 
 import msgspec
@@ -103,6 +103,8 @@ class RankSessions:
             ReportRequest: self._report,
             LeaveRequest: self._leave,
         }
+        # Each is called with a standby as it was bound, and the rank that it has taken.
+        self.on_takeover: list[Callable[[BoundRank, int], None]] = []
         self._loop = asyncio.get_running_loop()
         self._unkillable = UnkillableWatch(self.spool, self.conditions, self.list_chips)
         self._sessions: dict[str, _SessionState] = {}  # by condition
@@ -182,6 +184,8 @@ class RankSessions:
         if session.rank.rank != rank.rank:
             # A standby keeps its own chips, whichever were assigned to the rank that it takes.
             request = msgspec.structs.replace(request, devices=session.rank.devices)
+            for tell in self.on_takeover:
+                tell(session.rank, rank.rank or 0)
         session.rank = replace(session.rank, rank=rank.rank, recovers=rank.recovers)
         session.client, session.request = client, request
         self._update_rank(session, is_new=is_new)

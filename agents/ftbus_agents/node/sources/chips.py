@@ -330,6 +330,7 @@ class ChipSource:
             policy=policy_hash(self.health.policy),
             version=_VERSION,
             lists_holders=True,
+            runs_standbys=self.settings.run_as is not None or None,
             **self.describe_remedies(self._last_inventory(), self.health.chips),
         )
         draft = npu.NPU_INVENTORY.draft(inventory, condition="inventory")

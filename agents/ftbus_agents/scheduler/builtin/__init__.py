@@ -11,6 +11,8 @@ Start at `scheduler.py`, which makes one pass in these steps:
 - `allocator.py` starts waiting jobs. It asks `accounting.py` what each queue may use, and
   `nodes.py` what is free. `pool.py` reserves nodes for jobs that wait, and `placement.py`, with
   `spread.py`, chooses nodes and chips. `preferences.py` says why they are not the preferred ones.
+- `spares.py` counts, places and refills the standbys of a job that recovers, and `roster.py` says
+  which of its processes has which rank.
 
 `amount.py` and `layout.py` are value types, and `reports.py` answers users' queries. Only
 `queuefile.py`, which reads `--queues FILE`, does I/O. The scheduler's `driver.py` runs the passes.

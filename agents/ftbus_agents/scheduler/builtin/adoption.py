@@ -247,7 +247,21 @@ class _JobAdoption:
             )
             draft = lifecycle.next_record(gang, scheduling.JOB_WAITING, wait)
             return [replace(draft, attempt=job.attempt_name(number + 1), owner=attempt.cause.owner)]
+        if gang.recovers and (missing := list(self._orders_with_standbys(attempt))):
+            return missing
         return _grant_again(self._run, gang, attempt.key[1], grant, attempt.cause, _EARLIER_LOG)
+
+    def _orders_with_standbys(self, attempt: _RememberedAttempt) -> Iterator[Draft]:
+        """Draft the orders that the store lacks, or has too old. No grant lists the standbys."""
+        condition = names.ORDER.name(*attempt.key)
+        for each in attempt.nodes:
+            node, order = each.event.node or "", each.payload.order
+            stored = self._run.fleet.get(scheduling.RANKS_ORDERED, node, condition)
+            if stored is None:
+                again = order.model_copy(update={"log": _EARLIER_LOG})
+                yield orders.order_draft(again, node, attempt.key, each.event)
+            elif order.devices.keys() - stored.payload.devices.keys():
+                yield orders.amended(stored, devices=order.devices, replaced=order.replaced)
 
     def _adopt_grant(
         self,

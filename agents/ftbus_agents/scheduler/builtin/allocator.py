@@ -1,5 +1,6 @@
 """Decides which waiting gangs start, and tells the others why they wait."""
 
+import bisect
 import functools
 import itertools
 import zlib
@@ -9,11 +10,16 @@ from dataclasses import replace
 from typing import Any
 
 from ftbus import Draft, catalog
-from ftbus_agents.scheduler.builtin import names
+from ftbus_agents.scheduler.builtin import names, spares
 from ftbus_agents.scheduler.builtin.accounting import QueueAccounting, ancestry
 from ftbus_agents.scheduler.builtin.amount import Amount
 from ftbus_agents.scheduler.builtin.jobs import Gang, JobTable, SubmittedJob
-from ftbus_agents.scheduler.builtin.layout import NodeShare, encode_placement
+from ftbus_agents.scheduler.builtin.layout import (
+    Layout,
+    NodeShare,
+    decode_placement,
+    encode_placement,
+)
 from ftbus_agents.scheduler.builtin.lifecycle import fail_draft, last_attempt_is_ending, next_record
 from ftbus_agents.scheduler.builtin.nodes import SchedulerNode, capacities
 from ftbus_agents.scheduler.builtin.pool import NodePool
@@ -74,8 +80,14 @@ class Allocator:
             self._run.put(draft, replacing=job.record)
 
     def allocate(self, gangs: list[Gang]) -> None:
-        """Start each gang that can start, and publish why each of the others waits."""
+        """Start each gang that can start, and publish why each of the others waits.
+
+        A gang that runs already is one that lacks standbys. It keeps its place in the queue.
+        """
         for gang in self._in_service_order(gangs):
+            if gang.grant:
+                spares.order_standbys(self._run, gang, self._take_standbys(gang, gang.held))
+                continue
             wait = self._try_to_start(gang)
             if wait and (gang.record is None or gang.record.payload != wait):
                 self._run.publish(next_record(gang, scheduling.JOB_WAITING, wait))
@@ -110,13 +122,38 @@ class Allocator:
         """Return why the gang waits, or None if it has started, and what is reserved for it."""
         pools = self._pools_for(gang)
         for need, pool in itertools.product(self._needs(gang), pools):
-            if shares := pool.take(need, self._spread_so_far(gang)):
-                return self._start(gang, shares), Amount()
+            if shares := pool.take(need, self._spread_so_far(gang), recovers=gang.recovers):
+                reason = self._start(gang, shares)
+                if gang.job.spec.spares:  # they are ordered in a later pass, and kept until then
+                    self._take_standbys(gang, decode_placement(encode_placement(shares)), pool)
+                return reason, Amount()
         for pool in pools:
-            if (reserved := pool.reserve(gang.need)) is not None:
+            if (reserved := pool.reserve(gang.need, recovers=gang.recovers)) is not None:
                 return "it waits for room", reserved.at_most(gang.demand)
         unusable = self._preferences(gang).why_unusable() if gang.need.strict else ""
+        if gang.recovers and any(pool.could_hold(gang.need) for pool in pools):
+            unusable = "the agents of some are too old for --recover"
         return ": ".join(filter(None, ["too few healthy nodes suit it", unusable])), Amount()
+
+    def _take_standbys(
+        self, gang: Gang, held: Layout, pool: NodePool | None = None
+    ) -> list[NodeShare]:
+        """Take chips for as many missing standbys as fit now. Nothing is reserved for the rest."""
+        job, each = gang.job, gang.need.each
+        pool = pool or next(iter(self._pools_for(gang)), None)
+        queues = ((job.spec.partition, queue) for queue in ancestry(job.spec.queue))
+        if pool is None or not self._blocked.isdisjoint(queues):
+            return []
+        cover = spares.Cover(self._run.fleet, gang, held)
+        allowed = bisect.bisect(
+            range(1, cover.missing + 1),
+            False,
+            key=lambda count: bool(self._accounting.full_queue(job, Amount.of(each, count))),
+        )
+        shares = cover.place(allowed, pool.for_standbys(gang.need)) if allowed else []
+        pool.occupy(shares, gang.need)
+        self._accounting.charge(job, "used", Amount.of(each, sum(len(s.devices) for s in shares)))
+        return shares
 
     def _preferences(self, gang: Gang) -> Preferences:
         suspects = self._history.suspect_nodes(gang.job.name) if gang.job.name in self._hit else []
@@ -142,7 +179,8 @@ class Allocator:
         if any((partition, queue) in self._blocked for queue in ancestry(job.spec.queue)):
             return "an earlier job waits for room in the queue"
         if queue := self._accounting.full_queue(job, gang.demand):
-            if any(pool.could_hold(gang.need) for pool in self._pools_for(gang)):
+            pools = self._pools_for(gang)
+            if any(pool.could_hold(gang.need, recovers=gang.recovers) for pool in pools):
                 self._blocked.add((partition, queue))
             return f"the queue {queue!r} is at its ceiling"
         return None

@@ -47,7 +47,8 @@ def judge_failure(ranks: OrderedRanks, record: AttemptRecord) -> FirstCause:
 
 def _was_stopped(ranks: OrderedRanks, rank: int) -> bool:
     """Whether the scheduler's own signal ended the rank."""
-    ordered = any(rank in order.payload.stop for order in ranks.orders.values())
+    stopped = (number for order in ranks.orders.values() for number in order.payload.stop)
+    ordered = rank in map(ranks.rank_of, stopped)
     return ordered and ranks.statuses.get(rank) in (128 + 9, 128 + 15)
 
 

@@ -12,6 +12,7 @@ from ftbus_agents.fleet.state import AnyCondition, Fleet, OpenCondition
 from ftbus_agents.scheduler.builtin import names
 from ftbus_agents.scheduler.builtin.amount import Amount
 from ftbus_agents.scheduler.builtin.layout import Layout, decode_placement
+from ftbus_agents.scheduler.builtin.roster import Roster
 from ftbus_agents.scheduler.core.cluster import Attempt
 
 scheduling = catalog.scheduling
@@ -31,31 +32,60 @@ _NOT_PLACED = Layout({})
 
 @dataclass(frozen=True)
 class OrderedRanks:
-    """One attempt's RANKS_ORDERED, and the RANKS_REPORTED that answer them, by node."""
+    """One attempt's RANKS_ORDERED, and the RANKS_REPORTED that answer them, by node.
+
+    Orders and reports know each process by the number that it was started with. That is its rank,
+    except in a job that recovers, where a standby may have taken the rank since.
+    """
 
     orders: dict[str, OpenCondition[scheduling.RankOrder]] = field(default_factory=dict)
     reports: dict[str, OpenCondition[scheduling.RankReport]] = field(default_factory=dict)
 
     @cached_property
-    def statuses(self) -> dict[int, int]:
-        """The exit statuses of the ranks that have ended, by rank."""
+    def exits(self) -> dict[int, int]:
+        """The exit statuses of the processes that have ended, by their numbers."""
         return {
-            rank: status
+            number: status
             for report in self.reports.values()
-            for rank, status in report.payload.statuses.items()
+            for number, status in report.payload.statuses.items()
             if status is not None
         }
 
     @cached_property
+    def roster(self) -> Roster | None:
+        """Which process has which rank, if the attempt recovers."""
+        first = next(iter(self.orders.values()), None)
+        if first is None or not first.payload.launch.recover:
+            return None
+        orders = {node: each.payload for node, each in self.orders.items()}
+        return Roster(orders, {node: each.payload for node, each in self.reports.items()})
+
+    def rank_of(self, number: int) -> int | None:
+        """Return a process's rank. A standby has none, nor has a process that was replaced."""
+        return self.roster.rank_of(number) if self.roster else number
+
+    def _ranks_of(self, numbers: Iterable[int]) -> set[int]:
+        return {rank for rank in map(self.rank_of, numbers) if rank is not None}
+
+    @cached_property
+    def statuses(self) -> dict[int, int]:
+        """The exit statuses of the ranks that have ended, by rank."""
+        return self.roster.statuses(self.exits) if self.roster else self.exits
+
+    @cached_property
     def failure(self) -> Event | None:
         """The oldest open report in which a rank has failed."""
-        failed = (each for each in self.reports.values() if any(each.payload.statuses.values()))
-        return next((each.event for each in failed), None)
+        for report in self.reports.values():
+            if self._ranks_of(at for at, status in report.payload.statuses.items() if status):
+                return report.event
+        # A rank may also have been lost with the order of a node that was forgotten.
+        lost = any(self.statuses.values())
+        return next(iter(self.orders.values())).event if lost else None
 
     @cached_property
     def finished(self) -> set[int]:
         """The ranks that exited with 0 by themselves, unlike those that do so when stopped."""
-        return {rank for report in self.reports.values() for rank in report.payload.finished}
+        return self._ranks_of(at for each in self.reports.values() for at in each.payload.finished)
 
     @property
     def has_succeeded(self) -> bool:
@@ -64,7 +94,7 @@ class OrderedRanks:
     @cached_property
     def may_succeed(self) -> bool:
         """Whether some ranks have finished, and nothing that is known speaks against the others."""
-        stopped = (
+        stopped = self._ranks_of(
             rank
             for node, report in self.reports.items()
             if report.event.cause == self.orders[node].event.id
@@ -79,9 +109,9 @@ class OrderedRanks:
 
     @cached_property
     def outstanding(self) -> Layout:
-        """The ranks that run, or that may yet start."""
+        """The processes that run, or that may yet start."""
         ordered = Layout({node: order.payload.devices for node, order in self.orders.items()})
-        return ordered.without(self.statuses)
+        return ordered.without(self.exits)
 
 
 _NO_RANKS = OrderedRanks()
@@ -108,7 +138,9 @@ class Gang:
     client_holds: scheduling.Grant | None = None  # by its own word, after a restore
     ranks: OrderedRanks = _NO_RANKS
     granted: Layout = _NOT_PLACED
-    held: Layout = _NOT_PLACED  # `granted`, less the ranks that are released and have ended
+    # `granted`, less the ranks that are released and have ended. If the job recovers, it also has
+    # the standbys, and lacks the processes that were replaced and have ended.
+    held: Layout = _NOT_PLACED
 
     @property
     def key(self) -> Attempt:
@@ -143,8 +175,14 @@ class Gang:
         return payload.last_end if isinstance(payload, scheduling.Wait) else None
 
     @property
+    def recovers(self) -> bool:
+        return bool(self.launch and self.launch.recover)
+
+    @property
     def all_ordered(self) -> bool:
-        """Whether every node of the grant has an open order."""
+        """Whether every node that the gang needs has an open order."""
+        if self.recovers:
+            return self.held.nodes.keys() <= self.ranks.orders.keys()
         return len(self.ranks.orders) == len(self.granted.nodes)
 
     @property
@@ -215,6 +253,10 @@ class JobTable:
         return [
             job for job in self.jobs.values() if job.stop or job.has_client or job.gangs[0].waits
         ]
+
+    @cached_property
+    def recovering(self) -> list[Gang]:
+        return [gang for gang in self.live.values() if gang.recovers]
 
     @cached_property
     def in_transition(self) -> dict[Attempt, Gang]:
@@ -293,6 +335,8 @@ class JobTableReader:
                 if gang.released:
                     busy = gang.ranks.outstanding.nodes.values()
                     gang.held = gang.granted.without(set(gang.released).difference(*busy))
+                elif gang.recovers and (roster := gang.ranks.roster):
+                    gang.held = roster.held(gang.granted, gang.ranks.exits)
 
 
 _Records = dict[ConditionKey | None, AnyCondition]

@@ -9,7 +9,7 @@ from ftbus_agents.scheduler.builtin import names
 from ftbus_agents.scheduler.builtin.failures import judge_failure
 from ftbus_agents.scheduler.builtin.jobs import Gang, JobTable, OrderedRanks, SubmittedJob
 from ftbus_agents.scheduler.core import cluster
-from ftbus_agents.scheduler.core.history import AttemptHistory
+from ftbus_agents.scheduler.core.history import LONGEST_RECOVERY_S, AttemptHistory
 from ftbus_agents.scheduler.core.moves import moving_draft
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 
@@ -66,6 +66,16 @@ def is_evacuating(run: SchedulerPass, gang: Gang) -> bool:
     return any((order.job, order.attempt) == gang.key for order in orders)
 
 
+def is_recovering(run: SchedulerPass, gang: Gang) -> bool:
+    """Whether the gang's wrappers are in a recovery, which may yet replace a rank that is gone."""
+    opened = run.fleet.all(catalog.recovery.JOB_RECOVERING) if gang.recovers else ()
+    return any(
+        not run.reached(min(each.payload.deadline, each.stored_at + LONGEST_RECOVERY_S))
+        for each in opened
+        if (each.event.job, each.event.attempt) == gang.key
+    )
+
+
 def is_forgotten(run: SchedulerPass, node: str) -> bool:
     """Whether the node's inventory is gone from the bus, as after `ftbus node forget`."""
     return run.fleet.node(node).outline is None
@@ -76,10 +86,17 @@ def as_managed_job(gang: Gang) -> cluster.ManagedJob | None:
     assert gang.record is not None
     faltering = gang.ranks.failure is not None
     over = not gang.job.has_client and len(gang.ranks.statuses) == gang.granted.count
+    if roster := gang.ranks.roster:
+        over = over and not gang.ranks.outstanding.nodes  # a standby may be taking a rank
     if over and not faltering:
         return None
     state: Literal["failed", "running"] = "failed" if over else "running"
     granted, seats = gang.record.event, gang.held.seats
+    if roster:
+        seats, size = roster.seats(gang.held, gang.ranks.exits), gang.need.count
+        return cluster.ManagedJob(
+            *gang.key, state, seats, granted.owner, faltering, cause=granted.id, size=size
+        )
     if gang.ranks.statuses and not gang.job.has_client:
         # Nothing that happens to a node can hurt ranks that have all succeeded there.
         nodes, status_of = gang.held.nodes, gang.ranks.statuses.get
@@ -126,7 +143,9 @@ def check_attempt(
     """Act on the success, failure or lost node of an attempt that the core is not moving."""
     assert gang.record is not None
     unordered = () if gang.all_ordered else gang.held.nodes  # forgetting a node closes its order
-    if managed is None:
+    if is_recovering(run, gang):
+        return
+    if managed is None or _has_only_standbys_left(run, gang):
         outcome = scheduling.Outcome(state="succeeded", status=0)
         run.publish(stop_draft(gang.job.submitted, outcome))
     elif gone := [node for node in unordered if is_forgotten(run, node)]:
@@ -135,6 +154,18 @@ def check_attempt(
         run.publish(moving_draft(managed, move, gang.record.event))
     elif not gang.job.has_client:
         _handle_failure(run, gang, managed, history)
+
+
+def _has_only_standbys_left(run: SchedulerPass, gang: Gang) -> bool:
+    """Whether every rank has succeeded, and the standbys have had their moment to leave.
+
+    A rank that is replaced exits with 0 too, and its node may say so before the standby's does.
+    """
+    statuses = gang.ranks.statuses
+    if not gang.recovers or len(statuses) < gang.need.count or any(statuses.values()):
+        return False
+    latest = max(report.stored_at for report in gang.ranks.reports.values())
+    return run.reached(latest + run.settings.abort_s)
 
 
 def _handle_failure(

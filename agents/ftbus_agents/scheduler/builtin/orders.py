@@ -21,11 +21,13 @@ from ftbus_agents.fleet.names import (
 from ftbus_agents.fleet.state import OpenCondition
 from ftbus_agents.scheduler.builtin import names
 from ftbus_agents.scheduler.builtin.jobs import Gang, JobTable, OrderedRanks, SubmittedJob
+from ftbus_agents.scheduler.builtin.layout import Devices
 from ftbus_agents.scheduler.builtin.lifecycle import (
     ENDING_S,
     awaits_verdict,
     is_evacuating,
     is_forgotten,
+    is_recovering,
 )
 from ftbus_agents.scheduler.core.cluster import Attempt
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
@@ -43,6 +45,8 @@ def plan_orders(run: SchedulerPass, table: JobTable) -> None:
     for gang in table.in_transition.values():
         if gang.launch and gang.active:
             _order_gang(run, gang)
+    for gang in table.recovering:
+        _note_replaced(run, gang)
     pages = list(_stranded_pages(run, table))
     for (name, attempt), ranks in table.ending.items():
         pages += _end_attempt(run, table.jobs.get(name), attempt, ranks)
@@ -56,7 +60,7 @@ def _order_gang(run: SchedulerPass, gang: Gang) -> None:
     failure = None if gang.job.has_client else gang.ranks.failure
     stop_all = (
         failure
-        and not is_evacuating(run, gang)
+        and not (is_evacuating(run, gang) or is_recovering(run, gang))
         and run.reached(failure.stored.timestamp() + run.settings.abort_s)
     )
     log_id = run.settings.log_id
@@ -64,15 +68,30 @@ def _order_gang(run: SchedulerPass, gang: Gang) -> None:
     if not stop_all and not gang.released and gang.all_ordered and not needs_copy:
         return
     copy = copy_of(gang) if log_id else None
-    for node, ranks in gang.granted.nodes.items():
+    for node, ranks in (gang.held if gang.recovers else gang.granted).nodes.items():
         stop = tuple(rank for rank in ranks if stop_all or rank in gang.released)
         if node not in orders:
             if not is_forgotten(run, node):
                 run.publish(start_order(gang, node, stop, copy, log_id))
         elif not set(stop) <= set(orders[node].payload.stop):
-            run.publish(_amended(orders[node], stop=stop))
+            run.publish(amended(orders[node], stop=stop))
         elif needs_copy and orders[node].payload.log is None:
-            run.publish(_amended(orders[node], job=copy, log=log_id))
+            run.publish(amended(orders[node], job=copy, log=log_id))
+
+
+def _note_replaced(run: SchedulerPass, gang: Gang) -> None:
+    """Write into each order which of its processes have lost their ranks to standbys.
+
+    The report that says so is another node's, and goes if that node is forgotten. The exit status
+    of a process that was replaced must not then pass for its rank's.
+    """
+    roster = gang.ranks.roster
+    if roster is None or not roster.replaced:
+        return
+    for order in gang.ranks.orders.values():
+        replaced = tuple(each for each in order.payload.devices if each in roster.replaced)
+        if replaced != (order.payload.replaced or ()):
+            run.publish(amended(order, replaced=replaced))
 
 
 def copy_of(gang: Gang) -> scheduling.JobCopy | None:
@@ -91,12 +110,18 @@ def copy_of(gang: Gang) -> scheduling.JobCopy | None:
 
 
 def start_order(
-    gang: Gang, node: str, stop: tuple[int, ...], copy: scheduling.JobCopy | None, log: str | None
+    gang: Gang,
+    node: str,
+    stop: tuple[int, ...],
+    copy: scheduling.JobCopy | None,
+    log: str | None,
+    standbys: dict[int, Devices] | None = None,
 ) -> Draft:
+    """Draft a node's first order: for its part of the grant, or else for these standbys."""
     assert gang.record and gang.grant and gang.launch
     order = scheduling.RankOrder(
         launch=gang.launch,
-        devices=gang.granted.nodes[node],
+        devices=standbys or gang.granted.nodes[node],
         each=gang.need.each,
         world_size=gang.need.count,
         address=gang.grant.address,
@@ -123,7 +148,7 @@ def order_draft(order: scheduling.RankOrder, node: str, attempt: Attempt, cause:
     )
 
 
-def _amended(order: OpenCondition[scheduling.RankOrder], **fields: object) -> Draft:
+def amended(order: OpenCondition[scheduling.RankOrder], **fields: object) -> Draft:
     """Draft a replacement of the open order, such as one that tells the agent to `stop` ranks."""
     payload = order.payload.model_copy(update=fields)
     return replace(scheduling.RANKS_ORDERED.closing(order.event, payload), closes=False)
@@ -154,7 +179,7 @@ def _end_attempt(
                 remedy = "They keep their chips. Let them finish, or end them on their nodes."
                 yield _page(ORPHAN_PAGES, order.event, reason, remedy)
         elif len(order.payload.stop) < len(order.payload.devices):
-            run.publish(_amended(order, stop=tuple(order.payload.devices), end=end))
+            run.publish(amended(order, stop=tuple(order.payload.devices), end=end))
         elif (
             node in ranks.reports
             and not run.fleet.nodes[node].lost

@@ -17,9 +17,16 @@ Room = dict[SchedulerNode, int]  # how many ranks each node can take, or is to t
 T = TypeVar("T", bound=Hashable)
 
 
-def suitable(need: Need, nodes: Iterable[SchedulerNode]) -> list[SchedulerNode]:
-    """Return the nodes that the need's constraints allow, whether or not they have room."""
+def suitable(
+    need: Need, nodes: Iterable[SchedulerNode], *, recovers: bool = False
+) -> list[SchedulerNode]:
+    """Return the nodes that the need's constraints allow, whether or not they have room.
+
+    An older agent would run a job that `recovers` as a plain one, so its node does not suit that.
+    """
     found = list(nodes)
+    if recovers:
+        found = [each for each in found if each.spec.outline.runs_standbys]
     if need.labels:
         found = [each for each in found if need.labels.items() <= each.spec.labels.items()]
     if avoid := set(need.avoid):

@@ -30,18 +30,27 @@ class NodePool:
         self._with_chips = [node for node in nodes if node.free]
         self._free_chips = sum(len(node.free) for node in self._with_chips)
 
-    def take(self, need: Need, placed: Iterable[str]) -> list[NodeShare] | None:
+    def take(
+        self, need: Need, placed: Iterable[str], *, recovers: bool = False
+    ) -> list[NodeShare] | None:
         """Place the ranks on unreserved nodes and mark their resources as taken, if all fit."""
         if need.count * need.each.chips > self._free_chips:
             return None
         candidates = self._with_chips if need.each.chips else self._unreserved
-        shares = place(need, suitable(need, candidates), placed)
+        shares = place(need, suitable(need, candidates, recovers=recovers), placed)
         if shares:
-            for share in shares:
-                chips = frozenset(device for devices in share.devices for device in devices)
-                self._nodes[share.node].take(chips, len(share.devices), need.each)
-            self._set_candidates(self._with_chips)
+            self.occupy(shares, need)
         return shares
+
+    def occupy(self, shares: Iterable[NodeShare], need: Need) -> None:
+        for share in shares:
+            chips = frozenset(device for devices in share.devices for device in devices)
+            self._nodes[share.node].take(chips, len(share.devices), need.each)
+        self._set_candidates(self._with_chips)
+
+    def for_standbys(self, need: Need) -> list[SchedulerNode]:
+        """List the unreserved nodes that have free chips, and may run a standby of these ranks."""
+        return suitable(need, self._with_chips, recovers=True)
 
     def count_preferred(self, need: Need) -> tuple[int, int]:
         """Count the need's preferred hosts that are in this pool, and the nodes in its racks."""
@@ -49,11 +58,11 @@ class NodePool:
         in_racks = sum(node.spec.rack in racks for node in self._nodes.values())
         return len(self._nodes.keys() & need.hosts), in_racks
 
-    def could_hold(self, need: Need) -> bool:
+    def could_hold(self, need: Need, *, recovers: bool = False) -> bool:
         """Whether the ranks would fit if nothing else ran."""
-        return bool(_first_that_hold(need, suitable(need, self._nodes.values())))
+        return bool(_first_that_hold(need, suitable(need, self._nodes.values(), recovers=recovers)))
 
-    def reserve(self, need: Need) -> Amount | None:
+    def reserve(self, need: Need, *, recovers: bool = False) -> Amount | None:
         """Keep later gangs off the nodes that are nearest to having room for this one.
 
         Those nodes then only get emptier, so a later pass replaces one only with a node that is
@@ -63,10 +72,10 @@ class NodePool:
             return None
         if self._reservations == _RESERVATIONS:
             return Amount()
-        candidates = suitable(need, self._unreserved)
+        candidates = suitable(need, self._unreserved, recovers=recovers)
         candidates.sort(key=lambda each: (-room_on(each, need), -len(each.free)))
         chosen = _first_that_hold(need, candidates)
-        if not chosen and not self.could_hold(need):
+        if not chosen and not self.could_hold(need, recovers=recovers):
             return None
         # If it also needs nodes that are reserved for an earlier gang, it reserves all the others.
         kept = set(chosen or (each for each in candidates if room_once_empty(each, need)))

@@ -16,6 +16,7 @@ from ftbus_agents.scheduler.builtin.amount import Amount
 from ftbus_agents.scheduler.builtin.jobs import Gang, JobTable, JobTableReader, SubmittedJob
 from ftbus_agents.scheduler.builtin.lifecycle import awaits_verdict
 from ftbus_agents.scheduler.builtin.nodes import NodeTracker, capacities
+from ftbus_agents.scheduler.builtin.spares import Cover
 
 scheduling = catalog.scheduling
 Resources = scheduling.Resources
@@ -52,6 +53,9 @@ class JobReport:
     nodes: tuple[str, ...] = ()
     reason: str = ""
     last_end: str | None = None  # why the last attempt ended, while the job waits for the next
+    # Of a job that recovers: the standbys that it has, and how many more its spares call for.
+    standbys: int | None = None
+    standbys_missing: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,12 +96,27 @@ def configured_queues(fleet: Fleet) -> dict[str, scheduling.Queue] | None:
 
 def job_reports(fleet: Fleet) -> list[JobReport]:
     table = JobTableReader().read(fleet)
-    return [_with_silence(job_report(job), job, table, fleet) for job in table.jobs.values()]
+    return [
+        _with_silence(_with_standbys(job_report(job), job, fleet), job, table, fleet)
+        for job in table.jobs.values()
+    ]
+
+
+def _with_standbys(report: JobReport, job: SubmittedJob, fleet: Fleet) -> JobReport:
+    if report.state != "running" or job.has_client or not job.gangs[0].recovers:
+        return report
+    cover = Cover(fleet, job.gangs[0], job.gangs[0].held)
+    return replace(report, standbys=cover.standbys, standbys_missing=cover.missing)
 
 
 def _with_silence(report: JobReport, job: SubmittedJob, table: JobTable, fleet: Fleet) -> JobReport:
     """Name the job's silent nodes. If no other node has a rank left, its state is unknown."""
-    nodes = {node for gang in job.gangs for node in gang.ranks.outstanding.nodes}
+    nodes = {
+        node
+        for gang in job.gangs
+        for node, numbers in gang.ranks.outstanding.nodes.items()
+        if any(gang.ranks.rank_of(each) is not None for each in numbers)
+    }
     for (name, attempt), ranks in table.ending.items():
         if name == job.name and awaits_verdict(job, attempt, ranks):
             nodes |= ranks.outstanding.nodes.keys()
@@ -139,20 +158,22 @@ def container_reports(fleet: Fleet, name: str) -> list[Container]:
 
 
 def containers_of(gang: Gang) -> list[Container]:
-    statuses = gang.ranks.statuses
+    """List the gang's containers. A standby's has its number for a rank, until it takes one."""
+    statuses, roster = gang.ranks.exits, gang.ranks.roster
+    layout = gang.held.without(roster.replaced) if roster else gang.granted.without(gang.released)
     state: Literal["active", "granted"] = "active" if gang.active else "granted"
     return [
         Container(
             gang.job.name,
             gang.attempt,
-            rank,
+            roster.known_as(rank) if roster else rank,
             node,
             devices,
             gang.need.each,
             "ended" if rank in statuses else state,
             statuses.get(rank),
         )
-        for node, ranks in gang.granted.without(gang.released).nodes.items()
+        for node, ranks in layout.nodes.items()
         for rank, devices in ranks.items()
     ]
 

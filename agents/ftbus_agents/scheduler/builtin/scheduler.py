@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ftbus import Event, catalog
 from ftbus_agents.control.outages import detect_outages
 from ftbus_agents.fleet.state import Fleet
-from ftbus_agents.scheduler.builtin import lifecycle, names
+from ftbus_agents.scheduler.builtin import lifecycle, names, spares
 from ftbus_agents.scheduler.builtin.accounting import ONE_QUEUE, rejection_reason
 from ftbus_agents.scheduler.builtin.adoption import Adoption
 from ftbus_agents.scheduler.builtin.allocator import Allocator
@@ -53,6 +53,7 @@ class BuiltinScheduler:
         self._adoption = Adoption(settings.log_id)
         self._node_tracker = NodeTracker(settings.only)
         self._hosts: dict[str, cluster.Host] = {}
+        self._refills = spares.Refills()
         self._core_view: _CoreView | None = None
         self._since: float | None = None  # the time of the first pass
 
@@ -165,11 +166,12 @@ class BuiltinScheduler:
         ]
         # The allocator reads every node, which is wasted while no gang could start.
         ending = (lifecycle.last_attempt_is_ending(run, table, gang.job) for gang in waiting)
-        if unadmitted or not all(ending):
+        short = self._refills.due(run, table)
+        if unadmitted or short or not all(ending):
             nodes = self._node_tracker.snapshot(run.fleet, table)
             allocator = Allocator(run, table, self._queues, nodes, self._planner.history)
             allocator.admit(unadmitted)
-            allocator.allocate(waiting)
+            allocator.allocate(waiting + short)
 
 
 def _core_view(table: JobTable) -> _CoreView:

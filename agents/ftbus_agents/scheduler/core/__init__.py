@@ -10,6 +10,7 @@ is returned only once its intent is on the bus, so a scheduler that is killed fo
 - `reboots.py` holds a node from its reboot until its agent has reported again.
 - `reasons.py` finds why a job's attempt cannot stay where it is, and `moves.py` moves it, once.
 - `recoveries.py` holds back the move of a job that recovers by itself.
+- `swaps.py` has such a job leave chips that are drained, by moving ranks to its standbys.
 - `history.py` remembers the events about recent attempts that are not conditions.
 - `allocations.py` tells the agents which job is on which chip.
 - `warnings.py` reports agents and nodes whose names do not match, and an unreadable manager.

@@ -37,6 +37,10 @@ class ManagedJob:
     unmanaged: bool = False  # another system moves it: it is only waited for
     cause: str | None = None  # the id of the event that gave it its chips, where there is one
     chipless: frozenset[str] = frozenset()  # the nodes where it runs, and is known to use no chip
+    size: int | None = None  # set if it recovers: a seat with a rank from here up is a standby's
+    # How the chips that a recovering job has left come back. "itself": with its processes' exit.
+    # "evict": by `EvictLeftovers`. "lend": they stay allocated, and may be reset all the same.
+    frees_chips: Literal["itself", "evict", "lend"] = "itself"
 
     @property
     def key(self) -> Attempt:
@@ -49,6 +53,10 @@ class ManagedJob:
     @property
     def nodes(self) -> Collection[str]:
         return self.seats.keys() | self.chipless if self.chipless else self.seats.keys()
+
+    def are_standbys(self, ranks: Collection[int | None]) -> bool:
+        size = self.size
+        return bool(ranks and size and all((each or 0) >= size for each in ranks))
 
     def is_on(self, node: str) -> bool:
         return node in self.seats or node in self.chipless
@@ -126,4 +134,15 @@ class MoveJob:
     reason: str
 
 
-Action = HoldNode | ReleaseNode | MoveJob
+@dataclass(frozen=True, slots=True)
+class EvictLeftovers:
+    """Evict what a recovering attempt has left on these chips. The attempt runs on elsewhere."""
+
+    attempt: Attempt
+    node: str
+    devices: frozenset[int] | None  # None: the whole node
+    in_use: frozenset[int]  # the node's chips that the attempt still needs
+    reason: str
+
+
+Action = HoldNode | ReleaseNode | MoveJob | EvictLeftovers

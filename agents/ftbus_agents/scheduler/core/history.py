@@ -31,11 +31,14 @@ _FAILURES = (
 )
 _CHECKPOINTS = (ranks.FTB_MPI_PROCS_CKPTED.name, ranks.FTB_MPI_PROCS_CKPT_FAIL.name)
 _OTHERS = (*PROBLEM_KINDS, scheduling.JOB_RESCHEDULED, catalog.resets.JOB_BLAMED)
-_RECOVERIES = (recovery.JOB_RECOVERING, recovery.RECOVERY_PLANNED, recovery.JOB_RECOVERED)
+_RECOVERIES = (
+    *(recovery.JOB_RECOVERING, recovery.RECOVERY_PLANNED),
+    *(recovery.JOB_RECOVERED, recovery.RECOVERY_ABANDONED),
+)
 FILTER = "name=" + "|".join(
     (*(kind.name for kind in (*_OTHERS, *_RECOVERIES)), *_FAILURES, *_CHECKPOINTS)
 )
-_LONGEST_RECOVERY_S = 3600.0  # whatever deadline a job asks for: its faulty chip awaits a reset
+LONGEST_RECOVERY_S = 3600.0  # whatever deadline a job asks for: its faulty chip awaits a reset
 
 
 @dataclass(slots=True)
@@ -58,6 +61,9 @@ class AttemptRecord:
     planned_at: float = 0.0  # when the latest recovery's plan was made
     recovered_from: float = -math.inf  # the job has left behind the trouble that began before then
     told_of: dict[str, float] = field(default_factory=dict)  # when, by the id of a node's loss
+    # When each wrapper was asked to leave its chips, by the id of its RANK_BOUND. Under the id of
+    # a drain's cause: when the last of them had left.
+    swaps: dict[str, list[float]] = field(default_factory=dict)
 
     @property
     def is_small(self) -> bool:
@@ -66,14 +72,22 @@ class AttemptRecord:
     def note_recovery(self, event: Event) -> None:
         at = event.stored.timestamp()
         if begun := recovery.JOB_RECOVERING.read(event):
-            self.recovery_ends = min(at + _LONGEST_RECOVERY_S, begun.deadline)
+            self.recovery_ends = min(at + LONGEST_RECOVERY_S, begun.deadline)
         elif recovery.RECOVERY_PLANNED.matches(event):
             self.planned_at = at
+        elif recovery.RECOVERY_ABANDONED.matches(event):
+            self.recovery_ends = at
         elif recovery.JOB_RECOVERED.matches(event):
             self.recovery_ends, self.recovered_from = None, self.planned_at
             self.faults = {n: hit for n, hit in self.faults.items() if hit.since >= self.planned_at}
             self.suspect = self.suspect if self.faults else None
             self.witness = self.first_failure = self.launcher_failure = None
+
+    def forget_standbys_faults(self, job: ManagedJob) -> None:
+        """A fault that has hit only standbys is no reason to move the job, or to suspect it."""
+        self.faults = {n: f for n, f in self.faults.items() if not job.are_standbys(f.event.ranks)}
+        if self.suspect and job.are_standbys(self.suspect.event.ranks):
+            self.suspect = None
 
     def note_failure(self, report: Event) -> None:
         self.witness = report
@@ -167,6 +181,7 @@ class AttemptHistory:
         kept = self._record_of(job.name, job.attempt)
         self._earliest = min(self._earliest, kept.last)
         kept.recovered_from, kept.told_of = record.recovered_from, record.told_of
+        kept.swaps = record.swaps
 
     def hit_jobs(self) -> Set[str]:
         return self._hit
@@ -183,6 +198,8 @@ class AttemptHistory:
     def blamed_for(self, job: ManagedJob) -> str:
         """Say why the job must not run again, by the rules of fleet/blame.py, or return ""."""
         record = self._records.get((job.name, managers_attempt(job.attempt)))
+        if record and job.size:
+            record.forget_standbys_faults(job)
         if record is None or not record.faults:
             return ""
         if all(job.seats.values()):

@@ -14,7 +14,7 @@ from ftbus import Draft, Event, catalog
 from ftbus_agents.fleet.indexes import FamilyIndex, attempt_of
 from ftbus_agents.fleet.names import UNMOVED_PAGES
 from ftbus_agents.fleet.state import OpenCondition
-from ftbus_agents.scheduler.core import recoveries
+from ftbus_agents.scheduler.core import recoveries, swaps
 from ftbus_agents.scheduler.core.cluster import Attempt, ManagedJob, MoveJob
 from ftbus_agents.scheduler.core.history import AttemptHistory, AttemptRecord
 from ftbus_agents.scheduler.core.reasons import MoveReason, MoveReasons
@@ -134,12 +134,15 @@ class JobMover:
         run, reasons = self._run, self._reasons.of(job, record)
         if not (reasons and (bound := recoveries.recovering_ranks(run, job))):
             return reasons
+        reasons = [each for each in reasons if not swaps.is_loss_of_no_rank(run, job, record, each)]
         for loss in reasons:
             news = loss.cause.stored.timestamp() >= record.planned_at
             if loss.why == "unreachable" and news and loss.cause.id not in record.told_of:
                 record.told_of[loss.cause.id] = run.now
                 self._report_unreachable(job, [loss] if run.acts_on(loss.node) else [])
         reasons = recoveries.still_due(run, reasons, record, bound)
+        if job.key not in self._evacuating and all(each.why == "evacuation" for each in reasons):
+            reasons = swaps.make_way(run, job, record, reasons)
         self._history.keep(job, record)
         return reasons
 

@@ -19,6 +19,7 @@ from ftbus_agents.scheduler.core.reconcile import (
 )
 from ftbus_agents.scheduler.core.scope import PassScope
 from ftbus_agents.scheduler.core.silence import report_unknown_states
+from ftbus_agents.scheduler.core.swaps import ChipLender
 from ftbus_agents.scheduler.core.warnings import NameWarnings, warn_unreadable
 
 scheduling = catalog.scheduling
@@ -39,6 +40,7 @@ class SchedulerPlanner:
         self._scope = PassScope()
         self._holds = HoldKeeper()
         self._drains = DrainKeeper()
+        self._lender = ChipLender()
         self._threats = Threats()
         self._warnings = NameWarnings()
         self._partition = PartitionDetector()
@@ -62,6 +64,7 @@ class SchedulerPlanner:
         self._holds.reconcile(run, scope.nodes)
         self._reboots.reconcile(run, scope.nodes)
         drains.update(run, scope.nodes)
+        self._lender.update(run, scope, drains.by_node)
         unheld = self._holds.unheld | drains.not_yet_held(run)
         threatened = threats.update(run, scope, drains.by_node)
         partitioned = self._partition.is_suspected(run, scope)

@@ -27,6 +27,7 @@ class MoveReason(NamedTuple):
     node: str
     reason: str
     cause: Event
+    devices: tuple[int, ...] | None = None  # those that an evacuation empties; None: the node
 
 
 class PartitionDetector:
@@ -145,6 +146,8 @@ class MoveReasons:
             node = lost.event.node
             if node is None or node not in job.seats:
                 continue
+            if job.are_standbys([seat.rank for seat in job.seats[node]]):
+                continue
             silent_since = lost.stored_at - lost.payload.silent_s
             if silent_since < record.recovered_from:
                 continue  # the job has run on without that node
@@ -167,12 +170,18 @@ class MoveReasons:
                     and job.may_use(node, hold.devices)
                     and evacuates(self._run, node, hold)
                 ):
-                    yield MoveReason("evacuation", node, hold.drain.reason, hold.cause)
+                    reason = hold.drain.reason
+                    yield MoveReason("evacuation", node, reason, hold.cause, hold.devices)
 
 
 def _hits_attempt(problem: Problem, job: ManagedJob) -> bool:
     """Whether the problem is on the attempt's chip or on its whole node, or names the attempt."""
     fault, node = problem.event, problem.event.node or ""
+    if job.size:
+        seats = job.seats.get(node, ())
+        under = [each.rank for each in seats if problem.device in (None, each.device)]
+        if job.are_standbys(under or fault.ranks):
+            return False
     if job.state == "running":
         if problem.is_of_whole_node and job.is_on(node):
             return True

@@ -31,6 +31,10 @@ def audible_ranks(run: SchedulerPass, job: ManagedJob) -> Bindings:
     ]
 
 
+def is_standby(bound: OpenCondition[catalog.ranks.Binding]) -> bool:
+    return bound.payload.recovers == "standby"
+
+
 def recovering_ranks(run: SchedulerPass, job: ManagedJob) -> Bindings:
     running = audible_ranks(run, job) if job.state == "running" else []
     return [each for each in running if each.payload.recovers]
@@ -60,5 +64,6 @@ def still_due(
 def _has_rank_on(reason: MoveReason, bound: Bindings) -> bool:
     problem = read_problem(reason.cause)
     device = problem.device if problem else None
-    here = (each.payload.devices for each in bound if each.event.node == reason.node)
+    working = (each for each in bound if not is_standby(each))
+    here = (each.payload.devices for each in working if each.event.node == reason.node)
     return any(device is None or device in devices or not devices for devices in here)

@@ -45,6 +45,11 @@ class PassScope:
         """Put these nodes into the next pass, since a draft or an action may come to nothing."""
         self._unsettled |= dict.fromkeys(filter(None, nodes))
 
+    def substitute(self, job: ManagedJob) -> None:
+        """Have the pass see an attempt like this, until its manager's view is next read."""
+        self._replace(job.key, self.jobs[job.key], job)
+        self.jobs[job.key] = job
+
     def attempts_on(self, node: str) -> Iterable[Attempt]:
         return self._on_node.get(node, ())
 

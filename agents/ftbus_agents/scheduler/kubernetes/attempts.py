@@ -8,6 +8,9 @@ An attempt is *disrupted* while an evacuation, a move or a problem that aborts j
 membership is then frozen: no pod joins it, and none passes on to the next attempt. So a replacement
 pod is never moved for its predecessor's fault, however long a PodDisruptionBudget keeps the rest in
 place.
+
+A job that recovers in place outlives its pods. A pod with its FTBUS_ATTEMPT joins that attempt for
+as long as an earlier member runs, unless a move or an evacuation has been ordered.
 """
 
 import hashlib
@@ -19,7 +22,7 @@ from typing import Literal, NamedTuple
 from ftbus import catalog
 from ftbus.health import Impact
 from ftbus_agents.fleet.state import Fleet
-from ftbus_agents.scheduler.core.cluster import Attempt, ManagedJob
+from ftbus_agents.scheduler.core.cluster import Attempt, EvictLeftovers, ManagedJob
 from ftbus_agents.scheduler.kubernetes.pods import JobPod, Seat
 
 
@@ -128,6 +131,7 @@ class AttemptTracker:
         `shared_name` says that the cluster has another job of this name. FTBUS_ATTEMPT cannot tell
         their attempts apart, and so is not used.
         """
+        self._admit_to_recovering(key, pods, disrupted)
         for membership in self._freeze_disrupted(key, pods, disrupted, shared_name):
             members = [pod for pod in pods if pod.uid in membership.uids]
             disruption = disrupted[membership.attempt]
@@ -145,6 +149,23 @@ class AttemptTracker:
             membership = self._current[key] = self._enroll(key, live, shared_name)
             started = any(pod.node for pod in live)
             yield _attempt(key.job, membership.attempt, "running" if started else "waiting", live)
+
+    def _admit_to_recovering(
+        self, key: JobKey, pods: list[JobPod], disrupted: Mapping[str, Disruption]
+    ) -> None:
+        """Add new pods, such as standbys, to the running attempt that they name."""
+
+        def grown(membership: _Membership) -> _Membership:
+            name, disruption = membership.attempt, disrupted.get(membership.attempt)
+            live = {p.uid for p in pods if p.recovers and (p.attempt, p.state) == (name, "live")}
+            if live.isdisjoint(membership.uids) or (disruption and disruption.ordered):
+                return membership
+            return _Membership(name, membership.uids | live)
+
+        if key in self._current:
+            self._current[key] = grown(self._current[key])
+        if key in self._frozen:
+            self._frozen[key] = {name: grown(each) for name, each in self._frozen[key].items()}
 
     def _freeze_disrupted(
         self,
@@ -236,8 +257,19 @@ def _attempt(
         no_evacuation=next((pod.no_evacuation for pod in pods if pod.no_evacuation), ""),
         unmanaged=any(pod.unmanaged for pod in pods),
         chipless=_other_nodes(pods, by_node),
+        frees_chips="evict",
     )
     return PodAttempt(job, tuple(pods))
+
+
+def is_leftover(pod: JobPod, order: EvictLeftovers) -> bool:
+    """Whether the pod is on the chips that are to be freed, and surely on none that is in use."""
+    if (pod.node, pod.state) != (order.node, "live") or pod.seats is None:
+        return False
+    if not (devices := {seat.device for seat in pod.seats}):
+        return not order.in_use
+    wanted = order.devices is None or not devices.isdisjoint(order.devices)
+    return wanted and devices.isdisjoint(order.in_use)
 
 
 def _other_nodes(pods: Iterable[JobPod], with_chips: Collection[str]) -> frozenset[str]:

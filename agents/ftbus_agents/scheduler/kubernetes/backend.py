@@ -19,7 +19,12 @@ from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 from ftbus_agents.scheduler.kubernetes import restarts
 from ftbus_agents.scheduler.kubernetes.actions import ApiActions
 from ftbus_agents.scheduler.kubernetes.api import trying_to
-from ftbus_agents.scheduler.kubernetes.attempts import AttemptTracker, PodAttempt, disruptions
+from ftbus_agents.scheduler.kubernetes.attempts import (
+    AttemptTracker,
+    PodAttempt,
+    disruptions,
+    is_leftover,
+)
 from ftbus_agents.scheduler.kubernetes.informer import Informer
 from ftbus_agents.scheduler.kubernetes.mindcluster import plugin
 from ftbus_agents.scheduler.kubernetes.mindcluster.formats import Version
@@ -156,6 +161,12 @@ class KubernetesBackend:
     async def release(self, order: cluster.ReleaseNode) -> None:
         node = await self._actions.taint(order.node, held=False)
         await self._actions.set_condition(node, None)
+
+    async def evict_leftovers(self, order: cluster.EvictLeftovers) -> None:
+        attempt = self._attempts.get(order.attempt)
+        left = [pod for pod in attempt.pods if is_leftover(pod, order)] if attempt else []
+        await self._actions.evict(left, f"its job has left it, and {order.reason}")
+        self._evicted |= {pod.uid for pod in left}
 
     async def move(self, order: cluster.MoveJob) -> None:
         held = {node.name for node in await self._nodes.items() if node.host.held is not None}

@@ -72,6 +72,7 @@ class JobPod:
     fault_scheduling: str | None = None  # its own label; mostly, only its job has one
     fails_on_evacuation: bool = False  # its ranks can hear the order, and no container restarts
     exit_status: int | None = None  # if it has failed by itself, and is not being deleted
+    recovers: bool = False  # it runs `ftbus run --recover`, as far as its manifest shows
     # restarts.py fills in these two.
     ended: str = ""  # why its failure has ended its job for good
     no_evacuation: str = ""  # why an evacuation would end its job for good
@@ -117,7 +118,16 @@ def read_pod(pod: Pod) -> JobPod | None:
         fault_scheduling=fault_scheduling,
         fails_on_evacuation=spec.restartPolicy == "Never" and _reaches_bus(spec, environments),
         exit_status=_exit_status(pod) if phase == "Failed" and not meta.deletionTimestamp else None,
+        recovers=_recovers(spec, environments),
     )
+
+
+def _recovers(spec: PodSpec, environments: list[dict[str, str | None]]) -> bool:
+    texts = (
+        text for each in spec.containers for text in (*(each.command or ()), *(each.args or ()))
+    )
+    given = (_variable(environments, ("FTBUS_RECOVER",)) or "").lower()
+    return given in ("1", "true", "yes", "on") or any("--recover" in each.split() for each in texts)
 
 
 def seated_by_die_id(pod: JobPod, chips: Iterable[catalog.npu.Chip]) -> JobPod:

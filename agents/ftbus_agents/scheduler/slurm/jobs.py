@@ -148,7 +148,8 @@ def attempts(
     if "requeued" in phases:
         yield replace(placed("requeued"), attempt=str(restarts - 1), state="leaving")
     if phases & {"running", "ending"}:
-        yield replace(placed("running", "ending"), cancel=cancel and bool(job.immovable))
+        running = placed("running", "ending")
+        yield replace(running, cancel=cancel and bool(job.immovable), frees_chips="lend")
     elif leader.phase in ("waiting", "requeued"):
         yield replace(job, state="waiting")
     elif leader.phase == "held":  # the last attempt has not moved until the next one can start
