@@ -86,6 +86,7 @@ GIVEN = {
     "repairs": a_broker,
     "recovery": a_node,
     "security": a_broker,
+    "spares": a_broker,
     "workloads": mpi,
 }
 NEEDS = {
