@@ -8,6 +8,7 @@ import typer
 from ftbus.cli.options import CredentialsFile, Url, duration, option
 from ftbus.cli.text import escape_controls
 from ftbus.errors import InvalidInput
+from ftbus.launches import is_launcher
 from ftbus.workload import identity, launch
 
 
@@ -96,7 +97,7 @@ def run(
     if hang_timeout == 0:
         raise InvalidInput("--hang-timeout must be above 0")
     number = None if checkpoint_signal is None else _signal_number(checkpoint_signal)
-    launcher = launcher or identity.is_launcher(command)
+    launcher = launcher or is_launcher(command)
     recovery = _recovery_settings(recover, spares, recover_timeout, max_recoveries)
     if recovery and launcher:
         raise InvalidInput(

@@ -4,7 +4,6 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import PurePath
 from typing import NamedTuple
 
 import msgspec
@@ -32,10 +31,6 @@ _SALLOC_STEP = str(2**32 - 6)  # the SLURM_STEP_ID of salloc's interactive shell
 _OWN_HOST = re.compile(r"localhost.*|127\..*|0\.0\.0\.0|::1?")
 _ASCEND_JOB_POD = re.compile(r"(.+)-(?:master|worker|scheduler|chief)-[0-9]+")
 _RANK_VARIABLES = ("FTBUS_RANK", "FTBUS_WORLD_SIZE", "FTBUS_LOCAL_RANK", "FTBUS_DEVICES")
-_LAUNCHER_PROGRAMS = re.compile(
-    r"torchrun|ft_launcher|msrun|deepspeed|accelerate|srun|mpi(exec|run)(\.\w+)?"
-)
-_LAUNCHER_MODULES = frozenset({"torch.distributed.run", "torch.distributed.launch"})
 
 
 class _LauncherEnv(NamedTuple):
@@ -116,11 +111,6 @@ class Identity(msgspec.Struct, frozen=True):
     def as_variables(self) -> dict[str, str]:
         """Return the variables through which a wrapper hands this down to its command."""
         return {WRAPPED: self.as_json(), _WRAPPED_IN_FULL: json.dumps(msgspec.to_builtins(self))}
-
-
-def is_launcher(command: Sequence[str]) -> bool:
-    program = PurePath(command[0]).name
-    return bool(_LAUNCHER_PROGRAMS.fullmatch(program) or _LAUNCHER_MODULES & set(command[1:4]))
 
 
 def identify(

@@ -15,8 +15,8 @@ from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
+from ftbus.launches import is_launcher
 from ftbus.workload import processes
-from ftbus.workload.identity import is_launcher
 
 # Set by the launchers that wait for their ranks.
 _WAITED_FOR = ("TORCHELASTIC_RUN_ID", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
