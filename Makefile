@@ -3,6 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TOO_OLD := ftbus needs Python 3.11 or later. Name one, as in: make PYTHON=python3.11
 
+# Container images often set this. Each of the thousands of processes that the tests start would
+# then compile its modules anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint docs bench clean
 
 demo: $(VENV)/.runtime
