@@ -31,7 +31,7 @@ from ftbus_agents.node.busview import BusView
 
 AGENTS = int(os.environ.get("BENCH_AGENTS", 16_384))
 AGENTS_PER_PROCESS = 2048  # libzmq needs four files for each
-STARTING_AT_ONCE = 32  # in each process
+STARTING_AT_ONCE = 128  # in each process
 IDLE_S = 15  # three rounds of pings
 BROKERS = 3
 
@@ -124,9 +124,13 @@ def _traffic(urls):
     ]
 
 
-def _idle_cores(seconds, *groups):
-    before = [cpu_seconds(*pids) for pids in groups]
-    time.sleep(seconds)
+def _idle_cores(url, seconds, *groups):
+    """An event a second moves the log, so that each ping also brings subscriptions up to date."""
+    with ftbus.connect_blocking(url, timeout=60) as bus:
+        before = [cpu_seconds(*pids) for pids in groups]
+        for _ in range(seconds):
+            bus.publish_nowait("site.bench.load", "TICK")
+            time.sleep(1)
     return [(cpu_seconds(*pids) - was) / seconds for pids, was in zip(groups, before, strict=True)]
 
 
@@ -164,7 +168,7 @@ async def _nodes_reported_lost(url):
 
 def _measure(cluster, pipes, local_url, empty_mib):
     brokers, nats = ([each.pid for each in group] for group in (cluster.brokers, cluster.nats))
-    [empty_cores] = _idle_cores(3, brokers)
+    [empty_cores] = _idle_cores(local_url, 3, brokers)
 
     began, cpu = time.monotonic(), cpu_seconds(*brokers)
     census = _census(pipes)
@@ -174,7 +178,7 @@ def _measure(cluster, pipes, local_url, empty_mib):
     figure("  bytes for each", f"{_traffic(cluster.url)[0] / AGENTS:,.0f}")
 
     began, before = time.monotonic(), _traffic(cluster.url)
-    cores, nats_cores = _idle_cores(IDLE_S, brokers, nats)
+    cores, nats_cores = _idle_cores(local_url, IDLE_S, brokers, nats)
     after, agent_seconds = _traffic(cluster.url), AGENTS * (time.monotonic() - began)
     size, packets = ((now - was) / agent_seconds for now, was in zip(after, before, strict=True))
     figure("idle: a broker's CPU, of a core", f"{100 * cores / BROKERS:.1f}%")

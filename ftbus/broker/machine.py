@@ -199,6 +199,8 @@ class StateMachine:
             previous = self.state.conditions.pop(key, None)
             if not event.closes:
                 opener = previous.opener if previous else author.scope
+                # A view of the stored bytes, or the payload would be in memory twice.
+                event.payload = wire.read(stored.data).payload
                 self.state.conditions[key] = rows.StoredCondition(stored, opener)
         self.appended.append((stored, previous.stored if previous else None))
 

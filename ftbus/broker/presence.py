@@ -11,13 +11,16 @@ from ftbus.events.catalog.npu import NPU_INVENTORY
 
 # Where the log has the agent of a forgotten node, so that no broker reports it lost.
 NO_BROKER = "-"
+# While this many awaited agents turn up between two checks, the rest are taken to be in the queue.
+_CROWD = 32
 
 
 class Presence:
     """Keeps the time at which this broker last heard each of its agents.
 
     The times are in memory only. A node is lost only after a full time-out during which this
-    broker was listening, so the broker's own restart or stall never looks like lost nodes.
+    broker was listening, so the broker's own restart or stall never looks like lost nodes. Nor does
+    a fleet that takes longer than the time-out to connect again.
     """
 
     def __init__(self, replica: Replica, timeout_s: float) -> None:
@@ -25,6 +28,7 @@ class Presence:
         self._timeout_s = timeout_s
         self._here = AgentLocation(replica.broker)
         self._last_heard: dict[str, float] = {}  # by node
+        self._awaited: dict[str, float] = {}  # since when, for those that have yet to be heard
         self._instances: dict[str, str] = {}  # each agent's latest run
         self._proposing: set[str] = set()  # the nodes about which a record is not yet committed
 
@@ -53,15 +57,20 @@ class Presence:
     def restart_timers(self) -> None:
         """Forget the silence until now. The broker was not listening, so it proves nothing."""
         self._last_heard.clear()
+        self._awaited.clear()
 
     def check(self, now: float) -> None:
         """Report each of this broker's agents that has been silent for the time-out."""
-        ours = [node for node, at in self._replica.state.agents.items() if at == self._here]
+        here, heard, awaited = self._here.broker, self._last_heard, self._awaited
+        ours = [node for node, at in self._replica.state.agents.data.items() if at.broker == here]
         nodes = (*ours, *self._proposing)
-        self._last_heard = {node: self._last_heard.get(node, now) for node in nodes}
-        for node, heard in self._last_heard.items():
-            if now - heard > self._timeout_s and node not in self._proposing:
-                self._propose(records.AgentSilent(node, self._here.broker, now - heard))
+        self._last_heard = {node: heard[node] for node in nodes if node in heard}
+        self._awaited = {node: awaited.get(node, now) for node in nodes if node not in heard}
+        are_queueing = len(awaited) - len(self._awaited) >= _CROWD
+        for times in (self._last_heard,) if are_queueing else (self._last_heard, self._awaited):
+            for node, since in times.items():
+                if now - since > self._timeout_s and node not in self._proposing:
+                    self._propose(records.AgentSilent(node, here, now - since))
 
     def _propose(self, record: records.AgentHeard | records.AgentSilent) -> None:
         self._proposing.add(record.node)

@@ -99,6 +99,9 @@ class Link:
             return "permission denied" if hidden or os.path.lexists(path) else "no such socket"
         self._ended = self._loop.create_future()
         timeout_s = _HANDSHAKE_S if path or len(self._urls) == 1 else self._handshake_s
+        # A crowd queues at a broker in order. With equal patience, each would give up just as its
+        # turn came, and the broker would spend itself on handshakes that nobody finishes.
+        timeout_s *= _jitter.uniform(1, 1.5)
         try:
             async with asyncio.timeout(timeout_s):
                 transport = self._transport = await self._connect()

@@ -28,7 +28,9 @@ _KEY_PREFIX = "key:"
 _SRCFD = int(zmq.SRCFD)
 _QUEUED_FRAMES = 16  # libzmq stops reading a connection that has this many whole messages waiting
 _FRAME_OVERHEAD = 42  # ZMTP's long header, and CURVE's name, nonce, tag and flags
+_KEYS_PER_TURN = 256
 _MEMORY_CHECK_S = 0.1
+_CONNECTION_BYTES = 64 * 1024  # more than a client with a few streams costs a broker
 _BYTES_RECEIVED = struct.Struct("128xQ")  # tcpi_bytes_received, in Linux's struct tcp_info
 
 
@@ -66,10 +68,12 @@ class TcpListener:
         zap.bind("inproc://zeromq.zap.01")
 
         def answer() -> None:
-            version, request, *_, public = zap.recv_multipart(NOBLOCK)
-            key = z85.encode(public).decode()
-            status = b"200" if admits(key) else b"400"
-            zap.send_multipart([version, request, status, b"", (_KEY_PREFIX + key).encode(), b""])
+            # One answer for each turn of a busy loop would keep a reconnecting fleet out.
+            for _answered in range(_KEYS_PER_TURN):
+                version, request, *_, public = zap.recv_multipart(NOBLOCK)  # until zmq.Again
+                key = z85.encode(public).decode()
+                status, user = b"200" if admits(key) else b"400", (_KEY_PREFIX + key).encode()
+                zap.send_multipart([version, request, status, b"", user, b""])
 
         self._cleanup.callback(SocketReader(zap, answer).close)
         self._socket.curve_server = True
@@ -132,12 +136,13 @@ class TcpListener:
         """Cut off whoever makes libzmq hold more than whole messages could explain.
 
         To ask the kernel about thousands of connections is costly, so it is done only when the
-        process has grown.
+        process has grown by more than its new connections explain.
         """
-        lowest = self._resident_bytes()
+        lowest, most_connections = self._resident_bytes(), 0
         while True:
             await asyncio.sleep(_MEMORY_CHECK_S)
-            resident = self._resident_bytes()
+            most_connections = max(most_connections, len(self.connections))
+            resident = self._resident_bytes() - most_connections * _CONNECTION_BYTES
             lowest = min(lowest, resident)
             if resident - lowest > limits.TCP_UNREAD_BYTES // 2:
                 lowest = resident

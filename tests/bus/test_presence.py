@@ -107,3 +107,20 @@ async def test_a_forgotten_node_is_lost_only_if_its_agent_has_been_heard_since(c
         await first(bus, "name=CLIENT_LOST,node=n2")
         await until(lambda: n1.current)
         assert ("CLIENT_LOST" in [each.name for each in n1.open.values()]) == (not stopped)
+
+
+def test_a_fleet_that_is_still_connecting_again_is_not_lost(clocked):
+    fleet = [f"m{number}" for number in range(1000)]
+    for node in fleet:
+        clocked.hear(node)
+    clocked.run(1)
+    clocked.restart()
+    clocked.run(1)
+    clocked.hear("n2")
+    for second in range(25):  # 40 a second, so they need longer than the time-out
+        for node in fleet[40 * second :][:40]:
+            clocked.hear(node)
+        lost = clocked.run(1)
+        assert not lost & {"n1", *fleet[40 * second :]}
+    assert "n2" in lost  # it had been heard, so its silence is its own
+    assert "n1" in clocked.run(1)
