@@ -178,8 +178,11 @@ class ControlLoop:
         """
         for start in range(0, len(drafts), _AT_ONCE):
             some = drafts[start : start + _AT_ONCE]
-            sending = (self.bus.send(draft, lease=self._lease, timeout=None) for draft in some)
-            results = await asyncio.gather(*sending, return_exceptions=True)
+            results: Sequence[ftbus.Event | BaseException]
+            try:
+                results = await self.bus.send_batch(some, lease=self._lease, timeout=None)
+            except ftbus.BatchFailed as failed:
+                results = failed.outcomes
             for draft, result in zip(some, results, strict=True):
                 if isinstance(result, ftbus.Event):
                     if result.key:

@@ -6,9 +6,10 @@ on them. They go by the same conditions and no setting, so they agree. An outage
 a report, so it needs no --act.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator
 
-from ftbus import catalog
+from ftbus import ConditionKey, catalog
 from ftbus.health import Problem
 from ftbus_agents.control.reconcile import ReconcilePass
 from ftbus_agents.fleet.indexes import NodeIndex
@@ -46,7 +47,7 @@ def detect_outages(run: ReconcilePass) -> bool:
     new = [
         (cause, burst)
         for cause in sorted(faults)
-        if not _is_name_taken(run.fleet, cause)
+        if not run.fleet.outage(cause)
         and (burst := _first_burst(faults[cause], _threshold(run.fleet)))
     ]
     for cause, burst in new:
@@ -56,20 +57,24 @@ def detect_outages(run: ReconcilePass) -> bool:
             detected=run.now,
             nodes=tuple(sorted(each.event.node or "" for each in burst))[:_NODES_NAMED],
         )
-        name, first = OUTAGES.name(cause), burst[0].event.id
-        # It expects nothing, so that no malformed condition of this name can stop every pass. If
-        # both controllers publish it, the second only restates the first.
+        name, first = _free_name(run.fleet, cause), burst[0].event.id
+        # It expects nothing. If both controllers publish it, the second only restates the first.
         run.publish(outages.OUTAGE_DETECTED.draft(outage, condition=name, cause=first))
     return bool(new)
 
 
-def _is_name_taken(fleet: Fleet, cause: str) -> bool:
-    """Whether the outage is on record, or a controller has recorded another under its name.
+def _free_name(fleet: Fleet, cause: str) -> str:
+    """Name a new outage's condition, with a number if something else has the usual name.
 
-    Two causes can escape to one name, and replacing each other would take up every pass.
+    Controllers may not replace what an operator has opened in this space, however malformed. Since
+    nothing is decided until the outage is on record, trying to would stop them for good.
     """
-    found = fleet.get(outages.OUTAGE_DETECTED, None, OUTAGES.name(cause))
-    return found is not None and (found.payload.cause == cause or found.event.role == "controller")
+    usual, space = OUTAGES.name(cause), outages.OUTAGE_DETECTED.space
+    names = itertools.chain([usual], (f"{usual}#{number}" for number in itertools.count(2)))
+    keys = (ConditionKey(space, None, name) for name in names)
+    return next(
+        k for k in keys if k not in fleet.conditions and k not in fleet.unreadable
+    ).condition
 
 
 def end_outages(run: ReconcilePass) -> None:

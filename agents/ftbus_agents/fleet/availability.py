@@ -239,8 +239,8 @@ def _recorded_holds(node: NodeState) -> Iterator[HoldReason]:
 
 
 def _avoided(node: NodeState) -> frozenset[int]:
-    if (flag := flag_of(node)) and flag.status == "avoided" and node.inventory:
-        return frozenset(chip.device for chip in node.inventory.chips)
+    if (flag := flag_of(node)) and flag.status == "avoided" and node.outline:
+        return frozenset(node.devices)
     devices: set[int] = set()
     for problem in node.problems:
         if problem.kind != "fault" or problem.impact is Impact.NOTE:

@@ -51,6 +51,8 @@ class NodeOutline(msgspec.Struct, frozen=True, gc=False):
     synced_log: str | None
     policy: str | None
     version: str | None
+    boot_id: str | None
+    remedies: tuple[str, ...] | None
     replaced: tuple[int, ...] | None
     runs_standbys: bool | None
 

@@ -95,3 +95,6 @@ SCHEDULER_HOLDS = (
     FAULT_HOLDS, PROBE_HOLDS, ISOLATION_HOLDS, RESET_HOLDS, UNKILLABLE_HOLDS, UNREADY_HOLD,
     UNWRITABLE_HOLD, REPAIR_HOLDS, REPEATS_HOLD,
 )  # fmt: skip
+
+# The leases of the two leaders, by which the console tells whether they are running.
+RESET_LEASE, SCHEDULER_LEASE = "reset-controller", "scheduler"

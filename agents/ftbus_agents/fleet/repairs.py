@@ -40,12 +40,12 @@ def open_targets(node: NodeState) -> set[repairs.RepairTarget]:
 
 
 def boot_id_of(node: NodeState) -> str | None:
-    return node.inventory.boot_id if node.inventory else None
+    return node.outline.boot_id if node.outline else None
 
 
 def can_carry_out(node: NodeState, remedy: str) -> bool:
     """Whether the node's agent has said that it can. A released agent says nothing."""
-    inventory = node.inventory
+    inventory = node.outline
     return bool(inventory and inventory.boot_id and remedy in (inventory.remedies or ()))
 
 

@@ -108,6 +108,11 @@ class NodeState(ConditionSet):
         found = self.all(_INVENTORY)
         return found[-1].payload if found else None
 
+    def peek_inventory(self) -> catalog.npu.Inventory | None:
+        """Return the inventory's fields, as `OpenCondition.peek` does."""
+        found = self.all(_INVENTORY)
+        return found[-1].peek() if found else None
+
     @property
     def labels(self) -> Mapping[str, str]:
         return self.outline.labels if self.outline else {}
@@ -230,8 +235,11 @@ class Fleet(ConditionSet):
                 self._grade_anew(each.payload.cause)
 
     def outage(self, cause: str) -> OpenCondition[catalog.outages.Outage] | None:
-        found = self.get(catalog.outages.OUTAGE_DETECTED, None, OUTAGES.name(cause))
-        return found if found and found.payload.cause == cause else None
+        for each in self.all(catalog.outages.OUTAGE_DETECTED):
+            name, node = each.event.condition or "", each.event.node
+            if each.payload.cause == cause and not node and name.startswith(OUTAGES.name(cause)):
+                return each
+        return None
 
     def _graded(self, fault: AnyCondition, cause: str) -> AnyCondition:
         outage = self.outage(cause)

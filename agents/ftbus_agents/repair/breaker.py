@@ -1,16 +1,21 @@
 """The circuit breaker: pauses all repairs when many nodes have faults at once.
 
 Such faults share a cause, such as power, cooling or a switch, that no reset will mend.
+
+In a large fleet that is thousands of nodes, so the breaker's page stands for theirs, which wait
+until it is rearmed. Nobody can tell a storm's first faults from lone ones. So there a node's page
+also waits for a moment in which no node has a new fault.
 """
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from ftbus import catalog
+from ftbus import ConditionKey, catalog
 from ftbus.health import Impact
 from ftbus_agents.fleet import outages
 from ftbus_agents.fleet.names import REPAIR_PAGES
 from ftbus_agents.fleet.repairs import history_of
+from ftbus_agents.fleet.state import NodeState
 from ftbus_agents.repair.nodeview import NodeView
 from ftbus_agents.repair.reconcile import Deferral, RepairPass
 
@@ -19,6 +24,10 @@ bus, Level = catalog.bus, catalog.npu.Level
 _PAGE = REPAIR_PAGES.name("breaker")
 _PLANNED = "pause/planned"
 _NODES_NAMED = 64
+_LULL_S = 3.0
+_LONGEST_WAIT_S = 60.0  # for a lull, which one flapping chip can keep from coming
+
+Storm = Literal["possible", "tripped"]
 
 
 class Onset(NamedTuple):
@@ -37,12 +46,22 @@ class Breaker:
         # Each node's latest fault, and the latest that still keeps a chip out of service.
         self._hit: dict[str, Onset] = {}
         self._held: dict[str, Onset] = {}
+        self._recent: dict[str, Onset] = {}  # those of `_hit` that no lull has followed
+
+    def update_untroubled(self, node: NodeState) -> None:
+        """Replace what is known of a node that has no faults, and no record of any."""
+        self._forget(node.name)
+        if node.devices:
+            self._nodes.add(node.name)
+
+    def _forget(self, name: str) -> None:
+        self._nodes.discard(name)
+        for onsets in (self._hit, self._held, self._recent):
+            onsets.pop(name, None)
 
     def update(self, view: NodeView, run: RepairPass) -> None:
         """Replace what is known of one node."""
-        self._nodes.discard(view.name)
-        self._hit.pop(view.name, None)
-        self._held.pop(view.name, None)
+        self._forget(view.name)
         if not view.chips or view.state.in_maintenance:
             return
         self._nodes.add(view.name)
@@ -67,7 +86,7 @@ class Breaker:
         if held := held + _faults_of_node(view):
             self._held[view.name] = _latest(held)
         if held or acted_on:
-            self._hit[view.name] = _latest(held + acted_on)
+            self._hit[view.name] = self._recent[view.name] = _latest(held + acted_on)
 
     def reconcile(self, run: RepairPass) -> Deferral | None:
         """Trip if need be, and return what pauses automation, an operator's pause included."""
@@ -83,19 +102,45 @@ class Breaker:
             run.put(bus.PAUSE_PLANNED.draft(pause, condition=_PLANNED, cause=cause))
         if planned and (run.act or not trip):
             run.close(planned.event, bus.AUTOMATION_RESUMED, "it no longer applies")
-        if tripped and run.act and not page:
+        # A controller that only pages trips nothing, but must not page for each node either.
+        is_standing_in = run.pages and self._is_large(run) and bool(tripped or trip)
+        shown, key = (
+            tripped or planned,
+            ConditionKey(bus.AUTOMATION_PAUSED.space, None, bus.BREAKER_PAUSE),
+        )
+        # The page names the trip as its cause, unless a stray event keeps that from being stored.
+        is_due = shown or key in fleet.unreadable or key in fleet.conditions
+        if is_due and (is_standing_in or (tripped and run.act)) and not page:
+            advice = "find what these nodes share, then run: ftbus automation resume --breaker"
             alarm = bus.Page(
-                reason=f"the breaker has tripped: {tripped.payload.reason}",
-                remedy="find what these nodes share, then run: ftbus automation resume --breaker",
+                reason=f"the breaker {'has tripped' if tripped or run.act else 'would trip'}:"
+                f" {shown.payload.reason if shown else pause.reason}",
+                remedy=advice + "; until then no single node pages" * is_standing_in,
             )
-            run.put(bus.OPERATOR_NEEDED.draft(alarm, condition=_PAGE, cause=tripped.event.id))
-        elif page and not tripped:
+            cause = shown.event.id if shown else cause
+            run.put(bus.OPERATOR_NEEDED.draft(alarm, condition=_PAGE, cause=cause))
+        elif page and not (tripped or is_standing_in):
             run.close(page.event, bus.INCIDENT_CLOSED, "automation was resumed")
         if tripped or trip:
             return Deferral("breaker", "too many nodes have faults")
         if pauses := fleet.all(bus.AUTOMATION_PAUSED):
             return Deferral("paused", f"automation is paused: {pauses[0].payload.reason}")
         return None
+
+    def storm(self, run: RepairPass, pause: Deferral | None) -> Storm | None:
+        """Say why the pages of single nodes have to wait, given what `reconcile` has returned."""
+        self._recent = {n: e for n, e in self._recent.items() if e.since + _LULL_S > run.now}
+        if not (run.pages and self._is_large(run)):
+            return None
+        if pause and pause.obstacle == "breaker":
+            return "tripped"
+        latest = max((each.since for each in self._recent.values()), default=-math.inf)
+        return None if run.reached(latest + _LULL_S) else "possible"
+
+    def _is_large(self, run: RepairPass) -> bool:
+        """Whether it takes more than the fewest nodes to trip."""
+        settings = run.settings
+        return len(self._nodes) * settings.breaker_percent / 100 > settings.breaker_min_nodes
 
     def _overload(self, run: RepairPass) -> tuple[catalog.bus.Pause, str] | None:
         """If either limit is reached, return the pause and the id of the latest fault's event."""
@@ -124,6 +169,14 @@ class Breaker:
                 )
                 return pause, max(counted.values()).event_id
         return None
+
+
+def withholds_pages(storm: Storm | None, node: NodeState, run: RepairPass) -> bool:
+    if storm != "possible":
+        return storm == "tripped"
+    paged = max((each.stored_at for each in node.all(bus.OPERATOR_NEEDED)), default=-math.inf)
+    unpaged = [each.since for each in node.problems if each.since > paged]
+    return bool(unpaged) and not run.reached(min(unpaged) + _LONGEST_WAIT_S)
 
 
 def _faults_of_node(view: NodeView) -> list[Onset]:

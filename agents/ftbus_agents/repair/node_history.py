@@ -98,7 +98,7 @@ class NodeHistory:
         """Bring up to date whether a burn-in is due, and which problems' ends will make it so."""
         node, history = self._node, self.current
         due, failed, awaited = history.burn_in_due, history.burn_in_failed, history.awaited
-        if node.inventory is None:
+        if node.outline is None:
             return
         if not can_carry_out(node, "burn-in"):
             due, failed, awaited = None, None, ()

@@ -8,6 +8,7 @@ from ftbus import Draft, catalog
 from ftbus.health import Impact, Problem, Remedy
 from ftbus_agents.fleet import outages
 from ftbus_agents.fleet.closing import next_steps
+from ftbus_agents.fleet.indexes import FamilyIndex
 from ftbus_agents.fleet.names import NODE_FAULT_PAGES, OUTAGE_PAGES
 from ftbus_agents.fleet.repairs import target_of, what_was_tried
 from ftbus_agents.fleet.selector import first_few
@@ -22,6 +23,7 @@ from ftbus_agents.repair.reconcile import RepairPass
 bus = catalog.bus
 
 _CAUSES_NAMED = 8
+_OUTAGE_PAGES = FamilyIndex(bus.OPERATOR_NEEDED, OUTAGE_PAGES)
 
 
 def reconcile_fault_pages(view: NodeView, run: RepairPass, ladder: Ladder) -> None:
@@ -99,7 +101,7 @@ def reconcile_outage_pages(run: RepairPass) -> None:
 
     One dead file server can be several: the mounts name the server, and a check fails beside them.
     """
-    pages = [each for each in run.fleet.all(bus.OPERATOR_NEEDED) if OUTAGE_PAGES.has(each.event)]
+    pages = _OUTAGE_PAGES.of(run.fleet)
     detected = run.fleet.all(catalog.outages.OUTAGE_DETECTED)
     unpaged = [each for each in detected if not _is_silenced(run.fleet, each.payload.cause)]
     ending = "the outage is over" if len(unpaged) == len(detected) else "not mended, but silenced"

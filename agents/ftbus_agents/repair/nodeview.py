@@ -71,7 +71,7 @@ class NodeView:
         self._resets_are_off = resets_are_off
         self.state = state
         self.name = state.name
-        inventory = state.inventory
+        inventory = state.peek_inventory()
         self.chips = {chip.device: chip for chip in inventory.chips} if inventory else {}
         self.faults = _chip_faults(state)  # the oldest first
         self.isolations = {each.payload.device: each for each in state.all(resets.DEVICE_ISOLATED)}

@@ -10,8 +10,10 @@ from ftbus.health import Remedy
 from ftbus_agents.control.lapses import end_lapsed
 from ftbus_agents.control.outages import detect_outages, end_outages
 from ftbus_agents.control.reconcile import Decision
+from ftbus_agents.fleet.indexes import set_member
+from ftbus_agents.fleet.names import RESET_LEASE
 from ftbus_agents.fleet.state import Fleet
-from ftbus_agents.repair.breaker import Breaker
+from ftbus_agents.repair.breaker import Breaker, Storm, withholds_pages
 from ftbus_agents.repair.isolation import Isolator
 from ftbus_agents.repair.node_pages import reconcile_fault_pages, reconcile_outage_pages
 from ftbus_agents.repair.node_repair import NodeRepair
@@ -26,7 +28,7 @@ from ftbus_agents.repair.verdicts import Verdicts
 
 resets, repairs = catalog.resets, catalog.repairs
 
-LEASE = "reset-controller"
+LEASE = RESET_LEASE
 
 _ORDERS: tuple[catalog.Kind[Any], ...] = (resets.RESET_ORDERED, repairs.REPAIR_ORDERED)
 _ANSWERS: tuple[catalog.Kind[Any], ...] = (
@@ -50,7 +52,9 @@ class RepairPlanner:
         self._breaker = Breaker()
         self._repeats = RepeatRule()
         self._pause: Deferral | None = None
-        self._is_first_pass = True
+        self._storm: Storm | None = None
+        self._unpaged: set[str] = set()  # nodes whose pages are withheld
+        self._known: set[str] = set()  # those that were not untroubled when last looked at
         self._changed: dict[str, None] = {}  # a set of nodes, in a repeatable order
         self._wake_at: dict[str, float] = {}
         # The same times as a heap, with outdated ones among them. A record of incidents gives its
@@ -62,8 +66,7 @@ class RepairPlanner:
         self._queue: dict[str, float] = {}
 
     def hear(self, event: Event) -> None:
-        if event.node is not None:
-            self._changed[event.node] = None
+        """Nothing but the fleet is needed, and that tells which nodes have changed."""
 
     def decide(self, fleet: Fleet, now: float) -> Decision:
         whole = RepairPass(
@@ -73,13 +76,9 @@ class RepairPlanner:
             return whole.decision
         end_outages(whole)
         reconcile_outage_pages(whole)
-        # An outage changes what its nodes' faults mean, with no event that names those nodes.
-        regraded = (each.event.node for change in fleet.changes(self) for each in change if each)
-        self._changed |= dict.fromkeys(filter(None, regraded))
-        changed = fleet.nodes if self._is_first_pass else self._changed
-        self._is_first_pass, self._changed = False, {}
+        changed, self._changed = self._changed | dict.fromkeys(fleet.changed_nodes(self)), {}
         views: Views = {}
-        self._look_at(fleet, views, changed)
+        self._look_at(fleet, views, self._of_interest(fleet, changed))
         self._look_at(fleet, views, self._due_by(now))
         self._judge_fleet(views, whole)
         end_lapsed(whole)
@@ -93,6 +92,19 @@ class RepairPlanner:
         if self._alarms:
             whole.reached(self._alarms[0][0])
         return whole.decision
+
+    def _of_interest(self, fleet: Fleet, names: Iterable[str]) -> Iterator[str]:
+        """Pass over the untroubled nodes, except once, to forget the trouble that one has had."""
+        for name in names:
+            node = fleet.node(name)
+            if not node.is_untroubled:
+                self._known.add(name)
+                yield name
+            elif name in self._known:
+                self._known.remove(name)
+                yield name
+            else:
+                self._breaker.update_untroubled(node)
 
     def _due_by(self, now: float) -> Iterator[str]:
         while self._alarms and self._alarms[0][0] <= now:
@@ -118,7 +130,7 @@ class RepairPlanner:
                 resets_are_off = "reset" not in self._settings.remedies
                 view = views[name] = NodeView(fleet.node(name), resets_are_off=resets_are_off)
                 self._verdicts.update(view)
-                _set_member(self._resetting, name, view.under_way)
+                set_member(self._resetting, name, view.under_way)
 
     def _judge_fleet(self, views: Views, whole: RepairPass) -> None:
         """Blame jobs and run the breaker. Either may bring more nodes into the pass."""
@@ -129,6 +141,9 @@ class RepairPlanner:
         if pause != self._pause:
             self._pause = pause
             self._look_at(whole.fleet, views, self._troubled)
+        if (storm := self._breaker.storm(whole, pause)) != self._storm:
+            self._storm = storm
+            self._look_at(whole.fleet, views, sorted(self._unpaged))
         self._look_at(whole.fleet, views, self._repeats.begin_pass(whole.fleet, pause))
 
     def _plan_node(self, view: NodeView, whole: RepairPass, *, has_room: bool) -> bool:
@@ -136,6 +151,8 @@ class RepairPlanner:
         name, settings = view.name, self._settings
         acts = settings.act and settings.only.matches(name, view.state.labels)
         run = RepairPass(whole.fleet, whole.now, settings, acts, whole.job_is_to_blame, self._pause)
+        run.withholds_pages = withholds_pages(self._storm, view.state, run)
+        set_member(self._unpaged, name, run.withholds_pages)
         groups = [ResetHandshake(view, each, run) for each in view.groups.values()]
         over_budget = [fault for each in groups for fault in each.faults_over_budget()]
         repair = NodeRepair(view, run, over_budget)
@@ -159,7 +176,7 @@ class RepairPlanner:
         self._queue.pop(name, None)
         if (repair.queued or any(each.queued for each in groups)) and name not in self._resetting:
             self._queue[name] = _oldest_fault_first(view)[0]
-        _set_member(self._troubled, name, bool(view.faults or view.groups or repair.is_due))
+        set_member(self._troubled, name, bool(view.faults or view.groups or repair.is_due))
         if run.decision.drafts:  # if the broker refuses them all, no change will tell of it
             self._changed[name] = None
         whole.decision.drafts += run.decision.drafts
@@ -177,10 +194,3 @@ def _oldest_fault_first(view: NodeView) -> tuple[float, str]:
     onsets = [each.target.since for group in view.groups.values() for each in group.faults]
     onsets += [each.since for each in view.state.problems if each.remedy is Remedy.REBOOT]
     return min(onsets, default=math.inf), view.name
-
-
-def _set_member(names: set[str], name: str, is_member: bool) -> None:
-    if is_member:
-        names.add(name)
-    else:
-        names.discard(name)

@@ -27,11 +27,12 @@ class RepairPass(ReconcilePass):
     # Whether a verdict lays this fault to its job, so that it does not count against the chip.
     job_is_to_blame: Callable[[catalog.resets.Target], bool]
     pause: Deferral | None = None  # by an operator or the breaker
+    withholds_pages: bool = False  # this node's, in a storm: see `breaker.py`
 
     @property
     def pages(self) -> bool:
         """Whether people are paged. With --act they are, on the nodes outside --only too."""
-        return self.settings.act or self.settings.page
+        return (self.settings.act or self.settings.page) and not self.withholds_pages
 
     def end(self, opened: OpenCondition[Any], reason: str, cause: Event | None = None) -> None:
         """Close one of the controller's plans, requests, orders, results or records."""

@@ -63,7 +63,7 @@ class RepeatRule:
         old = opened.payload.node if opened else None
         self._watched.discard(view.name)
         new, cause = None, None
-        if run.settings.flag_after and view.state.inventory and (opened or view.state.problems):
+        if run.settings.flag_after and view.state.outline and (opened or view.state.problems):
             count = IncidentCount(view, run)
             if count.incidents or count.counts_from:
                 new, cause = self._judge(count, old, run), count.cause

@@ -14,76 +14,87 @@ from ftbus_agents.repair.reconcile import RepairPass
 resets = catalog.resets
 
 
+_Suspect = tuple[str, str | None]  # a code, and the job that its faults name
+
+
 class Verdicts:
-    """An index of the fleet's faults and verdicts, by code. A restart would lose nothing."""
+    """An index of the fleet's faults and verdicts, by code and job. A restart loses nothing."""
 
     def __init__(self) -> None:
-        self._sightings: dict[str, dict[str, list[Sighting]]] = {}  # by code, and then by node
-        self._verdicts: dict[str, list[Verdict]] = {}  # by code
-        self._changed: set[str] = set()  # the codes whose sightings have not been judged yet
+        self._sightings: dict[_Suspect, dict[str, list[Sighting]]] = {}  # and then by node
+        self._on_node: dict[str, list[_Suspect]] = {}
+        # Each verdict is also listed with None for its job, since it covers the faults of no job.
+        self._verdicts: dict[_Suspect, list[Verdict]] = {}
+        self._changed: set[_Suspect] = set()  # those whose sightings have not been judged yet
 
     def job_is_to_blame(self, target: catalog.resets.Target) -> bool:
         """Whether a job is to blame for this fault, so that it does not count against the chip."""
-        return any(_covers(each, target) for each in self._verdicts.get(target.code, ()))
+        verdicts = self._verdicts.get((target.code, target.job), ())
+        return any(_covers(each, target) for each in verdicts)
 
     def update(self, view: NodeView) -> None:
         """Replace what is known of one node's faults."""
-        seen: dict[str, list[Sighting]] = {}
+        seen: dict[_Suspect, list[Sighting]] = {}
         for sighting in _sightings_on(view):
-            seen.setdefault(sighting.target.code, []).append(sighting)
-        for code in seen.keys() | self._sightings.keys():
-            nodes = self._sightings.setdefault(code, {})
-            if nodes.pop(view.name, None) != seen.get(code):
-                self._changed.add(code)
-            if code in seen:
-                nodes[view.name] = seen[code]
+            seen.setdefault((sighting.target.code, sighting.target.job), []).append(sighting)
+        for suspect in {*seen, *self._on_node.pop(view.name, ())}:
+            nodes = self._sightings.setdefault(suspect, {})
+            if nodes.pop(view.name, None) != seen.get(suspect):
+                self._changed.add(suspect)
+            if suspect in seen:
+                nodes[view.name] = seen[suspect]
             if not nodes:
-                del self._sightings[code]
+                del self._sightings[suspect]
+        if seen:
+            self._on_node[view.name] = list(seen)
 
     def reconcile(self, run: RepairPass) -> set[str]:
         """Open and close the verdicts, and return the nodes whose faults that may concern."""
-        verdicts: dict[str, list[Verdict]] = {}
+        before, self._verdicts = self._verdicts, {}
         for opened in run.fleet.all(resets.JOB_BLAMED):
             verdict = Verdict(opened.event.job, opened.payload)
-            covered = (_covers(verdict, each.target) for each in self._seen(verdict.blame.code))
+            seen = (each for suspect in _suspects(verdict) for each in self._seen(suspect))
+            covered = (_covers(verdict, each.target) for each in seen)
             if run.reached(verdict.blame.until) and not any(covered):
                 run.end(opened, "its faults are over")
             else:
-                verdicts.setdefault(verdict.blame.code, []).append(verdict)
-        before, self._verdicts = self._verdicts, verdicts
-        for code in sorted(self._changed | _differing(before, verdicts)):
-            self._judge(code, run)
-        self._changed.clear()
-        codes = _differing(before, verdicts)
-        return {node for code in codes for node in self._sightings.get(code, ())}
+                self._add(verdict)
+        changed, self._changed = self._changed | _differing(before, self._verdicts), set()
+        for code, job in sorted((code, job) for code, job in changed if job is not None):
+            self._judge(code, job, run)
+        suspects = _differing(before, self._verdicts)
+        return {node for each in suspects for node in self._sightings.get(each, ())}
 
-    def _seen(self, code: str) -> Iterable[Sighting]:
-        return (each for node in self._sightings.get(code, {}).values() for each in node)
+    def _add(self, verdict: Verdict) -> None:
+        for suspect in _suspects(verdict):
+            self._verdicts.setdefault(suspect, []).append(verdict)
 
-    def _judge(self, code: str, run: RepairPass) -> None:
-        by_job: dict[str, list[Sighting]] = {}
-        for each in self._seen(code):
-            if each.target.job is not None and not self.job_is_to_blame(each.target):
-                by_job.setdefault(each.target.job, []).append(each)
+    def _seen(self, suspect: _Suspect) -> Iterable[Sighting]:
+        return (each for node in self._sightings.get(suspect, {}).values() for each in node)
+
+    def _judge(self, code: str, job: str, run: RepairPass) -> None:
+        sightings = [e for e in self._seen((code, job)) if not self.job_is_to_blame(e.target)]
         chips, window_s = run.settings.blame_chips, run.settings.blame_window_s
-        for job, sightings in sorted(by_job.items()):
-            for verdict, first in find_bursts(job, sightings, chips, window_s):
-                # It counts in this very pass, ahead of the breaker and of any isolation.
-                self._verdicts.setdefault(code, []).append(verdict)
-                condition = names.BLAMES.name(code, f"{verdict.blame.since:.3f}", job)
-                run.put(
-                    resets.JOB_BLAMED.draft(
-                        verdict.blame, job=job, condition=condition, cause=first.event_id
-                    )
-                )
+        for verdict, first in find_bursts(job, sightings, chips, window_s):
+            self._add(
+                verdict
+            )  # it counts in this very pass, ahead of the breaker and any isolation
+            name, cause = names.BLAMES.name(code, f"{verdict.blame.since:.3f}", job), first.event_id
+            run.put(resets.JOB_BLAMED.draft(verdict.blame, job=job, condition=name, cause=cause))
+
+
+def _suspects(verdict: Verdict) -> Iterable[_Suspect]:
+    return dict.fromkeys([(verdict.blame.code, verdict.job), (verdict.blame.code, None)])
 
 
 def _covers(verdict: Verdict, target: catalog.resets.Target) -> bool:
     return verdict.covers(target.job, target.code, target.since)
 
 
-def _differing(one: dict[str, list[Verdict]], other: dict[str, list[Verdict]]) -> set[str]:
-    return {code for code in one.keys() | other.keys() if one.get(code) != other.get(code)}
+def _differing(
+    one: dict[_Suspect, list[Verdict]], other: dict[_Suspect, list[Verdict]]
+) -> set[_Suspect]:
+    return {each for each in one.keys() | other.keys() if one.get(each) != other.get(each)}
 
 
 def _sightings_on(view: NodeView) -> list[Sighting]:

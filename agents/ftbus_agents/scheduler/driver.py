@@ -10,6 +10,7 @@ from ftbus import catalog
 from ftbus_agents.control.election import acting_scope, run_when_leader, scope_mark
 from ftbus_agents.control.loop import ControlLoop
 from ftbus_agents.control.reconcile import Controller, Decision
+from ftbus_agents.fleet.names import SCHEDULER_LEASE
 from ftbus_agents.fleet.reading import over_gaps
 from ftbus_agents.scheduler.backend import Backend
 from ftbus_agents.scheduler.builtin.accounting import ONE_QUEUE
@@ -18,7 +19,7 @@ from ftbus_agents.scheduler.core import history
 from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 from ftbus_agents.scheduler.runner import BackendRunner
 
-LEASE = "scheduler"
+LEASE = SCHEDULER_LEASE
 _LOGGED = (
     catalog.scheduling.NODE_HELD,
     catalog.scheduling.NODE_RELEASED,
