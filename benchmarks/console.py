@@ -84,9 +84,9 @@ async def _press_keys(app, when):
         # From when the key is due, so that a stall before it is posted counts too.
         due = time.perf_counter() + 0.05
         await asyncio.sleep(0.05)
-        before, drawn = grid.selected.summary.node, asyncio.Event()
+        before, drawn = grid.selected.name, asyncio.Event()
         app.post_message(events.Key("right", None))
-        while grid.selected.summary.node == before:
+        while grid.selected.name == before:
             await asyncio.sleep(0.001)
         grid.call_after_refresh(drawn.set)
         await drawn.wait()

@@ -75,8 +75,7 @@ class Delivery:
         watch = ServerWatch(session, request.id, wanted, limits.CREDIT_BYTES)
         self._streams[session][watch.id] = watch
         self._watches.add(watch)
-        for stored in self._replica.state.conditions.matching(wanted):
-            watch.change(stored, None)
+        watch.begin(self._replica.state.conditions.matching(wanted))
         self._unflushed[watch] = None
 
     def _check_opening(self, session: ClientSession, asked: OpenSubscription | OpenWatch) -> Filter:

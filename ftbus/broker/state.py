@@ -182,16 +182,17 @@ class ConditionTable(Table[ConditionKey, StoredCondition]):
         """Whether no rank of the job is bound, and no scheduler has it for another user."""
         return self._claims.get(job, {}).keys() <= {(True, owner)}
 
-    def matching(self, wanted: Filter) -> list[StoredEvent]:
-        """Return the events of the open conditions that match, in the order of the log."""
-        keys: Iterable[ConditionKey] = self
+    def matching(self, wanted: Filter) -> list[tuple[ConditionKey, StoredEvent]]:
+        """Return the open conditions that match, with their events, in the order of the log."""
+        keys: Iterable[ConditionKey] = self.data
         for name, values in wanted.texts:
             if name in self._indexes:
                 keys = [key for value in values for key in self._indexes[name].get(value, ())]
                 break
-        events = (self.data[key].stored for key in keys)
-        found = [each for each in events if wanted.matches(each.event)]
-        return sorted(found, key=lambda each: each.event.seq)
+        found = [(key, self.data[key].stored) for key in keys]
+        if wanted != Filter():
+            found = [each for each in found if wanted.matches(each[1].event)]
+        return sorted(found, key=lambda each: each[1].event.seq)
 
 
 class State(Struct):

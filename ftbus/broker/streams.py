@@ -7,7 +7,7 @@ condition. So a stalled reader costs bounded memory, and delays nobody.
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from msgspec import Struct, field
 
@@ -75,7 +75,7 @@ class ServerSubscription(ServerStream, eq=False):
             self.batch, self.reported = [], position
 
 
-class _UnsentChange(NamedTuple):
+class _UnsentChange(Struct, gc=False):
     stored: StoredEvent
     ended: bool
     known: bool  # whether the reader has been shown the condition
@@ -86,6 +86,12 @@ class ServerWatch(ServerStream, eq=False):
 
     waiting: OrderedDict[ConditionKey | None, _UnsentChange] = field(default_factory=OrderedDict)
     ended: list[int] = field(default_factory=list)  # the indexes in `batch` that end a condition
+
+    def begin(self, snapshot: list[tuple[ConditionKey, StoredEvent]]) -> None:
+        """Queue the open conditions that match the filter."""
+        if not (principal := self.session.principal).reads_everything:
+            snapshot = [each for each in snapshot if principal.may_read(each[1].event)]
+        self.waiting.update((key, _UnsentChange(each, False, False)) for key, each in snapshot)
 
     def change(self, stored: StoredEvent, replaced: StoredEvent | None) -> None:
         """Queue what an event changes for this reader. `replaced` held the condition before.

@@ -4,6 +4,9 @@ An `Event` of a node's inventory takes five times the memory of its bytes, and m
 few of its fields. So this watch decodes only the fields outside the payload.
 """
 
+from collections.abc import Mapping
+from types import MappingProxyType
+
 import msgspec
 
 from ftbus.client.connection import Connection
@@ -37,14 +40,25 @@ class PackedWatch(ClientStream):
         # After a reconnect: what was open before, and is not in the new snapshot so far.
         self._unconfirmed: dict[ConditionKey, PackedEvent] = {}
         self._changes: dict[ConditionKey, tuple[PackedEvent, bool]] = {}
-        self._whole_id = 0  # the id of the stream, while its last batch has completed the view
+        self._synced_id = 0  # the id of the last stream whose snapshot has come in full
+        self._is_whole = False  # whether the last batch completed the view
         self._unreported = False  # the view has become whole since `changes` last returned
         self._seq = 0
 
     @property
+    def open(self) -> Mapping[ConditionKey, PackedEvent]:
+        """The event that holds each condition open, as far as the watch has heard by now."""
+        return MappingProxyType(self._unconfirmed | self._open if self._unconfirmed else self._open)
+
+    @property
     def current(self) -> bool:
         """False while the bus is away or the watch is catching up."""
-        return 0 != self._id == self._whole_id
+        return self.has_snapshot and self._is_whole
+
+    @property
+    def has_snapshot(self) -> bool:
+        """Whether it has been `current` since it last connected. It may be a moment behind now."""
+        return 0 != self._id == self._synced_id
 
     @property
     def unread(self) -> bool:
@@ -86,11 +100,11 @@ class PackedWatch(ClientStream):
                 self._open[key] = event
                 changes.pop(key, None)
                 changes[key] = event, False
-        self._whole_id = 0
+        self._is_whole = message.seq is not None
         if message.seq is not None:
             for key, event in list(self._unconfirmed.items()):
                 self._end(key, event)
-            self._whole_id, self._seq, self._unreported = self._id, message.seq, True
+            self._synced_id, self._seq, self._unreported = self._id, message.seq, True
 
     def _is_known(self, key: ConditionKey, event: PackedEvent) -> bool:
         """Confirm a condition from before a reconnect, and return whether it is unchanged."""

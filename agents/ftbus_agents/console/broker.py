@@ -6,8 +6,7 @@ import ftbus
 from ftbus.client.bus import broker_status
 from ftbus.wire.messages import LeaseStatus, SubscriberStatus
 from ftbus_agents.control.election import ONLY_MARK, PAGES_MARK
-from ftbus_agents.repair.planner import LEASE as RESET_LEASE
-from ftbus_agents.scheduler.driver import LEASE as SCHEDULER_LEASE
+from ftbus_agents.fleet.names import RESET_LEASE, SCHEDULER_LEASE
 
 # What is lost without each controller, by the name of its lease.
 CONTROLLERS = {RESET_LEASE: "no chip is reset", SCHEDULER_LEASE: "no job is moved"}

@@ -13,10 +13,8 @@ from ftbus.cli.output import console, print_json, say
 from ftbus.wire.frames import checked_name
 from ftbus_agents.console import overview
 from ftbus_agents.console.broker import ask_broker
-from ftbus_agents.console.explain.report import IncidentReport, Subject
-from ftbus_agents.console.explain.search import fetch_report
-from ftbus_agents.console.explain.text import report_lines
 from ftbus_agents.console.summary import FleetSummary, summarize_fleet
+from ftbus_agents.fleet.garbage import keep_collections_short
 from ftbus_agents.fleet.reading import snapshot
 
 
@@ -37,13 +35,18 @@ def status(
         async with ftbus.connect(url, credentials=credentials, name="status") as bus:
             return summarize_fleet(await snapshot(bus), await ask_broker(bus), bus.now())
 
+    keep_collections_short()
     summary = asyncio.run(main())
     if as_json:
         print_json(overview.as_json(summary))
         return
     one_screen = console().is_terminal and not everything
     screen = overview.ScreenSize(console().width, console().height - 2)
-    for line in overview.status_lines(summary, screen if one_screen else None):
+    lines = overview.status_lines(summary, screen if one_screen else None)
+    if not console().is_terminal:  # Rich would take seconds over the rows of a storm
+        console().file.write("".join(f"{line.plain}\n" for line in lines))
+        return
+    for line in lines:
         say(line)
 
 
@@ -63,6 +66,7 @@ def top(url: Url = None, credentials: CredentialsFile = None) -> None:
                 raise error
             raise typer.Exit(app.return_code or 0)
 
+    keep_collections_short()
     asyncio.run(main())
 
 
@@ -80,6 +84,11 @@ def explain(
 
     Example: ftbus explain --node n017
     """
+    # These load the controllers' modules, which `status` has no time for.
+    from ftbus_agents.console.explain.report import IncidentReport, Subject
+    from ftbus_agents.console.explain.search import fetch_report
+    from ftbus_agents.console.explain.text import report_lines
+
     flags = {"--node": node, "--job": job, "--event": event}
     given = [checked_name(value, flag) for flag, value in flags.items() if value is not None]
     if len(given) != 1:

@@ -64,17 +64,26 @@ def payload_of(event: Event) -> catalog.Payload | None:
 
 def began_at(event: Event) -> float:
     """Return when the event's fault began by its node's clock, or else when it was stored."""
-    problem, stored = read_problem(event), event.stored.timestamp()
+    return onset_of(event, read_problem(event))
+
+
+def onset_of(event: Event, problem: Problem | None) -> float:
+    stored = event.stored.timestamp()
     return min(stored, problem.first or stored) if problem else stored
 
 
 def describe(event: Event) -> str:
     """Say what the event reports, without its name, node and job, which the caller lays out."""
-    if problem := read_problem(event):
+    problem = read_problem(event)
+    return describe_parsed(event, None if problem else payload_of(event), problem)
+
+
+def describe_parsed(event: Event, payload: catalog.Payload | None, problem: Problem | None) -> str:
+    """`describe`, for a caller that has read the event already."""
+    if problem:
         return _of_problem(problem)
-    said = _of_payload(event)
     # The event may be a site's own, so this one field is looked up without a type.
-    return said or str(event.payload.get("reason") or "")
+    return _of_payload(event, payload) or str(event.payload.get("reason") or "")
 
 
 def graded_code(problem: Problem) -> str:
@@ -91,8 +100,8 @@ def _of_problem(problem: Problem) -> str:
     return _joined(f"{where}: {graded_code(problem)}", problem.reason, by=", ")
 
 
-def _of_payload(event: Event) -> str:
-    match payload := payload_of(event):
+def _of_payload(event: Event, payload: catalog.Payload | None) -> str:
+    match payload:
         case npu.Recovery():
             return f"chip {payload.device}: {payload.code} is gone ({payload.reason})"
         case node.NodeRecovery():

@@ -1,27 +1,26 @@
 """Sums the fleet up, worst first: what `status` prints and `top` keeps up to date. No I/O."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
 from ftbus import Event, Severity, catalog
 from ftbus.events.catalog import bus, operators, outages, repairs, resets, scheduling
-from ftbus.health import Problem
+from ftbus.health import Problem, read_problem
 from ftbus_agents.console.broker import CONTROLLERS, BrokerStatus
 from ftbus_agents.console.operator import nodes
-from ftbus_agents.console.phrases import began_at, clock_time, counted, describe, payload_of
+from ftbus_agents.console.phrases import clock_time, counted, describe_parsed, onset_of
 from ftbus_agents.control.outages import recorded_outages
 from ftbus_agents.fleet.closing import next_steps
 from ftbus_agents.fleet.holds import ends_at, hold_id, pause_id
 from ftbus_agents.fleet.indexes import NodeIndex
-from ftbus_agents.fleet.names import SILENCES
+from ftbus_agents.fleet.names import RESET_LEASE, SILENCES
 from ftbus_agents.fleet.repairs import reboot_under_way
 from ftbus_agents.fleet.repeats import describe_flag, flag_of, record_of
 from ftbus_agents.fleet.silences import OpenSilence, silence_over
-from ftbus_agents.fleet.state import ConditionSet, Fleet, NodeState
-from ftbus_agents.repair.planner import LEASE as RESET_LEASE
+from ftbus_agents.fleet.state import AnyCondition, ConditionSet, Fleet, NodeState
 
 # The states of `nodes.summarize`, worst first.
 NODE_STATES = (
@@ -58,6 +57,10 @@ _KINDS: dict[str, tuple[catalog.Kind[Any], ...]] = {
     "flagged": (),
     "silences": (operators.FAULTS_SILENCED,),
 }  # fmt: skip
+_SECTION_OF = {kind.name: section for section, kinds in _KINDS.items() for kind in kinds}
+_KIND_RANKING = {name: position for position, name in enumerate(_SECTION_OF)}
+_SECTION_RANKING = {section: position for position, section in enumerate(_KINDS)}
+_STATE_RANKING = {state: position for position, state in enumerate(NODE_STATES)}
 _RANKING = {severity: -position for position, severity in enumerate(Severity)}
 # A later kind overrules an earlier one.
 _JOB_STATES: tuple[tuple[catalog.Kind[Any], str], ...] = (
@@ -100,13 +103,28 @@ class JobRow:
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
 class NodeOverview:
     """One node's part of the summary: its state, and a row for each condition worth showing."""
 
-    summary: nodes.NodeSummary
-    items: list[SummaryRow]
-    sort_key: tuple[int, int, str]  # puts the worst node first
+    __slots__ = ("_node", "_summary", "items", "name", "sort_key", "tally")
+
+    def __init__(self, node: NodeState) -> None:
+        self._node, self.name, self.tally = node, node.name, nodes.tally(node)
+        self._summary: nodes.NodeSummary | None = None
+        self.items: Sequence[SummaryRow] = ()
+        worst = 1
+        if not node.is_untroubled:
+            self.items = _items(node)
+            faults = (each for each in self.items if each.section == "faults")
+            worst = min((_RANKING[each.severity] for each in faults), default=1)
+        self.sort_key = (_STATE_RANKING[self.tally.state], worst, node.name)  # the worst is first
+
+    @property
+    def summary(self) -> nodes.NodeSummary:
+        """The node's row of `node list`, which is worded only for the nodes that are looked at."""
+        if self._summary is None:
+            self._summary = nodes.summarize(self._node)
+        return self._summary
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,9 +156,15 @@ class FleetSummary:
 def summarize_fleet(fleet: Fleet, broker: BrokerStatus, now: float) -> FleetSummary:
     """Sum the fleet up. Only the nodes that have changed since the last call are read again."""
     views = NODE_OVERVIEWS.of(fleet).values()
-    states = Counter(view.summary.state for view in views)
+    states, chips, job_nodes = Counter[str](), Counter[str](), Counter[str]()
+    for tally, count in Counter(view.tally for view in views).items():
+        states[tally.state] += count
+        for state, in_state in zip(nodes.CHIP_STATES, tally.chips, strict=True):
+            chips[state] += count * in_state
+        for job in tally.jobs:
+            job_nodes[job] += count
     items: dict[str, list[SummaryRow]] = {section: [] for section in _KINDS}
-    for item in chain(_items(fleet, None), *(view.items for view in views)):
+    for item in chain(_items(fleet.nodeless), *(view.items for view in views if view.items)):
         items[item.section].append(item)
     affected = {opened.event.seq: len(names) for opened, names in recorded_outages(fleet)}
     items["outages"] = [
@@ -153,9 +177,9 @@ def summarize_fleet(fleet: Fleet, broker: BrokerStatus, now: float) -> FleetSumm
         now,
         broker,
         {state: states[state] for state in NODE_STATES if states[state]},
-        {each: sum(view.summary.chips[each] for view in views) for each in nodes.CHIP_STATES},
+        {each: chips[each] for each in nodes.CHIP_STATES},
         items,
-        _jobs(fleet, views),
+        _jobs(fleet, job_nodes),
         _breaker_state(fleet, broker),
     )
 
@@ -168,8 +192,7 @@ def _breaker_state(fleet: Fleet, broker: BrokerStatus) -> str:
     return "would trip" if fleet.all(bus.PAUSE_PLANNED) else "armed"
 
 
-def _jobs(fleet: Fleet, views: Iterable[NodeOverview]) -> list[JobRow]:
-    node_counts = Counter(job for view in views for job in view.summary.jobs)
+def _jobs(fleet: Fleet, node_counts: Counter[str]) -> list[JobRow]:
     states = dict.fromkeys(node_counts, ("running", ""))
     for kind, state in _JOB_STATES:
         for each in fleet.all(kind):
@@ -179,37 +202,30 @@ def _jobs(fleet: Fleet, views: Iterable[NodeOverview]) -> list[JobRow]:
     return sorted(jobs, key=lambda each: (_JOB_ORDER.index(each.state), each.job))
 
 
-def _overview(node: NodeState) -> NodeOverview:
-    summary, items = nodes.summarize(node), list(_items(node, node.name))
-    worst = min((_RANKING[each.severity] for each in items if each.section == "faults"), default=1)
-    return NodeOverview(summary, items, (NODE_STATES.index(summary.state), worst, node.name))
-
-
 # `NODE_OVERVIEWS.of(fleet)` gives each node's overview, by its name.
-NODE_OVERVIEWS = NodeIndex(_overview)
+NODE_OVERVIEWS = NodeIndex(NodeOverview)
 
 
-def _items(conditions: ConditionSet, node: str | None) -> Iterator[SummaryRow]:
-    """Yield the conditions of one node, or with None those of no node, section by section."""
-    silences = conditions.silences if isinstance(conditions, NodeState) else ()
-    for section, kinds in _KINDS.items():
-        events = [each.event for kind in kinds for each in conditions.all(kind)]
-        if section == "faults":  # an isolation is a decision, and is listed with the holds
-            problems = (each for each in conditions.problems if each.event.node == node)
-            for each in sorted(problems, key=lambda each: each.kind):
-                if each.kind != "isolation":
-                    yield _fault_item(each, silences)
-        if section == "flagged" and isinstance(conditions, NodeState):
-            yield from _flag_item(conditions)
-        if section == "silent" and isinstance(conditions, NodeState) and _may_be_off(conditions):
-            continue
-        yield from (_item(section, event, silences) for event in events if event.node == node)
+def _items(conditions: ConditionSet) -> list[SummaryRow]:
+    """List the conditions of one node, or those of no node, section by section."""
+    node = conditions if isinstance(conditions, NodeState) else None
+    silences = node.silences if node else ()
+    # An isolation is a decision, and is listed with the holds.
+    problems = sorted(conditions.problems, key=lambda each: each.kind)
+    rows = [_fault_item(conditions, e, silences) for e in problems if e.kind != "isolation"]
+    listed = (each for each in conditions.conditions.values() if each.kind in _SECTION_OF)
+    for each in sorted(listed, key=lambda each: _KIND_RANKING[each.kind]):
+        section = _SECTION_OF[each.kind]
+        if not (section == "silent" and node and _may_be_off(node)):
+            rows.append(_item(section, each, silences))
+    rows += _flag_item(node) if node else ()
+    return sorted(rows, key=lambda each: _SECTION_RANKING[each.section])
 
 
 def _flag_item(node: NodeState) -> Iterator[SummaryRow]:
     if (flag := flag_of(node)) and (record := record_of(node)):
         since = min((each.faults[0].since for each in flag.incidents), default=record.stored_at)
-        row = _item("flagged", record.event, ())
+        row = _item("flagged", record, ())
         yield replace(row, severity=Severity.WARNING, since=since, text=describe_flag(flag))
 
 
@@ -217,21 +233,28 @@ def _may_be_off(node: NodeState) -> bool:
     return node.in_maintenance or reboot_under_way(node) is not None
 
 
-def _fault_item(problem: Problem, silences: Sequence[OpenSilence]) -> SummaryRow:
-    row = _item("faults", problem.event, silences)
+def _fault_item(
+    conditions: ConditionSet, problem: Problem, silences: Sequence[OpenSilence]
+) -> SummaryRow:
+    key = problem.event.key
+    assert key is not None
+    row = _item("faults", conditions.conditions[key], silences)
     return replace(row, text=f"{row.text}; {next_steps(problem)}") if problem.node_fault else row
 
 
-def _item(section: str, event: Event, silences: Sequence[OpenSilence]) -> SummaryRow:
-    payload, since, text = payload_of(event), began_at(event), describe(event)
+def _item(section: str, opened: AnyCondition, silences: Sequence[OpenSilence]) -> SummaryRow:
+    event, payload, problem = opened.event, opened.payload, opened.problem
+    if problem and problem.in_outage:  # the row gives the fault as it was reported
+        problem = read_problem(event)
+    since, text = onset_of(event, problem), describe_parsed(event, payload, problem)
     id = None
     if isinstance(payload, bus.Silence):
         since -= payload.silent_s
     elif isinstance(payload, outages.Outage):
         since = min(since, payload.detected)
-    elif bus.PAUSE_PLANNED.matches(event):
+    elif opened.kind == bus.PAUSE_PLANNED.name:
         text = f"trip the breaker: {text}"
-    elif bus.AUTOMATION_PAUSED.matches(event):
+    elif opened.kind == bus.AUTOMATION_PAUSED.name:
         id = pause_id(event)
         text = f"paused by {event.user}: {text} [{id}]" if id else f"paused by the breaker: {text}"
     elif isinstance(payload, scheduling.Hold) and scheduling.NODE_HELD.matches(event):

@@ -34,7 +34,7 @@ def pause(
 
     async def main() -> str:
         async with open_session(url, credentials, filter=_PAUSES) as session:
-            standing = session.watch.open
+            standing = session.open_events()
             await session.send_afresh(
                 lambda: actions.pausing(reason, list(standing.values()), session.user)
             )
@@ -76,7 +76,7 @@ def resume(
 
     async def main() -> tuple[list[Event], list[Event]]:
         async with open_session(url, credentials, filter=_PAUSES) as session:
-            pauses = list(session.watch.open.values())
+            pauses = list(session.open_events().values())
             if pause is not None and pause not in map(pause_id, pauses):
                 raise InvalidInput(f"no pause has the id {pause!r}; see `ftbus status`")
             ended = list(filter(is_to_end, pauses))

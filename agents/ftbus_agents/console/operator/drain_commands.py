@@ -1,6 +1,7 @@
 """The command `ftbus node drain`."""
 
 import asyncio
+import contextlib
 import math
 import shlex
 import time
@@ -10,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from ftbus import BusError
+from ftbus import BusError, PackedWatch, quote
 from ftbus.cli.options import AsJson, CredentialsFile, Url, time_option
 from ftbus.cli.output import print_json, say
 from ftbus.events.catalog import scheduling
@@ -27,12 +28,15 @@ from ftbus_agents.console.operator.session import (
     Nodes,
     OperatorSession,
     Reason,
+    about,
     hint,
     open_session,
 )
 from ftbus_agents.fleet.holds import id_for_hold
+from ftbus_agents.fleet.reading import snapshot
 from ftbus_agents.fleet.selector import first_few
 
+_ELSEWHERE = "name=JOB_MOVING|JOB_EVACUATE|OPERATOR_NEEDED|AUTOMATION_PAUSED|SCHEDULER_WARNING"
 _LOOK_S = 0.25  # between two looks at the nodes, so that a busy bus costs little
 _FIRST_ANSWERS_S = 1.0  # without --wait: for the scheduler and the agents to answer
 _FAILOVER_S = 30.0  # for a standby to take over from a scheduler that dies meanwhile
@@ -68,7 +72,7 @@ def drain(
         shown[progress.node] = lines
 
     async def main() -> list[DrainProgress]:
-        async with open_session(url, credentials) as session:
+        async with open_session(url, credentials, filter=about(hosts)) as session:
             names, user = [each.name for each in session.select(hosts)], session.user
             if len(names) > 1:
                 await session.send_for(
@@ -118,11 +122,32 @@ class _DrainFollower:
         self, timeout_s: float, show: Callable[[DrainProgress], None]
     ) -> list[DrainProgress]:
         """Return once each node is empty or stuck, or when the time is up."""
+        async with self._session.bus.watch_packed(_ELSEWHERE) as elsewhere:
+            return await self._follow(elsewhere, timeout_s, show)
+
+    async def _read(self, elsewhere: PackedWatch) -> None:
+        """Add to the session's fleet, which has only these nodes, what else bears on their jobs."""
+        session, ours = self._session, set(self._names)
+        while elsewhere.unread or (session.bus.connected and not elsewhere.current):
+            with contextlib.suppress(TimeoutError):
+                changes = await asyncio.wait_for(elsewhere.changes(), _LOOK_S)
+                session.fleet.apply_all({k: e for k, e in changes.items() if k.node not in ours})
+        # A job's ranks can outlast its allocation for a moment, or use no chip of these nodes.
+        here = [each for name in ours for each in session.fleet.node(name).conditions.values()]
+        allocated = scheduling.CHIPS_ALLOCATED.name
+        self._managed |= {each.header.job or "" for each in here if each.kind == allocated}
+        jobs = {each.header.job for each in here if each.header.job}
+        for job in jobs - self._managed if session.bus.connected else ():
+            if (await snapshot(session.bus, f"job={quote(job)},name={allocated}")).conditions:
+                self._managed.add(job)
+
+    async def _follow(
+        self, elsewhere: PackedWatch, timeout_s: float, show: Callable[[DrainProgress], None]
+    ) -> list[DrainProgress]:
         deadline, fleet = time.monotonic() + timeout_s, self._session.fleet
         while True:
             scheduler = None if self._no_scheduler else await self._scheduler_mode()
-            # A job's ranks can outlast its allocation for a moment.
-            self._managed |= {e.event.job or "" for e in fleet.all(scheduling.CHIPS_ALLOCATED)}
+            await self._read(elsewhere)
             found = [
                 drain_progress(fleet, name, self._id, scheduler, self._managed)
                 for name in self._names

@@ -18,6 +18,7 @@ from ftbus_agents.console.operator.session import (
     Nodes,
     OperatorSession,
     Reason,
+    about,
     hint,
     lifetime,
     open_session,
@@ -74,7 +75,7 @@ def hold(
     )
 
     async def main() -> tuple[list[nodes.NodeSummary], list[str], str]:
-        async with open_session(url, credentials) as session:
+        async with open_session(url, credentials, filter=about(hosts)) as session:
             states = session.select(hosts)
             names = [each.name for each in states]
             check_chips(states, devices or ())
@@ -152,7 +153,7 @@ def release(
     asked = ReleaseFlags(reason, maintenance, drain, hold, _chips(chip), fault, repair, repeats)
 
     async def main() -> list[_Released]:
-        async with open_session(url, credentials) as session:
+        async with open_session(url, credentials, filter=about(hosts)) as session:
             return await _release(session, session.select(hosts), asked, timeout)
 
     results = asyncio.run(main())

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import typer
 
-from ftbus import BusError, Event, catalog
+from ftbus import BusError, PackedEvent, catalog
 from ftbus.cli.options import AsJson, CredentialsFile, Url
 from ftbus.cli.output import print_json, print_table, say
 from ftbus_agents.console.operator import (
@@ -20,6 +20,7 @@ from ftbus_agents.console.operator.session import (
     Nodes,
     OptionalNodes,
     Reason,
+    about,
     open_session,
 )
 from ftbus_agents.fleet.selector import first_few, select_nodes
@@ -41,7 +42,7 @@ def list_nodes(
     """
 
     async def main() -> tuple[list[nodes.NodeSummary], float]:
-        async with open_session(url, credentials, role=None) as session:
+        async with open_session(url, credentials, role=None, filter=about(hosts)) as session:
             names = [each.name for each in session.select(hosts or ())]
             states = map(session.fleet.node, names or sorted(session.fleet.nodes))
             return list(map(nodes.summarize, states)), session.now()
@@ -97,13 +98,13 @@ def forget(
     """
 
     async def main() -> dict[str, tuple[int, list[nodes.ListedHold]]]:
-        async with open_session(url, credentials) as session:
-            known: dict[str, list[Event]] = {}  # a node with only a site's own conditions too
+        async with open_session(url, credentials, filter=about(hosts)) as session:
+            known: dict[str, list[PackedEvent]] = {}  # a node with only a site's own conditions too
             for event in session.watch.open.values():
                 if event.node is not None:
                     known.setdefault(event.node, []).append(event)
             names = select_nodes(hosts, {name: session.fleet.node(name).labels for name in known})
-            conditions = {name: known[name] for name in names}
+            conditions = {name: [each.unpack() for each in known[name]] for name in names}
             if busy := [name for name in names if _is_being_reset(session.fleet.node(name))]:
                 raise BusError(
                     f"a repair or a reset is under way on {first_few(busy)}; nothing was forgotten"

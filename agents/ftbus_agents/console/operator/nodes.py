@@ -1,8 +1,9 @@
 """Sums a node up for an operator: its state, its chips, its jobs, and what holds it."""
 
-from collections import Counter
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ftbus import Event
 from ftbus.events.catalog import operators, repairs, resets, scheduling
@@ -49,21 +50,56 @@ class NodeSummary:
     flagged: str | None  # why, if the node keeps failing
 
 
-def summarize(node: NodeState) -> NodeSummary:
-    availability, users = availability_of(node).as_enforced(), list(node.chip_users())
+class NodeTally(NamedTuple):
+    """What a node adds to the fleet's totals."""
+
+    state: str
+    chips: tuple[int, ...]  # how many are in each of CHIP_STATES
+    jobs: tuple[str, ...]
+
+
+def tally(node: NodeState) -> NodeTally:
+    is_untroubled = node.is_untroubled
+    if is_untroubled and len(node.conditions) == 1:
+        return _idle(len(node.devices))
+    users = list(node.chip_users())
     used = {device for devices, _, _ in users for device in devices}
-    chips = node.inventory.chips if node.inventory else ()
-    counts = Counter(_chip_state(chip.device, used, availability) for chip in chips)
+    jobs = tuple(sorted({job for _, job, _ in users if job}))
+    if is_untroubled:
+        in_use = sum(map(used.__contains__, node.devices))
+        return NodeTally("ready", (len(node.devices) - in_use, in_use, 0, 0), jobs)
+    availability = availability_of(node).as_enforced()
+    problems = (hold.problem for hold in availability.found if hold.kind != "probe")
+    faulty = {each.device for each in problems if each}
+    held = {
+        device
+        for hold in availability.holds
+        for device in (node.devices if hold.devices is None else hold.devices)
+    }
+    states = [
+        "faulty" if at in faulty else "used" if at in used else "held" if at in held else "free"
+        for at in node.devices
+    ]
+    return NodeTally(_node_state(node, availability), tuple(map(states.count, CHIP_STATES)), jobs)
+
+
+@functools.cache
+def _idle(chips: int) -> NodeTally:
+    return NodeTally("ready", (chips, 0, 0, 0), ())
+
+
+def summarize(node: NodeState) -> NodeSummary:
+    availability, (state, chips, jobs) = availability_of(node).as_enforced(), tally(node)
     return NodeSummary(
         node.name,
-        _node_state(node, availability),
-        {state: counts[state] for state in CHIP_STATES},
-        sorted({job for _, job, _ in users if job}),
+        state,
+        dict(zip(CHIP_STATES, chips, strict=True)),
+        list(jobs),
         dict(node.labels),
         list(_listed_holds(node, availability)),
         list(map(_listed_silence, node.silences)),
-        node.inventory.policy if node.inventory else None,
-        node.inventory.version if node.inventory else None,
+        node.outline.policy if node.outline else None,
+        node.outline.version if node.outline else None,
         describe_flag(flag) if (flag := flag_of(node)) else None,
     )
 
@@ -108,13 +144,6 @@ def _listed_silence(silence: OpenSilence) -> ListedHold:
     )
 
 
-def _chip_state(device: int, used: set[int], availability: Availability) -> str:
-    problems = (hold.problem for hold in availability.found if hold.kind != "probe")
-    if any(problem and problem.device == device for problem in problems):
-        return "faulty"
-    return "used" if device in used else "free" if availability.takes_work(device) else "held"
-
-
 def _node_state(node: NodeState, availability: Availability) -> str:
     if node.in_maintenance:
         return "maintenance"
@@ -122,7 +151,7 @@ def _node_state(node: NodeState, availability: Availability) -> str:
         return "rebooting"
     if node.lost:
         return "lost"
-    if node.inventory is None:
+    if node.outline is None:
         return "unknown"
     if not node.ready:
         return "verifying"
@@ -170,7 +199,7 @@ def _short_reason(node: NodeState, hold: HoldReason, *, is_held: bool) -> str:
         return (hold.problem and hold.problem.reason) or hold.reason
     if node.lost:
         return "" if reboot_under_way(node) else "it is silent"
-    if node.inventory and node.inventory.state == "verifying":
+    if node.outline and node.outline.state == "verifying":
         return "it has not read every chip yet"
     return "" if is_held else "it has not left maintenance yet"  # the hold itself says that
 

@@ -12,7 +12,14 @@ from ftbus import BusError, InvalidInput
 from ftbus.cli.options import AsJson, CredentialsFile, Url, option, time_option
 from ftbus.cli.output import print_json, say
 from ftbus_agents.console.operator.repair_requests import AskedRemedy, AskProgress, RepairRequests
-from ftbus_agents.console.operator.session import NO_REASON, Nodes, Reason, hint, open_session
+from ftbus_agents.console.operator.session import (
+    NO_REASON,
+    Nodes,
+    Reason,
+    about,
+    hint,
+    open_session,
+)
 from ftbus_agents.fleet.selector import first_few
 
 Wait = Annotated[
@@ -106,7 +113,7 @@ def _run(
                 say(f"  still held by {each}")
 
     async def main() -> list[AskProgress]:
-        async with open_session(url, credentials) as session:
+        async with open_session(url, credentials, filter=about(hosts)) as session:
             requests = RepairRequests(session, remedy, session.select(hosts), chip)
             if cancel:
                 return await requests.withdraw(reason)

@@ -14,6 +14,8 @@ from ftbus.cli.options import duration, option
 from ftbus.cli.text import escape_controls
 from ftbus.client.bus import connection_of
 from ftbus.hostlist import expand_all
+from ftbus.limits import FILTER_CHARS
+from ftbus_agents.fleet.garbage import keep_collections_short
 from ftbus_agents.fleet.selector import select_nodes
 from ftbus_agents.fleet.state import Fleet, NodeState
 
@@ -65,7 +67,7 @@ OptionalNodes = Annotated[
 class OperatorSession:
     """A connection, with a copy of the fleet that moves on only when a method is awaited."""
 
-    def __init__(self, bus: ftbus.Bus, watch: ftbus.Watch, user: str) -> None:
+    def __init__(self, bus: ftbus.Bus, watch: ftbus.PackedWatch, user: str) -> None:
         self.fleet = Fleet()
         self.user = user  # as the broker knows the operator
         self.watch = watch
@@ -116,11 +118,31 @@ class OperatorSession:
                     await self.catch_up()
 
     async def catch_up(self) -> None:
-        for change in await self.watch.changes():
-            # The fleet is ahead of the watch for a condition that this session has changed.
-            if change.event.seq >= self._sent.get(change.key, 0) or change.event == change.previous:
-                self._sent.pop(change.key, None)
-                self.fleet.apply(change.event, ended=change.ended)
+        while True:
+            for key, (event, ended) in (await self.watch.changes()).items():
+                # The fleet is ahead of the watch for a condition that this session has changed.
+                if event.seq >= self._sent.get(key, 0) or (ended and not event.closes):
+                    self._sent.pop(key, None)
+                    self.fleet.apply_all({key: (event, ended)})
+            if self.watch.current:
+                return
+
+    def open_events(self) -> dict[ftbus.ConditionKey, ftbus.Event]:
+        """Return the event of each open condition, a site's own and malformed ones too."""
+        return {key: event.unpack() for key, event in self.watch.open.items()}
+
+
+def about(arguments: list[str] | None) -> str:
+    """Return a filter that leaves out what a command's `Nodes` cannot be about.
+
+    Only the whole fleet tells which nodes have a label, and a filter has room for few names.
+    """
+    if not arguments or any("=" in each for each in arguments):
+        return ""
+    names = expand_all(arguments)
+    filter = "node=" + "|".join(map(ftbus.quote, names))
+    is_valid = all(name and name.isprintable() for name in names)
+    return filter if names and is_valid and len(filter) <= FILTER_CHARS else ""
 
 
 @contextlib.asynccontextmanager
@@ -128,9 +150,10 @@ async def open_session(
     url: str | None, credentials: Path | None, *, role: str | None = "operator", filter: str = ""
 ) -> AsyncIterator[OperatorSession]:
     """Connect, and read the open conditions that `filter` selects."""
+    keep_collections_short()
     async with (
         ftbus.connect(url, credentials=credentials, name="cli", role=role) as bus,
-        bus.watch(filter) as watch,
+        bus.watch_packed(filter) as watch,
     ):
         welcome = connection_of(bus).welcome
         assert welcome is not None

@@ -20,6 +20,7 @@ from ftbus_agents.console.operator.session import (
     OperatorSession,
     OptionalNodes,
     Reason,
+    about,
     lifetime,
     open_session,
 )
@@ -109,7 +110,7 @@ def add(
     )
 
     async def main() -> tuple[SilenceRow, list[Problem]]:
-        async with open_session(url, credentials) as session:
+        async with open_session(url, credentials, filter=about(hosts)) as session:
             if not (names := [each.name for each in _selected(session, hosts)]):
                 raise InvalidInput("no agent has reported a node yet, so there is none to silence")
             await session.send(actions.silencing(names, rule, session.user))
@@ -146,7 +147,7 @@ def list_silences(
     """
 
     async def main() -> list[SilenceRow]:
-        async with open_session(url, credentials, role=None) as session:
+        async with open_session(url, credentials, role=None, filter=about(hosts)) as session:
             return _rows(session, [s for node in _selected(session, hosts) for s in node.silences])
 
     rows = asyncio.run(main())
@@ -181,7 +182,7 @@ def remove(
     """
 
     async def main() -> list[SilenceRow]:
-        async with open_session(url, credentials) as session:
+        async with open_session(url, credentials, filter=about(hosts)) as session:
             nodes = _selected(session, hosts)
             if not (found := _with_id(nodes, id)):
                 ids = sorted({SILENCES.suffix(s.event) for node in nodes for s in node.silences})

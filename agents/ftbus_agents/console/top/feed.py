@@ -13,7 +13,7 @@ from ftbus_agents.console.summary import NODE_OVERVIEWS, NodeOverview
 from ftbus_agents.console.top.cells import ChipView, chip_views
 from ftbus_agents.fleet.state import Fleet
 
-_CHANGES_PER_STEP = 50
+_CHANGES_PER_STEP = 200
 _BATCH_S = 0.25  # what opens and closes within this costs one change
 _ASK_EVERY_S = 2.0
 _KEPT_EVENTS = 200
@@ -35,14 +35,14 @@ class Feed:
         self.version = 0  # grows with each change to the fleet or to the broker's status
         self.events: deque[ftbus.Event] = deque(maxlen=_KEPT_EVENTS)
         self.has_skipped = False
-        self._watch = bus.watch()
+        self._watch = bus.watch_packed()
         self._filters: asyncio.Queue[str] = asyncio.Queue()
         self._chips: dict[str, tuple[NodeOverview, list[ChipView]]] = {}
         self._stale_since: datetime | None = None
 
     def stale_since(self) -> datetime | None:
         """Return when a caller first found the view out of date, or None if it is current."""
-        if self.bus.connected and (self._watch.current or self.broker is None):
+        if self.bus.connected and (self._watch.has_snapshot or self.broker is None):
             self._stale_since = None
         elif self._stale_since is None:
             self._stale_since = datetime.now().astimezone()
@@ -65,7 +65,8 @@ class Feed:
     async def run(self) -> None:
         """Follow the bus until cancelled. Each new filter starts the list of events afresh."""
         async with self._watch, asyncio.TaskGroup() as tasks:
-            await self._apply_changes()
+            while not await self._apply_changes():
+                pass
             tasks.create_task(self._follow_fleet())
             tasks.create_task(self._follow_broker())
             filter = ""
@@ -76,19 +77,20 @@ class Feed:
 
     async def _follow_fleet(self) -> None:
         while True:
-            await self._apply_changes()
-            await asyncio.sleep(_BATCH_S)
+            if await self._apply_changes():
+                await asyncio.sleep(_BATCH_S)
 
-    async def _apply_changes(self) -> None:
-        """Wait for changes to the open conditions, and apply them a few at a time."""
-        latest = iter({change.key: change for change in await self._watch.changes()}.values())
-        while step := list(itertools.islice(latest, _CHANGES_PER_STEP)):
-            for change in step:
-                self.fleet.apply(change.event, ended=change.ended)
+    async def _apply_changes(self) -> bool:
+        """Wait for changes, apply them a few at a time, and return whether the view is whole."""
+        latest = await self._watch.changes()
+        changes, is_whole = iter(latest.items()), self._watch.current
+        while step := dict(itertools.islice(changes, _CHANGES_PER_STEP)):
+            self.fleet.apply_all(step)
             self.nodes()  # sums up the changed nodes now, so that no draw has to do them all
             self.version += 1
             # A key takes many turns of the loop, which must not each carry a step.
             await asyncio.sleep(0 if self.broker is None else _PAUSE_S / 2)
+        return is_whole
 
     async def _follow_broker(self) -> None:
         while True:

@@ -128,7 +128,7 @@ class FleetScreen(BusScreen):
 
     def parts(self) -> ComposeResult:
         yield Static(id="headline")
-        yield Grid("map", lambda view: view.summary.node)
+        yield Grid("map", lambda view: view.name)
         yield Grid("open", _row_key)
         yield Grid("events", _row_key)
         yield Input(placeholder="/ filters the events: severity>=error,node=n017", id="filter")
@@ -162,8 +162,9 @@ class FleetScreen(BusScreen):
         """Show each node with its name and chips if all fit, and otherwise as a single sign."""
         views = sorted(self.feed.nodes().values(), key=lambda view: view.sort_key)
         grid = self.query_one("#map", Grid)
-        names = min(_LONGEST_NAME, max((len(view.summary.node) for view in views), default=0))
-        width = names + 3 + max((sum(view.summary.chips.values()) for view in views), default=1)
+        few = views[: grid.room.area]  # more could not fit in any case
+        names = min(_LONGEST_NAME, max((len(view.name) for view in few), default=0))
+        width = names + 3 + max((sum(view.tally.chips) for view in few), default=1)
         if len(views) <= grid.room.width // width * grid.room.height:
             grid.show(views, lambda view: self._node_cell(view, names), width)
         else:
@@ -171,16 +172,16 @@ class FleetScreen(BusScreen):
         self.on_grid_moved()
 
     def _chips(self, view: NodeOverview) -> list[cells.ChipView]:
-        return self.feed.chips(view.summary.node)
+        return self.feed.chips(view.name)
 
     def _node_cell(self, view: NodeOverview, name_width: int) -> Text:
-        return cells.node_cell(view.summary.node, self._chips(view), name_width)
+        return cells.node_cell(view.name, self._chips(view), name_width)
 
     def on_grid_moved(self) -> None:
         grid, title = self.query_one("#map", Grid), Text("Nodes, worst first")
         if view := grid.selected:
-            cell = self._node_cell(view, len(view.summary.node))
-            title = Text.assemble(title, ": ", cell, f" {view.summary.state}")
+            cell = self._node_cell(view, len(view.name))
+            title = Text.assemble(title, ": ", cell, f" {view.tally.state}")
         grid.border_title = title
 
     def on_grid_chosen(self, chosen: Grid.Chosen) -> None:

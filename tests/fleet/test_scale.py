@@ -1,0 +1,274 @@
+"""What must hold in a large fleet. Work is counted in lines of Python, so load cannot matter."""
+
+import asyncio
+import contextlib
+import sys
+import threading
+from dataclasses import replace
+
+import msgspec
+import pytest
+
+import ftbus
+from ftbus import catalog
+from ftbus.events.event import Role
+from ftbus.wire.events import encode
+from ftbus_agents.console.operator.nodes import summarize
+from ftbus_agents.console.operator.session import about
+from ftbus_agents.control.election import run_when_leader
+from ftbus_agents.control.reconcile import Decision
+from ftbus_agents.fleet.reading import catch_up
+from ftbus_agents.fleet.state import Fleet
+from ftbus_agents.repair.planner import RepairPlanner
+from ftbus_agents.repair.settings import ResetSettings
+from ftbus_agents.scheduler.builtin.scheduler import BuiltinScheduler
+from ftbus_agents.scheduler.core.cluster import Cluster, Host, ManagedJob
+from ftbus_agents.scheduler.core.planner import SchedulerPlanner
+from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
+from tests.console.rig import allocation, fault, inventory, node_fault, send
+from tests.scheduler.rig import Builtin, World, in_background
+from tests.support.waiting import until
+
+scheduling = catalog.scheduling
+
+
+class Repairing(World):
+    def __init__(self, nodes, **settings):
+        super().__init__()
+        self.core = RepairPlanner(ResetSettings(**{"act": True, "flag_after": 0, **settings}))
+        draft = inventory("n1")
+        for number in range(1, nodes + 1):
+            self.publish(replace(draft, node=f"n{number}"), Role.AGENT)
+
+    def decide(self):
+        return self.core.decide(self.fleet, self.now)
+
+    def step(self):
+        decision = self.decide()
+        for draft in decision.drafts:
+            with contextlib.suppress(ftbus.NotPermitted):  # as the live loop does
+                self.publish(draft)
+        return len(self.bus.events) > self._told, decision.wake_at
+
+    def break_chips(self, numbers, devices=(7,)):
+        for number in numbers:
+            for device in devices:
+                self.fault(f"n{number}", device, "SeparateNPU")
+        self.settle()
+
+    def paged(self):
+        return [each.node for each in self.said("OPERATOR_NEEDED")]
+
+
+class Managed(Repairing):
+    """A cluster manager with a job on each node, and whose view stays as it is."""
+
+    def __init__(self, nodes):
+        super().__init__(nodes)
+        self.core = SchedulerPlanner(SchedulerSettings(act=True))
+        seat = (scheduling.Seat(device=0),)
+        jobs = [ManagedJob(f"on-{node}", "1", seats={node: seat}) for node in self.fleet.nodes]
+        self.view = Cluster(dict.fromkeys(self.fleet.nodes, Host()), jobs)
+
+    def decide(self):
+        decision = self.core.decide(self.fleet, self.view, self.now)
+        if holds := {each.node: Host(each.reason, each.devices) for each in decision.actions}:
+            self.view = replace(self.view, hosts=self.view.hosts | holds)
+        return decision
+
+    def step(self):
+        view, (busy, wake_at) = self.view, super().step()
+        return busy or view is not self.view, wake_at
+
+
+class Busy(Builtin, Repairing):
+    def __init__(self, nodes):
+        vars(self).update(vars(Builtin()))
+        self.core = BuiltinScheduler(SchedulerSettings(log_id="log"))
+        for number in range(1, nodes + 1):
+            self.node(f"n{number}")
+        for number in range(nodes // 4):
+            self.submit(f"job{number}", 4, cores=64)
+
+
+def lines_run(work):
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += 1
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        assert work().drafts
+    finally:
+        sys.settrace(before)
+    return count
+
+
+@pytest.mark.parametrize("make", [Repairing, Managed, Busy])
+def test_one_new_fault_costs_no_more_in_a_larger_fleet(make):
+    def cost(nodes):
+        world = make(nodes)
+        world.settle()
+        world.break_chips(range(40, nodes, 40))
+        world.settle(400)
+        world.fault("n1", 0)
+        return lines_run(world.decide)
+
+    cost(80)  # fills the caches
+    assert cost(240) <= 1.02 * cost(80)
+
+
+@pytest.mark.parametrize("settings", [{}, {"act": False, "page": True}], ids=["act", "page"])
+def test_a_storm_pages_once_and_its_nodes_page_afterwards(settings):
+    world = Repairing(100, **settings)
+    for number in range(1, 21):  # the breaker trips at the fifth
+        world.break_chips([number], devices=range(8))
+        world.settle(0.5)
+    world.settle(200)
+    assert world.paged() == [None]
+    assert len(world.said("AUTOMATION_PAUSED" if not settings else "PAUSE_PLANNED")) == 1
+    for event in world.open(catalog.npu.NPU_FAULT):
+        if event.node not in ("n2", "n19"):
+            world.close(event)
+    for pause in world.open(catalog.bus.AUTOMATION_PAUSED):
+        world.close(pause)
+    world.settle(5)
+    assert sorted(e.node for e in world.open(catalog.bus.OPERATOR_NEEDED)) == ["n19", "n2"]
+
+
+def test_a_lone_fault_pages_after_a_lull_and_a_flapping_chip_cannot_put_that_off_for_ever():
+    world = Repairing(100)
+    world.break_chips([1])
+    world.settle(3)
+    assert world.paged() == ["n1"]
+    world.break_chips([2])
+    for _ in range(31):
+        assert "n2" not in world.paged() or world.now >= 1_000_063
+        flap = world.fault("n3", 0, "SeparateNPU")
+        world.settle(2)
+        world.close(flap)
+    assert "n2" in world.paged()
+
+
+def test_a_storm_pages_although_a_stray_event_has_the_name_of_the_trip():
+    world, bus = Repairing(100), catalog.bus
+    stray = ftbus.Draft(bus.AUTOMATION_PAUSED.space, "TYPO", condition=bus.BREAKER_PAUSE)
+    world.publish(stray, Role.OPERATOR)
+    world.break_chips(range(1, 21))
+    world.settle(10)
+    assert world.paged() == [None]
+
+
+STRAYS = {
+    "malformed": lambda draft: replace(draft, payload={"reason": 7, "cause": 7}),
+    "of another kind": lambda draft: replace(draft, name="NODE_RELEASED", payload={}),
+    "of no kind": lambda draft: replace(draft, name="TYPO"),
+}
+
+
+@pytest.mark.parametrize("stray", STRAYS)
+@pytest.mark.parametrize("make", [Repairing, Managed])
+def test_a_name_that_was_taken_by_hand_stalls_nothing(make, stray):
+    def play(taken):
+        world = make(4)
+        for event in taken:
+            draft = ftbus.Draft(event.space, event.name, node=event.node, condition=event.condition)
+            with contextlib.suppress(ftbus.NotPermitted):
+                world.publish(STRAYS[stray](draft), Role.OPERATOR)
+        for node in ("n1", "n2", "n3"):
+            world.publish(node_fault(node, shared="server/nfs1"), Role.AGENT)
+        world.fault("n4")
+        world.settle(100)
+        opened = [each.event for each in world.fleet.conditions.values()]
+        return [e for e in opened if e.role == "controller" and e.name != "OPERATOR_NEEDED"]
+
+    usual = play([])
+    assert {"OUTAGE_DETECTED"} < {each.name for each in usual}
+    found = {(each.name, each.node, each.condition.removesuffix("#2")) for each in play(usual)}
+    assert found == {(each.name, each.node, each.condition) for each in usual}
+
+
+def packed(event):
+    return msgspec.msgpack.decode(encode(event), type=ftbus.PackedEvent)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{}, {"cores": "8"}, {"cores": 1.5}, {"state": "odd"}, {"chips": [{"device": 0}]}, {"new": 1}],
+)
+def test_a_packed_inventory_means_what_an_unpacked_one_does(change):
+    world, draft = World(), inventory("n1")
+    world.publish(allocation("n1", "train", range(3)))
+    world.publish(replace(draft, payload=draft.payload | change), Role.AGENT)
+    fleet = Fleet()
+    fleet.apply_all({event.key: (packed(event), False) for event in world.bus.events})
+    ours, theirs = fleet.node("n1"), world.fleet.node("n1")
+    assert (ours.inventory, ours.outline) == (theirs.inventory, theirs.outline)
+    assert summarize(ours) == summarize(theirs)
+
+
+async def test_a_packed_watch_reports_what_changed_while_the_broker_was_away(cluster):
+    broker, fleet = cluster.broker(), Fleet()
+    async with cluster.connect() as bus:
+        await send(bus, *(inventory(f"n{number}") for number in range(600)))  # several batches
+        async with bus.watch_packed() as watch:
+            await catch_up(fleet, watch)
+            assert len(fleet.nodes) == 600
+            kept = fleet.node("n1").all(catalog.npu.NPU_INVENTORY)
+            broker.kill()
+            await until(lambda: not watch.current)
+            watch._connection.listeners.pop(watch._callbacks)  # so that it misses the changes
+            await asyncio.to_thread(broker.start().wait_for, "listening on")
+            await send(bus, replace(inventory("n0"), closes=True), fault("n2"))
+            watch._resume()
+            await catch_up(fleet, watch)
+    assert "n0" not in fleet.nodes and fleet.node("n2").problems
+    assert fleet.node("n1").all(catalog.npu.NPU_INVENTORY)[0] is kept[0]
+
+
+async def test_a_long_pass_keeps_the_loop_turning_and_a_lost_lease_keeps_the_view(cluster):
+    seen, may_end = [], threading.Event()
+
+    class Slow:
+        def hear(self, event):
+            pass
+
+        def decide(self, fleet, now):
+            seen.append((fleet, fleet.node("n1").outline, set(fleet.nodes)))
+            may_end.wait(60)
+            return Decision()
+
+    async def work(loop):
+        if seen:
+            await loop.run(Slow())
+        async with in_background(loop.run(Slow())):
+            await until(lambda: seen)
+            await bus.send(inventory("n2"))  # in the middle of the pass
+            may_end.set()
+        raise ftbus.LeaseLost("for the test")
+
+    cluster.broker()
+    async with cluster.connect() as bus, cluster.connect(role="controller") as controller:
+        await bus.send(inventory("n1"))
+        with contextlib.ExitStack() as stack:
+            stack.callback(may_end.set)
+            async with in_background(run_when_leader(controller, "slow", work, "")):
+                await until(lambda: "n2" in seen[-1][2] if seen else False)
+    assert seen[-1][0] is seen[0][0] and seen[-1][1] is seen[0][1]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "filter"),
+    [
+        (["n[1-2]", "a b"], 'node="n1"|"n2"|"a b"'),
+        (["rack=r1"], ""),
+        (["n[1-999]"], ""),
+        (None, ""),
+    ],
+)
+def test_a_command_about_a_few_nodes_reads_only_those(nodes, filter):
+    assert about(nodes) == filter
