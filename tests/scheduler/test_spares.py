@@ -185,6 +185,20 @@ def test_with_no_standby_left_the_job_is_moved_and_gets_new_ones():
     assert_succeeds(world)
 
 
+@pytest.mark.parametrize("why", ["fault", "swap"])
+def test_a_recovery_that_fails_after_the_node_is_left_spends_no_retry(why):
+    world = started(ranks=2, chips=8, group=8)
+    if why == "fault":
+        world.hit("n1", 0, succeeds=False)
+    else:
+        world.replace([world.holders()[0]], why, succeeds=False)
+    world.settle(300)
+    world.exit("train", 77)
+    world.settle(10)
+    assert [each.payload["why"] for each in world.said("JOB_RESCHEDULED")] == ["fault"]
+    assert_succeeds(world)
+
+
 def test_a_wrapper_that_is_killed_spends_no_retry_while_a_standby_may_take_its_rank():
     world = started()
     victim = world.holders()[3]
@@ -227,6 +241,7 @@ def test_the_ranks_of_a_dead_node_are_replaced_and_the_node_may_be_forgotten():
     world.replace(dead, "unreachable", None)
     assert_undisturbed(world)
     assert (world.job("train").state, world.job("train").reason) == ("running", "")
+    assert not world.open(scheduling.JOB_STATE_UNKNOWN)
     forget(world, "n1")
     assert_undisturbed(world)
     assert_succeeds(world)

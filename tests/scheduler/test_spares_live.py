@@ -20,8 +20,7 @@ RESTART_NPU = 0x80E18005
 
 async def test_standbys_take_ranks_and_are_refilled_and_the_job_never_starts_again(cluster):
     cluster.broker()
-    for node in ("n1", "n2", "n3"):
-        cluster.agent(node, "--run-as", ME)
+    agents = {node: cluster.agent(node, "--run-as", ME) for node in ("n1", "n2", "n3")}
     await cluster.ready("n1", "n2", "n3")
     cluster.start("scheduler")
     cluster.start("reset-controller", "--act")
@@ -53,12 +52,17 @@ async def test_standbys_take_ranks_and_are_refilled_and_the_job_never_starts_aga
 
             os.kill(standby.payload["pid"], signal.SIGKILL)
             await first(bus, "name=RANK_BOUND,rank=4")
+            for verb in (("drain", "n1", "--wait"), ("release", "n1")):
+                assert (await asyncio.to_thread(cluster.run, "node", *verb)).returncode == 0
+            await first(bus, "name=RANK_BOUND,rank=5")
             assert len(await history(bus, "name=JOB_RECOVERING")) == 1
 
             os.kill((await first(bus, "name=RANK_BOUND,rank=1")).payload["pid"], signal.SIGKILL)
             await started(2, 1)
             await until(lambda: has_recovered(bus, 2))
+            agents["n3"].kill()  # it must still know which rank its standby has taken
             (folder / "finish").touch()
+            agents["n3"].start()
             assert (await first(bus, "name=JOB_FINISHED")).payload["state"] == "succeeded"
             assert len(await history(bus, "name=JOB_STARTED|JOB_MOVING|JOB_EVACUATE")) == 1
     finally:

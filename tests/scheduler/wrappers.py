@@ -107,7 +107,7 @@ class WithWrappers(Restorable):
         )
         return self._says(recovery.JOB_RECOVERING, start, process, condition="recovery/1")
 
-    def replace(self, lost, why="fault", status=0):
+    def replace(self, lost, why="fault", status=0, succeeds=True):
         """These processes of a job leave, and standbys take their ranks. With too few, all end."""
         for each in lost:
             self.end(each, status)
@@ -128,10 +128,12 @@ class WithWrappers(Restorable):
             new.rank = old.rank
             taken = scheduling.Takeover(rank=old.rank, time=self.now)
             self.takeovers.setdefault(new.key, {})[new.number] = taken
+        if not succeeds:
+            return
         done = recovery.Resumption(generation=self._generation)
         self.publish(recovery.JOB_RECOVERED.closing(opened, done), Role.AGENT)
 
-    def hit(self, node, device, level="RestartNPU", code="80E18005"):
+    def hit(self, node, device, level="RestartNPU", code="80E18005", **how):
         """A fault, with what the wrapper on that chip does about it."""
         here = (each for each in self._audible(None) if each.node == node)
         if (process := next((each for each in here if device in each.devices), None)) is None:
@@ -139,5 +141,5 @@ class WithWrappers(Restorable):
         fault = catalog.npu.Fault(device=device, code=code, level=level)
         named = {"condition": f"fault/{device}/{code}", "ranks": [process.rank]}
         opened = self._says(catalog.npu.NPU_FAULT, fault, process, **named)
-        self.replace([process])
+        self.replace([process], **how)
         return opened

@@ -176,7 +176,7 @@ class Gang:
 
     @property
     def recovers(self) -> bool:
-        return bool(self.launch and self.launch.recover)
+        return bool(self.launch and self.launch.recover) and not self.job.has_client
 
     @property
     def all_ordered(self) -> bool:

@@ -73,6 +73,7 @@ def is_recovering(run: SchedulerPass, gang: Gang) -> bool:
         not run.reached(min(each.payload.deadline, each.stored_at + LONGEST_RECOVERY_S))
         for each in opened
         if (each.event.job, each.event.attempt) == gang.key
+        if not run.fleet.node(each.event.node or "").lost  # a dead coordinator closes nothing
     )
 
 

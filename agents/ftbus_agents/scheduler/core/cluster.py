@@ -58,6 +58,11 @@ class ManagedJob:
         size = self.size
         return bool(ranks and size and all((each or 0) >= size for each in ranks))
 
+    def has_no_rank_on(self, node: str) -> bool:
+        """Whether it is known to have only standbys there, and processes that they replaced."""
+        size = self.size
+        return bool(size and all(s.rank is None or s.rank >= size for s in self.seats[node]))
+
     def is_on(self, node: str) -> bool:
         return node in self.seats or node in self.chipless
 

@@ -58,6 +58,7 @@ class AttemptRecord:
     successor: str | None = None  # the attempt that followed the move
     blamed_for: str = ""  # why the job must not run again
     recovery_ends: float | None = None  # the deadline of a recovery that has not succeeded
+    swap: Event | None = None  # the JOB_RECOVERING of a swap that no success has followed
     planned_at: float = 0.0  # when the latest recovery's plan was made
     recovered_from: float = -math.inf  # the job has left behind the trouble that began before then
     told_of: dict[str, float] = field(default_factory=dict)  # when, by the id of a node's loss
@@ -73,6 +74,7 @@ class AttemptRecord:
         at = event.stored.timestamp()
         if begun := recovery.JOB_RECOVERING.read(event):
             self.recovery_ends = min(at + LONGEST_RECOVERY_S, begun.deadline)
+            self.swap = event if begun.why == "swap" else self.swap
         elif recovery.RECOVERY_PLANNED.matches(event):
             self.planned_at = at
         elif recovery.RECOVERY_ABANDONED.matches(event):
@@ -80,7 +82,7 @@ class AttemptRecord:
         elif recovery.JOB_RECOVERED.matches(event):
             self.recovery_ends, self.recovered_from = None, self.planned_at
             self.faults = {n: hit for n, hit in self.faults.items() if hit.since >= self.planned_at}
-            self.suspect = self.suspect if self.faults else None
+            self.suspect, self.swap = self.suspect if self.faults else None, None
             self.witness = self.first_failure = self.launcher_failure = None
 
     def forget_standbys_faults(self, job: ManagedJob) -> None:
@@ -105,7 +107,7 @@ class AttemptHistory:
     def __init__(self) -> None:
         self._records: dict[Attempt, AttemptRecord] = {}
         self._of_job: dict[str, list[AttemptRecord]] = {}  # the same records
-        self._hit: set[str] = set()  # the jobs of which any record has faults
+        self._hit: set[str] = set()  # the jobs of which any record has faults, or a swap
         # What `forget` last went by, so that it need not walk the records in each pass.
         self._earliest = math.inf
         self._kept_for: Collection[ManagedJob] | None = None
@@ -159,7 +161,7 @@ class AttemptHistory:
         return self._records[key]
 
     def _recount(self, job: str) -> None:
-        set_member(self._hit, job, any(each.faults for each in self._attempts(job)))
+        set_member(self._hit, job, any(each.faults or each.swap for each in self._attempts(job)))
 
     def of(self, job: ManagedJob) -> AttemptRecord:
         record = self._records.get((job.name, managers_attempt(job.attempt))) or AttemptRecord()

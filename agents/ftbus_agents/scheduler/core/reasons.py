@@ -18,6 +18,7 @@ from ftbus_agents.scheduler.core.scope import PassScope
 _WITNESS_SLACK_S = 30.0
 _FEWEST_SILENT = 3
 _RETURN_S = 120.0
+_SWAP_END_S = 120.0  # a job that fails later than this after a swap was given up had run on
 
 
 class MoveReason(NamedTuple):
@@ -116,7 +117,8 @@ class MoveReasons:
         hits = {
             node: hit
             for node, hit in record.faults.items()
-            if _may_be_on(hit, job) and not _hits_namesake(hit, job)
+            # A recovery may fail after the job has left the node.
+            if (record.recovery_ends or _may_be_on(hit, job)) and not _hits_namesake(hit, job)
             if hit.since >= record.recovered_from
         }
         restored_at = self._run.settings.restored_at or 0.0
@@ -137,6 +139,10 @@ class MoveReasons:
                 hits.setdefault(fault.event.node, fault)
         for node, hit in hits.items():
             yield MoveReason("fault", node, hit.located_code, hit.event)
+        # Otherwise a healthy job would pay for the scheduler's own request with a retry.
+        recent = self._run.now < (record.recovery_ends or 0.0) + _SWAP_END_S
+        if job.state == "failed" and (swap := record.swap) and swap.node and recent:
+            yield MoveReason("fault", swap.node, "its ranks could not move to standbys", swap)
 
     def _losses(self, job: ManagedJob, record: AttemptRecord) -> Iterator[MoveReason]:
         """A silent agent proves nothing about its node, so a move takes a second witness."""

@@ -34,6 +34,6 @@ def report_unknown_states(run: SchedulerPass, scope: PassScope, nodes: Iterable[
         for job in scope.in_order(key for node in silent for key in scope.attempts_on(node))
         if job.state == "running" and job.key not in moving
         for node in job.seats
-        if node in silent
+        if node in silent and not job.has_no_rank_on(node)
     ]
     run.keep_open(run.fleet.all(scheduling.JOB_STATE_UNKNOWN), wanted, scheduling.SCHEDULING_CLOSED)
