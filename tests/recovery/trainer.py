@@ -128,10 +128,16 @@ def optimizer_of(model):
 
 
 def usage():
+    """Pages of libraries are left out, since a first recovery only touches more of them."""
     gc.collect()
-    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
-    counts = {name: len(list(Path("/proc/self", name).iterdir())) for name in ("fd", "task")}
-    return {"resident": resident, **counts}
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    files = [os.path.realpath(each) for each in Path("/proc/self/fd").glob("*")]
+    return {
+        "resident": int(status["RssAnon"].split()[0]) * 1024,
+        "fd": len(files),
+        "task": int(status["Threads"]),
+        "slots": sum(each.startswith("/dev/shm/") for each in files),
+    }
 
 
 def digest(model):
@@ -196,6 +202,7 @@ def train(job):
             time.sleep(settings.get("pause", 0))  # so that an endless job leaves the CPU to others
         if step == 2 and job.rank == settings.get("watched"):
             baseline.update(usage())
+            baseline["fd"] -= baseline.pop("slots")  # they must be gone at the end
         with wrapped.no_sync() if hasattr(wrapped, "no_sync") else contextlib.nullcontext():
             backward(wrapped)
         reach("accumulated", step)
