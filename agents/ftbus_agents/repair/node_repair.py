@@ -105,8 +105,7 @@ class NodeRepair(Handshake[repairs.RepairRequest, repairs.RepairOrder, repairs.R
     def _answer_if_over(self, ask: OpenAsk) -> bool:
         """Close an operator's request, once it and all that it has led to are over."""
         if not self._is_served():
-            no_step = None if self._step else "no new boot has followed the node's last reboot"
-            if reason := why_declined(self._view.state, ask, self._run) or no_step:
+            if reason := why_declined(self._view.state, ask, self._run) or self._why_not_next():
                 answer(self._run, ask, "declined", reason)
             return reason is not None
         wait = self._step and self._why_waits(self._step)
@@ -120,6 +119,22 @@ class NodeRepair(Handshake[repairs.RepairRequest, repairs.RepairOrder, repairs.R
         is_done = all(each.done for each in latest)
         answer(self._run, ask, "done" if is_done else "failed", story, output=output)
         return True
+
+    def _why_not_next(self) -> str | None:
+        """Say why the remedy that an operator has asked for is not going to get its turn."""
+        if self._step is None:
+            return "no new boot has followed the node's last reboot"
+        request = self._step.request
+        if hold := self._hold_against(request.remedy):
+            return f"a {request.remedy} is due first ({request.purpose}), but {hold}"
+        return None
+
+    def _hold_against(self, remedy: str) -> str | None:
+        """An operator's own holds yield to their request, but asking for a test allows no boot."""
+        ask = self._ask
+        if ask and (remedy not in BOOTS or ask.payload.remedy in BOOTS):
+            return manual_hold(self._view.state, unless_by=ask.event.user)
+        return manual_hold(self._view.state)
 
     def _consider(self, room: bool) -> None:
         """With no repair under way: request one, or publish why not."""
@@ -150,7 +165,7 @@ class NodeRepair(Handshake[repairs.RepairRequest, repairs.RepairOrder, repairs.R
             return Deferral("unknown", "the node's agent is silent")
         if request.remedy == "burn-in" and not node.ready:
             return Deferral("unknown", "the node has not read its chips yet")
-        if hold := manual_hold(node, unless_by=self._ask.event.user if self._ask else None):
+        if hold := self._hold_against(request.remedy):
             return Deferral("held", hold)
         return (
             step.wait
