@@ -462,3 +462,41 @@ def test_a_withdrawn_request_is_not_carried_out(remedy, devices, after):
     world.withdraw()
     world.settle(HOUR)
     assert not (world.n1.history or world.resets) and world.takes_work()
+
+
+def test_asking_for_a_test_lets_no_reboot_past_the_operators_hold():
+    world = LadderWorld(can=WITH_BURN_IN)
+    world.hold()
+    world.n1.raise_node_fault()
+    world.ask("burn-in")
+    world.settle(HOUR)
+    [(outcome, reason)] = world.answers()
+    assert outcome == "declined" and "a reboot is due first" in reason
+    assert world.n1.history == []
+
+    world.ask("reboot")
+    world.settle(HOUR)
+    assert world.n1.history == ["reboot", "burn-in"]
+
+
+def test_a_fault_that_comes_during_a_test_gets_no_reboot_on_a_held_node():
+    world = LadderWorld(can=WITH_BURN_IN)
+    world.hold()
+    world.ask("burn-in")
+    run_until(world, "REPAIR_ACCEPTED")
+    world.n1.raise_node_fault()
+    world.settle(HOUR)
+    assert world.n1.history == ["burn-in"] and len(world.answers()) == 1
+
+
+def test_the_page_for_a_failed_burn_in_names_the_fault_that_led_to_it():
+    world = LadderWorld(can=WITH_BURN_IN, flag_after=3)
+    world.n1.passes_burn_in = False
+    world.start_job("llama", {"n1": (3,)})
+    world.n1.raise_fault(3, RESTART, lasting=RESET)
+    world.settle(HOUR)
+    [page] = [each.payload for each in world.open("OPERATOR_NEEDED")]
+    [fault] = page["faults"]
+    assert (fault["code"], fault["device"]) == (world.log("NPU_FAULT")[0].payload["code"], 3)
+    assert fault["die_id"] == world.state().inventory.chips[3].die_id
+    assert list(page["jobs"]) == ["llama"] and "a reboot" in " ".join(page["tried"])

@@ -226,3 +226,10 @@ def test_a_pass_does_not_look_at_the_nodes_that_only_have_a_record(monkeypatch):
     )
     fail(world)
     assert looked_at == {"n1"}
+
+
+def test_the_page_lists_the_faults_although_they_have_cleared():
+    world = fleet_of(flagged="hold")
+    fail(world, 5)
+    [fault] = pages(world)[0].payload["faults"]
+    assert (fault["code"], fault["component"]) == ("io-error", "disk/nvme0")

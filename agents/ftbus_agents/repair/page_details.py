@@ -9,12 +9,14 @@ from datetime import UTC, datetime
 from ftbus import Event, catalog
 from ftbus.health import Impact, Problem
 from ftbus_agents.fleet.repairs import history_of
+from ftbus_agents.fleet.repeats import record_of
 from ftbus_agents.repair.nodeview import NodeView
 
 bus = catalog.bus
 
 _MOST = 16  # of each list, which keeps the event far below its limit
 _MEANING_CHARS = 300
+_LED_TO_REPAIR_S = 86400.0  # an incident that ended before that is not why a node is repaired
 
 
 def with_details(page: bus.Page, view: NodeView, cause: Event) -> bus.Page:
@@ -29,10 +31,12 @@ def with_details(page: bus.Page, view: NodeView, cause: Event) -> bus.Page:
     past = [each.fault for each in isolated if each.fault]  # these faults may have cleared
     charges = sorted((c for c in view.charges if c.fault.device in devices), key=lambda c: c.at)
 
-    faults = {(at.device, None, at.code): _paged_target(at) for at in past} | {
-        (each.device, each.component or None, each.code): _paged(each, view) for each in problems
-    }
-    hit = [*(each.job for each in problems), *(at.job for at in past)]
+    earlier = [] if page.devices else _earlier_faults(view, cause)
+
+    faults = {(e.device, e.component or None, e.code): _paged_earlier(e) for e in earlier}
+    faults |= {(at.device, None, at.code): _paged_target(at) for at in past}
+    faults |= {(e.device, e.component or None, e.code): _paged(e, view) for e in problems}
+    hit = [*(each.job for each in problems), *(at.job for at in past), *(e.job for e in earlier)]
     hit += [each.fault.job for each in charges]
     running = (job for chips, job, _ in view.state.chip_users() if devices.intersection(chips))
     details = {
@@ -41,6 +45,29 @@ def with_details(page: bus.Page, view: NodeView, cause: Event) -> bus.Page:
         "tried": (*_resets_tried(charges[-_MOST:]), *_repairs_tried(view)) or None,
     }
     return page.model_copy(update=details)
+
+
+def _earlier_faults(view: NodeView, cause: Event) -> list[catalog.resets.IncidentFault]:
+    """List the faults behind a page for a node's record, which have mostly cleared by now."""
+    if not (record := record_of(view.state)) or not record.payload.node:
+        return []
+    incidents = record.payload.node.incidents
+    if catalog.repairs.REPAIR_RECORDED.matches(cause):
+        since = cause.stored.timestamp() - _LED_TO_REPAIR_S
+        incidents = tuple(each for each in incidents if each.is_open or each.last >= since)
+    elif cause.id != record.event.id:
+        return []
+    return [fault for each in incidents for fault in each.faults][-_MOST // 2 :]
+
+
+def _paged_earlier(fault: catalog.resets.IncidentFault) -> bus.PagedFault:
+    return bus.PagedFault(
+        code=fault.code[:_MEANING_CHARS],
+        meaning=f"an earlier fault, {at_time(fault.since)}",
+        device=fault.device,
+        die_id=_bounded(fault.die_id),
+        component=_bounded(fault.component) or None,
+    )
 
 
 def _is_on(problem: Problem, devices: set[int]) -> bool:
