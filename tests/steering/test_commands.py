@@ -131,6 +131,8 @@ def test_a_command_that_makes_no_sense_changes_nothing(cluster, terminal):
         ("automation resume --pause abc", "no pause has the id"),
         ("silence add n1 --for 1h --reason x", "--code or --source"),
         ("silence add n2 --for 1h --reason x --code a", "no node named n2"),
+        ("silence add --for 1h --reason x --source kernal", "no source 'kernal'; they are bmc"),
+        ("node release n1 --component disk/nvme0", "needs --fault"),
         ("silence remove abc", "no silence 'abc'"),
     ):
         refused(terminal.type(*command.split()), InvalidInput, words)

@@ -2,13 +2,21 @@
 
 import pytest
 
-from ftbus import catalog
+from ftbus import InvalidInput, catalog
 from ftbus_agents.console.explain.report import Subject, explain
 from ftbus_agents.console.operator import actions
 from ftbus_agents.console.operator.drains import SchedulerMode, drain_progress
 from ftbus_agents.console.operator.releases import ReleaseFlags
+from ftbus_agents.fleet.closing import next_steps
 from ftbus_agents.fleet.holds import hold_id
+from ftbus_agents.fleet.silences import CHIP_SOURCE, SOURCE_NAMES
+from ftbus_agents.host.checks import CheckSource
+from ftbus_agents.host.engine import INJECTED
+from ftbus_agents.host.events import EVENTS
+from ftbus_agents.host.registry import SOURCES
 from ftbus_agents.scheduler.core.cluster import HoldNode, Host, ManagedJob
+from tests.repair.ladder_world import LadderWorld
+from tests.repair.test_node_faults import DISK, report
 from tests.repair.world import BOOT_S, RESTART, World
 from tests.scheduler.rig import Builtin
 from tests.scheduler.test_core import Managed
@@ -158,3 +166,60 @@ def test_the_release_of_a_failed_reboot_leaves_the_nodes_holds():
     world.settle(1)
     assert world.log("INCIDENT_CLOSED")[0].payload["reason"].startswith("released by")
     assert world.open("NODE_HELD") == [dimm] and not world.open("OPERATOR_NEEDED")
+
+
+def test_a_release_of_one_mended_disk_leaves_the_other_with_the_same_code():
+    world = World()
+    for disk in ("nvme0", "nvme1"):  # a job only keeps their conditions apart
+        report(world, "n1", component=f"disk/{disk}", job=disk, closes_by="person")
+    node = world.state()
+    with pytest.raises(InvalidInput, match=r"open on disk/nvme0.*disk/nvme1.*--component"):
+        ReleaseFlags("mended", fault="io-error").check([node])
+    with pytest.raises(InvalidInput, match="not open on 'nvme1'"):
+        ReleaseFlags("mended", fault="io-error", components=("nvme1",)).check([node])
+    flags = ReleaseFlags("mended", fault="io-error", components=("disk/nvme1",))
+    flags.check([node])
+    assert [each.payload["component"] for each in flags.drafts(node, "ana")] == ["disk/nvme1"]
+
+
+def test_a_rules_advice_names_the_narrow_release_ready_to_paste():
+    world = World()
+    report(world, "n1", advice="If it is meant, run: ftbus node release NODE --fault CODE")
+    [problem] = world.state().problems
+    assert "run: ftbus node release n1 --fault io-error;" in next_steps(problem)
+    for path in {each.rules_file for each in SOURCES if each.rules_file}:
+        assert "release the node" not in path.read_text()
+
+
+def test_a_silence_knows_every_source():
+    ours = {CHIP_SOURCE, CheckSource.name, EVENTS, INJECTED, *(each.name for each in SOURCES)}
+    assert set(SOURCE_NAMES) == ours
+
+
+@pytest.mark.parametrize("also", ["a fault of the node", "an incident"])
+def test_explain_never_advises_a_release_that_would_end_more_than_the_hold(also):
+    world = World(flag_after=3 * (also == "an incident"))
+    hold(world)
+    world.n1.raise_fault(3, RESTART)
+    if also == "a fault of the node":
+        report(world, "n1", DISK, impact="avoid", remedy="none", closes_by="person")
+    world.settle(120)
+    [fault] = world.open("NPU_FAULT")
+    told = explain(Subject(event=fault.id), world.bus.events, world.now)
+    id = hold_id(world.open("NODE_HELD")[0])
+    assert [each.command for each in told.undo] == [f"ftbus node release n1 --hold {id}"]
+
+
+@pytest.mark.parametrize("act", [True, False])
+def test_a_release_knows_whether_it_has_ended_a_failed_burn_in(act):
+    world = LadderWorld(can=("reset", "burn-in"))
+    world.n1.passes_burn_in = False
+    world.ask("burn-in")
+    world.settle(HOUR)
+    world.restart_controller(act=act)
+    flags = ReleaseFlags("untested", repair=True)
+    [failed] = flags.closed_by_controller(world.state())
+    assert "its burn-in failed" in failed.reason
+    world.operator(flags.drafts(world.state(), "ana"))
+    world.settle(5)
+    assert bool(flags.closed_by_controller(world.state())) == act != world.takes_work()

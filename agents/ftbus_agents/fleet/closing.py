@@ -7,6 +7,7 @@ import shlex
 
 from ftbus.health import Problem, Remedy
 
+_RELEASE = "ftbus node release NODE --fault CODE"
 _HOW = {
     "probe": "it closes by itself once its cause is gone",
     "quiet": "it closes by itself once it has not been seen for a while",
@@ -29,12 +30,22 @@ def closing_command(problem: Problem) -> str | None:
         return f"ftbus node reboot {node}"
     if fault.closes_by == "probe":
         return None
-    return f"ftbus node release {node} --fault {shlex.quote(problem.code)}"
+    return _release_command(problem)
+
+
+def _release_command(problem: Problem) -> str:
+    node, code = shlex.quote(problem.event.node or ""), shlex.quote(problem.code)
+    return f"ftbus node release {node} --fault {code}"
+
+
+def advice_for(problem: Problem) -> str:
+    """Return the rule's advice, with the node and the code filled into a release that it names."""
+    return problem.advice.replace(_RELEASE, _release_command(problem))
 
 
 def next_steps(problem: Problem) -> str:
     """Return the rule's advice, how the fault closes, and last any command, ready to paste."""
-    steps = [problem.advice.strip().removesuffix("."), how_it_closes(problem)]
+    steps = [advice_for(problem).strip().removesuffix("."), how_it_closes(problem)]
     if problem.in_outage:
         steps.append("an outage explains it")
     elif command := closing_command(problem):

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 OpenSilence: TypeAlias = "OpenCondition[catalog.operators.SilenceRule]"
 
 CHIP_SOURCE = "chips"  # the source of the chips' own codes, which their events do not name
+SOURCE_NAMES = (
+    CHIP_SOURCE, "kernel", "sysfs", "mounts", "bmc", "links", "check", "events", "inject",
+)  # fmt: skip
 
 
 def silence_over(event: Event, silences: Sequence[OpenSilence]) -> "OpenSilence | None":

@@ -247,7 +247,7 @@ ISOLATION_DEFERRED = Kind(
 )  # fmt: skip
 DEVICE_ISOLATED = Kind(
     RESET_SPACE, "DEVICE_ISOLATED", Severity.ERROR, Isolation, CONTROLLERS,
-    "This chip takes no work, and is not reset for its faults, until `ftbus node release`.",
+    "This chip takes no work, and is not reset for its faults, until `ftbus node release --chip`.",
 )  # fmt: skip
 DEVICE_RELEASED = Kind(
     RESET_SPACE, "DEVICE_RELEASED", Severity.INFO, Note, CONTROLLERS,

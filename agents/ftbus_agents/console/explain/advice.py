@@ -18,7 +18,7 @@ from ftbus_agents.fleet.repeats import describe_flag, flag_of, release_command
 from ftbus_agents.fleet.silences import OpenSilence, silence_over
 from ftbus_agents.fleet.state import Fleet, NodeState
 from ftbus_agents.npu.policy.explain import EFFECTS
-from ftbus_agents.repair.nodeview import NodeView
+from ftbus_agents.repair.nodeview import CARD_DROP, NodeView
 
 _Plan = resets.ResetPlan | resets.IsolationPlan | repairs.RepairPlan
 
@@ -209,7 +209,7 @@ def _undo(event: Event, fleet: Fleet) -> Iterator[Undo]:
             yield Undo(_release_chip(state, device), "returns the chip, and renews its budget")
     # No command of ours ends someone else's drain or cordon.
     elif holds and (OPERATOR_HOLDS.has(event) or obstacle in ("held", "maintenance")):
-        is_alone = len(holds) == 1 and not state.all(resets.DEVICE_ISOLATED)
+        is_alone = len(holds) == 1 and not _has_more_to_release(state, None)
         for hold in [each for each in holds if each.event == event] or holds:
             narrow = f" --hold {hold_id(hold.event)}" * (not is_alone)
             yield Undo(f"ftbus node release {node}{narrow}", "ends the operator's hold")
@@ -244,8 +244,23 @@ def _chips_of(event: Event) -> list[int]:
 def _release_chip(node: NodeState, device: int) -> str:
     """Narrow the release to the chip if a plain one would end something else as well."""
     others = [each for each in node.problems if each.device != device]
-    narrow = f" --chip {device}" * bool(others or operator_holds(node))
-    return f"ftbus node release {shlex.quote(node.name)}{narrow}"
+    is_alone = not (others or operator_holds(node) or _has_more_to_release(node, device))
+    return f"ftbus node release {shlex.quote(node.name)}" + f" --chip {device}" * (not is_alone)
+
+
+def _has_more_to_release(node: NodeState, device: int | None) -> bool:
+    """Whether a plain release would forget anything against the node, other than of this chip."""
+    records = [each.payload for each in node.all(resets.RESET_RECORDED)]
+    chips = [each.payload.device for each in node.all(resets.DEVICE_ISOLATED)]
+    for record in records:
+        chips += [each.fault.device for each in record.charges]
+        chips += [each.device for each in record.stall.faults] if record.stall else []
+    return (
+        any(each != device for each in chips)
+        or any(each.node for each in records)
+        or any(each.node_fault or each.code == CARD_DROP for each in node.problems)
+        or bool(node.all(repairs.REPAIR_RECORDED))
+    )
 
 
 def _resumes(fleet: Fleet) -> Iterator[Undo]:

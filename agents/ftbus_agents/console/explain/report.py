@@ -19,7 +19,7 @@ from ftbus_agents.console.explain.incidents import (
 )
 from ftbus_agents.console.phrases import began_at, describe, kind_of
 from ftbus_agents.fleet import names
-from ftbus_agents.fleet.closing import how_it_closes
+from ftbus_agents.fleet.closing import advice_for, how_it_closes
 from ftbus_agents.fleet.state import Fleet
 
 _BOOKKEEPING = (
@@ -219,7 +219,7 @@ def _graded(problem: Problem) -> GradedFault:
     event, rule = problem.event, problem.fault.rule if problem.fault else ""
     grade = (problem.code, problem.level or problem.impact, rule)
     hit = (event.job, event.attempt, event.ranks)
-    of_node = (problem.component, problem.advice, how_it_closes(problem))
+    of_node = (problem.component, advice_for(problem), how_it_closes(problem))
     return GradedFault(event.node, problem.device, *grade, *hit, *of_node)
 
 

@@ -127,6 +127,10 @@ def release(
     fault: Annotated[
         str | None, option("CODE", "Say that only this fault of the node is mended.")
     ] = None,
+    component: Annotated[
+        list[str] | None,
+        option("NAME", "With --fault: the mended part, if several have the code. May be repeated."),
+    ] = None,
     repair: Annotated[
         bool, typer.Option("--repair", help="End only a failed reboot, and renew that budget.")
     ] = False,
@@ -150,7 +154,8 @@ def release(
 
     Example: ftbus node release 'n[001-004]' --maintenance
     """
-    asked = ReleaseFlags(reason, maintenance, drain, hold, _chips(chip), fault, repair, repeats)
+    chips, parts = _chips(chip), tuple(component) if component else None
+    asked = ReleaseFlags(reason, maintenance, drain, hold, chips, fault, repair, repeats, parts)
 
     async def main() -> list[_Released]:
         async with open_session(url, credentials, filter=about(hosts)) as session:
@@ -178,6 +183,7 @@ async def _release(
     asked.check(states)
     ended = {each.name: asked.closed_by_command(each, user) for each in states}
     faults = {each.name: asked.closed_by_agent(each) for each in states}
+    burn_ins = {each.name: asked.closed_by_controller(each) for each in states}
     not_yours = [each.name for each in states if asked.is_only_for_others(each, user)]
     upgraded = [each.name for each in states if each.in_maintenance]
     await session.send_for(names, lambda node: asked.drafts(node, user))
@@ -201,6 +207,7 @@ async def _release(
     troubles |= {name: _NOT_CLOSED for name in names if asked.fault and unclosed(name)}
     for name in names:
         ended[name] += [each for each in faults[name] if each not in unclosed(name)]
+        ended[name] += [] if asked.closed_by_controller(fleet.node(name)) else burn_ins[name]
     return [_Released(e, ended[e.node], troubles.get(e.node)) for e in _summaries(session, names)]
 
 

@@ -29,6 +29,7 @@ class ReleaseFlags:
     fault: str | None = None
     repair: bool = False
     repeats: bool = False
+    components: tuple[str, ...] | None = None  # narrows `fault` further
 
     def __post_init__(self) -> None:
         if self._narrowings > 1:
@@ -36,6 +37,8 @@ class ReleaseFlags:
                 "give only one of --maintenance, --drain, --hold, --chip, --fault, --repair"
                 " and --repeats"
             )
+        if self.components and self.fault is None:
+            raise InvalidInput("--component needs --fault")
 
     @property
     def _narrowings(self) -> int:
@@ -54,16 +57,27 @@ class ReleaseFlags:
             check_chips(nodes, self.chips)
         elif self.hold is not None and not any(self._holds(each) for each in nodes):
             raise InvalidInput(f"{where}: {self._why_no_hold(nodes)}")
-        elif self.fault is not None and not any(self._faults(each) for each in nodes):
-            codes = {each.code for node in nodes for each in node.problems if each.node_fault}
+        elif self.fault is not None:
+            self._check_fault(nodes, where)
+
+    def _check_fault(self, nodes: Sequence[NodeState], where: str) -> None:
+        """Also refuse a code that several parts have, since only one of them may be mended."""
+        faults = [each for node in nodes for each in node.problems if each.node_fault]
+        having = sorted({each.component for each in faults if each.code == self.fault})
+        if not having:
+            codes = first_few(sorted({each.code for each in faults}))
+            others = f"those that are: {codes}" if faults else "for a chip, give --chip"
+            raise InvalidInput(f"{where}: no fault {self.fault!r} of the node is open; {others}")
+        if unknown := [each for each in self.components or () if each not in having]:
             raise InvalidInput(
-                f"{where}: no fault {self.fault!r} of the node is open; "
-                + (
-                    f"those that are: {first_few(sorted(codes))}"
-                    if codes
-                    else "for a chip, give --chip"
-                )
+                f"{where}: {self.fault} is not open on {unknown[0]!r}, but on {first_few(having)}"
             )
+        for node in () if self.components else nodes:
+            if len(parts := sorted({each.component for each in self._faults(node)})) > 1:
+                raise InvalidInput(
+                    f"{node.name}: {self.fault} is open on {first_few(parts)};"
+                    " name each that is mended with --component"
+                )
 
     def _why_no_hold(self, nodes: Sequence[NodeState]) -> str:
         held = [each.event for node in nodes for each in node.all(scheduling.NODE_HELD)]
@@ -102,7 +116,8 @@ class ReleaseFlags:
         ]
 
     def _faults(self, node: NodeState) -> list[Problem]:
-        return [each for each in node.problems if each.node_fault and each.code == self.fault]
+        faults = (each for each in node.problems if each.node_fault and each.code == self.fault)
+        return [each for each in faults if not self.components or each.component in self.components]
 
     def closed_by_command(self, node: NodeState, user: str) -> list[ListedHold]:
         """List what the drafts end."""
@@ -139,6 +154,15 @@ class ReleaseFlags:
         """List the open faults that the agent may close once it hears of the release."""
         listed = (ListedHold("fault", f"{e.code} on {e.chip}") for e in self._pardoned(node))
         return list(dict.fromkeys(listed))
+
+    def closed_by_controller(self, node: NodeState) -> list[ListedHold]:
+        """List the burn-in that a controller which does not act on the node then gives up."""
+        record = history_of(node) if self.repair or not self.is_narrow else None
+        if record and (failed := record.payload.burn_in_failed):
+            return [ListedHold("repair", f"its burn-in failed: {failed.reason}")]
+        if record and (due := record.payload.burn_in_due):
+            return [ListedHold("repair", f"a burn-in was due: {due}")]
+        return []
 
     def awaits_agent(self, node: NodeState) -> bool:
         """Whether a fault is still open that the release is sure to end, or was asked to."""

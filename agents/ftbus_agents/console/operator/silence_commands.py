@@ -27,8 +27,8 @@ from ftbus_agents.console.operator.session import (
 from ftbus_agents.console.phrases import clock_time, counted, silenced_faults
 from ftbus_agents.fleet.names import SILENCES
 from ftbus_agents.fleet.selector import first_few
-from ftbus_agents.fleet.silences import OpenSilence, silence_over
-from ftbus_agents.fleet.state import NodeState
+from ftbus_agents.fleet.silences import SOURCE_NAMES, OpenSilence, silence_over
+from ftbus_agents.fleet.state import Fleet, NodeState
 from ftbus_agents.npu.policy.codes import format_code, parse_code, parse_switch_code
 
 silence = typer.Typer()
@@ -65,6 +65,13 @@ def _code(text: str) -> str:
     if is_a_chips and (number := parse_code(text)) is not None:
         return format_code(number)
     return parse_switch_code(text) or _word(text)
+
+
+def check_source(source: str | None, fleet: Fleet) -> None:
+    """Refuse a name that would silence nothing. A newer agent's source is known by its reports."""
+    known = {*SOURCE_NAMES, *(each.node_fault.source for each in fleet.problems if each.node_fault)}
+    if source is not None and source not in known:
+        raise InvalidInput(f"there is no source {source!r}; they are {', '.join(sorted(known))}")
 
 
 @silence.command()
@@ -113,6 +120,7 @@ def add(
         async with open_session(url, credentials, filter=about(hosts)) as session:
             if not (names := [each.name for each in _selected(session, hosts)]):
                 raise InvalidInput("no agent has reported a node yet, so there is none to silence")
+            check_source(source, session.fleet)
             await session.send(actions.silencing(names, rule, session.user))
             id = actions.id_for_silence(session.user, rule)
             made = _with_id(map(session.fleet.node, names), id)

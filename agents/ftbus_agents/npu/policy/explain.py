@@ -46,7 +46,7 @@ EFFECTS = {
     ),
     Level.MANUALLY_SEPARATE_NPU: LevelEffects(
         "aborts",
-        "reschedules the job, and holds the chip until `ftbus node release`",
+        "reschedules the job, and holds the chip until `ftbus node release --chip N`",
         "isolates the chip, and calls an operator",
     ),
 }
