@@ -119,6 +119,10 @@ services:
     <<: *client
     command: mqtt-bridge --mqtt mqtt://mosquitto --credentials /var/lib/ftbus-keys/mqtt-bridge.key
 
+  notify: # put your own destination here: see docs/notify.md
+    <<: *client
+    command: notify --apprise mqtt://mosquitto/pages --credentials /var/lib/ftbus-keys/notify.key
+
   mosquitto:
     image: eclipse-mosquitto:2.0
     restart: unless-stopped

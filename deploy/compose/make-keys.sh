@@ -3,4 +3,4 @@
 set -eu
 ftbus keys create --out /var/lib/ftbus-keys --role agent "$@"
 ftbus keys create --out /var/lib/ftbus-keys --role controller scheduler reset-controller
-ftbus keys create --out /var/lib/ftbus-keys --role reader mqtt-bridge
+ftbus keys create --out /var/lib/ftbus-keys --role reader mqtt-bridge notify

@@ -74,7 +74,7 @@ def test_a_fault_goes_round_the_loop_out_to_mqtt_and_into_the_metrics(cluster):
         stack.settle("keys")
         go_round_the_loop(stack, "broker", "n1", "ftbus")
 
-        daemons = ("broker", "n1", "scheduler", "reset-controller", "mqtt-bridge")
+        daemons = ("broker", "n1", "scheduler", "reset-controller", "mqtt-bridge", "notify")
         counted = {
             "scheduler": "ftbus_fault_to_reschedule_seconds_count",
             "reset-controller": "ftbus_fault_to_reset_seconds_count",
