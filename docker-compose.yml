@@ -123,6 +123,14 @@ services:
     <<: *client
     command: notify --apprise mqtt://mosquitto/pages --credentials /var/lib/ftbus-keys/notify.key
 
+  web: # its token: docker compose exec web cat /var/lib/ftbus-keys/web.token
+    <<: *client
+    # No TLS is needed while the port is published on loopback alone.
+    command: >-
+      web --listen 0.0.0.0:7440 --behind-tls-proxy --token-file /var/lib/ftbus-keys/web.token
+      --credentials /var/lib/ftbus-keys/web.key
+    ports: ["127.0.0.1:7440:7440"]
+
   mosquitto:
     image: eclipse-mosquitto:2.0
     restart: unless-stopped

@@ -30,6 +30,7 @@ COMMANDS = {
         "ftbus_agents.console.commands:status", "Show the fleet on one screen, worst first."
     ),
     "top": Command("ftbus_agents.console.commands:top", "Watch the fleet live."),
+    "web": Command("ftbus_agents.web.commands:web", "Show the fleet in a browser.", daemon=True),
     "doctor": Command(
         "ftbus_agents.console.doctor.commands:doctor", "Check this host and its way to the bus."
     ),

@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 
@@ -82,6 +83,10 @@ def test_a_fault_goes_round_the_loop_out_to_mqtt_and_into_the_metrics(cluster):
         until_blocking(
             lambda: all(samples(metrics_of(stack, at))[name] == 1 for at, name in counted.items())
         )
+        token = stack.execute("web", "cat", "/var/lib/ftbus-keys/web.token").stdout.strip()
+        ask = ("wget", "-qO-", "--header", f"Authorization: Bearer {token}")
+        nodes = stack.execute("web", *ask, "http://127.0.0.1:7440/api/nodes").stdout
+        assert [each["node"] for each in json.loads(nodes)] == ["n1", "n2"]
         pages = [metrics_of(stack, name) for name in daemons]
 
     seen = samples("".join(pages))
@@ -94,6 +99,7 @@ def test_a_fault_goes_round_the_loop_out_to_mqtt_and_into_the_metrics(cluster):
     exported = set(re.findall(r"# TYPE (ftbus_\w+)", "".join(pages)))
     assert names_in("docs/metrics.md") == exported
     assert names_in("deploy/prometheus/alerts.yaml") <= exported
+    assert names_in("deploy/grafana/ftbus.json") <= exported
 
 
 def names_in(path):

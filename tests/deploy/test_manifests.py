@@ -47,13 +47,14 @@ def settings_of(pod, monkeypatch):
             value = each.get("value") or FIELDS.get(field, "nats://nats1:4222")
             patch.setenv(each["name"], value)
             arguments = [word.replace(f"$({each['name']})", value) for word in arguments]
-        return parsed(arguments)
+        # A settings file is in a Secret, and so not on this machine.
+        return parsed([each for each in arguments if not each.startswith("--config=")])
 
 
 @pytest.mark.parametrize("folder", ["kubernetes", "kubernetes-cluster"])
 def test_the_server_and_the_cli_accept_the_manifests(rig, folder, monkeypatch):
     pods = pods_of(rig, folder)
-    assert len(pods) == 4
+    assert len(pods) == 6
     for pod in pods.values():
         settings, [container] = settings_of(pod, monkeypatch), pod["containers"]
         ports = {port["name"]: port["containerPort"] for port in container["ports"]}
@@ -61,7 +62,7 @@ def test_the_server_and_the_cli_accept_the_manifests(rig, folder, monkeypatch):
         assert not settings.get("act")
         mounts = [each["mountPath"] for each in container["volumeMounts"]]
         for path in filter(
-            None, map(settings.get, ("credentials", "jetstream_credentials", "data"))
+            None, map(settings.get, ("credentials", "jetstream_credentials", "data", "token_file"))
         ):
             assert any(map(Path(path).is_relative_to, mounts)), path
     clustered = bool(settings_of(pods["ftbus-broker"], monkeypatch)["jetstream"])

@@ -81,7 +81,7 @@ def _labelled(label: str, text: str, style: str = "") -> Text:
 def condition_line(item: SummaryRow, now: float) -> Text:
     parts = [
         plain(f"{item.severity:<7}", SEVERITY_STYLES[item.severity]),
-        plain(f"{_age(now - item.since):>7}", "dim"),
+        plain(f"{age(now - item.since):>7}", "dim"),
         plain(item.node or "", "bold"),
         job_tag(item.job, item.ranks),
         plain(item.text),
@@ -89,7 +89,7 @@ def condition_line(item: SummaryRow, now: float) -> Text:
     return Text(" ").join(filter(None, parts))
 
 
-def _age(seconds: float) -> str:
+def age(seconds: float) -> str:
     return span(seconds) if seconds >= 10 else f"{max(0, seconds):.0f} s"
 
 
@@ -121,7 +121,7 @@ def status_lines(summary: FleetSummary, screen: ScreenSize | None) -> list[Text]
     lines.append(_labelled("Bus", f"{kept} MiB, {counted(broker.clients, 'client')}, {broker.url}"))
     sections = _sections(summary)
     if not any(summary.items.values()):
-        lines += [Text(), plain(_all_clear(summary))]
+        lines += [Text(), plain(all_clear(summary))]
     room = None if screen is None else screen.height - screen.rows_of(*lines) - len(sections) - 1
     shares = _rows_per_section([len(each.rows) for each in sections], room)
     lines += [Text()] * bool(sections)
@@ -147,7 +147,7 @@ def _truncate(lines: list[Text], screen: ScreenSize, spare: int) -> None:
             line.truncate(screen.width, overflow="ellipsis")
 
 
-def _all_clear(summary: FleetSummary) -> str:
+def all_clear(summary: FleetSummary) -> str:
     """Say that nothing is open, and claim no more than this user can know."""
     if not summary.nodes:
         return "No agent has reported a node yet."

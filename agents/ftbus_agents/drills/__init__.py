@@ -5,6 +5,7 @@ The demo runs real processes on simulated chips:
 - `commands.py` is the command, and ties the following files together.
 - `cluster.py` starts a broker, the agents and the controllers in a temporary folder.
 - `demo.py` submits jobs, injects faults, and checks the jobs' results.
+- `web_demo.py` is the endless demo behind `--web`.
 - `allreduce.py` is the training program that those jobs run.
 - `narrator.py` follows the bus, and prints what happens.
 

@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
 import ftbus
@@ -47,7 +48,13 @@ class DemoCluster:
                 preexec_fn=die_with_parent,
             )
 
-    def start(self, nodes: Sequence[str], policy: Path | None, reset_flags: Sequence[str]) -> None:
+    def start(
+        self,
+        nodes: Sequence[str],
+        policy: Path | None,
+        reset_flags: Sequence[str],
+        racks: Mapping[str, str] | None = None,
+    ) -> None:
         """Start the broker, an agent for each node, the scheduler and the reset controller."""
         self._start_daemon(
             "broker", "serve", "--listen", self.url, "--data", self.folder / "broker"
@@ -59,9 +66,17 @@ class DemoCluster:
                 *("agent", "--node", node, "--simulate", "910B", "--run-as", user),
                 *("--data", self.folder / node, "--socket", self.folder / f"{node}.sock"),
                 *(("--policy", policy) if policy else ()),
+                *(("--label", f"rack={racks[node]}") if racks else ()),
             )
         self._start_daemon("scheduler", "scheduler")
         self._start_daemon("reset-controller", "reset-controller", "--act", *reset_flags)
+
+    async def start_web(self) -> str:
+        """Start the web view on a free port, and return the link that it prints."""
+        self._start_daemon("web", "web", "--listen", "127.0.0.1:0")
+        while not (link := re.search(r"(\S+#token=\S+)\n", (self.folder / "web.log").read_text())):
+            await asyncio.sleep(0.05)
+        return link[1]
 
     def _start_daemon(self, name: str, *arguments: object) -> None:
         self._daemons[name] = self.spawn(name, *_FTBUS, *arguments)

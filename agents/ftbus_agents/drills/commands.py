@@ -1,6 +1,7 @@
 """The command `ftbus demo`."""
 
 import asyncio
+import contextlib
 import shlex
 import signal
 import sysconfig
@@ -11,11 +12,13 @@ import typer
 
 import ftbus
 from ftbus.cli.options import option
+from ftbus_agents.drills import web_demo
 from ftbus_agents.drills.cluster import ALLREDUCE, DemoCluster, open_cluster, until_ready
 from ftbus_agents.drills.demo import OneFaultDemo, TraceDemo
 from ftbus_agents.drills.narrator import Narrator
 from ftbus_agents.drills.trace import TraceFault, read_trace
 from ftbus_agents.npu.policy import load_policy
+from ftbus_agents.web.commands import check_extra
 
 _TIMEOUT_S = 150
 
@@ -27,6 +30,9 @@ def demo(
     trace: Annotated[
         Path | None, option("FILE", "Play the opening of an InfiniteHBD trace.")
     ] = None,
+    web: Annotated[
+        bool, typer.Option("--web", help="Let faults come and go until Ctrl-C, seen in a browser.")
+    ] = False,
     policy: Annotated[Path | None, option("DIR", "MindCluster's policy files.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the bus's events.")] = False,
 ) -> None:
@@ -37,6 +43,12 @@ def demo(
     Example: ftbus demo --keep
     """
     load_policy(policy)
+    if web:
+        if trace:
+            raise ftbus.InvalidInput("--web makes up its own faults, so it takes no --trace")
+        check_extra()
+        asyncio.run(_run_web(Narrator(as_json), policy and policy.absolute()))
+        return
     faults = read_trace(trace) if trace else None
     if not asyncio.run(_run(Narrator(as_json), faults, policy and policy.absolute(), keep)):
         raise typer.Exit(128 + signal.SIGINT)
@@ -46,10 +58,8 @@ async def _run(
     narrator: Narrator, faults: list[TraceFault] | None, policy: Path | None, keep: bool
 ) -> bool:
     """Run the demo, and return False if it was interrupted before the loop had closed."""
-    task, closed = asyncio.current_task(), False
-    assert task is not None
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    closed = False
+    _cancel_on_signals()
     try:
         async with (
             open_cluster() as cluster,
@@ -79,6 +89,35 @@ async def _run(
     except asyncio.CancelledError:
         pass
     return closed
+
+
+async def _run_web(narrator: Narrator, policy: Path | None) -> None:
+    _cancel_on_signals()
+    nodes = list(web_demo.RACKS)
+    with contextlib.suppress(asyncio.CancelledError):
+        async with (
+            open_cluster() as cluster,
+            ftbus.connect(cluster.url, name="demo", timeout=0) as bus,
+            asyncio.TaskGroup() as tasks,
+        ):
+            narrator.tell(f"Starting a bus and {len(nodes)} nodes with simulated chips.")
+            cluster.start(nodes, policy, web_demo.RESET_FLAGS, web_demo.RACKS)
+            supervising = tasks.create_task(cluster.supervise())
+            link = await cluster.start_web()
+            await until_ready(bus, nodes)
+            supervising.cancel()
+            _suggest_commands(narrator, cluster, nodes[-1])
+            narrator.tell(f"Open {link}", "bold green")
+            narrator.tell()
+            tasks.create_task(narrator.follow(bus))
+            await web_demo.WebDemo(cluster, bus).play()
+
+
+def _cancel_on_signals() -> None:
+    task = asyncio.current_task()
+    assert task is not None
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
 
 
 def _suggest_commands(narrator: Narrator, cluster: DemoCluster, node: str) -> None:

@@ -17,7 +17,7 @@ from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.submissions import submit
 
 CHIPS = 8
-_CODE = "80E18005"  # an HBM parity error, which aborts the job and which a reset mends
+HBM_ERROR = "80E18005"  # an HBM parity error, which aborts the job and which a reset mends
 _STEP_S = 0.05
 # The loop has closed once the log has each of these.
 _LOOP = (
@@ -92,7 +92,7 @@ class Demo:
         return json.loads(path.read_text()) if path.exists() else None
 
 
-async def _inject(bus: ftbus.Bus, node: str, device: int, code: str, clear: bool = False) -> None:
+async def inject(bus: ftbus.Bus, node: str, device: int, code: str, clear: bool = False) -> None:
     injection = npu.Injection(device=device, code=code, action="clear" if clear else "raise")
     await bus.send(npu.NPU_INJECT.draft(injection, node=node))
 
@@ -108,7 +108,7 @@ class OneFaultDemo(Demo):
     def introduce(self) -> None:
         tell = self._narrator.tell
         tell("Starting a broker, both controllers, and three agents with 8 simulated chips each.")
-        tell(f"A 4-rank job will run, and the chip under rank 2 will raise {_CODE}.")
+        tell(f"A 4-rank job will run, and the chip under rank 2 will raise {HBM_ERROR}.")
         tell("Times count from the driver's callback until the event is on the broker's disk.")
 
     async def play(self, bus: ftbus.Bus) -> None:
@@ -118,7 +118,7 @@ class OneFaultDemo(Demo):
         bindings = Fleet(narrator.events).all(ranks.RANK_BOUND)
         victim = next(each for each in bindings if each.event.ranks == (2,))
         node = victim.event.node or ""
-        await _inject(bus, node, victim.payload.devices[0], _CODE)
+        await inject(bus, node, victim.payload.devices[0], HBM_ERROR)
         await self._until_settled()
         if missing := [kind.name for kind in _LOOP if not narrator.seen(kind)]:
             raise ftbus.BusError(f"the loop did not close: there was no {', no '.join(missing)}")
@@ -186,7 +186,7 @@ class TraceDemo(Demo):
             node = self._names[fault.node]
             what = "the fault ends" if ends else fault.description
             self._narrator.tell(f"day {at_s / DAY_S:.2f}, {node}: {what}", "cyan")
-            await _inject(bus, node, fault.invented_device(CHIPS), fault.invented_code, clear=ends)
+            await inject(bus, node, fault.invented_device(CHIPS), fault.invented_code, clear=ends)
         await self._until_settled()
         await self._check_results()
         self._print_totals()

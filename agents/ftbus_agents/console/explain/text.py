@@ -26,9 +26,9 @@ def report_lines(report: IncidentReport, width: int) -> list[Text]:
     state = "still open after" if incident.open else "over after"
     lines = [
         *_wrap_after(Text(), plain(incident.title, "bold"), width),
-        plain(f"Began {_when(incident.began)}; {state} {span(report.duration_s)}."),
+        plain(f"Began {local_time(incident.began)}; {state} {span(report.duration_s)}."),
         *(_wrap_after(Text(), plain(report.note), width) if report.note else ()),
-        *section("Graded", map(_fault_line, report.faults)),
+        *section("Graded", map(fault_line, report.faults)),
         *_stack_lines(report.stacks, width),
         *section("Why nothing was done, or no more", report.why_not),
         Text(),
@@ -37,8 +37,8 @@ def report_lines(report: IncidentReport, width: int) -> list[Text]:
     for entry in report.timeline:
         lines += _entry_lines(entry, width)
     lost = (
-        f"{_hours(cost.out_of_service)} out of service, {_hours(cost.jobs_stopped)} in stopped "
-        "jobs; work since a checkpoint is not counted"
+        f"{chip_hours(cost.out_of_service)} out of service, {chip_hours(cost.jobs_stopped)} in "
+        "stopped jobs; work since a checkpoint is not counted"
     )
     lines += section("Chip-hours lost" + " so far" * incident.open, [lost])
     nothing = "No command: it ends with its cause." if incident.open else "Nothing is left to undo."
@@ -50,7 +50,7 @@ def report_lines(report: IncidentReport, width: int) -> list[Text]:
     return lines + section("Other incidents", map(_other_line, report.others))
 
 
-def _fault_line(fault: GradedFault) -> str:
+def fault_line(fault: GradedFault) -> str:
     attempt = f" (attempt {fault.attempt})" if fault.attempt else ""
     hit = f"job {job_and_ranks(fault.job, fault.ranks)}{attempt}" if fault.job else "no job"
     rule = f": {fault.rule}" if fault.rule else ""
@@ -94,7 +94,7 @@ def _entry_lines(entry: TimelineEntry, width: int) -> list[Text]:
 
 
 def _other_line(other: IncidentHeading) -> str:
-    return f"--event {other.seq}: {_when(other.began)}{', open' * other.open}, {other.title}"
+    return f"--event {other.seq}: {local_time(other.began)}{', open' * other.open}, {other.title}"
 
 
 def _wrap_after(head: Text, body: Text, width: int) -> list[Text]:
@@ -106,9 +106,9 @@ def _wrap_after(head: Text, body: Text, width: int) -> list[Text]:
     return [Text.assemble(indent if at else head, line) for at, line in enumerate(wrapped)]
 
 
-def _when(time: float) -> str:
+def local_time(time: float) -> str:
     return f"{datetime.fromtimestamp(time).astimezone():%Y-%m-%d %H:%M:%S %Z}"
 
 
-def _hours(hours: float) -> str:
+def chip_hours(hours: float) -> str:
     return f"{hours:,.1f}" if hours >= 1 else f"{hours:.4f}"

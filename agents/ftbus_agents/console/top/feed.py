@@ -1,4 +1,4 @@
-"""Keeps what `top` shows up to date, in steps so short that a key never waits long."""
+"""Keeps what `top` and the web view show up to date, in steps so short that nobody waits long."""
 
 import asyncio
 import contextlib
@@ -28,13 +28,16 @@ class Feed:
     `run` keeps them up to date. The screens only read them, and poll `version` to see a change.
     """
 
-    def __init__(self, bus: ftbus.Bus) -> None:
+    def __init__(self, bus: ftbus.Bus, kept_events: int = _KEPT_EVENTS) -> None:
         self.bus = bus
         self.fleet = Fleet()
         self.broker: BrokerStatus | None = None  # None until the fleet has been read once
         self.version = 0  # grows with each change to the fleet or to the broker's status
-        self.events: deque[ftbus.Event] = deque(maxlen=_KEPT_EVENTS)
+        self.events: deque[ftbus.Event] = deque(maxlen=kept_events)
+        self.events_read = 0  # how many have ever been added to `events`
         self.has_skipped = False
+        self.skipped_at = 0  # `events_read` when events were last skipped
+        self._kept_events = kept_events
         self._watch = bus.watch_packed()
         self._filters: asyncio.Queue[str] = asyncio.Queue()
         self._chips: dict[str, tuple[NodeOverview, list[ChipView]]] = {}
@@ -109,12 +112,12 @@ class Feed:
         self.events.clear()
         self.has_skipped = False
         broker = await self._broker_status()
-        look_back = _FILTERED_LOOK_BACK if filter else _KEPT_EVENTS
+        look_back = _FILTERED_LOOK_BACK if filter else self._kept_events
         start = max(broker.first, broker.head - look_back + 1)
         while True:
             with contextlib.suppress(ftbus.EventsMissed):
                 await self._read_until_behind(filter, start, broker.head)
-            self.has_skipped = True
+            self.has_skipped, self.skipped_at = True, self.events_read
             broker = await self._broker_status()
             last = self.events[-1].seq if self.events and self.events[-1].seq <= broker.head else 0
             start = max(broker.first, broker.head - _KEPT_EVENTS + 1, last + 1)
@@ -125,6 +128,7 @@ class Feed:
             while True:
                 for _ in range(_EVENTS_PER_STEP):
                     self.events.append(event := await anext(events))
+                    self.events_read += 1
                 if event.seq > head and self.bus.now() - event.stored.timestamp() > _MOST_DELAY_S:
                     return
                 await asyncio.sleep(_PAUSE_S)

@@ -1,0 +1,54 @@
+"""The JSON API. Each answer is what the command of the same name prints with --json."""
+
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ftbus_agents.console import overview
+from ftbus_agents.fleet.selector import select_nodes
+from ftbus_agents.web import stream
+from ftbus_agents.web.live import LiveFleet
+from ftbus_agents.web.queries import subject_of
+
+_JSON = "application/json"
+
+
+def _json(value: object) -> Response:
+    return Response(json.dumps(value, separators=(",", ":")), media_type=_JSON)
+
+
+async def status(live: LiveFleet, request: Request) -> Response:
+    live.check_current()
+    return _json(overview.as_json(live.summary()) | {"time": live.bus.now()})
+
+
+async def nodes(live: LiveFleet, request: Request) -> Response:
+    live.check_current()
+    views = live.feed.nodes()
+    if wanted := request.query_params.getlist("select"):
+        names = select_nodes(wanted, {name: view.summary.labels for name, view in views.items()})
+    else:
+        names = sorted(views)
+    # `asdict` would take most of a second for a large fleet.
+    return Response(msgspec.json.encode([views[name].summary for name in names]), media_type=_JSON)
+
+
+async def explain(live: LiveFleet, request: Request) -> Response:
+    live.check_current()
+    read = await live.incident(subject_of(request.query_params), patience_s=None)
+    if report := read and read.unwrap():
+        return _json(asdict(report))
+    return _json({"incident": None, "gaps": list(filter(None, [live.summary().broker.blind_spot]))})
+
+
+# By the last part of their paths.
+ANSWERS: dict[str, Callable[[LiveFleet, Request], Awaitable[Response]]] = {
+    "status": status,
+    "nodes": nodes,
+    "explain": explain,
+    "events": stream.events,
+}

@@ -1,0 +1,90 @@
+"""Runs the HTTP server beside the tasks that follow the bus."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import ssl
+from collections.abc import Iterator
+
+import uvicorn
+
+import ftbus
+from ftbus.cli.options import ListenAddress
+from ftbus.cli.serving import NO_BROKER, Service
+from ftbus.cli.systemd import notify_started
+from ftbus_agents.web.app import create_app
+from ftbus_agents.web.live import LiveFleet
+from ftbus_agents.web.settings import WebSettings
+from ftbus_agents.web.webhook import AlertWebhook
+
+log = logging.getLogger(__name__)
+
+
+class _Server(uvicorn.Server):
+    """Leaves signals to `run_daemon`, which stops every daemon in the same way."""
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+
+async def serve(settings: WebSettings, bus: ftbus.Bus, service: Service) -> None:
+    """Serve until cancelled."""
+    live = LiveFleet(bus)
+    webhook = AlertWebhook(live, settings.alert_expiry_s) if settings.alert_token else None
+    server = _Server(_config(settings, live, webhook))
+    with _listen(settings.listen) as listener:
+        _announce(settings, ListenAddress(settings.listen.host, listener.getsockname()[1]))
+        service.why_not_ready = lambda: None if live.is_current else NO_BROKER
+        service.run_in_background(live.feed.run())
+        if webhook:
+            service.run_in_background(webhook.run())
+        notify_started()
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            await asyncio.shield(serving)
+        finally:
+            live.is_closing = server.should_exit = True
+            await asyncio.wait([serving])
+
+
+def _config(settings: WebSettings, live: LiveFleet, webhook: AlertWebhook | None) -> uvicorn.Config:
+    config = uvicorn.Config(
+        create_app(settings, live, webhook),
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        timeout_graceful_shutdown=2,
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+    )
+    try:
+        config.load()
+    except (OSError, ssl.SSLError) as error:
+        raise ftbus.InvalidInput(f"cannot load --tls-cert and --tls-key: {error}") from None
+    return config
+
+
+def _listen(address: ListenAddress) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        raise ftbus.BusError(f"cannot listen on {address}: {error}") from None
+    # Connections inherit this. Without it, each body waits 40 ms for its header to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _announce(settings: WebSettings, address: ListenAddress) -> None:
+    if address.host in ("0.0.0.0", "::"):
+        address = address._replace(host=socket.gethostname())
+    url = f"{'https' if settings.tls_cert else 'http'}://{address}"
+    log.info("listening on %s", url)
+    if settings.prints_token:
+        # A browser never sends what follows "#", so the token reaches no proxy's log.
+        print(f"Open {url}/login#token={settings.token}", flush=True)

@@ -1,0 +1,144 @@
+"""What browsers cost the bus and each other. The server runs in the test's own loop."""
+
+import asyncio
+import contextlib
+import re
+import socket
+from collections import Counter
+
+import httpx2
+import pytest
+
+import ftbus
+from ftbus.cli.options import ListenAddress
+from ftbus.cli.serving import Service
+from ftbus.testing import local_bus
+from ftbus_agents.web import live, pages, racks
+from ftbus_agents.web.history import SharedReads
+from ftbus_agents.web.server import serve
+from ftbus_agents.web.settings import WebSettings
+from tests.console.rig import fault, inventory, send
+from tests.support.waiting import PATIENCE_S, until
+from tests.web.rig import racked
+
+
+@pytest.fixture
+async def bus():
+    async with local_bus() as running:
+        yield running
+
+
+@contextlib.asynccontextmanager
+async def serving(bus, capsys):
+    """Give a client of a server that has read the fleet, and the streams that the server opens."""
+    settings = WebSettings(ListenAddress("127.0.0.1", 0), "token", prints_token=True)
+    service, streams = Service("web", None), Counter()
+    async with ftbus.connect(bus.url) as servers_bus:
+        for kind in ("watch", "subscribe"):
+
+            def counting(*arguments, kind=kind, real=getattr(servers_bus, kind), **options):  # noqa: B008
+                streams[kind] += 1
+                return real(*arguments, **options)
+
+            setattr(servers_bus, kind, counting)
+        server = asyncio.create_task(service.run(lambda: serve(settings, servers_bus, service)))
+        try:
+            await until(lambda: service.why_not_ready() is None and streams["subscribe"])
+            async with httpx2.AsyncClient(
+                base_url=re.search(r"(http\S+)/login", capsys.readouterr().out)[1],
+                headers={"Authorization": "Bearer token"},
+                limits=httpx2.Limits(max_connections=None),
+                timeout=PATIENCE_S,
+                trust_env=False,
+            ) as client:
+                yield client, streams
+        finally:
+            server.cancel()
+            await asyncio.wait([server])
+
+
+async def test_a_hundred_browsers_cost_one_watch_and_share_a_read_of_the_log(bus, capsys):
+    await send(bus, inventory("n1"), inventory("n2"), fault("n1"))
+    async with serving(bus, capsys) as (client, streams), contextlib.AsyncExitStack() as open:
+        for _ in range(100):
+            await open.enter_async_context(client.stream("GET", "/api/events"))
+        paths = ["/", "/node?name=n1", "/pages", "/events?filter=node=n1", "/api/status"] * 20
+        answers = await asyncio.gather(*map(client.get, paths))
+        assert {each.status_code for each in answers} == {200}
+        assert streams == {"watch": 1, "subscribe": 1}
+
+        await asyncio.gather(*(client.get("/api/explain?node=n1") for _ in range(20)))
+        assert streams["watch"] == 1 and streams["subscribe"] <= 3  # 3: it was 10 s old by then
+
+
+async def test_a_reader_that_stalls_delays_nobody_and_is_told_of_its_gap(bus, capsys, monkeypatch):
+    monkeypatch.setattr(live, "KEPT_EVENTS", 50)
+    await bus.send(inventory("n1"))
+    async with serving(bus, capsys) as (client, _):
+        loop = asyncio.get_running_loop()
+        with socket.socket() as stalled:
+            stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
+            stalled.connect(("127.0.0.1", client.base_url.port))
+            stalled.sendall(
+                b"GET /api/events HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer token\r\n\r\n"
+            )
+            stalled.setblocking(False)
+            await loop.sock_recv(stalled, 1)
+            large = ftbus.Draft("site.a.b", "LARGE", payload={"text": "x" * 60_000})
+            await send(bus, *[large] * 250, fault("n1", 5))
+            async with asyncio.timeout(PATIENCE_S):
+                while "chip 5: 80E18005" not in (await client.get("/events")).text:
+                    await asyncio.sleep(0.02)
+                received = b""
+                while b"event: gap" not in received:
+                    received = received[-20:] + await loop.sock_recv(stalled, 2**20)
+
+
+async def test_a_large_fleet_is_shown_by_rack_with_trouble_first(bus, capsys):
+    await send(bus, *(racked(f"n{at}", f"r{at // 30}") for at in range(300)), fault("n299"))
+    async with serving(bus, capsys) as (client, _):
+        fleet = await client.get("/")
+        assert re.findall(r"<b>(r\d+)</b>", fleet.text) == [f"r{at}" for at in (9, *range(9))]
+        assert (await client.get("/nodes?rack=r9")).text.count('class="node"') == 30
+        assert (await client.get("/nodes?part=2")).text.count('class="node"') == 300 - 256
+        etag = (await client.get("/jobs")).headers["etag"]
+        assert (await client.get("/jobs", headers={"If-None-Match": etag})).status_code == 304
+
+
+async def test_reads_of_the_log_are_few_at_a_time_and_few_may_wait():
+    reads, running, may_end = SharedReads(lambda: 0), [], asyncio.Event()
+
+    async def fetch():
+        running.append(None)
+        await may_end.wait()
+        return len(running)
+
+    for key in [*range(16)] * 2:
+        assert await reads.read(key, fetch, lambda last: False, patience_s=0) is None
+    with pytest.raises(ftbus.BusError, match="too many reads"):
+        await reads.read("another", fetch, lambda last: False, patience_s=0)
+    assert len(running) == 2
+    may_end.set()
+    assert (await reads.read(15, fetch, lambda last: False, None)).unwrap() == 16
+    assert (await reads.read(15, fetch, lambda last: True, None)).unwrap() == 17
+
+
+def test_names_sort_as_people_count():
+    assert sorted(["n10", "n2", "n02", "m"], key=racks.natural_order) == ["m", "n02", "n2", "n10"]
+
+
+@pytest.mark.parametrize(
+    ("remedy", "command"),
+    [
+        ("mend it, then run: ftbus node test n1", "ftbus node test n1"),
+        ("run: ftbus node test 'a: ftbus b; reboot'", "ftbus node test 'a: ftbus b; reboot'"),
+        ("run: ftbus node test n1; reboot", None),
+        ("run: ftbus node test $(reboot)", None),
+        ("run: ftbus node test 'n1", None),
+        ("run: ftbus node test 'n1\nreboot'", None),
+        ("check the card", None),
+    ],
+)
+def test_only_a_command_that_a_shell_takes_literally_is_offered(remedy, command):
+    advice, offered = pages.split_command(remedy)
+    assert offered == command and advice + (offered or "") == remedy
