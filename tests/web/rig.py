@@ -70,7 +70,7 @@ def running_web():
         contextlib.closing(Cluster(folder)) as cluster,
     ):
         rig = WebRig(cluster)
-        with rig.http:
+        with contextlib.closing(rig.http):
             yield rig
         assert "Traceback" not in rig.server.output
 

@@ -8,7 +8,9 @@ import httpx2
 import pytest
 
 import ftbus
+from ftbus.cli.options import ListenAddress
 from ftbus_agents.web import api, pages
+from ftbus_agents.web.settings import WebSettings
 from tests.console.rig import allocation, fault, node_fault
 from tests.support.needs import program
 from tests.support.waiting import PATIENCE_S, until_blocking
@@ -129,16 +131,23 @@ def test_the_event_stream_is_filtered_and_resumes(web):
 @pytest.mark.parametrize(
     ("flags", "said"),
     [
-        ("--listen 0.0.0.0:0", "give --tls-cert"),
         ("--token-file /nowhere", "cannot read --token-file"),
         ("--token-file /dev/null", "must hold one word"),
         ("--token-file {token} --alertmanager-token-file {token}", "a token of its own"),
-        ("--listen 127.0.0.1:0 --tls-cert {token}", "cannot load --tls-cert"),
+        ("--tls-cert {token}", "cannot load --tls-cert"),
     ],
 )
 def test_unsafe_or_broken_settings_are_refused(web, flags, said):
-    done = web.cluster.run("web", *flags.format(token=web.cluster.folder / "alert.token").split())
+    words = flags.format(token=web.cluster.folder / "alert.token").split()
+    done = web.cluster.run("web", "--listen", "127.0.0.1:0", *words)
     assert done.returncode == 2 and said in done.stderr
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "10.0.0.1", "head", "localhost.example"])
+def test_beyond_loopback_it_needs_tls_or_a_proxy(host):
+    with pytest.raises(ftbus.InvalidInput, match="give --tls-cert"):
+        WebSettings(ListenAddress(host, 7440), "token")
+    WebSettings(ListenAddress(host, 7440), "token", behind_tls_proxy=True)
 
 
 def test_it_serves_tls_with_a_given_token_and_no_webhook_and_stops_under_a_stream(web):

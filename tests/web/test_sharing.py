@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import re
 import socket
 from collections import Counter
@@ -10,6 +11,7 @@ import httpx2
 import pytest
 
 import ftbus
+from ftbus import catalog
 from ftbus.cli.options import ListenAddress
 from ftbus.cli.serving import Service
 from ftbus.testing import local_bus
@@ -18,6 +20,7 @@ from ftbus_agents.web.history import SharedReads
 from ftbus_agents.web.server import serve
 from ftbus_agents.web.settings import WebSettings
 from tests.console.rig import fault, inventory, send
+from tests.support.odd import odd_draft
 from tests.support.waiting import PATIENCE_S, until
 from tests.web.rig import racked
 
@@ -80,7 +83,7 @@ async def test_a_reader_that_stalls_delays_nobody_and_is_told_of_its_gap(bus, ca
             stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
             stalled.connect(("127.0.0.1", client.base_url.port))
             stalled.sendall(
-                b"GET /api/events HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer token\r\n\r\n"
+                b"GET /api/events HTTP/1.1\r\nHost: [::1]\r\nAuthorization: Bearer token\r\n\r\n"
             )
             stalled.setblocking(False)
             await loop.sock_recv(stalled, 1)
@@ -103,6 +106,24 @@ async def test_a_large_fleet_is_shown_by_rack_with_trouble_first(bus, capsys):
         assert (await client.get("/nodes?part=2")).text.count('class="node"') == 300 - 256
         etag = (await client.get("/jobs")).headers["etag"]
         assert (await client.get("/jobs", headers={"If-None-Match": etag})).status_code == 304
+
+
+async def test_odd_events_of_every_kind_break_no_page(bus, capsys):
+    await send(bus, inventory("n1"), inventory("n2"))
+    chance = random.Random(0)
+    async with ftbus.connect(bus.url, role="controller") as controller:
+        drafts = [odd_draft(chance, kind, bus.now()) for kind in [*catalog.KINDS.values()] * 2]
+        sending = (each.send(draft) for draft in drafts for each in (bus, controller))
+        stored = await asyncio.gather(*sending, return_exceptions=True)
+    assert sum(isinstance(each, ftbus.Event) for each in stored) > len(catalog.KINDS)
+    async with serving(bus, capsys) as (client, _):
+        for path in ("/api/explain?node=n1", "/api/explain?job=train", "/api/status", "/api/nodes"):
+            assert (await client.get(path)).status_code == 200, path
+        for path in pages.PAGES:
+            query = {"name": "train" if path == "/job" else "n1", "node": "n1"}
+            answer = await client.get(path, params=query)
+            assert answer.status_code == 200, path
+            assert not re.search("[\x00\x1b\u202e]", answer.text), path
 
 
 async def test_reads_of_the_log_are_few_at_a_time_and_few_may_wait():
