@@ -18,6 +18,7 @@ from tests.support.waiting import PATIENCE_S
 
 # A reader gives each of these a terminal, and goes on once it has printed that.
 _STAYS = {
+    r"^ftbus web": "listening on",
     r"^ftbus serve": "listening on",
     r"^ftbus agent": "connected to",
     r"^ftbus (scheduler|reset-controller)": "holding the lease",

@@ -15,6 +15,7 @@ COMMANDS = {
     r"^docker ": "no Docker engine; tests/deploy/test_compose.py runs the services as processes",
     r"^mosquitto_sub -h 127.0.0.1 ": "reads from the Compose stack",
     r"^ftbus mqtt-bridge .* mqtts://": "names a site's server; tests/mqtt/test_security.py has TLS",
+    r"^ftbus web .* --tls-cert ": "names a site's certificate; tests/web/test_api.py has TLS",
     r"^systemctl ": "no running systemd; tests/deploy/test_units.py verifies the units",
     r"^kubectl .* rollout status ": "no kubelet, so no pod ever becomes ready",
     r"(torchrun|^srun) .* ftbus run --recover ": "tests/restart/test_torchrun.py runs its like",

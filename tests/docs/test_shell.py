@@ -87,6 +87,7 @@ GIVEN = {
     "recovery": a_node,
     "security": a_broker,
     "spares": a_broker,
+    "web": a_broker,
     "workloads": mpi,
 }
 NEEDS = {
@@ -94,6 +95,7 @@ NEEDS = {
     "libftb": ["cc", "pkg-config"],
     "metrics": ["curl"],
     "mqtt": ["mosquitto_pub", "mosquitto_sub"],
+    "web": ["curl", "openssl"],
 }
 MARKS = {"libftb": pytest.mark.cc, "mqtt": pytest.mark.mqtt, "workloads": pytest.mark.mpi}
 

@@ -173,5 +173,5 @@ def test_it_serves_tls_with_a_given_token_and_no_webhook_and_stops_under_a_strea
         with client.stream("GET", "/api/events") as answer:
             server.popen.terminate()
             assert answer.read().startswith(b"event: bus")
-    assert server.popen.wait(PATIENCE_S) == 0
+    assert server.popen.wait(PATIENCE_S) == 0, server.output
     assert ALERT_TOKEN not in server.output and "Traceback" not in server.output

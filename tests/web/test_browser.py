@@ -145,7 +145,8 @@ def test_the_keyboard_leads_from_a_search_to_a_job_and_its_incident_and_back(tab
 
 def test_any_name_has_an_address_and_stays_text(tab, web):
     for name in ODD_NAMES:
-        web.send(racked(name, name), allocation(name, name, [0]), fault(name, description=MARKUP))
+        hit = fault(name, description=MARKUP, job=name, attempt="1")
+        web.send(racked(name, name), allocation(name, name, [0]), hit)
     for name in ODD_NAMES:
         tab.get_by_role("link", name=f"Rack {name}", exact=True).click()
         expect(tab.locator("h1")).to_have_text(f"Rack {name}")
@@ -213,9 +214,11 @@ def test_the_theme_follows_the_system_until_it_is_switched(tab):
 
 
 def test_more_tabs_than_a_browser_has_connections_all_stay_live(tab, web):
-    others = [tab.context.new_page() for _ in range(7)]
-    for each in others:
-        each.goto(f"{web.url}/node?name=n50")
+    others = []
+    for _ in range(7):  # opened by a script, they share one process, and so start quickly
+        with tab.expect_popup() as opened:
+            tab.evaluate("void open('/node?name=n50')")
+        others.append(opened.value)
     web.send(fault("n50", 1))
     for each in others:
         expect(each.locator(".chip.fatal")).to_be_visible()

@@ -24,6 +24,8 @@ from tests.support.odd import odd_draft
 from tests.support.waiting import PATIENCE_S, until
 from tests.web.rig import racked
 
+STREAM_REQUEST = b"GET /api/events HTTP/1.1\r\nHost: [::1]\r\nAuthorization: Bearer token\r\n\r\n"
+
 
 @pytest.fixture
 async def bus():
@@ -50,7 +52,7 @@ async def serving(bus, capsys):
             async with httpx2.AsyncClient(
                 base_url=re.search(r"(http\S+)/login", capsys.readouterr().out)[1],
                 headers={"Authorization": "Bearer token"},
-                limits=httpx2.Limits(max_connections=None),
+                limits=httpx2.Limits(max_connections=5),
                 timeout=PATIENCE_S,
                 trust_env=False,
             ) as client:
@@ -64,7 +66,10 @@ async def test_a_hundred_browsers_cost_one_watch_and_share_a_read_of_the_log(bus
     await send(bus, inventory("n1"), inventory("n2"), fault("n1"))
     async with serving(bus, capsys) as (client, streams), contextlib.AsyncExitStack() as open:
         for _ in range(100):
-            await open.enter_async_context(client.stream("GET", "/api/events"))
+            reader, writer = await asyncio.open_connection("127.0.0.1", client.base_url.port)
+            open.callback(writer.close)
+            writer.write(STREAM_REQUEST)
+            await reader.readuntil(b"event: bus")
         paths = ["/", "/node?name=n1", "/pages", "/events?filter=node=n1", "/api/status"] * 20
         answers = await asyncio.gather(*map(client.get, paths))
         assert {each.status_code for each in answers} == {200}
@@ -82,9 +87,7 @@ async def test_a_reader_that_stalls_delays_nobody_and_is_told_of_its_gap(bus, ca
         with socket.socket() as stalled:
             stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
             stalled.connect(("127.0.0.1", client.base_url.port))
-            stalled.sendall(
-                b"GET /api/events HTTP/1.1\r\nHost: [::1]\r\nAuthorization: Bearer token\r\n\r\n"
-            )
+            stalled.sendall(STREAM_REQUEST)
             stalled.setblocking(False)
             await loop.sock_recv(stalled, 1)
             large = ftbus.Draft("site.a.b", "LARGE", payload={"text": "x" * 60_000})

@@ -37,16 +37,21 @@ async def serve(settings: WebSettings, bus: ftbus.Bus, service: Service) -> None
     with _listen(settings.listen) as listener:
         _announce(settings, ListenAddress(settings.listen.host, listener.getsockname()[1]))
         service.why_not_ready = lambda: None if live.is_current else NO_BROKER
-        service.run_in_background(live.feed.run())
-        if webhook:
-            service.run_in_background(webhook.run())
         notify_started()
-        serving = asyncio.create_task(server.serve([listener]))
-        try:
-            await asyncio.shield(serving)
-        finally:
-            live.is_closing = server.should_exit = True
-            await asyncio.wait([serving])
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(live.feed.run())
+            if webhook:
+                tasks.create_task(webhook.run())
+            tasks.create_task(_serve_until_cancelled(server, listener, live))
+
+
+async def _serve_until_cancelled(server: _Server, listener: socket.socket, live: LiveFleet) -> None:
+    serving = asyncio.create_task(server.serve([listener]))
+    try:
+        await asyncio.shield(serving)
+    finally:  # lets the requests under way finish
+        live.is_closing = server.should_exit = True
+        await asyncio.wait([serving])
 
 
 def _config(settings: WebSettings, live: LiveFleet, webhook: AlertWebhook | None) -> uvicorn.Config:

@@ -25,21 +25,23 @@ async def events(live: LiveFleet, request: Request) -> Response:
     filter = parse_filter(request.query_params.get("filter", "").strip())
     last_seen = whole_number(request.headers, "Last-Event-ID")
     live.check_current()
-    position, has_gap = live.feed.events_read, False
-    if last_seen is not None:
-        kept = live.feed.events
-        position -= sum(each.seq > last_seen for each in kept)
-        has_gap = not kept or not kept[0].seq - 1 <= last_seen <= kept[-1].seq
+    # Just after a start, the feed is still reading what came before, and so is behind the broker.
+    kept, head = live.feed.events, live.summary().broker.head
+    oldest, newest = (kept[0].seq, max(head, kept[-1].seq)) if kept else (head + 1, head)
+    after = newest if last_seen is None else last_seen
+    position = live.feed.events_read - sum(each.seq > after for each in kept)
+    has_gap = not oldest - 1 <= after <= newest
     return StreamingResponse(
-        _messages(live, filter, position, has_gap),
+        _messages(live, filter, position, after, has_gap),
         media_type="text/event-stream",
         headers={"X-Accel-Buffering": "no"},  # or nginx would hold the events back
     )
 
 
 async def _messages(
-    live: LiveFleet, filter: Filter, position: int, has_gap: bool
+    live: LiveFleet, filter: Filter, position: int, after: int, has_gap: bool
 ) -> AsyncIterator[str]:
+    """Yield the events from the feed's `position` on, but none up to the seq `after`."""
     feed, was_current, last_write = live.feed, None, time.monotonic()
     while not live.is_closing:
         parts = []
@@ -50,11 +52,13 @@ async def _messages(
         has_gap |= len(unread) < feed.events_read - position
         position, taken = feed.events_read - len(unread), unread[:_EVENTS_PER_WRITE]
         has_gap |= feed.has_skipped and position <= feed.skipped_at < position + len(taken)
-        parts += [_GAP] * has_gap
+        if has_gap:
+            parts.append(_GAP)
+            after = 0  # the log may be a new one
         parts += (
             f"id: {each.seq}\ndata: {json.dumps(each.model_dump(mode='json'))}\n\n"
             for each in taken
-            if filter.matches(each)
+            if each.seq > after and filter.matches(each)
         )
         position, has_gap = position + len(taken), False
         if parts or time.monotonic() - last_write > _KEEP_ALIVE_S:

@@ -132,6 +132,7 @@ function setLost(isLost) {
 function load(scroll, focusedId) {
   etag = null;
   onShown = () => {
+    byId("find").value = new URLSearchParams(location.search).get("find") ?? "";
     (byId(focusedId) ?? byId("main")).focus({ preventScroll: true });
     scrollTo(0, scroll);
   };
