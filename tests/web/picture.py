@@ -46,7 +46,7 @@ def main():
         threading.Thread(target=asyncio.run, args=[leading], daemon=True).start()
         web.cluster.start("reset-controller", "--act")
         populate(web)
-        tab = browser.new_page(viewport={"width": 1280, "height": 745})
+        tab = browser.new_page(viewport={"width": 1280, "height": 778})
         tab.goto(web.link)
         for text in ("1 resetting", "armed", catalog.bus.OPERATOR_NEEDED.name):
             tab.get_by_text(text).first.wait_for()

@@ -33,19 +33,22 @@ async def bus():
         yield running
 
 
+def counted(method, streams):
+    def counting(*arguments, **options):
+        streams[method.__name__.removesuffix("_packed")] += 1
+        return method(*arguments, **options)
+
+    return counting
+
+
 @contextlib.asynccontextmanager
 async def serving(bus, capsys):
     """Give a client of a server that has read the fleet, and the streams that the server opens."""
     settings = WebSettings(ListenAddress("127.0.0.1", 0), "token", prints_token=True)
     service, streams = Service("web", None), Counter()
     async with ftbus.connect(bus.url) as servers_bus:
-        for kind in ("watch", "subscribe"):
-
-            def counting(*arguments, kind=kind, real=getattr(servers_bus, kind), **options):  # noqa: B008
-                streams[kind] += 1
-                return real(*arguments, **options)
-
-            setattr(servers_bus, kind, counting)
+        for method in ("watch", "watch_packed", "subscribe"):
+            setattr(servers_bus, method, counted(getattr(servers_bus, method), streams))
         server = asyncio.create_task(service.run(lambda: serve(settings, servers_bus, service)))
         try:
             await until(lambda: service.why_not_ready() is None and streams["subscribe"])

@@ -1,7 +1,7 @@
 """Sums the fleet up, worst first: what `status` prints and `top` keeps up to date. No I/O."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -118,6 +118,10 @@ class NodeOverview:
             faults = (each for each in self.items if each.section == "faults")
             worst = min((_RANKING[each.severity] for each in faults), default=1)
         self.sort_key = (_STATE_RANKING[self.tally.state], worst, node.name)  # the worst is first
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return self._node.labels
 
     @property
     def summary(self) -> nodes.NodeSummary:

@@ -1,5 +1,6 @@
 """The JSON API. Each answer is what the command of the same name prints with --json."""
 
+import asyncio
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
@@ -15,6 +16,7 @@ from ftbus_agents.web.live import LiveFleet
 from ftbus_agents.web.queries import subject_of
 
 _JSON = "application/json"
+_NODES_PER_STEP = 100
 
 
 def _json(value: object) -> Response:
@@ -30,11 +32,16 @@ async def nodes(live: LiveFleet, request: Request) -> Response:
     live.check_current()
     views = live.feed.nodes()
     if wanted := request.query_params.getlist("select"):
-        names = select_nodes(wanted, {name: view.summary.labels for name, view in views.items()})
+        names = select_nodes(wanted, {name: view.labels for name, view in views.items()})
     else:
         names = sorted(views)
+    rows = []
+    for view in [views[name] for name in names]:
+        rows.append(view.summary)
+        if len(rows) % _NODES_PER_STEP == 0:  # a row is worded when it is first asked for
+            await asyncio.sleep(0)
     # `asdict` would take most of a second for a large fleet.
-    return Response(msgspec.json.encode([views[name].summary for name in names]), media_type=_JSON)
+    return Response(msgspec.json.encode(rows), media_type=_JSON)
 
 
 async def explain(live: LiveFleet, request: Request) -> Response:

@@ -18,6 +18,7 @@ from ftbus_agents.console.operator.nodes import describe_hold
 from ftbus_agents.console.overview import TITLES, all_clear
 from ftbus_agents.console.phrases import began_at, describe, kind_of
 from ftbus_agents.console.summary import NodeOverview, SummaryRow
+from ftbus_agents.fleet.conditions import ROUTINE_NAMES
 from ftbus_agents.fleet.selector import select_nodes
 from ftbus_agents.fleet.state import NodeState
 from ftbus_agents.web.live import KEPT_EVENTS, LiveFleet
@@ -93,25 +94,25 @@ async def nodes(live: LiveFleet, query: Query) -> WebPage:
         views, title = rack.nodes if rack else [], f"Rack {name}"
         title = name if rack and not rack.is_labelled else title
     if state := query.get("state"):
-        views, title = [each for each in views if each.summary.state == state], f"{title}: {state}"
+        views, title = [each for each in views if each.tally.state == state], f"{title}: {state}"
     jobs = []
     if wanted := query.get("find", "").strip():
         views, title = _found(views, wanted), f"Search: {wanted}"
         jobs = [each for each in live.summary().jobs if wanted.lower() in each.job.lower()]
-    views = sorted(views, key=lambda each: natural_order(each.summary.node))
+    views = sorted(views, key=lambda each: natural_order(each.name))
     values = {"nodes": _part(views, query, _MOST_NODES), "jobs": jobs[:_MOST_ROWS]}
     return WebPage("nodes.html", title, values)
 
 
 def _found(views: list[NodeOverview], wanted: str) -> list[NodeOverview]:
     """Find nodes by a part of their name, or else as the operator's commands select them."""
-    if named := [each for each in views if wanted.lower() in each.summary.node.lower()]:
+    if named := [each for each in views if wanted.lower() in each.name.lower()]:
         return named
     try:
-        names = set(select_nodes([wanted], {e.summary.node: e.summary.labels for e in views}))
+        names = set(select_nodes([wanted], {e.name: e.labels for e in views}))
     except ftbus.InvalidInput:
         return []
-    return [each for each in views if each.summary.node in names]
+    return [each for each in views if each.name in names]
 
 
 async def node(live: LiveFleet, query: Query) -> WebPage:
@@ -134,8 +135,8 @@ async def jobs(live: LiveFleet, query: Query) -> WebPage:
 
 async def job(live: LiveFleet, query: Query) -> WebPage:
     name, summary = checked_name(query.get("name", ""), "the job's name"), live.summary()
-    views = (each for each in live.feed.nodes().values() if name in each.summary.jobs)
-    placed = [(view, _seats(live.feed.fleet.node(view.summary.node), name)) for view in views]
+    views = (each for each in live.feed.nodes().values() if name in each.tally.jobs)
+    placed = [(view, _seats(live.feed.fleet.node(view.name), name)) for view in views]
     placed.sort(key=lambda each: min((r for ranks in each[1].values() for r in ranks), default=0))
     rows = [row for rows in summary.items.values() for row in rows if row.job == name]
     rows += _unlisted_troubles(live, name, {row.seq for row in rows})
@@ -163,7 +164,8 @@ def _seats(node: NodeState, job: str) -> dict[int, set[int]]:
 
 def _unlisted_troubles(live: LiveFleet, job: str, listed: set[int]) -> list[SummaryRow]:
     """Return the job's open warnings that no section of `status` has, such as a recovery."""
-    events = (each.event for each in live.feed.fleet.conditions.values() if each.event.job == job)
+    conditions = (e for e in live.feed.fleet.conditions.values() if e.kind not in ROUTINE_NAMES)
+    events = (each.event for each in conditions if each.header.job == job)
     return [
         SummaryRow(
             "", each.seq, each.name, each.severity, each.node, job, each.ranks, began_at(each),

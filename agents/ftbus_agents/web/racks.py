@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
+from ftbus_agents.console.operator.nodes import CHIP_STATES
 from ftbus_agents.console.summary import NODE_STATES, NodeOverview
 
 RACK_LABEL = "rack"
@@ -22,7 +23,7 @@ class Rack:
 
     def troubles(self) -> list[tuple[str, int]]:
         """Count the nodes in each state but "ready", worst first."""
-        counts = Counter(each.summary.state for each in self.nodes)
+        counts = Counter(each.tally.state for each in self.nodes)
         del counts["ready"]
         return sorted(counts.items(), key=lambda each: NODE_STATES.index(each[0]))
 
@@ -31,8 +32,8 @@ class Rack:
 
     def chips(self) -> tuple[int, int]:
         """Return how many of its chips have a job, and how many it has."""
-        counts = [each.summary.chips for each in self.nodes]
-        return sum(each["used"] for each in counts), sum(sum(each.values()) for each in counts)
+        counts, used = [each.tally.chips for each in self.nodes], CHIP_STATES.index("used")
+        return sum(each[used] for each in counts), sum(map(sum, counts))
 
 
 @lru_cache(maxsize=2**17)
@@ -44,12 +45,12 @@ def natural_order(name: str) -> str:
 def racks_of(views: Iterable[NodeOverview]) -> list[Rack]:
     """Return the racks in the order of their names, so that each keeps its place on the map."""
     by_label: dict[str, list[NodeOverview]] = {}
-    for view in sorted(views, key=lambda each: natural_order(each.summary.node)):
-        by_label.setdefault(view.summary.labels.get(RACK_LABEL, ""), []).append(view)
+    for view in sorted(views, key=lambda each: natural_order(each.name)):
+        by_label.setdefault(view.labels.get(RACK_LABEL, ""), []).append(view)
     rest = by_label.pop("", [])
     racks = [Rack(name, True, by_label[name]) for name in sorted(by_label, key=natural_order)]
     for start in range(0, len(rest), _NODES_PER_GROUP):
         run = rest[start : start + _NODES_PER_GROUP]
-        ends = dict.fromkeys((run[0].summary.node, run[-1].summary.node))
+        ends = dict.fromkeys((run[0].name, run[-1].name))
         racks.append(Rack(" to ".join(ends), False, run))
     return racks
