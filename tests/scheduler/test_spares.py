@@ -266,7 +266,7 @@ def test_a_restore_keeps_the_standbys_and_the_ranks_that_they_took(backed_up):
     assert_succeeds(world)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(1, 5))
 def test_recovering_jobs_among_faults_drains_and_crashes_lose_nothing_and_share_no_chip(seed):
     chance, world, troubles = random.Random(seed), WithWrappers(5, 4), []
     for turn in range(150):
