@@ -114,8 +114,8 @@ class Refills:
                 self._covers[gang.key] = gang.held, cover
                 if cover.missing and _has_paused(run, gang, cover):
                     short.append(gang)
-        leaving = (*run.fleet.all(scheduling.JOB_MOVING), *run.fleet.all(scheduling.JOB_EVACUATE))
-        ending = set(map(attempt_of, leaving))
+        ending = set(map(attempt_of, run.fleet.all(scheduling.JOB_MOVING)))
+        ending.update(map(attempt_of, run.fleet.all(scheduling.JOB_EVACUATE)))
         return [gang for gang in short if gang.key not in ending]
 
 
