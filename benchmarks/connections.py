@@ -7,7 +7,8 @@ Each names the brokers in one of the six orders, as docs/cluster.md advises.
 
 Every broker holds every node's key and inventory, but only its own connections. The two costs are
 told apart by what the survivors grow when they take over the killed broker's agents.
-Bytes are TCP payload by the kernel's count, on the brokers' side.
+Bytes are TCP payload by the kernel's count, on the brokers' side. BENCH_AGENTS sets the number of
+agents, whose own clients use more of the machine than the brokers do.
 """
 
 import asyncio
@@ -34,6 +35,8 @@ AGENTS_PER_PROCESS = 2048  # libzmq needs four files for each
 STARTING_AT_ONCE = 128  # in each process
 IDLE_S = 15  # three rounds of pings
 BROKERS = 3
+PATIENCE_S = 240
+TOO_MANY = "this machine cannot serve that many agents; set BENCH_AGENTS lower"
 
 
 def _inventory(number):
@@ -111,6 +114,7 @@ def _census(pipes):
     """Count the agents whose watch is current, by their broker's URL, and all their sessions."""
     for pipe in pipes:
         pipe.send("count")
+    assert all(pipe.poll(PATIENCE_S) for pipe in pipes), TOO_MANY
     return sum((pipe.recv() for pipe in pipes), Counter())
 
 
@@ -151,6 +155,7 @@ async def _storm(cluster, pipes, bystander_url):
         cluster.brokers[0].kill()
         died, served = time.monotonic(), 0
         while served < AGENTS:
+            assert time.monotonic() - died < PATIENCE_S, TOO_MANY
             await asyncio.sleep(0.25)
             census = await asyncio.to_thread(_census, pipes)
             served = sum(census[url] for url in cluster.url[1:])

@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import partial
+from functools import lru_cache, partial
 
 from ftbus import limits
 from ftbus.broker import records
@@ -25,6 +25,8 @@ _REPLAYS_PER_TURN = 4
 _EVERYTHING = Filter()
 _NEW_LOG = "the bus's store was restored or wiped: events since then may be lost"
 _AnyStream = ServerSubscription | ServerWatch
+# Every agent of a fleet, and every rank of a job, asks for some filter that the others have too.
+_shared_filter = lru_cache(maxsize=256)(parse_filter)
 
 
 class Delivery:
@@ -84,7 +86,7 @@ class Delivery:
             raise InvalidInput(f"the id {asked.id} is in use")
         if len(self._streams[session]) >= (most := limits.STREAMS_PER_CLIENT):
             raise InvalidInput(f"a client has at most {most} subscriptions and watches")
-        return parse_filter(asked.filter or "")
+        return _shared_filter(asked.filter or "")
 
     def _start_of(self, request: OpenSubscription, log_changed: bool) -> int:
         """Return the seq after which the subscription asks to start."""
