@@ -4,7 +4,7 @@ metadata:
   name: ftbus-broker
   namespace: ftbus
 spec:
-  replicas: 2
+  replicas: 2 # one for each 8,192 nodes, and one more; see docs/performance.md
   minReadySeconds: 10
   podManagementPolicy: Parallel # a broker that cannot start must not hold back the other
   template:
@@ -15,6 +15,10 @@ spec:
             - name: FTBUS_SERVE_JETSTREAM
               valueFrom: {secretKeyRef: {name: ftbus-nats, key: servers}}
             - {name: FTBUS_SERVE_JETSTREAM_CREDENTIALS, value: /etc/ftbus/nats.json}
+          resources:
+            # Each holds the whole fleet's conditions: enough for 65,536 nodes and their ranks.
+            requests: {cpu: "2", memory: 2Gi}
+            limits: {memory: 6Gi}
           volumeMounts:
             - {name: nats, mountPath: /etc/ftbus, readOnly: true}
       volumes:

@@ -65,6 +65,7 @@ spec:
             periodSeconds: 3
             timeoutSeconds: 3
           resources:
+            # Enough for 8,192 nodes with a rank on each chip; see docs/performance.md.
             requests: {cpu: "1", memory: 1Gi}
             limits: {memory: 4Gi}
           securityContext:

@@ -11,7 +11,8 @@ from ftbus.events.catalog.npu import NPU_INVENTORY
 
 # Where the log has the agent of a forgotten node, so that no broker reports it lost.
 NO_BROKER = "-"
-# While this many awaited agents turn up between two checks, the rest are taken to be in the queue.
+# Each time that this many awaited agents have turned up, the rest are taken to be queueing behind
+# them, and get at least a quarter of the time-out more.
 _CROWD = 32
 
 
@@ -29,6 +30,8 @@ class Presence:
         self._here = AgentLocation(replica.broker)
         self._last_heard: dict[str, float] = {}  # by node
         self._awaited: dict[str, float] = {}  # since when, for those that have yet to be heard
+        self._awaited_before = 0  # how many there were after the last crowd
+        self._queueing_until = 0.0
         self._instances: dict[str, str] = {}  # each agent's latest run
         self._proposing: set[str] = set()  # the nodes about which a record is not yet committed
 
@@ -66,7 +69,10 @@ class Presence:
         nodes = (*ours, *self._proposing)
         self._last_heard = {node: heard[node] for node in nodes if node in heard}
         self._awaited = {node: awaited.get(node, now) for node in nodes if node not in heard}
-        are_queueing = len(awaited) - len(self._awaited) >= _CROWD
+        if self._awaited_before - len(self._awaited) >= _CROWD:
+            self._awaited_before, self._queueing_until = 0, now + self._timeout_s / 4
+        self._awaited_before = max(self._awaited_before, len(self._awaited))
+        are_queueing = now < self._queueing_until
         for times in (self._last_heard,) if are_queueing else (self._last_heard, self._awaited):
             for node, since in times.items():
                 if now - since > self._timeout_s and node not in self._proposing:

@@ -118,9 +118,9 @@ def test_a_fleet_that_is_still_connecting_again_is_not_lost(clocked):
     clocked.run(1)
     clocked.hear("n2")
     for second in range(25):  # 40 a second, so they need longer than the time-out
-        for node in fleet[40 * second :][:40]:
+        for node in fleet[40 * second :][:120] if second % 3 == 0 else ():  # in fits and starts
             clocked.hear(node)
         lost = clocked.run(1)
         assert not lost & {"n1", *fleet[40 * second :]}
     assert "n2" in lost  # it had been heard, so its silence is its own
-    assert "n1" in clocked.run(1)
+    assert "n1" in clocked.run(5)
