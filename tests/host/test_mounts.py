@@ -98,6 +98,16 @@ def answering(monkeypatch):
         (LOCAL, {"free_bytes": 2**31}, {}),  # 0.2%, and still room for a job
         (LOCAL, {"free_inodes": 0, "total_inodes": 0}, {}),  # btrfs counts none
         (LOCAL.replace("rw", "ro"), {"free_bytes": 0}, {}),
+        (LOCAL, {"free_bytes": 0}, {"filesystem/full filesystem/sda1": "hold"}),
+        *(
+            (
+                LOCAL.replace("/data", path),
+                {"free_bytes": 0},
+                {"filesystem/full/temporary filesystem/sda1": "avoid"},
+            )
+            for path in ("/tmp", "/dev/shm")
+        ),
+        (NFS.replace("nfs", "ceph"), {"free_inodes": -1}, {}),
         (NFS, {"stat_errno": errno.EACCES}, {}),
         (NFS, {"stat_errno": errno.ESTALE}, {"filesystem/hung server/filer": "hold"}),
     ],

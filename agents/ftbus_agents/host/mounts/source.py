@@ -25,6 +25,8 @@ from ftbus_agents.host.values import SettingsTable
 # A file system is full when both a share and an amount are left no longer, since 1% of a large one
 # is plenty. It stays full until twice as much is free.
 _LEAST_SHARE, _LEAST_BYTES, _LEAST_INODES = 0.01, 2**30, 10_000
+# Any user can fill these, and a healthy job may, with a data set that it keeps in memory.
+_TEMPORARY = ("/dev/shm", "/tmp", "/var/tmp")
 # Thousands of nodes ask one file server, so a healthy network mount is not probed in each round.
 _NETWORK_ROUNDS = 4
 # The errors that mean a broken file system. Others, such as EACCES under root-squash or EDQUOT over
@@ -202,10 +204,11 @@ class MountSource(HostSource[SettingsTable]):
             ("bytes", answer.free_bytes, answer.total_bytes, _LEAST_BYTES),
             ("inodes", answer.free_inodes, answer.total_inodes, _LEAST_INODES),
         ):
-            if free < margin * min(least, _LEAST_SHARE * total):
+            # CephFS has no limit on inodes, and says so with -1 free.
+            if 0 <= free < margin * min(least, _LEAST_SHARE * total):
                 self._full.add(mount.id)
-                code = "filesystem/full/shared" if mount.server else "filesystem/full"
-                yield _state(code, mount, f"{mount.path} has {free:,} of {total:,} {unit} free")
+                seen = f"{mount.path} has {free:,} of {total:,} {unit} free"
+                yield _state(_code_if_full(mount), mount, seen)
                 return
 
     def pardon(self, faults: Collection[tuple[str, str]]) -> None:
@@ -215,6 +218,12 @@ class MountSource(HostSource[SettingsTable]):
     def close(self) -> None:
         while self._probes:
             self._probes.pop().abandon()
+
+
+def _code_if_full(mount: Mount) -> str:
+    if mount.server:
+        return "filesystem/full/shared"
+    return "filesystem/full/temporary" if mount.path in _TEMPORARY else "filesystem/full"
 
 
 def _state(code: str, mount: Mount, seen: str) -> Symptom:
