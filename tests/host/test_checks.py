@@ -1,5 +1,6 @@
 """Check scripts, as real processes."""
 
+import os
 import shutil
 import threading
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from ftbus.workload import processes
+from ftbus_agents.host import programs
 from ftbus_agents.host.checks import CheckSettings, CheckSource
 from ftbus_agents.host.engine import RuleEngine
 from ftbus_agents.host.programs import end_program_of, run_program
@@ -87,6 +89,17 @@ def test_the_time_out_ends_even_an_orphan_in_a_session_of_its_own():
     assert (
         outcome("sleep", 600, timeout="50ms")[1] == "sleep did not end within 50 ms, and was killed"
     )
+
+
+def test_a_site_can_make_a_time_out_a_failure_for_as_long_as_the_check_is_stuck(monkeypatch):
+    unkillable = processes.look_up(os.getpid())
+    settings = {"timeout": "50ms", "on_timeout": "fail"}
+    assert outcome("sleep", 600, **settings) == (
+        "drain",
+        "sleep did not end within 50 ms, and was killed",
+    )
+    monkeypatch.setattr(programs, "_stuck", {(shutil.which("sleep"), "600"): [unkillable]})
+    assert [outcome("sleep", 600, **each)[0] for each in (settings, {})] == ["drain", "unknown"]
 
 
 def test_a_stopped_source_has_its_program_ended(tmp_path):

@@ -10,7 +10,7 @@ from pydantic import Field, ValidationInfo, field_validator
 
 from ftbus.cli.text import span
 from ftbus.events.catalog.node import Impact, Remedy
-from ftbus_agents.host.programs import ProgramResult, run_program
+from ftbus_agents.host.programs import ProgramResult, ProgramStuck, run_program
 from ftbus_agents.host.rules import HealthRule, NodeRemedy
 from ftbus_agents.host.source import (
     CannotRead,
@@ -41,6 +41,7 @@ class CheckSettings(SettingsTable):
     convention: Convention | None = None  # None: nhc for a program of that name, or else nagios
     every: Duration = 60.0
     timeout: Duration = 60.0  # longer than NHC's own, which names the check that hangs
+    on_timeout: Literal["unknown", "fail"] = "unknown"
     impact: Impact = Impact.HOLD  # when it fails
     warning: Impact = Impact.NOTE  # when a Nagios plugin only warns
     remedy: NodeRemedy = Remedy.NONE
@@ -83,16 +84,21 @@ class CheckSource(HostSource[CheckSettings]):
         program, *arguments = check.command
         is_nhc = Path(program).name == "nhc"
         folders = os.pathsep.join([*os.get_exec_path(), *_PLUGIN_FOLDERS])
-        result = run_program(
-            [shutil.which(program, path=folders) or program, *arguments, *_NHC_HANDS_OFF * is_nhc],
-            check.timeout,
-            environment={"MARK_OFFLINE": "0"},  # also for an NHC inside a wrapper script
-            max_bytes=_OUTPUT_BYTES,
-            may_fork=True,
-        )
+        found = shutil.which(program, path=folders) or program
+        try:
+            result = run_program(
+                [found, *arguments, *_NHC_HANDS_OFF * is_nhc],
+                check.timeout,
+                environment={"MARK_OFFLINE": "0"},  # also for an NHC inside a wrapper script
+                max_bytes=_OUTPUT_BYTES,
+                may_fork=True,
+            )
+        except ProgramStuck as error:
+            return self._timed_out(str(error))
         convention = check.convention or ("nhc" if is_nhc else "nagios")
         if result.status is None:
-            raise CannotRead(f"{program} did not end within {span(check.timeout)}, and was killed")
+            why = f"{program} did not end within {span(check.timeout)}, and was killed"
+            return self._timed_out(why)
         if result.status < 0:
             raise CannotRead(f"{program} was ended by {signal.strsignal(-result.status)}")
         if result.status == 0:
@@ -101,10 +107,16 @@ class CheckSource(HostSource[CheckSettings]):
         verdict = _verdict(result.status, said, convention)
         if verdict == "unknown":
             raise CannotRead(f"{program} could not tell, and exited with {result.status}: {said}")
-        at_most = check.warning if verdict == "warning" else None
-        return HostReport(
-            [Symptom(check.code, check.code, SymptomKind.HOLDS, said, at_most=at_most)]
-        )
+        return self._failed(said, at_most=check.warning if verdict == "warning" else None)
+
+    def _timed_out(self, why: str) -> HostReport:
+        if self.settings.on_timeout == "unknown":
+            raise CannotRead(why)
+        return self._failed(why)
+
+    def _failed(self, said: str, at_most: Impact | None = None) -> HostReport:
+        code = self.settings.code
+        return HostReport([Symptom(code, code, SymptomKind.HOLDS, said, at_most=at_most)])
 
 
 def _verdict(status: int, said: str, convention: Convention) -> str:

@@ -23,6 +23,10 @@ _running: dict[threading.Thread, subprocess.Popen[bytes]] = {}
 _stuck: dict[tuple[str, ...], list[processes.ProcessInfo]] = {}
 
 
+class ProgramStuck(CannotRead):
+    """A program is not run, because its last run timed out and has survived SIGKILL."""
+
+
 @dataclass(frozen=True, slots=True)
 class ProgramResult:
     """How a program ended, and the start of what it wrote."""
@@ -48,7 +52,7 @@ def run_program(
     """
     if stuck := _still_alive(_stuck.pop(tuple(command), [])):
         _stuck[tuple(command)] = stuck
-        raise CannotRead(f"the last run of {command[0]} cannot be killed: process {stuck[0].pid}")
+        raise ProgramStuck(f"the last run of {command[0]} cannot be killed: process {stuck[0].pid}")
     try:
         process = subprocess.Popen(
             command,
