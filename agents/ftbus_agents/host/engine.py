@@ -89,6 +89,7 @@ class _Track(msgspec.Struct, omit_defaults=True):
     times: dict[str, _Occurrences] = {}  # by source: when it occurred, and how often
     since: float | None = None  # when it began; None once it has ended
     holds: bool = False  # it is a state, and its source's last reading had it
+    latched: bool = False
     part: str | None = None  # where that state was read, if that is known
     readings: int = 0
     rebooted: bool = False  # the node has booted since the state was last read
@@ -186,7 +187,7 @@ class RuleEngine:
             if track.holds and self._grading(track)[0].grade > worst_before:
                 track.readings, track.since = 0, at  # a warning's readings prove nothing worse
         track.description = _shortened(symptom.description, _LONGEST_DESCRIPTION)
-        track.device = symptom.device
+        track.device, track.latched = symptom.device, symptom.latched
         track.shared = symptom.shared and _shortened(symptom.shared, _LONGEST_COMPONENT)
         return track
 
@@ -279,7 +280,7 @@ class RuleEngine:
     def _fault(self, track: _Track) -> NodeFault:
         assert track.impact is not None
         rule = self._rule_for(track, track.evidence) or self._grading(track)[0]
-        by_probe = track.holds and "probe" in rule.closes_by
+        by_probe = track.holds and not track.latched and "probe" in rule.closes_by
         return NodeFault(
             source=track.source.partition("/")[0],
             component=track.component,

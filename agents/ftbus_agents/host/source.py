@@ -65,6 +65,9 @@ class Symptom:
     shared: str | None = None  # a likely cause outside the node, such as nfs/SERVER
     impact: Impact | None = None  # the source's own grade. It beats a built-in rule's.
     at_most: Impact | None = None  # no rule grades it worse than this: it is only a warning
+    # A state that only the source's memory keeps up, such as a logged machine check. No reading
+    # will show that it is over, so its fault names its rule's first way to close, and not a probe.
+    latched: bool = False
     victim: Victim | None = None  # if set, only that process's job is told, and no fault opens
 
 

@@ -169,6 +169,8 @@ def test_an_assertion_lasts_until_its_end_a_reboot_or_a_release(tmp_path, watch)
         bmc.ipmitool("sel", "clear")
         bmc.log(PROCESSOR, 0x60, 0)
         assert watched.read(1) == {"bmc/failed/power": "avoid", "bmc/failed/processor": "drain"}
+        ways = [watched.fault(f"bmc/failed/{part}").closes_by for part in ("power", "processor")]
+        assert ways == ["probe", "reboot"]
         bmc.log(MEMORY, 0x53, 1)  # it crashes the node, and is first read in the next boot
         watched.restart(rebooted=True)
         assert watched.read(1) == {"bmc/failed/memory": "drain"}

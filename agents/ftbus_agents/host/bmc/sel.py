@@ -7,6 +7,7 @@ An event that is not listed here, such as "Presence detected", is no fault.
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -183,7 +184,8 @@ class SelAssertion(msgspec.Struct):
         return int(found[1], 16) if found else None
 
     def symptom(self) -> Symptom:
-        return state(self.trouble, self.subsystem, f"{self.sensor}: {self.event}")
+        symptom = state(self.trouble, self.subsystem, f"{self.sensor}: {self.event}")
+        return replace(symptom, latched=self.bit is None)
 
 
 def pair(assertions: list[SelAssertion], entries: Iterable[SelEntry]) -> list[Symptom]:

@@ -53,7 +53,8 @@ def merge(symptoms: Iterable[Symptom]) -> list[Symptom]:
     for alike in states.values():
         description = "; ".join(dict.fromkeys(each.description for each in alike))
         count = max(each.count for each in alike)
-        merged.append(replace(alike[0], description=description, count=count, impact=_worst(alike)))
+        joined = replace(alike[0], description=description, count=count, impact=_worst(alike))
+        merged.append(replace(joined, latched=any(each.latched for each in alike)))
     return merged
 
 
