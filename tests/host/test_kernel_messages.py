@@ -269,6 +269,15 @@ FORMS = {  # each with how it gives a line of user space, if it can tell those a
     "dmesg -T": (lambda s, up, text: f"[{_date(s, '%a %b %e %T %Y')}] {text}", None),
     "dmesg -T in Chinese": (lambda s, up, text: f"[三 2月 {_date(s, '%e %T %Y')}] {text}", None),
     "dmesg iso": (lambda s, up, text: f"{_date(s, '%FT%T,000000+00:00')} {text}", None),
+    "dmesg -d": (lambda s, up, text: f"[{up:5}.000000 <   60.000000>] {text}", None),
+    "dmesg -H": (
+        lambda s, up, text: f"[{'  +10.000000' if s == 330 else _date(s, '%b%e %H:%M')}] {text}",
+        None,
+    ),
+    "EulerOS": (
+        lambda s, up, text: f"{_date(s, '%FT%T.123456+08:00')}|err|kernel[-]|[{up}.000000] {text}",
+        lambda s, up, text: f"{_date(s, '%FT%T.123456+08:00')}|err|job[7]|{text}",
+    ),
     "short": _syslog("%b %d %T"),
     "short-precise": _syslog("%b %d %T.000001"),
     "short-iso": _syslog("%FT%T+0000"),

@@ -54,18 +54,27 @@ _PRIORITY = re.compile(
     r"<(?P<number>\d{1,3})>(?:1 )?"
     r"|(?P<facility>[a-z0-9]{2,8}) *:(?:emerg|alert|crit|err|warn|notice|info|debug) *: "
 )
-_UPTIME = re.compile(r"\[ *(\d{1,10}\.\d{1,9})\] ?(?:\[ *[TC]\d+\] ?)?")  # then perhaps its caller
+# `dmesg -d` adds the time since the last line, and some kernels add the caller.
+_UPTIME = re.compile(r"\[ *(\d{1,10}\.\d{1,9})(?: <[ \d.-]{1,24}>)?\] ?(?:\[ *[TC]\d+\] ?)?")
+# `dmesg -H` and `-e` give the minute when it changes, and otherwise the time since the last line.
+_RELATIVE = re.compile(
+    rf"\[(?:(?P<month>{'|'.join(_MONTH_NUMBERS)}) ?(?P<day>\d\d?) (?P<hour>\d\d):(?P<minute>\d\d)"
+    r"| *(?P<delta>[+-]\d{1,10}\.\d{1,9}))\] "
+)
 _DMESG_DATES = (
     re.compile(rf"\[\S{{1,9}} {{1,2}}{_DAY_TIME} (?P<year>\d{{4}})\] "),
     re.compile(rf"(?P<iso>{_DATE}T\d\d:\d\d:\d\d,\d{{1,9}}{_ZONE}) "),
 )
 _SYSLOG_DATES = (
     re.compile(rf"{_DAY_TIME} "),
-    re.compile(rf"(?P<iso>{_DATE}[T ]\d\d:\d\d:\d\d(?:\.\d{{1,9}})?{_ZONE}) "),
+    re.compile(rf"(?P<iso>{_DATE}[T ]\d\d:\d\d:\d\d(?:\.\d{{1,9}})?{_ZONE})[ |]"),
     re.compile(rf"\w{{3}} (?P<iso>{_DATE} \d\d:\d\d:\d\d) \S+ "),  # journalctl's short-full
     re.compile(r"(?P<unix>\d{10}\.\d{6}) "),
 )
-_KERNEL_TAG = re.compile(r"(?:(?P<host>[\w.-]+) )?(?:kern\.\w+ )?kernel(?:: | - - - +)")
+_KERNEL_TAG = re.compile(
+    r"(?:(?P<host>[\w.-]+) )?(?:kern\.\w+ )?kernel(?:: | - - - +)"
+    r"|[a-z]+\|kernel\[-\]\|"  # EulerOS parts the time, the priority and the tag with bars
+)
 
 
 class SavedLog:
@@ -165,6 +174,10 @@ class SavedLog:
             self._set_time(self._booted_at + float(stamp[1]))
             tag = _KERNEL_TAG.match(line, stamp.end())  # journalctl's short-monotonic
             return line[(tag or stamp).end() :]
+        if stamp := _RELATIVE.match(line):
+            delta = stamp["delta"]
+            self._set_time(self.time + float(delta) if delta else self._unix_time(stamp))
+            return line[stamp.end() :]
         for form in _DMESG_DATES:
             if stamp := form.match(line):
                 self._set_time(self._unix_time(stamp))
@@ -208,7 +221,8 @@ class SavedLog:
         month = _MONTH_NUMBERS[fields["month"]]
         year = int(fields["year"]) if "year" in fields else self._year_of(month)
         day, hour, minute = int(fields["day"]), int(fields["hour"]), int(fields["minute"])
-        return calendar.timegm((year, month, day, hour, minute, 0)) + float(fields["second"])
+        second = float(fields.get("second", 0))
+        return calendar.timegm((year, month, day, hour, minute, 0)) + second
 
     def _year_of(self, month: int) -> int:
         """Guess the year that syslog leaves out, from the file's date and the turns of the year."""
