@@ -104,6 +104,27 @@ def test_two_disks_with_one_code_have_a_page_each():
     assert "disk/sda" in world.open("OPERATOR_NEEDED")[0].payload["reason"]
 
 
+@pytest.mark.parametrize(
+    ("bmc_code", "later_s", "pages"),
+    [("memory", 0, 1), ("memory", 60, 1), ("memory", HOUR, 2), ("processor", 0, 2)],
+)
+def test_an_error_that_both_the_kernel_and_the_bmc_see_pages_once(bmc_code, later_s, pages):
+    kernel = {"source": "kernel", "component": "memory", "code": "memory/uncorrected"}
+    world = World()
+    report(world, "n1", kernel)
+    if later_s:
+        world.settle(later_s)
+    report(world, "n1", {"source": "bmc", "component": bmc_code, "code": f"bmc/failed/{bmc_code}"})
+    world.settle(HOUR)
+    world.restart_controller()
+    world.settle()
+    assert len(world.log("OPERATOR_NEEDED")) == pages
+    mend(world, "n1", kernel)  # what is left must not go unpaged
+    world.settle()
+    [page] = world.open("OPERATOR_NEEDED")
+    assert page.payload["reason"].startswith("bmc/failed/")
+
+
 def test_without_act_nobody_is_paged():
     world = World(4, act=False)
     report(world, "n1")

@@ -23,6 +23,13 @@ from ftbus_agents.repair.reconcile import RepairPass
 bus = catalog.bus
 
 _CAUSES_NAMED = 8
+# The codes by which the kernel and then the BMC tell of one error of the hardware.
+_SAME_ERROR = {
+    ("memory/uncorrected", "bmc/failed/memory"),
+    ("cpu/uncorrected", "bmc/failed/processor"),
+    ("pcie/fatal", "bmc/failed/bus"),
+}
+_SAME_ERROR_S = 600.0  # a BMC is read once a minute, and a slow one's memory far less often
 _OUTAGE_PAGES = FamilyIndex(bus.OPERATOR_NEEDED, OUTAGE_PAGES)
 
 
@@ -48,11 +55,19 @@ def reconcile_fault_pages(view: NodeView, run: RepairPass, ladder: Ladder) -> No
             run.close(page.event, bus.INCIDENT_CLOSED, _why_over(view, page, faults.get(name)))
     if not run.pages or state.in_maintenance or state.lost:
         return
+    paged = [fault for name, fault in wanted.items() if name in pages]
     for name, fault in wanted.items():
         if name in pages or ladder.is_climbing(target_of(fault)):
             continue
-        if _is_due(fault, view, run):
+        if not any(_are_one_error(fault, each) for each in paged) and _is_due(fault, view, run):
             run.put(_page(fault, view))
+            paged.append(fault)
+
+
+def _are_one_error(one: Problem, other: Problem) -> bool:
+    """The two stay apart as faults, since each closes in its own way. They share a page."""
+    alike = not _SAME_ERROR.isdisjoint([(one.code, other.code), (other.code, one.code)])
+    return alike and abs(one.since - other.since) <= _SAME_ERROR_S
 
 
 def _page(fault: Problem, view: NodeView) -> Draft:
