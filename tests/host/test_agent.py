@@ -388,6 +388,27 @@ async def test_sighup_regrades_and_removes_and_keeps_the_old_file_if_the_new_is_
     assert agent.stop() == 0
 
 
+async def test_a_missing_file_is_told_of_and_no_refusal_until_it_has_been_there(rig, caplog):
+    def doctor():
+        return [each.detail for each in grade_sources(Fleet(rig.watch.open.values()).node("n1"))]
+
+    file = rig.cluster.folder / "etc/ftbus/health.toml"
+    file.parent.mkdir(parents=True)
+    caplog.set_level("INFO")
+    async with rig.agent(health=file) as agent:
+        assert "impact above note" in (await until(doctor))[0]
+        [rule] = agent.host.file.rules.grading("pcie/fatal")
+        assert "the lack of /etc/ftbus/health.toml keeps this from being drain" in rule.advice
+        agent.host.reload()  # as when only the policy has changed
+        await until(lambda: "reloaded the health file" in caplog.text)
+        file.touch()
+        agent.host.reload()
+        await until(lambda: not doctor())
+        file.unlink()
+        agent.host.reload()
+        await until(lambda: rig.open("RELOAD_REFUSED"))
+
+
 async def test_inject_needs_no_health_file_and_its_fault_outlasts_a_restart(rig):
     async def inject(*arguments):
         return (await asyncio.to_thread(rig.cluster.run, "inject", "n1", *arguments)).stdout

@@ -5,7 +5,7 @@ import difflib
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args
 
@@ -27,7 +27,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T", bound=SettingsTable)
 
 _USUAL_PLACE = ("etc", "ftbus", "health.toml")  # which the shipped unit and manifests name
-_ONLY_WATCH = 'at_most = "note"'
 _EXPECTED = {
     "tuple_type": "it must be a list, in [ ]",
     "model_type": "it must be a table",
@@ -70,6 +69,7 @@ class HealthFile:
     rules: RuleBook
     remedies: RemedySettings
     settings: Mapping[str, SettingsTable]  # of every source, switched on or not
+    is_missing: bool = False  # this stands in for a file that has not been created yet
 
 
 def read_health_file(
@@ -90,8 +90,15 @@ def read_agents_file(path: Path, *, simulated: bool) -> HealthFile:
     An upgraded agent must start, and must take no node out of service that it did not before.
     """
     if path.parts[-3:] == _USUAL_PLACE and not os.path.lexists(path):
-        log.warning("there is no %s, so the node's faults are only recorded", path)
-        return _parsed(_ONLY_WATCH, path, simulated, for_this_host=True)
+        log.warning(
+            "there is no %s, so every fault of the node is only a note. To act on them, create"
+            " that file, which may be empty, and send SIGHUP",
+            path,
+        )
+        file = _parsed("", path, simulated, for_this_host=True)
+        why = f"the lack of {Path('/', *_USUAL_PLACE)}"
+        rules = RuleBook(file.rules.builtin, at_most=Impact.NOTE, limited_by=why)
+        return replace(file, rules=rules, is_missing=True)
     return read_health_file(path, simulated=simulated)
 
 

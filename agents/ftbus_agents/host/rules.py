@@ -95,8 +95,10 @@ class RuleBook:
         builtin: Iterable[HealthRule],
         site: Iterable[HealthRule] = (),
         at_most: Impact | None = None,
+        limited_by: str = "the health file's at_most",
     ) -> None:
         self.at_most = at_most  # no fault is graded worse than this
+        self._limited_by = limited_by  # for the advice of the rules that it lowers
         self.builtin, self.site = tuple(builtin), tuple(site)
         self._builtin, self._site = _by_code(self.builtin), _by_code(self.site)
         self.grading = lru_cache(maxsize=1024)(self._grading)
@@ -130,7 +132,7 @@ class RuleBook:
         if at_most is not None:
             rules = [_capped(rule, at_most) for rule in rules]
         if self.at_most is not None:
-            why = "The health file's at_most keeps this from being {}. {}"
+            why = f"Only {self._limited_by} keeps this from being {{}}. {{}}"
             rules = [_capped(r, self.at_most, advice=why.format(r.grade, r.advice)) for r in rules]
         return tuple(sorted(rules, key=lambda rule: rule.grade))[::-1]
 

@@ -20,7 +20,7 @@ from ftbus.client.spool import FORMAT as SPOOL_FORMAT
 from ftbus.client.spool import Spool
 from ftbus.database import damaged
 from ftbus.errors import Rejected
-from ftbus.events.catalog.npu import Chip
+from ftbus.events.catalog.npu import Chip, Inventory
 from ftbus.events.event import Draft, Event, Role
 from ftbus.locks import data_folder
 from ftbus_agents.host.remedies import RemedySettings
@@ -95,7 +95,7 @@ class NodeAgent:
         cleanup.callback(self.abilities.close)
         self.chips = ChipSource(
             settings, spool, conditions, reporter, holders, self._inventory_changed,
-            self.abilities.inventory_fields,
+            self._inventory_fields,
         )  # fmt: skip
         cleanup.push_async_callback(self.chips.close)
         self.chip_control = ChipControl(self.chips, bus, spool)
@@ -218,6 +218,9 @@ class NodeAgent:
 
     def _list_chips(self) -> Sequence[Chip]:
         return self.chips.health.chips
+
+    def _inventory_fields(self, last: Inventory | None, chips: Sequence[Chip]) -> dict[str, Any]:
+        return self.abilities.inventory_fields(last, chips) | {"at_most": self.host.at_most}
 
     def _remedy_commands(self) -> RemedySettings:
         return self.host.remedies

@@ -91,6 +91,7 @@ class Inventory(Payload):
     remedies: tuple[str, ...] | None = None
     burn_in_s: float | None = None  # the longest that its burn-in may take
     replaced: tuple[int, ...] | None = None  # chips that have just been swapped, and need a burn-in
+    at_most: str | None = None  # the worst impact that a NODE_FAULT of this node gets, if limited
 
 
 class Fault(Payload):

@@ -66,13 +66,18 @@ def grade_store(broker: BrokerStatus) -> CheckResult:
 
 
 def grade_sources(node: NodeState) -> list[CheckResult]:
-    """Name each source of the node's health that its agent cannot read."""
+    """Name each source of the node's health that its agent cannot read, and any limit on them."""
     remedy = "run `ftbus health check` on the health file, as root; or leave the source out of it"
     failures = (each.payload for each in node.all(catalog.node.SOURCE_FAILED))
-    return [
+    found = [
         CheckResult("health", "warning", f"{each.source} cannot read: {each.reason}", remedy)
         for each in failures
     ]
+    if at_most := node.inventory and node.inventory.at_most:
+        detail = f"no fault of the node but a chip's code gets an impact above {at_most}"
+        remedy = "create the file that --health names, or take at_most out of it; then send SIGHUP"
+        found.append(CheckResult("health", "warning", detail, remedy))
+    return found
 
 
 def grade_controllers(broker: BrokerStatus) -> CheckResult:

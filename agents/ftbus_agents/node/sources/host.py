@@ -152,8 +152,14 @@ class HostHealth:
     def remedies(self) -> RemedySettings:
         return self.file.remedies if self.file else RemedySettings()
 
+    @property
+    def at_most(self) -> Impact | None:
+        return self.file.rules.at_most if self.file else None
+
     def _read_file(self) -> HealthFile:
-        """On a reload, a file that has gone is refused like any bad one."""
+        """On a reload, a file that has gone is refused. One that has never been there is not."""
+        if self.settings.health and self.file and self.file.is_missing:
+            return read_agents_file(self.settings.health, simulated=self.settings.simulated)
         return read_health_file(self.settings.health, simulated=self.settings.simulated)
 
     async def run(self) -> None:
@@ -221,7 +227,7 @@ class HostHealth:
             with reloading(self.conditions, "health file"):
                 self.file = await asyncio.to_thread(self._read_file)
                 self._put_in_force([])
-                self.chips.republish_inventory()  # which lists the file's remedies
+                self.chips.republish_inventory()  # which has the file's remedies and at_most
 
     def _watched(self) -> set[str]:
         """Return the sources that can have faults now."""
