@@ -1,5 +1,7 @@
 """Answers what sources ask about the host on which they run."""
 
+import asyncio
+import concurrent.futures
 import socket
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +18,7 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class LocalHost:
-    """A `HostView` with no driver, as in `ftbus health`. The agent adds one in a subclass."""
+    """A `HostView`. It can ask the chips' driver once it has been given a `driver`."""
 
     matcher: PatternMatcher
     root: Path = Path("/")
@@ -24,6 +26,7 @@ class LocalHost:
     known_chips: Sequence[Chip] = ()
     out_of_service: Collection[int] = ()
     node: str = field(default=socket.gethostname().partition(".")[0], kw_only=True)
+    driver: tuple[ChipMonitor, asyncio.AbstractEventLoop] | None = None  # with the monitor's loop
 
     def chips(self) -> Sequence[Chip]:
         return self.known_chips
@@ -32,7 +35,17 @@ class LocalHost:
         return self.out_of_service
 
     def ask_driver(self, call: Callable[[ChipMonitor], Awaitable[T]], timeout_s: float) -> T:
-        raise CannotRead("only a running agent can ask the chips' driver")
+        if self.driver is None:
+            raise CannotRead("the chips' driver is not loaded")
+        monitor, loop = self.driver
+
+        async def ask() -> T:
+            return await call(monitor)
+
+        try:
+            return asyncio.run_coroutine_threadsafe(ask(), loop).result(timeout_s)
+        except (TimeoutError, concurrent.futures.CancelledError):
+            raise CannotRead("the chips' driver has not answered") from None
 
     def match(self, lines: Sequence[str]) -> list[PatternMatch | None]:
         return self.matcher.match(lines)

@@ -7,10 +7,14 @@ import pytest
 
 from ftbus.errors import InvalidInput
 from ftbus.events.catalog.npu import Chip
+from ftbus_agents.host.commands import read_sources_once
+from ftbus_agents.host.engine import RuleEngine
+from ftbus_agents.host.file import read_health_file
 from ftbus_agents.host.links import source as links
 from ftbus_agents.host.links.output import optics_trouble
 from ftbus_agents.host.links.source import ROUNDS_BETWEEN_DETAILS, LinkSource
 from ftbus_agents.host.local import LocalHost
+from ftbus_agents.npu.driver.config import RealChips, SimulatedChips
 from ftbus_agents.npu.driver.interface import DriverError, HccsPort
 from tests.support.needs import outside_data
 from tests.support.watched import Watched, scan
@@ -317,3 +321,14 @@ def test_the_source_is_absent_without_the_tool_or_such_chips(tmp_path, monkeypat
     assert "no links" in Node(tmp_path, family="310P").source.why_absent()
     monkeypatch.setattr(links, "find_tool", lambda: None)
     assert "no hccn_tool" in Node(tmp_path).source.why_absent()
+
+
+async def test_health_check_loads_the_driver_for_the_links(node, tmp_path):
+    (tmp_path / "health.toml").write_text('root = "."\nsources = ["links", "mounts"]')
+    file = read_health_file(tmp_path / "health.toml")
+    node.says("-optical", f"present : present\nRx Power0 : 0.0054 mW{THRESHOLDS}")
+    engine = RuleEngine(file.rules, snapshot=True)
+    await read_sources_once(file, engine, SimulatedChips("910B", tmp_path / "chips", "n1"))
+    assert list(engine.faults()) == [("link/optics", "chip0/roce")]
+    outcomes = await read_sources_once(file, engine, RealChips(tmp_path / "none.so"))
+    assert [name for name, outcome in outcomes.items() if outcome.failure] == ["links"]

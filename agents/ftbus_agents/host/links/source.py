@@ -85,7 +85,7 @@ class LinkSource(HostSource[LinkSettings]):
         if not find_tool():
             return f"there is no hccn_tool on PATH, and no {INSTALLED}"
         if not (chips := self.host.chips()):
-            return "no chips are known; only a running agent lists them"
+            return "the driver has listed no chips"
         if not any(chip.family in _FAMILIES for chip in chips):
             return "these chips have no links of their own"
         return None

@@ -14,9 +14,9 @@ import concurrent.futures
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -33,7 +33,7 @@ from ftbus_agents.host.local import LocalHost
 from ftbus_agents.host.patterns import PatternMatcher
 from ftbus_agents.host.remedies import RemedySettings
 from ftbus_agents.host.rules import RuleBook
-from ftbus_agents.host.source import CannotRead, HostReport, Symptom, SymptomKind
+from ftbus_agents.host.source import HostReport, Symptom, SymptomKind
 from ftbus_agents.host.thread import SourceOutcome, SourceThread
 from ftbus_agents.node.boot import read_boot_id
 from ftbus_agents.node.busview import BusView
@@ -47,12 +47,9 @@ from ftbus_agents.node.sources.releases import ReleaseFollower, ReleaseRecord
 from ftbus_agents.node.sources.reporter import FaultReporter
 from ftbus_agents.node.sources.site_events import LogPlace, SiteEvents
 from ftbus_agents.npu.driver.config import SimulatedChips
-from ftbus_agents.npu.driver.monitor import ChipMonitor
 from ftbus_agents.npu.driver.simulator import SimulatedHardware
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 _NOTE = "host"
 _PATTERNS = "patterns"  # stands for a source in SOURCE_FAILED, while a site's pattern is too slow
@@ -86,22 +83,12 @@ class _HostNote(msgspec.Struct):
 
 @dataclass(eq=False, kw_only=True)
 class _AgentHost(LocalHost):
-    """The host as an agent's sources see it, with the chips' driver."""
+    """The host as an agent's sources see it, which knows the chips that are being serviced."""
 
     source: ChipSource
-    loop: asyncio.AbstractEventLoop
 
     def resetting(self) -> Collection[int]:
         return self.source.lately_serviced()
-
-    def ask_driver(self, call: Callable[[ChipMonitor], Awaitable[T]], timeout_s: float) -> T:
-        async def ask() -> T:
-            return await call(self.source.monitor)
-
-        try:
-            return asyncio.run_coroutine_threadsafe(ask(), self.loop).result(timeout_s)
-        except (TimeoutError, concurrent.futures.CancelledError):
-            raise CannotRead("the chips' driver has not answered") from None
 
 
 @dataclass(eq=False)
@@ -128,7 +115,7 @@ class HostHealth:
             node=self.settings.node,
             boot_id=boot_id,
             source=self.chips,
-            loop=self._loop,
+            driver=(self.chips.monitor, self._loop),
         )
         self._publisher = NodeFaultPublisher(self.reporter, self.conditions)
         self._kills = KillReporter(self.reporter.bindings, self.spool)
