@@ -1,12 +1,14 @@
 """Events that cross between C and the rest of the bus."""
 
+import asyncio
 import base64
+import os
 
 import pytest
 
 from tests.libftb.rig import NODE, Shell
 from tests.support.cluster import first
-from tests.support.waiting import take
+from tests.support.waiting import take, until
 
 pytestmark = [pytest.mark.cc, pytest.mark.xdist_group("libftb")]
 
@@ -135,3 +137,22 @@ def test_a_brokers_own_socket_serves_too(build, shared, space):
             shell.do("compare")
         shell.do("disconnect")
         assert shell.warnings == []
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root's local events are graded")
+@pytest.mark.parametrize("build", ["plain"], indirect=True)
+async def test_a_rule_makes_a_node_fault_of_a_c_programs_event(build, shared, space, tmp_path):
+    health = tmp_path / "health.toml"
+    health.write_text(f'sources = []\n[[rule]]\nevent = "space={space}"\nimpact = "drain"')
+    async with shared.agent_here("graded", health=health) as agent, shared.connect() as bus:
+        await until(lambda: agent.host._note.places)  # it follows the rule's events
+
+        def publish():
+            with Shell(build, shared.node_url("graded")) as shell:
+                shell.connect(space, DISK_FAILING="fatal")
+                shell.publish("DISK_FAILING", b"nvme0 wears out")
+
+        await asyncio.to_thread(publish)
+        fault = (await first(bus, "name=NODE_FAULT,node=graded")).payload
+    assert (fault["impact"], fault["component"]) == ("drain", space)
+    assert "nvme0 wears out" in fault["description"]

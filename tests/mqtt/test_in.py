@@ -39,6 +39,24 @@ async def test_an_alarm_opens_and_closes_a_condition(bus, mosquitto, bridge_here
         await until(lambda: not mosquitto.conditions())
 
 
+async def test_a_rule_makes_a_node_fault_of_an_alarm(cluster, mosquitto, bridge_here):
+    health = cluster.folder / "health.toml"
+    health.write_text('sources = []\n[[rule]]\nevent = "name=FAN_FAILED"\nimpact = "hold"')
+    alarm = {"name": "FAN_FAILED", "node": "n1", "condition": "fan3"}
+    mosquitto.start()
+    cluster.broker()
+    async with (
+        cluster.agent_here("n1", health=health),
+        cluster.connect() as bus,
+        bridge_here(cluster.url, spaces=BMC),
+    ):
+        mosquitto.publish(TOPIC, alarm)
+        fault = (await first(bus, "name=NODE_FAULT")).payload
+        assert (fault["impact"], fault["component"]) == ("hold", "fan3")
+        mosquitto.publish(TOPIC, alarm | {"name": "FAN_OK", "closes": True})
+        assert (await first(bus, "name=NODE_RECOVERED")).payload["component"] == "fan3"
+
+
 async def test_a_bad_message_is_reported_and_skipped(bus, mosquitto, bridge_here, caplog):
     mosquitto.start()
     reports = mosquitto.listen("ftbus/rejected")
