@@ -23,13 +23,13 @@ npu, scheduling = catalog.npu, catalog.scheduling
 NODES = 4096
 RANKS = 1024
 FAULTS = 10
-TARGET_S = 0.1
+TARGET_S = 0.01
 
 
 class Site:
     def __init__(self):
         self.bus, self.fleet, self.now = MemoryBus(), Fleet(), 1e9
-        self.scheduler = BuiltinScheduler(SchedulerSettings())
+        self.scheduler = BuiltinScheduler(SchedulerSettings(log_id="bench"))
         self.placements = []  # how long each round took that placed the large job
         for number in range(NODES):
             chip = {"family": "910B", "super_pod": number // 48, "reset_group": range(8)}
@@ -88,7 +88,7 @@ def measure(site, name):
         site.fail(1)
     assert len(site.placements) == FAULTS
     met = percentile(site.placements, 0.5) <= TARGET_S
-    figure(name, milliseconds(site.placements), target="100 ms", met=met)
+    figure(name, milliseconds(site.placements), target="10 ms", met=met)
 
 
 def run() -> None:

@@ -1,7 +1,6 @@
 """Reads the open conditions, which `names.py` lists, into a table of jobs and their gangs."""
 
-import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -27,6 +26,7 @@ _RECORD_KINDS: tuple[catalog.Kind[Any], ...] = (
     scheduling.CONTAINERS_LOST,
 )
 _RANK_KINDS = (scheduling.RANKS_ORDERED, scheduling.RANKS_REPORTED)
+_SOURCES = {kind.name for kind in (scheduling.JOB_SUBMITTED, *_RECORD_KINDS, *_RANK_KINDS)}
 _NOT_PLACED = Layout({})
 
 
@@ -275,40 +275,53 @@ def _gangs_not_stopping(jobs: Iterable[SubmittedJob]) -> Iterator[Gang]:
 class JobTableReader:
     """Builds the `JobTable` from the fleet.
 
-    It caches the last table, the decoded placements and each attempt's orders. The caches only save
-    time: a new reader gives the same table.
+    It keeps the last table and each attempt's orders, and takes over the jobs that have not
+    changed. That only saves time: a new reader gives the same table.
     """
 
     def __init__(self, log_id: str | None = None) -> None:
         self._log_id = log_id
-        self._layouts: dict[str, Layout] = {}
         self._orders = AttemptIndex(scheduling.RANKS_ORDERED)
         self._reports = AttemptIndex(scheduling.RANKS_REPORTED)
         self._ranks: dict[Attempt, OrderedRanks] = {}
-        self._last: tuple[Sequence[object], JobTable] | None = None  # with its source conditions
+        self._table = JobTable({}, {}, {}, [])
+        self._record_keys: dict[str, ConditionKey | None] = {}  # of the jobs that may be taken over
 
     def read(self, fleet: Fleet) -> JobTable:
-        sources = [*map(fleet.all, (scheduling.JOB_SUBMITTED, *_RECORD_KINDS, *_RANK_KINDS))]
-        if self._last is None or not all(map(operator.is_, self._last[0], sources)):
-            for job in self._last[1].jobs.values() if self._last else ():
-                job.gangs = []  # a cycle, which `fleet/garbage.py` may have hidden from collection
-            self._last = sources, self._read(fleet)
-        return self._last[1]
+        changes = (each for change in fleet.changes(self) for each in change if each)
+        if headers := [each.header for each in changes if each.kind in _SOURCES]:
+            # A record belongs to the job in its condition's name, whichever job the event names.
+            changed = {each.job for each in headers}
+            changed |= {each.condition.partition("/")[2] for each in headers if each.condition}
+            last, self._table = self._table, self._read(fleet, changed)
+            for name, job in last.jobs.items():
+                if self._table.jobs.get(name) is not job:
+                    job.gangs = []  # a cycle, which `fleet/garbage.py` may hide from collection
+        return self._table
 
-    def _read(self, fleet: Fleet) -> JobTable:
+    def _read(self, fleet: Fleet, changed: set[str | None]) -> JobTable:
         records = {each.event.key: each for kind in _RECORD_KINDS for each in fleet.all(kind)}
         self._read_orders(fleet)
-        jobs = {
-            name: SubmittedJob(name, each.event, each.payload, self._log_id)
-            for each in fleet.all(scheduling.JOB_SUBMITTED)
-            if (name := each.event.job) and each.event.condition == names.JOB.name(name)
-        }
-        for job in jobs.values():
-            _read_job(job, records)
+        jobs: dict[str, SubmittedJob] = {}
+        anew, keys, self._record_keys = [], self._record_keys, {}
+        for each in fleet.all(scheduling.JOB_SUBMITTED):
+            name = each.event.job or ""
+            job = self._table.jobs.get(name)
+            if job and name not in changed and job.submitted is each.event and name in keys:
+                jobs[name], self._record_keys[name] = job, keys[name]
+                del records[keys[name]]
+            elif name and each.event.condition == names.JOB.name(name):
+                job = jobs[name] = SubmittedJob(name, each.event, each.payload, self._log_id)
+                anew.append(job)
+                before = len(records)
+                _read_job(job, records)
+                # Only a job that simply runs or waits is taken over, with its one record.
+                if not job.has_client and job.record and len(records) == before - 1:
+                    self._record_keys[name] = job.record.event.key
         for request in fleet.all(scheduling.CONTAINERS_REQUESTED):
             if (owner := jobs.get(request.event.job or "")) and owner.has_client:
                 _read_request(owner, request, records)
-        self._add_ranks([gang for job in jobs.values() for gang in job.gangs])
+        self._add_ranks([gang for job in anew for gang in job.gangs])
         live = {gang.key: gang for gang in _gangs_not_stopping(jobs.values()) if gang.grant}
         ending = {key: each for key, each in self._ranks.items() if key not in live}
         return JobTable(jobs, live, ending, [each.event for each in records.values()])
@@ -325,13 +338,13 @@ class JobTableReader:
 
     def _add_ranks(self, gangs: list[Gang]) -> None:
         """Fill in each gang's `ranks`, `granted` and `held`. Each grant is decoded only once."""
-        known, self._layouts = self._layouts, {}
         for gang in gangs:
             gang.ranks = self._ranks.get(gang.key, _NO_RANKS)
             if gang.record and (grant := gang.grant):
-                id = gang.record.event.id
-                self._layouts[id] = known.get(id) or decode_placement(grant.placement)
-                gang.held = gang.granted = self._layouts[id]
+                last = self._table.live.get(gang.key)
+                is_known = last is not None and last.record is gang.record
+                layout = last.granted if last and is_known else decode_placement(grant.placement)
+                gang.held = gang.granted = layout
                 if gang.released:
                     busy = gang.ranks.outstanding.nodes.values()
                     gang.held = gang.granted.without(set(gang.released).difference(*busy))

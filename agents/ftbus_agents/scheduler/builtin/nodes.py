@@ -1,9 +1,9 @@
 """Lists the nodes that can take work, with what is healthy and what is free on each."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from ftbus import catalog
 from ftbus_agents.fleet.availability import RESTRICTED_NODES, Availability
@@ -20,7 +20,8 @@ npu, scheduling = catalog.npu, catalog.scheduling
 _NONE: frozenset[int] = frozenset()
 
 
-class NodeSpec(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class NodeSpec:
     """What placement needs of a node's inventory. It changes only when the inventory does."""
 
     outline: NodeOutline
@@ -146,14 +147,24 @@ def _as_set(devices: tuple[int, ...]) -> frozenset[int]:
 
 def capacities(nodes: Iterable[SchedulerNode]) -> dict[str, Amount]:
     """Add up the healthy capacity of each partition."""
-    parts: dict[str, list[SchedulerNode]] = {}
+    return capacities_of_pools(by_pool(nodes))
+
+
+def by_pool(nodes: Iterable[SchedulerNode]) -> Mapping[tuple[str, str], list[SchedulerNode]]:
+    """Sort the nodes by their partition and their Unix user."""
+    members = defaultdict(list)
     for node in nodes:
-        parts.setdefault(node.spec.partition, []).append(node)
-    return {
-        name: Amount(
-            sum(len(each.healthy) for each in part),
-            sum(each.spec.cores for each in part),
-            sum(each.spec.memory_mb for each in part),
-        )
-        for name, part in parts.items()
-    }
+        members[node.spec.partition, node.spec.user].append(node)
+    return members
+
+
+def capacities_of_pools(pools: Mapping[tuple[str, str], list[SchedulerNode]]) -> dict[str, Amount]:
+    totals: dict[str, Amount] = {}
+    for (partition, _), nodes in pools.items():
+        chips = cores = memory_mb = 0
+        for node in nodes:
+            chips += len(node.healthy)
+            cores += node.spec.cores
+            memory_mb += node.spec.memory_mb
+        totals[partition] = totals.get(partition, Amount()).plus(Amount(chips, cores, memory_mb))
+    return totals

@@ -3,6 +3,7 @@
 A *pod* here is a super-pod, or failing that a rack, and has nothing to do with Kubernetes.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
@@ -156,12 +157,23 @@ def _fewest_bins(sizes: Mapping[T, int], count: int) -> dict[T, int]:
 
 def _chips(node: SchedulerNode, ranks: int, per_rank: int) -> tuple[tuple[int, ...], ...]:
     """Choose each rank's chips from few reset groups, so that one reset disturbs few jobs."""
-    wanted, avoided = ranks * per_rank, node.avoided
-    usable = node.free - avoided if len(node.free - avoided) >= wanted else node.free
+    reset_groups = tuple(node.spec.outline.chips.reset_groups.items())
+    return _choose_chips(reset_groups, node.free, node.avoided, ranks, per_rank)
+
+
+@functools.lru_cache(maxsize=256)  # the nodes of a large job are mostly alike, and empty
+def _choose_chips(
+    reset_groups: tuple[tuple[int, tuple[int, ...]], ...],
+    free: frozenset[int],
+    avoided: frozenset[int],
+    ranks: int,
+    per_rank: int,
+) -> tuple[tuple[int, ...], ...]:
+    wanted, group_of = ranks * per_rank, dict(reset_groups)
+    usable = free - avoided if len(free - avoided) >= wanted else free
     groups: dict[tuple[int, ...], list[int]] = {}
-    layout = node.spec.outline.chips
     for device in sorted(usable, key=lambda each: (each in avoided, each)):
-        groups.setdefault(layout.reset_groups[device], []).append(device)
+        groups.setdefault(group_of[device], []).append(device)
     taken = _fewest_bins({group: len(devices) for group, devices in groups.items()}, wanted)
     devices = sorted(device for group, count in taken.items() for device in groups[group][:count])
     return tuple(tuple(devices[rank * per_rank : (rank + 1) * per_rank]) for rank in range(ranks))

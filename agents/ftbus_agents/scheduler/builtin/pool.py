@@ -1,6 +1,7 @@
 """Hands out nodes during one pass, and reserves some for the gangs that have to wait."""
 
 from collections.abc import Iterable
+from functools import cached_property
 
 from ftbus_agents.scheduler.builtin.amount import Amount
 from ftbus_agents.scheduler.builtin.layout import NodeShare
@@ -19,11 +20,18 @@ class NodePool:
     """
 
     def __init__(self, nodes: list[SchedulerNode]) -> None:
-        self._nodes = {node.name: node for node in nodes}
-        self._chips = sum(len(node.healthy) for node in nodes)
+        self._members = nodes
         self._unreserved = nodes
         self._reservations = 0
         self._set_candidates(nodes)
+
+    @cached_property
+    def _nodes(self) -> dict[str, SchedulerNode]:
+        return {node.name: node for node in self._members}
+
+    @cached_property
+    def _chips(self) -> int:
+        return sum(len(node.healthy) for node in self._members)
 
     def _set_candidates(self, nodes: Iterable[SchedulerNode]) -> None:
         """Keep those of the nodes that have free chips, and count the chips."""

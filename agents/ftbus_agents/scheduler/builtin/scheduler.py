@@ -69,7 +69,7 @@ class BuiltinScheduler:
         if not self._adoption.catch_up(early, table, self._in_log_since(fleet, now)):
             return early.decision
         if self._core_view is None or self._core_view.table is not table:
-            self._core_view = _core_view(table)
+            self._core_view = _core_view(table, self._core_view)
         managed = self._core_view.live
         blamed = self._blamed_attempts(table, managed)
         # The core would page an operator about a job that causes its own faults. Here the job
@@ -174,8 +174,13 @@ class BuiltinScheduler:
             allocator.allocate(waiting + short)
 
 
-def _core_view(table: JobTable) -> _CoreView:
-    live = {key: lifecycle.as_managed_job(gang) for key, gang in table.live.items()}
+def _core_view(table: JobTable, last: _CoreView | None) -> _CoreView:
+    live = {
+        key: last.live[key]
+        if last and last.table.live.get(key) is gang
+        else lifecycle.as_managed_job(gang)
+        for key, gang in table.live.items()
+    }
     others = [cluster.ManagedJob(*gang.key, "waiting") for gang in table.waiting]
     for key, ranks in table.ending.items():
         owner = next(iter(ranks.orders.values())).event.owner
