@@ -61,10 +61,10 @@ async def _measure_top(url, flooder):
             while len(app.screen.query_one("#map").cells) < len(NODES):
                 await asyncio.sleep(0.01)
             figure("top: until the whole fleet is shown", f"{time.perf_counter() - began:.2f} s")
-            await _press_keys(app, "at rest")
+            await press_keys(app, "at rest")
             flooder.send("begin")
             first, began = await bus.publish("a.b.c", "BEGUN"), time.perf_counter()
-            await _press_keys(app, "in the flood")
+            await press_keys(app, "in the flood")
             last = await bus.send(fault(NODES[1], 7))
             rate = (last.seq - first.seq) / (time.perf_counter() - began)
             figure("the flood", f"{rate:,.0f} events/s")
@@ -78,7 +78,7 @@ def _rows(app):
     return app.screen.query_one("#open").cells
 
 
-async def _press_keys(app, when):
+async def press_keys(app, when):
     grid, samples = app.screen.query_one("#map"), []
     for _ in range(KEYS):
         # From when the key is due, so that a stall before it is posted counts too.

@@ -10,6 +10,7 @@ address, and one node in 200 has a chip that is already broken.
 - A storm: faults on 10,000 nodes, as fast as the broker takes them, and then the time until neither
   controller has anything more to publish. For a quarter of a core, each controller is stopped for
   75 ms in every 100.
+- Commands are timed whole, with their output into a pipe. `top` runs as in `console.py`.
 
 The first release gets a fixed time for each step, and a smaller fleet, since it needs about 20 KiB
 for each node. FLEET_NODES=2048 makes a quick trial.
@@ -24,14 +25,18 @@ import signal
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
 from pathlib import Path
 
 import ftbus
-from benchmarks.processes import FTBUS, ROOT, cpu_seconds, running, scratch
+from benchmarks.console import press_keys
+from benchmarks.processes import FTBUS, ROOT, child, cpu_seconds, running, scratch
 from benchmarks.report import figure, heading
 from ftbus import catalog
+from ftbus_agents.console.top.app import Top
+from ftbus_agents.fleet.garbage import keep_collections_short
 from tests.console.rig import fault
 from tests.formats.released import Released
 
@@ -184,15 +189,22 @@ class Site:
             if sum(each.runnable_s() for each in self.controllers) - before < 0.15 * for_s:
                 return
 
-    async def on_a_quarter_core(self):
-        try:
-            while True:
+    @contextlib.contextmanager
+    def on_a_quarter_core(self):
+        def throttle():
+            while not over.is_set():
                 self._signal(signal.SIGSTOP)
-                await asyncio.to_thread(time.sleep, 0.075)
+                time.sleep(0.075)
                 self._signal(signal.SIGCONT)
-                await asyncio.to_thread(time.sleep, 0.025)
+                time.sleep(0.025)
+
+        over, thread = threading.Event(), threading.Thread(target=throttle)
+        thread.start()
+        try:
+            yield
         finally:
-            self._signal(signal.SIGCONT)
+            over.set()
+            thread.join()
 
     def _signal(self, number):
         for each in self.controllers:
@@ -251,14 +263,36 @@ async def measure():
         await large.start_both()
         await large.command("status")
         await large.command("node", "list", name_of(17))
-        slowing = asyncio.create_task(large.on_a_quarter_core())
-        label = f"a fault on each of {STORM:,} nodes, on a quarter of a core"
-        await large.storm(label, range(STORM), [1], 60)
-        slowing.cancel()
+        with large.on_a_quarter_core():
+            label = f"a fault on each of {STORM:,} nodes, on a quarter of a core"
+            await large.storm(label, range(STORM), [1], 45)
         await large.command("status", label=", in that storm")
-        await large.storm(
-            "then seven more on each, at full speed", range(STORM), [0, *range(2, 8)], 60
-        )
+        await large.command("status", "--json", label=", in that storm")
+        with child(_watch_top, large.bus.url) as top:
+            await asyncio.to_thread(top.recv)
+            top.send("the storm begins")
+            label = "then seven more on each, at full speed"
+            await large.storm(label, range(STORM), [0, *range(2, 8)], 45)
+            await asyncio.to_thread(top.recv)
+
+
+def _watch_top(pipe, url):
+    async def main():
+        async with ftbus.connect(url) as bus:
+            app, began = Top(bus), time.perf_counter()
+            async with app.run_test(size=(80, 24)):
+                while len(app.screen.query_one("#map").cells) < NODES:
+                    await asyncio.sleep(0.01)
+                figure(
+                    "top: until the whole fleet is shown", f"{time.perf_counter() - began:.1f} s"
+                )
+                pipe.send("shown")
+                await asyncio.to_thread(pipe.recv)
+                await press_keys(app, "while the next storm comes in")
+
+    keep_collections_short()  # as the command does
+    asyncio.run(main())
+    pipe.send("done")
 
 
 async def measure_released(released):

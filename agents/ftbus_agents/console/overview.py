@@ -191,7 +191,12 @@ def as_json(summary: FleetSummary) -> dict[str, Any]:
         "acting": summary.broker.acting(),
         "only": summary.broker.scopes(),
         "breaker": summary.breaker,
-        **{name: list(map(asdict, items)) for name, items in summary.items.items()},
+        **{name: list(map(_fields_of, items)) for name, items in summary.items.items()},
         "jobs": list(map(asdict, summary.jobs)),
         "broker": msgspec.to_builtins(summary.broker),
     }
+
+
+def _fields_of(row: SummaryRow) -> dict[str, Any]:
+    """Do as `asdict` does, but copy no payload, which would take seconds in a storm."""
+    return {name: getattr(row, name) for name in row.__dataclass_fields__}

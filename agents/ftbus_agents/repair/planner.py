@@ -11,8 +11,8 @@ from ftbus_agents.control.lapses import end_lapsed
 from ftbus_agents.control.outages import detect_outages, end_outages
 from ftbus_agents.control.reconcile import Decision
 from ftbus_agents.fleet.indexes import set_member
-from ftbus_agents.fleet.names import RESET_LEASE
-from ftbus_agents.fleet.state import Fleet
+from ftbus_agents.fleet.names import FAULT_HOLDS, RESET_LEASE
+from ftbus_agents.fleet.state import AnyCondition, Fleet
 from ftbus_agents.repair.breaker import Breaker, Storm, withholds_pages
 from ftbus_agents.repair.isolation import Isolator
 from ftbus_agents.repair.node_pages import reconcile_fault_pages, reconcile_outage_pages
@@ -76,7 +76,7 @@ class RepairPlanner:
             return whole.decision
         end_outages(whole)
         reconcile_outage_pages(whole)
-        changed, self._changed = self._changed | dict.fromkeys(fleet.changed_nodes(self)), {}
+        changed, self._changed = self._changed | dict.fromkeys(self._changed_nodes(fleet)), {}
         views: Views = {}
         self._look_at(fleet, views, self._of_interest(fleet, changed))
         self._look_at(fleet, views, self._due_by(now))
@@ -92,6 +92,12 @@ class RepairPlanner:
         if self._alarms:
             whole.reached(self._alarms[0][0])
         return whole.decision
+
+    def _changed_nodes(self, fleet: Fleet) -> Iterator[str]:
+        """Leave out the scheduler's holds, which follow each fault and change no repair."""
+        for each in (each for change in fleet.changes(self) for each in change if each):
+            if each.header.node is not None and not _is_schedulers_hold(each):
+                yield each.header.node
 
     def _of_interest(self, fleet: Fleet, names: Iterable[str]) -> Iterator[str]:
         """Pass over the untroubled nodes, except once, to forget the trouble that one has had."""
@@ -181,6 +187,12 @@ class RepairPlanner:
             self._changed[name] = None
         whole.decision.drafts += run.decision.drafts
         return requested
+
+
+def _is_schedulers_hold(condition: AnyCondition) -> bool:
+    if condition.kind != catalog.scheduling.NODE_HELD.name:
+        return condition.kind == catalog.scheduling.HOLD_PLANNED.name
+    return FAULT_HOLDS.has(condition.event) and not condition.payload.maintenance
 
 
 def _close_old_results(view: NodeView, run: RepairPass) -> None:

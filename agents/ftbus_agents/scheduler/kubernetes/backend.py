@@ -137,7 +137,7 @@ class KubernetesBackend:
         return restarts.mark_fatal_exits(pods, dict(await self._volcano_jobs.items()))
 
     def _seated(self, pod: JobPod) -> JobPod:
-        inventory = pod.die_ids and pod.node and self._fleet.node(pod.node).inventory
+        inventory = pod.die_ids and pod.node and self._fleet.node(pod.node).peek_inventory()
         return seated_by_die_id(pod, inventory.chips) if inventory else pod
 
     async def hold(self, order: cluster.HoldNode) -> None:

@@ -106,20 +106,24 @@ class SlurmBackend:
             snapshot = await self._read_snapshot()
         finally:
             self._next_read_at = time.monotonic() + min(_BETWEEN_READS_S, self._settings.poll_s)
-        self._warn_of_mismatches(snapshot)
-        return snapshot.cluster(self._settings.cancel)
+        # Each of these steps walks the whole cluster, which must not hold up the event loop.
+        await asyncio.to_thread(self._warn_of_mismatches, snapshot)
+        return await asyncio.to_thread(snapshot.cluster, self._settings.cancel)
 
     async def _read_snapshot(self) -> SlurmSnapshot:
         found = self._not_responding.apply(await self._read_nodes(), time.monotonic())
         if not found:
             raise BackendError("sinfo shows no nodes")
-        snapshot = SlurmSnapshot(found, await self._read_jobs(), self._allocations, self._chips)
+        listed = await self._read_jobs()
+        snapshot = SlurmSnapshot(found, listed, self._allocations, dict(self._chips))
         await self._refuse_hidden_jobs(snapshot)
         known = self._allocations
         if snapshot.lacks_allocations():  # --json is costly, and a running job keeps its indexes
             states = "--states=RUNNING,SUSPENDED,CONFIGURING,STOPPED"
             output = await run("squeue", *_WHOLE_CLUSTER, states, *_JSON_WITH_DETAILS)
-            known = known | gres.read_allocations(output, self._settings.gres)
+            known = known | await asyncio.to_thread(
+                gres.read_allocations, output, self._settings.gres
+            )
         self._allocations = {job.run: known[job.run] for job in snapshot.jobs if job.run in known}
         return replace(snapshot, allocations=self._allocations)
 
@@ -213,7 +217,8 @@ class SlurmBackend:
     async def _read_nodes(self, *filters: str) -> dict[str, nodes.SlurmNode]:
         options = ("--noheader", "--Node", self._sinfo_format.option, *filters)
         output = await run("sinfo", *_WHOLE_CLUSTER, *options)
-        return nodes.read_nodes(self._sinfo_format.rows(output), self._settings.gres)
+        rows, name = self._sinfo_format.rows, self._settings.gres
+        return await asyncio.to_thread(lambda: nodes.read_nodes(rows(output), name))
 
     async def _read_node(self, name: str) -> nodes.SlurmNode:
         node = (await self._read_nodes(f"--nodes={name}")).get(name)
@@ -225,4 +230,4 @@ class SlurmBackend:
         # Without --array, a requeued task would be folded into its array's pending ones.
         options = ("--noheader", "--array", "--states=all", self._squeue_format.option, *filters)
         output = await run("squeue", *_WHOLE_CLUSTER, *options)
-        return jobs.read_jobs(self._squeue_format.rows(output))
+        return await asyncio.to_thread(lambda: jobs.read_jobs(self._squeue_format.rows(output)))
