@@ -158,11 +158,11 @@ class RankSession:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._stack.aclose()
 
-    async def wait_bound(self) -> None:
+    async def wait_bound(self, patience_s: float = _CONNECT_S) -> None:
         """Wait, but not for long, until the rank is bound or it is plain that it will not be."""
-        while self._bus and time.monotonic() < self._began + _CONNECT_S:
+        while self._bus and time.monotonic() < self._began + patience_s:
             if self._binding:
-                await asyncio.wait([self._binding], timeout=_CONNECT_S)
+                await asyncio.wait([self._binding], timeout=patience_s)
                 return
             if is_settled(self._connection):
                 return

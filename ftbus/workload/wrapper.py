@@ -28,6 +28,7 @@ _PASSED_ON = (
 # A command that these end was told to, and is not recovered.
 _ENDING = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT})
 _STARTERS_REPLIES = (b"cleared\n", b"uncleared\n", b"following\n", b"unfollowed\n")
+_SLOW_AGENT_S = 120.0
 _LAUNCHER_S = 0.2
 _TRAINERS_S = 0.5
 
@@ -115,6 +116,11 @@ class Wrapper(RankDriver):
             await self._begin_recovering()
 
     async def _begin_recovering(self) -> None:
+        # The command has not waited for an agent that is slow, as in the launch of a large job.
+        if not self.session.bound:
+            await self.session.wait_bound(_SLOW_AGENT_S)
+            if self._obstacle_to_recovery() is None:
+                self.session.say("the agent has answered late; failures are recovered from now on")
         if (obstacle := self._obstacle_to_recovery()) is None and self._recovery:
             await self._recovery.begin()
             return

@@ -226,6 +226,19 @@ async def test_only_the_jobs_own_wrappers_can_begin_a_recovery_or_say_where_to_m
     assert not list(job.folder.glob("started-9-*"))
 
 
+async def test_a_rank_that_started_before_its_slow_agent_answered_still_recovers(cluster):
+    cluster.broker()
+    agent = cluster.agent("n1")
+    await cluster.ready("n1")
+    agent.send_signal(signal.SIGSTOP)
+    job = RecoveringJob(Rig(cluster, None, {}), 1)
+    await job.running(0)
+    agent.send_signal(signal.SIGCONT)
+    await says(job.wrappers[0], "failures are recovered from now on")
+    await job.kill(0, 0)
+    await says(job.wrappers[0], "recovered by a restart")
+
+
 @pytest.mark.released
 async def test_under_an_older_agent_it_says_so_and_runs_as_before(cluster, tmp_path):
     cluster.broker()
