@@ -17,6 +17,7 @@ from ftbus.cli.serving import Service
 from ftbus.testing import local_bus
 from ftbus_agents.web import live, pages, racks
 from ftbus_agents.web.history import SharedReads
+from ftbus_agents.web.rendering import Renderer
 from ftbus_agents.web.server import serve
 from ftbus_agents.web.settings import WebSettings
 from tests.console.rig import fault, inventory, send
@@ -101,6 +102,12 @@ async def test_a_reader_that_stalls_delays_nobody_and_is_told_of_its_gap(bus, ca
                 received = b""
                 while b"event: gap" not in received:
                     received = received[-20:] + await loop.sock_recv(stalled, 2**20)
+
+
+async def test_before_any_broker_has_answered_a_page_says_so(cluster):
+    async with ftbus.connect(cluster.url, timeout=0) as nowhere:
+        shown = await Renderer(live.LiveFleet(nowhere)).render(pages.fleet, {})
+    assert shown.status == 503 and f"No broker answers at {cluster.url}" in shown.html.decode()
 
 
 async def test_a_large_fleet_is_shown_by_rack_with_trouble_first(bus, capsys):

@@ -28,7 +28,7 @@ from ftbus_agents.web.racks import natural_order, racks_of
 T = TypeVar("T")
 
 _MOST_NODES = 256  # that are drawn with their chips
-_MOST_RACKS, _MOST_ROWS, _MOST_PAGES, _RECENT_EVENTS = 400, 200, 50, 12
+_MOST_RACKS, _MOST_ROWS, _MOST_PAGES, _RECENT_EVENTS = 300, 200, 50, 12
 _PAYLOAD_CHARS = 300
 _PATIENCE_S = 0.3  # for a read of the log, before the page says that it is reading
 _COMMAND = re.compile(r"(?:^|(?<=: ))(?=ftbus [a-z])")
@@ -163,7 +163,7 @@ def _seats(node: NodeState, job: str) -> dict[int, set[int]]:
 
 
 def _unlisted_troubles(live: LiveFleet, job: str, listed: set[int]) -> list[SummaryRow]:
-    """Return the job's open warnings that no section of `status` has, such as a recovery."""
+    """Return the job's open warnings that no section of `status` has, with their names."""
     conditions = (e for e in live.feed.fleet.conditions.values() if e.kind not in ROUTINE_NAMES)
     events = (each.event for each in conditions if each.header.job == job)
     return [

@@ -149,15 +149,7 @@ async function copy(button) {
   const code = button.previousElementSibling;
   getSelection().selectAllChildren(code); // also where there is no clipboard, as without TLS
   await navigator.clipboard?.writeText(code.textContent);
-}
-
-// A plain link would carry no token.
-async function download(link) {
-  const response = await fetch(link.href, { headers: authorization() });
-  if (!response.ok) return alert((await response.json()).error);
-  const href = URL.createObjectURL(await response.blob());
-  Object.assign(document.createElement("a"), { href, download: link.download }).click();
-  URL.revokeObjectURL(href);
+  if (navigator.clipboard) button.animate({ opacity: [0.2, 1] }, 500);
 }
 
 function switchTheme() {
@@ -171,10 +163,9 @@ addEventListener("click", (event) => {
   if (!target || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
   if (target.id === "theme") switchTheme();
   else if (target.matches(".copy")) copy(target);
-  else if (target.origin === location.origin && target.protocol !== "blob:") {
+  else if (target.origin === location.origin) {
     event.preventDefault();
     if (target.matches(".skip")) byId("main").focus();
-    else if (target.download) download(target);
     else go(target.href);
   }
 });
