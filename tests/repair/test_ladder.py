@@ -500,3 +500,16 @@ def test_the_page_for_a_failed_burn_in_names_the_fault_that_led_to_it():
     assert (fault["code"], fault["device"]) == (world.log("NPU_FAULT")[0].payload["code"], 3)
     assert fault["die_id"] == world.state().inventory.chips[3].die_id
     assert list(page["jobs"]) == ["llama"] and "a reboot" in " ".join(page["tried"])
+
+
+def test_a_node_that_loses_its_burn_in_command_is_not_called_mended():
+    world = LadderWorld(can=WITH_BURN_IN)
+    world.n1.passes_burn_in = False
+    world.ask("burn-in")
+    world.settle(HOUR)
+    world.n1.remedies = ("reset",)
+    world.n1.crash()
+    world.n1.restart()
+    world.settle(HOUR)
+    [end] = world.log("INCIDENT_CLOSED")
+    assert end.payload["reason"].startswith("not mended, but returned untested")

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 from ftbus import catalog
 from ftbus_agents.fleet.names import FAILED_REPAIR_PAGES
-from ftbus_agents.fleet.repairs import PARTICIPLES
+from ftbus_agents.fleet.repairs import PARTICIPLES, why_unable
+from ftbus_agents.fleet.state import OpenCondition
 from ftbus_agents.repair.endings import why_page_ends
 from ftbus_agents.repair.node_repair import NodeRepair
 from ftbus_agents.repair.nodeview import NodeView
@@ -25,13 +26,20 @@ def reconcile_repair_pages(view: NodeView, run: RepairPass, repair: NodeRepair) 
         if FAILED_REPAIR_PAGES.has(opened.event) and not due.pop(
             opened.event.condition or "", None
         ):
-            run.close(opened.event, bus.INCIDENT_CLOSED, why_page_ends(view, opened, ()))
+            run.close(opened.event, bus.INCIDENT_CLOSED, _why_over(view, opened))
     if repair.will_power_cycle:
         due.pop(FAILED_REPAIR_PAGES.name("boot"), None)
     if run.pages and not view.state.in_maintenance and (record := repair.history.record):
         for name, page in due.items():
             details, cause = with_details(page, view, record.event), record.event.id
             run.put(bus.OPERATOR_NEEDED.draft(details, node=view.name, condition=name, cause=cause))
+
+
+def _why_over(view: NodeView, page: OpenCondition[bus.Page]) -> str:
+    is_for_burn_in = page.event.condition == FAILED_REPAIR_PAGES.name("burn-in")
+    if is_for_burn_in and view.state.inventory and (why := why_unable(view.state, "burn-in")):
+        return f"not mended, but returned untested: {why}"
+    return why_page_ends(view, page, ())
 
 
 def _pages(view: NodeView, repair: NodeRepair) -> Iterator[tuple[str, bus.Page]]:
