@@ -136,6 +136,7 @@ async def test_no_restart_or_wiped_spool_runs_the_reboot_command_twice(cluster):
     agent = await node(
         cluster, "--health", health_file(cluster, reboot=["sh", "-c", f"echo >>{ran}"])
     )
+    agent.wait_for("simulated, but a reboot would really run sh")
     cluster.hardware("n1").set_next_reboot("is-ignored")
     controller = start_controller(cluster, "--no-scheduler", "--remedies", "reboot")
     await run(cluster, "inject n1 nic/eth0 nic/hung --impact drain --remedy reboot")

@@ -4,6 +4,7 @@ The controller drains a node only for a remedy that it lists here.
 """
 
 import asyncio
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +15,15 @@ from ftbus_agents.node.boot import read_boot_id
 from ftbus_agents.node.busview import BusView
 from ftbus_agents.node.settings import AgentSettings
 
+log = logging.getLogger(__name__)
+
 # A new card holds its node for a burn-in. With no controller to order one, that must end.
 _NOTICE_S = 120.0
 
 
 @dataclass(eq=False)
 class NodeAbilities:
-    """Adds its fields to each inventory. The only state is which chips are listed as replaced."""
+    """Adds its fields to each inventory. Its state is which chips are listed as replaced."""
 
     settings: AgentSettings
     bus: BusView
@@ -30,6 +33,7 @@ class NodeAbilities:
     def __post_init__(self) -> None:
         self.boot_id = read_boot_id(self.settings)
         self._forgetting = False
+        self._warned_of: Sequence[str] | None = None
         self._notice: asyncio.TimerHandle | None = None
 
     @property
@@ -48,6 +52,7 @@ class NodeAbilities:
     ) -> dict[str, Any]:
         """A new card is named in the very inventory that first shows it, so no job slips in."""
         fields: dict[str, Any] = {"boot_id": self.boot_id, "remedies": self.remedies}
+        self._warn_of_real_reboot()
         if self.commands.burn_in:
             before = {chip.device: chip.die_id for chip in last.chips} if last else {}
             kept = () if self._forgetting or not last else last.replaced or ()
@@ -57,6 +62,13 @@ class NodeAbilities:
             fields["replaced"] = tuple(sorted({*kept, *new})) or None
             fields["burn_in_s"] = self.commands.burn_in_timeout
         return fields
+
+    def _warn_of_real_reboot(self) -> None:
+        """A trial on a head node may well have been given the health file of a real node."""
+        command = self.commands.reboot
+        if self.settings.simulated and command and command != self._warned_of:
+            self._warned_of = command
+            log.warning("the node is simulated, but a reboot would really run %s", command[0])
 
     def bus_changed(self) -> None:
         """Stop listing new cards once the controller has noted them, or has had the time to."""
