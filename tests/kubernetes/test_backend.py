@@ -24,6 +24,7 @@ from ftbus_agents.scheduler.kubernetes.nodes import read_node
 from ftbus_agents.scheduler.kubernetes.pods import read_pod
 from tests.console.rig import node_fault, node_recovery
 from tests.kubernetes.site import OUR_TAINT, RESTART_NPU, pod
+from tests.steering.rig import Terminal
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.kubernetes, pytest.mark.xdist_group("kubernetes")]
@@ -408,3 +409,25 @@ async def test_a_fault_of_a_node_moves_all_its_jobs_and_one_of_a_chip_only_that_
         for fault in (link, disk):
             await site.bus.send(node_recovery(fault))
         await site.released("n1")
+
+
+async def test_a_drain_evicts_where_a_silence_has_kept_a_fault_from_it(site):
+    await site.add_nodes("n1")
+    site.add_pod("worker", "train", "n1", [3])
+    terminal = Terminal(site.cluster)
+
+    def types(line):
+        return asyncio.create_task(terminal.in_thread("says", *line.split()))
+
+    async with site.scheduler(evacuation_s=0.1):
+        await site.seated("n1", 3)
+        await types("silence add n1 --code io-error --actions --for 1h --reason known")
+        await site.bus.send(node_fault("n1", "drain"))
+        draining = types("node drain n1 --wait --reason PDU")
+        assert await site.held("n1") == "PDU"
+        await until(lambda: site.evicted() == {"worker"})
+        assert not draining.done(), "its containers are still there"
+        site.rig.remove_pod("worker")
+        assert "n1: drained" in await draining
+        await types("node release n1 --drain")
+        await site.released("n1")  # although the fault is still open
