@@ -7,6 +7,7 @@ import contextlib
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -28,6 +29,8 @@ _STAYS = {
 }
 # These follow until they are interrupted, and may print nothing. The flag ends them at the present.
 _FOLLOWS = {"ftbus monitor": "--no-follow", "mosquitto_sub": "-E"}
+# The node's agent is in a terminal here, and not under systemd.
+_AGENT_UNIT = re.compile(r"ssh \w+ systemctl (reload|disable --now) ftbus-agent$")
 _DEFINITION = re.compile(r"export |\w+\(\) \{")
 
 _MOUNTS = """
@@ -108,6 +111,12 @@ class Host:
     def _type(self, line):
         if _DEFINITION.match(line):
             self._definitions.append(line)
+            return ""
+        if unit := _AGENT_UNIT.match(line):
+            if unit[1] == "reload":
+                self._terminals["ftbus agent"].popen.send_signal(signal.SIGHUP)
+            else:
+                assert self._terminals.pop("ftbus agent").stop() == 0
             return ""
         for pattern, started in _STAYS.items():
             if match := re.match(pattern, line):

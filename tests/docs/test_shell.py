@@ -64,6 +64,19 @@ def a_job_that_was_hit(host):
     host.type("ftbus run --job llama --device 3 -- sleep 600", "ftbus inject n1 3 80E18005")
 
 
+def an_isolated_chip(host):
+    a_broker(host)
+    host.write("site/overlay.toml", '[levels]\n81078605 = "PreSeparateNPU"\n')
+    host.write("health.toml", '[remedies]\nburn_in = [["true"]]\n')
+    host.cluster.environment["FTBUS_AGENT_POLL"] = "0.2s"  # a burn-in ends with one more reading
+    host.type(
+        "ftbus agent --node n1 --label rack=r1 --policy site --health health.toml",
+        "ftbus scheduler",
+        "ftbus reset-controller --act --remedies reset,reboot --budget 1 --cool-down 0",
+        "ftbus inject n1 3 80C98001 --survives reboot",
+    )
+
+
 def mpi(host):
     a_node(host)
     host.install("mpiexec", f'exec {environment("mpich")}/mpiexec "$@"')
@@ -85,6 +98,7 @@ GIVEN = {
     "operations": a_scheduled_node,
     "repairs": a_broker,
     "recovery": a_node,
+    "runbooks": an_isolated_chip,
     "security": a_broker,
     "spares": a_broker,
     "web": a_broker,
@@ -97,7 +111,12 @@ NEEDS = {
     "mqtt": ["mosquitto_pub", "mosquitto_sub"],
     "web": ["curl", "openssl"],
 }
-MARKS = {"libftb": pytest.mark.cc, "mqtt": pytest.mark.mqtt, "workloads": pytest.mark.mpi}
+MARKS = {
+    "libftb": pytest.mark.cc,
+    "mqtt": pytest.mark.mqtt,
+    "runbooks": pytest.mark.timeout(600),
+    "workloads": pytest.mark.mpi,
+}
 
 
 @pytest.fixture
