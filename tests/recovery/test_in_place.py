@@ -45,6 +45,7 @@ def test_a_kill_at_any_point_with_the_loss_of_the_node_changes_no_bit(forker, ki
         job.assert_ends_as_undisturbed()
         assert job.most_steps_redone() <= 1
         assert job.output.count("copies on the same node") == (kind != "ddp")
+        assert "is not in `state`" not in job.output
         # The last generation's model is gone before the next is built, though an error was kept.
         assert all(each["count"] == 0 for each in job.entries("models alive"))
 
@@ -86,6 +87,40 @@ def test_other_ways_to_train_change_no_bit(forker, settings):
     with PlayedJob(forker, 3, kind="ddp", steps=8, traps=traps, **settings) as job:
         job.run()
         job.assert_ends_as_undisturbed()
+
+
+@pytest.mark.parametrize(
+    ("settings", "traps"),
+    [
+        ({"kind": "ddp", "warm_up": True}, [trap(1, "start", 4)]),
+        ({"kind": "ddp", "epoch": 2}, [trap(1, "start", 4), trap(0, "summed", 7)]),
+        ({"kind": "zero", "epoch": 2}, [trap(1, "start", 4), trap(0, "summed", 7)]),
+    ],
+    ids=["a scheduler built anew", "epochs", "epochs with snapshots"],
+)
+def test_what_the_training_function_does_again_before_its_step_changes_no_bit(
+    forker, settings, traps
+):
+    with PlayedJob(forker, 2, steps=8, traps=traps, **settings) as job:
+        job.run()
+        job.assert_ends_as_undisturbed()
+
+
+def test_a_survivor_that_was_evaluating_trains_again(forker):
+    traps = [trap(1, "evaluation", 3)]
+    with PlayedJob(forker, 2, kind="ddp", steps=6, traps=traps, evaluates=3) as job:
+        job.run()
+        job.assert_ends_as_undisturbed()
+
+
+@pytest.mark.parametrize(
+    ("unnamed", "said"),
+    [(["TornAdam"], "this program's TornAdam"), (["Sequential"], "the model that TornAdam trains")],
+)
+def test_a_model_or_optimizer_that_is_left_out_of_the_state_is_named(forker, unnamed, said):
+    with PlayedJob(forker, 2, kind="ddp", steps=2, traps=[], unnamed=unnamed) as job:
+        job.run()
+        assert job.output.count(f"{said} is not in `state`") == 1
 
 
 def test_a_survivor_that_is_half_updated_or_a_step_behind_takes_the_state(forker):

@@ -188,10 +188,12 @@ def train(job):
     else:
         (model, optimizer, schedule), built = lasting[:3], []
         wrapped = job.ddp(model, **settings.get("ddp", {})) if kind == "ddp" else model
+    if settings.get("warm_up"):  # whose constructor sets the optimizer's rate to that of step 0
+        built = [schedule := torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)]
     if job.step == 0:
         for seed in (torch.manual_seed, random.seed, numpy.random.seed):
             seed(job.rank)
-    for step in job.steps(settings["steps"], state=built):
+    for step in epochs(built, schedule):
         began = time.monotonic()
         reach("start", step)
         if step == settings.get("checkpoint"):
@@ -205,6 +207,11 @@ def train(job):
             baseline["fd"] -= baseline.pop("slots")  # they must be gone at the end
         with wrapped.no_sync() if hasattr(wrapped, "no_sync") else contextlib.nullcontext():
             backward(wrapped)
+        if step == settings.get("evaluates"):
+            model.eval()
+            reach("evaluation", step)
+            dist.all_reduce(torch.ones(1))
+            model.train()
         reach("accumulated", step)
         backward(wrapped)
         if kind == "manual":
@@ -230,6 +237,15 @@ def train(job):
         log("step", step=step)
     reach("end")
     return digest(model)
+
+
+def epochs(built, schedule):
+    length = settings.get("epoch", settings["steps"])
+    yield from job.steps(length, state=built)
+    for end in range(2 * length, settings["steps"] + 1, length):
+        schedule.step()
+        batches.take()
+        yield from job.steps(end)
 
 
 def backward(model):
@@ -294,7 +310,8 @@ with ftbus.guard(on_checkpoint=save, hang_timeout=settings.get("hang_timeout")) 
     wait_until(lambda: len(list(folder.glob("ready-*"))) >= job.size)
     timeout = datetime.timedelta(seconds=settings.get("timeout", 600))
     backend = settings.get("backend")
-    result = job.recover(train, state=lasting, load=load, backend=backend, timeout=timeout)
+    named = [each for each in lasting if type(each).__name__ not in settings.get("unnamed", ())]
+    result = job.recover(train, state=named, load=load, backend=backend, timeout=timeout)
     near_end.sendall(b"!")
     assert far_end.recv(1) == b"!"
     if baseline:

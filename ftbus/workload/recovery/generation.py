@@ -122,6 +122,8 @@ class Generation:
                 raise StateLost
         elif built or load:
             raise InvalidInput("only the first call of job.steps can take state or load")
+        if keeper and count >= self.step:  # the loops before this one were over by that step
+            keeper.undo_repeated_changes()
         return self._count_to(count)
 
     def _count_to(self, count: int) -> Iterator[int]:
@@ -131,6 +133,8 @@ class Generation:
                 keeper.begin_steps(self.step, self._ddps)
             # The ranks agree on a step by this count, so a replacement's must be like the others'.
             counter.count, self._stepping = self.step, True
+        if keeper and count >= self.step:
+            keeper.restore_generators()
         while self.step < count:
             self.device.check()
             yield self.step

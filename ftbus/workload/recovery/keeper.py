@@ -17,6 +17,10 @@ did, and its own state at that step is in no snapshot. So it also takes one just
 last gradient, without which no peer can update. By then it has drawn its random numbers, read its
 batch and updated batch norm. What changes later, such as a schedule, is the same in all ranks. So
 `merge_records` takes that from the donor, and the rest from the rank's own snapshot.
+
+The training function starts from its first line after each failure, and may change the restored
+state on its way to the step. A scheduler's constructor sets the learning rate, and the code between
+the loops of finished epochs runs again. `undo_repeated_changes` puts the rank's own state back.
 """
 
 import contextlib
@@ -30,6 +34,7 @@ from typing import Any
 import msgspec
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ftbus.errors import InvalidInput
 from ftbus.workload.recovery import handover, packing, state
@@ -68,7 +73,9 @@ class StateKeeper:
         self._updated = False  # an optimizer has stepped in this step
         self._buddy_is_near = False
         self._parts: dict[str, StatePart] = {}
-        self._record: Record = {}  # what `restore_rest` and `begin_steps` have yet to load
+        self._record: Record = {}  # the restored step's, until the program has reached it
+        self._checksums: dict[str, int] = {}  # of each part's own state, as it was restored
+        self._checked_optimizers: set[int] = set()  # by their ids
         self._early: Record | None = None  # the snapshot at this step's last gradient
         self._collectives: int | None = None  # how many the group had seen when the update began
         self._links: BuddyLinks | None = None
@@ -110,7 +117,7 @@ class StateKeeper:
         if not assignment.buddy_has_copy:
             self._links.copy_to_buddy(slot)
         self.step, self._record = step, packing.read_record(slot.content)
-        self._load(self._lasting)
+        self._restore_parts(self._lasting)
         return step
 
     def _get_assignment(self, store: Any, store_host: str, node: str) -> Assignment:
@@ -164,14 +171,32 @@ class StateKeeper:
         """Load the parts that the training function has built."""
         self._parts = {**self._lasting, **parts}
         state.leave_parameters_to_zero(self._parts.values())
+        self._restore_parts(parts)
+
+    def _restore_parts(self, parts: Parts) -> None:
         self._load(parts)
+        self._checksums |= {
+            n: part.checksum_own() for n, part in parts.items() if n in self._record
+        }
+
+    def undo_repeated_changes(self) -> None:
+        """Load again the parts that the training function has changed since they were restored."""
+        checksums, self._checksums = self._checksums, {}
+        changed = (
+            n for n, checksum in checksums.items() if self._parts[n].checksum_own() != checksum
+        )
+        self._load({name: self._parts[name] for name in changed})
+
+    def restore_generators(self) -> None:
+        """End the restoring. These come last, since even a loader's new iterator draws on them."""
+        if self._record:
+            self._load(state.global_generators(self._device.generators()))
+            self._record, self._early = {}, None
 
     def begin_steps(self, step: int, ddps: list[Any]) -> None:
         """Make sure that `step` can be restored. The training function's set-up is over."""
-        generators = state.global_generators(self._device.generators())
-        self._load(generators)
-        self._parts |= generators
-        self._record, self._early = {}, None
+        self._parts |= state.global_generators(self._device.generators())
+        self._early = None
         if self.step is None:
             self._replicated = self._is_replicated(ddps)
             self._take_first_snapshot(step)
@@ -180,6 +205,15 @@ class StateKeeper:
             if isinstance(part, OptimizerPart):
                 hook = part.subject.register_step_pre_hook(lambda *_: self._begin_update())
                 self._hooks.callback(hook.remove)
+        if self._rank == 0:
+            self._hooks.callback(register_optimizer_step_post_hook(self._warn_if_unnamed).remove)
+
+    def _warn_if_unnamed(self, optimizer: Any, *_: object) -> None:
+        """Say so at the first step, since a replacement would train on from its set-up's values."""
+        if id(optimizer) not in self._checked_optimizers:
+            self._checked_optimizers.add(id(optimizer))
+            if unnamed := state.find_unnamed(optimizer, self._parts.values()):
+                self._say(f"{unnamed} is not in `state`, so a recovery would lose it")
 
     def _is_replicated(self, ddps: list[Any]) -> bool:
         """With a second DDP, one model's update may come before the other's collective."""
@@ -266,8 +300,7 @@ class StateKeeper:
             self._publish(label, {**record, _CHANGED_LATE: pickle.dumps(late)})
 
     def _own_record(self) -> dict[str, Buffer]:
-        parts = {name: part for name, part in self._parts.items() if part.has_own}
-        return self._read(parts, lambda part: part.freeze_own())
+        return self._read(self._parts, lambda part: part.freeze_own())
 
     def _read(self, parts: Parts, read: Callable[[StatePart], Any]) -> dict[str, Any]:
         record = {}
@@ -315,7 +348,7 @@ class StateKeeper:
     def leave(self) -> None:
         """Forget the group, and what the training function has built."""
         self._hooks.close()
-        self._parts, self._record, self._early = {}, {}, None
+        self._parts, self._record, self._checksums, self._early = {}, {}, {}, None
         links, self._links = self._links, None
         if links:
             links.close()

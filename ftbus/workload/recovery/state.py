@@ -9,13 +9,14 @@ import ctypes
 import pickle
 import random
 import sys
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from ftbus.arguments import bad_argument
-from ftbus.workload.recovery.packing import Buffer, freeze, is_dtensor, thaw
+from ftbus.workload.recovery.packing import Buffer, freeze, is_dtensor, pack, thaw
 
 GENERATOR = "generator of "  # how the name of a global one begins
 
@@ -24,7 +25,6 @@ class StatePart:
     """One object with `state_dict` and `load_state_dict`. All of its state is the rank's own."""
 
     has_replica = False
-    has_own = True
     is_sharded = False
 
     def __init__(self, subject: Any) -> None:
@@ -59,28 +59,46 @@ class StatePart:
     def thaw_own(self, frozen: Buffer, device: torch.device) -> None:
         self.load_own(thaw(frozen, device))
 
+    def checksum_own(self) -> int:
+        packed = pack(self.own())
+        packed.write(memoryview(content := bytearray(packed.size)))
+        return zlib.crc32(content)
+
 
 class ModulePart(StatePart):
-    """A model. Its buffers, such as batch norm's, are the rank's own."""
+    """A model. Its buffers, such as batch norm's, are the rank's own, and so are its modes.
+
+    `state_dict` leaves the modes out, but a failure may come between `eval()` and `train()`.
+    """
 
     has_replica = True
 
     def __init__(self, subject: Any) -> None:
         super().__init__(subject)
         self.kept_elsewhere: set[int] = set()  # the ids of the parameters that ZeRO keeps
-        self.has_own = bool(self.own())
+        self._modules = list(subject.modules())
+        self._has_buffers = bool(self._buffers())
         self.is_sharded = any(map(is_dtensor, subject.parameters()))
 
     def parameters(self) -> Iterator[Any]:
         yield from self.subject.parameters()
 
     def whole(self) -> Any:
-        return self._without(self.kept_elsewhere)
+        return self._without(self.kept_elsewhere), self._modes()
 
     def load_whole(self, state: Any) -> None:
-        self.subject.load_state_dict(state, strict=False)
+        tensors, modes = state
+        self.subject.load_state_dict(tensors, strict=False)
+        for module, training in zip(self._modules, modes, strict=True):
+            module.training = bool(training)
 
     def own(self) -> Any:
+        return self._buffers() if self._has_buffers else {}, self._modes()
+
+    def _modes(self) -> bytes:
+        return bytes([module.training for module in self._modules])
+
+    def _buffers(self) -> Any:
         return self._without(set(map(id, self.subject.parameters())))
 
     def _without(self, ids: set[int]) -> Any:
@@ -241,6 +259,22 @@ def leave_parameters_to_zero(parts: Iterable[StatePart]) -> None:
     for part in parts:
         if isinstance(part, ModulePart):
             part.kept_elsewhere = sharded
+
+
+def find_unnamed(optimizer: Any, parts: Iterable[StatePart]) -> str | None:
+    """Given an optimizer that has stepped, return what is plainly missing from the state."""
+    parts, title = list(parts), type(optimizer).__name__
+    trained = set(map(id, OptimizerPart(optimizer).parameters()))
+    holders = [part for part in parts if not trained.isdisjoint(map(id, part.parameters()))]
+    if not any(isinstance(part, ModulePart | ZeroPart) for part in holders):
+        missing = f"the model that {title} trains"
+    elif optimizer.state and not any(isinstance(part, OptimizerPart) for part in holders):
+        missing = f"this program's {title}"
+    else:
+        return None
+    # An object of the program's own class may hold both.
+    others = (part for part in parts if type(part) is StatePart)
+    return None if any(pack(part.whole()).tensors for part in others) else missing
 
 
 def meshes_of(parts: Iterable[StatePart]) -> set[Any]:
