@@ -307,7 +307,7 @@ def take_turns(kind, plain_kinds):
     return rounds
 
 
-def print_step_cost(title, pairs, most_percent=None):
+def print_step_cost(title, pairs, most_percent):
     """The interval is that of the median, at 95%, from the order of the pairs alone."""
     percents = sorted(100 * (ours / plain - 1) for ours, plain in pairs)
     outside = max(0, math.floor(len(percents) / 2 - math.sqrt(len(percents))))
@@ -316,8 +316,8 @@ def print_step_cost(title, pairs, most_percent=None):
     figure(
         f"a healthy step, {title}",
         f"{median:+.1f}% ({low:+.1f} to {high:+.1f}) of {step_ms:.0f} ms, n={len(pairs)}",
-        target=most_percent and f"under {most_percent}%",
-        met=most_percent and median < most_percent,
+        target=f"under {most_percent}%",
+        met=median < most_percent,
     )
 
 
@@ -325,7 +325,7 @@ def measure_healthy_steps():
     rounds = take_turns("ddp", ["ddp", "tuned-ddp"])
     print_step_cost("replicated, over DDP", [(ours, ddp) for ours, ddp, _ in rounds], 2)
     pairs = [(ours, tuned) for ours, _, tuned in rounds]
-    print_step_cost("replicated, over DDP with the same options", pairs)
+    print_step_cost("replicated, over DDP with the same options", pairs, 2)
     print_step_cost("sharded, over FSDP2", take_turns("fsdp", ["fsdp"]), 10)
 
 
