@@ -322,6 +322,20 @@ def _rank_and_size(
     return rank, size - given.spares if rank is not None and size else None
 
 
+def place_in_group(identity: Identity, variables: Environment) -> tuple[int, int]:
+    """Return the rank and the size for a process group.
+
+    An identity has no size if its job has no name, as under plain torchrun. The ranks still belong
+    together, and each would train a model of its own if it took itself to be alone.
+    """
+    rank = (_number(variables, "RANK") or 0) if identity.rank is None else identity.rank
+    names = ("FTBUS_WORLD_SIZE", _innermost_launcher(variables).size, "WORLD_SIZE")
+    size = identity.size or next(filter(None, (_number(variables, name) for name in names)), 1)
+    if rank >= size:
+        raise InvalidInput(f"rank {rank} has no place in a job of size {size}; set WORLD_SIZE")
+    return rank, size
+
+
 def rank_variables(variables: Environment, old: Identity, new: Identity) -> dict[str, str]:
     """Return the variables that must change for a command to run as another rank or size.
 

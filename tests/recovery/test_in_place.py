@@ -198,6 +198,13 @@ def test_without_a_wrapper_an_error_is_raised_at_once(forker):
     assert len(log.entries("step")) == 1
 
 
+def test_ranks_whose_job_has_no_name_still_train_together(forker):
+    log = TrainingLog(forker.folder, kind="ddp", steps=2)
+    plain_torchrun = {"FTBUS_JOB": "", "TORCHELASTIC_RUN_ID": "none"}
+    forker.run_plainly([TRAINER, log.folder], log.folder / "output", 2, **plain_torchrun)
+    assert log.results == forker.undisturbed(2, kind="ddp", steps=2).results
+
+
 def test_too_little_shared_memory_is_an_error_before_the_first_step(forker):
     """A limit on the size of files stands in for a small /dev/shm, and fails the same call."""
     prelude = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16))"

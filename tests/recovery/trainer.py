@@ -307,7 +307,7 @@ near_end, far_end = socket.create_connection(bystander.getsockname()), bystander
 with ftbus.guard(on_checkpoint=save, hang_timeout=settings.get("hang_timeout")) as job:
     # Imports take long on a busy machine, and must not count against the group's time-out.
     (folder / f"ready-{job.rank}").touch()
-    wait_until(lambda: len(list(folder.glob("ready-*"))) >= job.size)
+    wait_until(lambda: len(list(folder.glob("ready-*"))) >= (job.size or 0))
     timeout = datetime.timedelta(seconds=settings.get("timeout", 600))
     backend = settings.get("backend")
     named = [each for each in lasting if type(each).__name__ not in settings.get("unnamed", ())]

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from ftbus.errors import InvalidInput
 from ftbus.workload import rules
 from ftbus.workload.guard_runtime import describe_error
+from ftbus.workload.identity import place_in_group
 from ftbus.workload.launch import GENERATION, WRAPPER_FOLDER
 from ftbus.workload.recovery import ddp, state
 from ftbus.workload.recovery.devices.device import Device, Interrupted
@@ -72,8 +73,7 @@ class TrainingRunner:
         if GENERATION in os.environ and WRAPPER_FOLDER in os.environ:
             self._wrapper = channel.connect_to_wrapper(os.environ[WRAPPER_FOLDER])
         if self._wrapper is None:
-            identity = self._runtime.session.identity
-            join = channel.Join(0, identity.rank or 0, identity.size or 1)
+            join = channel.Join(0, *place_in_group(self._runtime.session.identity, os.environ))
             self.generation = Generation(self._program, join, Device(self._backend, self._timeout))
             with contextlib.closing(self.generation):
                 return self.generation.run()
