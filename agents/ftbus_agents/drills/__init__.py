@@ -7,6 +7,7 @@ The demo runs real processes on simulated chips:
 - `demo.py` submits jobs, injects faults, and checks the jobs' results.
 - `web_demo.py` is the endless demo behind `--web`.
 - `allreduce.py` is the training program that those jobs run.
+- `recovery_demo.py` is the demo behind `--recover`, and `training.py` is its PyTorch program.
 - `narrator.py` follows the bus, and prints what happens.
 
 `trace.py` reads a public trace of production faults, which the demo and the backtest can both play.

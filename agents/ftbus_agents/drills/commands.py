@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
 import shlex
 import signal
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -16,11 +18,13 @@ from ftbus_agents.drills import web_demo
 from ftbus_agents.drills.cluster import ALLREDUCE, DemoCluster, open_cluster, until_ready
 from ftbus_agents.drills.demo import OneFaultDemo, TraceDemo
 from ftbus_agents.drills.narrator import Narrator
-from ftbus_agents.drills.trace import TraceFault, read_trace
+from ftbus_agents.drills.recovery_demo import RecoveryDemo, check_pytorch
+from ftbus_agents.drills.trace import read_trace
 from ftbus_agents.npu.policy import load_policy
 from ftbus_agents.web.commands import check_extra
 
 _TIMEOUT_S = 150
+_MakeDemo = Callable[[DemoCluster, Narrator], OneFaultDemo | TraceDemo | RecoveryDemo]
 
 
 def demo(
@@ -33,6 +37,9 @@ def demo(
     web: Annotated[
         bool, typer.Option("--web", help="Let faults come and go until Ctrl-C, seen in a browser.")
     ] = False,
+    recover: Annotated[
+        bool, typer.Option("--recover", help="Let a PyTorch job recover in place. Needs PyTorch.")
+    ] = False,
     policy: Annotated[Path | None, option("DIR", "MindCluster's policy files.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the bus's events.")] = False,
 ) -> None:
@@ -43,6 +50,10 @@ def demo(
     Example: ftbus demo --keep
     """
     load_policy(policy)
+    if recover:
+        if web or trace:
+            raise ftbus.InvalidInput("--recover has its own fault, so it takes no --web or --trace")
+        check_pytorch()
     if web:
         if trace:
             raise ftbus.InvalidInput("--web makes up its own faults, so it takes no --trace")
@@ -50,13 +61,14 @@ def demo(
         asyncio.run(_run_web(Narrator(as_json), policy and policy.absolute()))
         return
     faults = read_trace(trace) if trace else None
-    if not asyncio.run(_run(Narrator(as_json), faults, policy and policy.absolute(), keep)):
+    make: _MakeDemo = RecoveryDemo if recover else OneFaultDemo
+    if faults:
+        make = functools.partial(TraceDemo, trace=faults)
+    if not asyncio.run(_run(Narrator(as_json), make, policy and policy.absolute(), keep)):
         raise typer.Exit(128 + signal.SIGINT)
 
 
-async def _run(
-    narrator: Narrator, faults: list[TraceFault] | None, policy: Path | None, keep: bool
-) -> bool:
+async def _run(narrator: Narrator, make: _MakeDemo, policy: Path | None, keep: bool) -> bool:
     """Run the demo, and return False if it was interrupted before the loop had closed."""
     closed = False
     _cancel_on_signals()
@@ -66,9 +78,7 @@ async def _run(
             ftbus.connect(cluster.url, name="demo", timeout=0) as bus,
             asyncio.TaskGroup() as tasks,
         ):
-            chosen = (
-                TraceDemo(cluster, narrator, faults) if faults else OneFaultDemo(cluster, narrator)
-            )
+            chosen = make(cluster, narrator)
             chosen.introduce()
             narrator.tell()
             cluster.start(chosen.nodes, policy, chosen.reset_flags)

@@ -10,7 +10,7 @@ import ftbus
 from ftbus import Event, catalog
 from ftbus.cli.output import SEVERITY_STYLES, plain, print_json, say
 from ftbus.cli.text import escape_controls, span
-from ftbus.events.catalog import bus, npu, ranks, resets, scheduling
+from ftbus.events.catalog import bus, npu, ranks, recovery, resets, scheduling
 from ftbus.health import Problem, read_problem
 from ftbus.hostlist import ranges
 from ftbus_agents.console.phrases import kind_of, numbered, payload_of
@@ -37,6 +37,21 @@ def _resumed(event: Event, checkpoint: ranks.Step) -> str:
     return f"job {event.job} resumes after step {checkpoint.step}"
 
 
+def _recovering(event: Event, start: recovery.RecoveryStart) -> str:
+    how = "at the end of a step" if start.why == "swap" else "at once"
+    return f"job {event.job} pauses {how}, to replace {numbered('rank', event.ranks)}"
+
+
+def _planned(event: Event, plan: recovery.RecoveryPlan) -> str:
+    how = f"in place, from step {plan.step}" if plan.mode == "in-place" else plan.mode
+    moves = (f"; a standby on {node} takes rank {rank}" for rank, node in plan.nodes.items())
+    return how + "".join(moves)
+
+
+def _recovered(event: Event, resumption: recovery.Resumption) -> str:
+    return f"job {event.job}: every rank has finished a step"
+
+
 def _fault(problem: Problem) -> str:
     event = problem.event
     where = event.node if problem.device is None else _chip(event, problem)
@@ -48,6 +63,11 @@ def _fault(problem: Problem) -> str:
 _LINES: dict[catalog.Kind[Any] | None, Callable[[Event, Any], str]] = {
     scheduling.JOB_STARTED: _started,
     ranks.FTB_MPI_PROCS_ABORTED: lambda event, _: _job_and_ranks(event),
+    recovery.JOB_RECOVERING: _recovering,
+    recovery.RECOVERY_PLANNED: _planned,
+    recovery.JOB_RECOVERED: _recovered,
+    recovery.RECOVERY_ABANDONED: lambda _, end: end.reason,
+    recovery.SWAP_REQUESTED: lambda event, _: f"{_job_and_ranks(event)} must leave its chip",
     resets.RESET_REQUESTED: _chips,
     scheduling.JOB_EVACUATE: lambda event, _: f"job {event.job} is asked to checkpoint and leave",
     scheduling.JOB_RESCHEDULED: lambda event, _: f"job {event.job}: every rank has gone",
@@ -70,6 +90,7 @@ class Narrator:
         self.events: list[Event] = []
         self._as_json = as_json
         self._first_fault_at: datetime | None = None  # the printed times count from here
+        self._faults_told: set[tuple[object, ...]] = set()
         self._new_event = asyncio.Event()
 
     def tell(self, text: str = "", style: str = "") -> None:
@@ -91,7 +112,11 @@ class Narrator:
             print_json(event.model_dump(mode="json"))
         elif (problem := read_problem(event)) and problem.code:
             self._first_fault_at = self._first_fault_at or event.time  # of the driver's callback
-            self._print_line(event, _fault(problem))
+            # A fault is stated anew when its chip's users change, which is no news.
+            fault = (event.key, problem.fault and problem.fault.first, problem.level)
+            if problem.fault is None or fault not in self._faults_told:
+                self._faults_told.add(fault)
+                self._print_line(event, _fault(problem))
         elif (line := _LINES.get(kind_of(event))) and (payload := payload_of(event)):
             self._print_line(event, line(event, payload))
 
