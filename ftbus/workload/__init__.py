@@ -13,6 +13,7 @@ The guard is a thread inside the program:
 - `guarding.py` is its public API, and `guard_runtime.py` is its driver.
 - `recovery/` is `job.recover`, which keeps a PyTorch program's state through a failure.
 - `steps.py` counts the program's steps, and stops it at the one that the ranks agree on.
+- `stragglers/` times the steps, and names a rank that keeps its peers waiting.
 
 `ftbus run`, the wrapper, is a process around the program:
 

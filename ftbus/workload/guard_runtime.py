@@ -21,6 +21,8 @@ from ftbus.workload.identity import Identity
 from ftbus.workload.launch import PROGRESS_FILE, Options
 from ftbus.workload.nesting import CALLBACK_S
 from ftbus.workload.steps import StepCounter
+from ftbus.workload.stragglers.reporter import SlowRankReporter
+from ftbus.workload.stragglers.timer import StepTimer
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +50,11 @@ class GuardRuntime(RankDriver):
     def __init__(self, identity: Identity, options: Options, callbacks: Callbacks) -> None:
         super().__init__(identity, options, callbacks.on_checkpoint is not None)
         self.steps = StepCounter()
+        self.timer = StepTimer(self.steps)
+        self.stragglers = SlowRankReporter(self.session, self.timer)
         self.callbacks = callbacks
+        self._is_timing = False
+        self._peers_are_chosen = False  # by the program itself
         self._progress_file = Path(os.environ[PROGRESS_FILE]) if self._above.same_rank else None
         self._pid = os.getpid()  # a forked child has no such thread, and is not the rank
         self._one_at_a_time = asyncio.Lock()
@@ -90,6 +96,19 @@ class GuardRuntime(RankDriver):
             self._tell_wrapper(None)
             yield
 
+    def start_timing(self) -> StepTimer:
+        """Return the timer for the program's collectives. Until now, it has cost nothing."""
+        if not self._is_timing:
+            self._is_timing = True
+            if os.getpid() == self._pid and not self._exited.done():
+                self._loop.call_soon_threadsafe(lambda: self.session.spawn(self.stragglers.run()))
+        return self.timer
+
+    def compare_with(self, peers: Sequence[int], *, chosen: bool) -> None:
+        """Say which ranks do the same work as this one. The program's choice outranks DDP's."""
+        if chosen or not self._peers_are_chosen:
+            self.stragglers.peers, self._peers_are_chosen = _compact(peers), chosen
+
     def call_at_agreed_step(self, cause: str, action: Callable[[], object]) -> Future[None]:
         """Have the program call `action` at one step in all ranks. Any thread may ask or cancel."""
         return asyncio.run_coroutine_threadsafe(self._at_agreed_step(cause, action), self._loop)
@@ -121,6 +140,7 @@ class GuardRuntime(RankDriver):
         self._may_leave.set()
         await exited
         self.session.listeners.clear()
+        await self.stragglers.leave()
         evacuated = self._machine.state is machine.EVACUATED
         await self.session.leave("evacuated" if evacuated else ending.reason)
         await self.session.close()
@@ -221,6 +241,14 @@ class GuardRuntime(RankDriver):
         self._loop.call_soon_threadsafe(self._feed, answer)
         self._may_leave.wait()
         raise SystemExit(rules.EVACUATED)
+
+
+def _compact(peers: Sequence[int]) -> Sequence[int]:
+    """Sort ranks, and return a range if they are one, since that is compared in no time."""
+    ordered = sorted(set(peers))
+    stride = ordered[1] - ordered[0] if len(ordered) > 1 else 1
+    evenly = range(ordered[0], ordered[-1] + 1, stride)
+    return evenly if len(evenly) == len(ordered) and list(evenly) == ordered else tuple(ordered)
 
 
 def describe_error(error: BaseException) -> str:

@@ -64,6 +64,7 @@ class Job:
         load: Callable[[], int | None] | None = None,
         backend: str | None = None,
         timeout: datetime.timedelta | None = None,
+        swap_slow: bool = False,
     ) -> T:
         """Make PyTorch's process group, call `train(job)`, and return what it returns.
 
@@ -72,6 +73,7 @@ class Job:
         `load_state_dict`. When no rank has it, as at the start, `load` is called: it loads a
         checkpoint and returns its step, or returns None. `backend` and `timeout` are those of
         `init_process_group`; the default is "hccl" if torch_npu is imported, and else "gloo".
+        With `swap_slow`, a rank that stays slow is moved to a standby at the end of a step.
         """
         if not _is_plain_function(train):
             raise bad_argument("train", "a function that is not async", train)
@@ -80,6 +82,7 @@ class Job:
             raise bad_argument("backend", 'a name, such as "hccl"', backend)
         if not isinstance(timeout, datetime.timedelta | None):
             raise bad_argument("timeout", "a timedelta", timeout)
+        self._runtime.stragglers.swaps = checked_flag(swap_slow, "swap_slow")
         # These import PyTorch.
         from ftbus.workload.recovery.generation import TrainingProgram
         from ftbus.workload.recovery.runner import TrainingRunner
@@ -98,11 +101,37 @@ class Job:
         self.rank, self.size = rank, size
 
     def ddp(self, model: Any, **options: Any) -> Any:
-        """Return `DistributedDataParallel(model, **options)`, made fit for recovery.
+        """Return `DistributedDataParallel(model, **options)`, timed, and fit for recovery.
 
-        Call it in the function given to `recover`, and before `steps`.
+        A rank that keeps the others of its process group waiting is reported as RANK_SLOW. Under
+        `recover`, call it in the training function, and before `steps`.
         """
-        return self._running("ddp").wrap(model, options)
+        if self._runner:
+            return self._runner.generation.wrap(model, options)
+        from ftbus.workload.recovery import ddp  # which imports PyTorch
+
+        return ddp.wrap(model, options, self._runtime)
+
+    def waiting(self) -> contextlib.AbstractContextManager[None]:
+        """Use in a `with` around each collective, to have a slow rank reported as RANK_SLOW.
+
+        What is compared between ranks is their time outside these blocks. It does no I/O.
+        """
+        return self._runtime.start_timing()
+
+    def compare_with(self, ranks: Iterable[int]) -> None:
+        """Name the ranks that do the same work as this one, such as those of its pipeline stage.
+
+        Each of them must name the same ranks, itself included. The default is the process group
+        of `ddp`, or else the whole job.
+        """
+        peers = list(ranks) if isinstance(ranks, Iterable) else []
+        is_whole = all(isinstance(each, SupportsIndex) for each in peers)
+        if not (peers and is_whole and all(0 <= int(each) < 2**31 for each in peers)):
+            raise bad_argument("ranks", "a list of ranks, from 0", ranks)
+        if self.rank is not None and self.rank not in peers:
+            raise InvalidInput(f"the ranks to compare with must include this one, {self.rank}")
+        self._runtime.compare_with([int(each) for each in peers], chosen=True)
 
     def steps(
         self,

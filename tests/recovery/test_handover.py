@@ -152,7 +152,6 @@ async def train_asynchronously(job):
         (lambda job: job.recover(print, timeout=60), "timeout must be a timedelta"),
         (lambda job: job.steps(1.5), "count of steps must be a whole number"),
         (lambda job: job.steps(3), "call job.steps in the function"),
-        (lambda job: job.ddp(None), "call job.ddp in the function"),
     ],
 )
 def test_a_mistake_is_named_without_pytorch(tmp_path, call, complaint):

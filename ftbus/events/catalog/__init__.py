@@ -5,6 +5,7 @@ npu.py         what agents say about their chips
 node.py        what agents say about the rest of their node
 ranks.py       what a job's ranks say, and what their agents say for them
 recovery.py    what the wrappers of a job say to each other while it recovers
+stragglers.py  what ranks say to find one that keeps the others waiting
 scheduling.py  what schedulers say about jobs and nodes
 resets.py      what the reset controller and the agents say to each other
 repairs.py     the same, for a reboot, a power cycle or a burn-in of a whole node
@@ -29,12 +30,16 @@ from ftbus.events.catalog import (
     repairs,
     resets,
     scheduling,
+    stragglers,
 )
 from ftbus.events.catalog.kind import Kind, Note, Payload
 
+_MODULES = (
+    npu, node, ranks, recovery, stragglers, scheduling, resets, repairs, bus, operators, outages,
+)  # fmt: skip
 KINDS: dict[str, Kind[Any]] = {
     kind.name: kind
-    for module in (npu, node, ranks, recovery, scheduling, resets, repairs, bus, operators, outages)
+    for module in _MODULES
     for kind in vars(module).values()
     if isinstance(kind, Kind)
 }
@@ -54,4 +59,5 @@ __all__ = [
     "repairs",
     "resets",
     "scheduling",
+    "stragglers",
 ]

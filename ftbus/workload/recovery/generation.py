@@ -67,6 +67,7 @@ class Generation:
             # Set-up and the first step take long, as at any start. A recovery has its own deadline.
             self._untimed.enter_context(self._runtime.suspend_hang_timer())
             self._program.take_rank(join.rank, join.size)
+            self._runtime.timer.restart(join.generation)
             with self._listener or contextlib.nullcontext():
                 self.device.check()
                 store = self.device.reconnect(join, self._listener)
@@ -103,7 +104,9 @@ class Generation:
         if self._restored:
             # It would overwrite each rank's own buffers, and the parameters are already equal.
             options = {**options, "init_sync": False}
-        self._ddps.append(ddp.wrap(model, options, self.device, self._on_last_gradient))
+        self._ddps.append(
+            ddp.wrap(model, options, self._runtime, self.device, self._on_last_gradient)
+        )
         return self._ddps[-1]
 
     def _on_last_gradient(self) -> None:

@@ -27,7 +27,7 @@ import msgspec
 
 from ftbus.client.spool import Spool
 from ftbus.errors import InvalidInput, NotPermitted, Rejected
-from ftbus.events.catalog import Kind, Note, ranks, recovery
+from ftbus.events.catalog import Kind, Note, ranks, recovery, stragglers
 from ftbus.events.catalog.kind import MPI_SPACE
 from ftbus.events.event import Draft, Event, Role
 from ftbus.health import read_problem
@@ -305,13 +305,13 @@ class RankSessions:
                 holder.ending = True
         self.bindings.set(rank.condition, ())
         self._update_unbound()
-        if rank.recovers:
-            self.conditions.reconcile_soon()  # it may have been coordinating a recovery
+        self.conditions.reconcile_soon()  # it may have been slow, or coordinating a recovery
 
     # What the other parts of the agent ask or tell.
 
     def client_left(self, client: LocalClient) -> None:
-        self._listeners.pop(client, None)
+        if self._listeners.pop(client, None) is not None:
+            self.conditions.reconcile_soon()  # it may have been slow
 
     def event_refused(self, event: Event, error: Rejected) -> None:
         """Undo a binding that the broker has refused, and tell the rank why."""
@@ -324,8 +324,13 @@ class RankSessions:
     def close_stray(self, event: Event) -> Draft | None:
         """Close a RANK_BOUND that this agent published for a rank that it no longer knows.
 
-        Likewise close a JOB_RECOVERING whose coordinator has gone, so that another takes over.
+        Likewise close a JOB_RECOVERING whose coordinator has gone, so that another takes over,
+        and a RANK_SLOW whose rank has.
         """
+        if stragglers.RANK_SLOW.matches(event):
+            if event.role != Role.LOCAL or self._is_still_running(event):
+                return None
+            return stragglers.RANK_SLOW_ENDED.closing(event, Note(reason="its process has ended"))
         if stated := recovery.JOB_RECOVERING.read(event):
             instance = str(event.condition).removeprefix(recovery.CONDITION_PREFIX).split("/")[0]
             gone = condition_name("rank", event.user or "", instance) not in self._sessions
@@ -339,6 +344,15 @@ class RankSessions:
         if not (ours and ranks.RANK_BOUND.matches(event)):
             return None
         return ranks.RANK_LEFT.closing(event, Note(reason="its agent does not know it"))
+
+    def _is_still_running(self, slow: Event) -> bool:
+        """Whether the guard that opened a RANK_SLOW is bound, or listens under a bound wrapper."""
+        instance = str(slow.condition).removeprefix(stragglers.CONDITION_PREFIX)
+        if condition_name("rank", slow.user or "", instance) in self._sessions:
+            return True
+        listens = any(it.user == slow.user and it.instance == instance for it in self._listeners)
+        wrappers = (session.rank for session in self._sessions_hit_by(slow))
+        return listens and any(each.ranks in ((), slow.ranks) for each in wrappers)
 
     def amend_post(self, client: LocalClient, event: Event) -> Event:
         """Give an event that a rank or its child posts the job and attempt of that rank.
