@@ -23,7 +23,11 @@ for example in sys.argv[1:]:
         asyncio.run(running)
 """
 # What a page leaves to the reader's own program.
-GIVEN = {"workloads": "steps = range(3); train = print; save = lambda: None"}
+GIVEN = {
+    "workloads": "steps = range(3); train = print; save = lambda: None",
+    "slow-ranks": "import ftbus; batches = range(3); compute = all_reduce = print\n"
+    "ranks_of_my_stage = [0, 1]",
+}
 
 
 def start(cluster, page):

@@ -47,7 +47,7 @@ async def is_slow(watch, rank):
 
 
 async def test_a_slow_rank_is_named_until_it_catches_up_or_leaves(rig):
-    ranks = start_workers(rig)
+    ranks = start_workers(rig, *RUN, "--")  # so the agent knows the guards only as listeners
     async with rig.bus.watch("name=RANK_SLOW") as slow:
         named = await is_slow(slow, 1)
         assert (named.job, named.node, named.payload["devices"]) == ("train", "n2", [1])

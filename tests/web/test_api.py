@@ -175,3 +175,12 @@ def test_it_serves_tls_with_a_given_token_and_no_webhook_and_stops_under_a_strea
             assert answer.read().startswith(b"event: bus")
     assert server.popen.wait(PATIENCE_S) == 0, server.output
     assert ALERT_TOKEN not in server.output and "Traceback" not in server.output
+
+
+def test_an_incidents_page_tells_its_recovery(web):
+    about, kinds = {"job": "qwen", "condition": "recovery/a/1"}, ftbus.catalog.recovery
+    start = kinds.RecoveryStart(reason="rank 1 died", generation=1, deadline=0)
+    web.send(kinds.JOB_RECOVERING.draft(start, **about))
+    web.send(kinds.JOB_RECOVERED.draft(kinds.Resumption(generation=1), closes=True, **about))
+    told = "Recovery 1 of qwen: rank 1 died."
+    until_blocking(lambda: told in web.get("/incident", job="qwen").text)

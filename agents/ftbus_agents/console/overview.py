@@ -20,6 +20,8 @@ TITLES = {
     "pauses": "Automation is paused",
     "outages": "Outages",
     "faults": "Faults",
+    "recoveries": "Recoveries under way",
+    "slow_ranks": "Slow ranks",
     "failed_sources": "Sources that cannot read",
     "refused_reloads": "Files that were not reloaded",
     "silent": "Silent agents",

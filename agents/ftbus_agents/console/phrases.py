@@ -51,6 +51,11 @@ def silence_text(rule: operators.SilenceRule) -> str:
     return f"no {stopped} for {silenced_faults(rule)}: {rule.reason}"
 
 
+def way_to_recover(mode: str) -> str:
+    ways = {"in-place": "go on in place", "restart": "restart every rank"}
+    return ways.get(mode, "save a checkpoint and end")
+
+
 def kind_of(event: Event) -> catalog.Kind[Any] | None:
     """Return a built-in event's kind, and None for any other, even one of the same name."""
     kind = catalog.KINDS.get(event.name.upper())
@@ -170,6 +175,17 @@ def _of_payload(event: Event, payload: catalog.Payload | None) -> str:
             return _joined(told, payload.reason or "", by="; ")
         case scheduling.Outcome():
             return _joined(payload.state, payload.reason)
+        case catalog.stragglers.Slowness() if payload.devices:
+            return _joined(numbered("chip", payload.devices), payload.reason)
+        case catalog.recovery.RecoveryStart():
+            return _joined(f"recovery {payload.generation}", payload.reason or payload.why)
+        case catalog.recovery.RecoveryPlan():
+            step = "" if payload.step is None else f"at step {payload.step}"
+            moved = payload.standbys and f"{numbered('rank', payload.standbys)} to standbys"
+            how = _joined(way_to_recover(payload.mode), step, moved or "", by=", ")
+            return _joined(how, payload.reason)
+        case catalog.recovery.Resumption() if payload.step is not None:
+            return _joined(f"step {payload.step}", payload.reason)
         case catalog.ranks.Step():
             return f"step {payload.step}"
     return ""

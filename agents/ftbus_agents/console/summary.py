@@ -34,6 +34,8 @@ _KINDS: dict[str, tuple[catalog.Kind[Any], ...]] = {
     "pauses": (bus.AUTOMATION_PAUSED,),
     "outages": (outages.OUTAGE_DETECTED,),
     "faults": (),
+    "recoveries": (catalog.recovery.JOB_RECOVERING,),
+    "slow_ranks": (catalog.stragglers.RANK_SLOW,),
     "failed_sources": (catalog.node.SOURCE_FAILED,),
     "refused_reloads": (bus.RELOAD_REFUSED,),
     "silent": (bus.CLIENT_LOST,),
@@ -68,11 +70,12 @@ _JOB_STATES: tuple[tuple[catalog.Kind[Any], str], ...] = (
     (scheduling.JOB_STARTED, "running"),
     (scheduling.JOB_WAITING, "waiting"),
     (scheduling.JOB_STATE_UNKNOWN, "unknown"),
+    (catalog.recovery.JOB_RECOVERING, "recovering"),
     (scheduling.JOB_EVACUATE, "evacuating"),
     (scheduling.JOB_MOVING, "moving"),
     (scheduling.JOB_STOPPING, "stopping"),
 )
-_JOB_ORDER = ("unknown", "moving", "evacuating", "waiting", "stopping", "running")
+_JOB_ORDER = ("unknown", "moving", "evacuating", "recovering", "waiting", "stopping", "running")
 
 
 @dataclass(frozen=True, slots=True)

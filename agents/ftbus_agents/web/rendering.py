@@ -16,6 +16,7 @@ from ftbus.cli.text import escape_controls, span
 from ftbus.hostlist import ranges
 from ftbus_agents.console import overview, phrases
 from ftbus_agents.console.explain import text as explain_text
+from ftbus_agents.console.explain.recoveries import recovery_sentences
 from ftbus_agents.console.top.cells import SIGNS
 from ftbus_agents.web import pages
 from ftbus_agents.web.live import LiveFleet
@@ -123,6 +124,7 @@ def _environment() -> jinja2.Environment:
         "number": "{:,}".format,
         "local": datetime.astimezone,
         "fault_line": explain_text.fault_line,
+        "recovery_sentences": recovery_sentences,
         "event_text": pages.event_text,
     }
     return environment

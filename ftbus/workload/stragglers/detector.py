@@ -244,7 +244,9 @@ def _stands_out(ratios: Sequence[float], errors: float) -> bool:
     logs = [math.log(each) for each in ratios]
     middle = median(logs)
     # For normal noise, a median's standard error is 1.86 median absolute deviations over √n.
-    return abs(middle) >= errors * 1.86 * median(abs(e - middle) for e in logs) / len(logs) ** 0.5
+    return abs(middle) >= errors * 1.86 * median(abs(e - middle) for e in logs) / math.sqrt(
+        len(logs)
+    )
 
 
 def _slow_samples(ratios: Sequence[float]) -> int:

@@ -80,7 +80,7 @@ class SlowRankReporter:
                 case CaughtUp(step):
                     self._close(f"it has caught up by step {step}")
                 case SwapWanted() if self.swaps and not self._session.observing:
-                    cause = self._opened and self._opened.id
+                    cause = self._opened.id if self._opened else None
                     self._session.publish(SWAP_REQUESTED, Note(reason="it is slow"), cause=cause)
 
     def _current_detector(self) -> SlowRankDetector | None:
@@ -162,7 +162,7 @@ class SlowRankReporter:
         self._is_open, self._opened = False, None
         if not was_open:
             return None
-        note, cause = Note(reason=reason), opened and opened.id
+        note, cause = Note(reason=reason), opened.id if opened else None
         return self._session.publish(
             RANK_SLOW_ENDED, note, cause=cause, condition=self._condition, closes=True
         )

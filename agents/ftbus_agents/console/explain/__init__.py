@@ -4,6 +4,7 @@
 - `incidents.py` groups events into incidents.
 - `report.py` picks the incident that was asked for, and builds its `IncidentReport`. It gets the
   chip-hours lost from `cost.py`, and from `advice.py` why automation stopped and how to undo it.
+  `recoveries.py` tells what a job under `--recover` did about it.
 - `text.py` lays the report out for a terminal. With `--json`, the report is printed as it is, so
   the names of its fields are public.
 """

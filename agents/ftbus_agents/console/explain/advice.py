@@ -116,6 +116,8 @@ def _stated_reasons(incident: Incident) -> Iterator[str]:
             yield f"{event.node or f'job {event.job}'}: {lead} {describe(event)}"
         elif (outage := outages.OUTAGE_DETECTED.read(event)) and outage.subsided is None:
             yield describe(event)
+        elif catalog.stragglers.RANK_SLOW.matches(event) and event in incident.open:
+            yield "a slow rank is only reported, unless its job has swap_slow=True and a standby"
         elif bus.OPERATOR_NEEDED.matches(event) and event.job and event in incident.open:
             yield f"job {event.job} needs an operator: {describe(event)}"
         elif (history := resets.RESET_RECORDED.read(event)) and history.stall:

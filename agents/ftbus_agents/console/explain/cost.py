@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ftbus import ConditionKey, Event
-from ftbus.events.catalog import bus, npu, outages, ranks, repairs, resets, scheduling
+from ftbus.events.catalog import bus, npu, outages, ranks, recovery, repairs, resets, scheduling
 from ftbus.health import Impact, Remedy, read_problem
 from ftbus_agents.console.explain.incidents import STARTS, Incident, devices_of, stops_attempt
 from ftbus_agents.console.phrases import kind_of
@@ -14,8 +14,9 @@ Chip = tuple[str | None, int]  # a node and a device
 Period = tuple[float, float]  # a start and an end
 
 _HOLDS = (scheduling.NODE_HELD, resets.RESET_REQUESTED, repairs.REPAIR_REQUESTED, bus.CLIENT_LOST)
-_TO_RUN_AGAIN = (scheduling.JOB_MOVING, scheduling.JOB_WAITING)
-_JUST_LEFT_S = 10.0  # a rank that left this shortly before its job's stop was part of it
+_TO_RUN_AGAIN = (scheduling.JOB_MOVING, scheduling.JOB_WAITING, recovery.JOB_RECOVERING)
+_ENDS_STOP = STARTS | {scheduling.JOB_FINISHED, recovery.JOB_RECOVERED}
+JUST_LEFT_S = 10.0  # a rank that left this shortly before its job's stop was part of it
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +28,7 @@ class Cost:
     """
 
     out_of_service: float  # chips that could take no work, and had none
-    jobs_stopped: float  # a job's chips, from its stop until its next attempt
+    jobs_stopped: float  # a job's chips, from its stop until its recovery or its next attempt
 
 
 def cost_of(incident: Incident, log: Sequence[Event], now: float) -> Cost:
@@ -131,8 +132,11 @@ def _stopped_s(incident: Incident, log: Sequence[Event], now: float) -> float:
             end = max(each.stored for each in filter(stops_attempt, ours)).timestamp()
         for event, (_, left) in by_attempt[stop.job, stop.attempt]:
             # With no attempt, only the time tells this run's ranks from those of earlier ones.
-            if event.seq < stop.seq and (stop.attempt or left >= start - _JUST_LEFT_S):
-                for chip in _chips_used(event):
+            # The same goes for the chips that a rank has left in an earlier recovery.
+            is_certain = stop.attempt and "recovers" not in event.payload
+            if event.seq < stop.seq and (is_certain or left >= start - JUST_LEFT_S):
+                is_idle = event.payload.get("recovers") == "standby"
+                for chip in () if is_idle else _chips_used(event):
                     stopped[stop.job, chip].append((start, end))
     return sum(map(_union_s, stopped.values()))
 
@@ -141,7 +145,7 @@ def _end_of_stop(incident: Incident, stop: Event, now: float) -> float | None:
     """Return when the job ran again or finished, `now` if it still waits, or None if unknown."""
     for event in incident.events:
         is_later = event.job == stop.job and event.seq >= stop.seq
-        if is_later and (kind_of(event) in STARTS or scheduling.JOB_FINISHED.matches(event)):
+        if is_later and kind_of(event) in _ENDS_STOP:
             return event.stored.timestamp()
     waits = (kind_of(event) in _TO_RUN_AGAIN for event in incident.open if event.job == stop.job)
     return now if any(waits) else None

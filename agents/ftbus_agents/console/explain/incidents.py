@@ -3,7 +3,7 @@
 Two events are in one incident if one is the other's `cause`. The log may have gaps, so they are
 also in one incident if they are about the same condition, the same occurrence of a fault code, or
 the end of the same job attempt. The faults that an outage explains are in its incident.
-An incident does not reach past the point where its job runs again.
+An incident does not reach past the point where its job runs again, be it after a recovery.
 """
 
 from collections.abc import Hashable, Iterable, Iterator
@@ -18,9 +18,11 @@ from ftbus.events.catalog import (
     operators,
     outages,
     ranks,
+    recovery,
     repairs,
     resets,
     scheduling,
+    stragglers,
 )
 from ftbus.health import Impact, Problem, read_problem
 from ftbus_agents.console.phrases import kind_of, payload_of
@@ -46,7 +48,7 @@ _ROUTINE = STARTS | {
     scheduling.JOB_STOPPING, scheduling.CONTAINERS_REQUESTED, scheduling.CHIPS_FREED,
     scheduling.RANKS_ORDERED, scheduling.RANKS_REPORTED, ranks.RANK_LEFT,
     scheduling.ORDER_REMEMBERED, ranks.FTB_MPI_PROCS_RESTARTED, operators.FAULTS_SILENCED,
-    operators.FAULT_PARDONED, operators.HOLDERS_LISTED, node.NODE_INJECT,
+    operators.FAULT_PARDONED, operators.HOLDERS_LISTED, node.NODE_INJECT, stragglers.RANK_TIMED,
 }  # fmt: skip
 # These conditions stay open after the trouble is over.
 _RECORDS = frozenset(
@@ -91,6 +93,8 @@ def stops_attempt(event: Event) -> bool:
     """Whether the event ends its job's attempt, or shows that the attempt has ended."""
     if problem := read_problem(event):
         return problem.impact >= Impact.ABORT and problem.job is not None
+    if start := recovery.JOB_RECOVERING.read(event):  # a swap that fails leaves the job running
+        return start.why != "swap" and event.job is not None
     return kind_of(event) in _STOPS and event.job is not None
 
 
@@ -204,14 +208,20 @@ class _EventGrouper:
         """Forget what the event ends, so that the next occurrence is an incident of its own."""
         if event.closes:
             self._latest.pop(event.key, None)
-        if recovery := npu.NPU_RECOVERED.read(event):
-            self._latest.pop((event.node, recovery.device, recovery.code), None)
+        if gone := npu.NPU_RECOVERED.read(event):
+            self._latest.pop((event.node, gone.device, gone.code), None)
         if mended := node.NODE_RECOVERED.read(event):
             self._latest.pop((event.node, mended.component, mended.code), None)
         if ranks.ROLL_DISMISSED.matches(event) or ranks.RANKS_HUNG.matches(event):
             self._latest.pop(("roll", event.job, event.attempt), None)
         if scheduling.JOB_FINISHED.matches(event):
             self._stopped.pop(event.job, None)
+        if recovery.RECOVERY_ABANDONED.matches(event) and event.job in self._stopped:
+            self._stopped[event.job] = event  # so that the next start counts as one
+        if recovery.JOB_RECOVERED.matches(event):  # the attempt goes on, and may fail again
+            stop = self._stopped.pop(event.job, event)
+            for attempt in (stop.attempt, event.attempt):
+                self._latest.pop(("attempt", event.job, attempt), None)
 
     def _add_routine(self, event: Event) -> None:
         """Let a routine event join the incident that it ends, as a job's next start does."""
@@ -222,6 +232,8 @@ class _EventGrouper:
         if kind_of(event) not in STARTS:
             return
         stop = self._stopped.get(event.job)
+        if stop and recovery.JOB_RECOVERING.matches(stop) and event.attempt == stop.attempt:
+            return  # a standby takes a rank, and the job has yet to run again
         is_new = stop and event.attempt != stop.attempt and attempt not in self._started
         if stop and (is_new or event.attempt is None):
             self._join(event, self._stopped.pop(event.job).seq)

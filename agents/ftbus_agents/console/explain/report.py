@@ -17,6 +17,7 @@ from ftbus_agents.console.explain.incidents import (
     find_incidents,
     is_trouble,
 )
+from ftbus_agents.console.explain.recoveries import RecoveryStory, recoveries_of
 from ftbus_agents.console.phrases import began_at, describe, kind_of
 from ftbus_agents.fleet import names
 from ftbus_agents.fleet.closing import advice_for, how_it_closes
@@ -130,6 +131,7 @@ class IncidentReport:
     others: list[IncidentHeading]  # the subject's other incidents, the latest first
     stacks: list[HungRanks]  # of the incident's last hang
     note: str  # why this incident is shown, if it is over or began on another node
+    recoveries: list[RecoveryStory]
 
 
 def incidents_of(subject: Subject, log: Iterable[Event]) -> list[Incident]:
@@ -179,6 +181,7 @@ def explain(
         [_heading(each) for each in latest_first[:_MOST_OTHERS]],
         _stacks(incident),
         _note(incident, subject, now - ended),
+        recoveries_of(incident, log, now),
     )
 
 
@@ -264,7 +267,7 @@ def _merge_key(event: Event, entry: TimelineEntry) -> Hashable:
     Thousands of ranks say the same thing, and so does a fault code that repeats.
     """
     if event.space == ranks.RANK_BOUND.space:
-        return entry.name, event.job, event.attempt
+        return entry.name, event.job, event.attempt, repr(event.payload.get("generation"))
     if faults_in([event]) or kind_of(event) in _REPEATED:
         return entry.name, entry.node, entry.job, entry.text
     return event.seq

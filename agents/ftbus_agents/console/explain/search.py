@@ -6,7 +6,7 @@ the store's node and job indexes.
 
 import ftbus
 from ftbus import Event, InvalidInput, catalog, quote
-from ftbus.events.catalog import outages, ranks, scheduling
+from ftbus.events.catalog import outages, ranks, scheduling, stragglers
 from ftbus.events.event import Role
 from ftbus.health import PROBLEM_KINDS
 from ftbus_agents.console.broker import ask_broker
@@ -25,7 +25,7 @@ from ftbus_agents.console.phrases import kind_of, payload_of
 _SKIPPED = (
     scheduling.LOG_REQUESTED, scheduling.LOG_SENT, scheduling.JOB_HEARTBEAT,
     scheduling.QUEUES_CONFIGURED, ranks.STEP_OFFERED, ranks.STEP_AGREED, ranks.ROLL_ANSWERED,
-    ranks.EVACUATION_ANSWERED,
+    ranks.EVACUATION_ANSWERED, stragglers.RANK_TIMED,
 )  # fmt: skip
 _SOURCE_SPACES = {kind.space for kind in PROBLEM_KINDS if Role.AGENT in kind.roles}
 # The broker drops the rest by a column, so a job's own flood of events is never decoded.

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from ftbus.cli.output import SEVERITY_STYLES, console, plain
 from ftbus.cli.text import span
+from ftbus_agents.console.explain.recoveries import recovery_sentences
 from ftbus_agents.console.explain.report import (
     GradedFault,
     HungRanks,
@@ -30,6 +31,7 @@ def report_lines(report: IncidentReport, width: int) -> list[Text]:
         *(_wrap_after(Text(), plain(report.note), width) if report.note else ()),
         *section("Graded", map(fault_line, report.faults)),
         *_stack_lines(report.stacks, width),
+        *(line for it in report.recoveries for line in section("Recovery", recovery_sentences(it))),
         *section("Why nothing was done, or no more", report.why_not),
         Text(),
         Text.assemble(plain("Timeline", "bold"), plain(" (who, and how long after its cause)")),
