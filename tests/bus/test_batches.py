@@ -7,6 +7,7 @@ import pytest
 
 import ftbus
 from ftbus import limits
+from ftbus.cli.publish import _publish_all
 from tests.support.cluster import history
 from tests.support.waiting import until
 
@@ -89,6 +90,32 @@ async def test_a_batch_that_is_cancelled_while_the_bus_is_away_is_never_sent(bro
     sending.cancel()
     await broker.start()
     assert (await bus.publish("a.b.c", "X", timeout=None)).seq == 1
+
+
+async def test_on_a_full_disk_every_event_is_refused_and_none_is_stored_later(
+    broker, bus, monkeypatch
+):
+    if hasattr(broker.server, "_term"):
+        pytest.skip("a cluster's broker with a full disk stops serving")
+
+    def refuse(*_):
+        raise ftbus.StoreFull("the disk is full")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(broker.server.broker.replica.store, "commit", refuse)
+        failure = await failure_of(bus.send_batch(drafts(MANY)))
+    assert [*map(type, failure.outcomes)] == [ftbus.StoreFull] * MANY
+    bus.publish_nowait("a.b.c", "LATER")  # it is tried again until there is room
+    assert [each.name for each in await until(lambda: history(bus))] == ["LATER"]
+
+
+async def test_a_file_stops_after_the_window_with_a_refusal_and_names_its_line(broker, bus):
+    lines = {f"line {number}": each for number, each in enumerate(drafts(MANY), 1)}
+    lines["line 2"] = lines["line 1030"] = ftbus.Draft("a.b.c", "X", condition="c", expect="absent")
+    said = "line 1030: .* Up to line 2048, 2047 events were stored and 1 were refused"
+    with pytest.raises(ftbus.Conflict, match=said):
+        await _publish_all(broker.url, None, lines)
+    assert broker.state.header.head == 2047
 
 
 async def test_a_blocking_bus_sends_batches_too(broker, bus):
