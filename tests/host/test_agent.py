@@ -307,6 +307,8 @@ async def test_a_sites_condition_is_a_fault_until_its_publisher_closes_it(rig):
         await rig.shows(DISK_FAILING="drain")
     [fault] = map(node.NODE_FAULT.read, rig.open())
     assert (fault.source, fault.component, fault.remedy) == ("events", "n1", "repair")
+    assert fault.description.startswith("site.disk.smart DISK_FAILING from ")
+    assert "ftbus publish --close" in fault.advice
     await rig.bus.publish("site.disk.smart", "DISK_OK", node="n1", condition="n1", closes=True)
     async with rig.agent():
         await rig.shows()

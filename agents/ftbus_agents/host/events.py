@@ -61,7 +61,8 @@ def symptom_of(event: Event, rule: HealthRule, time: float) -> Symptom:
     said = next((text for text in texts if text and isinstance(text, str)), None)
     if said is None and event.payload:
         said = json.dumps(event.payload, ensure_ascii=False)
-    description = f"{event.name} from {event.user or event.role}" + (f": {said}" if said else "")
+    description = f"{event.space} {event.name} from {event.user or event.role}"
+    description += f": {said}" if said else ""
     if event.condition is None:
         return Symptom(rule.code, component, SymptomKind.OCCURRED, description, time=time)
     return Symptom(rule.code, component, SymptomKind.HOLDS, description, count=0, time=time)

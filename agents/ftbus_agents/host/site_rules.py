@@ -20,6 +20,11 @@ _LONGEST_PATTERN = 1000
 _MOST_FILTERS = 64  # each is a subscription
 _CODE = re.compile(r"[\w.:+-]+(/[\w.:+-]+)*")
 # What nothing else says has ended stays until its remedy has been applied.
+_PATTERN_ADVICE = "A rule of this site's health file found this. See the kernel log."
+_EVENT_ADVICE = (
+    "A rule of this site's health file grades this event. If it is a condition, it lasts until"
+    " its publisher closes it, or you do with `ftbus publish --close`."
+)
 _CLOSED_BY: dict[Remedy, ClosesBy] = {Remedy.REPAIR: "person", Remedy.REBOOT: "reboot"}
 
 
@@ -139,8 +144,7 @@ def _completed(rule: HealthRule, earlier: Sequence[HealthRule], builtin: RuleBoo
     ways += ["probe"] if rule.event else []  # a condition closes with its publisher's
     if "closes_by" in rule.model_fields_set:
         ways = list(rule.closes_by)
-    what = "the kernel log" if rule.pattern else "the publisher of the event"
-    advice = rule.advice or f"A rule of this site's health file found this. See {what}."
+    advice = rule.advice or (_PATTERN_ADVICE if rule.pattern else _EVENT_ADVICE)
     return rule.model_copy(update={"code": code, "closes_by": tuple(ways), "advice": advice})
 
 
