@@ -48,7 +48,7 @@ def as_seen(finding: node.NodeFault | None, health: HealthFile | None) -> node.N
     return finding
 
 
-class SimulatedMachine(SimulatedNode):
+class WatchedNode(SimulatedNode):
     """Adds to a node's chips what `--health` does: it reports NODE_FAULT, and obeys repairs."""
 
     def __init__(

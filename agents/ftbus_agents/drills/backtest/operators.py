@@ -9,7 +9,7 @@ from ftbus.events.catalog import bus, npu, repairs, resets, scheduling
 from ftbus.events.event import Role
 from ftbus_agents.console.operator import actions
 from ftbus_agents.drills.backtest.accounting import Accounting
-from ftbus_agents.drills.backtest.machine import SimulatedMachine
+from ftbus_agents.drills.backtest.machine import WatchedNode
 from ftbus_agents.drills.backtest.schedulers import ReplayScheduler
 from ftbus_agents.drills.backtest.simulation import Simulation
 from ftbus_agents.drills.backtest.workload import SimulatedAttempt, Workload
@@ -28,7 +28,7 @@ class SimulatedOperators:
     def __init__(
         self,
         sim: Simulation,
-        nodes: Mapping[str, SimulatedMachine],
+        nodes: Mapping[str, WatchedNode],
         workload: Workload,
         scheduler: ReplayScheduler,
         accounts: Accounting,

@@ -9,7 +9,7 @@ from ftbus import Event, catalog
 from ftbus.events.event import Role
 from ftbus_agents.drills.backtest.accounting import Accounting, ReplayResult
 from ftbus_agents.drills.backtest.configuration import Configuration
-from ftbus_agents.drills.backtest.machine import SimulatedMachine, as_installed
+from ftbus_agents.drills.backtest.machine import WatchedNode, as_installed
 from ftbus_agents.drills.backtest.operators import SimulatedOperators
 from ftbus_agents.drills.backtest.scenario import Scenario, SimulatedFault
 from ftbus_agents.drills.backtest.schedulers import make_scheduler
@@ -35,7 +35,7 @@ class Replay:
         guards_act = configuration.guards_act
         self._workload = jobs = Workload(sim, scenario, accounts, guards_act=guards_act)
         self._nodes = {
-            name: SimulatedMachine(name, sim, scenario, configuration, jobs)
+            name: WatchedNode(name, sim, scenario, configuration, jobs)
             for name in dict.fromkeys(each.node for each in scenario.faults)
         }
         self._scheduler = make_scheduler(sim, configuration, jobs)
@@ -46,13 +46,11 @@ class Replay:
         self._scheduler_due = self._resets_due = math.inf
         SimulatedOperators(sim, self._nodes, jobs, self._scheduler, accounts)
         sim.on_any.append(self._note_change)
-        sim.on(
-            catalog.resets.RESET_ORDERED, partial(self._tell_node, SimulatedMachine.follow_orders)
-        )
-        sim.on(catalog.operators.FAULT_PARDONED, partial(self._tell_node, SimulatedMachine.pardon))
+        sim.on(catalog.resets.RESET_ORDERED, partial(self._tell_node, WatchedNode.follow_orders))
+        sim.on(catalog.operators.FAULT_PARDONED, partial(self._tell_node, WatchedNode.pardon))
         repairs = catalog.repairs
-        sim.on(repairs.REPAIR_ORDERED, partial(self._tell_node, SimulatedMachine.follow_repairs))
-        sim.on(repairs.POWER_CYCLE_STARTED, partial(self._tell_node, SimulatedMachine.boot))
+        sim.on(repairs.REPAIR_ORDERED, partial(self._tell_node, WatchedNode.follow_repairs))
+        sim.on(repairs.POWER_CYCLE_STARTED, partial(self._tell_node, WatchedNode.boot))
 
     def run(self, on_fault: Callable[[], None] = lambda: None) -> ReplayResult:
         """Play the history to its end. `on_fault` is called as each fault begins."""
@@ -81,7 +79,7 @@ class Replay:
             self._resets.hear(event)
             self._resets_stale = True
 
-    def _tell_node(self, action: Callable[[SimulatedMachine], None], event: Event) -> None:
+    def _tell_node(self, action: Callable[[WatchedNode], None], event: Event) -> None:
         self.sim.after(0, partial(action, self._nodes[event.node or ""]))
 
     def _run_until_quiet(self) -> None:

@@ -26,7 +26,7 @@ _POLL_S = 0.02
 _LAST_ANSWER_S = 2.0
 
 
-class Begin(Protocol):
+class BeginOrder(Protocol):
     """Records an order on disk. It returns None if the remedy may act, and else why it may not."""
 
     def __call__(self, *, see_through: bool = True) -> str | None:
@@ -40,7 +40,7 @@ class RemedyHandler(Protocol[P]):
     note: str  # the spool note that holds its `OrderRecord`
     kinds: OrderKinds[P]
 
-    async def carry_out(self, taken: TakenOrder[P], begin: Begin) -> Draft | None:
+    async def carry_out(self, taken: TakenOrder[P], begin: BeginOrder) -> Draft | None:
         """Check the order, call `begin` just before acting, act, and return the result event.
 
         None means that the controller has ended the order meanwhile, and wants no result.

@@ -26,7 +26,7 @@ from ftbus_agents.node.busview import BusView
 from ftbus_agents.node.remedies import repair_checks as checks
 from ftbus_agents.node.remedies.abilities import NodeAbilities
 from ftbus_agents.node.remedies.burn_in import BurnIn, describe_status, tail
-from ftbus_agents.node.remedies.executor import Begin
+from ftbus_agents.node.remedies.executor import BeginOrder
 from ftbus_agents.node.remedies.repair_checks import TakenRepair
 from ftbus_agents.node.sources.chips import ChipSource
 from ftbus_agents.npu.driver.config import SimulatedChips
@@ -57,7 +57,7 @@ class RepairHandler:
     note = "repairs"
     kinds = checks.REPAIR_KINDS
 
-    async def carry_out(self, taken: TakenRepair, begin: Begin) -> Draft | None:
+    async def carry_out(self, taken: TakenRepair, begin: BeginOrder) -> Draft | None:
         if self._is_under_way(taken):  # the spool was wiped, or the node was cycled in its absence
             return await self.resume(taken)
         # The agent must stop at once when the system shuts down, so nothing here is seen through.

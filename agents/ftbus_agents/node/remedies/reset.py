@@ -11,7 +11,7 @@ from ftbus.events.event import Draft
 from ftbus_agents.node.bindings import Bindings, ids_of
 from ftbus_agents.node.busview import BusView
 from ftbus_agents.node.remedies import reset_checks as checks
-from ftbus_agents.node.remedies.executor import Begin, recall_record
+from ftbus_agents.node.remedies.executor import BeginOrder, recall_record
 from ftbus_agents.node.remedies.reset_checks import TakenReset
 from ftbus_agents.node.sources.chips import ChipSource
 from ftbus_agents.npu.driver.reset import ResetFailed, ResetOutcome, ResetRefused
@@ -38,7 +38,7 @@ class ResetHandler:
     note = "resets"
     kinds = checks.RESET_KINDS
 
-    async def carry_out(self, taken: TakenReset, begin: Begin) -> Draft:
+    async def carry_out(self, taken: TakenReset, begin: BeginOrder) -> Draft:
         chips, devices, acted = self.chips, taken.order.devices, False
         if reason := checks.refusal(taken, self._facts()):
             return self._result(taken, ResetRefused(reason), None)
