@@ -8,28 +8,29 @@ import time
 
 from ftbus.events.catalog.npu import Chip
 from ftbus_agents.host.engine import RuleEngine
-from ftbus_agents.host.kernel.source import KernelSource
 from ftbus_agents.host.local import LocalHost
-from ftbus_agents.host.mounts.source import MountSource
 from ftbus_agents.host.patterns import PatternMatcher
+from ftbus_agents.host.registry import SOURCES
 from ftbus_agents.host.rules import RuleBook, read_builtin_rules
 from ftbus_agents.host.scan import replay
-from ftbus_agents.host.sysfs.source import SysfsSource
-from ftbus_agents.host.values import SettingsTable
 from tests.support.needs import ROOT, absent, program
 
-KINDS = KernelSource, SysfsSource, MountSource
-RULES = RuleBook(rule for kind in KINDS for rule in read_builtin_rules(kind.rules_file))
+RULES = RuleBook(rule for kind in SOURCES for rule in read_builtin_rules(kind.rules_file))
 MATCHER = PatternMatcher(RULES)
+NO_PAUSE = {"every": "0.000001s"}  # so that a source which backs off by real time is due again
 
 
 def graded(faults):
     return {f"{fault.code} {fault.component}": fault.impact.value for fault in faults}
 
 
-def scan(kind, path):
-    source = kind(LocalHost(MATCHER), SettingsTable())
-    return replay(kind.name, source.scan(kind.scan_forms[0], path), RULES)
+def scan(kind, path, form=None):
+    source = kind(LocalHost(MATCHER), kind.settings_type())
+    return replay(kind.name, source.scan(form or kind.scan_forms[0], path), RULES)
+
+
+def open_at_end(kind, form, path):
+    return {fault.code: fault for fault in scan(kind, path, form).open}
 
 
 def chip_at(device, address):
@@ -43,14 +44,19 @@ def write_files(folder, files):
 
 
 class Watcher:
-    """Some sources under one root, with their notes and the engine that they report to."""
+    """Some sources under one root, with their notes and the engine that they report to.
 
-    def __init__(self, root, *kinds):
-        self.host = LocalHost(MATCHER, root)
+    `table` has their settings. A round takes `round_s`, or else the last source's period.
+    """
+
+    def __init__(self, root, *kinds, table=(), host=LocalHost, round_s=None):
+        self.host = host(MATCHER, root)
+        self.settings = {kind: kind.settings_type(**dict(table)) for kind in kinds}
+        self.round_s = round_s
         self.engine = RuleEngine(RULES)
         self.kinds, self.notes, self.sources = kinds, {}, []
         self.ahead_s = 0.0
-        self.symptoms = []
+        self.symptoms, self.changes, self.report = [], [], None
         self.restart()
 
     def restart(self, rebooted=False):
@@ -58,7 +64,8 @@ class Watcher:
         if rebooted:
             self.engine.reboot(time.time() + self.ahead_s)
         self.sources = [
-            kind(self.host, SettingsTable(), self.notes.get(kind), rebooted) for kind in self.kinds
+            kind(self.host, self.settings[kind], self.notes.get(kind), rebooted)
+            for kind in self.kinds
         ]
 
     def look(self, rounds=1):
@@ -67,20 +74,33 @@ class Watcher:
             for source in self.sources:
                 while self._read(source).more:
                     pass
-            self.ahead_s += self.sources[-1].every_s
+            self.ahead_s += self.round_s or self.sources[-1].every_s
         return graded(self.faults)
 
+    def read(self, rounds=2):
+        """Like `look`, but by the code alone, and long enough for a rule that wants it twice."""
+        self.look(rounds)
+        return {fault.code: fault.impact for fault in self.faults}
+
     def _read(self, source):
-        report = source.read()
+        self.report = report = source.read()
         if report.note is not None:
             self.notes[type(source)] = json.loads(json.dumps(report.note))
         self.symptoms += report.symptoms
-        self.engine.observe(source.name, report, time.time() + self.ahead_s)
+        self.changes += self.engine.observe(source.name, report, time.time() + self.ahead_s)
         return report
 
     @property
     def faults(self):
         return list(self.engine.faults().values())
+
+    def fault(self, code):
+        [found] = [fault for fault in self.faults if fault.code == code]
+        return found
+
+    def pages(self):
+        opened = (change.fault for change in self.changes if not change.closed_because)
+        return [fault.code for fault in opened if fault.remedy == "repair"]
 
     def pardon(self):
         for source in self.sources:

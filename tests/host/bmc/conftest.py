@@ -3,9 +3,9 @@ import json
 import pytest
 
 from ftbus_agents.host.bmc.source import BmcSource
+from tests.host.watcher import NO_PAUSE, Watcher
 from tests.support.bmc import RedfishServer
 from tests.support.needs import outside_data
-from tests.support.watched import Watched
 
 
 @pytest.fixture
@@ -26,9 +26,9 @@ def watch(tmp_path):
     made = []
 
     def make(table):
-        made.append(Watched(BmcSource, tmp_path, table))
+        made.append(Watcher(tmp_path, BmcSource, table=NO_PAUSE | dict(table), round_s=120))
         return made[-1]
 
     yield make
     for each in made:
-        each.source.close()
+        each.close()

@@ -185,7 +185,7 @@ def test_the_password_is_on_no_command_line(tool, server, watch):
 
 
 def test_a_host_with_no_bmc_or_no_ipmitool_has_no_such_source(tool, watch, tmp_path):
-    source = watch({}).source
+    [source] = watch({}).sources
     assert source.why_absent() is None
     (tool.folder / "ipmitool").unlink()
     assert source.why_absent() == "ipmitool is not installed"

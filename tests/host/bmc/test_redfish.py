@@ -9,9 +9,9 @@ from ftbus.errors import InvalidInput
 from ftbus_agents.host.bmc import redfish, walk
 from ftbus_agents.host.bmc.parts import TypedResource, judge_parts
 from ftbus_agents.host.bmc.source import BmcSource
+from tests.host.watcher import open_at_end
 from tests.support.bmc import CHASSIS, PASSWORD, SESSIONS, SYSTEM, RedfishServer, Sushy, ref
 from tests.support.needs import outside_data, program
-from tests.support.watched import scan
 
 THERMAL, POWER, MEMORY = f"{CHASSIS}/Thermal", f"{CHASSIS}/Power", f"{SYSTEM}/Memory"
 
@@ -63,19 +63,19 @@ def serve_fans(server, *healths, group="OK", needed=1):
     ],
 )
 def test_each_sample_is_scanned(name, expected):
-    found = scan(BmcSource, "redfish", outside_data(f"node-health/redfish/{name}.json"))
+    found = open_at_end(BmcSource, "redfish", outside_data(f"node-health/redfish/{name}.json"))
     assert {code: fault.description for code, fault in found.items()} == expected
 
 
 def test_a_folder_is_scanned_as_one_bmc_and_other_files_are_refused(tmp_path):
     (tmp_path / "other.json").write_text("[1]")
     with pytest.raises(InvalidInput, match="no Redfish resource"):
-        scan(BmcSource, "redfish", tmp_path)
+        open_at_end(BmcSource, "redfish", tmp_path)
     for schema in ("ComputerSystem", "Drive"):
         (tmp_path / schema).mkdir()
         resource = part(schema, "Critical") | {"@odata.type": f"#{schema}.v1_0_0.{schema}"}
         (tmp_path / schema / "index.json").write_text(json.dumps(resource))
-    assert list(scan(BmcSource, "redfish", tmp_path)) == ["bmc/failed/drive"]
+    assert list(open_at_end(BmcSource, "redfish", tmp_path)) == ["bmc/failed/drive"]
 
 
 @pytest.mark.data
@@ -211,7 +211,7 @@ def test_what_cannot_be_read_neither_opens_nor_closes_a_fault(server, watch, ans
     server.resources[THERMAL] = answer
     watched.restart()
     assert watched.read() == {"bmc/failed/fan": "avoid"}
-    watched.release()
+    watched.pardon()
     assert watched.read(1) == {}
 
 
@@ -267,7 +267,7 @@ def test_an_expired_session_is_renewed_and_ended_at_the_close(server, watch):
     server.tokens.clear()
     watched.read(1)
     assert not watched.report.unreadable and len(server.tokens) == 1
-    watched.source.close()
+    watched.sources[0].close()
     assert not server.tokens
 
 
@@ -304,7 +304,7 @@ def test_a_secret_that_the_bmc_repeats_reaches_no_report_or_log(server, watch, c
     watched = watch(server.table)
     watched.read(1)
     assert watched.report.unreadable["redfish power"].endswith("HTTP 400 (*** ***)")
-    assert PASSWORD not in caplog.text + repr(watched.report) + repr(watched.settings)
+    assert PASSWORD not in caplog.text + repr(watched.report) + repr(watched.sources[0].settings)
 
 
 def test_tls_needs_the_certificate_to_be_trusted(tmp_path, watch):

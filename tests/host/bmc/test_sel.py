@@ -4,10 +4,10 @@ from ftbus.errors import InvalidInput
 from ftbus_agents.host.bmc.eventlog import SelInfo, SelState
 from ftbus_agents.host.bmc.sel import SelEntry, parse_sel
 from ftbus_agents.host.bmc.source import BmcSource
+from tests.host.watcher import open_at_end
 from tests.support.bmc import PASSWORD, IpmiSim
 from tests.support.needs import outside_data
 from tests.support.waiting import until_blocking
-from tests.support.watched import scan
 
 PROCESSOR, SUPPLY, MEMORY, BUS = 0x07, 0x08, 0x0C, 0x13
 
@@ -17,7 +17,7 @@ def scanned(tmp_path):
     def descriptions(*events):
         lines = (f"{n:4x} | 01/02/26 | 03:04:05 UTC | {event}\n" for n, event in enumerate(events))
         (tmp_path / "sel").write_text("".join(lines))
-        found = scan(BmcSource, "sel", tmp_path / "sel")
+        found = open_at_end(BmcSource, "sel", tmp_path / "sel")
         return {code: fault.description for code, fault in found.items()}
 
     return descriptions
@@ -25,7 +25,7 @@ def scanned(tmp_path):
 
 @pytest.mark.data
 def test_the_samples_are_scanned():
-    found = scan(BmcSource, "sel", outside_data("node-health/sel/ipmi-sim.txt"))
+    found = open_at_end(BmcSource, "sel", outside_data("node-health/sel/ipmi-sim.txt"))
     assert {code: fault.description for code, fault in found.items()} == {
         "bmc/failed/power": "Power Supply #0x51: Failure detected",
         "bmc/failed/fan": "Fan #0x30: Lower Critical going low",
@@ -34,7 +34,7 @@ def test_the_samples_are_scanned():
         "bmc/failed/bus": "Critical Interrupt #0x90: Bus Fatal Error",
         "bmc/failed/processor": "Processor #0x60: IERR",
     }
-    found = scan(BmcSource, "sel", outside_data("node-health/sel/gcm.txt"))
+    found = open_at_end(BmcSource, "sel", outside_data("node-health/sel/gcm.txt"))
     impacts = {code: fault.impact for code, fault in found.items()}
     assert impacts == {"bmc/warning/voltage": "note", "bmc/failed/bus": "hold"}
 
@@ -105,15 +105,15 @@ def test_these_leave_one_fault(scanned, events, code):
 def test_corrected_errors_are_counted_by_their_dates(tmp_path):
     line = "{0:4x} | 01/{0:02}/2026 | 03:04:05 | Memory #0x53 | Correctable ECC | Asserted\n"
     (tmp_path / "sel").write_text("".join(map(line.format, range(1, 21))))
-    assert scan(BmcSource, "sel", tmp_path / "sel") == {}
+    assert open_at_end(BmcSource, "sel", tmp_path / "sel") == {}
 
 
 def test_an_empty_log_is_no_error_but_another_file_is(tmp_path):
     (tmp_path / "sel").write_text("SEL has no entries\n")
-    assert scan(BmcSource, "sel", tmp_path / "sel") == {}
+    assert open_at_end(BmcSource, "sel", tmp_path / "sel") == {}
     (tmp_path / "sel").write_text("[    0.0] Linux version 6.1\n")
     with pytest.raises(InvalidInput, match="ipmitool sel list"):
-        scan(BmcSource, "sel", tmp_path / "sel")
+        open_at_end(BmcSource, "sel", tmp_path / "sel")
 
 
 def test_a_record_with_no_date_is_an_entry_too():
@@ -174,7 +174,7 @@ def test_an_assertion_lasts_until_its_end_a_reboot_or_a_release(tmp_path, watch)
         bmc.log(MEMORY, 0x53, 1)  # it crashes the node, and is first read in the next boot
         watched.restart(rebooted=True)
         assert watched.read(1) == {"bmc/failed/memory": "drain"}
-        watched.release()
+        watched.pardon()
         assert watched.read(1) == {}
         assert len(bmc.ipmitool("sel", "list").splitlines()) == 2
         assert watched.pages() == ["bmc/failed/power", "bmc/failed/processor", "bmc/failed/memory"]
@@ -191,9 +191,9 @@ def test_old_entries_count_only_if_their_sensors_agree(tmp_path, watch):
             watched.fault("bmc/failed/power").description == "Power Supply #0x51: Failure detected"
         )
         assert watched.fault("bmc/log-history").description.endswith(": Processor #0x60: IERR")
-        watched.release()
+        watched.pardon()
         watched.restart(rebooted=True)
-        watched.now += 86400
+        watched.ahead_s += 86400
         assert watched.read(1) == {"bmc/failed/power": "avoid"}
         bmc.console("sensor_set_bit 0x20 0 0x51 1 0 0")  # mended, and nothing is logged
         until_blocking(lambda: watched.read(1) == {})

@@ -16,8 +16,8 @@ from ftbus_agents.host.links.source import ROUNDS_BETWEEN_DETAILS, LinkSource
 from ftbus_agents.host.local import LocalHost
 from ftbus_agents.npu.driver.config import RealChips, SimulatedChips
 from ftbus_agents.npu.driver.interface import DriverError, HccsPort
+from tests.host.watcher import NO_PAUSE, Watcher, open_at_end
 from tests.support.needs import outside_data
-from tests.support.watched import Watched, scan
 
 CYCLE = ROUNDS_BETWEEN_DETAILS  # in this many rounds, each detail is read once
 LINK_DOWN = 0x81078603
@@ -66,11 +66,11 @@ class HostWithChips(LocalHost):
         return {device: self.hccs.get(device, []) for device in devices}
 
 
-class Node(Watched):
+class Node(Watcher):
     """Its hccn_tool runs the file that is named after the arguments. Every link is up at first."""
 
     def __init__(self, folder, count=2, family="910B"):
-        super().__init__(LinkSource, folder, host=HostWithChips)
+        super().__init__(folder, LinkSource, table=NO_PAUSE, host=HostWithChips, round_s=120)
         self.folder, group = folder, tuple(range(count))
         self.host.known_chips = [
             Chip(device=n, logic_id=n + 7, card=n, family=family, reset_group=group) for n in group
@@ -117,7 +117,9 @@ def node(tmp_path):
 
 @pytest.mark.data
 def test_the_sample_is_scanned():
-    found = scan(LinkSource, "hccn", outside_data("node-health/ascend/hccn-optics-fault.txt"))
+    found = open_at_end(
+        LinkSource, "hccn", outside_data("node-health/ascend/hccn-optics-fault.txt")
+    )
     assert {code: (fault.device, fault.impact) for code, fault in found.items()} == {
         "link/optics": (0, "avoid"),
         "link/flap": (0, "note"),
@@ -148,11 +150,11 @@ mac_rx_bad_pkt_num:5000
 $ hccn_tool -i 4 -stat -g
 mac_rx_bad_pkt_num:7000
 """)
-    found = scan(LinkSource, "hccn", tmp_path / "saved")
+    found = open_at_end(LinkSource, "hccn", tmp_path / "saved")
     assert {code: f.device for code, f in found.items()} == {"link/down": 1, "link/bad-frames": 4}
     (tmp_path / "saved").write_text("link status: DOWN\n")
     with pytest.raises(InvalidInput, match="no command line"):
-        scan(LinkSource, "hccn", tmp_path / "saved")
+        open_at_end(LinkSource, "hccn", tmp_path / "saved")
 
 
 @pytest.mark.parametrize(
@@ -184,7 +186,7 @@ def test_only_a_link_that_was_up_can_be_down(node):
     assert node.read(1) == {}
     node.link("DOWN")
     assert node.read() == {"link/down": "hold"}
-    node.release()  # it was unplugged on purpose
+    node.pardon()  # it was unplugged on purpose
     assert node.read() == {} and not node.report.unreadable
 
 
@@ -208,7 +210,7 @@ def test_flaps_and_errors_are_judged_by_their_rise(node):
     node.says("-stat", "mac_rx_bad_pkt_num:91000\nroce_tx_err_pkt_num:50000")
     expected = {"link/flap": "avoid", "link/bad-frames": "avoid", "link/roce-errors": "note"}
     assert node.read(CYCLE) == expected
-    node.now += 6 * 3600
+    node.ahead_s += 6 * 3600
     assert node.read(1) == {}
 
 
@@ -254,7 +256,7 @@ def test_a_tool_that_fails_neither_opens_nor_closes_a_fault(node, script, reason
 
 
 def test_a_chip_on_which_the_tool_hangs_is_left_alone_for_a_while(node, monkeypatch):
-    node.source.every_s = 120
+    node.sources[0].every_s = 120
     (node.folder / "-i 0 -link -g").write_text("exec /bin/sleep 600")
     node.host.known_chips, both = node.host.known_chips[:1], node.host.known_chips
     with monkeypatch.context() as patch:
@@ -317,10 +319,10 @@ def test_hccs_ports_are_compared_with_their_best(node):
 
 
 def test_the_source_is_absent_without_the_tool_or_such_chips(tmp_path, monkeypatch):
-    assert Node(tmp_path).source.why_absent() is None
-    assert "no links" in Node(tmp_path, family="310P").source.why_absent()
+    assert Node(tmp_path).sources[0].why_absent() is None
+    assert "no links" in Node(tmp_path, family="310P").sources[0].why_absent()
     monkeypatch.setattr(links, "find_tool", lambda: None)
-    assert "no hccn_tool" in Node(tmp_path).source.why_absent()
+    assert "no hccn_tool" in Node(tmp_path).sources[0].why_absent()
 
 
 async def test_health_check_loads_the_driver_for_the_links(node, tmp_path):
