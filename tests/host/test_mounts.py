@@ -123,6 +123,16 @@ def test_a_network_mount_names_its_server_as_the_cause(answering):
         assert {(each.shared, each.impact) for each in watcher.faults} == {("server/filer", impact)}
 
 
+def test_a_stale_automount_is_no_fault_and_is_left_to_expire(answering):
+    table = "1 0 0:1 / /home rw - autofs auto.home rw\n2 1 0:2 / /home/ann rw - nfs homes:/ann rw"
+    watcher = answering(table, stat_errno=errno.ESTALE)
+    assert (watcher.look(6), watcher.sources[0]._mounts) == ({}, [])
+    answering("").look()
+    assert answering(table, stat_errno=errno.EIO).look(6) == {
+        "filesystem/hung server/homes": "hold"
+    }
+
+
 def test_the_log_opens_one_fault_with_the_probe_and_only_a_write_closes_it(answering):
     logged = Symptom("filesystem/read-only", "filesystem/sda1", SymptomKind.OCCURRED)
     fault = {"filesystem/read-only filesystem/sda1": "drain"}

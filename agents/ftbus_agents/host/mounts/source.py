@@ -114,6 +114,7 @@ class MountSource(HostSource[SettingsTable]):
         self._round = 0
         self._troubled: set[int] = set()  # the ids of the mounts whose last answer was bad
         self._full: set[int] = set()
+        self._left_to_expire: set[Mount] = set()  # stale automounts, which a probe would keep
         # The id of each component's mount, if it has been writable in this boot.
         self._writable: dict[str, int] = {} if rebooted else dict(note or {})
         self._noted: Any = None
@@ -123,6 +124,8 @@ class MountSource(HostSource[SettingsTable]):
             before, self._mounts = self._mounts, watched_mounts(self.host.root)
         except OSError as error:
             raise CannotRead(f"cannot read the table of mounts: {error.strerror}") from None
+        self._left_to_expire &= set(self._mounts)
+        self._mounts = [mount for mount in self._mounts if mount not in self._left_to_expire]
         answers = self._probe(new=set(self._mounts) - set(before))
         hung = self._busy()
         symptoms, skipped = [], []
@@ -173,7 +176,9 @@ class MountSource(HostSource[SettingsTable]):
         return {(m.id, m.path) for probe in self._probes for m in probe.unanswered.values()}
 
     def _judge(self, mount: Mount, answer: ProbeAnswer) -> Iterator[Symptom]:
-        if answer.stat_errno in _BROKEN and not mount.local:
+        if answer.stat_errno == errno.ESTALE and mount.automounted:
+            self._left_to_expire.add(mount)  # the server answers, and one folder has been removed
+        elif answer.stat_errno in _BROKEN and not mount.local:
             yield _unreachable(mount, f"fails: {os.strerror(answer.stat_errno)}", mount.path)
         elif (error := answer.stat_errno or answer.write_errno) in (*_BROKEN, errno.EROFS):
             seen = f"{mount.path} cannot be written: {os.strerror(error)}"

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 _LOCAL = {"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "bcachefs", "zfs", "tmpfs"}
@@ -31,6 +31,7 @@ class Mount:
     read_only: bool  # by this mount's own option, which only a person sets
     writable_below: bool  # by the file system's, which the kernel may change after an error
     server: str | None  # such as server/filer1, for a network file system
+    automounted: bool = False
 
     @property
     def local(self) -> bool:
@@ -51,8 +52,9 @@ def parse_mountinfo(table: str, root: Path) -> list[Mount]:
     for row in {row[4]: row for row in rows}.values():  # the last mount on a path hides the others
         if not (mount := _parse_row(row, prefix)):
             continue
+        mount = replace(mount, automounted=row[1] in automounters)
         # A probe keeps an automount from expiring, so one stands for all of its server's.
-        key = mount.server if mount.server and row[1] in automounters else row[2]
+        key = mount.server if mount.server and mount.automounted else row[2]
         # Of bind mounts, take one whose option agrees with the file system, and then the main one.
         rank = (mount.read_only == mount.writable_below, row[3] != "/", len(mount.path))
         if key not in chosen or rank < chosen[key][0]:
