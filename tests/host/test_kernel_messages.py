@@ -152,7 +152,8 @@ def test_a_harmless_line_is_nothing_however_often_it_comes(scanned, line):
 
 def test_every_pattern_is_anchored_and_every_grade_has_advice():
     assert all(rule.pattern[0] == "^" for rule in RULES.builtin if rule.pattern)
-    assert all(rule.advice.endswith(".") for rule in RULES.builtin if rule.impact)
+    endings = ".", "--fault CODE"  # a command has no full stop, so that it can be pasted
+    assert all(rule.advice.endswith(endings) for rule in RULES.builtin if rule.impact)
 
 
 def test_the_many_lines_of_one_memory_error_are_one_fault(scanned):
