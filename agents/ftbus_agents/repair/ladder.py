@@ -231,6 +231,8 @@ class Ladder:
     def step_that_is_off(self) -> RepairStep | None:
         """Return the rung that a stranded fault would get next, if it were switched on."""
         for fault in self._stranded:
+            if fault.wait and fault.wait.obstacle == "healing":
+                continue  # it may yet pass, or turn out to be an outage, and then gets no rung
             for rung in self._untried(fault):
                 if why := self._why_off(rung):
                     step = self._step(rung, fault.purpose, [fault], fault.event.id)
