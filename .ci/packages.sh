@@ -8,6 +8,7 @@ trap 'rm -rf "$work"' EXIT
 cd "$work"
 
 "$checkout/.venv/bin/pip" wheel --quiet --no-deps --wheel-dir wheels "$checkout"
+python3 -m zipfile --list wheels/ftbus-*.whl | grep -c 'web/static/app.js\|web/templates/base.html' | grep -x 2
 for package in wheels/ftbus-*.whl "git+file://$checkout"; do
   echo "== $package"
   python3 -m venv --clear environment

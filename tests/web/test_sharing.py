@@ -20,7 +20,7 @@ from ftbus_agents.web.history import SharedReads
 from ftbus_agents.web.rendering import Renderer
 from ftbus_agents.web.server import serve
 from ftbus_agents.web.settings import WebSettings
-from tests.console.rig import fault, inventory, send
+from tests.console.rig import allocation, fault, inventory, send
 from tests.support.odd import odd_draft
 from tests.support.waiting import PATIENCE_S, until
 from tests.web.rig import racked
@@ -112,11 +112,16 @@ async def test_before_any_broker_has_answered_a_page_says_so(cluster):
 
 async def test_a_large_fleet_is_shown_by_rack_with_trouble_first(bus, capsys):
     await send(bus, *(racked(f"n{at}", f"r{at // 30}") for at in range(300)), fault("n299"))
+    async with ftbus.connect(bus.url, role="controller") as controller:
+        await send(controller, *(allocation(f"n{at}", "llama", [0]) for at in range(300)))
     async with serving(bus, capsys) as (client, _):
         fleet = await client.get("/")
         assert re.findall(r"<b>(r\d+)</b>", fleet.text) == [f"r{at}" for at in (9, *range(9))]
         assert (await client.get("/nodes?rack=r9")).text.count('class="node"') == 30
         assert (await client.get("/nodes?part=2")).text.count('class="node"') == 300 - 256
+        job = (await client.get("/job?name=llama")).text
+        assert re.findall(r'class="seats" data-key="(\w+)"', job)[:3] == ["n299", "n0", "n1"]
+        assert "Part 1 of 3" in job and "chip 0: 80E18005 RestartNPU</a>" in job
         etag = (await client.get("/jobs")).headers["etag"]
         assert (await client.get("/jobs", headers={"If-None-Match": etag})).status_code == 304
 

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 
 import ftbus
 from ftbus import catalog
@@ -36,7 +36,7 @@ class WebDemo:
 
     async def play(self) -> None:
         """Play until cancelled."""
-        faults: list[Callable[[Fleet], Awaitable[None]]] = [
+        faults: list[Callable[[Fleet], Coroutine[None, None, None]]] = [
             self._failing_disk, self._chip_under_a_job, self._mild_code, self._flapping_link,
         ]  # fmt: skip
         async with self._bus.watch() as watch, asyncio.TaskGroup() as tasks:

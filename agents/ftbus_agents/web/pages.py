@@ -27,7 +27,7 @@ from ftbus_agents.web.racks import natural_order, racks_of
 
 T = TypeVar("T")
 
-_MOST_NODES = 256  # that are drawn with their chips
+_MOST_NODES, _MOST_JOB_NODES = 256, 128  # that are drawn with their chips
 _MOST_RACKS, _MOST_ROWS, _MOST_PAGES, _RECENT_EVENTS = 300, 200, 50, 12
 _PAYLOAD_CHARS = 300
 _PATIENCE_S = 0.3  # for a read of the log, before the page says that it is reading
@@ -135,16 +135,23 @@ async def jobs(live: LiveFleet, query: Query) -> WebPage:
 
 async def job(live: LiveFleet, query: Query) -> WebPage:
     name, summary = checked_name(query.get("name", ""), "the job's name"), live.summary()
-    views = (each for each in live.feed.nodes().values() if name in each.tally.jobs)
-    placed = [(view, _seats(live.feed.fleet.node(view.name), name)) for view in views]
-    placed.sort(key=lambda each: min((r for ranks in each[1].values() for r in ranks), default=0))
+    views = [each for each in live.feed.nodes().values() if name in each.tally.jobs]
+    is_cut = len(views) > _MOST_JOB_NODES  # and then the nodes with trouble come first
+    views.sort(key=lambda each: (is_cut and not each.items, natural_order(each.name)))
+    placed, fleet = _part(views, query, _MOST_JOB_NODES), live.feed.fleet
     rows = [row for rows in summary.items.values() for row in rows if row.job == name]
+    rows += (
+        row
+        for view in views
+        for row in view.items
+        if row.job is None and row.section in ("faults", "silent")
+    )
     rows += _unlisted_troubles(live, name, {row.seq for row in rows})
     values = {
         "name": name,
         "job": next((each for each in summary.jobs if each.job == name), None),
-        "placed": _part(placed, query, _MOST_NODES),
-        "chips": sum(len(seats) for _, seats in placed),
+        "placed": placed,
+        "seats": {each.name: _seats(fleet.node(each.name), name) for each in placed.items},
         "rows": rows[:_MOST_ROWS],
         # A fault shows on its own chip, which its rank may have left.
         "troubled": {rank for row in rows if row.section != "faults" for rank in row.ranks},
