@@ -17,7 +17,7 @@ spec:
             - {name: FTBUS_SERVE_JETSTREAM_CREDENTIALS, value: /etc/ftbus/nats.json}
           resources:
             # Each holds the whole fleet's conditions: enough for 65,536 nodes and their ranks.
-            requests: {cpu: "2", memory: 2Gi}
+            requests: {cpu: "2", memory: 2560Mi}
             limits: {memory: 6Gi}
           volumeMounts:
             - {name: nats, mountPath: /etc/ftbus, readOnly: true}
