@@ -12,8 +12,8 @@ address, and one node in 200 has a chip that is already broken.
   75 ms in every 100.
 - Commands are timed whole, with their output into a pipe. `top` runs as in `console.py`.
 
-The first release gets a fixed time for each step, and a smaller fleet, since it needs about 20 KiB
-for each node. FLEET_NODES=2048 makes a quick trial.
+The first release gets a quarter of the fleet, since it needs about 20 KiB for each node, and the
+same storm at full speed. FLEET_NODES=2048 makes a quick trial.
 """
 
 import asyncio
@@ -256,9 +256,12 @@ async def site(title, nodes):
             yield made
 
 
-async def measure():
+async def measure_small():
     async with site("A small fleet", FEW_NODES) as small:
         await small.start_both()
+
+
+async def measure_large():
     async with site("A large fleet", NODES) as large:
         await large.start_both()
         await large.command("status")
@@ -296,8 +299,7 @@ def _watch_top(pipe, url):
 
 
 async def measure_released(released):
-    nodes = NODES // 4
-    async with site("The first release", nodes) as old:
+    async with site("The first release", NODES // 4) as old:
         await old.start_both(released.python)
         await old.command("status", ftbus=released.ftbus)
         await old.storm(f"a fault on each of {STORM:,} nodes", range(STORM), [1], 15)
@@ -309,5 +311,6 @@ def run() -> None:
         (released.folder / "sitecustomize.py").unlink()  # it would slow the release down
         for source in (ROOT / "ftbus", ROOT / "agents", released.folder):
             compileall.compile_dir(source, quiet=1)  # as an installation does
-        asyncio.run(measure())
+        asyncio.run(measure_small())
+        asyncio.run(measure_large())
         asyncio.run(measure_released(released))

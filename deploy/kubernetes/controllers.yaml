@@ -53,8 +53,9 @@ spec:
             periodSeconds: 3
             timeoutSeconds: 3
           resources:
-            requests: {cpu: 200m, memory: 256Mi}
-            limits: {memory: 2Gi}
+            # Enough for the inventories of 65,536 nodes. docs/deployment.md says what adds to that.
+            requests: {cpu: 250m, memory: 512Mi}
+            limits: {memory: 4Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -122,8 +123,9 @@ spec:
             periodSeconds: 3
             timeoutSeconds: 3
           resources:
-            requests: {cpu: 200m, memory: 256Mi}
-            limits: {memory: 2Gi}
+            # Enough for the inventories of 65,536 nodes. docs/deployment.md says what adds to that.
+            requests: {cpu: 250m, memory: 512Mi}
+            limits: {memory: 4Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
