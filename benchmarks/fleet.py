@@ -137,10 +137,18 @@ class Controller:
             f" stood down {sum('standing down' in line for line in lines)} times"
         )
 
-    def runnable_s(self):
-        """Return how long it has run or waited for a core, so that load does not look like rest."""
-        threads = Path(f"/proc/{self.process.pid}/task").glob("*/schedstat")
-        return sum(int(ns) for path in threads for ns in path.read_text().split()[:2]) / 1e9
+    async def is_at_rest(self, for_s):
+        """Whether it hardly runs, and not just because it waits for a core on a busy machine."""
+
+        def times():
+            threads = Path(f"/proc/{self.process.pid}/task").glob("*/schedstat")
+            rows = [path.read_text().split() for path in threads]
+            return [sum(int(row[at]) for row in rows) / 1e9 for at in (0, 1)]
+
+        before = times()
+        await asyncio.sleep(for_s)
+        ran, waited = (now - then for now, then in zip(times(), before, strict=True))
+        return ran < 0.05 * for_s and waited < 0.6 * for_s
 
 
 class Site:
@@ -148,7 +156,7 @@ class Site:
 
     def __init__(self, stack, bus, folder, nodes):
         self.stack, self.bus, self.folder, self.nodes = stack, bus, folder, nodes
-        self.controllers = []
+        self.controllers, self._first_storm = [], None
         self._unused = (number for number in range(nodes - 1, 0, -1) if number % 200)
 
     async def populate(self):
@@ -182,12 +190,8 @@ class Site:
         return [statistics.median(each) for each in zip(*samples, strict=True)]
 
     async def at_rest(self, for_s=0.5):
-        """Wait until the controllers have hardly computed for a while."""
-        while True:
-            before = sum(each.runnable_s() for each in self.controllers)
-            await asyncio.sleep(for_s)
-            if sum(each.runnable_s() for each in self.controllers) - before < 0.15 * for_s:
-                return
+        while not all(await asyncio.gather(*(each.is_at_rest(for_s) for each in self.controllers))):
+            pass
 
     @contextlib.contextmanager
     def on_a_quarter_core(self):
@@ -211,20 +215,28 @@ class Site:
             each.process.send_signal(number)
 
     async def storm(self, label, nodes, devices, patience_s):
+        if self._first_storm is None:
+            await asyncio.sleep(4)  # the pages of earlier faults wait for a lull
+            await self.at_rest()
+            self._first_storm = (await self.bus.publish("bench.fleet.storm", "BEGUN")).seq
         for each in self.controllers:
             each.news()
-        began, first = time.perf_counter(), await self.bus.publish("bench.fleet.storm", "BEGUN")
+        began = time.perf_counter()
         await send(self.bus, (broken(number, at) for number in nodes for at in devices))
         try:
-            await asyncio.wait_for(self.at_rest(1.0), patience_s)
+            paused = self.bus.watch("name=AUTOMATION_PAUSED")
+            async with asyncio.timeout(patience_s), paused as trip:
+                while not trip.open:
+                    await trip.changes()
+                await self.at_rest(1.0)
             took = f"at rest after {time.perf_counter() - began - 1:.1f} s"
         except TimeoutError:
-            took = f"still busy after {patience_s} s"
+            took = f"not at rest after {patience_s} s"
         alarms = "name=AUTOMATION_PAUSED|OPERATOR_NEEDED"
-        async with self.bus.subscribe(alarms, start=first.seq, follow=False) as events:
+        async with self.bus.subscribe(alarms, start=self._first_storm, follow=False) as events:
             said = Counter([event.name async for event in events])
         trips, pages = said["AUTOMATION_PAUSED"], said["OPERATOR_NEEDED"]
-        figure(label, f"{trips} new trips, {pages:,} new pages, {took}")
+        figure(label, f"{took}; since the first storm began: {trips} trips, {pages:,} pages")
         for each in self.controllers:
             figure(f"  {each.name}", each.news())
 
