@@ -21,7 +21,7 @@ from ftbus_agents.scheduler.builtin.layout import (
     encode_placement,
 )
 from ftbus_agents.scheduler.builtin.lifecycle import fail_draft, last_attempt_is_ending, next_record
-from ftbus_agents.scheduler.builtin.nodes import SchedulerNode, by_pool, capacities_of_pools
+from ftbus_agents.scheduler.builtin.nodes import NodeTracker
 from ftbus_agents.scheduler.builtin.pool import NodePool
 from ftbus_agents.scheduler.builtin.preferences import Preferences
 from ftbus_agents.scheduler.core.history import AttemptHistory
@@ -45,16 +45,15 @@ class Allocator:
         run: SchedulerPass,
         table: JobTable,
         queues: Mapping[str, scheduling.Queue],
-        nodes: Mapping[str, SchedulerNode],
+        tracker: NodeTracker,
         history: AttemptHistory,
     ) -> None:
         self._history, self._hit = history, history.hit_jobs()
         self._run = run
         self._table = table
-        self._nodes = nodes
-        members = by_pool(nodes.values())
-        self._accounting = QueueAccounting(queues, capacities_of_pools(members), table)
-        self._pools = {key: NodePool(each) for key, each in members.items()}
+        self._nodes = tracker.snapshot(run.fleet, table)
+        self._accounting = QueueAccounting(queues, tracker.capacity, table)
+        self._pools = {key: NodePool(each) for key, each in tracker.pools.items()}
         self._blocked: set[tuple[str, str]] = set()  # queues whose headroom an earlier gang awaits
         self._ports = {gang.grant.port for gang in table.live.values() if gang.grant}
 

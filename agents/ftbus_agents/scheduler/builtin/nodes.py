@@ -1,7 +1,6 @@
 """Lists the nodes that can take work, with what is healthy and what is free on each."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -74,6 +73,9 @@ class NodeTracker:
         self._only = only
         self._specs = NodeIndex(self._spec, [npu.NPU_INVENTORY])
         self._nodes: dict[str, SchedulerNode] = {}
+        # As of the last snapshot: its nodes by partition and Unix user, and their `capacities`.
+        self.pools: dict[tuple[str, str], dict[str, SchedulerNode]] = {}
+        self.capacity: dict[str, Amount] = {}
         self._stale: set[str] = set()
         self._uses: dict[Attempt, _Use] = {}
         self._users: dict[str, list[Attempt]] = {}  # by node
@@ -83,17 +85,31 @@ class NodeTracker:
         restricted, specs = RESTRICTED_NODES.of(fleet), self._specs.of(fleet)
         self._read_uses(table)
         self._stale.update(fleet.changed_nodes(self))
-        has_grown = False
+        is_regrouped = False
         for name in list(self._stale):
-            if name in specs and (node := self._node(name, specs[name], restricted.get(name))):
-                has_grown |= name not in self._nodes
-                self._nodes[name] = node
+            old = self._nodes.get(name)
+            new = self._node(name, specs[name], restricted.get(name)) if name in specs else None
+            if new:
+                self._nodes[name] = new
             else:
                 self._nodes.pop(name, None)
+            if old and new and old.spec is new.spec:
+                self._replace_in_pool(old, new)
+            elif old or new:
+                is_regrouped = True
         self._stale.clear()
-        if has_grown:  # the order breaks ties, so it must not depend on which nodes were held
+        if is_regrouped:  # the order breaks ties, so it must not depend on which nodes were held
             self._nodes = {name: self._nodes[name] for name in specs if name in self._nodes}
+            self.capacity, self.pools = capacities(self._nodes.values()), {}
+            for name, node in self._nodes.items():
+                self.pools.setdefault((node.spec.partition, node.spec.user), {})[name] = node
         return self._nodes
+
+    def _replace_in_pool(self, old: SchedulerNode, new: SchedulerNode) -> None:
+        partition = new.spec.partition
+        self.pools[partition, new.spec.user][new.name] = new
+        if gained := len(new.healthy) - len(old.healthy):
+            self.capacity[partition] = self.capacity[partition].plus(Amount(chips=gained))
 
     def _read_uses(self, table: JobTable) -> None:
         uses = {key: (gang.held, gang.need.each) for key, gang in table.live.items()}
@@ -147,24 +163,14 @@ def _as_set(devices: tuple[int, ...]) -> frozenset[int]:
 
 def capacities(nodes: Iterable[SchedulerNode]) -> dict[str, Amount]:
     """Add up the healthy capacity of each partition."""
-    return capacities_of_pools(by_pool(nodes))
-
-
-def by_pool(nodes: Iterable[SchedulerNode]) -> Mapping[tuple[str, str], list[SchedulerNode]]:
-    """Sort the nodes by their partition and their Unix user."""
-    members = defaultdict(list)
+    parts: dict[str, list[SchedulerNode]] = {}
     for node in nodes:
-        members[node.spec.partition, node.spec.user].append(node)
-    return members
-
-
-def capacities_of_pools(pools: Mapping[tuple[str, str], list[SchedulerNode]]) -> dict[str, Amount]:
-    totals: dict[str, Amount] = {}
-    for (partition, _), nodes in pools.items():
-        chips = cores = memory_mb = 0
-        for node in nodes:
-            chips += len(node.healthy)
-            cores += node.spec.cores
-            memory_mb += node.spec.memory_mb
-        totals[partition] = totals.get(partition, Amount()).plus(Amount(chips, cores, memory_mb))
-    return totals
+        parts.setdefault(node.spec.partition, []).append(node)
+    return {
+        name: Amount(
+            sum(len(each.healthy) for each in part),
+            sum(each.spec.cores for each in part),
+            sum(each.spec.memory_mb for each in part),
+        )
+        for name, part in parts.items()
+    }

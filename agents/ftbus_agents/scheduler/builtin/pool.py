@@ -1,6 +1,6 @@
 """Hands out nodes during one pass, and reserves some for the gangs that have to wait."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 from ftbus_agents.scheduler.builtin.amount import Amount
@@ -19,19 +19,15 @@ class NodePool:
     the next pass makes them again.
     """
 
-    def __init__(self, nodes: list[SchedulerNode]) -> None:
-        self._members = nodes
-        self._unreserved = nodes
+    def __init__(self, nodes: Mapping[str, SchedulerNode]) -> None:
+        self._nodes = nodes
+        self._unreserved = list(nodes.values())
         self._reservations = 0
-        self._set_candidates(nodes)
-
-    @cached_property
-    def _nodes(self) -> dict[str, SchedulerNode]:
-        return {node.name: node for node in self._members}
+        self._set_candidates(self._unreserved)
 
     @cached_property
     def _chips(self) -> int:
-        return sum(len(node.healthy) for node in self._members)
+        return sum(len(node.healthy) for node in self._nodes.values())
 
     def _set_candidates(self, nodes: Iterable[SchedulerNode]) -> None:
         """Keep those of the nodes that have free chips, and count the chips."""

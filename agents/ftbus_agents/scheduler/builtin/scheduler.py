@@ -168,8 +168,8 @@ class BuiltinScheduler:
         ending = (lifecycle.last_attempt_is_ending(run, table, gang.job) for gang in waiting)
         short = self._refills.due(run, table)
         if unadmitted or short or not all(ending):
-            nodes = self._node_tracker.snapshot(run.fleet, table)
-            allocator = Allocator(run, table, self._queues, nodes, self._planner.history)
+            history = self._planner.history
+            allocator = Allocator(run, table, self._queues, self._node_tracker, history)
             allocator.admit(unadmitted)
             allocator.allocate(waiting + short)
 
