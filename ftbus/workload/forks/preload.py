@@ -28,7 +28,7 @@ from typing import Any
 # torch.
 _HEAVY = {
     "torch": ("torch", "torch.distributed", "torch._dynamo"),
-    "ftbus": ("ftbus.workload.guarding",),
+    "ftbus": ("ftbus.workload.guarding", "ftbus.workload.forks.warm_guard"),
 }
 _RECOVERY_IN_PLACE = "ftbus.workload.recovery.runner"
 _CHANGES_VARIABLES = re.compile(

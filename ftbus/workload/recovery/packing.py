@@ -28,14 +28,14 @@ class Packed(NamedTuple):
 
     @property
     def size(self) -> int:
-        return _LENGTH.size + len(self.outline) + sum(map(len, self.tensors))
+        return _LENGTH.size + len(self.outline) + sum(each.nbytes for each in self.tensors)
 
     def write(self, target: memoryview) -> None:
         start = _LENGTH.size + len(self.outline)
         target[:start] = _LENGTH.pack(len(self.outline)) + self.outline
         if self.tensors:
             rest = torch.frombuffer(target[start:], dtype=torch.uint8)
-            pieces = rest.split(list(map(len, self.tensors)))
+            pieces = rest.split_with_sizes([each.nbytes for each in self.tensors])
             for piece, tensor in zip(pieces, self.tensors, strict=True):
                 piece.copy_(tensor)
 
@@ -60,14 +60,16 @@ class _Packer(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.tensors: list[torch.Tensor] = []
+        self._mesh_keys: dict[int, object] = {}  # by the mesh's id, since its shape is slow to read
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return NotImplemented
         if is_dtensor(value):
-            layout = (_mesh_key(value.device_mesh), value.placements, value.shape, value.stride())
-            with torch.no_grad():
-                return _sharded_tensor, (value.to_local(), *layout)
+            if (mesh := id(value.device_mesh)) not in self._mesh_keys:
+                self._mesh_keys[mesh] = _mesh_key(value.device_mesh)
+            layout = (self._mesh_keys[mesh], value.placements, value.shape, value.stride())
+            return _sharded_tensor, (value.to_local(), *layout)
         if value.layout != torch.strided or value.is_quantized:
             return NotImplemented
         if value.numel():
@@ -112,7 +114,8 @@ def pack(state: object, *, comparable: bool = False) -> Packed:
     """Pack a state without copying it. Equal states that are `comparable` give equal bytes."""
     packer = _Packer(file := io.BytesIO())
     packer.fast = comparable  # a memo would record which of the equal objects are the same object
-    packer.dump(state)
+    with torch.no_grad():
+        packer.dump(state)
     return Packed(file.getvalue(), packer.tensors)
 
 
