@@ -3,13 +3,17 @@ import json
 import re
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from ftbus.errors import InvalidInput
 from ftbus_agents.drills.trace import parse_trace, read_trace
+from tests.docs.pages import PAGES
 from tests.support.needs import outside_data
+from tests.support.netns import private_network
+from tests.workload.rig import environment
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -17,9 +21,9 @@ pytestmark = pytest.mark.timeout(400)
 def survivors(cluster):
     """The demo's processes all inherit this cluster's private state folder."""
     mark, found = cluster.environment["XDG_STATE_HOME"].encode(), []
-    for environment in Path("/proc").glob("[0-9]*/environ"):
+    for environ_file in Path("/proc").glob("[0-9]*/environ"):
         with contextlib.suppress(OSError):
-            found += [environment.parent.name] * (mark in environment.read_bytes())
+            found += [environ_file.parent.name] * (mark in environ_file.read_bytes())
     return found
 
 
@@ -70,6 +74,33 @@ def test_a_loop_that_does_not_close_fails(cluster):
     assert demo.popen.wait(300) == 1
     assert "the loop did not close: there was no FTB_MPI_PROCS_ABORTED" in demo.output
     assert survivors(cluster) == []
+
+
+@pytest.mark.torch
+def test_a_pytorch_job_recovers_in_place_as_the_readme_shows(cluster):
+    with private_network() as inside:  # PyTorch's store listens on every address
+        python = environment("torch") / "python"
+        demo = cluster.spawn(*inside, python, "-m", "ftbus", "demo", "--recover")
+        assert demo.popen.wait(300) == 0
+    assert survivors(cluster) == []
+
+    def lines_of(text):
+        """Without times, steps and attempts. Which of two events comes first may vary too."""
+        story = text[text.index("JOB_STARTED") :].splitlines()[1:]
+        untimed = (re.sub(r"^ *\+[\d.]+ m?s ", "", line) for line in story if line)
+        return sorted(re.sub(r"step \d+|\d+ steps", "", line) for line in untimed)
+
+    [picture] = [
+        each for each in PAGES["README"].read_text().split("```") if "JOB_RECOVERED" in each
+    ]
+    assert lines_of(demo.output) == lines_of(picture)
+
+
+def test_without_pytorch_the_demo_says_how_to_get_it(cluster):
+    hide = "import runpy, sys; sys.modules['torch'] = None; runpy._run_module_as_main('ftbus')"
+    demo = cluster.spawn(sys.executable, "-c", hide, "demo", "--recover")
+    assert demo.popen.wait(60) == 2
+    assert "-m pip install torch" in demo.output
 
 
 @pytest.mark.data
