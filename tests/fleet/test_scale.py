@@ -181,7 +181,7 @@ def test_a_name_that_was_taken_by_hand_stalls_nothing(make, stray):
                 world.publish(STRAYS[stray](draft), Role.OPERATOR)
         for node in ("n1", "n2", "n3"):
             world.publish(node_fault(node, shared="server/nfs1"), Role.AGENT)
-        world.fault("n4")
+        world.fault("n4", 7)
         world.settle(100)
         opened = [each.event for each in world.fleet.conditions.values()]
         return [e for e in opened if e.role == "controller" and e.name != "OPERATOR_NEEDED"]
