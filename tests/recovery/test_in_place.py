@@ -297,6 +297,25 @@ def test_mistakes_in_the_use_of_recover_are_named(forker, tmp_path):
     ]
 
 
+COPIES = """
+import copy, io, torch, ftbus
+
+def train(job):
+    ddp = job.ddp(torch.nn.Linear(1, 1))
+    torch.save(ddp, io.BytesIO())
+    print("copied:", torch.equal(copy.deepcopy(ddp).module.weight, ddp.module.weight))
+
+with ftbus.guard() as job:
+    job.recover(train)
+"""
+
+
+def test_a_wrapped_model_can_be_copied_and_saved_as_under_plain_ddp(forker, tmp_path):
+    (tmp_path / "program.py").write_text(COPIES)
+    forker.run_plainly([tmp_path / "program.py"], tmp_path / "output", 1)
+    assert "copied: True" in (tmp_path / "output").read_text()
+
+
 def test_state_that_cannot_be_pickled_is_named_before_the_first_step(forker):
     prelude = "torch.amp.GradScaler.state_dict = lambda _: threading.Lock()"
     with PlayedJob(forker, 1, kind="ddp", steps=2, prelude=prelude) as job:

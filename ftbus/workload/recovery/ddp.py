@@ -51,7 +51,8 @@ class FixedBucketDDP(DistributedDataParallel):  # type: ignore[misc]
             self.timer.leave(ends_step=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "timer": None}  # a copy or a pickle is not timed
+        """Leave out the timer and the hook, which belong to this group and cannot be pickled."""
+        return {**super().__getstate__(), "timer": None, "_comm_hooks": []}
 
     def _build_params_for_reducer(self) -> tuple[list[Any], list[bool]]:
         parameters, sparse = super()._build_params_for_reducer()
