@@ -2,7 +2,9 @@
 
 import pytest
 
-from ftbus.workload.restart import channel, machine
+from ftbus.events.catalog.recovery import RecoveryStart
+from ftbus.workload.restart import channel, effects, inputs, machine
+from ftbus.workload.rules import Ending
 from tests.restart.simulation import TIMEOUT_S, World
 
 both_rungs = pytest.mark.parametrize("in_place", [False, True])
@@ -44,6 +46,20 @@ def test_one_failure_takes_one_generation_and_no_more_standbys_than_it_needs(in_
         [plan] = plans(world)
         assert plan.mode == ("in-place" if in_place else "restart")
         assert len(plan.standbys) == (mishap in NEED_A_STANDBY)
+
+
+@both_rungs
+def test_in_place_no_plan_waits_for_the_process_on_a_failed_chip_to_go(in_place):
+    """Before a restart it does, since that process has a grace, and may write a checkpoint."""
+    wrapper, facts = machine.RecoveryMachine(1, 2, TIMEOUT_S, 3), inputs.RecoveryFacts(0)
+    if in_place:
+        wrapper.receive(channel.Ready(), facts)
+    failure = inputs.JobFailure("fault", Ending(75, "a fault"), (1,))
+    wrapper.receive(inputs.ChipHit("key", failure, may_clear=False), facts)
+    start = RecoveryStart(generation=1, deadline=TIMEOUT_S, why="fault")
+    done = wrapper.receive(inputs.Opened("id", start, (1,)), facts)
+    usable = [each.report.usable for each in done if isinstance(each, effects.Report)]
+    assert usable == ([False] if in_place else [])
 
 
 def torment(world, mishaps, cuts):

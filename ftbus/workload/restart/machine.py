@@ -519,7 +519,9 @@ class RecoveryMachine:
 
     def _report(self) -> _Effects:
         undecided = self._faults and self._awaits_clearing
-        if self.opened is None or self.process in (JOINED, OPAQUE, ENDING) or undecided:
+        # A killed process is slow to go, above all on a faulty chip, which no plan will use.
+        awaits_end = self.process is ENDING and not (self._faults and self.in_place)
+        if self.opened is None or self.process in (JOINED, OPAQUE) or awaits_end or undecided:
             return
         report = ParkReport(
             generation=self.generation,
