@@ -191,7 +191,8 @@ async def test_a_flooded_broker_serves_old_and_new_clients_on_every_address(clus
                     await new.publish("a.b.c", "X")
             await until(lambda: open_files(broker) < FILES - 100)
         assert get(broker, "/healthz") == (200, "alive\n")
-        assert [(await bus.publish("a.b.c", "X")).seq for bus in old] == [7, 8]
+        # The key's creation and the six events above come first.
+        assert [(await bus.publish("a.b.c", "X")).seq for bus in old] == [8, 9]
         assert all(bus._connection.welcome is was for bus, was in zip(old, sessions, strict=True))
     assert still_well(broker)
     assert "too many connections for the limit of 1,024 open files" in broker.output

@@ -84,7 +84,7 @@ def test_a_message_that_format_1_wrote_is_still_read_and_written():
 
 
 def test_every_kind_of_record_reaches_another_broker_as_it_was_proposed():
-    entries = one_of_each()
+    entries = [*one_of_each(), LogEntry(records.DeleteCursor("s", "n", "root"), 2e9, "b")]
     assert {type(each.record) for each in entries} == set(get_args(records.Record))
     arrived = batches.decode(message_of(*entries))
     assert arrived == Batch("b", 0, entries)
@@ -102,8 +102,8 @@ def test_any_flipped_bit_or_lost_tail_is_damage():
 
 
 def test_a_newer_format_asks_for_an_upgrade():
-    with pytest.raises(ftbus.BusError, match=r"format 2.*upgrade"):
-        batches.checksum(b"FTB\2" + struct.pack(">I", crc32(b"body", 2)) + b"body")
+    with pytest.raises(ftbus.BusError, match=r"format 3.*upgrade"):
+        batches.checksum(b"FTB\3" + struct.pack(">I", crc32(b"body", 3)) + b"body")
 
 
 def test_a_large_publish_is_split_to_fit_and_a_large_request_is_refused():

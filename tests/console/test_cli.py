@@ -114,7 +114,7 @@ def test_the_version_is_the_packages(cluster):
 
 @pytest.mark.parametrize(
     ("typed", "offered"),
-    [("", set(all_commands())), ("node re", {"release"}), ("explain --j", {"--job", "--json"})],
+    [("", set(all_commands())), ("node rel", {"release"}), ("explain --j", {"--job", "--json"})],
 )
 def test_the_shell_completes_commands_and_flags(cluster, typed, offered):
     words = {"COMP_WORDS": f"ftbus {typed}", "COMP_CWORD": str(typed.count(" ") + 1)}

@@ -68,7 +68,7 @@ async def test_the_allocation_client_replaces_what_a_fault_takes(cluster):
 
 async def test_the_fan_controller_ends_its_own_hold_and_so_can_a_person(cluster):
     [example] = [each.text for each in blocks("sdk", "python") if "fan-police" in each.text]
-    [by_hand] = re.findall(r"`ftbus (publish \S+ NODE_RELEASED .*?)`", PAGES["sdk"].read_text())
+    [by_hand] = re.findall(r"`ftbus (node release \S+ --hold .*?)`", PAGES["sdk"].read_text())
 
     async def one_pass():
         program = cluster.spawn(sys.executable, "-c", RUNNER, "import ftbus", example)

@@ -143,4 +143,5 @@ async def test_a_reader_sends_out_a_publisher_takes_in_and_a_revoked_key_drops_n
     await until(lambda: inbound.popen.poll() == 1)
     assert "revoked" in inbound.output and "Traceback" not in inbound.output
     async with bridge_here(cluster.url, spaces=["site.bmc.*"]):
-        assert (await listener.take(2))[1].json["payload"] == {"n": 1}
+        _, revoked, alarm = await listener.take(3)
+        assert (revoked.json["name"], alarm.json["payload"]) == ("KEY_REVOKED", {"n": 1})
