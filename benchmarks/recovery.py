@@ -77,6 +77,7 @@ class TrainingJob:
         self._processes = []
         self._workers = 0  # the ranks and the spares
         self._log = (folder / "steps").open("a+")
+        self._unfinished = ""  # a read can come in the middle of a line's write
 
     def start(self, *command, workers=1, **variables):
         variables = self.variables | {name: str(value) for name, value in variables.items()}
@@ -98,7 +99,8 @@ class TrainingJob:
         """Return each rank's next `count` steps, once all have finished them."""
 
         def finished():
-            self.steps += [FinishedStep(*json.loads(line)) for line in self._log]
+            *lines, self._unfinished = (self._unfinished + self._log.read()).split("\n")
+            self.steps += [FinishedStep(*json.loads(line)) for line in lines]
             new = [each for each in self.steps if each.time > after and each.joined > joined_after]
             by_rank = [[each for each in new if each.rank == rank][:count] for rank in range(RANKS)]
             return all(len(steps) == count for steps in by_rank) and by_rank
