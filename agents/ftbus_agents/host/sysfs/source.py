@@ -28,7 +28,7 @@ class SysfsSource(HostSource[SettingsTable]):
     name = "sysfs"
     rules_file = Path(__file__).with_name("rules.toml")
     scan_forms = ("sysfs",)
-    every_s = 5.0
+    every_s = 10.0
 
     def __init__(
         self, host: HostView, settings: SettingsTable, note: Any = None, rebooted: bool = False

@@ -53,7 +53,7 @@ log = logging.getLogger(__name__)
 
 _NOTE = "host"
 _PATTERNS = "patterns"  # stands for a source in SOURCE_FAILED, while a site's pattern is too slow
-_TICK_S = 0.5
+_TICK_S = 1.0
 _SAVE_S = 10.0  # the longest that a change waits for the disk, if it has led to no event
 _STOP_S = 1.0
 _FIRST_VIEW_S = 3.0
