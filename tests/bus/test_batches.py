@@ -92,12 +92,10 @@ async def test_a_batch_that_is_cancelled_while_the_bus_is_away_is_never_sent(bro
     assert (await bus.publish("a.b.c", "X", timeout=None)).seq == 1
 
 
+@pytest.mark.parametrize("broker", ["embedded"], indirect=True)  # in a cluster it stops serving
 async def test_on_a_full_disk_every_event_is_refused_and_none_is_stored_later(
     broker, bus, monkeypatch
 ):
-    if hasattr(broker.server, "_term"):
-        pytest.skip("a cluster's broker with a full disk stops serving")
-
     def refuse(*_):
         raise ftbus.StoreFull("the disk is full")
 
