@@ -1,6 +1,7 @@
 """A reboot that ftbus orders. Slurm sees slurmd come back with a new boot time, unannounced."""
 
 import asyncio
+import re
 import time
 
 import pytest
@@ -17,6 +18,17 @@ pytestmark = pytest.mark.slurm
 def slurm():
     with running_slurm() as slurm:
         yield slurm
+
+
+async def boot_time(slurm, node):
+    return re.search(r"BootTime=(\S+)", await slurm.run("scontrol", "show", "node", node))[1]
+
+
+async def sees_new_boot(slurm, node, before):
+    async def seen():
+        return await boot_time(slurm, node) not in (before, "None")
+
+    await until(seen)
 
 
 async def test_a_rebooted_node_returns_unless_an_administrator_has_drained_it(
@@ -44,6 +56,7 @@ async def test_a_rebooted_node_returns_unless_an_administrator_has_drained_it(
         await until(lambda: cluster.hardware("n1").machine().boots)
 
         await slurm.drain("n2", "bad fan")
+        booted = {node: await boot_time(slurm, node) for node in nodes}
         for node in nodes:
             slurm.slurmd[node].kill()
         later = int(time.time()) + 2  # Slurm compares boot times in whole seconds
@@ -51,7 +64,8 @@ async def test_a_rebooted_node_returns_unless_an_administrator_has_drained_it(
         for node in nodes:
             slurm.start_slurmd(node, "-b")
         for node in nodes:
-            await slurm.flag_becomes(node, "down")  # "unexpectedly rebooted"
+            # Slurm 22.05 then sets it DOWN, as "unexpectedly rebooted". 24.11 leaves it drained.
+            await sees_new_boot(slurm, node, booted[node])
             cluster.hardware(node).set_reboot_time(0)
             cluster.hardware(node).power_cycle()
         for node in nodes:
