@@ -341,6 +341,7 @@ def test_a_journal_entry_that_is_not_utf_8_is_read(scanned):
         (b"Dear all,\nthe node is down.\n", "no line in a form"),
         ([f"Feb 19 10:00:00 {host} kernel: a" for host in ("n1", "n2", "n1")], "several hosts"),
     ],
+    ids=lambda value: "bytes" if isinstance(value, bytes) else None,  # gzip's hold the time
 )
 def test_what_cannot_be_judged_is_refused_and_not_called_healthy(scanned, content, complaint):
     with pytest.raises(InvalidInput, match=complaint):
