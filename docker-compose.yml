@@ -1,7 +1,7 @@
 # The whole loop on one machine, with simulated chips. See docs/deployment.md.
 #   docker compose up --wait
 #   docker compose --profile cluster up --wait    adds a second bus: two brokers on three NATS servers
-# For real chips, an agent needs `privileged: true`, `user: root` and `pid: host`. See docs/dcmi.md.
+# For real chips, an agent needs `privileged: true`, `user: root` and `pid: host`. See docs/reference/dcmi.md.
 # To watch the rest of a real node, it also needs the volume `/:/host:rslave`. See docs/health.md.
 name: ftbus
 

@@ -91,7 +91,7 @@ Name = Annotated[str, _text(NAME_PATTERN, limits.NAME_CHARS)]
 
 
 class Event(DeferredModel):
-    """An event is one entry of the bus's log. docs/events.md describes each field."""
+    """An event is one entry of the bus's log. docs/reference/events.md describes each field."""
 
     model_config = ConfigDict(frozen=True)
 

@@ -1,4 +1,4 @@
-"""What goes over a socket, and the sockets themselves. docs/protocol.md is the specification.
+"""What goes over a socket, and the sockets themselves, as docs/reference/protocol.md specifies.
 
 The formats, from the outside in:
 

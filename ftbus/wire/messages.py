@@ -1,4 +1,4 @@
-"""Every message of the protocol and of the node socket. docs/protocol.md says what they mean.
+"""Every message of the protocol and of the node socket: see docs/reference/protocol.md.
 
 A message travels as a msgpack map, with its type under the key `t`. It arrives in an `Envelope`,
 whose fields are checked only when its receiver reads it. So a malformed message fails alone,

@@ -97,7 +97,7 @@ def test_a_fault_goes_round_the_loop_out_to_mqtt_and_into_the_metrics(cluster):
     for page in pages:
         subprocess.run([program("promtool"), "check", "metrics"], input=page.encode(), check=True)
     exported = set(re.findall(r"# TYPE (ftbus_\w+)", "".join(pages)))
-    assert names_in("docs/metrics.md") == exported
+    assert names_in("docs/reference/metrics.md") == exported
     assert names_in("deploy/prometheus/alerts.yaml") <= exported
     assert names_in("deploy/grafana/ftbus.json") <= exported
 

@@ -20,7 +20,9 @@ def test_each_query_parses(tmp_path):
 
 
 def test_each_query_names_one_metric_that_exists_and_only_its_labels():
-    manual = re.findall(r"`(ftbus_\w+)(?:{(.*?)})?`", (ROOT / "docs/metrics.md").read_text())
+    manual = re.findall(
+        r"`(ftbus_\w+)(?:{(.*?)})?`", (ROOT / "docs/reference/metrics.md").read_text()
+    )
     labels = {}
     for name, listed in manual:
         labels.setdefault(name, {"instance", "le"}).update(re.findall(r"\w+", listed))

@@ -180,4 +180,4 @@ def test_every_alert_is_tested_and_documented():
     rules = yaml.safe_load((ROOT / "deploy/prometheus/alerts.yaml").read_text())
     for name in (rule["alert"] for group in rules["groups"] for rule in group["rules"]):
         assert f"alertname: {name}\n" in (ROOT / "deploy/prometheus/alerts-test.yaml").read_text()
-        assert f"`{name}`" in (ROOT / "docs/metrics.md").read_text()
+        assert f"`{name}`" in (ROOT / "docs/reference/metrics.md").read_text()

@@ -4,7 +4,7 @@ import re
 
 # Their `ftbus` commands are still given to the real parser.
 PAGES = {
-    "cli": "each example stands alone, and needs a cluster in a state of its own",
+    "reference/cli": "each example stands alone, and needs a cluster in its own state",
     "cluster": "needs three NATS hosts; tests/cluster runs the same commands",
     "recovery-in-place": "needs PyTorch, which starts slowly; tests/recovery runs each example",
 }

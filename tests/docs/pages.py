@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 from tests.support.needs import ROOT
 
-PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {"README": ROOT / "README.md"} | {
+    str(path.relative_to(ROOT / "docs").with_suffix("")): path
+    for path in sorted(ROOT.glob("docs/**/*.md"))
+}
 
 _BLOCK = re.compile(r"(?:\bas\s`([^`\s]+)`:\n\n)?^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 

@@ -164,9 +164,9 @@ def host_rules(*sources):
 
 def pages():
     generated = {
-        "events.md": events,
-        "cli.md": commands,
-        "host-sources.md": lambda: host_rules(KernelSource, SysfsSource, MountSource),
+        "reference/events.md": events,
+        "reference/cli.md": commands,
+        "reference/host-sources.md": lambda: host_rules(KernelSource, SysfsSource, MountSource),
         "bmc.md": lambda: host_rules(BmcSource, LinkSource),
     }
     for name, generate in generated.items():

@@ -87,7 +87,7 @@ def test_the_files_that_the_architecture_page_names_exist():
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"\(docs/([\w-]+)\.md\)", PAGES["README"].read_text())
+    listed = re.findall(r"\(docs/([\w/-]+)\.md\)", PAGES["README"].read_text())
     assert {"README", *listed} == PAGES.keys()
 
 

@@ -107,7 +107,7 @@ GIVEN = {
 NEEDS = {
     "console": ["jq"],
     "libftb": ["cc", "pkg-config"],
-    "metrics": ["curl"],
+    "reference/metrics": ["curl"],
     "mqtt": ["mosquitto_pub", "mosquitto_sub"],
     "web": ["curl", "openssl"],
 }

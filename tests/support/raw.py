@@ -1,4 +1,4 @@
-"""A client written from docs/protocol.md alone, which can also say what the SDK never would."""
+"""A client written from docs/reference/protocol.md alone, to say what the SDK never would."""
 
 import asyncio
 import time

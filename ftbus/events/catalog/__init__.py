@@ -14,7 +14,7 @@ operators.py   what goes with an operator's silences, narrow releases and drains
 outages.py     what controllers say about a fault that many nodes share
 
 Every name here is public and released: add to them, and never rename one. To add an event, define a
-`Kind` in its space's module. `KINDS` finds it, and `make docs` adds it to docs/events.md.
+`Kind` in its space's module. `KINDS` finds it, and `make docs` adds it to docs/reference/events.md.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""One test for each trap in docs/dcmi.md, in its order, against the C library."""
+"""One test for each trap in docs/reference/dcmi.md, in its order, against the C library."""
 
 import asyncio
 import ctypes

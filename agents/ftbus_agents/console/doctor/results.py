@@ -19,7 +19,7 @@ from ftbus_agents.npu.observations import ChipsFound, Observation, ProbeFailed
 _MOST_SKEW_S = 2.0
 _MOST_WARNINGS = 5
 _LEAST_FREE_BYTES, _LITTLE_FREE_BYTES = 64 * 2**20, 2**30
-_MEND_DRIVER = "check that `npu-smi info` works for the agent's user; see docs/dcmi.md"
+_MEND_DRIVER = "check that `npu-smi info` works for the agent's user; see docs/reference/dcmi.md"
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,7 +152,7 @@ def grade_permissions(
         return CheckResult("permissions", "warning", detail, "run the agent as root")
     if why := next((chip.cannot_reset for chip in chips if chip.cannot_reset), None):
         devices = ranges(sorted({chip.device for chip in chips if chip.cannot_reset == why}))
-        remedy = "see docs/dcmi.md; until then, a fault that needs a reset there pages an operator"
+        remedy = "see docs/reference/dcmi.md; until then, a fault that needs a reset pages a person"
         return CheckResult("permissions", "warning", f"no reset of chip {devices}: {why}", remedy)
     return CheckResult("permissions", "ok", f"{who} is root, as resets need")
 

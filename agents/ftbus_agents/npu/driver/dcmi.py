@@ -1,4 +1,4 @@
-"""Implements `interface.Driver` over libdcmi. docs/dcmi.md lists the traps that it avoids."""
+"""Implements `interface.Driver` over libdcmi. docs/reference/dcmi.md lists its traps."""
 
 import ipaddress
 import threading

@@ -1,7 +1,8 @@
 """Resets a group of chips: checks that it is idle, calls once, waits for it, and reads it again.
 
 Whether a reset is wanted is decided elsewhere. This file decides whether the driver's state makes
-it safe now, when to fall back to the BMC, and whether it worked. docs/dcmi.md lists the steps.
+it safe now, when to fall back to the BMC, and whether it worked. The steps are listed in
+docs/reference/dcmi.md.
 """
 
 import asyncio
