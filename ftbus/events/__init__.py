@@ -5,6 +5,7 @@ raw.py      `RawEvent`, a cheaper form of the same fields, for the broker and th
 deferred.py makes an `Event` from a raw one at its first use, since most callers never read theirs
 filters.py  the language in which a subscription or a watch says which events it wants
 schema.py   the events that a program declares in advance, as in FTB
+kinds.py    finds an event's entry in the catalog
 catalog/    the built-in events: their names, their payloads, and who may publish each
 
 FTB is the Fault Tolerance Backplane, whose spaces, severities and filters ftbus keeps. `ftbus.wire`

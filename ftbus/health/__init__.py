@@ -6,6 +6,7 @@ scheduler, the repair controller and the console never read those payloads. They
 
 - `problem.py` defines `Problem`, with its `Scope`. `Impact` and `Remedy` are in the catalog.
 - `reader.py` turns events into problems. A new kind of event gets a function there.
+- `outages.py` lowers a problem that many nodes share.
 """
 
 from ftbus.events.catalog.node import Impact, Remedy

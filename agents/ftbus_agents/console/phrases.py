@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable
 from datetime import datetime
-from typing import Any
 
 from rich.text import Text
 
@@ -10,6 +9,7 @@ from ftbus import Event, catalog
 from ftbus.cli.output import plain
 from ftbus.cli.text import span
 from ftbus.events.catalog import bus, node, npu, operators, outages, repairs, resets, scheduling
+from ftbus.events.kinds import payload_of
 from ftbus.health import Problem, read_problem
 from ftbus.hostlist import ranges
 
@@ -54,17 +54,6 @@ def silence_text(rule: operators.SilenceRule) -> str:
 def way_to_recover(mode: str) -> str:
     ways = {"in-place": "go on in place", "restart": "restart every rank"}
     return ways.get(mode, "save a checkpoint and end")
-
-
-def kind_of(event: Event) -> catalog.Kind[Any] | None:
-    """Return a built-in event's kind, and None for any other, even one of the same name."""
-    kind = catalog.KINDS.get(event.name.upper())
-    return kind if kind and kind.matches(event) else None
-
-
-def payload_of(event: Event) -> catalog.Payload | None:
-    """Return a built-in event's typed payload, or None if it is malformed or not built in."""
-    return kind.read(event) if (kind := kind_of(event)) else None
 
 
 def began_at(event: Event) -> float:

@@ -11,10 +11,11 @@ from collections.abc import Iterable, Iterator
 
 from ftbus import ConditionKey, catalog
 from ftbus.health import Problem
+from ftbus.health.outages import counts_towards_outage
 from ftbus_agents.control.reconcile import ReconcilePass
 from ftbus_agents.fleet.indexes import NodeIndex
 from ftbus_agents.fleet.names import OUTAGES
-from ftbus_agents.fleet.outages import WINDOW_S, counts_towards_outage, threshold
+from ftbus_agents.fleet.outages import WINDOW_S, threshold
 from ftbus_agents.fleet.state import Fleet, NodeState, OpenCondition
 
 outages = catalog.outages

@@ -11,9 +11,10 @@ from ftbus import Event, catalog
 from ftbus.cli.output import SEVERITY_STYLES, plain, print_json, say
 from ftbus.cli.text import escape_controls, span
 from ftbus.events.catalog import bus, npu, ranks, recovery, resets, scheduling
+from ftbus.events.kinds import kind_of, payload_of
 from ftbus.health import Problem, read_problem
 from ftbus.hostlist import ranges
-from ftbus_agents.console.phrases import kind_of, numbered, payload_of
+from ftbus_agents.console.phrases import numbered
 
 
 def _job_and_ranks(event: Event) -> str:

@@ -2,14 +2,12 @@
 
 When a file server or a check fails on many nodes at once, nothing is wrong with those nodes, and
 taking them out of service would only stop the cluster. `control/outages.py` decides that there is
-such an outage, and records it on the bus. From then on `Fleet` gives its faults as `explained_by`
-leaves them, so the scheduler, the remedies and the console all spare the nodes without knowing why.
+such an outage, and records it on the bus. From then on `Fleet` gives its faults as
+`ftbus.health.outages` leaves them, so the scheduler, the remedies and the console all spare the
+nodes without knowing why.
 """
 
-from dataclasses import replace
-
-from ftbus import catalog
-from ftbus.health import Impact, Problem, Remedy
+from ftbus.health import Problem
 
 WINDOW_S = 600.0  # faults that begin within this time count as "at once"
 POLLING_PERIOD_S = 60.0
@@ -25,25 +23,6 @@ def threshold(fleet_size: int) -> int:
     if fleet_size < _FEWEST_NODES:
         return 2
     return max(_FEWEST_NODES, min(_MOST_NODES, fleet_size * _PERCENT // 100))
-
-
-def counts_towards_outage(problem: Problem) -> bool:
-    """Whether the fault may be shared, and would by itself cost a node or call a person."""
-    if problem.shared_cause is None or problem.impact is Impact.NOTE:
-        return False
-    return problem.in_outage or problem.impact >= Impact.HOLD or problem.remedy is not Remedy.NONE
-
-
-def explained_by(problem: Problem, outage: catalog.outages.Outage | None) -> Problem:
-    """Return the problem as automation is to see it, given the outage of its cause, if any.
-
-    The impact `abort` stays. The node's agent ends every rank that starts there, so a node that
-    took work would only use up the queue.
-    """
-    if outage is None or problem.since < outage.since or not counts_towards_outage(problem):
-        return problem
-    impact = Impact.ABORT if problem.impact is Impact.ABORT else Impact.AVOID
-    return replace(problem, impact=impact, remedy=Remedy.NONE, in_outage=True)
 
 
 def settles_at(problem: Problem) -> float:

@@ -6,11 +6,11 @@ from weakref import WeakKeyDictionary
 
 from ftbus import ConditionKey, Event, PackedEvent, catalog
 from ftbus.health import Problem
+from ftbus.health.outages import explained_by
 from ftbus_agents.fleet.conditions import ROUTINE_NAMES, NodeOutline, read_condition
 from ftbus_agents.fleet.conditions import AnyCondition as AnyCondition
 from ftbus_agents.fleet.conditions import OpenCondition as OpenCondition
 from ftbus_agents.fleet.names import OUTAGES
-from ftbus_agents.fleet.outages import explained_by
 from ftbus_agents.fleet.silences import OpenSilence, as_silenced
 
 K = TypeVar("K", bound=catalog.Payload)

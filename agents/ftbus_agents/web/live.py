@@ -4,9 +4,9 @@ import asyncio
 import itertools
 
 import ftbus
+from ftbus.events.kinds import kind_of
 from ftbus_agents.console.explain.report import IncidentReport, Subject
 from ftbus_agents.console.explain.search import fetch_report
-from ftbus_agents.console.phrases import kind_of
 from ftbus_agents.console.summary import FleetSummary, summarize_fleet
 from ftbus_agents.console.top.feed import Feed
 from ftbus_agents.web.history import HistoryRead, SharedReads

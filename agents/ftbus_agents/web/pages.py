@@ -13,10 +13,11 @@ from typing import Any, Generic, TypeVar
 import ftbus
 from ftbus import catalog
 from ftbus.events.filters import parse_filter, quote
+from ftbus.events.kinds import kind_of
 from ftbus.wire.frames import checked_name
 from ftbus_agents.console.operator.nodes import describe_hold
 from ftbus_agents.console.overview import TITLES, all_clear
-from ftbus_agents.console.phrases import began_at, describe, kind_of
+from ftbus_agents.console.phrases import began_at, describe
 from ftbus_agents.console.summary import NodeOverview, SummaryRow
 from ftbus_agents.fleet.conditions import ROUTINE_NAMES
 from ftbus_agents.fleet.selector import select_nodes

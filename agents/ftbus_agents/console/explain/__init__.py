@@ -1,9 +1,9 @@
 """`ftbus explain`: tells one incident from the log, with its cost and what to do about it.
 
 - `search.py` reads the events that may belong to the incident. It is the only file with I/O.
-- `incidents.py` groups events into incidents.
-- `report.py` picks the incident that was asked for, and builds its `IncidentReport`. It gets the
-  chip-hours lost from `cost.py`, and from `advice.py` why automation stopped and how to undo it.
+- `ftbus.incidents` groups events into incidents, and works out the chip-hours lost.
+- `report.py` picks the incident that was asked for, and builds its `IncidentReport`. It learns
+  from `advice.py` why automation stopped and how to undo it.
   `recoveries.py` tells what a job under `--recover` did about it.
 - `text.py` lays the report out for a terminal. With `--json`, the report is printed as it is, so
   the names of its fields are public.

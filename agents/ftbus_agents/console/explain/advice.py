@@ -7,9 +7,10 @@ from typing import Any
 
 from ftbus import Event, catalog
 from ftbus.events.catalog import bus, outages, repairs, resets, scheduling
+from ftbus.events.kinds import kind_of, payload_of
 from ftbus.health import Impact, Remedy, Scope, read_problem
-from ftbus_agents.console.explain.incidents import Incident, faults_in
-from ftbus_agents.console.phrases import clock_time, describe, kind_of, payload_of
+from ftbus.incidents.grouping import Incident, faults_in
+from ftbus_agents.console.phrases import clock_time, describe
 from ftbus_agents.fleet.closing import closing_command
 from ftbus_agents.fleet.holds import hold_id, operator_holds, pause_id
 from ftbus_agents.fleet.names import FAILED_REPAIR_PAGES, INCIDENT_RECORD, OPERATOR_HOLDS, SILENCES

@@ -7,9 +7,10 @@ from ftbus import Event
 from ftbus.cli.text import span
 from ftbus.events.catalog import ranks, recovery
 from ftbus.events.catalog.recovery import ParkReport, RecoveryPlan, RecoveryStart
-from ftbus_agents.console.explain.cost import JUST_LEFT_S, open_periods
-from ftbus_agents.console.explain.incidents import Incident
-from ftbus_agents.console.phrases import counted, kind_of, numbered, way_to_recover
+from ftbus.events.kinds import kind_of
+from ftbus.incidents.cost import JUST_LEFT_S, open_periods
+from ftbus.incidents.grouping import Incident
+from ftbus_agents.console.phrases import counted, numbered, way_to_recover
 
 _OUTCOMES: dict[object, str] = {
     recovery.JOB_RECOVERED: "recovered",

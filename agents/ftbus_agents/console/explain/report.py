@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from ftbus import Event, Severity
 from ftbus.cli.text import span
 from ftbus.events.catalog import node, npu, outages, ranks, repairs, resets, scheduling
+from ftbus.events.kinds import kind_of
 from ftbus.health import Problem
-from ftbus_agents.console.explain.advice import Undo, undo_commands, why_not
-from ftbus_agents.console.explain.cost import Cost, cost_of, jobs_not_seen_again
-from ftbus_agents.console.explain.incidents import (
+from ftbus.incidents.cost import Cost, cost_of, jobs_not_seen_again
+from ftbus.incidents.grouping import (
     STARTS,
     Incident,
     devices_of,
@@ -17,8 +17,9 @@ from ftbus_agents.console.explain.incidents import (
     find_incidents,
     is_trouble,
 )
+from ftbus_agents.console.explain.advice import Undo, undo_commands, why_not
 from ftbus_agents.console.explain.recoveries import RecoveryStory, recoveries_of
-from ftbus_agents.console.phrases import began_at, describe, kind_of
+from ftbus_agents.console.phrases import began_at, describe
 from ftbus_agents.fleet import names
 from ftbus_agents.fleet.closing import advice_for, how_it_closes
 from ftbus_agents.fleet.state import Fleet

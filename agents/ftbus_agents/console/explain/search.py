@@ -8,10 +8,11 @@ import ftbus
 from ftbus import Event, InvalidInput, catalog, quote
 from ftbus.events.catalog import outages, ranks, scheduling, stragglers
 from ftbus.events.event import Role
+from ftbus.events.kinds import kind_of, payload_of
 from ftbus.health import PROBLEM_KINDS
+from ftbus.incidents.cost import open_periods
+from ftbus.incidents.grouping import STARTS, Incident, faults_in
 from ftbus_agents.console.broker import ask_broker
-from ftbus_agents.console.explain.cost import open_periods
-from ftbus_agents.console.explain.incidents import STARTS, Incident, faults_in
 from ftbus_agents.console.explain.report import (
     IncidentReport,
     Subject,
@@ -19,7 +20,6 @@ from ftbus_agents.console.explain.report import (
     incidents_of,
     missing_causes,
 )
-from ftbus_agents.console.phrases import kind_of, payload_of
 
 # These are frequent, and say nothing about an incident.
 _SKIPPED = (

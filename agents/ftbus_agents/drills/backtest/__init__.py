@@ -14,5 +14,5 @@
   and the people (`operators.py`).
   `accounting.py` counts what is lost.
 - The output: `report.py` sets the two results side by side, and `statements.py` says what was
-  assumed. `page.py` and `charts.py` render both as HTML.
+  assumed. `page.py` renders both as HTML.
 """

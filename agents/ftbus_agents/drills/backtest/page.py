@@ -4,7 +4,7 @@ import html
 from itertools import accumulate
 
 from ftbus.cli.text import escape_controls, span
-from ftbus_agents.drills.backtest import charts
+from ftbus_agents.console import charts
 from ftbus_agents.drills.backtest.accounting import PERIODS
 from ftbus_agents.drills.backtest.report import LOSSES, BacktestReport, settings_of
 from ftbus_agents.drills.backtest.statements import statements

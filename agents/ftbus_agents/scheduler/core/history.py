@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Set
 from dataclasses import dataclass, field, replace
 
 from ftbus import Event, catalog
+from ftbus.attempts import managers_attempt
 from ftbus.health import PROBLEM_KINDS, Impact, Problem, read_problem
 from ftbus.launches import is_unscheduled, launches_of
 from ftbus_agents.fleet import blame
@@ -247,12 +248,3 @@ def _launch_of(report: Event) -> tuple[str | None, list[str]] | None:
     """Name the launch and round of a launcher's rank. It is None for the cluster manager's own."""
     names = [each.name for each in launches_of(report)]
     return (report.attempt, names) if names or "." in (report.attempt or "") else None
-
-
-def managers_attempt(attempt: str) -> str:
-    """Return the cluster manager's part of an attempt's name.
-
-    Under a launcher that restarts its own ranks, the name is the manager's, a dot, and the
-    launcher's count.
-    """
-    return attempt.partition(".")[0]

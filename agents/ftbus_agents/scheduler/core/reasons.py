@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from ftbus import Event, catalog
+from ftbus.attempts import managers_attempt
 from ftbus.health import Impact, Problem
 from ftbus.launches import is_unscheduled
 from ftbus_agents.fleet.indexes import set_member
 from ftbus_agents.scheduler.core.cluster import Attempt, ManagedJob
 from ftbus_agents.scheduler.core.drains import Drains, evacuates
-from ftbus_agents.scheduler.core.history import AttemptRecord, managers_attempt
+from ftbus_agents.scheduler.core.history import AttemptRecord
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 from ftbus_agents.scheduler.core.scope import PassScope
 

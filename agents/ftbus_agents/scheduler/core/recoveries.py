@@ -6,10 +6,11 @@ leave, and the job is moved for the same reasons as any other.
 """
 
 from ftbus import catalog
+from ftbus.attempts import managers_attempt
 from ftbus.health import read_problem
 from ftbus_agents.fleet.state import OpenCondition
 from ftbus_agents.scheduler.core.cluster import ManagedJob
-from ftbus_agents.scheduler.core.history import AttemptRecord, managers_attempt
+from ftbus_agents.scheduler.core.history import AttemptRecord
 from ftbus_agents.scheduler.core.reasons import MoveReason
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from ftbus import ConditionKey, Event, Severity
+from ftbus.attempts import managers_attempt
 from ftbus.events.catalog import (
     bus,
     node,
@@ -24,11 +24,10 @@ from ftbus.events.catalog import (
     scheduling,
     stragglers,
 )
+from ftbus.events.event import ConditionKey, Event, Severity
+from ftbus.events.kinds import kind_of, payload_of
 from ftbus.health import Impact, Problem, read_problem
-from ftbus_agents.console.phrases import kind_of, payload_of
-from ftbus_agents.fleet.names import OUTAGES
-from ftbus_agents.fleet.outages import explained_by
-from ftbus_agents.scheduler.core.history import managers_attempt
+from ftbus.health.outages import explained_by
 
 # The first sign of an attempt, whichever scheduler started it.
 STARTS = frozenset({
@@ -139,7 +138,8 @@ class _EventGrouper:
         self._started: set[tuple[str | None, str | None]] = set()  # jobs and attempts
         self._replaced: set[tuple[str | None, str]] = set()  # attempts that have had a next one
         self._shareable: dict[ConditionKey, Problem] = {}  # the open faults with a shared cause
-        self._outages: dict[str, tuple[int, outages.Outage]] = {}  # by name, with a seq
+        self._outages: dict[str, tuple[int, outages.Outage]] = {}  # by cause, with a seq
+        self._outage_causes: dict[ConditionKey, str] = {}
 
     def root(self, seq: int) -> int:
         """Return the seq that stands for this event's whole group."""
@@ -167,14 +167,15 @@ class _EventGrouper:
         self._shareable.pop(key, None)
         faults: list[Problem] = []
         if outage := outages.OUTAGE_DETECTED.read(event):
-            self._outages[key.condition] = event.seq, outage
+            self._outages[outage.cause] = event.seq, outage
+            self._outage_causes[key] = outage.cause
             faults += self._shareable.values()
         elif outages.OUTAGE_ENDED.matches(event):
-            self._outages.pop(key.condition, None)
+            self._outages.pop(self._outage_causes.pop(key, ""), None)
         elif (fault := read_problem(event)) and fault.shared_cause:
             self._shareable[key], faults = fault, [fault]
         for fault in faults:
-            seq, outage = self._outages.get(OUTAGES.name(fault.shared_cause), (None, None))
+            seq, outage = self._outages.get(fault.shared_cause or "", (None, None))
             if explained_by(fault, outage).in_outage:
                 self._join(fault.event, seq)
 

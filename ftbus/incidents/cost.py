@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ftbus import ConditionKey, Event
 from ftbus.events.catalog import bus, npu, outages, ranks, recovery, repairs, resets, scheduling
+from ftbus.events.event import ConditionKey, Event
+from ftbus.events.kinds import kind_of
 from ftbus.health import Impact, Remedy, read_problem
-from ftbus_agents.console.explain.incidents import STARTS, Incident, devices_of, stops_attempt
-from ftbus_agents.console.phrases import kind_of
+from ftbus.incidents.grouping import STARTS, Incident, devices_of, stops_attempt
 
 Chip = tuple[str | None, int]  # a node and a device
 Period = tuple[float, float]  # a start and an end
