@@ -98,6 +98,17 @@ class Page(HTMLParser):
         self.text += data
 
 
+def test_both_configurations_are_replayed_with_a_health_file(cluster, tmp_path):
+    about = {"node_id": "a", "fault_type": {"Desc": "Fan Speed Critical"}}
+    times = {"fault_start": 0, "fault_end": 1}
+    events = [{**about, "event_type": kind, "event_time": day} for kind, day in times.items()]
+    (trace := tmp_path / "trace.json").write_text(json.dumps(events))
+    (health := tmp_path / "health.toml").write_text("")
+    report = report_of(cluster, trace, "--health", health)
+    assert report["seen_by"]["bmc"] == 1
+    assert [each["counts"]["pages"] for each in report["configurations"]] == [0, 1]
+
+
 def test_the_terminal_the_page_and_the_json_say_the_same(cluster, trace, tmp_path):
     name = "<img src=x>[bold]&amp;"
     trace = trace.rename(tmp_path / f"{name}.json")

@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import signal
 import sys
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,11 +12,10 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from ftbus import InvalidInput
+from ftbus import BusError, InvalidInput
 from ftbus.cli.options import AsJson, duration, option, percentage
 from ftbus.cli.output import plain, print_json, print_table, say
 from ftbus_agents.drills.backtest import page
-from ftbus_agents.drills.backtest.accounting import ReplayResult
 from ftbus_agents.drills.backtest.configuration import Configuration, check_fit, configurations
 from ftbus_agents.drills.backtest.reading import read_history
 from ftbus_agents.drills.backtest.replay import Replay
@@ -198,25 +198,33 @@ def _check_destination(path: Path, inputs: list[Path]) -> None:
 def _replay(scenario: Scenario, compared: list[Configuration]) -> tuple[ComparedRun, ComparedRun]:
     """Replay both configurations at once, the first in a child process.
 
-    The progress bar follows the second.
+    The child inherits its input, since a health file's rules cannot be pickled. The progress bar
+    follows the second.
     """
     first, second = compared
     # A replay makes few cycles, and the collector would walk the whole fleet again and again.
     gc.set_threshold(100_000)
     bar = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
-    leave_ctrl_c_to_us = (signal.SIGINT, signal.SIG_IGN)
-    with (
-        multiprocessing.get_context("fork").Pool(1, signal.signal, leave_ctrl_c_to_us) as child,
-        bar,
-    ):
-        pending = child.apply_async(_result_of, (scenario, first))
-        task = bar.add_task("Replaying", total=len(scenario.faults))
-        result = Replay(scenario, second).run(lambda: bar.advance(task))
-        return ComparedRun(first, pending.get()), ComparedRun(second, result)
+    forking = multiprocessing.get_context("fork")
+    receiver, sender = forking.Pipe(duplex=False)
+    child = forking.Process(target=_send_result, args=(sender, scenario, first))
+    with sender:
+        child.start()
+    try:
+        with receiver, bar:
+            task = bar.add_task("Replaying", total=len(scenario.faults))
+            result = Replay(scenario, second).run(lambda: bar.advance(task))
+            return ComparedRun(first, receiver.recv()), ComparedRun(second, result)
+    except EOFError:
+        raise BusError(f"the process that replayed {first.name} has died") from None
+    finally:
+        child.kill()
+        child.join()
 
 
-def _result_of(scenario: Scenario, configuration: Configuration) -> ReplayResult:
-    return Replay(scenario, configuration).run()
+def _send_result(sender: Connection, scenario: Scenario, configuration: Configuration) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to answer
+    sender.send(Replay(scenario, configuration).run())
 
 
 def _print(report: BacktestReport) -> None:
