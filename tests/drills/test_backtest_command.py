@@ -99,7 +99,7 @@ class Page(HTMLParser):
 
 
 def test_both_configurations_are_replayed_with_a_health_file(cluster, tmp_path):
-    about = {"node_id": "a", "fault_type": {"Desc": "Fan Speed Critical"}}
+    about = {"node_id": "a", "fault_type": {"Class": "Fan", "Desc": "Speed Critical"}}
     times = {"fault_start": 0, "fault_end": 1}
     events = [{**about, "event_type": kind, "event_time": day} for kind, day in times.items()]
     (trace := tmp_path / "trace.json").write_text(json.dumps(events))
