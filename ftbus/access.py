@@ -4,6 +4,7 @@ The broker enforces them. The agent applies them too, to the events that it take
 programs, so that it can refuse those at once.
 """
 
+from collections.abc import Iterable
 from functools import lru_cache
 
 from msgspec import Struct
@@ -14,7 +15,7 @@ from ftbus.events.catalog import kind as spaces
 from ftbus.events.event import Role
 from ftbus.events.filters import parse_space_pattern, space_matches
 from ftbus.events.raw import RawEvent
-from ftbus.wire.events import from_publisher
+from ftbus.wire.events import all_from_publisher
 
 # Here a controller finishes what others began: a submitted job, the result of a reset.
 _CONTROL_SPACES = frozenset({spaces.SCHEDULER_SPACE, spaces.RESET_SPACE})
@@ -55,14 +56,23 @@ class Principal(Struct, frozen=True, cache_hash=True):
         return Principal(Role.LOCAL, user, self.node)
 
     def admit(self, body: object) -> RawEvent:
-        """Read an event that this principal sent, and apply the rules that need no state."""
-        event = from_publisher(body)
-        if event.node is None:
-            event.node = self.node
-        _check_kind_once(self, event.space, event.name, event.condition is not None)
-        if self.node is not None and event.node != self.node:
-            raise NotPermitted(f"{self} speaks for {self.node} only, not for {event.node}")
-        return event
+        return self.admit_all((body,))[0]
+
+    def admit_all(self, bodies: Iterable[object]) -> list[RawEvent]:
+        """Read events that this principal sent, and apply the rules that need no state.
+
+        Raises Rejected if any of them breaks a rule.
+        """
+        events, node, allowed = all_from_publisher(bodies), self.node, None
+        for event in events:
+            if (kind := (event.space, event.name, event.condition is not None)) != allowed:
+                _check_kind_once(self, *kind)
+                allowed = kind
+            if node is not None and event.node != node:
+                if event.node is not None:
+                    raise NotPermitted(f"{self} speaks for {node} only, not for {event.node}")
+                event.node = node
+        return events
 
     def _check_kind(self, space: str, name: str, conditional: bool) -> None:
         """Raise NotPermitted unless it may publish this name in this space."""

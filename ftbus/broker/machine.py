@@ -111,30 +111,19 @@ class StateMachine:
     ) -> list[Receipt]:
         """Return the receipts: one for each refusal, and one for each run with the same owner."""
         receipts: list[Receipt] = []
-        run: Receipt | None = None
-        user, role = author.user, author.role.value
-        # A plain event has no lease, condition or owner, so it changes nothing that is checked.
-        # One that follows another about the same job therefore needs no check of its own.
-        plain_job: str | bool | None = False
-        owner = None
-        for number, item in enumerate(items, first):
+        for number, item, events in _runs(items, first):
             try:
                 if isinstance(item, RefusedEvent):
                     raise rejection(item.code, item.reason)
-                event = item.event
-                is_plain = event.condition is None and event.owner is None and item.lease is None
-                if not is_plain or event.job != plain_job:
-                    owner = self._check_against_state(item, author)
-                    plain_job = is_plain and event.job
+                owner = self._check_against_state(item, author)
             except Rejected as error:
-                receipts.append(Receipt(number, code=error.code, reason=str(error)))
-                run = None
+                for refused in range(number, number + (len(events) or 1)):
+                    receipts.append(Receipt(refused, code=error.code, reason=str(error)))
                 continue
-            event.user, event.role, event.owner = user, role, owner
-            self._append(event, author)
-            if run is None or run.owner != owner:
-                receipts.append(run := Receipt(number, 0, event.seq, event.stored, owner))
-            run.count += 1
+            self._append(events, author, owner)
+            if not receipts or receipts[-1].code or receipts[-1].owner != owner:
+                receipts.append(Receipt(number, 0, events[0].seq, events[0].stored, owner))
+            receipts[-1].count += len(events)
         return receipts
 
     def _check_against_state(self, item: CheckedEvent, author: Principal) -> str | None:
@@ -189,28 +178,36 @@ class StateMachine:
                     f"{limits.CONDITION_BYTES_PER_USER // 2**20} MiB in all; close some"
                 )
 
-    def _append(self, event: RawEvent, author: Principal) -> None:
-        """Give the event the next seq, and open, replace or close its condition."""
-        header = self.state.header
-        event.seq = header.head = header.head + 1
-        event.stored = header.clock
-        stored, previous = StoredEvent(event, wire.write(event)), None
-        if event.condition is not None and (key := event.key):
-            previous = self.state.conditions.pop(key, None)
-            if not event.closes:
-                opener = previous.opener if previous else author.scope
-                # A view of the stored bytes, or the payload would be in memory twice.
-                event.payload = wire.read(stored.data).payload
-                self.state.conditions[key] = rows.StoredCondition(stored, opener)
-        self.appended.append((stored, previous.stored if previous else None))
+    def _append(self, events: Iterable[RawEvent], author: Principal, owner: str | None) -> None:
+        """Give each event the next seq, and open, replace or close its condition."""
+        header, appended, write = self.state.header, self.appended, wire.write
+        seq, now, user, role = header.head, header.clock, author.user, author.role.value
+        for event in events:
+            event.seq = seq = seq + 1
+            event.stored, event.user, event.role, event.owner = now, user, role, owner
+            stored = StoredEvent(event, write(event))
+            previous = None if event.condition is None else self._change_condition(stored, author)
+            appended.append((stored, previous))
+        header.head = seq
+
+    def _change_condition(self, stored: StoredEvent, author: Principal) -> StoredEvent | None:
+        """Return the event that held the condition open until now."""
+        event, key = stored.event, stored.event.key
+        assert key is not None
+        previous = self.state.conditions.pop(key, None)
+        if not event.closes:
+            opener = previous.opener if previous else author.scope
+            # A view of the stored bytes, or the payload would be in memory twice.
+            event.payload = wire.read(stored.data).payload
+            self.state.conditions[key] = rows.StoredCondition(stored, opener)
+        return previous.stored if previous else None
 
     def _publish_own(self, draft: Draft) -> None:
         """Append an event of the broker's. Its id comes from the log, so all brokers agree."""
         header = self.state.header
         event_id = f"{header.log}-{header.head + 1:x}"
         event, _ = wire.from_caller(wire.drafted(draft, event_id, "broker", header.clock))
-        event.user, event.role, event.owner = BROKER.user, BROKER.role.value, None
-        self._append(event, BROKER)
+        self._append([event], BROKER, None)
 
     def _take_lease(self, request: records.TakeLease) -> LeaseReply:
         header, lease = self.state.header, self.state.leases.get(request.key)
@@ -353,6 +350,31 @@ class StateMachine:
         for key, lease in list(self.state.leases.items()):
             if lease.expires < now:
                 del self.state.leases[key]
+
+
+def _runs(
+    items: Iterable[CheckedEvent | RefusedEvent], first: int
+) -> list[tuple[int, CheckedEvent | RefusedEvent, list[RawEvent]]]:
+    """Cut a batch into runs that one check decides. Each has its number, first item and events.
+
+    A plain event has no lease, condition or owner, so it changes nothing that is checked. One that
+    follows another about the same job therefore joins its run. Any other item is a run by itself.
+    """
+    runs: list[tuple[int, CheckedEvent | RefusedEvent, list[RawEvent]]] = []
+    events: list[RawEvent] = []
+    plain_job: str | bool | None = False
+    for number, item in enumerate(items, first):
+        if isinstance(item, RefusedEvent):
+            runs.append((number, item, []))
+            plain_job = False
+            continue
+        event = item.event
+        is_plain = event.condition is None and event.owner is None and item.lease is None
+        if not is_plain or event.job != plain_job:
+            runs.append((number, item, events := []))
+            plain_job = is_plain and event.job
+        events.append(event)
+    return runs
 
 
 def _check_quota(keys: Iterable[tuple[str, str]], scope: str, most: int, what: str) -> None:

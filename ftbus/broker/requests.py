@@ -40,7 +40,11 @@ def publish(principal: Principal, batch: messages.PublishBatch) -> records.Publi
     author = principal if user is None else principal.on_behalf_of(checked_name(user, "a user"))
     # The scope keeps one client from spending another's numbers.
     producer = f"{principal.scope}/{checked_name(batch.producer, 'a producer')}"
-    items = [_check_event(author, each) for each in batch.events]
+    items: list[records.CheckedEvent | records.RefusedEvent]
+    try:
+        items = [*map(records.CheckedEvent, author.admit_all(batch.events))]
+    except Rejected:  # some event is bad, or has terms
+        items = [_check_event(author, each) for each in batch.events]
     return records.Publish(producer, author, batch.n, batch.floor, items)
 
 

@@ -7,7 +7,7 @@ An event has three forms. A program gives a `Draft` and gets an `Event`. Between
 import itertools
 import re
 import secrets
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Annotated
@@ -112,7 +112,7 @@ def from_caller(given: RawEvent) -> tuple[RawEvent, bytes]:
             if not _can_write(value := getattr(given, field)):
                 raise _bad_field(field, f"not {show(value)}") from None
         raise InvalidInput(f"bad event: it cannot be sent: {error}") from None
-    return _checked(body, given), body
+    return _checked((body,), given)[0], body
 
 
 def _can_write(value: object) -> bool:
@@ -130,34 +130,53 @@ def from_draft(draft: Draft, event_id: str, client: str | None, now: float) -> t
 
 
 def from_publisher(body: object) -> RawEvent:
+    return all_from_publisher((body,))[0]
+
+
+def all_from_publisher(bodies: Iterable[object]) -> list[RawEvent]:
     """Check what a publisher sent. Drop the broker's own fields, and any unknown ones."""
-    if type(body) is not bytes:
-        raise InvalidInput("bad event: it must be sent as msgpack inside a bin")
-    event = _checked(body)
-    event.payload = payloads.admitted(event.payload)
-    event.seq, event.stored, event.user, event.role = 0, 0.0, None, None
-    return event
+    events, admitted = _checked(bodies), payloads.admitted
+    for event in events:
+        event.payload = admitted(event.payload)
+        if event.seq or event.stored or event.user is not None or event.role is not None:
+            event.seq, event.stored, event.user, event.role = 0, 0.0, None, None
+    return events
 
 
-def _checked(body: bytes, given: RawEvent | None = None) -> RawEvent:
-    """Decode and check an event. `given` is what it was encoded from, for error messages."""
-    payloads.check_size(len(body))
-    try:
-        event = _read_incoming(body)
-    except (ValueError, RecursionError) as error:
-        raise _explain_failure(body, error, given) from None
-    _check_space_and_name(event.space, event.name)
-    names = f"{event.id}{event.node or ''}{event.client or ''}{event.job or ''}"
-    if event.attempt or event.owner or event.condition or event.cause:
-        names += f"{event.attempt}{event.owner}{event.condition}{event.cause}"
-    # This test is far quicker than the pattern, and stricter, so the pattern is rarely needed.
-    if not names.isprintable():
-        for field in _NAMES:
-            if (value := getattr(event, field)) and not re.fullmatch(NAME_PATTERN, value):
-                raise _bad_field(field, f"not {value!r:.80}")
-    if event.closes and event.condition is None:
-        raise InvalidInput("bad event: it closes a condition, but names none")
-    return event
+def _checked(bodies: Iterable[object], given: RawEvent | None = None) -> list[RawEvent]:
+    """Decode and check events. `given` is what a lone one was encoded from, for error messages.
+
+    It is one loop, since a call for each step would cost more than the steps.
+    """
+    events: list[RawEvent] = []
+    space = name = None
+    for body in bodies:
+        if type(body) is not bytes:
+            raise InvalidInput("bad event: it must be sent as msgpack inside a bin")
+        if len(body) > limits.EVENT_BYTES:
+            raise payloads.too_large(len(body))
+        try:
+            event = _read_incoming(body)
+        except (ValueError, RecursionError) as error:
+            raise _explain_failure(body, error, given) from None
+        if event.name != name or event.space != space:
+            _check_space_and_name(space := event.space, name := event.name)
+        names = f"{event.id}{event.node or ''}{event.client or ''}{event.job or ''}"
+        if event.attempt or event.owner or event.condition or event.cause:
+            names += f"{event.attempt}{event.owner}{event.condition}{event.cause}"
+        # This test is far quicker than the pattern, and stricter, so the pattern is rarely needed.
+        if not names.isprintable():
+            _check_names(event)
+        if event.closes and event.condition is None:
+            raise InvalidInput("bad event: it closes a condition, but names none")
+        events.append(event)
+    return events
+
+
+def _check_names(event: RawEvent) -> None:
+    for field in _NAMES:
+        if (value := getattr(event, field)) and not re.fullmatch(NAME_PATTERN, value):
+            raise _bad_field(field, f"not {value!r:.80}")
 
 
 @lru_cache(maxsize=1024)

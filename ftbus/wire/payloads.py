@@ -52,7 +52,11 @@ def admitted(payload: Raw) -> Raw:
 
 def check_size(size: int) -> None:
     if size > limits.EVENT_BYTES:
-        raise InvalidInput(f"bad event: it is {size:,} bytes; the limit is {limits.EVENT_BYTES:,}")
+        raise too_large(size)
+
+
+def too_large(size: int) -> InvalidInput:
+    return InvalidInput(f"bad event: it is {size:,} bytes; the limit is {limits.EVENT_BYTES:,}")
 
 
 def _is_flat(payload: dict[object, object]) -> bool:
