@@ -1,4 +1,4 @@
-"""The SQLite file that holds the events and the state. docs/operations.md has the format."""
+"""The SQLite file that holds the events and the state. See docs/reference/storage.md."""
 
 import contextlib
 import sqlite3

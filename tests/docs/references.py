@@ -167,7 +167,7 @@ def pages():
         "reference/events.md": events,
         "reference/cli.md": commands,
         "reference/host-sources.md": lambda: host_rules(KernelSource, SysfsSource, MountSource),
-        "bmc.md": lambda: host_rules(BmcSource, LinkSource),
+        "reference/bmc.md": lambda: host_rules(BmcSource, LinkSource),
     }
     for name, generate in generated.items():
         path = ROOT / "docs" / name

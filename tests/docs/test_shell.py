@@ -90,6 +90,7 @@ def mosquitto(host):
 
 GIVEN = {
     "backtest": a_fault,
+    "backup": a_broker,
     "bare-metal": a_user_for_jobs,
     "console": a_job_that_was_hit,
     "health": a_broker,

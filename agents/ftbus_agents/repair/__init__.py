@@ -1,6 +1,6 @@
 """The repair controller (`ftbus reset-controller`): decides what is reset, rebooted or isolated.
 
-docs/resets.md and docs/repairs.md give its rules. Start reading at `planner.py`, which makes one
+docs/reference/repairs.md gives its rules. Start reading at `planner.py`, which makes one
 pass over the nodes that have changed. For each node it calls, in this order:
 
 - `nodeview.py`, which sorts the node's problems and conditions by reset group;

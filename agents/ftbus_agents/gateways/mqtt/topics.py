@@ -1,4 +1,4 @@
-"""The topic tree, which docs/mqtt.md describes for users."""
+"""The topic tree, which docs/reference/mqtt.md describes for users."""
 
 import re
 from urllib.parse import quote

@@ -1,6 +1,6 @@
 """This package holds the fault policy: each code's level, and the rules that raise it.
 
-The files' formats and the built-in levels are MindCluster's. docs/policy.md describes them.
+The files' formats and the built-in levels are MindCluster's. See docs/reference/policy.md.
 
     rules.py          is a policy as a value, and grades a code. The health package uses it.
     codes.py          parses and spells fault codes.
