@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 if TYPE_CHECKING:  # `ftbus run` forks its reaper before it loads pydantic
-    from ftbus.events.event import Event
+    from ftbus.events.event import Draft, Event
 
 LAUNCHES = "launches"
 
@@ -73,7 +73,7 @@ def with_launches(
     return {**payload, LAUNCHES: stated}
 
 
-def launches_of(event: Event) -> list[LaunchId]:
+def launches_of(event: Event | Draft) -> list[LaunchId]:
     try:
         return msgspec.convert(event.payload.get(LAUNCHES, ()), list[LaunchId])
     except msgspec.ValidationError:

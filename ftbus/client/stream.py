@@ -19,6 +19,8 @@ class ClientStream(ABC):
     A subclass says how to open it, and stores what arrives. Its reader waits until that is there.
     """
 
+    _credit_bytes = limits.CREDIT_BYTES  # how far ahead of the reader the broker may send
+
     def __init__(self, connection: Connection, filter: str) -> None:
         if not isinstance(filter, str):
             raise InvalidInput(f"a filter is text, such as 'severity>=error', not {show(filter)}")
@@ -95,7 +97,7 @@ class ClientStream(ABC):
     def _return_credit(self, size: int, *, at_once: bool = False) -> None:
         """Give the broker credit for what the reader has taken."""
         self._owed_bytes += size
-        if self._id and self._owed_bytes >= (1 if at_once else limits.CREDIT_BYTES // 4):
+        if self._id and self._owed_bytes >= (1 if at_once else self._credit_bytes // 4):
             self._connection.send(Credit(self._id, self._owed_bytes))
             self._owed_bytes = 0
 

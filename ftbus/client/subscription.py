@@ -5,7 +5,6 @@ from collections import OrderedDict, deque
 from datetime import datetime
 from typing import Any, Literal
 
-from ftbus import limits
 from ftbus.arguments import bad_argument, checked_flag, checked_type
 from ftbus.client.connection import Connection
 from ftbus.client.stream import ClientStream
@@ -50,7 +49,7 @@ class Subscription(ClientStream):
         start = self._start
         if self._received is not None:
             start = {"log": self._log, "after": self._received, "acked": self._acked_through()}
-        credit = max(0, limits.CREDIT_BYTES - self._inbox_bytes)
+        credit = max(0, self._credit_bytes - self._inbox_bytes)
         return OpenSubscription(
             id=self._id, filter=self._filter, durable=self._durable, credit=credit, **start
         )
@@ -137,6 +136,21 @@ class Subscription(ClientStream):
                     await self._connection.request(messages.CancelStream(self._id), _SAVE_CURSOR_S)
         finally:
             self._leave()
+
+
+class SharedSubscription(Subscription):
+    """A subscription that many ranks of a node have alike, so that their agent can share one.
+
+    It lets the broker send only a few events ahead. When a job aborts, every node reports that, and
+    a rank that ends at the first report must not have been sent all the others.
+    """
+
+    _credit_bytes = 4096
+
+    def _opening_message(self) -> OpenSubscription:
+        opening = super()._opening_message()
+        opening.shared = self._follow or None
+        return opening
 
 
 def _start_fields(start: Start) -> dict[str, Any]:

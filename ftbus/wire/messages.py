@@ -251,6 +251,7 @@ class OpenSubscription(Message, tag="subscribe", kw_only=True):
     """Starts `after` a seq, `since` a time, at the `first` event kept, or else now.
 
     A reader that resumes also gives the `log` that it was reading, and how far it had `acked`.
+    With `shared`, an agent may serve it together with others that have the same filter.
     """
 
     durable: str | None = _NIL
@@ -262,6 +263,7 @@ class OpenSubscription(Message, tag="subscribe", kw_only=True):
     acked: Number | None = None
     id: Number
     filter: str | None = None
+    shared: bool | None = None
 
 
 class Subscribed(Routed, tag="subscribed"):
@@ -476,12 +478,14 @@ class BindRequest(BaseRequest, tag="bind"):
     visible: DeviceIds | None = None  # the chips that it can open, which `logic_ids` count
     launch: LaunchId | None = None
     recovers: str | None = None  # as in RANK_BOUND
+    batches: bool | None = None  # its job is so large that its reports should go in batches
 
 
 class BindReply(Struct):
     doubt: str | None = None  # a warning for the rank's user
     watched: bool = False  # the agent can see the rank's process, and so will see it end
     recovers: bool | UnsetType = UNSET  # the agent has taken note of the request's `recovers`
+    batches: bool | UnsetType = UNSET  # likewise; the agent then takes `answer` and `node_lease`
 
 
 class ExplainRequest(BindRequest, tag="explain"):
@@ -499,7 +503,8 @@ class ListenRequest(BindRequest, tag="listen"):
     """A guard whose wrapper holds the binding asks only to be told of its job's faults."""
 
 
-class ListenReply(Struct): ...
+class ListenReply(Struct):
+    batches: bool | UnsetType = UNSET  # as in `BindReply`
 
 
 class ReportRequest(BaseRequest, tag="report"):
@@ -508,6 +513,19 @@ class ReportRequest(BaseRequest, tag="report"):
     name: str
     reason: str | None = _NIL
     cause: str | None = _NIL
+
+
+class AnswerRequest(BaseRequest, tag="answer"):
+    """An event for the agent to merge with its like from other ranks. The reply means "on disk"."""
+
+    event: bytes
+
+
+class NodeLeaseRequest(BaseRequest, tag="node_lease"):
+    """Takes a lease among one user's ranks on this node. The reply is a `LeaseReply`."""
+
+    name: str
+    ttl: Seconds
 
 
 class LeaveRequest(BaseRequest, tag="leave"):

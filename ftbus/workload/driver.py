@@ -68,6 +68,8 @@ class RankDriver(StepSource):
         decides = self.is_wrapper or self._can_consult()
         self._above.send(GuardAttached(decides, self._above.same_rank))
         await self.session.open()
+        if not self.session.identity.inherited:
+            self.session.spawn(self._peers.follow_errors())
         if timeout_s := self.session.options.hang_timeout:
             self.session.spawn(self._hangs.run(timeout_s, self._feed))
 

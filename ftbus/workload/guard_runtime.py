@@ -79,7 +79,7 @@ class GuardRuntime(RankDriver):
         """Publish for the program, and wait briefly for the event to be stored."""
 
         async def send() -> None:
-            stored = self.session.publish(kind, payload, about=about)
+            stored = self.session.publish_with_peers(kind, payload, about=about)
             if self.session.connected:
                 await asyncio.wait([stored], timeout=_STORED_S)
 

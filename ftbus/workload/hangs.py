@@ -100,6 +100,11 @@ class HangDetector:
 
     async def _call_roll(self, idle_s: float) -> None:
         """Publish ROLL_CALLED, and judge the answers if this call is the first in the log."""
+        # Each call goes to every node, so the many callers of a large job take turns.
+        while self._session.batches and (wait_s := await self._session.try_lease("roll", _QUIET_S)):
+            await asyncio.sleep(wait_s)
+            if self._roll_is_open() or self._verdict_heard.is_set():
+                return
         call = await self._session.publish(ranks.ROLL_CALLED, ranks.Pulse(idle_s=round(idle_s, 3)))
         while call and self._last_call_seq < call.seq:
             await asyncio.sleep(_POLL_S)
@@ -129,7 +134,9 @@ class HangDetector:
             waited_s = (ranks.ROLL_CALLED.read(call) or pulse).idle_s or 0
             if self._progress.suspended_at() >= self._rolled_at - waited_s:
                 pulse = pulse.model_copy(update={"suspended": True})
-            self._session.publish(ranks.ROLL_ANSWERED, pulse, cause=call.id)
+            if self._session.batches and pulse.idle_s:  # so that a node's answers are alike
+                pulse = pulse.model_copy(update={"idle_s": float(round(pulse.idle_s))})
+            self._session.publish_with_peers(ranks.ROLL_ANSWERED, pulse, cause=call.id)
 
     async def _publish_verdict(self, call: Event, idle_s: float) -> None:
         answers = AnswerCollector(self._session)

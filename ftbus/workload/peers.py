@@ -1,7 +1,7 @@
 """What ranks settle among themselves: a common step, when to exit, and who cannot be reached.
 
-All ranks answer, but only one reads the answers. So the bus carries a few events for each rank,
-and not one for each pair.
+All ranks answer, but only one reads the answers, and in a large job each agent merges those of its
+node. So the bus carries a few events for each node, and none for each pair.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from ftbus import limits
 from ftbus.events.catalog import Kind, Note, ranks
 from ftbus.events.catalog.bus import CLIENT_LOST
 from ftbus.events.event import Event
@@ -20,6 +21,7 @@ from ftbus.workload.session import RankSession
 
 # A peer's socket breaks at once, but the broker calls its node lost only after a time-out.
 _NODE_LOSS_S = 120.0
+_ONE_REPORT_S = 5.0  # in a large job, what one rank does about an error is not repeated so soon
 
 
 class AnswerCollector:
@@ -37,12 +39,21 @@ class AnswerCollector:
 
     async def collect(self, cause: str, *kinds: Kind[Any]) -> list[Event]:
         """Return the answers once each rank has answered or left: never, if no size is known."""
+        names = [kind.name for kind in (*kinds, ranks.RANK_LEFT)]
+        # The bindings are many, and they matter only once some rank has left.
+        if not await self._read(cause, names):
+            await self._read(cause, [*names, ranks.RANK_BOUND.name])
+        return list(self.by_rank.values())
+
+    async def _read(self, cause: str, names: list[str]) -> bool:
+        """Read the answers from the start. Return False if that takes the bindings too."""
         size = self._session.identity.size
-        names = [kind.name for kind in (*kinds, ranks.RANK_BOUND, ranks.RANK_LEFT)]
         bindings: dict[int, object] = {}  # the key of each rank's latest
         async with contextlib.aclosing(self._session.events(names)) as events:
             async for event in events:
                 if ranks.RANK_LEFT.matches(event):
+                    if ranks.RANK_BOUND.name not in names:
+                        return False
                     # A standby may have taken the rank before its last wrapper leaves.
                     gone = (r for r in event.ranks if bindings.get(r, event.key) == event.key)
                     self._left.update(gone)
@@ -56,7 +67,7 @@ class AnswerCollector:
                     enough = size and len(self.by_rank) + len(self._left) >= size
                     if own and enough and not self.missing:
                         break
-        return list(self.by_rank.values())
+        return True
 
 
 class PeerProtocol:
@@ -70,7 +81,6 @@ class PeerProtocol:
         self._session = session
         # What rank 0 has published, by the event's name and cause.
         self._decisions = defaultdict[tuple[str, str | None], asyncio.Future[Event]](asyncio.Future)
-        self._watching: asyncio.Task[None] | None = None
         session.listeners.append(self._on_event)
 
     def _on_event(self, event: Event) -> None:
@@ -80,10 +90,6 @@ class PeerProtocol:
             ours = event.attempt == identity.attempt or is_of_same_round(event, identity.launch)
             if ours and not decision.done():
                 decision.set_result(event)
-        elif event.name.upper() == ranks.FTB_MPI_PROCS_COMM_ERROR.name:
-            ours = event.node == self._session.node and not self._session.identity.inherited
-            if ours and (self._watching is None or self._watching.done()):
-                self._watching = self._session.spawn(self._watch_for_lost_peers(event))
 
     async def agree_on_step(self, cause: str, earliest: int) -> int:
         """Return the step at which all ranks act on `cause`: the latest that any offers.
@@ -92,7 +98,8 @@ class PeerProtocol:
         """
         if self._alone:
             return earliest
-        self._session.publish(ranks.STEP_OFFERED, ranks.Step(step=earliest), cause=cause)
+        offer = ranks.Step(step=earliest)
+        self._session.publish_with_peers(ranks.STEP_OFFERED, offer, cause=cause)
         if self._session.identity.rank == 0:
             offers = await AnswerCollector(self._session).collect(cause, ranks.STEP_OFFERED)
             steps = filter(None, map(ranks.STEP_OFFERED.read, offers))
@@ -120,43 +127,67 @@ class PeerProtocol:
             session.publish(ranks.EVACUATION_ANSWERED, Note(), cause=order.id, about=())
         await asyncio.shield(self._decisions[ranks.EVACUATION_ANSWERED.name, order.id])
 
+    async def follow_errors(self) -> None:
+        """Look for lost peers whenever a rank of this node reports a communication error."""
+        watching: asyncio.Task[None] | None = None
+        async for error in self._session.local_events(ranks.FTB_MPI_PROCS_COMM_ERROR.name):
+            if watching is None or watching.done():
+                watching = self._session.spawn(self._watch_for_lost_peers(error))
+
     async def _watch_for_lost_peers(self, error: Event) -> None:
         """After a communication error, report the peers whose node turns out to be lost."""
+        session = self._session
+        if await session.try_node_lease("errors", _ONE_REPORT_S):
+            return
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_NODE_LOSS_S):
-                await self.report_unreachable("a peer's error", error.id, error.ranks, wait=True)
+                cut_off = await self._find_cut_off(error.ranks, wait=True)
+                # Every node of the job may have found the same, and each would be told by all.
+                lost = f"lost/{min(rank for each in cut_off for rank in each.ranks or (0,))}"
+                if not (session.batches and await session.try_lease(lost, _ONE_REPORT_S)):
+                    await self._report_cut_off(cut_off, "a peer's error", error.id)
 
-    async def report_unreachable(
-        self, symptom: str, cause: str, suspects: Sequence[int], *, wait: bool = False
-    ) -> None:
+    async def report_unreachable(self, symptom: str, cause: str, suspects: Sequence[int]) -> None:
         """Publish which of the suspects, or of all ranks, are on a node whose agent is silent.
 
         A silent agent alone ends no job, since its ranks may be well. It takes a `symptom` too.
         """
+        if cut_off := await self._find_cut_off(suspects, wait=False):
+            await self._report_cut_off(cut_off, symptom, cause)
+
+    async def _find_cut_off(self, suspects: Sequence[int], *, wait: bool) -> list[Event]:
+        """Return the bindings of the suspects on silent nodes. With `wait`, wait for some."""
         identity = self._session.identity
         suspected = set(suspects) - {identity.rank}
-        async with (
-            self._session.watch(f"job={quote(identity.job)},name={ranks.RANK_BOUND.name}") as bound,
-            self._session.watch(f"name={CLIENT_LOST.name}") as lost,
-        ):
+        async with self._session.watch(f"name={CLIENT_LOST.name}") as lost:
             while True:
-                silent = {each.node for each in lost.open.values()}
+                silent = {each.node for each in lost.open.values() if each.node}
                 cut_off = [
                     each
-                    for each in bound.open.values()
-                    if each.node in silent
-                    and each.job == identity.job
+                    for each in await self._bindings_on(silent)
+                    if each.job == identity.job
                     and concerns(each, identity.attempt, identity.launch)
                     and not (suspected and each.ranks and suspected.isdisjoint(each.ranks))
                 ]
                 if cut_off or not wait:
-                    break
+                    return cut_off
                 await lost.changes()
-        if cut_off:
-            nodes = ", ".join(sorted({str(each.node) for each in cut_off}))
-            await self._session.publish(
-                ranks.FTB_MPI_PROCS_UNREACHABLE,
-                Note(reason=f"{symptom}, and the agent of {nodes} is silent"),
-                cause=cause,
-                about=sorted({rank for each in cut_off for rank in each.ranks}),
-            )
+
+    async def _bindings_on(self, nodes: set[str]) -> list[Event]:
+        """Ask for these nodes' bindings, or for the job's if a filter has no room for them."""
+        if not nodes:
+            return []
+        term = f"node={'|'.join(map(quote, nodes))}"
+        if len(term) > limits.FILTER_CHARS // 2:
+            term = f"job={quote(self._session.identity.job)}"
+        async with self._session.watch(f"{term},name={ranks.RANK_BOUND.name}") as bound:
+            return [each for each in bound.open.values() if each.node in nodes]
+
+    async def _report_cut_off(self, bindings: list[Event], symptom: str, cause: str) -> None:
+        nodes = ", ".join(sorted({str(each.node) for each in bindings}))
+        await self._session.publish(
+            ranks.FTB_MPI_PROCS_UNREACHABLE,
+            Note(reason=f"{symptom}, and the agent of {nodes} is silent"),
+            cause=cause,
+            about=sorted({rank for each in bindings for rank in each.ranks}),
+        )

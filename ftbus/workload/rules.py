@@ -121,6 +121,16 @@ def covers(named: str | None, attempt: str | None) -> bool:
     return None in (named, attempt) or f"{attempt}.".startswith(f"{named}.")
 
 
+def covering(attempt: str) -> list[str]:
+    """List the attempts whose events apply to a rank of this one: "2" and "2.1" for "2.1".
+
+    Only the outermost and the innermost few are listed, so that they fit into a filter.
+    """
+    parts = attempt.split(".")
+    named = [name for n in range(len(parts)) if (name := ".".join(parts[: n + 1]))]
+    return list(dict.fromkeys(named[:1] + named[-3:]))
+
+
 def concerns(event: Event, attempt: str | None, launch: LaunchId | None) -> bool:
     """Whether an event of a job is about the ranks of this attempt and launch, whenever it was."""
     in_attempt = covers(event.attempt, attempt) or is_of_same_round(event, launch)

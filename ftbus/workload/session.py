@@ -5,6 +5,7 @@ Nothing here raises because of the bus. While that is away, the rank hears nothi
 
 import asyncio
 import contextlib
+import hashlib
 import logging
 import os
 import time
@@ -17,19 +18,19 @@ import msgspec
 
 from ftbus.client.bus import Bus
 from ftbus.client.connection import Connection
-from ftbus.client.subscription import Subscription
+from ftbus.client.subscription import SharedSubscription, Subscription
 from ftbus.client.watch import Watch
 from ftbus.errors import BusError, EventsMissed, Rejected
 from ftbus.events.catalog import Kind, Note, ranks
 from ftbus.events.catalog.kind import P
 from ftbus.events.catalog.recovery import RECOVERY_PLANNED
 from ftbus.events.catalog.scheduling import CHIPS_ALLOCATED, JOB_EVACUATE, JOB_RESCHEDULED
-from ftbus.events.event import Event, Role
+from ftbus.events.event import Draft, Event, Role
 from ftbus.events.filters import quote
 from ftbus.health import PROBLEM_KINDS, read_problem
 from ftbus.launches import launches_of, with_launches
 from ftbus.wire import messages
-from ftbus.wire.events import decode, moment
+from ftbus.wire.events import decode, event_ids, from_draft, moment
 from ftbus.workload import chips, launchers, processes, rules
 from ftbus.workload.identity import Identity
 from ftbus.workload.launch import GENERATION, Options
@@ -37,7 +38,7 @@ from ftbus.workload.launch import GENERATION, Options
 log = logging.getLogger(__name__)
 
 _FOLLOWED = (
-    *(*PROBLEM_KINDS, JOB_EVACUATE, JOB_RESCHEDULED, ranks.FTB_MPI_PROCS_COMM_ERROR),
+    *(*PROBLEM_KINDS, JOB_EVACUATE, JOB_RESCHEDULED),
     *(ranks.ROLL_CALLED, ranks.ROLL_DISMISSED, ranks.STEP_AGREED, ranks.EVACUATION_ANSWERED),
 )
 _LATEST_START_S = 3600.0  # how long after its attempt's abort a rank may start, and still hear
@@ -48,6 +49,10 @@ _FAULTS_KEPT = 256
 # It is long, because an agent takes the exit of a rank that has not left for a crash.
 _LEAVE_S = 5.0
 _HURRY_S = 1.0  # how long a failing rank waits for its agent
+# Up to this many ranks, each one's report is an event of its own, which never waits for another's.
+_SMALL_JOB_RANKS = 32
+_LAST_REPORTS = (ranks.FTB_MPI_PROCS_ABORTED.name, ranks.FTB_MPI_PROCS_DEAD.name)
+_BETWEEN_LAST_REPORTS_S = 0.025
 
 
 class RankSession:
@@ -67,8 +72,10 @@ class RankSession:
         self.options = options
         self.recovers: str | None = None  # as in RANK_BOUND; the wrapper sets it before `open`
         self.agent_recovers = False  # the agent has taken note of that
+        self.batches = False  # the job is large, and the agent merges its ranks' reports
         self.followed: list[Kind[Any]] = list(_FOLLOWED)
         self._own_faults: deque[str] = deque(maxlen=_FAULTS_KEPT)  # their ids
+        self._event_ids = event_ids()
         self._agent_observes = False
         self._began = time.monotonic()
         self._lookback_s = _lookback_s(identity)
@@ -218,6 +225,7 @@ class RankSession:
             return
         self._bound, self._refused = not identity.inherited, False
         self.watched, self.agent_recovers = reply.watched, reply.recovers is True
+        self.batches = reply.batches is True
         if first and reply.doubt and not identity.doubts:
             self.say(reply.doubt)
 
@@ -265,7 +273,8 @@ class RankSession:
     async def _follow(self) -> None:
         """Pass on the attempt's events, with those that a rank which starts late has missed."""
         reused: bool | None = None
-        async for event in self.events([*rules.FAILURES, *(kind.name for kind in self.followed)]):
+        names = [*rules.FAILURES, *(kind.name for kind in self.followed)]
+        async for event in self.events(names, shared=True):
             past = event.stored.timestamp() < self._began_at()
             if past and reused is None:
                 reused = await self._has_run_before()
@@ -274,6 +283,9 @@ class RankSession:
             if not outdated and not await self._is_for_namesake(event):
                 for listener in self.listeners:
                     listener(event)
+                if self.batches and event.name.upper() in _LAST_REPORTS:
+                    # Thousands may follow. A rank that its launcher is about to end needs few.
+                    await asyncio.sleep(_BETWEEN_LAST_REPORTS_S)
 
     async def _is_for_namesake(self, event: Event) -> bool:
         """Whether the event is for a scheduler's job of the same name, which runs elsewhere."""
@@ -290,51 +302,107 @@ class RankSession:
     async def _has_run_before(self) -> bool:
         """Whether this rank has already left this attempt, whose name is then being reused."""
         identity, began = self.identity, self._began_at()
-        rank = "" if identity.rank is None else f",rank={identity.rank}"
-        with contextlib.suppress(EventsMissed):
-            async with self._subscribe(
-                f"name={ranks.RANK_LEFT.name}{rank}", follow=False
-            ) as events:
-                async for left in events:
-                    if left.attempt == identity.attempt and left.stored.timestamp() < began:
-                        return True
+        async with contextlib.aclosing(self._past([ranks.RANK_LEFT.name], began)) as past:
+            async for left in past:
+                is_this_rank = identity.rank is None or identity.rank in left.ranks
+                if is_this_rank and (left.job, left.attempt) == (identity.job, identity.attempt):
+                    return True
         return False
 
-    def _subscribe(self, terms: str, *, follow: bool) -> Subscription:
-        """Subscribe to the job's events from as far back as its attempt may have begun."""
-        wanted = f"job={quote(self.identity.job)},{terms}"
-        since = moment(self._began_at() - self._lookback_s)
-        return Subscription(self._connection, wanted, since, None, follow)
+    async def events(
+        self, names: Sequence[str], *terms: str, shared: bool = False
+    ) -> AsyncGenerator[Event, None]:
+        """Yield the events of these names that the rank obeys, from the attempt's beginning.
 
-    async def events(self, names: Sequence[str], *terms: str) -> AsyncGenerator[Event, None]:
-        """Yield the events of these names that the rank obeys, from the attempt's beginning."""
+        `shared` is for events that all ranks read, which the agent then gets once for the node.
+        """
         if self._bus is None:
             return
         await self._connection.wait_up(None)
-        wanted = ",".join([f"name={'|'.join(names)}", *terms])
-        async with self._subscribe(wanted, follow=True) as events:
+        began = self._began_at()
+        async with contextlib.aclosing(self._past(names, began, *terms)) as past:
+            async for event in past:
+                if self._obeys(event):
+                    yield event
+        wanted = _filter(names, f"job={quote(self.identity.job)}", *terms)
+        kind = SharedSubscription if shared else Subscription
+        async with kind(self._connection, wanted, moment(began), None, True) as events:
+            while True:
+                if event := await self._next_obeyed(events):
+                    yield event
+
+    async def _past(
+        self, names: Sequence[str], began: float, *terms: str
+    ) -> AsyncGenerator[Event, None]:
+        """Yield the attempt's events from before this rank began.
+
+        The filter names the attempt, or each rank would read how every earlier one has ended.
+        """
+        identity = self.identity
+        if identity.attempt is None or not self._lookback_s:
+            return
+        attempts = "|".join(map(quote, rules.covering(identity.attempt)))
+        wanted = _filter(names, f"job={quote(identity.job)}", f"attempt={attempts}", *terms)
+        since = moment(began - self._lookback_s)
+        async with SharedSubscription(self._connection, wanted, since, None, False) as events:
             while True:
                 with contextlib.suppress(EventsMissed):
-                    if self._obeys(event := await anext(events)):
-                        yield event
+                    event = await anext(events, None)
+                    if event is None or event.stored >= moment(began):
+                        return
+                    yield event
+
+    async def local_events(self, name: str) -> AsyncGenerator[Event, None]:
+        """Yield the events of this name that the rank obeys, and that arise on its own node."""
+        if self._bus is None:
+            return
+        await self._connection.wait_up(None)
+        node = f"node={quote(self.node)}" if self.node else f"job={quote(self.identity.job)}"
+        wanted, since = _filter([name], node), moment(self._began_at())
+        async with SharedSubscription(self._connection, wanted, since, None, True) as events:
+            while True:
+                if (event := await self._next_obeyed(events)) and event.node == self.node:
+                    yield event
+
+    async def _next_obeyed(self, events: Subscription) -> Event | None:
+        with contextlib.suppress(EventsMissed):
+            if self._obeys(event := await anext(events)):
+                return event
+        return None
 
     async def answers(self, cause: Event, names: Sequence[str]) -> AsyncGenerator[Event, None]:
         """Yield the events of these names in which the rank's peers answer a stored event."""
         wanted = f"cause={quote(cause.id)},name={'|'.join(names)}"
         async with Subscription(self._connection, wanted, cause.seq, None, True) as events:
             while True:
-                with contextlib.suppress(EventsMissed):
-                    if self._obeys(event := await anext(events)) and self.is_from_peer(event):
-                        yield event
+                if (event := await self._next_obeyed(events)) and self.is_from_peer(event):
+                    yield event
 
-    async def try_lease(self, name: str, ttl_s: float) -> float:
-        """Ask once for a lease, and return how long another holds it. 0 means that none does."""
+    async def try_lease(self, purpose: str, ttl_s: float) -> float:
+        """Ask once for one of the launch's leases, and return how long another rank holds it.
+
+        0 means that none does. In a large job, only one rank of each node asks the broker.
+        """
+        if wait_s := await self.try_node_lease(purpose, ttl_s):
+            return wait_s
         with contextlib.suppress(BusError):
-            reply = await self._connection.request(
-                messages.LeaseRequest(name, self.instance, ttl_s)
-            )
-            return reply.read(messages.LeaseReply).free_in or 0.0
+            request = messages.LeaseRequest(self._lease_name(purpose), self.instance, ttl_s)
+            return (await self._connection.request(request)).read(messages.LeaseReply).free_in or 0
         return 0.0
+
+    async def try_node_lease(self, purpose: str, ttl_s: float) -> float:
+        """As `try_lease`, among the ranks of this node alone. In a small job, every rank has it."""
+        if self.batches:
+            with contextlib.suppress(BusError):
+                request = messages.NodeLeaseRequest(self._lease_name(purpose), ttl_s)
+                reply = await self._connection.ask_node(request)
+                return reply.read(messages.LeaseReply).free_in or 0.0
+        return 0.0
+
+    def _lease_name(self, purpose: str) -> str:
+        identity = self.identity
+        launch = repr((identity.job, identity.attempt, identity.launch and identity.launch.name))
+        return f"ranks/{hashlib.sha256(launch.encode()).hexdigest()[:32]}/{purpose}"
 
     def watch(self, filter: str) -> Watch:
         """Watch open conditions. Call it only while `connected`."""
@@ -352,19 +420,50 @@ class RankSession:
         closes: bool = False,
     ) -> asyncio.Task[Event | None]:
         """Publish about this rank, or the ranks in `about`. The task gives the stored event."""
-        job, attempt = self.identity.job, attempt or self.identity.attempt
-        if about is None:
-            about = () if self.identity.rank is None else (self.identity.rank,)
-        draft = kind.draft(payload, job=job, attempt=attempt, ranks=about, cause=cause)
-        draft = replace(draft, condition=condition, closes=closes)
-        draft = replace(draft, payload=with_launches(draft.payload, [self.identity.launch]))
+        draft = self._draft(kind, payload, cause, about)
+        attempt = attempt or draft.attempt
+        return self.spawn(
+            self._send(replace(draft, attempt=attempt, condition=condition, closes=closes))
+        )
 
-        async def send() -> Event | None:
-            if self._bus is None or self._refused:
-                return None
-            return await self._bus.send(draft, timeout=None)
+    def publish_with_peers(
+        self,
+        kind: Kind[P],
+        payload: P,
+        *,
+        cause: str | None = None,
+        about: Sequence[int] | None = None,
+    ) -> asyncio.Task[None]:
+        """Publish what every rank may be saying now. The agent of a large job merges the like."""
+        draft = self._draft(kind, payload, cause, about)
+
+        async def send() -> None:
+            if self.batches and not self._refused:
+                with contextlib.suppress(
+                    BusError
+                ):  # the agent has gone, and the next may not merge
+                    _, body = from_draft(draft, next(self._event_ids), None, time.time())
+                    await self._connection.ask_node(messages.AnswerRequest(body), None)
+                    return
+            await self._send(draft)
 
         return self.spawn(send())
+
+    def _draft(
+        self, kind: Kind[P], payload: P, cause: str | None, about: Sequence[int] | None
+    ) -> Draft:
+        identity = self.identity
+        if about is None:
+            about = () if identity.rank is None else (identity.rank,)
+        draft = kind.draft(
+            payload, job=identity.job, attempt=identity.attempt, ranks=about, cause=cause
+        )
+        return replace(draft, payload=with_launches(draft.payload, [identity.launch]))
+
+    async def _send(self, draft: Draft) -> Event | None:
+        if self._bus is None or self._refused:
+            return None
+        return await self._bus.send(draft, timeout=None)
 
     async def report(self, kind: Kind[Note], reason: str, cause: str | None = None) -> None:
         """Make the rank's last report. Its agent takes charge of it, so no broker is awaited."""
@@ -393,6 +492,10 @@ class RankSession:
             self._warn_once(str(error))
 
 
+def _filter(names: Sequence[str], *terms: str) -> str:
+    return ",".join([*terms, f"name={'|'.join(names)}"])
+
+
 def is_settled(connection: Connection) -> bool:
     """Whether a new connection is up, or every way to make it has failed."""
     tried_all = "no answer" not in connection.link.failures.values()
@@ -408,6 +511,7 @@ def bind_request(
     request.explicit = chips.is_explicit(identity.chip_sources)
     request.visible = chips.visible_devices()
     request.launch = identity.launch
+    request.batches = (identity.size or 0) > _SMALL_JOB_RANKS or None
     return request
 
 

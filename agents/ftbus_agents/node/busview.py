@@ -7,7 +7,9 @@ from typing import TypeVar
 
 from ftbus import Event, EventsMissed, Subscription, Watch, quote
 from ftbus.client.connection import Connection
+from ftbus.client.subscription import Start
 from ftbus.events.catalog import Kind, Payload
+from ftbus.wire.events import moment
 from ftbus_agents.fleet.state import Fleet, NodeState
 
 P = TypeVar("P", bound=Payload)
@@ -42,9 +44,12 @@ class BusView:
         """Return when an event was stored, on this node's clock."""
         return time.time() - max(0.0, self.connection.now() - event.stored.timestamp())
 
-    async def follow(self, filter: str, handle: Callable[[Event], None], max_age_s: float) -> None:
+    async def follow(
+        self, filter: str, handle: Callable[[Event], None], max_age_s: float, lookback_s: float = 0
+    ) -> None:
         """Call `handle` with each new event, unless an outage has delayed it past `max_age_s`."""
-        async with Subscription(self.connection, filter, "now", None, True) as events:
+        start: Start = moment(self.connection.now() - lookback_s) if lookback_s else "now"
+        async with Subscription(self.connection, filter, start, None, True) as events:
             while True:
                 with contextlib.suppress(EventsMissed):
                     event = await anext(events)

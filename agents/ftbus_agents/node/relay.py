@@ -22,6 +22,7 @@ from ftbus.wire import messages
 from ftbus.wire.frames import checked_name, pack
 from ftbus.wire.messages import Envelope, PostRequest
 from ftbus_agents.node.localclient import LocalClient
+from ftbus_agents.node.shared import SharedSubscriptions
 
 _ROUNDS_IN_FLIGHT = 2
 _ROUND_BYTES = 64 * 1024
@@ -42,6 +43,7 @@ class Relay:
     amend_post: Callable[[LocalClient, Event], Event]  # may replace a posted event by a copy
 
     def __post_init__(self) -> None:
+        self.shared = SharedSubscriptions(self.connection, self.spool.node)
         self._channels: dict[int, LocalClient] = {}
         self._turns: dict[str, dict[LocalClient, None]] = {}  # users, and their waiting clients
         self._waiting_bytes: Counter[str] = Counter()
@@ -67,17 +69,20 @@ class Relay:
 
     def client_left(self, client: LocalClient) -> None:
         if self._channels.pop(client.channel, None):
+            self.shared.channel_closed(client)
             # Behind what it has said, so that a program may publish and exit at once.
             self.enqueue(client, Envelope.wrap(messages.Bye()))
 
     def suspend(self, client: LocalClient) -> None:
         """Close a hung program's channel, so that a standby can take over its durable cursors."""
         del self._channels[client.channel]
+        self.shared.channel_closed(client)
         self.connection.send(messages.Bye(via=client.channel))
         client.send(messages.Away())
 
     def _pass_down(self, message: Envelope) -> None:
-        if client := self._channels.get(message.via):
+        client = self._channels.get(message.via)
+        if client and not self.shared.take_delivery(client, message):
             message.via = None
             client.send(message)
 
@@ -113,7 +118,9 @@ class Relay:
             room -= size
             if message.kind is PostRequest:
                 client.answer(message, self._post)
-            elif self.connection.up:  # else it is dropped: its client says it again when welcomed
+            elif not self.connection.up:
+                continue  # its client says it again when it is welcomed
+            elif not (client.open and self.shared.take_request(client, message)):
                 self.connection.send(message.forward(client.channel))
                 relayed = True
         if relayed:
@@ -176,6 +183,7 @@ class Relay:
             self._send_hello(client)
 
     def session_ended(self) -> None:
+        self.shared.session_ended()
         for client in self._channels.values():
             client.send(messages.Away())
         self.pump_soon()

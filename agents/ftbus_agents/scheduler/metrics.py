@@ -34,6 +34,7 @@ class JobMetrics:
             return
         self._onsets.note(event, onset)  # a rank on another node answers an abort, not the fault
         if _ABORTED.matches(event):
-            self._abort.observe(now - onset)
+            for _ in event.ranks or (0,):  # a large job's ranks report in batches
+                self._abort.observe(now - onset)
         elif _RESCHEDULED.matches(event):
             self._reschedule.observe(now - onset)

@@ -2,7 +2,7 @@
 
 A recovery has a number, its *generation*. The wrapper whose JOB_RECOVERING for that number is first
 in the log is its *coordinator*. It alone reads the ranks' reports, so a recovery costs the bus a
-few events for each rank, and none for each pair. A *standby* is a wrapper whose rank is beyond the
+few events for each node, and none for each pair. A *standby* is a wrapper whose rank is beyond the
 job's size. It is known by that number until a plan gives it a rank.
 """
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 import time
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +19,7 @@ from ftbus.workload.session import RankSession
 _LEASE_S = 1.0
 _LEASES = 8  # names for one launch, used in turn: a user may have only so many
 _PROMPT_S = 0.25  # if all ranks report within this, their bindings need not be read
+_PROMPT_IN_LARGE_JOB_S = 5.0  # there they are many, and the last rank is never as prompt
 _RECHECK_S = 0.25  # how often the planner is asked while nothing happens, for its time limits
 _CLOSE_S = 1.0
 _RANKS_NAMED = 4096
@@ -52,11 +52,7 @@ class RecoveryCoordinator:
         fail together, each would else be sent the claim of every other.
         """
         session, generation = self._session, claim.recovery.generation
-        identity = session.identity
-        launch = repr((identity.job, identity.attempt, identity.launch and identity.launch.name))
-        lease = (
-            f"recovery/{hashlib.sha256(launch.encode()).hexdigest()[:32]}/{generation % _LEASES}"
-        )
+        lease = f"recovery/{generation % _LEASES}"
         while self._newest() < generation and (wait_s := await session.try_lease(lease, _LEASE_S)):
             await asyncio.sleep(wait_s)
         condition = condition_of(session.instance, generation)
@@ -93,7 +89,8 @@ class RecoveryCoordinator:
         resumed: dict[int, Resumption] = {}
         async with asyncio.TaskGroup() as tasks:
             reading = tasks.create_task(self._read_reports(opened, planner, resumed, changed))
-            delay_s = 0 if stated.why == "unreachable" else _PROMPT_S
+            delay_s = _PROMPT_IN_LARGE_JOB_S if session.batches and not dead else _PROMPT_S
+            delay_s = 0 if stated.why == "unreachable" else delay_s
             watching = tasks.create_task(self._watch_bindings(planner, changed, delay_s))
             while (decided := planner.decide(time.monotonic() - began, dead)) is None:
                 await _wait(changed)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 import time
 from collections.abc import Sequence
 
@@ -100,7 +99,7 @@ class SlowRankReporter:
 
     async def _listen(self, references: tuple[int, ...]) -> None:
         session = self._session
-        reports = session.events([RANK_TIMED.name], f"rank={references[0]}")
+        reports = session.events([RANK_TIMED.name], f"rank={references[0]}", shared=True)
         async with contextlib.aclosing(reports):
             async for event in reports:
                 if event.ranks == references and not session.is_past(event):
@@ -113,8 +112,7 @@ class SlowRankReporter:
             self._session.publish(RANK_TIMED, timings, about=detector.references)
 
     async def _takes_lease(self, purpose: str, ttl_s: float) -> bool:
-        job = hashlib.sha256(self._session.identity.job.encode()).hexdigest()[:32]
-        return not await self._session.try_lease(f"slow/{job}/{purpose}", ttl_s)
+        return not await self._session.try_lease(f"slow/{purpose}", ttl_s)
 
     @property
     def _condition(self) -> str:

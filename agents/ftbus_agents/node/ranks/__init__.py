@@ -7,6 +7,8 @@ A rank under `ftbus run` or a guard connects to the node socket:
 
 - `sessions.py` binds it, tells it of the faults that hit it, and reports its death.
 - `boundrank.py` is what the agent records of such a rank.
+- `batches.py` merges the reports of a large job's ranks, and `answers.py` takes those that are not
+  a rank's last.
 - `hints.py` works out its chips for the time before `node/holders.py` shows which it has opened.
 - `unkillable.py` pages when a rank leaves processes behind that SIGKILL does not remove.
 

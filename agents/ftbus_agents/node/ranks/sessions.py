@@ -22,14 +22,17 @@ import signal
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 
 import msgspec
+from msgspec import UNSET
 
 from ftbus.client.spool import Spool
 from ftbus.errors import InvalidInput, NotPermitted, Rejected
 from ftbus.events.catalog import Kind, Note, ranks, recovery, stragglers
 from ftbus.events.catalog.kind import MPI_SPACE
 from ftbus.events.event import Draft, Event, Role
+from ftbus.events.filters import quote
 from ftbus.health import read_problem
 from ftbus.launches import launches_of, with_launches
 from ftbus.linux import pidfd_open
@@ -44,6 +47,8 @@ from ftbus_agents.node.busview import BusView
 from ftbus_agents.node.conditions import OwnConditions, condition_name
 from ftbus_agents.node.holders import ChipHolders
 from ftbus_agents.node.localclient import LocalClient, RequestHandler
+from ftbus_agents.node.ranks.answers import RankAnswers
+from ftbus_agents.node.ranks.batches import RankReport, ReportBatches
 from ftbus_agents.node.ranks.boundrank import BoundRank, binding_warning, read_rank
 from ftbus_agents.node.ranks.hints import INSPECTION_S, choose_chips, inspect_older_rank
 from ftbus_agents.node.ranks.unkillable import UnkillableWatch
@@ -59,6 +64,7 @@ _FINAL_REPORTS = {
     for kind in (_ABORTED, _DEAD, ranks.FTB_MPI_PROCS_CKPTED, ranks.FTB_MPI_PROCS_CKPT_FAIL)
 }
 _HANGS = f"space={MPI_SPACE},name={ranks.ROLL_CALLED.name}|{ranks.RANKS_HUNG.name}"
+_MOST_JOBS_FOLLOWED = 32  # each takes one of the agent's streams; beyond that, one follows all
 _POLL_S = 0.25
 _LEAVE_DELAY_S = 0.02  # a rank's last requests may still be on their way when its process has gone
 _RECONNECT_S = 15.0  # a rank that has lost its agent is back within this time
@@ -77,9 +83,15 @@ class _SessionState:
     request: BindRequest | None = None
     answered_at: float = -math.inf  # when the agent last answered a roll call for it
     connected_at: float = field(default_factory=time.monotonic)  # when it last had a connection
-    final_report: str | None = None  # that event's id
+    has_reported: bool = False
+    final_report: str | None = None  # that event's id, once its batch has been published
+    leaving: str | None = None  # why it is to be unbound after that
     abort_cause: str | None = None  # the id of the event for which its attempt is aborting
     pidfd: int | None = None
+
+    @property
+    def batches(self) -> bool:
+        return bool(self.request and self.request.batches)
 
 
 @dataclass(eq=False)
@@ -96,12 +108,15 @@ class RankSessions:
     list_chips: ListChips
 
     def __post_init__(self) -> None:
+        self._batches = ReportBatches(lambda draft, user: self.spool.publish(draft, user=user))
+        self._answers = RankAnswers(self.spool, self._count_local_ranks)
         self.handlers: dict[type[messages.Message], RequestHandler] = {
             BindRequest: self._bind,
             messages.ExplainRequest: self._explain,
             ListenRequest: self._listen,
             ReportRequest: self._report,
             LeaveRequest: self._leave,
+            **self._answers.handlers,
         }
         # Each is called with a standby as it was bound, and the rank that it has taken.
         self.on_takeover: list[Callable[[BoundRank, int], None]] = []
@@ -110,6 +125,7 @@ class RankSessions:
         self._sessions: dict[str, _SessionState] = {}  # by condition
         self._listeners: dict[LocalClient, str] = {}  # and their jobs
         self._inspections: set[asyncio.Task[None]] = set()
+        self._following: dict[str, asyncio.Task[None]] = {}  # roll calls and hangs, by filter
         self._awake_at = time.monotonic()
         self._unsure_until = 0.0  # until then, a rank that ends unannounced may have ended well
 
@@ -124,14 +140,16 @@ class RankSessions:
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self.bus.follow(_HANGS, self._on_hang_event, _RECONNECT_S))
                 tasks.create_task(self._unkillable.run())
                 while True:
                     self._detect_own_stall()
+                    self._follow_hangs(tasks)
                     for session in list(self._sessions.values()):
                         self._check_alive(session)
                     await asyncio.sleep(_POLL_S)
         finally:
+            self._batches.send_all()
+            self._answers.send_all()
             for inspection in self._inspections:
                 inspection.cancel()
             for session in self._sessions.values():
@@ -173,6 +191,7 @@ class RankSessions:
         self._check_owner(rank.job, rank.user)
         session = self._sessions.get(rank.condition)
         if session and not session.rank.is_same_as(rank):
+            self._batches.send_all()
             self._unbind(session, "it was bound afresh")
             session = None
         self._listeners[client] = rank.job
@@ -193,7 +212,8 @@ class RankSessions:
         self._watch(session)
         self._tell_open_faults(client, rank.job)
         reply = BindReply(self._explain(client, request).doubt, bool(rank.pid))
-        return msgspec.structs.replace(reply, recovers=True) if rank.recovers else reply
+        reply.recovers, reply.batches = bool(rank.recovers) or UNSET, request.batches or UNSET
+        return reply
 
     def _explain(self, client: LocalClient, request: BindRequest) -> messages.ExplainReply:
         """Say how a rank would be bound before it opens a chip, and change nothing."""
@@ -242,7 +262,7 @@ class RankSessions:
         self._check_owner(job, client.user)
         self._listeners[client] = job
         self._tell_open_faults(client, job)
-        return messages.ListenReply()
+        return messages.ListenReply(message.batches or UNSET)
 
     def _check_owner(self, job: str, user: str) -> None:
         """Refuse another user's job. The broker checks this too, but it may be away."""
@@ -274,15 +294,40 @@ class RankSessions:
     ) -> None:
         """Publish a rank's final report, and tell its local peers if it has failed."""
         # Only one is allowed, since it travels with the agent's own events, ahead of all others.
-        if session.final_report is not None:
-            return
-        draft = session.rank.draft(kind, Note(reason=reason), cause)
-        event = self.spool.publish(draft, user=session.rank.user)
+        if not session.has_reported:
+            draft = session.rank.draft(kind, Note(reason=reason), cause)
+            self._publish_for(session, draft, partial(self._on_final_report, session))
+            session.has_reported = True
+
+    def _publish_for(
+        self, session: _SessionState, draft: Draft, then: Callable[[Event], None]
+    ) -> None:
+        """Publish for a rank, in a batch if its job is large, and call `then` with the event."""
+        user = session.rank.user
+        if session.batches:
+            wire.from_draft(draft, "unsent", None, 0)  # a bad one is refused now, and alone
+            report = RankReport(session, draft, then)
+            self._batches.add(report, user, self._count_local_ranks(draft, user))
+        else:
+            then(self.spool.publish(draft, user=user))
+
+    def _count_local_ranks(self, draft: Draft, user: str) -> int:
+        """Count the ranks on this node of the attempt that an event is about."""
+        bound = (session.rank for session in self._sessions.values())
+        return sum(
+            (rank.user, rank.job, rank.attempt) == (user, draft.job, draft.attempt)
+            for rank in bound
+            if rank.recovers != "standby"
+        )
+
+    def _on_final_report(self, session: _SessionState, event: Event) -> None:
         session.final_report = event.id
-        if kind.name in rules.FAILURES:
-            self._mark_aborting(event, cause or event.id)
-            if cause is None:  # news to its peers, and those on this node need no broker for it
+        if event.name in rules.FAILURES and event.ranks[:1] == session.rank.ranks:  # once a batch
+            self._mark_aborting(event, event.cause or event.id)
+            if event.cause is None:  # news to its peers, and those on this node need no broker
                 self._send_hit(event, [each for each in self._listeners if each != session.client])
+        if session.leaving:
+            self._unbind(session, session.leaving)
 
     def _leave(self, client: LocalClient, message: LeaveRequest) -> None:
         session, reason = self._session_of(client), _reason(message)
@@ -293,6 +338,11 @@ class RankSessions:
 
     def _unbind(self, session: _SessionState, reason: str) -> None:
         rank = session.rank
+        if self._sessions.get(rank.condition) is not session:
+            return
+        if session.has_reported and session.final_report is None:
+            session.leaving = session.leaving or reason  # its report must come first in the log
+            return
         del self._sessions[rank.condition]
         self._stop_watching(session)
         if session.client:
@@ -432,7 +482,18 @@ class RankSessions:
             if process and process.stopped and now > session.answered_at + _ROLL_ANSWER_S:
                 session.answered_at = now
                 answer = session.rank.draft(ranks.ROLL_ANSWERED, ranks.Pulse(stopped=True), call.id)
-                self.spool.publish(answer, user=session.rank.user)
+                self._publish_for(session, answer, lambda _: None)
+
+    def _follow_hangs(self, tasks: asyncio.TaskGroup) -> None:
+        """Follow the roll calls of this node's jobs, so that no other job's reach the node."""
+        jobs = {session.rank.job for session in self._sessions.values()}
+        wanted = {f"job={quote(job)},{_HANGS}" for job in jobs}
+        wanted = wanted if len(jobs) <= _MOST_JOBS_FOLLOWED else {_HANGS}
+        for filter in self._following.keys() - wanted:
+            self._following.pop(filter).cancel()
+        for filter in wanted - self._following.keys():
+            following = self.bus.follow(filter, self._on_hang_event, _RECONNECT_S, 2 * _POLL_S)
+            self._following[filter] = tasks.create_task(following)
 
     def _on_hang_event(self, event: Event) -> None:
         if event.role == Role.PUBLISHER:  # a mere publisher may not have a rank killed
