@@ -138,8 +138,7 @@ def all_from_publisher(bodies: Iterable[object]) -> list[RawEvent]:
     events, admitted = _checked(bodies), payloads.admitted
     for event in events:
         event.payload = admitted(event.payload)
-        if event.seq or event.stored or event.user is not None or event.role is not None:
-            event.seq, event.stored, event.user, event.role = 0, 0.0, None, None
+        event.seq, event.stored, event.user, event.role = 0, 0.0, None, None
     return events
 
 
