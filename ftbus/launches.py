@@ -10,15 +10,13 @@ without it, as from an older rank or agent, concerns every launch of its attempt
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-if TYPE_CHECKING:  # `ftbus run` forks its reaper before it loads pydantic
+if TYPE_CHECKING:
     from ftbus.events.event import Draft, Event
 
 LAUNCHES = "launches"
@@ -26,10 +24,6 @@ LAUNCHES = "launches"
 # torchrun starts the ranks of one round together. This allows for load, and for the nodes' clocks.
 _SAME_ROUND_S = 5.0
 _MOST_LAUNCHES = 24  # what an event has room for
-_LAUNCHER_PROGRAMS = re.compile(
-    r"torchrun|ft_launcher|msrun|deepspeed|accelerate|srun|mpi(exec|run)(\.\w+)?"
-)
-_LAUNCHER_MODULES = frozenset({"torch.distributed.run", "torch.distributed.launch"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,11 +43,6 @@ class LaunchId:
 
     def shares_job(self, other: LaunchId) -> bool:
         return _paths_agree(self.scope or "", other.scope or "")
-
-
-def is_launcher(command: Sequence[str]) -> bool:
-    program = PurePath(command[0]).name
-    return bool(_LAUNCHER_PROGRAMS.fullmatch(program) or _LAUNCHER_MODULES & set(command[1:4]))
 
 
 def _paths_agree(one: str, other: str) -> bool:

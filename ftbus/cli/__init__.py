@@ -1,9 +1,10 @@
 """The `ftbus` command: how it starts, what all commands share, and the bus's own commands.
 
-`main.py` looks the command up in the table in `commands.py`, and imports only that command's
-module. `settings.py` then lets its flags come from variables and the settings file. To add a
-command, write a Typer function and give it a row in that table, or in the table in
-`ftbus_agents/commands.py`.
+`main.py` is the entry point. `app.py` looks the command up in the table in `commands.py`, and
+imports only that command's module, under `imports.py`. `settings.py` then lets its flags come from
+variables and the settings file. To add a command, write a Typer function and give it a row in that
+table, or in the table in `ftbus_agents/commands.py`. Only `ftbus run` differs: `flags.py` reads its
+flags, so that a rank need not load Typer.
 
 The bus's own commands are in `serve.py`, `publish.py`, `monitor.py`, `run.py`, `keys.py`,
 `backup.py` and `libftb.py`.

@@ -1,45 +1,37 @@
 """Options that many commands share, and the parsers of their values."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from types import FunctionType
 from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from ftbus.cli.flags import CREDENTIALS, NUMBER, URL, flags_of, seconds_in, spelling
 from ftbus.errors import InvalidInput
 from ftbus.wire.frames import checked_name
 
-Url = Annotated[
-    str | None,
-    typer.Option(
-        "--url",
-        metavar="URL",
-        help="The broker, or several with commas. Default: this host's.",
-    ),
-]
+Url = Annotated[str | None, typer.Option("--url", metavar=URL.metavar, help=URL.help)]
 CredentialsFile = Annotated[
-    Path | None,
-    typer.Option("--credentials", metavar="FILE", help="A file from `ftbus keys create`, for TCP."),
+    Path | None, typer.Option("--credentials", metavar=CREDENTIALS.metavar, help=CREDENTIALS.help)
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
-_NUMBER = r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*"
 
 
 def duration(text: str | float) -> float:
     """Parse `90`, `500ms`, `30s`, `5m`, `1h` or `7d` into seconds."""
-    match = re.fullmatch(_NUMBER + "([a-z]*)", str(text).strip().lower())
-    if not match or match[2] not in _SECONDS:
-        raise typer.BadParameter(f"{text!r} is not a duration, such as 30s, 5m, 1h or 7d")
-    return float(match[1]) * _SECONDS[match[2]]
+    with suppress(ValueError):
+        return seconds_in(str(text))
+    raise typer.BadParameter(f"{text!r} is not a duration, such as 30s, 5m, 1h or 7d")
 
 
 def size(text: str | int) -> int:
     """Parse `500M` or `10GiB` into bytes. Units are powers of 1,024."""
-    match = re.fullmatch(_NUMBER + "([kmgt]?)(?:i?b)?", str(text).strip().lower())
+    match = re.fullmatch(NUMBER + "([kmgt]?)(?:i?b)?", str(text).strip().lower())
     if not match:
         raise typer.BadParameter(f"{text!r} is not a size, such as 500M or 10G")
     return int(float(match[1]) * _BYTES[match[2]])
@@ -59,6 +51,19 @@ def option(metavar: str, help: str, **more: Any) -> Any:
 
 def time_option(help: str) -> Any:
     return option("TIME", help, parser=duration)
+
+
+def with_options(function: Callable[..., None]) -> Callable[..., None]:
+    """Return a function whose flags are declared as in flags.py, in the form that Typer reads."""
+    command = typer.Argument(metavar="-- COMMAND...", show_default=False)
+    annotations: dict[str, Any] = {"command": Annotated[list[str], command]}
+    for name, flag in flags_of(function).items():
+        parser = duration if flag.metavar == "TIME" else None
+        declared = typer.Option(spelling(name), parser=parser, **flag._asdict())
+        annotations[name] = Annotated[function.__annotations__[name].__origin__, declared]
+    copy = FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
+    copy.__annotations__ = annotations
+    return copy
 
 
 class ListenAddress(NamedTuple):

@@ -1,52 +1,55 @@
-"""`ftbus run`: its flags. ftbus/workload/ does the work."""
+"""`ftbus run`: its flags, and the order in which it loads. ftbus/workload/ does the work.
+
+A node runs this once for each rank, so it loads in two stages. The reaper and the witness are
+forked after the first, which is little more than the interpreter. The second loads all that the
+wrapper will ever need, before the command begins: a fault must not wait for an import, and the
+package may be upgraded under a running job. tests/workload/test_startup.py holds both.
+"""
 
 import signal
+import sys
+from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from ftbus.cli.options import CredentialsFile, Url, duration, option
+from ftbus import events
+from ftbus.cli.flags import CREDENTIALS, URL, Flag
+from ftbus.cli.imports import importing
 from ftbus.cli.text import escape_controls
 from ftbus.errors import InvalidInput
-from ftbus.launches import is_launcher
-from ftbus.workload import identity, launch
+from ftbus.launcher_names import is_launcher
+from ftbus.workload import launch
+from ftbus.workload.reaper import ReaperHandle
 
 
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
-    job: Annotated[str | None, option("NAME", "Default: from the launcher.")] = None,
-    attempt: Annotated[
-        str | None, option("NAME", "Default: the launchers' restart counts.")
-    ] = None,
-    rank: Annotated[int | None, option("N", "Default: from the launcher.")] = None,
-    device: Annotated[list[int] | None, option("ID", "A chip's physical id. Repeatable.")] = None,
+    command: list[str],
+    job: Annotated[str | None, Flag("NAME", "Default: from the launcher.")] = None,
+    attempt: Annotated[str | None, Flag("NAME", "Default: the launchers' restart counts.")] = None,
+    rank: Annotated[int | None, Flag("N", "Default: from the launcher.")] = None,
+    device: Annotated[list[int] | None, Flag("ID", "A chip's physical id. Repeatable.")] = None,
     launcher: Annotated[
-        bool, typer.Option("--launcher", help="COMMAND starts ranks, on all the visible chips.")
+        bool, Flag(None, "COMMAND starts ranks, on all the visible chips.")
     ] = False,
     hang_timeout: Annotated[
         float | None,
-        option(
+        Flag(
             "TIME",
             "End the job if $FTBUS_PROGRESS_FILE is not touched again for this long.",
-            parser=duration,
             envvar=launch.HANG_TIMEOUT,
         ),
     ] = None,
     grace: Annotated[
         float | None,
-        option(
+        Flag(
             "TIME",
             "From SIGTERM to SIGKILL. Default: 2s when ftbus ends COMMAND, else no limit.",
-            parser=duration,
             envvar="FTBUS_GRACE",
         ),
     ] = None,
-    end_leftovers: Annotated[
-        bool, typer.Option("--end-leftovers", help="End whatever COMMAND leaves running.")
-    ] = False,
+    end_leftovers: Annotated[bool, Flag(None, "End whatever COMMAND leaves running.")] = False,
     checkpoint_signal: Annotated[
         str | None,
-        option(
+        Flag(
             "SIGNAL",
             "Asks COMMAND's trainers to checkpoint and exit, such as USR1.",
             envvar=launch.CHECKPOINT_SIGNAL,
@@ -54,15 +57,15 @@ def run(
     ] = None,
     recover: Annotated[
         bool,
-        typer.Option(
-            "--recover",
+        Flag(
+            None,
+            "After a failure, start COMMAND anew or let it recover in place, and do not exit.",
             envvar=launch.RECOVER,
-            help="After a failure, start COMMAND anew or let it recover in place, and do not exit.",
         ),
     ] = False,
     spares: Annotated[
         int,
-        option(
+        Flag(
             "N",
             "The launcher's last N ranks stand by, for ranks whose chips fail.",
             envvar=launch.SPARES,
@@ -70,22 +73,19 @@ def run(
         ),
     ] = 0,
     recover_timeout: Annotated[
-        float | None,
-        option("TIME", "How long a recovery may take. Default: 5m.", parser=duration),
+        float | None, Flag("TIME", "How long a recovery may take. Default: 5m.")
     ] = None,
     max_recoveries: Annotated[
-        int | None, option("N", "The most in a row without progress. Default: 3.", min=1)
+        int | None, Flag("N", "The most in a row without progress. Default: 3.", min=1)
     ] = None,
     observe: Annotated[
-        bool,
-        typer.Option("--observe", envvar=launch.OBSERVE, help="Report faults, but end nothing."),
+        bool, Flag(None, "Report faults, but end nothing.", envvar=launch.OBSERVE)
     ] = False,
     explain: Annotated[
-        bool,
-        typer.Option("--explain", help="Print the job, rank and chips, and why. Run nothing."),
+        bool, Flag(None, "Print the job, rank and chips, and why. Run nothing.")
     ] = False,
-    url: Url = None,
-    credentials: CredentialsFile = None,
+    url: Annotated[str | None, URL] = None,
+    credentials: Annotated[Path | None, CREDENTIALS] = None,
 ) -> None:
     """Run a rank, and end it when its job is hit.
 
@@ -104,21 +104,27 @@ def run(
             "--recover goes around each rank, and not around a launcher, as in "
             "`torchrun --no-python ftbus run --recover -- python train.py`"
         )
-    devices, standbys = tuple(device or ()), spares if recovery else None
-    given = identity.Overrides(job, attempt, rank, devices, launcher, standbys)
+    given = job, attempt, rank, tuple(device or ()), launcher, spares if recovery else None
     options = launch.Options(url, credentials, observe, hang_timeout)
     if explain:
         from ftbus.workload.explain import explain_binding
+        from ftbus.workload.identity import Overrides
 
-        print(*map(escape_controls, explain_binding(given, options)), sep="\n")
+        print(*map(escape_controls, explain_binding(Overrides(*given), options)), sep="\n")
         return
     settings = launch.WrapperSettings(grace, number, end_leftovers, recovery)
-    launched = launch.WrappedCommand(command, given, options, settings)
-    # Imported only now, so that the reaper, which is a fork, does not carry them.
-    import asyncio
+    with importing():
+        reaper = ReaperHandle(command, restarts=recovery is not None)
+        events.uses_pydantic = False
+        # asyncio then does without OpenSSL, whose 4 MB would serve nothing: the bus has no TLS.
+        sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]
+        import asyncio
 
-    from ftbus.workload.wrapper import Wrapper
+        from ftbus.workload.command import WrappedCommand
+        from ftbus.workload.identity import Overrides
+        from ftbus.workload.wrapper import Wrapper
 
+        launched = WrappedCommand(reaper, Overrides(*given), options, settings)
     asyncio.run(Wrapper(launched, options).run())
 
 

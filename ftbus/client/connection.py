@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import os
-import secrets
 import sys
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -58,7 +57,7 @@ class Connection:
         node: str | None = None,
     ) -> None:
         self.name = checked_name(_program_name() if name is None else name, "a client's name")
-        self.instance = secrets.token_hex(8)
+        self.instance = os.urandom(8).hex()
         self.welcome: messages.Welcome | None = None  # the latest
         self.up = False  # whether it has a session with a broker
         self.node: messages.AgentGreeting | None = None  # set while on an agent's socket

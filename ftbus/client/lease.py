@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import secrets
+import os
 import socket
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ async def hold(connection: Connection, name: str, ttl: float) -> AsyncIterator[L
     checked_name(name, "a lease's name")
     if not 0 < (seconds := checked_seconds(ttl, "ttl")) <= limits.LEASE_SECONDS:
         raise bad_argument("ttl", f"more than 0 and at most {limits.LEASE_SECONDS} seconds", ttl)
-    holder = f"{connection.name[:64]}@{socket.gethostname()}/{secrets.token_hex(4)}"
+    holder = f"{connection.name[:64]}@{socket.gethostname()}/{os.urandom(4).hex()}"
     request = LeaseRequest(name, holder, seconds)
     fence, expires = await _acquire(connection, request)
     try:

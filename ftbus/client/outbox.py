@@ -1,6 +1,6 @@
 """A producer's side of publishing exactly once: numbering, resending and matching receipts."""
 
-import secrets
+import os
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from itertools import count, islice
@@ -35,7 +35,7 @@ class Outbox:
     """
 
     def __init__(self, producer: str | None = None, numbered: Iterable[PendingEvent] = ()) -> None:
-        self.producer = producer or secrets.token_hex(12)
+        self.producer = producer or os.urandom(12).hex()
         self.waiting: OrderedDict[PendingEvent, None] = OrderedDict()
         self.in_flight: deque[PendingEvent] = deque(numbered)
         self._numbers = count(self.in_flight[-1].number + 1 if self.in_flight else 1)

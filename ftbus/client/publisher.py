@@ -20,8 +20,8 @@ from ftbus.client.lease import Lease
 from ftbus.client.outbox import Outbox, PendingEvent
 from ftbus.errors import BatchFailed, BusError, InvalidInput, OutcomeUnknown, Unreachable, rejection
 from ftbus.events.catalog.kind import RESERVED_SPACES
-from ftbus.events.deferred import deferred
 from ftbus.events.event import ConditionKey, Draft, Event, Expectation, expected_seq
+from ftbus.events.models import deferred
 from ftbus.events.raw import RawEvent, to_event
 from ftbus.wire import events as wire
 from ftbus.wire.frames import checked_name

@@ -39,8 +39,8 @@ from ftbus.database import (
     transaction,
 )
 from ftbus.errors import BusError, Rejected, rejection
-from ftbus.events.deferred import deferred
 from ftbus.events.event import Draft, Event, Role, Severity
+from ftbus.events.models import deferred
 from ftbus.events.raw import RawEvent, to_event
 from ftbus.watermark import Progress, Watermark
 from ftbus.wire import events as wire

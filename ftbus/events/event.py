@@ -11,11 +11,9 @@ from enum import StrEnum
 from types import MappingProxyType
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import ConfigDict, Field, StrictBool, StringConstraints
-
 from ftbus import limits
 from ftbus.errors import InvalidInput
-from ftbus.events.deferred import DeferredModel
+from ftbus.events.models import ConfigDict, DeferredModel, Field, StrictBool, StringConstraints
 
 
 class OrderedNames(StrEnum):

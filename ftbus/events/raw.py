@@ -11,8 +11,8 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import asdict
 
-from ftbus.events.deferred import filled
 from ftbus.events.event import ConditionKey, Event, Severity
+from ftbus.events.models import filled
 
 NO_PAYLOAD = Raw(b"\x80")  # an empty map, in msgpack
 _read_payload = msgspec.msgpack.Decoder().decode

@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from pydantic import ValidationError
-
 from ftbus.events.catalog import Kind
 from ftbus.events.catalog.node import NODE_FAULT, Impact, NodeFault, Remedy
 from ftbus.events.catalog.npu import NPU_FAULT, NPU_PROBE_FAILED, Level
 from ftbus.events.catalog.resets import DEVICE_ISOLATED
 from ftbus.events.event import Event
+from ftbus.events.models import ValidationError
 from ftbus.health.problem import Problem, Scope
 
 # RestartRequest and RestartBusiness often clear by themselves, so the other chips of the group

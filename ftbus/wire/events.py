@@ -5,8 +5,8 @@ An event has three forms. A program gives a `Draft` and gets an `Event`. Between
 """
 
 import itertools
+import os
 import re
-import secrets
 from collections.abc import Collection, Iterable, Iterator
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -77,7 +77,7 @@ _read_incoming = msgspec.msgpack.Decoder(_IncomingEvent).decode
 
 def event_ids() -> Iterator[str]:
     """Return a source of ids that are unique across publishers, and cheaper than UUIDs."""
-    return map(f"{secrets.token_hex(8)}-%x".__mod__, itertools.count(1))
+    return map(f"{os.urandom(8).hex()}-%x".__mod__, itertools.count(1))
 
 
 def drafted(draft: Draft | Event, event_id: str, client: str | None, now: float) -> RawEvent:

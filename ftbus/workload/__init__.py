@@ -17,7 +17,7 @@ The guard is a thread inside the program:
 
 `ftbus run`, the wrapper, is a process around the program:
 
-- `launch.py` prepares the command, and `wrapper.py` is the driver.
+- `command.py` prepares the command, and `wrapper.py` is the driver.
 - `reaper.py` is a process between the wrapper and the command, which can end the command's tree.
 - `witness.py` is a process beside the command, which tells if a signal was for the wrapper alone.
 - `trainers.py` tells the command's trainers from its shells, launchers and helpers.
@@ -27,6 +27,7 @@ The guard is a thread inside the program:
 
 Both use the rest:
 
+- `launch.py` has the settings of a rank, and the variables that hand them down.
 - `identity.py` works out the job, attempt and rank from the launchers' variables.
 - `chips.py` reads the hints at a rank's chips: its variables, and the device files that it has.
 - `launchers.py` reads the rest from their processes, such as whether torchrun is elastic.

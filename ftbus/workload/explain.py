@@ -9,7 +9,8 @@ from ftbus.errors import BusError, NotPermitted
 from ftbus.wire import messages
 from ftbus.workload import chips
 from ftbus.workload.identity import WRAPPED, Identity, Overrides, identify
-from ftbus.workload.launch import Options, identify_this_process
+from ftbus.workload.launch import Options
+from ftbus.workload.launchers import identify_this_process
 from ftbus.workload.session import bind_request, is_settled
 
 _ANSWER_S = 5.0

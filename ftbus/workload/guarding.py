@@ -16,7 +16,8 @@ from ftbus.events.event import Event
 from ftbus.wire.addresses import check_url_type
 from ftbus.workload.guard_runtime import Callbacks, GuardRuntime, describe_error
 from ftbus.workload.identity import Overrides
-from ftbus.workload.launch import HANG_TIMEOUT, OBSERVE, Options, identify_this_process
+from ftbus.workload.launch import HANG_TIMEOUT, OBSERVE, Options
+from ftbus.workload.launchers import identify_this_process
 
 if TYPE_CHECKING:
     from ftbus.workload.recovery.generation import Generation

@@ -1,6 +1,5 @@
 """Works out a process's job, attempt, launch, rank and chips from its launchers' variables."""
 
-import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -191,7 +190,11 @@ def identify(
 def _as_name(text: str) -> str:
     """Return the text, or its digest if it is unfit for an event, as any variable may be."""
     fits = len(text) <= limits.NAME_CHARS and text.isascii() and text.isprintable()
-    return text if fits else hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+    if fits:
+        return text
+    import hashlib  # only now, since it loads OpenSSL
+
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
 
 
 def _handed_down(variables: Environment) -> Identity | None:

@@ -5,13 +5,12 @@ import math
 import os
 import socket
 import time
-import uuid
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePath
 
 from ftbus.workload import processes
-from ftbus.workload.identity import ProcessFacts
+from ftbus.workload.identity import Identity, Overrides, ProcessFacts, identify
 from ftbus.workload.trainers import read_program
 
 _RESTARTING = frozenset({
@@ -23,6 +22,11 @@ _RENDEZVOUS_CACHE_S = 2.0  # what it sees there may be a second old, and it take
 _SEARCH_S = 5.0  # reading a process that is stuck in the driver can block for ever
 
 
+def identify_this_process(given: Overrides) -> Identity:
+    process = facts_of_this_process()
+    return identify(os.environ, given, f"{process.host}-{os.getpid()}", process)
+
+
 def facts_of_this_process() -> ProcessFacts:
     control_port, started = None, None
     if "MPI_LOCALRANKID" in os.environ:
@@ -30,7 +34,7 @@ def facts_of_this_process() -> ProcessFacts:
         control_port = next(filter(None, ports), None)
     if "TORCHELASTIC_RUN_ID" in os.environ and (worker := torchrun_worker()):
         started = round(time.time() - worker.age_s, 2)
-    return ProcessFacts(socket.gethostname(), uuid.uuid4().hex[:12], control_port, started)
+    return ProcessFacts(socket.gethostname(), os.urandom(6).hex(), control_port, started)
 
 
 def torchrun_worker() -> processes.ProcessInfo | None:

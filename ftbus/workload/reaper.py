@@ -1,8 +1,8 @@
 """The reaper: a process between `ftbus run` and its command, which can end the command's tree.
 
 The wrapper and the reaper are both subreapers (see prctl(2)), so if either is killed, the other
-ends the tree. The reaper is forked before any thread exists, has a session of its own, and takes no
-signal but SIGKILL.
+ends the tree. The reaper has a session of its own, and takes no signal but SIGKILL. It is forked
+before any thread exists, and before the wrapper loads the bus, so it is small. Keep its imports so.
 
 Under `--recover` it outlasts the command. It then ends the tree and follows a new process whenever
 the wrapper says so, and it has the fork servers of forks/servers.py as children.
@@ -10,22 +10,27 @@ the wrapper says so, and it has the fork servers of forks/servers.py as children
 
 import contextlib
 import errno
+import gc
+import marshal
 import os
 import select
-import shutil
 import signal
 import socket
 import sys
 import time
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from ftbus.linux import adopt_orphans, die_with_parent
 from ftbus.workload import processes
-from ftbus.workload.forks.servers import ForkServers
+from ftbus.workload.launch import remove_folder
 from ftbus.workload.trainers import WorkerFinder
 from ftbus.workload.witness import SWEEP_S, SignalWitness, has_arrived
+
+if TYPE_CHECKING:
+    from ftbus.workload.forks.servers import ForkServers
 
 # The wrapper sends single bytes: a signal to pass on, or one of these last orders. The reaper
 # answers in lines: `staying` if it waits for workers, `exited STATUS`, and then `gone` or `stuck`.
@@ -38,20 +43,18 @@ _EXEC_S = 0.5  # how long a worker that was forked just before its parent's exit
 
 
 class ReaperHandle:
-    """Forks the reaper and the command's process, and is the wrapper's means to direct them.
+    """Forks the reaper, and is the wrapper's means to direct it.
 
     The constructor returns with all signals blocked, and the wrapper restores `mask` once it has
-    its handlers. The reaper removes `folder` when it ends.
+    its handlers. `restarts` prepares the fork servers of `--recover`.
     """
 
-    def __init__(
-        self,
-        argv: list[str],
-        variables: dict[str, str],
-        grace_s: float,
-        folder: Path,
-        servers: ForkServers | None = None,
-    ) -> None:
+    def __init__(self, argv: list[str], *, restarts: bool) -> None:
+        self.servers: ForkServers | None = None
+        if restarts:
+            from ftbus.workload.forks import servers
+
+            self.servers = servers.ForkServers(argv, os.environ.get("PATH"))
         adopt_orphans()
         self.mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         self.has_terminal = _has_terminal()
@@ -63,27 +66,48 @@ class ReaperHandle:
         self.own_group = leads_group and not self.has_terminal
         self.channel, theirs = socket.socketpair()
         held, self._gate = os.pipe()  # the command's process waits for a byte on this
+        awaited, self._plan = os.pipe()  # the reaper waits for `fork_command` on this
         self.pid = os.fork()
         if self.pid:
             theirs.close()
             os.close(held)
-            if servers:
-                servers.close_servers_ends()
+            os.close(awaited)
+            if self.servers:
+                self.servers.close_servers_ends()
             return
         try:
             self.channel.close()
             os.close(self._gate)
+            os.close(self._plan)
+            with os.fdopen(awaited, "rb") as plan:
+                variables, grace_s, folder, changing = marshal.load(plan)
             adopt_orphans()
             signal.signal(signal.SIGCHLD, lambda *_: None)  # if ignored, no status would come
             self.pid = os.getpid()
-            helpers = servers.fork(lambda each: self._execute(argv, each)) if servers else set()
+            helpers: set[int] = set()
+            if self.servers and changing is not None:
+                helpers = self.servers.fork(variables, changing, partial(self._execute, argv))
             child = os.fork() or self._execute(argv, variables, held)
             witness = SignalWitness(argv)
             reaper = _ProcessReaper(theirs, child, witness, variables, leads_group, helpers)
             os.setsid()
-            reaper.run(grace_s, folder)
+            gc.freeze()  # or a collection would copy the pages that it shares with the wrapper
+            gc.enable()
+            reaper.run(grace_s, Path(folder))
         finally:
             os._exit(0)
+
+    def fork_command(
+        self, variables: dict[str, str], grace_s: float, folder: Path, changing: set[str] | None
+    ) -> None:
+        """Have the reaper fork the command's process. It removes `folder` when it ends.
+
+        With `changing`, the variables that may differ for a later process, it forks the servers.
+        """
+        if changing is None:
+            self.servers = None
+        with contextlib.suppress(OSError), os.fdopen(self._plan, "wb") as plan:
+            marshal.dump((variables, grace_s, str(folder), changing), plan)
 
     def _execute(
         self, argv: list[str], variables: Mapping[str, str], held: int | None = None
@@ -201,7 +225,7 @@ class _ProcessReaper:
         grace_s = grace_s if order == _END else 0
         gone = order == _LEAVE or processes.end_descendants(grace_s, self._all_gone)
         # First, since a launcher may kill all that is left as soon as the wrapper has exited.
-        shutil.rmtree(folder, ignore_errors=True)
+        remove_folder(folder)
         if not self._followed:
             self._report_exit()
         self._reply("gone" if gone else "stuck")

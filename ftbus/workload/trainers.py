@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
-from ftbus.launches import is_launcher
+from ftbus.launcher_names import is_launcher
 from ftbus.workload import processes
 
 # Set by the launchers that wait for their ranks.

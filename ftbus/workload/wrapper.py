@@ -5,19 +5,20 @@ import contextlib
 import math
 import os
 import resource
-import shutil
 import signal
 import time
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from ftbus.events.catalog import ranks
 from ftbus.events.event import Event
 from ftbus.workload import machine, processes, rules, trainers
+from ftbus.workload.command import WrappedCommand
 from ftbus.workload.driver import RankDriver
-from ftbus.workload.launch import TERMINATED_FILE, Options, WrappedCommand
+from ftbus.workload.launch import TERMINATED_FILE, Options, RecoverySettings, remove_folder
 from ftbus.workload.nesting import GuardServer
-from ftbus.workload.restart.inputs import Dismissed
-from ftbus.workload.restart.supervisor import FOLLOWED, RecoverySupervisor, WrapperHooks
+
+if TYPE_CHECKING:
+    from ftbus.workload.restart.supervisor import RecoverySupervisor
 
 _PASSED_ON = (
     *(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2),
@@ -58,15 +59,7 @@ class Wrapper(RankDriver):
         self._take_signals()
         await self._guards.serve(self._command.guards)
         if self._command.servers and self._settings.recovery:
-            hooks = WrapperHooks(self._feed, self._refusal, self._on_process)
-            self._recovery = RecoverySupervisor(
-                session, self._command, self._settings.recovery, hooks
-            )
-            session.followed += FOLLOWED
-            session.recovers = (
-                "restart" if session.identity.size or session.identity.rank is None else None
-            )
-            session.recovers = "standby" if session.identity.is_standby else session.recovers
+            self._prepare_recovery(self._settings.recovery)
         await self._open()
         tree_gone = asyncio.create_task(self._follow_reaper())
         session.spawn(self._start_command())
@@ -84,6 +77,18 @@ class Wrapper(RankDriver):
         if stuck or not (aborted and session.reported and session.watched):
             await session.leave(_describe(status), hurry=status != 0 and not stuck, stuck=stuck)
         _exit_like(status)
+
+    def _prepare_recovery(self, settings: RecoverySettings) -> None:
+        from ftbus.workload.restart import supervisor  # which no other wrapper need carry
+
+        session = self.session
+        hooks = supervisor.WrapperHooks(self._feed, self._refusal, self._on_process)
+        self._recovery = supervisor.RecoverySupervisor(session, self._command, settings, hooks)
+        session.followed += supervisor.FOLLOWED
+        session.recovers = (
+            "restart" if session.identity.size or session.identity.rank is None else None
+        )
+        session.recovers = "standby" if session.identity.is_standby else session.recovers
 
     def _dismiss_reaper(self, status: int) -> None:
         """Decide what becomes of the processes that still run, now that the rank has ended."""
@@ -152,7 +157,7 @@ class Wrapper(RankDriver):
     def _stop_recovering(self, ending: rules.Ending) -> None:
         """Let every failure end the rank from now on. One with no program at work ends so now."""
         if self._recovery:
-            self._recovery.feed(Dismissed(ending))
+            self._recovery.dismiss(ending)
 
     def _on_event(self, event: Event) -> None:
         if self._recovery and self._recovery.is_from_former_holder(event):
@@ -227,7 +232,7 @@ class Wrapper(RankDriver):
         gone = last == b"gone\n" or self._reaper.left
         if not gone and last != b"stuck\n":  # the reaper was killed, so its work falls to us
             gone = processes.end_orphans()
-            shutil.rmtree(self._command.folder, ignore_errors=True)
+            remove_folder(self._command.folder)
         self._reaper_gone = True
         self._stop_recovering(machine.ProgramExited(-signal.SIGKILL, _describe(-signal.SIGKILL)))
         if not self._exited:

@@ -3,8 +3,8 @@
 import pytest
 import typer
 
+from ftbus.cli.app import app, leaves, load
 from ftbus.cli.commands import all_commands
-from ftbus.cli.main import app, leaves, load
 from ftbus.cli.options import duration, size
 from ftbus.errors import InvalidInput
 from ftbus.hostlist import expand

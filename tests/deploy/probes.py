@@ -4,8 +4,8 @@ from http.client import HTTPConnection
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from ftbus.cli.app import load
 from ftbus.cli.commands import all_commands
-from ftbus.cli.main import load
 from tests.support.waiting import PATIENCE_S
 
 METRICS = ("--metrics", "127.0.0.1:0")

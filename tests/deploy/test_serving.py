@@ -95,7 +95,7 @@ def test_no_command_loads_prometheus_unasked(cluster):
     program = """if True:
         import sys
         from ftbus.cli.commands import all_commands
-        from ftbus.cli.main import load
+        from ftbus.cli.app import load
         for name, command in all_commands().items():
             command.daemon and load(name, command)
         print("loaded:", "prometheus_client" in sys.modules)

@@ -6,8 +6,8 @@ import typing
 import typer
 
 from ftbus import catalog
+from ftbus.cli.app import app
 from ftbus.cli.commands import all_commands
-from ftbus.cli.main import app
 from ftbus_agents.host.bmc.source import BmcSource
 from ftbus_agents.host.kernel.source import KernelSource
 from ftbus_agents.host.links.source import LinkSource

@@ -7,8 +7,8 @@ import pytest
 import ftbus
 import ftbus.testing
 import ftbus_agents.scheduler
+from ftbus.cli.app import load
 from ftbus.cli.commands import all_commands
-from ftbus.cli.main import load
 from ftbus_agents.host.file import read_health_file
 from ftbus_agents.npu.policy import load_policy
 from ftbus_agents.repair.bmcs import read_bmcs

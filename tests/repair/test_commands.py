@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import ftbus
 from ftbus import catalog
-from ftbus.cli.main import app
+from ftbus.cli.app import app
 from ftbus_agents.fleet.holds import id_for_hold
 from tests.support.cluster import history
 

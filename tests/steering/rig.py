@@ -6,7 +6,7 @@ import json
 from typer.testing import CliRunner
 
 from ftbus import catalog
-from ftbus.cli.main import app
+from ftbus.cli.app import app
 from ftbus.events.event import Role
 from ftbus_agents.console.operator import actions
 

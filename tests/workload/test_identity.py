@@ -1,7 +1,7 @@
 import pytest
 
 from ftbus.errors import InvalidInput
-from ftbus.launches import is_launcher
+from ftbus.launcher_names import is_launcher
 from ftbus.workload.identity import WRAPPED, Overrides, identify
 
 SLURM = "SLURM_JOB_ID=42 SLURM_STEP_ID=0 SLURM_PROCID=5 SLURM_NTASKS=8 SLURM_LOCALID=1"

@@ -13,7 +13,7 @@ import ftbus
 from ftbus import catalog, limits
 from ftbus.arguments import bad_argument, show
 from ftbus.errors import first_field_error
-from ftbus.launches import is_launcher
+from ftbus.launcher_names import is_launcher
 from ftbus_agents.fleet.reading import history, snapshot
 from ftbus_agents.scheduler.builtin import names
 from ftbus_agents.scheduler.builtin.accounting import rejection_reason

@@ -1,7 +1,5 @@
 """These events are what the bus says about itself, and what it asks of people."""
 
-from pydantic import Field
-
 from ftbus.events.catalog.kind import (
     ANYONE,
     BUS_SPACE,
@@ -13,6 +11,7 @@ from ftbus.events.catalog.kind import (
     Payload,
 )
 from ftbus.events.event import Role, Severity
+from ftbus.events.models import Field
 
 _BROKER = frozenset({Role.BROKER})
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Generic, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
-
 from ftbus.events.event import Draft, Event, Expectation, Role, Severity
+from ftbus.events.models import BaseModel, ConfigDict, ValidationError
 from ftbus.events.raw import RawEvent
 
 NPU_SPACE = "ftb.npu.ascend"

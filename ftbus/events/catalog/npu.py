@@ -2,10 +2,9 @@
 
 from typing import Literal
 
-from pydantic import Field
-
 from ftbus.events.catalog.kind import AGENTS, ANYONE, NPU_SPACE, OPERATORS, Kind, Note, Payload
 from ftbus.events.event import OrderedNames, Role, Severity
+from ftbus.events.models import Field
 
 _SWITCH_SPACE = "ftb.switch.ascend"
 

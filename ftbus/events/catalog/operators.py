@@ -2,8 +2,6 @@
 
 from typing import Annotated
 
-from pydantic import Field
-
 from ftbus.events.catalog.kind import (
     AGENTS,
     CONTROLLERS,
@@ -16,6 +14,7 @@ from ftbus.events.catalog.kind import (
 )
 from ftbus.events.catalog.resets import Holder
 from ftbus.events.event import Severity
+from ftbus.events.models import Field
 
 
 class SilenceRule(Payload):

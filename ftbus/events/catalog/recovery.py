@@ -8,10 +8,9 @@ job's size. It is known by that number until a plan gives it a rank.
 
 from typing import Literal
 
-from pydantic import Field
-
 from ftbus.events.catalog.kind import ANYONE, MPI_SPACE, Kind, Note, Payload
 from ftbus.events.event import Severity
+from ftbus.events.models import Field
 
 # A JOB_RECOVERING's condition is this, its wrapper's instance on the bus, "/" and its generation.
 CONDITION_PREFIX = "recovery/"

@@ -8,8 +8,6 @@ REPAIR_FAILED. RESET_CLOSED ends these conditions too. Times are Unix seconds on
 
 from typing import Annotated, Literal
 
-from pydantic import Field
-
 from ftbus.events.catalog.kind import (
     AGENTS,
     CONTROLLERS,
@@ -23,6 +21,7 @@ from ftbus.events.catalog.kind import (
 )
 from ftbus.events.catalog.resets import Obstacle
 from ftbus.events.event import Severity
+from ftbus.events.models import Field
 
 NodeRemedy = Literal["reboot", "power-cycle", "burn-in"]
 

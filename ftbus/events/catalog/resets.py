@@ -7,8 +7,6 @@ or RESET_REFUSED. A group is the set of chips that the hardware resets together.
 
 from typing import Annotated, Literal
 
-from pydantic import Field
-
 from ftbus.events.catalog.kind import (
     AGENTS,
     CONTROLLERS,
@@ -20,6 +18,7 @@ from ftbus.events.catalog.kind import (
     Payload,
 )
 from ftbus.events.event import Severity
+from ftbus.events.models import Field
 
 # Why a fault that calls for a reset or an isolation is not acted on. docs/resets.md has each.
 Obstacle = Literal[

@@ -6,8 +6,6 @@ on the bus.
 
 from typing import Annotated, Literal
 
-from pydantic import Field
-
 from ftbus.events.catalog.bus import Page
 from ftbus.events.catalog.kind import (
     AGENTS,
@@ -20,6 +18,7 @@ from ftbus.events.catalog.kind import (
     Payload,
 )
 from ftbus.events.event import Event, Role, Severity
+from ftbus.events.models import Field
 
 # Holds that others must know by name. A scheduler names its own as it likes, under "hold/".
 OPERATOR_HOLD = "hold/operator"  # an operator's further holds are "hold/operator/ID"

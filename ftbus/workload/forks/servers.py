@@ -81,14 +81,11 @@ def _through_shebang(argv: Sequence[str], path: str | None) -> list[str]:
 class ForkServers:
     """The sockets to a command's servers. The wrapper makes them, and the reaper forks the servers.
 
-    `changing` are the variables that may differ for a later process, so no import may read them.
+    `path` is the command's $PATH.
     """
 
-    def __init__(
-        self, argv: Sequence[str], variables: Mapping[str, str], changing: Collection[str]
-    ) -> None:
-        self.python = read_python_command(argv, variables.get("PATH"))
-        self._variables, self._changing = variables, sorted(changing)
+    def __init__(self, argv: Sequence[str], path: str | None) -> None:
+        self.python = read_python_command(argv, path)
         self.cold, self._cold_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self.warm, self._warm_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
 
@@ -96,8 +93,14 @@ class ForkServers:
         self._cold_end.close()
         self._warm_end.close()
 
-    def fork(self, execute: Execute) -> set[int]:
-        """Fork the servers, with all signals blocked, and return their pids."""
+    def fork(
+        self, variables: Mapping[str, str], changing: Collection[str], execute: Execute
+    ) -> set[int]:
+        """Fork the servers, with all signals blocked, and return their pids.
+
+        `changing` are the variables that may differ for a later process: no import may read them.
+        """
+        self._variables, self._changing = variables, sorted(changing)
         self.cold.close()
         self.warm.close()
         pids = {os.fork() or self._serve_warm(self.python)} if self.python else set()

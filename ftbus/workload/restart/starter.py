@@ -6,9 +6,9 @@ import json
 import socket
 from collections.abc import Callable, Mapping
 
+from ftbus.workload.command import WrappedCommand
 from ftbus.workload.forks.forkserver import PACKET_BYTES
 from ftbus.workload.forks.servers import ForkServers
-from ftbus.workload.launch import WrappedCommand
 
 _FORK_S = 10.0
 

@@ -16,8 +16,9 @@ from ftbus.events.event import Event, Role
 from ftbus.events.filters import quote
 from ftbus.health import Impact, Problem, Remedy, Scope, read_problem
 from ftbus.workload import rendezvous, rules
+from ftbus.workload.command import WrappedCommand
 from ftbus.workload.identity import rank_variables
-from ftbus.workload.launch import GENERATION, RecoverySettings, WrappedCommand
+from ftbus.workload.launch import GENERATION, RecoverySettings
 from ftbus.workload.machine import NoCauseHeard, PrintLine, ProgramExited, RankInput
 from ftbus.workload.restart import channel, effects, inputs, machine, standby
 from ftbus.workload.restart.coordinator import RecoveryCoordinator
@@ -87,6 +88,10 @@ class RecoverySupervisor:
         self._reached: int | None = None  # the highest number that the progress file has held
         self._counts_steps = False  # the program has touched that file
         session.listeners.append(self._on_event)
+
+    def dismiss(self, ending: rules.Ending) -> None:
+        """Recover from nothing more. A rank with no program at work ends so now."""
+        self.feed(inputs.Dismissed(ending))
 
     async def begin(self) -> None:
         """Prepare for failures. The rank is bound, and its agent supports recovery."""

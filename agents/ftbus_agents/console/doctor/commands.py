@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
+from ftbus.cli.app import load
 from ftbus.cli.commands import all_commands
 from ftbus.cli.daemon import default_data_folder
-from ftbus.cli.main import load
 from ftbus.cli.options import AsJson, CredentialsFile, Url, option
 from ftbus.cli.output import plain, print_json, say
 from ftbus.wire.addresses import NODE_SOCKET, client_urls

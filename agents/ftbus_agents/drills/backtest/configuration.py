@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ftbus import InvalidInput, catalog
-from ftbus.cli.main import load
+from ftbus.cli.app import load
 from ftbus_agents.commands import COMMANDS
 from ftbus_agents.fleet.selector import parse_selector
 from ftbus_agents.host.file import HealthFile, read_health_file
