@@ -25,7 +25,7 @@ def _words_in(variable: str) -> list[str]:
 
 @libftb.command()
 def install(
-    prefix: Annotated[Path, option("DIR", "Gets include/ and lib/.")],
+    prefix: Annotated[Path, option("DIR", "Install into include/ and lib/ under this folder.")],
     as_json: AsJson = False,
 ) -> None:
     """Compile libftb.so, and install it with libftb.h and a pkg-config file.

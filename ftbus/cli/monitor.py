@@ -34,7 +34,9 @@ def monitor(
     open_only: Annotated[
         bool, typer.Option("--open", help="Show the open conditions, and then changes to them.")
     ] = False,
-    durable: Annotated[str | None, option("NAME", "Go on from where this name left off.")] = None,
+    durable: Annotated[
+        str | None, option("NAME", "Keep your place in the log under this name.")
+    ] = None,
     url: Url = None,
     credentials: CredentialsFile = None,
     as_json: AsJson = False,

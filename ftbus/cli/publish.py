@@ -38,10 +38,12 @@ def publish(
     severity: Annotated[
         str | None, typer.Option(help="info (the default), warning, error or fatal.")
     ] = None,
-    node: Annotated[str | None, typer.Option(help="The node that it is about.")] = None,
-    job: Annotated[str | None, typer.Option(help="The job that it hits.")] = None,
+    node: Annotated[str | None, typer.Option(help="The node that the event is about.")] = None,
+    job: Annotated[str | None, typer.Option(help="The job that the event hits.")] = None,
     attempt: Annotated[str | None, typer.Option(help="That job's attempt.")] = None,
-    rank: Annotated[list[int] | None, typer.Option(help="A rank that it hits; repeatable.")] = None,
+    rank: Annotated[
+        list[int] | None, typer.Option(help="A rank that the event hits; repeatable.")
+    ] = None,
     payload: Annotated[str | None, option("JSON", "A JSON object.")] = None,
     condition: Annotated[str | None, typer.Option(help="Open or replace this condition.")] = None,
     close: Annotated[bool, typer.Option("--close", help="Close the condition instead.")] = False,

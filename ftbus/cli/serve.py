@@ -33,13 +33,13 @@ _JETSTREAM = option(
     "URL", "The NATS servers of a cluster: nats://HOST:PORT, with commas or repeated."
 )
 _Stream = Annotated[str, option("NAME", "The stream that holds the log.")]
-_Replicas = Annotated[int, option("N", "For a new stream.", min=1, max=5)]
+_Replicas = Annotated[int, option("N", "How many copies NATS keeps of a new stream.", min=1, max=5)]
 _Login = Annotated[
     Path | None, option("FILE", "A user and password or a token as JSON, or a .creds file.")
 ]
 _Ca = Annotated[Path | None, option("FILE", "Use TLS, and trust these certificates.")]
 _Cert = Annotated[Path | None, option("FILE", "The certificate to show to NATS.")]
-_Key = Annotated[Path | None, option("FILE", "Its key.")]
+_Key = Annotated[Path | None, option("FILE", "That certificate's private key.")]
 
 
 def serve(
@@ -55,12 +55,12 @@ def serve(
     insecure: Annotated[
         bool, typer.Option("--insecure", help="On TCP, ask for no keys and grant every right.")
     ] = False,
-    retain_age: Annotated[float, time_option("Forget older events.")] = "30d",  # type: ignore[assignment]
+    retain_age: Annotated[float, time_option("Delete events that are older than this.")] = "30d",  # type: ignore[assignment]
     retain_size: Annotated[
-        int, option("SIZE", "Forget the oldest beyond this size.", parser=size)
+        int, option("SIZE", "Delete the oldest events beyond this size.", parser=size)
     ] = "10G",  # type: ignore[assignment]
     client_timeout: Annotated[
-        float, time_option("A silent agent is lost after this.")
+        float, time_option("An agent counts as lost after this much silence.")
     ] = CLIENT_TIMEOUT_S,
     jetstream: Annotated[list[str] | None, _JETSTREAM] = None,
     jetstream_stream: _Stream = DEFAULT_STREAM,

@@ -27,7 +27,7 @@ MetricsAddress = Annotated[
         "--metrics",
         parser=listen_address,
         metavar="HOST:PORT",
-        help="Serve /metrics, /healthz and /readyz there, to anybody. Default: off.",
+        help="Serve /metrics, /healthz and /readyz here, with no password. Default: off.",
     ),
 ]
 

@@ -50,7 +50,8 @@ async def _listed(bus: Bus) -> list[SubscriberStatus]:
 def delete(
     name: Annotated[str, typer.Argument(metavar="NAME")],
     scope: Annotated[
-        str | None, typer.Option("--scope", metavar="SCOPE", help="Whose, if the name is shared.")
+        str | None,
+        typer.Option("--scope", metavar="SCOPE", help="Its owner, if several have this name."),
     ] = None,
     url: Url = None,
     credentials: CredentialsFile = None,

@@ -20,7 +20,7 @@ from ftbus_agents.fleet.reading import snapshot
 
 def status(
     everything: Annotated[
-        bool, typer.Option("--all", help="Show every row in full, as into a pipe.")
+        bool, typer.Option("--all", help="Show every row in full, even on a terminal.")
     ] = False,
     url: Url = None,
     credentials: CredentialsFile = None,
@@ -71,10 +71,14 @@ def top(url: Url = None, credentials: CredentialsFile = None) -> None:
 
 
 def explain(
-    node: Annotated[str | None, option("NAME", "Its open incident, or else its latest.")] = None,
-    job: Annotated[str | None, option("NAME", "The same, for a job.")] = None,
+    node: Annotated[
+        str | None, option("NAME", "Explain this node's open incident, or else its latest.")
+    ] = None,
+    job: Annotated[
+        str | None, option("NAME", "Explain this job's open incident, or else its latest.")
+    ] = None,
     event: Annotated[
-        str | None, option("SEQ|ID", "The incident of this event. A seq is found at once.")
+        str | None, option("SEQ|ID", "Explain this event's incident. A seq is quicker than an id.")
     ] = None,
     url: Url = None,
     credentials: CredentialsFile = None,

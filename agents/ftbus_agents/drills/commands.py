@@ -32,7 +32,7 @@ def demo(
         bool, typer.Option("--keep", help="Leave the cluster up until Ctrl-C.")
     ] = False,
     trace: Annotated[
-        Path | None, option("FILE", "Play the opening of an InfiniteHBD trace.")
+        Path | None, option("FILE", "Replay the first faults of an InfiniteHBD trace.")
     ] = None,
     web: Annotated[
         bool, typer.Option("--web", help="Let faults come and go until Ctrl-C, seen in a browser.")
@@ -40,7 +40,7 @@ def demo(
     recover: Annotated[
         bool, typer.Option("--recover", help="Let a PyTorch job recover in place. Needs PyTorch.")
     ] = False,
-    policy: Annotated[Path | None, option("DIR", "MindCluster's policy files.")] = None,
+    policy: Annotated[Path | None, option("DIR", "The fault policy's folder.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the bus's events.")] = False,
 ) -> None:
     """Watch the whole loop: a fault aborts a job, the job moves, the chip is reset and returns.

@@ -249,7 +249,7 @@ def _payloads(faults: Iterable[NodeFault]) -> list[dict[str, Any]]:
 @health.command()
 def rules(
     code: Annotated[
-        str, typer.Argument(metavar="[CODE]", help="Only codes that begin so, such as disk.")
+        str, typer.Argument(metavar="CODE", help="Only codes that begin with this, such as disk.")
     ] = "",
     health: SiteFile = None,
     as_json: AsJson = False,

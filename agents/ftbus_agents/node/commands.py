@@ -26,7 +26,7 @@ from ftbus_agents.npu.driver.config import RealChips, SimulatedChips
 
 def agent(
     node: Annotated[
-        str | None, option("NAME", "As the scheduler knows it. Default: the host's.")
+        str | None, option("NAME", "The node's name in the scheduler. Default: the host's.")
     ] = None,
     dcmi: Annotated[
         Path | None, option("PATH", "libdcmi.so, if it is not in a usual place.")
@@ -35,7 +35,7 @@ def agent(
         str | None, option("MODEL", "Simulate 910, 910B, 910A3, 950, 310, 310B or 310P chips.")
     ] = None,
     policy: Annotated[
-        Path | None, option("DIR", "MindCluster's policy files. SIGHUP rereads them.")
+        Path | None, option("DIR", "The fault policy's folder. SIGHUP rereads it.")
     ] = None,
     health: Annotated[
         Path | None, option("FILE", "Watch the whole node, by this file. SIGHUP rereads it.")
@@ -44,21 +44,29 @@ def agent(
         list[str] | None, option("JOB=FILE", "A job's rank table; repeatable.")
     ] = None,
     data: Annotated[
-        Path | None, option("DIR", "For the spool. Default: ~/.local/state/ftbus/agent-NAME")
+        Path | None,
+        option("DIR", "The folder for the agent's state. Default: ~/.local/state/ftbus/agent-NAME"),
     ] = None,
     socket_path: Annotated[
         Path | None,
         typer.Option("--socket", metavar="PATH", help=f"The node socket. Default: {NODE_SOCKET}"),
     ] = None,
-    label: Annotated[list[str] | None, option("K=V", "Such as rack=r7; repeatable.")] = None,
+    label: Annotated[
+        list[str] | None, option("K=V", "A label of the node, such as rack=r7; repeatable.")
+    ] = None,
     observe: Annotated[
-        bool, typer.Option("--observe", help="Guarded ranks on this node only report their faults.")
+        bool,
+        typer.Option(
+            "--observe", help="Have this node's ranks report a fault, but not exit for it."
+        ),
     ] = False,
     run_as: Annotated[
         str | None, option("USER", "Start the built-in scheduler's ranks, as this Unix user.")
     ] = None,
-    poll: Annotated[float, time_option("Between readings of the chips.")] = 5.0,
-    probe_timeout: Annotated[float, time_option("A driver call has hung after this.")] = 10.0,
+    poll: Annotated[float, time_option("The time between readings of the chips.")] = 5.0,
+    probe_timeout: Annotated[
+        float, time_option("A driver call counts as hung after this time.")
+    ] = 10.0,
     metrics: MetricsAddress = None,
     url: Url = None,
     credentials: CredentialsFile = None,

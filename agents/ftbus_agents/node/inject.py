@@ -39,17 +39,20 @@ def inject(
     ] = None,
     clear: Annotated[bool, typer.Option("--clear", help="End the fault instead.")] = False,
     impact: Annotated[
-        Impact | None, typer.Option(help="Of a component's fault. Default: by its rule, or drain.")
+        Impact | None,
+        typer.Option(help="The impact of a component's fault. Default: by its rule, or drain."),
     ] = None,
     remedy: Annotated[
         Literal["none", "reboot", "repair"] | None,
         typer.Option(help="Default: by its rule, or none with --impact."),
     ] = None,
     chip: Annotated[int | None, option("N", "The component serves only this chip.")] = None,
-    shared: Annotated[str | None, option("NAME", "Its cause is shared, as by server/nfs1.")] = None,
+    shared: Annotated[
+        str | None, option("NAME", "A cause that other nodes share, such as server/nfs1.")
+    ] = None,
     survives: Annotated[
         Literal["reset", "reboot", "power-cycle"] | None,
-        typer.Option(help="The fault outlasts this remedy, and the milder ones."),
+        typer.Option(help="The fault outlasts this remedy, and all milder remedies."),
     ] = None,
     swap: Annotated[
         bool, typer.Option("--swap", help="With no CODE: replace the chip with a healthy one.")

@@ -102,7 +102,7 @@ def reset_controller(
     ] = None,
     page: Annotated[
         bool,
-        typer.Option("--page", help="Without --act too, page for each fault that needs mending."),
+        typer.Option("--page", help="Page for each fault that needs mending, even without --act."),
     ] = False,
     remedies: Annotated[
         Any,
@@ -113,52 +113,63 @@ def reset_controller(
     ] = None,
     no_scheduler: Annotated[
         bool,
-        typer.Option("--no-scheduler", help="Wait for no drain: reset a group when it is idle."),
+        typer.Option(
+            "--no-scheduler", help="No scheduler runs, so reset a group as soon as it is idle."
+        ),
     ] = False,
     keep_held: Annotated[
-        bool, typer.Option("--keep-held", help="Keep healed chips held until they are released.")
+        bool,
+        typer.Option(
+            "--keep-held", help="After a reset, keep the chip out of service until you release it."
+        ),
     ] = False,
     budget: Annotated[
-        int, _count("Resets of one chip in the window, and reboots of one node.")
+        int, _count("The most resets of a chip, or reboots of a node, in --budget-window.")
     ] = _DEFAULT.budget,
     budget_window: Annotated[
         float, _time("How long a reset counts against its chip.")
     ] = _DEFAULT.budget_window_s,
     cool_down: Annotated[
-        float, _time("Between two resets of one group.", may_be_zero=True)
+        float, _time("The least time between two resets of one group.", may_be_zero=True)
     ] = _DEFAULT.cool_down_s,
     max_concurrent: Annotated[
-        int, _count("Nodes that are being drained or repaired at once.")
+        int, _count("The most nodes that are drained or repaired at once.")
     ] = _DEFAULT.max_concurrent,
     request_wait: Annotated[
-        float, _time("For a RestartRequest fault to clear by itself.", may_be_zero=True)
+        float, _time("How long a RestartRequest fault gets to clear by itself.", may_be_zero=True)
     ] = _DEFAULT.request_wait_s,
     business_wait: Annotated[
-        float, _time("For a RestartBusiness fault to clear, once idle.", may_be_zero=True)
+        float,
+        _time(
+            "How long a RestartBusiness fault gets to clear, once its chip is idle.",
+            may_be_zero=True,
+        ),
     ] = _DEFAULT.business_wait_s,
     drain_timeout: Annotated[
-        float, _time("For the group to be free, before an operator is paged.")
+        float, _time("Page an operator if the chips are not free after this time.")
     ] = _DEFAULT.drain_timeout_s,
     retry: Annotated[
         float, _time("The least pause after the node has refused an order.")
     ] = _DEFAULT.retry_s,
     start_within: Annotated[
-        float, _time("The node refuses an order that is older.")
+        float, _time("The node refuses an order that is older than this.")
     ] = _DEFAULT.start_within_s,
     reset_timeout: Annotated[
-        float, _time("From the order until the reset has failed.")
+        float, _time("A reset has failed if it is not done this long after its order.")
     ] = _DEFAULT.reset_timeout_s,
     reboot_timeout: Annotated[
-        float, _time("From the order until a reboot or a power cycle has failed.")
+        float,
+        _time("A reboot or power cycle has failed if it is not done this long after its order."),
     ] = _DEFAULT.reboot_timeout_s,
     page_after: Annotated[
-        float, _time("Before a silent agent, a failed probe or PreSeparateNPU pages.")
+        float,
+        _time("How long trouble that may pass, such as a silent agent, lasts before it pages."),
     ] = _DEFAULT.page_after_s,
     flag_after: Annotated[
         int,
         option(
             "N",
-            "Flag a node with this many incidents in the window; 0 counts none.",
+            "Flag a node with this many incidents in --flag-window; 0 turns this off.",
             min=0,
             max=MOST_INCIDENTS - MORE_TO_HOLD,
         ),
@@ -175,22 +186,25 @@ def reset_controller(
         ),
     ] = _DEFAULT.flagged,
     blame_chips: Annotated[
-        int, _count("One code on this many chips of one job is the job's fault.", least=2)
+        int, _count("Blame the job if one code appears on this many of its chips.", least=2)
     ] = _DEFAULT.blame_chips,
     blame_window: Annotated[
-        float, _time("The time within which those faults must begin.")
+        float, _time("Blame the job only for faults that begin within this time.")
     ] = _DEFAULT.blame_window_s,
     breaker_percent: Annotated[
-        float, _percent("Trip when this share of nodes has faults within the window.")
+        float,
+        _percent("Pause automation when this share of nodes has new faults in --breaker-window."),
     ] = _DEFAULT.breaker_percent,
-    breaker_window: Annotated[float, _time("That window.")] = _DEFAULT.breaker_window_s,
+    breaker_window: Annotated[
+        float, _time("The time over which the breaker counts new faults.")
+    ] = _DEFAULT.breaker_window_s,
     breaker_held_percent: Annotated[
-        float, _percent("Trip when this share of nodes has chips out of service.")
+        float, _percent("Pause automation when this share of nodes has chips out of service.")
     ] = _DEFAULT.breaker_held_percent,
     breaker_min_nodes: Annotated[
-        int, _count("Never trip for fewer nodes.")
+        int, _count("The breaker never trips for fewer nodes than this.")
     ] = _DEFAULT.breaker_min_nodes,
-    lease_ttl: Annotated[float, _time("Before a standby takes over from a dead copy.")] = 10.0,
+    lease_ttl: Annotated[float, _time("How soon a standby takes over from a dead copy.")] = 10.0,
     metrics: MetricsAddress = None,
     url: Url = None,
     credentials: CredentialsFile = None,

@@ -36,15 +36,15 @@ def scheduler(
         typer.Option("--act", help="Hold nodes and move jobs. The built-in back end always does."),
     ] = False,
     only: Annotated[
-        str | None, option("SELECTOR", "Act only there, such as rack=r7 or n[001-016].")
+        str | None, option("SELECTOR", "Act only on these nodes: rack=r7, or n[001-016].")
     ] = None,
     evacuation_timeout: Annotated[
-        float, time_option("For a job to checkpoint before a reset.")
+        float, time_option("How long a job that must leave gets to checkpoint.")
     ] = 300.0,
     slurm_gres: Annotated[
         str, option("NAME", "Slurm: the GRES that stands for the chips.")
     ] = "npu",
-    slurm_poll: Annotated[float, time_option("Slurm: between two readings.")] = 5.0,
+    slurm_poll: Annotated[float, time_option("Slurm: how often to read its nodes and jobs.")] = 5.0,
     slurm_cancel: Annotated[
         bool,
         typer.Option(

@@ -63,20 +63,30 @@ def _show(event: ftbus.Event, as_json: bool) -> None:
 @job.command(context_settings={"allow_interspersed_args": False})
 def submit(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
-    name: Annotated[str, typer.Option(help="No other unfinished job may have it.")],
-    ranks: Annotated[int, typer.Option(min=1, help="Processes, placed all or none.")] = 1,
-    chips: Annotated[int, typer.Option(min=1, help="For each rank.")] = 1,
-    cores: Annotated[int, typer.Option(min=0, help="For each rank; counted, not enforced.")] = 0,
-    memory: Annotated[
-        int, option("SIZE", "For each rank, such as 16G; likewise.", parser=size)
+    name: Annotated[
+        str, typer.Option(help="The job's name, which no other unfinished job may have.")
+    ],
+    ranks: Annotated[
+        int, typer.Option(min=1, help="How many processes. All start together, or none does.")
+    ] = 1,
+    chips: Annotated[int, typer.Option(min=1, help="Chips for each rank.")] = 1,
+    cores: Annotated[
+        int, typer.Option(min=0, help="CPU cores for each rank; counted, not enforced.")
     ] = 0,
-    queue: str = scheduling.DEFAULT,
+    memory: Annotated[
+        int,
+        option("SIZE", "Memory for each rank, such as 16G; counted, not enforced.", parser=size),
+    ] = 0,
+    queue: Annotated[str, typer.Option(help="The queue to wait in.")] = scheduling.DEFAULT,
     partition: Annotated[
         str, typer.Option(help="The nodes whose label `partition` has this value.")
     ] = scheduling.DEFAULT,
     priority: Annotated[int, typer.Option(help="Higher goes first.")] = 0,
     retries: Annotated[
-        int, typer.Option(min=0, help="After the job's own failures. Faults spend none.")
+        int,
+        typer.Option(
+            min=0, help="Restarts after the job's own failures. Hardware faults use none."
+        ),
     ] = 0,
     recover: Annotated[
         bool, typer.Option("--recover", help="Run each rank under `ftbus run --recover`.")
@@ -87,10 +97,13 @@ def submit(
     label: Annotated[list[str] | None, _repeatable("K=V", "Only nodes with this label")] = None,
     host: Annotated[list[str] | None, _repeatable("HOSTS", "Prefer these nodes")] = None,
     rack: Annotated[list[str] | None, _repeatable("RACKS", "Prefer these racks")] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Only --host and --rack.")] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Use only the nodes of --host and --rack.")
+    ] = False,
     avoid: Annotated[list[str] | None, _repeatable("NAMES", "Never these nodes or racks")] = None,
     spread: Annotated[
-        str | None, option("LABEL", "Spread over its values, and do not pack.")
+        str | None,
+        option("LABEL", "Spread the ranks over this label's values, instead of packing them."),
     ] = None,
     weight: Annotated[list[str] | None, _repeatable("VALUE=N", "A weight for --spread")] = None,
     chdir: Annotated[Path, option("DIR", "Where the ranks start. Default: here.")] = Path(),
@@ -186,9 +199,10 @@ def _why(job: JobReport) -> str:
 @job.command()
 def logs(
     name: Name,
-    rank: Annotated[int, typer.Option(min=0)] = 0,
+    rank: Annotated[int, typer.Option(min=0, help="Whose output to print.")] = 0,
     attempt: Annotated[str | None, typer.Option(help="Default: the latest.")] = None,
-    tail: Annotated[int, option("SIZE", "At most this much, from the end.", parser=size)] = 2**20,
+    tail: Annotated[int, option("SIZE", "Print at most this much, from the end.", parser=size)] = 2
+    ** 20,
     url: Url = None,
     credentials: CredentialsFile = None,
     as_json: AsJson = False,

@@ -104,7 +104,8 @@ NODE_RECOVERED = Kind(
 )  # fmt: skip
 NODE_FAULT_SUPERSEDED = Kind(
     NODE_SPACE, "NODE_FAULT_SUPERSEDED", Severity.INFO, Note, AGENTS,
-    "Closes the `NODE_FAULT` of an ended attempt or an idle node, once another carries the fault.",
+    "Closes the `NODE_FAULT` of an ended attempt or an idle node. The fault is not over: another"
+    " `NODE_FAULT` now reports it.",
     guarded_everywhere=False,
 )  # fmt: skip
 NODE_INJECT = Kind(
@@ -114,7 +115,8 @@ NODE_INJECT = Kind(
 )  # fmt: skip
 SOURCE_FAILED = Kind(
     NODE_SPACE, "SOURCE_FAILED", Severity.WARNING, SourceFailure, AGENTS,
-    "A source cannot read, so the health of what it watches is unknown. It holds nothing.",
+    "A source, such as the BMC, cannot be read, so the health of what it watches is unknown. No"
+    " node is held for this.",
     guarded_everywhere=False,
 )  # fmt: skip
 SOURCE_RESTORED = Kind(

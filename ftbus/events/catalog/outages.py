@@ -25,6 +25,6 @@ OUTAGE_DETECTED = Kind(
 )  # fmt: skip
 OUTAGE_ENDED = Kind(
     BUS_SPACE, "OUTAGE_ENDED", Severity.INFO, Note, CONTROLLERS,
-    "Closes `OUTAGE_DETECTED`. A fault that is still open is its node's own again.",
+    "Closes `OUTAGE_DETECTED`. A fault that is still open is now handled as a fault of its node.",
     guarded_everywhere=False,
 )  # fmt: skip

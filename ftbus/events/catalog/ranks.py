@@ -54,7 +54,8 @@ class Hang(Note):
 
 RANK_BOUND = Kind(
     MPI_SPACE, "RANK_BOUND", Severity.INFO, Binding, ANYONE,
-    "A guarded process runs these ranks on these chips. Its user owns the job meanwhile.",
+    "A guarded process runs these ranks on these chips. While it does, its Unix user owns the"
+    " job.",
 )  # fmt: skip
 RANK_LEFT = Kind(
     MPI_SPACE, "RANK_LEFT", Severity.INFO, Note, ANYONE,
@@ -62,7 +63,7 @@ RANK_LEFT = Kind(
 )  # fmt: skip
 FTB_MPI_PROCS_ABORTED = Kind(
     MPI_SPACE, "FTB_MPI_PROCS_ABORTED", Severity.FATAL, Note, ANYONE,
-    "These ranks aborted; `cause` is the event that made them. Their peers abort.",
+    "These ranks have aborted because of the event in `cause`. Their peers abort too.",
 )  # fmt: skip
 FTB_MPI_PROCS_DEAD = Kind(
     MPI_SPACE, "FTB_MPI_PROCS_DEAD", Severity.ERROR, Note, ANYONE,

@@ -37,7 +37,8 @@ RANK_TIMED = Kind(
 )  # fmt: skip
 RANK_SLOW = Kind(
     MPI_SPACE, "RANK_SLOW", Severity.WARNING, Slowness, ANYONE,
-    "This rank keeps its peers waiting, step after step. Nothing is done about it unless it asks.",
+    "This rank keeps its peers waiting, step after step. It is only reported, unless the job has"
+    " set `swap_slow`.",
     guarded_everywhere=False,
 )  # fmt: skip
 RANK_SLOW_ENDED = Kind(

@@ -49,7 +49,10 @@ def drain(
     timeout: Annotated[float, time_option("How long --wait waits. The drain goes on.")] = 1800.0,
     no_scheduler: Annotated[
         bool,
-        typer.Option("--no-scheduler", help="Where ftbus runs none: take the agent's word alone."),
+        typer.Option(
+            "--no-scheduler",
+            help="No scheduler runs, so ask only the agents whether nodes are empty.",
+        ),
     ] = False,
     url: Url = None,
     credentials: CredentialsFile = None,

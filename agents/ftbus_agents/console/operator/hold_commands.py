@@ -125,14 +125,18 @@ def release(
         option("N", "End only this chip's holds, isolation and spent budget. May be repeated."),
     ] = None,
     fault: Annotated[
-        str | None, option("CODE", "Say that only this fault of the node is mended.")
+        str | None, option("CODE", "End only this fault of the node, which you have mended.")
     ] = None,
     component: Annotated[
         list[str] | None,
         option("NAME", "With --fault: the mended part, if several have the code. May be repeated."),
     ] = None,
     repair: Annotated[
-        bool, typer.Option("--repair", help="End only a failed reboot, and renew that budget.")
+        bool,
+        typer.Option(
+            "--repair",
+            help="End only the hold for a failed reboot, and renew the budget of reboots.",
+        ),
     ] = False,
     repeats: Annotated[
         bool,

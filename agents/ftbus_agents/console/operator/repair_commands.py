@@ -23,7 +23,7 @@ from ftbus_agents.console.operator.session import (
 from ftbus_agents.fleet.selector import first_few
 
 Wait = Annotated[
-    bool, typer.Option("--wait", help="Return with the outcome: status 1 if it failed.")
+    bool, typer.Option("--wait", help="Wait for the outcome, and exit with 1 if it failed.")
 ]
 Timeout = Annotated[float, time_option("How long --wait waits. The request stands after that.")]
 Cancel = Annotated[bool, typer.Option("--cancel", help="Withdraw the request instead.")]

@@ -93,7 +93,7 @@ def add(
             "--source",
             metavar="SOURCE",
             parser=_word,
-            help="All that this source reports, such as chips, kernel or bmc.",
+            help="Every fault from this source, such as chips, kernel or bmc.",
         ),
     ] = None,
     stop_actions: Annotated[

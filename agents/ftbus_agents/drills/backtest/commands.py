@@ -71,52 +71,59 @@ def backtest(
         ),
     ] = None,
     policy: Annotated[
-        Path | None, option("DIR", "MindCluster's policy files, for both configurations.")
+        Path | None, option("DIR", "The fault policy's folder, for both configurations.")
     ] = None,
     health: Annotated[
         Path | None, option("FILE", "The agents' health file, for both configurations.")
     ] = None,
     nodes: Annotated[
-        int | None, _count("In the fleet. Default: those in the history.", 2**16)
+        int | None, _count("The fleet's size. Default: the nodes in the history.", 2**16)
     ] = None,
-    chips: Annotated[int, _count("On a node whose inventory is not known.", 64)] = _DEFAULT.chips,
+    chips: Annotated[
+        int, _count("Chips on a node whose inventory is not known.", 64)
+    ] = _DEFAULT.chips,
     jobs: Annotated[
-        int | None, _count(f"Default: as many as fit on {LOAD_PERCENT}% of the chips.", 2**16)
+        int | None,
+        _count(
+            f"How many jobs run. Default: as many as fit on {LOAD_PERCENT}% of the chips.", 2**16
+        ),
     ] = None,
     job_chips: Annotated[
         int | None,
-        _count(f"Of each job. Default: {JOB_CHIPS}, or a quarter of a small fleet.", 2**17),
+        _count(f"Chips of each job. Default: {JOB_CHIPS}, or a quarter of a small fleet.", 2**17),
     ] = None,
     checkpoint_interval: Annotated[
-        float, _time("Between a job's checkpoints.", may_be_zero=False)
+        float, _time("The time between a job's checkpoints.", may_be_zero=False)
     ] = _DEFAULT.checkpoint_interval_s,
     checkpoint_time: Annotated[
-        float, _time("For an evacuated job to save.")
+        float, _time("How long an evacuated job takes to save.")
     ] = _DEFAULT.checkpoint_time_s,
     restart_time: Annotated[
-        float, _time("From getting chips until a job works again.")
+        float, _time("How long a job takes to restart, once it has chips.")
     ] = _DEFAULT.restart_time_s,
-    reset_time: Annotated[float, _time("For a group to reset and boot.")] = _DEFAULT.reset_time_s,
+    reset_time: Annotated[
+        float, _time("How long a reset takes, with the boot.")
+    ] = _DEFAULT.reset_time_s,
     reset_mends: Annotated[
         float,
         option(
             "PERCENT",
-            "Of the faults whose code calls for a reset, those that one mends.",
+            "How often a reset mends a fault that calls for one.",
             parser=percentage,
         ),
     ] = _DEFAULT.reset_mends_percent,
     reboot_time: Annotated[
-        float, _time("For a node to reboot, or to be power-cycled.")
+        float, _time("How long a reboot or a power cycle takes.")
     ] = _DEFAULT.reboot_time_s,
     reboot_mends: Annotated[
         float,
         option(
             "PERCENT",
-            "Of the faults that outlive a reset or call for a reboot, those that one mends.",
+            "How often a reboot mends a fault that a reset does not.",
             parser=percentage,
         ),
     ] = _DEFAULT.reboot_mends_percent,
-    burn_in_time: Annotated[float, _time("For a node's burn-in.")] = _DEFAULT.burn_in_time_s,
+    burn_in_time: Annotated[float, _time("How long a burn-in takes.")] = _DEFAULT.burn_in_time_s,
     recover: Annotated[
         bool, typer.Option("--recover", help="Jobs recover in place, on spares.")
     ] = False,
@@ -125,18 +132,23 @@ def backtest(
         option("N", f"With --recover: idle nodes in each job. Default: {_DEFAULT.spares}.", min=0),
     ] = None,
     recover_time: Annotated[
-        float, _time("With --recover: from a fault until all ranks work again.")
+        float, _time("With --recover: the time from a fault until all ranks work again.")
     ] = _DEFAULT.recover_time_s,
     step_time: Annotated[
-        float, _time("With --recover: of the one step that is done again.")
+        float, _time("With --recover: the length of the one step that is redone.")
     ] = _DEFAULT.step_time_s,
     response_time: Annotated[
-        float, _time("Until a person does what ftbus has not.", may_be_zero=False)
+        float, _time("How soon a person does what ftbus has not.", may_be_zero=False)
     ] = _DEFAULT.response_time_s,
     harmless: Annotated[
-        list[str] | None, option("CODE", "It stops no job by itself; repeatable.", parser=_code)
+        list[str] | None,
+        option(
+            "CODE",
+            "This code is a false alarm, and stops no job by itself; repeatable.",
+            parser=_code,
+        ),
     ] = None,
-    seed: Annotated[int, option("N", "For all that is left to chance.")] = 0,
+    seed: Annotated[int, option("N", "The seed for the model's random choices.")] = 0,
     html: Annotated[Path | None, option("FILE", "Also write a page with charts.")] = None,
     as_json: AsJson = False,
 ) -> None:

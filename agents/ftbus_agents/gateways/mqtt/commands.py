@@ -28,23 +28,30 @@ def mqtt_bridge(
         str, option("URL", "mqtt://HOST[:PORT], or mqtts:// for TLS.")
     ] = "mqtt://localhost:1883",
     filter: Annotated[
-        str, typer.Option("--filter", metavar="FILTER", help="What goes out. Default: everything.")
+        str,
+        typer.Option(
+            "--filter", metavar="FILTER", help="Which events and conditions to send. Default: all."
+        ),
     ] = "",
     name: Annotated[
-        str, typer.Option("--name", metavar="NAME", help="Each bridge needs its own.")
+        str,
+        typer.Option(
+            "--name", metavar="NAME", help="The bridge's name. Each bridge needs its own."
+        ),
     ] = "ftbus",
     prefix: Annotated[
         str | None, option("TOPIC", "The topic tree's root. Default: the name.")
     ] = None,
     in_space: Annotated[
-        list[str] | None, option("SPACE", "Take alarms in, such as for site.bmc.*; repeatable.")
+        list[str] | None,
+        option("SPACE", "Accept alarms in this space, such as site.bmc.*; repeatable."),
     ] = None,
     username: Annotated[str | None, option("USER", "The MQTT user.")] = None,
     password_file: Annotated[
         Path | None, option("FILE", f"Holds its password. Or set {PASSWORD_VARIABLE}.")
     ] = None,
     ca_file: Annotated[
-        Path | None, option("PEM", "Vouches for the server. Default: the system's CAs.")
+        Path | None, option("PEM", "The CA of the server's certificate. Default: the system's CAs.")
     ] = None,
     cert_file: Annotated[Path | None, option("PEM", "The bridge's client certificate.")] = None,
     key_file: Annotated[

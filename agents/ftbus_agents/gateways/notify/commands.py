@@ -22,7 +22,7 @@ def notify(
     ] = None,
     apprise: Annotated[
         list[str] | None,
-        option("URL", "One of Apprise's, for chat, mail or PagerDuty; repeatable."),
+        option("URL", "An Apprise URL, for chat, mail or PagerDuty; repeatable."),
     ] = None,
     metrics: MetricsAddress = None,
     url: Url = None,
