@@ -163,6 +163,82 @@ def test_a_storm_pages_although_a_stray_event_has_the_name_of_the_trip():
     assert world.paged() == [None]
 
 
+def fail_probe(world, node):
+    failure = catalog.npu.ProbeFailure(reason="the driver hangs")
+    draft = catalog.npu.NPU_PROBE_FAILED.draft(failure, node=node, condition="probe/driver")
+    return world.publish(draft, Role.AGENT)
+
+
+TROUBLES = {
+    "a silent agent": lambda world, node: world.lose(node),
+    "a failed probe": fail_probe,
+    "a dead power supply": lambda world, node: world.node_fault(node, "avoid", remedy="repair"),
+    "a disk that fails": lambda world, node: world.node_fault(node, remedy="repair"),
+    "a link that is down": lambda world, node: world.fault(node, 0, "PreSeparateNPU", "81078603"),
+    "a dropped card": lambda world, node: world.fault(node, 0, "SeparateNPU", "40F84E00"),
+}
+
+
+def come_back(world, lost):
+    back = catalog.bus.CLIENT_BACK
+    world.publish(back.closing(lost, back.payload(silent_s=1)), Role.BROKER)
+
+
+@pytest.mark.parametrize("nodes", [12, 40], ids=["too few for the breaker", "enough"])
+@pytest.mark.parametrize("trouble", TROUBLES)
+def test_any_trouble_of_many_nodes_pages_once(trouble, nodes):
+    world = Repairing(300)
+    for number in range(1, nodes + 1):
+        TROUBLES[trouble](world, f"n{number}")
+        world.settle(0.5)
+    world.settle(2000)
+    world.core = RepairPlanner(world.core._settings)
+    world.settle(10)
+    assert world.paged() == [None]
+
+
+def test_a_shared_page_lasts_as_long_as_its_nodes_and_hides_no_other_trouble():
+    world = Repairing(100)
+    silences = [world.lose(f"n{number}") for number in range(1, 21)]
+    world.settle(601)
+    [page] = world.open(catalog.bus.OPERATOR_NEEDED)
+    assert page.payload["reason"].startswith("20 nodes have the same trouble")
+    assert not world.said("AUTOMATION_PAUSED")
+    world.break_chips([30])
+    world.settle(700)
+    world.lose("n31")
+    for each in silences[1:]:
+        come_back(world, each)
+    world.settle(601)
+    assert world.paged() == [None, "n30", "n31"] and page in world.open(catalog.bus.OPERATOR_NEEDED)
+    come_back(world, silences[0])
+    world.settle()
+    assert [each.node for each in world.open(catalog.bus.OPERATOR_NEEDED)] == ["n30", "n31"]
+
+
+@pytest.mark.parametrize(("fleet", "silent"), [(100, 9), (60, 20)])
+def test_a_few_nodes_and_those_of_a_small_fleet_page_one_by_one(fleet, silent):
+    world = Repairing(fleet)
+    for number in range(1, silent + 1):
+        world.lose(f"n{number}")
+    world.settle(601)
+    assert len(set(world.paged())) == silent
+
+
+@pytest.mark.parametrize("has_repair_controller", [False, True])
+def test_the_jobs_of_many_silent_nodes_page_once(has_repair_controller):
+    world = Busy(80)
+    world.settle()
+    for node in sorted({each.node for each in world.open(scheduling.RANKS_ORDERED)}):
+        world.lose(node)
+    world.settle(601)
+    if has_repair_controller:
+        for draft in RepairPlanner(ResetSettings(page=True)).decide(world.fleet, world.now).drafts:
+            world.publish(draft)
+    world.settle(2000)
+    assert world.paged() == [None]
+
+
 STRAYS = {
     "malformed": lambda draft: replace(draft, payload={"reason": 7, "cause": 7}),
     "of another kind": lambda draft: replace(draft, name="NODE_RELEASED", payload={}),

@@ -10,5 +10,6 @@ be killed at any point.
 - `election.py` decides which of several copies runs that loop, under a lease.
 - `lapses.py` and `outages.py` are the decisions that both controllers make: to end what has run out
   of time, and to take a fault of many nodes at once for an outage.
+- `shared_pages.py` opens one page in place of those of many nodes with the same trouble.
 - `commands.py` makes a daemon of it, and `metrics.py` times the reactions to a fault.
 """

@@ -6,10 +6,9 @@ on them. They go by the same conditions and no setting, so they agree. An outage
 a report, so it needs no --act.
 """
 
-import itertools
 from collections.abc import Iterable, Iterator
 
-from ftbus import ConditionKey, catalog
+from ftbus import catalog
 from ftbus.health import Problem
 from ftbus.health.outages import counts_towards_outage
 from ftbus_agents.control.reconcile import ReconcilePass
@@ -58,24 +57,13 @@ def detect_outages(run: ReconcilePass) -> bool:
             detected=run.now,
             nodes=tuple(sorted(each.event.node or "" for each in burst))[:_NODES_NAMED],
         )
-        name, first = _free_name(run.fleet, cause), burst[0].event.id
+        # Controllers may not replace what an operator has opened in this space, however malformed.
+        # Nothing is decided until the outage is on record, so trying would stop them for good.
+        name = run.fleet.free_name(outages.OUTAGE_DETECTED, OUTAGES.name(cause))
+        first = burst[0].event.id
         # It expects nothing. If both controllers publish it, the second only restates the first.
         run.publish(outages.OUTAGE_DETECTED.draft(outage, condition=name, cause=first))
     return bool(new)
-
-
-def _free_name(fleet: Fleet, cause: str) -> str:
-    """Name a new outage's condition, with a number if something else has the usual name.
-
-    Controllers may not replace what an operator has opened in this space, however malformed. Since
-    nothing is decided until the outage is on record, trying to would stop them for good.
-    """
-    usual, space = OUTAGES.name(cause), outages.OUTAGE_DETECTED.space
-    names = itertools.chain([usual], (f"{usual}#{number}" for number in itertools.count(2)))
-    keys = (ConditionKey(space, None, name) for name in names)
-    return next(
-        k for k in keys if k not in fleet.conditions and k not in fleet.unreadable
-    ).condition
 
 
 def end_outages(run: ReconcilePass) -> None:

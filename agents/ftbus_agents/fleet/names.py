@@ -61,6 +61,9 @@ UNWRITABLE_PAGE = ConditionFamily("unwritable")  # an agent's, which cannot reco
 UNKILLABLE_PAGES = ConditionFamily(catalog.bus.UNKILLABLE_PREFIX)  # an agent's; then a pid
 NODE_FAULT_PAGES = ConditionFamily("node-fault/")  # the repair controller's; then a fault's name
 OUTAGE_PAGES = ConditionFamily("outage-page/")  # the repair controller's; then an event's seq
+SHARED_PAGES = ConditionFamily("many/")  # the repair controller's; then a trouble, and "page"
+SHARED_STRANDED_PAGES = ConditionFamily("many-stranded/")  # the built-in scheduler's; the same
+SILENT_AGENT = "agent"  # the trouble of a node whose agent is silent
 OUTAGES = ConditionFamily("outage/")  # either controller's; then a cause
 FINDINGS = ConditionFamily("fault/")  # an agent's; then a finding's name, and any job and attempt
 

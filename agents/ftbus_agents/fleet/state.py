@@ -1,5 +1,6 @@
 """The open conditions of the fleet, sorted by node and by kind, with each payload parsed once."""
 
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 from weakref import WeakKeyDictionary
@@ -203,6 +204,13 @@ class Fleet(ConditionSet):
     def node(self, name: str) -> NodeState:
         """The node's conditions, or an empty set for a node that the bus does not know."""
         return self.nodes.get(name) or NodeState(name)
+
+    def free_name(self, kind: catalog.Kind[K], usual: str) -> str:
+        """Name a new condition of no node, with a number if something else has the usual name."""
+        names = itertools.chain([usual], (f"{usual}#{number}" for number in itertools.count(2)))
+        keys = (ConditionKey(kind.space, None, name) for name in names)
+        free = (key for key in keys if key not in self.conditions and key not in self.unreadable)
+        return next(free).condition
 
     def apply(self, event: Event, *, ended: bool = False) -> None:
         """Take in an event of the log, or a watch's change. One with no condition is ignored."""

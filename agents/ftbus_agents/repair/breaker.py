@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from ftbus import ConditionKey, catalog
 from ftbus.health import Impact
+from ftbus_agents.control.shared_pages import LONGEST_WAIT_S, LULL_S
 from ftbus_agents.fleet import outages
 from ftbus_agents.fleet.names import REPAIR_PAGES
 from ftbus_agents.fleet.repairs import history_of
@@ -24,8 +25,6 @@ bus, Level = catalog.bus, catalog.npu.Level
 _PAGE = REPAIR_PAGES.name("breaker")
 _PLANNED = "pause/planned"
 _NODES_NAMED = 64
-_LULL_S = 3.0
-_LONGEST_WAIT_S = 60.0  # for a lull, which one flapping chip can keep from coming
 
 Storm = Literal["possible", "tripped"]
 
@@ -129,13 +128,13 @@ class Breaker:
 
     def storm(self, run: RepairPass, pause: Deferral | None) -> Storm | None:
         """Say why the pages of single nodes have to wait, given what `reconcile` has returned."""
-        self._recent = {n: e for n, e in self._recent.items() if e.since + _LULL_S > run.now}
+        self._recent = {n: e for n, e in self._recent.items() if e.since + LULL_S > run.now}
         if not (run.pages and self._is_large(run)):
             return None
         if pause and pause.obstacle == "breaker":
             return "tripped"
         latest = max((each.since for each in self._recent.values()), default=-math.inf)
-        return None if run.reached(latest + _LULL_S) else "possible"
+        return None if run.reached(latest + LULL_S) else "possible"
 
     def _is_large(self, run: RepairPass) -> bool:
         """Whether it takes more than the fewest nodes to trip."""
@@ -176,7 +175,7 @@ def withholds_pages(storm: Storm | None, node: NodeState, run: RepairPass) -> bo
         return storm == "tripped"
     paged = max((each.stored_at for each in node.all(bus.OPERATOR_NEEDED)), default=-math.inf)
     unpaged = [each.since for each in node.problems if each.since > paged]
-    return bool(unpaged) and not run.reached(min(unpaged) + _LONGEST_WAIT_S)
+    return bool(unpaged) and not run.reached(min(unpaged) + LONGEST_WAIT_S)
 
 
 def _faults_of_node(view: NodeView) -> list[Onset]:

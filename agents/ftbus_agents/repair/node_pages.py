@@ -6,6 +6,7 @@ and one for an outage, however many nodes it takes in.
 
 from ftbus import Draft, catalog
 from ftbus.health import Impact, Problem, Remedy
+from ftbus_agents.control.shared_pages import WantedPage
 from ftbus_agents.fleet import outages
 from ftbus_agents.fleet.closing import next_steps
 from ftbus_agents.fleet.indexes import FamilyIndex
@@ -34,7 +35,7 @@ _OUTAGE_PAGES = FamilyIndex(bus.OPERATOR_NEEDED, OUTAGE_PAGES)
 
 
 def reconcile_fault_pages(view: NodeView, run: RepairPass, ladder: Ladder) -> None:
-    """Close the pages of the node's faults that no longer need a person, and open those due."""
+    """Close the pages of the node's faults that no longer need a person, and say which it wants."""
     state = view.state
     faults: dict[str, Problem] = {}  # by the name of the page; the gravest report of each
     for each in sorted(state.problems, key=lambda each: (each.impact, each.job is not None)):
@@ -53,14 +54,18 @@ def reconcile_fault_pages(view: NodeView, run: RepairPass, ladder: Ladder) -> No
     for name, page in pages.items():
         if name not in wanted:
             run.close(page.event, bus.INCIDENT_CLOSED, _why_over(view, page, faults.get(name)))
-    if not run.pages or state.in_maintenance or state.lost:
+    if state.in_maintenance or state.lost:
         return
     paged = [fault for name, fault in wanted.items() if name in pages]
     for name, fault in wanted.items():
         if name in pages or ladder.is_climbing(target_of(fault)):
             continue
-        if not any(_are_one_error(fault, each) for each in paged) and _is_due(fault, view, run):
-            run.put(_page(fault, view))
+        if any(_are_one_error(fault, each) for each in paged):
+            continue
+        draft = _page(fault, view) if run.pages and _is_due(fault, view, run) else None
+        since = min(fault.since, fault.event.stored.timestamp())
+        run.wanted_pages.append(WantedPage(f"node/{fault.code}", since, draft))
+        if draft:
             paged.append(fault)
 
 

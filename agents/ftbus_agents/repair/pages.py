@@ -9,10 +9,11 @@ import shlex
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple, get_args
 
-from ftbus import Event, catalog
+from ftbus import Draft, Event, catalog
 from ftbus.health import Remedy
 from ftbus.hostlist import ranges
-from ftbus_agents.fleet.names import REPAIR_PAGES, ConditionFamily
+from ftbus_agents.control.shared_pages import WantedPage
+from ftbus_agents.fleet.names import REPAIR_PAGES, SILENT_AGENT, ConditionFamily
 from ftbus_agents.fleet.repairs import is_being_rebooted
 from ftbus_agents.fleet.silences import silence_over
 from ftbus_agents.repair.endings import why_page_ends
@@ -44,7 +45,7 @@ class PageReason(NamedTuple):
 
 
 def reconcile_pages(view: NodeView, run: RepairPass, ladder: Ladder) -> None:
-    """Close the node's pages that no longer apply, and open those that are due."""
+    """Close the node's pages that no longer apply, and say which it wants."""
     found = [*_page_reasons(view, run.settings.page_after_s, ladder), *_left_to_people(view, run)]
     reasons = [each for each in found if not silence_over(each.cause, view.state.silences)]
     troubled = {(each.topic, device) for each in reasons for device in each.devices}
@@ -57,25 +58,41 @@ def reconcile_pages(view: NodeView, run: RepairPass, ladder: Ladder) -> None:
             if not chips & troubled:
                 ours = (e.cause for e in found if any((e.topic, at) in chips for at in e.devices))
                 run.close(opened.event, bus.INCIDENT_CLOSED, why_page_ends(view, opened, ours))
-    if not run.pages or view.state.in_maintenance:
+    if view.state.in_maintenance:
         return
     # Chips with the same reason share one page.
     due: dict[tuple[Topic, str], tuple[PageReason, list[int]]] = {}
     for each in reasons:
         devices = [device for device in each.devices if (each.topic, device) not in covered]
-        if devices and _is_certain(view, each) and run.reached(each.pages_at):
+        if not devices or not _is_certain(view, each):
+            continue
+        if run.pages and run.reached(each.pages_at):
             covered |= {(each.topic, device) for device in devices}
             due.setdefault((each.topic, each.reason), (each, []))[1].extend(devices)
+        elif each.pages_at < math.inf:
+            run.wanted_pages.append(_wanted(view, each, None))
     for each, devices in due.values():
-        named = f"device{'s' * (len(devices) > 1)} {ranges(devices)}: "
-        reason = each.reason if each.topic in ("agent", "report") else named + each.reason
-        advice = each.advice + _release(view, devices) * each.then_release
-        page = bus.Page(reason=reason, remedy=advice, devices=tuple(sorted(devices)))
-        page = with_details(page, view, each.cause)
-        name = _PAGES[each.topic].name(min(devices))
-        run.put(
-            bus.OPERATOR_NEEDED.draft(page, node=view.name, condition=name, cause=each.cause.id)
-        )
+        run.wanted_pages.append(_wanted(view, each, _draft(view, each, devices)))
+
+
+def _wanted(view: NodeView, reason: PageReason, draft: Draft | None) -> WantedPage:
+    assert reason.cause.key is not None
+    cause = view.state.conditions[reason.cause.key]
+    if reason.topic == "agent":
+        return WantedPage(SILENT_AGENT, cause.stored_at, draft)
+    if problem := cause.problem:
+        trouble = f"{reason.topic}/{problem.kind}/{problem.code}"
+        return WantedPage(trouble, min(problem.since, cause.stored_at), draft)
+    return WantedPage(f"{reason.topic}/{cause.kind}", cause.stored_at, draft)
+
+
+def _draft(view: NodeView, why: PageReason, devices: list[int]) -> Draft:
+    named = f"device{'s' * (len(devices) > 1)} {ranges(devices)}: "
+    reason = why.reason if why.topic in ("agent", "report") else named + why.reason
+    advice = why.advice + _release(view, devices) * why.then_release
+    page = bus.Page(reason=reason, remedy=advice, devices=tuple(sorted(devices)))
+    page, name = with_details(page, view, why.cause), _PAGES[why.topic].name(min(devices))
+    return bus.OPERATOR_NEEDED.draft(page, node=view.name, condition=name, cause=why.cause.id)
 
 
 def _release(view: NodeView, devices: Iterable[int]) -> str:

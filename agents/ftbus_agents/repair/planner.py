@@ -10,8 +10,9 @@ from ftbus.health import Remedy
 from ftbus_agents.control.lapses import end_lapsed
 from ftbus_agents.control.outages import detect_outages, end_outages
 from ftbus_agents.control.reconcile import Decision
+from ftbus_agents.control.shared_pages import SharedPages
 from ftbus_agents.fleet.indexes import set_member
-from ftbus_agents.fleet.names import FAULT_HOLDS, RESET_LEASE
+from ftbus_agents.fleet.names import FAULT_HOLDS, RESET_LEASE, SHARED_PAGES
 from ftbus_agents.fleet.state import AnyCondition, Fleet
 from ftbus_agents.repair.breaker import Breaker, Storm, withholds_pages
 from ftbus_agents.repair.isolation import Isolator
@@ -51,6 +52,7 @@ class RepairPlanner:
         self._verdicts = Verdicts()
         self._breaker = Breaker()
         self._repeats = RepeatRule()
+        self._pages = SharedPages(SHARED_PAGES)
         self._pause: Deferral | None = None
         self._storm: Storm | None = None
         self._unpaged: set[str] = set()  # nodes whose pages are withheld
@@ -87,6 +89,7 @@ class RepairPlanner:
         self._look_at(fleet, views, heapq.nsmallest(room, self._queue, key=self._place_in_queue))
         for view in sorted(views.values(), key=_oldest_fault_first):
             room -= self._plan_node(view, whole, has_room=room > 0)
+        self._pages.reconcile(whole)
         while self._alarms and self._wake_at.get(self._alarms[0][1]) != self._alarms[0][0]:
             heapq.heappop(self._alarms)
         if self._alarms:
@@ -178,6 +181,7 @@ class RepairPlanner:
         reconcile_repair_pages(view, run, repair)
         self._repeats.reconcile(view, run)
 
+        self._pages.update(name, run.wanted_pages)
         self._set_alarm(name, run.decision.wake_at)
         self._queue.pop(name, None)
         if (repair.queued or any(each.queued for each in groups)) and name not in self._resetting:

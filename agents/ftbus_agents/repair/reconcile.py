@@ -1,11 +1,12 @@
 """What the parts of the repair controller share during one pass."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ftbus import Event, catalog
 from ftbus_agents.control.reconcile import ReconcilePass
+from ftbus_agents.control.shared_pages import WantedPage
 from ftbus_agents.fleet.state import OpenCondition
 from ftbus_agents.repair.settings import ResetSettings
 
@@ -28,6 +29,7 @@ class RepairPass(ReconcilePass):
     job_is_to_blame: Callable[[catalog.resets.Target], bool]
     pause: Deferral | None = None  # by an operator or the breaker
     withholds_pages: bool = False  # this node's, in a storm: see `breaker.py`
+    wanted_pages: list[WantedPage] = field(default_factory=list)  # which many nodes may share
 
     @property
     def pages(self) -> bool:

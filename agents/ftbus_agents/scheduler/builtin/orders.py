@@ -11,9 +11,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ftbus import Draft, Event, catalog
+from ftbus_agents.control.shared_pages import SharedPages, WantedPage
 from ftbus_agents.fleet.indexes import FamilyIndex
 from ftbus_agents.fleet.names import (
     ORPHAN_PAGES,
+    SHARED_PAGES,
+    SILENT_AGENT,
     STRANDED_PAGES,
     UNENDED_PAGES,
     ConditionFamily,
@@ -38,16 +41,17 @@ _COPY_BYTES = 48_000  # with the command; the rest of an event is left for the n
 _REASON_CHARS = 1000  # of an outcome in an order, which has little room beside the copy
 _STRANDED_S = 900.0  # longer than a reset controller waits before it pages for the same silence
 _PAGES = FamilyIndex(catalog.bus.OPERATOR_NEEDED, UNENDED_PAGES, ORPHAN_PAGES, STRANDED_PAGES)
+_REPAIR_PAGES = SharedPages(SHARED_PAGES)  # the repair controller's, which are only read here
 
 
-def plan_orders(run: SchedulerPass, table: JobTable) -> None:
+def plan_orders(run: SchedulerPass, table: JobTable, shared: SharedPages) -> None:
     """Bring the orders of all attempts up to date, and page for ranks that need a person."""
     for gang in table.in_transition.values():
         if gang.launch and gang.active:
             _order_gang(run, gang)
     for gang in table.recovering:
         _note_replaced(run, gang)
-    pages = list(_stranded_pages(run, table))
+    pages = _page_stranded(run, table, shared)
     for (name, attempt), ranks in table.ending.items():
         pages += _end_attempt(run, table.jobs.get(name), attempt, ranks)
     run.keep_open(_PAGES.of(run.fleet), pages, catalog.bus.INCIDENT_CLOSED)
@@ -190,24 +194,38 @@ def _end_attempt(
             yield _page(UNENDED_PAGES, order.event, reason, remedy)
 
 
-def _stranded_pages(run: SchedulerPass, table: JobTable) -> Iterator[Draft]:
-    """Yield a page for each job whose every node is silent, unless that has a page already.
+def _page_stranded(run: SchedulerPass, table: JobTable, shared: SharedPages) -> list[Draft]:
+    """Page for each job whose every node is silent, unless that silence has a page already.
 
     With no peer to fail, such a job would never move, and without an acting reset controller
-    nobody would hear of it.
+    nobody would hear of it. Return the pages that are open, and are to stay so.
     """
-    for unknown in run.fleet.all(scheduling.JOB_STATE_UNKNOWN):
-        event, node = unknown.event, unknown.event.node or ""
+    kept, wanted = [], dict[str, list[WantedPage]]()
+    unknowns = run.fleet.all(scheduling.JOB_STATE_UNKNOWN)
+    paged_until = _REPAIR_PAGES.covered_until(run.fleet, SILENT_AGENT) if unknowns else 0.0
+    for unknown in unknowns:
+        event, node = unknown.event, run.fleet.node(unknown.event.node or "")
         gang = table.live.get((event.job or "", event.attempt or ""))
-        left = list(gang.ranks.outstanding.nodes) if gang else []
-        if left[:1] != [node] or not all(run.fleet.node(each).lost for each in left):
+        left = gang.ranks.outstanding.nodes if gang else {}
+        if next(iter(left), None) != node.name or not all(run.fleet.node(e).lost for e in left):
             continue
-        pages = run.fleet.node(node).all(catalog.bus.OPERATOR_NEEDED)
-        is_paged = any(each.event.cause == event.cause for each in pages)
-        if not is_paged and run.reached(unknown.stored_at + _STRANDED_S):
-            reason = f"The state of the job {event.job} is unknown: the agent of {node} is silent"
+        pages = [each.event for each in node.all(catalog.bus.OPERATOR_NEEDED)]
+        silent_since = node.all(catalog.bus.CLIENT_LOST)[0].stored_at
+        if silent_since <= paged_until or any(each.cause == event.cause for each in pages):
+            continue
+        draft = None
+        if run.reached(unknown.stored_at + _STRANDED_S):
+            silence = f"the agent of {node.name} is silent"
+            reason = f"The state of the job {event.job} is unknown: {silence}"
             remedy = "Start the agent. If the node is gone, `ftbus node forget` runs the job again."
-            yield _page(STRANDED_PAGES, event, reason, remedy)
+            draft = _page(STRANDED_PAGES, event, reason, remedy)
+        if draft and any(each.key == draft.key for each in pages):
+            kept.append(draft)
+        else:
+            wanted.setdefault(node.name, []).append(WantedPage(SILENT_AGENT, silent_since, draft))
+    shared.update_all(wanted)
+    shared.reconcile(run)
+    return kept
 
 
 def _page(family: ConditionFamily, about: Event, reason: str, remedy: str) -> Draft:
