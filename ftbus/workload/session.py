@@ -5,10 +5,10 @@ Nothing here raises because of the bus. While that is away, the rank hears nothi
 
 import asyncio
 import contextlib
-import hashlib
 import logging
 import os
 import time
+from _blake2 import blake2b  # as hashlib would, which also loads OpenSSL into every wrapper
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from dataclasses import replace
@@ -402,7 +402,7 @@ class RankSession:
     def _lease_name(self, purpose: str) -> str:
         identity = self.identity
         launch = repr((identity.job, identity.attempt, identity.launch and identity.launch.name))
-        return f"ranks/{hashlib.sha256(launch.encode()).hexdigest()[:32]}/{purpose}"
+        return f"ranks/{blake2b(launch.encode(), digest_size=16).hexdigest()}/{purpose}"
 
     def watch(self, filter: str) -> Watch:
         """Watch open conditions. Call it only while `connected`."""
