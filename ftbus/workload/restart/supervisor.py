@@ -221,8 +221,8 @@ class RecoverySupervisor:
         final = ranks.FTB_MPI_PROCS_ABORTED.matches(event) or ranks.FTB_MPI_PROCS_DEAD.matches(
             event
         )
-        home = self._homes.get(event.ranks[0]) if final and len(event.ranks) == 1 else None
-        return event.role == Role.LOCAL and home not in (None, event.node)
+        moved = (self._homes.get(rank) not in (None, event.node) for rank in event.ranks)
+        return final and event.role == Role.LOCAL and bool(event.ranks) and all(moved)
 
     def _on_hardware_news(self, event: Event) -> None:
         """Take the end of a fault, and a problem that ends no rank but makes a standby unfit."""
@@ -276,10 +276,12 @@ class RecoverySupervisor:
                 )
                 self._coordinator.lead(self._opening, planner, self.machine.dead)
             case effects.Report(cause, report):
-                session.publish(recovery.RANK_PARKED, self._completed(report), cause=cause)
+                session.publish_with_peers(
+                    recovery.RANK_PARKED, self._completed(report), cause=cause
+                )
             case effects.ReportResumed(cause, generation, step, reason):
                 resumption = Resumption(generation=generation, step=step, reason=reason[:500])
-                session.publish(recovery.RANK_RESUMED, resumption, cause=cause)
+                session.publish_with_peers(recovery.RANK_RESUMED, resumption, cause=cause)
             case effects.EndProcess(at_once):
                 self._following = False
                 self._program.disconnect()
