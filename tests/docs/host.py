@@ -21,7 +21,7 @@ from tests.support.waiting import PATIENCE_S
 _STAYS = {
     r"^ftbus web": "listening on",
     r"^ftbus serve": "listening on",
-    r"^ftbus agent": "connected to",
+    r"^ftbus agent(.* --socket)?": "connected to",  # a second agent has a socket of its own
     r"^ftbus (scheduler|reset-controller)": "holding the lease",
     r"^ftbus mqtt-bridge": r"out to \S+ connected",
     r"^ftbus top": "live",

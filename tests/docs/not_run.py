@@ -7,10 +7,11 @@ PAGES = {
     "reference/cli": "each example stands alone, and needs a cluster in its own state",
     "cluster": "needs three NATS hosts; tests/cluster runs the same commands",
     "recovery-in-place": "needs PyTorch, which starts slowly; tests/recovery runs each example",
+    "reference/recovery": "its one command runs a test of tests/recovery",
 }
 
 COMMANDS = {
-    r"^(\S*/)?pip |^python3.11 -m venv ": "installing needs a package index",
+    r"^(\S*/)?pip |^python3(.11)? -m venv |^\. .venv/": "installing needs a package index",
     r"^make |^benchmarks/": "installs packages, and then runs the demo, the tests or benchmarks",
     r"^docker ": "no Docker engine; tests/deploy/test_compose.py runs the services as processes",
     r"^mosquitto_sub -h 127.0.0.1 ": "reads from the Compose stack",

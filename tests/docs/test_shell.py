@@ -100,6 +100,7 @@ GIVEN = {
     "repairs": a_broker,
     "recovery": a_node,
     "runbooks": an_isolated_chip,
+    "scheduler": a_scheduled_node,
     "security": a_broker,
     "spares": a_broker,
     "web": a_broker,
@@ -131,7 +132,7 @@ def host(cluster):
     [
         pytest.param(page, marks=MARKS.get(page, ()))
         for page in PAGES
-        if page not in ("slurm", "kubernetes", *not_run.PAGES)
+        if page not in ("slurm", "kubernetes", "kubernetes-jobs", *not_run.PAGES)
         and any(map(not_run.is_run, commands(page)))
     ],
 )
@@ -187,3 +188,4 @@ def test_a_reader_can_follow_the_kubernetes_guide(host):
     host.install("kubectl", KUBECTL.format(kubectl=program("kubectl")))
     a_node(host)
     follow(host, "kubernetes")
+    follow(host, "kubernetes-jobs")

@@ -10,7 +10,7 @@ import pytest
 
 from ftbus.errors import InvalidInput
 from ftbus_agents.drills.trace import parse_trace, read_trace
-from tests.docs.pages import PAGES
+from tests.docs.pages import blocks
 from tests.support.needs import outside_data
 from tests.support.netns import private_network
 from tests.workload.rig import environment
@@ -77,7 +77,7 @@ def test_a_loop_that_does_not_close_fails(cluster):
 
 
 @pytest.mark.torch
-def test_a_pytorch_job_recovers_in_place_as_the_readme_shows(cluster):
+def test_a_pytorch_job_recovers_in_place_as_the_manual_shows(cluster):
     with private_network() as inside:  # PyTorch's store listens on every address
         python = environment("torch") / "python"
         demo = cluster.spawn(*inside, python, "-m", "ftbus", "demo", "--recover")
@@ -90,9 +90,7 @@ def test_a_pytorch_job_recovers_in_place_as_the_readme_shows(cluster):
         untimed = (re.sub(r"^ *\+[\d.]+ m?s ", "", line) for line in story if line)
         return sorted(re.sub(r"step \d+|\d+ steps", "", line) for line in untimed)
 
-    [picture] = [
-        each for each in PAGES["README"].read_text().split("```") if "JOB_RECOVERED" in each
-    ]
+    [picture] = [each.text for each in blocks("recovery-in-place") if "JOB_RECOVERED" in each.text]
     assert lines_of(demo.output) == lines_of(picture)
 
 

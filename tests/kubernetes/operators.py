@@ -41,7 +41,7 @@ def definitions():
 
 
 def from_the_manual(file, name="llama", labels=None):
-    [text] = (block.text for block in blocks("kubernetes") if block.file == file)
+    [text] = (block.text for block in blocks("kubernetes-jobs") if block.file == file)
     manifest = yaml.safe_load(text)
     manifest["metadata"]["name"] = name
     manifest["metadata"].setdefault("labels", {}).update(labels or {})

@@ -1,7 +1,7 @@
 """On healthy hardware, a job ends as it would without `ftbus run`.
 
 Each way to launch a job meets each happening twice, with the wrapper and without. The two runs must
-have the same exit status, output and files, apart from what docs/workloads.md lists.
+have the same exit status, output and files, apart from what docs/reference/workloads.md lists.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-/* Parses the payloads of MVAPICH2 and Hydra. docs/libftb.md has an example of each form. */
+/* Parses the payloads of MVAPICH2 and Hydra. docs/reference/libftb.md shows each form. */
 #include "affected.h"
 
 #include "msgpack.h"

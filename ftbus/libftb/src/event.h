@@ -1,4 +1,4 @@
-/* Converts between FTB's events and the bus's. docs/libftb.md has the mapping. */
+/* Converts between FTB's events and the bus's. docs/reference/libftb.md has the mapping. */
 #pragma once
 
 #include "libftb.h"

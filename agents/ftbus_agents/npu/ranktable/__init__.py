@@ -1,7 +1,8 @@
 """This package reads HCCL rank tables, which say which rank of a job runs on which chip.
 
 read.py parses each of the file's forms into the values of table.py. locate.py then finds the
-entries that belong to this node. docs/rank-tables.md describes the forms and the matching.
+entries that belong to this node. docs/rank-tables.md describes the matching, and
+docs/reference/binding.md the forms.
 """
 
 from ftbus_agents.npu.ranktable.locate import own_entries

@@ -1,4 +1,4 @@
-"""Frees a rank from HCCL, through torch_npu. No NPU has run this; see docs/recovery-in-place.md.
+"""Frees a rank from HCCL, through torch_npu. No NPU has run this; see docs/reference/recovery.md.
 
 The order is Huawei's for a replaced rank: `stop_device`, `restart_device`, and then
 `reinit_process_group` on each group. Huawei goes on with those groups. Here they are destroyed and
