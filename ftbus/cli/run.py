@@ -42,7 +42,7 @@ def run(
         float | None,
         Flag(
             "TIME",
-            "From SIGTERM to SIGKILL. Default: 2s when ftbus ends COMMAND, else no limit.",
+            "The time from SIGTERM to SIGKILL. Default: 2s when ftbus ends COMMAND, else no limit.",
             envvar="FTBUS_GRACE",
         ),
     ] = None,
@@ -76,7 +76,7 @@ def run(
         float | None, Flag("TIME", "How long a recovery may take. Default: 5m.")
     ] = None,
     max_recoveries: Annotated[
-        int | None, Flag("N", "The most in a row without progress. Default: 3.", min=1)
+        int | None, Flag("N", "The most recoveries in a row without progress. Default: 3.", min=1)
     ] = None,
     observe: Annotated[
         bool, Flag(None, "Report faults, but end nothing.", envvar=launch.OBSERVE)

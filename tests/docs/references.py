@@ -98,22 +98,22 @@ def _command(path, command):
         ]
     context = typer.Context(command, info_name=path)
     usage = " ".join([path, *command.collect_usage_pieces(context)[1:]])
-    usage = re.sub(r"[{}]", "", usage).replace("......", "...")
-    text, _, example = command.help.replace("\b\n", "").partition("Example:")
+    usage = re.sub(r"[{}]", "", usage).replace("......", "...").removesuffix(" []")
+    text, *examples = command.help.replace("\b\n", "").split("Example:")
     lines = [
         f"## `{usage}`",
         "",
         " ".join(text.split()),
         "",
         "```sh",
-        *map(str.strip, example.strip().split("\n")),
+        *(line.strip() for each in examples for line in each.strip().split("\n")),
         "```",
         "",
     ]
     shared = ("--url", "--credentials", "--config")
     options = (each for each in command.params if each.opts[0].startswith("--"))
     records = (each.get_help_record(context) for each in options if each.opts[0] not in shared)
-    if flags := [(flag, _with_units(flag, meaning)) for flag, meaning in filter(None, records)]:
+    if flags := [_in_words(flag, meaning) for flag, meaning in filter(None, records)]:
         lines += [
             "| Flag | Meaning |",
             "|---|---|",
@@ -133,6 +133,14 @@ def _with_units(flag, meaning):
     if not flag.endswith(" TIME"):
         return meaning
     return re.sub(r"(?<=default: )([1-9]\d*)\.0\b", lambda m: _brief(int(m[1])), meaning)
+
+
+def _in_words(flag, meaning):
+    """Help gives a value's Python type, and its range as a formula."""
+    flag = re.sub(r"<(list\[)?int( range)?]?>", "N", flag)
+    flag = re.sub(r"<(list\[)?str]?>", "TEXT", flag)
+    meaning = re.sub(r"(\d+)<=x<=(\d+)", r"\1 to \2", meaning).replace("x>=", "at least ")
+    return flag, _with_units(flag, meaning)
 
 
 def _threshold(rule):

@@ -109,7 +109,7 @@ AUTOMATION_RESUMED = Kind(
 )  # fmt: skip
 PAUSE_PLANNED = Kind(
     BUS_SPACE, "PAUSE_PLANNED", Severity.INFO, Pause, CONTROLLERS,
-    "The breaker would trip with `--act`. Nothing obeys it.",
+    "The breaker would trip with `--act`. It is only a report.",
 )  # fmt: skip
 BREAKER_REARMED = Kind(
     BUS_SPACE, "BREAKER_REARMED", Severity.INFO, Note, OPERATORS,

@@ -169,7 +169,8 @@ NPU_RECOVERED = Kind(
 )  # fmt: skip
 NPU_FAULT_SUPERSEDED = Kind(
     NPU_SPACE, "NPU_FAULT_SUPERSEDED", Severity.INFO, Note, AGENTS,
-    "Closes the `NPU_FAULT` of an ended attempt or an idle chip, once another carries the fault.",
+    "Closes the `NPU_FAULT` of an ended attempt or an idle chip. The fault is not over: another"
+    " `NPU_FAULT` now reports it.",
 )  # fmt: skip
 NPU_PROBE_FAILED = Kind(
     NPU_SPACE, "NPU_PROBE_FAILED", Severity.WARNING, ProbeFailure, AGENTS,

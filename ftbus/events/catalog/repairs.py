@@ -161,13 +161,13 @@ REPAIR_ANSWERED = Kind(
 )  # fmt: skip
 REPAIR_PLANNED = Kind(
     RESET_SPACE, "REPAIR_PLANNED", Severity.INFO, RepairPlan, CONTROLLERS,
-    "The repair that the controller would request with `--act`, and with the remedy named in "
-    "`--remedies`. Nothing obeys it.",
+    "The repair that the controller would request if it had `--act`, and `--remedies` named the"
+    " remedy. It is only a report.",
     guarded_everywhere=False,
 )  # fmt: skip
 REPAIR_DEFERRED = Kind(
     RESET_SPACE, "REPAIR_DEFERRED", Severity.INFO, RepairPlan, CONTROLLERS,
-    "Why an acting controller has not yet requested a repair. Nothing obeys it.",
+    "Why an acting controller has not yet requested a repair. It is only a report.",
     guarded_everywhere=False,
 )  # fmt: skip
 REPAIR_REQUESTED = Kind(
@@ -208,7 +208,7 @@ REPAIR_REFUSED = Kind(
 )  # fmt: skip
 REPAIR_RECORDED = Kind(
     RESET_SPACE, "REPAIR_RECORDED", Severity.INFO, RepairHistory, CONTROLLERS,
-    "What has been tried on a node, and whether it needs a burn-in. Open until all of it has "
-    "lapsed.",
+    "What has been tried on a node, and whether it needs a burn-in. Open until none of that"
+    " counts any more.",
     guarded_everywhere=False,
 )  # fmt: skip

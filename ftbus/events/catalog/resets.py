@@ -200,12 +200,13 @@ class Blame(Payload):
 
 RESET_PLANNED = Kind(
     RESET_SPACE, "RESET_PLANNED", Severity.INFO, ResetPlan, CONTROLLERS,
-    "The reset that the controller would request with `--act`: now, or once its `obstacle` is "
-    "gone. Nothing obeys it.",
+    "The reset that the controller would request with `--act`: now, or once its `obstacle` is"
+    " gone. It is only a report.",
 )  # fmt: skip
 RESET_DEFERRED = Kind(
     RESET_SPACE, "RESET_DEFERRED", Severity.INFO, ResetPlan, CONTROLLERS,
-    "Why an acting controller has not requested a reset that a fault calls for. Nothing obeys it.",
+    "Why an acting controller has not requested a reset that a fault calls for. It is only a"
+    " report.",
 )  # fmt: skip
 RESET_REQUESTED = Kind(
     RESET_SPACE, "RESET_REQUESTED", Severity.WARNING, ResetRequest, ORDER,
@@ -229,20 +230,21 @@ RESET_REFUSED = Kind(
 )  # fmt: skip
 RESET_RECORDED = Kind(
     RESET_SPACE, "RESET_RECORDED", Severity.INFO, ResetHistory, CONTROLLERS,
-    "What counts against a group's budgets and cool-down, or as `history/node` the incidents that "
-    "count against a node. Open until all of it has lapsed.",
+    "A group's recent resets, which count towards its budgets and cool-down. The condition"
+    " `history/node` holds a node's recent incidents instead. Open until none of them counts any"
+    " more.",
 )  # fmt: skip
 RESET_CLOSED = Kind(
     RESET_SPACE, "RESET_CLOSED", Severity.INFO, Note, CONTROLLERS,
-    "Closes any condition of this space but `DEVICE_ISOLATED` and `REPAIR_ASKED`.",
+    "Closes any condition of this space except `DEVICE_ISOLATED` and `REPAIR_ASKED`.",
 )  # fmt: skip
 ISOLATION_PLANNED = Kind(
     RESET_SPACE, "ISOLATION_PLANNED", Severity.INFO, IsolationPlan, CONTROLLERS,
-    "The chip that the controller would isolate with `--act`. Nothing obeys it.",
+    "The chip that the controller would isolate with `--act`. It is only a report.",
 )  # fmt: skip
 ISOLATION_DEFERRED = Kind(
     RESET_SPACE, "ISOLATION_DEFERRED", Severity.INFO, IsolationPlan, CONTROLLERS,
-    "Why an acting controller has not yet isolated a chip. Nothing obeys it.",
+    "Why an acting controller has not yet isolated a chip. It is only a report.",
 )  # fmt: skip
 DEVICE_ISOLATED = Kind(
     RESET_SPACE, "DEVICE_ISOLATED", Severity.ERROR, Isolation, CONTROLLERS,
@@ -254,9 +256,11 @@ DEVICE_RELEASED = Kind(
 )  # fmt: skip
 JOB_BLAMED = Kind(
     RESET_SPACE, "JOB_BLAMED", Severity.WARNING, Blame, CONTROLLERS,
-    "One code hit many chips of this job at once, so it counts against no chip and no breaker.",
+    "One code hit many chips of this job at once, so the job is taken for the cause. Those faults"
+    " isolate no chip, and do not count towards the breaker.",
 )  # fmt: skip
 NODE_PARDONED = Kind(
     RESET_SPACE, "NODE_PARDONED", Severity.INFO, Note, OPERATORS,
-    "An operator released the node, so its earlier repeats no longer count. Condition `pardon`.",
+    "An operator has released the node, so its repeated faults are counted from zero again."
+    " Condition `pardon`.",
 )  # fmt: skip

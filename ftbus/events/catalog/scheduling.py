@@ -97,7 +97,7 @@ JOB_RESCHEDULED = Kind(
 )  # fmt: skip
 MOVE_PLANNED = Kind(
     SCHEDULER_SPACE, "MOVE_PLANNED", Severity.INFO, Move, CONTROLLERS,
-    "The move or evacuation that a scheduler would make with `--act`. Nothing obeys it.",
+    "The move or evacuation that a scheduler would make with `--act`. It is only a report.",
 )  # fmt: skip
 JOB_STATE_UNKNOWN = Kind(
     SCHEDULER_SPACE, "JOB_STATE_UNKNOWN", Severity.WARNING, Note, CONTROLLERS,
@@ -115,7 +115,7 @@ SCHEDULER_WARNING = Kind(
 )  # fmt: skip
 HOLD_PLANNED = Kind(
     SCHEDULER_SPACE, "HOLD_PLANNED", Severity.INFO, Hold, CONTROLLERS,
-    "The hold that a scheduler would make with `--act`. Nothing obeys it.",
+    "The hold that a scheduler would make with `--act`. It is only a report.",
 )  # fmt: skip
 NODE_HELD = Kind(
     SCHEDULER_SPACE, "NODE_HELD", Severity.WARNING, Hold, CONTROLLERS,
@@ -396,7 +396,7 @@ JOB_HEARTBEAT = Kind(
 )  # fmt: skip
 CONTAINERS_REQUESTED = Kind(
     SCHEDULER_SPACE, "CONTAINERS_REQUESTED", Severity.INFO, ContainerRequest, CONTROLLERS,
-    "A client asks for containers. It replaces this to activate or release them.",
+    "A client asks for containers. To activate or release them, it publishes the request again.",
 )  # fmt: skip
 CONTAINERS_GRANTED = Kind(
     SCHEDULER_SPACE, "CONTAINERS_GRANTED", Severity.INFO, Grant, ORDER,

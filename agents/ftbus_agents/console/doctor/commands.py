@@ -24,13 +24,14 @@ _STYLES = {"ok": "green", "skipped": "dim", "warning": "yellow", "failed": "bold
 
 
 def doctor(
-    node: Annotated[str | None, option("NAME", "As the agent's.")] = None,
+    node: Annotated[str | None, option("NAME", "The value that the agent was given.")] = None,
     socket_path: Annotated[
-        Path | None, typer.Option("--socket", metavar="PATH", help="As the agent's.")
+        Path | None,
+        typer.Option("--socket", metavar="PATH", help="The value that the agent was given."),
     ] = None,
-    dcmi: Annotated[Path | None, option("PATH", "As the agent's.")] = None,
-    policy: Annotated[Path | None, option("DIR", "As the agent's.")] = None,
-    data: Annotated[Path | None, option("DIR", "As the agent's or the broker's.")] = None,
+    dcmi: Annotated[Path | None, option("PATH", "The value that the agent was given.")] = None,
+    policy: Annotated[Path | None, option("DIR", "The value that the agent was given.")] = None,
+    data: Annotated[Path | None, option("DIR", "The agent's or the broker's data folder.")] = None,
     url: Url = None,
     credentials: CredentialsFile = None,
     as_json: AsJson = False,
