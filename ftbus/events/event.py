@@ -31,17 +31,21 @@ class OrderedNames(StrEnum):
     def _missing_(cls, value: object) -> Self | None:
         return next((each for each in cls if each.lower() == str(value).lower()), None)
 
+    def _position_of(self, other: str) -> int:
+        # Calling an enum is slow, even with one of its own members.
+        return (other if isinstance(other, type(self)) else type(self)(other))._position
+
     def __lt__(self, other: str) -> bool:
-        return self._position < type(self)(other)._position
+        return self._position < self._position_of(other)
 
     def __le__(self, other: str) -> bool:
-        return self._position <= type(self)(other)._position
+        return self._position <= self._position_of(other)
 
     def __gt__(self, other: str) -> bool:
-        return self._position > type(self)(other)._position
+        return self._position > self._position_of(other)
 
     def __ge__(self, other: str) -> bool:
-        return self._position >= type(self)(other)._position
+        return self._position >= self._position_of(other)
 
 
 class Severity(OrderedNames):

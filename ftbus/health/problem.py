@@ -1,6 +1,6 @@
 """What a problem is: how far it reaches, what it does to jobs, and what mends it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
@@ -59,6 +59,7 @@ class Problem:
     # Whether an outage explains it. Only a view of the whole fleet can tell, and that view has then
     # also lowered `impact` and `remedy`.
     in_outage: bool = False
+    _since: float | None = field(default=None, init=False, repr=False, compare=False)
 
     @property
     def shared_cause(self) -> str | None:
@@ -134,7 +135,10 @@ class Problem:
 
         The node's clock gives only the age, so an error in that clock cancels out.
         """
-        return self.event.stored.timestamp() - self.age_s
+        if (since := self._since) is None:  # a controller asks dozens of times for each decision
+            since = self.event.stored.timestamp() - self.age_s
+            object.__setattr__(self, "_since", since)
+        return since
 
     @property
     def episode(self) -> tuple[object, ...]:

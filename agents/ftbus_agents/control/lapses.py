@@ -23,9 +23,10 @@ _TIMED_HOLDS = NodeIndex(_timed_holds, [scheduling.NODE_HELD])
 
 
 def end_lapsed(run: ReconcilePass) -> None:
-    for hold in (each for holds in _TIMED_HOLDS.of(run.fleet).values() for each in holds):
-        if run.reached(hold.stored_at + (hold.payload.lasts_s or 0)):
-            run.close(hold.event, scheduling.NODE_RELEASED, _REASON)
+    for holds in _TIMED_HOLDS.of(run.fleet).values():
+        for hold in holds:
+            if run.reached(hold.stored_at + (hold.payload.lasts_s or 0)):
+                run.close(hold.event, scheduling.NODE_RELEASED, _REASON)
     for silence in run.fleet.all(operators.FAULTS_SILENCED):
         if run.reached(silence.stored_at + silence.payload.lasts_s):
             run.close(silence.event, operators.SILENCE_ENDED, _REASON)

@@ -43,6 +43,8 @@ def detect_outages(run: ReconcilePass) -> bool:
     The pass must then decide nothing else, because the fleet does not spare those nodes until it
     shows the event. The next pass follows at once.
     """
+    if not _SHAREABLE_FAULTS.of(run.fleet):
+        return False
     faults = _faults_by_cause(run.fleet)
     new = [
         (cause, burst)
@@ -67,6 +69,8 @@ def detect_outages(run: ReconcilePass) -> bool:
 
 
 def end_outages(run: ReconcilePass) -> None:
+    if not run.fleet.all(outages.OUTAGE_DETECTED):
+        return
     for opened, nodes in recorded_outages(run.fleet):
         _follow(run, opened, len(nodes), _threshold(run.fleet))
 

@@ -73,7 +73,8 @@ class ReconcilePass:
 
     def put(self, draft: Draft, replacing: OpenCondition[Any] | None = None) -> None:
         """Open a condition that is not open, or replace one that is."""
-        self.publish(replace(draft, expect=replacing.event if replacing else "absent"))
+        expect = replacing.event if replacing else "absent"
+        self.publish(Draft(**vars(draft) | {"expect": expect}))  # `replace` takes thrice as long
 
     def close(
         self,
@@ -92,6 +93,8 @@ class ReconcilePass:
         closer: catalog.Kind[catalog.Note],
     ) -> None:
         """Open, replace and close conditions, so that `current` becomes `wanted`."""
+        if not (current or wanted):  # as it mostly is
+            return
         unwanted = {each.event.key: each for each in current}
         for draft in wanted:
             old = unwanted.pop(draft.key, None)

@@ -35,7 +35,8 @@ class NodeIndex(Generic[T]):
 
     def of(self, fleet: Fleet) -> Mapping[str, T]:
         """Return the results by node. Later calls update the same mapping."""
-        results = self._results.setdefault(fleet, {})
+        if (results := self._results.get(fleet)) is None:
+            results = self._results[fleet] = {}
         for name in fleet.changed_nodes(self, self._names):
             node = fleet.nodes.get(name)
             if node is None or (result := self._derive(node)) is None:
@@ -54,8 +55,9 @@ class FamilyIndex(Generic[P]):
         self._results = WeakKeyDictionary()
 
     def of(self, fleet: Fleet) -> list[OpenCondition[P]]:
-        results = self._results.setdefault(fleet, {})
-        for old, new in fleet.changes(self):
+        if (results := self._results.get(fleet)) is None:
+            results = self._results[fleet] = {}
+        for old, new in fleet.changes(self, (self._kind,)):
             if old and old.kind == self._kind:
                 results.pop(old.event.key, None)
             if new and new.kind == self._kind and any(e.has(new.event) for e in self._families):
@@ -76,8 +78,10 @@ class AttemptIndex(Generic[P]):
 
     def update(self, fleet: Fleet) -> set[Attempt]:
         """Bring `attempts` up to date, and return those that have changed."""
+        if not (changes := fleet.changes(self, (self._kind.name,))):
+            return set()
         changed, added = set(), []
-        for old, new in fleet.changes(self):
+        for old, new in changes:
             if old and old.kind == self._kind.name:
                 changed.add(key := attempt_of(old))
                 nodes = self.attempts.get(key, {})

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from ftbus import ConditionKey, Event, PackedEvent, catalog
@@ -18,6 +18,8 @@ K = TypeVar("K", bound=catalog.Payload)
 
 _INVENTORY = catalog.npu.NPU_INVENTORY
 _OUTAGE = catalog.outages.OUTAGE_DETECTED.name
+_SILENCE = catalog.operators.FAULTS_SILENCED.name
+_FEW = 32
 
 
 class ConditionSet:
@@ -55,30 +57,45 @@ class ConditionSet:
 
     def put(self, key: ConditionKey, condition: AnyCondition | None) -> None:
         """Open or replace a condition, or with None remove it."""
-        self._by_kind = None
-        self.conditions.pop(key, None)
-        if condition is not None:
-            self.conditions[key] = condition
+        self._replace(key, condition)
+
+    def _replace(self, key: ConditionKey, new: AnyCondition | None) -> AnyCondition | None:
+        """Do the work of `put`, and return the condition that was there."""
+        old, by_kind = self.conditions.pop(key, None), self._by_kind
+        if new is not None:
+            self.conditions[key] = new
+        if by_kind is not None:
+            if len(self.conditions) > _FEW:  # a burst of changes would copy a long list for each
+                self._by_kind = None
+                return old
+            if old is not None:
+                by_kind[old.kind] = tuple([each for each in by_kind[old.kind] if each is not old])
+            if new is not None:
+                by_kind[new.kind] = (*by_kind.get(new.kind, ()), new)
+        return old
 
 
 class NodeState(ConditionSet):
     """The open conditions that name one node, and the `outline` of its inventory."""
 
-    __slots__ = ("name", "outline")
+    __slots__ = ("_problems", "name", "outline")
 
     def __init__(self, name: str) -> None:
         self.conditions, self._by_kind = {}, None
         self.name = name
         self.outline: NodeOutline | None = None
+        self._problems: list[Problem] | None = None  # kept until one of them or a silence changes
 
     def put(self, key: ConditionKey, condition: AnyCondition | None) -> None:
-        self._by_kind = None
-        if (old := self.conditions.pop(key, None)) and old.outline:
+        old = self._replace(key, condition)
+        if old and old.outline:
             outlines = (each.outline for each in reversed(self.conditions.values()))
             self.outline = next(filter(None, outlines), None)
-        if condition is not None:
-            self.conditions[key] = condition
+        elif condition is not None:
             self.outline = condition.outline or self.outline
+        for each in () if self._problems is None else (old, condition):
+            if each and (each.problem or each.kind == _SILENCE):
+                self._problems = None
 
     @property
     def is_untroubled(self) -> bool:
@@ -98,10 +115,13 @@ class NodeState(ConditionSet):
 
     @property
     def problems(self) -> list[Problem]:
-        """The node's open problems, as its silences leave them."""
-        problems = [each.problem for each in self.conditions.values() if each.problem]
-        silences = problems and self.silences
-        return [as_silenced(each, silences) for each in problems] if silences else problems
+        """The node's open problems, as its silences leave them. Do not change the list."""
+        if (problems := self._problems) is None:
+            problems = [each.problem for each in self.conditions.values() if each.problem]
+            if problems and (silences := self.silences):
+                problems = [as_silenced(each, silences) for each in problems]
+            self._problems = problems
+        return problems
 
     @property
     def inventory(self) -> catalog.npu.Inventory | None:
@@ -130,8 +150,10 @@ class NodeState(ConditionSet):
     @property
     def in_maintenance(self) -> bool:
         """Maintenance lasts from the operator's hold until the agent has the driver again."""
-        held = any(hold.payload.maintenance for hold in self.all(catalog.scheduling.NODE_HELD))
-        return held or (self.outline is not None and self.outline.state == "maintenance")
+        for hold in self.all(catalog.scheduling.NODE_HELD):
+            if hold.payload.maintenance:
+                return True
+        return self.outline is not None and self.outline.state == "maintenance"
 
     @property
     def ready(self) -> bool:
@@ -154,6 +176,16 @@ class NodeState(ConditionSet):
         return groups.get(device, (device,))
 
 
+_Unread = dict[ConditionKey, AnyCondition | None]
+
+
+class _Reader(NamedTuple):
+    """The conditions that have changed since a reader last asked, as it last saw them."""
+
+    kinds: Collection[str]  # those that it follows; none: all
+    unread: _Unread
+
+
 class Fleet(ConditionSet):
     """All open conditions, and in `nodes` the same conditions by node.
 
@@ -169,10 +201,9 @@ class Fleet(ConditionSet):
         self._of_kind: dict[str, dict[ConditionKey, AnyCondition]] = {}
         self._listed: dict[str, tuple[AnyCondition, ...]] = {}  # what `all` last returned
         self._problems: dict[ConditionKey, Problem] = {}
-        self._has_readers = False
-        # For each reader of `changes`: the conditions that have changed, as it last saw them.
-        self._unread: WeakKeyDictionary[object, dict[ConditionKey, AnyCondition | None]]
-        self._unread = WeakKeyDictionary()
+        self._readers: WeakKeyDictionary[object, _Reader] = WeakKeyDictionary()  # of `changes`
+        self._reader_count = 0  # as of the last change; it drops when a reader is collected
+        self._unread_by_kind: dict[str, list[_Unread]] = {}  # of the readers that follow each kind
         # By shared cause: the faults as their events give them, whatever an outage makes of them.
         self._shareable: dict[str, dict[ConditionKey, AnyCondition]] = {}
         for event in events:
@@ -265,9 +296,8 @@ class Fleet(ConditionSet):
     def _store(self, key: ConditionKey, old: AnyCondition | None, new: AnyCondition | None) -> None:
         if old is new:
             return
-        for unread in self._unread.values() if self._has_readers else ():
-            if unread.setdefault(key, old) is new:
-                del unread[key]  # it came and went unseen
+        if self._reader_count:
+            self._note_change(key, old, new)
         if old:
             del self.conditions[key], self._of_kind[old.kind][key]
             self._listed.pop(old.kind, None)
@@ -286,40 +316,60 @@ class Fleet(ConditionSet):
         if not node.conditions:
             del self.nodes[name]
 
-    def changes(self, reader: object) -> list[tuple[AnyCondition | None, AnyCondition | None]]:
+    def _note_change(
+        self, key: ConditionKey, old: AnyCondition | None, new: AnyCondition | None
+    ) -> None:
+        if (count := len(self._readers)) != self._reader_count:
+            self._reader_count, self._unread_by_kind = count, {}
+        for name in {_name_of(each) for each in (old, new) if each}:
+            if (followers := self._unread_by_kind.get(name)) is None:
+                readers = (e for e in self._readers.values() if not e.kinds or name in e.kinds)
+                followers = self._unread_by_kind[name] = [each.unread for each in readers]
+            for unread in followers:
+                if unread.setdefault(key, old) is new:
+                    del unread[key]  # it came and went unseen
+
+    def changes(
+        self, reader: object, kinds: Collection[str] = ()
+    ) -> list[tuple[AnyCondition | None, AnyCondition | None]]:
         """Return each condition that has changed since `reader` last asked, as (old, new).
 
         A reader's first call gives every open condition as new. This is what lets an index do
         work in proportion to the changes, and not to the fleet.
+
+        With `kinds`, which must be the same in each call, only a change from or to a condition
+        with one of these event names counts.
         """
-        if (unread := self._take_unread(reader)) is None:
-            return [(None, condition) for condition in self.conditions.values()]
-        return [(old, self.conditions.get(key)) for key, old in unread.items()]
+        if (known := self._readers.get(reader)) is None:
+            return [(None, each) for each in self._add_reader(reader, kinds)]
+        if not (unread := known.unread):
+            return []
+        changes = [(old, self.conditions.get(key)) for key, old in unread.items()]
+        unread.clear()
+        return changes
 
     def changed_nodes(self, reader: object, kinds: Collection[str] = ()) -> list[str]:
-        """Name the nodes that have changed since `reader` last asked, or at first all nodes.
-
-        With `kinds`, only a change to a condition with one of these event names counts.
-        """
-        if (unread := self._take_unread(reader)) is None:
+        """Name the nodes of those changes, or at first all nodes that have such a condition."""
+        if (known := self._readers.get(reader)) is None:
+            found = self._add_reader(reader, kinds)
             if not kinds:
                 return list(self.nodes)
             # In the order of the nodes' first such conditions, as if each had come as a change.
-            keys = [key for key, each in self.conditions.items() if _is_among(each, kinds)]
+            names = {each.header.node: None for each in found}
+        elif unread := known.unread:
+            names = {key.node: None for key in unread}
+            unread.clear()
         else:
-            keys = [
-                key
-                for key, old in unread.items()
-                if not kinds or _is_among(old, kinds) or _is_among(self.conditions.get(key), kinds)
-            ]
-        return list({key.node: None for key in keys if key.node is not None})
+            return []
+        return [name for name in names if name is not None]
 
-    def _take_unread(self, reader: object) -> dict[ConditionKey, AnyCondition | None] | None:
-        unread = self._unread.get(reader)
-        if unread is None or unread:
-            self._unread[reader], self._has_readers = {}, True
-        return unread
+    def _add_reader(self, reader: object, kinds: Collection[str]) -> Iterable[AnyCondition]:
+        """Begin to note changes for the reader, and return the open conditions that it follows."""
+        self._readers[reader] = _Reader(kinds, {})
+        self._reader_count, self._unread_by_kind = len(self._readers), {}
+        every = self.conditions.values()
+        return (each for each in every if _name_of(each) in kinds) if kinds else every
 
 
-def _is_among(condition: AnyCondition | None, kinds: Collection[str]) -> bool:
-    return condition is not None and (condition.kind or condition.header.name.upper()) in kinds
+def _name_of(condition: AnyCondition) -> str:
+    return condition.kind or condition.header.name.upper()

@@ -4,6 +4,7 @@ All of it is kept in one RESET_RECORDED condition for each group. Each reset is 
 the chips whose faults called for it. A charge is *spared* if a job was to blame for the fault.
 """
 
+import functools
 from collections.abc import Iterable
 
 from ftbus import catalog
@@ -24,7 +25,7 @@ class GroupHistory:
         self._view, self._group, self._run = view, group, run
         self._as_recorded = group.history.payload if group.history else None
         self.newly_blamed = self._unrecorded_blames() if run.act else []
-        self.current = self._up_to_date(self._as_recorded or resets.ResetHistory(devices=()))
+        self.current = self._up_to_date(self._as_recorded or _no_history(group.devices))
 
     def _unrecorded_blames(self) -> list[resets.Charge]:
         """Make a spared charge for each open fault that a job is to blame for.
@@ -33,11 +34,13 @@ class GroupHistory:
         charge is the note that the agent's count is too high, and must isolate no chip.
         """
         view, recorded = self._view, self._as_recorded.charges if self._as_recorded else ()
-        spared = [each for each in _still_counting(recorded, self._run) if each.spared]
         ours = (each for each in view.faults if each.device in self._group.devices)
         blamed = [each for each in ours if self._run.job_is_to_blame(each.target)][
             : _MOST_SPARED // 2
         ]
+        if not blamed:
+            return []
+        spared = [each for each in _still_counting(recorded, self._run) if each.spared]
         return [
             resets.Charge(
                 fault=each.target,
@@ -56,6 +59,8 @@ class GroupHistory:
             lasts = any(each.is_among(stall.faults) for each in self._group.faults)
             stall = stall if lasts else None
         devices = history.devices or self._group.devices
+        if (devices, charges, stall) == (history.devices, history.charges, history.stall):
+            return history
         return history.model_copy(update={"devices": devices, "charges": charges, "stall": stall})
 
     def cool_down(self) -> Deferral | None:
@@ -116,6 +121,11 @@ class GroupHistory:
         node, condition = self._view.name, f"history/{self._group.name}"
         draft = resets.RESET_RECORDED.draft(history, node=node, condition=condition, cause=cause)
         self._run.put(draft, replacing=self._group.history)
+
+
+@functools.lru_cache(maxsize=64)
+def _no_history(devices: tuple[int, ...]) -> resets.ResetHistory:
+    return resets.ResetHistory(devices=devices)
 
 
 def budget_is_spent(view: NodeView, fault: ChipFault, run: RepairPass) -> bool:

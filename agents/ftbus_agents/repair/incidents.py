@@ -24,6 +24,7 @@ QUIET_S = 3600.0
 MOST_INCIDENTS = 32
 _FAULTS_KEPT = 4  # of each incident, which keeps the record far below an event's limit
 _RESTATED_S = 5.0  # a fault's onset moves by less than this when its agent reports it again
+_NO_RECORD = resets.IncidentRecord()
 
 
 class IncidentCount:
@@ -32,7 +33,7 @@ class IncidentCount:
     def __init__(self, view: NodeView, run: RepairPass) -> None:
         self._view, self._run = view, run
         opened = record_of(view.state)
-        recorded = (opened and opened.payload.node) or resets.IncidentRecord()
+        recorded = (opened and opened.payload.node) or _NO_RECORD
         releases = [each.stored_at for each in view.state.all(resets.NODE_PARDONED)]
         if opened and recorded.released is not None:
             releases.append(opened.stored_at)
@@ -73,7 +74,8 @@ class IncidentCount:
         self.has_shrunk |= not faults
         if not faults or self._has_lapsed(faults[0].since):
             return None
-        return incident.model_copy(update={"faults": faults})
+        is_whole = len(faults) == len(incident.faults)
+        return incident if is_whole else incident.model_copy(update={"faults": faults})
 
     def _has_lapsed(self, since: float) -> bool:
         return self._run.reached(since + self._run.settings.flag_window_s)
@@ -154,4 +156,6 @@ def _with_fault(incident: resets.NodeIncident, fault: resets.IncidentFault) -> r
         faults = (*faults, fault)
     # Coarse steps spare the bus an event for each flap of a link.
     last = fault.since if fault.since > incident.last + QUIET_S / 10 else incident.last
+    if faults is incident.faults and last == incident.last:
+        return incident
     return incident.model_copy(update={"faults": faults, "last": last})

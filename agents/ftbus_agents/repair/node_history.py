@@ -113,6 +113,8 @@ class NodeHistory:
                 due = "the node was released after a failed burn-in"
             still_open = open_targets(node)
             awaited = tuple(dict.fromkeys(each for each in need_a_person if each in still_open))
+        if history is _EMPTY and not (due or failed or awaited):
+            return
         changes = {"burn_in_due": due, "burn_in_failed": failed}
         self.current = history.model_copy(
             update={**changes, "awaited": awaited[: repairs.MOST_TARGETS]}
@@ -123,6 +125,8 @@ class NodeHistory:
 
         `is_needed` says whether anything still calls for the repair that has stalled.
         """
+        if self.current is _EMPTY:  # there is no record, and nothing to put into one
+            return False
         if not is_needed:
             self.current = self.current.model_copy(update={"stall": None})
         if self.current.model_copy(update={"order": None}) == _EMPTY:

@@ -29,6 +29,8 @@ class Verdicts:
 
     def job_is_to_blame(self, target: catalog.resets.Target) -> bool:
         """Whether a job is to blame for this fault, so that it does not count against the chip."""
+        if not self._verdicts:
+            return False
         verdicts = self._verdicts.get((target.code, target.job), ())
         return any(_covers(each, target) for each in verdicts)
 
@@ -50,6 +52,8 @@ class Verdicts:
 
     def reconcile(self, run: RepairPass) -> set[str]:
         """Open and close the verdicts, and return the nodes whose faults that may concern."""
+        if not (self._verdicts or self._changed or run.fleet.all(resets.JOB_BLAMED)):
+            return set()
         before, self._verdicts = self._verdicts, {}
         for opened in run.fleet.all(resets.JOB_BLAMED):
             verdict = Verdict(opened.event.job, opened.payload)

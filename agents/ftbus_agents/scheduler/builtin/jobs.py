@@ -264,7 +264,10 @@ class JobTable:
         return {
             key: gang
             for key, gang in self.live.items()
-            if gang.ranks.statuses or gang.released or not gang.all_ordered or gang.ranks.lacks_copy
+            if gang.ranks.statuses
+            or gang.released
+            or not gang.all_ordered
+            or (gang.job.log_id is not None and gang.ranks.lacks_copy)
         }
 
 
@@ -288,7 +291,7 @@ class JobTableReader:
         self._record_keys: dict[str, ConditionKey | None] = {}  # of the jobs that may be taken over
 
     def read(self, fleet: Fleet) -> JobTable:
-        changes = (each for change in fleet.changes(self) for each in change if each)
+        changes = (each for change in fleet.changes(self, _SOURCES) for each in change if each)
         if headers := [each.header for each in changes if each.kind in _SOURCES]:
             # A record belongs to the job in its condition's name, whichever job the event names.
             changed = {each.job for each in headers}

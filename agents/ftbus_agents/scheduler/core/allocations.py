@@ -30,6 +30,8 @@ class AllocationReporter:
         for node in self._awaited.intersection(scope.nodes):
             self._awaited.remove(node)
             changed.update(scope.attempts_on(node))
+        if not changed:
+            return
         self._unsettled = set()
         jobs = {job.key: job for job in scope.in_order(changed) if job.has_chips}
         for key in sorted(changed - jobs.keys()):

@@ -36,9 +36,9 @@ _RECOVERIES = (
     *(recovery.JOB_RECOVERING, recovery.RECOVERY_PLANNED),
     *(recovery.JOB_RECOVERED, recovery.RECOVERY_ABANDONED),
 )
-FILTER = "name=" + "|".join(
-    (*(kind.name for kind in (*_OTHERS, *_RECOVERIES)), *_FAILURES, *_CHECKPOINTS)
-)
+_LOGGED = (*(kind.name for kind in (*_OTHERS, *_RECOVERIES)), *_FAILURES, *_CHECKPOINTS)
+_HEARD = {*_LOGGED, scheduling.JOB_MOVING.name}
+FILTER = "name=" + "|".join(_LOGGED)
 LONGEST_RECOVERY_S = 3600.0  # whatever deadline a job asks for: its faulty chip awaits a reset
 
 
@@ -117,7 +117,7 @@ class AttemptHistory:
     def hear(self, event: Event) -> None:
         """Take any event, and keep what `FILTER` selects, and JOB_MOVING."""
         name = event.name.upper()
-        if event.job is None or event.role == "publisher":
+        if name not in _HEARD or event.job is None or event.role == "publisher":
             return
         if name == _ABORTED and event.cause is not None:
             return  # a rank that only obeyed another event has seen nothing itself
@@ -229,7 +229,8 @@ class AttemptHistory:
     def forget(self, now: float, jobs: Collection[ManagedJob]) -> None:
         """Drop what is older than `MEMORY_S`, unless the cluster manager still has the attempt."""
         oldest = now - MEMORY_S
-        self._verdicts = {key: at for key, at in self._verdicts.items() if at >= oldest}
+        if self._verdicts:
+            self._verdicts = {key: at for key, at in self._verdicts.items() if at >= oldest}
         if self._earliest >= oldest and (self._kept_for is None or self._kept_for is jobs):
             return
         old = {key for key, record in self._records.items() if record.last < oldest}

@@ -4,6 +4,7 @@ fleet/availability.py says which chips those are. A hold then takes two passes: 
 it on the bus as NODE_HELD, and the second has the back end enforce what is on record.
 """
 
+import functools
 import re
 from collections.abc import Iterable
 
@@ -17,6 +18,7 @@ from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 
 scheduling = catalog.scheduling
 
+_OUR_PREFIXES = tuple(family.prefix for family in SCHEDULER_HOLDS)
 _REASON_CHARS = 200
 _UNPRINTABLE = re.compile(r"[^ -~]")
 
@@ -53,21 +55,34 @@ class HoldKeeper:
             if is_free and node.is_untroubled:
                 continue
             found = restricted[name].found if host and name in restricted else ()
-            acting, planned = (found, ()) if run.acts_on(name) else ((), found)
+            acts = run.acts_on(name)
+            acting, planned = (found, ()) if acts else ((), found)
             drafts = [_draft(name, each, planned=False) for each in acting]
             plans = [_draft(name, each, planned=True) for each in planned]
             _keep_open(run, node, drafts + _foreign_hold(node, host), plans)
-            if host and run.acts_on(name):
+            if host and acts:
                 if not all(host.bars(frozenset(e.devices) if e.devices else None) for e in acting):
                     self.unheld.add(name)
                 _enforce(run, node, host, recorded.get(name), is_about_to_be_held=bool(acting))
 
 
 def _draft(node: str, hold: HoldReason, *, planned: bool) -> Draft:
+    return _drafted(node, hold.condition, hold.reason, hold.devices, hold.cause.id, planned)
+
+
+@functools.lru_cache(maxsize=64)  # a node is looked at in several passes in a row
+def _drafted(
+    node: str,
+    condition: str,
+    reason: str,
+    devices: tuple[int, ...] | None,
+    cause: str,
+    planned: bool,
+) -> Draft:
     kind = scheduling.HOLD_PLANNED if planned else scheduling.NODE_HELD
-    payload = scheduling.Hold(reason=hold.reason, devices=hold.devices)
-    name = f"plan/{hold.condition}" if planned else hold.condition
-    return kind.draft(payload, node=node, condition=name, cause=hold.cause.id)
+    payload = scheduling.Hold(reason=reason, devices=devices)
+    name = f"plan/{condition}" if planned else condition
+    return kind.draft(payload, node=node, condition=name, cause=cause)
 
 
 def _foreign_hold(node: NodeState, host: Host | None) -> list[Draft]:
@@ -81,13 +96,14 @@ def _foreign_hold(node: NodeState, host: Host | None) -> list[Draft]:
 def _keep_open(
     run: SchedulerPass, current: ConditionSet, holds: list[Draft], plans: list[Draft]
 ) -> None:
-    ours = (held for held in current.all(scheduling.NODE_HELD) if _may_end(run, held.event))
-    run.keep_open(ours, holds, scheduling.NODE_RELEASED)
+    if (held := current.all(scheduling.NODE_HELD)) or holds:
+        ours = [each for each in held if _may_end(run, each.event)]
+        run.keep_open(ours, holds, scheduling.NODE_RELEASED)
     run.keep_open(current.all(scheduling.HOLD_PLANNED), plans, scheduling.SCHEDULING_CLOSED)
 
 
 def _may_end(run: SchedulerPass, held: Event) -> bool:
-    if held.node is None or not any(family.has(held) for family in SCHEDULER_HOLDS):
+    if held.node is None or not (held.condition or "").startswith(_OUR_PREFIXES):
         return held.condition == scheduling.FOREIGN_HOLD
     # A hold from an earlier run with --act stays on record for as long as it stays in force.
     host = run.cluster.hosts.get(held.node)

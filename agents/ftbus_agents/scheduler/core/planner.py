@@ -54,6 +54,10 @@ class SchedulerPlanner:
         """Note that the back end has carried out a `MoveJob`, or why it has not."""
         self._outcomes[attempt] = error
 
+    def host_changed(self, node: str) -> None:
+        """Note that a host has been replaced in place, in the mapping that the last view had."""
+        self._scope.look_again([node])
+
     def decide(self, fleet: Fleet, cluster: Cluster, now: float) -> SchedulerDecision:
         run = SchedulerPass(fleet, now, cluster, self._settings)
         if detect_outages(run):
@@ -74,8 +78,10 @@ class SchedulerPlanner:
         drains.answer(run, scope)
         self._warnings.reconcile(run, scope)
         report_unknown_states(run, scope, threats.pressed)
-        scope.look_again(each.node for each in run.decision.drafts)
-        scope.look_again(e.node for e in run.decision.actions if not isinstance(e, MoveJob))
+        if drafts := run.decision.drafts:
+            scope.look_again([each.node for each in drafts])
+        if actions := run.decision.actions:
+            scope.look_again([each.node for each in actions if not isinstance(each, MoveJob)])
         end_lapsed(run)
         self._forget(run)
         return run.decision

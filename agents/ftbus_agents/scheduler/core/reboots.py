@@ -35,6 +35,8 @@ class RebootHolds:
         rebooting, current = self._rebooting, _HOLDS.of(run.fleet)
         for name in changed:
             set_member(rebooting, name, (host := run.cluster.hosts.get(name)) and host.rebooting)
+        if not (rebooting or current or self._were_silent or self._back_since):
+            return
         nodes = {
             name
             for name in rebooting | {each.event.node or "" for each in current}

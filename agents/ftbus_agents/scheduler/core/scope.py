@@ -38,8 +38,9 @@ class PassScope:
             self._add(sorted(cluster.switched_off ^ last.switched_off))
         if cluster.jobs is not last.jobs:
             self._read_jobs(cluster.jobs)
-        for name in self.nodes:
-            set_member(self.agentless, name, name not in fleet.nodes and name in hosts)
+        if self.agentless or not self.nodes.keys() <= fleet.nodes.keys():
+            for name in self.nodes:
+                set_member(self.agentless, name, name not in fleet.nodes and name in hosts)
 
     def look_again(self, nodes: Iterable[str | None]) -> None:
         """Put these nodes into the next pass, since a draft or an action may come to nothing."""

@@ -20,6 +20,9 @@ def report_unknown_states(run: SchedulerPass, scope: PassScope, nodes: Iterable[
     """
     losses = (each for name in nodes for each in run.fleet.node(name).all(catalog.bus.CLIENT_LOST))
     silent = {each.event.node or "": each.event for each in losses}
+    current = run.fleet.all(scheduling.JOB_STATE_UNKNOWN)
+    if not (silent or current):
+        return
     moving = set(map(attempt_of, run.fleet.all(scheduling.JOB_MOVING)))
     wanted = [
         scheduling.JOB_STATE_UNKNOWN.draft(
@@ -36,4 +39,4 @@ def report_unknown_states(run: SchedulerPass, scope: PassScope, nodes: Iterable[
         for node in job.seats
         if node in silent and not job.has_no_rank_on(node)
     ]
-    run.keep_open(run.fleet.all(scheduling.JOB_STATE_UNKNOWN), wanted, scheduling.SCHEDULING_CLOSED)
+    run.keep_open(current, wanted, scheduling.SCHEDULING_CLOSED)

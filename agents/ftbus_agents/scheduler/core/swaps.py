@@ -139,6 +139,8 @@ class ChipLender:
         self._changed: dict[Attempt, tuple[ManagedJob, ManagedJob]] = {}
 
     def update(self, run: SchedulerPass, scope: PassScope, drains: Drains) -> None:
+        if not (drains or self._changed):
+            return
         last, self._changed = self._changed, {}
         drained = (key for node in drains for key in scope.attempts_on(node))
         for seen in scope.in_order((*last, *drained)):

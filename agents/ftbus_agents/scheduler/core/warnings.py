@@ -38,6 +38,9 @@ class NameWarnings:
             node = None if is_known else fleet.nodes.get(name)
             # A silent agent is reported as that. It may have been renamed, or its node removed.
             set_member(self._unknown, name, node and node.outline and not node.lost)
+        current, pages = fleet.all(scheduling.SCHEDULER_WARNING), _PAGES.of(fleet)
+        if not (self._unknown or scope.agentless or current or pages):
+            return
         unknown = sorted(self._unknown)
         # Where the manager does not say which nodes have chips, any may be the one that is meant.
         if cluster.with_chips:
@@ -45,9 +48,8 @@ class NameWarnings:
         else:
             agentless = frozenset(scope.agentless if unknown else ())
         warnings = [*map(_unknown_node_warning, unknown), *_no_agent_warning(run, agentless)]
-        current = fleet.all(scheduling.SCHEDULER_WARNING)
         run.keep_open(current, warnings, scheduling.SCHEDULING_CLOSED)
-        run.keep_open(_PAGES.of(fleet), _pages(run, unknown), bus.INCIDENT_CLOSED)
+        run.keep_open(pages, _pages(run, unknown), bus.INCIDENT_CLOSED)
 
 
 def warn_unreadable(run: SchedulerPass, error: str) -> None:
