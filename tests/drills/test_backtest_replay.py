@@ -247,9 +247,12 @@ def test_the_short_cuts_change_no_figure(configure, monkeypatch, settings, seed)
     assert sum(quick.chip_hours_lost_in) == pytest.approx(quick.chip_hours_lost)
     assert 0 < quick.goodput < 1
 
-    monkeypatch.setattr(focus.PartialFleet, "clear", lambda self: None)
-    monkeypatch.setattr(schedulers, "_concerns_schedulers", lambda event: True)
-    monkeypatch.setattr(focus.PartialFleet, "_is_of_note", lambda *_: True)
+    monkeypatch.setattr(focus.JobsOfNote, "prune", lambda self: None)
+    monkeypatch.setattr(schedulers, "_concerns_schedulers", lambda *_: True)
+    monkeypatch.setattr(focus, "_CALM", ())
+    monkeypatch.setattr(
+        focus.JobsOfNote, "placed", lambda self, job, _: self._names.setdefault(job)
+    )
     monkeypatch.setattr(room.FreeChips, "_enough", lambda *_: None)
     broker = MemoryBus()
     monkeypatch.setattr(

@@ -131,8 +131,8 @@ class Accounting:
 
     def _count(self, event: Event) -> None:
         # The controller reports a failure when a reset times out, and then the node answers too.
-        if not (resets.RESET_FAILED.matches(event) and event.role == Role.CONTROLLER):
-            self._published[event.name] += 1
+        if (name := event.name) != resets.RESET_FAILED.name or event.role != Role.CONTROLLER:
+            self._published[name] += 1
 
     def _count_repair(self, event: Event) -> None:
         if event.role == Role.AGENT:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 
 from ftbus import Event, catalog
-from ftbus.events.event import Role
 from ftbus_agents.drills.backtest.accounting import Accounting, ReplayResult
 from ftbus_agents.drills.backtest.configuration import Configuration
 from ftbus_agents.drills.backtest.machine import WatchedNode, as_installed
@@ -19,6 +18,7 @@ from ftbus_agents.fleet.names import SCHEDULER_HOLDS
 from ftbus_agents.repair.planner import RepairPlanner
 
 _SCHEDULING = catalog.scheduling.NODE_HELD.space
+_DERIVED = tuple(f"{plan}{each.prefix}" for each in SCHEDULER_HOLDS for plan in ("", "plan/"))
 
 
 class Replay:
@@ -74,8 +74,9 @@ class Replay:
     def _note_change(self, event: Event) -> None:
         # Jobs come and go mostly on nodes where the reset planner has nothing to decide.
         # Nor does it read the holds that the scheduler derives from what it has itself decided.
-        is_derived = event.role == Role.CONTROLLER and any(e.has(event) for e in SCHEDULER_HOLDS)
-        if event.space != _SCHEDULING or (event.node in self.sim.troubled and not is_derived):
+        if event.space != _SCHEDULING or (
+            event.node in self.sim.troubled and not (event.condition or "").startswith(_DERIVED)
+        ):
             self._resets.hear(event)
             self._resets_stale = True
 

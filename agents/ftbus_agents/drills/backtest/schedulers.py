@@ -1,7 +1,8 @@
 """The two ways in which jobs are run: by the built-in scheduler, or by a cluster manager."""
 
 from collections import deque
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
 
@@ -10,15 +11,18 @@ from ftbus.events.catalog import repairs, resets, scheduling
 from ftbus.events.event import Role
 from ftbus_agents.console.operator import actions
 from ftbus_agents.drills.backtest.configuration import BUILTIN, Configuration
-from ftbus_agents.drills.backtest.focus import PartialFleet
+from ftbus_agents.drills.backtest.focus import JobsOfNote
 from ftbus_agents.drills.backtest.room import FreeChips
 from ftbus_agents.drills.backtest.simulation import Simulation
 from ftbus_agents.drills.backtest.workload import SimulatedAttempt, Workload
 from ftbus_agents.fleet import names
 from ftbus_agents.fleet.holds import operator_holds
+from ftbus_agents.fleet.repeats import flag_of
 from ftbus_agents.fleet.selector import Selector
+from ftbus_agents.fleet.state import Fleet, NodeState
 from ftbus_agents.scheduler.builtin.jobs import JobTable
 from ftbus_agents.scheduler.builtin.layout import (
+    Devices,
     Layout,
     decode_placement,
 )
@@ -32,20 +36,35 @@ from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 _ENDED_BY_FAULT = 75  # the exit status of `ftbus run`
 _REPAIR_STEPS = names.ConditionFamily("repair/")
 # The repair controller's conditions that a scheduler acts on.
-_FOR_SCHEDULERS = (names.RESET_REQUESTS, names.ISOLATIONS, names.BLAMES, _REPAIR_STEPS)
-_PLANS = (repairs.REPAIR_PLANNED.name, repairs.REPAIR_DEFERRED.name)
+_FOR_SCHEDULERS = tuple(
+    each.prefix for each in (names.RESET_REQUESTS, names.ISOLATIONS, names.BLAMES, _REPAIR_STEPS)
+)
+_ONLY_REPORTS = {
+    repairs.REPAIR_PLANNED.name, repairs.REPAIR_DEFERRED.name, scheduling.HOLD_PLANNED.name,
+    scheduling.MOVE_PLANNED.name, scheduling.CHIPS_ALLOCATED.name, scheduling.CHIPS_FREED.name,
+    scheduling.JOB_RESCHEDULED.name,
+}  # fmt: skip
+_REPEATS_HOLD = names.REPEATS_HOLD.name()
 _BY_HAND = "a person has taken it out of service"
 
 
-def _concerns_schedulers(event: Event) -> bool:
-    """Whether the event is worth a pass. Most of the repair controller's own steps are not."""
+def _concerns_schedulers(event: Event, fleet: Fleet) -> bool:
+    """Whether the event is worth a pass.
+
+    Most of the repair controller's own steps are not, nor is what a scheduler only tells others.
+    """
     if event.condition == names.INCIDENT_RECORD:
-        return True  # it may begin or end a hold
-    if event.name in _PLANS:
+        return _may_change_hold(fleet.nodes[event.node or ""])
+    if event.name in _ONLY_REPORTS or names.DRAINED_GROUPS.has(event):
         return False
     if event.space == resets.RESET_REQUESTED.space:
-        return any(family.has(event) for family in _FOR_SCHEDULERS)
+        return (event.condition or "").startswith(_FOR_SCHEDULERS)
     return not names.REPAIR_PAGES.has(event)
+
+
+def _may_change_hold(node: NodeState) -> bool:
+    """Whether the node's new record of incidents may begin or end a hold."""
+    return bool(flag_of(node) or node.get(scheduling.NODE_HELD, node.name, _REPEATS_HOLD))
 
 
 class ReplayScheduler(Protocol):
@@ -112,7 +131,7 @@ class BuiltinBackend:
         self._sim.publish([draft], Role.OPERATOR)
 
     def _hear(self, event: Event) -> None:
-        self.stale |= _concerns_schedulers(event)
+        self.stale = self.stale or _concerns_schedulers(event, self._sim.fleet)
         self._scheduler.hear(event)
 
     def _start(self, event: Event) -> None:
@@ -150,6 +169,16 @@ def _report_of(order: Event) -> str:
     return f"ranks/{order.job}/{order.attempt}"
 
 
+@dataclass(slots=True)
+class _Allocation:
+    """What the simulated manager has given one attempt, and what it last reported of that."""
+
+    attempt: int
+    ranks: Mapping[str, dict[int, Devices]] = field(default_factory=dict)  # by node
+    reported: cluster.ManagedJob | None = None
+    reported_for: tuple[bool, set[str]] | None = None  # had it failed, and its troubled nodes
+
+
 class SimulatedManager:
     """The scheduler's real core, over a simulated Slurm or Kubernetes.
 
@@ -166,27 +195,23 @@ class SimulatedManager:
         self._planner, self._acts = SchedulerPlanner(settings), settings.act
         machines = NodeTracker(Selector()).snapshot(sim.fleet, JobTable({}, {}, {}, []))
         self._hosts = dict.fromkeys(machines, cluster.Host())
-        self._jobs = {name: cluster.ManagedJob(name, "1", "waiting") for name in workload.jobs}
+        self._jobs = {name: _Allocation(1) for name in workload.jobs}
         self._queue = deque(workload.jobs)
         self._may_have_room = True
         self._free = FreeChips(machines)
-        self._focus = PartialFleet(sim.fleet, workload)
+        self._of_note = JobsOfNote(sim.fleet, workload, self._as_reported)
         workload.on_leave.append(self._take_back)
         sim.on_any.append(self._hear)
 
     def decide(self) -> float | None:
         self.stale = False
         self._start_jobs()
-        self._refill()
-        focus = self._focus
-        focus.refresh()
-        hosts = {name: self._hosts[name] for name in focus.nodes_shown}
-        view = cluster.Cluster(
-            hosts, [self._as_reported(self._jobs[name]) for name in focus.jobs_shown]
-        )
-        decision = self._planner.decide(focus, view, self._sim.now)
+        if self._short:
+            self._refill()
+        view = cluster.Cluster(self._hosts, self._of_note.listed())
+        decision = self._planner.decide(self._sim.fleet, view, self._sim.now)
         if not (decision.drafts or decision.actions or decision.wake_at):
-            focus.clear()
+            self._of_note.prune()
         self._sim.publish(decision.drafts)
         for action in decision.actions:
             match action:
@@ -207,11 +232,10 @@ class SimulatedManager:
         if attempt.leaves_at > self._sim.now:
             self._sim.at(attempt.leaves_at, partial(self._restart_if_current, attempt))
             return
-        self._focus.show(jobs=[job])
         for node, chips in attempt.chips.items():
             self._free.give_back(node, chips)
         self._workload.end(job)
-        self._jobs[job] = cluster.ManagedJob(job, str(int(self._jobs[job].attempt) + 1), "waiting")
+        self._jobs[job] = _Allocation(self._jobs[job].attempt + 1)
         self._queue.append(job)
         self.stale = self._may_have_room = True
 
@@ -221,10 +245,10 @@ class SimulatedManager:
 
     def _take_back(self, name: str, node: str, chips: frozenset[int]) -> None:
         """Take a node out of the allocation of a job that has left it for a spare."""
-        seats = {at: each for at, each in self._jobs[name].seats.items() if at != node}
-        self._jobs[name] = replace(self._jobs[name], seats=seats)
+        job = self._jobs[name]
+        kept = {at: ranks for at, ranks in job.ranks.items() if at != node}
+        self._jobs[name] = _Allocation(job.attempt, kept)
         self._free.give_back(node, chips)
-        self._focus.show([node], [name])
         self.stale = self._may_have_room = True
         if self._refills:
             self._short[name] = None
@@ -245,33 +269,40 @@ class SimulatedManager:
                 if not (layout := self._free.take(missing, partial(self._may_be_spare, name))):
                     return
                 job = self._jobs[name]
-                self._jobs[name] = replace(job, seats={**job.seats, **layout.seats})
+                self._jobs[name] = _Allocation(job.attempt, {**job.ranks, **layout.nodes})
                 for node, chips in layout.chips.items():
                     workload.add_spare(name, node, chips)
-                self._focus.show(layout.chips, [name])
+                self._of_note.placed(name, layout.nodes)
             del self._short[name]
 
     def _hear(self, event: Event) -> None:
-        if _concerns_schedulers(event):
-            self.stale = True
-            self._focus.hear(event)
-            self._planner.hear(event)
+        self.stale = self.stale or _concerns_schedulers(event, self._sim.fleet)
+        self._of_note.hear(event)
+        self._planner.hear(event)
 
-    def _as_reported(self, job: cluster.ManagedJob) -> cluster.ManagedJob:
+    def _as_reported(self, name: str) -> cluster.ManagedJob:
         """Return the job as the manager reports it, with its chips named only on troubled nodes.
 
         Elsewhere they change no decision, and each node would cost two events.
         """
-        troubled = self._sim.troubled
-        seats = {node: each if node in troubled else () for node, each in job.seats.items()}
-        attempt = self._workload.attempts.get(job.name)
+        job, attempt = self._jobs[name], self._workload.attempts.get(name)
         # Where nothing moves it, a dead job's chips are idle, and --no-scheduler may reset them.
         failed = attempt is not None and attempt.dead and not self._acts
-        return cluster.ManagedJob(job.name, job.attempt, "failed" if failed else job.state, seats)
+        troubled = job.ranks.keys() & self._sim.troubled
+        if job.reported is None or job.reported_for != (failed, troubled):
+            seats = Layout({node: job.ranks[node] for node in troubled}).seats
+            job.reported_for = failed, troubled
+            job.reported = cluster.ManagedJob(
+                name,
+                str(job.attempt),
+                "failed" if failed else "running" if attempt else "waiting",
+                dict.fromkeys(job.ranks, ()) | seats,
+            )
+        return job.reported
 
     def _set_host(self, node: str, host: cluster.Host) -> None:
         self._hosts[node] = host
-        self._focus.show(nodes=[node])
+        self._planner.host_changed(node)
         self._may_have_room |= not host.bars(None)
         self.stale = True
 
@@ -283,6 +314,6 @@ class SimulatedManager:
                 self._may_have_room = False
 
     def _start(self, name: str, layout: Layout) -> None:
-        job = self._jobs[name] = replace(self._jobs[name], state="running", seats=layout.seats)
-        self._workload.start(name, job.attempt, layout.chips)
-        self._focus.show(jobs=[name])
+        job = self._jobs[name] = _Allocation(self._jobs[name].attempt, layout.nodes)
+        self._workload.start(name, str(job.attempt), layout.chips)
+        self._of_note.placed(name, layout.nodes)

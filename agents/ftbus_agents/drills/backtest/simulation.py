@@ -1,25 +1,24 @@
 """The bus and the virtual clock that all parts of a replay share."""
 
-import contextlib
 import heapq
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
 from ftbus import Conflict, Draft, Event, catalog
 from ftbus.events.catalog import npu, repairs, resets, scheduling
 from ftbus.events.event import Role, expected_seq
+from ftbus.events.models import filled
 from ftbus_agents.fleet.state import Fleet, OpenCondition
 
 START = 1e9  # the bus's time when the history begins
 
-_REMEDY_STEPS: tuple[catalog.Kind[Any], ...] = (
-    resets.RESET_REQUESTED, repairs.REPAIR_REQUESTED, repairs.REPAIR_DEFERRED,
-)  # fmt: skip
+_REMEDY_STEPS = {
+    resets.RESET_REQUESTED.name, repairs.REPAIR_REQUESTED.name, repairs.REPAIR_DEFERRED.name,
+}  # fmt: skip
 
 Listener = Callable[[Event], None]
 
@@ -46,14 +45,15 @@ class Simulation:
 
     def publish(self, drafts: Iterable[Draft], role: Role = Role.CONTROLLER) -> None:
         for draft in drafts:
-            # As on a live bus, a controller drafts again what still applies.
-            with contextlib.suppress(Conflict):
+            try:
                 event = self._store(draft, role)
-                self.fleet.apply(event)
-                if event.node and event.space != scheduling.NODE_HELD.space:
-                    self._note_trouble(event.node)
-                for listener in (*self.on_any, *self._listeners[event.name]):
-                    listener(event)
+            except Conflict:
+                continue  # as on a live bus, a controller drafts again what still applies
+            self.fleet.apply(event)
+            if draft.node and draft.space != scheduling.NODE_HELD.space:
+                self._note_trouble(draft.node)
+            for listener in (*self.on_any, *self._listeners[draft.name]):
+                listener(event)
 
     def install(
         self,
@@ -68,9 +68,10 @@ class Simulation:
                 draft = npu.NPU_INVENTORY.draft(inventory, condition="inventory")
                 prepared[id(given)] = draft, inventory
             draft, inventory = prepared[id(given)]
-            event = self._store(replace(draft, node=name), Role.AGENT)
-            assert event.key is not None
-            self.fleet.put(event.key, OpenCondition(event, inventory))
+            event = self._store(Draft(**vars(draft) | {"node": name}), Role.AGENT)
+            key = event.key
+            assert key is not None
+            self.fleet.put(key, OpenCondition(event, inventory))
 
     def _store(self, draft: Draft, role: Role) -> Event:
         """Make the event that a broker would, or raise Conflict as it would.
@@ -79,22 +80,26 @@ class Simulation:
         time. A test runs both, and compares the figures.
         """
         if draft.expect is not None:
-            opened = self.fleet.conditions.get(draft.key) if draft.key else None
+            opened = self.fleet.conditions.get(key) if (key := draft.key) else None
             if expected_seq(draft.expect) != (opened.event.seq if opened else 0):
                 raise Conflict(f"the condition {draft.condition!r} has changed")
         seq, time = next(self._seqs), datetime.fromtimestamp(self.now, UTC)
-        return Event(
-            seq=seq, id=f"event-{seq}", time=time, stored=time, space=draft.space, name=draft.name,
-            severity=draft.severity, node=draft.node, user=role.value, role=role.value,
-            job=draft.job, attempt=draft.attempt, ranks=tuple(draft.ranks or ()), owner=draft.owner,
-            condition=draft.condition, closes=draft.closes, cause=draft.cause,
-            payload=draft.payload,
-        )  # fmt: skip
+        fields = {
+            "seq": seq, "id": f"event-{seq}", "time": time, "stored": time, "space": draft.space,
+            "name": draft.name, "severity": draft.severity, "node": draft.node, "client": None,
+            "user": (sender := str(role)), "role": sender, "job": draft.job,
+            "attempt": draft.attempt, "ranks": tuple(draft.ranks), "owner": draft.owner,
+            "condition": draft.condition, "closes": draft.closes, "cause": draft.cause,
+            "payload": draft.payload,
+        }  # fmt: skip
+        return filled(Event, fields)
 
     def _note_trouble(self, node: str) -> None:
-        state = self.fleet.nodes[node]
-        troubled = any(each.code for each in state.problems) or any(map(state.all, _REMEDY_STEPS))
-        (self.troubled.add if troubled else self.troubled.discard)(node)
+        for each in self.fleet.nodes[node].conditions.values():
+            if each.kind in _REMEDY_STEPS or (each.problem and each.problem.code):
+                self.troubled.add(node)
+                return
+        self.troubled.discard(node)
 
     def at(self, moment: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._timers, (moment, next(self._order), action))
@@ -108,5 +113,5 @@ class Simulation:
 
     def run_timers(self) -> None:
         """Run every timer that is due, including those that they set for now."""
-        while self.next_timer <= self.now:
+        while self._timers and self._timers[0][0] <= self.now:
             heapq.heappop(self._timers)[2]()
