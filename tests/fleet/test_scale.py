@@ -122,6 +122,27 @@ def test_one_new_fault_costs_no_more_in_a_larger_fleet(make):
     assert cost(240) <= 1.02 * cost(80)
 
 
+@pytest.mark.parametrize("trouble", ["a fault", "a silent agent"])
+def test_a_job_that_waits_costs_no_more_in_a_larger_fleet(trouble):
+    def cost(nodes):
+        world = Builtin()
+        for number in range(1, nodes + 1):
+            world.node(f"n{number}")
+        world.submit("never", 2, chips=9)
+        world.submit("first", 2, chips=8, need={"hosts": ["n1", "n2"]})
+        world.settle()
+        world.submit("rest", nodes - 3, chips=5, need={"avoid": ["n3"]})  # leaves 3 chips on each
+        world.settle()
+        world.submit("behind", 3, chips=8)
+        world.settle()
+        assert world.running() == ["first", "rest"]
+        world.fault("n3", 0) if trouble == "a fault" else world.lose("n3")
+        return lines_run(lambda: world.core.decide(world.fleet, world.now))
+
+    cost(20)
+    assert cost(80) <= 1.02 * cost(20)
+
+
 @pytest.mark.parametrize("settings", [{}, {"act": False, "page": True}], ids=["act", "page"])
 def test_a_storm_pages_once_and_its_nodes_page_afterwards(settings):
     world = Repairing(100, **settings)

@@ -16,7 +16,7 @@ and then says so with GROUP_DRAINED, which `drained` finds.
 """
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ftbus import Event, catalog
 from ftbus.health import PROBLEM_KINDS, Impact, Problem, Remedy, Scope
@@ -113,15 +113,14 @@ def _unless_free(node: NodeState) -> Availability | None:
     return availability if availability.holds or availability.avoided else None
 
 
-# `RESTRICTED_NODES.of(fleet)` gives the availability of every node that has anything against it.
-RESTRICTED_NODES = NodeIndex(
-    _unless_free,
-    (
-        *PROBLEM_KINDS, npu.NPU_INVENTORY, resets.RESET_REQUESTED, scheduling.NODE_HELD,
-        bus.OPERATOR_NEEDED, bus.CLIENT_LOST, repairs.REPAIR_REQUESTED, repairs.REPAIR_RECORDED,
-        resets.RESET_RECORDED,
-    ),
+# The conditions that a node's availability is read from.
+RESTRICTING_KINDS: tuple[catalog.Kind[Any], ...] = (
+    *PROBLEM_KINDS, npu.NPU_INVENTORY, resets.RESET_REQUESTED, scheduling.NODE_HELD,
+    bus.OPERATOR_NEEDED, bus.CLIENT_LOST, repairs.REPAIR_REQUESTED, repairs.REPAIR_RECORDED,
+    resets.RESET_RECORDED, catalog.operators.FAULTS_SILENCED,
 )  # fmt: skip
+# `RESTRICTED_NODES.of(fleet)` gives the availability of every node that has anything against it.
+RESTRICTED_NODES = NodeIndex(_unless_free, RESTRICTING_KINDS)
 
 
 def drained(node: NodeState, request: Event) -> OpenCondition[catalog.scheduling.Drained] | None:

@@ -5,6 +5,7 @@ ApplicationMaster. Limits are not stored, but worked out in each pass from the h
 that they shrink when chips are lost.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -79,12 +80,8 @@ class QueueAccounting:
         self.capacity = capacity  # healthy, by partition
         self.rows: dict[tuple[str, str, str | None], Usage] = {}  # by partition, queue and user
         self._limits: dict[tuple[str, str], Limits] = {}
-        # Summed first, since thousands of jobs share a few accounts.
-        entries: dict[tuple[Account, UsageKind], list[Amount]] = {}
-        for job, kind, amount in _charges(table):
-            entries.setdefault((_account(job), kind), []).append(amount)
-        for (account, kind), amounts in entries.items():
-            self._add(account, kind, Amount.total(amounts))
+        for (account, kind), amount in _summed_charges(table).items():
+            self._add(account, kind, amount)
 
     def charge(self, job: SubmittedJob, kind: UsageKind, amount: Amount) -> None:
         """Count what this pass has just given to the job."""
@@ -189,6 +186,14 @@ class QueueAccounting:
 
 def _account(job: SubmittedJob) -> Account:
     return job.spec.partition, job.spec.queue, job.user
+
+
+@functools.lru_cache(maxsize=1)  # one table serves until a job changes
+def _summed_charges(table: JobTable) -> dict[tuple[Account, UsageKind], Amount]:
+    entries: dict[tuple[Account, UsageKind], list[Amount]] = {}
+    for job, kind, amount in _charges(table):
+        entries.setdefault((_account(job), kind), []).append(amount)
+    return {key: Amount.total(amounts) for key, amounts in entries.items()}
 
 
 def _charges(table: JobTable) -> Iterator[tuple[SubmittedJob, UsageKind, Amount]]:

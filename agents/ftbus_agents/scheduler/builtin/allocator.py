@@ -55,7 +55,10 @@ class Allocator:
         self._accounting = QueueAccounting(queues, tracker.capacity, table)
         self._pools = {key: NodePool(each) for key, each in tracker.pools.items()}
         self._blocked: set[tuple[str, str]] = set()  # queues whose headroom an earlier gang awaits
-        self._ports = {gang.grant.port for gang in table.live.values() if gang.grant}
+
+    @functools.cached_property
+    def _ports(self) -> set[int]:
+        return {grant.port for gang in self._table.live.values() if (grant := gang.grant)}
 
     def admit(self, jobs: list[SubmittedJob]) -> None:
         """Admit clients' jobs. One whose coordinator does not fit waits, and holds up no other."""

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from ftbus import catalog
@@ -33,19 +33,11 @@ class Layout:
 
     @cached_property
     def chips(self) -> dict[str, frozenset[int]]:
-        chain = itertools.chain.from_iterable
-        return {node: frozenset(chain(ranks.values())) for node, ranks in self.nodes.items()}
+        return {node: _chips_of(*ranks.values()) for node, ranks in self.nodes.items()}
 
     @cached_property
     def seats(self) -> dict[str, tuple[scheduling.Seat, ...]]:
-        return {
-            node: tuple(
-                scheduling.Seat(device=device, rank=rank)
-                for rank, devices in ranks.items()
-                for device in devices
-            )
-            for node, ranks in self.nodes.items()
-        }
+        return {node: _seats_of(*ranks.items()) for node, ranks in self.nodes.items()}
 
     def without(self, gone: Iterable[int]) -> "Layout":
         """Return the layout without these ranks, and without the nodes that they leave empty."""
@@ -56,6 +48,17 @@ class Layout:
             for node, ranks in self.nodes.items()
         }
         return Layout({node: ranks for node, ranks in kept.items() if ranks})
+
+
+# Jobs lay their ranks out alike, so they share these two, which would take 5 KiB for each node.
+@lru_cache(maxsize=256)
+def _chips_of(*ranks: Devices) -> frozenset[int]:
+    return frozenset(itertools.chain(*ranks))
+
+
+@lru_cache(maxsize=8192)
+def _seats_of(*ranks: tuple[int, Devices]) -> tuple[scheduling.Seat, ...]:
+    return tuple(scheduling.Seat(device=at, rank=rank) for rank, devices in ranks for at in devices)
 
 
 def decode_placement(placement: Sequence[scheduling.Block]) -> Layout:

@@ -1,11 +1,13 @@
 """Lists the nodes that can take work, with what is healthy and what is free on each."""
 
+import bisect
 import functools
-from collections.abc import Iterable, Mapping
+import operator
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from ftbus import catalog
-from ftbus_agents.fleet.availability import RESTRICTED_NODES, Availability
+from ftbus_agents.fleet.availability import RESTRICTED_NODES, RESTRICTING_KINDS, Availability
 from ftbus_agents.fleet.conditions import NodeOutline
 from ftbus_agents.fleet.indexes import Attempt, NodeIndex
 from ftbus_agents.fleet.selector import Selector
@@ -17,12 +19,14 @@ from ftbus_agents.scheduler.builtin.layout import UNLISTABLE, Layout
 npu, scheduling = catalog.npu, catalog.scheduling
 
 _NONE: frozenset[int] = frozenset()
+_READ_KINDS = {kind.name for kind in RESTRICTING_KINDS}  # the inventory is among them
 
 
 @dataclass(frozen=True, slots=True)
 class NodeSpec:
     """What placement needs of a node's inventory. It changes only when the inventory does."""
 
+    order: tuple[int, str]  # of names, in which n9 comes before n10
     outline: NodeOutline
     labels: Mapping[str, str]
     user: str  # the Unix user that its agent runs jobs as
@@ -53,6 +57,12 @@ class SchedulerNode:
         return Amount(len(self.healthy), self.spec.cores, self.spec.memory_mb)
 
     @property
+    def amounts(self) -> Hashable:
+        """All that says how many ranks fit on the node, now and once it is empty."""
+        spec, free = self.spec, len(self.free)
+        return free, self.cores, self.memory_mb, len(self.healthy), spec.cores, spec.memory_mb
+
+    @property
     def spare(self) -> Amount:
         return Amount(len(self.free), max(0, self.cores), max(0, self.memory_mb))
 
@@ -61,6 +71,40 @@ class SchedulerNode:
         self.free = self.free - chips or _NONE
         self.cores -= ranks * each.cores
         self.memory_mb -= ranks * each.memory_mb
+
+
+by_name = operator.attrgetter("spec.order")
+
+
+class NodeGroups:
+    """The nodes of one partition and Unix user, in groups that have the same amounts free.
+
+    A large fleet has few such groups. So whether a gang fits, and which nodes are the emptiest, is
+    found without a look at every node.
+    """
+
+    def __init__(self) -> None:
+        self.nodes: dict[str, SchedulerNode] = {}
+        self.groups: dict[Hashable, list[SchedulerNode]] = {}  # each `by_name`, and never empty
+        self.chips = self.free_chips = self.cores = self.memory_mb = 0  # `chips` are the healthy
+
+    def add(self, node: SchedulerNode) -> None:
+        self.nodes[node.name] = node
+        bisect.insort(self.groups.setdefault(node.amounts, []), node, key=by_name)
+        self._count(node, 1)
+
+    def remove(self, node: SchedulerNode) -> None:
+        group = self.groups[amounts := node.amounts]
+        del self.nodes[node.name], group[bisect.bisect_left(group, by_name(node), key=by_name)]
+        if not group:
+            del self.groups[amounts]
+        self._count(node, -1)
+
+    def _count(self, node: SchedulerNode, sign: int) -> None:
+        self.chips += sign * len(node.healthy)
+        self.free_chips += sign * len(node.free)
+        self.cores += sign * node.spec.cores
+        self.memory_mb += sign * node.spec.memory_mb
 
 
 _Use = tuple[Layout, scheduling.Resources]  # where an attempt's ranks are, and what each takes
@@ -73,49 +117,49 @@ class NodeTracker:
         self._only = only
         self._specs = NodeIndex(self._spec, [npu.NPU_INVENTORY])
         self._nodes: dict[str, SchedulerNode] = {}
-        # As of the last snapshot: its nodes by partition and Unix user, and their `capacities`.
-        self.pools: dict[tuple[str, str], dict[str, SchedulerNode]] = {}
-        self.capacity: dict[str, Amount] = {}
+        self._pools: dict[tuple[str, str], NodeGroups] = {}
         self._stale: set[str] = set()
+        self._table: JobTable | None = None  # from which the next two were read
         self._uses: dict[Attempt, _Use] = {}
         self._users: dict[str, list[Attempt]] = {}  # by node
+
+    @property
+    def pools(self) -> dict[tuple[str, str], NodeGroups]:
+        """The last snapshot's nodes by partition and Unix user, in the order of their names."""
+        pools = [(key, pool) for key, pool in self._pools.items() if pool.nodes]
+        pools.sort(key=lambda each: min(by_name(group[0]) for group in each[1].groups.values()))
+        return dict(pools)
+
+    @property
+    def capacity(self) -> dict[str, Amount]:
+        """The healthy capacity of each partition, as of the last snapshot."""
+        totals: dict[str, Amount] = {}
+        for (partition, _), pool in self.pools.items():
+            amount = Amount(pool.chips, pool.cores, pool.memory_mb)
+            totals[partition] = totals.get(partition, Amount()).plus(amount)
+        return totals
 
     def snapshot(self, fleet: Fleet, table: JobTable) -> dict[str, SchedulerNode]:
         """Return the nodes that are not held as a whole, less what the jobs use on them."""
         restricted, specs = RESTRICTED_NODES.of(fleet), self._specs.of(fleet)
-        self._read_uses(table)
-        self._stale.update(fleet.changed_nodes(self))
-        is_regrouped = False
-        for name in list(self._stale):
-            old = self._nodes.get(name)
-            new = self._node(name, specs[name], restricted.get(name)) if name in specs else None
-            if new:
+        if table is not self._table:
+            self._read_uses(table)
+        for name in dict.fromkeys([*fleet.changed_nodes(self, _READ_KINDS), *sorted(self._stale)]):
+            if old := self._nodes.pop(name, None):
+                self._pools[old.spec.partition, old.spec.user].remove(old)
+            if name in specs and (new := self._node(name, specs[name], restricted.get(name))):
                 self._nodes[name] = new
-            else:
-                self._nodes.pop(name, None)
-            if old and new and old.spec is new.spec:
-                self._replace_in_pool(old, new)
-            elif old or new:
-                is_regrouped = True
+                if (key := (new.spec.partition, new.spec.user)) not in self._pools:
+                    self._pools[key] = NodeGroups()
+                self._pools[key].add(new)
         self._stale.clear()
-        if is_regrouped:  # the order breaks ties, so it must not depend on which nodes were held
-            self._nodes = {name: self._nodes[name] for name in specs if name in self._nodes}
-            self.capacity, self.pools = capacities(self._nodes.values()), {}
-            for name, node in self._nodes.items():
-                self.pools.setdefault((node.spec.partition, node.spec.user), {})[name] = node
         return self._nodes
-
-    def _replace_in_pool(self, old: SchedulerNode, new: SchedulerNode) -> None:
-        partition = new.spec.partition
-        self.pools[partition, new.spec.user][new.name] = new
-        if gained := len(new.healthy) - len(old.healthy):
-            self.capacity[partition] = self.capacity[partition].plus(Amount(chips=gained))
 
     def _read_uses(self, table: JobTable) -> None:
         uses = {key: (gang.held, gang.need.each) for key, gang in table.live.items()}
         for key, ranks in table.ending.items():
             uses[key] = ranks.outstanding, next(iter(ranks.orders.values())).payload.each
-        last, self._uses = self._uses, uses
+        last, self._uses, self._table = self._uses, uses, table
         for key, use in last.items():
             for name in () if uses.get(key) == use else use[0].nodes:
                 self._users[name].remove(key)
@@ -153,24 +197,12 @@ class NodeTracker:
         partition = labels.get("partition", scheduling.DEFAULT)
         devices = _as_set(chips.devices)
         cores, memory_mb = inventory.cores, inventory.memory_mb
-        return NodeSpec(inventory, labels, user, partition, rack, pod, devices, cores, memory_mb)
+        order = len(node.name), node.name
+        return NodeSpec(
+            order, inventory, labels, user, partition, rack, pod, devices, cores, memory_mb
+        )
 
 
 @functools.lru_cache(maxsize=64)  # nodes of one build share the set, which is larger than its node
 def _as_set(devices: tuple[int, ...]) -> frozenset[int]:
     return frozenset(devices)
-
-
-def capacities(nodes: Iterable[SchedulerNode]) -> dict[str, Amount]:
-    """Add up the healthy capacity of each partition."""
-    parts: dict[str, list[SchedulerNode]] = {}
-    for node in nodes:
-        parts.setdefault(node.spec.partition, []).append(node)
-    return {
-        name: Amount(
-            sum(len(each.healthy) for each in part),
-            sum(each.spec.cores for each in part),
-            sum(each.spec.memory_mb for each in part),
-        )
-        for name, part in parts.items()
-    }

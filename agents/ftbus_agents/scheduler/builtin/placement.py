@@ -5,12 +5,12 @@ A *pod* here is a super-pod, or failing that a rack, and has nothing to do with 
 
 import functools
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from ftbus import catalog
 from ftbus_agents.scheduler.builtin.layout import NodeShare
-from ftbus_agents.scheduler.builtin.nodes import SchedulerNode
+from ftbus_agents.scheduler.builtin.nodes import SchedulerNode, by_name
 from ftbus_agents.scheduler.builtin.spread import Spread
 
 Need = catalog.scheduling.Need
@@ -20,24 +20,24 @@ T = TypeVar("T", bound=Hashable)
 
 def suitable(
     need: Need, nodes: Iterable[SchedulerNode], *, recovers: bool = False
-) -> list[SchedulerNode]:
-    """Return the nodes that the need's constraints allow, whether or not they have room.
+) -> Iterator[SchedulerNode]:
+    """Yield the nodes that the need's constraints allow, whether or not they have room.
 
     An older agent would run a job that `recovers` as a plain one, so its node does not suit that.
     """
-    found = list(nodes)
+    found = iter(nodes)
     if recovers:
-        found = [each for each in found if each.spec.outline.runs_standbys]
+        found = (each for each in found if each.spec.outline.runs_standbys)
     if need.labels:
-        found = [each for each in found if need.labels.items() <= each.spec.labels.items()]
+        found = (each for each in found if need.labels.items() <= each.spec.labels.items())
     if avoid := set(need.avoid):
-        found = [each for each in found if each.name not in avoid and each.spec.rack not in avoid]
+        found = (each for each in found if each.name not in avoid and each.spec.rack not in avoid)
     if need.strict:
         hosts, racks = set(need.hosts), set(need.racks)
-        found = [each for each in found if each.name in hosts or each.spec.rack in racks]
+        found = (each for each in found if each.name in hosts or each.spec.rack in racks)
     if need.spread is not None:
         values = ((each, each.spec.labels.get(need.spread)) for each in found)
-        found = [each for each, at in values if at and (at in need.weights or not need.weights)]
+        found = (each for each, at in values if at and (at in need.weights or not need.weights))
     return found
 
 
@@ -125,7 +125,7 @@ def _spread(need: Need, label: str, room: Room, placed: Iterable[str]) -> Room:
 def _pack(room: Room, count: int) -> Room:
     """Choose nodes in as few pods as possible, and then as few nodes as possible."""
     pods: dict[Hashable, Room] = {}
-    for node in sorted(room, key=lambda each: (len(each.name), each.name)):
+    for node in sorted(room, key=by_name):
         pods.setdefault(node.spec.pod, {})[node] = room[node]
     sizes = {pod: sum(each.values()) for pod, each in pods.items()}
     options = [(_fewest_bins(pods[pod], count), n) for pod, n in sizes.items() if n >= count]

@@ -1,14 +1,16 @@
 """Hands out nodes during one pass, and reserves some for the gangs that have to wait."""
 
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
 
 from ftbus_agents.scheduler.builtin.amount import Amount
 from ftbus_agents.scheduler.builtin.layout import NodeShare
-from ftbus_agents.scheduler.builtin.nodes import SchedulerNode
+from ftbus_agents.scheduler.builtin.nodes import NodeGroups, SchedulerNode, by_name
 from ftbus_agents.scheduler.builtin.placement import Need, place, room_on, room_once_empty, suitable
 
-# Each reservation looks at every node. A gang further back gets its own as it moves up.
+# Each reservation looks at the nodes that it takes. A gang further back gets one as it moves up.
 _RESERVATIONS = 4
 
 
@@ -19,52 +21,60 @@ class NodePool:
     the next pass makes them again.
     """
 
-    def __init__(self, nodes: Mapping[str, SchedulerNode]) -> None:
-        self._nodes = nodes
-        self._unreserved = list(nodes.values())
+    def __init__(self, nodes: NodeGroups) -> None:
+        self._all = nodes
         self._reservations = 0
-        self._set_candidates(self._unreserved)
+        self._reserved: set[SchedulerNode] = set()
+        self._reserved_in: Counter[Hashable] = Counter()  # how many of each group
+        self._reserved_chips = 0  # that are free
 
-    @cached_property
-    def _chips(self) -> int:
-        return sum(len(node.healthy) for node in self._nodes.values())
-
-    def _set_candidates(self, nodes: Iterable[SchedulerNode]) -> None:
-        """Keep those of the nodes that have free chips, and count the chips."""
-        self._with_chips = [node for node in nodes if node.free]
-        self._free_chips = sum(len(node.free) for node in self._with_chips)
+    def _unreserved(self, nodes: Iterable[SchedulerNode]) -> Iterator[SchedulerNode]:
+        return itertools.filterfalse(self._reserved.__contains__, nodes)
 
     def take(
         self, need: Need, placed: Iterable[str], *, recovers: bool = False
     ) -> list[NodeShare] | None:
         """Place the ranks on unreserved nodes and mark their resources as taken, if all fit."""
-        if need.count * need.each.chips > self._free_chips:
+        if need.count * need.each.chips > self._all.free_chips - self._reserved_chips:
             return None
-        candidates = self._with_chips if need.each.chips else self._unreserved
-        shares = place(need, suitable(need, candidates, recovers=recovers), placed)
+        with_room, total = [], 0
+        for amounts, group in self._all.groups.items():
+            if room := room_on(group[0], need) * (len(group) - self._reserved_in[amounts]):
+                with_room.append(group)
+                total += room
+        if total < need.count:
+            return None
+        candidates = self._unreserved(itertools.chain(*with_room))
+        shares = place(need, list(suitable(need, candidates, recovers=recovers)), placed)
         if shares:
             self.occupy(shares, need)
         return shares
 
     def occupy(self, shares: Iterable[NodeShare], need: Need) -> None:
         for share in shares:
-            chips = frozenset(device for devices in share.devices for device in devices)
-            self._nodes[share.node].take(chips, len(share.devices), need.each)
-        self._set_candidates(self._with_chips)
+            node = self._all.nodes[share.node]
+            self._all.remove(node)
+            node.take(frozenset(itertools.chain(*share.devices)), len(share.devices), need.each)
+            self._all.add(node)
 
     def for_standbys(self, need: Need) -> list[SchedulerNode]:
         """List the unreserved nodes that have free chips, and may run a standby of these ranks."""
-        return suitable(need, self._with_chips, recovers=True)
+        with_chips = itertools.chain(*(each for each in self._all.groups.values() if each[0].free))
+        return sorted(suitable(need, self._unreserved(with_chips), recovers=True), key=by_name)
 
     def count_preferred(self, need: Need) -> tuple[int, int]:
         """Count the need's preferred hosts that are in this pool, and the nodes in its racks."""
-        racks = set(need.racks)
-        in_racks = sum(node.spec.rack in racks for node in self._nodes.values())
-        return len(self._nodes.keys() & need.hosts), in_racks
+        nodes, racks = self._all.nodes, set(need.racks)
+        in_racks = sum(node.spec.rack in racks for node in nodes.values()) if racks else 0
+        return len(nodes.keys() & need.hosts), in_racks
 
     def could_hold(self, need: Need, *, recovers: bool = False) -> bool:
         """Whether the ranks would fit if nothing else ran."""
-        return bool(_first_that_hold(need, suitable(need, self._nodes.values(), recovers=recovers)))
+        nodes = itertools.chain(*self._large_enough(need))
+        return _first_that_hold(need, suitable(need, nodes, recovers=recovers))[1]
+
+    def _large_enough(self, need: Need) -> list[list[SchedulerNode]]:
+        return [group for group in self._all.groups.values() if room_once_empty(group[0], need)]
 
     def reserve(self, need: Need, *, recovers: bool = False) -> Amount | None:
         """Keep later gangs off the nodes that are nearest to having room for this one.
@@ -72,29 +82,37 @@ class NodePool:
         Those nodes then only get emptier, so a later pass replaces one only with a node that is
         emptier still. Return what is free on them, or None if the gang could never fit.
         """
-        if need.count * need.each.chips > self._chips:
+        if need.count * need.each.chips > self._all.chips:
             return None
         if self._reservations == _RESERVATIONS:
             return Amount()
-        candidates = suitable(need, self._unreserved, recovers=recovers)
-        candidates.sort(key=lambda each: (-room_on(each, need), -len(each.free)))
-        chosen = _first_that_hold(need, candidates)
-        if not chosen and not self.could_hold(need, recovers=recovers):
-            return None
+        candidates = suitable(need, self._unreserved(self._emptiest_first(need)), recovers=recovers)
         # If it also needs nodes that are reserved for an earlier gang, it reserves all the others.
-        kept = set(chosen or (each for each in candidates if room_once_empty(each, need)))
+        kept, are_enough = _first_that_hold(need, candidates)
+        if not are_enough and not self.could_hold(need, recovers=recovers):
+            return None
         self._reservations += 1
-        self._unreserved = [each for each in self._unreserved if each not in kept]
-        self._set_candidates(each for each in self._with_chips if each not in kept)
-        return Amount.total(each.spare for each in kept)
+        self._reserved.update(kept)
+        self._reserved_in.update(each.amounts for each in kept)
+        spare = Amount.total(each.spare for each in kept)
+        self._reserved_chips += spare.chips
+        return spare
+
+    def _emptiest_first(self, need: Need) -> Iterator[SchedulerNode]:
+        def fullness(group: list[SchedulerNode]) -> tuple[int, int]:
+            return -room_on(group[0], need), -len(group[0].free)
+
+        for _, alike in itertools.groupby(sorted(self._large_enough(need), key=fullness), fullness):
+            yield from heapq.merge(*alike, key=by_name)
 
 
-def _first_that_hold(need: Need, nodes: Iterable[SchedulerNode]) -> list[SchedulerNode]:
-    """Return the first nodes that, once empty, hold the gang, or none if all together do not."""
+def _first_that_hold(
+    need: Need, nodes: Iterable[SchedulerNode]
+) -> tuple[list[SchedulerNode], bool]:
+    """Take nodes until, once empty, they hold the gang. Return them, and whether they do."""
     chosen, missing = [], need.count
     for node in nodes:
-        if room := room_once_empty(node, need):
-            chosen.append(node)
-            if (missing := missing - room) <= 0:
-                return chosen
-    return []
+        chosen.append(node)
+        if (missing := missing - room_once_empty(node, need)) <= 0:
+            break
+    return chosen, missing <= 0

@@ -73,7 +73,7 @@ class Preferences:
             return f"is in the partition {node.spec.partition!r}, not {partition!r}"
         if user not in (None, node.spec.user):
             return f"runs jobs as {node.spec.user}, and this job runs as {user}"
-        if not suitable(self.gang.need, [node]):
+        if not any(suitable(self.gang.need, [node])):
             return "does not suit the job's labels, --avoid or --spread"
         return ""
 

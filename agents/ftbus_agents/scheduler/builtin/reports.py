@@ -15,7 +15,7 @@ from ftbus_agents.scheduler.builtin.accounting import ONE_QUEUE, QueueAccounting
 from ftbus_agents.scheduler.builtin.amount import Amount
 from ftbus_agents.scheduler.builtin.jobs import Gang, JobTable, JobTableReader, SubmittedJob
 from ftbus_agents.scheduler.builtin.lifecycle import awaits_verdict
-from ftbus_agents.scheduler.builtin.nodes import NodeTracker, capacities
+from ftbus_agents.scheduler.builtin.nodes import NodeTracker
 from ftbus_agents.scheduler.builtin.spares import Cover
 
 scheduling = catalog.scheduling
@@ -180,7 +180,9 @@ def containers_of(gang: Gang) -> list[Container]:
 
 def queue_reports(fleet: Fleet) -> list[QueueReport]:
     table, queues = JobTableReader().read(fleet), configured_queues(fleet) or ONE_QUEUE
-    capacity = capacities(NodeTracker(Selector()).snapshot(fleet, table).values())
+    tracker = NodeTracker(Selector())
+    tracker.snapshot(fleet, table)
+    capacity = tracker.capacity
     accounting = QueueAccounting(queues, capacity, table)
     partitions = list(capacity) or [scheduling.DEFAULT]
     rows = {(at, queue, "") for at in partitions for queue in queues}
