@@ -88,6 +88,8 @@ class Router:
                 yield tcp.take_frame()
             else:
                 tcp = None  # to ask libzmq again for each Unix frame would be costly
+            if not unix.line:
+                unix.read_bursts()
             if unix.line and self.gate():
                 if taken := unix.take_frame():
                     yield taken

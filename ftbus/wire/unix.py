@@ -31,6 +31,7 @@ _BACKLOG = 4096
 _ACCEPTS_PER_TURN = 64
 _ACCEPT_PAUSE_S = 0.1
 _READ_BYTES = 256 * 1024
+_BURST_BYTES = 8 * 1024
 _PING_CONTEXT = slice(2, 18)  # what a PONG must repeat
 
 
@@ -48,6 +49,7 @@ class UnixListener:
         self.on_readable = on_readable
         self.loop = asyncio.get_running_loop()
         self.scratch = memoryview(bytearray(_READ_BYTES))  # every connection receives into it
+        self._bursting: list[_UnixConnection] = []
         self._routes = itertools.count(1)
         self._cleanup = contextlib.ExitStack()
 
@@ -90,7 +92,19 @@ class UnixListener:
         """Give the first connection in the line its turn, which may yield no frame."""
         connection = self.line.popleft()
         frame = connection.take_frame()
+        if frame is not None and len(frame) >= _BURST_BYTES:
+            self._bursting.append(connection)
         return None if frame is None else (connection.peer, frame)
+
+    def read_bursts(self) -> None:
+        """Read again from those that have sent a large frame, since more is likely to follow.
+
+        What has arrived while their last frame was dealt with can then share its commit.
+        """
+        while self._bursting:
+            connection = self._bursting.pop()
+            if connection.peer.route in self.connections:
+                connection.read()
 
     def send(self, peer: Peer, frames: Iterable[bytes]) -> bool:
         if connection := self.connections.get(peer.route):
@@ -126,10 +140,10 @@ class _UnixConnection:
         self._decoder = zmtp.ZmtpDecoder(limits.FRAME_BYTES)
         self._in_line = False
         self._paused = False
-        listener.loop.add_reader(accepted, self._read)
+        listener.loop.add_reader(accepted, self.read)
         self.writer.write(_HANDSHAKE)
 
-    def _read(self) -> None:
+    def read(self) -> None:
         listener = self._listener
         if self._in_line:
             self._paused = True
@@ -165,7 +179,7 @@ class _UnixConnection:
             self._listener.line.append(self)
         elif self._paused:
             self._paused = False
-            self._listener.loop.add_reader(self._socket, self._read)
+            self._listener.loop.add_reader(self._socket, self.read)
         if isinstance(item, zmtp.ZmtpCommand):
             if item.name == zmtp.PING:  # from a libzmq peer that has heartbeats on
                 self.write(zmtp.ZmtpCommand(zmtp.PONG, item.data[_PING_CONTEXT]).encode())
