@@ -1,8 +1,9 @@
 """The bounded queue for events that wait for the bus with no caller waiting for them."""
 
 from collections import Counter, OrderedDict
+from typing import Generic
 
-from ftbus.client.outbox import PendingEvent
+from ftbus.client.outbox import P
 from ftbus.events.catalog.bus import EVENTS_DROPPED, Loss
 from ftbus.events.event import Draft, Severity
 
@@ -10,7 +11,7 @@ BACKLOG_EVENTS = 10_000
 BACKLOG_BYTES = 16 * 2**20
 
 
-class Backlog:
+class Backlog(Generic[P]):
     """A queue that, when it is full, drops the oldest event of the lowest severity.
 
     It counts the events in `dropped`, by severity, until they are reported as EVENTS_DROPPED.
@@ -20,13 +21,13 @@ class Backlog:
         self.dropped: Counter[str] = Counter()
         self._most_events = events
         self._room = size
-        self.queued: OrderedDict[PendingEvent, None] = OrderedDict()
-        self._by_severity = {severity: OrderedDict[PendingEvent, None]() for severity in Severity}
+        self.queued: OrderedDict[P, None] = OrderedDict()
+        self._by_severity = {severity: OrderedDict[P, None]() for severity in Severity}
 
     def __len__(self) -> int:
         return len(self.queued)
 
-    def add(self, pending: PendingEvent) -> list[PendingEvent]:
+    def add(self, pending: P) -> list[P]:
         """Queue an event, and return those that were dropped for room. It may be among them."""
         self.queued[pending] = self._by_severity[pending.severity][pending] = None
         self._room -= len(pending.body)
@@ -37,10 +38,10 @@ class Backlog:
             dropped.append(self._remove(victim))
         return dropped
 
-    def take(self) -> PendingEvent:
+    def take(self) -> P:
         return self._remove(next(iter(self.queued)))
 
-    def _remove(self, pending: PendingEvent) -> PendingEvent:
+    def _remove(self, pending: P) -> P:
         del self.queued[pending], self._by_severity[pending.severity][pending]
         self._room += len(pending.body)
         return pending

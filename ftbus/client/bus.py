@@ -97,7 +97,7 @@ class Bus:
             condition=condition,
             closes=closes or False,
             cause=cause,
-            payload=payloads.packed(payload),
+            payload=payloads.writable(payload),  # type: ignore[arg-type]
         )
         return await publisher.submit(event, expect, lease, timeout)
 

@@ -1,16 +1,15 @@
 """A producer's side of publishing exactly once: numbering, resending and matching receipts."""
 
 import os
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import count, islice
-from typing import Any
+from itertools import islice
+from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
 from ftbus import limits
 from ftbus.events.event import Severity
-from ftbus.events.raw import RawEvent
 from ftbus.wire.messages import EventTerms, PublishBatch, Receipt, Receipts
 
 
@@ -21,37 +20,39 @@ class PendingEvent(Struct, eq=False, gc=False):
     severity: Severity
     terms: EventTerms | None = None  # what it expects of its condition, and its lease
     user: str | None = None  # the local user for whom an agent sends it
-    event: RawEvent | None = None  # where its sender needs it after the receipt
     tag: Any = None  # for its sender's own use
     number: int = 0  # given when it is first sent
     sends: int = 0  # how often it has been sent
 
 
-class Outbox:
+P = TypeVar("P", bound=PendingEvent)
+
+
+class Outbox(Generic[P]):
     """The events that have no receipt yet: first `waiting`, and then numbered and in flight.
 
     An event gets its number only when it is sent, so one that is withdrawn earlier leaves no gap.
     The broker stores each number of a producer once, which makes resending safe.
     """
 
-    def __init__(self, producer: str | None = None, numbered: Iterable[PendingEvent] = ()) -> None:
+    def __init__(self, producer: str | None = None, numbered: Iterable[P] = ()) -> None:
         self.producer = producer or os.urandom(12).hex()
-        self.waiting: OrderedDict[PendingEvent, None] = OrderedDict()
-        self.in_flight: deque[PendingEvent] = deque(numbered)
-        self._numbers = count(self.in_flight[-1].number + 1 if self.in_flight else 1)
+        self.waiting: dict[P, None] = {}  # an ordered set
+        self.in_flight: deque[P] = deque(numbered)
+        self._next_number = self.in_flight[-1].number + 1 if self.in_flight else 1
         self._sent = 0  # how many of those in flight the present connection has carried
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.in_flight)
 
-    def __iter__(self) -> Iterator[PendingEvent]:
+    def __iter__(self) -> Iterator[P]:
         """Iterate over a copy, oldest first, so that the caller may withdraw as it goes."""
         return iter((*self.in_flight, *self.waiting))
 
-    def add(self, pending: PendingEvent) -> None:
+    def add(self, pending: P) -> None:
         self.waiting[pending] = None
 
-    def withdraw(self, pending: PendingEvent) -> bool:
+    def withdraw(self, pending: P) -> bool:
         """Take an event back, or return False if it is too late: the broker may have it."""
         return self.waiting.pop(pending, False) is None
 
@@ -59,16 +60,14 @@ class Outbox:
         """Have all that is in flight sent again, as a new session needs."""
         self._sent = 0
 
-    def number_waiting(self) -> list[PendingEvent]:
+    def number_waiting(self) -> list[P]:
         """Number the waiting events that the window has room for, and return them."""
         room = limits.WINDOW_EVENTS - len(self.in_flight)
-        if len(self.waiting) <= room:
-            numbered = list(self.waiting)
-            self.waiting.clear()
-        else:
-            numbered = [self.waiting.popitem(last=False)[0] for _ in range(room)]
-        for pending, number in zip(numbered, self._numbers, strict=False):
+        numbered, waiting = [*islice(self.waiting, max(0, room))], self.waiting
+        for number, pending in enumerate(numbered, self._next_number):
             pending.number = number
+            del waiting[pending]
+        self._next_number += len(numbered)
         self.in_flight.extend(numbered)
         return numbered
 
@@ -89,7 +88,7 @@ class Outbox:
             pending.sends += 1
         return batches
 
-    def settle(self, message: Receipts) -> Iterator[tuple[Receipt, list[PendingEvent]]]:
+    def settle(self, message: Receipts) -> Iterator[tuple[Receipt, list[P]]]:
         """Remove the events that have been answered, and yield them with their receipts."""
         in_flight = self.in_flight
         for receipt in message.receipts:

@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -20,12 +20,12 @@ from ftbus.client.lease import Lease
 from ftbus.client.outbox import Outbox, PendingEvent
 from ftbus.errors import BatchFailed, BusError, InvalidInput, OutcomeUnknown, Unreachable, rejection
 from ftbus.events.catalog.kind import RESERVED_SPACES
-from ftbus.events.event import ConditionKey, Draft, Event, Expectation, expected_seq
+from ftbus.events.event import ConditionKey, Draft, Event, Expectation, Severity, expected_seq
 from ftbus.events.models import deferred
-from ftbus.events.raw import RawEvent, to_event
+from ftbus.events.raw import RawEvent
 from ftbus.wire import events as wire
 from ftbus.wire.frames import checked_name
-from ftbus.wire.messages import NUMBER_LIMIT, EventTerms, Receipt, Receipts
+from ftbus.wire.messages import NUMBER_LIMIT, EventTerms, Receipt, Receipts, Welcome
 
 log = logging.getLogger(__name__)
 
@@ -36,33 +36,51 @@ _EARLY_BATCH = 128
 _EVENTS_PER_TURN = limits.WINDOW_EVENTS // 2
 
 
+class _Outgoing(PendingEvent, eq=False, gc=False):
+    """A publisher's event. Once it has its receipt, it is the source of the caller's `Event`."""
+
+    conditional: RawEvent | None = None  # the event, decoded, if it names a condition
+    receipt: Receipt | None = None
+    welcome: Welcome | None = None  # of the session that brought the receipt
+
+    def as_fields(self) -> dict[str, Any]:
+        """Rebuild the event as it was stored, so that the broker need not send it back."""
+        event, receipt, welcome = wire.read(self.body), self.receipt, self.welcome
+        assert receipt is not None and welcome is not None
+        event.seq, event.stored = receipt.seq + self.number - receipt.n, receipt.stored
+        event.user, event.role, event.owner = welcome.user, welcome.role, receipt.owner or None
+        event.node = welcome.node or event.node
+        return event.as_fields()
+
+
 class _ReceiptWaiter(Struct, gc=False):
     """The caller of `publish` that waits for an event's receipt, and until when."""
 
-    receipt: asyncio.Future[Any]
+    outcome: asyncio.Future[Any]
     deadline: float
 
-    def stored(self, event: RawEvent) -> None:
-        self.receipt.set_result(deferred(Event, event))
+    def stored(self, pending: _Outgoing) -> None:
+        pending.tag = None  # or the result would refer to its own future, unseen by the collector
+        self.outcome.set_result(deferred(Event, pending))
 
-    def failed(self, event: RawEvent, error: BusError) -> None:
-        self.receipt.set_exception(error)
+    def failed(self, pending: _Outgoing, error: BusError) -> None:
+        self.outcome.set_exception(error)
 
 
 class _BatchWaiter(_ReceiptWaiter, gc=False):
     """The caller of `send_batch`, who waits until each event of the batch has an outcome."""
 
-    unanswered: int
-    errors: dict[str, BusError]  # by the event's id
+    errors: dict[_Outgoing, BusError]  # of the whole batch
+    unanswered: int = 0
 
-    def stored(self, event: RawEvent) -> None:
+    def stored(self, pending: _Outgoing) -> None:
         self.unanswered -= 1
         if not self.unanswered:
-            self.receipt.set_result(None)
+            self.outcome.set_result(None)
 
-    def failed(self, event: RawEvent, error: BusError) -> None:
-        self.errors[event.id] = error
-        self.stored(event)
+    def failed(self, pending: _Outgoing, error: BusError) -> None:
+        self.errors[pending] = error
+        self.stored(pending)
 
 
 class Publisher:
@@ -77,10 +95,10 @@ class Publisher:
         self._connection = connection
         self._loop = asyncio.get_running_loop()
         self.ids = wire.event_ids()
-        self._outbox = Outbox()
-        self._backlog = Backlog()  # of events that nobody waits for
+        self._outbox: Outbox[_Outgoing] = Outbox()
+        self._backlog: Backlog[_Outgoing] = Backlog()  # of events that nobody waits for
         self._backlog_lock = threading.Lock()
-        self._incoming: deque[PendingEvent] = deque()  # on their way into it
+        self._incoming: deque[_Outgoing] = deque()  # on their way into it
         self._woken = False  # the loop has been asked, maybe from another thread, to send
         self._send_due = False
         self._timer: asyncio.TimerHandle | None = None  # one for all deadlines: timers are costly
@@ -97,15 +115,15 @@ class Publisher:
         """Check and queue an event. The future gives it as stored, or says why it was not."""
         self._connection.check()
         pending = _prepare(event, expect, lease)
-        receipt: asyncio.Future[Event] = self._loop.create_future()
+        outcome: asyncio.Future[Event] = self._loop.create_future()
         deadline = self._deadline(timeout)
-        pending.tag = _ReceiptWaiter(receipt, deadline)
+        pending.tag = _ReceiptWaiter(outcome, deadline)
         self._prepare_to_send(deadline)
         waiting = self._outbox.waiting
         waiting[pending] = None
         if len(waiting) == _EARLY_BATCH:
             self._send()
-        return receipt
+        return outcome
 
     async def submit_batch(
         self, drafts: Sequence[Draft], lease: Lease | None, timeout: float | None
@@ -115,26 +133,28 @@ class Publisher:
         if lease is not None:
             _check_lease(lease)
         deadline = self._deadline(timeout)
-        results: list[RawEvent | BusError] = []
-        errors: dict[str, BusError] = {}
+        queued: list[_Outgoing] = []
+        errors: dict[_Outgoing, BusError] = {}
         waiters: list[_BatchWaiter] = []
         try:
             for start in range(0, len(drafts), _EVENTS_PER_TURN):
                 if start and (stop := await self._pause_batch(deadline)):
-                    results += [stop] * (len(drafts) - start)
+                    queued += [_never_sent(stop, errors)] * (len(drafts) - start)
                     break
-                waiters.append(_BatchWaiter(self._loop.create_future(), deadline, 0, errors))
-                results += self._queue(drafts[start : start + _EVENTS_PER_TURN], lease, waiters[-1])
+                waiters.append(_BatchWaiter(self._loop.create_future(), deadline, errors))
+                queued += self._queue(drafts[start : start + _EVENTS_PER_TURN], lease, waiters[-1])
+            self._send()
+            events = [deferred(Event, each) for each in queued]  # while the broker works
             for waiter in waiters:
                 if waiter.unanswered:
-                    await waiter.receipt
+                    await waiter.outcome
+            if errors:
+                raise _batch_failure([*map(errors.get, queued, events)])
+            return events
         finally:
             for waiter in waiters:
-                waiter.receipt.cancel()
-        events = [deferred(Event, each) for each in results if isinstance(each, RawEvent)]
-        if errors or len(events) < len(drafts):
-            raise _batch_failure(results, errors)
-        return events
+                waiter.outcome.cancel()
+            errors.clear()  # their tracebacks lead back here, in a cycle that gc cannot see
 
     async def _pause_batch(self, deadline: float) -> BusError | None:
         """Let the loop run, so that receipts come in. Return any reason to stop the batch."""
@@ -145,25 +165,25 @@ class Publisher:
 
     def _queue(
         self, drafts: Sequence[Draft], lease: Lease | None, waiter: _BatchWaiter
-    ) -> list[RawEvent | InvalidInput]:
-        """Check and queue a part of a batch. Return each event, or why it is bad."""
+    ) -> list[_Outgoing]:
+        """Check and queue a part of a batch, and return each of its events, even a bad one."""
         self._prepare_to_send(waiter.deadline)
         client, now, waiting = self._connection.name, time.time(), self._outbox.waiting
-        results: list[RawEvent | InvalidInput] = []
+        queued: list[_Outgoing] = []
         for draft, event_id in zip(drafts, self.ids, strict=False):
             try:
-                event, body = wire.from_caller(wire.drafted(draft, event_id, client, now))
-                has_terms = draft.expect is not None or lease is not None
-                terms = _terms(body, draft.expect, lease) if has_terms else None
+                given = wire.drafted(draft, event_id, client, now)
+                pending = _prepare(given, draft.expect, lease)
             except InvalidInput as error:
-                results.append(error)
+                queued.append(_never_sent(error, waiter.errors))
                 continue
-            results.append(event)
+            pending.tag = waiter
             waiter.unanswered += 1
-            waiting[PendingEvent(body, event.severity, terms, None, event, waiter)] = None
+            queued.append(pending)
+            waiting[pending] = None
             if len(waiting) == _EARLY_BATCH:
                 self._send()
-        return results
+        return queued
 
     def _deadline(self, timeout: float | None) -> float:
         timeout = checked_timeout(timeout)
@@ -246,23 +266,16 @@ class Publisher:
         elif not self._outbox:
             self._drained.set()
 
-    def _confirm(self, answered: list[PendingEvent], receipt: Receipt) -> None:
-        """Give the callers their stored events, rebuilt here so the broker need not send them."""
+    def _confirm(self, answered: list[_Outgoing], receipt: Receipt) -> None:
         welcome = self._connection.welcome
-        assert welcome is not None
-        user, role, node = welcome.user, welcome.role, welcome.node
-        stored, owner, shift = receipt.stored, receipt.owner or None, receipt.seq - receipt.n
         for pending in answered:
-            event, waiter = pending.event, pending.tag
-            assert event is not None
-            if event.condition is not None:
-                self._note_condition(event, pending)
-            if waiter is not None and not waiter.receipt.done():
-                event.seq, event.stored, event.owner = pending.number + shift, stored, owner
-                event.user, event.role, event.node = user, role, node or event.node
-                waiter.stored(event)
+            if pending.conditional is not None:
+                self._note_condition(pending.conditional, pending)
+            if (waiter := pending.tag) is not None and not waiter.outcome.done():
+                pending.receipt, pending.welcome = receipt, welcome
+                waiter.stored(pending)
 
-    def _note_condition(self, event: RawEvent, pending: PendingEvent) -> None:
+    def _note_condition(self, event: RawEvent, pending: _Outgoing) -> None:
         """Remember which conditions this client holds open, for `_reopen_conditions`.
 
         Those in ftbus's own spaces or under a lease are left out: a controller reconciles them.
@@ -280,13 +293,13 @@ class Publisher:
 
         A condition that a queued event is about to change is left to that event.
         """
-        changing = {pending.event.key for pending in self._outbox if pending.event}
+        changing = {each.conditional.key for each in self._outbox if each.conditional}
         for key, body in self._opened.items():
             if key not in changing:
                 event = wire.read(body)
                 event.id = next(self.ids)
                 # Unchecked: should the longer id make it too large, the broker refuses it alone.
-                self._outbox.add(PendingEvent(wire.write(event), event.severity, event=event))
+                self._outbox.add(_Outgoing(wire.write(event), event.severity, conditional=event))
 
     def _on_disk_full(self, code: str, reason: str) -> None:
         """Fail the events that have a waiting caller, and retry the rest as a new producer."""
@@ -315,7 +328,7 @@ class Publisher:
         for pending in self._outbox:
             if pending.tag is None:
                 continue
-            if pending.tag.deadline <= now or pending.tag.receipt.done():
+            if pending.tag.deadline <= now or pending.tag.outcome.done():
                 self._give_up(pending, unsent)
             else:
                 earliest = min(earliest, pending.tag.deadline)
@@ -326,7 +339,7 @@ class Publisher:
             return Unreachable(f"{self._connection.link.url} was too slow, and this was not sent")
         return self._connection.link.unreachable()
 
-    def _give_up(self, pending: PendingEvent, unsent: BusError) -> None:
+    def _give_up(self, pending: _Outgoing, unsent: BusError) -> None:
         """Fail an event: with `unsent` if it never left, and otherwise as OutcomeUnknown."""
         if self._outbox.withdraw(pending):
             _fail(pending, unsent)
@@ -336,7 +349,7 @@ class Publisher:
     def session_started(self) -> None:
         # A caller that was cancelled while the bus was away no longer wants its event sent.
         for pending in self._outbox:
-            if pending.tag and pending.tag.receipt.done():
+            if pending.tag and pending.tag.outcome.done():
                 self._outbox.withdraw(pending)
         if (welcome := self._connection.welcome) and welcome.log != self._log:
             self._log = welcome.log
@@ -367,12 +380,22 @@ class Publisher:
             log.warning("closing with %d events that the bus has not acknowledged", left)
 
 
-def _prepare(
-    given: RawEvent, expect: Expectation = None, lease: Lease | None = None
-) -> PendingEvent:
+def _prepare(given: RawEvent, expect: Expectation = None, lease: Lease | None = None) -> _Outgoing:
+    if expect is None and lease is None and (body := wire.plain_body(given)):
+        return _Outgoing(body, given.severity)
     event, body = wire.from_caller(given)
-    terms = None if expect is None and lease is None else _terms(body, expect, lease)
-    return PendingEvent(body, event.severity, terms, None, event)
+    pending = _Outgoing(body, event.severity)
+    if event.condition is not None:
+        pending.conditional = event
+    if expect is not None or lease is not None:
+        pending.terms = _terms(body, expect, lease)
+    return pending
+
+
+def _never_sent(error: BusError, errors: dict[_Outgoing, BusError]) -> _Outgoing:
+    """Return a stand-in for an event of a batch that failed before it was queued."""
+    errors[stand_in := _Outgoing(b"", Severity.INFO)] = error
+    return stand_in
 
 
 def _terms(body: bytes, expect: Expectation, lease: Lease | None) -> EventTerms:
@@ -396,21 +419,14 @@ def _is_number(value: object) -> bool:
     return type(value) is int and 0 <= value < NUMBER_LIMIT
 
 
-def _fail(pending: PendingEvent, error: BusError) -> None:
+def _fail(pending: _Outgoing, error: BusError) -> None:
     if pending.tag is None:
         log.warning("an event was not published: %s", error)
-    elif not pending.tag.receipt.done():
-        pending.tag.failed(pending.event, error)
+    elif not pending.tag.outcome.done():
+        pending.tag.failed(pending, error)
 
 
-def _batch_failure(
-    results: Sequence[RawEvent | BusError], errors: Mapping[str, BusError]
-) -> BatchFailed:
-    """Join the errors of events that never left with `errors`, which has the others' by id."""
-    outcomes = [
-        errors.get(each.id) or to_event(each) if isinstance(each, RawEvent) else each
-        for each in results
-    ]
+def _batch_failure(outcomes: list[Event | BusError]) -> BatchFailed:
     failed = [index for index, each in enumerate(outcomes) if isinstance(each, BusError)]
     first = f"drafts[{failed[0]}]: {outcomes[failed[0]]}"
-    return BatchFailed(f"{len(failed):,} of {len(results):,} events failed; {first}", outcomes)
+    return BatchFailed(f"{len(failed):,} of {len(outcomes):,} events failed; {first}", outcomes)

@@ -100,7 +100,9 @@ class Spool:
             self.path, FORMAT, lambda database: _verify(database, mark), was_used=bool(mark.last)
         )
         # The agent's own queue is under None. Each user has another, and can overflow only that.
-        self._backlogs: dict[str | None, Backlog] = defaultdict(lambda: Backlog(self.capacity))
+        self._backlogs: dict[str | None, Backlog[PendingEvent]] = defaultdict(
+            lambda: Backlog(self.capacity)
+        )
         self._writes: list[Write] = [(statement, ()) for statement in _ADD_CHECKSUMS]
         self._after_sync: list[Callable[[], None]] = []
         self._pump_due: asyncio.Handle | None = None
@@ -115,7 +117,7 @@ class Spool:
         self.connection.listeners[self] = None
         self.connection.by_type[Receipts] = self._on_receipts
 
-    def _recover(self) -> Outbox:
+    def _recover(self) -> Outbox[PendingEvent]:
         """Fill the lanes from the file, and return the events that the last run had numbered."""
         rows = self._database.execute(
             "SELECT id, producer, number, user, handed_over, severity, body FROM events ORDER BY id"

@@ -18,7 +18,7 @@ from msgspec import Meta
 from ftbus import limits
 from ftbus.arguments import show
 from ftbus.errors import InvalidInput
-from ftbus.events.event import NAME_PATTERN, SPACE_PATTERN, WORD_PATTERN, Draft, Event
+from ftbus.events.event import NAME_PATTERN, SPACE_PATTERN, WORD_PATTERN, Draft, Event, Severity
 from ftbus.events.raw import RawEvent, to_event
 from ftbus.wire import payloads
 from ftbus.wire.frames import unpack
@@ -38,6 +38,7 @@ _RULE_FOR_FIELD = {
     for most in [limits.CONDITION_CHARS if name == "condition" else limits.NAME_CHARS]
 }
 _FIELD_IN_ERROR = re.compile(r" - at `\$\.(\w+)[^`]*`$|^Object missing required field `(\w+)`$")
+_LAST_TIME = 2e10
 _UNWRITABLE = (OverflowError, RecursionError, TypeError, ValueError)
 _Word = Annotated[str, Meta(max_length=limits.WORD_CHARS)]
 _Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_CHARS)]
@@ -50,7 +51,7 @@ class _IncomingEvent(RawEvent, kw_only=True):
     """
 
     id: _Name
-    time: Annotated[float, Meta(ge=0, lt=2e10)]
+    time: Annotated[float, Meta(ge=0, lt=_LAST_TIME)]
     space: _Word
     name: _Word
     node: _Name | None = None
@@ -99,7 +100,7 @@ def drafted(draft: Draft | Event, event_id: str, client: str | None, now: float)
         condition=draft.condition,
         closes=draft.closes or False,
         cause=draft.cause,
-        payload=payloads.packed(draft.payload),
+        payload=payloads.writable(draft.payload),  # type: ignore[arg-type]
     )
 
 
@@ -108,11 +109,46 @@ def from_caller(given: RawEvent) -> tuple[RawEvent, bytes]:
     try:
         body = write(given)
     except _UNWRITABLE as error:
+        if type(given.payload) is not msgspec.Raw:
+            payloads.packed(given.payload)  # which raises, if the fault is there
         for field in _RULE_FOR_FIELD:
             if not _can_write(value := getattr(given, field)):
                 raise _bad_field(field, f"not {show(value)}") from None
         raise InvalidInput(f"bad event: it cannot be sent: {error}") from None
     return _checked((body,), given)[0], body
+
+
+def plain_body(given: RawEvent) -> bytes | None:
+    """Encode an event that is plainly good and names no condition, and set its `Severity`.
+
+    This is stricter than `from_caller`, and quicker since it decodes nothing. For any
+    other event it returns None. The id and the client must be the SDK's own.
+    """
+    if given.condition is not None or given.closes is not False or not 0 <= given.time < _LAST_TIME:
+        return None
+    for text in (given.node, given.job, given.attempt, given.owner, given.cause):
+        if text is not None and not (
+            type(text) is str and 0 < len(text) <= limits.NAME_CHARS and text.isprintable()
+        ):
+            return None
+    if type(given.ranks) is not list and type(given.ranks) is not tuple:  # type: ignore[comparison-overlap]
+        return None
+    for rank in given.ranks:
+        if type(rank) is not int or not 0 <= rank < limits.RANKS:
+            return None
+    try:
+        given.severity = _plain_severity(given.space, given.name, given.severity)
+        body = write(given)
+    except (InvalidInput, *_UNWRITABLE):
+        return None
+    return body if len(body) <= limits.EVENT_BYTES else None
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _plain_severity(space: str, name: str, severity: str) -> Severity:
+    """Check the three fields that every event has, in an event that has no others."""
+    bare = RawEvent(id="id", time=0, space=space, name=name, severity=severity)  # type: ignore[arg-type]
+    return from_caller(bare)[0].severity
 
 
 def _can_write(value: object) -> bool:

@@ -1,7 +1,9 @@
 """`send_batch`: each event of a batch has the outcome that `send` would have given it."""
 
 import asyncio
+import gc
 import inspect
+import weakref
 
 import pytest
 
@@ -42,6 +44,30 @@ async def test_an_event_that_is_bad_or_refused_fails_alone(bus):
     assert await history(bus) == failure.outcomes[::3]
     only_bad = await failure_of(bus.send_batch(batch[1:2]))
     assert [*map(type, only_bad.outcomes)] == [ftbus.InvalidInput]
+
+
+async def test_results_do_not_change_with_what_the_caller_gave(bus):
+    ranks, payload = [1], {"a": 1}
+    sent = await bus.send_batch([ftbus.Draft("a.b.c", "X", "ERROR", ranks=ranks, payload=payload)])
+    sent.append(await bus.publish("a.b.c", "X", ranks=ranks, payload=payload))
+    ranks[0] = payload["a"] = 2
+    assert sent == await history(bus)
+
+
+async def test_neither_results_nor_errors_keep_their_events_in_memory_for_ever(bus):
+    class Marked(dict):
+        pass
+
+    async def publish():
+        payload = Marked(a=1)
+        batch = [ftbus.Draft("a.b.c", "X", payload=payload), ftbus.Draft("no space", "X")]
+        await failure_of(bus.send_batch(batch))
+        return weakref.ref(payload), weakref.ref(await bus.publish("a.b.c", "X"))
+
+    references = await asyncio.create_task(publish())
+    await asyncio.sleep(0)
+    gc.collect()
+    assert [each() for each in references] == [None, None]
 
 
 async def test_nothing_is_sent_unless_all_are_drafts(bus):

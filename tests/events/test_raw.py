@@ -3,6 +3,8 @@ import dataclasses
 import enum
 import pickle
 import sys
+from collections import UserString
+from datetime import UTC, datetime
 from types import MappingProxyType
 
 import msgpack
@@ -40,6 +42,39 @@ def test_the_bus_admits_just_the_text_that_the_model_does(field, text):
             wire.from_publisher(data)
     else:
         assert to_event(wire.from_publisher(data)) == expected
+
+
+ODD = [None, True, 0, -1, 1.0, 2**31 - 1, 2**31, b"a", "ERROR", "\ud800", {1}, UserString("X")]
+odd_values = texts | st.sampled_from(ODD) | st.lists(st.sampled_from(ODD), max_size=2)
+GIVEN_FIELDS = ["space", "name", "severity", "node", "job", "attempt", "ranks", "owner"]
+
+
+@settings(max_examples=800)
+@given(st.sampled_from([*GIVEN_FIELDS, "condition", "closes", "cause"]), odd_values)
+def test_the_quick_check_passes_only_what_the_full_one_does(field, value):
+    def drafted(**fields):
+        return wire.drafted(ftbus.Draft(**{"space": "a.b.c", "name": "X"} | fields), "id", "c", 1.0)
+
+    assert wire.plain_body(drafted())
+    if data := wire.plain_body(quick := drafted(**{field: value})):
+        checked, _ = wire.from_caller(drafted(**{field: value}))
+        assert (wire.from_publisher(data), quick.severity) == (checked, checked.severity)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"time": datetime(1969, 1, 1, tzinfo=UTC)}, "time must be"),
+        ({"payload": {"a": 2**64}}, "the payload cannot be sent"),
+        ({"payload": {"a": "\ud800"}}, "the payload cannot be sent"),
+        ({"payload": {"a": "x" * 2**16}}, "the limit is"),
+    ],
+)
+def test_the_quick_check_leaves_a_bad_time_or_payload_to_the_full_one(fields, cause):
+    event = wire.drafted(ftbus.Draft("a.b.c", "X", **fields), "id", "c", 1.0)
+    assert wire.plain_body(event) is None
+    with pytest.raises(ftbus.InvalidInput, match=cause):
+        wire.from_caller(event)
 
 
 def test_an_event_from_the_bus_is_a_whole_pydantic_model():
