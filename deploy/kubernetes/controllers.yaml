@@ -53,7 +53,7 @@ spec:
             periodSeconds: 3
             timeoutSeconds: 3
           resources:
-            # Enough for the inventories of 65,536 nodes. docs/deployment.md says what adds to that.
+            # Enough for the inventories of 65,536 nodes. See docs/reference/deployment.md.
             requests: {cpu: 250m, memory: 512Mi}
             limits: {memory: 4Gi}
           securityContext:
@@ -123,7 +123,7 @@ spec:
             periodSeconds: 3
             timeoutSeconds: 3
           resources:
-            # Enough for the inventories of 65,536 nodes. docs/deployment.md says what adds to that.
+            # Enough for the inventories of 65,536 nodes. See docs/reference/deployment.md.
             requests: {cpu: 250m, memory: 512Mi}
             limits: {memory: 4Gi}
           securityContext:
