@@ -1,7 +1,8 @@
 """This module lets a pydantic model be made now, and filled in when somebody first looks at it.
 
-`publish` must return an `Event`, but few callers read it, and making its fields costs a quarter of
-the whole call.
+`publish` must return an `Event`, but few callers read it, and making its fields costs a third of
+the whole call. This depends on how pydantic lays out a model, so tests/events/test_raw.py compares
+such an event with an ordinary one in every use.
 """
 
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar

@@ -6,6 +6,7 @@ import sys
 from collections import UserString
 from datetime import UTC, datetime
 from types import MappingProxyType
+from unittest import mock
 
 import msgpack
 import pydantic
@@ -109,6 +110,14 @@ class Holder(pydantic.BaseModel):
 def test_an_event_that_is_filled_on_first_use_is_like_any_other_in_that_use(use):
     raw = wire.read(body(seq=1, stored=2.5, ranks=[1], condition="c", payload={"a": [1]}))
     assert use(deferred(ftbus.Event, raw)) == use(ftbus.Event(**raw.as_fields()))
+
+
+def test_such_an_event_asks_for_its_fields_only_at_its_first_use():
+    source = mock.Mock(wraps=wire.read(body()))
+    event = deferred(ftbus.Event, source)
+    assert source.as_fields.call_count == 0
+    assert event.name == event.model_dump()["name"] == "X"
+    assert source.as_fields.call_count == 1
 
 
 def test_a_draft_is_a_frozen_dataclass_whose_constructor_sets_every_field():
