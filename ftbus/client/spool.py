@@ -18,7 +18,7 @@ import secrets
 import sqlite3
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
@@ -149,15 +149,21 @@ class Spool:
         return not self.waiting_for(None) and not self._outbox
 
     def publish(self, draft: Draft, *, user: str | None = None) -> Event:
-        """Queue an event of the agent's, or one that it says for a local `user`.
+        return self.publish_batch([draft], user=user)[0]
 
-        Returns the event as it will be stored, but with no seq. `draft.expect` is not used.
+    def publish_batch(self, drafts: Iterable[Draft], *, user: str | None = None) -> list[Event]:
+        """Queue events of the agent's, or of a local `user`'s. If one is bad, none is queued.
+
+        This is the agent's `send_batch`: they share one transaction here, and travel in batches.
+        Returns them as they will be stored, but with no seq. `draft.expect` is not used.
         """
-        event, pending = self._wrap(draft, user)
-        self._store(None, pending)
-        event.role = (Role.AGENT if user is None else Role.LOCAL).value
-        event.node, event.user, event.owner = self.node, user, user or event.owner
-        return deferred(Event, event)
+        role, events = (Role.AGENT if user is None else Role.LOCAL).value, []
+        for event, pending in [self._wrap(draft, user) for draft in drafts]:
+            self._store(None, pending)
+            event.role, event.node, event.user = role, self.node, user
+            event.owner = user or event.owner
+            events.append(deferred(Event, event))
+        return events
 
     def _wrap(self, draft: Draft, user: str | None) -> tuple[RawEvent, PendingEvent]:
         given = wire.drafted(draft, next(self._ids), self.connection.name, time.time())

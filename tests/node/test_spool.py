@@ -68,6 +68,23 @@ async def test_events_that_were_sent_but_not_acknowledged_are_stored_once(cluste
         assert [event.name for event in await history(bus)] == ["A", "B", "C"]
 
 
+async def test_a_batch_takes_one_transaction_and_one_commit_of_the_brokers(cluster):
+    cluster.broker()
+    async with cluster.connect() as bus, spool_of(cluster) as spool:
+        await spool.connection.wait_up(None)
+        with pytest.raises(ftbus.InvalidInput, match="name must be"):
+            spool.publish_batch([draft("GOOD"), draft("not good")])
+        spool.sync()
+        statements = []
+        spool._database.set_trace_callback(statements.append)
+        queued = spool.publish_batch(draft(f"E{number}") for number in range(200))
+        await until(lambda: not len(spool))
+        stored = await history(bus)
+    assert [each.id for each in stored] == [each.id for each in queued]
+    assert len({each.stored for each in stored}) == 1
+    assert statements.count("COMMIT") == 2  # one to keep them, and one to erase them
+
+
 async def test_a_full_spool_drops_info_first_and_reports_it_even_after_a_restart(cluster):
     async with spool_of(cluster, capacity=3) as spool:
         for name, severity in [

@@ -12,7 +12,7 @@ repairs all of these, since a difference is one of two kinds:
 import asyncio
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,14 +56,18 @@ class OwnConditions:
         return [event for event in self.held.values() if kind.matches(event)]
 
     def publish(self, draft: Draft, *, user: str | None = None) -> Event:
-        """Open, replace or close a condition; see `Spool.publish`."""
-        event = self.spool.publish(draft, user=user)
-        if event.closes:
-            self.forget(event)
-        else:
-            self.held[key := self._key(event)] = event
-            self.spool.remember(_note_name(key), event.model_dump(mode="json"))
-        return event
+        return self.publish_batch([draft], user=user)[0]
+
+    def publish_batch(self, drafts: Iterable[Draft], *, user: str | None = None) -> list[Event]:
+        """Open, replace or close conditions; see `Spool.publish_batch`."""
+        events = self.spool.publish_batch(drafts, user=user)
+        for event in events:
+            if event.closes:
+                self.forget(event)
+            else:
+                self.held[key := self._key(event)] = event
+                self.spool.remember(_note_name(key), event.model_dump(mode="json"))
+        return events
 
     def forget(self, event: Event) -> None:
         """Stop holding a condition. If it is still open on the bus, it is now a stray."""

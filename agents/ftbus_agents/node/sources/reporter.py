@@ -95,8 +95,8 @@ class FaultReporter:
     def clear(self, name: str, kind: Kind[P], payload: P) -> None:
         """End a finding, if it is open, and close each of its conditions with such an event."""
         if opened := self._open.pop(name, None):
-            for event in opened.events.values():
-                self.conditions.publish(_closing(kind, event, payload))
+            closings = [_closing(kind, event, payload) for event in opened.events.values()]
+            self.conditions.publish_batch(closings)
 
     def adopt(self, finding: Finding) -> None:
         """Take over a finding that a source's constructor recalls from before a restart."""
@@ -170,8 +170,8 @@ class FaultReporter:
                 event = events[condition] = self.conditions.publish(draft)
                 if event.job is not None and not is_inferred(event):
                     self.on_hit(event)
-        for condition in events.keys() - wanted.keys() - carried:
-            self.conditions.publish(_closing(finding.superseded, events.pop(condition), Note()))
+        ended = [events.pop(each) for each in events.keys() - wanted.keys() - carried]
+        self.conditions.publish_batch(_closing(finding.superseded, each, Note()) for each in ended)
         opened.vacated = carried
 
 
