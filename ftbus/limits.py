@@ -31,6 +31,9 @@ STREAMS_PER_CLIENT = 256
 DURABLES_PER_USER = 1024
 CONDITIONS_PER_USER = 10_000
 CONDITION_BYTES_PER_USER = 16 * 2**20
+# A local user may have this much more for each node that it has a condition on, such as a binding.
+CONDITIONS_PER_USER_NODE = 64
+CONDITION_BYTES_PER_USER_NODE = 64 * 1024
 LEASES_PER_USER = 1024
 LOCAL_CLIENTS_PER_USER = 256
 # A little more, so that the client that is one too many can connect and be told so.

@@ -11,7 +11,7 @@ A published event passes through these files, in this order:
 - `store.py` syncs the new events and the changed state to SQLite. `history.py` manages the events
   there, packed by `blocks.py` and searched through `index.py`.
 - `delivery.py` offers the stored events to the subscriptions and watches of `streams.py`. Only
-  after that does the publisher get its receipt.
+  after that does the publisher get its receipt. `searches.py` spares it repeating a job's replays.
 
 On a timer, `presence.py` reports silent agents and `retention.py` trims old events. Both only
 propose records, as a client does. A single broker orders records itself; `cluster/` lets several

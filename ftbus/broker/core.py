@@ -174,6 +174,8 @@ class Broker:
         if closings := own_events.displacements(record, self.replica.state):
             for own in own_events.to_publish(closings, self.now()):
                 self.replica.propose(own, lambda _: None)  # never retried: it must come first
+        if requests.needs_growing_quota(record.author, self.replica.state):
+            self.replica.propose(records.GrowQuotas())
         self.replica.propose(record, acknowledge)
 
     def _propose(self, session: ClientSession, request: BaseRequest) -> None:

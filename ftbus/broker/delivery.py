@@ -10,6 +10,7 @@ from ftbus.broker import records
 from ftbus.broker.blocks import EventsUnreadable
 from ftbus.broker.machine import Appended
 from ftbus.broker.replica import Outcome, Replica
+from ftbus.broker.searches import SearchCache
 from ftbus.broker.session import ClientSession
 from ftbus.broker.state import Cursor
 from ftbus.broker.streams import FilterIndex, ServerSubscription, ServerWatch
@@ -46,6 +47,7 @@ class Delivery:
         self._replaying: dict[ServerSubscription, None] = {}  # behind the log, and with credit
         self._standbys: dict[ServerSubscription, None] = {}
         self._unflushed: dict[_AnyStream, None] = {}
+        self._searches = SearchCache()
 
     @property
     def has_replays(self) -> bool:
@@ -259,7 +261,10 @@ class Delivery:
 
     def _read_page(self, stream: ServerSubscription, head: int) -> None:
         takes_all = stream.filter == _EVERYTHING and stream.session.principal.reads_everything
-        for seq, data in self._replica.store.history.page(stream.filter, stream.position, head):
+        history = self._replica.store.history
+        is_of_job = any(key == "job" for key, _ in stream.filter.texts)
+        page = partial(self._searches.page, history) if is_of_job else history.page
+        for seq, data in page(stream.filter, stream.position, head):
             if data is not None and (takes_all or stream.shows(read(data))):
                 stream.push(seq, data)
             stream.position = seq

@@ -81,6 +81,8 @@ class StateMachine:
             case records.Configure():
                 header.retention_age_s = record.retention.age_s
                 header.retention_bytes = record.retention.size_bytes
+            case records.GrowQuotas():
+                header.quotas_grow = True
             case records.Trim():
                 header.trimmed = max(header.trimmed, min(record.seq, header.head))
             case _:
@@ -172,10 +174,13 @@ class StateMachine:
             count = conditions.opened_by[author.scope] + (current is None)
             size = conditions.bytes_of[author.scope] + len(wire.write(item.event))
             size -= len(current.stored.data) if current else 0
-            if count > limits.CONDITIONS_PER_USER or size > limits.CONDITION_BYTES_PER_USER:
+            nodes = conditions.count_nodes(author.scope) if self.state.header.quotas_grow else 0
+            most = limits.CONDITIONS_PER_USER + nodes * limits.CONDITIONS_PER_USER_NODE
+            room = limits.CONDITION_BYTES_PER_USER + nodes * limits.CONDITION_BYTES_PER_USER_NODE
+            if count > most or size > room:
                 raise InvalidInput(
-                    f"{author} may keep {limits.CONDITIONS_PER_USER:,} conditions open, of "
-                    f"{limits.CONDITION_BYTES_PER_USER // 2**20} MiB in all; close some"
+                    f"{author} may keep {most:,} conditions open, of "
+                    f"{room // 2**20} MiB in all; close some"
                 )
 
     def _append(self, events: Iterable[RawEvent], author: Principal, owner: str | None) -> None:

@@ -135,6 +135,13 @@ class RevokeKeys(Struct, frozen=True):
     names: tuple[str, ...]
 
 
+class GrowQuotas(Struct, frozen=True):
+    """From here on, a local user's quota of conditions grows with its nodes. It needs format 2.
+
+    A broker proposes it only when a user nears the fixed quota, which is all that older ones know.
+    """
+
+
 class Trim(Struct, frozen=True):
     """Forgets the events up to `seq`."""
 
@@ -147,7 +154,8 @@ BARRIER = Trim(0)
 _CursorRecord = ClaimCursor | MoveCursor | ReleaseCursor | DeleteCursor
 _PresenceRecord = AgentHeard | AgentSilent | BrokerGone
 _RequestRecord = Publish | TakeLease | ReleaseLease | AddKeys | RevokeKeys
-Record = Begin | Configure | Trim | _RequestRecord | _CursorRecord | _PresenceRecord
+_SettingRecord = Begin | Configure | GrowQuotas
+Record = _SettingRecord | Trim | _RequestRecord | _CursorRecord | _PresenceRecord
 
 
 class LogEntry(Struct):

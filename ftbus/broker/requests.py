@@ -48,6 +48,15 @@ def publish(principal: Principal, batch: messages.PublishBatch) -> records.Publi
     return records.Publish(producer, author, batch.n, batch.floor, items)
 
 
+def needs_growing_quota(author: Principal, state: State) -> bool:
+    """Whether a job of many nodes is about to bind more ranks than the fixed quota allows."""
+    if author.role is not Role.LOCAL or state.header.quotas_grow:
+        return False
+    conditions, scope = state.conditions, author.scope
+    is_near = conditions.opened_by[scope] > 0.8 * limits.CONDITIONS_PER_USER
+    return is_near and conditions.count_nodes(scope) > 1
+
+
 def _check_event(author: Principal, item: object) -> records.CheckedEvent | records.RefusedEvent:
     try:
         if type(item) is not dict:

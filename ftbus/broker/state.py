@@ -61,6 +61,7 @@ class Header(Struct):
     position: int = 0
     checksum: int = 0
     restored_at: float | None = None  # when the log began, if it began with an earlier log's state
+    quotas_grow: bool = False  # see `records.GrowQuotas`
 
 
 class Producer(Struct):
@@ -145,6 +146,7 @@ class ConditionTable(Table[ConditionKey, StoredCondition]):
         self._claims: dict[str, Counter[tuple[bool, str]]] = {}
         self.opened_by: Counter[str] = Counter()  # these two are by scope, for its quotas
         self.bytes_of: Counter[str] = Counter()
+        self._nodes_of: dict[str, Counter[str | None]] = {}  # a local user's conditions, by node
 
     def __setitem__(self, key: ConditionKey, condition: StoredCondition) -> None:
         if key in self.data:
@@ -161,6 +163,11 @@ class ConditionTable(Table[ConditionKey, StoredCondition]):
         event = condition.stored.event
         self.opened_by[condition.opener] += step
         self.bytes_of[condition.opener] += step * len(condition.stored.data)
+        if condition.opener.startswith("local:"):
+            nodes = self._nodes_of.setdefault(condition.opener, Counter())
+            nodes[event.node] += step
+            if not nodes[event.node]:
+                del nodes[event.node]
         for name, index in self._indexes.items():
             if (value := getattr(event, name)) is not None:
                 keys = index.setdefault(value.lower(), set())
@@ -172,6 +179,10 @@ class ConditionTable(Table[ConditionKey, StoredCondition]):
             claims += Counter({(event.role != "local", event.owner): step})
             if not claims:
                 del self._claims[event.job]
+
+    def count_nodes(self, scope: str) -> int:
+        """Count the nodes on which a local user has a condition open."""
+        return len(self._nodes_of.get(scope, ()))
 
     def owner_of(self, job: str) -> str | None:
         """Return the user whose job this is. A scheduler's claim outranks that of a rank."""

@@ -122,13 +122,15 @@ def device_files(folder: Path) -> dict[Path, int]:
 
     The driver goes by a file's minor number, since a container can be given a chip under any name.
     """
-    majors = [int(each) for each in _DRIVER_MAJOR.findall(Path("/proc/devices").read_text())]
+    listed = os.listdir(folder)  # noqa: PTH208 (making a Path of each would take most of the time)
+    names = [name for name in map(_DEVICE_FILE.fullmatch, listed) if name]
+    drivers = Path("/proc/devices").read_text() if names else ""
+    majors = [int(each) for each in _DRIVER_MAJOR.findall(drivers)]
     found = {}
-    for path in folder.iterdir():
-        if name := _DEVICE_FILE.fullmatch(path.name):
-            status = path.lstat()
-            real = stat.S_ISCHR(status.st_mode) and os.major(status.st_rdev) in majors
-            found[path] = os.minor(status.st_rdev) if real else int(name[1])
+    for name in names:
+        status = (path := folder / name[0]).lstat()
+        real = stat.S_ISCHR(status.st_mode) and os.major(status.st_rdev) in majors
+        found[path] = os.minor(status.st_rdev) if real else int(name[1])
     return found
 
 

@@ -328,8 +328,8 @@ class RankSession:
         kind = SharedSubscription if shared else Subscription
         async with kind(self._connection, wanted, moment(began), None, True) as events:
             while True:
-                if event := await self._next_obeyed(events):
-                    yield event
+                if obeyed := await self._next_obeyed(events):
+                    yield obeyed
 
     async def _past(
         self, names: Sequence[str], began: float, *terms: str

@@ -3,13 +3,15 @@ import random
 import sqlite3
 from contextlib import closing
 from datetime import timedelta
+from functools import partial
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 import ftbus
 from ftbus.access import Principal
-from ftbus.broker import blocks, history, index, records
+from ftbus.broker import blocks, history, index, records, searches
 from ftbus.broker.core import Broker
 from ftbus.broker.replica import Replica
 from ftbus.broker.session import PeerIdentity
@@ -59,10 +61,10 @@ def publishing(events, at):
     return records.LogEntry(batch, at, "b")
 
 
-def found(replica, wanted, after):
-    head, past = replica.state.header.head, replica.store.history
+def found(replica, wanted, after, page=None):
+    head, page = replica.state.header.head, page or replica.store.history.page
     while after < head:
-        for seq, data in past.page(wanted, after, head):
+        for seq, data in page(wanted, after, head):
             after = seq
             if data and wanted.matches(event := wire.read(data)):
                 yield event
@@ -204,3 +206,31 @@ async def test_damaged_blocks_side_by_side_are_one_gap_that_names_their_events(b
         with pytest.raises(ftbus.EventsMissed, match="events 2 to 5"):
             await anext(events)
         assert await anext(events) == last
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_remembered_search_finds_what_a_scan_would(tmp_path, seed, monkeypatch):
+    monkeypatch.setattr(searches, "_MOST_FILTERS", 2)
+    monkeypatch.setattr(searches, "_BYTES_PER_FILTER", 3000)
+    chance, log, cache = random.Random(seed), [], searches.SearchCache()
+    replica = Replica(Store(tmp_path / "store.db"), "b")
+    page = partial(cache.page, replica.store.history)
+    for now in range(1, 30):
+        log += (events := [any_event(chance) for _ in range(chance.choice([1, 7, 40]))])
+        replica.commit([publishing(events, now)])
+        for _ in range(5):
+            wanted = parse_filter(chance.choice(["job=j1", "job=j1", "job=j0,name=x", "job=none"]))
+            after = chance.randint(0, len(log))
+            expected = list(filter(wanted.matches, log[after:]))
+            assert list(found(replica, wanted, after, page)) == expected
+
+
+def test_the_ranks_of_a_job_do_not_each_have_its_history_read(tmp_path, monkeypatch):
+    chance, cache, read = random.Random(0), searches.SearchCache(), []
+    monkeypatch.setattr(searches, "read", lambda data: read.append(data) or wire.read(data))
+    replica = Replica(Store(tmp_path / "store.db"), "b")
+    page = partial(cache.page, replica.store.history)
+    for rank in range(100):
+        replica.commit([publishing([replace(any_event(chance), job="j")], rank + 1)])
+        assert not list(found(replica, parse_filter("job=j,name=FAULT"), rank // 2, page))
+    assert len(read) == 100

@@ -78,6 +78,7 @@ async def test_a_durable_subscriber_is_listed_and_deleted_but_not_while_it_reads
     [
         (records.RevokeKeys(("n1/rotated-1",)), 1),
         (records.DeleteCursor("operator", "a", "root"), 2),
+        (records.GrowQuotas(), 2),
     ],
 )
 def test_only_a_message_that_a_released_broker_cannot_apply_has_a_newer_version(record, version):

@@ -84,7 +84,8 @@ def test_a_message_that_format_1_wrote_is_still_read_and_written():
 
 
 def test_every_kind_of_record_reaches_another_broker_as_it_was_proposed():
-    entries = [*one_of_each(), LogEntry(records.DeleteCursor("s", "n", "root"), 2e9, "b")]
+    newer = records.DeleteCursor("s", "n", "root"), records.GrowQuotas()
+    entries = [*one_of_each(), *(LogEntry(record, 2e9, "b") for record in newer)]
     assert {type(each.record) for each in entries} == set(get_args(records.Record))
     arrived = batches.decode(message_of(*entries))
     assert arrived == Batch("b", 0, entries)

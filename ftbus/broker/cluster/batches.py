@@ -14,7 +14,15 @@ from msgspec import Raw, Struct, convert, msgpack
 from msgspec.structs import replace
 
 from ftbus.access import Principal
-from ftbus.broker.records import CheckedEvent, DeleteCursor, LogEntry, Publish, Record, RefusedEvent
+from ftbus.broker.records import (
+    CheckedEvent,
+    DeleteCursor,
+    GrowQuotas,
+    LogEntry,
+    Publish,
+    Record,
+    RefusedEvent,
+)
 from ftbus.database import Damaged
 from ftbus.errors import BusError
 from ftbus.events.event import Role
@@ -23,7 +31,7 @@ from ftbus.wire import events as wire
 # Raise it with any change to a record or to what applying one does, or brokers would disagree.
 VERSION = 2
 # A message has the oldest version that can hold its records, so brokers can be upgraded one by one.
-_VERSION_OF: dict[type, int] = {DeleteCursor: 2}
+_VERSION_OF: dict[type, int] = {DeleteCursor: 2, GrowQuotas: 2}
 
 _MAGIC = b"FTB"
 _HEADER = struct.Struct(">3sBI")

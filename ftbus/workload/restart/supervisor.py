@@ -218,11 +218,11 @@ class RecoverySupervisor:
 
     def is_from_former_holder(self, event: Event) -> bool:
         """Whether a wrapper reports its end from a node that was cut off when its rank moved."""
-        final = ranks.FTB_MPI_PROCS_ABORTED.matches(event) or ranks.FTB_MPI_PROCS_DEAD.matches(
-            event
-        )
-        moved = (self._homes.get(rank) not in (None, event.node) for rank in event.ranks)
-        return final and event.role == Role.LOCAL and bool(event.ranks) and all(moved)
+        kinds = ranks.FTB_MPI_PROCS_ABORTED, ranks.FTB_MPI_PROCS_DEAD
+        if event.role != Role.LOCAL or not any(kind.matches(event) for kind in kinds):
+            return False
+        homes = {self._homes.get(rank) for rank in event.ranks}
+        return bool(homes) and homes.isdisjoint({None, event.node})
 
     def _on_hardware_news(self, event: Event) -> None:
         """Take the end of a fault, and a problem that ends no rank but makes a standby unfit."""
@@ -276,9 +276,8 @@ class RecoverySupervisor:
                 )
                 self._coordinator.lead(self._opening, planner, self.machine.dead)
             case effects.Report(cause, report):
-                session.publish_with_peers(
-                    recovery.RANK_PARKED, self._completed(report), cause=cause
-                )
+                report = self._completed(report)
+                session.publish_with_peers(recovery.RANK_PARKED, report, cause=cause)
             case effects.ReportResumed(cause, generation, step, reason):
                 resumption = Resumption(generation=generation, step=step, reason=reason[:500])
                 session.publish_with_peers(recovery.RANK_RESUMED, resumption, cause=cause)
