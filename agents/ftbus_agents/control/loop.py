@@ -5,13 +5,17 @@ import contextlib
 import logging
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
+from typing import TypeVar
 
 import ftbus
 from ftbus_agents.control.follower import Changes, FleetFollower
 from ftbus_agents.control.reconcile import Controller, Decision
 from ftbus_agents.fleet.conditions import ROUTINE_NAMES
+from ftbus_agents.fleet.state import Fleet
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _ECHO_S = 10.0
 _RETRY_S = 1.0
@@ -38,6 +42,7 @@ class ControlLoop:
         self._newest_time = 0.0  # when its newest event was stored
         self._unheard: deque[ftbus.Event] = deque()
         self._unsendable: set[tuple[str, str | None, str | None]] = set()  # logged already
+        self._has_fleet = asyncio.Event()
         self._woken = False
         self._waiting: asyncio.Timeout | None = None
 
@@ -51,6 +56,11 @@ class ControlLoop:
         self._woken = True
         if self._waiting and not self._waiting.expired():
             self._waiting.reschedule(0)
+
+    async def read_fleet(self, read: Callable[[Fleet], T]) -> T:
+        """Call `read` in the fleet's thread, between two passes, once the fleet has been read."""
+        await self._has_fleet.wait()
+        return await self._follower.compute(lambda: read(self._follower.fleet))
 
     async def run(
         self,
@@ -67,6 +77,7 @@ class ControlLoop:
         await self._follower.compute(self._recall_conditions)
         self.wake()
         await self._read_changes(None)
+        self._has_fleet.set()
         log.info("deciding for %d nodes", len(self._follower.fleet.nodes))
         while True:
             decision, newest = await self._decide(controller, on_decided), 0

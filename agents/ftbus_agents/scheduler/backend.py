@@ -1,9 +1,10 @@
 """What the scheduler needs from a cluster manager, such as Slurm or Kubernetes."""
 
-from collections.abc import Callable
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable, Collection
+from typing import Protocol, TypeVar, runtime_checkable
 
 import ftbus
+from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.core.cluster import (
     Cluster,
     EvictLeftovers,
@@ -11,6 +12,8 @@ from ftbus_agents.scheduler.core.cluster import (
     MoveJob,
     ReleaseNode,
 )
+
+T = TypeVar("T")
 
 
 class BackendError(ftbus.BusError):
@@ -49,6 +52,20 @@ class Backend(Protocol):
 
         Return only if the attempt has been moved, now or earlier: JOB_RESCHEDULED follows.
         """
+
+
+class ReadFleet(Protocol):
+    """Calls a function with the scheduler's own `Fleet`, in the one thread that may touch that."""
+
+    async def __call__(self, read: Callable[[Fleet], T]) -> T: ...
+
+
+@runtime_checkable
+class FleetReadingBackend(Protocol):
+    """A back end whose view also depends on the bus. `read_fleet` is set before each `follow`."""
+
+    read_fleet: ReadFleet
+    kinds_read: Collection[str]  # the driver calls `look` when one of these conditions changes
 
 
 @runtime_checkable

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
+from collections.abc import Collection
 from dataclasses import replace
 
 import ftbus
@@ -13,7 +14,12 @@ from ftbus.health import PROBLEM_KINDS
 from ftbus_agents.control.loop import ControlLoop
 from ftbus_agents.control.reconcile import Decision
 from ftbus_agents.fleet.state import Fleet
-from ftbus_agents.scheduler.backend import Backend, BackendError, EvictingBackend
+from ftbus_agents.scheduler.backend import (
+    Backend,
+    BackendError,
+    EvictingBackend,
+    FleetReadingBackend,
+)
 from ftbus_agents.scheduler.core.cluster import (
     Action,
     Cluster,
@@ -65,6 +71,10 @@ class BackendRunner:
         # A hold that we are undoing must not vouch for a drain, so the view leaves it out.
         self._releasing: set[object] = set()
         self._tries: dict[Action, Backoff] = {}
+        self._kinds_read: Collection[str] = ()  # by the back end
+        self._have_changed = False  # any conditions of those kinds, as the last pass found
+        if isinstance(backend, FleetReadingBackend):
+            backend.read_fleet, self._kinds_read = loop.read_fleet, backend.kinds_read
 
     async def run(self, bus: ftbus.Bus) -> None:
         """Read the cluster manager again whenever the view may be out of date."""
@@ -91,6 +101,7 @@ class BackendRunner:
             self._outdated.set()
 
     def decide(self, fleet: Fleet, now: float) -> SchedulerDecision:
+        self._have_changed = bool(self._kinds_read and fleet.changes(self, self._kinds_read))
         view, error = self._view, self._view_error
         if view is not None:
             return self._planner.decide(fleet, view, now)
@@ -101,6 +112,8 @@ class BackendRunner:
     def carry_out(self, decision: Decision, now: float) -> None:
         """Queue the actions of a pass, in place of those of the last that have not begun."""
         assert isinstance(decision, SchedulerDecision)
+        if self._have_changed:
+            self._outdated.set()
         if self._view is None:
             self._due.clear()
             return

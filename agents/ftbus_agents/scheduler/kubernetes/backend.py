@@ -1,18 +1,20 @@
 """Joins the informers, the attempt tracker and the API writes into a back end."""
 
 import asyncio
+import functools
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from datetime import UTC, datetime
+from typing import Any, NamedTuple
 
 from lightkube import ALL_NS, AsyncClient
 from lightkube.resources.core_v1 import ConfigMap, Node, Pod
 
 import ftbus
 from ftbus.health import PROBLEM_KINDS
-from ftbus_agents.fleet.reading import catch_up, over_gaps
+from ftbus_agents.fleet.reading import over_gaps
 from ftbus_agents.fleet.state import Fleet
-from ftbus_agents.scheduler.backend import BackendError
+from ftbus_agents.scheduler.backend import BackendError, ReadFleet
 from ftbus_agents.scheduler.core import cluster
 from ftbus_agents.scheduler.core.history import MEMORY_S
 from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
@@ -32,20 +34,42 @@ from ftbus_agents.scheduler.kubernetes.mindcluster.writer import ConfigMapWriter
 from ftbus_agents.scheduler.kubernetes.nodes import CachedNode
 from ftbus_agents.scheduler.kubernetes.pods import JobPod, read_pod, seated_by_die_id
 
-_CONDITIONS = (
-    f"name={'|'.join(kind.name for kind in PROBLEM_KINDS)}|JOB_MOVING|JOB_EVACUATE"
-    "|NPU_INVENTORY|CLIENT_LOST|RESET_REQUESTED|RESET_ORDERED|OUTAGE_DETECTED|FAULTS_SILENCED"
-)
+_CONDITIONS = frozenset({
+    *(kind.name for kind in PROBLEM_KINDS), "JOB_MOVING", "JOB_EVACUATE", "NPU_INVENTORY",
+    "CLIENT_LOST", "RESET_REQUESTED", "RESET_ORDERED", "OUTAGE_DETECTED", "FAULTS_SILENCED",
+})  # fmt: skip
 _CACHE_POLL_S = 0.05
+
+
+class _Caches(NamedTuple):
+    """A copy of what the back end knows at one moment, for another thread to make a view of."""
+
+    nodes: list[CachedNode]
+    device_maps: list[plugin.DeviceInfoMap]
+    pods: list[JobPod]
+    pod_groups: list[Any] | None  # None: no pod has one
+    volcano_jobs: list[Any]
+    evicted: set[str]
+    evicting: dict[cluster.Attempt, cluster.ManagedJob]
+
+
+class _View(NamedTuple):
+    """The cluster as the scheduler's core sees it, with what the back end's writes need of it."""
+
+    cluster: cluster.Cluster
+    attempts: dict[cluster.Attempt, PodAttempt]
+    device_maps: dict[str, plugin.DeviceInfoMap]
+    seen_leaving: set[str]  # the evicted pods that the cache no longer shows as live
 
 
 class KubernetesBackend:
     """Implements `Backend` with watches on the API server.
 
-    It keeps caches of nodes, pods, Volcano's objects and the device plugin's ConfigMaps, and its
-    own view of the bus. It also remembers the evictions that it has made and that the cache of pods
-    does not show yet.
+    It keeps caches of nodes, pods, Volcano's objects and the device plugin's ConfigMaps. It also
+    remembers the evictions that it has made and that the cache of pods does not show yet.
     """
+
+    kinds_read: Collection[str] = _CONDITIONS
 
     def __init__(
         self, client: AsyncClient, settings: SchedulerSettings, mindcluster: Version | None = None
@@ -62,15 +86,15 @@ class KubernetesBackend:
         self._volcano_jobs = Informer(
             client, restarts.VolcanoJob, restarts.read_volcano_job, ALL_NS, optional=True
         )
-        self._fleet = Fleet()
-        self._fleet_known = asyncio.Event()
+        self.read_fleet: ReadFleet = _no_fleet_yet
+        self._knows_retired = asyncio.Event()
         self._tracker = AttemptTracker()
         self._attempts: dict[cluster.Attempt, PodAttempt] = {}
         self._evicting: dict[cluster.Attempt, cluster.ManagedJob] = {}
         self._evicted: set[str] = set()
 
     async def follow(self, bus: ftbus.Bus, changed: Callable[[], None]) -> None:
-        self._fleet, self._tracker = Fleet(), AttemptTracker()
+        self._tracker = AttemptTracker()
         try:
             async with asyncio.TaskGroup() as tasks:
                 of_volcano = (self._pod_groups, self._volcano_jobs)
@@ -79,9 +103,9 @@ class KubernetesBackend:
                 if self._writer:
                     tasks.create_task(self._writer.run())
                 await self._retire_moved_attempts(bus)
-                await self._follow_conditions(bus, changed)
+                self._knows_retired.set()
         finally:
-            self._fleet_known.clear()
+            self._knows_retired.clear()
 
     async def _retire_moved_attempts(self, bus: ftbus.Bus) -> None:
         since = datetime.fromtimestamp(bus.now() - MEMORY_S, UTC)
@@ -89,56 +113,50 @@ class KubernetesBackend:
             async for event in over_gaps(events):
                 self._tracker.retire((event.job or "", event.attempt or ""))
 
-    async def _follow_conditions(self, bus: ftbus.Bus, changed: Callable[[], None]) -> None:
-        async with bus.watch_packed(_CONDITIONS) as watch:
-            while True:
-                await catch_up(self._fleet, watch)
-                self._fleet_known.set()
-                changed()
-
     async def look(self) -> cluster.Cluster:
-        await self._fleet_known.wait()
-        nodes = await self._nodes.items()
-        hosts = {node.name: node.host for node in nodes}
-        maps = {each.node: each for each in await self._device_maps.items()}
-        pods = await self._with_restart_rules(await self._current_pods(), maps.keys())
-        attempts = self._tracker.assign(
-            map(self._seated, pods), disruptions(self._fleet), self._fleet.nodes
+        await self._knows_retired.wait()
+        nodes, maps = await self._nodes.items(), await self._device_maps.items()
+        pods, evicted = await self._pods.items(), set(self._evicted)
+        has_groups = any(pod.pod_group for pod in pods)
+        caches = _Caches(
+            nodes,
+            maps,
+            pods,
+            await self._pod_groups.items() if has_groups else None,
+            await self._volcano_jobs.items() if has_groups else [],
+            evicted,
+            dict(self._evicting),
         )
-        self._attempts = {attempt.job.key: attempt for attempt in attempts}
+        # This walks the whole cluster, which must not hold up the event loop.
+        view = await self.read_fleet(functools.partial(self._view, caches))
+        self._attempts = view.attempts
+        self._evicted -= view.seen_leaving
         if self._writer:
-            self._writer.update(WriterInputs(self._fleet, hosts.keys(), attempts, maps))
+            attempts, hosts = list(view.attempts.values()), view.cluster.hosts.keys()
+            self._writer.update(WriterInputs(self.read_fleet, hosts, attempts, view.device_maps))
+        return view.cluster
+
+    def _view(self, caches: _Caches, fleet: Fleet) -> _View:
+        maps = {each.node: each for each in caches.device_maps}
+        # The watch can lag behind our evictions, and those pods must not join the next attempt.
+        lagging = caches.evicted & {pod.uid for pod in caches.pods if pod.state == "live"}
+        pods = [replace(pod, state="leaving") if pod.uid in lagging else pod for pod in caches.pods]
+        if caches.pod_groups is not None:  # what these and the jobs say about who restarts a pod
+            pods = restarts.leave_to_huawei(pods, caches.pod_groups)
+            if self._pod_groups.forbidden:
+                pods = restarts.mark_unreadable(pods, maps.keys())
+        pods = restarts.mark_fatal_exits(pods, dict(caches.volcano_jobs))
+        seated = (_seated(pod, fleet) for pod in pods)
+        assigned = self._tracker.assign(seated, disruptions(fleet), fleet.nodes)
+        attempts = {each.job.key: each for each in assigned}
         # Pods can be gone before `move` returns, and the core would take the job for cancelled.
-        jobs = {key: each.job for key, each in self._attempts.items()} | self._evicting
-        return cluster.Cluster(
-            hosts,
+        jobs = {key: each.job for key, each in attempts.items()} | caches.evicting
+        whole = cluster.Cluster(
+            {node.name: node.host for node in caches.nodes},
             plugin.defer_to_plugin(jobs.values(), maps.values()),
-            with_chips=frozenset(node.name for node in nodes if node.has_chips),
+            with_chips=frozenset(node.name for node in caches.nodes if node.has_chips),
         )
-
-    async def _current_pods(self) -> list[JobPod]:
-        """Return the cached pods, with those that we have evicted shown as leaving.
-
-        The watch can lag behind our evictions, and those pods must not join the next attempt.
-        """
-        pods = await self._pods.items()
-        self._evicted &= {pod.uid for pod in pods if pod.state == "live"}
-        return [replace(pod, state="leaving") if pod.uid in self._evicted else pod for pod in pods]
-
-    async def _with_restart_rules(
-        self, pods: list[JobPod], mindcluster_nodes: Collection[str]
-    ) -> list[JobPod]:
-        """Add what the pods' PodGroups and jobs say about who restarts them."""
-        if not any(pod.pod_group for pod in pods):
-            return restarts.mark_fatal_exits(pods, {})
-        pods = restarts.leave_to_huawei(pods, await self._pod_groups.items())
-        if self._pod_groups.forbidden:
-            pods = restarts.mark_unreadable(pods, mindcluster_nodes)
-        return restarts.mark_fatal_exits(pods, dict(await self._volcano_jobs.items()))
-
-    def _seated(self, pod: JobPod) -> JobPod:
-        inventory = pod.die_ids and pod.node and self._fleet.node(pod.node).peek_inventory()
-        return seated_by_die_id(pod, inventory.chips) if inventory else pod
+        return _View(whole, attempts, maps, caches.evicted - lagging)
 
     async def hold(self, order: cluster.HoldNode) -> None:
         node = await self._actions.taint(order.node, held=True)
@@ -182,3 +200,12 @@ class KubernetesBackend:
             self._evicted |= {pod.uid for pod in live}
         finally:
             del self._evicting[order.attempt]
+
+
+async def _no_fleet_yet(read: Callable[[Fleet], Any]) -> Any:
+    raise BackendError("the scheduler has not begun")
+
+
+def _seated(pod: JobPod, fleet: Fleet) -> JobPod:
+    inventory = pod.die_ids and pod.node and fleet.node(pod.node).peek_inventory()
+    return seated_by_die_id(pod, inventory.chips) if inventory else pod

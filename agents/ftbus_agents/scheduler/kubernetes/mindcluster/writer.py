@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import copy
+import functools
+import itertools
 import logging
 import time
 from collections.abc import Awaitable, Collection, Mapping, Sequence
@@ -13,8 +15,8 @@ from lightkube import AsyncClient
 from lightkube.models.meta_v1 import ObjectMeta
 from lightkube.resources.core_v1 import ConfigMap
 
-from ftbus_agents.fleet.state import Fleet
-from ftbus_agents.scheduler.backend import BackendError
+from ftbus_agents.fleet.state import Fleet, NodeState
+from ftbus_agents.scheduler.backend import BackendError, ReadFleet
 from ftbus_agents.scheduler.core.cluster import ManagedJob
 from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 from ftbus_agents.scheduler.kubernetes.api import ApiStatusError, trying_to
@@ -38,7 +40,7 @@ _NamespacedName = tuple[str, str]  # a namespace, and MindCluster's name for a j
 class WriterInputs(NamedTuple):
     """The latest view of the bus and the cluster, from which the ConfigMaps are built."""
 
-    fleet: Fleet
+    read_fleet: ReadFleet
     hosts: Collection[str]
     attempts: Sequence[PodAttempt]
     device_maps: Mapping[str, plugin.DeviceInfoMap]
@@ -57,7 +59,6 @@ class ConfigMapWriter:
         self._version = version
         self._inputs: WriterInputs | None = None
         self._updated = asyncio.Event()
-        self._slots = asyncio.Semaphore(_WRITES_AT_ONCE)
         self._last_written: dict[_NamespacedName, tuple[str, JobFault | None]] = {}
 
     def update(self, inputs: WriterInputs) -> None:
@@ -79,7 +80,28 @@ class ConfigMapWriter:
 
     async def _write(self, inputs: WriterInputs) -> list[str]:
         """Write each ConfigMap that is out of date, and return the failures."""
-        nodes = {node for node in inputs.hosts if self._replaces_plugin(node, inputs)}
+        jobs, on_node = await inputs.read_fleet(functools.partial(self._plan, inputs))
+        self._last_written = {key: last for key, last in self._last_written.items() if key in jobs}
+        # There is a write for each node, so each is made only when one of a few tasks takes it.
+        writes = itertools.chain(
+            (
+                self._write_reset_config(key, job, inputs, job.seats.keys() <= on_node.keys())
+                for key, job in jobs.items()
+                if self._settings.act and not job.unmanaged
+            ),
+            (self._write_device_info(node, there, inputs) for node, there in on_node.items()),
+        )
+
+        async def write_some() -> list[str]:
+            return [failure for write in writes if (failure := await self._try(write))]
+
+        failures = await asyncio.gather(*(write_some() for _ in range(_WRITES_AT_ONCE)))
+        return list(itertools.chain(*failures))
+
+    def _plan(
+        self, inputs: WriterInputs, fleet: Fleet
+    ) -> tuple[dict[_NamespacedName, ManagedJob], dict[str, list[ManagedJob]]]:
+        """Return MindCluster's jobs, and the jobs on each node where we replace the plugin."""
         jobs = {
             (pod.namespace, pod.mindcluster_job): attempt.job
             for attempt in inputs.attempts
@@ -87,62 +109,64 @@ class ConfigMapWriter:
             for pod in attempt.pods
             if pod.mindcluster_job and pod.seats is not None
         }
-        self._last_written = {key: last for key, last in self._last_written.items() if key in jobs}
-        on_node: dict[str, list[ManagedJob]] = {node: [] for node in nodes}
+        on_node: dict[str, list[ManagedJob]] = {
+            node: [] for node in inputs.hosts if self._replaces_plugin(node, inputs, fleet)
+        }
         for attempt in inputs.attempts:
-            for node in attempt.job.seats.keys() & nodes:
+            for node in filter(on_node.__contains__, attempt.job.seats):
                 on_node[node].append(attempt.job)
-        writes = [
-            self._write_reset_config(key, job, inputs.fleet, job.seats.keys() <= nodes)
-            for key, job in jobs.items()
-            if self._settings.act and not job.unmanaged
-        ]
-        writes += (self._write_device_info(node, there, inputs) for node, there in on_node.items())
-        return [failure for failure in await asyncio.gather(*map(self._try, writes)) if failure]
+        return jobs, on_node
 
-    def _replaces_plugin(self, node: str, inputs: WriterInputs) -> bool:
+    def _replaces_plugin(self, node: str, inputs: WriterInputs, fleet: Fleet) -> bool:
         """Whether we may act on the node, and no device plugin has written its ConfigMap."""
-        state, known = inputs.fleet.nodes.get(node), inputs.device_maps.get(node)
+        state, known = fleet.nodes.get(node), inputs.device_maps.get(node)
         selected = state is not None and self._settings.only.matches(node, state.labels)
         return self._settings.act and selected and (known is None or known.ours is not None)
 
     async def _try(self, write: Awaitable[None]) -> str | None:
-        async with self._slots:
-            await asyncio.sleep(0)  # thousands of nodes must not hold up the scheduler
-            try:
-                await write
-            except BackendError as error:
-                # Someone else was first. The next round sees whether the map is still ours.
-                conflict = isinstance(error, ApiStatusError) and error.status == HTTPStatus.CONFLICT
-                return None if conflict else str(error)
+        await asyncio.sleep(0)  # thousands of jobs must not hold up the event loop
+        try:
+            await write
+        except BackendError as error:
+            # Someone else was first. The next round sees whether the map is still ours.
+            conflict = isinstance(error, ApiStatusError) and error.status == HTTPStatus.CONFLICT
+            return None if conflict else str(error)
         return None
 
-    async def _write_device_info(
-        self, node: str, jobs: list[ManagedJob], inputs: WriterInputs
-    ) -> None:
-        """Write the node's ConfigMap if its content has changed, or is due for a refresh."""
-        state, known = inputs.fleet.node(node), inputs.device_maps.get(node)
-        if not state.ready or not (state.inventory and state.inventory.chips):
-            return
-        devices = [chip.device for chip in state.inventory.chips]
-        used = {each for each in devices if any(job.may_use(node, [each]) for job in jobs)}
-        now, config = int(time.time()), known and known.ours
+    def _new_device_info(
+        self, state: NodeState, jobs: list[ManagedJob], config: ConfigMap | None
+    ) -> dict[str, str] | None:
+        """Return the node's ConfigMap data if that has changed, or is due for a refresh."""
+        if state.lost or not (state.devices and state.outline and state.outline.state == "ready"):
+            return None
+        used = {at for at in state.devices if any(job.may_use(state.name, [at]) for job in jobs)}
+        now = int(time.time())
         if config and config.data:
             then = read_device_info(config.data).update_time
             same = device_info(state, used, self._version, then) == config.data
             if same and now - then < _REFRESH_S:
-                return
+                return None
             now = max(now, then + 1)  # readers skip a map whose time has not moved on
+        return device_info(state, used, self._version, now)
+
+    async def _write_device_info(
+        self, node: str, jobs: list[ManagedJob], inputs: WriterInputs
+    ) -> None:
+        config = known.ours if (known := inputs.device_maps.get(node)) else None
+        data = await inputs.read_fleet(
+            lambda fleet: self._new_device_info(fleet.node(node), jobs, config)
+        )
+        if data is None:
+            return
         meta = ObjectMeta(
             name=plugin.DEVICE_INFO_PREFIX + node,
             namespace=plugin.NAMESPACE,
             labels={"mx-consumer-cim": "true"},
         )
-        data = device_info(state, used, self._version, now)
         await self._store(config or ConfigMap(metadata=meta), data, {})
 
     async def _write_reset_config(
-        self, key: _NamespacedName, job: ManagedJob, fleet: Fleet, ours: bool
+        self, key: _NamespacedName, job: ManagedJob, inputs: WriterInputs, ours: bool
     ) -> None:
         """Advance the job's `reset-config`, and its `fault-config` with it.
 
@@ -150,7 +174,8 @@ class ConfigMapWriter:
         clears what we wrote for an earlier attempt.
         """
         namespace, name = key
-        fault = resetconfig.find_job_fault(job, fleet) if ours else None
+        find_fault = functools.partial(resetconfig.find_job_fault, job)
+        fault = await inputs.read_fleet(find_fault) if ours else None
         if self._last_written.get(key) == (job.attempt, fault):
             return
         config = await self._fetch(namespace, f"reset-config-{name}")
