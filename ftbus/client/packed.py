@@ -5,6 +5,7 @@ few of its fields. So this watch decodes only the fields outside the payload.
 """
 
 from collections.abc import Mapping
+from sys import intern
 from types import MappingProxyType
 
 import msgspec
@@ -23,7 +24,24 @@ class PackedEvent(RawEvent, kw_only=True):
         return to_event(self)
 
 
-_read = msgspec.msgpack.Decoder(PackedEvent).decode
+_decode = msgspec.msgpack.Decoder(PackedEvent).decode
+_NAMES = ("space", "name", "node", "client", "user", "role", "job", "attempt", "owner", "cause")
+
+
+def _read(data: bytes) -> tuple[ConditionKey, PackedEvent]:
+    """Decode a condition's event.
+
+    A busy fleet has a job's condition for each rank. These share their names, which halves them.
+    """
+    event = _decode(data)
+    assert event.condition is not None
+    if event.job is None:
+        return ConditionKey(event.space.lower(), event.node, event.condition), event
+    for field in _NAMES:
+        if (name := getattr(event, field)) is not None:
+            setattr(event, field, intern(name))
+    event.payload = event.payload.copy()  # or it would keep all of `data`
+    return ConditionKey(intern(event.space.lower()), event.node, event.condition), event
 
 
 class PackedWatch(ClientStream):
@@ -89,9 +107,7 @@ class PackedWatch(ClientStream):
         self._confirmed = True
         self._return_credit(sum(map(len, message.events)))
         ended, changes = set(message.ended), self._changes
-        for at, event in enumerate(map(_read, message.events)):
-            key = event.key
-            assert key is not None
+        for at, (key, event) in enumerate(map(_read, message.events)):
             if at in ended:
                 self._end(key, event)
             elif self._unconfirmed and self._is_known(key, event):
