@@ -148,3 +148,10 @@ def test_a_summary_that_is_kept_up_equals_one_made_afresh():
         seen = len(world.bus.events)
         assert summarize_fleet(fleet, broker(), world.now) == summary_of(world)
     assert any(each.name == "RESET_DONE" for each in world.bus.events)
+
+
+def test_a_pipe_gets_the_words_that_a_terminal_does():
+    hit = fault("n1", description="a\x1b[2Jb", job="train", ranks=[0, 1])
+    summary = published(inventory("n1"), allocation("n1", "train", range(2)), hit)
+    assert overview.status_text(summary) == text_of(summary) + "\n"
+    assert "[train ranks 0-1] chip 0: 80E18005 RestartNPU, a\\x1b[2Jb" in text_of(summary)

@@ -40,13 +40,11 @@ def status(
     if as_json:
         print_json(overview.as_json(summary))
         return
-    one_screen = console().is_terminal and not everything
-    screen = overview.ScreenSize(console().width, console().height - 2)
-    lines = overview.status_lines(summary, screen if one_screen else None)
-    if not console().is_terminal:  # Rich would take seconds over the rows of a storm
-        console().file.write("".join(f"{line.plain}\n" for line in lines))
+    if not console().is_terminal:
+        console().file.write(overview.status_text(summary))
         return
-    for line in lines:
+    screen = overview.ScreenSize(console().width, console().height - 2)
+    for line in overview.status_lines(summary, None if everything else screen):
         say(line)
 
 

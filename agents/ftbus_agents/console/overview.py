@@ -10,9 +10,9 @@ import msgspec
 from rich.text import Text
 
 from ftbus.cli.output import SEVERITY_STYLES, plain
-from ftbus.cli.text import span
+from ftbus.cli.text import escape_controls, span
 from ftbus.wire.messages import SubscriberStatus
-from ftbus_agents.console.phrases import counted, job_tag
+from ftbus_agents.console.phrases import counted, job_and_ranks
 from ftbus_agents.console.summary import FleetSummary, JobRow, SummaryRow
 
 TITLES = {
@@ -81,14 +81,18 @@ def _labelled(label: str, text: str, style: str = "") -> Text:
 
 
 def condition_line(item: SummaryRow, now: float) -> Text:
-    parts = [
-        plain(f"{item.severity:<7}", SEVERITY_STYLES[item.severity]),
-        plain(f"{age(now - item.since):>7}", "dim"),
-        plain(item.node or "", "bold"),
-        job_tag(item.job, item.ranks),
-        plain(item.text),
+    return Text(" ").join(plain(*part) for part in _condition_parts(item, now) if part[0])
+
+
+def _condition_parts(item: SummaryRow, now: float) -> list[tuple[str, str]]:
+    """Return the words of a row, each with its style. Some may be empty."""
+    return [
+        (f"{item.severity:<7}", SEVERITY_STYLES[item.severity]),
+        (f"{age(now - item.since):>7}", "dim"),
+        (item.node or "", "bold"),
+        (f"[{job_and_ranks(item.job, item.ranks)}]" if item.job else "", "cyan"),
+        (item.text, ""),
     ]
-    return Text(" ").join(filter(None, parts))
 
 
 def age(seconds: float) -> str:
@@ -113,17 +117,7 @@ def status_lines(summary: FleetSummary, screen: ScreenSize | None) -> list[Text]
     With a screen, it is cut to fit, but each section keeps at least one row. With None, every row
     is given in full.
     """
-    broker = summary.broker
-    kept = (
-        f"{counted(broker.head - broker.first + 1, 'event')} in {broker.store_bytes / 2**20:,.1f}"
-    )
-    lines = [plain(f"! {each}", "yellow") for each in summary.warnings] + headline(summary)
-    if leaders := ", ".join(filter(None, broker.controllers().values())):
-        lines.append(_labelled("Lead", leaders))
-    lines.append(_labelled("Bus", f"{kept} MiB, {counted(broker.clients, 'client')}, {broker.url}"))
-    sections = _sections(summary)
-    if not any(summary.items.values()):
-        lines += [Text(), plain(all_clear(summary))]
+    lines, sections = _head(summary), _sections(summary)
     room = None if screen is None else screen.height - screen.rows_of(*lines) - len(sections) - 1
     shares = _rows_per_section([len(each.rows) for each in sections], room)
     lines += [Text()] * bool(sections)
@@ -134,6 +128,37 @@ def status_lines(summary: FleetSummary, screen: ScreenSize | None) -> list[Text]
         lines += [Text("  ") + line(row) for row in rows[:share]]
     if screen is not None and room is not None:
         _truncate(lines[head:], screen, spare=max(0, room - sum(shares)))
+    return lines
+
+
+def status_text(summary: FleetSummary) -> str:
+    """Return every row in full with no styles, since Rich takes seconds over those of a storm."""
+
+    def words(row: Any, line: Callable[[Any], Text]) -> str:
+        if not isinstance(row, SummaryRow):
+            return line(row).plain
+        parts = _condition_parts(row, summary.time)
+        return escape_controls(" ".join([text for text, _ in parts if text]))
+
+    sections = _sections(summary)
+    lines = [each.plain for each in _head(summary)] + [""] * bool(sections)
+    for title, rows, line in sections:
+        lines.append(f"{title} ({len(rows):,})")
+        lines += [f"  {words(row, line)}" for row in rows]
+    return "\n".join(lines) + "\n"
+
+
+def _head(summary: FleetSummary) -> list[Text]:
+    broker = summary.broker
+    kept = (
+        f"{counted(broker.head - broker.first + 1, 'event')} in {broker.store_bytes / 2**20:,.1f}"
+    )
+    lines = [plain(f"! {each}", "yellow") for each in summary.warnings] + headline(summary)
+    if leaders := ", ".join(filter(None, broker.controllers().values())):
+        lines.append(_labelled("Lead", leaders))
+    lines.append(_labelled("Bus", f"{kept} MiB, {counted(broker.clients, 'client')}, {broker.url}"))
+    if not any(summary.items.values()):
+        lines += [Text(), plain(all_clear(summary))]
     return lines
 
 
