@@ -61,10 +61,10 @@ async def _measure_top(url, flooder):
             while len(app.screen.query_one("#map").cells) < len(NODES):
                 await asyncio.sleep(0.01)
             figure("top: until the whole fleet is shown", f"{time.perf_counter() - began:.2f} s")
-            await press_keys(app, "at rest")
+            report_keys(await time_keys(app), "at rest")
             flooder.send("begin")
             first, began = await bus.publish("a.b.c", "BEGUN"), time.perf_counter()
-            await press_keys(app, "in the flood")
+            report_keys(await time_keys(app), "in the flood")
             last = await bus.send(fault(NODES[1], 7))
             rate = (last.seq - first.seq) / (time.perf_counter() - began)
             figure("the flood", f"{rate:,.0f} events/s")
@@ -78,7 +78,7 @@ def _rows(app):
     return app.screen.query_one("#open").cells
 
 
-async def press_keys(app, when):
+async def time_keys(app):
     grid, samples = app.screen.query_one("#map"), []
     for _ in range(KEYS):
         # From when the key is due, so that a stall before it is posted counts too.
@@ -91,6 +91,10 @@ async def press_keys(app, when):
         grid.call_after_refresh(drawn.set)
         await drawn.wait()
         samples.append(time.perf_counter() - due)
+    return samples
+
+
+def report_keys(samples, when):
     met = percentile(samples, 0.99) < TARGET_S
     figure(f"top: a key, {when}", milliseconds(samples), target="p99 under 250 ms", met=met)
 

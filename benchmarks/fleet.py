@@ -4,16 +4,21 @@ The broker, the reset controller and the built-in scheduler are processes of the
 controllers have --act. This process stands in for the agents. Every chip has its own die id and
 address, and one node in 200 has a chip that is already broken.
 
-- Ready: from starting a controller alone until it has answered a fault. Memory is its peak by then.
-- Stall: the longest that its event loop went without a turn, as timed by a ticker inside it.
-- One fault: from a fault being stored until the controller's answer is, by the broker's clock.
-- A storm: faults on 10,000 nodes, as fast as the broker takes them, and then the time until neither
-  controller has anything more to publish. For a quarter of a core, each controller is stopped for
-  75 ms in every 100.
-- Commands are timed whole, with their output into a pipe. `top` runs as in `console.py`.
+FLEET_PARTS names the parts to run, with commas. By default it is all of them:
 
-The first release gets a quarter of the fleet, since it needs about 20 KiB for each node, and the
-same storm at full speed. FLEET_NODES=2048 makes a quick trial.
+- calm. Ready: from starting a controller alone until it has answered a fault. Memory is its peak.
+  A stall is the longest that its event loop went without a turn, as timed by a ticker inside it.
+  One fault: from a fault being stored until the controller's answer is, by the broker's clock,
+  beside the same on 1,000 nodes. Commands are timed whole.
+- storm. A fault on each of 10,000 nodes, as fast as the broker takes them, and the time until
+  neither controller has anything more to publish. Each controller gets a quarter of a core: it is
+  stopped for 75 ms in every 100. Meanwhile `top` runs as in `console.py`.
+- flood. Eight faults on each of those nodes, with the controllers at full speed.
+- busy. An eighth of the fleet, with a rank bound to each chip, in jobs of 1,024 ranks.
+- released. The first release gets a quarter of the fleet, since it needs about 20 KiB for each
+  node, and the storm at full speed.
+
+FLEET_NODES=2048 makes a quick trial.
 """
 
 import asyncio
@@ -31,7 +36,7 @@ from collections import Counter
 from pathlib import Path
 
 import ftbus
-from benchmarks.console import press_keys
+from benchmarks.console import report_keys, time_keys
 from benchmarks.processes import FTBUS, ROOT, child, cpu_seconds, running, scratch
 from benchmarks.report import figure, heading
 from ftbus import catalog
@@ -40,9 +45,11 @@ from ftbus_agents.fleet.garbage import keep_collections_short
 from tests.console.rig import fault
 from tests.formats.released import Released
 
-npu = catalog.npu
+npu, scheduling = catalog.npu, catalog.scheduling
 
 NODES = int(os.environ.get("FLEET_NODES", 65_536))
+EVERY_PART = ("calm", "storm", "flood", "busy", "released")
+PARTS = os.environ.get("FLEET_PARTS", ",".join(EVERY_PART)).split(",")
 FEW_NODES = 1000
 STORM = NODES * 10_000 // 65_536
 # Each controller's command, and the event with which it answers a fault.
@@ -56,10 +63,10 @@ import asyncio, runpy, time
 
 async def tick():
     while True:
-        before, cpu = time.perf_counter(), time.process_time()
+        before = time.perf_counter()
         await asyncio.sleep(0.01)
         if (gap := time.perf_counter() - before - 0.01) > 0.02:
-            print("stall", gap, time.process_time() - cpu, flush=True)
+            print("stall", gap, flush=True)
 
 async def beside_ticker(main):
     ticking = asyncio.create_task(tick())
@@ -99,9 +106,14 @@ def broken(number, device=0):
 
 
 async def send(bus, drafts):
+    """Keep two batches under way, so that this process and the broker work side by side."""
     drafts = iter(drafts)
-    while some := list(itertools.islice(drafts, 512)):
-        await bus.send_batch(some)
+
+    async def send_some():
+        while some := list(itertools.islice(drafts, 512)):
+            await bus.send_batch(some)
+
+    await asyncio.gather(send_some(), send_some())
 
 
 class Controller:
@@ -125,17 +137,20 @@ class Controller:
         lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
         return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
 
-    def news(self):
-        """Word its longest stall, how often it has stood down, and its cost so far."""
+    def read_log(self):
+        """Return its longest stall, and how often it has stood down, since the last call."""
         lines = self._log.readlines()
         assert self.process.poll() is None, "".join(lines[-20:])
-        stalls = [line.split()[1:3] for line in lines if line.startswith("stall ")]
-        wall, cpu = (max((float(each[at]) for each in stalls), default=0.02) for at in (0, 1))
-        return (
-            f"{self.peak_mib():.0f} MiB, {cpu_seconds(self.process.pid):.1f} s of CPU so far,"
-            f" longest stall {wall:.2f} s ({cpu:.2f} s of CPU),"
-            f" stood down {sum('standing down' in line for line in lines)} times"
-        )
+        stalls = [float(line.split()[1]) for line in lines if line.startswith("stall ")]
+        return max(stalls, default=0.02), sum("standing down" in line for line in lines)
+
+    def report(self):
+        (stall_s, lost), mib = self.read_log(), self.peak_mib()
+        memory = f"{mib:.0f} MiB, after {cpu_seconds(self.process.pid):.1f} s of CPU"
+        figure(f"  {self.name}: memory", memory, target="600 MiB", met=mib <= 600)
+        stall = f"{stall_s:.2f} s"
+        figure("    longest without yielding", stall, target="0.25 s", met=stall_s <= 0.25)
+        figure("    leases lost", lost, target="none", met=not lost)
 
     async def is_at_rest(self, for_s):
         """Whether it hardly runs, and not just because it waits for a core on a busy machine."""
@@ -181,10 +196,10 @@ class Site:
                 times.setdefault(event.name, (event.stored - raised.stored).total_seconds())
         return [min(times[name] for name in each.answer & times.keys()) for each in controllers]
 
-    async def one_fault(self):
+    async def one_fault(self, times=15):
         await self.at_rest()
         samples = []
-        for _ in range(15):
+        for _ in range(times):
             samples.append(await self.answers(*self.controllers))
             await asyncio.sleep(0.05)
         return [statistics.median(each) for each in zip(*samples, strict=True)]
@@ -214,46 +229,83 @@ class Site:
         for each in self.controllers:
             each.process.send_signal(number)
 
-    async def storm(self, label, nodes, devices, patience_s):
+    async def storm(self, label, devices, patience_s):
         if self._first_storm is None:
             await asyncio.sleep(4)  # the pages of earlier faults wait for a lull
             await self.at_rest()
             self._first_storm = (await self.bus.publish("bench.fleet.storm", "BEGUN")).seq
         for each in self.controllers:
-            each.news()
+            each.read_log()
         began = time.perf_counter()
-        await send(self.bus, (broken(number, at) for number in nodes for at in devices))
+        await send(self.bus, (broken(number, at) for number in range(STORM) for at in devices))
         try:
             paused = self.bus.watch("name=AUTOMATION_PAUSED")
             async with asyncio.timeout(patience_s), paused as trip:
                 while not trip.open:
                     await trip.changes()
                 await self.at_rest(1.0)
-            took = f"at rest after {time.perf_counter() - began - 1:.1f} s"
+            figure(label, f"at rest after {time.perf_counter() - began - 1:.1f} s")
         except TimeoutError:
-            took = f"not at rest after {patience_s} s"
+            figure(label, f"not at rest after {patience_s} s")
         alarms = "name=AUTOMATION_PAUSED|OPERATOR_NEEDED"
         async with self.bus.subscribe(alarms, start=self._first_storm, follow=False) as events:
             said = Counter([event.name async for event in events])
         trips, pages = said["AUTOMATION_PAUSED"], said["OPERATOR_NEEDED"]
-        figure(label, f"{took}; since the first storm began: {trips} trips, {pages:,} pages")
+        counts, met = f"{trips}; {pages:,}", trips == pages == 1
+        figure("  breaker trips; pages, since the first storm", counts, target="1; 1", met=met)
         for each in self.controllers:
-            figure(f"  {each.name}", each.news())
+            each.report()
 
-    async def command(self, *arguments, label="", ftbus=FTBUS):
+    async def command(self, *arguments, label="", ftbus=FTBUS, on_terminal=False):
+        """Time a command whose output goes into a pipe, or to a terminal of 24 rows."""
         began, before = time.perf_counter(), os.times()
         command = [*ftbus, *arguments, "--url", self.bus.url]
-        await asyncio.to_thread(subprocess.run, command, check=True, capture_output=True)
+        terminal = {"TTY_COMPATIBLE": "1", "LINES": "24", "COLUMNS": "80"} if on_terminal else {}
+        await asyncio.to_thread(
+            subprocess.run, command, check=True, capture_output=True, env=os.environ | terminal
+        )
         took, cpu = time.perf_counter() - began, sum(os.times()[2:4]) - sum(before[2:4])
-        figure(f"ftbus {' '.join(arguments)}{label}", f"{took:.2f} s, {cpu:.2f} s of CPU")
+        name, value = f"ftbus {' '.join(arguments)}{label}", f"{took:.2f} s, {cpu:.2f} s of CPU"
+        figure(name, value, target="2 s", met=took <= 2)
 
     async def start_both(self, python=(sys.executable,)):
         for name in CONTROLLERS:
             took = await self.start(name, python)
             await self.at_rest()
-            figure(f"{name}: ready", f"{took:.1f} s, {self.controllers[-1].news()}")
-        for each, took in zip(self.controllers, await self.one_fault(), strict=True):
-            figure(f"{each.name}: one new fault, median", f"{1000 * took:.1f} ms")
+            figure(f"{name}: ready", f"{took:.1f} s", target="15 s", met=took <= 15)
+            self.controllers[-1].report()
+
+    def stop_both(self):
+        while self.controllers:
+            self.controllers.pop().close()
+
+    async def fill_with_jobs(self):
+        """Submit jobs for nearly every chip, and answer each order as an agent and its ranks do."""
+        need, launch = scheduling.Need(count=1024), scheduling.Launch(command=["train"])
+        job = scheduling.Submission(need=need, launch=launch)
+        names = [f"train-{number}" for number in range(self.nodes * 99 // 100 // 128)]
+        async with self.bus.subscribe("name=RANKS_ORDERED") as events:
+            kind = scheduling.JOB_SUBMITTED
+            await send(self.bus, (kind.draft(job, job=e, condition=f"job/{e}") for e in names))
+            for _ in names:
+                orders = [await anext(events) for _ in range(128)]
+                await send(self.bus, (draft for order in orders for draft in running_ranks(order)))
+        await self.at_rest()
+        return len(names) * need.count
+
+
+def running_ranks(order):
+    about = {"node": order.node, "job": order.job, "attempt": order.attempt, "owner": order.owner}
+    devices, attempt = scheduling.RANKS_ORDERED.read(order).devices, f"{order.job}/{order.attempt}"
+    report = scheduling.RankReport(statuses=dict.fromkeys(devices))
+    yield scheduling.RANKS_REPORTED.draft(
+        report, condition=f"ranks/{attempt}", cause=order.id, **about
+    )
+    for rank, chips in devices.items():
+        binding = catalog.ranks.Binding(devices=chips, pid=100_000 + rank)
+        yield catalog.ranks.RANK_BOUND.draft(
+            binding, ranks=[rank], condition=f"rank/{attempt}/{rank}", **about
+        )
 
 
 @contextlib.asynccontextmanager
@@ -270,59 +322,109 @@ async def site(title, nodes):
 
 async def measure_small():
     async with site("A small fleet", FEW_NODES) as small:
-        await small.start_both()
+        for name in CONTROLLERS:
+            await small.start(name)
+        times = await small.one_fault()
+        for name, took in zip(CONTROLLERS, times, strict=True):
+            figure(f"{name}: one new fault, median", f"{1000 * took:.1f} ms")
+        return times
 
 
 async def measure_large():
+    in_small = await measure_small() if "calm" in PARTS else None
     async with site("A large fleet", NODES) as large:
         await large.start_both()
-        await large.command("status")
-        await large.command("node", "list", name_of(17))
-        with large.on_a_quarter_core():
-            label = f"a fault on each of {STORM:,} nodes, on a quarter of a core"
-            await large.storm(label, range(STORM), [1], 45)
-        await large.command("status", label=", in that storm")
-        await large.command("status", "--json", label=", in that storm")
-        with child(_watch_top, large.bus.url) as top:
-            await asyncio.to_thread(top.recv)
-            top.send("the storm begins")
-            label = "then seven more on each, at full speed"
-            await large.storm(label, range(STORM), [0, *range(2, 8)], 45)
-            await asyncio.to_thread(top.recv)
+        if in_small:
+            times = zip(CONTROLLERS, await large.one_fault(), in_small, strict=True)
+            for name, took, few in times:
+                value = f"{1000 * took:.1f} ms, {took / few:.1f} times that of the small fleet"
+                figure(f"{name}: one new fault, median", value, target="2", met=took <= 2 * few)
+            await large.command("status", on_terminal=True)
+            await large.command("node", "list", name_of(17))
+        if "storm" in PARTS:
+            with child(_watch_top, large.bus.url) as top:
+                await asyncio.to_thread(top.recv)
+                with large.on_a_quarter_core():
+                    label = f"a fault on each of {STORM:,} nodes, on a quarter of a core"
+                    await large.storm(label, [1], 90)
+                top.send("the storm is over")
+                await asyncio.to_thread(top.recv)
+            await large.command("status", label=", in that storm", on_terminal=True)
+            await large.command("status", label=", in that storm, every row into a pipe")
+        if "flood" in PARTS:
+            devices = [at for at in range(8) if at != 1 or "storm" not in PARTS]
+            await large.storm("eight faults on each of those nodes, at full speed", devices, 90)
 
 
 def _watch_top(pipe, url):
+    """Press keys from the storm's first fault on, and see how soon `top` shows its last."""
+
     async def main():
-        async with ftbus.connect(url) as bus:
+        last = f"node={name_of(STORM - 1)},name=NPU_FAULT"
+        async with (
+            ftbus.connect(url) as bus,
+            bus.subscribe(f"node={name_of(0)},name=NPU_FAULT") as firsts,
+            bus.subscribe(last) as lasts,
+        ):
             app, began = Top(bus), time.perf_counter()
             async with app.run_test(size=(80, 24)):
-                while len(app.screen.query_one("#map").cells) < NODES:
+                nodes, rows = (app.screen.query_one(each) for each in ("#map", "#open"))
+                while len(nodes.cells) < NODES:
                     await asyncio.sleep(0.01)
-                figure(
-                    "top: until the whole fleet is shown", f"{time.perf_counter() - began:.1f} s"
-                )
+                took = time.perf_counter() - began
                 pipe.send("shown")
-                await asyncio.to_thread(pipe.recv)
-                await press_keys(app, "while the next storm comes in")
+                await anext(firsts)
+                pressing = asyncio.create_task(time_keys(app))
+                event = await anext(lasts)
+                while all(getattr(row, "seq", 0) != event.seq for row in rows.cells):
+                    await asyncio.sleep(0.1)
+                delay, samples = bus.now() - event.stored.timestamp(), await pressing
+        await asyncio.to_thread(pipe.recv)
+        figure("top: until the whole fleet is shown", f"{took:.1f} s")
+        report_keys(samples, "while the storm comes in")
+        figure("top: until the storm's last fault is shown", f"{delay:.1f} s")
 
     keep_collections_short()  # as the command does
     asyncio.run(main())
     pipe.send("done")
 
 
+async def measure_busy():
+    async with site("A busy fleet", NODES // 8) as busy:
+        for name in CONTROLLERS:
+            await busy.start(name)
+        idle = [each.peak_mib() for each in busy.controllers]
+        figure("ranks bound", f"{(ranks := await busy.fill_with_jobs()):,}")
+        busy.stop_both()
+        await busy.start_both()
+        for each, mib, took in zip(busy.controllers, idle, await busy.one_fault(), strict=True):
+            grown = 1024 * (each.peak_mib() - mib) / ranks
+            figure(f"{each.name}: memory for each rank", f"{grown:.2f} KiB")
+            figure(f"{each.name}: one new fault, median", f"{1000 * took:.1f} ms")
+        await busy.command("status", on_terminal=True)
+
+
 async def measure_released(released):
     async with site("The first release", NODES // 4) as old:
         await old.start_both(released.python)
-        await old.command("status", ftbus=released.ftbus)
-        await old.storm(f"a fault on each of {STORM:,} nodes", range(STORM), [1], 15)
+        for name, took in zip(CONTROLLERS, await old.one_fault(5), strict=True):
+            figure(f"{name}: one new fault, median", f"{1000 * took:.1f} ms")
+        await old.command("status", ftbus=released.ftbus, on_terminal=True)
+        await old.storm(f"a fault on each of {STORM:,} nodes", [1], 15)
 
 
 def run() -> None:
-    with scratch() as folder:
-        released = Released(Path(folder))
-        (released.folder / "sitecustomize.py").unlink()  # it would slow the release down
-        for source in (ROOT / "ftbus", ROOT / "agents", released.folder):
-            compileall.compile_dir(source, quiet=1)  # as an installation does
-        asyncio.run(measure_small())
+    if unknown := set(PARTS) - set(EVERY_PART):
+        sys.exit(f"FLEET_PARTS: no part is named {min(unknown)}; there are {', '.join(EVERY_PART)}")
+    for source in (ROOT / "ftbus", ROOT / "agents"):
+        compileall.compile_dir(source, quiet=1)  # as an installation does
+    if {"calm", "storm", "flood"} & set(PARTS):
         asyncio.run(measure_large())
-        asyncio.run(measure_released(released))
+    if "busy" in PARTS:
+        asyncio.run(measure_busy())
+    if "released" in PARTS:
+        with scratch() as folder:
+            released = Released(Path(folder))
+            (released.folder / "sitecustomize.py").unlink()  # it would slow the release down
+            compileall.compile_dir(released.folder, quiet=1)
+            asyncio.run(measure_released(released))
