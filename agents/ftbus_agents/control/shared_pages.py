@@ -70,6 +70,8 @@ class SharedPages:
         return max(map(_covers_until, pages), default=-math.inf)
 
     def reconcile(self, run: ReconcilePass) -> None:
+        if not (self._unsettled or self._open or self._index.of(run.fleet)):
+            return
         last, self._open = self._open, self._open_pages(run.fleet)
         changed = {each for each in (*last, *self._open) if last.get(each) != self._open.get(each)}
         topics, self._unsettled = self._unsettled | changed, set()

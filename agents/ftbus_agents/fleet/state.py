@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from ftbus import ConditionKey, Event, PackedEvent, catalog
@@ -22,6 +22,10 @@ _SILENCE = catalog.operators.FAULTS_SILENCED.name
 _FEW = 32
 
 
+def names_of(*kinds: catalog.Kind[Any]) -> frozenset[str]:
+    return frozenset(kind.name for kind in kinds)
+
+
 class ConditionSet:
     """A few open built-in conditions, such as one node's, which can be listed by kind.
 
@@ -38,16 +42,25 @@ class ConditionSet:
     def all(self, kind: catalog.Kind[K]) -> tuple[OpenCondition[K], ...]:
         """List the conditions of one kind, in the order in which they were opened or replaced."""
         if (by_kind := self._by_kind) is None:
-            lists: dict[str, list[AnyCondition]] = {}
-            for each in self.conditions.values():
-                lists.setdefault(each.kind, []).append(each)
-            by_kind = self._by_kind = {name: tuple(each) for name, each in lists.items()}
+            by_kind = self._sort_by_kind()
         return by_kind.get(kind.name, ())
+
+    def has_any(self, kinds: frozenset[str]) -> bool:
+        """Whether any condition has one of these event names."""
+        return not kinds.isdisjoint(self._by_kind or self._sort_by_kind())
+
+    def _sort_by_kind(self) -> dict[str, tuple[AnyCondition, ...]]:
+        lists: dict[str, list[AnyCondition]] = {}
+        for each in self.conditions.values():
+            lists.setdefault(each.kind, []).append(each)
+        self._by_kind = {name: tuple(each) for name, each in lists.items()}
+        return self._by_kind
 
     def get(
         self, kind: catalog.Kind[K], node: str | None, condition: str
     ) -> OpenCondition[K] | None:
-        found = self.conditions.get(ConditionKey(kind.space, node, condition))
+        # A plain tuple finds the same key, and is made in a tenth of the time.
+        found = self.conditions.get((kind.space, node, condition))  # type: ignore[call-overload]
         return found if found and found.kind == kind.name else None
 
     @property
@@ -68,8 +81,8 @@ class ConditionSet:
             if len(self.conditions) > _FEW:  # a burst of changes would copy a long list for each
                 self._by_kind = None
                 return old
-            if old is not None:
-                by_kind[old.kind] = tuple([each for each in by_kind[old.kind] if each is not old])
+            if old is not None and len(alike := by_kind.pop(old.kind)) > 1:
+                by_kind[old.kind] = tuple([each for each in alike if each is not old])
             if new is not None:
                 by_kind[new.kind] = (*by_kind.get(new.kind, ()), new)
         return old
@@ -227,6 +240,9 @@ class Fleet(ConditionSet):
             return problems
         return [as_silenced(each, self.node(each.event.node or "").silences) for each in problems]
 
+    def has_any(self, kinds: frozenset[str]) -> bool:
+        return any(map(self._of_kind.get, kinds))
+
     @property
     def paused(self) -> bool:
         """Whether an operator or the breaker has paused automation."""
@@ -321,7 +337,8 @@ class Fleet(ConditionSet):
     ) -> None:
         if (count := len(self._readers)) != self._reader_count:
             self._reader_count, self._unread_by_kind = count, {}
-        for name in {_name_of(each) for each in (old, new) if each}:
+        was, becomes = _name_of(old) if old else "", _name_of(new) if new else ""
+        for name in (was, becomes) if was and becomes and was != becomes else (was or becomes,):
             if (followers := self._unread_by_kind.get(name)) is None:
                 readers = (e for e in self._readers.values() if not e.kinds or name in e.kinds)
                 followers = self._unread_by_kind[name] = [each.unread for each in readers]

@@ -16,7 +16,7 @@ from ftbus_agents.control.shared_pages import LONGEST_WAIT_S, LULL_S
 from ftbus_agents.fleet import outages
 from ftbus_agents.fleet.names import REPAIR_PAGES
 from ftbus_agents.fleet.repairs import history_of
-from ftbus_agents.fleet.state import NodeState
+from ftbus_agents.fleet.state import NodeState, names_of
 from ftbus_agents.repair.nodeview import NodeView
 from ftbus_agents.repair.reconcile import Deferral, RepairPass
 
@@ -25,6 +25,8 @@ bus, Level = catalog.bus, catalog.npu.Level
 _PAGE = REPAIR_PAGES.name("breaker")
 _PLANNED = "pause/planned"
 _NODES_NAMED = 64
+_OF_REBOOTS = names_of(catalog.repairs.REPAIR_REQUESTED, catalog.repairs.REPAIR_RECORDED)
+_OF_PAUSES = names_of(bus.AUTOMATION_PAUSED, bus.PAUSE_PLANNED, bus.OPERATOR_NEEDED)
 
 Storm = Literal["possible", "tripped"]
 
@@ -78,10 +80,11 @@ class Breaker:
             for target, event_id in _acted_on(view)
             if not run.job_is_to_blame(target)
         ]
-        acted_on += _rebooted_for(view)
-        # A broken burn-in command would else take the whole fleet out of service, node by node.
-        if (record := history_of(view.state)) and (failed := record.payload.burn_in_failed):
-            held.append(Onset(failed.at, record.event.id))
+        if view.state.has_any(_OF_REBOOTS):
+            acted_on += _rebooted_for(view)
+            # A broken burn-in command would else take the whole fleet out of service, one by one.
+            if (record := history_of(view.state)) and (failed := record.payload.burn_in_failed):
+                held.append(Onset(failed.at, record.event.id))
         if held := held + _faults_of_node(view):
             self._held[view.name] = _latest(held)
         if held or acted_on:
@@ -90,6 +93,8 @@ class Breaker:
     def reconcile(self, run: RepairPass) -> Deferral | None:
         """Trip if need be, and return what pauses automation, an operator's pause included."""
         fleet = run.fleet
+        if not (fleet.paused or fleet.nodeless.has_any(_OF_PAUSES) or self._may_be_overloaded(run)):
+            return None
         tripped = fleet.get(bus.AUTOMATION_PAUSED, None, bus.BREAKER_PAUSE)
         planned = fleet.get(bus.PAUSE_PLANNED, None, _PLANNED)
         page = fleet.get(bus.OPERATOR_NEEDED, None, _PAGE)
@@ -128,8 +133,9 @@ class Breaker:
 
     def storm(self, run: RepairPass, pause: Deferral | None) -> Storm | None:
         """Say why the pages of single nodes have to wait, given what `reconcile` has returned."""
-        self._recent = {n: e for n, e in self._recent.items() if e.since + LULL_S > run.now}
-        if not (run.pages and self._is_large(run)):
+        if self._recent:
+            self._recent = {n: e for n, e in self._recent.items() if e.since + LULL_S > run.now}
+        if not ((self._recent or pause) and run.pages and self._is_large(run)):
             return None
         if pause and pause.obstacle == "breaker":
             return "tripped"
@@ -140,6 +146,12 @@ class Breaker:
         """Whether it takes more than the fewest nodes to trip."""
         settings = run.settings
         return len(self._nodes) * settings.breaker_percent / 100 > settings.breaker_min_nodes
+
+    def _may_be_overloaded(self, run: RepairPass) -> bool:
+        settings = run.settings
+        percent = min(settings.breaker_percent, settings.breaker_held_percent)
+        # A node that is held has been hit.
+        return len(self._hit) >= max(settings.breaker_min_nodes, len(self._nodes) * percent / 100)
 
     def _overload(self, run: RepairPass) -> tuple[catalog.bus.Pause, str] | None:
         """If either limit is reached, return the pause and the id of the latest fault's event."""
@@ -180,7 +192,9 @@ def withholds_pages(storm: Storm | None, node: NodeState, run: RepairPass) -> bo
 
 def _faults_of_node(view: NodeView) -> list[Onset]:
     """List the faults other than a chip's codes that keep work off the node."""
-    problems = [] if view.state.lost else view.state.problems
+    problems = view.state.problems
+    if view.state.lost or not [each for each in problems if each.node_fault]:
+        return []
     # A dead server makes one check after another fail, so on its nodes they share its cause.
     outage = min((each.shared_cause or "" for each in problems if each.in_outage), default="")
     return [

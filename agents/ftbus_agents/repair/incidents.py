@@ -44,19 +44,20 @@ class IncidentCount:
 
         faults = [e for e in view.state.problems if e.kind == "fault" and e.impact > Impact.NOTE]
         floor = max(recorded.counts_from or 0.0, self._released_at)
-        latest = max((each.since for each in faults), default=0.0)
-        if latest > floor and (view.state.in_maintenance or reboot_under_way(view.state)):
-            floor = latest + _RESTATED_S
+        onsets = [each.since for each in faults]
+        is_new = onsets and max(onsets) > floor
+        if is_new and (view.state.in_maintenance or reboot_under_way(view.state)):
+            floor = max(onsets) + _RESTATED_S
         # Open faults that began before this time never count. It is kept while there is one.
-        self.counts_from = floor if any(each.since <= floor for each in faults) else None
-        self._take_in(each for each in faults if each.since > floor and not each.in_outage)
+        self.counts_from = floor if onsets and min(onsets) <= floor else None
+        self._take_in([each for each in faults if each.since > floor and not each.in_outage])
 
     @property
     def may_be_excused(self) -> bool:
         """Whether the latest incident is so recent that the rest of the fleet may explain it."""
         settings = self._run.settings
         longest_s = max(outages.WINDOW_S, settings.breaker_window_s, settings.blame_window_s)
-        return any(self._run.now <= each.last + longest_s for each in self.incidents[-1:])
+        return bool(self.incidents) and self._run.now <= self.incidents[-1].last + longest_s
 
     def settles_at(self) -> float:
         """Return when a job's other chips, or other nodes, have had time to show the same fault."""
@@ -87,12 +88,8 @@ class IncidentCount:
     def _is_excused(self, fault: resets.IncidentFault) -> bool:
         """Whether a job is to blame for the fault, or something that many nodes share."""
         run = self._run
-        if fault.device is not None and not fault.component:
-            target = resets.Target(
-                device=fault.device, code=fault.code, job=fault.job, since=fault.since
-            )
-            if run.job_is_to_blame(target):
-                return True
+        if fault.device is not None and not fault.component and run.job_is_to_blame(fault):
+            return True
         outage = run.fleet.outage(fault.shared) if fault.shared else None
         if outage and fault.since >= outage.payload.since:
             return True
@@ -109,7 +106,7 @@ class IncidentCount:
 
     def _take_in(self, problems: Iterable[Problem]) -> None:
         run, incidents = self._run, self.incidents
-        rearmed = [each.stored_at for each in run.fleet.all(catalog.bus.BREAKER_REARMED)]
+        rearmed = run.fleet.all(catalog.bus.BREAKER_REARMED)
         is_open = False
         for problem in sorted(problems, key=lambda each: (each.since, each.job is None)):
             fault = self._as_recorded(problem)
@@ -120,7 +117,7 @@ class IncidentCount:
                 continue  # it is left over from an earlier incident
             if latest and (is_open or latest.is_open or fault.since <= latest.last + QUIET_S):
                 incidents[-1] = _with_fault(latest, fault)
-            elif any(fault.since <= each for each in rearmed):
+            elif any(fault.since <= each.stored_at for each in rearmed):
                 continue  # it is left over from the storm that tripped the breaker
             else:
                 incidents.append(resets.NodeIncident(faults=(fault,), last=fault.since))

@@ -11,7 +11,7 @@ from ftbus import catalog
 from ftbus_agents.fleet import names
 from ftbus_agents.fleet.repairs import what_was_tried
 from ftbus_agents.fleet.resets import same_chip
-from ftbus_agents.fleet.state import OpenCondition
+from ftbus_agents.fleet.state import OpenCondition, names_of
 from ftbus_agents.repair.nodeview import ChipFault, NodeView
 from ftbus_agents.repair.reconcile import RepairPass
 
@@ -26,6 +26,20 @@ class IsolationCase(NamedTuple):
     isolation: resets.Isolation
     cause: str | None
     fault_is_open: bool = True
+
+
+_OF_ISOLATIONS = names_of(
+    resets.DEVICE_ISOLATED, resets.ISOLATION_PLANNED, resets.ISOLATION_DEFERRED,
+    resets.NODE_PARDONED, catalog.operators.FAULT_PARDONED,
+)  # fmt: skip
+
+
+def concerns_isolation(view: NodeView, run: RepairPass) -> bool:
+    """Whether an `Isolator` may have anything to do, while no chip is over its budget."""
+    for fault in view.faults:
+        if fault.report.isolate or fault.report.level is Level.MANUALLY_SEPARATE_NPU:
+            return True
+    return run.settings.keep_held or view.state.has_any(_OF_ISOLATIONS)
 
 
 class Isolator:

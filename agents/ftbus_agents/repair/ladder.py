@@ -13,7 +13,7 @@ The node's next step is the first of these that applies:
 4. a burn-in.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ftbus import Event, catalog
@@ -54,6 +54,9 @@ class RepairStep(NamedTuple):
     request: repairs.RepairRequest
     cause: str | None
     wait: Deferral | None = None
+
+
+IsClimbing = Callable[[repairs.RepairTarget], bool]  # as `Ladder.is_climbing`
 
 
 class Ladder:

@@ -16,7 +16,7 @@ from ftbus_agents.fleet.selector import first_few
 from ftbus_agents.fleet.silences import silence_over
 from ftbus_agents.fleet.state import Fleet, OpenCondition
 from ftbus_agents.repair.endings import why_page_ends
-from ftbus_agents.repair.ladder import Ladder
+from ftbus_agents.repair.ladder import IsClimbing
 from ftbus_agents.repair.nodeview import NodeView
 from ftbus_agents.repair.page_details import with_details
 from ftbus_agents.repair.reconcile import RepairPass
@@ -34,13 +34,15 @@ _SAME_ERROR_S = 600.0  # a BMC is read once a minute, and a slow one's memory fa
 _OUTAGE_PAGES = FamilyIndex(bus.OPERATOR_NEEDED, OUTAGE_PAGES)
 
 
-def reconcile_fault_pages(view: NodeView, run: RepairPass, ladder: Ladder) -> None:
+def reconcile_fault_pages(view: NodeView, run: RepairPass, is_climbing: IsClimbing) -> None:
     """Close the pages of the node's faults that no longer need a person, and say which it wants."""
     state = view.state
+    reported = [each for each in state.problems if each.node_fault]
+    if not (reported or state.all(bus.OPERATOR_NEEDED)):
+        return
     faults: dict[str, Problem] = {}  # by the name of the page; the gravest report of each
-    for each in sorted(state.problems, key=lambda each: (each.impact, each.job is not None)):
-        if each.node_fault:
-            faults[_page_name(each)] = each
+    for each in sorted(reported, key=lambda each: (each.impact, each.job is not None)):
+        faults[_page_name(each)] = each
     pages = {
         page.event.condition or "": page
         for page in state.all(bus.OPERATOR_NEEDED)
@@ -58,7 +60,7 @@ def reconcile_fault_pages(view: NodeView, run: RepairPass, ladder: Ladder) -> No
         return
     paged = [fault for name, fault in wanted.items() if name in pages]
     for name, fault in wanted.items():
-        if name in pages or ladder.is_climbing(target_of(fault)):
+        if name in pages or is_climbing(target_of(fault)):
             continue
         if any(_are_one_error(fault, each) for each in paged):
             continue
@@ -123,6 +125,8 @@ def reconcile_outage_pages(run: RepairPass) -> None:
     """
     pages = _OUTAGE_PAGES.of(run.fleet)
     detected = run.fleet.all(catalog.outages.OUTAGE_DETECTED)
+    if not (pages or detected):
+        return
     unpaged = [each for each in detected if not _is_silenced(run.fleet, each.payload.cause)]
     ending = "the outage is over" if len(unpaged) == len(detected) else "not mended, but silenced"
     for page in sorted(pages, key=lambda each: each.event.seq):

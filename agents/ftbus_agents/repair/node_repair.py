@@ -15,11 +15,12 @@ check anything, and is the only one that is power-cycled without its agent's wor
 """
 
 from ftbus import Event, catalog
+from ftbus.health import Remedy
 from ftbus_agents.fleet import names
 from ftbus_agents.fleet.availability import drained
-from ftbus_agents.fleet.repairs import BOOTS, boot_id_of, has_begun
+from ftbus_agents.fleet.repairs import BOOTS, boot_id_of, can_carry_out, has_begun
 from ftbus_agents.fleet.resets import manual_hold
-from ftbus_agents.fleet.state import OpenCondition
+from ftbus_agents.fleet.state import OpenCondition, names_of
 from ftbus_agents.repair.asks import OpenAsk, answer, why_declined
 from ftbus_agents.repair.handshake import NO_ANSWER, Handshake
 from ftbus_agents.repair.ladder import Ladder, RepairStep
@@ -36,6 +37,25 @@ _NO_ROOM = Deferral("capacity", "other repairs are under way")
 _END_BURN_IN_S = 60.0  # for the agent to end its processes after the time-out, and read the chips
 # With these, an operator who waits for the rest of a repair would wait for a person.
 _LASTING_OBSTACLES = ("held", "maintenance", "unknown")
+_OF_REPAIRS = names_of(
+    repairs.REPAIR_ASKED, repairs.REPAIR_PLANNED, repairs.REPAIR_DEFERRED, repairs.REPAIR_REQUESTED,
+    repairs.REPAIR_ORDERED, repairs.REPAIR_RECORDED, catalog.resets.DEVICE_ISOLATED,
+)  # fmt: skip
+
+
+def concerns_repair(view: NodeView, over_budget: list[ChipFault]) -> bool:
+    """Whether a `NodeRepair` may have anything to do. Most faults never get past a reset."""
+    node = view.state
+    if over_budget or node.has_any(_OF_REPAIRS) or can_carry_out(node, "burn-in"):
+        return True
+    for problem in node.problems:
+        if problem.remedy is Remedy.REBOOT:
+            return True
+    for fault in view.faults:
+        if view.cannot_reset(fault.device):
+            return True
+    pages = node.all(catalog.bus.OPERATOR_NEEDED)
+    return bool(pages) and any(names.FAILED_REPAIR_PAGES.has(each.event) for each in pages)
 
 
 class NodeRepair(Handshake[repairs.RepairRequest, repairs.RepairOrder, repairs.RepairResult]):

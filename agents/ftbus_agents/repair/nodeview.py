@@ -8,12 +8,15 @@ from ftbus.health import Impact, Problem, Remedy
 from ftbus_agents.fleet.availability import beyond_reset
 from ftbus_agents.fleet.names import INCIDENT_RECORD
 from ftbus_agents.fleet.resets import same_chip
-from ftbus_agents.fleet.state import NodeState, OpenCondition
+from ftbus_agents.fleet.state import NodeState, OpenCondition, names_of
 from ftbus_agents.repair.reconcile import Deferral
 
 resets, repairs = catalog.resets, catalog.repairs
 
 CARD_DROP = "40F84E00"
+_UNDER_WAY = names_of(
+    resets.RESET_REQUESTED, resets.RESET_ORDERED, repairs.REPAIR_REQUESTED, repairs.REPAIR_ORDERED
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,18 +68,31 @@ class ResetGroup:
 
 
 class NodeView:
-    """A node as the repair controller sees it. It is built anew for each pass."""
+    """A node as the repair controller sees it.
 
-    def __init__(self, state: NodeState, *, resets_are_off: bool = False) -> None:
+    It is made for one pass, and takes over from any `earlier` view what has not changed since.
+    """
+
+    def __init__(
+        self, state: NodeState, *, earlier: "NodeView | None" = None, resets_are_off: bool = False
+    ) -> None:
         self._resets_are_off = resets_are_off
         self.state = state
         self.name = state.name
-        inventory = state.peek_inventory()
-        self.chips = {chip.device: chip for chip in inventory.chips} if inventory else {}
-        self.faults = _chip_faults(state)  # the oldest first
+        self._inventory, self._problems = state.all(catalog.npu.NPU_INVENTORY), state.problems
+        self.chips: dict[int, catalog.npu.Chip]
+        self.faults: list[ChipFault]  # the oldest first
+        if earlier and earlier._inventory is self._inventory:
+            self.chips = earlier.chips
+        else:
+            inventory = state.peek_inventory()
+            self.chips = {chip.device: chip for chip in inventory.chips} if inventory else {}
+        is_same = earlier and earlier._problems is self._problems
+        self.faults = earlier.faults if earlier and is_same else _chip_faults(state)
         self.isolations = {each.payload.device: each for each in state.all(resets.DEVICE_ISOLATED)}
         self.groups: dict[str, ResetGroup] = {}
-        self._sort_faults_into_groups()
+        if self.faults:
+            self._sort_faults_into_groups()
         self._sort_conditions_into_groups()
 
     def _sort_faults_into_groups(self) -> None:
@@ -112,9 +128,7 @@ class NodeView:
     @property
     def under_way(self) -> bool:
         """Whether any remedy of the node has been requested or ordered."""
-        requests = self.state.all(repairs.REPAIR_REQUESTED)
-        orders = self.state.all(repairs.REPAIR_ORDERED)
-        return bool(requests or orders) or any(each.under_way for each in self.groups.values())
+        return self.state.has_any(_UNDER_WAY)
 
     @property
     def charges(self) -> Iterator[catalog.resets.Charge]:
@@ -137,11 +151,11 @@ class NodeView:
 
     def why_unknown(self, device: int) -> Deferral | None:
         """Say why the chip's present health is not known, so that nothing may be done to it."""
-        if self.state.in_maintenance:
-            return Deferral("maintenance", "the node is in maintenance")
-        if self.state.lost:
-            return Deferral("unknown", "the node's agent is silent")
         if not self.state.ready:
+            if self.state.in_maintenance:
+                return Deferral("maintenance", "the node is in maintenance")
+            if self.state.lost:
+                return Deferral("unknown", "the node's agent is silent")
             return Deferral("unknown", "the node has not read its chips yet")
         for problem in self.state.problems:
             if problem.kind == "probe" and problem.device in (None, device):

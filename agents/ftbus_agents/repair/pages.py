@@ -17,7 +17,7 @@ from ftbus_agents.fleet.names import REPAIR_PAGES, SILENT_AGENT, ConditionFamily
 from ftbus_agents.fleet.repairs import is_being_rebooted
 from ftbus_agents.fleet.silences import silence_over
 from ftbus_agents.repair.endings import why_page_ends
-from ftbus_agents.repair.ladder import Ladder
+from ftbus_agents.repair.ladder import IsClimbing
 from ftbus_agents.repair.nodeview import CARD_DROP, NodeView
 from ftbus_agents.repair.page_details import with_details
 from ftbus_agents.repair.reconcile import RepairPass
@@ -44,9 +44,14 @@ class PageReason(NamedTuple):
     then_release: bool = False  # the advice leads into the command that releases the paged chips
 
 
-def reconcile_pages(view: NodeView, run: RepairPass, ladder: Ladder) -> None:
+def reconcile_pages(view: NodeView, run: RepairPass, is_climbing: IsClimbing) -> None:
     """Close the node's pages that no longer apply, and say which it wants."""
-    found = [*_page_reasons(view, run.settings.page_after_s, ladder), *_left_to_people(view, run)]
+    found = [
+        *_page_reasons(view, run.settings.page_after_s, is_climbing),
+        *_left_to_people(view, run),
+    ]
+    if not (found or view.state.all(bus.OPERATOR_NEEDED)):
+        return
     reasons = [each for each in found if not silence_over(each.cause, view.state.silences)]
     troubled = {(each.topic, device) for each in reasons for device in each.devices}
     covered: set[tuple[Topic, int]] = set()
@@ -108,17 +113,23 @@ def _is_certain(view: NodeView, reason: PageReason) -> bool:
     return reason.topic == "agent" or not view.state.lost
 
 
-def _page_reasons(view: NodeView, patience_s: float, ladder: Ladder) -> Iterator[PageReason]:
-    yield from _broken_chips(view, patience_s)
-    yield from _chips_that_cannot_be_reset(view, patience_s, ladder)
-    node, every_chip = shlex.quote(view.name), tuple(view.chips)
+def _page_reasons(
+    view: NodeView, patience_s: float, is_climbing: IsClimbing
+) -> Iterator[PageReason]:
+    if view.faults or view.isolations:
+        yield from _broken_chips(view, patience_s)
+        yield from _chips_that_cannot_be_reset(view, patience_s, is_climbing)
+    every_chip = tuple(view.chips)
     for history in view.state.all(catalog.resets.RESET_RECORDED):
         if stall := history.payload.stall:
             advice = f"free the chips, then run: {_release(view, (e.device for e in stall.faults))}"
             reason = f"cannot be reset: {stall.reason}"
             yield PageReason("stalled", history.payload.devices, reason, advice, history.event)
     # A reboot's silence is expected, and one that fails has a page of its own.
-    for lost in () if is_being_rebooted(view.state) else view.state.all(bus.CLIENT_LOST):
+    for lost in view.state.all(bus.CLIENT_LOST):
+        if is_being_rebooted(view.state):
+            break
+        node = shlex.quote(view.name)
         advice = f"start it; or, if the node is gone for good, run: ftbus node forget {node}"
         reason, due = "the node's agent is silent" + _jobs_on(view), lost.stored_at + patience_s
         yield PageReason("agent", every_chip, reason, advice, lost.event, due)
@@ -138,7 +149,7 @@ def _page_reasons(view: NodeView, patience_s: float, ladder: Ladder) -> Iterator
 
 
 def _chips_that_cannot_be_reset(
-    view: NodeView, patience_s: float, ladder: Ladder
+    view: NodeView, patience_s: float, is_climbing: IsClimbing
 ) -> Iterator[PageReason]:
     for fault in (fault for group in view.groups.values() for fault in group.faults):
         if not (why := view.cannot_reset(fault.device)):
@@ -147,7 +158,7 @@ def _chips_that_cannot_be_reset(
         if dropped := fault.report.code == CARD_DROP:
             advice = "check the card, and reboot the node; if it was removed on purpose: "
         due = fault.target.since + patience_s if fault.may_pass else 0.0
-        if ladder.is_climbing(fault.repair_target):
+        if is_climbing(fault.repair_target):
             due = math.inf
         reason = f"has code {fault.report.code}, and cannot be reset: {why}"
         yield PageReason("stalled", (fault.device,), reason, advice, fault.event, due, dropped)

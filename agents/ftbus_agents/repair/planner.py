@@ -13,11 +13,11 @@ from ftbus_agents.control.reconcile import Decision
 from ftbus_agents.control.shared_pages import SharedPages
 from ftbus_agents.fleet.indexes import set_member
 from ftbus_agents.fleet.names import FAULT_HOLDS, RESET_LEASE, SHARED_PAGES
-from ftbus_agents.fleet.state import AnyCondition, Fleet
+from ftbus_agents.fleet.state import AnyCondition, Fleet, names_of
 from ftbus_agents.repair.breaker import Breaker, Storm, withholds_pages
-from ftbus_agents.repair.isolation import Isolator
+from ftbus_agents.repair.isolation import Isolator, concerns_isolation
 from ftbus_agents.repair.node_pages import reconcile_fault_pages, reconcile_outage_pages
-from ftbus_agents.repair.node_repair import NodeRepair
+from ftbus_agents.repair.node_repair import NodeRepair, concerns_repair
 from ftbus_agents.repair.nodeview import NodeView
 from ftbus_agents.repair.pages import reconcile_pages
 from ftbus_agents.repair.reconcile import Deferral, RepairPass
@@ -36,6 +36,7 @@ _ANSWERS: tuple[catalog.Kind[Any], ...] = (
     resets.RESET_DONE, resets.RESET_FAILED, resets.RESET_REFUSED, repairs.REPAIR_ACCEPTED,
     repairs.POWER_CYCLE_STARTED, repairs.REPAIR_DONE, repairs.REPAIR_FAILED, repairs.REPAIR_REFUSED,
 )  # fmt: skip
+_ANSWER_NAMES = names_of(*_ANSWERS)
 
 Views = dict[str, NodeView]  # the nodes that one pass looks at
 
@@ -66,6 +67,7 @@ class RepairPlanner:
         self._resetting: set[str] = set()  # with any remedy under way
         # Nodes that wait only for --max-concurrent, each with the time of its oldest fault.
         self._queue: dict[str, float] = {}
+        self._last_view: NodeView | None = None  # a repair takes many passes over one node
 
     def hear(self, event: Event) -> None:
         """Nothing but the fleet is needed, and that tells which nodes have changed."""
@@ -78,16 +80,27 @@ class RepairPlanner:
             return whole.decision
         end_outages(whole)
         reconcile_outage_pages(whole)
-        changed, self._changed = self._changed | dict.fromkeys(self._changed_nodes(fleet)), {}
+        changed, self._changed = self._changed, {}
+        for change in fleet.changes(self):
+            for each in change:
+                # The scheduler's holds follow each fault, and change no repair.
+                if each and (node := each.header.node) and not _is_schedulers_hold(each):
+                    changed[node] = None
         views: Views = {}
         self._look_at(fleet, views, self._of_interest(fleet, changed))
-        self._look_at(fleet, views, self._due_by(now))
+        if self._alarms and self._alarms[0][0] <= now:
+            self._look_at(fleet, views, self._due_by(now))
         self._judge_fleet(views, whole)
         end_lapsed(whole)
 
         room = self._settings.max_concurrent - len(self._resetting)
-        self._look_at(fleet, views, heapq.nsmallest(room, self._queue, key=self._place_in_queue))
-        for view in sorted(views.values(), key=_oldest_fault_first):
+        if self._queue:
+            first = heapq.nsmallest(room, self._queue, key=self._place_in_queue)
+            self._look_at(fleet, views, first)
+        in_order = list(views.values())
+        if len(in_order) > 1:
+            in_order.sort(key=_oldest_fault_first)
+        for view in in_order:
             room -= self._plan_node(view, whole, has_room=room > 0)
         self._pages.reconcile(whole)
         while self._alarms and self._wake_at.get(self._alarms[0][1]) != self._alarms[0][0]:
@@ -95,12 +108,6 @@ class RepairPlanner:
         if self._alarms:
             whole.reached(self._alarms[0][0])
         return whole.decision
-
-    def _changed_nodes(self, fleet: Fleet) -> Iterator[str]:
-        """Leave out the scheduler's holds, which follow each fault and change no repair."""
-        for each in (each for change in fleet.changes(self) for each in change if each):
-            if each.header.node is not None and not _is_schedulers_hold(each):
-                yield each.header.node
 
     def _of_interest(self, fleet: Fleet, names: Iterable[str]) -> Iterator[str]:
         """Pass over the untroubled nodes, except once, to forget the trouble that one has had."""
@@ -137,7 +144,9 @@ class RepairPlanner:
         for name in names:
             if name not in views:
                 resets_are_off = "reset" not in self._settings.remedies
-                view = views[name] = NodeView(fleet.node(name), resets_are_off=resets_are_off)
+                node, last = fleet.node(name), self._last_view
+                view = NodeView(node, earlier=last, resets_are_off=resets_are_off)
+                views[name] = self._last_view = view
                 self._verdicts.update(view)
                 set_member(self._resetting, name, view.under_way)
 
@@ -164,33 +173,44 @@ class RepairPlanner:
         set_member(self._unpaged, name, run.withholds_pages)
         groups = [ResetHandshake(view, each, run) for each in view.groups.values()]
         over_budget = [fault for each in groups for fault in each.faults_over_budget()]
-        repair = NodeRepair(view, run, over_budget)
-        stranded = [e for e in over_budget if not repair.ladder.is_climbing(e.repair_target)]
-        to_isolate = Isolator(view, run).reconcile(stranded)
+        repair = NodeRepair(view, run, over_budget) if concerns_repair(view, over_budget) else None
+        is_climbing = repair.ladder.is_climbing if repair else _is_on_no_ladder
+        to_isolate: set[int] = set()
+        if over_budget or concerns_isolation(view, run):
+            stranded = [each for each in over_budget if not is_climbing(each.repair_target)]
+            to_isolate = Isolator(view, run).reconcile(stranded)
         # A node gets one remedy at a time. The driver takes no second reset, so the node's other
         # groups wait undrained. A reboot goes first, since it mends those too.
         has_room = has_room and name not in self._resetting
-        repair.advance(room=has_room)
-        requested = repair.requested
+        requested = queued = False
+        if repair:
+            repair.advance(room=has_room)
+            requested, queued = repair.requested, repair.queued
         for each in groups:
             each.advance(room=has_room and not requested, to_isolate=to_isolate)
             requested |= each.requested
+            queued |= each.queued
         _close_old_results(view, run)
-        reconcile_pages(view, run, repair.ladder)
-        reconcile_fault_pages(view, run, repair.ladder)
-        reconcile_repair_pages(view, run, repair)
+        reconcile_pages(view, run, is_climbing)
+        reconcile_fault_pages(view, run, is_climbing)
+        if repair:
+            reconcile_repair_pages(view, run, repair)
         self._repeats.reconcile(view, run)
 
         self._pages.update(name, run.wanted_pages)
         self._set_alarm(name, run.decision.wake_at)
         self._queue.pop(name, None)
-        if (repair.queued or any(each.queued for each in groups)) and name not in self._resetting:
+        if queued and name not in self._resetting:
             self._queue[name] = _oldest_fault_first(view)[0]
-        set_member(self._troubled, name, bool(view.faults or view.groups or repair.is_due))
+        set_member(self._troubled, name, view.faults or view.groups or (repair and repair.is_due))
         if run.decision.drafts:  # if the broker refuses them all, no change will tell of it
             self._changed[name] = None
         whole.decision.drafts += run.decision.drafts
         return requested
+
+
+def _is_on_no_ladder(target: repairs.RepairTarget) -> bool:
+    return False
 
 
 def _is_schedulers_hold(condition: AnyCondition) -> bool:
@@ -200,6 +220,8 @@ def _is_schedulers_hold(condition: AnyCondition) -> bool:
 
 
 def _close_old_results(view: NodeView, run: RepairPass) -> None:
+    if not view.state.has_any(_ANSWER_NAMES):
+        return
     orders = {each.event.id for kind in _ORDERS for each in view.state.all(kind)}
     for result in (each for kind in _ANSWERS for each in view.state.all(kind)):
         if result.payload.order not in orders:

@@ -26,7 +26,7 @@ class RepairPass(ReconcilePass):
     settings: ResetSettings
     act: bool  # False also on a node outside --only
     # Whether a verdict lays this fault to its job, so that it does not count against the chip.
-    job_is_to_blame: Callable[[catalog.resets.Target], bool]
+    job_is_to_blame: Callable[[catalog.resets.Target | catalog.resets.IncidentFault], bool]
     pause: Deferral | None = None  # by an operator or the breaker
     withholds_pages: bool = False  # this node's, in a storm: see `breaker.py`
     wanted_pages: list[WantedPage] = field(default_factory=list)  # which many nodes may share

@@ -69,11 +69,13 @@ class RepeatRule:
                 new, cause = self._judge(count, old, run), count.cause
                 if count.may_be_excused or new.planned == "held":
                     self._watched.add(view.name)
+        is_settled = new == old
         if new is None and opened:
             run.end(opened, "nothing in it counts any more")
-        elif new and new != old:
+        elif new and not is_settled:
             run.put(drafting(view.name, new, cause), replacing=opened)
-        _reconcile_page(view, run, is_settled=new == old)
+        if (old and old.status == "held") or view.state.all(bus.OPERATOR_NEEDED):
+            _reconcile_page(view, run, is_settled=is_settled)
 
     def _judge(
         self, count: IncidentCount, old: resets.IncidentRecord | None, run: RepairPass

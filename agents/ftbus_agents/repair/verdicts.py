@@ -14,6 +14,7 @@ from ftbus_agents.repair.reconcile import RepairPass
 resets = catalog.resets
 
 
+_Fault = resets.Target | resets.IncidentFault
 _Suspect = tuple[str, str | None]  # a code, and the job that its faults name
 
 
@@ -27,7 +28,7 @@ class Verdicts:
         self._verdicts: dict[_Suspect, list[Verdict]] = {}
         self._changed: set[_Suspect] = set()  # those whose sightings have not been judged yet
 
-    def job_is_to_blame(self, target: catalog.resets.Target) -> bool:
+    def job_is_to_blame(self, target: _Fault) -> bool:
         """Whether a job is to blame for this fault, so that it does not count against the chip."""
         if not self._verdicts:
             return False
@@ -91,7 +92,7 @@ def _suspects(verdict: Verdict) -> Iterable[_Suspect]:
     return dict.fromkeys([(verdict.blame.code, verdict.job), (verdict.blame.code, None)])
 
 
-def _covers(verdict: Verdict, target: catalog.resets.Target) -> bool:
+def _covers(verdict: Verdict, target: _Fault) -> bool:
     return verdict.covers(target.job, target.code, target.since)
 
 
@@ -109,9 +110,11 @@ def _sightings_on(view: NodeView) -> list[Sighting]:
     for order in view.state.all(resets.RESET_ORDERED):
         found += [(target, order.event) for target in order.payload.faults]
     for history in view.state.all(resets.RESET_RECORDED):
-        refundable = (each for each in history.payload.charges if each.mended and not each.spared)
-        found += [(each.fault, history.event) for each in refundable]
+        for charge in history.payload.charges:
+            if charge.mended and not charge.spared:  # it may yet be refunded
+                found.append((charge.fault, history.event))
     for kind in (resets.ISOLATION_PLANNED, resets.ISOLATION_DEFERRED):
-        plans = view.state.all(kind)
-        found += [(each.payload.fault, each.event) for each in plans if each.payload.fault]
+        for plan in view.state.all(kind):
+            if plan.payload.fault:
+                found.append((plan.payload.fault, plan.event))
     return [Sighting(view.name, target, event.id) for target, event in found]

@@ -22,17 +22,21 @@ class FreeChips:
     def __init__(self, nodes: Mapping[str, SchedulerNode]) -> None:
         self._nodes = nodes
         self._is_one_pod = len({each.spec.pod for each in nodes.values()}) == 1
-        self._by_room: defaultdict[int, list[str]] = defaultdict(list)
-        for name in sorted(nodes, key=_order):
-            self._by_room[len(nodes[name].free)].append(name)
+        self._names = sorted(nodes, key=lambda name: (len(name), name))
+        self._place_of = {name: at for at, name in enumerate(self._names)}
+        self._by_room: defaultdict[int, list[int]] = defaultdict(list)  # places in `_names`
+        for at, name in enumerate(self._names):
+            self._by_room[len(nodes[name].free)].append(at)
 
     def take(self, count: int, is_usable: Callable[[str], bool]) -> Layout | None:
         """Place this many ranks of one chip each, or return None."""
         offered = [
             self._nodes[name]
-            for room, names in self._by_room.items()
+            for room, places in self._by_room.items()
             if room
-            for name in itertools.islice(filter(is_usable, names), self._enough(count, room))
+            for name in itertools.islice(
+                filter(is_usable, map(self._names.__getitem__, places)), self._enough(count, room)
+            )
         ]
         if not (shares := place(catalog.scheduling.Need(count=count), offered)):
             return None
@@ -48,12 +52,8 @@ class FreeChips:
         return math.ceil(count / room) if self._is_one_pod else None
 
     def _set_free(self, name: str, chips: frozenset[int]) -> None:
-        node = self._nodes[name]
+        node, at = self._nodes[name], self._place_of[name]
         before = self._by_room[len(node.free)]
-        del before[bisect.bisect_left(before, _order(name), key=_order)]
+        del before[bisect.bisect_left(before, at)]
         node.free = chips
-        bisect.insort(self._by_room[len(chips)], name, key=_order)
-
-
-def _order(name: str) -> tuple[int, str]:
-    return len(name), name
+        bisect.insort(self._by_room[len(chips)], at)

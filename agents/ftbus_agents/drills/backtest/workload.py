@@ -136,7 +136,8 @@ class Workload:
     def _die_if_hit(self, attempt: SimulatedAttempt) -> None:
         if self.assumed.recover and attempt.stopped is None:
             self._recover(attempt, _nodes_hit(attempt, self.announced), redone_steps=1)
-        if set(_nodes_hit(attempt, self.fatal_chips)) & set(self._working_nodes(attempt)):
+        hit = _nodes_hit(attempt, self.fatal_chips)
+        if hit and not set(hit).isdisjoint(self._working_nodes(attempt)):
             attempt.dead = True
             self._stop(attempt)
 

@@ -10,6 +10,7 @@ from ftbus import Draft, catalog
 from ftbus.hostlist import ranges
 from ftbus_agents.fleet import names
 from ftbus_agents.fleet.availability import RESTRICTED_NODES, HoldReason
+from ftbus_agents.fleet.state import names_of
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 from ftbus_agents.scheduler.core.scope import PassScope
 
@@ -17,6 +18,7 @@ resets, scheduling = catalog.resets, catalog.scheduling
 
 _HOLD_S = 60.0  # for the cluster manager to hold every node of a drain
 _SETTLE_S = 2.0
+_ANSWERS = names_of(scheduling.GROUP_DRAINED)
 
 Drains = dict[str, list[HoldReason]]  # by node: the holds that have a `Drain`
 
@@ -47,9 +49,13 @@ class DrainKeeper:
         A problem gets no answer, since nothing waits for one.
         """
         kind, closer = scheduling.GROUP_DRAINED, scheduling.NODE_RELEASED
+        if not (self.by_node or run.fleet.has_any(_ANSWERS)):
+            return
         run.keep_open(run.fleet.nodeless.all(kind), [], closer)
         for node in scope.nodes:
             if (state := run.fleet.nodes.get(node)) is None or state.is_untroubled:
+                continue
+            if not (node in self.by_node or state.all(kind)):
                 continue
             jobs = [scope.jobs[key] for key in scope.attempts_on(node)]
             wanted = [

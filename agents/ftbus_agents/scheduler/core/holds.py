@@ -12,13 +12,14 @@ from ftbus import Draft, Event, catalog
 from ftbus_agents.fleet.availability import RESTRICTED_NODES, HoldReason
 from ftbus_agents.fleet.indexes import NodeIndex
 from ftbus_agents.fleet.names import SCHEDULER_HOLDS
-from ftbus_agents.fleet.state import ConditionSet, NodeState
+from ftbus_agents.fleet.state import ConditionSet, NodeState, names_of
 from ftbus_agents.scheduler.core.cluster import HoldNode, Host, ReleaseNode
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 
 scheduling = catalog.scheduling
 
 _OUR_PREFIXES = tuple(family.prefix for family in SCHEDULER_HOLDS)
+_RECORDS = names_of(scheduling.NODE_HELD, scheduling.HOLD_PLANNED)
 _REASON_CHARS = 200
 _UNPRINTABLE = re.compile(r"[^ -~]")
 
@@ -47,12 +48,15 @@ class HoldKeeper:
 
     def reconcile(self, run: SchedulerPass, nodes: Iterable[str]) -> None:
         restricted, recorded = RESTRICTED_NODES.of(run.fleet), RECORDED_HOLDS.of(run.fleet)
-        _keep_open(run, run.fleet.nodeless, [], [])
+        if run.fleet.nodeless.has_any(_RECORDS):
+            _keep_open(run, run.fleet.nodeless, [], [])
         for name in nodes:
             self.unheld.discard(name)
             node, host = run.fleet.node(name), run.cluster.hosts.get(name)
             is_free = host is None or (host.held is None and host.foreign is None)
-            if is_free and node.is_untroubled:
+            if is_free and (
+                node.is_untroubled or not (name in restricted or node.has_any(_RECORDS))
+            ):
                 continue
             found = restricted[name].found if host and name in restricted else ()
             acts = run.acts_on(name)

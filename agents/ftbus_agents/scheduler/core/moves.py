@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from ftbus import Draft, Event, catalog
 from ftbus_agents.fleet.indexes import FamilyIndex, attempt_of
 from ftbus_agents.fleet.names import UNMOVED_PAGES
-from ftbus_agents.fleet.state import OpenCondition
+from ftbus_agents.fleet.state import OpenCondition, names_of
 from ftbus_agents.scheduler.core import recoveries, swaps
 from ftbus_agents.scheduler.core.cluster import Attempt, ManagedJob, MoveJob
 from ftbus_agents.scheduler.core.history import AttemptHistory, AttemptRecord
@@ -25,9 +25,16 @@ scheduling = catalog.scheduling
 P = TypeVar("P", bound=catalog.Payload)
 
 _PAGES = FamilyIndex(catalog.bus.OPERATOR_NEEDED, UNMOVED_PAGES)
+_OF_MOVES = names_of(scheduling.JOB_MOVING, scheduling.JOB_EVACUATE, scheduling.MOVE_PLANNED)
 _QUIET_S = 1.0
 _MOST_NODES = 64
 _MOST_RANKS = 4096
+
+
+def concerns_moves(run: SchedulerPass, scope: PassScope, history: AttemptHistory) -> bool:
+    """Whether a `JobMover` has anything to follow up, while no attempt is threatened."""
+    hit = any(map(scope.attempts_of, history.hit_jobs()))
+    return hit or run.fleet.has_any(_OF_MOVES) or bool(_PAGES.of(run.fleet))
 
 
 class JobMover:

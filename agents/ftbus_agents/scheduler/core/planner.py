@@ -9,7 +9,7 @@ from ftbus_agents.scheduler.core.cluster import Attempt, Cluster, MoveJob
 from ftbus_agents.scheduler.core.drains import DrainKeeper
 from ftbus_agents.scheduler.core.history import AttemptHistory
 from ftbus_agents.scheduler.core.holds import HoldKeeper
-from ftbus_agents.scheduler.core.moves import JobMover
+from ftbus_agents.scheduler.core.moves import JobMover, concerns_moves
 from ftbus_agents.scheduler.core.reasons import MoveReasons, PartitionDetector, Threats
 from ftbus_agents.scheduler.core.reboots import RebootHolds
 from ftbus_agents.scheduler.core.reconcile import (
@@ -72,8 +72,10 @@ class SchedulerPlanner:
         unheld = self._holds.unheld | drains.not_yet_held(run)
         threatened = threats.update(run, scope, drains.by_node)
         partitioned = self._partition.is_suspected(run, scope)
-        reasons = MoveReasons(run, threats, drains.by_node, partitioned=partitioned)
-        JobMover(run, reasons, self.history, self._outcomes, unheld).reconcile(scope, threatened)
+        if threatened or concerns_moves(run, scope, self.history):
+            reasons = MoveReasons(run, threats, drains.by_node, partitioned=partitioned)
+            mover = JobMover(run, reasons, self.history, self._outcomes, unheld)
+            mover.reconcile(scope, threatened)
         self._allocations.reconcile(run, scope)
         drains.answer(run, scope)
         self._warnings.reconcile(run, scope)

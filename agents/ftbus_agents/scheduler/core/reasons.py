@@ -9,6 +9,7 @@ from ftbus.attempts import managers_attempt
 from ftbus.health import Impact, Problem
 from ftbus.launches import is_unscheduled
 from ftbus_agents.fleet.indexes import set_member
+from ftbus_agents.fleet.state import names_of
 from ftbus_agents.scheduler.core.cluster import Attempt, ManagedJob
 from ftbus_agents.scheduler.core.drains import Drains, evacuates
 from ftbus_agents.scheduler.core.history import AttemptRecord
@@ -18,6 +19,7 @@ from ftbus_agents.scheduler.core.scope import PassScope
 # A peer can notice that a node is gone a little before its agent's last heartbeat is due.
 _WITNESS_SLACK_S = 30.0
 _FEWEST_SILENT = 3
+_LOST = names_of(catalog.bus.CLIENT_LOST)
 _RETURN_S = 120.0
 _SWAP_END_S = 120.0  # a job that fails later than this after a swap was given up had run on
 
@@ -45,7 +47,7 @@ class PartitionDetector:
 
     def is_suspected(self, run: SchedulerPass, scope: PassScope) -> bool:
         hosts = run.cluster.hosts
-        for name in scope.nodes:
+        for name in scope.nodes if self._silent or run.fleet.has_any(_LOST) else ():
             set_member(self._silent, name, name in hosts and _is_lost(run, name))
         silent = len(self._silent)
         if silent >= _FEWEST_SILENT and 2 * silent > len(hosts) - len(scope.agentless):
@@ -75,7 +77,8 @@ class Threats:
         """Take in the changed nodes, and return the attempts that may have a reason to move."""
         near, self.with_reasons = self.with_reasons, set()
         for name in scope.nodes:
-            for job in {each.job for each in self.on_node.pop(name, ()) if each.job}:
+            known = self.on_node.pop(name, None)
+            for job in {each.job for each in known if each.job} if known else ():
                 del self.naming[job][name]
                 if not self.naming[job]:
                     del self.naming[job]
@@ -88,8 +91,11 @@ class Threats:
                         near.update(scope.attempts_of(each.job))
             is_pressed = scope.attempts_on(name) and (name in drains or _is_lost(run, name))
             set_member(self.pressed, name, is_pressed)
-        near.update(key for name in self.pressed for key in scope.attempts_on(name))
-        near.update(key for key in scope.attempts if key[0] in self.naming)
+        for name in self.pressed:
+            near.update(scope.attempts_on(name))
+        for key in scope.attempts:
+            if key[0] in self.naming:
+                near.add(key)
         return near
 
 
@@ -106,7 +112,9 @@ class MoveReasons:
 
     def of(self, job: ManagedJob, record: AttemptRecord) -> list[MoveReason]:
         """List the job's reasons to move, the gravest first."""
-        found = [*self._hits(job, record), *self._losses(job, record), *self._evacuations(job)]
+        found = list(self._hits(job, record))
+        if self._threats.pressed:
+            found += [*self._losses(job, record), *self._evacuations(job)]
         if found:
             self._threats.with_reasons.add(job.key)
         return found
@@ -123,8 +131,9 @@ class MoveReasons:
             if hit.since >= record.recovered_from
         }
         restored_at = self._run.settings.restored_at or 0.0
-        near = (each for node in job.nodes for each in self._threats.on_node.get(node, ()))
-        named = (e for node in self._threats.naming.get(job.name, {}).values() for e in node)
+        on_node = self._threats.on_node
+        near = [each for node in job.nodes if node in on_node for each in on_node[node]]
+        named = [e for node in self._threats.naming.get(job.name, {}).values() for e in node]
         for fault in sorted((*near, *named), key=lambda f: f.event.seq):
             # A fault from a backup may have cleared before this job came. If it has not, its
             # agent reports it again, with the job's name.
@@ -134,10 +143,11 @@ class MoveReasons:
                 continue
             if (
                 fault.event.node
+                and fault.event.node not in hits
                 and fault.since >= record.recovered_from
                 and _hits_attempt(fault, job)
             ):
-                hits.setdefault(fault.event.node, fault)
+                hits[fault.event.node] = fault
         for node, hit in hits.items():
             yield MoveReason("fault", node, hit.located_code, hit.event)
         # Otherwise a healthy job would pay for the scheduler's own request with a retry.

@@ -8,19 +8,22 @@ leave, and the job is moved for the same reasons as any other.
 from ftbus import catalog
 from ftbus.attempts import managers_attempt
 from ftbus.health import read_problem
-from ftbus_agents.fleet.state import OpenCondition
+from ftbus_agents.fleet.state import OpenCondition, names_of
 from ftbus_agents.scheduler.core.cluster import ManagedJob
 from ftbus_agents.scheduler.core.history import AttemptRecord
 from ftbus_agents.scheduler.core.reasons import MoveReason
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 
 _BEGIN_S = 30.0  # for a job to begin its recovery
+_BOUND = names_of(catalog.ranks.RANK_BOUND)
 
 Bindings = list[OpenCondition[catalog.ranks.Binding]]
 
 
 def audible_ranks(run: SchedulerPass, job: ManagedJob) -> Bindings:
     """Return the attempt's bindings on the nodes that can still be heard."""
+    if not run.fleet.has_any(_BOUND):
+        return []
     nodes = (run.fleet.nodes.get(node) for node in job.nodes)
     return [
         bound

@@ -7,10 +7,13 @@ from collections.abc import Iterable
 
 from ftbus import catalog
 from ftbus_agents.fleet.indexes import attempt_of
+from ftbus_agents.fleet.state import names_of
 from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 from ftbus_agents.scheduler.core.scope import PassScope
 
 scheduling = catalog.scheduling
+
+_OF_SILENCE = names_of(catalog.bus.CLIENT_LOST, scheduling.JOB_STATE_UNKNOWN)
 
 
 def report_unknown_states(run: SchedulerPass, scope: PassScope, nodes: Iterable[str]) -> None:
@@ -18,11 +21,10 @@ def report_unknown_states(run: SchedulerPass, scope: PassScope, nodes: Iterable[
 
     `nodes` has at least every silent node that has a job.
     """
+    if not run.fleet.has_any(_OF_SILENCE):
+        return
     losses = (each for name in nodes for each in run.fleet.node(name).all(catalog.bus.CLIENT_LOST))
     silent = {each.event.node or "": each.event for each in losses}
-    current = run.fleet.all(scheduling.JOB_STATE_UNKNOWN)
-    if not (silent or current):
-        return
     moving = set(map(attempt_of, run.fleet.all(scheduling.JOB_MOVING)))
     wanted = [
         scheduling.JOB_STATE_UNKNOWN.draft(
@@ -39,4 +41,4 @@ def report_unknown_states(run: SchedulerPass, scope: PassScope, nodes: Iterable[
         for node in job.seats
         if node in silent and not job.has_no_rank_on(node)
     ]
-    run.keep_open(current, wanted, scheduling.SCHEDULING_CLOSED)
+    run.keep_open(run.fleet.all(scheduling.JOB_STATE_UNKNOWN), wanted, scheduling.SCHEDULING_CLOSED)
