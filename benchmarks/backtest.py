@@ -1,15 +1,20 @@
 """How long `ftbus backtest` takes. Each figure is the whole command, from its start to its exit.
 
 - The 348-day InfiniteHBD trace on 400 nodes, with both of the default configurations, the JSON and
-  the page. It is the median of three runs.
-- The same trace under two policies on the built-in scheduler, once.
-- A generated trace of the size of Titan's history, once. Its faults are all a GPU's, as Titan's
-  were, so that each one ends a job and is answered.
+  the page.
+- The same trace under two policies on the built-in scheduler.
+- A generated trace of the size of Titan's history, and a shorter one on as many nodes and at the
+  same rate. Its faults are all a GPU's, as Titan's were, so that each one ends a job and is
+  answered. BACKTEST_FAULTS sets how many the longer one has.
+
+The first release runs each of them too, but for the longest, which takes it many minutes. It knows
+no faults but a chip's, no reboots and no nodes that keep failing, so its replays do less.
 
 The InfiniteHBD trace is not part of the project: set FTBUS_TEST_DATA to a folder with infinitehbd/
 in it.
 """
 
+import compileall
 import json
 import os
 import random
@@ -20,16 +25,20 @@ import time
 from pathlib import Path
 
 from benchmarks.report import figure, heading
+from tests.formats.released import COMMIT, Released
+from tests.support.needs import ROOT
 
 DATA = os.environ.get("FTBUS_TEST_DATA", Path(__file__).resolve().parents[2] / "shared" / "data")
 TRACE = Path(DATA) / "infinitehbd" / "fault_trace.json"
 TARGET_S, TITAN_TARGET_S = 10, 30
 TITAN_FAULTS, TITAN_NODES, TITAN_DAYS = 6367, 18_688, 5.5 * 365
+FAULTS = int(os.environ.get("BACKTEST_FAULTS", TITAN_FAULTS))
+FTBUS = (sys.executable, "-m", "ftbus")
 
 
-def generated_trace(faults=TITAN_FAULTS, nodes=TITAN_NODES, days=TITAN_DAYS):
+def generated_trace(faults, nodes=TITAN_NODES):
     """Faults at random times and nodes, each of which takes a day to repair on average."""
-    chance, events = random.Random(0), []
+    chance, events, days = random.Random(0), [], TITAN_DAYS * faults / TITAN_FAULTS
     for _ in range(faults):
         kind = {"Class": "GPU", "Desc": chance.choice(["Double Bit ECC", "Off the bus"])}
         about = {"node_id": chance.randrange(nodes), "fault_type": kind}
@@ -41,9 +50,9 @@ def generated_trace(faults=TITAN_FAULTS, nodes=TITAN_NODES, days=TITAN_DAYS):
     return events
 
 
-def timed(trace, faults, *flags):
+def timed(ftbus, trace, faults, *flags):
     """Seconds on the clock, and of CPU."""
-    command = [sys.executable, "-m", "ftbus", "backtest", trace, "--json", *map(str, flags)]
+    command = [*ftbus, "backtest", trace, "--json", *map(str, flags)]
     began, before = time.perf_counter(), os.times()
     done = subprocess.run(command, check=True, stdout=subprocess.PIPE)
     took, after = time.perf_counter() - began, os.times()
@@ -55,26 +64,43 @@ def timed(trace, faults, *flags):
     return took, cpu
 
 
-def show(name, took, cpu, target_s=TARGET_S):
-    figure(name, f"{took:.1f} s ({cpu:.1f} s of CPU)", target=f"{target_s} s", met=took < target_s)
+def show(name, took, cpu, target_s=None):
+    target = {"target": f"{target_s} s", "met": took < target_s} if target_s else {}
+    figure(name, f"{took:.1f} s ({cpu:.1f} s of CPU)", **target)
+
+
+def compare(name, released, *command, target_s=None):
+    show(name, *timed(FTBUS, *command), target_s)
+    show(f"  the same, by {COMMIT}", *timed(released.ftbus, *command))
 
 
 def run() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        infinitehbd(Path(folder))
-        heading(f"Backtest of {TITAN_FAULTS:,} faults on {TITAN_NODES:,} nodes")
-        (trace := Path(folder) / "titan.json").write_text(json.dumps(generated_trace()))
-        took = timed(trace, TITAN_FAULTS, "--nodes", TITAN_NODES)
-        show("observing and --act", *took, TITAN_TARGET_S)
+        released = Released(Path(folder))
+        (released.folder / "sitecustomize.py").unlink()  # it would slow the release down
+        for source in (ROOT / "ftbus", ROOT / "agents", released.folder):
+            compileall.compile_dir(source, quiet=1)  # as an installation does
+        infinitehbd(released.folder, released)
+        titan(released.folder, released)
 
 
-def infinitehbd(folder):
+def infinitehbd(folder, released):
     heading("Backtest of 584 faults on 400 nodes")
     if not TRACE.exists():
         figure("not run", f"{TRACE} is absent; set FTBUS_TEST_DATA")
         return
-    command = TRACE, 584, "--nodes", 400
-    runs = sorted(timed(*command, "--html", folder / "p.html") for _ in range(3))
-    show("observing and --act", *runs[1])
+    command = released, TRACE, 584, "--nodes", 400
+    compare("observing and --act", *command, "--html", folder / "p.html", target_s=TARGET_S)
     (settings := folder / "builtin.toml").write_text("[reset-controller]\nact = true\n")
-    show("two policies on the built-in scheduler", *timed(*command, "--config", settings))
+    name = "two policies on the built-in scheduler"
+    compare(name, *command, "--config", settings, target_s=TARGET_S)
+
+
+def titan(folder, released):
+    heading(f"Backtest on {TITAN_NODES:,} nodes, observing and --act")
+    trace, few = folder / "titan.json", max(1, FAULTS // 32)
+    trace.write_text(json.dumps(generated_trace(few)))
+    compare(f"{few:,} faults", released, trace, few, "--nodes", TITAN_NODES)
+    trace.write_text(json.dumps(generated_trace(FAULTS)))
+    took = timed(FTBUS, trace, FAULTS, "--nodes", TITAN_NODES)
+    show(f"{FAULTS:,} faults", *took, TITAN_TARGET_S if FAULTS == TITAN_FAULTS else None)
