@@ -8,6 +8,8 @@ import dataclasses
 import json
 import math
 import random
+import sys
+from collections import Counter
 
 import pytest
 
@@ -20,6 +22,9 @@ from ftbus_agents.drills.backtest.history import FaultHistory, RecordedFault
 from ftbus_agents.drills.backtest.replay import Replay
 from ftbus_agents.drills.backtest.scenario import Assumptions, build_scenario
 from ftbus_agents.drills.backtest.simulation import Simulation
+from ftbus_agents.drills.backtest.workload import Workload
+from ftbus_agents.repair import planner as repair_planner
+from ftbus_agents.scheduler.core import planner as scheduler_planner
 
 SEPARATE, RESTART, FREE, LINK = "80E18402", "80E18005", "41AE4E01", "81078603"
 BUSINESS, REQUEST, SWITCH = "81B38002", "80BB8003", "[0x00f103b0,155907,na,na]"
@@ -250,6 +255,10 @@ def test_the_short_cuts_change_no_figure(configure, monkeypatch, settings, seed)
     monkeypatch.setattr(focus.JobsOfNote, "prune", lambda self: None)
     monkeypatch.setattr(schedulers, "_concerns_schedulers", lambda *_: True)
     monkeypatch.setattr(focus, "_CALM", ())
+    monkeypatch.setattr(focus.JobsOfNote, "ended", lambda *_: None)
+    monkeypatch.setattr(repair_planner, "concerns_repair", lambda *_: True)
+    monkeypatch.setattr(repair_planner, "concerns_isolation", lambda *_: True)
+    monkeypatch.setattr(scheduler_planner, "concerns_moves", lambda *_: True)
     monkeypatch.setattr(
         focus.JobsOfNote, "placed", lambda self, job, _: self._names.setdefault(job)
     )
@@ -264,6 +273,47 @@ def test_the_short_cuts_change_no_figure(configure, monkeypatch, settings, seed)
     result = thorough.run()
     assert result.counts == quick.counts
     assert result.chip_hours_lost_by == pytest.approx(quick.chip_hours_lost_by)
+
+
+def calls_for_one_fault(settings, fault, nodes):
+    """Count the calls of each function, from the fault's start, in a fleet that is 90% busy."""
+    scenario = scenario_of([fault], nodes=nodes, jobs=nodes * 9 // 10, reset_mends_percent=100)
+    calls, before = Counter(), sys.getprofile()
+
+    def count(frame, event, argument):
+        calls[frame.f_code.co_qualname] += event == "call"
+
+    try:
+        result = Replay(scenario, settings).run(lambda: sys.setprofile(count))
+    finally:
+        sys.setprofile(before)
+    assert result.counts.job_restarts == 1
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("settings", "code", "of_scheduler", "of_repairs"),
+    [(OBSERVING, RESTART, 5, 6), (SLURM, SEPARATE, 6, 4), (SLURM, RESTART, 12, 8),
+     (BUILTIN, RESTART, 13, 8)],
+    ids=["observed", "separated", "reset", "builtin"],
+)  # fmt: skip
+def test_a_fault_takes_few_passes(configure, settings, code, of_scheduler, of_repairs):
+    calls = calls_for_one_fault(configure(settings), fault(code, node="a"), 4)
+    assert 0 < calls["SchedulerPlanner.decide"] <= of_scheduler
+    assert 0 < calls["RepairPlanner.decide"] <= of_repairs
+    # The fault never gets past a reset.
+    assert calls["NodeRepair.__init__"] == calls["Isolator.__init__"] == 0
+    assert calls["check_attempt"] <= 1  # while its new attempt has no orders yet
+
+
+@pytest.mark.parametrize("settings", [SLURM, OBSERVING], ids=["acting", "observing"])
+def test_a_fault_costs_no_more_in_a_larger_fleet(configure, monkeypatch, settings):
+    monkeypatch.setattr(Workload, "finish", lambda self: None)  # it adds up every job, once
+    _, small, large = (
+        calls_for_one_fault(configure(settings), fault(RESTART, node="a"), nodes).total()
+        for nodes in (100, 100, 300)  # the first fills the caches
+    )
+    assert large <= 1.02 * small
 
 
 def test_a_settings_file_means_what_it_does_to_the_daemons(configure, monkeypatch):

@@ -10,9 +10,8 @@
   reads the daemons' settings.
 - The replay: `replay.py` wires the parts together, over the bus and the clock of `simulation.py`.
   Only what ftbus does not own is simulated: chips (`node.py`), the rest of a node (`machine.py`),
-  the jobs (`workload.py`), the cluster manager (`schedulers.py`, sped up by `focus.py`)
-  and the people (`operators.py`).
-  `accounting.py` counts what is lost.
+  the jobs (`workload.py`), the cluster manager (`schedulers.py`, sped up by `focus.py` and
+  `room.py`) and the people (`operators.py`). `accounting.py` counts what is lost.
 - The output: `report.py` sets the two results side by side, and `statements.py` says what was
   assumed. `page.py` renders both as HTML.
 """

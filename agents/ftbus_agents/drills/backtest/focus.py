@@ -31,7 +31,7 @@ class JobsOfNote:
         self._listed: list[ManagedJob] = []
 
     def hear(self, event: Event) -> None:
-        if event.job is not None:
+        if event.job is not None and not event.closes:
             self._names[event.job] = None
         if (node := event.node) is None:
             return
@@ -41,6 +41,9 @@ class JobsOfNote:
                 self._names[attempt.job] = None
         else:
             self._nodes.discard(node)
+
+    def ended(self, job: str) -> None:
+        self._names.pop(job, None)
 
     def placed(self, job: str, nodes: Iterable[str]) -> None:
         if not self._nodes.isdisjoint(nodes):
@@ -54,9 +57,11 @@ class JobsOfNote:
 
     def prune(self) -> None:
         """Drop the other jobs. Call it only after a pass that left nothing to do, now or later."""
+        if not self._names:
+            return
         named = {each.event.job for each in self._fleet.nodeless.conditions.values()}
         self._names = {
-            job.name: None
-            for job in self._listed
-            if job.name in named or not self._nodes.isdisjoint(job.seats)
+            name: None
+            for name in self._names
+            if name in named or not self._nodes.isdisjoint(self._report(name).seats)
         }

@@ -210,19 +210,25 @@ class SimulatedManager:
             self._refill()
         view = cluster.Cluster(self._hosts, self._of_note.listed())
         decision = self._planner.decide(self._sim.fleet, view, self._sim.now)
-        if not (decision.drafts or decision.actions or decision.wake_at):
-            self._of_note.prune()
         self._sim.publish(decision.drafts)
         for action in decision.actions:
             match action:
                 case cluster.HoldNode(node, reason):
-                    self._set_host(node, replace(self._hosts[node], held=reason))
+                    self._set_host(node, cluster.Host(reason, foreign=self._hosts[node].foreign))
                 case cluster.ReleaseNode(node):
-                    self._set_host(node, replace(self._hosts[node], held=None))
+                    self._release(node)
                 case cluster.MoveJob(job, attempt):
                     self.restart(job.name)
                     self._planner.moved(attempt)
+        if not (self.stale or decision.wake_at):
+            self._of_note.prune()
         return decision.wake_at
+
+    def _release(self, node: str) -> None:
+        """Nothing follows from a release, unless a job is waiting for chips."""
+        stale = self.stale or bool(self._queue or self._short)
+        self._set_host(node, cluster.Host(foreign=self._hosts[node].foreign))
+        self.stale = stale
 
     def set_drained(self, node: str, drained: bool) -> None:
         self._set_host(node, replace(self._hosts[node], foreign=_BY_HAND if drained else None))
@@ -235,6 +241,7 @@ class SimulatedManager:
         for node, chips in attempt.chips.items():
             self._free.give_back(node, chips)
         self._workload.end(job)
+        self._of_note.ended(job)
         self._jobs[job] = _Allocation(self._jobs[job].attempt + 1)
         self._queue.append(job)
         self.stale = self._may_have_room = True
