@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import time
 from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,8 +16,6 @@ from ftbus.client.publisher import Publisher
 from ftbus.client.subscription import Start, Subscription
 from ftbus.client.watch import Watch
 from ftbus.events.event import Draft, Event, Expectation, Severity
-from ftbus.events.raw import RawEvent
-from ftbus.wire import payloads
 from ftbus.wire.messages import StatusReply, StatusRequest, Welcome
 
 log = logging.getLogger(__name__)
@@ -81,32 +78,31 @@ class Bus:
         Raises Rejected or Unreachable if it was not stored, and OutcomeUnknown if it may be.
         Cancelling the call does not recall an event that has been sent.
         """
-        publisher = self._publisher
-        # Not by way of a Draft: this is the hot path.
-        event = RawEvent(
-            id=next(publisher.ids),
-            time=time.time(),
-            space=space,
-            name=name,
-            severity=severity,  # type: ignore[arg-type]
-            node=node,
-            client=self._connection.name,
-            job=job,
-            attempt=attempt,
-            ranks=() if ranks is None else ranks,  # type: ignore[arg-type]
-            condition=condition,
-            closes=closes or False,
-            cause=cause,
-            payload=payloads.writable(payload),  # type: ignore[arg-type]
+        return await self._publisher.submit_fields(
+            {
+                "space": space,
+                "name": name,
+                "severity": severity,
+                "node": node,
+                "job": job,
+                "attempt": attempt,
+                "ranks": ranks,
+                "condition": condition,
+                "closes": closes,
+                "cause": cause,
+                "payload": payload,
+                "expect": expect,
+            },
+            lease,
+            timeout,
         )
-        return await publisher.submit(event, expect, lease, timeout)
 
     async def send(
         self, draft: Draft, *, lease: Lease | None = None, timeout: float | None = PUBLISH_TIMEOUT_S
     ) -> Event:
         """`publish`, for an event that was drafted elsewhere."""
-        event = self._publisher.drafted(checked_type(draft, Draft, "draft", "a Draft"))
-        return await self._publisher.submit(event, draft.expect, lease, timeout)
+        checked_type(draft, Draft, "draft", "a Draft")
+        return await self._publisher.submit(draft, lease, timeout)
 
     async def send_batch(
         self,

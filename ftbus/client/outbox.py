@@ -17,7 +17,7 @@ class PendingEvent(Struct, eq=False, gc=False):
     """An event on its way to the broker, from when it is published until its receipt."""
 
     body: bytes
-    severity: Severity
+    severity: Severity = Severity.INFO  # it matters only in a backlog
     terms: EventTerms | None = None  # what it expects of its condition, and its lease
     user: str | None = None  # the local user for whom an agent sends it
     tag: Any = None  # for its sender's own use

@@ -20,7 +20,7 @@ from ftbus.client.lease import Lease
 from ftbus.client.outbox import Outbox, PendingEvent
 from ftbus.errors import BatchFailed, BusError, InvalidInput, OutcomeUnknown, Unreachable, rejection
 from ftbus.events.catalog.kind import RESERVED_SPACES
-from ftbus.events.event import ConditionKey, Draft, Event, Expectation, Severity, expected_seq
+from ftbus.events.event import ConditionKey, Draft, Event, Expectation, expected_seq
 from ftbus.events.models import deferred
 from ftbus.events.raw import RawEvent
 from ftbus.wire import events as wire
@@ -94,7 +94,7 @@ class Publisher:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._loop = asyncio.get_running_loop()
-        self.ids = wire.event_ids()
+        self._ids = wire.event_ids()
         self._outbox: Outbox[_Outgoing] = Outbox()
         self._backlog: Backlog[_Outgoing] = Backlog()  # of events that nobody waits for
         self._backlog_lock = threading.Lock()
@@ -110,11 +110,37 @@ class Publisher:
         connection.by_type[Receipts] = self._on_receipts
 
     def submit(
-        self, event: RawEvent, expect: Expectation, lease: Lease | None, timeout: float | None
+        self, draft: Draft, lease: Lease | None, timeout: float | None
     ) -> asyncio.Future[Event]:
         """Check and queue an event. The future gives it as stored, or says why it was not."""
+        pending = self._prepare_plain(vars(draft), lease) or self._prepare(draft, lease)
+        return self._queue_one(pending, timeout)
+
+    def submit_fields(
+        self, fields: dict[str, Any], lease: Lease | None, timeout: float | None
+    ) -> asyncio.Future[Event]:
+        """`submit` for the fields of a draft, since most events need no `Draft` to be made."""
+        pending = self._prepare_plain(fields, lease) or self._prepare(Draft(**fields), lease)
+        return self._queue_one(pending, timeout)
+
+    def _prepare_plain(self, fields: dict[str, Any], lease: Lease | None) -> _Outgoing | None:
+        if lease is not None or fields.get("condition") is not None:
+            return None
+        body = wire.plain_body(fields, next(self._ids), self._connection.name, time.time())
+        return _Outgoing(body) if body else None
+
+    def _prepare(self, draft: Draft, lease: Lease | None = None) -> _Outgoing:
+        given = wire.drafted(draft, next(self._ids), self._connection.name, time.time())
+        event, body = wire.from_caller(given)
+        pending = _Outgoing(body, event.severity)
+        if event.condition is not None:
+            pending.conditional = event
+        if draft.expect is not None or lease is not None:
+            pending.terms = _terms(body, draft.expect, lease)
+        return pending
+
+    def _queue_one(self, pending: _Outgoing, timeout: float | None) -> asyncio.Future[Event]:
         self._connection.check()
-        pending = _prepare(event, expect, lease)
         outcome: asyncio.Future[Event] = self._loop.create_future()
         deadline = self._deadline(timeout)
         pending.tag = _ReceiptWaiter(outcome, deadline)
@@ -141,8 +167,9 @@ class Publisher:
                 if start and (stop := await self._pause_batch(deadline)):
                     queued += [_never_sent(stop, errors)] * (len(drafts) - start)
                     break
+                part = drafts[start : start + _EVENTS_PER_TURN]
                 waiters.append(_BatchWaiter(self._loop.create_future(), deadline, errors))
-                queued += self._queue(drafts[start : start + _EVENTS_PER_TURN], lease, waiters[-1])
+                queued += self._queue_part(part, lease, waiters[-1])
             self._send()
             events = [deferred(Event, each) for each in queued]  # while the broker works
             for waiter in waiters:
@@ -163,17 +190,16 @@ class Publisher:
             return self._unsent_in_time()
         return self._connection.failure
 
-    def _queue(
+    def _queue_part(
         self, drafts: Sequence[Draft], lease: Lease | None, waiter: _BatchWaiter
     ) -> list[_Outgoing]:
         """Check and queue a part of a batch, and return each of its events, even a bad one."""
         self._prepare_to_send(waiter.deadline)
-        client, now, waiting = self._connection.name, time.time(), self._outbox.waiting
+        waiting = self._outbox.waiting
         queued: list[_Outgoing] = []
-        for draft, event_id in zip(drafts, self.ids, strict=False):
+        for draft in drafts:
             try:
-                given = wire.drafted(draft, event_id, client, now)
-                pending = _prepare(given, draft.expect, lease)
+                pending = self._prepare_plain(vars(draft), lease) or self._prepare(draft, lease)
             except InvalidInput as error:
                 queued.append(_never_sent(error, waiter.errors))
                 continue
@@ -206,7 +232,7 @@ class Publisher:
     def submit_nowait(self, draft: Draft) -> None:
         """Queue an event that nobody waits for. It is safe in any thread or signal handler."""
         self._connection.check()
-        pending = _prepare(self.drafted(draft), draft.expect)
+        pending = self._prepare(draft)
         self._incoming.append(pending)
         # Never wait for the lock: this may be a signal handler that has interrupted its holder.
         if self._backlog_lock.acquire(blocking=False):
@@ -230,15 +256,12 @@ class Publisher:
     def _backlog_size(self) -> int:
         return len(self._incoming) + len(self._backlog)
 
-    def drafted(self, draft: Draft) -> RawEvent:
-        return wire.drafted(draft, next(self.ids), self._connection.name, time.time())
-
     def _take_backlog(self, window: int) -> None:
         """Move events from the backlog to the outbox, until that holds `window` of them."""
         with self._backlog_lock:
             self._queue_incoming()
             if len(self._outbox) < window and (report := self._backlog.take_loss_report()):
-                self._outbox.add(_prepare(self.drafted(report)))
+                self._outbox.add(self._prepare(report))
             while self._backlog and len(self._outbox) < window:
                 self._outbox.add(self._backlog.take())
 
@@ -297,9 +320,9 @@ class Publisher:
         for key, body in self._opened.items():
             if key not in changing:
                 event = wire.read(body)
-                event.id = next(self.ids)
+                event.id = next(self._ids)
                 # Unchecked: should the longer id make it too large, the broker refuses it alone.
-                self._outbox.add(_Outgoing(wire.write(event), event.severity, conditional=event))
+                self._outbox.add(_Outgoing(wire.write(event), conditional=event))
 
     def _on_disk_full(self, code: str, reason: str) -> None:
         """Fail the events that have a waiting caller, and retry the rest as a new producer."""
@@ -380,21 +403,9 @@ class Publisher:
             log.warning("closing with %d events that the bus has not acknowledged", left)
 
 
-def _prepare(given: RawEvent, expect: Expectation = None, lease: Lease | None = None) -> _Outgoing:
-    if expect is None and lease is None and (body := wire.plain_body(given)):
-        return _Outgoing(body, given.severity)
-    event, body = wire.from_caller(given)
-    pending = _Outgoing(body, event.severity)
-    if event.condition is not None:
-        pending.conditional = event
-    if expect is not None or lease is not None:
-        pending.terms = _terms(body, expect, lease)
-    return pending
-
-
 def _never_sent(error: BusError, errors: dict[_Outgoing, BusError]) -> _Outgoing:
     """Return a stand-in for an event of a batch that failed before it was queued."""
-    errors[stand_in := _Outgoing(b"", Severity.INFO)] = error
+    errors[stand_in := _Outgoing(b"")] = error
     return stand_in
 
 

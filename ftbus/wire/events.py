@@ -9,11 +9,12 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator
 from datetime import UTC, datetime
+from decimal import Decimal
 from functools import lru_cache
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from ftbus import limits
 from ftbus.arguments import show
@@ -38,10 +39,10 @@ _RULE_FOR_FIELD = {
     for most in [limits.CONDITION_CHARS if name == "condition" else limits.NAME_CHARS]
 }
 _FIELD_IN_ERROR = re.compile(r" - at `\$\.(\w+)[^`]*`$|^Object missing required field `(\w+)`$")
-_LAST_TIME = 2e10
 _UNWRITABLE = (OverflowError, RecursionError, TypeError, ValueError)
 _Word = Annotated[str, Meta(max_length=limits.WORD_CHARS)]
 _Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_CHARS)]
+_Ranks = tuple[Annotated[int, Meta(ge=0, lt=limits.RANKS)], ...]
 
 
 class _IncomingEvent(RawEvent, kw_only=True):
@@ -51,17 +52,41 @@ class _IncomingEvent(RawEvent, kw_only=True):
     """
 
     id: _Name
-    time: Annotated[float, Meta(ge=0, lt=_LAST_TIME)]
+    time: Annotated[float, Meta(ge=0, lt=2e10)]
     space: _Word
     name: _Word
     node: _Name | None = None
     client: _Name | None = None
     job: _Name | None = None
     attempt: _Name | None = None
-    ranks: tuple[Annotated[int, Meta(ge=0, lt=limits.RANKS)], ...] = ()
+    ranks: _Ranks = ()
     owner: _Name | None = None
     condition: Annotated[str, Meta(min_length=1, max_length=limits.CONDITION_CHARS)] | None = None
     cause: _Name | None = None
+
+
+class _PlainDraft(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """The commonest kind of draft: it has a flat payload, and no condition or time of its own.
+
+    Once it is given an id, a time and a client, it encodes as its event does.
+    """
+
+    id: Any = None
+    time: None = None
+    space: _Word
+    name: _Word
+    severity: Severity
+    node: _Name | None = None
+    client: Any = None
+    job: _Name | None = None
+    attempt: _Name | None = None
+    ranks: _Ranks = ()
+    owner: _Name | None = None
+    condition: None = None
+    closes: bool = False
+    cause: _Name | None = None
+    payload: payloads.FlatPayload | None = None
+    expect: None = None
 
 
 def _to_encodable(value: object) -> object:
@@ -100,7 +125,7 @@ def drafted(draft: Draft | Event, event_id: str, client: str | None, now: float)
         condition=draft.condition,
         closes=draft.closes or False,
         cause=draft.cause,
-        payload=payloads.writable(draft.payload),  # type: ignore[arg-type]
+        payload=payloads.packed(draft.payload),
     )
 
 
@@ -109,8 +134,6 @@ def from_caller(given: RawEvent) -> tuple[RawEvent, bytes]:
     try:
         body = write(given)
     except _UNWRITABLE as error:
-        if type(given.payload) is not msgspec.Raw:
-            payloads.packed(given.payload)  # which raises, if the fault is there
         for field in _RULE_FOR_FIELD:
             if not _can_write(value := getattr(given, field)):
                 raise _bad_field(field, f"not {show(value)}") from None
@@ -118,37 +141,28 @@ def from_caller(given: RawEvent) -> tuple[RawEvent, bytes]:
     return _checked((body,), given)[0], body
 
 
-def plain_body(given: RawEvent) -> bytes | None:
-    """Encode an event that is plainly good and names no condition, and set its `Severity`.
+def plain_body(fields: dict[str, Any], event_id: str, client: str, now: float) -> bytes | None:
+    """Check and encode a plain draft, given by its fields, with nearly all the work done in C.
 
-    This is stricter than `from_caller`, and quicker since it decodes nothing. For any
-    other event it returns None. The id and the client must be the SDK's own.
+    For any other draft it returns None. `drafted` and `from_caller`, which are slower, must then
+    take it or say what is wrong with it.
     """
-    if given.condition is not None or given.closes is not False or not 0 <= given.time < _LAST_TIME:
-        return None
-    for text in (given.node, given.job, given.attempt, given.owner, given.cause):
-        if text is not None and not (
-            type(text) is str and 0 < len(text) <= limits.NAME_CHARS and text.isprintable()
-        ):
-            return None
-    if type(given.ranks) is not list and type(given.ranks) is not tuple:  # type: ignore[comparison-overlap]
-        return None
-    for rank in given.ranks:
-        if type(rank) is not int or not 0 <= rank < limits.RANKS:
-            return None
     try:
-        given.severity = _plain_severity(given.space, given.name, given.severity)
-        body = write(given)
+        event = msgspec.convert(fields, _PlainDraft)
+        _check_space_and_name(event.space, event.name)
+        event.id, event.time, event.client = event_id, now, client  # type: ignore[assignment]
+        if not event.payload:
+            event.payload = None
+        elif Decimal in map(type, fields["payload"].values()):  # msgspec has rounded it to a float
+            return None
+        body = write(event)
     except (InvalidInput, *_UNWRITABLE):
         return None
-    return body if len(body) <= limits.EVENT_BYTES else None
-
-
-@lru_cache(maxsize=1024, typed=True)
-def _plain_severity(space: str, name: str, severity: str) -> Severity:
-    """Check the three fields that every event has, in an event that has no others."""
-    bare = RawEvent(id="id", time=0, space=space, name=name, severity=severity)  # type: ignore[arg-type]
-    return from_caller(bare)[0].severity
+    names = f"{event.node or ''}{event.job or ''}"
+    if event.attempt or event.owner or event.cause:
+        names += f"{event.attempt}{event.owner}{event.cause}"
+    is_good = names.isprintable() and not event.closes and len(body) <= limits.EVENT_BYTES
+    return body if is_good else None
 
 
 def _can_write(value: object) -> bool:

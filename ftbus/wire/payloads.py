@@ -18,21 +18,18 @@ from ftbus.wire.frames import pack, unpack
 
 _PLAIN = frozenset({str, int, bool, type(None)})
 _Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
-_read_flat = msgspec.msgpack.Decoder(dict[str, str | int | _Finite | bool | None]).decode
-
-
-def writable(payload: object) -> Raw | dict[object, object]:
-    """Check a caller's payload. A flat one stays as it is, to be encoded along with its event."""
-    if type(payload) is dict and payload and _is_flat(payload):
-        return payload
-    return packed(payload)
+FlatPayload = dict[str, str | int | _Finite | bool | None]
+_read_flat = msgspec.msgpack.Decoder(FlatPayload).decode
+_encode = msgspec.msgpack.Encoder().encode
 
 
 def packed(payload: object) -> Raw:
     """Check and encode the payload that a caller in this process gave."""
-    if payload is None or (type(payload) is dict and not payload):
+    if payload is None:
         return NO_PAYLOAD
     try:
+        if type(payload) is dict and _is_flat(payload):
+            return Raw(_encode(payload)) if payload else NO_PAYLOAD
         if not isinstance(payload, Mapping):
             raise InvalidInput(f"bad event: payload must be a map, not {type(payload).__name__}")
         _check(payload := dict(payload), 1)

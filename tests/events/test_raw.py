@@ -1,12 +1,16 @@
 import copy
 import dataclasses
 import enum
+import math
 import pickle
 import sys
 from collections import UserString
 from datetime import UTC, datetime
+from decimal import Decimal
+from fractions import Fraction
 from types import MappingProxyType
 from unittest import mock
+from uuid import UUID
 
 import msgpack
 import pydantic
@@ -45,37 +49,30 @@ def test_the_bus_admits_just_the_text_that_the_model_does(field, text):
         assert to_event(wire.from_publisher(data)) == expected
 
 
-ODD = [None, True, 0, -1, 1.0, 2**31 - 1, 2**31, b"a", "ERROR", "\ud800", {1}, UserString("X")]
-odd_values = texts | st.sampled_from(ODD) | st.lists(st.sampled_from(ODD), max_size=2)
-GIVEN_FIELDS = ["space", "name", "severity", "node", "job", "attempt", "ranks", "owner"]
+class Word(str):
+    pass
 
 
-@settings(max_examples=800)
-@given(st.sampled_from([*GIVEN_FIELDS, "condition", "closes", "cause"]), odd_values)
-def test_the_quick_check_passes_only_what_the_full_one_does(field, value):
-    def drafted(**fields):
-        return wire.drafted(ftbus.Draft(**{"space": "a.b.c", "name": "X"} | fields), "id", "c", 1.0)
-
-    assert wire.plain_body(drafted())
-    if data := wire.plain_body(quick := drafted(**{field: value})):
-        checked, _ = wire.from_caller(drafted(**{field: value}))
-        assert (wire.from_publisher(data), quick.severity) == (checked, checked.severity)
+ODD = [
+    *(None, True, 0, -1, 1.0, 2**31 - 1, 2**31, 2**64, math.inf, math.nan, Decimal(1), Fraction(1)),
+    *("", "X", "a.b.c", "ERROR", "a\n", "\xa0", "\ud800", "x" * 64, "x" * 256, "x" * 2**16, b"a"),
+    *(Word("X"), UserString("X"), enum.Enum("E", {"X": "error"}).X, enum.IntEnum("N", "a").a),
+    *(UUID(int=1), datetime(1969, 1, 1, tzinfo=UTC), datetime(2026, 1, 1), {1}, range(2), object()),
+]
+ODD += [form for each in ODD for form in ([each], {"k": each}, MappingProxyType({"k": each}))]
+ODD += [[], {}, {1: 1}, {Word("k"): 1}, {UUID(int=1): 1}]
 
 
-@pytest.mark.parametrize(
-    ("fields", "cause"),
-    [
-        ({"time": datetime(1969, 1, 1, tzinfo=UTC)}, "time must be"),
-        ({"payload": {"a": 2**64}}, "the payload cannot be sent"),
-        ({"payload": {"a": "\ud800"}}, "the payload cannot be sent"),
-        ({"payload": {"a": "x" * 2**16}}, "the limit is"),
-    ],
-)
-def test_the_quick_check_leaves_a_bad_time_or_payload_to_the_full_one(fields, cause):
-    event = wire.drafted(ftbus.Draft("a.b.c", "X", **fields), "id", "c", 1.0)
-    assert wire.plain_body(event) is None
-    with pytest.raises(ftbus.InvalidInput, match=cause):
-        wire.from_caller(event)
+@pytest.mark.parametrize("field", [each.name for each in dataclasses.fields(ftbus.Draft)])
+def test_a_plain_draft_is_taken_only_as_the_full_check_would_take_it(field):
+    plain = ftbus.Draft("a.b.c", "X", node="n", ranks=[1], payload={"a": 0.5})
+    assert wire.plain_body(vars(plain), "id", "c", 1.0) == wire.from_draft(plain, "id", "c", 1.0)[1]
+    for value in ODD:
+        draft = dataclasses.replace(plain, **{field: value})
+        if data := wire.plain_body(vars(draft), "id", "c", 1.0):
+            assert draft.expect is None
+            checked, _ = wire.from_draft(draft, "id", "c", 1.0)
+            assert to_event(wire.from_publisher(data)) == checked, value
 
 
 def test_an_event_from_the_bus_is_a_whole_pydantic_model():
