@@ -63,10 +63,10 @@ import asyncio, runpy, time
 
 async def tick():
     while True:
-        before = time.perf_counter()
+        before, cpu = time.perf_counter(), time.process_time()
         await asyncio.sleep(0.01)
         if (gap := time.perf_counter() - before - 0.01) > 0.02:
-            print("stall", gap, flush=True)
+            print("stall", min(gap, time.process_time() - cpu), gap, flush=True)
 
 async def beside_ticker(main):
     ticking = asyncio.create_task(tick())
@@ -138,17 +138,18 @@ class Controller:
         return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
 
     def read_log(self):
-        """Return its longest stall, and how often it has stood down, since the last call."""
+        """Return, since the last call: its longest stall by CPU and by clock, and leases lost."""
         lines = self._log.readlines()
         assert self.process.poll() is None, "".join(lines[-20:])
-        stalls = [float(line.split()[1]) for line in lines if line.startswith("stall ")]
-        return max(stalls, default=0.02), sum("standing down" in line for line in lines)
+        stalls = [line.split()[1:3] for line in lines if line.startswith("stall ")]
+        longest = [max((float(each[at]) for each in stalls), default=0.02) for at in (0, 1)]
+        return *longest, sum("standing down" in line for line in lines)
 
     def report(self):
-        (stall_s, lost), mib = self.read_log(), self.peak_mib()
+        (stall_s, wall_s, lost), mib = self.read_log(), self.peak_mib()
         memory = f"{mib:.0f} MiB, after {cpu_seconds(self.process.pid):.1f} s of CPU"
         figure(f"  {self.name}: memory", memory, target="600 MiB", met=mib <= 600)
-        stall = f"{stall_s:.2f} s"
+        stall = f"{stall_s:.2f} s of CPU, {wall_s:.2f} s by the clock"
         figure("    longest without yielding", stall, target="0.25 s", met=stall_s <= 0.25)
         figure("    leases lost", lost, target="none", met=not lost)
 

@@ -13,8 +13,10 @@ import ftbus
 from ftbus import catalog
 from ftbus.events.event import Role
 from ftbus.wire.events import encode
+from ftbus_agents.console.census import split_untroubled
 from ftbus_agents.console.operator.nodes import summarize
 from ftbus_agents.console.operator.session import about
+from ftbus_agents.console.summary import summarize_fleet
 from ftbus_agents.control.election import run_when_leader
 from ftbus_agents.control.reconcile import Decision
 from ftbus_agents.fleet.reading import catch_up
@@ -25,7 +27,7 @@ from ftbus_agents.scheduler.builtin.scheduler import BuiltinScheduler
 from ftbus_agents.scheduler.core.cluster import Cluster, Host, ManagedJob
 from ftbus_agents.scheduler.core.planner import SchedulerPlanner
 from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
-from tests.console.rig import allocation, fault, inventory, node_fault, send
+from tests.console.rig import allocation, broker, fault, inventory, node_fault, send
 from tests.scheduler.rig import Builtin, World, in_background
 from tests.support.waiting import until
 
@@ -308,18 +310,39 @@ def test_a_packed_inventory_means_what_an_unpacked_one_does(change):
     assert summarize(ours) == summarize(theirs)
 
 
+@pytest.mark.parametrize(
+    "change", [{}, {"cores": "8"}, {"state": "verifying"}, {"replaced": [1]}, {"chips": [{}]}]
+)
+def test_status_counts_untroubled_nodes_as_the_fleet_does_and_reads_no_more_of_them(change):
+    world, odd = Builtin(6), inventory("odd")
+    world.submit("train", 12)
+    world.settle()
+    world.publish(replace(odd, payload=odd.payload | change), Role.AGENT)
+    binding = catalog.ranks.Binding(devices=(6, 7, 99))
+    bound = catalog.ranks.RANK_BOUND.draft(binding, node="n3", job="other", condition="rank/0")
+    world.publish(bound, Role.AGENT)
+    world.publish(replace(bound, node="n4", payload={"devices": "all"}), Role.AGENT)
+    world.publish(replace(bound, node="unknown"), Role.AGENT)
+    world.fault("n5")
+    latest = {event.key: event for event in world.bus.events if event.key}
+    fleet, others = split_untroubled({k: packed(e) for k, e in latest.items() if not e.closes})
+    assert fleet.nodes.keys() - {"odd"} == {"n4", "n5", "unknown"}
+    status = broker()
+    assert summarize_fleet(fleet, status, 0, others) == summarize_fleet(world.fleet, status, 0)
+
+
 async def test_a_packed_watch_reports_what_changed_while_the_broker_was_away(cluster):
-    broker, fleet = cluster.broker(), Fleet()
+    server, fleet = cluster.broker(), Fleet()
     async with cluster.connect() as bus:
         await send(bus, *(inventory(f"n{number}") for number in range(600)))  # several batches
         async with bus.watch_packed() as watch:
             await catch_up(fleet, watch)
             assert len(fleet.nodes) == 600
             kept = fleet.node("n1").all(catalog.npu.NPU_INVENTORY)
-            broker.kill()
+            server.kill()
             await until(lambda: not watch.current)
             watch._connection.listeners.pop(watch._callbacks)  # so that it misses the changes
-            await asyncio.to_thread(broker.start().wait_for, "listening on")
+            await asyncio.to_thread(server.start().wait_for, "listening on")
             await send(bus, replace(inventory("n0"), closes=True), fault("n2"))
             watch._resume()
             await catch_up(fleet, watch)

@@ -13,9 +13,9 @@ from ftbus.cli.output import console, print_json, say
 from ftbus.wire.frames import checked_name
 from ftbus_agents.console import overview
 from ftbus_agents.console.broker import ask_broker
+from ftbus_agents.console.census import take_census
 from ftbus_agents.console.summary import FleetSummary, summarize_fleet
-from ftbus_agents.fleet.garbage import keep_collections_short
-from ftbus_agents.fleet.reading import snapshot
+from ftbus_agents.fleet.garbage import keep_collections_short, no_collections
 
 
 def status(
@@ -33,10 +33,11 @@ def status(
 
     async def main() -> FleetSummary:
         async with ftbus.connect(url, credentials=credentials, name="status") as bus:
-            return summarize_fleet(await snapshot(bus), await ask_broker(bus), bus.now())
+            fleet, others = await take_census(bus)
+            return summarize_fleet(fleet, await ask_broker(bus), bus.now(), others)
 
-    keep_collections_short()
-    summary = asyncio.run(main())
+    with no_collections():
+        summary = asyncio.run(main())
     if as_json:
         print_json(overview.as_json(summary))
         return

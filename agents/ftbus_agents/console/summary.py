@@ -160,11 +160,18 @@ class FleetSummary:
         return found
 
 
-def summarize_fleet(fleet: Fleet, broker: BrokerStatus, now: float) -> FleetSummary:
-    """Sum the fleet up. Only the nodes that have changed since the last call are read again."""
+def summarize_fleet(
+    fleet: Fleet, broker: BrokerStatus, now: float, others: Counter[nodes.NodeTally] | None = None
+) -> FleetSummary:
+    """Sum the fleet up. Only the nodes that have changed since the last call are read again.
+
+    `others` counts the untroubled nodes that `census.py` has left out of the fleet.
+    """
     views = NODE_OVERVIEWS.of(fleet).values()
     states, chips, job_nodes = Counter[str](), Counter[str](), Counter[str]()
-    for tally, count in Counter(view.tally for view in views).items():
+    tallies = Counter([view.tally for view in views])
+    tallies.update(others)
+    for tally, count in tallies.items():
         states[tally.state] += count
         for state, in_state in zip(nodes.CHIP_STATES, tally.chips, strict=True):
             chips[state] += count * in_state

@@ -143,14 +143,20 @@ def read_condition(event: Event | PackedEvent) -> AnyCondition | None:
 
 def _keep_packed(event: PackedEvent, kind: catalog.Kind[Any]) -> _PackedCondition | None:
     """Check the payload. One that only pydantic takes, such as "8" for 8, is not kept packed."""
-    if (decode := _DECODERS.get(kind.name)) is None:
+    if kind.name not in _DECODERS:
         return _PackedCondition(event, kind.name, None) if kind.read(event.unpack()) else None
-    try:
-        fields = decode(event.payload)
-    except msgspec.ValidationError:
+    if (fields := checked_fields(event, kind.name)) is None:
         return None
     outline = _outline(fields) if kind is npu.NPU_INVENTORY else None
     return _PackedCondition(event, kind.name, outline)
+
+
+def checked_fields(event: PackedEvent, kind: str) -> Any:
+    """Decode an inventory, an allocation or a binding, or return None if that takes pydantic."""
+    try:
+        return _DECODERS[kind](event.payload)
+    except msgspec.ValidationError:
+        return None
 
 
 _place_of = operator.attrgetter("device", "reset_group", "super_pod")

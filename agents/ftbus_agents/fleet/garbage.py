@@ -5,11 +5,24 @@ A full collection visits every object, and no thread runs meanwhile: half a seco
 taken long, its survivors are therefore frozen, and the next visits only what has come since.
 """
 
+import contextlib
 import gc
 import time
+from collections.abc import Iterator
 
 _LONG_S = 0.03
 _began = 0.0
+
+
+@contextlib.contextmanager
+def no_collections() -> Iterator[None]:
+    """Collect nothing while a command reads the fleet once, and makes no garbage to speak of."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def keep_collections_short() -> None:

@@ -61,13 +61,13 @@ class NodeTally(NamedTuple):
 def tally(node: NodeState) -> NodeTally:
     is_untroubled = node.is_untroubled
     if is_untroubled and len(node.conditions) == 1:
-        return _idle(len(node.devices))
+        return ready_tally(len(node.devices))
     users = list(node.chip_users())
     used = {device for devices, _, _ in users for device in devices}
     jobs = tuple(sorted({job for _, job, _ in users if job}))
     if is_untroubled:
         in_use = sum(map(used.__contains__, node.devices))
-        return NodeTally("ready", (len(node.devices) - in_use, in_use, 0, 0), jobs)
+        return ready_tally(len(node.devices), in_use, jobs)
     availability = availability_of(node).as_enforced()
     problems = (hold.problem for hold in availability.found if hold.kind != "probe")
     faulty = {each.device for each in problems if each}
@@ -83,9 +83,9 @@ def tally(node: NodeState) -> NodeTally:
     return NodeTally(_node_state(node, availability), tuple(map(states.count, CHIP_STATES)), jobs)
 
 
-@functools.cache
-def _idle(chips: int) -> NodeTally:
-    return NodeTally("ready", (chips, 0, 0, 0), ())
+@functools.lru_cache(maxsize=1024)  # most nodes are like many others
+def ready_tally(chips: int, in_use: int = 0, jobs: tuple[str, ...] = ()) -> NodeTally:
+    return NodeTally("ready", (chips - in_use, in_use, 0, 0), jobs)
 
 
 def summarize(node: NodeState) -> NodeSummary:
