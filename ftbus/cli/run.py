@@ -118,13 +118,13 @@ def run(
         events.uses_pydantic = False
         # asyncio then does without OpenSSL, whose 4 MB would serve nothing: the bus has no TLS.
         sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]
-        import asyncio
-
         from ftbus.workload.command import WrappedCommand
         from ftbus.workload.identity import Overrides
-        from ftbus.workload.wrapper import Wrapper
 
         launched = WrappedCommand(reaper, Overrides(*given), options, settings)
+        import asyncio
+
+        from ftbus.workload.wrapper import Wrapper
     asyncio.run(Wrapper(launched, options).run())
 
 

@@ -464,6 +464,16 @@ class PostReply(Struct):
     refused: list[Receipt]
 
 
+class SignalRequest(Struct):
+    """A wrapper asks its agent to signal the command first. See ftbus/workload/consent.py."""
+
+    rules: Number  # the version of the rules by which it ends its command
+    consent: Number  # the wrapper's descriptor of that file
+    reaper: Number  # this pid and the next are as the wrapper knows them
+    witness: Number
+    scheduled: bool  # as in the rank's identity
+
+
 class BindRequest(BaseRequest, tag="bind"):
     """A rank asks to be bound to its chips, and to be told of the faults that hit its job."""
 
@@ -479,6 +489,7 @@ class BindRequest(BaseRequest, tag="bind"):
     launch: LaunchId | None = None
     recovers: str | None = None  # as in RANK_BOUND
     batches: bool | None = None  # its job is so large that its reports should go in batches
+    signal: SignalRequest | None = None
 
 
 class BindReply(Struct):

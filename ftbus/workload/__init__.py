@@ -20,6 +20,7 @@ The guard is a thread inside the program:
 - `command.py` prepares the command, and `wrapper.py` is the driver.
 - `reaper.py` is a process between the wrapper and the command, which can end the command's tree.
 - `witness.py` is a process beside the command, which tells if a signal was for the wrapper alone.
+- `consent.py` lets the agent send the command its SIGTERM, which is quicker.
 - `trainers.py` tells the command's trainers from its shells, launchers and helpers.
 - `explain.py` is `--explain`, which says how the command would be bound.
 - `restart/` is `--recover`, and `forks/` starts the command anew for it.

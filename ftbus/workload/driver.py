@@ -112,15 +112,18 @@ class RankDriver(StepSource):
         came_later = identity.is_standby or os.environ.get(GENERATION, "0") != "0"
         return came_later and (given.is_recoverable or given.redo) and self.session.is_past(event)
 
-    def _feed(self, given: machine.RankInput | None) -> None:
-        """Pass an input to the machine, and start each of its effects without waiting for it."""
+    def _facts(self) -> machine.RankFacts:
         session = self.session
-        facts = machine.RankFacts(
+        return machine.RankFacts(
             session.now(), session.identity.size, session.observing, self.is_wrapper,
             self._above.same_rank, self._can_consult(), self._can_checkpoint,
             self._above.terminated, self._signal_sent, self._recovers(),
         )  # fmt: skip
-        for effect in self._machine.receive(given, facts) if given else ():
+
+    def _feed(self, given: machine.RankInput | None) -> None:
+        """Pass an input to the machine, and start each of its effects without waiting for it."""
+        session = self.session
+        for effect in self._machine.receive(given, self._facts()) if given else ():
             match effect:
                 case machine.PrintLine(text, always):
                     (session.say if always else session.note)(text)

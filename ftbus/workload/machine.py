@@ -236,6 +236,12 @@ class RankMachine:
         self._own_ending = Ending(0, "")  # the program's exit, or its answer to the order
         self._heard: set[str] = set()  # incidents, since the agent and the broker both tell of one
         self._redone: set[str] = set()
+        self._has_heard_ending = False  # an alarm that ends ranks, whose repeats it now ignores
+
+    def aborts_at_once(self, facts: RankFacts) -> bool:
+        """Whether any hardware fault, as the next input, would lead straight to `KillCommand`."""
+        decides_alone = not (facts.observing or facts.can_consult or facts.recovers)
+        return self.state is RUNNING and decides_alone and not self._has_heard_ending
 
     def receive(self, given: RankInput, facts: RankFacts) -> list[RankEffect]:
         """Take the first transition that fits, and return what the driver must do."""
@@ -294,6 +300,7 @@ class RankMachine:
                 yield RequestRedo(alarm.event)
         if alarm.incident not in self._heard:
             self._heard.add(alarm.incident)
+            self._has_heard_ending |= bool(alarm.status)
             # A wrapper has nothing to ask its guards about a fault that ends nobody.
             consult = facts.can_consult and (alarm.status or not facts.is_wrapper)
             yield ConsultProgram(alarm) if consult else AlarmUnhandled(alarm)

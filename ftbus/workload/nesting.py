@@ -87,13 +87,15 @@ class GuardServer:
     """The wrapper's end, which keeps the guards that are connected to it.
 
     `on_end` is called with an ending and `same_rank` when the wrapper's own rank ends, or the last
-    of the ranks under a wrapped launcher does.
+    of the ranks under a wrapped launcher does. `on_change` is called when one comes or goes.
     """
 
-    def __init__(self, on_end: Callable[[Ending, bool], None]) -> None:
+    def __init__(
+        self, on_end: Callable[[Ending, bool], None], on_change: Callable[[], None]
+    ) -> None:
         self.attached: set[ConnectedGuard] = set()
         self.had_same_rank = False  # a guard of the wrapper's own rank has attached, at some time
-        self._on_end = on_end
+        self._on_end, self._on_change = on_end, on_change
 
     async def serve(self, listener: socket.socket) -> None:
         await asyncio.start_unix_server(self._read, sock=listener, backlog=socket.SOMAXCONN)
@@ -101,11 +103,13 @@ class GuardServer:
     async def _read(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         peer = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         self.attached.add(guard := ConnectedGuard(struct.unpack("3i", peer)[0]))
+        self._on_change()
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
             async for line in reader:
                 with contextlib.suppress(msgspec.DecodeError):  # it may be of a later release
                     self._receive(guard, msgspec.json.decode(line, type=GuardMessage))
         self.attached.discard(guard)
+        self._on_change()
 
     def _receive(self, guard: ConnectedGuard, message: GuardMessage) -> None:
         match message:

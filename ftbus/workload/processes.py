@@ -28,10 +28,21 @@ class ProcessInfo(NamedTuple):
         return time.clock_gettime(time.CLOCK_BOOTTIME) - self.started / os.sysconf("SC_CLK_TCK")
 
 
+def read(path: str) -> bytes:
+    """Read a file of /proc. A fault waits for this, and pathlib takes several times as long."""
+    descriptor, parts = os.open(path, os.O_RDONLY), []
+    try:
+        while part := os.read(descriptor, 16384):
+            parts.append(part)
+    finally:
+        os.close(descriptor)
+    return b"".join(parts)
+
+
 def look_up(pid: int, started: int | None = None) -> ProcessInfo | None:
     """Return a process, or None if it has ended, or its pid has gone to one started later."""
     try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
         process = ProcessInfo(pid, int(fields[1]), fields[0].decode(), int(fields[19]))
     except (OSError, IndexError):
         return None
@@ -86,10 +97,19 @@ def _child_lister() -> Callable[[int], list[int]]:
 def _children(pid: int) -> list[int]:
     found: list[int] = []
     with contextlib.suppress(OSError):
-        for thread in Path(f"/proc/{pid}/task").iterdir():
+        for thread in threads_of(pid):
             with contextlib.suppress(OSError):
-                found += map(int, (thread / "children").read_bytes().split())
+                found += children_of_thread(pid, thread)
     return found
+
+
+def threads_of(pid: int) -> list[int]:
+    return list(map(int, os.listdir(f"/proc/{pid}/task")))  # noqa: PTH208 - as in `read`
+
+
+def children_of_thread(pid: int, thread: int) -> list[int]:
+    """List the children that one thread has made, or raise OSError if the kernel does not say."""
+    return list(map(int, read(f"/proc/{pid}/task/{thread}/children").split()))
 
 
 def _scan() -> Callable[[int], list[int]]:

@@ -32,9 +32,10 @@ from ftbus.workload.witness import SWEEP_S, SignalWitness, has_arrived
 if TYPE_CHECKING:
     from ftbus.workload.forks.servers import ForkServers
 
-# The wrapper sends single bytes: a signal to pass on, or one of these last orders. The reaper
-# answers in lines: `staying` if it waits for workers, `exited STATUS`, and then `gone` or `stuck`.
-_END, _KILL, _LEAVE = _LAST_ORDERS = 0, 126, 127
+# The wrapper sends single bytes: a signal to pass on, or one of these last orders. The reaper sends
+# the witness's pid, and then lines: `staying` if it waits for workers, `exited STATUS`, and then
+# `gone` or `stuck`.
+_END, _END_SIGNALLED, _KILL, _LEAVE = _LAST_ORDERS = 0, 122, 126, 127
 # With fork servers there are more orders. It answers the first two with `cleared` or `uncleared`.
 # The third is followed by a pid, and answered with `following` or `unfollowed`.
 _CLEAR, _CLEAR_AT_ONCE, _FOLLOW = 123, 124, 125
@@ -59,6 +60,7 @@ class ReaperHandle:
         self.mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         self.has_terminal = _has_terminal()
         self.left = False  # the reaper has been told to leave the command's processes running
+        self.signalled = False  # the agent has sent the command's tree its SIGTERM
         leads_group = os.getpgrp() == os.getpid()
         # The command belongs in the wrapper's process group, where it would be without us. But it
         # would also lead that group, and scripts rely on that with `kill -- -$$`. So it gets a
@@ -89,6 +91,8 @@ class ReaperHandle:
                 helpers = self.servers.fork(variables, changing, partial(self._execute, argv))
             child = os.fork() or self._execute(argv, variables, held)
             witness = SignalWitness(argv)
+            with contextlib.suppress(OSError):
+                theirs.send(witness.pid.to_bytes(_PID_BYTES))
             reaper = _ProcessReaper(theirs, child, witness, variables, leads_group, helpers)
             os.setsid()
             gc.freeze()  # or a collection would copy the pages that it shares with the wrapper
@@ -108,6 +112,12 @@ class ReaperHandle:
             self.servers = None
         with contextlib.suppress(OSError), os.fdopen(self._plan, "wb") as plan:
             marshal.dump((variables, grace_s, str(folder), changing), plan)
+
+    def wait_forked(self) -> int:
+        """Wait until `fork_command` is carried out, and return the witness's pid, or else 0."""
+        with contextlib.suppress(OSError):
+            return int.from_bytes(self.channel.recv(_PID_BYTES))
+        return 0
 
     def _execute(
         self, argv: list[str], variables: Mapping[str, str], held: int | None = None
@@ -137,7 +147,7 @@ class ReaperHandle:
 
     def end(self) -> None:
         """Have the command's whole tree ended: SIGTERM, the grace, and SIGKILL."""
-        self._order(_END)
+        self._order(_END_SIGNALLED if self.signalled else _END)
 
     def kill(self) -> None:
         """Have the command's whole tree killed at once."""
@@ -221,6 +231,8 @@ class _ProcessReaper:
         order = self._follow_orders(grace_s)
         self._witness.dismiss()
         self._end_servers()
+        if order == _END_SIGNALLED:
+            self._all_gone(grace_s)
         # A wrapper that was killed gets no grace for its ranks: its launcher thinks them gone.
         grace_s = grace_s if order == _END else 0
         gone = order == _LEAVE or processes.end_descendants(grace_s, self._all_gone)
@@ -298,7 +310,8 @@ class _ProcessReaper:
                 break
             self._wait(_EXEC_S / 10)
             self._reap()
-        if not self._restarts:
+        # After a failure its exit waits for the last order, since a fault may be on its way.
+        if not (self._restarts or self._status):
             self._witness.dismiss()
         self._report_exit()
 

@@ -10,8 +10,12 @@ from ftbus.events.catalog.npu import Level
 from ftbus.events.catalog.scheduling import JOB_EVACUATE, JOB_RESCHEDULED
 from ftbus.events.event import Event, Role
 from ftbus.health import Impact, Problem, is_inferred, read_problem
-from ftbus.launches import LaunchId, is_for_others, is_of_same_round
+from ftbus.launches import LaunchId, is_for_others, is_of_same_round, launches_of
 from ftbus.workload.identity import Identity
+
+# An agent signals a command only if its wrapper has this version too. Raise it with any change to
+# which hardware faults end a rank, or to what `obeys` reads of an identity.
+VERSION = 1
 
 # A rank's exit statuses.
 HARDWARE_FAULT = 75
@@ -135,6 +139,22 @@ def concerns(event: Event, attempt: str | None, launch: LaunchId | None) -> bool
     """Whether an event of a job is about the ranks of this attempt and launch, whenever it was."""
     in_attempt = covers(event.attempt, attempt) or is_of_same_round(event, launch)
     return in_attempt and not is_for_others(event, launch)
+
+
+def may_be_for_namesake(event: Event, launch: LaunchId | None) -> bool:
+    """Whether only the bus can tell that an event is not for a scheduler's job of the same name."""
+    from_daemon = event.role in (Role.AGENT, Role.CONTROLLER)
+    return bool(launch and launch.scope and from_daemon) and not launches_of(event)
+
+
+def ends_without_inquiry(identity: Identity, event: Event, ending: Ending, began: float) -> bool:
+    """Whether a wrapper takes the ending of an event that it obeys without asking anyone.
+
+    It asks the bus about a stored event from before its start, or one that may be a namesake's.
+    Any ending but a hardware fault may be left to a launcher, or to a command that is saving.
+    """
+    in_doubt = event.stored.timestamp() < began or may_be_for_namesake(event, identity.launch)
+    return ending.status == HARDWARE_FAULT and not (event.seq and in_doubt)
 
 
 def is_loss_of_peer(event: Event, identity: Identity, is_wrapper: bool) -> bool:

@@ -28,7 +28,7 @@ from ftbus.events.catalog.scheduling import CHIPS_ALLOCATED, JOB_EVACUATE, JOB_R
 from ftbus.events.event import Draft, Event, Role
 from ftbus.events.filters import quote
 from ftbus.health import PROBLEM_KINDS, read_problem
-from ftbus.launches import launches_of, with_launches
+from ftbus.launches import with_launches
 from ftbus.wire import messages
 from ftbus.wire.events import decode, event_ids, from_draft, moment
 from ftbus.workload import chips, launchers, processes, rules
@@ -71,6 +71,7 @@ class RankSession:
         self.reported = False  # its last report has gone to the agent
         self.options = options
         self.recovers: str | None = None  # as in RANK_BOUND; the wrapper sets it before `open`
+        self.signal_request: Callable[[], messages.SignalRequest | None] = lambda: None  # likewise
         self.agent_recovers = False  # the agent has taken note of that
         self.batches = False  # the job is large, and the agent merges its ranks' reports
         self.followed: list[Kind[Any]] = list(_FOLLOWED)
@@ -217,7 +218,7 @@ class RankSession:
         identity = self.identity
         kind = messages.ListenRequest if identity.inherited else messages.BindRequest
         request = bind_request(kind, identity, self.options)
-        request.recovers = self.recovers
+        request.recovers, request.signal = self.recovers, self.signal_request()
         try:
             reply = (await self._connection.ask_node(request, None)).read(messages.BindReply)
         except Rejected as error:
@@ -289,8 +290,7 @@ class RankSession:
 
     async def _is_for_namesake(self, event: Event) -> bool:
         """Whether the event is for a scheduler's job of the same name, which runs elsewhere."""
-        launch, from_daemon = self.identity.launch, event.role in (Role.AGENT, Role.CONTROLLER)
-        if not (launch and launch.scope and self.node and from_daemon) or launches_of(event):
+        if not (self.node and rules.may_be_for_namesake(event, self.identity.launch)):
             return False
         wanted = f"job={quote(self.identity.job)},name={CHIPS_ALLOCATED.name}"
         with contextlib.suppress(BusError):

@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, NoReturn
 
 from ftbus.events.catalog import ranks
 from ftbus.events.event import Event
+from ftbus.wire import messages
 from ftbus.workload import machine, processes, rules, trainers
 from ftbus.workload.command import WrappedCommand
+from ftbus.workload.consent import SignalConsent
 from ftbus.workload.driver import RankDriver
 from ftbus.workload.launch import TERMINATED_FILE, Options, RecoverySettings, remove_folder
 from ftbus.workload.nesting import GuardServer
@@ -31,6 +33,9 @@ _ENDING = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUI
 _STARTERS_REPLIES = (b"cleared\n", b"uncleared\n", b"following\n", b"unfollowed\n")
 _SLOW_AGENT_S = 120.0
 _LAUNCHER_S = 0.2
+# Once the agent has signalled the command, nothing that the wrapper does is urgent. For this long
+# it leaves the processors to the agent, which is still passing the fault on to the other nodes.
+_YIELD_S = 0.015
 _TRAINERS_S = 0.5
 
 
@@ -44,7 +49,8 @@ class Wrapper(RankDriver):
         self._command = command
         self._settings = command.settings
         self._reaper = command.reaper
-        self._guards = GuardServer(self._on_guards_end)
+        self._witness = command.reaper.wait_forked()
+        self._guards = GuardServer(self._on_guards_end, self._review_consent)
         self._exited = False
         self._orphaned = False  # its launcher is gone
         self._signals: set[int] = set()  # those that have come from outside
@@ -52,6 +58,13 @@ class Wrapper(RankDriver):
         self._suspended_at = -math.inf
         self._recovery: RecoverySupervisor | None = None
         self._reaper_gone = False
+        self._released = False  # the command has been let begin
+        self._consent: SignalConsent | None = None
+        # With no grace there is no SIGTERM, and a rank that recovers is not ended by a fault.
+        if command.grace_s and not self._settings.recovery:
+            with contextlib.suppress(OSError):
+                self._consent = SignalConsent()
+        self.session.signal_request = self._signal_request
 
     async def run(self) -> NoReturn:
         """Run the command to its end, and exit this process with the rank's status."""
@@ -117,6 +130,8 @@ class Wrapper(RankDriver):
             standby = self.session.identity.is_standby
             if self._machine.state in machine.LIVE and not (self._orphaned or standby):
                 self._reaper.release()
+                self._released = True
+                self._review_consent()
         if self._settings.recovery:
             await self._begin_recovering()
 
@@ -158,6 +173,34 @@ class Wrapper(RankDriver):
         """Let every failure end the rank from now on. One with no program at work ends so now."""
         if self._recovery:
             self._recovery.dismiss(ending)
+
+    def _signal_request(self) -> messages.SignalRequest | None:
+        """Return what each agent that binds the rank needs in order to signal the command first."""
+        self._review_consent()
+        if self._consent is None:
+            return None
+        return messages.SignalRequest(
+            rules.VERSION, self._consent.descriptor, self._reaper.pid, self._witness,
+            self.session.identity.scheduled,
+        )  # fmt: skip
+
+    def _feed(self, given: machine.RankInput | None) -> None:
+        """Keep the consent withdrawn while the machine takes an input, which may end it.
+
+        If the agent has used it, that came first, though the input may be the command's death.
+        """
+        if self._consent and (ending := self._consent.withdraw()):
+            self._reaper.signalled = True
+            time.sleep(_YIELD_S)
+            super()._feed(ending)
+        super()._feed(given)
+        running = self._released and not self._orphaned
+        if self._consent and running and self._machine.aborts_at_once(self._facts()):
+            self._consent.give()
+
+    def _review_consent(self) -> None:
+        """Give or withdraw the consent, after a change that is no input of the machine's."""
+        self._feed(None)
 
     def _on_event(self, event: Event) -> None:
         if self._recovery and self._recovery.is_from_former_holder(event):
@@ -212,8 +255,8 @@ class Wrapper(RankDriver):
         await asyncio.sleep(_LAUNCHER_S)
         if not self._machine.terminated:
             self._orphaned = True
-            self._reaper.end()
             self._feed(machine.Terminated("its launcher is gone"))
+            self._reaper.end()
             self._stop_recovering(machine.ProgramExited(-signal.SIGTERM, "its launcher is gone"))
 
     async def _follow_reaper(self) -> bool:
@@ -228,7 +271,11 @@ class Wrapper(RankDriver):
                     self._recovery.starter.on_reply(last)
                 elif not staying:
                     staying = True
-                    self.session.say("the command has left its workers running; waiting for them")
+                    self._review_consent()
+                    if not self._reaper.signalled:
+                        self.session.say(
+                            "the command has left its workers running; waiting for them"
+                        )
         gone = last == b"gone\n" or self._reaper.left
         if not gone and last != b"stuck\n":  # the reaper was killed, so its work falls to us
             gone = processes.end_orphans()

@@ -155,6 +155,17 @@ async def test_released_wrappers_and_guards_end_as_they_should_under_todays_agen
     assert all(released.ran_in(rank.pid) for rank in everyone)
 
 
+async def test_todays_wrapper_ends_its_command_itself_under_a_released_agent(cluster, released):
+    cluster.broker()
+    start_agent(cluster, released.ftbus, "n1")
+    await cluster.ready("n1")
+    script = 'trap "echo terminated; exit" TERM; echo started; sleep 600 & wait'
+    rank = start_rank(cluster, *FTBUS, "run", "sh", "-c", script, job="train", device=0)
+    rank.wait_for("started")
+    succeed(cluster, "inject", "n1", 0, FATAL)
+    assert await exit_status(rank) == 75 and rank.output.count("terminated") == 1
+
+
 async def test_todays_agent_adopts_the_data_folder_and_the_ranks_of_a_released_one(
     cluster, released
 ):

@@ -209,3 +209,19 @@ def test_the_invariants_hold_in_random_lives():
         elif after is RankState.ABORTED and not facts.wrapped:
             assert m.LastReport in life, seed
     assert reached == set(RankState)
+
+
+def test_a_wrapper_that_lets_its_agent_signal_would_do_just_what_the_agents_ending_makes_it_do():
+    consented = 0
+    for seed in range(2000):
+        chance = random.Random(seed)
+        names = ("observing", "can_consult", "recovers", "terminated_above")
+        facts = replace(WRAPPER, **{name: chance.random() < 0.2 for name in names})
+        earlier = chance.choices([*INPUTS.values(), LESSER, CLEAN], k=chance.randrange(3))
+        earlier_facts = replace(facts, can_consult=chance.random() < 0.5)  # a guard may have left
+        (rank, _), (twin, _) = live(earlier_facts, *earlier), live(earlier_facts, *earlier)
+        if rank.aborts_at_once(facts):
+            consented += 1
+            effects = rank.receive(FATAL, facts)
+            assert effects[0] == m.KillCommand() and effects == twin.receive(FATAL.ending, facts)
+    assert consented > 200

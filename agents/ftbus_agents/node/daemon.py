@@ -116,6 +116,7 @@ class NodeAgent:
             settings, bus, spool, conditions, bindings, holders, reporter, list_chips
         )
         self.relay = Relay(connection, spool, self.ranks.amend_post)
+        self.relay.shared.on_event.append(self.ranks.signaller.signal_for_stored)
         self.socket = NodeSocket(settings, connection.now, self.ranks, self.relay)
         cleanup.callback(self.socket.close)
         self.socket.listen()

@@ -9,6 +9,7 @@ A rank under `ftbus run` or a guard connects to the node socket:
 - `boundrank.py` is what the agent records of such a rank.
 - `batches.py` merges the reports of a large job's ranks, and `answers.py` takes those that are not
   a rank's last.
+- `signalling.py` sends a wrapped command its SIGTERM, ahead of the wrapper.
 - `hints.py` works out its chips for the time before `node/holders.py` shows which it has opened.
 - `unkillable.py` pages when a rank leaves processes behind that SIGKILL does not remove.
 

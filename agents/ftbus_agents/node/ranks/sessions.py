@@ -51,6 +51,7 @@ from ftbus_agents.node.ranks.answers import RankAnswers
 from ftbus_agents.node.ranks.batches import RankReport, ReportBatches
 from ftbus_agents.node.ranks.boundrank import BoundRank, binding_warning, read_rank
 from ftbus_agents.node.ranks.hints import INSPECTION_S, choose_chips, inspect_older_rank
+from ftbus_agents.node.ranks.signalling import CommandSignaller
 from ftbus_agents.node.ranks.unkillable import UnkillableWatch
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.node.sources.reporter import FaultReporter
@@ -120,6 +121,7 @@ class RankSessions:
         }
         # Each is called with a standby as it was bound, and the rank that it has taken.
         self.on_takeover: list[Callable[[BoundRank, int], None]] = []
+        self.signaller = CommandSignaller(self.bus.connection.now)
         self._loop = asyncio.get_running_loop()
         self._unkillable = UnkillableWatch(self.spool, self.conditions, self.list_chips)
         self._sessions: dict[str, _SessionState] = {}  # by condition
@@ -211,6 +213,7 @@ class RankSessions:
         self._update_unbound()
         self._watch(session)
         self._tell_open_faults(client, rank.job)
+        self.signaller.rank_bound(client, rank, None if self.settings.observe else request.signal)
         reply = BindReply(self._explain(client, request).doubt, bool(rank.pid))
         reply.recovers, reply.batches = bool(rank.recovers) or UNSET, request.batches or UNSET
         return reply
@@ -360,6 +363,7 @@ class RankSessions:
     # What the other parts of the agent ask or tell.
 
     def client_left(self, client: LocalClient) -> None:
+        self.signaller.client_left(client)
         if self._listeners.pop(client, None) is not None:
             self.conditions.reconcile_soon()  # it may have been slow
 
@@ -433,14 +437,18 @@ class RankSessions:
             self._send_hit(fault, [client])
 
     def _send_hit(self, event: Event, clients: Iterable[LocalClient]) -> list[LocalClient]:
-        """Send an event to those of the clients that run its job, and return them."""
+        """Send an event to those of the clients that run its job, and return those in a hurry.
+
+        A wrapper whose command has been signalled is in none.
+        """
+        in_job = (each for each in clients if self._listeners.get(each) == event.job)
+        told = [each for each in in_job if event.owner in (None, each.user)]
+        signalled = self.signaller.signal_for(event, told)
         message = messages.RankHit(wire.encode(event))
-        in_job = [each for each in clients if self._listeners.get(each) == event.job]
-        for client in in_job:
-            if event.owner in (None, client.user):
-                own = self._is_own_fault(event, client)
-                client.send(msgspec.structs.replace(message, own=True) if own else message)
-        return in_job
+        for client in told:
+            own = self._is_own_fault(event, client)
+            client.send(msgspec.structs.replace(message, own=True) if own else message)
+        return [each for each in told if each not in signalled]
 
     def _is_own_fault(self, event: Event, client: LocalClient) -> bool:
         """Whether a fault hits the chips of a rank that recovers, which must then leave them."""
