@@ -3,8 +3,11 @@
 Faults are raised on simulated chips, whose callback goes through the real worker, agent, spool
 and broker. Each clock starts just before the simulator records the fault and calls back.
 
-- Abort: 16 idle rank processes on two nodes, until the last one has exited. Under `ftbus run` that
-  is the wrapper, which exits after its command.
+- Wrapper: how long after `ftbus run` its command begins, and the memory of the wrapper, its reaper
+  and its witness. RSS counts a shared page in each of them. PSS shares it out, here among 8 ranks.
+- Abort: 16 idle ranks on two nodes, until the last command is dead, and until the last rank is
+  gone. Under `ftbus run` that is the wrapper, which exits after its command. The released commit
+  runs its own broker, agents and ranks.
 - Fan-out: 1,024 ranks' sessions behind 128 node sockets, until the last has the event. One node is
   a whole agent; the others have no driver, and share a few processes, as do the ranks.
 - Hang: one of two gloo ranks is stopped by SIGSTOP, until the first step after the restart. All
@@ -13,24 +16,33 @@ and broker. Each clock starts just before the simulator records the fault and ca
 """
 
 import asyncio
+import compileall
 import contextlib
 import math
 import os
+import re
 import resource
+import select
 import signal
+import subprocess
 import sys
 import time
 import timeit
+from functools import partial
+from pathlib import Path
 
 import ftbus
-from benchmarks.processes import FTBUS, ROOT, child, scratch
+from benchmarks.processes import ROOT, child, family, scratch
 from benchmarks.report import figure, heading, milliseconds, percentile
+from ftbus.linux import pidfd_open
 from ftbus.workload.identity import Identity
 from ftbus.workload.launch import Options
+from ftbus.workload.processes import look_up
 from ftbus.workload.session import RankSession
 from ftbus_agents.node.daemon import NodeAgent
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.npu.driver.config import SimulatedChips
+from tests.formats.released import COMMIT, Released
 from tests.support.cluster import Cluster
 from tests.support.netns import private_network
 from tests.support.waiting import until, until_blocking
@@ -40,10 +52,9 @@ CHIPS = 8
 HANG_TIMEOUT_S = 3
 STALL_S = 75
 TORCH = ROOT / ".tools" / "environments" / "torch" / "bin"
-RANKS = {
-    "ftbus run": (*FTBUS, "run", "--", "sleep", "600"),
-    "guard": (sys.executable, "-c", "import ftbus, time\nwith ftbus.guard(): time.sleep(600)"),
-}
+SLEEP = ("sleep", "600")
+WRAPPED = ("-m", "ftbus", "run", "--", *SLEEP)
+GUARDED = ("-c", "import ftbus, time\nwith ftbus.guard(): time.sleep(600)")
 TRAINING = f"""
 import contextlib, datetime, os, sys, time
 import torch, torch.distributed as dist
@@ -74,9 +85,11 @@ with scope:
 
 
 @contextlib.contextmanager
-def cluster_of(*nodes):
+def cluster_of(*nodes, source=ROOT):
+    """A broker and agents. They and the ranks run the ftbus that is in the folder `source`."""
     with scratch() as folder:
         cluster = Cluster(folder)
+        cluster.environment |= {"PYTHONPATH": f"{source}:{source}/agents", "PYTHONSAFEPATH": "1"}
         try:
             cluster.broker()
             for node in nodes:
@@ -86,6 +99,17 @@ def cluster_of(*nodes):
         finally:
             for process in reversed(cluster.processes):
                 process.kill_group()
+
+
+@contextlib.contextmanager
+def sources():
+    """The folders of today's code and of the released commit, compiled as an installation is."""
+    with scratch() as folder:
+        released = Released(Path(folder))
+        (released.folder / "sitecustomize.py").unlink()  # it would slow the release down
+        for source in (ROOT / "ftbus", ROOT / "agents", released.folder):
+            compileall.compile_dir(source, quiet=1)
+        yield {"today": ROOT, COMMIT: released.folder}
 
 
 async def wait_open(cluster, filter, count):
@@ -105,39 +129,114 @@ def clear_fault(cluster):
     asyncio.run(wait_open(cluster, "name=NPU_FAULT", 0))
 
 
-def abort_once(cluster, command, attempt):
-    ranks = [
-        cluster.spawn(
-            *command,
-            env={
-                "FTBUS_URL": cluster.node_url(f"n{rank // CHIPS}"),
-                "FTBUS_JOB": "abort",
-                "FTBUS_ATTEMPT": attempt,
-                "FTBUS_RANK": str(rank),
-                "FTBUS_WORLD_SIZE": str(2 * CHIPS),
-                "FTBUS_DEVICES": str(rank % CHIPS),
-            },
-        )
-        for rank in range(2 * CHIPS)
-    ]
+def start_rank(cluster, arguments, attempt, rank):
+    variables = {
+        "FTBUS_URL": cluster.node_url(f"n{rank // CHIPS}"),
+        "FTBUS_JOB": "abort",
+        "FTBUS_ATTEMPT": attempt,
+        "FTBUS_RANK": str(rank),
+        "FTBUS_WORLD_SIZE": str(2 * CHIPS),
+        "FTBUS_DEVICES": str(rank % CHIPS),
+    }
+    return cluster.spawn(sys.executable, *arguments, env=variables)
+
+
+def command_of(wrapper):
+    """The pid of a wrapper's command, once that has begun."""
+    names = {pid: Path(f"/proc/{pid}/comm").read_text().strip() for pid in family(wrapper.pid)}
+    return next((pid for pid, name in names.items() if name == SLEEP[0]), None)
+
+
+def wait_dead(pidfds):
+    """Returns the time at which the last of these processes had died."""
+    for pidfd in reversed(pidfds):  # the far node's first, so that this process seldom wakes
+        select.select([pidfd], [], [])
+    dead = time.monotonic()
+    for pidfd in pidfds:
+        os.close(pidfd)
+    return dead
+
+
+def abort_once(cluster, arguments, attempt):
+    """Returns how long it took until the commands were dead, and until the ranks were gone."""
+    ranks = [start_rank(cluster, arguments, attempt, rank) for rank in range(2 * CHIPS)]
     asyncio.run(wait_open(cluster, "name=RANK_BOUND", len(ranks)))
     time.sleep(0.5)  # so that the job's start is not part of its end
+    commands = [pidfd_open(command_of(rank)) for rank in ranks if arguments is WRAPPED]
+    whole = [pidfd_open(rank.pid) for rank in ranks]
     began = raise_fault(cluster)
+    dead, gone = wait_dead(commands), wait_dead(whole)
     statuses = {rank.popen.wait() for rank in ranks}
-    took = time.monotonic() - began
     assert statuses == {75}, statuses
     asyncio.run(wait_open(cluster, "name=RANK_BOUND", 0))
     clear_fault(cluster)
-    return took
+    return dead - began, gone - began
 
 
-def measure_aborts(rounds=20):
-    with cluster_of("n0", "n1") as cluster:
-        for name, command in RANKS.items():
-            samples = [abort_once(cluster, command, f"{name} {each}") for each in range(rounds)]
-            met = percentile(samples, 0.5) <= 0.1
-            title = f"fault until 16 ranks on 2 nodes are gone: {name}"
-            figure(title, milliseconds(samples), target="100 ms median", met=met)
+def signal_and_reap(command):
+    """The floor: how long one process takes to end 16 children of its own."""
+    children = [subprocess.Popen(command) for _ in range(2 * CHIPS)]
+    until_blocking(lambda: all(look_up(each.pid).state == "S" for each in children))
+    time.sleep(0.1)
+    began = time.monotonic()
+    for each in children:
+        os.kill(each.pid, signal.SIGTERM)
+    for each in children:
+        each.wait()
+    return time.monotonic() - began
+
+
+def measure_aborts(versions, arguments, rounds):
+    """The versions take turns, so that whatever else the machine does falls on both."""
+    samples = {name: [] for name in versions}
+    with contextlib.ExitStack() as stack:
+        clusters = [
+            stack.enter_context(cluster_of("n0", "n1", source=each)) for each in versions.values()
+        ]
+        for attempt in range(rounds):
+            for name, cluster in zip(versions, clusters, strict=True):
+                samples[name].append(abort_once(cluster, arguments, str(attempt)))
+    how = "ftbus run" if arguments is WRAPPED else "guard"
+    for name, each in samples.items() if arguments is WRAPPED else ():
+        figure(
+            f"fault until 16 commands are dead: {how}, {name}", milliseconds([d for d, _ in each])
+        )
+    for name, each in samples.items():
+        figure(f"fault until 16 ranks are gone: {how}, {name}", milliseconds([g for _, g in each]))
+    idle = SLEEP if arguments is WRAPPED else (sys.executable, "-c", "import time; time.sleep(600)")
+    floor = [signal_and_reap(idle) for _ in range(rounds)]
+    what = "commands" if arguments is WRAPPED else "bare Pythons"
+    figure(f"floor: one process signals and reaps 16 {what}", milliseconds(floor))
+
+
+def memory_mib(pids, field):
+    rollups = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
+    return sum(int(re.search(rf"\n{field}: +(\d+)", each)[1]) for each in rollups) / 1024
+
+
+def start_once(cluster, attempt):
+    """Returns how long a wrapped command took to begin, and the processor time of the whole run."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    began = time.time()
+    rank = start_rank(cluster, (*WRAPPED[: -len(SLEEP)], "date", "+%s.%N"), attempt, 0)
+    assert rank.popen.wait() == 0
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return float(rank.output) - began, sum(after[:2]) - sum(before[:2])
+
+
+def measure_wrappers(versions, rounds=10):
+    for name, source in versions.items():
+        with cluster_of("n0", source=source) as cluster:
+            starts = [start_once(cluster, str(attempt)) for attempt in range(rounds)]
+            figure(f"a wrapped command begins after: {name}", milliseconds([s for s, _ in starts]))
+            figure(f"a wrapper's processor time: {name}", milliseconds([cpu for _, cpu in starts]))
+            ranks = [start_rank(cluster, WRAPPED, "last", rank) for rank in range(CHIPS)]
+            commands = [until_blocking(partial(command_of, rank)) for rank in ranks]
+            time.sleep(0.5)
+            ours = [[pid for pid in family(rank.pid) if pid not in commands] for rank in ranks]
+            each = " + ".join(f"{memory_mib([pid], 'Rss'):.1f}" for pid in ours[0])
+            pss = sum(memory_mib(pids, "Pss") for pids in ours) / CHIPS
+            figure(f"a wrapped rank's memory: {name}", f"RSS {each} MiB, PSS {pss:.1f} MiB")
 
 
 def raise_file_limit():
@@ -285,6 +384,9 @@ def measure_progress(calls=1_000_000):
 def run() -> None:
     heading("Reaction of ranks")
     measure_progress()
-    measure_aborts()
+    with sources() as versions:
+        measure_wrappers(versions)
+        measure_aborts(versions, WRAPPED, rounds=9)
+        measure_aborts(versions, GUARDED, rounds=5)
     measure_fan_out()
     measure_hangs()
