@@ -73,8 +73,11 @@ class ReconcilePass:
 
     def put(self, draft: Draft, replacing: OpenCondition[Any] | None = None) -> None:
         """Open a condition that is not open, or replace one that is."""
-        expect = replacing.event if replacing else "absent"
-        self.publish(Draft(**vars(draft) | {"expect": expect}))  # `replace` takes thrice as long
+        fields: dict[str, Any] = {
+            **vars(draft),
+            "expect": replacing.event if replacing else "absent",
+        }
+        self.publish(Draft(**fields))  # `replace` is much slower
 
     def close(
         self,

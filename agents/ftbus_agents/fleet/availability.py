@@ -86,14 +86,17 @@ class Availability(NamedTuple):
 
 
 _FREE = Availability((), (), frozenset())
+_UNREADY = names.UNREADY_HOLD.name()
 
 
 def availability_of(node: NodeState) -> Availability:
     if node.is_untroubled:
         return _FREE
     found: dict[str, HoldReason] = {}
-    finders = (_agent_holds, _problem_holds, _busy_holds, _repair_holds, _repeats_hold)
-    for hold in (each for find in finders for each in find(node)):
+    for hold in [
+        *_agent_holds(node), *_problem_holds(node), *_busy_holds(node), *_repair_holds(node),
+        *_repeats_hold(node),
+    ]:  # fmt: skip
         # A fault is reported for each attempt that it hits, and is one reason all the same.
         known = found.setdefault(hold.condition, hold)
         if known.problem and hold.problem and _says_more(hold.problem, known.problem):
@@ -144,12 +147,11 @@ def beyond_reset(node: NodeState) -> set[int | None]:
 
 
 def _agent_holds(node: NodeState) -> Iterator[HoldReason]:
-    name = names.UNREADY_HOLD.name()
     for lost in node.all(bus.CLIENT_LOST):
-        yield HoldReason("agent", name, "its agent is silent", None, lost.event)
+        yield HoldReason("agent", _UNREADY, "its agent is silent", None, lost.event)
     for inventory in node.all(npu.NPU_INVENTORY):
         if inventory.outline and inventory.outline.state != "ready":
-            yield HoldReason("agent", name, "its chips are not verified", None, inventory.event)
+            yield HoldReason("agent", _UNREADY, "its chips are not verified", None, inventory.event)
     for page in node.all(bus.OPERATOR_NEEDED):
         if names.UNWRITABLE_PAGE.has(page.event):
             reason = "its agent cannot write to its data folder"
@@ -187,7 +189,8 @@ def _busy_holds(node: NodeState) -> Iterator[HoldReason]:
     """The chips that a reset is about to take, or that an ended process does not give back."""
     for request in node.all(resets.RESET_REQUESTED):
         devices = request.payload.devices
-        name, reason = names.RESET_HOLDS.name(ranges(devices)), f"reset of chips {ranges(devices)}"
+        chips = ranges(devices)
+        name, reason = names.RESET_HOLDS.name(chips), f"reset of chips {chips}"
         drain = Drain(f"chips of {node.name} are to be reset", request.payload.evacuate)
         yield HoldReason("reset", name, reason, devices, request.event, drain=drain)
     for page in node.all(bus.OPERATOR_NEEDED):

@@ -232,6 +232,7 @@ def _replay(scenario: Scenario, compared: list[Configuration]) -> tuple[Compared
     finally:
         child.kill()
         child.join()
+        gc.freeze()  # or the exit would spend its time on taking the fleet apart
 
 
 def _send_result(sender: Connection, scenario: Scenario, configuration: Configuration) -> None:

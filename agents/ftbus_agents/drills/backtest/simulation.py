@@ -68,7 +68,11 @@ class Simulation:
                 draft = npu.NPU_INVENTORY.draft(inventory, condition="inventory")
                 prepared[id(given)] = draft, inventory
             draft, inventory = prepared[id(given)]
-            event = self._store(Draft(**vars(draft) | {"node": name}), Role.AGENT)
+            own = Draft(
+                draft.space, draft.name, draft.severity, name, condition=draft.condition,
+                payload=draft.payload,
+            )  # fmt: skip
+            event = self._store(own, Role.AGENT)
             key = event.key
             assert key is not None
             self.fleet.put(key, OpenCondition(event, inventory))
