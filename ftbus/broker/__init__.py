@@ -17,6 +17,9 @@ On a timer, `presence.py` reports silent agents and `retention.py` trims old eve
 propose records, as a client does. A single broker orders records itself; `cluster/` lets several
 agree on the order through NATS JetStream.
 
+`archive.py` keeps a summary of each incident after its events are trimmed, which `archiver.py`
+works out from the log.
+
 `backups.py` copies a store, `metrics.py` feeds Prometheus, and `memory.py` runs the state machine
 alone, for simulations. Who may publish and read what is decided in `ftbus/access.py`.
 """

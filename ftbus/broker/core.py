@@ -5,6 +5,7 @@ from typing import Any
 
 from ftbus.access import Principal
 from ftbus.broker import keys, own_events, records, requests
+from ftbus.broker.archiver import Archiver
 from ftbus.broker.delivery import Delivery
 from ftbus.broker.presence import Presence
 from ftbus.broker.replica import Outcome, Replica
@@ -36,6 +37,7 @@ class Broker:
         self.replica = replica
         self.delivery = Delivery(replica)
         self.presence = Presence(replica, timeout_s)
+        self.archiver = Archiver(replica, self.now)  # the driver runs it
         self.timeout_s = timeout_s
         self.tick_s = min(1.0, timeout_s / 10)
         # Set in a cluster: how long a client waits for an answer before it tries another broker.
@@ -58,6 +60,8 @@ class Broker:
             **dict.fromkeys(requests.COMMANDS, self._propose),
             **dict.fromkeys(requests.KEY_COMMANDS, self._change_keys),
             **dict.fromkeys(requests.QUERIES, self._query),
+            messages.CoverageRequest: self._query,
+            messages.IncidentsRequest: self._query,
         }
 
     def set_time(self, wall: float, uptime: float) -> None:
@@ -209,6 +213,10 @@ class Broker:
         elif isinstance(request, messages.StatusRequest):
             load = self.replica.store.used_bytes(), bool(self.replica.full), len(self.sessions)
             body = requests.status(self.replica.state, session.principal, self.now(), *load)
+        elif isinstance(request, messages.CoverageRequest):
+            body = self.archiver.coverage(request)
+        elif isinstance(request, messages.IncidentsRequest):
+            body = self.replica.store.archive.page(request, session.principal)
         session.send(messages.reply(request.required_id(), body))
 
     def _cancel(self, session: ClientSession, request: messages.CancelStream) -> None:

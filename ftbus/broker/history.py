@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import math
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ftbus.broker import blocks, index
 from ftbus.broker.state import Header, StoredEvent
@@ -25,8 +25,10 @@ class EventHistory:
     The newest part of the index is in memory only, so it is rebuilt from the blocks on opening.
     """
 
-    def __init__(self, database: sqlite3.Connection, header: Header) -> None:
-        self._database = database
+    def __init__(
+        self, database: sqlite3.Connection, header: Header, before_trim: Callable[[range], None]
+    ) -> None:
+        self._database, self._before_trim = database, before_trim
         self._trimmed = header.trimmed
         self._index = index.EventIndex(database)
         self._unindexed: Sequence[StoredEvent] = ()  # the last commit's
@@ -52,6 +54,7 @@ class EventHistory:
                 blocks.append(self._database, appended)
             written = self._index.write_full_segments(self._trimmed)
             if trimmed > self._trimmed:
+                self._before_trim(range(self._trimmed + 1, trimmed + 1))
                 self._database.execute("DELETE FROM blocks WHERE last <= ?", [trimmed])
                 self._index.trim(self._trimmed, trimmed)
             yield

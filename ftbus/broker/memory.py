@@ -19,7 +19,8 @@ class MemoryBus:
     def __init__(self) -> None:
         self.events: list[Event] = []
         self.open: dict[ConditionKey, Event] = {}
-        self._machine = StateMachine(State())
+        self.state = State()
+        self._machine = StateMachine(self.state)
         self._numbers = itertools.count(1)
         self.apply(records.Begin("memory", "", ""), 0)
 

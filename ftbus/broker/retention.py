@@ -14,6 +14,8 @@ def enforce_retention(replica: Replica, now: float) -> None:
     most = min(header.head, header.trimmed + _TRIM_EVENTS)
     last = min(most, store.history.last_before(now - header.retention_age_s, header))
     if (used := store.used_bytes()) > header.retention_bytes:
+        used -= store.archive.backlog_bytes()  # which trimming fills, and the archiver empties
+    if used > header.retention_bytes:
         # A little more than the excess, so that a steady flow is trimmed in few commits.
         excess = used - int(0.98 * header.retention_bytes)
         last = max(last, store.history.last_to_free(excess, most))

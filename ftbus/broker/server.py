@@ -82,10 +82,14 @@ class BrokerServer:
 
     async def run(self) -> None:
         """Serve until cancelled, or until the store fails."""
-        while not self._failure.done():
-            self.turn()
-            self._router.recheck()
-            await asyncio.wait([self._failure], timeout=self.broker.tick_s)
+        archiving = asyncio.create_task(self.broker.archiver.run())
+        try:
+            while not self._failure.done():
+                self.turn()
+                self._router.recheck()
+                await asyncio.wait([self._failure], timeout=self.broker.tick_s)
+        finally:
+            archiving.cancel()
         self._failure.result()
 
     def turn(self) -> None:

@@ -9,6 +9,7 @@ from typing import get_args, get_type_hints
 import msgspec
 
 from ftbus.broker import history
+from ftbus.broker.archive import IncidentArchive
 from ftbus.broker.state import Header, State, StoredCondition, StoredEvent
 from ftbus.database import Damaged, Format, check_pages, checksum, intact, open_database
 from ftbus.events.event import ConditionKey
@@ -50,7 +51,7 @@ class Store:
     """The open file. Opening checks it, and refuses one that is damaged.
 
     The state is one table of checksummed msgpack rows, which is read whole at the start. The events
-    are in the tables of `history`.
+    are in the tables of `history`, and the summaries of past incidents in those of `archive`.
 
     A single broker's store is the only copy of its log, and so has a `watermark`. A cluster's
     needs none, since a broker reads again from the stream whatever its store has lost.
@@ -68,8 +69,9 @@ class Store:
         was_used = bool(watermark and watermark.last)
         self._database = open_database(path, FORMAT, verify, was_used=was_used)
         self._database.execute(f"PRAGMA wal_autocheckpoint={_LOG_PAGES}")
-        header = _load_state(self._database, "header").header
-        self.history = history.EventHistory(self._database, header)
+        header = load_state(self._database, "header").header
+        self.path, self.archive = path, IncidentArchive(self._database)
+        self.history = history.EventHistory(self._database, header, self.archive.before_trim)
 
     def close(self) -> None:
         self._database.close()
@@ -77,7 +79,7 @@ class Store:
             self._watermark.close()
 
     def load(self) -> State:
-        return _load_state(self._database)
+        return load_state(self._database)
 
     def commit(self, state: State, events: Sequence[StoredEvent]) -> None:
         """Save the events and what changed in the state, in one synced transaction."""
@@ -124,7 +126,7 @@ def _row(kind: str, key: object, row: object) -> tuple[str, bytes, int, bytes]:
     return kind, name, checksum(value, kind.encode() + name), value
 
 
-def _load_state(database: sqlite3.Connection, kinds: str = "*") -> State:
+def load_state(database: sqlite3.Connection, kinds: str = "*") -> State:
     state = State()
     query = "SELECT kind, key, crc, value FROM state WHERE kind GLOB ?"
     for kind, name, crc, value in database.execute(query, [kinds]):
@@ -167,7 +169,7 @@ def _check_nothing_is_lost(header: Header, watermark: Watermark) -> None:
 
 
 def _verify_ends(database: sqlite3.Connection) -> State:
-    state = _load_state(database)
+    state = load_state(database)
     history.verify(database, state.header, thorough=False)
     return state
 
@@ -175,6 +177,6 @@ def _verify_ends(database: sqlite3.Connection) -> State:
 def verify_all(database: sqlite3.Connection) -> State:
     """Read and check the whole file, and return its state. Raises Damaged."""
     check_pages(database)
-    state = _load_state(database)
+    state = load_state(database)
     history.verify(database, state.header, thorough=True)
     return state

@@ -41,7 +41,7 @@ _STOPS = frozenset({
     ranks.RANKS_HUNG, scheduling.JOB_MOVING, scheduling.JOB_RESCHEDULED, scheduling.CONTAINERS_LOST,
 })  # fmt: skip
 # A healthy cluster publishes these too. One may end an incident, but it never links two events.
-_ROUTINE = STARTS | {
+ROUTINE = STARTS | {
     npu.NPU_INVENTORY, npu.NPU_INJECT, resets.NODE_PARDONED, scheduling.JOB_SUBMITTED,
     npu.MACHINE_INJECT,
     scheduling.JOB_STOPPING, scheduling.CONTAINERS_REQUESTED, scheduling.CHIPS_FREED,
@@ -53,6 +53,18 @@ _ROUTINE = STARTS | {
 _RECORDS = frozenset(
     {repairs.REPAIR_RECORDED, resets.RESET_RECORDED, resets.JOB_BLAMED, bus.BREAKER_REARMED}
 )
+_UNTROUBLING = ROUTINE | _RECORDS
+# With these a daemon only tidies up, perhaps long after the incident.
+BOOKKEEPING = frozenset({
+    resets.RESET_RECORDED, repairs.REPAIR_RECORDED, scheduling.SCHEDULING_CLOSED,
+    npu.NPU_FAULT_SUPERSEDED, node.NODE_FAULT_SUPERSEDED,
+})  # fmt: skip
+# These are frequent, and say nothing about an incident.
+CHATTER = frozenset({
+    scheduling.LOG_REQUESTED, scheduling.LOG_SENT, scheduling.JOB_HEARTBEAT,
+    scheduling.QUEUES_CONFIGURED, ranks.STEP_OFFERED, ranks.STEP_AGREED, ranks.ROLL_ANSWERED,
+    ranks.EVACUATION_ANSWERED, stragglers.RANK_TIMED,
+})  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,23 @@ class Incident:
         """The conditions that are still open and mean trouble. With none, the incident is over."""
         latest = {event.key: event for event in self.events if event.key}
         return [event for event in latest.values() if not event.closes and is_trouble(event)]
+
+    @cached_property
+    def by_job(self) -> dict[str | None, list[Event]]:
+        found: dict[str | None, list[Event]] = {}
+        for event in self.events:
+            found.setdefault(event.job, []).append(event)
+        return found
+
+    @cached_property
+    def last_step_at(self) -> float:
+        """The time of its last event but for tidying up. If nothing is open, it ended then."""
+        troubles = {event.key for event in self.events if event.key and is_trouble(event)}
+        for event in reversed(self.events):
+            closes_record = resets.RESET_CLOSED.matches(event) and event.key not in troubles
+            if not (closes_record or kind_of(event) in BOOKKEEPING):
+                return event.stored.timestamp()
+        return self.first.stored.timestamp()
 
     @property
     def severity(self) -> Severity:
@@ -101,7 +130,7 @@ def is_trouble(event: Event) -> bool:
     """Whether the event makes its group an incident that someone may ask about."""
     if outcome := scheduling.JOB_FINISHED.read(event):
         return outcome.state == "failed"
-    return not event.closes and kind_of(event) not in _ROUTINE | _RECORDS
+    return not event.closes and kind_of(event) not in _UNTROUBLING
 
 
 def devices_of(event: Event) -> set[int] | None:
@@ -150,7 +179,7 @@ class _EventGrouper:
 
     def add(self, event: Event) -> None:
         self._parents[event.seq] = event.seq
-        if kind_of(event) in _ROUTINE:
+        if kind_of(event) in ROUTINE:
             self._routine_ids.add(event.id)
             self._add_routine(event)
         else:

@@ -387,6 +387,33 @@ class StatusReply(Struct):
     clients: int
 
 
+class CoverageRequest(BaseRequest, tag="coverage"):
+    """Asks which times the summaries of incidents cover, and that they catch up with the log."""
+
+    through: Seconds | None = None  # the time that they are to reach; by default, the present
+
+
+class CoverageReply(Struct):
+    time: float
+    coverage: bytes  # the msgpack of a `Coverage`, from ftbus/incidents/summary.py
+    failure: str | None = None  # why they cannot catch up
+
+
+class IncidentsRequest(BaseRequest, tag="incidents"):
+    """Asks for a page of the summaries of those incidents that may touch a period."""
+
+    since: Seconds
+    until: Seconds
+    after: Number = 0
+
+
+class IncidentsReply(Struct):
+    position: int  # pages belong together if this is the same
+    summaries: bytes  # the msgpack of a list of `IncidentSummary`
+    next: int | None  # the `after` of the next page, if there may be one
+    damaged: int  # summaries that could not be read
+
+
 class KeysRequest(BaseRequest, tag="keys"):
     skip: Number | None = None
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 from ftbus import Event, Severity
 from ftbus.cli.text import span
-from ftbus.events.catalog import node, npu, outages, ranks, repairs, resets, scheduling
+from ftbus.events.catalog import node, npu, outages, ranks, resets, scheduling
 from ftbus.events.kinds import kind_of
 from ftbus.health import Problem
 from ftbus.incidents.cost import Cost, cost_of, jobs_not_seen_again
 from ftbus.incidents.grouping import (
+    BOOKKEEPING,
     STARTS,
     Incident,
     devices_of,
@@ -24,13 +25,6 @@ from ftbus_agents.fleet import names
 from ftbus_agents.fleet.closing import advice_for, how_it_closes
 from ftbus_agents.fleet.state import Fleet
 
-_BOOKKEEPING = (
-    resets.RESET_RECORDED,
-    repairs.REPAIR_RECORDED,
-    scheduling.SCHEDULING_CLOSED,
-    npu.NPU_FAULT_SUPERSEDED,
-    node.NODE_FAULT_SUPERSEDED,
-)
 _REPEATED = (
     npu.NPU_RECOVERED,
     node.NODE_RECOVERED,
@@ -166,9 +160,7 @@ def explain(
     incident, *others = found
     nodes = {event.node for event in incident.events}
     fleet = Fleet(event for event in log if event.node in nodes)
-    began = incident.first.stored.timestamp()
-    shown = filter(_is_worth_showing, incident.events)
-    ended = max((each.stored.timestamp() for each in shown), default=began)
+    began, ended = incident.first.stored.timestamp(), incident.last_step_at
     latest_first = sorted(others, key=lambda each: -each.first.seq)
     return IncidentReport(
         _heading(incident),
@@ -259,7 +251,7 @@ def _is_worth_showing(event: Event) -> bool:
         shown = (names.RESET_REQUESTS, names.RESET_PLANS, names.REPAIR_REQUEST, names.REPAIR_PLAN)
         return any(each.has(event) for each in shown)
     ends_drain = event.closes and names.DRAINED_GROUPS.has(event)
-    return kind_of(event) not in _BOOKKEEPING and not ends_drain
+    return kind_of(event) not in BOOKKEEPING and not ends_drain
 
 
 def _merge_key(event: Event, entry: TimelineEntry) -> Hashable:

@@ -6,12 +6,12 @@ the store's node and job indexes.
 
 import ftbus
 from ftbus import Event, InvalidInput, catalog, quote
-from ftbus.events.catalog import outages, ranks, scheduling, stragglers
+from ftbus.events.catalog import outages, scheduling
 from ftbus.events.event import Role
 from ftbus.events.kinds import kind_of, payload_of
 from ftbus.health import PROBLEM_KINDS
 from ftbus.incidents.cost import open_periods
-from ftbus.incidents.grouping import STARTS, Incident, faults_in
+from ftbus.incidents.grouping import CHATTER, STARTS, Incident, faults_in
 from ftbus_agents.console.broker import ask_broker
 from ftbus_agents.console.explain.report import (
     IncidentReport,
@@ -21,15 +21,9 @@ from ftbus_agents.console.explain.report import (
     missing_causes,
 )
 
-# These are frequent, and say nothing about an incident.
-_SKIPPED = (
-    scheduling.LOG_REQUESTED, scheduling.LOG_SENT, scheduling.JOB_HEARTBEAT,
-    scheduling.QUEUES_CONFIGURED, ranks.STEP_OFFERED, ranks.STEP_AGREED, ranks.ROLL_ANSWERED,
-    ranks.EVACUATION_ANSWERED, stragglers.RANK_TIMED,
-)  # fmt: skip
 _SOURCE_SPACES = {kind.space for kind in PROBLEM_KINDS if Role.AGENT in kind.roles}
 # The broker drops the rest by a column, so a job's own flood of events is never decoded.
-_BUILT_IN = "name=" + "|".join(name for name, kind in catalog.KINDS.items() if kind not in _SKIPPED)
+_BUILT_IN = "name=" + "|".join(name for name, kind in catalog.KINDS.items() if kind not in CHATTER)
 _MOST_READS = 64
 _IDS_PER_SCAN = 6  # of up to 255 characters, in a filter of 2,048
 

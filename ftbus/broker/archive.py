@@ -1,0 +1,203 @@
+"""The store's summaries of incidents, which outlive the events that they were made from.
+
+Like the index, the archive is derived from the log, and is no part of the replicated state. Each
+broker makes its own, and a backup or a snapshot carries it along with the log that it belongs to.
+A step's summaries and the position that they reach are written in one transaction, so no restart
+can lose or double an incident. docs/architecture.md says why no controller does this.
+
+Its tables appear with the first write, and an older broker ignores them, so the format is still 1.
+"""
+
+import contextlib
+import logging
+import math
+import sqlite3
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct, field
+
+from ftbus.access import Principal
+from ftbus.broker import blocks
+from ftbus.database import Damaged, checksum, intact, transaction
+from ftbus.events.raw import RawEvent
+from ftbus.incidents.follower import SummarizedIncident, matters
+from ftbus.incidents.summary import Coverage
+from ftbus.wire.events import read
+from ftbus.wire.messages import IncidentsReply, IncidentsRequest
+
+log = logging.getLogger(__name__)
+
+_SCHEMA = (
+    "CREATE TABLE IF NOT EXISTS archive (name TEXT PRIMARY KEY, crc INTEGER, value BLOB)",
+    # `expires` is the incident's end once it is settled, and until then infinite.
+    "CREATE TABLE IF NOT EXISTS incidents (seq INTEGER PRIMARY KEY, began REAL, expires REAL, "
+    "owners TEXT, crc INTEGER, summary BLOB)",
+    "CREATE INDEX IF NOT EXISTS incidents_by_expiry ON incidents (expires)",
+    "CREATE TABLE IF NOT EXISTS backlog (last INTEGER PRIMARY KEY, crc INTEGER, stretch BLOB)",
+)
+_MOST_BACKLOG_BYTES = 64 * 2**20
+_PAGE_BYTES, _PAGE_ROWS = 256 * 1024, 2000
+_encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.decode
+
+
+class ArchivePosition(Struct):
+    """How far the summaries reach: the last seq that they cover, and the same in time."""
+
+    seq: int = 0
+    coverage: Coverage = field(default_factory=Coverage)
+
+
+class LogStretch(Struct):
+    """Consecutive events of the log, of which only those that matter to incidents are listed."""
+
+    first: int
+    last: int
+    began: float
+    ended: float
+    events: list[RawEvent]
+
+
+class IncidentRow(NamedTuple):
+    """A row of the table `incidents`."""
+
+    seq: int
+    began: float
+    expires: float
+    owners: str  # one on each line
+    crc: int
+    summary: bytes
+
+
+class ArchiveStep(Struct):
+    """What one run of the archiver adds to an archive that stood at the seq `after`."""
+
+    after: int
+    position: ArchivePosition
+    checkpoint: bytes
+    rows: list[IncidentRow]  # they replace all rows that are not settled
+
+
+def row_of(incident: SummarizedIncident) -> IncidentRow:
+    summary, owners = incident.summary, "\n".join(sorted(incident.owners))
+    expires, data = summary.ended if incident.is_settled else math.inf, _encode(summary)
+    crc = checksum(data, owners.encode())
+    return IncidentRow(summary.seq, summary.began, expires, owners, crc, data)
+
+
+def read_stretch(database: sqlite3.Connection, seq: int, last: int) -> tuple[LogStretch, int]:
+    """Read the block with `seq`, as far as `last`. Return it with its size in the store."""
+    block = blocks.read_block(database, seq, last)
+    last = min(last, block.seqs[-1])
+    bodies = block.events[seq - block.seqs.start : last + 1 - block.seqs.start]
+    # A flood of a site's own events is never decoded.
+    events = [*filter(matters, map(read, bodies))] if b"ftb." in b"".join(bodies).lower() else []
+    return LogStretch(seq, last, block.stored, block.stored, events), block.size
+
+
+class IncidentArchive:
+    """Reads and writes the archive's tables, and holds its `position`.
+
+    The *backlog* has the events that retention has trimmed before the archiver read them. So
+    retention never waits for the archiver, however short it is and whichever broker enforces it.
+    """
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        saved = self._value("position")
+        self.position = _decode(saved, type=ArchivePosition) if saved else ArchivePosition()
+        self._last_trim = range(0)
+
+    def _select(self, query: str, *values: object) -> Iterator[sqlite3.Row]:
+        """Run a query. The tables may not exist yet, and damage to them must not stop the bus."""
+        try:
+            with contextlib.closing(self._database.execute(query, values)) as rows:
+                yield from rows
+        except sqlite3.DatabaseError as error:
+            if not str(error).startswith("no such table"):
+                log.error("the summaries of incidents are damaged: %s", error)
+
+    def _value(self, name: str) -> bytes | None:
+        for crc, value in [*self._select("SELECT crc, value FROM archive WHERE name = ?", name)]:
+            with contextlib.suppress(Damaged):
+                return intact(crc, value, name)
+        return None
+
+    def checkpoint(self) -> bytes | None:
+        """Return what the follower has saved, or None if that is damaged."""
+        return self._value("checkpoint") if self.position.coverage.began is not None else b""
+
+    def backlog(self) -> Iterator[LogStretch]:
+        for crc, data in self._select("SELECT crc, stretch FROM backlog ORDER BY last"):
+            with contextlib.suppress(Damaged):
+                yield _decode(intact(crc, data, "the backlog"), type=LogStretch)
+
+    def backlog_bytes(self) -> int:
+        sizes = [*self._select("SELECT total(length(stretch)) FROM backlog")]
+        return int(sizes[0][0]) if sizes else 0
+
+    def sizes(self) -> Iterator[tuple[float, int]]:
+        """Yield the end and the size of each settled summary, the latest first."""
+        query = "SELECT expires, length(summary) FROM incidents WHERE expires < ? ORDER BY 1 DESC"
+        return ((ended, size) for ended, size in self._select(query, math.inf))
+
+    def before_trim(self, seqs: range) -> None:
+        """Copy to the backlog what it needs of these events, inside the caller's transaction."""
+        # A trim that is tried again has met a full disk, and must now need no room.
+        is_retry, self._last_trim = seqs.start in self._last_trim, seqs
+        first = seq = max(seqs.start, self.position.seq + 1)
+        if first not in seqs or is_retry or self.backlog_bytes() > _MOST_BACKLOG_BYTES:
+            return
+        parts: list[LogStretch] = []
+        with contextlib.suppress(blocks.EventsUnreadable):
+            while seq in seqs:
+                parts.append(read_stretch(self._database, seq, seqs[-1])[0])
+                seq = parts[-1].last + 1
+        if parts:
+            events = [event for part in parts for event in part.events]
+            data = _encode(LogStretch(first, seq - 1, parts[0].began, parts[-1].ended, events))
+            self._create_tables()
+            row = (seq - 1, checksum(data), data)
+            self._database.execute("INSERT OR REPLACE INTO backlog VALUES (?, ?, ?)", row)
+
+    def _create_tables(self) -> None:
+        for statement in _SCHEMA:
+            self._database.execute(statement)
+
+    def save(self, step: ArchiveStep) -> None:
+        """Write the step whole, or raise BusError with nothing written."""
+        if step.after != self.position.seq:
+            return
+        database, kept_from = self._database, step.position.coverage.began
+        values = {"position": _encode(step.position), "checkpoint": step.checkpoint}
+        with transaction(database):
+            self._create_tables()
+            database.execute("DELETE FROM incidents WHERE expires = ?", [math.inf])
+            database.executemany("REPLACE INTO incidents VALUES (?, ?, ?, ?, ?, ?)", step.rows)
+            database.execute("DELETE FROM incidents WHERE expires < ?", [kept_from])
+            database.execute("DELETE FROM backlog WHERE last <= ?", [step.position.seq])
+            rows = [(name, checksum(value), value) for name, value in values.items()]
+            database.executemany("REPLACE INTO archive VALUES (?, ?, ?)", rows)
+        self.position = step.position
+
+    def page(self, request: IncidentsRequest, reader: Principal) -> IncidentsReply:
+        """Return the next summaries that the reader may see, and that may touch its period."""
+        found: list[msgspec.Raw] = []
+        size = damaged = 0
+        query = "SELECT * FROM incidents WHERE seq > ? ORDER BY seq LIMIT ?"
+        last = None
+        for row in map(IncidentRow._make, self._select(query, request.after, _PAGE_ROWS)):
+            if size >= _PAGE_BYTES:
+                break
+            last = row.seq
+            try:
+                summary = intact(row.crc, row.summary, "a summary", row.owners.encode())
+                is_wanted = row.expires >= request.since and row.began < request.until
+            except (Damaged, AttributeError, TypeError):
+                damaged += 1
+                continue
+            if is_wanted and (reader.reads_everything or row.owners in ("", reader.user)):
+                found.append(msgspec.Raw(summary))
+                size += len(summary)
+        return IncidentsReply(self.position.seq, _encode(found), last, damaged)
