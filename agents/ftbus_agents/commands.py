@@ -37,6 +37,9 @@ COMMANDS = {
     "explain": Command(
         "ftbus_agents.console.commands:explain", "Tell an incident, from fault to cure."
     ),
+    "report": Command(
+        "ftbus_agents.console.report.commands:report", "Report on a month, or any other period."
+    ),
     "job": Command("ftbus_agents.scheduler.job_commands:job", "Submit and manage built-in jobs."),
     "node": Command(
         "ftbus_agents.console.operator.node_commands:node",

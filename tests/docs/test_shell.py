@@ -99,6 +99,7 @@ GIVEN = {
     "operations": a_scheduled_node,
     "repairs": a_broker,
     "recovery": a_node,
+    "report": a_fault,
     "runbooks": an_isolated_chip,
     "scheduler": a_scheduled_node,
     "security": a_broker,

@@ -3,6 +3,7 @@
 import json
 import ssl
 import subprocess
+from datetime import UTC, datetime
 
 import httpx2
 import pytest
@@ -31,6 +32,15 @@ def fleet(web):
 
 def printed(web, *arguments):
     return json.loads(web.cluster.run(*arguments, "--json").stdout)
+
+
+def test_the_api_gives_the_report_that_the_command_prints(web):
+    until = datetime.now(UTC).isoformat()
+    ours = web.get("/api/report", since="2020-01-01", until=until).json()
+    assert ours == printed(web, "report", "--since", "2020-01-01", "--until", until)
+    assert ours["figures"]["failures"] == 2 and ours["no_data"]
+    refused = web.get("/api/report", month="March")
+    assert refused.status_code == 400 and "such as 2027-03" in refused.json()["error"]
 
 
 def test_the_api_gives_what_the_commands_print(web):

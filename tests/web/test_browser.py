@@ -191,6 +191,39 @@ def test_events_are_filtered_followed_and_paused(tab, web):
     expect(tab.locator(".event")).to_have_text(["SECOND", "FIRST"])
 
 
+def test_the_report_follows_the_bus_and_says_where_it_has_no_data(tab, web):
+    tab.get_by_role("link", name="Report").click()
+    expect(tab.locator(".caution")).to_contain_text("No data from")
+    expect(tab.locator("#over-time rect.unknown").first).to_be_visible()
+    web.send(fault("n55", 1, code="80AAAAAA", description=MARKUP))
+    expect(tab.locator("#codes tr", has_text="80AAAAAA")).to_contain_text(MARKUP)
+    tab.set_viewport_size({"width": 360, "height": 700})
+    assert tab.evaluate("document.documentElement.scrollWidth") <= 360
+
+    tab.get_by_label("First day").fill("2020-02-01")
+    tab.get_by_label("Last day").fill("2020-02-29")
+    tab.get_by_role("button", name="Show").click()
+    expect(tab.locator("h1")).to_have_text("Reliability report for 2020-02")
+    expect(tab.locator("#no-data")).to_be_visible()
+    expect(tab.locator("#key-figures")).to_have_count(0)
+    expect(tab.locator("#files")).to_contain_text("--since 2020-02-01 --until 2020-02-29 --csv")
+    tab.get_by_role("link", name="7 days").click()
+    tab.locator("#nodes").get_by_role("link").first.click()
+    expect(tab.locator("#chips .chip").first).to_be_visible()
+
+
+def test_the_report_as_a_file_needs_no_script_and_no_network(browser, tab, web):
+    web.send(fault("n56", 1))
+    web.cluster.run("report", "--html", path := web.cluster.folder / "report.html")
+    with browser.new_context(java_script_enabled=False, offline=True) as reader:
+        file, asked = reader.new_page(), []
+        file.on("request", lambda request: asked.append(request.url))
+        file.goto(path.as_uri())
+        expect(file.locator("#key-figures")).to_have_css("display", "grid")
+        expect(file.locator("#over-time rect.main").last).to_be_visible()
+        assert asked == [path.as_uri()]
+
+
 def test_every_page_fits_a_phone(tab, web):
     tab.set_viewport_size({"width": 360, "height": 700})
     paths = "/ /nodes /node?name=n1 /jobs /job?name=llama /pages /open /incident?node=n1 /events"

@@ -15,4 +15,6 @@ def test_the_demo_serves_a_fleet_in_racks_with_jobs_and_a_page_until_ctrl_c(clus
 
     until_blocking(lambda: (status := get("/api/status")).get("pages") and status["jobs"])
     assert [each["labels"]["rack"] for each in get("/api/nodes")] == ["r1"] * 4 + ["r2"] * 4
+    report = get("/api/report?month=last")
+    assert report["no_data"] == [] and report["figures"]["worst_chips"][0]["die_id"]
     assert demo.stop(signal.SIGINT) == 0, demo.output

@@ -7,6 +7,7 @@ trouble through `ftbus.health`.
 - `summary.py` sums the fleet up, worst first. `overview.py` prints that for `status`, and `top/`
   shows it live. `broker.py` asks the broker about itself, for the same summary.
 - `explain/` tells one incident from the log.
+- `report/` gives the figures of a month. `charts.py` draws its charts, and the backtest's.
 - `doctor/` checks one host.
 - `operator/` has `ftbus node` and `ftbus automation`.
 - `phrases.py` puts an event into a few words, for all of the above. A new kind of event that

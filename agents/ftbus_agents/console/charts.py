@@ -1,8 +1,13 @@
-"""Charts as inline SVG. The two configurations differ in dashes and hatching as well as colour."""
+"""Charts as inline SVG, for the pages of `ftbus report` and `ftbus backtest`.
+
+A page's style sheet gives them their look. `STYLE` is the backtest's, in which two series differ
+in dashes and hatching as well as colour.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
 from html import escape
+from typing import NamedTuple
 
 _WIDTH, _HEIGHT = 860, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 24, 12, 44
@@ -71,6 +76,55 @@ def bars(title: str, groups: Mapping[str, Sequence[float]]) -> str:
             )
             parts.append(_text(left + width + 6, y + 14, f"{value:,.1f}", "start"))
     return _svg(title, row * len(groups), parts)
+
+
+class StackedColumn(NamedTuple):
+    """A column whose main part is drawn darker than the rest of its total."""
+
+    label: str
+    main: int
+    total: int
+    lacks_data: bool
+    description: str
+
+
+def stacked_columns(title: str, columns: Sequence[StackedColumn]) -> str:
+    """Draw the columns. Places are percentages, so the text keeps its size at any width."""
+    largest = max(4, *(each.total for each in columns))
+    step = _step(largest, 4)
+    top, width = step * math.ceil(largest / step), 100 / len(columns)
+    parts = [
+        '<pattern id="no-data-hatch" width="6" height="6" patternUnits="userSpaceOnUse" '
+        'patternTransform="rotate(45)"><path d="M1 0V6"/></pattern>'
+    ]
+    for value in range(0, round(top) + 1, round(step)):
+        y = f"{100 - 100 * value / top:.2f}%"
+        parts.append(f'<line class="grid" x2="100%" y1="{y}" y2="{y}"/>')
+        parts.append(f'<text x="-8" y="{y}" dy="4" text-anchor="end">{value:,}</text>')
+
+    def bar(style: str, at: int, share: float, margin: float, inside: str = "") -> str:
+        across = f'x="{(at + margin) * width:.2f}%" width="{(1 - 2 * margin) * width:.2f}%"'
+        down = f'y="{100 - 100 * share:.2f}%" height="{100 * share:.2f}%"'
+        return f'<rect class="{style}" {across} {down}>{inside}</rect>'
+
+    every = math.ceil(len(columns) / 12)
+    for at, each in enumerate(columns):
+        parts += [bar("unknown", at, 1, 0)] * each.lacks_data
+        parts += [bar("rest", at, each.total / top, 0.16), bar("main", at, each.main / top, 0.16)]
+        tip = escape(f"{each.label}: {each.description}")
+        parts.append(bar("hover", at, 1, 0, f"<title>{tip}</title>"))
+        if at % every == 0:  # a narrow screen hides the minor labels
+            place = f'x="{(at + 0.5) * width:.2f}%" y="100%" dy="18" text-anchor="middle"'
+            style = ' class="minor"' * bool(at // every % 3 and len(columns) > 4)
+            parts.append(f"<text {place}{style}>{escape(each.label)}</text>")
+    head = f'<svg height="170" role="img" aria-label="{escape(title)}">'
+    return "\n".join((head, *parts, "</svg>"))
+
+
+def cell_bar(share: float) -> str:
+    """Draw a bar for a table's cell, beside the number that it shows."""
+    bar = f'<rect class="main" width="{100 * share:.1f}%" height="10" rx="2"/>'
+    return f'<svg height="10" aria-hidden="true">{bar}</svg>'
 
 
 def _axes(largest: float, duration_s: float) -> tuple[float, list[str]]:

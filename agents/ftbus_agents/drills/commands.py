@@ -111,6 +111,8 @@ async def _run_web(narrator: Narrator, policy: Path | None) -> None:
             asyncio.TaskGroup() as tasks,
         ):
             narrator.tell(f"Starting a bus and {len(nodes)} nodes with simulated chips.")
+            narrator.tell("So that the report has a past, the last 75 days are made up.")
+            past_events = web_demo.make_up_past(cluster)
             cluster.start(nodes, policy, web_demo.RESET_FLAGS, web_demo.RACKS)
             supervising = tasks.create_task(cluster.supervise())
             link = await cluster.start_web()
@@ -119,7 +121,7 @@ async def _run_web(narrator: Narrator, policy: Path | None) -> None:
             _suggest_commands(narrator, cluster, nodes[-1])
             narrator.tell(f"Open {link}", "bold green")
             narrator.tell()
-            tasks.create_task(narrator.follow(bus))
+            tasks.create_task(narrator.follow(bus, past_events + 1))
             await web_demo.WebDemo(cluster, bus).play()
 
 

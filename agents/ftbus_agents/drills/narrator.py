@@ -101,8 +101,8 @@ class Narrator:
         else:
             say(plain(text, style))
 
-    async def follow(self, bus: ftbus.Bus) -> None:
-        async with bus.subscribe(start="first") as events:
+    async def follow(self, bus: ftbus.Bus, from_seq: int = 1) -> None:
+        async with bus.subscribe(start=from_seq) as events:
             async for event in events:
                 self.events.append(event)
                 self._print_event(event)

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+import time
 from collections.abc import Callable, Coroutine
 
 import ftbus
@@ -11,6 +12,7 @@ from ftbus.events.catalog import resets, scheduling
 from ftbus.health import Impact, Remedy
 from ftbus_agents.drills.cluster import ALLREDUCE, DemoCluster
 from ftbus_agents.drills.demo import CHIPS, HBM_ERROR, inject
+from ftbus_agents.drills.past import MadeUpPast, write_store
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.submissions import submit
 
@@ -25,6 +27,14 @@ _JOBS = {"pretrain": (3, CHIPS), "finetune": (4, 1), "eval": (2, 2)}  # ranks, a
 _STEPS, _STEP_S = 100_000, 0.5
 _MILD_CODE = "80E18405"  # the policy grades it SubHealthFault
 _BETWEEN_FAULTS_S, _FAULT_LASTS_S = 12.0, 35.0
+
+
+def make_up_past(cluster: DemoCluster) -> int:
+    """Give the broker, which has yet to start, 75 days of incidents. Return how many events."""
+    past = MadeUpPast(RACKS, (now := time.time()) - 75 * 86400)
+    past.play(150, now)
+    write_store(past.bus, cluster.folder / "broker")
+    return len(past.bus.events)
 
 
 class WebDemo:

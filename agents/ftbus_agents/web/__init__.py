@@ -7,7 +7,7 @@ So the server keeps nothing for each browser, and a slow one delays no other.
 - `commands.py` checks the flags, and `server.py` runs the feed and the HTTP server.
 - `access.py` decides who gets an answer. `app.py` has the routes.
 - `live.py` holds what all requests share. It uses `history.py` for whatever must be read from
-  the log, such as an incident.
+  the log, such as an incident or a report.
 - `pages.py` gathers each page's data, with the fleet's map from `racks.py`. `rendering.py` turns
   that into HTML with `templates/`. In the browser, `static/app.js` keeps the page up to date.
 - `api.py` is the JSON API, and `stream.py` its server-sent events.

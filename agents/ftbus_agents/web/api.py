@@ -13,7 +13,7 @@ from ftbus_agents.console import overview
 from ftbus_agents.fleet.selector import select_nodes
 from ftbus_agents.web import stream
 from ftbus_agents.web.live import LiveFleet
-from ftbus_agents.web.queries import subject_of
+from ftbus_agents.web.queries import period_of, subject_of
 
 _JSON = "application/json"
 _NODES_PER_STEP = 100
@@ -52,10 +52,18 @@ async def explain(live: LiveFleet, request: Request) -> Response:
     return _json({"incident": None, "gaps": list(filter(None, [live.summary().broker.blind_spot]))})
 
 
+async def report(live: LiveFleet, request: Request) -> Response:
+    live.check_current()
+    read = await live.report(period_of(request.query_params), patience_s=None)
+    assert read is not None
+    return _json(msgspec.to_builtins(read.unwrap()))
+
+
 # By the last part of their paths.
 ANSWERS: dict[str, Callable[[LiveFleet, Request], Awaitable[Response]]] = {
     "status": status,
     "nodes": nodes,
     "explain": explain,
+    "report": report,
     "events": stream.events,
 }

@@ -12,6 +12,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 import ftbus
+from ftbus_agents.console.report.page import STYLE as REPORT_STYLE
 from ftbus_agents.web import api, pages
 from ftbus_agents.web.access import CHALLENGE, BrowserDefences, has_token
 from ftbus_agents.web.live import LiveFleet
@@ -27,6 +28,9 @@ def create_app(settings: WebSettings, live: LiveFleet, webhook: AlertWebhook | N
 
     async def login(request: Request) -> Response:
         return HTMLResponse(renderer.shell)
+
+    async def report_style(request: Request) -> Response:
+        return Response(REPORT_STYLE, media_type="text/css")
 
     async def page(request: Request) -> Response:
         if not has_token(request.headers, settings.token):
@@ -51,6 +55,7 @@ def create_app(settings: WebSettings, live: LiveFleet, webhook: AlertWebhook | N
         alerts = _needing(settings.alert_token, webhook.receive)
     app = Starlette(
         routes=[
+            Route("/static/report.css", report_style),
             Mount("/static", StaticFiles(packages=[(__package__, "static")])),
             Route("/login", login),
             Route("/api/alertmanager", alerts, methods=["POST"]),

@@ -5,14 +5,19 @@ import itertools
 
 import ftbus
 from ftbus.events.kinds import kind_of
+from ftbus.incidents.grouping import CHATTER, ROUTINE
 from ftbus_agents.console.explain.report import IncidentReport, Subject
 from ftbus_agents.console.explain.search import fetch_report
+from ftbus_agents.console.report.fetch import fetch_history
+from ftbus_agents.console.report.figures import FleetReport, make_report
+from ftbus_agents.console.report.period import read_period
 from ftbus_agents.console.summary import FleetSummary, summarize_fleet
 from ftbus_agents.console.top.feed import Feed
 from ftbus_agents.web.history import HistoryRead, SharedReads
 
 KEPT_EVENTS = 5_000
 _REREAD_S = 10.0  # an open incident's length and cost grow with no event
+_REPORT_S = 60.0  # so do a report's, but it costs the broker more
 
 
 class LiveFleet:
@@ -24,6 +29,7 @@ class LiveFleet:
         self.is_closing = False  # the server is stopping, so streams must end
         self._summary: tuple[int, FleetSummary] | None = None  # with the feed's version
         self._incidents: SharedReads[IncidentReport | None] = SharedReads(self._position)
+        self._reports: SharedReads[FleetReport] = SharedReads(self._position)
 
     def _position(self) -> int:
         return self.feed.events_read
@@ -78,3 +84,24 @@ class LiveFleet:
         return await self._incidents.read(
             subject, lambda: fetch_report(self.bus, subject), is_stale, patience_s
         )
+
+    async def report(
+        self, asked: dict[str, str], patience_s: float | None
+    ) -> HistoryRead[FleetReport] | None:
+        """Return what `ftbus report` says. It is read again after any step of an incident."""
+
+        async def fetch() -> FleetReport:
+            since, until, month = map(asked.get, ("since", "until", "month"))
+            period = read_period(since, until, month, self.bus.now())
+            history = await fetch_history(self.bus, period)
+            return await asyncio.to_thread(make_report, history, period)  # a year takes a while
+
+        def is_stale(last: HistoryRead[FleetReport]) -> bool:
+            if not self.is_current:
+                return False
+            if last.age_s > _REPORT_S or isinstance(last.result, ftbus.Unreachable):
+                return True
+            kinds = map(kind_of, self.events_after(last.position))
+            return any(each and each not in ROUTINE and each not in CHATTER for each in kinds)
+
+        return await self._reports.read(tuple(asked.items()), fetch, is_stale, patience_s)

@@ -9,6 +9,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Generic, TypeVar
+from urllib.parse import urlencode
+
+from markupsafe import Markup
 
 import ftbus
 from ftbus import catalog
@@ -18,12 +21,14 @@ from ftbus.wire.frames import checked_name
 from ftbus_agents.console.operator.nodes import describe_hold
 from ftbus_agents.console.overview import TITLES, all_clear
 from ftbus_agents.console.phrases import began_at, describe
+from ftbus_agents.console.report import layout
+from ftbus_agents.console.report import page as report_page
 from ftbus_agents.console.summary import NodeOverview, SummaryRow
 from ftbus_agents.fleet.conditions import ROUTINE_NAMES
 from ftbus_agents.fleet.selector import select_nodes
 from ftbus_agents.fleet.state import NodeState
 from ftbus_agents.web.live import KEPT_EVENTS, LiveFleet
-from ftbus_agents.web.queries import Query, subject_of, whole_number
+from ftbus_agents.web.queries import Query, period_of, subject_of, whole_number
 from ftbus_agents.web.racks import natural_order, racks_of
 
 T = TypeVar("T")
@@ -32,6 +37,13 @@ _MOST_NODES, _MOST_JOB_NODES = 256, 128  # that are drawn with their chips
 _MOST_RACKS, _MOST_ROWS, _MOST_PAGES, _RECENT_EVENTS = 300, 200, 50, 12
 _PAYLOAD_CHARS = 300
 _PATIENCE_S = 0.3  # for a read of the log, before the page says that it is reading
+_PERIODS = {
+    "7 days": {"since": "7d"},
+    "30 days": {},
+    "This month": {"month": "this"},
+    "Last month": {"month": "last"},
+    "A year": {"since": "365d"},
+}
 _COMMAND = re.compile(r"(?:^|(?<=: ))(?=ftbus [a-z])")
 
 
@@ -231,6 +243,27 @@ async def incident(live: LiveFleet, query: Query) -> WebPage:
     return WebPage("incident.html", report.incident.title, values, reads_log=True)
 
 
+async def report(live: LiveFleet, query: Query) -> WebPage:
+    asked, status = period_of(query), 200
+    flags = [word for key, value in asked.items() for word in (f"--{key}", value)]
+    values = {"asked": asked, "choices": _PERIODS, "flags": flags, "subtitle": "", "body": None}
+    title, read = layout.TITLE, await live.report(asked, _PATIENCE_S)
+    if read is None:
+        values |= {"text": "Reading the incidents…", "is_error": False}
+    elif isinstance(read.result, ftbus.BusError):
+        values |= {"text": str(read.result), "is_error": True}
+        status = 400 if isinstance(read.result, ftbus.InvalidInput) else 503
+    else:
+        nodes, title = live.feed.nodes(), layout.title(read.result)
+
+        def link(node: str) -> str | None:
+            return f"/node?{urlencode({'name': node})}" if node in nodes else None
+
+        body = Markup(report_page.body(read.result, link))  # which escapes all that it is given
+        values |= {"subtitle": layout.subtitle(read.result), "body": body}
+    return WebPage("report.html", title, values, status, reads_log=True)
+
+
 async def events(live: LiveFleet, query: Query) -> WebPage:
     text, values = query.get("filter", "").strip(), {"looks_back": KEPT_EVENTS}
     try:
@@ -269,4 +302,5 @@ PAGES: dict[str, Gather] = {
     "/open": section,
     "/incident": incident,
     "/events": events,
+    "/report": report,
 }

@@ -20,6 +20,11 @@ def subject_of(query: Query) -> Subject:
     return Subject(given.get("node"), chip, given.get("job"), given.get("event"))
 
 
+def period_of(query: Query) -> dict[str, str]:
+    """Return the parameters that name a report's period, which are those of `ftbus report`."""
+    return {key: query[key] for key in ("since", "until", "month") if query.get(key)}
+
+
 def whole_number(query: Query, key: str) -> int | None:
     if (text := query.get(key)) is None:
         return None

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
+from ftbus.incidents.summary import RACK_LABEL
 from ftbus_agents.console.operator.nodes import CHIP_STATES
 from ftbus_agents.console.summary import NODE_STATES, NodeOverview
 
-RACK_LABEL = "rack"
 _NODES_PER_GROUP = 64  # of those without the label
 
 
