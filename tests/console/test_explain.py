@@ -142,6 +142,13 @@ def test_it_says_why_nothing_was_done_and_what_undoes_it(make, seconds, why, und
     assert [each.command for each in told.undo] == ([undo] if undo else [])
 
 
+def test_the_reasons_are_not_headed_as_if_nothing_was_done_when_something_was():
+    for world, heading in [(observing(), "has not acted"), (spent(), "has not done more")]:
+        world.n1.raise_fault(3, RESTART)
+        run(world, 3 * HOUR)
+        assert f"Why ftbus {heading}" in [line.plain for line in report_lines(explained(world), 99)]
+
+
 def test_the_command_that_undoes_a_request_withdraws_it():
     world = without("scheduler")
     world.n1.raise_fault(3, RESTART)

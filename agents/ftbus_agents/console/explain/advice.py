@@ -80,7 +80,7 @@ class Undo:
 
 
 def why_not(incident: Incident, fleet: Fleet) -> list[str]:
-    """Return the reasons why automation did nothing, or no more.
+    """Return the reasons why automation has not acted, or has not done more.
 
     `fleet` has all that is open on the incident's nodes, since another incident may be in its way.
     """
@@ -153,7 +153,7 @@ def _inferred_reasons(incident: Incident, fleet: Fleet) -> Iterator[str]:
         else:
             job, scheduler, controller = EFFECTS[fault.fault.level]
             yield (
-                f"at {fault.level}, the job {job}; the scheduler {scheduler}; "
+                f"at the level {fault.level}, the job {job}; the scheduler {scheduler}; "
                 f"the reset controller {controller}"
             )
     for event in incident.open:
@@ -161,7 +161,7 @@ def _inferred_reasons(incident: Incident, fleet: Fleet) -> Iterator[str]:
         if bus.CLIENT_LOST.matches(event) and reboot_under_way(fleet.node(event.node or "")):
             yield f"{event.node}: it is being rebooted, so its silence is expected"
         elif bus.CLIENT_LOST.matches(event) or (problem and problem.kind == "probe"):
-            yield f"{event.node}: its health is unknown, which justifies no reset"
+            yield f"{event.node}: its health is unknown, and only a known fault gets a reset"
 
 
 def _why_unanswered(device: int | None, node: NodeState) -> str:
@@ -195,7 +195,7 @@ def undo_commands(incident: Incident, fleet: Fleet) -> list[Undo]:
         for each in _silences(incident, fleet)
     ]
     found += [
-        Undo(release_command(node), "forgets the node's incidents, and ends what they led to")
+        Undo(release_command(node), "clears the node's count of incidents, and lets it take work")
         for node, flag in _flags(incident, fleet)
         if flag.status != "flagged"
     ]
@@ -229,11 +229,13 @@ def _undo(event: Event, fleet: Fleet) -> Iterator[Undo]:
     elif (request := repairs.REPAIR_REQUESTED.read(event)) and not request.asked:
         yield Undo(f"ftbus node hold {node}", "withdraws the repair, unless the node has begun it")
     elif event.condition == FAILED_REPAIR_PAGES.name("burn-in"):
-        yield Undo(f"ftbus node test {node}", "returns the node, if this burn-in passes")
+        yield Undo(f"ftbus node test {node}", "returns the node to service if it passes")
     elif bus.OPERATOR_NEEDED.matches(event) and FAILED_REPAIR_PAGES.has(event):
         yield Undo(f"ftbus node release {node} --repair", "forgets the repair that failed")
     elif bus.CLIENT_LOST.matches(event) and not reboot_under_way(state):
-        yield Undo(f"ftbus node forget {node}", "if it is gone for good; else start its agent")
+        yield Undo(
+            f"ftbus node forget {node}", "if the node is gone for good; if not, start its agent"
+        )
 
 
 def _chips_of(event: Event) -> list[int]:

@@ -120,7 +120,7 @@ class IncidentReport:
     faults: list[GradedFault]
     timeline: list[TimelineEntry]
     chip_hours: Cost
-    why_not: list[str]  # why automation did nothing, or no more
+    why_not: list[str]  # why automation has not acted, or has not done more
     undo: list[Undo]
     gaps: list[str]  # what the report may lack, and why
     others: list[IncidentHeading]  # the subject's other incidents, the latest first

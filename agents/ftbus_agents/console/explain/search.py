@@ -46,7 +46,9 @@ async def fetch_report(bus: ftbus.Bus, subject: Subject) -> IncidentReport | Non
     while (found := incidents_of(subject, excerpt.log())) and await excerpt.read_related(found[0]):
         pass  # each read may link more events to the incident, which name more nodes and jobs
     if found and found[0].first.seq < broker.first:
-        excerpt.gaps.append(f"events before {broker.first} are gone, but for open conditions")
+        excerpt.gaps.append(
+            f"events before {broker.first} are gone from the log, except those still open"
+        )
     gaps = [*excerpt.gaps, *filter(None, [broker.blind_spot])]
     return explain(subject, excerpt.log(), bus.now(), list(dict.fromkeys(gaps)))
 
@@ -96,7 +98,7 @@ class _LogExcerpt:
         terms = [term for term in _index_terms(incident, self.log()) if term not in self._asked]
         scans = [] if terms else _scans(incident, self.log(), self._asked)
         if len(self._asked) >= _MOST_READS and (terms or scans):
-            self.gaps.append(f"it is too wide: only {_MOST_READS} nodes and jobs were read")
+            self.gaps.append(f"only {_MOST_READS} of the incident's nodes and jobs were read")
             return False
         for term in terms[: _MOST_READS - len(self._asked)]:
             await self.read_index(term)

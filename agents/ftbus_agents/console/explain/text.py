@@ -7,6 +7,7 @@ from rich.text import Text
 
 from ftbus.cli.output import SEVERITY_STYLES, console, plain
 from ftbus.cli.text import span
+from ftbus.events.catalog import ranks, recovery, repairs, resets, scheduling
 from ftbus_agents.console.explain.recoveries import recovery_sentences
 from ftbus_agents.console.explain.report import (
     GradedFault,
@@ -17,6 +18,40 @@ from ftbus_agents.console.explain.report import (
 )
 from ftbus_agents.console.phrases import job_and_ranks, job_tag, numbered
 
+# The web view has the same words.
+HEADINGS = {
+    "faults": "Faults, and how they were graded",
+    "stacks": "Where the ranks were",
+    "recoveries": "Recovery",
+    "timeline": "Timeline",
+    "undo": "To undo",
+    "gaps": "What may be missing here",
+    "others": "Other incidents",
+}
+TIMELINE_NOTE = "each step names who took it, and how long after its cause"
+_ACTIONS = {
+    each.name
+    for each in (
+        scheduling.NODE_HELD, scheduling.JOB_EVACUATE, scheduling.JOB_MOVING,
+        scheduling.JOB_RESCHEDULED, resets.RESET_REQUESTED, resets.RESET_ORDERED,
+        resets.DEVICE_ISOLATED, repairs.REPAIR_REQUESTED, recovery.JOB_RECOVERING,
+        ranks.FTB_MPI_PROCS_ABORTED,
+    )
+}  # fmt: skip
+
+
+def why_heading(report: IncidentReport) -> str:
+    """Head the reasons in `why_not` so that they do not deny what the timeline shows was done."""
+    if any(each.name in _ACTIONS for each in report.timeline):
+        return "Why ftbus has not done more" if report.incident.open else "Why ftbus did no more"
+    return "Why ftbus has not acted" if report.incident.open else "Why ftbus did not act"
+
+
+def nothing_to_undo(report: IncidentReport) -> str:
+    if report.incident.open:
+        return "No command is needed. The incident ends when its cause is gone."
+    return "Nothing is left to undo."
+
 
 def report_lines(report: IncidentReport, width: int) -> list[Text]:
     def section(title: str, rows: Iterable[str]) -> list[Text]:
@@ -25,16 +60,17 @@ def report_lines(report: IncidentReport, width: int) -> list[Text]:
 
     incident, cost = report.incident, report.chip_hours
     state = "still open after" if incident.open else "over after"
+    stories = map(recovery_sentences, report.recoveries)
     lines = [
         *_wrap_after(Text(), plain(incident.title, "bold"), width),
         plain(f"Began {local_time(incident.began)}; {state} {span(report.duration_s)}."),
         *(_wrap_after(Text(), plain(report.note), width) if report.note else ()),
-        *section("Graded", map(fault_line, report.faults)),
+        *section(HEADINGS["faults"], map(fault_line, report.faults)),
         *_stack_lines(report.stacks, width),
-        *(line for it in report.recoveries for line in section("Recovery", recovery_sentences(it))),
-        *section("Why nothing was done, or no more", report.why_not),
+        *(line for each in stories for line in section(HEADINGS["recoveries"], each)),
+        *section(why_heading(report), report.why_not),
         Text(),
-        Text.assemble(plain("Timeline", "bold"), plain(" (who, and how long after its cause)")),
+        Text.assemble(plain(HEADINGS["timeline"], "bold"), plain(f" ({TIMELINE_NOTE})")),
     ]
     for entry in report.timeline:
         lines += _entry_lines(entry, width)
@@ -43,13 +79,12 @@ def report_lines(report: IncidentReport, width: int) -> list[Text]:
         "stopped jobs; work since a checkpoint is not counted"
     )
     lines += section("Chip-hours lost" + " so far" * incident.open, [lost])
-    nothing = "No command: it ends with its cause." if incident.open else "Nothing is left to undo."
-    lines += [Text(), plain("To undo", "bold")]
+    lines += [Text(), plain(HEADINGS["undo"], "bold")]
     # Never wrapped, so that it can be pasted.
     commands = [plain(f"  {each.command}  # {each.effect}") for each in report.undo]
-    lines += commands or [plain(f"  {nothing}")]
-    lines += section("Gaps", report.gaps)
-    return lines + section("Other incidents", map(_other_line, report.others))
+    lines += commands or [plain(f"  {nothing_to_undo(report)}")]
+    lines += section(HEADINGS["gaps"], report.gaps)
+    return lines + section(HEADINGS["others"], map(_other_line, report.others))
 
 
 def fault_line(fault: GradedFault) -> str:
@@ -65,7 +100,7 @@ def fault_line(fault: GradedFault) -> str:
 
 
 def _stack_lines(groups: list[HungRanks], width: int) -> list[Text]:
-    lines = [Text(), plain("Where the ranks were", "bold")] if groups else []
+    lines = [Text(), plain(HEADINGS["stacks"], "bold")] if groups else []
     for group in groups:
         more = f" and {unlisted:,} more" if (unlisted := group.count - len(group.ranks)) else ""
         who = numbered("rank", group.ranks) + more + ", to blame" * group.blamed

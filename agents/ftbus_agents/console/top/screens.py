@@ -155,7 +155,7 @@ class FleetScreen(BusScreen):
         rows = [item for items in summary.items.values() for item in items]
         pane = self.query_one("#open", Grid)
         pane.show([*rows, *summary.jobs], self.row_line)
-        pane.border_title = f"Open, worst first ({len(rows):,}), and jobs ({len(summary.jobs):,})"
+        pane.border_title = f"Open problems ({len(rows):,}), then jobs ({len(summary.jobs):,})"
         self._draw_map()
 
     def _draw_map(self) -> None:
@@ -222,7 +222,7 @@ class NodeScreen(BusScreen):
 
     def draw(self) -> None:
         headline, pane = self.query_one("#headline", Static), self.query_one("#chips", Grid)
-        pane.border_title = "Chips, and what is open"
+        pane.border_title = "Chips and open problems"
         if (view := self.feed.nodes().get(self._node)) is None:
             headline.update(plain(f"{self._node} is no longer on the bus", "bold"))
             pane.show([], self.row_line)
