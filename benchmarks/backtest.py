@@ -3,12 +3,12 @@
 - The 348-day InfiniteHBD trace on 400 nodes, with both of the default configurations, the JSON and
   the page.
 - The same trace under two policies on the built-in scheduler.
-- A generated trace of the size of Titan's history, and a shorter one on as many nodes and at the
-  same rate. Its faults are all a GPU's, as Titan's were, so that each one ends a job and is
-  answered. BACKTEST_FAULTS sets how many the longer one has.
+- A generated trace of the size of Titan's history, and a small one with as many faults a day. Their
+  faults are all a GPU's, as Titan's were, so that each one ends a job and is answered.
+  BACKTEST_FAULTS sets how many the large one has.
 
-The first release runs each of them too, but for the longest, which takes it many minutes. It knows
-no faults but a chip's, no reboots and no nodes that keep failing, so its replays do less.
+The first release runs each of them too, but for the large one, which it cannot finish in time. It
+knows no faults but a chip's, no reboots and no nodes that keep failing, so its replays do less.
 
 The InfiniteHBD trace is not part of the project: set FTBUS_TEST_DATA to a folder with infinitehbd/
 in it.
@@ -33,10 +33,11 @@ TRACE = Path(DATA) / "infinitehbd" / "fault_trace.json"
 TARGET_S, TITAN_TARGET_S = 10, 30
 TITAN_FAULTS, TITAN_NODES, TITAN_DAYS = 6367, 18_688, 5.5 * 365
 FAULTS = int(os.environ.get("BACKTEST_FAULTS", TITAN_FAULTS))
+FEW_FAULTS, FEW_NODES = 200, 2000
 FTBUS = (sys.executable, "-m", "ftbus")
 
 
-def generated_trace(faults, nodes=TITAN_NODES):
+def generated_trace(faults, nodes):
     """Faults at random times and nodes, each of which takes a day to repair on average."""
     chance, events, days = random.Random(0), [], TITAN_DAYS * faults / TITAN_FAULTS
     for _ in range(faults):
@@ -97,10 +98,12 @@ def infinitehbd(folder, released):
 
 
 def titan(folder, released):
-    heading(f"Backtest on {TITAN_NODES:,} nodes, observing and --act")
-    trace, few = folder / "titan.json", max(1, FAULTS // 32)
-    trace.write_text(json.dumps(generated_trace(few)))
-    compare(f"{few:,} faults", released, trace, few, "--nodes", TITAN_NODES)
-    trace.write_text(json.dumps(generated_trace(FAULTS)))
+    heading("Backtest of generated traces, observing and --act")
+    trace = folder / "titan.json"
+    trace.write_text(json.dumps(generated_trace(FEW_FAULTS, FEW_NODES)))
+    name = f"{FEW_FAULTS:,} faults on {FEW_NODES:,} nodes"
+    compare(name, released, trace, FEW_FAULTS, "--nodes", FEW_NODES)
+    trace.write_text(json.dumps(generated_trace(FAULTS, TITAN_NODES)))
     took = timed(FTBUS, trace, FAULTS, "--nodes", TITAN_NODES)
-    show(f"{FAULTS:,} faults", *took, TITAN_TARGET_S if FAULTS == TITAN_FAULTS else None)
+    target_s = TITAN_TARGET_S if FAULTS == TITAN_FAULTS else None
+    show(f"{FAULTS:,} faults on {TITAN_NODES:,} nodes", *took, target_s)
