@@ -2,7 +2,8 @@
 
 An event reaches a rank through these files, in this order:
 
-- `session.py` binds the rank to its chips, and receives events from the agent and the broker.
+- `session.py` binds the rank to its chips, and receives events from the agent. Those from the
+  broker come through `reader.py`.
 - `rules.py` says whether the rank obeys an event, and what the event means.
 - `machine.py` decides what the rank then does. It is a pure state machine, and the place to start.
 - `driver.py` feeds that machine, and carries out its effects on the bus. Its two subclasses carry

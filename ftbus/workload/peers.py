@@ -49,7 +49,7 @@ class AnswerCollector:
         """Read the answers from the start. Return False if that takes the bindings too."""
         size = self._session.identity.size
         bindings: dict[int, object] = {}  # the key of each rank's latest
-        async with contextlib.aclosing(self._session.events(names)) as events:
+        async with contextlib.aclosing(self._session.reader.events(names)) as events:
             async for event in events:
                 if ranks.RANK_LEFT.matches(event):
                     if ranks.RANK_BOUND.name not in names:
@@ -130,7 +130,7 @@ class PeerProtocol:
     async def follow_errors(self) -> None:
         """Look for lost peers whenever a rank of this node reports a communication error."""
         watching: asyncio.Task[None] | None = None
-        async for error in self._session.local_events(ranks.FTB_MPI_PROCS_COMM_ERROR.name):
+        async for error in self._session.reader.local_events(ranks.FTB_MPI_PROCS_COMM_ERROR.name):
             if watching is None or watching.done():
                 watching = self._session.spawn(self._watch_for_lost_peers(error))
 

@@ -6,11 +6,10 @@ Nothing here raises because of the bus. While that is away, the rank hears nothi
 import asyncio
 import contextlib
 import logging
-import os
 import time
 from _blake2 import blake2b  # as hashlib would, which also loads OpenSSL into every wrapper
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,22 +17,20 @@ import msgspec
 
 from ftbus.client.bus import Bus
 from ftbus.client.connection import Connection
-from ftbus.client.subscription import SharedSubscription, Subscription
 from ftbus.client.watch import Watch
-from ftbus.errors import BusError, EventsMissed, Rejected
+from ftbus.errors import BusError, Rejected
 from ftbus.events.catalog import Kind, Note, ranks
 from ftbus.events.catalog.kind import P
-from ftbus.events.catalog.recovery import RECOVERY_PLANNED
-from ftbus.events.catalog.scheduling import CHIPS_ALLOCATED, JOB_EVACUATE, JOB_RESCHEDULED
+from ftbus.events.catalog.scheduling import JOB_EVACUATE, JOB_RESCHEDULED
 from ftbus.events.event import Draft, Event, Role
-from ftbus.events.filters import quote
 from ftbus.health import PROBLEM_KINDS, read_problem
 from ftbus.launches import with_launches
 from ftbus.wire import messages
-from ftbus.wire.events import decode, event_ids, from_draft, moment
-from ftbus.workload import chips, launchers, processes, rules
+from ftbus.wire.events import decode, event_ids, from_draft
+from ftbus.workload import chips, rules
 from ftbus.workload.identity import Identity
-from ftbus.workload.launch import GENERATION, Options
+from ftbus.workload.launch import Options
+from ftbus.workload.reader import JobReader
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +38,6 @@ _FOLLOWED = (
     *(*PROBLEM_KINDS, JOB_EVACUATE, JOB_RESCHEDULED),
     *(ranks.ROLL_CALLED, ranks.ROLL_DISMISSED, ranks.STEP_AGREED, ranks.EVACUATION_ANSWERED),
 )
-_LATEST_START_S = 3600.0  # how long after its attempt's abort a rank may start, and still hear
-_RESTART_S = 60.0  # an order to evacuate may have come while a recovery replaced the process
 _CONNECT_S = 5.0
 _POLL_S = 0.01
 _FAULTS_KEPT = 256
@@ -51,8 +46,6 @@ _LEAVE_S = 5.0
 _HURRY_S = 1.0  # how long a failing rank waits for its agent
 # Up to this many ranks, each one's report is an event of its own, which never waits for another's.
 _SMALL_JOB_RANKS = 32
-_LAST_REPORTS = (ranks.FTB_MPI_PROCS_ABORTED.name, ranks.FTB_MPI_PROCS_DEAD.name)
-_BETWEEN_LAST_REPORTS_S = 0.025
 
 
 class RankSession:
@@ -62,7 +55,7 @@ class RankSession:
     arose on this node also straight from the agent, so a listener may get it twice.
     """
 
-    _connection: Connection  # set along with `_bus`, unless the URL or credentials are unusable
+    connection: Connection  # set along with `_bus`, unless the URL or credentials are unusable
 
     def __init__(self, identity: Identity, options: Options) -> None:
         self.identity = identity
@@ -79,7 +72,7 @@ class RankSession:
         self._event_ids = event_ids()
         self._agent_observes = False
         self._began = time.monotonic()
-        self._lookback_s = _lookback_s(identity)
+        self.reader = JobReader(self)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._binding: asyncio.Task[None] | None = None
         self._following: asyncio.Task[None] | None = None
@@ -99,20 +92,20 @@ class RankSession:
 
     @property
     def connected(self) -> bool:
-        return self._bus is not None and self._connection.up
+        return self._bus is not None and self.connection.up
 
     @property
     def node(self) -> str | None:
-        welcome = self._connection.welcome if self._bus else None
+        welcome = self.connection.welcome if self._bus else None
         return welcome.node if welcome else None
 
     @property
     def instance(self) -> str:
         """What the agent knows this process by. Read it only once `open` has made a connection."""
-        return self._connection.instance
+        return self.connection.instance
 
     def now(self) -> float:
-        return self._connection.now() if self._bus else time.time()
+        return self.connection.now() if self._bus else time.time()
 
     def say(self, text: str) -> None:
         """Print a line for the user. The text may be a peer's, so it must not steer a terminal."""
@@ -150,13 +143,13 @@ class RankSession:
         except BusError as error:
             self._warn_once(str(error))
             return
-        self._connection, self._bus = connection, Bus(connection)
+        self.connection, self._bus = connection, Bus(connection)
         connection.on_node_change = self._bind_again
         connection.by_type[messages.RankHit] = self._on_hit
         connection.by_type[messages.Unbound] = lambda message: self._on_refusal(message.reason)
         connection.listeners[self] = None
         await self._stack.enter_async_context(connection.running())
-        self._following = self.spawn(self._follow())
+        self._following = self.spawn(self.reader.follow())
         self.spawn(self._warn_unless_connected())
 
     async def close(self) -> None:
@@ -172,16 +165,22 @@ class RankSession:
             if self._binding:
                 await asyncio.wait([self._binding], timeout=patience_s)
                 return
-            if is_settled(self._connection):
+            if is_settled(self.connection):
                 return
             await asyncio.sleep(_POLL_S)
 
+    async def wait_connected(self) -> bool:
+        """Wait for a broker, however long. Return False at once if there never can be one."""
+        if self._bus:
+            await self.connection.wait_up(None)
+        return self._bus is not None
+
     async def _warn_unless_connected(self) -> None:
         await self.wait_bound()
-        if self._connection.node:
-            await self._connection.wait_up(_CONNECT_S)
-        elif not self._connection.up:
-            raise self._connection.failure or self._connection.link.unreachable()
+        if self.connection.node:
+            await self.connection.wait_up(_CONNECT_S)
+        elif not self.connection.up:
+            raise self.connection.failure or self.connection.link.unreachable()
 
     def _warn_once(self, trouble: str) -> None:
         if not self._warned:
@@ -189,8 +188,8 @@ class RankSession:
             self.note(f"{trouble}; the job runs on")
 
     def session_started(self) -> None:
-        if self._connection.node is None:
-            self._warn_once(f"{self._connection.link.url} is no node socket, so no chip is bound")
+        if self.connection.node is None:
+            self._warn_once(f"{self.connection.link.url} is no node socket, so no chip is bound")
 
     def session_ended(self) -> None:
         self._warn_once("lost the bus")
@@ -198,8 +197,8 @@ class RankSession:
     def _bind_again(self) -> None:
         """Bind whenever an agent greets us, since a restarted one does not know this client."""
         self._bound = False
-        if self._connection.node is not None:
-            self._agent_observes = self._connection.node.observe
+        if self.connection.node is not None:
+            self._agent_observes = self.connection.node.observe
             self._binding = self.spawn(self._bind(first=self._binding is None))
 
     def take_rank(self, rank: int) -> None:
@@ -211,7 +210,7 @@ class RankSession:
         if (rank, recovers) != (self.identity.rank, self.recovers):
             self.identity = msgspec.structs.replace(self.identity, rank=rank)
             self.recovers = recovers
-            if self._bus and self._connection.node:
+            if self._bus and self.connection.node:
                 self.spawn(self._bind(first=False))
 
     async def _bind(self, first: bool) -> None:
@@ -220,7 +219,7 @@ class RankSession:
         request = bind_request(kind, identity, self.options)
         request.recovers, request.signal = self.recovers, self.signal_request()
         try:
-            reply = (await self._connection.ask_node(request, None)).read(messages.BindReply)
+            reply = (await self.connection.ask_node(request, None)).read(messages.BindReply)
         except Rejected as error:
             self._on_refusal(str(error))
             return
@@ -235,13 +234,13 @@ class RankSession:
             self.note(f"not bound: {reason}; the job runs on")
         self._bound, self._refused = False, True
 
-    def _began_at(self) -> float:
+    def began_at(self) -> float:
         """Return the rank's start on the bus's clock, which is known only once connected."""
         return self.now() - (time.monotonic() - self._began)
 
     def is_past(self, event: Event) -> bool:
         """Whether the broker had stored the event before this process began."""
-        return bool(event.seq) and event.stored.timestamp() < self._began_at()
+        return bool(event.seq) and event.stored.timestamp() < self.began_at()
 
     def is_from_peer(self, event: Event) -> bool:
         """Whether the event is from the same user as this rank, and in the same role."""
@@ -255,128 +254,21 @@ class RankSession:
         return read_problem(fault) is not None and (named or not fault.ranks)
 
     def _known_as(self) -> object:
-        node, welcome = self._connection.node, self._connection.welcome
+        node, welcome = self.connection.node, self.connection.welcome
         return (node.user, Role.LOCAL) if node else welcome and (welcome.user, welcome.role)
 
-    def _obeys(self, event: Event) -> bool:
+    def obeys(self, event: Event) -> bool:
         known_as = self._known_as()
         # A rank that was refused the job's name is not that job, whatever it may read of it.
-        return not self._refused and rules.obeys(self.identity, event, known_as, self._began_at())
+        return not self._refused and rules.obeys(self.identity, event, known_as, self.began_at())
 
     def _on_hit(self, hit: messages.RankHit) -> None:
         """Pass on an event that the agent sends directly, ahead of the broker."""
-        if self._obeys(event := decode(hit.event)):
+        if self.obeys(event := decode(hit.event)):
             if hit.own is True:
                 self._own_faults.append(event.id)
             for listener in self.listeners:
                 listener(event)
-
-    async def _follow(self) -> None:
-        """Pass on the attempt's events, with those that a rank which starts late has missed."""
-        reused: bool | None = None
-        names = [*rules.FAILURES, *(kind.name for kind in self.followed)]
-        async for event in self.events(names, shared=True):
-            past = event.stored.timestamp() < self._began_at()
-            if past and reused is None:
-                reused = await self._has_run_before()
-            # A plan may have given this rank away, which is why it has left before.
-            outdated = past and reused and not RECOVERY_PLANNED.matches(event)
-            if not outdated and not await self._is_for_namesake(event):
-                for listener in self.listeners:
-                    listener(event)
-                if self.batches and event.name.upper() in _LAST_REPORTS:
-                    # Thousands may follow. A rank that its launcher is about to end needs few.
-                    await asyncio.sleep(_BETWEEN_LAST_REPORTS_S)
-
-    async def _is_for_namesake(self, event: Event) -> bool:
-        """Whether the event is for a scheduler's job of the same name, which runs elsewhere."""
-        if not (self.node and rules.may_be_for_namesake(event, self.identity.launch)):
-            return False
-        wanted = f"job={quote(self.identity.job)},name={CHIPS_ALLOCATED.name}"
-        with contextlib.suppress(BusError):
-            async with self.watch(wanted) as allocations:
-                nodes = {e.node for e in allocations.open.values() if e.attempt == event.attempt}
-                return bool(nodes) and self.node not in nodes
-        return False
-
-    async def _has_run_before(self) -> bool:
-        """Whether this rank has already left this attempt, whose name is then being reused."""
-        identity, began = self.identity, self._began_at()
-        async with contextlib.aclosing(self._past([ranks.RANK_LEFT.name], began)) as past:
-            async for left in past:
-                is_this_rank = identity.rank is None or identity.rank in left.ranks
-                if is_this_rank and (left.job, left.attempt) == (identity.job, identity.attempt):
-                    return True
-        return False
-
-    async def events(
-        self, names: Sequence[str], *terms: str, shared: bool = False
-    ) -> AsyncGenerator[Event, None]:
-        """Yield the events of these names that the rank obeys, from the attempt's beginning.
-
-        `shared` is for events that all ranks read, which the agent then gets once for the node.
-        """
-        if self._bus is None:
-            return
-        await self._connection.wait_up(None)
-        began = self._began_at()
-        async with contextlib.aclosing(self._past(names, began, *terms)) as past:
-            async for event in past:
-                if self._obeys(event):
-                    yield event
-        wanted = _filter(names, f"job={quote(self.identity.job)}", *terms)
-        kind = SharedSubscription if shared else Subscription
-        async with kind(self._connection, wanted, moment(began), None, True) as events:
-            while True:
-                if obeyed := await self._next_obeyed(events):
-                    yield obeyed
-
-    async def _past(
-        self, names: Sequence[str], began: float, *terms: str
-    ) -> AsyncGenerator[Event, None]:
-        """Yield the attempt's events from before this rank began.
-
-        The filter names the attempt, or each rank would read how every earlier one has ended.
-        """
-        identity = self.identity
-        if identity.attempt is None or not self._lookback_s:
-            return
-        attempts = "|".join(map(quote, rules.covering(identity.attempt)))
-        wanted = _filter(names, f"job={quote(identity.job)}", f"attempt={attempts}", *terms)
-        since = moment(began - self._lookback_s)
-        async with SharedSubscription(self._connection, wanted, since, None, False) as events:
-            while True:
-                with contextlib.suppress(EventsMissed):
-                    event = await anext(events, None)
-                    if event is None or event.stored >= moment(began):
-                        return
-                    yield event
-
-    async def local_events(self, name: str) -> AsyncGenerator[Event, None]:
-        """Yield the events of this name that the rank obeys, and that arise on its own node."""
-        if self._bus is None:
-            return
-        await self._connection.wait_up(None)
-        node = f"node={quote(self.node)}" if self.node else f"job={quote(self.identity.job)}"
-        wanted, since = _filter([name], node), moment(self._began_at())
-        async with SharedSubscription(self._connection, wanted, since, None, True) as events:
-            while True:
-                if (event := await self._next_obeyed(events)) and event.node == self.node:
-                    yield event
-
-    async def _next_obeyed(self, events: Subscription) -> Event | None:
-        with contextlib.suppress(EventsMissed):
-            if self._obeys(event := await anext(events)):
-                return event
-        return None
-
-    async def answers(self, cause: Event, names: Sequence[str]) -> AsyncGenerator[Event, None]:
-        """Yield the events of these names in which the rank's peers answer a stored event."""
-        wanted = f"cause={quote(cause.id)},name={'|'.join(names)}"
-        async with Subscription(self._connection, wanted, cause.seq, None, True) as events:
-            while True:
-                if (event := await self._next_obeyed(events)) and self.is_from_peer(event):
-                    yield event
 
     async def try_lease(self, purpose: str, ttl_s: float) -> float:
         """Ask once for one of the launch's leases, and return how long another rank holds it.
@@ -387,7 +279,7 @@ class RankSession:
             return wait_s
         with contextlib.suppress(BusError):
             request = messages.LeaseRequest(self._lease_name(purpose), self.instance, ttl_s)
-            return (await self._connection.request(request)).read(messages.LeaseReply).free_in or 0
+            return (await self.connection.request(request)).read(messages.LeaseReply).free_in or 0
         return 0.0
 
     async def try_node_lease(self, purpose: str, ttl_s: float) -> float:
@@ -395,7 +287,7 @@ class RankSession:
         if self.batches:
             with contextlib.suppress(BusError):
                 request = messages.NodeLeaseRequest(self._lease_name(purpose), ttl_s)
-                reply = await self._connection.ask_node(request)
+                reply = await self.connection.ask_node(request)
                 return reply.read(messages.LeaseReply).free_in or 0.0
         return 0.0
 
@@ -406,7 +298,7 @@ class RankSession:
 
     def watch(self, filter: str) -> Watch:
         """Watch open conditions. Call it only while `connected`."""
-        return Watch(self._connection, filter)
+        return Watch(self.connection, filter)
 
     def publish(
         self,
@@ -443,7 +335,7 @@ class RankSession:
                     BusError
                 ):  # the agent has gone, and the next may not merge
                     _, body = from_draft(draft, next(self._event_ids), None, time.time())
-                    await self._connection.ask_node(messages.AnswerRequest(body), None)
+                    await self.connection.ask_node(messages.AnswerRequest(body), None)
                     return
             await self._send(draft)
 
@@ -482,18 +374,14 @@ class RankSession:
         await self.wait_bound()
         if self._bound:
             await self._ask(messages.LeaveRequest(reason, stuck), _HURRY_S if hurry else _LEAVE_S)
-        elif self._bus and not self._connection.up and not self._connection.node:
-            self._warn_once(str(self._connection.link.unreachable()))
+        elif self._bus and not self.connection.up and not self.connection.node:
+            self._warn_once(str(self.connection.link.unreachable()))
 
     async def _ask(self, request: messages.BaseRequest, timeout: float) -> None:
         try:
-            await self._connection.ask_node(request, timeout)
+            await self.connection.ask_node(request, timeout)
         except BusError as error:
             self._warn_once(str(error))
-
-
-def _filter(names: Sequence[str], *terms: str) -> str:
-    return ",".join([*terms, f"name={'|'.join(names)}"])
 
 
 def is_settled(connection: Connection) -> bool:
@@ -513,17 +401,3 @@ def bind_request(
     request.launch = identity.launch
     request.batches = (identity.size or 0) > _SMALL_JOB_RANKS or None
     return request
-
-
-def _lookback_s(identity: Identity) -> float:
-    """Return how far back the attempt's events may lie. Older ones are another run's."""
-    if identity.attempt is None:
-        return 0.0
-    if identity.inherited and os.environ.get(GENERATION, "0") != "0":
-        return _RESTART_S
-    if identity.attempt_is_unique:
-        return _LATEST_START_S
-    launch = processes.look_up(os.getppid() if identity.launcher_sign else os.getpid())
-    if identity.launch and identity.launch.started:
-        launch = launchers.torchrun_worker()  # an earlier round may have had the same count
-    return min(launch.age_s, _LATEST_START_S) if launch else 0.0

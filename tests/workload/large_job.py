@@ -146,7 +146,7 @@ class Rank(RankDriver):
         self.session.say = lambda _: None
         # A rank takes the bus's clock from a message, which may be seconds late in so busy a loop.
         began = time.time()
-        self.session._began_at = lambda: began
+        self.session.began_at = lambda: began
         self.status, self.is_suspended, self.heard = None, False, Counter()
         self.session.listeners.append(lambda event: self.heard.update([event.name]))
         self.recovery = self._supervise(cluster) if recovers else None

@@ -122,7 +122,7 @@ class RecoveryCoordinator:
         changed: asyncio.Event,
     ) -> None:
         names = recovery.RANK_PARKED.name, recovery.RANK_RESUMED.name
-        async with contextlib.aclosing(self._session.answers(opened, names)) as events:
+        async with contextlib.aclosing(self._session.reader.answers(opened, names)) as events:
             async for event in events:
                 about = event.ranks or (0,)  # a program with no launcher has no rank
                 if report := recovery.RANK_PARKED.read(event):

@@ -63,7 +63,7 @@ async def wait_until_needless(
 
 async def _wait_for_first_rank(session: RankSession, patience_s: float) -> None:
     """Return once rank 0 has been bound. A short job may be over before its standby has begun."""
-    bindings = session.events([ranks.RANK_BOUND.name], "rank=0")
+    bindings = session.reader.events([ranks.RANK_BOUND.name], "rank=0")
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(patience_s), contextlib.aclosing(bindings):
             await anext(bindings, None)

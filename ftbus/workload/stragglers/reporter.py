@@ -99,7 +99,7 @@ class SlowRankReporter:
 
     async def _listen(self, references: tuple[int, ...]) -> None:
         session = self._session
-        reports = session.events([RANK_TIMED.name], f"rank={references[0]}", shared=True)
+        reports = session.reader.events([RANK_TIMED.name], f"rank={references[0]}", shared=True)
         async with contextlib.aclosing(reports):
             async for event in reports:
                 if event.ranks == references and not session.is_past(event):
