@@ -8,6 +8,7 @@ and broker. Each clock starts just before the simulator records the fault and ca
 - Abort: 16 idle ranks on two nodes, until the last command is dead, and until the last rank is
   gone. Under `ftbus run` that is the wrapper, which exits after its command. The released commit
   runs its own broker, agents and ranks.
+- Busy guard: one rank that computes in Python and has 32 idle threads, until it is gone.
 - Fan-out: 1,024 ranks' sessions behind 128 node sockets, until the last has the event. One node is
   a whole agent; the others have no driver, and share a few processes, as do the ranks.
 - Hang: one of two gloo ranks is stopped by SIGSTOP, until the first step after the restart. All
@@ -55,6 +56,14 @@ TORCH = ROOT / ".tools" / "environments" / "torch" / "bin"
 SLEEP = ("sleep", "600")
 WRAPPED = ("-m", "ftbus", "run", "--", *SLEEP)
 GUARDED = ("-c", "import ftbus, time\nwith ftbus.guard(): time.sleep(600)")
+BUSY = """
+import ftbus, threading, time
+for _ in range(32):
+    threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+with ftbus.guard():
+    while True:
+        pass
+"""
 TRAINING = f"""
 import contextlib, datetime, os, sys, time
 import torch, torch.distributed as dist
@@ -157,9 +166,9 @@ def wait_dead(pidfds):
     return dead
 
 
-def abort_once(cluster, arguments, attempt):
+def abort_once(cluster, arguments, attempt, size=2 * CHIPS):
     """Returns how long it took until the commands were dead, and until the ranks were gone."""
-    ranks = [start_rank(cluster, arguments, attempt, rank) for rank in range(2 * CHIPS)]
+    ranks = [start_rank(cluster, arguments, attempt, rank) for rank in range(size)]
     asyncio.run(wait_open(cluster, "name=RANK_BOUND", len(ranks)))
     time.sleep(0.5)  # so that the job's start is not part of its end
     commands = [pidfd_open(command_of(rank)) for rank in ranks if arguments is WRAPPED]
@@ -207,6 +216,13 @@ def measure_aborts(versions, arguments, rounds):
     floor = [signal_and_reap(idle) for _ in range(rounds)]
     what = "commands" if arguments is WRAPPED else "bare Pythons"
     figure(f"floor: one process signals and reaps 16 {what}", milliseconds(floor))
+
+
+def measure_busy_guard(versions, rounds=5):
+    for name, source in versions.items():
+        with cluster_of("n0", source=source) as cluster:
+            gone = [abort_once(cluster, ("-c", BUSY), str(n), size=1)[1] for n in range(rounds)]
+        figure(f"fault until one busy guarded rank is gone: {name}", milliseconds(gone))
 
 
 def memory_mib(pids, field):
@@ -388,5 +404,6 @@ def run() -> None:
         measure_wrappers(versions)
         measure_aborts(versions, WRAPPED, rounds=9)
         measure_aborts(versions, GUARDED, rounds=5)
+        measure_busy_guard(versions)
     measure_fan_out()
     measure_hangs()

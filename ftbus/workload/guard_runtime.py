@@ -30,6 +30,7 @@ _TOUCH_S = 0.1
 _AGREEMENT_S = 60.0
 _FLUSH_S = 0.2
 _STORED_S = 1.0
+_ABORTING_SWITCH_S = 1e-5  # in place of the interpreter's 5 ms
 
 
 class Callbacks(NamedTuple):
@@ -200,6 +201,9 @@ class GuardRuntime(RankDriver):
 
     def _act_on_program(self, effect: machine.RankEffect) -> None:
         match effect:
+            case machine.KillCommand():
+                # After each system call, this thread waits that long for a program that computes.
+                sys.setswitchinterval(_ABORTING_SWITCH_S)
             case machine.RequestRedo(event) if on_redo := self.callbacks.on_redo:
                 self.session.spawn(self._at_agreed_step(event.id, lambda: on_redo(event)))
             case machine.RequestCheckpoint(order):
