@@ -1,5 +1,6 @@
 import contextlib
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from ftbus.cli.output import console
 from tests.support.cluster import Cluster
+from tests.support.forks import ForkServer
 from tests.support.leftovers import MARK, end_leftovers
 
 settings.register_profile(
@@ -30,10 +32,17 @@ def fresh_console():
     console.cache_clear()
 
 
+@pytest.fixture(scope="session")
+def fork_server(no_process_is_left_behind):
+    server = ForkServer(sys.executable, "ftbus.*", "ftbus_agents.*", environment=os.environ)
+    with contextlib.closing(server):
+        yield server
+
+
 @pytest.fixture
-def cluster():
+def cluster(fork_server):
     # Not tmp_path: a Unix socket's path must be short, and other users must be able to reach it.
     with tempfile.TemporaryDirectory(prefix=f"{MARK}-", ignore_cleanup_errors=True) as folder:
         Path(folder).chmod(0o755)
-        with contextlib.closing(Cluster(folder)) as cluster:
+        with contextlib.closing(Cluster(folder, fork_server.popen)) as cluster:
             yield cluster

@@ -14,6 +14,7 @@ from ftbus_agents.node.daemon import NodeAgent
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.npu.driver.config import SimulatedChips
 from ftbus_agents.npu.driver.simulator import SimulatedHardware
+from tests.support.forks import exec_in_new_session
 from tests.support.waiting import PATIENCE_S, until, until_blocking
 
 FTBUS = (sys.executable, "-m", "ftbus")
@@ -32,21 +33,21 @@ def _on_failure(print_logs):
 class Process:
     """A child in its own session, whose output goes to a file. It can be started again."""
 
-    def __init__(self, command, log, environment, print_logs=None):
+    def __init__(self, command, log, environment, print_logs=None, popen=exec_in_new_session):
         self.command, self.log, self.environment = [*map(str, command)], log, environment
         self._print_logs, self._printed = print_logs or self.print_log, 0
+        self._popen = popen
         self.start()
 
     def start(self):
         self._log_start = self.log.stat().st_size if self.log.exists() else 0
         with self.log.open("ab") as output:
-            self.popen = subprocess.Popen(
+            self.popen = self._popen(
                 self.command,
                 env=self.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                start_new_session=True,
             )
         return self
 
@@ -93,8 +94,9 @@ class Process:
 
 
 class Cluster:
-    def __init__(self, folder):
-        self.folder = Path(folder)
+    def __init__(self, folder, popen=exec_in_new_session):
+        """Tests give the `popen` of a fork server. Benchmarks must not, as they time the start."""
+        self.folder, self._popen = Path(folder), popen
         self.url = f"ipc://{folder}/broker.sock"
         self.processes = []
         inherited = {
@@ -106,7 +108,7 @@ class Cluster:
     def spawn(self, *command, env=None):
         log = self.folder / f"process-{len(self.processes)}.log"
         environment = {**self.environment, **(env or {})}
-        self.processes.append(Process(command, log, environment, self.print_logs))
+        self.processes.append(Process(command, log, environment, self.print_logs, self._popen))
         return self.processes[-1]
 
     def start(self, *arguments, env=None):
@@ -115,14 +117,20 @@ class Cluster:
 
     def run(self, *arguments, env=None, input=None):
         """`ftbus ARGUMENTS`, to its end. Whatever else happens, it must print no traceback."""
-        done = subprocess.run(
-            [*FTBUS, *map(str, arguments)],
+        command = [*FTBUS, *map(str, arguments)]
+        with self._popen(
+            command,
             env={**self.environment, **(env or {})},
-            input=input,
-            capture_output=True,
+            stdin=subprocess.DEVNULL if input is None else subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             text=True,
-            timeout=2 * PATIENCE_S,
-        )
+        ) as process:
+            try:
+                output = process.communicate(input, 2 * PATIENCE_S)
+            finally:
+                process.kill()
+        done = subprocess.CompletedProcess(command, process.returncode, *output)
         assert "Traceback" not in done.stderr, done.stderr
         return done
 
