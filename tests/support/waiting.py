@@ -7,24 +7,31 @@ import time
 PATIENCE_S = 60
 
 
+def _pauses(condition, timeout):
+    """They grow with the wait, since a long one would otherwise spend a core on its polling."""
+    began = time.monotonic()
+    while True:
+        waited_s = time.monotonic() - began
+        assert waited_s < timeout, f"never became true: {inspect.getsource(condition)}"
+        yield min(0.005 + waited_s / 20, 0.05)
+
+
 async def until(condition, timeout=PATIENCE_S):
     """Poll `condition`, plain or async, and return its first true value."""
-    deadline = time.monotonic() + timeout
+    pauses = _pauses(condition, timeout)
     while True:
         value = condition()
         if inspect.isawaitable(value):
             value = await value
         if value:
             return value
-        assert time.monotonic() < deadline, f"never became true: {inspect.getsource(condition)}"
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(next(pauses))
 
 
 def until_blocking(condition, timeout=PATIENCE_S):
-    deadline = time.monotonic() + timeout
+    pauses = _pauses(condition, timeout)
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"never became true: {inspect.getsource(condition)}"
-        time.sleep(0.01)
+        time.sleep(next(pauses))
     return value
 
 
