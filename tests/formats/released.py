@@ -4,12 +4,17 @@ The copy comes first on PYTHONPATH, so the workers and ranks that a released pro
 released too. Both versions share the installed dependencies.
 """
 
+import compileall
+import contextlib
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 from tests.support.needs import ROOT, absent, program
 
 COMMIT = "6098323"
+_COPY = ROOT / "build" / f"released-{COMMIT}"  # kept, so that it is compiled only once
 
 # Python imports `sitecustomize` as it starts. This one logs each file that the process executes.
 _LOG_MODULES = """
@@ -24,20 +29,31 @@ sys.addaudithook(log)
 """
 
 
+def _make_copy():
+    archive = [program("git"), "-C", ROOT, "archive", COMMIT, "ftbus", "agents"]
+    done = subprocess.run(archive, capture_output=True)
+    if done.returncode:
+        absent(f"git cannot give the released commit {COMMIT}: {done.stderr.decode().strip()}")
+    _COPY.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=_COPY.parent) as folder:
+        (new := Path(folder, "new")).mkdir()
+        subprocess.run(["tar", "-x", "-C", new], input=done.stdout, check=True)
+        compileall.compile_dir(new, quiet=1)
+        with contextlib.suppress(OSError):  # another worker was quicker
+            new.rename(_COPY)
+
+
 class Released:
-    """A copy of the released source in `folder`, and the commands that run it."""
+    """The commands that run the released source. `folder` gets the log of what they load."""
 
     def __init__(self, folder):
         self.folder = folder
-        archive = [program("git"), "-C", ROOT, "archive", COMMIT, "ftbus", "agents"]
-        done = subprocess.run(archive, capture_output=True)
-        if done.returncode:
-            absent(f"git cannot give the released commit {COMMIT}: {done.stderr.decode().strip()}")
-        subprocess.run(["tar", "-x", "-C", folder], input=done.stdout, check=True)
+        if not _COPY.exists():
+            _make_copy()
         (folder / "modules").mkdir()
         (folder / "sitecustomize.py").write_text(_LOG_MODULES)
         # Without -P, the current folder would come first, and it may hold today's source.
-        self.python = ("env", f"PYTHONPATH={folder}:{folder}/agents", sys.executable, "-P")
+        self.python = ("env", f"PYTHONPATH={folder}:{_COPY}:{_COPY}/agents", sys.executable, "-P")
         self.ftbus = (*self.python, "-m", "ftbus")
 
     def ran_in(self, pid):
@@ -45,6 +61,6 @@ class Released:
         log = self.folder / "modules" / str(pid)
         files = log.read_text().splitlines() if log.exists() else []
         packages = (f"{ROOT}/ftbus/", f"{ROOT}/agents/")
-        return f"{self.folder}/ftbus/__init__.py" in files and not any(
+        return f"{_COPY}/ftbus/__init__.py" in files and not any(
             file.startswith(packages) for file in files
         )
