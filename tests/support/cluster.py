@@ -14,7 +14,6 @@ from ftbus_agents.node.daemon import NodeAgent
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.npu.driver.config import SimulatedChips
 from ftbus_agents.npu.driver.simulator import SimulatedHardware
-from tests.support.forks import exec_in_new_session
 from tests.support.waiting import PATIENCE_S, until, until_blocking
 
 FTBUS = (sys.executable, "-m", "ftbus")
@@ -33,7 +32,7 @@ def _on_failure(print_logs):
 class Process:
     """A child in its own session, whose output goes to a file. It can be started again."""
 
-    def __init__(self, command, log, environment, print_logs=None, popen=exec_in_new_session):
+    def __init__(self, command, log, environment, print_logs=None, popen=subprocess.Popen):
         self.command, self.log, self.environment = [*map(str, command)], log, environment
         self._print_logs, self._printed = print_logs or self.print_log, 0
         self._popen = popen
@@ -48,6 +47,7 @@ class Process:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
+                start_new_session=True,
             )
         return self
 
@@ -94,7 +94,7 @@ class Process:
 
 
 class Cluster:
-    def __init__(self, folder, popen=exec_in_new_session):
+    def __init__(self, folder, popen=subprocess.Popen):
         """Tests give the `popen` of a fork server. Benchmarks must not, as they time the start."""
         self.folder, self._popen = Path(folder), popen
         self.url = f"ipc://{folder}/broker.sock"
@@ -125,6 +125,7 @@ class Cluster:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
+            start_new_session=True,
         ) as process:
             try:
                 output = process.communicate(input, 2 * PATIENCE_S)

@@ -16,7 +16,7 @@ import subprocess
 import threading
 from pathlib import Path
 
-from tests.support.forkserver import ROOM_BYTES
+from tests.support.forkserver import FLAGS, ROOM_BYTES
 
 _SERVER = Path(__file__).with_name("forkserver.py")
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "OMP_")
@@ -25,7 +25,7 @@ _one_at_a_time = threading.Lock()
 
 
 def _read_at_start(environment):
-    return {name: it for name, it in environment.items() if name.startswith(_READ_AT_START)}
+    return {name: it for name, it in environment.items() if it and name.startswith(_READ_AT_START)}
 
 
 @contextlib.contextmanager
@@ -46,35 +46,43 @@ class ForkServer:
         self._python, self._modules, self._environment = str(python), modules, dict(environment)
         self._server = self._control = None
 
-    def popen(self, command, *, env, **streams):
-        """Start the command in a session of its own: by a fork if that is as good as an exec."""
+    def popen(self, command, *, env, start_new_session, pass_fds=(), **streams):
+        """As `subprocess.Popen`, but it forks wherever that is as good as an exec."""
         command, env = [*map(str, command)], {name: os.fspath(it) for name, it in env.items()}
-        request = pickle.dumps((command, env, Path.cwd()))
-        if (
-            command[0] == self._python
-            and (command[1] in ("-m", "-c") or command[1].endswith(".py"))
-            and _read_at_start(env) == _read_at_start(self._environment)
-            and len(request) < ROOM_BYTES
-        ):
-            return _ForkedPopen(command, lambda *ends: self._fork(request, ends), **streams)
-        return exec_in_new_session(command, env=env, **streams)
+        request = pickle.dumps((command, env, Path.cwd(), [0, 1, 2, *pass_fds]))
+        if start_new_session and len(request) < ROOM_BYTES and self._can_run(command, env):
+            return _ForkedPopen(
+                command, lambda *ends: self._fork(request, [*ends, *pass_fds]), **streams
+            )
+        return subprocess.Popen(
+            command, env=env, start_new_session=start_new_session, pass_fds=pass_fds, **streams
+        )
 
-    def _fork(self, request, streams):
+    def _can_run(self, command, environment):
+        first = next((each for each in command[1:] if each not in FLAGS), "")
+        return (
+            command[0] == self._python
+            and (first in ("-m", "-c") or first.endswith(".py"))
+            and _read_at_start(environment) == _read_at_start(self._environment)
+        )
+
+    def _fork(self, request, descriptors):
         with _one_at_a_time:
             if self._server is None:
                 self._start()
             with _adopting_orphans():
-                socket.send_fds(self._control, [request], streams)
+                socket.send_fds(self._control, [request], descriptors)
                 return int(self._control.recv(32))
 
     def _start(self):
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         padding = " " * ROOM_BYTES
         with theirs:
-            self._server = exec_in_new_session(
+            self._server = subprocess.Popen(
                 [self._python, "-P", _SERVER, *self._modules, padding],
                 env={**self._environment, "PADDING": padding},
                 stdin=theirs,
+                start_new_session=True,
             )
         assert self._control.recv(32) == b"ready"
 
@@ -84,16 +92,12 @@ class ForkServer:
             self._server.wait()
 
 
-def exec_in_new_session(command, **options):
-    return subprocess.Popen(command, start_new_session=True, **options)
-
-
 class _ForkedPopen(subprocess.Popen):
     """A Popen in all but the one step that creates the child."""
 
-    def __init__(self, command, fork, **streams):
+    def __init__(self, command, fork, *, stdin=None, stdout=None, stderr=None, text=None):
         self._fork = fork
-        super().__init__(command, **streams)
+        super().__init__(command, stdin=stdin, stdout=stdout, stderr=stderr, text=text)
 
     def _execute_child(self, *arguments):
         given = inspect.signature(super()._execute_child).bind(*arguments).arguments

@@ -9,8 +9,11 @@ file runs in PyTorch's environment too, so it needs only the standard library.
 import atexit
 import contextlib
 import ctypes
+import fcntl
 import gc
 import importlib
+import io
+import itertools
 import os
 import pickle
 import pkgutil
@@ -22,6 +25,7 @@ import time
 from pathlib import Path
 
 ROOM_BYTES = 2**16  # for a request, and for each of /proc/PID/cmdline and /proc/PID/environ
+FLAGS = ("-P", "-u")  # the interpreter's own, which a fork can imitate
 # These run a program when imported, read the environment then, or load PyTorch.
 NOT_PRELOADED = ("__main__", "console.top", "drills.training", "workload.recovery")
 
@@ -36,12 +40,12 @@ def preload(pattern):
 
 
 def serve(control):
-    """Fork for each request. Only the new process returns, with the request and its streams.
+    """Fork for each request. Only the new process returns, with the request and its descriptors.
 
     The new process is a grandchild whose parent has exited, so the tests' process adopts it.
     """
     while True:
-        request, streams, _, _ = socket.recv_fds(control, ROOM_BYTES, 3)
+        request, descriptors, _, _ = socket.recv_fds(control, ROOM_BYTES, 16)
         if not request:
             os._exit(0)
         pid_from, pid_to = os.pipe()
@@ -54,11 +58,11 @@ def serve(control):
             os.read(gate, 1)
             for each in (pid_from, pid_to, gate, opener):
                 os.close(each)
-            return pickle.loads(request), streams
+            return pickle.loads(request), descriptors
         os.waitpid(middle, 0)
         os.write(opener, b"1")
         control.send(os.read(pid_from, 32))
-        for each in (*streams, pid_from, pid_to, gate, opener):
+        for each in (*descriptors, pid_from, pid_to, gate, opener):
             os.close(each)
 
 
@@ -71,11 +75,18 @@ def show_in_proc(command, environment):
         ctypes.memmove(start, os.fsencode("\0".join(strings)).ljust(room, b"\0"), room)
 
 
-def become(command, environment, folder, streams):
-    """Take on all that an exec would have given this process."""
-    for number, stream in enumerate(streams):
-        os.dup2(stream, number)
-        os.close(stream)
+def renumber(descriptors, numbers):
+    """They are first moved out of the way, since one may have the number that another is to get."""
+    moved = [fcntl.fcntl(each, fcntl.F_DUPFD, max(numbers) + 1) for each in descriptors]
+    for each in descriptors:
+        os.close(each)
+    for each, number in zip(moved, numbers, strict=True):
+        os.dup2(each, number)
+        os.close(each)
+
+
+def become(command, environment, folder):
+    """Take on what an exec would have given this process."""
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
@@ -85,18 +96,26 @@ def become(command, environment, folder, streams):
     sys.orig_argv = command
 
 
-def run(first, *rest):
-    """Do what the interpreter does with `-m MODULE`, `-c CODE` or `SCRIPT`, and their arguments."""
+def run(*arguments):
+    """Do what the interpreter does with `[-P] [-u] {-m MODULE | -c CODE | SCRIPT} ARGUMENT...`."""
+    flags = [*itertools.takewhile(FLAGS.__contains__, arguments)]
+    first, *rest = arguments[len(flags) :]
+    if "-u" in flags:
+        sys.stdout = io.TextIOWrapper(io.FileIO(1, "w", closefd=False), write_through=True)
+    if "-P" not in flags:
+        folders = {"-m": Path.cwd(), "-c": ""}
+        sys.path.insert(0, str(folders.get(first, Path(first).resolve().parent)))
     if first == "-m":
-        sys.argv, sys.path[:0] = [first, *rest[1:]], [str(Path.cwd())]
-        if not hasattr(sys.modules.get(rest[0]), "__path__"):
-            sys.modules.pop(rest[0], None)  # or runpy warns that it has been imported
-        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
+        module, *sys.argv[1:] = rest
+        if not hasattr(sys.modules.get(module), "__path__"):
+            sys.modules.pop(module, None)  # or runpy warns that it has been imported
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
     elif first == "-c":
-        sys.argv, sys.path[:0] = [first, *rest[1:]], [""]
-        exec(rest[0], {"__name__": "__main__"})
+        code, *sys.argv[1:] = rest
+        sys.argv[0] = first
+        exec(code, {"__name__": "__main__"})
     else:
-        sys.argv, sys.path[:0] = [first, *rest], [str(Path(first).resolve().parent)]
+        sys.argv[1:] = rest
         runpy.run_path(first, run_name="__main__")
 
 
@@ -122,9 +141,10 @@ def main():
     gc.enable()
     control = socket.socket(fileno=0)
     control.send(b"ready")
-    (command, environment, folder), streams = serve(control)
+    (command, environment, folder, numbers), descriptors = serve(control)
     control.detach()
-    become(command, environment, folder, streams)
+    renumber(descriptors, numbers)
+    become(command, environment, folder)
     try:
         run(*command[1:])
         sys.exit()
