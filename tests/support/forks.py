@@ -63,6 +63,8 @@ class ForkServer:
         return (
             command[0] == self._python
             and (first in ("-m", "-c") or first.endswith(".py"))
+            # What the wrapper has imported decides how it runs: it has models of its own.
+            and command[1:4] != ["-m", "ftbus", "run"]
             and _read_at_start(environment) == _read_at_start(self._environment)
         )
 
