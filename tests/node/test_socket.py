@@ -1,6 +1,7 @@
 import asyncio
 import json
 import os
+import signal
 import sys
 import textwrap
 
@@ -164,20 +165,23 @@ async def test_a_local_client_resumes_when_the_broker_or_the_agent_returns(clust
         assert await take(events, 1200) == sent == await history(local, "name=X")
 
 
-async def test_the_agents_own_fault_overtakes_a_local_flood(cluster, node):
-    flood = [body(payload={"x": "y" * 500})] * 256
-    with RawClient(cluster.node_url("n1")) as client:
-        await client.hello()
-        for batch in range(100):
-            await client.send(
-                {"t": "publish", "producer": "p", "n": 1 + 256 * batch, "floor": 1, "events": flood}
-            )
-        await until(lambda: any(len(each.waiting) > 30 for each in node.socket.clients.values()))
-        node.spool.publish(ftbus.Draft("ftb.npu.ascend", "URGENT", "fatal"))
-        async with cluster.connect() as bus, bus.subscribe(start=25_600) as last:
-            await take(last)
+async def test_the_agents_own_fault_overtakes_a_local_flood(cluster, broker):
+    flood = {"t": "publish", "producer": "p", "floor": 1}
+    flood["events"] = [body(payload={"x": "y" * 500})] * 256
+    async with cluster.agent_here("n1") as node, cluster.connect() as bus:
+        await cluster.ready("n1")
+        with RawClient(cluster.node_url("n1")) as client:
+            await client.hello()
+            broker.send_signal(signal.SIGSTOP)  # or it might keep up with a slow sender
+            for batch in range(40):
+                await client.send(flood | {"n": 1 + 256 * batch})
+            await until(lambda: any(len(it.waiting) > 30 for it in node.socket.clients.values()))
+            node.spool.publish(ftbus.Draft("ftb.npu.ascend", "URGENT", "fatal"))
+            broker.send_signal(signal.SIGCONT)
+            async with bus.subscribe(start=40 * 256) as last:
+                await take(last)
             [urgent] = await history(bus, "name=URGENT")
-    assert urgent.seq < 25_600 - 20 * 256
+    assert urgent.seq < 20 * 256
 
 
 async def test_a_hung_local_subscriber_gives_up_its_cursor_until_it_speaks(

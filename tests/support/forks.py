@@ -2,8 +2,8 @@
 
 Importing ftbus takes half a second, and the tests start thousands of its processes. A fork is
 still a real child of the tests' process, with its own pid, session, environment, folder, streams,
-signals and exit status. It differs only in having more modules loaded. So a test of what happens
-before or during the imports must have a true exec, which it gets by putting `env` first.
+signals and exit status. It has more modules loaded, and does not tear them down at its exit. So a
+test of imports or of start-up must have a true exec, which it gets by putting `env` first.
 """
 
 import contextlib
@@ -65,6 +65,7 @@ class ForkServer:
             and (first in ("-m", "-c") or first.endswith(".py"))
             # What the wrapper has imported decides how it runs: it has models of its own.
             and command[1:4] != ["-m", "ftbus", "run"]
+            and not any("sys.modules" in each for each in command)
             and _read_at_start(environment) == _read_at_start(self._environment)
         )
 

@@ -59,7 +59,7 @@ def dcmi(fake):
 
 
 @pytest.fixture
-async def watch():
+async def watch(forked_driver_workers):
     """Opens and runs a monitor, on a DriverConfig or a FakeDcmi."""
     monitors, tasks = [], []
 
