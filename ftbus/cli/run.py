@@ -116,7 +116,7 @@ def run(
     with importing():
         reaper = ReaperHandle(command, restarts=recovery is not None)
         events.uses_pydantic = False
-        # asyncio then does without OpenSSL, whose 4 MB would serve nothing: the bus has no TLS.
+        # asyncio then does without OpenSSL, which is large and would serve nothing here.
         sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]
         from ftbus.workload.command import WrappedCommand
         from ftbus.workload.identity import Overrides

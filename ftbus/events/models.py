@@ -1,7 +1,7 @@
 """This module gives events and payloads their base: pydantic's, or in `ftbus run` a light one.
 
-The wrapper runs no code of a user's, so nobody sees the difference, and pydantic would be half of
-its memory and start-up. All that a wrapper loads must take these names from here.
+The wrapper runs no code of a user's, so nobody sees the difference, and pydantic would add half
+again to its memory and start-up. All that a wrapper loads must take these names from here.
 """
 
 from typing import TYPE_CHECKING
