@@ -5,8 +5,8 @@ ApplicationMaster. Limits are not stored, but worked out in each pass from the h
 that they shrink when chips are lost.
 """
 
-import functools
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -63,6 +63,34 @@ def rejection_reason(queues: Mapping[str, scheduling.Queue], queue: str) -> str 
     return None if stopped is None else f"the queue {stopped!r} is stopped"
 
 
+class ChargeTotals:
+    """Keeps the sum of each account's charges, and reads again only the jobs that have changed."""
+
+    def __init__(self) -> None:
+        self._jobs: dict[str, SubmittedJob] = {}  # of the last table
+        self._charges: dict[str, list[tuple[UsageKind, Amount]]] = {}  # of each of those
+        self._totals: dict[tuple[Account, UsageKind], Amount] = {}
+        self._counts: Counter[tuple[Account, UsageKind]] = Counter()  # of the charges in each
+
+    def of(self, table: JobTable) -> Mapping[tuple[Account, UsageKind], Amount]:
+        last, jobs, self._jobs = self._jobs, table.jobs, table.jobs
+        if jobs is not last:
+            for name in [name for name, job in last.items() if jobs.get(name) is not job]:
+                self._add(last[name], self._charges.pop(name), -1)
+            for name in [name for name, job in jobs.items() if last.get(name) is not job]:
+                self._charges[name] = list(_charges(jobs[name]))
+                self._add(jobs[name], self._charges[name], 1)
+        return self._totals
+
+    def _add(self, job: SubmittedJob, charges: list[tuple[UsageKind, Amount]], sign: int) -> None:
+        for kind, amount in charges:
+            key, signed = (_account(job), kind), Amount(*(sign * each for each in amount))
+            self._totals[key] = self._totals.get(key, _NOTHING).plus(signed)
+            self._counts[key] += sign
+            if not self._counts[key]:
+                del self._totals[key], self._counts[key]
+
+
 class QueueAccounting:
     """The usage and the limits of every queue during one pass.
 
@@ -75,12 +103,13 @@ class QueueAccounting:
         queues: Mapping[str, scheduling.Queue],
         capacity: Mapping[str, Amount],
         table: JobTable,
+        totals: ChargeTotals | None = None,  # from earlier passes, which only saves time
     ) -> None:
         self.queues = queues
         self.capacity = capacity  # healthy, by partition
         self.rows: dict[tuple[str, str, str | None], Usage] = {}  # by partition, queue and user
         self._limits: dict[tuple[str, str], Limits] = {}
-        for (account, kind), amount in _summed_charges(table).items():
+        for (account, kind), amount in (totals or ChargeTotals()).of(table).items():
             self._add(account, kind, amount)
 
     def charge(self, job: SubmittedJob, kind: UsageKind, amount: Amount) -> None:
@@ -188,24 +217,16 @@ def _account(job: SubmittedJob) -> Account:
     return job.spec.partition, job.spec.queue, job.user
 
 
-@functools.lru_cache(maxsize=1)  # one table serves until a job changes
-def _summed_charges(table: JobTable) -> dict[tuple[Account, UsageKind], Amount]:
-    entries: dict[tuple[Account, UsageKind], list[Amount]] = {}
-    for job, kind, amount in _charges(table):
-        entries.setdefault((_account(job), kind), []).append(amount)
-    return {key: Amount.total(amounts) for key, amounts in entries.items()}
-
-
-def _charges(table: JobTable) -> Iterator[tuple[SubmittedJob, UsageKind, Amount]]:
-    for job in table.jobs.values():
-        if job.started:
-            yield job, "coordinator", Amount.of(job.spec.coordinator)
-    for gang in table.live.values():
-        yield gang.job, "used", Amount.of(gang.need.each, gang.held.count)
-    for gang in table.waiting:
-        yield gang.job, "pending", gang.demand
-        if gang.record:
-            yield gang.job, "reserved", Amount.of(gang.record.payload.reserved)
+def _charges(job: SubmittedJob) -> Iterator[tuple[UsageKind, Amount]]:
+    if job.started:
+        yield "coordinator", Amount.of(job.spec.coordinator)
+    for gang in () if job.stop else job.gangs:
+        if gang.grant:
+            yield "used", Amount.of(gang.need.each, gang.held.count)
+        elif gang.waits:
+            yield "pending", gang.demand
+            if gang.record:
+                yield "reserved", Amount.of(gang.record.payload.reserved)
 
 
 def _fraction(percentage: str) -> Fraction:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ftbus import Draft, catalog
 from ftbus_agents.scheduler.builtin import names, spares
-from ftbus_agents.scheduler.builtin.accounting import QueueAccounting, ancestry
+from ftbus_agents.scheduler.builtin.accounting import ChargeTotals, QueueAccounting, ancestry
 from ftbus_agents.scheduler.builtin.amount import Amount
 from ftbus_agents.scheduler.builtin.jobs import Gang, JobTable, SubmittedJob
 from ftbus_agents.scheduler.builtin.layout import (
@@ -46,13 +46,14 @@ class Allocator:
         table: JobTable,
         queues: Mapping[str, scheduling.Queue],
         tracker: NodeTracker,
+        charges: ChargeTotals,
         history: AttemptHistory,
     ) -> None:
         self._history, self._hit = history, history.hit_jobs()
         self._run = run
         self._table = table
         self._nodes = tracker.snapshot(run.fleet, table)
-        self._accounting = QueueAccounting(queues, tracker.capacity, table)
+        self._accounting = QueueAccounting(queues, tracker.capacity, table, charges)
         self._pools = {key: NodePool(each) for key, each in tracker.pools.items()}
         self._blocked: set[tuple[str, str]] = set()  # queues whose headroom an earlier gang awaits
 

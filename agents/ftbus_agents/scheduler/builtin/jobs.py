@@ -234,7 +234,7 @@ class SubmittedJob:
         return self.record is not None and scheduling.JOB_STARTED.matches(self.record.event)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class JobTable:
     """All unfinished jobs. One table, with its cached lists, serves until a job changes."""
 

@@ -3,7 +3,7 @@
 import bisect
 import functools
 import operator
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ftbus import catalog
@@ -17,6 +17,8 @@ from ftbus_agents.scheduler.builtin.jobs import JobTable
 from ftbus_agents.scheduler.builtin.layout import UNLISTABLE, Layout
 
 npu, scheduling = catalog.npu, catalog.scheduling
+
+Amounts = tuple[int, ...]  # chips, cores and memory: those that are free, and then the capacity
 
 _NONE: frozenset[int] = frozenset()
 _READ_KINDS = {kind.name for kind in RESTRICTING_KINDS}  # the inventory is among them
@@ -57,7 +59,7 @@ class SchedulerNode:
         return Amount(len(self.healthy), self.spec.cores, self.spec.memory_mb)
 
     @property
-    def amounts(self) -> Hashable:
+    def amounts(self) -> Amounts:
         """All that says how many ranks fit on the node, now and once it is empty."""
         spec, free = self.spec, len(self.free)
         return free, self.cores, self.memory_mb, len(self.healthy), spec.cores, spec.memory_mb
@@ -85,26 +87,30 @@ class NodeGroups:
 
     def __init__(self) -> None:
         self.nodes: dict[str, SchedulerNode] = {}
-        self.groups: dict[Hashable, list[SchedulerNode]] = {}  # each `by_name`, and never empty
-        self.chips = self.free_chips = self.cores = self.memory_mb = 0  # `chips` are the healthy
+        self.groups: dict[Amounts, list[SchedulerNode]] = {}  # each `by_name`, and never empty
+        self._amounts: dict[str, Amounts] = {}  # of each node when it was added
 
     def add(self, node: SchedulerNode) -> None:
+        amounts = node.amounts
+        group = self.groups.setdefault(amounts, [])
         self.nodes[node.name] = node
-        bisect.insort(self.groups.setdefault(node.amounts, []), node, key=by_name)
-        self._count(node, 1)
+        self._amounts[node.name] = self._amounts[group[0].name] if group else amounts  # shared
+        bisect.insort(group, node, key=by_name)
 
     def remove(self, node: SchedulerNode) -> None:
-        group = self.groups[amounts := node.amounts]
+        group = self.groups[amounts := self._amounts.pop(node.name)]
         del self.nodes[node.name], group[bisect.bisect_left(group, by_name(node), key=by_name)]
         if not group:
             del self.groups[amounts]
-        self._count(node, -1)
 
-    def _count(self, node: SchedulerNode, sign: int) -> None:
-        self.chips += sign * len(node.healthy)
-        self.free_chips += sign * len(node.free)
-        self.cores += sign * node.spec.cores
-        self.memory_mb += sign * node.spec.memory_mb
+    @property
+    def free_chips(self) -> int:
+        return sum(amounts[0] * len(group) for amounts, group in self.groups.items())
+
+    @property
+    def capacity(self) -> Amount:
+        sizes = ((amounts[3:], len(group)) for amounts, group in self.groups.items())
+        return Amount.total(Amount(*(each * count for each in whole)) for whole, count in sizes)
 
 
 _Use = tuple[Layout, scheduling.Resources]  # where an attempt's ranks are, and what each takes
@@ -135,8 +141,7 @@ class NodeTracker:
         """The healthy capacity of each partition, as of the last snapshot."""
         totals: dict[str, Amount] = {}
         for (partition, _), pool in self.pools.items():
-            amount = Amount(pool.chips, pool.cores, pool.memory_mb)
-            totals[partition] = totals.get(partition, Amount()).plus(amount)
+            totals[partition] = totals.get(partition, Amount()).plus(pool.capacity)
         return totals
 
     def snapshot(self, fleet: Fleet, table: JobTable) -> dict[str, SchedulerNode]:

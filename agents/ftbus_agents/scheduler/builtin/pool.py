@@ -3,11 +3,11 @@
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from ftbus_agents.scheduler.builtin.amount import Amount
 from ftbus_agents.scheduler.builtin.layout import NodeShare
-from ftbus_agents.scheduler.builtin.nodes import NodeGroups, SchedulerNode, by_name
+from ftbus_agents.scheduler.builtin.nodes import Amounts, NodeGroups, SchedulerNode, by_name
 from ftbus_agents.scheduler.builtin.placement import Need, place, room_on, room_once_empty, suitable
 
 # Each reservation looks at the nodes that it takes. A gang further back gets one as it moves up.
@@ -25,8 +25,18 @@ class NodePool:
         self._all = nodes
         self._reservations = 0
         self._reserved: set[SchedulerNode] = set()
-        self._reserved_in: Counter[Hashable] = Counter()  # how many of each group
-        self._reserved_chips = 0  # that are free
+        self._reserved_in: Counter[Amounts] = Counter()  # how many of each group
+        self._chips = nodes.capacity.chips
+        self._free_chips = nodes.free_chips  # on unreserved nodes
+        self._occupied: list[SchedulerNode] = []  # and not yet moved to their new groups
+
+    @property
+    def _groups(self) -> dict[Amounts, list[SchedulerNode]]:
+        """The groups as they are now. The last gang of a pass does not pay for moving its nodes."""
+        while self._occupied:
+            self._all.remove(node := self._occupied.pop())
+            self._all.add(node)
+        return self._all.groups
 
     def _unreserved(self, nodes: Iterable[SchedulerNode]) -> Iterator[SchedulerNode]:
         return itertools.filterfalse(self._reserved.__contains__, nodes)
@@ -35,10 +45,10 @@ class NodePool:
         self, need: Need, placed: Iterable[str], *, recovers: bool = False
     ) -> list[NodeShare] | None:
         """Place the ranks on unreserved nodes and mark their resources as taken, if all fit."""
-        if need.count * need.each.chips > self._all.free_chips - self._reserved_chips:
+        if need.count * need.each.chips > self._free_chips:
             return None
         with_room, total = [], 0
-        for amounts, group in self._all.groups.items():
+        for amounts, group in self._groups.items():
             if room := room_on(group[0], need) * (len(group) - self._reserved_in[amounts]):
                 with_room.append(group)
                 total += room
@@ -53,13 +63,14 @@ class NodePool:
     def occupy(self, shares: Iterable[NodeShare], need: Need) -> None:
         for share in shares:
             node = self._all.nodes[share.node]
-            self._all.remove(node)
-            node.take(frozenset(itertools.chain(*share.devices)), len(share.devices), need.each)
-            self._all.add(node)
+            chips = frozenset(itertools.chain(*share.devices))
+            node.take(chips, len(share.devices), need.each)
+            self._free_chips -= len(chips)
+            self._occupied.append(node)
 
     def for_standbys(self, need: Need) -> list[SchedulerNode]:
         """List the unreserved nodes that have free chips, and may run a standby of these ranks."""
-        with_chips = itertools.chain(*(each for each in self._all.groups.values() if each[0].free))
+        with_chips = itertools.chain(*(each for each in self._groups.values() if each[0].free))
         return sorted(suitable(need, self._unreserved(with_chips), recovers=True), key=by_name)
 
     def count_preferred(self, need: Need) -> tuple[int, int]:
@@ -74,7 +85,7 @@ class NodePool:
         return _first_that_hold(need, suitable(need, nodes, recovers=recovers))[1]
 
     def _large_enough(self, need: Need) -> list[list[SchedulerNode]]:
-        return [group for group in self._all.groups.values() if room_once_empty(group[0], need)]
+        return [group for group in self._groups.values() if room_once_empty(group[0], need)]
 
     def reserve(self, need: Need, *, recovers: bool = False) -> Amount | None:
         """Keep later gangs off the nodes that are nearest to having room for this one.
@@ -82,7 +93,7 @@ class NodePool:
         Those nodes then only get emptier, so a later pass replaces one only with a node that is
         emptier still. Return what is free on them, or None if the gang could never fit.
         """
-        if need.count * need.each.chips > self._all.chips:
+        if need.count * need.each.chips > self._chips:
             return None
         if self._reservations == _RESERVATIONS:
             return Amount()
@@ -95,7 +106,7 @@ class NodePool:
         self._reserved.update(kept)
         self._reserved_in.update(each.amounts for each in kept)
         spare = Amount.total(each.spare for each in kept)
-        self._reserved_chips += spare.chips
+        self._free_chips -= spare.chips
         return spare
 
     def _emptiest_first(self, need: Need) -> Iterator[SchedulerNode]:

@@ -10,7 +10,7 @@ from ftbus_agents.control.shared_pages import SharedPages
 from ftbus_agents.fleet.names import SHARED_STRANDED_PAGES
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.builtin import lifecycle, names, spares
-from ftbus_agents.scheduler.builtin.accounting import ONE_QUEUE, rejection_reason
+from ftbus_agents.scheduler.builtin.accounting import ONE_QUEUE, ChargeTotals, rejection_reason
 from ftbus_agents.scheduler.builtin.adoption import Adoption
 from ftbus_agents.scheduler.builtin.allocator import Allocator
 from ftbus_agents.scheduler.builtin.jobs import Gang, JobTable, JobTableReader, SubmittedJob
@@ -54,6 +54,7 @@ class BuiltinScheduler:
         self._table_reader = JobTableReader(settings.log_id)
         self._adoption = Adoption(settings.log_id)
         self._node_tracker = NodeTracker(settings.only)
+        self._charges = ChargeTotals()
         self._hosts: dict[str, cluster.Host] = {}
         self._refills = spares.Refills()
         self._stranded_pages = SharedPages(SHARED_STRANDED_PAGES)
@@ -171,8 +172,8 @@ class BuiltinScheduler:
         ending = (lifecycle.last_attempt_is_ending(run, table, gang.job) for gang in waiting)
         short = self._refills.due(run, table)
         if unadmitted or short or not all(ending):
-            history = self._planner.history
-            allocator = Allocator(run, table, self._queues, self._node_tracker, history)
+            tracker, history = self._node_tracker, self._planner.history
+            allocator = Allocator(run, table, self._queues, tracker, self._charges, history)
             allocator.admit(unadmitted)
             allocator.allocate(waiting + short)
 
