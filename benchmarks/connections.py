@@ -7,12 +7,17 @@ Each names the brokers in one of the six orders, as docs/cluster.md advises.
 
 Every broker holds every node's key and inventory, but only its own connections. The two costs are
 told apart by what the survivors grow when they take over the killed broker's agents.
-Bytes are TCP payload by the kernel's count, on the brokers' side. BENCH_AGENTS sets the number of
-agents, whose own clients use more of the machine than the brokers do.
+Bytes are TCP payload by the kernel's count, on the brokers' side. The killed broker is then started
+again, and ranks are bound on nodes that have no agent here. The last lines are no measurements, but
+sums from these costs for 65,536 nodes with a rank on each chip.
+
+BENCH_AGENTS sets the number of agents, whose own clients use more of the machine than the brokers
+do. The line "all processes together" says how many more the machine would hold.
 """
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import os
 import re
@@ -20,21 +25,32 @@ import resource
 import subprocess
 import time
 from collections import Counter
+from typing import NamedTuple
 
 import ftbus
 from benchmarks.cluster import BrokerCluster
-from benchmarks.processes import FTBUS, child, cpu_seconds, find_program, resident_mib, scratch
+from benchmarks.processes import (
+    FTBUS,
+    child,
+    cpu_seconds,
+    family,
+    find_program,
+    resident_mib,
+    scratch,
+)
 from benchmarks.report import figure, heading
 from ftbus.client.bus import Bus
 from ftbus.client.connection import Connection
-from ftbus.events.catalog import npu
+from ftbus.events.catalog import npu, ranks
 from ftbus_agents.node.busview import BusView
 
-AGENTS = int(os.environ.get("BENCH_AGENTS", 16_384))
+AGENTS = int(os.environ.get("BENCH_AGENTS", 8192))
 AGENTS_PER_PROCESS = 2048  # libzmq needs four files for each
-STARTING_AT_ONCE = 128  # in each process
+STARTING_AT_ONCE = 256  # in all processes together, so that no handshake waits until it times out
 IDLE_S = 15  # three rounds of pings
 BROKERS = 3
+BINDINGS = 4 * AGENTS
+ON_PAPER, CHIPS, HEADER_BYTES = 65_536, 8, 66
 PATIENCE_S = 240
 TOO_MANY = "this machine cannot serve that many agents; set BENCH_AGENTS lower"
 
@@ -101,7 +117,9 @@ def _agents(pipe, urls, folder, numbers):
         pipe.send("loaded")
         pipe.recv()
         async with contextlib.AsyncExitStack() as stack:
-            await asyncio.gather(*(start_some() for _ in range(STARTING_AT_ONCE)))
+            share = max(1, STARTING_AT_ONCE * len(agents) // AGENTS)
+            await asyncio.gather(*(start_some() for _ in range(share)))
+            gc.freeze()  # a collection over thousands of agents would make them miss their pings
             while True:
                 served = (each.connection.link.url for each in agents if each.view.watch.current)
                 pipe.send(Counter(served) + Counter(sessions=sum(e.sessions for e in agents)))
@@ -171,7 +189,51 @@ async def _nodes_reported_lost(url):
         return len([event async for event in events])
 
 
-def _measure(cluster, pipes, local_url, empty_mib):
+async def _bind_ranks(url):
+    """Return how many events a second the cluster took."""
+
+    def binding(rank):
+        payload = ranks.Binding(devices=[rank % CHIPS], pid=100_000 + rank)
+        about = {"node": f"busy{rank // CHIPS}", "job": "train", "attempt": "1", "ranks": [rank]}
+        return ranks.RANK_BOUND.draft(payload, condition=f"rank/train/1/{rank}", **about)
+
+    drafts = list(map(binding, range(BINDINGS)))
+    async with ftbus.connect(url, timeout=60) as bus:
+        began = time.monotonic()
+        for first in range(0, BINDINGS, 512):
+            await bus.send_batch(drafts[first : first + 512])
+        return BINDINGS / (time.monotonic() - began)
+
+
+class _Costs(NamedTuple):
+    """What one broker pays, as measured."""
+
+    empty_mib: float
+    node_kib: float
+    connection_kib: float
+    binding_kib: float
+    ping_cores: float
+    ping_bytes: float  # each second, with the packets' headers
+    takeover_s: float
+    loading_s: float
+
+
+def _on_paper(costs, brokers):
+    own = ON_PAPER / brokers
+    idle_kib = 1024 * costs.empty_mib + ON_PAPER * costs.node_kib + own * costs.connection_kib
+    busy_kib = idle_kib + ON_PAPER * CHIPS * costs.binding_kib
+    figure(f"on paper, {ON_PAPER:,} nodes on {brokers} brokers: agents on each", f"{own:,.0f}")
+    memory = f"{idle_kib / 2**20:.1f} GiB; {busy_kib / 2**20:.1f} GiB"
+    figure("  memory of each: idle; with every rank bound", memory)
+    idle = f"{own * costs.ping_cores:.2f} cores, {own * costs.ping_bytes / 1e6:.2f} MB/s"
+    figure("  idle CPU and traffic of each", idle)
+    death_s = own / (brokers - 1) * costs.takeover_s
+    figure("  one dies: CPU that each survivor spends on its agents", f"{death_s:.1f} s")
+    return_s = ON_PAPER * costs.loading_s + own * costs.takeover_s
+    figure("  CPU for each to load its state and take its agents back", f"{return_s:.0f} s")
+
+
+def _measure(cluster, pipes, local_url, empty_mib, start_s):
     brokers, nats = ([each.pid for each in group] for group in (cluster.brokers, cluster.nats))
     [empty_cores] = _idle_cores(local_url, 3, brokers)
 
@@ -183,15 +245,17 @@ def _measure(cluster, pipes, local_url, empty_mib):
     figure("  bytes for each", f"{_traffic(cluster.url)[0] / AGENTS:,.0f}")
 
     began, before = time.monotonic(), _traffic(cluster.url)
-    cores, nats_cores = _idle_cores(local_url, IDLE_S, brokers, nats)
+    cores, nats_cores, in_all = _idle_cores(local_url, IDLE_S, brokers, nats, family(os.getpid()))
     after, agent_seconds = _traffic(cluster.url), AGENTS * (time.monotonic() - began)
     size, packets = ((now - was) / agent_seconds for now, was in zip(after, before, strict=True))
     figure("idle: a broker's CPU, of a core", f"{100 * cores / BROKERS:.1f}%")
     figure("  a NATS server's", f"{100 * nats_cores / len(nats):.1f}%")
+    figure("  all processes together, the agents' included", f"{100 * in_all:.0f}%")
     each_us = 1e6 * (cores - empty_cores) / AGENTS
     figure(
         "  each second, for each agent", f"{each_us:.1f} µs, {size:.0f} B, {packets:.2f} packets"
     )
+    figure("  agents whose pings would fill a broker's core", f"{1e6 / each_us:,.0f}")
     memory_mib = resident_mib(*brokers[1:])
     figure("  a broker's memory", f"{memory_mib / 2:.0f} MiB")
     figure("  a NATS server's", f"{resident_mib(*nats) / len(nats):.0f} MiB")
@@ -212,7 +276,21 @@ def _measure(cluster, pipes, local_url, empty_mib):
     grown_kib = 1024 * (memory_mib - empty_mib) - connection_kib * (AGENTS - moved)
     figure("a broker's memory: when empty", f"{empty_mib / 2:.0f} MiB")
     figure("  for each of its connections", f"{connection_kib:.1f} KiB")
-    figure("  for each node of the fleet", f"{grown_kib / 2 / AGENTS:.1f} KiB")
+    figure("  for each node of the fleet", f"{(node_kib := grown_kib / 2 / AGENTS):.1f} KiB")
+
+    returned = cluster.start_broker(0)
+    loading_s = max(0.0, cpu_seconds(returned.pid) - start_s) / AGENTS
+    before_mib = resident_mib(*brokers[1:])
+    rate = asyncio.run(_bind_ranks(local_url))
+    binding_kib = 1024 * (resident_mib(*brokers[1:]) - before_mib) / 2 / BINDINGS
+    figure(f"  for each of {BINDINGS:,} bound ranks", f"{binding_kib:.1f} KiB")
+    figure("ranks bound each second, beside the agents' pings", f"{rate:,.0f}")
+    figure("a broker's CPU to load its state, for each node", f"{1e6 * loading_s:.0f} µs")
+
+    memory = empty_mib / 2, node_kib, connection_kib, binding_kib
+    costs = _Costs(*memory, each_us / 1e6, size + HEADER_BYTES * packets, cpu / moved, loading_s)
+    for count in (3, 9):
+        _on_paper(costs, count)
 
 
 def run():
@@ -223,6 +301,8 @@ def run():
     with scratch() as folder, contextlib.ExitStack() as stack:
         cluster = BrokerCluster(stack, folder, BROKERS, flags=())
         empty_mib = resident_mib(*(each.pid for each in cluster.brokers[1:]))
+        start_s = cpu_seconds(cluster.brokers[-1].pid)  # it has waited for no election
+        began = time.monotonic()
         local_url, keys = f"ipc://{folder}/1/broker.sock", f"{folder}/keys"
         create = ("keys", "create", "--role", "agent", "--out", keys, f"n[0-{AGENTS - 1}]")
         subprocess.run([*FTBUS, *create, "--url", local_url], check=True, stdout=subprocess.DEVNULL)
@@ -233,4 +313,7 @@ def run():
         ]
         for pipe in pipes:
             pipe.recv()
-        _measure(cluster, pipes, local_url, empty_mib)
+        figure(
+            "until the keys were made and the agents loaded", f"{time.monotonic() - began:.1f} s"
+        )
+        _measure(cluster, pipes, local_url, empty_mib, start_s)
