@@ -14,7 +14,8 @@ The subpackages are layers, listed here from the bottom. None imports from a lay
 The modules beside this file serve every layer: `errors` and `limits` say what is refused,
 `database`, `watermark` and `locks` keep a daemon's files, `textfile` and `hostlist` read input,
 `arguments` checks what callers give, `backoff` paces retries, `gauges` makes metrics, `linux` has
-the system calls that `os` lacks, and `launcher_names` knows the launchers' programs.
+the system calls that `os` lacks, `launcher_names` knows the launchers' programs, `codes` the chips'
+fault codes, and `exits` a rank's exit statuses.
 """
 
 from typing import TYPE_CHECKING

@@ -4,12 +4,15 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
+from ftbus import codes
 from ftbus.events.catalog.node import Impact, NodeFault, Remedy
 from ftbus.events.catalog.npu import Fault, Level
 from ftbus.events.event import Event
 
-# A dropped card, and an Ascend 950's dead UB port with the two codes that are derived from it.
-_NEVER_A_JOBS_FAULT = ("40F84E00", "81B18603", "20001002", "20000002")
+_NEVER_A_JOBS_FAULT = frozenset(
+    codes.format_code(each)
+    for each in (codes.CARD_DROP, codes.UB_PORT_DOWN, codes.UB_CHIP_CUT_OFF, codes.UB_NODE_DEGRADED)
+)
 
 _CHECKS = "check/"  # how the codes of a site's check scripts begin
 

@@ -9,6 +9,9 @@ from ftbus.events.catalog.kind import MPI_SPACE, SCHEDULER_SPACE
 from ftbus.events.catalog.npu import Level
 from ftbus.events.catalog.scheduling import JOB_EVACUATE, JOB_RESCHEDULED
 from ftbus.events.event import Event, Role
+from ftbus.exits import EVACUATED as EVACUATED
+from ftbus.exits import HARDWARE_FAULT as HARDWARE_FAULT
+from ftbus.exits import PEER_FAILED as PEER_FAILED
 from ftbus.health import Impact, Problem, is_inferred, read_problem
 from ftbus.launches import LaunchId, is_for_others, is_of_same_round, launches_of
 from ftbus.workload.identity import Identity
@@ -16,11 +19,6 @@ from ftbus.workload.identity import Identity
 # An agent signals a command only if its wrapper has this version too. Raise it with any change to
 # which hardware faults end a rank, or to what `obeys` reads of an identity.
 VERSION = 1
-
-# A rank's exit statuses.
-HARDWARE_FAULT = 75
-EVACUATED = 76
-PEER_FAILED = 77
 
 # MPI libraries publish these in their own spaces, each with its own severity.
 FAILURES = {

@@ -11,12 +11,12 @@ import ftbus
 from ftbus import InvalidInput
 from ftbus.cli.options import AsJson, CredentialsFile, Url, option
 from ftbus.cli.output import print_json, say
+from ftbus.codes import NOT_FAULTS, format_code, parse_code
 from ftbus.events.catalog.node import NODE_FAULT, NODE_INJECT, Impact, NodeInjection, Remedy
 from ftbus.events.catalog.npu import NPU_FAULT, NPU_INJECT, Injection, MachineInjection
 from ftbus.health import read_problem
 from ftbus_agents.fleet.state import Fleet, NodeState
 from ftbus_agents.node.inject_machine import steer_machine
-from ftbus_agents.npu.policy.codes import NOT_FAULTS, format_code, parse_code
 
 _ANSWER_S = 20.0
 _COMPONENT = re.compile(r"[^\W\d][\w./:@+-]{0,199}")

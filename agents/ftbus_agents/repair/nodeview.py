@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from ftbus import Event, catalog
+from ftbus.codes import is_card_drop
 from ftbus.health import Impact, Problem, Remedy
 from ftbus_agents.fleet.availability import beyond_reset
 from ftbus_agents.fleet.names import INCIDENT_RECORD
@@ -13,7 +14,6 @@ from ftbus_agents.repair.reconcile import Deferral
 
 resets, repairs = catalog.resets, catalog.repairs
 
-CARD_DROP = "40F84E00"
 _UNDER_WAY = names_of(
     resets.RESET_REQUESTED, resets.RESET_ORDERED, repairs.REPAIR_REQUESTED, repairs.REPAIR_ORDERED
 )
@@ -41,7 +41,7 @@ class ChipFault:
     def may_pass(self) -> bool:
         """Milder faults often clear by themselves, and after a boot a chip may only be late."""
         is_mild = self.report.level < catalog.npu.Level.FREE_RESTART_NPU
-        return is_mild or self.report.code == CARD_DROP
+        return is_mild or is_card_drop(self.report.code)
 
     def is_among(self, targets: Collection[catalog.resets.Target]) -> bool:
         return any(

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple, get_args
 
 from ftbus import Draft, Event, catalog
+from ftbus.codes import is_card_drop
 from ftbus.health import Remedy
 from ftbus.hostlist import ranges
 from ftbus_agents.control.shared_pages import WantedPage
@@ -18,7 +19,7 @@ from ftbus_agents.fleet.repairs import is_being_rebooted
 from ftbus_agents.fleet.silences import silence_over
 from ftbus_agents.repair.endings import why_page_ends
 from ftbus_agents.repair.ladder import IsClimbing
-from ftbus_agents.repair.nodeview import CARD_DROP, NodeView
+from ftbus_agents.repair.nodeview import NodeView
 from ftbus_agents.repair.page_details import with_details
 from ftbus_agents.repair.reconcile import RepairPass
 
@@ -155,7 +156,7 @@ def _chips_that_cannot_be_reset(
         if not (why := view.cannot_reset(fault.device)):
             continue
         advice = "once it is idle, reset it on the host with npu-smi, or reboot the node"
-        if dropped := fault.report.code == CARD_DROP:
+        if dropped := is_card_drop(fault.report.code):
             advice = "check the card, and reboot the node; if it was removed on purpose: "
         due = fault.target.since + patience_s if fault.may_pass else 0.0
         if is_climbing(fault.repair_target):

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ftbus.codes import CARD_DROP, LINK_DOWN, RESET_FINISHED
 from ftbus.errors import InvalidInput
 from ftbus.events.catalog.npu import Level
 from ftbus_agents.npu.health import NodeHealth
 from ftbus_agents.npu.observations import Assertion, DriverRestored, Dropped, ProbeFailed
 from ftbus_agents.npu.policy import load_policy
-from ftbus_agents.npu.policy.codes import CARD_DROP, LINK_DOWN, RESET_FINISHED
 from ftbus_agents.npu.policy.rules import DurationRule, FrequencyRule, Grade
 from tests.npu.health.rig import (
     HARMLESS,

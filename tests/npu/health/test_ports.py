@@ -2,10 +2,10 @@
 
 import pytest
 
+from ftbus.codes import CARD_DROP
 from ftbus.events.catalog.npu import Fault, Level
 from ftbus_agents.npu.health.ports import SETTLE_S
 from ftbus_agents.npu.observations import ProbeFailed, Reading
-from ftbus_agents.npu.policy.codes import CARD_DROP
 from tests.npu.health.rig import Rig, chip, policy_with
 
 UB, ONE_CHIP, EVERY_CHIP = 0x81B18603, 0x20001002, 0x20000002

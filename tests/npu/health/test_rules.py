@@ -1,8 +1,8 @@
 import pytest
 
+from ftbus.codes import LINK_DOWN
 from ftbus.events.catalog.npu import Level
 from ftbus_agents.npu.observations import Assertion
-from ftbus_agents.npu.policy.codes import LINK_DOWN
 from ftbus_agents.npu.policy.rules import DurationRule, FrequencyRule
 from tests.npu.health.rig import HARMLESS, PARITY, ROWS_SPENT, Rig, policy_with
 

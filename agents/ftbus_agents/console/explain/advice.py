@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ftbus import Event, catalog
+from ftbus.codes import is_card_drop
 from ftbus.events.catalog import bus, outages, repairs, resets, scheduling
 from ftbus.events.kinds import kind_of, payload_of
 from ftbus.health import Impact, Remedy, Scope, read_problem
@@ -19,7 +20,7 @@ from ftbus_agents.fleet.repeats import describe_flag, flag_of, release_command
 from ftbus_agents.fleet.silences import OpenSilence, silence_over
 from ftbus_agents.fleet.state import Fleet, NodeState
 from ftbus_agents.npu.policy.explain import EFFECTS
-from ftbus_agents.repair.nodeview import CARD_DROP, NodeView
+from ftbus_agents.repair.nodeview import NodeView
 
 _Plan = resets.ResetPlan | resets.IsolationPlan | repairs.RepairPlan
 
@@ -263,7 +264,7 @@ def _has_more_to_release(node: NodeState, device: int | None) -> bool:
     return (
         any(each != device for each in chips)
         or any(each.node for each in records)
-        or any(each.node_fault or each.code == CARD_DROP for each in node.problems)
+        or any(each.node_fault or is_card_drop(each.code) for each in node.problems)
         or bool(node.all(repairs.REPAIR_RECORDED))
     )
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ftbus import Draft, InvalidInput
+from ftbus.codes import is_card_drop
 from ftbus.events.catalog import resets, scheduling
 from ftbus.health import Problem
 from ftbus_agents.console.operator import actions
@@ -14,7 +15,6 @@ from ftbus_agents.fleet.repairs import BOOTS, history_of
 from ftbus_agents.fleet.repeats import describe_flag, tally
 from ftbus_agents.fleet.selector import first_few
 from ftbus_agents.fleet.state import NodeState
-from ftbus_agents.repair.nodeview import CARD_DROP
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,7 +196,7 @@ def _waits_for_person(problem: Problem, node: NodeState) -> bool:
         return problem.node_fault.closes_by == "person"
     chips = node.inventory.chips if node.inventory else ()
     is_gone = any(each.device == problem.device and each.cannot_reset for each in chips)
-    return is_gone and problem.code == CARD_DROP
+    return is_gone and is_card_drop(problem.code)
 
 
 def check_chips(nodes: Sequence[NodeState], devices: Sequence[int]) -> None:

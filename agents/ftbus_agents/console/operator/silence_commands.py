@@ -11,6 +11,7 @@ import typer
 from ftbus import InvalidInput
 from ftbus.cli.options import AsJson, CredentialsFile, Url
 from ftbus.cli.output import print_json, print_table, say
+from ftbus.codes import format_code, parse_code, parse_switch_code
 from ftbus.events.catalog import operators
 from ftbus.health import Impact, Problem
 from ftbus.hostlist import compress
@@ -29,7 +30,6 @@ from ftbus_agents.fleet.names import SILENCES
 from ftbus_agents.fleet.selector import first_few
 from ftbus_agents.fleet.silences import SOURCE_NAMES, OpenSilence, silence_over
 from ftbus_agents.fleet.state import Fleet, NodeState
-from ftbus_agents.npu.policy.codes import format_code, parse_code, parse_switch_code
 
 silence = typer.Typer()
 

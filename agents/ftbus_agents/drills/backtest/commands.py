@@ -15,6 +15,7 @@ from rich.progress import Progress
 from ftbus import BusError, InvalidInput
 from ftbus.cli.options import AsJson, duration, option, percentage
 from ftbus.cli.output import plain, print_json, print_table, say
+from ftbus.codes import format_code, parse_code, parse_switch_code
 from ftbus_agents.drills.backtest import page
 from ftbus_agents.drills.backtest.configuration import Configuration, check_fit, configurations
 from ftbus_agents.drills.backtest.reading import read_history
@@ -28,7 +29,6 @@ from ftbus_agents.drills.backtest.scenario import (
     build_scenario,
 )
 from ftbus_agents.drills.backtest.statements import statements
-from ftbus_agents.npu.policy.codes import format_code, parse_code, parse_switch_code
 
 _DEFAULT = Assumptions()
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from ftbus import Event, InvalidInput, catalog
+from ftbus.codes import format_code, parse_code
 from ftbus.errors import first_field_error
 from ftbus.events.catalog import node as host
 from ftbus.events.catalog import npu, resets
@@ -18,7 +19,6 @@ from ftbus.textfile import parse_json, read_text
 from ftbus_agents.drills.backtest import kinds
 from ftbus_agents.drills.backtest.history import FaultHistory, RecordedFault
 from ftbus_agents.drills.trace import DAY_S, TraceFault, parse_trace
-from ftbus_agents.npu.policy.codes import format_code, parse_code
 
 _Key = tuple[int | str | None, str]
 P = TypeVar("P", bound=catalog.Payload)

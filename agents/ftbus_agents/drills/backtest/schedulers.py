@@ -9,6 +9,7 @@ from typing import Protocol
 from ftbus import Event, catalog
 from ftbus.events.catalog import repairs, resets, scheduling
 from ftbus.events.event import Role
+from ftbus.exits import HARDWARE_FAULT
 from ftbus_agents.console.operator import actions
 from ftbus_agents.drills.backtest.configuration import BUILTIN, Configuration
 from ftbus_agents.drills.backtest.focus import JobsOfNote
@@ -33,7 +34,6 @@ from ftbus_agents.scheduler.core import cluster
 from ftbus_agents.scheduler.core.planner import SchedulerPlanner
 from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 
-_ENDED_BY_FAULT = 75  # the exit status of `ftbus run`
 _REPAIR_STEPS = names.ConditionFamily("repair/")
 # The repair controller's conditions that a scheduler acts on.
 _FOR_SCHEDULERS = tuple(
@@ -148,7 +148,7 @@ class BuiltinBackend:
             self._sim.after(0, partial(self._report_ended, order))
 
     def _report_ended(self, order: Event) -> None:
-        statuses = dict.fromkeys(order.ranks, _ENDED_BY_FAULT)
+        statuses = dict.fromkeys(order.ranks, HARDWARE_FAULT)
         report = scheduling.RANKS_REPORTED.draft(
             scheduling.RankReport(statuses=statuses),
             node=order.node,

@@ -14,6 +14,7 @@ from typing import Any
 
 import msgspec
 
+from ftbus import codes
 from ftbus.backoff import Backoff
 from ftbus.events.catalog.npu import Chip
 from ftbus_agents.host.links import output
@@ -31,7 +32,6 @@ from ftbus_agents.host.source import (
 from ftbus_agents.host.values import Duration, SettingsTable
 from ftbus_agents.npu.driver.hccn import INSTALLED, find_tool, parse_ports
 from ftbus_agents.npu.driver.interface import DriverError
-from ftbus_agents.npu.policy import codes
 
 ROUNDS_BETWEEN_DETAILS = 5
 DETAILS_PER_ROUND = 16

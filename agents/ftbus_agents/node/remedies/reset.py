@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from ftbus.codes import format_code
 from ftbus.events.catalog import Kind, resets
 from ftbus.events.event import Draft
 from ftbus_agents.node.bindings import Bindings, ids_of
@@ -15,7 +16,6 @@ from ftbus_agents.node.remedies.executor import BeginOrder, recall_record
 from ftbus_agents.node.remedies.reset_checks import TakenReset
 from ftbus_agents.node.sources.chips import ChipSource
 from ftbus_agents.npu.driver.reset import ResetFailed, ResetOutcome, ResetRefused
-from ftbus_agents.npu.policy.codes import format_code
 
 log = logging.getLogger(__name__)
 

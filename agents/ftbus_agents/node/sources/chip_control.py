@@ -15,11 +15,11 @@ from dataclasses import dataclass, field
 
 from ftbus import BusError, Change
 from ftbus.client.spool import Spool
+from ftbus.codes import parse_code
 from ftbus.events.catalog import bus, npu, operators, resets, scheduling
 from ftbus.events.event import Event, Role
 from ftbus_agents.node.busview import BusView
 from ftbus_agents.node.sources.chips import ChipSource
-from ftbus_agents.npu.policy.codes import parse_code
 
 log = logging.getLogger(__name__)
 

@@ -16,6 +16,7 @@ from importlib.metadata import version
 from typing import Any, Literal
 
 from ftbus.client.spool import Spool
+from ftbus.codes import CARD_DROP, format_code, is_card_drop
 from ftbus.events.catalog import Note, npu
 from ftbus.events.event import Draft, Event, Role
 from ftbus.wire.events import moment
@@ -30,7 +31,6 @@ from ftbus_agents.npu.driver.monitor import ChipMonitor
 from ftbus_agents.npu.health import HealthChanges, NodeHealth
 from ftbus_agents.npu.observations import Assertion, ChipAlarm, Observation, Reading
 from ftbus_agents.npu.policy import Policy, check_policy, load_policy
-from ftbus_agents.npu.policy.codes import CARD_DROP, format_code
 from ftbus_agents.npu.policy.compare import policy_hash
 
 log = logging.getLogger(__name__)
@@ -186,7 +186,7 @@ class ChipSource:
             self.apply(self.health.observe(alarm, time.time()))
 
     def _dropped(self) -> set[int]:
-        return {device for device, code in self.health.faults if code == format_code(CARD_DROP)}
+        return {device for device, code in self.health.faults if is_card_drop(code)}
 
     def apply(self, changes: HealthChanges) -> None:
         """Publish the changes that a method of `health` has returned."""

@@ -8,6 +8,7 @@ from contextlib import suppress
 from ctypes import Structure, byref, c_int, c_uint, create_string_buffer, pythonapi, sizeof
 from typing import Any, TypeVar
 
+from ftbus.codes import UBOE_PORT_DOWN
 from ftbus_agents.npu.driver import abi, hccn
 from ftbus_agents.npu.driver.abi import ReturnCode
 from ftbus_agents.npu.driver.config import RealChips
@@ -31,7 +32,6 @@ from ftbus_agents.npu.driver.library import DcmiLibrary
 
 _UNSUPPORTED = (ReturnCode.NOT_SUPPORT, ReturnCode.CONFIG_INFO_NOT_EXIST)
 _HBM_ECC_CODES = (0x80E01801, 0x80E18401, 0x80E18402)
-_UBOE_PORT_DOWN = 0x81078607
 _SETTLE_BEFORE_RESCAN_S = 3
 _NO_CHIP = ChipAddress(-1, -1, -1)
 
@@ -237,7 +237,7 @@ class DcmiDriver:
                 return cause
             raise
         described = {code: self._describe_code(chip, code) for code in codes[: count.value]}
-        has_dead_port = self._is_v2 and _UBOE_PORT_DOWN in described
+        has_dead_port = self._is_v2 and UBOE_PORT_DOWN in described
         ports_down = hccn.bonded_ports_down(chip.logic_id) if has_dead_port else None
         with suppress(DriverError):
             return HealthStatus(health, described, self._die_id(chip), ports_down)

@@ -23,6 +23,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from ftbus.codes import CARD_DROP, UBOE_PORT_DOWN, format_code
 from ftbus.errors import InvalidInput
 from ftbus_agents.npu.driver.config import SimulatedChips
 from ftbus_agents.npu.driver.families import reset_group
@@ -41,7 +42,6 @@ from ftbus_agents.npu.driver.openfiles import openers
 DEFAULT_BOOT_S = 1.0
 DEFAULT_REBOOT_S = 3.0
 DESCRIPTION = "simulated fault"
-_HEARTBEAT_LOST, _UBOE_PORT_DOWN = "40F84E00", "81078607"
 _RECOVER, _OCCUR = 0, 1  # the assertions of a callback
 _UNINITIALISED, _OS_UP = 0, 3  # the boot statuses that come before BOOTED
 
@@ -300,7 +300,7 @@ class SimulatedHardware:
 
         def pids_on(device: int) -> list[int]:
             chip = self.state.chips[device]
-            if _HEARTBEAT_LOST in chip.faults or time.time() < chip.boot_ends:
+            if format_code(CARD_DROP) in chip.faults or time.time() < chip.boot_ends:
                 return []
             return sorted(opened[self.device_file(device)])
 
@@ -364,7 +364,7 @@ class SimulatedDriver:
             return ChipAbsent("the chip is not ready")
         codes = {int(code, 16): DESCRIPTION for code in chip.faults}
         die_id = self._hardware.info(address.logic_id)["die_id"]
-        ports_down = 1 if _UBOE_PORT_DOWN in chip.faults else None
+        ports_down = 1 if UBOE_PORT_DOWN in codes else None
         return HealthStatus(max(chip.faults.values(), default=0), codes, die_id, ports_down)
 
     def subscribe(self, handler: Callable[[FaultEvent], None]) -> bool:
@@ -429,7 +429,7 @@ def _parse_callback(line: bytes) -> FaultEvent:
 def _hex(code: int) -> str:
     if not 0 <= code < 2**32:
         raise InvalidInput(f"a chip cannot raise {code:X}: its codes have 8 hex digits at most")
-    return f"{code:08X}"
+    return format_code(code)
 
 
 def _digest(text: str) -> bytes:

@@ -16,10 +16,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ftbus import codes
 from ftbus.events.catalog.npu import Chip, Fault, Level, ProbeFailure, Recovery
 from ftbus_agents.npu.health.changes import ReportedHealth
 from ftbus_agents.npu.observations import Assertion, ChipAlarm, Reading
-from ftbus_agents.npu.policy import codes
 from ftbus_agents.npu.policy.rules import MOST_TIMES, DurationRule, FrequencyRule, Grade, Policy
 
 FLOOD_REPORT_S = 5.0  # the growing count of a flood is reported this often

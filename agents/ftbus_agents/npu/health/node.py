@@ -6,6 +6,12 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from ftbus.cli.text import escape_controls
+from ftbus.codes import (
+    SWITCH_CODE_CHARS,
+    UB_PORT_DOWN,
+    UBOE_PORT_DOWN,
+    parse_switch_code,
+)
 from ftbus.errors import InvalidInput, first_field_error
 from ftbus.events.catalog.npu import Chip, Fault, ProbeFailure, Recovery
 from ftbus_agents.npu.health.changes import HealthChanges, ReportedHealth
@@ -19,12 +25,6 @@ from ftbus_agents.npu.observations import (
     Observation,
     ProbeFailed,
     Reading,
-)
-from ftbus_agents.npu.policy.codes import (
-    SWITCH_CODE_CHARS,
-    UB_PORT_DOWN,
-    UBOE_PORT_DOWN,
-    parse_switch_code,
 )
 from ftbus_agents.npu.policy.rules import LONGEST_WINDOW_S, Policy
 

@@ -7,8 +7,8 @@ this module. The policy then grades that code like any other.
 
 from collections.abc import Collection, Container
 
+from ftbus import codes
 from ftbus_agents.npu.health.chip import ChipHealth
-from ftbus_agents.npu.policy import codes
 
 # When a UB switch fails or returns, the chips report it one after another. Waiting this long keeps
 # the first, or the last, from being taken for a chip with a dead port of its own.

@@ -3,7 +3,6 @@
 The files' formats and the built-in levels are MindCluster's. See docs/reference/policy.md.
 
     rules.py          is a policy as a value, and grades a code. The health package uses it.
-    codes.py          parses and spells fault codes.
     load.py           builds a policy, by laying a site's files over the built-in one:
     builtin.py          reads builtin.toml,
     tables.py           reads faultCode.json and SwitchFaultCode.json,

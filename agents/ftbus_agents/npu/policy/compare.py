@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from ftbus_agents.npu.policy.codes import format_code
+from ftbus.codes import format_code
 from ftbus_agents.npu.policy.rules import Policy
 
 Aspect = Literal["level", "frequency rule", "duration rule", "boot time"]

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ftbus.codes import format_code
 from ftbus.events.catalog.npu import Level
 from ftbus_agents.npu.jsonvalues import show, whole_number
-from ftbus_agents.npu.policy.codes import format_code
 from ftbus_agents.npu.policy.document import PolicyFile, suggestion
 from ftbus_agents.npu.policy.rules import (
     DEFAULT_BOOT_S,

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ftbus.codes import format_code, parse_code
 from ftbus.errors import InvalidInput
 from ftbus_agents.npu.jsonvalues import fields_of, show
-from ftbus_agents.npu.policy.codes import parse_code
 
 _COMMENT_KEYS = ("_", "#", "//", "$", "comment")
 
@@ -81,7 +81,7 @@ class PolicyFile:
                 self.skip(where, f"{show(entry)} is not a hex code, and is skipped")
                 continue
             if not (isinstance(entry, str) and entry.isalnum() and "x" not in entry.lower()):
-                self.note_spelling(where, entry, f'"{code:08X}"')
+                self.note_spelling(where, entry, f'"{format_code(code)}"')
             yield where, code
 
     def _refuse_ambiguous_number(self, entry: object, place: str) -> None:

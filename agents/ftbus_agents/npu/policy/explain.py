@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ftbus import codes
 from ftbus.errors import InvalidInput
 from ftbus.events.catalog.npu import Level
 from ftbus_agents.npu.jsonvalues import show
-from ftbus_agents.npu.policy import codes
 from ftbus_agents.npu.policy.rules import DurationRule, FrequencyRule, Grade, Policy
 
 

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
+from ftbus.codes import NETWORK_CODES, format_code
 from ftbus.errors import BusError, InvalidInput
 from ftbus.events.catalog.npu import Level
 from ftbus_agents.npu.policy import tables
-from ftbus_agents.npu.policy.codes import NETWORK_CODES, format_code
 from ftbus_agents.npu.policy.load import CHIP_FILE, CUSTOMIZATION_FILE, SWITCH_FILE
 from ftbus_agents.npu.policy.rules import Policy, Rule
 

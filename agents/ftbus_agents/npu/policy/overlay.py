@@ -7,10 +7,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from ftbus import codes
 from ftbus.events.catalog.npu import Level
 from ftbus.textfile import read_toml
 from ftbus_agents.npu.jsonvalues import show
-from ftbus_agents.npu.policy import codes, customization, tables
+from ftbus_agents.npu.policy import customization, tables
 from ftbus_agents.npu.policy.document import PolicyFile, suggestion
 from ftbus_agents.npu.policy.rules import Grade, Policy, Rule
 

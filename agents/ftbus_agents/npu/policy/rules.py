@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from ftbus.codes import NETWORK_CODES, UB_NODE_DEGRADED
 from ftbus.events.catalog.npu import Level
-from ftbus_agents.npu.policy.codes import NETWORK_CODES, UB_NODE_DEGRADED
 
 # MindCluster's limits on a frequency rule. They also bound how much history is kept.
 LONGEST_WINDOW_S = 864_000

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Generic, NamedTuple, TypeVar
 
+from ftbus.codes import NETWORK_CODES, SWITCH_CODE_CHARS, format_code, parse_switch_code
 from ftbus.events.catalog.npu import Level
 from ftbus_agents.npu.jsonvalues import show
-from ftbus_agents.npu.policy.codes import NETWORK_CODES, format_code, parse_switch_code
 from ftbus_agents.npu.policy.document import PolicyFile
 from ftbus_agents.npu.policy.rules import Grade
 
@@ -75,8 +75,8 @@ def _switch_entries(document: PolicyFile, content: object) -> Iterator[_Listing[
             if code is None:
                 document.skip(
                     place,
-                    f"{show(entry)} is not [alarmId,faultId,peer,port] in at most 50 characters, "
-                    "and is skipped",
+                    f"{show(entry)} is not [alarmId,faultId,peer,port] in at most "
+                    f"{SWITCH_CODE_CHARS} characters, and is skipped",
                 )
                 continue
             if code != entry:

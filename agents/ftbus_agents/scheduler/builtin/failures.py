@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ftbus import Event, catalog
+from ftbus.exits import PEER_FAILED
 from ftbus.hostlist import ranges
 from ftbus_agents.scheduler.builtin.jobs import OrderedRanks
 from ftbus_agents.scheduler.core.history import AttemptRecord
@@ -10,7 +11,6 @@ from ftbus_agents.scheduler.core.history import AttemptRecord
 _HUNG = catalog.ranks.RANKS_HUNG
 _ABORTED = catalog.ranks.FTB_MPI_PROCS_ABORTED
 _VERBS = {_ABORTED.name: "aborted", catalog.ranks.FTB_MPI_PROCS_DEAD.name: "died"}
-_PEER_FAILED = 77
 _RANKS_SHOWN = 8
 _REASON_CHARS = 500
 _LAUNCHER_EXIT_S = 60.0  # torchrun gives its other ranks 30 s before it exits
@@ -27,14 +27,14 @@ class FirstCause(NamedTuple):
 def judge_failure(ranks: OrderedRanks, record: AttemptRecord) -> FirstCause:
     """Judge by the first failure that a rank reported, or else by the exit statuses alone."""
     failed = {rank: status for rank, status in ranks.statuses.items() if status}
-    rank = min(failed, key=lambda at: (_was_stopped(ranks, at), failed[at] == _PEER_FAILED))
+    rank = min(failed, key=lambda at: (_was_stopped(ranks, at), failed[at] == PEER_FAILED))
     report = record.first_failure
     if report and _ABORTED.matches(report) and any(_was_stopped(ranks, at) for at in report.ranks):
         report = None  # it only answered the scheduler's SIGTERM
     if report is None:
         return FirstCause(f"rank {rank} exited with status {failed[rank]}", rank, failed[rank])
     rank = next((each for each in report.ranks if each in failed), rank)
-    if _HUNG.matches(report) or failed[rank] == _PEER_FAILED or rank not in report.ranks:
+    if _HUNG.matches(report) or failed[rank] == PEER_FAILED or rank not in report.ranks:
         return FirstCause(_describe(report), rank, failed[rank])
     reason = f"rank {rank} exited with status {failed[rank]}"
     inner = record.launcher_failure

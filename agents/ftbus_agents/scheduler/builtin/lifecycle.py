@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from ftbus import Draft, Event, catalog
+from ftbus.exits import EVACUATED, HARDWARE_FAULT
 from ftbus_agents.scheduler.builtin import names
 from ftbus_agents.scheduler.builtin.failures import judge_failure
 from ftbus_agents.scheduler.builtin.jobs import Gang, JobTable, OrderedRanks, SubmittedJob
@@ -20,8 +21,8 @@ EXPIRY_S = 600.0  # for a silent client, and for a grant that is never activated
 
 # The statuses that spend no retry: those of `ftbus run`, and a rank lost with its node.
 _NOT_THE_JOBS_FAULT: Mapping[int, tuple[Literal["fault", "evacuation", "unreachable"], str]] = {
-    75: ("fault", "a hardware fault ended it"),
-    76: ("evacuation", "it was evacuated"),
+    HARDWARE_FAULT: ("fault", "a hardware fault ended it"),
+    EVACUATED: ("evacuation", "it was evacuated"),
     scheduling.LOST_STATUS: ("unreachable", "its node lost it"),
 }
 # With no fault on record, such a status may be the command's own doing. So the job gets only this

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 from lightkube.generic_resource import GenericNamespacedResource, create_namespaced_resource
 
+from ftbus.exits import EVACUATED
 from ftbus_agents.scheduler.kubernetes.pods import FAULT_SCHEDULING, RESCHEDULED_BY_HUAWEI, JobPod
 
 PodGroup = create_namespaced_resource("scheduling.volcano.sh", "v1beta1", "PodGroup", "podgroups")
@@ -21,7 +22,6 @@ VolcanoJob = create_namespaced_resource("batch.volcano.sh", "v1alpha1", "Job", "
 GroupKey = tuple[str, str]  # a PodGroup's namespace and name
 
 _ASCEND_JOB = "mindxdl.gitee.com/AscendJob"
-_EVACUATED = 76  # the exit status with which `ftbus run` and the guard end an evacuated rank
 _FIRST_RETRYABLE_STATUS = 128  # an AscendJob's `restartPolicy: ExitCode` retries none below it
 _UNREADABLE = (
     "MindCluster may be moving it, and the scheduler has no right to read its PodGroup"
@@ -125,8 +125,8 @@ def mark_fatal_exits(
             # A Volcano Job may let a failure pass, and restart when we evict the pod's peers.
             if why := _why_no_restart(pod, job, pod.exit_status, pod.owner_uid in with_peers):
                 pod = replace(pod, ended=f"{pod.name} exited with {pod.exit_status}, {why}")
-        elif pod.fails_on_evacuation and (why := _why_no_restart(pod, job, _EVACUATED)):
-            pod = replace(pod, no_evacuation=f"its ranks would exit with {_EVACUATED}, {why}")
+        elif pod.fails_on_evacuation and (why := _why_no_restart(pod, job, EVACUATED)):
+            pod = replace(pod, no_evacuation=f"its ranks would exit with {EVACUATED}, {why}")
         marked.append(pod)
     return marked
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ftbus import InvalidInput, catalog
+from ftbus.exits import EVACUATED, HARDWARE_FAULT, PEER_FAILED
 from ftbus.hostlist import expand
 from ftbus_agents.scheduler.backend import BackendError
 from ftbus_agents.scheduler.core.cluster import ManagedJob
@@ -33,7 +34,7 @@ _PHASES: dict[str, Phase] = {
     **dict.fromkeys(("COMPLETED", "CANCELLED", "TIMEOUT", "DEADLINE"), "over"),
     **dict.fromkeys(("PREEMPTED", "REVOKED"), "over"),
 }
-_ABORT_STATUSES = frozenset({75, 76, 77})  # the exit statuses with which `ftbus run` ends a rank
+_ABORT_STATUSES = frozenset({HARDWARE_FAULT, EVACUATED, PEER_FAILED})
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,7 @@
-"""Parses and spells fault codes, and names the few that ftbus treats specially."""
+"""Parses and spells the fault codes of chips and switches, and names those with a meaning here.
+
+The driver's worker imports this module, so it must stay light.
+"""
 
 import re
 from typing import Literal
@@ -7,7 +10,7 @@ CARD_DROP = 0x40F84E00  # ftbus raises this itself for a chip that has dropped o
 LINK_DOWN = 0x81078603
 RESET_FINISHED = 0x8C2FA009
 NOT_FAULTS = frozenset({0, RESET_FINISHED})
-# An Ascend 950 raises the first code of each line, and health/ports.py derives the other two.
+# An Ascend 950 raises the first code of each line, and the agent derives the other two.
 UB_PORT_DOWN, UB_CHIP_CUT_OFF, UB_NODE_DEGRADED = 0x81B18603, 0x20001002, 0x20000002
 UBOE_PORT_DOWN, UBOE_CUT_OFF, UBOE_DEGRADED = 0x81078607, 0x110001024, 0x110000002
 DERIVED_CODES = frozenset({UB_CHIP_CUT_OFF, UB_NODE_DEGRADED, UBOE_CUT_OFF, UBOE_DEGRADED})
@@ -27,6 +30,11 @@ def parse_code(text: str) -> int | None:
 
 def format_code(code: int) -> str:
     return f"{code:08X}"
+
+
+def is_card_drop(code: str) -> bool:
+    """Say whether a code, as an event spells it, is that of a chip that has dropped."""
+    return code == format_code(CARD_DROP)
 
 
 def track_of(code: int) -> Literal["chip", "network"]:
