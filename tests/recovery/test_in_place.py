@@ -50,6 +50,21 @@ def test_a_kill_at_any_point_with_the_loss_of_the_node_changes_no_bit(forker, ki
         assert all(each["count"] == 0 for each in job.entries("models alive"))
 
 
+SLOW_BUDDY = """
+from ftbus.workload.recovery.snapshots import SnapshotSlots
+discard, delay_s = SnapshotSlots.discard_after, os.environ["RANK"] == "1"
+SnapshotSlots.discard_after = lambda *arguments: time.sleep(delay_s) or discard(*arguments)
+"""
+
+
+def test_a_buddy_that_is_slow_to_join_keeps_the_first_snapshot(forker):
+    """Without DDP, the program has no collective of its own before that snapshot."""
+    traps = [trap(0, "accumulated", 0)]
+    with PlayedJob(forker, 2, kind="manual", steps=2, traps=traps, prelude=SLOW_BUDDY) as job:
+        job.run(memory_is_lost=True)
+        job.assert_ends_as_undisturbed()
+
+
 def test_ranks_that_are_lost_in_a_recovery_leave_no_survivor_waiting(forker):
     """A stopped rank closes no socket, so only the interrupt frees the others."""
     traps = [

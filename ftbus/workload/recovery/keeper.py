@@ -230,12 +230,11 @@ class StateKeeper:
         return bool(trained) and trained <= summed
 
     def _take_first_snapshot(self, step: int) -> None:
-        assert self._links
         if self._buddy_is_near and self._rank == 0 and not self._replicated:
             self._say("snapshots have their copies on the same node, and would be lost with it")
+        dist.barrier()  # or a buddy that is still in `restore` would discard its copy as stale
         self._take_snapshot(step)
-        self._links.flush()
-        dist.barrier()
+        self.flush()
         self.step = step
 
     def _load(self, parts: Parts) -> None:
