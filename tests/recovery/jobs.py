@@ -7,7 +7,6 @@ wrapper's part themselves. test_through_bus.py has the real wrappers.
 import json
 import os
 import selectors
-import signal
 import socket
 import subprocess
 import tempfile
@@ -18,11 +17,16 @@ import msgspec
 
 from ftbus.workload import processes
 from ftbus.workload.restart import channel
+from tests.support.forks import ForkServer
 from tests.support.waiting import PATIENCE_S, until_blocking
 
 HERE = Path(__file__).parent
 TRAINER = HERE / "trainer.py"
 ON_LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+_PRELOADED = (
+    *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.optim"),
+    *("ftbus.workload.recovery.runner", "ftbus.workload.guarding"),
+)
 
 
 def free_port():
@@ -65,30 +69,29 @@ class TrainingLog:
 
 
 class Forker:
-    def __init__(self, python, folder, *before):
-        self.folder = folder
+    """Starts ranks from a fork server that has imported PyTorch."""
+
+    def __init__(self, python, folder):
+        self.python, self.folder = python, folder
         variables = {name: it for name, it in os.environ.items() if not name.startswith("FTBUS_")}
         variables |= {**ON_LOOPBACK, "FTBUS_URL": f"ipc://{folder}/no-bus", "FTBUS_JOB": "train"}
-        self._server = subprocess.Popen(
-            [*before, python, HERE / "forker.py"],
-            env=variables,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
+        self._variables = variables
+        self._server = ForkServer(python, *_PRELOADED, environment=variables)
         self._forks = []
         self._references = {}
 
     def fork(self, argv, output, **variables):
-        request = [
-            [*map(str, argv)],
-            {name: str(it) for name, it in variables.items()},
-            str(output),
-        ]
-        print(json.dumps(request), file=self._server.stdin, flush=True)
-        pid = int(self._server.stdout.readline())
-        self._forks.append(processes.look_up(pid))
-        return pid
+        with output.open("ab") as file:
+            process = self._server.popen(
+                [self.python, *argv],
+                env=self._variables | {name: str(it) for name, it in variables.items()},
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+            )
+        self._forks.append(process)
+        return process.pid
 
     def run_plainly(self, argv, output, size, **variables):
         """With no wrapper and no bus."""
@@ -107,14 +110,14 @@ class Forker:
         return self._references[key]
 
     def end_forks(self):
-        for each in filter(None, self._forks):
-            if processes.look_up(each.pid, each.started):
-                processes.send(each.pid, signal.SIGKILL)
+        for each in self._forks:
+            each.kill()
+            each.wait()
         self._forks.clear()
 
     def close(self):
         self.end_forks()
-        self._server.communicate()
+        self._server.close()
 
 
 class PlayedWrapper:
