@@ -4,15 +4,20 @@ import io
 import json
 import socket
 import subprocess
+import sys
 
 import pytest
 
 from ftbus import InvalidInput, limits
 from ftbus.client.declared import DeclaredEvents
 from ftbus.textfile import parse_json, read_json, read_stream, read_text, read_toml
-from tests.support.cluster import FTBUS
 from tests.support.waiting import PATIENCE_S
 
+FTBUS_IN_2_GB = """
+import resource
+resource.setrlimit(resource.RLIMIT_AS, (2 * 10**9, 2 * 10**9))
+import ftbus.__main__
+"""
 PAST_LIMITS = "nested too deeply, or a number is too long; the limits are 100 levels and 100 digits"
 TOML = {
     "arrays": "a = " + "[" * 5000 + "]" * 5000,
@@ -89,7 +94,7 @@ COMMANDS = [
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_no_command_reads_an_endless_file_for_ever(cluster, command):
+def test_no_command_reads_an_endless_file_for_ever(cluster, fork_server, command):
     (policy := cluster.folder / "policy").mkdir()
     (endless := policy / "faultCode.json").symlink_to("/dev/zero")
     with socket.socket() as reserved, endless.open("rb") as zeros:
@@ -104,16 +109,17 @@ def test_no_command_reads_an_endless_file_for_ever(cluster, command):
         }
         (cluster.folder / "kubeconfig").write_text(json.dumps(kubeconfig))
         words = command.format(endless=endless, folder=cluster.folder, address=address).split()
-        done = subprocess.run(
-            ["sh", "-c", 'ulimit -v 2000000; exec "$@"', "sh", *FTBUS, *words],
+        process = fork_server.popen(
+            [sys.executable, "-c", FTBUS_IN_2_GB, *words],
             env=cluster.environment,
             stdin=zeros,
-            capture_output=True,
+            stderr=subprocess.PIPE,
             text=True,
-            timeout=PATIENCE_S,
+            start_new_session=True,
         )
-    assert done.returncode in (1, 2) and "Traceback" not in done.stderr, done.stderr
-    assert ("standard input" if command.endswith(" -") else str(endless)) in done.stderr
+        _, errors = process.communicate(timeout=PATIENCE_S)
+    assert process.returncode in (1, 2) and "Traceback" not in errors, errors
+    assert ("standard input" if command.endswith(" -") else str(endless)) in errors
 
 
 def test_a_schema_file_is_limited_too():

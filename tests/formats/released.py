@@ -16,16 +16,19 @@ from tests.support.needs import ROOT, absent, program
 COMMIT = "6098323"
 _COPY = ROOT / "build" / f"released-{COMMIT}"  # kept, so that it is compiled only once
 
-# Python imports `sitecustomize` as it starts. This one logs each file that the process executes.
+# Python imports `sitecustomize` as it starts. This one logs where each module of ours comes from.
 _LOG_MODULES = """
 import os, sys
+from importlib.machinery import PathFinder
 
-def log(event, arguments):
-    if event == "exec" and hasattr(arguments[0], "co_filename"):
-        with open(f"{os.path.dirname(__file__)}/modules/{os.getpid()}", "a") as file:
-            print(arguments[0].co_filename, file=file)
+class Log:
+    def find_spec(name, path, target=None):
+        if name.startswith("ftbus") and (spec := PathFinder.find_spec(name, path)):
+            with open(f"{os.path.dirname(__file__)}/modules/{os.getpid()}", "a") as file:
+                print(spec.origin, file=file)
+            return spec
 
-sys.addaudithook(log)
+sys.meta_path.insert(0, Log)
 """
 
 
