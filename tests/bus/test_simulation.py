@@ -17,6 +17,7 @@ from ftbus.events.event import Draft
 from ftbus.wire import events as wire
 from ftbus.wire.frames import pack_frames, unpack_frame
 from ftbus.wire.messages import Receipts
+from tests.support.seeds import seeds
 
 
 class Crash(Exception):
@@ -212,7 +213,7 @@ class World:
             return [wire.decode(data) for (block,) in blocks for data in msgpack.unpackb(block)]
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", seeds(range(30)))
 def test_the_promises_hold_through_drops_duplicates_reordering_and_crashes(tmp_path, seed):
     world = World(tmp_path / "store.db", seed)
     for _ in range(1500):

@@ -29,6 +29,7 @@ from ftbus.events.raw import RawEvent
 from ftbus.wire.credentials import Key
 from ftbus.wire.messages import PublishBatch
 from tests.support.raw import body
+from tests.support.seeds import seeds
 
 CONTROLLER = Principal(Role.CONTROLLER, "c")
 
@@ -130,7 +131,7 @@ def admitted(state, stream):
             yield batch
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", seeds(range(20)))
 def test_doubled_and_late_batches_are_applied_once_and_in_order(seed):
     chance, stream = random.Random(seed), []
     for number in range(30):

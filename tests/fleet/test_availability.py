@@ -11,6 +11,7 @@ from ftbus_agents.fleet.availability import RESTRICTED_NODES
 from ftbus_agents.fleet.indexes import AttemptIndex, NodeIndex
 from ftbus_agents.fleet.state import Fleet
 from tests.scheduler.rig import Builtin, World
+from tests.support.seeds import seeds
 
 bus, npu, resets, scheduling = catalog.bus, catalog.npu, catalog.resets, catalog.scheduling
 
@@ -68,7 +69,7 @@ def test_a_group_is_free_while_no_scheduler_holds_it_but_for_its_faulty_chip():
     }
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", seeds(range(20)))
 def test_indexes_that_follow_each_change_equal_those_that_are_built_afresh(seed):
     chance, world = random.Random(seed), World()
     allocations = AttemptIndex(scheduling.CHIPS_ALLOCATED)

@@ -18,6 +18,7 @@ from ftbus_agents.scheduler.core.planner import SchedulerPlanner
 from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 from tests.scheduler.rig import Builtin
 from tests.support.odd import KINDS, odd_draft
+from tests.support.seeds import seeds
 
 SEEDS = (*range(14), 78, 106)  # the last two have found faults
 
@@ -58,7 +59,7 @@ CASES = {"from outside": (FROM_OUTSIDE, (Conflict, NotPermitted)), "from anyone"
 
 @pytest.mark.parametrize("backend", ["builtin", "managed"])
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", seeds(SEEDS))
 def test_the_controllers_carry_on_and_come_to_rest(seed, case, backend):
     chance, world, told = random.Random(seed), Builtin(nodes=2), {}
     world.submit("train", count=4)

@@ -13,6 +13,7 @@ from ftbus_agents.node.remedies import repair_checks
 from tests.repair.ladder_world import POWER_CYCLE, REBOOT, RESET, LadderWorld
 from tests.repair.test_simulation import CHIPS, Chaos
 from tests.repair.world import RESTART
+from tests.support.seeds import seeds
 
 SEEDS = range(8)
 
@@ -119,7 +120,7 @@ def simulate(seed):
     return chaos
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", seeds(SEEDS))
 def test_no_busy_node_is_rebooted_no_order_repeats_and_no_node_is_left_in_limbo(seed):
     chaos = simulate(seed)
     chaos.calm_down()

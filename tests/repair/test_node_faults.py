@@ -13,6 +13,7 @@ from ftbus_agents.fleet.outages import WINDOW_S, threshold
 from tests.console.rig import node_recovery
 from tests.repair.test_with_scheduler import HOUR, Scheduler, Site, stir
 from tests.repair.world import RESTART, World
+from tests.support.seeds import seeds
 
 node_events = catalog.node
 
@@ -307,7 +308,7 @@ def race(site, dice, steps):
             site.scheduler = Scheduler(site)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", seeds(range(8)))
 def test_an_outage_holds_through_races_and_restarts(seed):
     dice = random.Random(seed)
     site = working(dice.choice([4, 10]))
@@ -329,7 +330,7 @@ def test_an_outage_holds_through_races_and_restarts(seed):
     assert set(site.states().values()) == {"running"}
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", seeds(range(2)))
 def test_among_faults_of_chips_and_crashes_no_job_is_lost_and_nothing_outlives_its_fault(seed):
     dice = random.Random(seed)
     site = Site(4, chips=4, group_size=2, cool_down_s=10, breaker_min_nodes=9)

@@ -16,6 +16,7 @@ from ftbus_agents.scheduler.builtin.scheduler import BuiltinScheduler
 from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 from tests.repair.test_simulation import CODES, assert_nothing_is_in_limbo
 from tests.repair.world import AI_CORE, BUSINESS, RESTART, Decider, Follower, World
+from tests.support.seeds import seeds
 
 scheduling = catalog.scheduling
 HOUR = 3600
@@ -195,7 +196,7 @@ def stir(site, dice):
             dice.choice([site.pause, lambda: site.release(node.name)])()
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", seeds(range(6)))
 def test_through_crashes_no_job_is_lost_or_doubled_and_no_sound_chip_stays_held(seed):
     dice = random.Random(seed)
     site = Site(4, chips=4, group_size=dice.choice([2, 4]), cool_down_s=10, breaker_min_nodes=9)

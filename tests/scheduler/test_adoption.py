@@ -17,6 +17,7 @@ from ftbus_agents.scheduler.builtin.adoption import ADOPTION_S
 from ftbus_agents.scheduler.builtin.scheduler import BuiltinScheduler
 from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 from tests.scheduler.rig import Builtin
+from tests.support.seeds import seeds
 
 scheduling = catalog.scheduling
 
@@ -360,7 +361,7 @@ def test_an_attempt_of_the_released_scheduler_goes_on_and_gains_a_copy_of_its_jo
     assert names.attempt_number(world.job("train").attempt) == 2
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", seeds(range(10)))
 def test_restores_at_any_moment_end_no_rank_and_repeat_no_finished_job(seed):
     chance, world = random.Random(seed), Restorable(4)
     backups, done = [None], set()

@@ -14,6 +14,7 @@ from ftbus_agents.scheduler.core.cluster import Cluster, HoldNode, Host, Managed
 from ftbus_agents.scheduler.core.planner import SchedulerPlanner
 from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 from tests.scheduler.rig import Builtin, World
+from tests.support.seeds import seeds
 
 scheduling = catalog.scheduling
 NODES = [f"n{number}" for number in range(1, 7)]
@@ -122,7 +123,7 @@ class Managed(World):
         )
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", seeds(range(4)))
 def test_the_core_decides_as_a_new_planner_does(seed):
     world = Managed(seed)
     for _ in range(250):
@@ -140,7 +141,7 @@ class Compared(Builtin):
         return super().step(most)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", seeds(range(2)))
 def test_the_builtin_scheduler_decides_as_a_new_one_does(seed):
     chance, world = random.Random(seed), Compared(len(NODES), group=4)
     for number in range(40):
