@@ -127,7 +127,7 @@ class BrokerServer:
                 broker.disconnect(target)
         broker.replica.store.history.index_last_commit()
         if ticking:
-            broker.replica.store.checkpoint()
+            broker.replica.store.maintain(broker.uptime, is_full=bool(broker.replica.full))
         if broker.replica.has_proposals or broker.delivery.has_replays:
             self.turn_soon()
 

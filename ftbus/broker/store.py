@@ -33,6 +33,8 @@ FORMAT = Format(
 # Reading every page of a larger store would make a restart as slow as its history is long.
 _FULL_CHECK_BYTES = 64 * 2**20
 _LOG_PAGES = 2000  # more than a second of lone commits writes, so only a flood gets this far
+_CHECKPOINT_ROWS = 500  # a lone commit changes three
+_CHECKPOINT_S = 60.0
 # The types of each plain table's keys and rows, by the table's name.
 _TABLE_TYPES = {name: args for name, of in get_type_hints(State).items() if (args := get_args(of))}
 _TABLES = ("conditions", *_TABLE_TYPES)
@@ -66,6 +68,7 @@ class Store:
                 _check_nothing_is_lost(state.header, watermark)
 
         self._watermark = watermark
+        self._checkpoint_rows, self._checkpoint_at = 0, 0.0  # the next is due at either
         was_used = bool(watermark and watermark.last)
         self._database = open_database(path, FORMAT, verify, was_used=was_used)
         self._database.execute(f"PRAGMA wal_autocheckpoint={_LOG_PAGES}")
@@ -87,6 +90,20 @@ class Store:
             save_state(self._database, state)
         if self._watermark:
             self._watermark.advance(_progress(state.header))
+
+    def maintain(self, uptime: float, *, is_full: bool) -> None:
+        """Sync the watermark, and checkpoint if it is time to. Call this about once a second.
+
+        The first commit after a checkpoint begins the write-ahead log anew, which takes a second
+        sync. So a quiet store is seldom checkpointed, or nearly every fault would wait for both.
+        """
+        rows = self._database.total_changes
+        if is_full or rows >= self._checkpoint_rows or uptime >= self._checkpoint_at:
+            self._checkpoint_rows = rows + _CHECKPOINT_ROWS
+            self._checkpoint_at = uptime + _CHECKPOINT_S
+            self.checkpoint()
+        elif self._watermark:
+            self._watermark.sync()
 
     def checkpoint(self) -> None:
         """Copy the write-ahead log into the file, between commits.
