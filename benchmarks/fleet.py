@@ -277,8 +277,10 @@ class Site:
             self.controllers[-1].report()
 
     def stop_both(self):
+        """End them in good order, so that the next two need not wait for a lease to run out."""
         while self.controllers:
-            self.controllers.pop().close()
+            (process := self.controllers.pop().process).terminate()
+            process.wait()
 
     async def fill_with_jobs(self):
         """Submit jobs for nearly every chip, and answer each order as an agent and its ranks do."""
@@ -391,7 +393,7 @@ def _watch_top(pipe, url):
 
 
 async def measure_busy():
-    async with site("A busy fleet", NODES // 8) as busy:
+    async with site("A busy fleet", max(256, NODES // 8)) as busy:
         for name in CONTROLLERS:
             await busy.start(name)
         idle = [each.peak_mib() for each in busy.controllers]
@@ -407,8 +409,14 @@ async def measure_busy():
 
 async def measure_released(released):
     async with site("The first release", NODES // 4) as old:
-        await old.start_both(released.python)
-        for name, took in zip(CONTROLLERS, await old.one_fault(5), strict=True):
+        try:
+            async with asyncio.timeout(60):  # one that has lost its lease may never catch up
+                await old.start_both(released.python)
+                times = await old.one_fault(5)
+        except TimeoutError:
+            figure("its controllers", "have not answered after 60 s")
+            return
+        for name, took in zip(CONTROLLERS, times, strict=True):
             figure(f"{name}: one new fault, median", f"{1000 * took:.1f} ms")
         await old.command("status", ftbus=released.ftbus, on_terminal=True)
         await old.storm(f"a fault on each of {STORM:,} nodes", [1], 15)

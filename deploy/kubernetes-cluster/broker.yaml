@@ -16,7 +16,8 @@ spec:
               valueFrom: {secretKeyRef: {name: ftbus-nats, key: servers}}
             - {name: FTBUS_SERVE_JETSTREAM_CREDENTIALS, value: /etc/ftbus/nats.json}
           resources:
-            # Each holds the whole fleet's conditions: enough for 65,536 nodes and their ranks.
+            # Enough for the conditions of 65,536 nodes and their ranks, which each broker holds,
+            # and for 8,192 agents of its own.
             requests: {cpu: "2", memory: 2560Mi}
             limits: {memory: 6Gi}
           volumeMounts:

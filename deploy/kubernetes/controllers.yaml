@@ -53,7 +53,8 @@ spec:
             periodSeconds: 3
             timeoutSeconds: 3
           resources:
-            # Enough for the inventories of 65,536 nodes. See docs/reference/deployment.md.
+            # Enough for 16,384 nodes with a rank on each chip, or 65,536 with none, in a storm.
+            # For 65,536 nodes and their ranks, request 1536Mi; the limit allows for that.
             requests: {cpu: 250m, memory: 512Mi}
             limits: {memory: 4Gi}
           securityContext:
@@ -123,7 +124,8 @@ spec:
             periodSeconds: 3
             timeoutSeconds: 3
           resources:
-            # Enough for the inventories of 65,536 nodes. See docs/reference/deployment.md.
+            # Enough for 16,384 nodes with a rank on each chip, or 65,536 with none, in a storm.
+            # For 65,536 nodes and their ranks, request 1536Mi; the limit allows for that.
             requests: {cpu: 250m, memory: 512Mi}
             limits: {memory: 4Gi}
           securityContext:

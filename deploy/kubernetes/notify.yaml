@@ -52,6 +52,7 @@ spec:
             periodSeconds: 3
             timeoutSeconds: 3
           resources:
+            # It holds only the open pages, so this does not grow with the number of nodes.
             requests: {cpu: 200m, memory: 256Mi}
             limits: {memory: 2Gi}
           securityContext:

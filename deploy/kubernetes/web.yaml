@@ -55,6 +55,8 @@ spec:
             periodSeconds: 3
             timeoutSeconds: 3
           resources:
+            # Enough for 8,192 nodes with a rank on each chip. It holds the fleet as a controller
+            # does, so for 65,536 nodes and their ranks, request 1536Mi; the limit allows that.
             requests: {cpu: 200m, memory: 256Mi}
             limits: {memory: 2Gi}
           securityContext:

@@ -5,7 +5,8 @@ trouble through `ftbus.health`.
 
 - `commands.py` has `status`, `top` and `explain`.
 - `summary.py` sums the fleet up, worst first. `overview.py` prints that for `status`, and `top/`
-  shows it live. `broker.py` asks the broker about itself, for the same summary.
+  shows it live. `broker.py` asks the broker about itself, for the same summary. `census.py`
+  reads the fleet for `status`, and only counts the nodes that have nothing wrong.
 - `explain/` tells one incident from the log.
 - `report/` gives the figures of a month. `charts.py` draws its charts, and the backtest's.
 - `doctor/` checks one host.
