@@ -120,7 +120,7 @@ def test_one_new_fault_costs_no_more_in_a_larger_fleet(make):
         world.fault("n1", 0)
         return lines_run(world.decide)
 
-    cost(80)  # fills the caches
+    cost(48)  # fills the caches. At a size that is compared, it would leave the very draft there.
     assert cost(240) <= 1.02 * cost(80)
 
 
