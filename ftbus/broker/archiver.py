@@ -77,7 +77,7 @@ class Archiver:
                 while not self._is_current() and archive.position.coverage.through < now:
                     archive.save(await _run_child(self._replica.store.path, now))
                 self._failure = None
-            except (BusError, OSError) as error:
+            except Exception as error:  # whatever it is, the bus goes on and the asker is told
                 self._failure = str(error) or "it took too long"
                 log.error("cannot summarize incidents: %s", self._failure)
                 await asyncio.sleep(_RETRY_S)
@@ -192,5 +192,5 @@ def _unread(
 
 if __name__ == "__main__":
     # Not before it has read: a reader that is kept waiting makes the write-ahead log grow.
-    _step = work_out_step(Path(sys.argv[1]), float(sys.argv[2]), lambda: os.nice(10))
+    _step = work_out_step(Path(sys.argv[1]), float(sys.argv[2]), lambda: os.nice(5))
     sys.stdout.buffer.write(msgspec.msgpack.encode(_step))
