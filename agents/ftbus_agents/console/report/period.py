@@ -104,8 +104,7 @@ def local(time: float) -> datetime:
 
 def utc_offset(time: datetime) -> str:
     """Return such as "UTC+08:00". A zone's short name will not do: CST is three zones."""
-    offset = f"{time:%z}"
-    return f"UTC{offset[:3]}:{offset[3:5]}"
+    return "UTC" + time.isoformat(timespec="minutes")[16:22]
 
 
 def zoned(time: float) -> str:

@@ -4,6 +4,8 @@ import csv
 import io
 import math
 import re
+from datetime import datetime
+from functools import lru_cache
 
 from ftbus.cli.text import escape_controls
 from ftbus.incidents.summary import IncidentSummary
@@ -36,7 +38,7 @@ def _row(incident: IncidentSummary, now: float) -> list[object]:
     worst, *others = incident.faults
     began, so_far = local(incident.began), [(0.0, now)]
     # Both times have one offset, so that their difference is right across a change of the clocks.
-    ended = local(incident.ended).astimezone(began.tzinfo) if incident.ended < math.inf else None
+    ended = datetime.fromtimestamp(incident.ended, began.tzinfo) if incident.ended < math.inf else None
     recoveries = [took for job in incident.jobs for took in job.recovered_in_s]
     stopped = (loss for job in incident.jobs for loss in job.lost)
     places = [
@@ -45,8 +47,8 @@ def _row(incident: IncidentSummary, now: float) -> list[object]:
     ]
     return [
         incident.seq,
-        f"{began:%Y-%m-%d %H:%M:%S}",
-        f"{ended:%Y-%m-%d %H:%M:%S}" if ended else "",
+        began.isoformat(" ")[:19],
+        ended.isoformat(" ")[:19] if ended else "",
         utc_offset(began),
         incident.kind,
         "yes" if incident.is_failure else "no",
@@ -74,6 +76,7 @@ def _listed(items: list[str]) -> str:
     return _text(" | ".join(items[:_MOST_LISTED] + more))
 
 
+@lru_cache(maxsize=2**16)
 def _text(text: str | None) -> str:
     """Put an apostrophe before text that a spreadsheet might run, or take for a number or a date.
 
