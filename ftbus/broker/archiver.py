@@ -10,6 +10,7 @@ import contextlib
 import logging
 import os
 import sqlite3
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -87,18 +88,14 @@ class Archiver:
 
 
 async def _run_child(store: Path, now: float) -> ArchiveStep:
-    pipe = asyncio.subprocess.PIPE
-    child = await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-m", __name__, store, repr(now),
-        stdin=asyncio.subprocess.DEVNULL, stdout=pipe, stderr=pipe,
-    )  # fmt: skip
+    command, pipe = [sys.executable, "-P", "-m", __name__, str(store), repr(now)], subprocess.PIPE
+    # Not asyncio's own process, which a broker that is stopping would have to wait for.
+    child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe)
     try:
         async with asyncio.timeout(_TIMEOUT_S):
-            output, errors = await child.communicate()
+            output, errors = await asyncio.to_thread(child.communicate)
     finally:
-        if child.returncode is None:
-            child.kill()
-            await child.wait()
+        child.kill()
     if child.returncode:
         said = errors.decode(errors="replace").strip().rpartition("\n")[2]
         raise BusError(said[:500] or f"its process ended with status {child.returncode}")

@@ -11,11 +11,11 @@ RACK_LABEL = "rack"  # of an agent
 KEPT_S = 400 * 86400.0  # a year, and the same month of the year before
 
 
-class _Saved(Struct, array_like=True, gc=False):
+class _StoredArray(Struct, array_like=True, gc=False):
     """The base of what is stored."""
 
 
-class FaultSummary(_Saved):
+class FaultSummary(_StoredArray):
     """One thing that went wrong in an incident, and where, as things were at that time."""
 
     code: str  # a fault's code, or a word for trouble that has none, such as "agent-lost"
@@ -29,7 +29,7 @@ class FaultSummary(_Saved):
     description: str = ""
 
 
-class IdleChips(_Saved):
+class IdleChips(_StoredArray):
     """Some chips were lost for a period.
 
     If it is known which, `node` and `devices` say so, and an overlap with another incident's loss
@@ -43,7 +43,7 @@ class IdleChips(_Saved):
     devices: tuple[int, ...] = ()
 
 
-class StoppedJob(_Saved):
+class StoppedJob(_StoredArray):
     """A job that an incident stopped."""
 
     job: str  # empty for all those that a very wide incident has no room to list
@@ -51,7 +51,7 @@ class StoppedJob(_Saved):
     recovered_in_s: list[float]  # for each stop after which the job ran again
 
 
-class IncidentSummary(_Saved):
+class IncidentSummary(_StoredArray):
     """An incident, with all that `ftbus report` needs. docs/report.md defines the terms."""
 
     seq: int  # of the event that reported the first of `faults`

@@ -54,8 +54,9 @@ async def _caught_up(bus: ftbus.Bus) -> tuple[Coverage, list[str]]:
             ) from None
         reply = answer.read(CoverageReply)
         coverage = msgspec.msgpack.decode(reply.coverage, type=Coverage)
-        wanted = wanted or max(reply.time, bus.now())
+        wanted = wanted or reply.time
         if coverage.through >= wanted:
+            coverage.through = max(coverage.through, bus.now())  # which is only an estimate
             return coverage, []
         if reply.failure:
             return coverage, [f"The broker cannot summarize its latest events: {reply.failure}"]

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import Struct, field
-from msgspec.structs import astuple
+from msgspec.structs import asdict
 
 from ftbus.incidents.periods import Period, merged, overlap_s, without
 from ftbus.incidents.summary import Coverage, DataGap, IdleChips, IncidentSummary
@@ -45,14 +45,14 @@ class CodeTally(GroupTally):
     description: str = ""
 
 
-class NodeTally(GroupTally):
+class WorstNode(GroupTally):
     """A node's own incidents."""
 
     rack: str | None = None
     codes: list[str] = field(default_factory=list)
 
 
-class ChipTally(Struct):
+class WorstChip(Struct):
     """The incidents of one die in one place, so a card's replacement starts with none."""
 
     node: str
@@ -105,8 +105,8 @@ class PeriodFigures(Struct):
     by_source: list[GroupTally]
     by_rack: list[GroupTally]
     by_code: list[CodeTally]
-    worst_nodes: list[NodeTally]
-    worst_chips: list[ChipTally]
+    worst_nodes: list[WorstNode]
+    worst_chips: list[WorstChip]
     jobs_hit: list[JobTally]
 
 
@@ -298,8 +298,9 @@ def _tallies(shares: list[_Share], name_of: Callable[[IncidentSummary], str]) ->
 def _by_code(shares: list[_Share]) -> list[CodeTally]:
     latest = {each.incident.faults[0].code: each.incident.faults[0] for each in shares}
     return [
-        CodeTally(*astuple(each), latest[each.name].level, latest[each.name].description)
+        CodeTally(**asdict(each), level=fault.level, description=fault.description)
         for each in _tallies(shares, lambda each: each.faults[0].code)
+        for fault in [latest[each.name]]
     ]
 
 
@@ -310,13 +311,13 @@ def _count(tally: GroupTally, share: _Share, out_of_service: float, jobs_stopped
     tally.jobs_stopped += jobs_stopped
 
 
-def _worst_nodes(shares: list[_Share]) -> list[NodeTally]:
-    found: dict[str, NodeTally] = {}
+def _worst_nodes(shares: list[_Share]) -> list[WorstNode]:
+    found: dict[str, WorstNode] = {}
     for share in (each for each in shares if each.incident.kind not in _NOT_OF_A_NODE):
-        nodes: dict[str, NodeTally] = {}
+        nodes: dict[str, WorstNode] = {}
         for fault in share.incident.faults:
             if name := fault.node:
-                tally = nodes[name] = found.get(name) or found.setdefault(name, NodeTally(name))
+                tally = nodes[name] = found.get(name) or found.setdefault(name, WorstNode(name))
                 tally.rack = fault.rack or tally.rack
                 tally.codes += [fault.code] * (fault.code not in tally.codes)
         for name, tally in nodes.items():
@@ -326,14 +327,14 @@ def _worst_nodes(shares: list[_Share]) -> list[NodeTally]:
     return worst[:_MOST_LISTED]
 
 
-def _worst_chips(counted: list[IncidentSummary]) -> list[ChipTally]:
-    found: dict[tuple[str, int, str | None], ChipTally] = {}
+def _worst_chips(counted: list[IncidentSummary]) -> list[WorstChip]:
+    found: dict[tuple[str, int, str | None], WorstChip] = {}
     for incident in (each for each in counted if each.kind not in _NOT_OF_A_NODE):
         chips = {}
         for fault in incident.faults:
             if fault.node and fault.device is not None:
                 key, time = (fault.node, fault.device, fault.die_id), incident.began
-                chip = found.get(key) or found.setdefault(key, ChipTally(*key, time, time))
+                chip = found.get(key) or found.setdefault(key, WorstChip(*key, time, time))
                 chip.codes += [fault.code] * (fault.code not in chip.codes)
                 chips[key] = chip
         for chip in chips.values():

@@ -38,7 +38,7 @@ class KeyFigure(NamedTuple):
     note: str
 
 
-class Amount(NamedTuple):
+class NumberCell(NamedTuple):
     """A cell with a number, whose size a bar can show."""
 
     text: str
@@ -58,7 +58,7 @@ class ReportTable:
     title: str
     note: str
     columns: Sequence[ReportColumn]
-    rows: Sequence[Sequence[str | Amount]]
+    rows: Sequence[Sequence[str | NumberCell]]
 
 
 def title(report: FleetReport) -> str:
@@ -153,12 +153,12 @@ def _times(figures: PeriodFigures) -> ReportTable:
     return ReportTable("times", "Response to failures", "", columns, rows * bool(figures.failures))
 
 
-def _count(number: int) -> Amount:
-    return Amount(f"{number:,}", number)
+def _count(number: int) -> NumberCell:
+    return NumberCell(f"{number:,}", number)
 
 
-def _hours(chip_hours: float) -> Amount:
-    return Amount(hours(chip_hours), chip_hours)
+def _hours(chip_hours: float) -> NumberCell:
+    return NumberCell(hours(chip_hours), chip_hours)
 
 
 def _causes(kinds: list[GroupTally]) -> ReportTable:
@@ -177,7 +177,7 @@ def _causes(kinds: list[GroupTally]) -> ReportTable:
     return ReportTable("kinds", "Chip-hours lost, by cause", note, columns, rows)
 
 
-def _costs(tally: GroupTally) -> tuple[Amount, Amount]:
+def _costs(tally: GroupTally) -> tuple[NumberCell, NumberCell]:
     return _hours(tally.out_of_service), _hours(tally.jobs_stopped)
 
 
@@ -190,7 +190,7 @@ def _breakdown(
         others.out_of_service = sum(each.out_of_service for each in rest)
         others.jobs_stopped = sum(each.jobs_stopped for each in rest)
         # With no bar, since it would dwarf those that it is to be compared with.
-        last = [(others.name, Amount(f"{others.incidents:,}", 0), *_costs(others))]
+        last = [(others.name, NumberCell(f"{others.incidents:,}", 0), *_costs(others))]
     else:
         last = []
     columns = [

@@ -8,7 +8,7 @@ from ftbus.cli.text import escape_controls
 from ftbus_agents.console import charts
 from ftbus_agents.console.report import layout
 from ftbus_agents.console.report.figures import FleetReport
-from ftbus_agents.console.report.layout import Amount, ReportColumn, ReportTable
+from ftbus_agents.console.report.layout import NumberCell, ReportColumn, ReportTable
 
 STYLE = files(__package__).joinpath("report.css").read_text(encoding="utf-8")
 # Gives the address of the page of a node, if it has one.
@@ -85,7 +85,7 @@ def _table(table: ReportTable, link: Linker) -> str:
     )
     cells = [list(zip(row, table.columns, strict=True)) for row in table.rows]
     barred = (cell for row in cells for cell, column in row if column.holds == "bar")
-    largest = max((each.size for each in barred if isinstance(each, Amount)), default=0)
+    largest = max((each.size for each in barred if isinstance(each, NumberCell)), default=0)
     rows = "\n".join(
         f"<tr>{''.join(_cell(*each, largest, link) for each in row)}</tr>" for row in cells
     )
@@ -96,9 +96,9 @@ def _table(table: ReportTable, link: Linker) -> str:
     )
 
 
-def _cell(cell: str | Amount, column: ReportColumn, largest: float, link: Linker) -> str:
+def _cell(cell: str | NumberCell, column: ReportColumn, largest: float, link: Linker) -> str:
     text = _escape(cell if isinstance(cell, str) else cell.text)
-    if isinstance(cell, Amount) and column.holds == "bar":
+    if isinstance(cell, NumberCell) and column.holds == "bar":
         text = f"<div><span>{text}</span>{charts.cell_bar(cell.size / (largest or 1))}</div>"
     elif column.holds == "node" and (address := link(str(cell))):
         text = f'<a href="{html.escape(address)}">{text}</a>'

@@ -38,7 +38,9 @@ def _row(incident: IncidentSummary, now: float) -> list[object]:
     worst, *others = incident.faults
     began, so_far = local(incident.began), [(0.0, now)]
     # Both times have one offset, so that their difference is right across a change of the clocks.
-    ended = datetime.fromtimestamp(incident.ended, began.tzinfo) if incident.ended < math.inf else None
+    ended = (
+        datetime.fromtimestamp(incident.ended, began.tzinfo) if incident.ended < math.inf else None
+    )
     recoveries = [took for job in incident.jobs for took in job.recovered_in_s]
     stopped = (loss for job in incident.jobs for loss in job.lost)
     places = [
