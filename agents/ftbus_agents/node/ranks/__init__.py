@@ -6,7 +6,8 @@ into `node/bindings.py`, from which a fault learns whom it hits.
 A rank under `ftbus run` or a guard connects to the node socket:
 
 - `sessions.py` binds it, tells it of the faults that hit it, and reports its death.
-- `boundrank.py` is what the agent records of such a rank.
+- `boundrank.py` is what the agent keeps on disk of such a rank, and `registry.py` has the rest.
+- `exits.py` notices that it has gone, and `stopped.py` acts for it while it is stopped.
 - `batches.py` merges the reports of a large job's ranks, and `answers.py` takes those that are not
   a rank's last.
 - `signalling.py` sends a wrapped command its SIGTERM, ahead of the wrapper.

@@ -5,7 +5,6 @@ errors, and their requests for a lease.
 """
 
 import time
-from collections.abc import Callable
 from functools import partial
 
 from ftbus import limits
@@ -20,6 +19,7 @@ from ftbus.wire.frames import checked_name
 from ftbus.wire.messages import AnswerRequest, LeaseReply, NodeLeaseRequest
 from ftbus_agents.node.localclient import LocalClient, RequestHandler
 from ftbus_agents.node.ranks.batches import RankReport, ReportBatches
+from ftbus_agents.node.ranks.registry import SessionRegistry
 
 _ANSWER_BYTES = 3 * 1024  # so that a whole batch of them fits into one event
 
@@ -27,12 +27,12 @@ _ANSWER_BYTES = 3 * 1024  # so that a whole batch of them fits into one event
 class RankAnswers:
     """Owns the batches of answers, and the leases that the node's ranks hold among themselves."""
 
-    def __init__(self, spool: Spool, count_local_ranks: Callable[[Draft, str], int]) -> None:
+    def __init__(self, spool: Spool, sessions: SessionRegistry) -> None:
         self.handlers: dict[type[messages.Message], RequestHandler] = {
             AnswerRequest: self._take_answer,
             NodeLeaseRequest: self._take_lease,
         }
-        self._spool, self._count_local_ranks = spool, count_local_ranks
+        self._spool, self._sessions = spool, sessions
         self._event_ids = wire.event_ids()
         self._batches = ReportBatches(self._hand_over)
         self.send_all = self._batches.send_all
@@ -47,7 +47,7 @@ class RankAnswers:
             raise InvalidInput(f"an answer is no condition, and has {_ANSWER_BYTES} bytes at most")
         draft = draft_of(to_event(event))
         report = RankReport(client, draft, lambda _: self._spool.after_sync(reply))
-        self._batches.add(report, client.user, self._count_local_ranks(draft, client.user))
+        self._batches.add(report, client.user, self._sessions.count_ranks(draft, client.user))
 
     def _hand_over(self, draft: Draft, user: str) -> Event:
         """Queue an event behind the user's others, since a program may give any number of them."""

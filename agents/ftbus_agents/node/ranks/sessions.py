@@ -9,19 +9,13 @@ A rank's session has these steps:
 3. It makes at most one *final report* (aborted, dead or checkpointed), and leaves. If its process
    ends first, the agent makes the report for it.
 
-A stopped process can do none of this. So the agent answers roll calls for it, and kills it when
-its attempt aborts. Sessions are kept in spool notes, and a restarted agent adopts them.
+Sessions are kept in spool notes, and a restarted agent adopts them.
 """
 
 import asyncio
-import contextlib
 import logging
-import math
-import os
-import signal
-import time
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 import msgspec
@@ -30,12 +24,9 @@ from msgspec import UNSET
 from ftbus.client.spool import Spool
 from ftbus.errors import InvalidInput, NotPermitted, Rejected
 from ftbus.events.catalog import Kind, Note, ranks, recovery, stragglers
-from ftbus.events.catalog.kind import MPI_SPACE
 from ftbus.events.event import Draft, Event, Role
-from ftbus.events.filters import quote
 from ftbus.health import read_problem
 from ftbus.launches import launches_of, with_launches
-from ftbus.linux import pidfd_open
 from ftbus.wire import events as wire
 from ftbus.wire import messages
 from ftbus.wire.frames import checked_name
@@ -44,14 +35,17 @@ from ftbus.workload import processes, rules
 from ftbus.workload.chips import UNTIL_OPENED
 from ftbus_agents.node.bindings import Bindings, ListChips
 from ftbus_agents.node.busview import BusView
-from ftbus_agents.node.conditions import OwnConditions, condition_name
+from ftbus_agents.node.conditions import OwnConditions
 from ftbus_agents.node.holders import ChipHolders
 from ftbus_agents.node.localclient import LocalClient, RequestHandler
 from ftbus_agents.node.ranks.answers import RankAnswers
 from ftbus_agents.node.ranks.batches import RankReport, ReportBatches
 from ftbus_agents.node.ranks.boundrank import BoundRank, binding_warning, read_rank
+from ftbus_agents.node.ranks.exits import LEFT_UNSEEN, ExitWatch
 from ftbus_agents.node.ranks.hints import INSPECTION_S, choose_chips, inspect_older_rank
+from ftbus_agents.node.ranks.registry import BoundSession, SessionRegistry
 from ftbus_agents.node.ranks.signalling import CommandSignaller
+from ftbus_agents.node.ranks.stopped import StoppedRanks
 from ftbus_agents.node.ranks.unkillable import UnkillableWatch
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.node.sources.reporter import FaultReporter
@@ -64,35 +58,7 @@ _FINAL_REPORTS = {
     kind.name: kind
     for kind in (_ABORTED, _DEAD, ranks.FTB_MPI_PROCS_CKPTED, ranks.FTB_MPI_PROCS_CKPT_FAIL)
 }
-_HANGS = f"space={MPI_SPACE},name={ranks.ROLL_CALLED.name}|{ranks.RANKS_HUNG.name}"
-_MOST_JOBS_FOLLOWED = 32  # each takes one of the agent's streams; beyond that, one follows all
-_POLL_S = 0.25
-_LEAVE_DELAY_S = 0.02  # a rank's last requests may still be on their way when its process has gone
-_RECONNECT_S = 15.0  # a rank that has lost its agent is back within this time
-_STALL_S = 4.0  # if the agent pauses for longer, ranks may have given up on it
-_ROLL_ANSWER_S = 5.0  # the least time between two answers for one stopped rank
 _REASON_CHARS = 1000
-_MOST_PIDFDS = 256  # a session outlives its connection, so the socket's limits do not bound these
-
-
-@dataclass(eq=False, slots=True)
-class _SessionState:
-    """A bound rank, and what this run of the agent has seen of it."""
-
-    rank: BoundRank
-    client: LocalClient | None = None  # None: adopted, and not yet reconnected
-    request: BindRequest | None = None
-    answered_at: float = -math.inf  # when the agent last answered a roll call for it
-    connected_at: float = field(default_factory=time.monotonic)  # when it last had a connection
-    has_reported: bool = False
-    final_report: str | None = None  # that event's id, once its batch has been published
-    leaving: str | None = None  # why it is to be unbound after that
-    abort_cause: str | None = None  # the id of the event for which its attempt is aborting
-    pidfd: int | None = None
-
-    @property
-    def batches(self) -> bool:
-        return bool(self.request and self.request.batches)
 
 
 @dataclass(eq=False)
@@ -109,8 +75,9 @@ class RankSessions:
     list_chips: ListChips
 
     def __post_init__(self) -> None:
+        self._sessions = sessions = SessionRegistry()
         self._batches = ReportBatches(lambda draft, user: self.spool.publish(draft, user=user))
-        self._answers = RankAnswers(self.spool, self._count_local_ranks)
+        self._answers = RankAnswers(self.spool, sessions)
         self.handlers: dict[type[messages.Message], RequestHandler] = {
             BindRequest: self._bind,
             messages.ExplainRequest: self._explain,
@@ -124,38 +91,31 @@ class RankSessions:
         self.signaller = CommandSignaller(self.bus.connection.now)
         self._loop = asyncio.get_running_loop()
         self._unkillable = UnkillableWatch(self.spool, self.conditions, self.list_chips)
-        self._sessions: dict[str, _SessionState] = {}  # by condition
+        self._exits = ExitWatch(sessions, self._report_exit, self._unbind)
+        self._stopped = StoppedRanks(sessions, self.bus, self.settings.observe, self._publish_for)
         self._listeners: dict[LocalClient, str] = {}  # and their jobs
         self._inspections: set[asyncio.Task[None]] = set()
-        self._following: dict[str, asyncio.Task[None]] = {}  # roll calls and hangs, by filter
-        self._awake_at = time.monotonic()
-        self._unsure_until = 0.0  # until then, a rank that ends unannounced may have ended well
 
     def adopt_saved(self) -> None:
         """Take over the ranks that the agent's last run had bound."""
         for rank in msgspec.convert(self.spool.recall_all(_NOTE), list[BoundRank]):
-            session = self._sessions[rank.condition] = _SessionState(rank)
+            session = self._sessions[rank.condition] = BoundSession(rank)
             if rank.pid and rank.process() is None:
-                self._unbind(session, "it left while its agent was away")
+                self._unbind(session, LEFT_UNSEEN)
         self.update_chips()
 
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._unkillable.run())
-                while True:
-                    self._detect_own_stall()
-                    self._follow_hangs(tasks)
-                    for session in list(self._sessions.values()):
-                        self._check_alive(session)
-                    await asyncio.sleep(_POLL_S)
+                for part in (self._unkillable, self._exits, self._stopped):
+                    tasks.create_task(part.run())
         finally:
             self._batches.send_all()
             self._answers.send_all()
             for inspection in self._inspections:
                 inspection.cancel()
             for session in self._sessions.values():
-                self._stop_watching(session)
+                self._exits.forget(session)
             self._sessions.clear()
 
     # A rank's requests.
@@ -197,11 +157,9 @@ class RankSessions:
             self._unbind(session, "it was bound afresh")
             session = None
         self._listeners[client] = rank.job
-        is_new = session is None or (session.rank.rank, session.rank.recovers) != (
-            rank.rank,
-            rank.recovers,
-        )
-        session = self._sessions[rank.condition] = session or _SessionState(rank)
+        role = rank.rank, rank.recovers
+        is_new = session is None or (session.rank.rank, session.rank.recovers) != role
+        session = self._sessions[rank.condition] = session or BoundSession(rank)
         if session.rank.rank != rank.rank:
             # A standby keeps its own chips, whichever were assigned to the rank that it takes.
             request = msgspec.structs.replace(request, devices=session.rank.devices)
@@ -211,7 +169,7 @@ class RankSessions:
         session.client, session.request = client, request
         self._update_rank(session, is_new=is_new)
         self._update_unbound()
-        self._watch(session)
+        self._exits.watch(session)
         self._tell_open_faults(client, rank.job)
         self.signaller.rank_bound(client, rank, None if self.settings.observe else request.signal)
         reply = BindReply(self._explain(client, request).doubt, bool(rank.pid))
@@ -233,7 +191,7 @@ class RankSessions:
             self._update_rank(session)
         self._update_unbound()
 
-    def _update_rank(self, session: _SessionState, *, is_new: bool = False) -> None:
+    def _update_rank(self, session: BoundSession, *, is_new: bool = False) -> None:
         """Give a rank the chips that its user named, else those that it holds, else its hint."""
         old, request = session.rank, session.request
         held = self.holders.below((old.pid, old.started))
@@ -274,8 +232,8 @@ class RankSessions:
         if owners - {None, user}:
             raise NotPermitted(f"the job {job!r} belongs to another user")
 
-    def _session_of(self, client: LocalClient) -> _SessionState:
-        session = self._sessions.get(condition_name("rank", client.user, client.instance))
+    def _session_of(self, client: LocalClient) -> BoundSession:
+        session = self._sessions.of(client.user, client.instance)
         if session is None:
             raise InvalidInput("this client is not a bound rank")
         return session
@@ -293,7 +251,7 @@ class RankSessions:
         self._reply_now(client, message)
 
     def _publish_final_report(
-        self, session: _SessionState, kind: Kind[Note], reason: str, cause: str | None
+        self, session: BoundSession, kind: Kind[Note], reason: str, cause: str | None
     ) -> None:
         """Publish a rank's final report, and tell its local peers if it has failed."""
         # Only one is allowed, since it travels with the agent's own events, ahead of all others.
@@ -303,34 +261,33 @@ class RankSessions:
             session.has_reported = True
 
     def _publish_for(
-        self, session: _SessionState, draft: Draft, then: Callable[[Event], None]
+        self, session: BoundSession, draft: Draft, then: Callable[[Event], None] = lambda _: None
     ) -> None:
         """Publish for a rank, in a batch if its job is large, and call `then` with the event."""
         user = session.rank.user
         if session.batches:
             wire.from_draft(draft, "unsent", None, 0)  # a bad one is refused now, and alone
             report = RankReport(session, draft, then)
-            self._batches.add(report, user, self._count_local_ranks(draft, user))
+            self._batches.add(report, user, self._sessions.count_ranks(draft, user))
         else:
             then(self.spool.publish(draft, user=user))
 
-    def _count_local_ranks(self, draft: Draft, user: str) -> int:
-        """Count the ranks on this node of the attempt that an event is about."""
-        bound = (session.rank for session in self._sessions.values())
-        return sum(
-            (rank.user, rank.job, rank.attempt) == (user, draft.job, draft.attempt)
-            for rank in bound
-            if rank.recovers != "standby"
-        )
-
-    def _on_final_report(self, session: _SessionState, event: Event) -> None:
+    def _on_final_report(self, session: BoundSession, event: Event) -> None:
         session.final_report = event.id
         if event.name in rules.FAILURES and event.ranks[:1] == session.rank.ranks:  # once a batch
-            self._mark_aborting(event, event.cause or event.id)
+            self._stopped.mark_aborting(event, event.cause or event.id)
             if event.cause is None:  # news to its peers, and those on this node need no broker
                 self._send_hit(event, [each for each in self._listeners if each != session.client])
         if session.leaving:
             self._unbind(session, session.leaving)
+
+    def _report_exit(self, session: BoundSession) -> None:
+        """Report and unbind a rank whose process has ended without leaving."""
+        if cause := session.abort_cause:
+            self._publish_final_report(session, _ABORTED, "ended with its job", cause)
+        else:
+            self._publish_final_report(session, _DEAD, "it ended without a word", None)
+        self._unbind(session, "its process ended")
 
     def _leave(self, client: LocalClient, message: LeaveRequest) -> None:
         session, reason = self._session_of(client), _reason(message)
@@ -339,15 +296,15 @@ class RankSessions:
         self._reply_now(client, message)
         self._unbind(session, reason)
 
-    def _unbind(self, session: _SessionState, reason: str) -> None:
+    def _unbind(self, session: BoundSession, reason: str) -> None:
         rank = session.rank
-        if self._sessions.get(rank.condition) is not session:
+        if not self._sessions.has(session):
             return
         if session.has_reported and session.final_report is None:
             session.leaving = session.leaving or reason  # its report must come first in the log
             return
         del self._sessions[rank.condition]
-        self._stop_watching(session)
+        self._exits.forget(session)
         if session.client:
             self.client_left(session.client)
         draft = rank.draft(ranks.RANK_LEFT, Note(reason=reason), session.final_report)
@@ -387,7 +344,7 @@ class RankSessions:
             return stragglers.RANK_SLOW_ENDED.closing(event, Note(reason="its process has ended"))
         if stated := recovery.JOB_RECOVERING.read(event):
             instance = str(event.condition).removeprefix(recovery.CONDITION_PREFIX).split("/")[0]
-            gone = condition_name("rank", event.user or "", instance) not in self._sessions
+            gone = self._sessions.of(event.user, instance) is None
             end = recovery.RecoveryEnd(
                 reason="its coordinator is gone", generation=stated.generation
             )
@@ -402,10 +359,10 @@ class RankSessions:
     def _is_still_running(self, slow: Event) -> bool:
         """Whether the guard that opened a RANK_SLOW is bound, or listens under a bound wrapper."""
         instance = str(slow.condition).removeprefix(stragglers.CONDITION_PREFIX)
-        if condition_name("rank", slow.user or "", instance) in self._sessions:
+        if self._sessions.of(slow.user, instance):
             return True
         listens = any(it.user == slow.user and it.instance == instance for it in self._listeners)
-        wrappers = (session.rank for session in self._sessions_hit_by(slow))
+        wrappers = (session.rank for session in self._sessions.hit_by(slow))
         return listens and any(each.ranks in ((), slow.ranks) for each in wrappers)
 
     def amend_post(self, client: LocalClient, event: Event) -> Event:
@@ -430,7 +387,7 @@ class RankSessions:
         for client in self._send_hit(fault, self._listeners):
             client.flush()
         if rules.ending_for(fault):
-            self._mark_aborting(fault, fault.id)
+            self._stopped.mark_aborting(fault, fault.id)
 
     def _tell_open_faults(self, client: LocalClient, job: str) -> None:
         for fault in self.reporter.hitting(job):
@@ -452,115 +409,13 @@ class RankSessions:
 
     def _is_own_fault(self, event: Event, client: LocalClient) -> bool:
         """Whether a fault hits the chips of a rank that recovers, which must then leave them."""
-        session = self._sessions.get(condition_name("rank", client.user, client.instance))
+        session = self._sessions.of(client.user, client.instance)
         if not (session and session.rank.recovers and (problem := read_problem(event))):
             return False
         rank = session.rank
         if problem.device is None:
             return problem.is_of_whole_node or not event.ranks or rank.rank in event.ranks
         return problem.device in rank.devices if rank.devices else rank.rank in event.ranks
-
-    def _sessions_hit_by(self, event: Event) -> list[_SessionState]:
-        """Return the sessions of the job, owner, attempt and launch that an event is about."""
-        return [
-            session
-            for session in self._sessions.values()
-            if session.rank.job == event.job
-            and event.owner in (None, session.rank.user)
-            and (event.role != Role.LOCAL or session.rank.attempt or not event.attempt)
-            and rules.concerns(event, session.rank.attempt, session.rank.launch)
-        ]
-
-    def _mark_aborting(self, event: Event, cause: str) -> None:
-        """Note that an attempt is aborting, and kill those of its ranks that are stopped.
-
-        A stopped guard cannot end itself, and its launcher would wait long for it.
-        """
-        for session in self._sessions_hit_by(event):
-            rank = session.rank
-            if not (rank.observe or self.settings.observe):
-                session.abort_cause = None if rank.recovers else cause
-                if (process := rank.process()) and process.state == "T":  # "t" is a debugger's
-                    log.info("killing the stopped process %d of %s", rank.pid, rank.job)
-                    processes.send(rank.pid, signal.SIGKILL)
-
-    def _answer_roll_call(self, call: Event) -> None:
-        for session in self._sessions_hit_by(call):
-            process, now = session.rank.process(), time.monotonic()
-            if process and process.stopped and now > session.answered_at + _ROLL_ANSWER_S:
-                session.answered_at = now
-                answer = session.rank.draft(ranks.ROLL_ANSWERED, ranks.Pulse(stopped=True), call.id)
-                self._publish_for(session, answer, lambda _: None)
-
-    def _follow_hangs(self, tasks: asyncio.TaskGroup) -> None:
-        """Follow the roll calls of this node's jobs, so that no other job's reach the node."""
-        jobs = {session.rank.job for session in self._sessions.values()}
-        wanted = {f"job={quote(job)},{_HANGS}" for job in jobs}
-        wanted = wanted if len(jobs) <= _MOST_JOBS_FOLLOWED else {_HANGS}
-        for filter in self._following.keys() - wanted:
-            self._following.pop(filter).cancel()
-        for filter in wanted - self._following.keys():
-            following = self.bus.follow(filter, self._on_hang_event, _RECONNECT_S, 2 * _POLL_S)
-            self._following[filter] = tasks.create_task(following)
-
-    def _on_hang_event(self, event: Event) -> None:
-        if event.role == Role.PUBLISHER:  # a mere publisher may not have a rank killed
-            return
-        if ranks.ROLL_CALLED.matches(event):
-            self._answer_roll_call(event)
-        else:
-            self._mark_aborting(event, event.id)
-
-    # Noticing that a rank has gone.
-
-    def _watch(self, session: _SessionState) -> None:
-        """Hear of the process's end at once, if the kernel has pidfds. `run` polls otherwise."""
-        watched = sum(each.pidfd is not None for each in self._sessions.values())
-        if session.pidfd is None and session.rank.pid and watched < _MOST_PIDFDS:
-            with contextlib.suppress(OSError):
-                session.pidfd = pidfd_open(session.rank.pid)
-                self._loop.add_reader(session.pidfd, self._on_exit, session)
-
-    def _stop_watching(self, session: _SessionState) -> None:
-        if session.pidfd is not None:
-            self._loop.remove_reader(session.pidfd)
-            os.close(session.pidfd)
-            session.pidfd = None
-
-    def _detect_own_stall(self) -> None:
-        now = time.monotonic()
-        if now - self._awake_at > _STALL_S:
-            # Ranks give up on an agent that is stopped, and then end without leaving.
-            self._unsure_until = now + _RECONNECT_S
-        self._awake_at = now
-
-    def _check_alive(self, session: _SessionState) -> None:
-        """Poll a rank that has no pidfd: its process if that is visible, else its connection."""
-        if session.rank.pid:
-            if session.pidfd is None and session.rank.process() is None:
-                self._on_exit(session)
-        elif session.client and session.client.open:
-            session.connected_at = time.monotonic()
-        elif time.monotonic() - session.connected_at > _RECONNECT_S:
-            self._unbind(session, "its connection closed")
-
-    def _on_exit(self, session: _SessionState) -> None:
-        self._stop_watching(session)
-        self._loop.call_later(_LEAVE_DELAY_S, self._report_exit, session)
-
-    def _report_exit(self, session: _SessionState) -> None:
-        """Report and unbind a rank whose process has ended, unless it has left by now."""
-        if self._sessions.get(session.rank.condition) is not session:
-            return
-        self._detect_own_stall()
-        if session.client is None or time.monotonic() < self._unsure_until:
-            self._unbind(session, "it left while its agent was away")
-            return
-        if cause := session.abort_cause:
-            self._publish_final_report(session, _ABORTED, "ended with its job", cause)
-        else:
-            self._publish_final_report(session, _DEAD, "it ended without a word", None)
-        self._unbind(session, "its process ended")
 
 
 def _reason(message: ReportRequest | LeaveRequest) -> str:
