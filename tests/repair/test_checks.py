@@ -6,7 +6,7 @@ import pytest
 
 from ftbus import catalog
 from ftbus_agents.node.remedies.record import OrderRecord
-from ftbus_agents.node.remedies.reset_checks import RESET_KINDS, NodeFacts, refusal, result
+from ftbus_agents.node.remedies.reset_checks import RESET_KINDS, ResetFacts, refusal, result
 from tests.repair.world import RESTART, World
 
 resets, scheduling = catalog.resets, catalog.scheduling
@@ -26,7 +26,7 @@ def verdict(world, before=None, **changes):
     if before:
         before(world)
     health = world.n1.agent.health
-    facts = NodeFacts(world.now, world.state(), health.chips, list(health.faults.values()))
+    facts = ResetFacts(world.now, world.state(), health.chips, list(health.faults.values()))
     return refusal(order, replace(facts, **changes))
 
 

@@ -286,7 +286,7 @@ class Agent(Follower):
         # A scheduler's job may not have opened its chips yet, so the node itself cannot see it.
         seen = node.unscheduled if self.world.settings.scheduler else node.jobs
         local = {job: node.jobs[job] for job in seen}
-        facts = checks.NodeFacts(
+        facts = checks.ResetFacts(
             now=self.world.now,
             bus=view,
             chips=health.chips,

@@ -13,7 +13,7 @@ from ftbus_agents.drills.backtest.workload import Workload
 from ftbus_agents.fleet.names import FINDINGS
 from ftbus_agents.node.remedies import reset_checks
 from ftbus_agents.node.remedies.record import OrderRecord
-from ftbus_agents.node.remedies.reset_checks import NodeFacts, TakenReset, refusal, unmended
+from ftbus_agents.node.remedies.reset_checks import ResetFacts, TakenReset, refusal, unmended
 from ftbus_agents.npu.health import HealthChanges, NodeHealth
 from ftbus_agents.npu.observations import ChipsFound, Reading
 
@@ -63,7 +63,7 @@ class SimulatedNode:
             return
         attempts = (each for each in self._workload.on_node(self.name) if not each.dead)
         jobs = [(device, each.job) for each in attempts for device in each.chips[self.name]]
-        facts = NodeFacts(self._sim.now, state, self._chips, health.faults.values(), jobs=jobs)
+        facts = ResetFacts(self._sim.now, state, self._chips, health.faults.values(), jobs=jobs)
         if reason := refusal(taken, facts):
             self._answer(taken, resets.RESET_REFUSED, reason)
             return

@@ -102,9 +102,9 @@ class ResetHandler:
         is_a3 = any(chip.family == "910A3" for chip in health.chips if chip.device in devices)
         return health.policy.boot_s * (2 if is_a3 else 1) + self.chips.settings.probe_timeout_s
 
-    def _facts(self) -> checks.NodeFacts:
+    def _facts(self) -> checks.ResetFacts:
         health = self.chips.health
-        return checks.NodeFacts(
+        return checks.ResetFacts(
             now=self.bus.connection.now(),
             bus=self.bus.state(),
             chips=health.chips,

@@ -26,7 +26,7 @@ _MOST_DEVICES = 256
 
 
 @dataclass(frozen=True, slots=True)
-class NodeFacts:
+class ResetFacts:
     """What the node knows at this moment."""
 
     now: float  # on the bus's clock
@@ -39,7 +39,7 @@ class NodeFacts:
     in_maintenance: bool = False
 
 
-def refusal(taken: TakenReset, facts: NodeFacts) -> str | None:
+def refusal(taken: TakenReset, facts: ResetFacts) -> str | None:
     """Return why the order must not be carried out now, or None if it may be."""
     if facts.bus is None:
         return "the agent is cut off from the bus"
@@ -62,7 +62,7 @@ def why_stale(
     return None
 
 
-def _unsafe(order: resets.ResetOrder, facts: NodeFacts, bus: NodeState) -> str | None:
+def _unsafe(order: resets.ResetOrder, facts: ResetFacts, bus: NodeState) -> str | None:
     """Say who or what a reset could harm."""
     if facts.in_maintenance or bus.in_maintenance:
         return "the node is in maintenance"
@@ -77,7 +77,7 @@ def _unsafe(order: resets.ResetOrder, facts: NodeFacts, bus: NodeState) -> str |
     return None
 
 
-def _needless(order: resets.ResetOrder, facts: NodeFacts) -> str | None:
+def _needless(order: resets.ResetOrder, facts: ResetFacts) -> str | None:
     """Say why the reset would not mend what it was ordered for."""
     chips = {chip.device: chip for chip in facts.chips}
     # An operator's reset needs no fault, but its chips must be a group that can be reset.
