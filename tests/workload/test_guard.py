@@ -44,6 +44,25 @@ async def test_a_fault_ends_a_blocked_rank_and_its_children_with_the_broker_away
         assert (aborted.cause, aborted.role) == (fault.id, "local")
 
 
+async def test_only_an_aborting_guard_takes_the_interpreter_from_a_program_that_computes(rig):
+    script = """
+        class Stream:
+            def flush(self):
+                os.write(1, b"interval %f\\n" % sys.getswitchinterval())
+
+        sys.setswitchinterval(0.02)
+        with ftbus.guard():
+            print("ready at", sys.getswitchinterval())
+            sys.stdout = Stream()
+            while True:
+                pass"""
+    rank = rig.rank(*python(script))
+    await says(rank, "ready at 0.02\n")
+    rig.fault(0)
+    assert await statuses(rank) == [75]
+    assert float(re.search(r"interval (\S+)", rank.output)[1]) < 0.001
+
+
 async def test_on_fault_has_its_say_inside_a_wrapper(rig):
     script = """
         def decide(event):
