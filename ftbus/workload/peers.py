@@ -137,11 +137,14 @@ class PeerProtocol:
     async def _watch_for_lost_peers(self, error: Event) -> None:
         """After a communication error, report the peers whose node turns out to be lost."""
         session = self._session
-        if await session.try_node_lease("errors", _ONE_REPORT_S):
+        # An error that names no peer names the rank that has had it, to which every peer is then
+        # suspect. So in a large job one such rank of the node looks, beside one of the others.
+        is_own = session.batches and session.identity.rank in error.ranks
+        if await session.try_node_lease("own-errors" if is_own else "errors", _ONE_REPORT_S):
             return
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_NODE_LOSS_S):
-                cut_off = await self._find_cut_off(error.ranks, wait=True)
+                cut_off = await self._find_cut_off(() if is_own else error.ranks, wait=True)
                 # Every node of the job may have found the same, and each would be told by all.
                 lost = f"lost/{min(rank for each in cut_off for rank in each.ranks or (0,))}"
                 if not (session.batches and await session.try_lease(lost, _ONE_REPORT_S)):

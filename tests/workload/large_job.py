@@ -176,7 +176,7 @@ class Rank(RankDriver):
 
     def report_error(self):
         note = ranks.Note(reason="connection reset by peer")
-        self.session.publish_with_peers(ranks.FTB_MPI_PROCS_COMM_ERROR, note, about=())
+        self.session.publish_with_peers(ranks.FTB_MPI_PROCS_COMM_ERROR, note)
 
     def crash(self):
         exited = machine.ProgramExited(1, "exit status 1")

@@ -3,7 +3,11 @@
 import signal
 import sys
 
+import pytest
+
 from ftbus.events.catalog import Note, ranks
+from ftbus.events.event import Role
+from ftbus.wire import events as wire
 from ftbus.workload import rules
 from tests.support.cluster import history
 from tests.support.waiting import until
@@ -47,6 +51,21 @@ async def test_a_crash_is_told_at_once_and_a_stopped_rank_is_blamed(rig, monkeyp
     assert hung.ranks == (1,) and "stopped by a signal" in hung.payload["reason"]
 
 
+async def test_a_rank_that_is_killed_while_its_peers_report_waits_has_not_crashed(rig, monkeypatch):
+    monkeypatch.setattr("ftbus_agents.node.ranks.batches._LINGER_S", 600)
+    first, slow = (rig.rank(*RUN, "sleep", "600", rank=at, size=SIZE) for at in (0, 1))
+    await rig.bound(2)
+    slow.send_signal(signal.SIGSTOP)  # so it is the agent that kills it
+    death = ranks.FTB_MPI_PROCS_DEAD.draft(Note(), job="train", attempt="1", ranks=[9])
+    cause = await rig.bus.send(death)
+    assert await statuses(first, slow) == [77, -signal.SIGKILL]
+    await rig.events("name=RANK_LEFT", 2)
+    reports = await history(rig.bus, "name=FTB_MPI_PROCS_ABORTED|FTB_MPI_PROCS_DEAD,node=n1")
+    assert [(each.name, each.cause) for each in reports] == [
+        ("FTB_MPI_PROCS_ABORTED", cause.id)
+    ] * 2
+
+
 async def test_reports_that_differ_stay_apart_and_each_ranks_stay_in_order(cluster):
     async with (
         broker_here(cluster),
@@ -73,7 +92,8 @@ async def test_reports_that_differ_stay_apart_and_each_ranks_stay_in_order(clust
         assert long.ranks == (2,)
 
 
-async def test_errors_on_every_node_and_one_silent_node_give_one_report(cluster):
+@pytest.mark.parametrize("reporters", [range(6), [1]], ids=["all", "one"])
+async def test_errors_and_one_silent_node_give_one_report(cluster, reporters):
     cluster.broker("--client-timeout", "2")
     silent = cluster.agent("n3")
     await cluster.ready("n3")
@@ -86,9 +106,23 @@ async def test_errors_on_every_node_and_one_silent_node_give_one_report(cluster)
         await until(lambda: history(bus, "name=RANK_BOUND,rank=6"))
         await until(lambda: history(bus, "name=RANK_BOUND,rank=7"))
         silent.send_signal(signal.SIGSTOP)
-        for rank in members[:6]:
-            rank.report_error()
+        for at in reporters:
+            members[at].report_error()
         await until(lambda: all(rank.status == rules.PEER_FAILED for rank in members[:6]))
         [lost] = await history(bus, f"job={JOB},name=FTB_MPI_PROCS_UNREACHABLE")
         assert {6, 7} <= set(lost.ranks)
         silent.send_signal(signal.SIGCONT)
+
+
+async def test_a_merged_report_of_moved_ranks_and_standbys_ends_nobody(cluster):
+    """A node that was cut off comes back, long after its ranks were given to standbys."""
+    supervisor = Rank(cluster, "n1", "1", 0, SIZE, recovers=True).recovery
+    supervisor._homes = {38: "spare", 39: "spare"}
+
+    def is_ignored(*numbers):
+        draft = ranks.FTB_MPI_PROCS_ABORTED.draft(Note(), node="back", ranks=numbers)
+        event, _ = wire.from_draft(draft, "id", None, 0)
+        return supervisor.is_from_former_holder(event.model_copy(update={"role": Role.LOCAL}))
+
+    assert is_ignored(38, 39) and is_ignored(39, SIZE)
+    assert not is_ignored(37, 39, SIZE)

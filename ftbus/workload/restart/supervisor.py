@@ -221,7 +221,8 @@ class RecoverySupervisor:
         kinds = ranks.FTB_MPI_PROCS_ABORTED, ranks.FTB_MPI_PROCS_DEAD
         if event.role != Role.LOCAL or not any(kind.matches(event) for kind in kinds):
             return False
-        homes = {self._homes.get(rank) for rank in event.ranks}
+        # Its agent may have merged the report with that of a standby, whose end ends nobody.
+        homes = {self._homes.get(rank) for rank in event.ranks if rank < self._size}
         return bool(homes) and homes.isdisjoint({None, event.node})
 
     def _on_hardware_news(self, event: Event) -> None:

@@ -266,7 +266,11 @@ class RankSessions:
         """Publish for a rank, in a batch if its job is large, and call `then` with the event."""
         user = session.rank.user
         if session.batches:
-            wire.from_draft(draft, "unsent", None, 0)  # a bad one is refused now, and alone
+            unsent, _ = wire.from_draft(draft, "unsent", None, 0)  # a bad one is refused alone
+            if draft.name in rules.FAILURES and draft.cause and not session.abort_cause:
+                # Not only with the batch: its launcher kills the other ranks as soon as it exits.
+                unsent = unsent.model_copy(update={"role": Role.LOCAL.value, "owner": user})
+                self._stopped.mark_aborting(unsent, draft.cause)
             report = RankReport(session, draft, then)
             self._batches.add(report, user, self._sessions.count_ranks(draft, user))
         else:
