@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -142,6 +143,22 @@ async def test_some_commands_are_left_to_their_wrappers(rig, words):
         absent("only root can start another user's process")
     await started(rig, *RUN, *words)
     assert signal_for(rig, event_of()) == 0
+
+
+async def test_a_suspended_command_is_not_woken_while_its_wrapper_cannot_kill_it(rig):
+    rank = await started(rig, *WRAPPED)
+    rank.send_signal(signal.SIGSTOP)
+    await until(lambda: processes.look_up(rank.pid).stopped)
+    assert signal_for(rig, event_of()) == 0
+    rank.send_signal(signal.SIGCONT)
+
+
+async def test_a_wrapper_that_is_sent_an_event_twice_is_signalled_for_once(rig):
+    """A subscription from before an outage may be open beside its successor."""
+    await started(rig, *WRAPPED)
+    node = rig.nodes["n1"]
+    clients = list(node.socket.clients.values())
+    assert node.ranks.signaller.signal_for(event_of(), clients * 2) == clients
 
 
 async def test_an_agent_that_observes_or_has_other_rules_signals_nothing(cluster, monkeypatch):

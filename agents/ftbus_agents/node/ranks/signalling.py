@@ -94,7 +94,7 @@ class CommandSignaller:
         The clients are about to be sent that event. As in the reaper, all processes are listed
         before any is signalled, so that none which a handler starts is among them.
         """
-        asking = [each for each in clients if each in self._wrappers]
+        asking = [each for each in dict.fromkeys(clients) if each in self._wrappers]
         if not (asking and (ending := rules.ending_for(event))):
             return []
         self._threads_left = _MOST_THREADS
@@ -127,6 +127,9 @@ class CommandSignaller:
         """Return a pidfd for each of a command's processes. One that ends meanwhile raises."""
         reaper = processes.look_up(wrapper.reaper.pid, wrapper.reaper.started)
         if reaper is None or reaper.parent != wrapper.pid:
+            raise _LeftToWrapper
+        # A suspended job's chips may be another's, and nobody would kill a command that ran on.
+        if (process := processes.look_up(wrapper.pid)) is None or process.stopped:
             raise _LeftToWrapper
         pidfds: list[int] = []
         parents = [(reaper.pid, 1)]
