@@ -92,10 +92,12 @@ class SourceThread:
                 os.write(self._wake, b".")
 
     def _run(self) -> None:
-        while not self.stopped:
-            self._busy_since = time.monotonic()
-            with self._lock:
+        while True:
+            with self._lock:  # `stop` wakes this thread before it sets the flag
+                if self.stopped:
+                    break
                 releases, self._releases = self._releases, []
+            self._busy_since = time.monotonic()
             outcome, wait_s, stream = self._take_turn([key for _, keys in releases for key in keys])
             self._busy_since = None
             self._deliver(self, replace(outcome, releases=[release for release, _ in releases]))
