@@ -19,6 +19,7 @@ from ftbus_agents.fleet.state import Fleet
 
 _FTBUS = (sys.executable, "-m", "ftbus")
 ALLREDUCE = (sys.executable, "-m", "ftbus_agents.drills.allreduce")
+CHIPS = 8  # on each node
 
 
 class DemoCluster:
@@ -35,7 +36,7 @@ class DemoCluster:
         self._environment = inherited | own
         (folder / "ftbus.toml").write_text("# The demo uses no settings.\n")
 
-    def spawn(self, name: str, *command: object, **variables: str) -> subprocess.Popen[bytes]:
+    def _spawn(self, name: str, *command: object, **variables: str) -> subprocess.Popen[bytes]:
         """Start a process that uses this cluster's bus, and logs to NAME.log."""
         with (self.folder / f"{name}.log").open("wb") as log:
             return subprocess.Popen(
@@ -47,6 +48,23 @@ class DemoCluster:
                 start_new_session=True,  # Ctrl-C is for the demo, which then ends them
                 preexec_fn=die_with_parent,
             )
+
+    def allreduce(self, job: str, steps: int, step_s: float) -> tuple[str, ...]:
+        """Return the command of a job's ranks, which keep their files in a folder of its name."""
+        flags = ("--dir", self.folder / job, "--steps", steps, "--step-time", step_s)
+        return (*ALLREDUCE, *map(str, flags))
+
+    async def run_undisturbed(
+        self, command: Sequence[object], ranks: int, rank_variable: str, **variables: str
+    ) -> None:
+        """Run a job to its end with no bus, and so with no fault. It logs to undisturbed-N.log."""
+        variables["FTBUS_URL"] = f"ipc://{self.folder}/none"
+        processes = [
+            self._spawn(f"undisturbed-{rank}", *command, **variables, **{rank_variable: str(rank)})
+            for rank in range(ranks)
+        ]
+        while any(each.poll() is None for each in processes):
+            await asyncio.sleep(0.05)
 
     def start(
         self,
@@ -79,7 +97,7 @@ class DemoCluster:
         return link[1]
 
     def _start_daemon(self, name: str, *arguments: object) -> None:
-        self._daemons[name] = self.spawn(name, *_FTBUS, *arguments)
+        self._daemons[name] = self._spawn(name, *_FTBUS, *arguments)
 
     async def supervise(self) -> None:
         """Raise BusError as soon as a daemon has ended, with the last line of its log."""

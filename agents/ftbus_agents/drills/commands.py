@@ -111,7 +111,8 @@ async def _run_web(narrator: Narrator, policy: Path | None) -> None:
             asyncio.TaskGroup() as tasks,
         ):
             narrator.tell(f"Starting a bus and {len(nodes)} nodes with simulated chips.")
-            narrator.tell("So that the report has a past, the last 75 days are made up.")
+            days = web_demo.PAST_DAYS
+            narrator.tell(f"So that the report has a past, the last {days} days are made up.")
             past_events = web_demo.make_up_past(cluster)
             cluster.start(nodes, policy, web_demo.RESET_FLAGS, web_demo.RACKS)
             supervising = tasks.create_task(cluster.supervise())

@@ -1,4 +1,4 @@
-"""The two demos: one fault under one job, and the opening of a production trace."""
+"""The default demo, with one fault under one job, and the one that plays a production trace."""
 
 import asyncio
 import json
@@ -10,13 +10,12 @@ import ftbus
 from ftbus.events.catalog import npu, ranks, resets, scheduling
 from ftbus.events.catalog.bus import OPERATOR_NEEDED
 from ftbus.health import Problem, read_problem
-from ftbus_agents.drills.cluster import ALLREDUCE, DemoCluster
+from ftbus_agents.drills.cluster import CHIPS, DemoCluster
 from ftbus_agents.drills.narrator import Narrator
 from ftbus_agents.drills.trace import DAY_S, TraceFault
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.submissions import submit
 
-CHIPS = 8
 HBM_ERROR = "80E18005"  # an HBM parity error, which aborts the job and which a reset mends
 _STEP_S = 0.05
 # The loop has closed once the log has each of these.
@@ -47,17 +46,12 @@ class Demo:
         per_rank = scheduling.Resources(chips=chips)
         need = scheduling.Need(count=self._ranks, each=per_rank, hosts=tuple(hosts))
         for job in self._jobs:
-            launch = scheduling.Launch(command=self._command(job, _STEP_S))
+            launch = scheduling.Launch(command=self._cluster.allreduce(job, self._steps, _STEP_S))
             await submit(bus, job, scheduling.Submission(need=need, launch=launch))
         checkpoints = [self._cluster.folder / job / "checkpoint.json" for job in self._jobs]
         while not all(each.exists() for each in checkpoints):
-            for outcome in filter(None, map(scheduling.JOB_FINISHED.read, self._narrator.events)):
-                raise ftbus.BusError(f"the demo's job ended too soon: {outcome.reason}")
+            check_no_job_ended(self._narrator)
             await asyncio.sleep(0.02)
-
-    def _command(self, job: str, step_s: float) -> tuple[str, ...]:
-        flags = ("--dir", self._cluster.folder / job, "--steps", self._steps, "--step-time", step_s)
-        return (*ALLREDUCE, *map(str, flags))
 
     async def _until_settled(self) -> None:
         """Wait until every job has finished and no reset is under way."""
@@ -74,14 +68,10 @@ class Demo:
     async def _check_results(self) -> None:
         """Require each job's result to equal that of a run with no bus and no fault."""
         name = "undisturbed"
-        command, nowhere = self._command(name, 0), f"ipc://{self._cluster.folder}/none"
-        place = {"FTBUS_URL": nowhere, "FTBUS_JOB": name, "FTBUS_WORLD_SIZE": str(self._ranks)}
-        processes = [
-            self._cluster.spawn(f"{name}-{rank}", *command, FTBUS_RANK=str(rank), **place)
-            for rank in range(self._ranks)
-        ]
-        while any(each.poll() is None for each in processes):
-            await asyncio.sleep(0.05)
+        command = self._cluster.allreduce(name, self._steps, 0)
+        await self._cluster.run_undisturbed(
+            command, self._ranks, "FTBUS_RANK", FTBUS_JOB=name, FTBUS_WORLD_SIZE=str(self._ranks)
+        )
         expected = self._result(name)
         for job in self._jobs:
             if expected is None or self._result(job) != expected:
@@ -95,6 +85,20 @@ class Demo:
 async def inject(bus: ftbus.Bus, node: str, device: int, code: str, clear: bool = False) -> None:
     injection = npu.Injection(device=device, code=code, action="clear" if clear else "raise")
     await bus.send(npu.NPU_INJECT.draft(injection, node=node))
+
+
+async def break_chip_of(bus: ftbus.Bus, narrator: Narrator, rank: int) -> str:
+    """Raise HBM_ERROR on the chip of a rank of the only job, and return that chip's node."""
+    bindings = Fleet(narrator.events).all(ranks.RANK_BOUND)
+    victim = next(each for each in bindings if each.event.ranks == (rank,))
+    node = victim.event.node or ""
+    await inject(bus, node, victim.payload.devices[0], HBM_ERROR)
+    return node
+
+
+def check_no_job_ended(narrator: Narrator) -> None:
+    for outcome in filter(None, map(scheduling.JOB_FINISHED.read, narrator.events)):
+        raise ftbus.BusError(f"the demo's job ended too soon: {outcome.reason}")
 
 
 class OneFaultDemo(Demo):
@@ -115,10 +119,7 @@ class OneFaultDemo(Demo):
         narrator = self._narrator
         await self._start_jobs(bus, chips=1)
         await narrator.until(lambda: len(narrator.seen(ranks.RANK_BOUND)) >= self._ranks)
-        bindings = Fleet(narrator.events).all(ranks.RANK_BOUND)
-        victim = next(each for each in bindings if each.event.ranks == (2,))
-        node = victim.event.node or ""
-        await inject(bus, node, victim.payload.devices[0], HBM_ERROR)
+        node = await break_chip_of(bus, narrator, rank=2)
         await self._until_settled()
         if missing := [kind.name for kind in _LOOP if not narrator.seen(kind)]:
             raise ftbus.BusError(f"the loop did not close: there was no {', no '.join(missing)}")

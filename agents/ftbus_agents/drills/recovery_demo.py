@@ -8,12 +8,11 @@ import sys
 from collections.abc import Callable
 
 import ftbus
-from ftbus.events.catalog import ranks, recovery, resets, scheduling
+from ftbus.events.catalog import recovery, resets, scheduling
 from ftbus.workload.rendezvous import reserve_port
 from ftbus_agents.drills.cluster import DemoCluster
-from ftbus_agents.drills.demo import HBM_ERROR, inject
+from ftbus_agents.drills.demo import HBM_ERROR, break_chip_of, check_no_job_ended
 from ftbus_agents.drills.narrator import Narrator
-from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.submissions import submit
 
 _TRAINING = (sys.executable, "-m", "ftbus_agents.drills.training")
@@ -55,10 +54,7 @@ class RecoveryDemo:
         await self._train_until((folder / "started").exists)
         # One spare has a standby for each rank, since a reset would take the chips of both.
         await self._train_until(lambda: len(list(folder.glob("ready/*"))) >= 2 * _RANKS)
-        bindings = Fleet(narrator.events).all(ranks.RANK_BOUND)
-        victim = next(each for each in bindings if each.event.ranks == (_VICTIM,))
-        node = victim.event.node or ""
-        await inject(bus, node, victim.payload.devices[0], HBM_ERROR)
+        node = await break_chip_of(bus, narrator, _VICTIM)
         await self._train_until(lambda: seen(resets.RESET_DONE))
         (folder / "finish").touch()
         await narrator.until(lambda: seen(scheduling.JOB_FINISHED))
@@ -74,8 +70,7 @@ class RecoveryDemo:
     async def _train_until(self, happened: Callable[[], object]) -> None:
         while not happened():
             self._check_in_place()
-            for outcome in filter(None, map(scheduling.JOB_FINISHED.read, self._narrator.events)):
-                raise ftbus.BusError(f"the demo's job ended too soon: {outcome.reason}")
+            check_no_job_ended(self._narrator)
             await asyncio.sleep(0.05)
 
     def _check_in_place(self) -> None:
@@ -93,14 +88,9 @@ class RecoveryDemo:
         expected = cluster.folder / "undisturbed" / "result.json"
         with reserve_port() as free:
             place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-        place |= {"WORLD_SIZE": str(_RANKS), "FTBUS_URL": f"ipc://{cluster.folder}/none"}
+        place |= {"WORLD_SIZE": str(_RANKS), **_ON_LOOPBACK}
         command = (*_TRAINING, "--dir", expected.parent, "--steps", steps)
-        processes = [
-            cluster.spawn(f"undisturbed-{rank}", *command, RANK=str(rank), **place, **_ON_LOOPBACK)
-            for rank in range(_RANKS)
-        ]
-        while any(each.poll() is None for each in processes):
-            await asyncio.sleep(0.05)
+        await cluster.run_undisturbed(command, _RANKS, "RANK", **place)
         if not expected.exists():
             last = (cluster.folder / "undisturbed-0.log").read_text(errors="replace").splitlines()
             raise ftbus.BusError(f"the undisturbed run has failed: {''.join(last[-1:])}")

@@ -10,9 +10,10 @@ import ftbus
 from ftbus import catalog
 from ftbus.events.catalog import resets, scheduling
 from ftbus.health import Impact, Remedy
-from ftbus_agents.drills.cluster import ALLREDUCE, DemoCluster
-from ftbus_agents.drills.demo import CHIPS, HBM_ERROR, inject
+from ftbus_agents.drills.cluster import CHIPS, DemoCluster
+from ftbus_agents.drills.demo import HBM_ERROR, inject
 from ftbus_agents.drills.past import MadeUpPast, write_store
+from ftbus_agents.drills.trace import DAY_S
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.submissions import submit
 
@@ -23,6 +24,7 @@ RESET_FLAGS = (
     f"--breaker-min-nodes={len(RACKS) + 1}",
 )  # fmt: skip
 
+PAST_DAYS = 75
 _JOBS = {"pretrain": (3, CHIPS), "finetune": (4, 1), "eval": (2, 2)}  # ranks, and chips for each
 _STEPS, _STEP_S = 100_000, 0.5
 _MILD_CODE = "80E18405"  # the policy grades it SubHealthFault
@@ -30,8 +32,8 @@ _BETWEEN_FAULTS_S, _FAULT_LASTS_S = 12.0, 35.0
 
 
 def make_up_past(cluster: DemoCluster) -> int:
-    """Give the broker, which has yet to start, 75 days of incidents. Return how many events."""
-    past = MadeUpPast(RACKS, (now := time.time()) - 75 * 86400)
+    """Give the broker, which has yet to start, a past of incidents. Return how many events."""
+    past = MadeUpPast(RACKS, (now := time.time()) - PAST_DAYS * DAY_S)
     past.play(150, now)
     write_store(past.bus, cluster.folder / "broker")
     return len(past.bus.events)
@@ -62,8 +64,7 @@ class WebDemo:
         for kind, (ranks, chips) in _JOBS.items():
             if not any(each.startswith(kind) for each in present):
                 job = f"{kind}-{turn + 1}"
-                flags = ("--dir", self._cluster.folder / job, "--steps", _STEPS)
-                command = (*ALLREDUCE, *map(str, (*flags, "--step-time", _STEP_S)))
+                command = self._cluster.allreduce(job, _STEPS, _STEP_S)
                 need = scheduling.Need(count=ranks, each=scheduling.Resources(chips=chips))
                 launch = scheduling.Launch(command=command)
                 await submit(self._bus, job, scheduling.Submission(need=need, launch=launch))
