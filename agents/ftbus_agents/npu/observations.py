@@ -8,6 +8,8 @@ from enum import IntEnum
 
 from ftbus.events.catalog.npu import Chip
 
+NO_LONGER_LISTED = "the driver no longer lists the chip"  # one reason of a `Dropped`
+
 
 class Assertion(IntEnum):
     """Says whether a fault has recovered, has occurred, or is a one-off. The values are DCMI's."""

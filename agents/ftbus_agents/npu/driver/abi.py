@@ -147,13 +147,13 @@ class dcmi_spod_info(Structure):
 
 
 class UbLinkStatus(Structure):
-    """Is the header's dcmi_ub_port_link_status: the state of all ports together, then of each."""
+    """Mirrors the header's dcmi_ub_port_link_status: the state of all ports, and then of each."""
 
     _fields_ = (("ub_link_status", c_int), ("ub_port_status", c_int * 36))
 
 
 class HccsLanes(Structure):
-    """Is the header's dcmi_hccs_lane_info. It has an entry for each *set* bit of the bitmap."""
+    """Mirrors the header's dcmi_hccs_lane_info, with an entry for each *set* bit of the bitmap."""
 
     _fields_ = (
         ("hccs_port_pcs_bitmap", c_uint),
@@ -162,7 +162,7 @@ class HccsLanes(Structure):
 
 
 class HccsCounters(Structure):
-    """Is the header's dcmi_hccs_statistic_info. Its entries go by the port's number."""
+    """Mirrors the header's dcmi_hccs_statistic_info. Its entries go by the port's number."""
 
     _fields_ = (
         *_each(c_uint * MAX_HCCS_PORTS, "tx_cnt rx_cnt crc_err_cnt retry_cnt"),

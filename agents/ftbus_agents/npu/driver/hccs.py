@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from ftbus_agents.npu.driver.config import DriverConfig
-from ftbus_agents.npu.driver.interface import Driver, DriverError, HccsPort
+from ftbus_agents.npu.driver.interface import NOT_LISTED, Driver, DriverError, HccsPort
 from ftbus_agents.npu.driver.messages import call_of
 from ftbus_agents.npu.driver.supervisor import EXIT_WAIT_S, WorkerLost, WorkerSupervisor
 
@@ -51,9 +51,7 @@ class HccsReader:
             # A chip that has cost a worker is asked last, so that it cannot hide the others.
             for device in sorted(devices, key=self._lost_on.__contains__):
                 if (address := addresses.get(device)) is None:
-                    readings[device] = DriverError(
-                        "hccs_ports", "the driver does not list the chip"
-                    )
+                    readings[device] = DriverError("hccs_ports", NOT_LISTED)
                     continue
                 try:
                     query = call_of(Driver.hccs_ports, address)

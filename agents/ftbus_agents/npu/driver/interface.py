@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypedDict
 
 # The boot status of a chip that is up. The header calls 3 FINISH, but services start after that.
 BOOTED = 16
+NOT_LISTED = "the driver does not list the chip"  # one reason of a `DriverError`
 
 
 class DriverError(Exception):

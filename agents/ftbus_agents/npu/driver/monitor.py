@@ -23,7 +23,7 @@ from ftbus_agents.npu.driver.hccs import HccsReader, HccsReadings
 from ftbus_agents.npu.driver.interface import DriverError, FatalDriverError
 from ftbus_agents.npu.driver.reset import ResetDone, ResetFailed, ResetOutcome, ResetProcedure, Veto
 from ftbus_agents.npu.driver.session import DriverSession
-from ftbus_agents.npu.driver.simulator import SimulatedHardware
+from ftbus_agents.npu.driver.simulator import BootKind, SimulatedHardware
 from ftbus_agents.npu.driver.supervisor import EXIT_WAIT_S
 from ftbus_agents.npu.observations import Observation
 
@@ -201,7 +201,7 @@ class ChipMonitor:
         code: int,
         *,
         clear: bool = False,
-        survives: Literal["reset", "reboot", "power-cycle"] | None = None,
+        survives: Literal["reset"] | BootKind | None = None,
     ) -> None:
         """Raise or clear a code. Raises InvalidInput for real chips, or a bad device or code."""
         if not self._hardware:

@@ -11,6 +11,7 @@ from ftbus.events.catalog.npu import Chip
 from ftbus_agents.npu.driver.interface import DriverError, FaultEvent
 from ftbus_agents.npu.driver.inventory import ChipTable
 from ftbus_agents.npu.observations import (
+    NO_LONGER_LISTED,
     Assertion,
     ChipAlarm,
     ChipsFound,
@@ -75,7 +76,7 @@ class ObservationReporter:
         listed = {chip.device: chip for chip in found.chips}
         for device, chip in self.chips.items():
             if device not in listed and not found.may_hide(chip):
-                self.report_chip(Dropped(device, "the driver no longer lists the chip"))
+                self.report_chip(Dropped(device, NO_LONGER_LISTED))
         self.chips = listed
         # A list that lacks a chip in mid-reset is held back, or the chip would count as missing.
         self._last_inventory = found if self.resetting <= listed.keys() else None

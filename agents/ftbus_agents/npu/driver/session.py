@@ -13,7 +13,13 @@ from typing import NamedTuple
 
 from ftbus.backoff import Backoff
 from ftbus_agents.npu.driver.config import DriverConfig
-from ftbus_agents.npu.driver.interface import ChipAbsent, ChipAddress, Driver, DriverError
+from ftbus_agents.npu.driver.interface import (
+    NOT_LISTED,
+    ChipAbsent,
+    ChipAddress,
+    Driver,
+    DriverError,
+)
 from ftbus_agents.npu.driver.inventory import ChipRecord, ChipTable
 from ftbus_agents.npu.driver.messages import SUBSCRIBE, Args, CallTarget, DriverCall, T, call_of
 from ftbus_agents.npu.driver.reporter import ObservationReporter
@@ -271,7 +277,7 @@ class DriverSession:
         """Return a worker that may be asked about this chip now, or raise the reason why not."""
         worker = await self.prepare()
         if not record.listed:
-            raise DriverError("dcmi_get_card_list", "the driver does not list the chip")
+            raise DriverError("dcmi_get_card_list", NOT_LISTED)
         if reason := self._reason_to_skip(record.address):
             raise reason.with_traceback(None)
         if record.stale or record.device not in self.reporter.chips:
@@ -286,7 +292,7 @@ class DriverSession:
             worker = await self._prepare_chip(record)
             if record.device == device:
                 return worker, record
-        raise DriverError("dcmi_get_card_list", "the driver does not list the chip")
+        raise DriverError("dcmi_get_card_list", NOT_LISTED)
 
     async def ask(
         self, method: Callable[[Driver, ChipAddress, *Args], T], device: int, *arguments: *Args

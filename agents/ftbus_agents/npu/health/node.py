@@ -18,6 +18,7 @@ from ftbus_agents.npu.health.changes import HealthChanges, ReportedHealth
 from ftbus_agents.npu.health.chip import ChipHealth, EpisodeTimes, RecoveryReason, SavedChip
 from ftbus_agents.npu.health.ports import PortFaults
 from ftbus_agents.npu.observations import (
+    NO_LONGER_LISTED,
     ChipAlarm,
     ChipsFound,
     DriverRestored,
@@ -29,7 +30,6 @@ from ftbus_agents.npu.observations import (
 from ftbus_agents.npu.policy.rules import LONGEST_WINDOW_S, Policy
 
 _MOST_SWITCH_CODES = 32
-_MISSING = "the driver no longer lists the chip"
 _UNIDENTIFIED = "the driver lists a chip in its place, but does not give that chip's id"
 
 
@@ -79,8 +79,9 @@ class NodeHealth:
     def chips(self) -> tuple[Chip, ...]:
         """Return the chips by physical id. A dropped or missing one stays, with fault 40F84E00."""
         lost = {at for at, each in self._chips.items() if each.missing and not each.resetting}
+        unlisted = {"cannot_reset": NO_LONGER_LISTED}
         return tuple(
-            each.chip.model_copy(update={"cannot_reset": _MISSING}) if device in lost else each.chip
+            each.chip.model_copy(update=unlisted) if device in lost else each.chip
             for device, each in sorted(self._chips.items())
             if each.chip
         )
@@ -161,7 +162,7 @@ class NodeHealth:
         return self._take_changes(now)
 
     def set_policy(self, policy: Policy, now: float) -> HealthChanges:
-        """Grade the open faults again. EpisodeTimes are kept."""
+        """Grade the open faults again. The counts of past episodes are kept."""
         self._policy = policy
         for device in self._chips.values():
             device.set_policy(policy, now)
@@ -220,7 +221,7 @@ class NodeHealth:
         for device in map(self._chip_health, devices):
             device.end_reset()
             if device.missing:
-                device.dropped(_MISSING, now)
+                device.dropped(NO_LONGER_LISTED, now)
                 self._reported.inventory_changed = True
         return self._take_changes(now)
 
@@ -298,7 +299,7 @@ class NodeHealth:
                 device.probe_failed(ProbeFailure(device=device.device, reason=_UNIDENTIFIED))
             else:
                 device.missing = True
-                device.dropped(_MISSING, now)
+                device.dropped(NO_LONGER_LISTED, now)
         self._report_switch_alarms()
         self._reported.inventory_changed |= self.chips != before
 

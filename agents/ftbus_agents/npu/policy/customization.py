@@ -19,7 +19,13 @@ from ftbus_agents.npu.policy.rules import (
 )
 
 SECTIONS = ("GraceTolerance", "FaultFrequency", "FaultDuration")
-_GRACE_KEYS = ("WaitProcessReadCMTime", "WaitDeviceResetTime", "WaitFaultSelfHealingTime")
+BOOT_KEY = "WaitDeviceResetTime"
+# The least, the most and the default seconds of each key of GraceTolerance.
+GRACE_TIMES = {
+    "WaitProcessReadCMTime": (5, 90, 30),
+    BOOT_KEY: (60, 180, DEFAULT_BOOT_S),
+    "WaitFaultSelfHealingTime": (1, 30, 15),
+}
 _RETIRED_GRACE_KEY = "WaitFlushingCMTime"
 FREQUENCY_KEYS = ("EventId", "TimeWindow", "Times", "FaultHandling", "ReleaseTimeWindow")
 DURATION_KEYS = ("EventId", "FaultTimeout", "RecoverTimeout", "FaultHandling")
@@ -42,21 +48,17 @@ def read_customization(document: PolicyFile, content: object, policy: Policy) ->
 
 def _boot_time(document: PolicyFile, content: object) -> int:
     """Check the GraceTolerance section, and return the one value in it that ftbus uses."""
-    given = document.fields(content, "GraceTolerance", [*_GRACE_KEYS, _RETIRED_GRACE_KEY])
+    given = document.fields(content, "GraceTolerance", [*GRACE_TIMES, _RETIRED_GRACE_KEY])
     if _RETIRED_GRACE_KEY in given:
         document.note("GraceTolerance", f"{_RETIRED_GRACE_KEY} is no longer used")
-
-    def seconds(key: str, low: int, high: int, default: int) -> int:
+    seconds = {}
+    for key, (low, high, default) in GRACE_TIMES.items():
         try:
-            return _number(given, key, low, high, default)
+            seconds[key] = _number(given, key, low, high, default)
         except BadFieldError as error:
             document.skip("GraceTolerance", f"{error}; the default, {default}, applies")
-            return default
-
-    seconds("WaitProcessReadCMTime", low=5, high=90, default=30)
-    boot_s = seconds("WaitDeviceResetTime", low=60, high=180, default=DEFAULT_BOOT_S)
-    seconds("WaitFaultSelfHealingTime", low=1, high=30, default=15)
-    return boot_s
+            seconds[key] = default
+    return seconds[BOOT_KEY]
 
 
 def _rules(

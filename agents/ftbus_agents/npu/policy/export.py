@@ -9,6 +9,7 @@ from ftbus.codes import NETWORK_CODES, format_code
 from ftbus.errors import BusError, InvalidInput
 from ftbus.events.catalog.npu import Level
 from ftbus_agents.npu.policy import tables
+from ftbus_agents.npu.policy.customization import BOOT_KEY, GRACE_TIMES
 from ftbus_agents.npu.policy.load import CHIP_FILE, CUSTOMIZATION_FILE, SWITCH_FILE
 from ftbus_agents.npu.policy.rules import Policy, Rule
 
@@ -52,11 +53,8 @@ def _lists(levels: Mapping[str, Level], names: Mapping[str, Level]) -> dict[str,
 
 
 def _customization(policy: Policy) -> dict[str, object]:
-    grace = {
-        "WaitProcessReadCMTime": 30,
-        "WaitDeviceResetTime": policy.boot_s,
-        "WaitFaultSelfHealingTime": 15,
-    }
+    grace = {key: default for key, (_, _, default) in GRACE_TIMES.items()}
+    grace[BOOT_KEY] = policy.boot_s
     frequency = [
         {"EventId": codes, "TimeWindow": rule.window_s, "Times": rule.times}
         | {"FaultHandling": rule.level}
