@@ -9,6 +9,12 @@ def escape_controls(text: object) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
+def shorten(text: str, most: int) -> str:
+    """Return the text as one printable line of at most this many characters."""
+    text = escape_controls(text[: most + 1])
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
 _UNITS = ((1, "ms", 0.001), (120, "s", 1), (7200, "min", 60), (172800, "h", 3600))
 
 

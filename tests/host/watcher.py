@@ -10,12 +10,12 @@ from ftbus.events.catalog.npu import Chip
 from ftbus_agents.host.engine import RuleEngine
 from ftbus_agents.host.local import LocalHost
 from ftbus_agents.host.patterns import PatternMatcher
-from ftbus_agents.host.registry import SOURCES
-from ftbus_agents.host.rules import RuleBook, read_builtin_rules
+from ftbus_agents.host.registry import rules_of_all_sources
+from ftbus_agents.host.rules import RuleBook
 from ftbus_agents.host.scan import replay
 from tests.support.needs import ROOT, absent, program
 
-RULES = RuleBook(rule for kind in SOURCES for rule in read_builtin_rules(kind.rules_file))
+RULES = RuleBook(rules_of_all_sources())
 MATCHER = PatternMatcher(RULES)
 NO_PAUSE = {"every": "0.000001s"}  # so that a source which backs off by real time is due again
 

@@ -1,10 +1,7 @@
 """`ftbus health`: checks a health file, lists its rules, and tries them on saved files. No bus."""
 
 import asyncio
-import contextlib
-import queue
-import time
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,21 +14,17 @@ from ftbus.cli.text import span
 from ftbus.errors import InvalidInput
 from ftbus.events.catalog.node import NodeFault
 from ftbus_agents.host.engine import RuleEngine, worst_first
-from ftbus_agents.host.file import HealthFile, read_health_file
-from ftbus_agents.host.links.source import LinkSource
+from ftbus_agents.host.file import SourcePlan, read_health_file
 from ftbus_agents.host.local import LocalHost
 from ftbus_agents.host.patterns import PatternMatcher
 from ftbus_agents.host.registry import SOURCES
 from ftbus_agents.host.rules import HealthRule, RuleBook
 from ftbus_agents.host.scan import ScanResult, replay
 from ftbus_agents.host.source import CannotRead
-from ftbus_agents.host.thread import SourceOutcome, SourceThread
-from ftbus_agents.npu.driver.config import DriverConfig, RealChips
-from ftbus_agents.npu.driver.hccn import find_tool
-from ftbus_agents.npu.driver.monitor import ChipMonitor
-from ftbus_agents.npu.observations import ChipsFound, Observation
+from ftbus_agents.host.thread import SourceOutcome
+from ftbus_agents.host.trial import read_sources_once
+from ftbus_agents.npu.driver.config import RealChips
 
-_FIRST_POLL_S = 30.0
 _DATED_FROM = 10**9  # a smaller time counts from a boot, and not from 1970
 
 health = typer.Typer(
@@ -61,17 +54,11 @@ def check(
     Example: ftbus health check /etc/ftbus/health.toml
     """
     file = read_health_file(path)
-    engine, states = RuleEngine(file.rules, snapshot=True), {}
+    engine = RuleEngine(file.rules, snapshot=True)
     outcomes = asyncio.run(read_sources_once(file, engine, RealChips(dcmi)))
-    for plan in file.plans:
-        outcome = outcomes[plan.name]
-        parts = outcome.report.unreadable.items() if outcome.report else ()
-        why = outcome.failure or "; ".join(
-            f"{part}: {why}".removeprefix(": ") for part, why in parts
-        )
-        is_absent = outcome.absent and not plan.required
-        states[plan.name] = "absent" if is_absent else "failed" if why else "ok", why
-    faults, failed = worst_first(engine.faults().values()), "failed" in dict(states.values())
+    states = {plan.name: _state_of(plan, outcomes[plan.name]) for plan in file.plans}
+    failed = any(state == "failed" for state, _ in states.values())
+    faults = worst_first(engine.faults().values())
     if as_json:
         sources = [
             {"source": k, "state": state, "reason": why} for k, (state, why) in states.items()
@@ -85,77 +72,13 @@ def check(
         raise typer.Exit(1)
 
 
-async def read_sources_once(
-    file: HealthFile, engine: RuleEngine, chips: DriverConfig
-) -> dict[str, SourceOutcome]:
-    """Run the sources. The driver is loaded only for `links`, and its failure affects no other."""
-    host, refusal = LocalHost(PatternMatcher(file.rules), file.root), {}
-    async with contextlib.AsyncExitStack() as stack:
-        if any(plan.kind is LinkSource for plan in file.plans) and find_tool():
-            try:
-                await stack.enter_async_context(_driver_for(host, chips))
-            except InvalidInput as error:
-                refusal[LinkSource.name] = SourceOutcome(failure=str(error))
-        return await _read_once(file, engine, host) | refusal
-
-
-@contextlib.asynccontextmanager
-async def _driver_for(host: LocalHost, chips: DriverConfig) -> AsyncIterator[None]:
-    """Give the host a driver, once that has read each chip or has had the time to."""
-    observations: list[Observation] = []
-    monitor = ChipMonitor(chips, observations.append)
-    await monitor.open()
-    polling = asyncio.create_task(monitor.run())
-    try:
-        found = (each for each in observations if isinstance(each, ChipsFound))
-        host.known_chips = [chip for each in found for chip in each.chips]
-        host.driver = monitor, asyncio.get_running_loop()
-        deadline = time.monotonic() + _FIRST_POLL_S
-        while len(await monitor.active_codes()) < len(host.known_chips):
-            if time.monotonic() > deadline:
-                break
-            await asyncio.sleep(0.05)
-        yield
-    finally:
-        polling.cancel()
-        await asyncio.wait([polling])
-        await monitor.close()
-
-
-async def _read_once(
-    file: HealthFile, engine: RuleEngine, host: LocalHost
-) -> dict[str, SourceOutcome]:
-    """Run all sources side by side, each to the end of its backlog, and feed the engine."""
-    arrivals: queue.Queue[tuple[str, SourceOutcome]] = queue.Queue()
-
-    def deliver(thread: SourceThread, outcome: SourceOutcome) -> None:
-        if not (outcome.report and outcome.report.more):
-            thread.stop()
-        arrivals.put((thread.plan.name, outcome))
-
-    threads = {plan.name: SourceThread(plan, host, None, False, deliver) for plan in file.plans}
-    outcomes: dict[str, SourceOutcome] = {}
-    try:
-        for thread in threads.values():
-            thread.start()
-        while waiting := threads.keys() - outcomes.keys():
-            try:
-                name, outcome = await asyncio.to_thread(arrivals.get, timeout=0.2)
-            except queue.Empty:
-                hung = {name: threads[name].why_hung() for name in waiting}
-                outcomes |= {name: SourceOutcome(failure=why) for name, why in hung.items() if why}
-                continue
-            if outcome.report:
-                engine.observe(name, outcome.report, time.time())
-            if not (outcome.report and outcome.report.more):
-                outcomes[name] = outcome
-    finally:
-        for thread in threads.values():
-            thread.stop()
-        for thread in threads.values():
-            thread.join(0.5)
-        host.matcher.close()
-    return outcomes
+def _state_of(plan: SourcePlan, outcome: SourceOutcome) -> tuple[str, str]:
+    """Return whether a source is ok, absent or failed, and why if it is not ok."""
+    parts = outcome.report.unreadable.items() if outcome.report else ()
+    why = outcome.failure or "; ".join(f"{part}: {why}".removeprefix(": ") for part, why in parts)
+    if outcome.absent and not plan.required:
+        return "absent", why
+    return "failed" if why else "ok", why
 
 
 @health.command()

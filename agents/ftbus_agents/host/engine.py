@@ -16,7 +16,7 @@ from typing import Any
 
 import msgspec
 
-from ftbus.cli.text import escape_controls, span
+from ftbus.cli.text import shorten, span
 from ftbus.events.catalog.node import ClosesBy, Impact, NodeFault, Remedy
 from ftbus_agents.host.rules import HealthRule, RuleBook
 from ftbus_agents.host.source import HostReport, Symptom, SymptomKind
@@ -58,7 +58,7 @@ class _Evidence(msgspec.Struct, frozen=True, omit_defaults=True):
     ages: list[_Occurrences] = []  # for each source: how long ago it occurred, and how often
     readings: int = 0
     lasted_s: float = 0.0
-    own: Impact | None = None  # these two are the symptom's
+    own: Impact | None = None  # this and `at_most` are the symptom's `impact` and `at_most`
     at_most: Impact | None = None
     proven: Impact | None = None  # it stands for lost evidence that had led to this impact
 
@@ -186,9 +186,9 @@ class RuleEngine:
             track.own, track.at_most = symptom.impact, symptom.at_most
             if track.holds and self._grading(track)[0].grade > worst_before:
                 track.readings, track.since = 0, at  # a warning's readings prove nothing worse
-        track.description = _shortened(symptom.description, _LONGEST_DESCRIPTION)
+        track.description = shorten(symptom.description, _LONGEST_DESCRIPTION)
         track.device, track.latched = symptom.device, symptom.latched
-        track.shared = symptom.shared and _shortened(symptom.shared, _LONGEST_COMPONENT)
+        track.shared = symptom.shared and shorten(symptom.shared, _LONGEST_COMPONENT)
         return track
 
     def _hold(self, track: _Track, source: str, symptom: Symptom, began: float, now: float) -> None:
@@ -353,7 +353,7 @@ class RuleEngine:
         return True
 
     def reboot(self, now: float) -> list[FaultChange]:
-        """The node has booted anew. A state stays open until its source has read it again."""
+        """Close what a reboot ends. A state stays open until its source has read it again."""
         for track in list(self._tracks.values()):
             track.readings, track.since, track.rebooted = 0, None, track.holds
             if not track.holds and "reboot" in self._closes_by(track):
@@ -399,15 +399,15 @@ class RuleEngine:
 
     def adopt(self, source: str, fault: NodeFault, now: float) -> list[FaultChange]:
         """Open a fault without evidence: one that only the bus remembers, or an injected one."""
-        key = _shortened(fault.code, LONGEST_CODE), _shortened(fault.component, _LONGEST_COMPONENT)
+        key = shorten(fault.code, LONGEST_CODE), shorten(fault.component, _LONGEST_COMPONENT)
         if key not in self._tracks:
             self._make_room(source, now)
         # A source's own grade is not on the bus, so the impact stands in for it until a reading.
         graded = any(rule.grade is fault.impact for rule in self.rules.grading(key[0]))
         own = None if graded else fault.impact
         track = self._tracks[key] = _Track(*key, source, now, own=own, device=fault.device)
-        track.description = _shortened(fault.description, _LONGEST_DESCRIPTION)
-        track.shared = fault.shared and _shortened(fault.shared, _LONGEST_COMPONENT)
+        track.description = shorten(fault.description, _LONGEST_DESCRIPTION)
+        track.shared = fault.shared and shorten(fault.shared, _LONGEST_COMPONENT)
         track.holds = fault.closes_by == "probe" and source != INJECTED
         track.evidence = _Evidence(own=own, proven=fault.impact)
         track.impact, track.remedy = fault.impact, fault.remedy
@@ -442,13 +442,8 @@ def _importance(track: _Track) -> tuple[float, float]:
 
 
 def key_of(symptom: Symptom) -> FaultKey:
-    return _shortened(symptom.code, LONGEST_CODE), _shortened(symptom.component, _LONGEST_COMPONENT)
+    return shorten(symptom.code, LONGEST_CODE), shorten(symptom.component, _LONGEST_COMPONENT)
 
 
 def worst_first(faults: Iterable[NodeFault]) -> list[NodeFault]:
     return sorted(faults, key=lambda fault: -_IMPACTS[fault.impact])
-
-
-def _shortened(text: str, most: int) -> str:
-    text = escape_controls(text[: most + 1])
-    return text if len(text) <= most else text[: most - 1] + "…"

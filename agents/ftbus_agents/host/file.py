@@ -17,7 +17,7 @@ from ftbus.textfile import parse_toml, read_text
 from ftbus_agents.host.checks import CheckSettings, CheckSource
 from ftbus_agents.host.places import Place, line_of
 from ftbus_agents.host.remedies import RemedySettings
-from ftbus_agents.host.rules import HealthRule, RuleBook, read_builtin_rules
+from ftbus_agents.host.rules import HealthRule, RuleBook
 from ftbus_agents.host.site_rules import BadValue, complete_site_rules
 from ftbus_agents.host.source import HostSource
 from ftbus_agents.host.values import FilePath, SettingsTable
@@ -125,7 +125,8 @@ def at_line(path: Path | None, text: str) -> Iterator[None]:
 def _checked(
     document: dict[str, Any], folder: Path, usual_root: Path, simulated: bool, for_this_host: bool
 ) -> HealthFile:
-    from ftbus_agents.host.registry import SOURCES  # an agent with no file need not load them
+    # An agent with no health file need not load the sources.
+    from ftbus_agents.host.registry import SOURCES, rules_of_all_sources
 
     kinds = {kind.name: kind for kind in SOURCES}
     for key in document.keys() - kinds.keys() - _TopLevel.model_fields.keys():
@@ -157,9 +158,7 @@ def _checked(
             raise BadValue(["check", index, "name"], f"another check is named {check.name}")
         plans[check.code] = SourcePlan(check.code, CheckSource, check, root, required=True)
 
-    files = dict.fromkeys(kind.rules_file for kind in SOURCES if kind.rules_file)
-    builtin = [rule for file in files for rule in read_builtin_rules(file)]
-    builtin += (check.rule for check in top.check)
+    builtin = [*rules_of_all_sources(), *(check.rule for check in top.check)]
     rules = RuleBook(builtin, complete_site_rules(top.rule, RuleBook(builtin)), top.at_most)
     return HealthFile(root, tuple(plans.values()), rules, top.remedies, settings)
 

@@ -19,12 +19,12 @@ from ftbus_agents.host.rules import HealthRule, RuleBook, code_and_parents
 _LONGEST_PATTERN = 1000
 _MOST_FILTERS = 64  # each is a subscription
 _CODE = re.compile(r"[\w.:+-]+(/[\w.:+-]+)*")
-# What nothing else says has ended stays until its remedy has been applied.
 _PATTERN_ADVICE = "A rule of this site's health file found this. See the kernel log."
 _EVENT_ADVICE = (
     "A rule of this site's health file grades this event. If it is a condition, it lasts until"
     " its publisher closes it, or you do with `ftbus publish --close`."
 )
+# Nothing reports the end of what a site's rule has found, so it stays until its remedy is applied.
 _CLOSED_BY: dict[Remedy, ClosesBy] = {Remedy.REPAIR: "person", Remedy.REBOOT: "reboot"}
 
 

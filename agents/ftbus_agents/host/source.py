@@ -109,9 +109,6 @@ class HostView(Protocol):
     @property
     def node(self) -> str: ...
 
-    @property
-    def boot_id(self) -> str: ...
-
     def chips(self) -> Sequence[Chip]:
         """Return the node's chips. There are none in `ftbus health scan`."""
 

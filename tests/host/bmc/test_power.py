@@ -8,7 +8,7 @@ import pytest
 from pydantic import ValidationError
 
 from ftbus.errors import InvalidInput
-from ftbus_agents.host.bmc.power import PowerOutcomeUnknown, PowerRefused, power_cycle, power_state
+from ftbus_agents.host.bmc.power import PowerOutcomeUnknown, PowerRefused, power_cycle
 from ftbus_agents.host.bmc.settings import BmcSettings
 from tests.support.bmc import RESET, SYSTEM, IpmiSim, RedfishServer, Sushy, ref
 from tests.support.waiting import until_blocking
@@ -23,7 +23,6 @@ def reset_action(server):
 @pytest.mark.redfish
 def test_sushy_is_restarted_by_the_only_type_that_it_allows(tmp_path):
     with Sushy(tmp_path) as bmc:
-        assert power_state(bmc.settings) == "on"
         assert power_cycle(bmc.settings) == "Redfish accepted ForceRestart"
         assert until_blocking(bmc.resets) == 1
 
@@ -42,7 +41,6 @@ def test_huawei_lists_its_reset_types_in_an_action_info(server, sample):
     allowed = ["On", "ForceOff", "ForceRestart", "Nmi", "ForcePowerCycle"]
     info = {"Parameters": [{"Name": "ResetType", "AllowableValues": allowed}]}
     server.resources[f"{SYSTEM}/ResetActionInfo"] = info
-    assert power_state(server.settings) == "on"
     power_cycle(server.settings)
     assert server.sent("POST", RESET) == [{"ResetType": "ForcePowerCycle"}]
     assert not server.tokens, "a session was left open"
@@ -114,7 +112,6 @@ def test_a_dead_bmc_is_a_refusal(tmp_path):
 @pytest.mark.ipmi
 def test_ipmi_sim_is_cycled_once_unless_it_is_off_or_the_password_is_wrong(tmp_path):
     with IpmiSim(tmp_path) as bmc:
-        assert power_state(bmc.settings) == "on"
         assert power_cycle(bmc.settings) == "IPMI accepted a power cycle"
         until_blocking(lambda: bmc.power_calls() == ["power 0", "power 1"])
         (tmp_path / "power").write_text("0")

@@ -7,13 +7,13 @@ import pytest
 
 from ftbus.errors import InvalidInput
 from ftbus.events.catalog.npu import Chip
-from ftbus_agents.host.commands import read_sources_once
 from ftbus_agents.host.engine import RuleEngine
 from ftbus_agents.host.file import read_health_file
 from ftbus_agents.host.links import source as links
 from ftbus_agents.host.links.output import optics_trouble
 from ftbus_agents.host.links.source import ROUNDS_BETWEEN_DETAILS, LinkSource
 from ftbus_agents.host.local import LocalHost
+from ftbus_agents.host.trial import read_sources_once
 from ftbus_agents.npu.driver.config import RealChips, SimulatedChips
 from ftbus_agents.npu.driver.interface import DriverError, HccsPort
 from tests.host.watcher import NO_PAUSE, Watcher, open_at_end

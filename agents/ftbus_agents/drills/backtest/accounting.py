@@ -117,12 +117,10 @@ class Accounting:
         counts.evacuations = published[scheduling.JOB_EVACUATE.name]
         counts.breaker_trips = published[bus.AUTOMATION_PAUSED.name]
         counts.pages = published[bus.OPERATOR_NEEDED.name]
+        chips_wanted = scenario.jobs * (scenario.job_chips + scenario.spare_chips)
         return ReplayResult(
             counts,
-            scenario.jobs
-            * (scenario.job_chips + scenario.spare_chips)
-            * scenario.duration_s
-            / _HOUR_S,
+            chips_wanted * scenario.duration_s / _HOUR_S,
             self._lost_by,
             sum(self._out_in) / _HOUR_S,
             self._lost_in,
@@ -141,12 +139,10 @@ class Accounting:
 
     def _follow_flags(self, event: Event) -> None:
         if event.condition == INCIDENT_RECORD:
-            before, status = (
-                self._status.get(event.node),
-                event.payload.get("node", {}).get("status"),
-            )
+            before = self._status.get(event.node)
+            status = event.payload.get("node", {}).get("status")
             self.counts.nodes_flagged += bool(status and not before)
-            self.counts.repeat_holds += status == "held" != before
+            self.counts.repeat_holds += status == "held" and before != "held"
             self._status[event.node] = status
 
     def _follow_holds(self, event: Event) -> None:

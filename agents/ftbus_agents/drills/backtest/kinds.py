@@ -9,8 +9,8 @@ from functools import cache
 from typing import NamedTuple
 
 from ftbus.events.catalog.node import Impact, NodeFault
-from ftbus_agents.host.registry import SOURCES
-from ftbus_agents.host.rules import HealthRule, RuleBook, read_builtin_rules
+from ftbus_agents.host.registry import rules_of_all_sources
+from ftbus_agents.host.rules import HealthRule, RuleBook
 
 CHIPS, CHECKS, BURN_IN, HEARTBEAT, NO_SOURCE = "chips", "checks", "burn-in", "heartbeat", "none"
 
@@ -64,8 +64,7 @@ def kind_of(description: str) -> FaultKind | None:
 
 @cache
 def builtin_rules() -> RuleBook:
-    files = (each.rules_file for each in SOURCES)
-    return RuleBook(rule for file in files if file for rule in read_builtin_rules(file))
+    return RuleBook(rules_of_all_sources())
 
 
 def finding_of(kind: FaultKind, description: str, device: int | None) -> NodeFault | None:

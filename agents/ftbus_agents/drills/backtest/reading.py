@@ -143,7 +143,8 @@ class _ExportReader:
         opened, at = self._open.setdefault(node, {}), event.time.timestamp()
         # A node whose clock was never set dates its faults in 1970.
         error_s = at - event.stored.timestamp()
-        error_s *= not -_LONGEST_DELAY_S <= error_s <= _LONGEST_LEAD_S
+        if -_LONGEST_DELAY_S <= error_s <= _LONGEST_LEAD_S:
+            error_s = 0.0
         at -= error_s
         if npu.NPU_INVENTORY.matches(event) and not event.closes:
             if (inventory := _payload(npu.NPU_INVENTORY, event, place)).chips:

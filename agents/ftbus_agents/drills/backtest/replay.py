@@ -72,8 +72,8 @@ class Replay:
         on_fault()
 
     def _note_change(self, event: Event) -> None:
-        # Jobs come and go mostly on nodes where the reset planner has nothing to decide.
-        # Nor does it read the holds that the scheduler derives from what it has itself decided.
+        # The repair planner is spared most of the scheduler's events: those about nodes with no
+        # trouble, and the holds that only follow from the faults and from its own decisions.
         if event.space != _SCHEDULING or (
             event.node in self.sim.troubled and not (event.condition or "").startswith(_DERIVED)
         ):

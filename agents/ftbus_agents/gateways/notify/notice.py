@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Literal
 
 from ftbus import Event, catalog
-from ftbus.cli.text import escape_controls
+from ftbus.cli.text import escape_controls, shorten
 from ftbus.hostlist import ranges
 
 _TITLE_CHARS = 150
@@ -43,8 +43,7 @@ class Notice:
     def title(self) -> str:
         job = self.event.job and f"job {self.event.job}"
         text = f"{self.event.node or job or 'fleet'}: {self.page.reason}"
-        line = escape_controls(text.partition("\n")[0])
-        line = line if len(line) <= _TITLE_CHARS else line[: _TITLE_CHARS - 1] + "…"
+        line = shorten(text.partition("\n")[0], _TITLE_CHARS)
         return f"Resolved: {line}" if self.event.closes else line
 
     @property

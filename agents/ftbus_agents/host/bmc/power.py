@@ -1,12 +1,12 @@
-"""Asks a BMC whether its server is on, and has it power-cycle the server.
+"""Has a BMC power-cycle its server.
 
-Redfish is used if the settings name it, and IPMI otherwise. Both calls block, for a minute or two
+Redfish is used if the settings name it, and IPMI otherwise. The call blocks, for a minute or two
 at worst. A power cycle is sent once: a second one could cut the power in the middle of the boot.
 """
 
 import re
 from contextlib import closing
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from ftbus.errors import BusError
 from ftbus_agents.host.bmc.connect import connect_redfish
@@ -18,7 +18,6 @@ from ftbus_agents.host.source import CannotRead
 if TYPE_CHECKING:
     from ftbus_agents.host.bmc.redfish import RedfishClient
 
-PowerState = Literal["on", "off"]
 
 # The best comes first. The first two are Dell's and Huawei's names for taking the power away.
 _RESET_TYPES = ("PowerCycle", "ForcePowerCycle", "ForceRestart")
@@ -35,14 +34,6 @@ class PowerRefused(BusError):
 
 class PowerOutcomeUnknown(BusError):
     """The request may have reached the BMC. Do not send it again: wait for a new boot id."""
-
-
-def power_state(settings: BmcSettings) -> PowerState:
-    """Return whether the server is on. Raise CannotRead if the BMC does not say."""
-    if not settings.redfish:
-        return _ipmi_state(settings)
-    with closing(connect_redfish(settings)) as client:
-        return _redfish_state(client.system())
 
 
 def power_cycle(settings: BmcSettings) -> str:
@@ -76,7 +67,7 @@ def choose_reset_type(action: Resource, action_info: Resource | None) -> str:
 
 def _cycle_by_redfish(client: "RedfishClient") -> str:
     system = client.system()
-    _check_is_on(_redfish_state(system))
+    _refuse_unless_on(_is_on_by_redfish(system))
     action = dig(system, "Actions", "#ComputerSystem.Reset")
     if not (target := text(action, "target")):
         raise PowerRefused("the BMC's system has no action #ComputerSystem.Reset")
@@ -96,7 +87,7 @@ def _cycle_by_redfish(client: "RedfishClient") -> str:
 
 
 def _cycle_by_ipmi(settings: BmcSettings) -> str:
-    _check_is_on(_ipmi_state(settings))
+    _refuse_unless_on(_is_on_by_ipmi(settings))
     result = Ipmitool(settings).run("chassis", "power", "cycle", tries=1)
     if "Chassis Power Control: Cycle" in result.stdout:
         return "IPMI accepted a power cycle"
@@ -104,21 +95,21 @@ def _cycle_by_ipmi(settings: BmcSettings) -> str:
     raise failure(why_failed(result))
 
 
-def _check_is_on(state: PowerState) -> None:
-    if state != "on":
+def _refuse_unless_on(is_on: bool) -> None:
+    if not is_on:
         raise PowerRefused("the server is switched off, and ftbus does not switch it on")
 
 
-def _redfish_state(system: Resource) -> PowerState:
+def _is_on_by_redfish(system: Resource) -> bool:
     if (state := text(system, "PowerState")) not in ("On", "Off"):
         raise CannotRead(f"the BMC gives the power state as {state[:40]!r}")
-    return "on" if state == "On" else "off"
+    return state == "On"
 
 
-def _ipmi_state(settings: BmcSettings) -> PowerState:
+def _is_on_by_ipmi(settings: BmcSettings) -> bool:
     if settings.ipmi == OFF:
         raise CannotRead("no BMC is set: `redfish` is missing, and `ipmi` is off")
     result = Ipmitool(settings).run("chassis", "power", "status")
     if not (state := re.search(r"Chassis Power is (on|off)", result.stdout)):
         raise CannotRead(why_failed(result))
-    return "on" if state[1] == "on" else "off"
+    return state[1] == "on"

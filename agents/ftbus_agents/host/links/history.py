@@ -30,6 +30,10 @@ class ChipLink(NamedTuple):
     device: int
     port: str = "roce"  # or hccs3; on an Ascend 950, the die and port, as in u0p4
 
+    @classmethod
+    def of_950(cls, device: int, die: int, port: int) -> "ChipLink":
+        return cls(device, f"u{die}p{port}")
+
     @property
     def component(self) -> str:
         return f"chip{self.device}/{self.port}"

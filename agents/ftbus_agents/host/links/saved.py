@@ -42,7 +42,7 @@ def _judge(
         yield (link, "link"), [*history.link_state(link, is_up)]
     elif option == "-dev_info":
         for port in parse_ports(text):
-            about = ChipLink(link.device, f"u{port.die}p{port.port}")
+            about = ChipLink.of_950(link.device, port.die, port.port)
             yield (about, "link"), [*history.link_state(about, port.is_up)]
     elif option == "-link_stat" and (statistics := output.parse_link_statistics(text)):
         # This counter's total is the link's history since the chip's boot, so it is judged too.
@@ -68,5 +68,5 @@ def _commands(transcript: str) -> Iterator[tuple[ChipLink, str, str]]:
         if option and "i" in numbers:
             link = ChipLink(numbers["i"])
             if "u" in numbers and "p" in numbers:
-                link = link._replace(port=f"u{numbers['u']}p{numbers['p']}")
+                link = ChipLink.of_950(numbers["i"], numbers["u"], numbers["p"])
             yield link, option, text.partition("npu-smi")[0]

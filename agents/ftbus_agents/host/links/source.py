@@ -169,7 +169,7 @@ class LinkSource(HostSource[LinkSettings]):
         elif ports := parse_ports(text := self._run(chip, "-g", "-dev_info", "-i", chip.logic_id)):
             return [
                 (
-                    ChipLink(chip.device, f"u{port.die}p{port.port}"),
+                    ChipLink.of_950(chip.device, port.die, port.port),
                     port.is_up,
                     ("-stat", "-optical") if port.is_optical else ("-stat",),
                 )
@@ -190,9 +190,8 @@ class LinkSource(HostSource[LinkSettings]):
             wait = 1 if question in self._states else ROUNDS_BETWEEN_DETAILS
             return self._asked_in.get(question, -ROUNDS_BETWEEN_DETAILS) + wait
 
-        return [d for d in sorted(self._details, key=due) if due(d) <= self._round][
-            :DETAILS_PER_ROUND
-        ]
+        waiting = [each for each in self._details if due(each) <= self._round]
+        return sorted(waiting, key=due)[:DETAILS_PER_ROUND]
 
     def _detail(self, chip: Chip, link: ChipLink, option: str) -> Iterable[Symptom]:
         if chip.family == "950":
