@@ -96,6 +96,27 @@ def test_an_export_gives_its_node_faults_and_no_time_before_its_first_event(tmp_
     ]
 
 
+CHECK = "[[check]]\nname = 'gid'\ncommand = ['false']\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "text", "holds", "pages"),
+    [
+        ("CPU: Machine Check Exception", "at_most = 'drain'", 1, 1),
+        ("CPU: Machine Check Exception", "at_most = 'avoid'", 0, 0),
+        ("CPU: Machine Check Exception", "at_most = 'note'", 0, 0),
+        ("Firmware: Wrong Version", CHECK, 1, 0),
+        ("Firmware: Wrong Version", "at_most = 'note'\n" + CHECK, 0, 0),
+        ("Firmware: Wrong Version", CHECK + "[[rule]]\ncode = 'check/gid'\nimpact = 'note'", 0, 0),
+    ],
+)
+def test_a_health_file_lowers_a_grade_as_it_would_in_an_agent(
+    replay, health, words, text, holds, pages
+):
+    counts = replay(health(text) + SLURM, described(words, end_min=85), nodes=2).counts
+    assert (counts.holds, counts.pages) == (holds, pages)
+
+
 @acting
 def test_only_an_agent_with_the_source_sees_a_fault_of_the_node(replay, settings, health):
     machine_check = described("CPU: Machine Check Exception")

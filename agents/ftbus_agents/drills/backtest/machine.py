@@ -5,7 +5,7 @@ from typing import Any
 
 from ftbus import catalog
 from ftbus.events.catalog import node, npu, repairs
-from ftbus.health import Impact
+from ftbus.health import Impact, Remedy
 from ftbus_agents.drills.backtest import kinds
 from ftbus_agents.drills.backtest.configuration import Configuration
 from ftbus_agents.drills.backtest.node import SimulatedNode
@@ -40,11 +40,14 @@ def as_seen(finding: node.NodeFault | None, health: HealthFile | None) -> node.N
         checks = (e.settings for e in health.plans if isinstance(e.settings, CheckSettings))
         if (check := next(checks, None)) is None:
             return None
-        return kinds.graded(finding.model_copy(update={"code": check.code}), check.rule)
+        failure = finding.model_copy(update={"code": check.code})
+        return kinds.graded(failure, health.rules.grading(check.code)[0])
     if finding.source in health.settings and all(e.name != finding.source for e in health.plans):
         return None
     if health.rules.is_regraded(finding.code):
         return kinds.graded(finding, health.rules.grading(finding.code)[0])
+    if (at_most := health.rules.at_most) is not None and finding.impact > at_most:
+        return finding.model_copy(update={"impact": at_most, "remedy": Remedy.NONE})
     return finding
 
 
