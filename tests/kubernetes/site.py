@@ -60,9 +60,9 @@ class Site:
             self.rig.add_node(name, **spec)
         await self.add_agents(*names)
 
-    async def add_agents(self, *names):
+    async def add_agents(self, *names, **settings):
         for name in names:
-            agent = self.cluster.agent_here(name)
+            agent = self.cluster.agent_here(name, **settings)
             self.agents[name] = await self._stack.enter_async_context(agent)
         await self.cluster.ready(*names)
 

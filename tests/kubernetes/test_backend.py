@@ -33,7 +33,11 @@ pytestmark = [pytest.mark.kubernetes, pytest.mark.xdist_group("kubernetes")]
 async def test_a_fault_holds_the_node_moves_the_job_resets_the_chips_and_returns_the_node(site):
     """Kubernetes' own scheduler and Job controller place the pod, and its replacement."""
     rig, cluster = site.rig, site.cluster
-    await site.add_nodes("n1", "n2")
+    for name in ("n1", "n2"):
+        rig.add_node(name)
+    # If a poll saw the fault before its callback came, that would be news, and be reported once
+    # the job has left, as a second fault with no job.
+    await site.add_agents("n1", "n2", poll_s=600)
     cluster.start("reset-controller", "--act")
     flags = ("--backend", "kubernetes", "--kubeconfig", rig.kubeconfig_of_scheduler, "--act")
     scheduler = cluster.start("scheduler", *flags)
