@@ -151,10 +151,11 @@ def plain_body(fields: dict[str, Any], event_id: str, client: str, now: float) -
         event = msgspec.convert(fields, _PlainDraft)
         _check_space_and_name(event.space, event.name)
         event.id, event.time, event.client = event_id, now, client  # type: ignore[assignment]
-        if not event.payload:
-            event.payload = None
-        elif Decimal in map(type, fields["payload"].values()):  # msgspec has rounded it to a float
-            return None
+        # msgspec reads a subclass of dict behind its methods, and rounds a Decimal to a float.
+        if (payload := fields["payload"]) is not None:
+            if type(payload) is not dict or Decimal in map(type, payload.values()):
+                return None
+            event.payload = event.payload or None
         body = write(event)
     except (InvalidInput, *_UNWRITABLE):
         return None

@@ -4,7 +4,7 @@ import enum
 import math
 import pickle
 import sys
-from collections import UserString
+from collections import OrderedDict, UserString
 from datetime import UTC, datetime
 from decimal import Decimal
 from fractions import Fraction
@@ -22,6 +22,7 @@ from hypothesis import strategies as st
 import ftbus
 from ftbus.events.deferred import deferred
 from ftbus.events.raw import to_event
+from ftbus.testing import local_bus
 from ftbus.wire import events as wire
 from tests.support.raw import body
 
@@ -73,6 +74,23 @@ def test_a_plain_draft_is_taken_only_as_the_full_check_would_take_it(field):
             assert draft.expect is None
             checked, _ = wire.from_draft(draft, "id", "c", 1.0)
             assert to_event(wire.from_publisher(data)) == checked, value
+
+
+class Redacted(dict):
+    def __iter__(self):
+        return super().__iter__()  # so that dict() asks for each item
+
+    def __getitem__(self, key):
+        return "hidden"
+
+
+async def test_a_subclass_of_dict_is_published_as_it_presents_itself():
+    reordered = OrderedDict(a=1, b=2)
+    reordered.move_to_end("a")
+    async with local_bus() as bus:
+        assert [*(await bus.publish("a.b.c", "X", payload=reordered)).payload] == ["b", "a"]
+        event = await bus.publish("a.b.c", "X", payload=Redacted(token="secret"))
+        assert event.payload == {"token": "hidden"}
 
 
 def test_an_event_from_the_bus_is_a_whole_pydantic_model():
