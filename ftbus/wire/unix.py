@@ -49,7 +49,7 @@ class UnixListener:
         self.on_readable = on_readable
         self.loop = asyncio.get_running_loop()
         self.scratch = memoryview(bytearray(_READ_BYTES))  # every connection receives into it
-        self._bursting: list[_UnixConnection] = []
+        self.bursting: set[_UnixConnection] = set()  # they have just sent a large frame
         self._routes = itertools.count(1)
         self._cleanup = contextlib.ExitStack()
 
@@ -93,7 +93,7 @@ class UnixListener:
         connection = self.line.popleft()
         frame = connection.take_frame()
         if frame is not None and len(frame) >= _BURST_BYTES:
-            self._bursting.append(connection)
+            self.bursting.add(connection)
         return None if frame is None else (connection.peer, frame)
 
     def read_bursts(self) -> None:
@@ -101,10 +101,8 @@ class UnixListener:
 
         What has arrived while their last frame was dealt with can then share its commit.
         """
-        while self._bursting:
-            connection = self._bursting.pop()
-            if connection.peer.route in self.connections:
-                connection.read()
+        while self.bursting:
+            self.bursting.pop().read()
 
     def send(self, peer: Peer, frames: Iterable[bytes]) -> bool:
         if connection := self.connections.get(peer.route):
@@ -203,6 +201,7 @@ class _UnixConnection:
         listener = self._listener
         if self._in_line:
             listener.line.remove(self)
+        listener.bursting.discard(self)
         del listener.connections[self.peer.route]
         listener.table.remove(self)
         listener.loop.remove_reader(self._socket)

@@ -303,6 +303,21 @@ async def test_a_flood_of_commands_is_read_in_short_turns_of_the_event_loop(clus
     assert [frame for _, frame in reads[-1]] == [b"last"] and len(reads) > 40
 
 
+async def test_a_line_that_never_empties_keeps_nothing_of_the_frames_taken(cluster):
+    router = Router(lambda: None, ConnectionTable())
+    router.bind(f"ipc://{cluster.folder}/router.sock")
+    unix, large = router._unix, zmtp.encode_frame(bytes(8192))
+    with contextlib.closing(router), socket.socket(socket.AF_UNIX) as client:
+        client.connect(f"{cluster.folder}/router.sock")
+        client.sendall(zmtp.handshake(b"DEALER") + large * 10)
+        await until(lambda: unix.line)
+        for _ in range(5):  # as turns do that end at their limit
+            next(router.frames())
+        [connection] = unix.bursting
+        connection.close()
+        assert not unix.bursting
+
+
 async def test_over_tcp_a_huge_multipart_message_is_cut_off_long_before_its_end(cluster):
     broker, port = start_broker(cluster)
     [key] = new_keys(cluster, "oncall")
