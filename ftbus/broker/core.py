@@ -179,7 +179,7 @@ class Broker:
             for own in own_events.to_publish(closings, self.now()):
                 self.replica.propose(own, lambda _: None)  # never retried: it must come first
         if requests.needs_growing_quota(record.author, self.replica.state):
-            self.replica.propose(records.GrowQuotas())
+            self.replica.propose(records.GrowQuotas(), lambda _: None)  # a resend brings another
         self.replica.propose(record, acknowledge)
 
     def _propose(self, session: ClientSession, request: BaseRequest) -> None:

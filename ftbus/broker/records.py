@@ -138,7 +138,7 @@ class RevokeKeys(Struct, frozen=True):
 class GrowQuotas(Struct, frozen=True):
     """From here on, a local user's quota of conditions grows with its nodes. It needs format 2.
 
-    A broker proposes it only when a user nears the fixed quota, which is all that older ones know.
+    A broker proposes it only while a user is near or past the fixed quota, which older ones apply.
     """
 
 

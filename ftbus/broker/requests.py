@@ -20,6 +20,7 @@ COMMANDS: set[type] = {*_LEASE_COMMANDS, messages.DeleteSubscriberRequest}
 KEY_COMMANDS: set[type] = set(get_args(KeyRequest))
 QUERIES: set[type] = {messages.KeysRequest, messages.StatusRequest, messages.SyncRequest}
 RESTRICTED = {*COMMANDS, *KEY_COMMANDS, messages.KeysRequest}
+_NEAR_QUOTA = 0.8
 
 
 def authorize(principal: Principal, kind: type[messages.Message]) -> None:
@@ -49,12 +50,18 @@ def publish(principal: Principal, batch: messages.PublishBatch) -> records.Publi
 
 
 def needs_growing_quota(author: Principal, state: State) -> bool:
-    """Whether a job of many nodes is about to bind more ranks than the fixed quota allows."""
-    if author.role is not Role.LOCAL or state.header.quotas_grow:
+    """Whether this author's batch must follow a `GrowQuotas`, as it nears the fixed quota.
+
+    The first is for a job of many nodes. It is then repeated, so that an older broker which never
+    met it, as after loading a snapshot, stops before it would refuse what the others store.
+    """
+    if author.role is not Role.LOCAL:
         return False
     conditions, scope = state.conditions, author.scope
-    is_near = conditions.opened_by[scope] > 0.8 * limits.CONDITIONS_PER_USER
-    return is_near and conditions.count_nodes(scope) > 1
+    is_near = conditions.opened_by[scope] > _NEAR_QUOTA * limits.CONDITIONS_PER_USER
+    if not state.header.quotas_grow:
+        return is_near and conditions.count_nodes(scope) > 1
+    return is_near or conditions.bytes_of[scope] > _NEAR_QUOTA * limits.CONDITION_BYTES_PER_USER
 
 
 def _check_event(author: Principal, item: object) -> records.CheckedEvent | records.RefusedEvent:

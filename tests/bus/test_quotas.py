@@ -4,7 +4,8 @@ import pytest
 
 import ftbus
 from ftbus import limits
-from ftbus.broker import records
+from ftbus.access import Principal
+from ftbus.broker import records, requests
 from ftbus.broker.memory import MemoryBus
 from ftbus.events.event import Role
 from tests.support.cluster import history
@@ -34,6 +35,26 @@ def test_the_quota_grows_with_the_nodes_only_once_the_log_says_so():
     open_on(bus, "n3", 12)
     with pytest.raises(ftbus.InvalidInput, match="may keep 22 conditions"):
         open_on(bus, "n1", 1)
+
+
+def test_the_log_says_so_again_wherever_a_released_broker_would_decide_otherwise(monkeypatch):
+    """One that starts from a snapshot, or after a downgrade, has not met the first record."""
+
+    def says_so():
+        return requests.needs_growing_quota(Principal(Role.LOCAL, "local", "n1"), bus.state)
+
+    bus = MemoryBus()
+    open_on(bus, "n1", 9)
+    assert not says_so()
+    bus.apply(records.GrowQuotas(), 1)
+    assert says_so()
+
+    bus = MemoryBus()
+    bus.apply(records.GrowQuotas(), 1)
+    open_on(bus, "n1", 2)
+    assert not says_so()
+    monkeypatch.setattr(limits, "CONDITION_BYTES_PER_USER", bus.state.conditions.bytes_of.total())
+    assert says_so()
 
 
 async def test_a_job_binds_more_ranks_than_the_fixed_quota(cluster):
