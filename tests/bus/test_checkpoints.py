@@ -1,9 +1,11 @@
 """When a store begins its write-ahead log anew, which costs the next commit a second sync."""
 
+import shutil
 from contextlib import closing
 
 import pytest
 
+from ftbus.broker.backups import back_up
 from ftbus.broker.store import Store
 
 
@@ -35,3 +37,18 @@ def test_only_a_busy_or_full_store_does_so_each_second(
             store.maintain(second, is_full=is_full)
         commit()
         assert restarts() - before == expected
+
+
+def test_a_backup_has_the_commits_that_are_only_in_the_write_ahead_log(tmp_path):
+    (live := tmp_path / "live").mkdir()
+    with closing(Store(live / "store.db")) as store:
+        store.maintain(0, is_full=False)
+        state = store.load()
+        state.header.clock = 7
+        store.commit(state, [])
+        store.maintain(1, is_full=False)
+        crashed = shutil.copytree(live, tmp_path / "crashed")
+        alone = shutil.copy(live / "store.db", tmp_path / "alone.db")
+        sources = live / "store.db", crashed / "store.db", alone
+        clocks = [back_up(each, tmp_path / f"{at}.db").clock for at, each in enumerate(sources)]
+    assert clocks == [7, 7, 0]
