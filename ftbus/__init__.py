@@ -7,15 +7,20 @@ The subpackages are layers, listed here from the bottom. None imports from a lay
 
     events            the event, filters, and the catalog of built-in events
     wire, health      the protocol's messages and sockets; the model of a problem
+    incidents         how events group into incidents, and what each has cost
     broker, client    the two ends of the protocol
     workload, libftb  what runs in or around a rank, in Python and in C
     cli, testing      the `ftbus` command; a private bus for tests
 
-The modules beside this file serve every layer: `errors` and `limits` say what is refused,
-`database`, `watermark` and `locks` keep a daemon's files, `textfile` and `hostlist` read input,
-`arguments` checks what callers give, `backoff` paces retries, `gauges` makes metrics, `linux` has
-the system calls that `os` lacks, `launcher_names` knows the launchers' programs, `codes` the chips'
-fault codes, and `exits` a rank's exit statuses.
+The modules beside this file serve several layers:
+
+    errors, limits, arguments    what is refused, and how a caller's arguments are checked
+    access                       who may publish, change and read what
+    database, watermark, locks   a daemon's files
+    textfile, hostlist           reading input
+    launches, launcher_names     the launches of one job, and the programs that start them
+    attempts, exits, codes       the names of attempts, ranks' exit statuses, and chips' fault codes
+    backoff, gauges, linux       retries, metrics, and the system calls that `os` lacks
 """
 
 from typing import TYPE_CHECKING

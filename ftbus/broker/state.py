@@ -214,9 +214,7 @@ class State(Struct):
     producers: Table[str, Producer] = field(default_factory=Table)
     cursors: Table[tuple[str, str], Cursor] = field(default_factory=Table)  # by scope and name
     leases: Table[tuple[str, str], HeldLease] = field(default_factory=Table)  # by scope and name
-    agents: Table[str, AgentLocation] = field(
-        default_factory=Table
-    )  # by node; not those that are lost
+    agents: Table[str, AgentLocation] = field(default_factory=Table)  # by node, unless it is lost
     keys: Table[str, Key] = field(default_factory=Table)  # by public key
     members: Table[str, ClusterMember] = field(default_factory=Table)
 

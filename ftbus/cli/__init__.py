@@ -7,7 +7,7 @@ table, or in the table in `ftbus_agents/commands.py`. Only `ftbus run` differs: 
 flags, so that a rank need not load Typer.
 
 The bus's own commands are in `serve.py`, `publish.py`, `monitor.py`, `run.py`, `keys.py`,
-`backup.py` and `libftb.py`.
+`subscribers.py`, `backup.py` and `libftb.py`.
 
 Commands share their common flags and value parsers through `options.py`. They print through
 `output.py`, and show an event with `eventline.py`. Both use Rich, which is slow to import, so the

@@ -5,8 +5,8 @@
 
 - The features. `publisher.py` sends events until each has its receipt, numbering them in
   `outbox.py` and queueing in `backlog.py` those that nobody waits for. `spool.py` does the same
-  for an agent, on disk. `subscription.py` and `watch.py` read, and share `stream.py`. `lease.py`
-  takes and renews a lease.
+  for an agent, on disk. `subscription.py` and `watch.py` read, as does `packed.py`, a watch for a
+  whole fleet; they share `stream.py`. `lease.py` takes and renews a lease.
 - `connection.py` routes the broker's messages to the features, and tells them when a session
   starts or ends, so that each can resume its own work.
 - `link.py` keeps one socket open: it connects, says hello, pings, and tries the next address.

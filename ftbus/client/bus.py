@@ -115,6 +115,8 @@ class Bus:
 
         This is no transaction: each event is stored or fails alone, as with `send`. If any fails,
         BatchFailed gives every event's outcome. `timeout` is for the whole batch.
+
+        Payloads are read during the call, so drafts must not share one that changes in between.
         """
         return await self._publisher.submit_batch(listed_drafts(drafts), lease, timeout)
 

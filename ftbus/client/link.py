@@ -258,10 +258,8 @@ class _FailoverTimer:
             self._schedule()
 
     def heard(self, message: Message | Envelope) -> None:
-        self._unanswered, self._silent_checks = (
-            False,
-            -1,
-        )  # the next check ends only part of a period
+        self._unanswered = False
+        self._silent_checks = -1  # the next check ends only part of a period
         if answer := _read_as(message, messages.Receipts):
             key = (getattr(message, "via", None), answer.producer)
             if answer.next is None or answer.next >= self._awaited.get(key, math.inf):

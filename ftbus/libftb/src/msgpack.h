@@ -21,8 +21,8 @@ enum value_kind { NIL, BOOLEAN, UNSIGNED, NEGATIVE, REAL, TEXT, BYTES, ARRAY, MA
 /* Whatever is absent or malformed reads as NIL, whose numbers are 0 and whose text is empty. */
 struct value {
     enum value_kind kind;
-    uint64_t count;      /* a BOOLEAN or COUNT, or a NEGATIVE in two's complement */
-    double real;         /* a REAL or COUNT */
+    uint64_t count;      /* a BOOLEAN or UNSIGNED, or a NEGATIVE in two's complement */
+    double real;         /* a REAL or UNSIGNED */
     const uint8_t *data; /* the contents of the other kinds */
     size_t size;
 };
