@@ -15,7 +15,7 @@ from ftbus.events.catalog import kind as spaces
 from ftbus.events.event import Role
 from ftbus.events.filters import parse_space_pattern, space_matches
 from ftbus.events.raw import RawEvent
-from ftbus.wire.events import all_from_publisher
+from ftbus.wire.events import from_publisher
 
 # Here a controller finishes what others began: a submitted job, the result of a reset.
 _CONTROL_SPACES = frozenset({spaces.SCHEDULER_SPACE, spaces.RESET_SPACE})
@@ -63,7 +63,7 @@ class Principal(Struct, frozen=True, cache_hash=True):
 
         Raises Rejected if any of them breaks a rule.
         """
-        events, node, allowed = all_from_publisher(bodies), self.node, None
+        events, node, allowed = from_publisher(bodies), self.node, None
         for event in events:
             if (kind := (event.space, event.name, event.condition is not None)) != allowed:
                 _check_kind_once(self, *kind)

@@ -211,7 +211,7 @@ class StateMachine:
         """Append an event of the broker's. Its id comes from the log, so all brokers agree."""
         header = self.state.header
         event_id = f"{header.log}-{header.head + 1:x}"
-        event, _ = wire.from_caller(wire.drafted(draft, event_id, "broker", header.clock))
+        event, _ = wire.from_caller(draft, event_id, "broker", header.clock)
         self._append([event], BROKER, None)
 
     def _take_lease(self, request: records.TakeLease) -> LeaseReply:

@@ -9,7 +9,7 @@ from ftbus.broker.state import State
 from ftbus.errors import rejection
 from ftbus.events.event import ConditionKey, Draft, Event, Role, expected_seq
 from ftbus.events.raw import to_event
-from ftbus.wire.events import drafted, from_caller
+from ftbus.wire.events import from_caller
 from ftbus.wire.messages import Receipts
 
 
@@ -29,7 +29,7 @@ class MemoryBus:
         number = next(self._numbers)
         node = draft.node if role in (Role.AGENT, Role.LOCAL) else None
         author = Principal(role, role.value, node)
-        _, body = from_caller(drafted(draft, f"draft-{number}", role.value, now))
+        _, body = from_caller(draft, f"draft-{number}", role.value, now)
         item = records.CheckedEvent(author.admit(body), expected_seq(draft.expect))
         answer = self.apply(records.Publish("memory", author, number, number, [item]), now)
         assert isinstance(answer, Receipts)

@@ -21,11 +21,10 @@ from ftbus.wire import events as wire
 def to_publish(drafts: Sequence[Draft], now: float) -> Iterator[records.Publish]:
     """Turn the events into records, under a producer used only once."""
     producer = f"broker-{secrets.token_hex(8)}"
-    drafted = (
-        wire.drafted(each, f"{producer}-{n}", "broker", now) for n, each in enumerate(drafts)
-    )
-    items: list[records.CheckedEvent | records.RefusedEvent]
-    items = [records.CheckedEvent(wire.from_caller(each)[0]) for each in drafted]
+    items: list[records.CheckedEvent | records.RefusedEvent] = [
+        records.CheckedEvent(wire.from_caller(each, f"{producer}-{n}", "broker", now)[0])
+        for n, each in enumerate(drafts)
+    ]
     for first in range(0, len(items), limits.BATCH_EVENTS):
         batch = items[first : first + limits.BATCH_EVENTS]
         yield records.Publish(f"{BROKER.scope}/{producer}", BROKER, first, first, batch)

@@ -16,7 +16,7 @@ from ftbus.client.bus import Bus, connect, connection_of
 from ftbus.errors import BatchFailed, BusError, InvalidInput, Rejected
 from ftbus.events.event import Draft, Event
 from ftbus.textfile import parse_json, parse_time, read_stream, read_text
-from ftbus.wire.events import drafted, from_caller
+from ftbus.wire.events import from_caller
 
 # `monitor --json` prints these fields too, but only the broker and the client may set them.
 _IGNORED_FIELDS = frozenset({"seq", "id", "stored", "client", "user", "role"})
@@ -133,7 +133,7 @@ async def _warn_unless_open(bus: Bus, draft: Draft) -> None:
 
 def _checked(draft: Draft) -> Draft:
     """Return the draft, or raise the InvalidInput that sending it would raise."""
-    from_caller(drafted(draft, _LONGEST_ID, "cli", time.time()))
+    from_caller(draft, _LONGEST_ID, "cli", time.time())
     return draft
 
 

@@ -130,8 +130,7 @@ class Publisher:
         return _Outgoing(body) if body else None
 
     def _prepare(self, draft: Draft, lease: Lease | None = None) -> _Outgoing:
-        given = wire.drafted(draft, next(self._ids), self._connection.name, time.time())
-        event, body = wire.from_caller(given)
+        event, body = wire.from_caller(draft, next(self._ids), self._connection.name, time.time())
         pending = _Outgoing(body, event.severity)
         if event.condition is not None:
             pending.conditional = event

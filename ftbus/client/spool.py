@@ -166,8 +166,7 @@ class Spool:
         return events
 
     def _wrap(self, draft: Draft, user: str | None) -> tuple[RawEvent, PendingEvent]:
-        given = wire.drafted(draft, next(self._ids), self.connection.name, time.time())
-        event, body = wire.from_caller(given)
+        event, body = wire.from_caller(draft, next(self._ids), self.connection.name, time.time())
         return event, PendingEvent(body, event.severity, user=user)
 
     def hand_over(self, event: Event, user: str) -> None:

@@ -106,7 +106,7 @@ def event_ids() -> Iterator[str]:
     return map(f"{os.urandom(8).hex()}-%x".__mod__, itertools.count(1))
 
 
-def drafted(draft: Draft | Event, event_id: str, client: str | None, now: float) -> RawEvent:
+def _to_raw(draft: Draft | Event, event_id: str, client: str | None, now: float) -> RawEvent:
     """Complete a draft. Only its time and payload are checked: `from_caller` does the rest."""
     if draft.time is not None and not (isinstance(draft.time, datetime) and draft.time.tzinfo):
         raise InvalidInput("bad event: time must be a datetime with a time zone")
@@ -129,8 +129,11 @@ def drafted(draft: Draft | Event, event_id: str, client: str | None, now: float)
     )
 
 
-def from_caller(given: RawEvent) -> tuple[RawEvent, bytes]:
-    """Check what a caller gave, just as the broker will, and return it with its bytes."""
+def from_caller(
+    draft: Draft, event_id: str, client: str | None, now: float
+) -> tuple[RawEvent, bytes]:
+    """Check a draft, just as the broker will, and return its event with the event's bytes."""
+    given = _to_raw(draft, event_id, client, now)
     try:
         body = write(given)
     except _UNWRITABLE as error:
@@ -144,8 +147,8 @@ def from_caller(given: RawEvent) -> tuple[RawEvent, bytes]:
 def plain_body(fields: dict[str, Any], event_id: str, client: str, now: float) -> bytes | None:
     """Check and encode a plain draft, given by its fields, with nearly all the work done in C.
 
-    For any other draft it returns None. `drafted` and `from_caller`, which are slower, must then
-    take it or say what is wrong with it.
+    For any other draft it returns None. `from_caller`, which is slower, must then take it or say
+    what is wrong with it.
     """
     try:
         event = msgspec.convert(fields, _PlainDraft)
@@ -175,16 +178,12 @@ def _can_write(value: object) -> bool:
 
 
 def from_draft(draft: Draft, event_id: str, client: str | None, now: float) -> tuple[Event, bytes]:
-    """Check a draft, and return the event that it will become, with its bytes."""
-    event, body = from_caller(drafted(draft, event_id, client, now))
+    """As `from_caller`, for those who want an `Event`."""
+    event, body = from_caller(draft, event_id, client, now)
     return to_event(event), body
 
 
-def from_publisher(body: object) -> RawEvent:
-    return all_from_publisher((body,))[0]
-
-
-def all_from_publisher(bodies: Iterable[object]) -> list[RawEvent]:
+def from_publisher(bodies: Iterable[object]) -> list[RawEvent]:
     """Check what a publisher sent. Drop the broker's own fields, and any unknown ones."""
     events, admitted = _checked(bodies), payloads.admitted
     for event in events:
@@ -258,7 +257,7 @@ def moment(unix_time: float) -> datetime:
 
 def encode(event: Event) -> bytes:
     """Encode an event that has been checked, whether or not it has been stored."""
-    raw = drafted(event, event.id, event.client, 0)
+    raw = _to_raw(event, event.id, event.client, 0)
     raw.user, raw.role = event.user, event.role
     if event.seq:
         raw.seq, raw.stored = event.seq, event.stored.timestamp()

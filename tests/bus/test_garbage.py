@@ -81,7 +81,7 @@ def test_any_bytes_are_a_frame_or_a_clear_refusal(data):
 @given(bodies)
 def test_whatever_event_is_admitted_can_be_read_back_and_printed_as_json(data):
     try:
-        admitted = wire.from_publisher(data)
+        [admitted] = wire.from_publisher([data])
     except ftbus.InvalidInput:
         return
     event = wire.decode(wire.write(admitted))

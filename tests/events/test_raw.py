@@ -32,8 +32,12 @@ texts = st.text("a_. \n\x7f\x9f\xa0é\u2028", max_size=6) | st.sampled_from(
 )
 
 
+def admitted(data):
+    return wire.from_publisher([data])[0]
+
+
 def test_it_has_the_fields_of_an_event_in_their_order():
-    for raw in (wire.read(body()), wire.from_publisher(body())):
+    for raw in (wire.read(body()), admitted(body())):
         assert list(to_event(raw).model_dump()) == list(ftbus.Event.model_fields)
 
 
@@ -45,9 +49,9 @@ def test_the_bus_admits_just_the_text_that_the_model_does(field, text):
         expected = ftbus.Event(**msgpack.unpackb(data), stored=msgpack.unpackb(data)["time"])
     except pydantic.ValidationError:
         with pytest.raises(ftbus.InvalidInput, match=f"{field} must be"):
-            wire.from_publisher(data)
+            admitted(data)
     else:
-        assert to_event(wire.from_publisher(data)) == expected
+        assert to_event(admitted(data)) == expected
 
 
 class Word(str):
@@ -73,7 +77,7 @@ def test_a_plain_draft_is_taken_only_as_the_full_check_would_take_it(field):
         if data := wire.plain_body(vars(draft), "id", "c", 1.0):
             assert draft.expect is None
             checked, _ = wire.from_draft(draft, "id", "c", 1.0)
-            assert to_event(wire.from_publisher(data)) == checked, value
+            assert to_event(admitted(data)) == checked, value
 
 
 class Redacted(dict):
@@ -171,23 +175,23 @@ def test_a_caller_may_give_subclasses_and_any_sequence_or_mapping():
 )
 def test_the_broker_checks_a_payload_that_no_client_did(payload, cause):
     with pytest.raises(ftbus.InvalidInput, match=cause):
-        wire.from_publisher(body(payload=payload))
+        admitted(body(payload=payload))
 
 
 def test_a_value_hidden_behind_a_repeated_key_is_not_passed_on():
     hidden = msgpack.packb(msgpack.Timestamp(2**62))
     data = body(payload="PLACE").replace(b"\xa5PLACE", b"\x82\xa1k" + hidden + b"\xa1k\x01")
-    assert wire.decode(wire.write(wire.from_publisher(data))).payload == {"k": 1}
+    assert wire.decode(wire.write(admitted(data))).payload == {"k": 1}
 
 
 def test_an_admitted_event_keeps_none_of_what_was_dropped_from_it():
     data = body(payload={"a": 1}, padding="x" * 60_000)
     users = sys.getrefcount(data)
-    event = wire.from_publisher(data)
+    event = admitted(data)
     assert (sys.getrefcount(data), to_event(event).payload) == (users, {"a": 1})
 
 
 def test_short_floats_cannot_swell_an_event_past_the_limit():
     floats = msgpack.packb({"a": [0.5] * 12_000}, use_single_float=True)
     with pytest.raises(ftbus.InvalidInput, match="the limit is"):
-        wire.from_publisher(body(payload="PLACE").replace(b"\xa5PLACE", floats))
+        admitted(body(payload="PLACE").replace(b"\xa5PLACE", floats))

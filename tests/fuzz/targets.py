@@ -156,7 +156,7 @@ def judge_filter(_, described):
 
 def judge_payload(_, described):
     """The bus takes the event, whatever its payload."""
-    return bool(events.from_publisher(described).ranks)
+    return bool(events.from_publisher([described])[0].ranks)
 
 
 PYTHON = {"zmtp": (python_zmtp, _STREAMS), "filter": (python_filter, _FILTERS)}
