@@ -27,6 +27,7 @@ from ftbus.cli.text import escape_controls
 from ftbus.hostlist import compress
 from ftbus_agents.control.follower import FleetFollower, follow_fleet
 from ftbus_agents.control.loop import ControlLoop
+from ftbus_agents.fleet.garbage import collect_frozen
 from ftbus_agents.fleet.selector import Selector
 
 log = logging.getLogger(__name__)
@@ -75,7 +76,7 @@ async def run_when_leader(
                     await _act(bus, name, leading, scope, ttl)
             except ftbus.LeaseLost as error:
                 log.warning("standing down: %s", error)
-            await asyncio.sleep(_RETRY_S)
+            await _rest()
 
 
 async def _lead(
@@ -92,7 +93,13 @@ async def _lead(
                 await work(ControlLoop(bus, lease, follower))
         except* (ftbus.LeaseLost, ftbus.StoreFull, ftbus.OutcomeUnknown) as errors:
             log.warning("standing down: %s", errors.exceptions[0])
-        await asyncio.sleep(_RETRY_S)
+        await _rest()
+
+
+async def _rest() -> None:
+    """Pause between two turns at leading, and free what the last one has left."""
+    await asyncio.sleep(_RETRY_S)
+    collect_frozen()
 
 
 async def _wait_out_restore(bus: ftbus.Bus) -> None:

@@ -30,6 +30,16 @@ def keep_collections_short() -> None:
         gc.callbacks.append(_after_long_collection)
 
 
+def collect_frozen() -> None:
+    """Free the frozen objects that are garbage by now, at the price of one long collection.
+
+    A controller's decisions do have cycles, and each lost lease would leave a set of them behind.
+    """
+    if gc.get_freeze_count():
+        gc.unfreeze()
+        gc.collect()
+
+
 def _after_long_collection(phase: str, info: dict[str, int]) -> None:
     global _began
     if info["generation"] < 2:
