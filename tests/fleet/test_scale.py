@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import gc
 import sys
 import threading
+import weakref
 from dataclasses import replace
 
 import msgspec
@@ -239,6 +241,68 @@ def test_a_shared_page_lasts_as_long_as_its_nodes_and_hides_no_other_trouble():
     assert [each.node for each in world.open(catalog.bus.OPERATOR_NEEDED)] == ["n30", "n31"]
 
 
+@pytest.mark.parametrize("trouble", ["a failed probe", "a dead power supply", "a dropped card"])
+def test_a_shared_page_stays_open_while_its_nodes_are_silent(trouble):
+    world, nodes = Repairing(300), [f"n{number}" for number in range(1, 13)]
+    for node in nodes:
+        TROUBLES[trouble](world, node)
+    world.settle(700)
+    silences = [world.lose(node) for node in nodes]
+    world.settle(30)
+    for each in silences:
+        come_back(world, each)
+    world.settle(700)
+    assert world.paged() == [None] and not world.said("INCIDENT_CLOSED")
+
+
+def test_a_shared_page_stays_open_when_its_trouble_is_reported_again():
+    world = Repairing(100)
+    for _ in range(3):
+        for number in range(1, 13):
+            fail_probe(world, f"n{number}")
+        world.settle(1300)
+    assert world.paged() == [None] and not world.said("INCIDENT_CLOSED")
+
+
+def test_resets_that_stall_again_and_again_share_one_page():
+    world = Repairing(300, max_concurrent=12)
+    for number in range(1, 13):
+        world.fault(f"n{number}")
+    world.settle(3200)
+    assert len(world.said("RESET_REQUESTED")) >= 3 * 12
+    assert world.paged() == [None]
+
+
+def test_many_nodes_that_the_cluster_manager_does_not_know_share_a_page():
+    world = Managed(80)
+    world.view = Cluster({})
+    faults = [world.fault(f"n{number}") for number in range(1, 21)]
+    world.settle(10)
+    world.core = SchedulerPlanner(SchedulerSettings(act=True))
+    world.settle(10)
+    assert world.paged() == [None]
+    for each in faults:
+        world.close(each)
+    world.settle()
+    assert not world.open(catalog.bus.OPERATOR_NEEDED)
+
+
+@pytest.mark.parametrize("stuck", [1, 20])
+def test_many_nodes_whose_ranks_cannot_be_ended_share_a_page(stuck):
+    world = Builtin(80)
+    submitted = world.submit("train", 80, chips=8)
+    world.settle()
+    world.stuck = {f"n{number}" for number in range(1, stuck + 1)}
+    world.kill(submitted)
+    world.settle(100)
+    world.restart()
+    world.settle(100)
+    assert [each.node for each in world.said("OPERATOR_NEEDED")] == [None if stuck > 1 else "n1"]
+    world.exit("train", 137)
+    world.settle()
+    assert not world.open(catalog.bus.OPERATOR_NEEDED)
+
+
 @pytest.mark.parametrize(("fleet", "silent"), [(100, 9), (60, 20)])
 def test_a_few_nodes_and_those_of_a_small_fleet_page_one_by_one(fleet, silent):
     world = Repairing(fleet)
@@ -379,6 +443,24 @@ async def test_a_long_pass_keeps_the_loop_turning_and_a_lost_lease_keeps_the_vie
             async with in_background(run_when_leader(controller, "slow", work, "")):
                 await until(lambda: "n2" in seen[-1][2] if seen else False)
     assert seen[-1][0] is seen[0][0] and seen[-1][1] is seen[0][1]
+
+
+async def test_a_lost_lease_frees_its_scheduler_although_the_collector_had_frozen_it(cluster):
+    trackers = []
+
+    async def work(loop):
+        trackers.append(weakref.ref(BuiltinScheduler(SchedulerSettings())._node_tracker))
+        gc.freeze()  # as after a long collection
+        raise ftbus.LeaseLost("for the test")
+
+    cluster.broker()
+    async with cluster.connect(role="controller") as bus:
+        try:
+            async with in_background(run_when_leader(bus, "leaky", work, "")):
+                await until(lambda: len(trackers) > 1)
+            assert trackers[0]() is None
+        finally:
+            gc.unfreeze()
 
 
 @pytest.mark.parametrize(

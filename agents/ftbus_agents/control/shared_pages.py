@@ -8,7 +8,7 @@ A shared page pauses nothing. It stays open until the last of its nodes is out o
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ftbus import Draft, catalog
@@ -32,7 +32,7 @@ class WantedPage(NamedTuple):
 
     trouble: str  # the same on all nodes that may share a page, such as a fault's code
     since: float
-    draft: Draft | None  # the node's own page, once that is due
+    draft: Draft | None  # the node's own page, while that is due
 
 
 class SharedPages:
@@ -42,27 +42,55 @@ class SharedPages:
         self._family = family
         self._index = FamilyIndex(bus.OPERATOR_NEEDED, family)
         # These are all by topic, which is how the names of a trouble's shared pages begin.
-        self._wanted: dict[str, dict[str, list[WantedPage]]] = {}  # and then by node
+        self._wanted: dict[str, dict[str, list[WantedPage]]] = {}  # then by node, the oldest first
         self._open: dict[str, list[AnyCondition]] = {}
         self._unsettled: set[str] = set()  # those that the next pass must look at
         self._topics: dict[str, set[str]] = {}  # of each node that wants a page
 
-    def update(self, node: str, wanted: Iterable[WantedPage]) -> None:
-        """Replace what one node wants."""
+    def update(self, node: str, wanted: Sequence[WantedPage]) -> None:
+        """Replace what one node wants.
+
+        A trouble that goes on keeps its onset, although its event is replaced, as for a reset that
+        stalls again. Else it would outgrow its shared page, and people would be paged anew.
+        """
+        onsets = {}
         for topic in self._topics.pop(node, ()):
             self._unsettled.add(topic)
-            del self._wanted[topic][node]
+            onsets[topic] = self._wanted[topic].pop(node)[0].since
             if not self._wanted[topic]:
                 del self._wanted[topic]
-        for each in wanted:
+        for each in sorted(wanted, key=lambda each: each.since) if wanted else ():
             topic = self._family.name(each.trouble)
+            if (since := onsets.pop(topic, math.inf)) < each.since:
+                each = each._replace(since=since)
             self._unsettled.add(topic)
             self._topics.setdefault(node, set()).add(topic)
             self._wanted.setdefault(topic, {}).setdefault(node, []).append(each)
 
-    def update_all(self, wanted: dict[str, list[WantedPage]]) -> None:
-        for node in self._topics.keys() | wanted.keys():
-            self.update(node, wanted.get(node, ()))
+    def keep_open(
+        self,
+        run: ReconcilePass,
+        current: Sequence[AnyCondition],
+        wanted: Iterable[tuple[str, WantedPage]],
+    ) -> None:
+        """Do all the work, for a caller that lists every node's wants in each pass.
+
+        `current` are the nodes' own open pages. Those that are still wanted stay open.
+        """
+        if not (current or wanted or self._topics):  # as it mostly is
+            self.reconcile(run)
+            return
+        open_keys, kept = {each.event.key for each in current}, []
+        unpaged: dict[str, list[WantedPage]] = {node: [] for node in self._topics}
+        for node, each in wanted:
+            if each.draft and each.draft.key in open_keys:
+                kept.append(each.draft)
+            else:
+                unpaged.setdefault(node, []).append(each)
+        run.keep_open(current, kept, bus.INCIDENT_CLOSED)
+        for node, pages in unpaged.items():
+            self.update(node, pages)
+        self.reconcile(run)
 
     def covered_until(self, fleet: Fleet, trouble: str) -> float:
         """Return the latest onset of this trouble for which an open page stands."""
@@ -105,11 +133,8 @@ class SharedPages:
             if not run.reached(min(left[-1][1].since + LULL_S, due[0].since + LONGEST_WAIT_S)):
                 return True
             if len(nodes := sorted({node for node, _ in left})) >= _FEWEST_NODES:
-                drafts = [
-                    _for_all(
-                        nodes, drafts[0], run.fleet.free_name(bus.OPERATOR_NEEDED, f"{topic}/page")
-                    )
-                ]
+                name = run.fleet.free_name(bus.OPERATOR_NEEDED, f"{topic}/page")
+                drafts = [_for_all(nodes, drafts[0], name)]
         for draft in drafts:
             run.put(draft)
         return False

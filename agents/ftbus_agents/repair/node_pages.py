@@ -56,7 +56,7 @@ def reconcile_fault_pages(view: NodeView, run: RepairPass, is_climbing: IsClimbi
     for name, page in pages.items():
         if name not in wanted:
             run.close(page.event, bus.INCIDENT_CLOSED, _why_over(view, page, faults.get(name)))
-    if state.in_maintenance or state.lost:
+    if state.in_maintenance:
         return
     paged = [fault for name, fault in wanted.items() if name in pages]
     for name, fault in wanted.items():
@@ -64,7 +64,8 @@ def reconcile_fault_pages(view: NodeView, run: RepairPass, is_climbing: IsClimbi
             continue
         if any(_are_one_error(fault, each) for each in paged):
             continue
-        draft = _page(fault, view) if run.pages and _is_due(fault, view, run) else None
+        is_due = run.pages and not state.lost and _is_due(fault, view, run)
+        draft = _page(fault, view) if is_due else None
         since = min(fault.since, fault.event.stored.timestamp())
         run.wanted_pages.append(WantedPage(f"node/{fault.code}", since, draft))
         if draft:

@@ -70,9 +70,9 @@ def reconcile_pages(view: NodeView, run: RepairPass, is_climbing: IsClimbing) ->
     due: dict[tuple[Topic, str], tuple[PageReason, list[int]]] = {}
     for each in reasons:
         devices = [device for device in each.devices if (each.topic, device) not in covered]
-        if not devices or not _is_certain(view, each):
+        if not devices:
             continue
-        if run.pages and run.reached(each.pages_at):
+        if run.pages and _is_certain(view, each) and run.reached(each.pages_at):
             covered |= {(each.topic, device) for device in devices}
             due.setdefault((each.topic, each.reason), (each, []))[1].extend(devices)
         elif each.pages_at < math.inf:
@@ -108,7 +108,7 @@ def _release(view: NodeView, devices: Iterable[int]) -> str:
 
 
 def _is_certain(view: NodeView, reason: PageReason) -> bool:
-    """What a silent agent last said may no longer be so, and wakes nobody."""
+    """What a silent agent last said may no longer be so. It opens no page, and closes none."""
     if reason.topic == "chip":
         return not view.why_unknown(reason.devices[0])
     return reason.topic == "agent" or not view.state.lost

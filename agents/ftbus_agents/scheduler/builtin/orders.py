@@ -40,7 +40,8 @@ scheduling = catalog.scheduling
 _COPY_BYTES = 48_000  # with the command; the rest of an event is left for the node's ranks
 _REASON_CHARS = 1000  # of an outcome in an order, which has little room beside the copy
 _STRANDED_S = 900.0  # longer than a reset controller waits before it pages for the same silence
-_PAGES = FamilyIndex(catalog.bus.OPERATOR_NEEDED, UNENDED_PAGES, ORPHAN_PAGES, STRANDED_PAGES)
+_NODE_PAGES = FamilyIndex(catalog.bus.OPERATOR_NEEDED, UNENDED_PAGES, STRANDED_PAGES)
+_ORPHAN_PAGES = FamilyIndex(catalog.bus.OPERATOR_NEEDED, ORPHAN_PAGES)
 _REPAIR_PAGES = SharedPages(SHARED_PAGES)  # the repair controller's, which are only read here
 
 
@@ -51,10 +52,15 @@ def plan_orders(run: SchedulerPass, table: JobTable, shared: SharedPages) -> Non
             _order_gang(run, gang)
     for gang in table.recovering:
         _note_replaced(run, gang)
-    pages = _page_stranded(run, table, shared)
+    wanted, orphans = list(_stranded(run, table)), []
     for (name, attempt), ranks in table.ending.items():
-        pages += _end_attempt(run, table.jobs.get(name), attempt, ranks)
-    run.keep_open(_PAGES.of(run.fleet), pages, catalog.bus.INCIDENT_CLOSED)
+        for node, page in _end_attempt(run, table.jobs.get(name), attempt, ranks):
+            if isinstance(page, WantedPage):
+                wanted.append((node, page))
+            else:
+                orphans.append(page)
+    shared.keep_open(run, _NODE_PAGES.of(run.fleet), wanted)
+    run.keep_open(_ORPHAN_PAGES.of(run.fleet), orphans, catalog.bus.INCIDENT_CLOSED)
 
 
 def _order_gang(run: SchedulerPass, gang: Gang) -> None:
@@ -165,8 +171,11 @@ def shortened(outcome: scheduling.Outcome) -> scheduling.Outcome:
 
 def _end_attempt(
     run: SchedulerPass, job: SubmittedJob | None, attempt: str, ranks: OrderedRanks
-) -> Iterator[Draft]:
-    """Stop an ended attempt's ranks and close its orders. Yield the pages that it needs."""
+) -> Iterator[tuple[str, Draft | WantedPage]]:
+    """Stop an ended attempt's ranks and close its orders. Yield the pages that its nodes need.
+
+    A page for orphans is never shared, since nothing else names their job.
+    """
     outstanding = ranks.outstanding.nodes
     for node, order in ranks.orders.items():
         end = order.payload.end
@@ -181,26 +190,26 @@ def _end_attempt(
             if node == next(iter(outstanding)):
                 reason = f"Ranks of {order.event.job} outlived a restore, and cannot be adopted"
                 remedy = "They keep their chips. Let them finish, or end them on their nodes."
-                yield _page(ORPHAN_PAGES, order.event, reason, remedy)
+                yield node, _page(ORPHAN_PAGES, order.event, reason, remedy)
         elif len(order.payload.stop) < len(order.payload.devices):
             run.publish(amended(order, stop=tuple(order.payload.devices), end=end))
         elif (
             node in ranks.reports
             and not run.fleet.nodes[node].lost
-            and run.reached(_stop_received_at(ranks, node) + ENDING_S)
+            and run.reached(due := _stop_received_at(ranks, node) + ENDING_S)
         ):
             reason = "Ranks of an attempt that is over cannot be ended, and keep their chips"
             remedy = "Look for processes that are stuck in the driver, and reboot the node."
-            yield _page(UNENDED_PAGES, order.event, reason, remedy)
+            page = _page(UNENDED_PAGES, order.event, reason, remedy)
+            yield node, WantedPage("unended", due, page)
 
 
-def _page_stranded(run: SchedulerPass, table: JobTable, shared: SharedPages) -> list[Draft]:
-    """Page for each job whose every node is silent, unless that silence has a page already.
+def _stranded(run: SchedulerPass, table: JobTable) -> Iterator[tuple[str, WantedPage]]:
+    """Yield a page for each job whose every node is silent, unless that silence has a page already.
 
     With no peer to fail, such a job would never move, and without an acting reset controller
-    nobody would hear of it. Return the pages that are open, and are to stay so.
+    nobody would hear of it.
     """
-    kept, wanted = [], dict[str, list[WantedPage]]()
     unknowns = run.fleet.all(scheduling.JOB_STATE_UNKNOWN)
     paged_until = _REPAIR_PAGES.covered_until(run.fleet, SILENT_AGENT) if unknowns else 0.0
     for unknown in unknowns:
@@ -219,13 +228,7 @@ def _page_stranded(run: SchedulerPass, table: JobTable, shared: SharedPages) -> 
             reason = f"The state of the job {event.job} is unknown: {silence}"
             remedy = "Start the agent. If the node is gone, `ftbus node forget` runs the job again."
             draft = _page(STRANDED_PAGES, event, reason, remedy)
-        if draft and any(each.key == draft.key for each in pages):
-            kept.append(draft)
-        else:
-            wanted.setdefault(node.name, []).append(WantedPage(SILENT_AGENT, silent_since, draft))
-    shared.update_all(wanted)
-    shared.reconcile(run)
-    return kept
+        yield node.name, WantedPage(SILENT_AGENT, silent_since, draft)
 
 
 def _page(family: ConditionFamily, about: Event, reason: str, remedy: str) -> Draft:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ftbus import Event, catalog
 from ftbus_agents.control.outages import detect_outages
 from ftbus_agents.control.shared_pages import SharedPages
-from ftbus_agents.fleet.names import SHARED_STRANDED_PAGES
+from ftbus_agents.fleet.names import SHARED_RANK_PAGES
 from ftbus_agents.fleet.state import Fleet
 from ftbus_agents.scheduler.builtin import lifecycle, names, spares
 from ftbus_agents.scheduler.builtin.accounting import ONE_QUEUE, ChargeTotals, rejection_reason
@@ -57,7 +57,7 @@ class BuiltinScheduler:
         self._charges = ChargeTotals()
         self._hosts: dict[str, cluster.Host] = {}
         self._refills = spares.Refills()
-        self._stranded_pages = SharedPages(SHARED_STRANDED_PAGES)
+        self._rank_pages = SharedPages(SHARED_RANK_PAGES)
         self._core_view: _CoreView | None = None
         self._since: float | None = None  # the time of the first pass
 
@@ -91,7 +91,7 @@ class BuiltinScheduler:
             if key not in blamed and (key not in moving or managed[key] is None):
                 lifecycle.check_attempt(run, gang, managed[key], self._planner.history)
         lifecycle.accept_late_successes(run, table)
-        plan_orders(run, table, self._stranded_pages)
+        plan_orders(run, table, self._rank_pages)
         for event in table.orphans:
             run.close(event, scheduling.SCHEDULING_CLOSED, "its job or request is over")
         self._announce_queues(run)

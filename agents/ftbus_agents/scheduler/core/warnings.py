@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from ftbus import Draft, catalog
 from ftbus.hostlist import compress
+from ftbus_agents.control.shared_pages import SharedPages, WantedPage
 from ftbus_agents.fleet import names
 from ftbus_agents.fleet.availability import RESTRICTED_NODES
 from ftbus_agents.fleet.indexes import FamilyIndex, set_member
@@ -30,6 +31,7 @@ class NameWarnings:
 
     def __init__(self) -> None:
         self._unknown: set[str] = set()  # the former
+        self._pages = SharedPages(names.SHARED_NAME_PAGES)
 
     def reconcile(self, run: SchedulerPass, scope: PassScope) -> None:
         fleet, cluster = run.fleet, run.cluster
@@ -38,10 +40,10 @@ class NameWarnings:
             node = None if is_known else fleet.nodes.get(name)
             # A silent agent is reported as that. It may have been renamed, or its node removed.
             set_member(self._unknown, name, node and node.outline and not node.lost)
-        current, pages = fleet.all(scheduling.SCHEDULER_WARNING), _PAGES.of(fleet)
-        if not (self._unknown or scope.agentless or current or pages):
+        unknown, current = sorted(self._unknown), fleet.all(scheduling.SCHEDULER_WARNING)
+        self._pages.keep_open(run, _PAGES.of(fleet), _pages(run, unknown) if unknown else ())
+        if not (unknown or scope.agentless or current):
             return
-        unknown = sorted(self._unknown)
         # Where the manager does not say which nodes have chips, any may be the one that is meant.
         if cluster.with_chips:
             agentless = cluster.with_chips & scope.agentless
@@ -49,7 +51,6 @@ class NameWarnings:
             agentless = frozenset(scope.agentless if unknown else ())
         warnings = [*map(_unknown_node_warning, unknown), *_no_agent_warning(run, agentless)]
         run.keep_open(current, warnings, scheduling.SCHEDULING_CLOSED)
-        run.keep_open(pages, _pages(run, unknown), bus.INCIDENT_CLOSED)
 
 
 def warn_unreadable(run: SchedulerPass, error: str) -> None:
@@ -98,12 +99,12 @@ def _no_agent(nodes: frozenset[str]) -> catalog.bus.Page:
     )
 
 
-def _pages(run: SchedulerPass, unknown: list[str]) -> Iterator[Draft]:
+def _pages(run: SchedulerPass, unknown: list[str]) -> Iterator[tuple[str, WantedPage]]:
     """Page for an unknown node only once it has chips that --act should keep work off."""
     restricted = RESTRICTED_NODES.of(run.fleet)
     for node in unknown:
         holds = restricted[node].found if node in restricted and run.acts_on(node) else ()
         if cause := next((hold.cause for hold in holds if hold.kind != "agent"), None):
-            name = names.UNKNOWN_NODE_PAGE.name()
-            page = _unknown_node(node)
-            yield bus.OPERATOR_NEEDED.draft(page, node=node, condition=name, cause=cause.id)
+            name, page = names.UNKNOWN_NODE_PAGE.name(), _unknown_node(node)
+            draft = bus.OPERATOR_NEEDED.draft(page, node=node, condition=name, cause=cause.id)
+            yield node, WantedPage("unknown-node", cause.stored.timestamp(), draft)
