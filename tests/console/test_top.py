@@ -5,9 +5,10 @@ import signal
 import subprocess
 
 import ftbus
-from ftbus import Draft
+from ftbus import Draft, catalog
 from ftbus.testing import local_bus
-from ftbus_agents.console.top import feed
+from ftbus_agents.console.overview import TITLES
+from ftbus_agents.console.top import feed, screens
 from ftbus_agents.console.top.app import Top
 from tests.console.picture import picture
 from tests.console.rig import allocation, fault, fault_of_no_chip, inventory, screen_text, send
@@ -53,6 +54,15 @@ async def test_it_follows_the_fleet_and_drills_down_to_the_incident():
             await sees("80E18005 on n2 chip 1 is RestartNPU")
             await pilot.press("q")
             assert pilot.app.return_code == 0
+
+
+async def test_a_row_of_any_section_has_a_label():
+    assert screens._LABELS.keys() == TITLES.keys()
+    start = catalog.recovery.RecoveryStart(generation=1, why="hang", deadline=0)
+    async with local_bus() as bus:
+        await bus.send(catalog.recovery.JOB_RECOVERING.draft(start, job="llama", condition="r"))
+        async with top(bus) as (_, sees):
+            await sees("recov ", "[llama] recovery 1: hang")
 
 
 async def test_a_fault_that_names_no_chip_marks_every_chip_of_its_node():

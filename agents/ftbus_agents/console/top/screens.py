@@ -33,6 +33,7 @@ _LABELS = {
     "deferred": "waits", "planned": "--act", "holds": "hold",
     "scheduler_warnings": "sched", "silences": "quiet", "outages": "many",
     "failed_sources": "probe", "refused_reloads": "file",
+    "recoveries": "recov", "slow_ranks": "slow", "flagged": "flaky",
 }  # fmt: skip
 
 
