@@ -91,11 +91,13 @@ def _print_check(checked: CheckedPolicy) -> None:
 
 @policy.command()
 def diff(
-    first: Annotated[Path, typer.Argument(metavar="[OLD] NEW", help=_POLICY_HELP)],
-    second: Annotated[Path | None, typer.Argument(metavar="", hidden=True)] = None,
+    first: Annotated[Path, typer.Argument(metavar="POLICY", help=_POLICY_HELP)],
+    second: Annotated[
+        Path | None, typer.Argument(metavar="NEWER", help="Another, to compare with the first.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List what a policy does differently from an older one, or else from the built-in one.
+    """List what NEWER does differently from POLICY, or else POLICY from the built-in policy.
 
     Exits with 0 if they do the same, and with 1 if they differ.
 
