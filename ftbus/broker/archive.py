@@ -12,6 +12,7 @@ import contextlib
 import logging
 import math
 import sqlite3
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -39,6 +40,8 @@ _SCHEMA = (
 )
 _MOST_BACKLOG_BYTES = 64 * 2**20
 _PAGE_BYTES, _PAGE_ROWS = 256 * 1024, 2000
+# After a page, the next waits for a multiple of the time that it took, so that faults get through.
+_PAUSE_PER_PAGE = 3
 _encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.decode
 
 
@@ -105,9 +108,13 @@ class IncidentArchive:
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
-        saved = self._value("position")
-        self.position = _decode(saved, type=ArchivePosition) if saved else ArchivePosition()
+        self.position = self._saved_position()
         self._last_trim = range(0)
+        self._next_page_at = {True: 0.0, False: 0.0}  # by whether the reader may read everything
+
+    def _saved_position(self) -> ArchivePosition:
+        saved = self._value("position")
+        return _decode(saved, type=ArchivePosition) if saved else ArchivePosition()
 
     def _select(self, query: str, *values: object) -> Iterator[sqlite3.Row]:
         """Run a query. The tables may not exist yet, and damage to them must not stop the bus."""
@@ -167,6 +174,8 @@ class IncidentArchive:
 
     def save(self, step: ArchiveStep) -> None:
         """Write the step whole, or raise BusError with nothing written."""
+        # The child went by the file, which after damage or a failed sync may differ from memory.
+        self.position = self._saved_position()
         if step.after != self.position.seq:
             return
         database, kept_from = self._database, step.position.coverage.began
@@ -182,7 +191,21 @@ class IncidentArchive:
         self.position = step.position
 
     def page(self, request: IncidentsRequest, reader: Principal) -> IncidentsReply:
-        """Return the next summaries that the reader may see, and that may touch its period."""
+        """Return the next summaries that the reader may see, and that may touch its period.
+
+        One who asks too soon gets an empty page that leads back to the same place. Ordinary users
+        wait apart from the rest, so that they cannot keep an operator from a report.
+        """
+        is_trusted = reader.reads_everything
+        if time.monotonic() < self._next_page_at[is_trusted]:
+            return IncidentsReply(self.position.seq, _encode([]), request.after, 0)
+        began = time.thread_time()
+        page = self._read_page(request, reader)
+        pause_s = _PAUSE_PER_PAGE * (time.thread_time() - began)
+        self._next_page_at[is_trusted] = time.monotonic() + pause_s
+        return page
+
+    def _read_page(self, request: IncidentsRequest, reader: Principal) -> IncidentsReply:
         found: list[msgspec.Raw] = []
         size = damaged = 0
         query = "SELECT * FROM incidents WHERE seq > ? ORDER BY seq LIMIT ?"
@@ -197,7 +220,7 @@ class IncidentArchive:
             except (Damaged, AttributeError, TypeError):
                 damaged += 1
                 continue
+            size += len(summary)
             if is_wanted and (reader.reads_everything or row.owners in ("", reader.user)):
                 found.append(msgspec.Raw(summary))
-                size += len(summary)
         return IncidentsReply(self.position.seq, _encode(found), last, damaged)

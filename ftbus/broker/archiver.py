@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import resource
 import sqlite3
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from pathlib import Path
 
 import msgspec
 
+from ftbus import linux
 from ftbus.broker import blocks
 from ftbus.broker.archive import ArchiveStep, IncidentArchive, LogStretch, read_stretch, row_of
 from ftbus.broker.replica import Replica
@@ -30,12 +32,14 @@ from ftbus.wire.messages import CoverageReply, CoverageRequest
 
 log = logging.getLogger(__name__)
 
-_PERIOD_S, _RETRY_S = 600.0, 60.0
+_PERIOD_S, _RETRY_S, _LONGEST_PAUSE_S = 600.0, 60.0, 30.0
 _URGENT_BACKLOG_BYTES = 4 * 2**20
 # These bound the memory of a step, and how long it keeps the write-ahead log from being reused.
 _STEP_EVENTS, _STEP_BYTES = 200_000, 128 * 2**20
 _SHARE_OF_STORE = 4  # the summaries may take a quarter of --retain-size
 _TIMEOUT_S = 1800.0
+# Kubernetes kills a whole container that runs out of memory, so the child must fail before that.
+_MOST_MEMORY_BYTES = 2 * 2**30
 _TRIMMED = "retention removed the events before they were summarized"
 
 
@@ -83,8 +87,8 @@ class Archiver:
                 log.error("cannot summarize incidents: %s", self._failure)
                 await asyncio.sleep(_RETRY_S)
             self._asked.clear()
-            # However many ask, the children take no more than half of one core.
-            await asyncio.sleep(min(time.monotonic() - began, 5.0))
+            # Pause for as long as it took, so that those who keep asking cannot take a whole core.
+            await asyncio.sleep(min(time.monotonic() - began, _LONGEST_PAUSE_S))
 
 
 async def _run_child(store: Path, now: float) -> ArchiveStep:
@@ -187,7 +191,18 @@ def _unread(
         events, size = events + len(stretch.events), size + block_size + 256
 
 
+def _give_way_to_the_broker() -> None:
+    """Make this child the one to fail if memory runs out, and let it end with its broker."""
+    linux.die_with_parent()
+    limit, _ = resource.getrlimit(resource.RLIMIT_DATA)
+    if not 0 <= limit < _MOST_MEMORY_BYTES:
+        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY_BYTES, _MOST_MEMORY_BYTES))
+    with contextlib.suppress(OSError):  # a sandbox may not have the file
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
 if __name__ == "__main__":
+    _give_way_to_the_broker()
     # Not before it has read: a reader that is kept waiting makes the write-ahead log grow.
     _step = work_out_step(Path(sys.argv[1]), float(sys.argv[2]), lambda: os.nice(5))
     sys.stdout.buffer.write(msgspec.msgpack.encode(_step))

@@ -35,6 +35,9 @@ _QUIET_S = 3600.0
 _QUIET_FOR_JOB_S = 3 * 86400.0  # if a job that it stopped may be waiting in a manager's queue
 _SIZE_STEP_S, _MOST_SIZES, _MOST_GAPS = 60.0, 10_000, 1000  # so that a coverage fits a frame
 _LONG_INCIDENT_EVENTS = 1000
+# Of the incidents with nothing open, only the latest wait. The broker writes each of them again at
+# every step, and any user can report crashes.
+_MOST_WAITING = 20_000
 
 _WANTED = {name for name, kind in catalog.KINDS.items() if kind not in CHATTER}
 _USES = (scheduling.CHIPS_ALLOCATED, ranks.RANK_BOUND)
@@ -165,10 +168,13 @@ class IncidentFollower:
         found, self._cut_short = self._cut_short, []
         now, unsettled, needed = self.coverage.through, set[int](), set[int]()
         causes: set[str | None] = set()
-        for incident, context in self._incidents():
+        incidents = list(self._incidents())
+        ends = sorted(each.events[-1].seq for each, _ in incidents if not each.open)
+        crowded_out = set(ends[:-_MOST_WAITING])
+        for incident, context in incidents:
             quiet_s = _QUIET_FOR_JOB_S if cost.jobs_not_seen_again(incident) else _QUIET_S
             is_quiet = now - incident.events[-1].stored.timestamp() > quiet_s
-            is_settled = is_quiet and not incident.open
+            is_settled = (is_quiet and not incident.open) or incident.events[-1].seq in crowded_out
             found += _summarized(incident, context, math.inf, is_settled=is_settled)
             if not is_settled:
                 seqs = {event.seq for event in incident.events} - _restatements(incident)

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import json
 import sqlite3
+import subprocess
+import sys
 import time
 
 import msgspec
@@ -11,7 +13,7 @@ import pytest
 
 import ftbus
 from ftbus.access import Principal
-from ftbus.broker import archiver, records
+from ftbus.broker import archive, archiver, records
 from ftbus.broker.backups import back_up
 from ftbus.broker.replica import Replica
 from ftbus.broker.server import begin_record
@@ -121,6 +123,41 @@ def test_damage_to_the_archive_costs_only_what_it_hits(past):
     assert summaries == past.expected[1:]
     with contextlib.closing(Store(past.path)) as store:
         assert store.archive.page(IncidentsRequest(*ALWAYS), OPERATOR).damaged == 1
+
+
+def test_a_position_that_is_damaged_under_a_running_broker_does_not_stop_its_steps(past):
+    summarize(past.path, past.time(250))
+    with contextlib.closing(Store(past.path)) as store:
+        with contextlib.closing(sqlite3.connect(past.path)) as database, database:
+            database.execute("UPDATE archive SET crc = 0 WHERE name = 'position'")
+        store.archive.save(archiver.work_out_step(past.path, past.now))
+        assert store.archive.position.coverage.through == past.now
+
+
+def test_a_user_who_floods_the_broker_with_requests_gets_empty_pages(past, monkeypatch):
+    summarize(past.path, past.now)
+    monkeypatch.setattr(archive, "_PAUSE_PER_PAGE", 10**9)
+    user, request = Principal(Role.LOCAL, "ann", "n1"), IncidentsRequest(*ALWAYS)
+    with contextlib.closing(Store(past.path)) as store:
+        pages = [store.archive.page(request, each) for each in (user, user, OPERATOR)]
+    assert [len(msgspec.msgpack.decode(each.summaries)) for each in pages] == [7, 0, 7]
+    assert pages[1].next == request.after
+
+
+def test_a_page_reads_no_more_for_a_period_that_has_no_incident(past, monkeypatch):
+    summarize(past.path, past.now)
+    monkeypatch.setattr(archive, "_PAGE_BYTES", 1)
+    with contextlib.closing(Store(past.path)) as store:
+        assert store.archive.page(IncidentsRequest(0, 1), OPERATOR).next == past.expected[0].seq
+
+
+def test_the_child_fails_before_it_can_take_the_brokers_memory():
+    code = (
+        "from ftbus.broker import archiver; archiver._give_way_to_the_broker();"
+        "print(open('/proc/self/oom_score_adj').read()); bytes(2**31)"
+    )
+    child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (child.stdout.strip(), child.stderr.split()[-1]) == ("1000", "MemoryError")
 
 
 def test_a_local_user_is_not_shown_the_incidents_of_other_users_jobs(past):

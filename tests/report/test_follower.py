@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 import ftbus
-from ftbus.events.catalog import npu, outages, resets
+from ftbus.events.catalog import Note, npu, outages, ranks, resets
 from ftbus.events.event import Role
 from ftbus.incidents import summarize
 from ftbus.incidents.follower import IncidentFollower
@@ -79,6 +79,17 @@ def test_a_mild_fault_under_a_year_of_jobs_keeps_the_checkpoint_small():
     [found] = follower.summarize()
     assert len(follower.checkpoint()) < 2000
     assert IncidentFollower(follower.coverage, follower.checkpoint()).summarize() == [found]
+
+
+def test_of_a_flood_of_crashes_only_the_latest_wait_for_their_jobs(monkeypatch):
+    monkeypatch.setattr("ftbus.incidents.follower._MOST_WAITING", 2)
+    past, follower = History(), IncidentFollower(Coverage())
+    past.fault(0, "n1", 3)
+    for job in "abcde":
+        past.say(0, ranks.FTB_MPI_PROCS_DEAD.draft(Note(), node="n2", job=job), Role.AGENT)
+    follower.add(read(encode(each)) for each in past.bus.events)
+    assert [each.summary.seq for each in follower.summarize() if each.is_settled] == [2, 3, 4]
+    assert [each.summary.seq for each in follower.summarize()] == [1, 5, 6]
 
 
 def test_an_outage_of_a_whole_fleet_is_one_incident_that_fits_a_frame(monkeypatch):

@@ -13,7 +13,7 @@ from ftbus.incidents.summary import Coverage, IncidentSummary
 from ftbus.wire.messages import CoverageReply, CoverageRequest, IncidentsReply, IncidentsRequest
 from ftbus_agents.console.broker import ask_broker
 
-_POLL_S = 0.05
+_POLL_S, _PAGE_PAUSE_S = 0.05, 0.005
 _PATIENCE_S = 90.0  # after an upgrade, the broker may have a month of events to read
 _TRIES = 5
 _decode_summaries = msgspec.msgpack.Decoder(list[IncidentSummary]).decode
@@ -76,6 +76,8 @@ async def _read_pages(bus: ftbus.Bus, period: Period) -> tuple[list[IncidentSumm
         positions.add(page.position)
         if len(positions) > 1:
             return None
+        if page.next == after:  # the broker spaces its pages out
+            await asyncio.sleep(_PAGE_PAUSE_S)
         incidents += _decode_summaries(page.summaries)
         after, damaged = page.next, damaged + page.damaged
     return incidents, damaged
