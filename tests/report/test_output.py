@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 import pytest
 
 import ftbus
+from ftbus.incidents.summary import FaultSummary
 from ftbus_agents.console.report import page
 from ftbus_agents.console.report.figures import make_report
 from ftbus_agents.console.report.period import read_period, slices, zoned_period
@@ -40,7 +41,8 @@ def test_a_period_goes_by_the_local_calendar(zone, asked, period):
     [
         *((each, None, None) for each in ("2026", "", "2026-13", "2026-02-30", "9999999999d")),
         ("2030-01-01", None, None), ("0001-01-01", None, None), ("1d", "2d", None),
-        ("1d", None, "last"), (None, None, "March"), (None, "9999-12-31", None),
+        ("2026-03-01+08:00", None, None), ("1d", None, "last"), (None, None, "March"),
+        (None, "9999-12-31", None),
     ],
 )  # fmt: skip
 def test_a_senseless_period_is_refused(asked):
@@ -102,6 +104,17 @@ def named(name):
 def test_a_spreadsheet_takes_every_name_as_text(name, cell):
     [row] = csv_rows(named(name), START + HOUR)
     assert {row[each] for each in ("node", "rack", "jobs", "description")} == {cell}
+
+
+def test_a_die_id_can_be_copied_from_the_csv_as_it_is():
+    dies = ["11E7D4F3-1834F3D8-4E5CEA93-FA2C705A-2BA88975", "-".join(["00000000"] * 5)]
+    history = followed(ten_days().bus.events, now := START + 300 * HOUR)
+    faults = history.incidents[0].faults
+    faults[0].die_id = dies[0]
+    faults.append(FaultSummary("80E01801", "dcmi", node="n3", rack="r2", device=0, die_id=dies[1]))
+    row = csv_rows(history, now)[0]
+    assert (row["die_id"], row["rack"]) == (dies[0], "(several)")
+    assert row["other_faults"] == f"n3 chip 0 80E01801 die {dies[1]}"
 
 
 def test_names_stay_text_in_a_page_that_needs_nothing_else():

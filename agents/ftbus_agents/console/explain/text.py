@@ -148,4 +148,4 @@ def local_time(time: float) -> str:
 
 
 def chip_hours(hours: float) -> str:
-    return f"{hours:,.1f}" if hours >= 1 else f"{hours:.4f}"
+    return f"{hours:,.1f}" if hours >= 1 else f"{hours:.4f}" if hours else "0"

@@ -6,6 +6,7 @@ from importlib.resources import files
 
 from ftbus.cli.text import escape_controls
 from ftbus_agents.console import charts
+from ftbus_agents.console.phrases import counted
 from ftbus_agents.console.report import layout
 from ftbus_agents.console.report.figures import FleetReport
 from ftbus_agents.console.report.layout import NumberCell, ReportColumn, ReportTable
@@ -65,7 +66,7 @@ def _over_time(report: FleetReport) -> str:
         if each.incidents is None or each.failures is None:
             said = "no data"
         else:
-            said = f"{each.failures:,} failures of {each.incidents:,} incidents"
+            said = f"{counted(each.failures, 'failure')} of {counted(each.incidents, 'incident')}"
             said += "" if is_whole else ", in the part that has data"
         values = (each.failures or 0, each.incidents or 0)
         columns.append(charts.StackedColumn(each.label, *values, not is_whole, said))

@@ -48,7 +48,7 @@ def _read_time(text: str, what: str, now: float) -> Period:
     if re.fullmatch(r"[0-9]{4}-[0-9]{2}", text := text.strip()):
         return _read_month(text, now)
     with contextlib.suppress(ValueError, OverflowError, typer.BadParameter):
-        if re.match(r"[0-9]{4}-[0-9]{2}-", text):
+        if re.match(r"[0-9]{4}-[0-9]{2}-[0-9]{2}($|[Tt ])", text):
             first = datetime.fromisoformat(text)
             last = first + timedelta(days=len(text) == len("2027-03-01"))
         else:  # a bare number may be meant as a year, so an age needs its unit

@@ -8,7 +8,7 @@ from datetime import datetime
 from functools import lru_cache
 
 from ftbus.cli.text import escape_controls
-from ftbus.incidents.summary import IncidentSummary
+from ftbus.incidents.summary import FaultSummary, IncidentSummary
 from ftbus_agents.console.report.figures import chip_hours_in, rack_of
 from ftbus_agents.console.report.period import local, utc_offset
 
@@ -20,6 +20,8 @@ COLUMNS = (
 )  # fmt: skip
 _MOST_LISTED = 20  # in one cell
 _HEX_CODE = re.compile("[0-9A-F]{8}")
+# No spreadsheet changes these, although they begin with no letter: a die id, and one word of ours.
+_PLAIN = re.compile(r"[0-9A-F]{8}(-[0-9A-F]{8}){4}|\(several\)")
 # Excel reads these as a truth value or a date, although they begin with a letter: "dec-1", say.
 _MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _CONVERTED = re.compile(rf"(true|false|({_MONTHS})[a-z]*[\W\d]*\d)\s*", re.IGNORECASE)
@@ -43,10 +45,6 @@ def _row(incident: IncidentSummary, now: float) -> list[object]:
     )
     recoveries = [took for job in incident.jobs for took in job.recovered_in_s]
     stopped = (loss for job in incident.jobs for loss in job.lost)
-    places = [
-        f"{each.node}{'' if each.device is None else f' chip {each.device}'} {each.code}"
-        for each in others
-    ]
     return [
         incident.seq,
         began.isoformat(" ")[:19],
@@ -59,7 +57,7 @@ def _row(incident: IncidentSummary, now: float) -> list[object]:
         *map(_text, (worst.level, worst.node, rack_of(incident).replace("(none)", ""))),
         "" if worst.device is None else worst.device,
         *map(_text, (worst.die_id, worst.component, worst.description)),
-        _listed(places),
+        _listed([*map(_other_fault, others)]),
         _listed([each.job for each in incident.jobs if each.job]),
         *map(_seconds, (incident.detect_s, max(recoveries, default=None), incident.repair_s)),
         round(chip_hours_in(incident.out_of_service, so_far), 4),
@@ -67,6 +65,11 @@ def _row(incident: IncidentSummary, now: float) -> list[object]:
         incident.remedy,
         incident.person or ("no" if ended else ""),
     ]
+
+
+def _other_fault(fault: FaultSummary) -> str:
+    chip = "" if fault.device is None else f" chip {fault.device}"
+    return f"{fault.node}{chip} {fault.code}" + f" die {fault.die_id}" * bool(fault.die_id)
 
 
 def _seconds(seconds: float | None) -> float | str:
@@ -86,5 +89,6 @@ def _text(text: str | None) -> str:
     what follows a semicolon is treated in the same way.
     """
     text = escape_controls(text or "")
-    is_safe = not text or (text[0].isalpha() and not _CONVERTED.fullmatch(text))
+    is_word = text[:1].isalpha() and not _CONVERTED.fullmatch(text)
+    is_safe = not text or is_word or _PLAIN.fullmatch(text)
     return re.sub(r';(?=[\s"]*[-=+@])', ";'", text if is_safe else f"'{text}")
