@@ -10,7 +10,7 @@ trouble through `ftbus.health`.
 - `explain/` tells one incident from the log.
 - `report/` gives the figures of a month. `charts.py` draws its charts, and the backtest's.
 - `doctor/` checks one host.
-- `operator/` has `ftbus node` and `ftbus automation`.
+- `operator/` has `ftbus node`, `ftbus automation` and `ftbus silence`.
 - `phrases.py` puts an event into a few words, for all of the above. A new kind of event that
   people should see gets its words there, unless it is a problem, which already has them.
 """

@@ -18,7 +18,6 @@ from ftbus_agents.fleet.availability import drained
 from ftbus_agents.fleet.holds import hold_id, operator_holds
 from ftbus_agents.fleet.selector import Selector, parse_selector
 from ftbus_agents.fleet.state import Fleet, NodeState
-from ftbus_agents.scheduler.driver import LEASE
 
 _PROCESSES_NAMED = 4
 
@@ -32,9 +31,10 @@ class SchedulerMode(NamedTuple):
 
 
 def scheduler_mode(broker: BrokerStatus) -> SchedulerMode:
-    text = broker.scopes()[LEASE]
+    text = broker.scopes()[names.SCHEDULER_LEASE]
     only = Selector(text) if text and text.endswith(CUT) else parse_selector(text)
-    return SchedulerMode(broker.controllers()[LEASE] is not None, LEASE in broker.acting(), only)
+    runs = broker.controllers()[names.SCHEDULER_LEASE] is not None
+    return SchedulerMode(runs, names.SCHEDULER_LEASE in broker.acting(), only)
 
 
 @dataclass(frozen=True, slots=True)

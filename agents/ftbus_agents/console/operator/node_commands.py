@@ -28,6 +28,8 @@ from ftbus_agents.fleet.state import NodeState
 
 node = typer.Typer()
 
+_COLUMNS = ("node", "state", *nodes.CHIP_STATES, "policy", "version", "jobs", "labels", "holds")
+
 
 @node.command("list")
 def list_nodes(
@@ -53,17 +55,7 @@ def list_nodes(
     elif not summaries:
         say("No agent has reported a node yet.")
     else:
-        columns = [
-            "node",
-            "state",
-            *nodes.CHIP_STATES,
-            "policy",
-            "version",
-            "jobs",
-            "labels",
-            "holds",
-        ]
-        print_table([column.upper() for column in columns], (_row(e, now) for e in summaries))
+        print_table([column.upper() for column in _COLUMNS], (_row(e, now) for e in summaries))
 
 
 def _row(summary: nodes.NodeSummary, now: float) -> list[object]:

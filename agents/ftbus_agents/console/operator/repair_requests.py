@@ -15,10 +15,10 @@ from ftbus_agents.console.broker import ask_broker
 from ftbus_agents.console.operator import nodes
 from ftbus_agents.console.operator.drains import scheduler_mode, why_scheduler_is_no_help
 from ftbus_agents.console.operator.session import OperatorSession
+from ftbus_agents.fleet.names import RESET_LEASE
 from ftbus_agents.fleet.reading import over_gaps
 from ftbus_agents.fleet.repairs import boot_id_of, progress_of, reboot_under_way, why_not_possible
 from ftbus_agents.fleet.state import NodeState, OpenCondition
-from ftbus_agents.repair.planner import LEASE
 
 resets, repairs = catalog.resets, catalog.repairs
 
@@ -83,7 +83,7 @@ class RepairRequests:
 
     async def submit(self, reason: str) -> None:
         """Publish each request that can be carried out. One that is open already is followed."""
-        mode = (await ask_broker(self._session.bus)).mode(LEASE)
+        mode = (await ask_broker(self._session.bus)).mode(RESET_LEASE)
         no_controller = None
         if not mode.startswith("acts"):
             is_down = mode == "DOWN"
