@@ -15,6 +15,7 @@ import ftbus
 from ftbus_agents.console.report.page import STYLE as REPORT_STYLE
 from ftbus_agents.web import api, pages
 from ftbus_agents.web.access import CHALLENGE, BrowserDefences, has_token
+from ftbus_agents.web.listener import Listener
 from ftbus_agents.web.live import LiveFleet
 from ftbus_agents.web.rendering import Renderer
 from ftbus_agents.web.settings import WebSettings
@@ -23,8 +24,23 @@ from ftbus_agents.web.webhook import AlertWebhook
 Endpoint = Callable[[Request], Awaitable[Response]]
 
 
-def create_app(settings: WebSettings, live: LiveFleet, webhook: AlertWebhook | None) -> ASGIApp:
+def create_app(
+    settings: WebSettings, live: LiveFleet, webhook: AlertWebhook | None, listener: Listener
+) -> ASGIApp:
     renderer = Renderer(live)
+
+    def admits(request: Request, token: str) -> bool:
+        if is_admitted := has_token(request.headers, token):
+            listener.trust(request.scope["client"], request.scope["server"])
+        return is_admitted
+
+    def needing(token: str, endpoint: Endpoint) -> Endpoint:
+        async def guarded(request: Request) -> Response:
+            if not admits(request, token):
+                raise HTTPException(401, "give the header `Authorization: Bearer TOKEN`", CHALLENGE)
+            return await endpoint(request)
+
+        return guarded
 
     async def login(request: Request) -> Response:
         return HTMLResponse(renderer.shell)
@@ -33,7 +49,7 @@ def create_app(settings: WebSettings, live: LiveFleet, webhook: AlertWebhook | N
         return Response(REPORT_STYLE, media_type="text/css")
 
     async def page(request: Request) -> Response:
-        if not has_token(request.headers, settings.token):
+        if not admits(request, settings.token):
             # A browser that follows a link sends no token. This page's script asks again with it.
             return HTMLResponse(renderer.shell, 401, CHALLENGE)
         path = "/" + request.path_params["path"]
@@ -52,29 +68,20 @@ def create_app(settings: WebSettings, live: LiveFleet, webhook: AlertWebhook | N
 
     alerts: Endpoint = no_webhook
     if webhook and settings.alert_token:
-        alerts = _needing(settings.alert_token, webhook.receive)
+        alerts = needing(settings.alert_token, webhook.receive)
     app = Starlette(
         routes=[
             Route("/static/report.css", report_style),
             Mount("/static", StaticFiles(packages=[(__package__, "static")])),
             Route("/login", login),
             Route("/api/alertmanager", alerts, methods=["POST"]),
-            Route("/api/{name:path}", _needing(settings.token, read)),
+            Route("/api/{name:path}", needing(settings.token, read)),
             Route("/{path:path}", page),
         ],
         exception_handlers={HTTPException: _error, ftbus.BusError: _error},
     )
     hosts = (settings.listen.host, *settings.allowed_hosts)
     return BrowserDefences(GZipMiddleware(app, minimum_size=2**15, compresslevel=1), hosts)
-
-
-def _needing(token: str, endpoint: Endpoint) -> Endpoint:
-    async def guarded(request: Request) -> Response:
-        if not has_token(request.headers, token):
-            raise HTTPException(401, "give the header `Authorization: Bearer TOKEN`", CHALLENGE)
-        return await endpoint(request)
-
-    return guarded
 
 
 def _error(request: Request, error: Exception) -> Response:

@@ -3,17 +3,20 @@
 import asyncio
 import contextlib
 import logging
+import resource
 import socket
 import ssl
 from collections.abc import Iterator
 
 import uvicorn
+from starlette.types import ASGIApp
 
 import ftbus
 from ftbus.cli.options import ListenAddress
 from ftbus.cli.serving import NO_BROKER, Service
 from ftbus.cli.systemd import notify_started
 from ftbus_agents.web.app import create_app
+from ftbus_agents.web.listener import BACKLOG, Listener
 from ftbus_agents.web.live import LiveFleet
 from ftbus_agents.web.settings import WebSettings
 from ftbus_agents.web.webhook import AlertWebhook
@@ -33,8 +36,10 @@ async def serve(settings: WebSettings, bus: ftbus.Bus, service: Service) -> None
     """Serve until cancelled."""
     live = LiveFleet(bus)
     webhook = AlertWebhook(live, settings.alert_expiry_s) if settings.alert_token else None
-    server = _Server(_config(settings, live, webhook))
-    with _listen(settings.listen) as listener:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each connection
+    with Listener(settings.listen) as listener:
+        server = _Server(_config(settings, create_app(settings, live, webhook, listener)))
         _announce(settings, ListenAddress(settings.listen.host, listener.getsockname()[1]))
         service.why_not_ready = lambda: None if live.is_current else NO_BROKER
         notify_started()
@@ -54,9 +59,10 @@ async def _serve_until_cancelled(server: _Server, listener: socket.socket, live:
         await asyncio.wait([serving])
 
 
-def _config(settings: WebSettings, live: LiveFleet, webhook: AlertWebhook | None) -> uvicorn.Config:
+def _config(settings: WebSettings, app: ASGIApp) -> uvicorn.Config:
     config = uvicorn.Config(
-        create_app(settings, live, webhook),
+        app,
+        backlog=BACKLOG,
         lifespan="off",
         ws="none",
         log_config=None,
@@ -72,17 +78,6 @@ def _config(settings: WebSettings, live: LiveFleet, webhook: AlertWebhook | None
     except (OSError, ssl.SSLError) as error:
         raise ftbus.InvalidInput(f"cannot load --tls-cert and --tls-key: {error}") from None
     return config
-
-
-def _listen(address: ListenAddress) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-    try:
-        listener = socket.create_server(address, family=family)
-    except (OSError, UnicodeError) as error:
-        raise ftbus.BusError(f"cannot listen on {address}: {error}") from None
-    # Connections inherit this. Without it, each body waits 40 ms for its header to be acknowledged.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
 
 
 def _announce(settings: WebSettings, address: ListenAddress) -> None:
