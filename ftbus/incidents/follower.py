@@ -15,7 +15,7 @@ from typing import NamedTuple
 import msgspec
 
 from ftbus.events import catalog
-from ftbus.events.catalog import node, npu, ranks, repairs, scheduling
+from ftbus.events.catalog import bus, node, npu, ranks, repairs, scheduling
 from ftbus.events.event import Event
 from ftbus.events.raw import NO_PAYLOAD, RawEvent, to_event
 from ftbus.incidents import cost
@@ -27,6 +27,7 @@ from ftbus.incidents.grouping import (
     find_incidents,
     stops_attempt,
 )
+from ftbus.incidents.shared_pages import is_about_shared_page
 from ftbus.incidents.summarize import summarize
 from ftbus.incidents.summary import Coverage, DataGap, IncidentSummary
 
@@ -117,7 +118,7 @@ class IncidentFollower:
             self._events.append(event)
         elif kind not in _USES and kind not in _ABOUT_NODE:
             event = msgspec.structs.replace(event, payload=NO_PAYLOAD)
-        if kind in ROUTINE or kind in _ABOUT_NODE:
+        if kind in ROUTINE or kind in _ABOUT_NODE or is_about_shared_page(event):
             self._background.append(background := _Background(event, event.stored))
             if key and not event.closes:
                 background.until, self._open[key] = math.inf, background
@@ -251,6 +252,7 @@ class _BackgroundIndex:
         self._about: dict[str | None, list[_Background]] = defaultdict(list)
         self._uses_on: dict[str | None, list[_Background]] = defaultdict(list)
         self._uses_by: dict[tuple[str | None, str | None], list[_Background]] = defaultdict(list)
+        self._shared_pages: list[_Background] = []
         self._unpacked: dict[int, Event] = {}
         for each in background:
             if (kind := each.kind) in _USES:
@@ -258,6 +260,8 @@ class _BackgroundIndex:
                 self._uses_by[each.event.job, each.event.attempt].append(each)
             elif kind in _ABOUT_NODE:
                 self._about[each.event.node].append(each)
+            elif kind is bus.OPERATOR_NEEDED:
+                self._shared_pages.append(each)
 
     def event(self, raw: RawEvent) -> Event:
         if raw.seq not in self._unpacked:
@@ -281,5 +285,6 @@ class _BackgroundIndex:
                     found += [each] * bool(devices is None or devices & used)
         for stop in cost.first_stops(incident):
             found += self._uses_by[stop.job, stop.attempt]
+        found += [e for e in self._shared_pages if e.event.stored <= ended and e.until >= began]
         distinct = {each.event.seq: each for each in found}.values()
         return [(self.event(each.event), (each.event.stored, each.until)) for each in distinct]

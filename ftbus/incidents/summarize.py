@@ -25,6 +25,7 @@ from ftbus.incidents import cost
 from ftbus.incidents.cost import Standing
 from ftbus.incidents.grouping import Incident
 from ftbus.incidents.periods import Period
+from ftbus.incidents.shared_pages import covering_pages
 from ftbus.incidents.summary import RACK_LABEL, FaultSummary, IdleChips, IncidentSummary, StoppedJob
 
 MOST_BYTES = 256 * 1024  # of one summary, so that it fits a frame
@@ -55,8 +56,8 @@ class _Trouble(NamedTuple):
 def summarize(incident: Incident, around: Sequence[Standing], now: float) -> IncidentSummary | None:
     """Return the summary, or None if nothing went wrong, as in a maintenance or a killed job.
 
-    `around` has the inventories, allocations, bindings, holds and orders around the incident.
-    Whatever is still open lasts until `now`, which may be infinite.
+    `around` has the inventories, allocations, bindings, holds, orders and shared pages around the
+    incident. Whatever is still open lasts until `now`, which may be infinite.
     """
     by_node: dict[str | None, list[Standing]] = defaultdict(list)
     for standing in sorted(around, key=lambda each: each[0].seq):
@@ -80,6 +81,7 @@ def summarize(incident: Incident, around: Sequence[Standing], now: float) -> Inc
     barred = [period for _, period in cost.barring_periods(incident, now)]
     back_at = max((end for _, end in barred), default=now)
     jobs, remedy = _stopped_jobs(incident, around, now), _remedy(incident)
+    pages = covering_pages(incident, by_node[None], now)
     summary = IncidentSummary(
         seq=worst.event.seq,
         began=incident.first.stored.timestamp(),
@@ -90,7 +92,7 @@ def summarize(incident: Incident, around: Sequence[Standing], now: float) -> Inc
         detect_s=troubles[0].detect_s,
         repair_s=back_at - min(barred)[0] if back_at < now else None,
         remedy=remedy,
-        person=_why_a_person(incident, problems.values(), remedy),
+        person="paged" if pages else _why_a_person(incident, problems.values(), remedy),
         out_of_service=_out_of_service(incident, around, now),
         jobs=jobs,
     )

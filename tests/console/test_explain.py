@@ -283,6 +283,20 @@ def test_a_killed_job_is_no_incident():
     assert explain(Subject(job="llama"), bus.events, 2) is None
 
 
+async def test_the_incident_that_caused_a_shared_page_ends_with_that_page():
+    page, note = catalog.bus.Page(reason="many nodes"), catalog.Note()
+    async with local_bus() as bus:
+        hit = await bus.send(fault("n1", 3))
+        name = "many/chip/fault/80E18005/page"
+        opened = await bus.send(
+            catalog.bus.OPERATOR_NEEDED.draft(page, condition=name, cause=hit.id)
+        )
+        await bus.send(catalog.npu.NPU_RECOVERED.closing(hit, catalog.npu.Recovery(**hit.payload)))
+        assert (await fetch_report(bus, N1)).incident.open
+        await bus.send(catalog.bus.INCIDENT_CLOSED.closing(opened, note))
+        assert not (await fetch_report(bus, N1)).incident.open
+
+
 async def test_an_evacuated_job_and_its_fault_find_each_other_by_index(monkeypatch):
     async with local_bus() as bus, ftbus.connect(bus.url, role="controller") as controller:
         await send(controller, allocation("n1", "bystander", [5]))
@@ -298,6 +312,7 @@ async def test_an_evacuated_job_and_its_fault_find_each_other_by_index(monkeypat
             told = await fetch_report(bus, subject)
             assert (names(told), told.gaps) == (["NPU_FAULT", "JOB_MOVING"], [])
         assert {each.partition(",")[0].lower() for each in filters} == {
+            "name=operator_needed|incident_closed",  # the shared pages, from its own time on
             'node="n1"',
             'job="bystander"',
         }

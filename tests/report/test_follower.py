@@ -20,6 +20,7 @@ from ftbus_agents.console.report import page
 from ftbus_agents.console.report.figures import chip_hours_in, make_report
 from ftbus_agents.console.report.spreadsheet import as_csv
 from tests.console.rig import allocation, node_fault
+from tests.fleet.test_scale import TROUBLES, Repairing
 from tests.repair.world import BUSINESS, REQUEST, RESTART, SEPARATE, World
 from tests.report.rig import START, History, followed, ten_days
 from tests.support import odd
@@ -119,6 +120,28 @@ def test_a_fault_that_the_job_is_blamed_for_counts_against_no_chip():
     past.say(0, resets.JOB_BLAMED.draft(blame, job="buggy", condition="blame/1", cause=fault.id))
     figures = make_report(followed(past.bus.events, past.time(1)), (START, past.time(1))).figures
     assert (figures.by_kind[0].name, figures.failures, figures.worst_chips) == ("job", 0, [])
+
+
+@pytest.mark.parametrize("trouble", TROUBLES)
+def test_each_node_under_a_shared_page_needed_a_person(trouble):
+    world = Repairing(300)
+    world.close(TROUBLES[trouble](world, "n100"))  # it is over before the page
+    for number in range(1, 13):
+        last = TROUBLES[trouble](world, f"n{number}")
+    world.settle(300)
+    TROUBLES[trouble](world, "n13")  # it follows soon enough
+    world.settle(1500)
+    world.close(TROUBLES[trouble](world, "n101"))  # it does not
+    world.close(last)
+    world.settle(7200)
+    assert world.paged() == [None]
+    events = world.bus.events
+    summaries = followed(events, world.now, at_once=40).incidents
+    paged = {each.faults[0].node for each in summaries if each.person == "paged"}
+    assert (len(summaries), paged) == (15, {f"n{number}" for number in range(1, 14)})
+    told = explain(Subject(node="n12"), events, world.now)
+    assert "OPERATOR_NEEDED" in [each.name for each in told.timeline]
+    assert "nodes have the same trouble" in told.why_not[-1] and not told.incident.open
 
 
 def test_a_chip_that_was_reset_by_hand_needed_a_person():

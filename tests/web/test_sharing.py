@@ -15,7 +15,7 @@ from ftbus import catalog
 from ftbus.cli.options import ListenAddress
 from ftbus.cli.serving import Service
 from ftbus.testing import local_bus
-from ftbus_agents.web import live, pages, racks
+from ftbus_agents.web import listener, live, pages, racks
 from ftbus_agents.web.history import SharedReads
 from ftbus_agents.web.rendering import Renderer
 from ftbus_agents.web.server import serve
@@ -80,7 +80,8 @@ async def test_a_hundred_browsers_cost_one_watch_and_share_a_read_of_the_log(bus
         assert streams == {"watch": 1, "subscribe": 1}
 
         await asyncio.gather(*(client.get("/api/explain?node=n1") for _ in range(20)))
-        assert streams["watch"] == 1 and streams["subscribe"] <= 3  # 3: it was 10 s old by then
+        # A read takes two: the node, and the shared pages. There is a second if 10 s have passed.
+        assert streams["watch"] == 1 and streams["subscribe"] <= 1 + 2 * 2
 
 
 async def test_a_reader_that_stalls_delays_nobody_and_is_told_of_its_gap(bus, capsys, monkeypatch):
@@ -102,6 +103,38 @@ async def test_a_reader_that_stalls_delays_nobody_and_is_told_of_its_gap(bus, ca
                 received = b""
                 while b"event: gap" not in received:
                     received = received[-20:] + await loop.sock_recv(stalled, 2**20)
+
+
+async def test_connections_with_no_token_make_room_for_each_other(bus, capsys, monkeypatch):
+    monkeypatch.setattr(listener, "_MOST_STRANGERS", 3)
+    async with serving(bus, capsys) as (client, _), contextlib.AsyncExitStack() as open:
+
+        async def connect(request):
+            reader, writer = await asyncio.open_connection("127.0.0.1", client.base_url.port)
+            open.callback(writer.close)
+            writer.write(request)
+            return reader
+
+        async with asyncio.timeout(PATIENCE_S):
+            await (viewer := await connect(STREAM_REQUEST)).readuntil(b"event: bus")
+            idle = [await connect(b"") for _ in range(10)]
+            assert [await each.read() for each in idle[:7]] == [b""] * 7
+            assert not idle[-1].at_eof() and (await client.get("/api/status")).status_code == 200
+            await bus.send(fault("n1"))
+            await viewer.readuntil(b"NPU_FAULT")
+
+
+async def test_a_node_and_its_incident_show_the_page_that_it_shares(bus, capsys):
+    dropped = [fault(node, 0, "SeparateNPU", "40F84E00") for node in ("n1", "n2")]
+    await send(bus, *map(inventory, ("n1", "n2", "n3")), *dropped, fault("n3"))
+    page = catalog.bus.Page(reason="the same trouble")
+    await bus.send(
+        catalog.bus.OPERATOR_NEEDED.draft(page, condition="many/chip/fault/40F84E00/page")
+    )
+    async with serving(bus, capsys) as (client, _):
+        for path in ("/node?name=", "/api/explain?node="):
+            shown = ["the same trouble" in (await client.get(path + n)).text for n in ("n2", "n3")]
+            assert shown == [True, False], path
 
 
 async def test_before_any_broker_has_answered_a_page_says_so(cluster):

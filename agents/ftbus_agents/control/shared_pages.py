@@ -5,6 +5,7 @@ that it counts, but it does not count silent agents, failed probes or faults tha
 and a rack is too few to trip it. So each node's page passes through here before it is opened.
 
 A shared page pauses nothing. It stays open until the last of its nodes is out of that trouble.
+`ftbus/incidents/shared_pages.py` tells from its name which incidents it covered.
 """
 
 import math
@@ -12,10 +13,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ftbus import Draft, catalog
+from ftbus.incidents.shared_pages import COVERS_S
 from ftbus_agents.control.reconcile import ReconcilePass
 from ftbus_agents.fleet.indexes import FamilyIndex
 from ftbus_agents.fleet.names import ConditionFamily
-from ftbus_agents.fleet.outages import WINDOW_S
 from ftbus_agents.fleet.selector import first_few
 from ftbus_agents.fleet.state import AnyCondition, Fleet
 
@@ -142,7 +143,7 @@ class SharedPages:
 
 def _covers_until(page: AnyCondition) -> float:
     """A page also stands for the nodes that follow soon after it, as in an outage."""
-    return page.stored_at + WINDOW_S
+    return page.stored_at + COVERS_S
 
 
 def _for_all(nodes: list[str], first: Draft, name: str) -> Draft:

@@ -17,6 +17,9 @@ import ftbus
 from ftbus import catalog
 from ftbus.events.filters import parse_filter, quote
 from ftbus.events.kinds import kind_of
+from ftbus.incidents.cost import open_periods
+from ftbus.incidents.grouping import Incident
+from ftbus.incidents.shared_pages import covering_pages
 from ftbus.wire.frames import checked_name
 from ftbus_agents.console.operator.nodes import describe_hold
 from ftbus_agents.console.overview import TITLES, all_clear
@@ -135,11 +138,20 @@ async def node(live: LiveFleet, query: Query) -> WebPage:
     holds, now = view.summary.holds + view.summary.silences, live.summary().time
     values = {
         "node": view.summary,
-        "rows": view.items,
+        "rows": [*_shared_pages(live, name), *view.items],
         "holds": [describe_hold(each, now) for each in holds],
         **_recent_events(live, f"node={quote(name)}", _RECENT_EVENTS),
     }
     return WebPage("node.html", name, values)
+
+
+def _shared_pages(live: LiveFleet, node: str) -> list[SummaryRow]:
+    """Return the rows of the open pages that stand for this node among many."""
+    fleet = live.feed.fleet
+    pages = (each.event for each in fleet.nodeless.all(catalog.bus.OPERATOR_NEEDED))
+    troubles = Incident([each.event for each in fleet.node(node).conditions.values()])
+    seqs = {each.seq for each in covering_pages(troubles, open_periods(pages, math.inf), math.inf)}
+    return [row for row in live.summary().items["pages"] if row.seq in seqs]
 
 
 async def jobs(live: LiveFleet, query: Query) -> WebPage:

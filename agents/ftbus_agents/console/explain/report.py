@@ -8,7 +8,7 @@ from ftbus.cli.text import span
 from ftbus.events.catalog import node, npu, outages, ranks, resets, scheduling
 from ftbus.events.kinds import kind_of
 from ftbus.health import Problem
-from ftbus.incidents.cost import Cost, cost_of, jobs_not_seen_again
+from ftbus.incidents.cost import Cost, cost_of, jobs_not_seen_again, open_periods
 from ftbus.incidents.grouping import (
     BOOKKEEPING,
     STARTS,
@@ -18,6 +18,7 @@ from ftbus.incidents.grouping import (
     find_incidents,
     is_trouble,
 )
+from ftbus.incidents.shared_pages import covering_pages, is_about_shared_page
 from ftbus_agents.console.explain.advice import Undo, undo_commands, why_not
 from ftbus_agents.console.explain.recoveries import RecoveryStory, recoveries_of
 from ftbus_agents.console.phrases import began_at, describe
@@ -162,13 +163,16 @@ def explain(
     fleet = Fleet(event for event in log if event.node in nodes)
     began, ended = incident.first.stored.timestamp(), incident.last_step_at
     latest_first = sorted(others, key=lambda each: -each.first.seq)
+    pages = covering_pages(incident, open_periods(filter(is_about_shared_page, log), now), now)
+    paged = [f"one page stands for many nodes (event {e.seq}): {describe(e)}" for e in pages]
+    steps = {e.seq: e for e in incident.events + pages if e.seq >= incident.first.seq}
     return IncidentReport(
         _heading(incident),
         (now if incident.open else ended) - began,
         list(dict.fromkeys(map(_graded, faults_in(incident.events)))),
-        _timeline(incident, subject),
+        _timeline(Incident([steps[seq] for seq in sorted(steps)]), subject),
         cost_of(incident, log, now),
-        why_not(incident, fleet),
+        why_not(incident, fleet) + paged,
         undo_commands(incident, fleet),
         [*gaps, *_gaps_in(incident, log)],
         [_heading(each) for each in latest_first[:_MOST_OTHERS]],

@@ -4,6 +4,9 @@ It starts from the subject, and then follows the nodes and jobs that the inciden
 the store's node and job indexes.
 """
 
+import math
+from datetime import UTC, datetime
+
 import ftbus
 from ftbus import Event, InvalidInput, catalog, quote
 from ftbus.events.catalog import outages, scheduling
@@ -12,6 +15,7 @@ from ftbus.events.kinds import kind_of, payload_of
 from ftbus.health import PROBLEM_KINDS
 from ftbus.incidents.cost import open_periods
 from ftbus.incidents.grouping import CHATTER, STARTS, Incident, faults_in
+from ftbus.incidents.shared_pages import COVERS_S, is_about_shared_page, onset_of_trouble
 from ftbus_agents.console.broker import ask_broker
 from ftbus_agents.console.explain.report import (
     IncidentReport,
@@ -20,10 +24,12 @@ from ftbus_agents.console.explain.report import (
     incidents_of,
     missing_causes,
 )
+from ftbus_agents.fleet.reading import over_gaps
 
 _SOURCE_SPACES = {kind.space for kind in PROBLEM_KINDS if Role.AGENT in kind.roles}
 # The broker drops the rest by a column, so a job's own flood of events is never decoded.
 _BUILT_IN = "name=" + "|".join(name for name, kind in catalog.KINDS.items() if kind not in CHATTER)
+_PAGES = f"name={catalog.bus.OPERATOR_NEEDED.name}|{catalog.bus.INCIDENT_CLOSED.name}"
 _MOST_READS = 64
 _IDS_PER_SCAN = 6  # of up to 255 characters, in a filter of 2,048
 
@@ -45,6 +51,8 @@ async def fetch_report(bus: ftbus.Bus, subject: Subject) -> IncidentReport | Non
         raise InvalidInput(" ".join(filter(None, [_not_found(subject), broker.blind_spot])))
     while (found := incidents_of(subject, excerpt.log())) and await excerpt.read_related(found[0]):
         pass  # each read may link more events to the incident, which name more nodes and jobs
+    if found:
+        await excerpt.read_shared_pages(found[0])
     if found and found[0].first.seq < broker.first:
         excerpt.gaps.append(
             f"events before {broker.first} are gone from the log, except those still open"
@@ -106,6 +114,28 @@ class _LogExcerpt:
             self._asked |= {f"{key}={each}" for each in ids}
             await self._read(f"{key}={'|'.join(map(quote, ids))}", start)
         return bool(terms or scans)
+
+    async def read_shared_pages(self, incident: Incident) -> None:
+        """Read the pages for many nodes that may cover the incident.
+
+        No index leads to them, so it scans the log, but only from just before the incident until
+        the first page after it.
+        """
+        if not (troubles := [each for each in incident.events if each.node and each.key]):
+            return
+        since = max(0.0, min(map(onset_of_trouble, troubles)) - COVERS_S)
+        still_open = await self._open_conditions(_PAGES) if self._first_kept > 1 else []
+        self.events |= {each.seq: each for each in filter(is_about_shared_page, still_open)}
+        start, ids = datetime.fromtimestamp(since, UTC), {each.id for each in incident.events}
+        last = math.inf if incident.open else incident.events[-1].seq
+        async with self._bus.subscribe(_PAGES, start=start, follow=False) as events:
+            async for event in over_gaps(events):
+                if event.seq > last:
+                    break
+                if is_about_shared_page(event):
+                    self.events[event.seq] = event
+                    if event.cause in ids:  # so the incident lasts until this page is closed
+                        last = math.inf
 
     async def _read(self, filter: str, start: int | None = None, only_first: bool = False) -> None:
         async with self._bus.subscribe(filter, start=start or "first", follow=False) as events:
