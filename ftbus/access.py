@@ -85,6 +85,8 @@ class Principal(Struct, frozen=True, cache_hash=True):
             kind = None
         if kind is not None and self.role not in kind.roles:
             allowed = " or ".join(f"{role}s" for role in sorted(kind.roles))
+            if self.role is Role.LOCAL and Role.OPERATOR in kind.roles:
+                allowed += ", so connect to the broker's URL, and not to a node socket"
             raise NotPermitted(f"{self} may not publish {kind.name}: it is for {allowed}")
         if kind is not None and kind.space == space and space in spaces.RESERVED_SPACES:
             if kind.space == spaces.BUS_SPACE and self.role in UNTRUSTED and conditional:

@@ -7,7 +7,7 @@ import sys
 from ftbus.cli.flags import read_arguments
 from ftbus.cli.imports import importing
 from ftbus.cli.text import escape_controls
-from ftbus.errors import BusError, InvalidInput, first_cause
+from ftbus.errors import BusError, InvalidInput, Unreachable, first_cause
 
 
 def main() -> None:
@@ -17,7 +17,7 @@ def main() -> None:
     except BaseException as error:
         cause = first_cause(error)
         if isinstance(cause, BusError):
-            print(f"ftbus: {escape_controls(cause)}", file=sys.stderr)
+            print(f"ftbus: {escape_controls(cause)}{_advice(cause)}", file=sys.stderr)
             sys.exit(2 if isinstance(cause, InvalidInput) else 1)
         if isinstance(cause, BrokenPipeError) or isinstance(cause.__context__, BrokenPipeError):
             # The reader, such as `head`, has all that it wants.
@@ -26,6 +26,11 @@ def main() -> None:
         if isinstance(cause, KeyboardInterrupt):
             sys.exit(128 + signal.SIGINT)
         raise
+
+
+def _advice(error: BusError) -> str:
+    """Say what to do at a shell, which the SDK's own errors cannot assume."""
+    return "; check --url, and that `ftbus serve` runs" if isinstance(error, Unreachable) else ""
 
 
 def _start(words: list[str]) -> None:

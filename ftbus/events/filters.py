@@ -153,7 +153,7 @@ def _parse_term(term: str) -> tuple[str, frozenset[Any]]:
     """Return the term's short key and the values that it allows. An empty set allows any."""
     pair = _PAIR.fullmatch(term)
     if not pair or not pair[1] or not pair[3]:
-        raise BadFilter(FtbCode.SYNTAX, f"expected key=value, found {term!r}")
+        raise BadFilter(FtbCode.SYNTAX, f"expected key=value or severity>=LEVEL, found {term!r}")
     key, value = pair[1].strip(_BLANKS).lower(), pair[3].strip(_BLANKS)
     if key not in _KEYS and key not in _FTB_KEYS:
         raise BadFilter(

@@ -21,6 +21,7 @@ AGENT = ("agent", "--node", "n1", "--socket", "{}/n1.sock")
         (("publish", "a.b.c", "X", "--url", "head:7420"), 2, "expected tcp://HOST:PORT"),
         (("publish", "a.b.c", "X", "--credentials", "{}/none.key"), 2, "none.key: No such file"),
         (("publish", "a.b.c", "X"), 1, "no broker answers at ipc://"),
+        (("status",), 1, "check --url, and that `ftbus serve` runs"),
         ((*AGENT, "--dcmi", "{}/libdcmi.so"), 2, "libdcmi.so"),
         ((*AGENT, "--simulate", "H100"), 2, "choose one of 910, 910B"),
         ((*AGENT, "--simulate", "910B", "--policy", "{}"), 2, "faultCode.json, line 1"),

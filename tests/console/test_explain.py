@@ -61,6 +61,18 @@ def test_a_gap_is_named_and_splits_nothing(lost):
     assert "not found in the log" in told.gaps[0]
 
 
+def test_a_plan_that_becomes_a_request_is_not_told_as_the_end_of_the_reset():
+    world = World(act=False)
+    world.n1.raise_fault(3, RESTART)
+    run(world, 10)
+    world.restart_controller(act=True)
+    run(world, 100)
+    assert [step.text for step in explained(world).timeline if step.name == "RESET_CLOSED"] == [
+        "only the plan has ended: the reset was requested",
+        "the reset is done",
+    ]
+
+
 def test_incidents_are_kept_apart_and_faults_of_one_reset_together():
     world = World()
     world.n1.raise_fault(3, RESTART)

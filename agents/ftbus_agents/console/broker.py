@@ -32,8 +32,8 @@ class BrokerStatus(msgspec.Struct):
         if self.role != "local" or self.user == "root":
             return None
         return (
-            f"On a node socket, {self.user} sees neither other users' jobs nor their faults. "
-            "For the whole fleet, ask as root, or give the broker's --url."
+            f"On a node socket, the user {self.user} sees neither other users' jobs nor their "
+            "faults. For the whole fleet, ask as root, or give the broker's --url."
         )
 
     def controllers(self) -> dict[str, str | None]:

@@ -179,7 +179,7 @@ def all_clear(summary: FleetSummary) -> str:
     if not summary.nodes:
         return "No agent has reported a node yet."
     if summary.broker.blind_spot:
-        return f"No fault that {summary.broker.user} may see."
+        return f"No fault that the user {summary.broker.user} may see."
     if not all(summary.broker.controllers().values()):
         return "No open faults."
     return "No open faults, and nothing for --act to do."

@@ -12,6 +12,7 @@ from ftbus.events.catalog import bus, node, npu, operators, outages, repairs, re
 from ftbus.events.kinds import payload_of
 from ftbus.health import Problem, read_problem
 from ftbus.hostlist import ranges
+from ftbus_agents.fleet.names import REPAIR_PLAN, RESET_PLANS
 
 
 def counted(count: int, noun: str) -> str:
@@ -77,7 +78,10 @@ def describe_parsed(event: Event, payload: catalog.Payload | None, problem: Prob
     if problem:
         return _of_problem(problem)
     # The event may be a site's own, so this one field is looked up without a type.
-    return _of_payload(event, payload) or str(event.payload.get("reason") or "")
+    text = _of_payload(event, payload) or str(event.payload.get("reason") or "")
+    if resets.RESET_CLOSED.matches(event) and (RESET_PLANS.has(event) or REPAIR_PLAN.has(event)):
+        return _joined("only the plan has ended", text)  # the name suggests that the reset has
+    return text
 
 
 def graded_code(problem: Problem) -> str:

@@ -209,7 +209,7 @@ def _check_target(state: NodeState, device: int | None) -> None:
     """Refuse at once what the agent would ignore, so that the user does not wait in vain."""
     node, inventory = state.name, state.inventory
     if inventory is None:
-        raise InvalidInput(f"no agent has reported a node named {node!r}; see `ftbus status`")
+        raise InvalidInput(f"no agent has reported a node named {node!r}; see `ftbus node list`")
     if not inventory.simulated:
         raise InvalidInput(f"{node} has real chips: faults are injected only into simulated ones")
     devices = [chip.device for chip in inventory.chips]
