@@ -1,12 +1,16 @@
 """Which pods make up an attempt. No server."""
 
 from dataclasses import replace
+from unittest.mock import AsyncMock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ftbus_agents.fleet.state import Fleet
+from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 from ftbus_agents.scheduler.kubernetes.attempts import AttemptTracker, Disruption
+from ftbus_agents.scheduler.kubernetes.backend import KubernetesBackend
 from ftbus_agents.scheduler.kubernetes.pods import JobPod, Seat
 
 FAULT, MOVE = Disruption(100, ordered=False), Disruption(100, ordered=True)
@@ -67,6 +71,22 @@ def test_an_attempt_that_is_being_moved_falters_once_a_pod_has_left():
     assert [only(attempts.assign(pods, {key: MOVE})).faltering for pods in seen] == [
         False, True, True,
     ]  # fmt: skip
+
+
+async def test_a_view_that_is_left_from_a_lost_lease_gives_no_pod_the_name_of_a_moved_attempt():
+    backend, pods = KubernetesBackend(None, SchedulerSettings()), [job_pod("a", attempt="1")]
+    backend._nodes.items = backend._device_maps.items = AsyncMock(return_value=[])
+    backend._pods.items = AsyncMock(return_value=pods)
+    backend._knows_retired.set()
+
+    async def read_late(read):
+        backend._tracker = AttemptTracker()  # the next lease, which is still reading the log
+        return read(Fleet())
+
+    backend.read_fleet = read_late
+    await backend.look()
+    backend._tracker.retire(("train", "1"))
+    assert only(backend._tracker.assign(pods, {})).attempt != "1"
 
 
 def test_terminating_pods_hold_up_a_drain_but_name_no_chips():

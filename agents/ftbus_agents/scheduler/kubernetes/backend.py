@@ -51,6 +51,7 @@ class _Caches(NamedTuple):
     volcano_jobs: list[Any]
     evicted: set[str]
     evicting: dict[cluster.Attempt, cluster.ManagedJob]
+    tracker: AttemptTracker  # no copy. The thread may get to this only during the next lease
 
 
 class _View(NamedTuple):
@@ -126,6 +127,7 @@ class KubernetesBackend:
             await self._volcano_jobs.items() if has_groups else [],
             evicted,
             dict(self._evicting),
+            self._tracker,
         )
         # This walks the whole cluster, which must not hold up the event loop.
         view = await self.read_fleet(functools.partial(self._view, caches))
@@ -147,7 +149,7 @@ class KubernetesBackend:
                 pods = restarts.mark_unreadable(pods, maps.keys())
         pods = restarts.mark_fatal_exits(pods, dict(caches.volcano_jobs))
         seated = (_seated(pod, fleet) for pod in pods)
-        assigned = self._tracker.assign(seated, disruptions(fleet), fleet.nodes)
+        assigned = caches.tracker.assign(seated, disruptions(fleet), fleet.nodes)
         attempts = {each.job.key: each for each in assigned}
         # Pods can be gone before `move` returns, and the core would take the job for cancelled.
         jobs = {key: each.job for key, each in attempts.items()} | caches.evicting
