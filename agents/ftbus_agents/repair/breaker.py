@@ -108,10 +108,8 @@ class Breaker:
             run.close(planned.event, bus.AUTOMATION_RESUMED, "it no longer applies")
         # A controller that only pages trips nothing, but must not page for each node either.
         is_standing_in = run.pages and self._is_large(run) and bool(tripped or trip)
-        shown, key = (
-            tripped or planned,
-            ConditionKey(bus.AUTOMATION_PAUSED.space, None, bus.BREAKER_PAUSE),
-        )
+        shown = tripped or planned
+        key = ConditionKey(bus.AUTOMATION_PAUSED.space, None, bus.BREAKER_PAUSE)
         # The page names the trip as its cause, unless a stray event keeps that from being stored.
         is_due = shown or key in fleet.unreadable or key in fleet.conditions
         if is_due and (is_standing_in or (tripped and run.act)) and not page:

@@ -14,12 +14,13 @@ from ftbus.cli.serving import MetricsAddress
 from ftbus_agents.control.commands import serve_controller
 from ftbus_agents.control.election import PAGES_MARK, acting_scope, run_when_leader, scope_mark
 from ftbus_agents.control.loop import ControlLoop
+from ftbus_agents.fleet.names import RESET_LEASE
 from ftbus_agents.fleet.repairs import BOOTS
 from ftbus_agents.host.bmc.settings import BmcSettings
 from ftbus_agents.repair.bmcs import read_bmcs
 from ftbus_agents.repair.incidents import MOST_INCIDENTS
 from ftbus_agents.repair.metrics import ResetMetrics
-from ftbus_agents.repair.planner import LEASE, RepairPlanner
+from ftbus_agents.repair.planner import RepairPlanner
 from ftbus_agents.repair.power import PowerCycler
 from ftbus_agents.repair.repeats import MORE_TO_HOLD
 from ftbus_agents.repair.settings import ResetSettings
@@ -50,7 +51,7 @@ async def run_controller(
         )
         await loop.run(RepairPlanner(known), on_stored=cycler.stored)
 
-    await run_when_leader(bus, LEASE, lead, scope, lease_ttl_s, mark)
+    await run_when_leader(bus, RESET_LEASE, lead, scope, lease_ttl_s, mark)
 
 
 def _positive_duration(text: str | float) -> float:

@@ -12,7 +12,7 @@ from ftbus_agents.control.outages import detect_outages, end_outages
 from ftbus_agents.control.reconcile import Decision
 from ftbus_agents.control.shared_pages import SharedPages
 from ftbus_agents.fleet.indexes import set_member
-from ftbus_agents.fleet.names import FAULT_HOLDS, RESET_LEASE, SHARED_PAGES
+from ftbus_agents.fleet.names import FAULT_HOLDS, SHARED_PAGES
 from ftbus_agents.fleet.state import AnyCondition, Fleet, names_of
 from ftbus_agents.repair.breaker import Breaker, Storm, withholds_pages
 from ftbus_agents.repair.isolation import Isolator, concerns_isolation
@@ -29,7 +29,6 @@ from ftbus_agents.repair.verdicts import Verdicts
 
 resets, repairs = catalog.resets, catalog.repairs
 
-LEASE = RESET_LEASE
 
 _ORDERS: tuple[catalog.Kind[Any], ...] = (resets.RESET_ORDERED, repairs.REPAIR_ORDERED)
 _ANSWERS: tuple[catalog.Kind[Any], ...] = (

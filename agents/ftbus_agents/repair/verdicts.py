@@ -81,9 +81,8 @@ class Verdicts:
         sightings = [e for e in self._seen((code, job)) if not self.job_is_to_blame(e.target)]
         chips, window_s = run.settings.blame_chips, run.settings.blame_window_s
         for verdict, first in find_bursts(job, sightings, chips, window_s):
-            self._add(
-                verdict
-            )  # it counts in this very pass, ahead of the breaker and any isolation
+            # It counts in this very pass, ahead of the breaker and any isolation.
+            self._add(verdict)
             name, cause = names.BLAMES.name(code, f"{verdict.blame.since:.3f}", job), first.event_id
             run.put(resets.JOB_BLAMED.draft(verdict.blame, job=job, condition=name, cause=cause))
 

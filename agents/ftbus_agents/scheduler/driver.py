@@ -19,7 +19,6 @@ from ftbus_agents.scheduler.core import history
 from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
 from ftbus_agents.scheduler.runner import BackendRunner
 
-LEASE = SCHEDULER_LEASE
 _LOGGED = (
     catalog.scheduling.NODE_HELD,
     catalog.scheduling.NODE_RELEASED,
@@ -45,7 +44,7 @@ async def run_backend(bus: ftbus.Bus, backend: Backend, settings: SchedulerSetti
 
     scope = acting_scope(settings.only, type(backend).__name__) if settings.act else None
     mark = scope_mark(settings.only) if settings.act else None
-    await run_when_leader(bus, LEASE, work, scope, mark=mark)
+    await run_when_leader(bus, SCHEDULER_LEASE, work, scope, mark=mark)
 
 
 async def run_builtin(
@@ -59,7 +58,7 @@ async def run_builtin(
         await drive(loop, BuiltinScheduler(_in_log(bus, settings), queues))
 
     scope = acting_scope(settings.only, "builtin")
-    await run_when_leader(bus, LEASE, work, scope, mark=scope_mark(settings.only))
+    await run_when_leader(bus, SCHEDULER_LEASE, work, scope, mark=scope_mark(settings.only))
 
 
 def _in_log(bus: ftbus.Bus, settings: SchedulerSettings) -> SchedulerSettings:

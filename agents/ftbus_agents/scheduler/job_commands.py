@@ -25,6 +25,8 @@ from ftbus_agents.scheduler.logs import fetch_log
 scheduling = catalog.scheduling
 T = TypeVar("T")
 
+_TAIL_BYTES = 2**20
+
 job = typer.Typer()
 
 Name = Annotated[str, typer.Argument(metavar="NAME")]
@@ -201,8 +203,9 @@ def logs(
     name: Name,
     rank: Annotated[int, typer.Option(min=0, help="Whose output to print.")] = 0,
     attempt: Annotated[str | None, typer.Option(help="Default: the latest.")] = None,
-    tail: Annotated[int, option("SIZE", "Print at most this much, from the end.", parser=size)] = 2
-    ** 20,
+    tail: Annotated[
+        int, option("SIZE", "Print at most this much, from the end.", parser=size)
+    ] = _TAIL_BYTES,
     url: Url = None,
     credentials: CredentialsFile = None,
     as_json: AsJson = False,

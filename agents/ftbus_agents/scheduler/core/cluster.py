@@ -105,7 +105,8 @@ class Cluster:
     miss a job that started there just before the hold.
 
     The planner looks only at what differs from the last view, so a change needs a new `hosts` or
-    `jobs`. Only the host of a node whose conditions have changed may be replaced in place.
+    `jobs`. A host may be replaced in place only if its node's conditions have changed too, or with
+    a call of `SchedulerPlanner.host_changed`.
     """
 
     hosts: Mapping[str, Host]  # a node that is not here is never held or drained

@@ -53,7 +53,7 @@ class JobPod:
     uid: str
     namespace: str
     name: str
-    created: float  # by the API server's clock, in physical seconds
+    created: float  # by the API server's clock, in whole seconds
     job: str
     attempt: str | None = None  # its FTBUS_ATTEMPT
     state: Literal["live", "leaving", "failed"] = "live"
