@@ -39,6 +39,7 @@ _SCHEMA = (
     "CREATE TABLE IF NOT EXISTS backlog (last INTEGER PRIMARY KEY, crc INTEGER, stretch BLOB)",
 )
 _MOST_BACKLOG_BYTES = 64 * 2**20
+_PART_BYTES = 512 * 1024  # of the checkpoint, in one transaction
 _PAGE_BYTES, _PAGE_ROWS = 256 * 1024, 2000
 # After a page, the next waits for a multiple of the time that it took, so that faults get through.
 _PAUSE_PER_PAGE = 3
@@ -133,7 +134,16 @@ class IncidentArchive:
 
     def checkpoint(self) -> bytes | None:
         """Return what the follower has saved, or None if that is damaged."""
-        return self._value("checkpoint") if self.position.coverage.began is not None else b""
+        if self.position.coverage.began is None:
+            return b""
+        names = self._checkpoint_parts()
+        parts = [part for name in names or () if (part := self._value(name)) is not None]
+        return b"".join(parts) if names and len(parts) == len(names) else None
+
+    def _checkpoint_parts(self) -> list[str] | None:
+        """Return the names of the values that the checkpoint is cut into."""
+        listed = self._value("checkpoint")
+        return _decode(listed, type=list[str]) if listed else None
 
     def backlog(self) -> Iterator[LogStretch]:
         for crc, data in self._select("SELECT crc, stretch FROM backlog ORDER BY last"):
@@ -173,22 +183,48 @@ class IncidentArchive:
             self._database.execute(statement)
 
     def save(self, step: ArchiveStep) -> None:
-        """Write the step whole, or raise BusError with nothing written."""
+        """Write the step whole, or raise BusError and keep the archive as it was."""
+        for _ in self.save_in_parts(step):
+            pass
+
+    def save_in_parts(self, step: ArchiveStep) -> Iterator[None]:
+        """Do as `save`, and yield between transactions so that the broker can take events.
+
+        A large fleet's checkpoint has tens of megabytes. All but its last part are written ahead,
+        under new names, and count for nothing until the last transaction lists them.
+        """
         # The child went by the file, which after damage or a failed sync may differ from memory.
         self.position = self._saved_position()
         if step.after != self.position.seq:
             return
         database, kept_from = self._database, step.position.coverage.began
-        values = {"position": _encode(step.position), "checkpoint": step.checkpoint}
+        data, in_use = step.checkpoint, self._checkpoint_parts() or []
+        # Two sets of names take turns, so a save that failed leaves nothing to pile up.
+        prefix = "checkpoint/b" if "checkpoint/a0" in in_use else "checkpoint/a"
+        starts = range(0, len(data) or 1, _PART_BYTES)
+        names = [f"{prefix}{number}" for number in range(len(starts))]
+        for name, start in zip(names[:-1], starts, strict=False):
+            with transaction(database):
+                self._put({name: data[start : start + _PART_BYTES]})
+            yield
+        values = {"position": _encode(step.position), "checkpoint": _encode(names)}
         with transaction(database):
-            self._create_tables()
+            self._put(values | {names[-1]: data[starts[-1] :]})
             database.execute("DELETE FROM incidents WHERE expires = ?", [math.inf])
             database.executemany("REPLACE INTO incidents VALUES (?, ?, ?, ?, ?, ?)", step.rows)
             database.execute("DELETE FROM incidents WHERE expires < ?", [kept_from])
             database.execute("DELETE FROM backlog WHERE last <= ?", [step.position.seq])
-            rows = [(name, checksum(value), value) for name, value in values.items()]
-            database.executemany("REPLACE INTO archive VALUES (?, ?, ?)", rows)
         self.position = step.position
+        stored = {name for (name,) in self._select("SELECT name FROM archive")}
+        for name in stored - {*values, *names}:
+            with transaction(database):
+                database.execute("DELETE FROM archive WHERE name = ?", [name])
+            yield
+
+    def _put(self, values: dict[str, bytes]) -> None:
+        self._create_tables()
+        rows = [(name, checksum(value), value) for name, value in values.items()]
+        self._database.executemany("REPLACE INTO archive VALUES (?, ?, ?)", rows)
 
     def page(self, request: IncidentsRequest, reader: Principal) -> IncidentsReply:
         """Return the next summaries that the reader may see, and that may touch its period.

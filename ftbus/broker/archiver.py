@@ -33,6 +33,7 @@ from ftbus.wire.messages import CoverageReply, CoverageRequest
 log = logging.getLogger(__name__)
 
 _PERIOD_S, _RETRY_S, _LONGEST_PAUSE_S = 600.0, 60.0, 30.0
+_BETWEEN_PARTS_S = 0.01
 _URGENT_BACKLOG_BYTES = 4 * 2**20
 # These bound the memory of a step, and how long it keeps the write-ahead log from being reused.
 _STEP_EVENTS, _STEP_BYTES = 200_000, 128 * 2**20
@@ -80,7 +81,9 @@ class Archiver:
             now, due = self._now(), began + _PERIOD_S
             try:
                 while not self._is_current() and archive.position.coverage.through < now:
-                    archive.save(await _run_child(self._replica.store.path, now))
+                    step = await _run_child(self._replica.store.path, now)
+                    for _ in archive.save_in_parts(step):
+                        await asyncio.sleep(_BETWEEN_PARTS_S)
                 self._failure = None
             except Exception as error:  # whatever it is, the bus goes on and the asker is told
                 self._failure = str(error) or "it took too long"

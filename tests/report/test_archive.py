@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
+import math
 import sqlite3
 import subprocess
 import sys
@@ -69,6 +71,25 @@ def test_small_steps_between_trims_lose_and_double_nothing(past, monkeypatch):
             store.archive.save(step)
     summaries, coverage = summarize(past.path, past.now)
     assert (summaries, coverage.gaps, coverage.began) == (past.expected, [], past.time(24))
+
+
+def test_a_large_checkpoint_is_saved_in_parts_and_a_stop_between_them_loses_nothing(
+    past, monkeypatch
+):
+    monkeypatch.setattr(archive, "_PART_BYTES", 200)
+    monkeypatch.setattr(archiver, "_STEP_EVENTS", 15)
+    for _ in range(3):
+        step = archiver.work_out_step(past.path, past.now)
+        with contextlib.closing(Store(past.path)) as store:
+            before = store.archive.checkpoint()
+            assert len(list(itertools.islice(store.archive.save_in_parts(step), 2))) == 2
+            assert store.archive.checkpoint() == before
+            store.archive.save(step)
+            assert store.archive.checkpoint() == step.checkpoint
+        with contextlib.closing(sqlite3.connect(past.path)) as database:
+            [(rows,)] = database.execute("SELECT count(*) FROM archive")
+        assert rows == 2 + math.ceil(len(step.checkpoint) / 200)
+    assert summarize(past.path, past.now)[0] == past.expected
 
 
 def test_a_summary_is_kept_for_400_days_and_an_open_incident_for_ever(past):
