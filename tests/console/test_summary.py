@@ -87,6 +87,12 @@ def test_a_lease_of_another_scope_is_no_controller():
     assert "nothing for --act to do" not in text_of(summary)
 
 
+def test_why_a_job_was_placed_is_not_told_as_if_it_still_held():
+    grant = scheduling.Grant(reason="a is held: fan swap")
+    summary = published(scheduling.JOB_STARTED.draft(grant, job="llama", condition="grant/llama"))
+    assert 'started here because, at the time, "a is held: fan swap"' in text_of(summary)
+
+
 def test_a_local_user_is_not_told_that_the_fleet_is_healthy():
     partial = summary_of(World(), role="local", user="ann")
     assert "ann sees neither other users' jobs nor their faults" in text_of(partial)

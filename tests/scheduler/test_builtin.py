@@ -440,6 +440,9 @@ def test_a_job_with_only_silent_nodes_is_unknown_and_pages_in_the_end():
     assert not world.open(catalog.bus.OPERATOR_NEEDED)
 
 
+AT_START = 'started here because, at the time, "'
+
+
 def test_a_preferred_host_decides_the_unix_user_of_a_job_that_has_none_yet():
     world = Builtin(2)
     world.node("n7", run_as="bob")
@@ -447,7 +450,7 @@ def test_a_preferred_host_decides_the_unix_user_of_a_job_that_has_none_yet():
     world.submit("large", 9, need={"hosts": ["n7"]})
     world.settle()
     assert (world.job("small").nodes, world.job("small").reason) == (("n7",), "")
-    assert world.job("large").reason == "n7 runs jobs as bob, and this job runs as ml"
+    assert world.job("large").reason == f'{AT_START}n7 runs jobs as bob, and this job runs as ml"'
 
 
 @pytest.mark.parametrize(
@@ -476,7 +479,7 @@ def test_a_job_says_why_it_is_not_where_it_prefers(need, reason):
     world.submit("first", 8, need={"hosts": ["busy"]})
     world.submit("train", need=need)
     world.settle()
-    assert world.job("train").reason.startswith(reason)
+    assert world.job("train").reason.startswith(reason if need.get("strict") else AT_START + reason)
 
 
 def test_a_job_with_a_long_command_is_ended_whatever_the_length_of_the_reason():

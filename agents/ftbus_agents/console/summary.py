@@ -206,12 +206,18 @@ def _breaker_state(fleet: Fleet, broker: BrokerStatus) -> str:
     return "would trip" if fleet.all(bus.PAUSE_PLANNED) else "armed"
 
 
+def _job_reason(payload: catalog.Payload) -> str:
+    if isinstance(payload, scheduling.Grant):
+        return payload.why_here
+    return getattr(payload, "reason", None) or ""
+
+
 def _jobs(fleet: Fleet, node_counts: Counter[str]) -> list[JobRow]:
     states = dict.fromkeys(node_counts, ("running", ""))
     for kind, state in _JOB_STATES:
         for each in fleet.all(kind):
             if each.event.job:
-                states[each.event.job] = (state, getattr(each.payload, "reason", None) or "")
+                states[each.event.job] = (state, _job_reason(each.payload))
     jobs = [JobRow(job, state, node_counts[job], reason) for job, (state, reason) in states.items()]
     return sorted(jobs, key=lambda each: (_JOB_ORDER.index(each.state), each.job))
 

@@ -238,6 +238,11 @@ class Grant(Payload):
     restarts: _Count | None = None  # as in `Wait`
     reason: str | None = None  # why preferred hosts or racks were not used
 
+    @property
+    def why_here(self) -> str:
+        """The reason, worded for a later reader: it held at the start, and may not hold now."""
+        return f'started here because, at the time, "{self.reason}"' if self.reason else ""
+
 
 class Outcome(Payload):
     """An outcome says how a job ended."""

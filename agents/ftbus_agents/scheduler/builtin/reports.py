@@ -132,10 +132,13 @@ def _with_silence(report: JobReport, job: SubmittedJob, table: JobTable, fleet: 
 def job_report(job: SubmittedJob) -> JobReport:
     reason = "no scheduler has seen it yet"
     if last := job.stop or job.record:
-        has_reason = isinstance(
-            last.payload, scheduling.Outcome | scheduling.Wait | scheduling.Grant
-        )
-        reason = (has_reason and last.payload.reason) or ""
+        match last.payload:
+            case scheduling.Grant():
+                reason = last.payload.why_here
+            case scheduling.Outcome() | scheduling.Wait():
+                reason = last.payload.reason or ""
+            case _:
+                reason = ""
     return JobReport(
         job.name,
         "stopping" if job.stop else "running" if job.started else "waiting",
