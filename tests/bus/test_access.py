@@ -6,8 +6,10 @@ import pytest
 import zmq
 
 import ftbus
+from ftbus.access import Principal
 from ftbus.client.bus import connection_of
 from ftbus.client.connection import Connection
+from ftbus.events.event import Role
 from ftbus.wire import messages
 from ftbus.wire.credentials import Credentials
 from tests.support.raw import RawClient, body
@@ -74,6 +76,11 @@ async def test_only_an_operator_manages_keys(holder, role, message):
     async with await holder(role) as client:
         with pytest.raises(ftbus.NotPermitted, match="for operators"):
             await connection_of(client).request(message)
+
+
+def test_a_local_user_is_told_how_to_publish_as_an_operator():
+    with pytest.raises(ftbus.NotPermitted, match="connect to the broker's URL"):
+        Principal(Role.LOCAL, "ann", "n1").admit(body(space=BUS, name="OPERATOR_NEEDED"))
 
 
 async def test_an_agent_speaks_for_its_own_node_only(holder, cluster, broker):
