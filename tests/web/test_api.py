@@ -36,8 +36,15 @@ def printed(web, *arguments):
 
 def test_the_api_gives_the_report_that_the_command_prints(web):
     until = datetime.now(UTC).isoformat()
-    ours = web.get("/api/report", since="2020-01-01", until=until).json()
-    assert ours == printed(web, "report", "--since", "2020-01-01", "--until", until)
+    theirs = printed(web, "report", "--since", "2020-01-01", "--until", until)
+
+    def whole_period():
+        """A report ends at the present, and the server's idea of the bus's time may lag ours."""
+        report = web.get("/api/report", since="2020-01-01", until=until).json()
+        return report["until"] == theirs["until"] and report
+
+    ours = until_blocking(whole_period)
+    assert ours == theirs
     assert ours["figures"]["failures"] == 2 and ours["no_data"]
     refused = web.get("/api/report", month="March")
     assert refused.status_code == 400 and "such as 2027-03" in refused.json()["error"]
