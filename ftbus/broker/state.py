@@ -141,7 +141,7 @@ class ConditionTable(Table[ConditionKey, StoredCondition]):
 
     def __init__(self) -> None:
         super().__init__()
-        self._indexes: dict[str, dict[str, set[ConditionKey]]] = {"job": {}, "node": {}}
+        self._indexes: dict[str, dict[str, set[ConditionKey]]] = {"job": {}, "node": {}, "name": {}}
         # For each job, how many open conditions name each (from a scheduler?, owner).
         self._claims: dict[str, Counter[tuple[bool, str]]] = {}
         self.opened_by: Counter[str] = Counter()  # these two are by scope, for its quotas

@@ -25,6 +25,7 @@ from ftbus.workload.restart import supervisor
 from ftbus_agents.node.daemon import NodeAgent
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.npu.driver.config import SimulatedChips
+from tests.support.waiting import until
 
 JOB = "large"
 _CHATTER = {"ping", "sync", "bye"}  # these go with connections, and not with what a job does
@@ -143,6 +144,7 @@ class Rank(RankDriver):
     def __init__(self, cluster, node, attempt, rank, size, recovers=False):
         identity = Identity(JOB, attempt, rank, size, (0,), attempt_is_unique=True, scheduled=True)
         super().__init__(identity, Options(cluster.node_url(node)), can_checkpoint=True)
+        self._above.close()  # there is no wrapper above, and the process is short of files
         self.session.say = lambda _: None
         # A rank takes the bus's clock from a message, which may be seconds late in so busy a loop.
         began = time.time()
@@ -218,8 +220,7 @@ async def running(ranks_):
         for at in range(0, len(ranks_), 128):
             some = ranks_[at : at + 128]
             tasks += [asyncio.create_task(rank.run()) for rank in some]
-            while not all(rank.session.bound for rank in some):
-                await asyncio.sleep(0.01)
+            await until(lambda: all(rank.session.bound for rank in some))  # noqa: B023
         yield ranks_
     finally:
         for task in tasks:

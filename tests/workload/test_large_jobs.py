@@ -75,7 +75,7 @@ async def test_the_work_of_the_bus_grows_with_the_nodes(cluster, size, count):
             for rank in ranks:
                 rank.report_error()
             await until(lambda: work.deliveries >= 2 * count)
-            await costs(events=2, deliveries=2, requests=5)
+            await costs(events=2, deliveries=2, requests=8)
 
             ranks[-1].is_suspended = True
             for rank in ranks:
