@@ -15,7 +15,7 @@ from typing import Protocol
 from ftbus.events.catalog import Note, ranks
 from ftbus.events.event import Event
 from ftbus.workload.peers import AnswerCollector, PeerProtocol
-from ftbus.workload.rules import PEER_FAILED, Ending, first_to_stop, group_stacks
+from ftbus.workload.rules import PEER_FAILED, RANKS_NAMED, Ending, first_to_stop, group_stacks
 from ftbus.workload.session import RankSession
 
 _POLL_S = 0.02
@@ -24,7 +24,6 @@ _STAGGER_S = 0.05
 _QUIET_S = 1.0  # the roll is closed once no answer has come for this long
 _VERDICT_S = 10.0
 _SUSPENDED_S = 1.0
-_RANKS_NAMED = 4096  # what an event has room for
 
 
 class StepSource(Protocol):
@@ -150,7 +149,7 @@ class HangDetector:
         read = {rank: ranks.ROLL_ANSWERED.read(event) for rank, event in answers.by_rank.items()}
         pulses = {rank: pulse for rank, pulse in read.items() if pulse}
         if suspended := sorted(rank for rank, pulse in pulses.items() if pulse.suspended):
-            about = suspended[:_RANKS_NAMED]
+            about = suspended[:RANKS_NAMED]
             self._session.publish(ranks.ROLL_DISMISSED, Note(), cause=call.id, about=about)
             return
         culprits, evidence = first_to_stop(pulses, answers.missing)
@@ -158,4 +157,4 @@ class HangDetector:
             await self._peers.report_unreachable("a hang", call.id, sorted(answers.missing))
         reason = f"no progress for {idle_s:.1f} s; {evidence}"
         hang = ranks.Hang(reason=reason, stacks=tuple(group_stacks(pulses, culprits)) or None)
-        self._session.publish(ranks.RANKS_HUNG, hang, cause=call.id, about=culprits[:_RANKS_NAMED])
+        self._session.publish(ranks.RANKS_HUNG, hang, cause=call.id, about=culprits[:RANKS_NAMED])

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 UNKILLABLE_S = 10.0
+_POLL_S = 0.02
 
 
 class ProcessInfo(NamedTuple):
@@ -151,16 +152,17 @@ def end_descendants(
     return False
 
 
-def end_orphans() -> bool:
-    """Kill and reap all below this process, for a subreaper that waits for none of them."""
+def end_orphans(grace_s: float = 0) -> bool:
+    """End and reap all below this process, for a subreaper that waits for none of them."""
+    return end_descendants(grace_s, _reap_all)
 
-    def all_gone(wait_s: float) -> bool:
-        time.sleep(wait_s)
-        try:
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-        except ChildProcessError:
-            return True
-        return False
 
-    return end_descendants(0, all_gone)
+def _reap_all(wait_s: float) -> bool:
+    deadline = time.monotonic() + wait_s
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                if time.monotonic() >= deadline:
+                    return False
+                time.sleep(_POLL_S)
+    return True

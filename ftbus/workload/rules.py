@@ -28,6 +28,8 @@ FAILURES = {
     ranks.RANKS_HUNG.name: "hung",
 }
 
+RANKS_NAMED = 4096  # the most that an event has room for
+
 _AUTHORITIES = frozenset({Role.AGENT, Role.CONTROLLER, Role.OPERATOR})
 _CLOCK_SKEW_S = 5.0
 _RANKS_SHOWN = 8

@@ -258,9 +258,9 @@ class RankSession:
         return (node.user, Role.LOCAL) if node else welcome and (welcome.user, welcome.role)
 
     def obeys(self, event: Event) -> bool:
-        known_as = self._known_as()
-        # A rank that was refused the job's name is not that job, whatever it may read of it.
-        return not self._refused and rules.obeys(self.identity, event, known_as, self.began_at())
+        if self._refused:  # it is not that job, whatever it may read under the job's name
+            return False
+        return rules.obeys(self.identity, event, self._known_as(), self.began_at())
 
     def _on_hit(self, hit: messages.RankHit) -> None:
         """Pass on an event that the agent sends directly, ahead of the broker."""
@@ -331,9 +331,8 @@ class RankSession:
 
         async def send() -> None:
             if self.batches and not self._refused:
-                with contextlib.suppress(
-                    BusError
-                ):  # the agent has gone, and the next may not merge
+                # If the agent refuses it or has gone, the report goes to the broker as it is.
+                with contextlib.suppress(BusError):
                     _, body = from_draft(draft, next(self._event_ids), None, time.time())
                     await self.connection.ask_node(messages.AnswerRequest(body), None)
                     return

@@ -98,10 +98,10 @@ class Wrapper(RankDriver):
         hooks = supervisor.WrapperHooks(self._feed, self._refusal, self._on_process)
         self._recovery = supervisor.RecoverySupervisor(session, self._command, settings, hooks)
         session.followed += supervisor.FOLLOWED
-        session.recovers = (
-            "restart" if session.identity.size or session.identity.rank is None else None
-        )
-        session.recovers = "standby" if session.identity.is_standby else session.recovers
+        if session.identity.is_standby:
+            session.recovers = "standby"
+        elif session.identity.size or session.identity.rank is None:
+            session.recovers = "restart"
 
     def _dismiss_reaper(self, status: int) -> None:
         """Decide what becomes of the processes that still run, now that the rank has ended."""

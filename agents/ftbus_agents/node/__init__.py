@@ -15,8 +15,10 @@ They stand on these modules:
 - `busview.py` is what the agent reads from the bus. What it writes goes through the spool
   (`ftbus/client/spool.py`), which keeps events and the agent's notes on disk.
 - `conditions.py` keeps the conditions that the agent holds open, and repairs the bus's copy.
-- `socket.py` is the node socket, on which local programs connect. `relay.py` carries their
-  sessions to the broker.
+- `reloads.py` tells the bus of a file that the agent has refused to reload.
+- `socket.py` is the node socket, on which local programs connect. `localclient.py` is one of them.
+  `relay.py` carries their sessions to the broker, and `shared.py` serves all the ranks of a job
+  from one subscription.
 
 `commands.py` is `ftbus agent`, with its `settings.py` and `metrics.py`. `inject.py` is
 `ftbus inject`, with `inject_machine.py`. `machine.py` takes a simulated node through a reboot, and

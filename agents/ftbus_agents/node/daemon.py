@@ -63,10 +63,7 @@ class NodeAgent:
         async with contextlib.AsyncExitStack() as cleanup:
             try:
                 agent = cls(settings, cleanup)
-            except (
-                pydantic.ValidationError,
-                msgspec.ValidationError,
-            ):  # the parts read their notes
+            except (pydantic.ValidationError, msgspec.ValidationError):  # from reading the notes
                 path, how = settings.data / _SPOOL_FILE, "a note has the wrong form"
                 raise damaged(path, SPOOL_FORMAT, how) from None
             yield agent

@@ -32,7 +32,7 @@ _MOST_UPSTREAMS_PER_USER = 32
 
 
 @dataclass(eq=False, slots=True)
-class _Reader:
+class _LocalReader:
     """A local program's subscription, and how far it has got."""
 
     client: LocalClient
@@ -53,7 +53,7 @@ class _Upstream:
     user: str  # who first needed it
     credit: int  # what the broker has left
     last_event: int  # a reader that has got this far misses nothing by joining
-    readers: list[_Reader] = field(default_factory=list)
+    readers: list[_LocalReader] = field(default_factory=list)
 
 
 class SharedSubscriptions:
@@ -66,7 +66,7 @@ class SharedSubscriptions:
         # Each is called with an encoded event and its readers, before they are sent it.
         self.on_event: list[Callable[[bytes, list[LocalClient]], None]] = []
         self._connection, self._node = connection, node
-        self._readers: dict[LocalClient, dict[int, _Reader]] = {}
+        self._readers: dict[LocalClient, dict[int, _LocalReader]] = {}
         self._upstreams: dict[str, _Upstream] = {}  # by filter
 
     def take_request(self, client: LocalClient, message: Envelope) -> bool:
@@ -94,7 +94,7 @@ class SharedSubscriptions:
         if has_room and opening.durable is None:
             credit = limits.CREDIT_BYTES if opening.credit is None else opening.credit
             credit = min(credit, limits.CREDIT_BYTES)
-            readers[opening.id] = _Reader(client, opening.id, opening.filter or "", credit)
+            readers[opening.id] = _LocalReader(client, opening.id, opening.filter or "", credit)
 
     def take_delivery(self, client: LocalClient, message: Envelope) -> bool:
         """Look at a message on its way from the broker, and return whether it should stop here."""
@@ -117,7 +117,7 @@ class SharedSubscriptions:
                 self._join_upstream(reader, reader.subscribed.log)
         return False
 
-    def _join_upstream(self, reader: _Reader, log: str) -> None:
+    def _join_upstream(self, reader: _LocalReader, log: str) -> None:
         upstream = self._upstreams.get(reader.filter) or self._open_upstream(reader, log)
         if upstream and upstream.last_event <= reader.position:
             self._send_for(reader, CancelStream(reader.id))
@@ -125,7 +125,7 @@ class SharedSubscriptions:
             upstream.readers.append(reader)
             self._pass_on_credit(upstream)
 
-    def _open_upstream(self, first: _Reader, log: str) -> _Upstream | None:
+    def _open_upstream(self, first: _LocalReader, log: str) -> _Upstream | None:
         user = first.client.user
         theirs = sum(each.user == user for each in self._upstreams.values())
         if theirs >= _MOST_UPSTREAMS_PER_USER or len(self._upstreams) >= _MOST_UPSTREAMS:
@@ -145,7 +145,7 @@ class SharedSubscriptions:
                 self._hand_back(reader)
 
     def _fan_out(self, upstream: _Upstream, batch: EventBatch) -> None:
-        due: dict[_Reader, list[bytes]] = {reader: [] for reader in upstream.readers}
+        due: dict[_LocalReader, list[bytes]] = {reader: [] for reader in upstream.readers}
         for data in batch.events:
             event = wire.read(data)
             upstream.last_event = event.seq
@@ -177,14 +177,14 @@ class SharedSubscriptions:
             self._connection.send(Credit(upstream.id, wanted - upstream.credit))
             upstream.credit = wanted
 
-    def _hand_back(self, reader: _Reader) -> None:
+    def _hand_back(self, reader: _LocalReader) -> None:
         """Have the broker serve a reader again, from where it has got to."""
         assert reader.subscribed is not None
         self._leave_upstream(reader)
         self._send_for(reader, _resuming(reader, reader.id, reader.subscribed.log))
         reader.subscribed = None
 
-    def _leave_upstream(self, reader: _Reader) -> bool:
+    def _leave_upstream(self, reader: _LocalReader) -> bool:
         """Take a reader off its upstream subscription, and return whether it had one."""
         if (upstream := reader.upstream) is None:
             return False
@@ -195,7 +195,7 @@ class SharedSubscriptions:
             self._connection.send(CancelStream(upstream.id))
         return True
 
-    def _send_for(self, reader: _Reader, message: messages.Message) -> None:
+    def _send_for(self, reader: _LocalReader, message: messages.Message) -> None:
         self._connection.send(Envelope.wrap(message).forward(reader.client.channel))
 
     def channel_closed(self, client: LocalClient) -> None:
@@ -210,7 +210,7 @@ class SharedSubscriptions:
         self._readers.clear()
 
 
-def _resuming(reader: _Reader, stream_id: int, log: str) -> OpenSubscription:
+def _resuming(reader: _LocalReader, stream_id: int, log: str) -> OpenSubscription:
     credit = max(0, reader.credit)
     return OpenSubscription(
         id=stream_id, filter=reader.filter, log=log, after=reader.position, credit=credit

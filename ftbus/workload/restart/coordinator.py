@@ -22,7 +22,6 @@ _PROMPT_S = 0.25  # if all ranks report within this, their bindings need not be 
 _PROMPT_IN_LARGE_JOB_S = 5.0  # there they are many, and the last rank is never as prompt
 _RECHECK_S = 0.25  # how often the planner is asked while nothing happens, for its time limits
 _CLOSE_S = 1.0
-_RANKS_NAMED = 4096
 
 
 def condition_of(instance: str, generation: int) -> str:
@@ -62,7 +61,7 @@ class RecoveryCoordinator:
                 recovery.JOB_RECOVERING,
                 claim.recovery,
                 cause=claim.cause,
-                about=claim.ranks[:_RANKS_NAMED],
+                about=claim.ranks[: rules.RANKS_NAMED],
                 condition=condition,
             )
 
@@ -105,7 +104,9 @@ class RecoveryCoordinator:
                     if lost := planner.lost_since(decided, resumed, time.monotonic() - began):
                         told, note = True, Note(reason="lost during a recovery")
                         loss = ranks.FTB_MPI_PROCS_UNREACHABLE
-                        session.publish(loss, note, cause=opened.id, about=lost[:_RANKS_NAMED])
+                        session.publish(
+                            loss, note, cause=opened.id, about=lost[: rules.RANKS_NAMED]
+                        )
             reading.cancel()
             watching.cancel()
         kind, outcome = _outcome(decided, resumed)

@@ -28,9 +28,8 @@ class ProcessStarter:
         self._one_at_a_time = asyncio.Lock()
         self._preloaded = asyncio.Event()
         self._warm = False
-        self._why_slow: list[
-            str
-        ] = []  # said only at the first restart, since a healthy job is quiet
+        # It is said only at the first restart, since a healthy job is quiet.
+        self._why_slow: list[str] = []
 
     async def preload(self) -> None:
         """Have the warm server import the program's modules, and wait until it has."""

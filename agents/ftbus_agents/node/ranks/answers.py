@@ -18,7 +18,7 @@ from ftbus.wire import messages
 from ftbus.wire.frames import checked_name
 from ftbus.wire.messages import AnswerRequest, LeaseReply, NodeLeaseRequest
 from ftbus_agents.node.localclient import LocalClient, RequestHandler
-from ftbus_agents.node.ranks.batches import RankReport, ReportBatches
+from ftbus_agents.node.ranks.batches import PendingReport, ReportBatches
 from ftbus_agents.node.ranks.registry import SessionRegistry
 
 _ANSWER_BYTES = 3 * 1024  # so that a whole batch of them fits into one event
@@ -46,7 +46,7 @@ class RankAnswers:
         if event.condition is not None or len(request.event) > _ANSWER_BYTES:
             raise InvalidInput(f"an answer is no condition, and has {_ANSWER_BYTES} bytes at most")
         draft = draft_of(to_event(event))
-        report = RankReport(client, draft, lambda _: self._spool.after_sync(reply))
+        report = PendingReport(client, draft, lambda _: self._spool.after_sync(reply))
         self._batches.add(report, client.user, self._sessions.count_ranks(draft, client.user))
 
     def _hand_over(self, draft: Draft, user: str) -> Event:

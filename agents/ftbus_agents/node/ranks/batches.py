@@ -20,7 +20,7 @@ _MOST_BATCHES = 256
 _MOST_MERGED = 16  # an event has room for only so many launches
 
 
-class RankReport(NamedTuple):
+class PendingReport(NamedTuple):
     """What one process has to say, and what to do once that has been published."""
 
     sender: Hashable
@@ -36,11 +36,11 @@ class _BatchKey(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Batch:
+class _ReportBatch:
     """The reports of one attempt about one cause. `heard` includes a sender that did not wait."""
 
     timer: asyncio.TimerHandle
-    reports: list[RankReport] = field(default_factory=list)
+    reports: list[PendingReport] = field(default_factory=list)
     heard: set[Hashable] = field(default_factory=set)
 
 
@@ -49,9 +49,9 @@ class ReportBatches:
 
     def __init__(self, publish: Callable[[Draft, str], Event]) -> None:
         self._publish = publish
-        self._batches: dict[_BatchKey, _Batch] = {}
+        self._batches: dict[_BatchKey, _ReportBatch] = {}
 
-    def add(self, report: RankReport, user: str, local_ranks: int) -> None:
+    def add(self, report: PendingReport, user: str, local_ranks: int) -> None:
         """Take a report. `local_ranks` is how many ranks of its attempt run on this node."""
         draft = report.draft
         key = _BatchKey(user, draft.job, draft.attempt, draft.cause)
@@ -62,7 +62,7 @@ class ReportBatches:
         is_first = key not in self._batches
         if is_first:
             timer = asyncio.get_running_loop().call_later(_LINGER_S, self._send, key)
-            self._batches[key] = _Batch(timer)
+            self._batches[key] = _ReportBatch(timer)
         batch = self._batches[key]
         batch.heard.add(report.sender)
         # A report with no cause is news, such as a crash, and the whole job may be waiting for it.
@@ -81,7 +81,7 @@ class ReportBatches:
     def _send(self, key: _BatchKey) -> None:
         batch = self._batches.pop(key)
         batch.timer.cancel()
-        alike: dict[Hashable, list[RankReport]] = {}
+        alike: dict[Hashable, list[PendingReport]] = {}
         for report in batch.reports:
             alike.setdefault(_content(report.draft), []).append(report)
         for reports in alike.values():

@@ -39,7 +39,7 @@ from ftbus_agents.node.conditions import OwnConditions
 from ftbus_agents.node.holders import ChipHolders
 from ftbus_agents.node.localclient import LocalClient, RequestHandler
 from ftbus_agents.node.ranks.answers import RankAnswers
-from ftbus_agents.node.ranks.batches import RankReport, ReportBatches
+from ftbus_agents.node.ranks.batches import PendingReport, ReportBatches
 from ftbus_agents.node.ranks.boundrank import BoundRank, binding_warning, read_rank
 from ftbus_agents.node.ranks.exits import LEFT_UNSEEN, ExitWatch
 from ftbus_agents.node.ranks.hints import INSPECTION_S, choose_chips, inspect_older_rank
@@ -271,7 +271,7 @@ class RankSessions:
                 # Not only with the batch: its launcher kills the other ranks as soon as it exits.
                 unsent = unsent.model_copy(update={"role": Role.LOCAL.value, "owner": user})
                 self._stopped.mark_aborting(unsent, draft.cause)
-            report = RankReport(session, draft, then)
+            report = PendingReport(session, draft, then)
             self._batches.add(report, user, self._sessions.count_ranks(draft, user))
         else:
             then(self.spool.publish(draft, user=user))

@@ -7,7 +7,6 @@ group would miss. This process adopts them all. It ends them when the command ex
 when the agent dies. Its exit status is the command's, as a shell would give it.
 """
 
-import contextlib
 import os
 import signal
 import subprocess
@@ -15,7 +14,7 @@ import sys
 import time
 
 from ftbus.linux import adopt_orphans, die_with_parent
-from ftbus.workload.processes import end_descendants
+from ftbus.workload.processes import end_orphans
 
 GRACE_S = 5.0
 
@@ -37,22 +36,11 @@ def main(agent: int, command: list[str]) -> int:
         return _CANNOT_RUN
     while (status := process.poll()) is None and not stopped:
         time.sleep(_POLL_S)
-    if not end_descendants(GRACE_S, _all_gone):
+    if not end_orphans(GRACE_S):
         print("some of its processes survive SIGKILL", flush=True)
         status = status or 1
     status = -signal.SIGTERM if status is None else status
     return 128 - status if status < 0 else status
-
-
-def _all_gone(wait_s: float) -> bool:
-    deadline = time.monotonic() + wait_s
-    with contextlib.suppress(ChildProcessError):
-        while True:
-            if not os.waitpid(-1, os.WNOHANG)[0]:
-                if time.monotonic() >= deadline:
-                    return False
-                time.sleep(_POLL_S)
-    return True
 
 
 if __name__ == "__main__":
