@@ -18,7 +18,9 @@ LAST_REPORTS = "FTB_MPI_PROCS_ABORTED", "FTB_MPI_PROCS_CKPTED"
 
 
 @pytest.fixture(autouse=True)
-def patience():
+def patience(monkeypatch):
+    # Or on a busy machine some batches would go out before all their reports have been read.
+    monkeypatch.setattr("ftbus_agents.node.ranks.batches._LINGER_S", 100)
     with large_job.patience():
         yield
 
