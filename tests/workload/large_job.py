@@ -145,7 +145,6 @@ class Rank(RankDriver):
         identity = Identity(JOB, attempt, rank, size, (0,), attempt_is_unique=True, scheduled=True)
         super().__init__(identity, Options(cluster.node_url(node)), can_checkpoint=True)
         self._above.close()  # there is no wrapper above, and the process is short of files
-        self._above.close()  # there is no wrapper, and thousands of sockets would use up the files
         self.session.say = lambda _: None
         # A rank takes the bus's clock from a message, which may be seconds late in so busy a loop.
         began = time.time()
