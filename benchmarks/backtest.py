@@ -25,7 +25,7 @@ import time
 from pathlib import Path
 
 from benchmarks.report import figure, heading
-from tests.formats.released import COMMIT, Released
+from tests.formats.released import COMMIT, python_for
 from tests.support.needs import ROOT
 
 DATA = os.environ.get("FTBUS_TEST_DATA", Path(__file__).resolve().parents[2] / "shared" / "data")
@@ -72,17 +72,16 @@ def show(name, took, cpu, target_s=None):
 
 def compare(name, released, *command, target_s=None):
     show(name, *timed(FTBUS, *command), target_s)
-    show(f"  the same, by {COMMIT}", *timed(released.ftbus, *command))
+    show(f"  the same, by {COMMIT}", *timed(released, *command))
 
 
 def run() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        released = Released(Path(folder))
-        (released.folder / "sitecustomize.py").unlink()  # it would slow the release down
-        for source in (ROOT / "ftbus", ROOT / "agents", released.folder):
+        for source in (ROOT / "ftbus", ROOT / "agents"):
             compileall.compile_dir(source, quiet=1)  # as an installation does
-        infinitehbd(released.folder, released)
-        titan(released.folder, released)
+        released = (*python_for(), "-m", "ftbus")
+        infinitehbd(Path(folder), released)
+        titan(Path(folder), released)
 
 
 def infinitehbd(folder, released):

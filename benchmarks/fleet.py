@@ -43,7 +43,7 @@ from ftbus import catalog
 from ftbus_agents.console.top.app import Top
 from ftbus_agents.fleet.garbage import keep_collections_short
 from tests.console.rig import fault
-from tests.formats.released import Released
+from tests.formats.released import python_for
 
 npu, scheduling = catalog.npu, catalog.scheduling
 
@@ -407,18 +407,18 @@ async def measure_busy():
         await busy.command("status", on_terminal=True)
 
 
-async def measure_released(released):
+async def measure_released(python):
     async with site("The first release", NODES // 4) as old:
         try:
             async with asyncio.timeout(60):  # one that has lost its lease may never catch up
-                await old.start_both(released.python)
+                await old.start_both(python)
                 times = await old.one_fault(5)
         except TimeoutError:
             figure("its controllers", "have not answered after 60 s")
             return
         for name, took in zip(CONTROLLERS, times, strict=True):
             figure(f"{name}: one new fault, median", f"{1000 * took:.1f} ms")
-        await old.command("status", ftbus=released.ftbus, on_terminal=True)
+        await old.command("status", ftbus=(*python, "-m", "ftbus"), on_terminal=True)
         await old.storm(f"a fault on each of {STORM:,} nodes", [1], 15)
 
 
@@ -432,8 +432,4 @@ def run() -> None:
     if "busy" in PARTS:
         asyncio.run(measure_busy())
     if "released" in PARTS:
-        with scratch() as folder:
-            released = Released(Path(folder))
-            (released.folder / "sitecustomize.py").unlink()  # it would slow the release down
-            compileall.compile_dir(released.folder, quiet=1)
-            asyncio.run(measure_released(released))
+        asyncio.run(measure_released(python_for()))

@@ -43,7 +43,7 @@ from ftbus.workload.session import RankSession
 from ftbus_agents.node.daemon import NodeAgent
 from ftbus_agents.node.settings import AgentSettings
 from ftbus_agents.npu.driver.config import SimulatedChips
-from tests.formats.released import COMMIT, Released
+from tests.formats.released import COMMIT, released_source
 from tests.support.cluster import Cluster
 from tests.support.netns import private_network
 from tests.support.waiting import until, until_blocking
@@ -99,6 +99,8 @@ def cluster_of(*nodes, source=ROOT):
     with scratch() as folder:
         cluster = Cluster(folder)
         cluster.environment |= {"PYTHONPATH": f"{source}:{source}/agents", "PYTHONSAFEPATH": "1"}
+        where = cluster.spawn(sys.executable, "-c", "import ftbus; print(ftbus.__file__)")
+        where.wait_for(re.escape(f"{source}/ftbus/"))  # or one version would be set against itself
         try:
             cluster.broker()
             for node in nodes:
@@ -110,15 +112,11 @@ def cluster_of(*nodes, source=ROOT):
                 process.kill_group()
 
 
-@contextlib.contextmanager
 def sources():
     """The folders of today's code and of the released commit, compiled as an installation is."""
-    with scratch() as folder:
-        released = Released(Path(folder))
-        (released.folder / "sitecustomize.py").unlink()  # it would slow the release down
-        for source in (ROOT / "ftbus", ROOT / "agents", released.folder):
-            compileall.compile_dir(source, quiet=1)
-        yield {"today": ROOT, COMMIT: released.folder}
+    for source in (ROOT / "ftbus", ROOT / "agents"):
+        compileall.compile_dir(source, quiet=1)
+    return {"today": ROOT, COMMIT: released_source()}
 
 
 async def wait_open(cluster, filter, count):
@@ -400,10 +398,10 @@ def measure_progress(calls=1_000_000):
 def run() -> None:
     heading("Reaction of ranks")
     measure_progress()
-    with sources() as versions:
-        measure_wrappers(versions)
-        measure_aborts(versions, WRAPPED, rounds=9)
-        measure_aborts(versions, GUARDED, rounds=5)
-        measure_busy_guard(versions)
+    versions = sources()
+    measure_wrappers(versions)
+    measure_aborts(versions, WRAPPED, rounds=9)
+    measure_aborts(versions, GUARDED, rounds=5)
+    measure_busy_guard(versions)
     measure_fan_out()
     measure_hangs()

@@ -32,6 +32,21 @@ sys.meta_path.insert(0, Log)
 """
 
 
+def released_source():
+    """Return the folder with the released commit's two packages, which are compiled already."""
+    if not _COPY.exists():
+        _make_copy()
+    return _COPY
+
+
+def python_for(*folders):
+    """Return the command of an interpreter that looks in these, and then finds the release."""
+    source = released_source()
+    path = ":".join(map(str, (*folders, source, source / "agents")))
+    # Without -P, the current folder would come first, and it may hold today's source.
+    return "env", f"PYTHONPATH={path}", sys.executable, "-P"
+
+
 def _make_copy():
     archive = [program("git"), "-C", ROOT, "archive", COMMIT, "ftbus", "agents"]
     done = subprocess.run(archive, capture_output=True)
@@ -51,12 +66,9 @@ class Released:
 
     def __init__(self, folder):
         self.folder = folder
-        if not _COPY.exists():
-            _make_copy()
         (folder / "modules").mkdir()
         (folder / "sitecustomize.py").write_text(_LOG_MODULES)
-        # Without -P, the current folder would come first, and it may hold today's source.
-        self.python = ("env", f"PYTHONPATH={folder}:{_COPY}:{_COPY}/agents", sys.executable, "-P")
+        self.python = python_for(folder)
         self.ftbus = (*self.python, "-m", "ftbus")
 
     def ran_in(self, pid):
