@@ -1,6 +1,5 @@
 """The log's past events in SQLite: how they are appended, trimmed, and read back by filter."""
 
-import bisect
 import contextlib
 import math
 import sqlite3
@@ -17,6 +16,7 @@ SCHEMA = f"{blocks.SCHEMA}; {index.SCHEMA}"
 # A page reads about this much, so that a replay delays nobody. Finding a block counts too.
 _PAGE_BYTES = 512 * 1024
 _FINDING_BYTES = 1024
+_TIMES_KEPT = 4096
 
 
 class EventHistory:
@@ -32,6 +32,7 @@ class EventHistory:
         self._trimmed = header.trimmed
         self._index = index.EventIndex(database)
         self._unindexed: Sequence[StoredEvent] = ()  # the last commit's
+        self._times: dict[int, float] = {}  # when some events were stored, by seq
         seq = max(header.trimmed, self._index.written_through()) + 1
         while seq <= header.head:
             try:
@@ -94,15 +95,26 @@ class EventHistory:
             """Return an event's time. A lost event takes that of the next readable one."""
             while seq <= header.head:
                 try:
-                    return blocks.read_block(self._database, seq, header.head).stored
+                    return self._stored_at(seq, header.head)
                 except blocks.EventsUnreadable as damage:
                     seq = damage.last + 1
             return math.inf
 
-        kept = range(header.trimmed + 1, header.head + 1)
-        if not kept or stored(kept[0]) >= time:
-            return header.trimmed
-        return header.trimmed + bisect.bisect_left(kept, time, key=stored)
+        # A binary search, bit by bit. Unlike `bisect` it tries the same seqs while the log grows,
+        # so the thousands of ranks that ask about one moment find them remembered.
+        last = 0
+        for bit in reversed(range(header.head.bit_length())):
+            seq = last | 1 << bit
+            if seq <= header.head and (seq <= header.trimmed or stored(seq) < time):
+                last = seq
+        return last
+
+    def _stored_at(self, seq: int, head: int) -> float:
+        if seq not in self._times:
+            if len(self._times) >= _TIMES_KEPT:
+                self._times.clear()
+            self._times[seq] = blocks.read_block(self._database, seq, head).stored
+        return self._times[seq]
 
     def last_to_free(self, size: int, most: int) -> int:
         """Return the seq through which to trim to free `size` bytes, but at most `most`."""
