@@ -1,7 +1,7 @@
 """Gets stored events to the subscriptions and watches that want them."""
 
 import logging
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from functools import lru_cache, partial
 
@@ -44,7 +44,8 @@ class Delivery:
         self._streams: dict[ClientSession, dict[int, _AnyStream]] = defaultdict(dict)
         self._subscriptions: FilterIndex[ServerSubscription] = FilterIndex()
         self._watches: FilterIndex[ServerWatch] = FilterIndex()
-        self._replaying: dict[ServerSubscription, None] = {}  # behind the log, and with credit
+        # Behind the log, and with credit. A plain dict is slow to find its first key in a queue.
+        self._replaying: OrderedDict[ServerSubscription, None] = OrderedDict()
         self._standbys: dict[ServerSubscription, None] = {}
         self._unflushed: dict[_AnyStream, None] = {}
         self._searches = SearchCache()

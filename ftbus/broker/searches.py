@@ -9,7 +9,7 @@ import bisect
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 
 from ftbus.broker.blocks import EventsUnreadable
 from ftbus.broker.history import EventHistory
@@ -17,6 +17,7 @@ from ftbus.events.filters import Filter
 from ftbus.wire.events import read
 
 _MOST_FILTERS = 64
+_MOST_STRETCHES = 256  # of one filter
 _BYTES_PER_FILTER = 256 * 1024  # and at most one page more
 
 
@@ -36,36 +37,49 @@ class _Searched:
 
 
 class SearchCache:
-    """Keeps one searched stretch for each recent filter. Stored events never change."""
+    """Keeps the searched stretches of each recent filter. Stored events never change.
+
+    A filter may have several, since ranks begin at different times and a search reads one page.
+    """
 
     def __init__(self) -> None:
-        self._searched: OrderedDict[Filter, _Searched] = OrderedDict()  # least recently used first
+        # The least recently used filter comes first. Its stretches are in the order of the log.
+        self._searched: OrderedDict[Filter, list[_Searched]] = OrderedDict()
 
     def page(
         self, history: EventHistory, wanted: Filter, after: int, head: int
     ) -> Iterator[tuple[int, bytes | None]]:
         """Yield what `EventHistory.page` would, but only the events that really match."""
-        searched = self._searched.get(wanted)
-        if searched is None or not searched.after <= after < searched.through:
-            ends = searched.after if searched and after < searched.after else head
-            searched = self._keep(wanted, _search(history, wanted, after, ends))
-        self._searched.move_to_end(wanted)
+        stretches = self._stretches_of(wanted)
+        at = bisect.bisect_right(stretches, after, key=attrgetter("through"))
+        if at < len(stretches) and stretches[at].after <= after:
+            searched = stretches[at]
+        else:
+            ends = stretches[at].after if at < len(stretches) else head
+            searched = _insert(stretches, at, _search(history, wanted, after, ends))
         yield from searched.found[bisect.bisect_right(searched.found, after, key=itemgetter(0)) :]
         yield searched.through, None
 
-    def _keep(self, wanted: Filter, new: _Searched) -> _Searched:
-        """Join a stretch to the one that is known, or else keep the later of the two."""
-        known = self._searched.get(wanted)
-        if known and known.size < _BYTES_PER_FILTER:
-            if new.through == known.after:
-                new = new.join(known)
-            elif new.after == known.through:
-                new = known.join(new)
-        if known is None or new.through >= known.through:
-            self._searched[wanted] = new
+    def _stretches_of(self, wanted: Filter) -> list[_Searched]:
+        stretches = self._searched.setdefault(wanted, [])
+        self._searched.move_to_end(wanted)
         if len(self._searched) > _MOST_FILTERS:
             self._searched.popitem(last=False)
+        return stretches
+
+
+def _insert(stretches: list[_Searched], at: int, new: _Searched) -> _Searched:
+    """Put a new stretch in its place, and return it joined to those that it touches."""
+    if len(stretches) >= _MOST_STRETCHES or sum(e.size for e in stretches) >= _BYTES_PER_FILTER:
+        stretches[:] = [new]
         return new
+    if at < len(stretches) and stretches[at].after == new.through:
+        new = new.join(stretches.pop(at))
+    if at and stretches[at - 1].through == new.after:
+        at -= 1
+        new = stretches.pop(at).join(new)
+    stretches.insert(at, new)
+    return new
 
 
 def _search(history: EventHistory, wanted: Filter, after: int, head: int) -> _Searched:

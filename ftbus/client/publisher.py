@@ -6,7 +6,7 @@ import logging
 import math
 import threading
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -105,7 +105,7 @@ class Publisher:
         self._timer_at = math.inf
         self._drained = asyncio.Event()
         self._log: str | None = None  # the id of the log that the last session had
-        self._opened: dict[ConditionKey, bytes] = {}  # to open again on a new log
+        self._opened = OrderedDict[ConditionKey, bytes]()  # to open again on a new log
         connection.listeners[self] = None
         connection.by_type[Receipts] = self._on_receipts
 
@@ -308,7 +308,7 @@ class Publisher:
         if not (event.closes or fenced or key.space in RESERVED_SPACES):
             self._opened[key] = pending.body
             if len(self._opened) > limits.CONDITIONS_PER_USER:
-                del self._opened[next(iter(self._opened))]
+                self._opened.popitem(last=False)
 
     def _reopen_conditions(self) -> None:
         """Publish this client's open conditions again, since a restore or a wipe lost them.

@@ -211,7 +211,9 @@ async def test_damaged_blocks_side_by_side_are_one_gap_that_names_their_events(b
 @pytest.mark.parametrize("seed", range(4))
 def test_a_remembered_search_finds_what_a_scan_would(tmp_path, seed, monkeypatch):
     monkeypatch.setattr(searches, "_MOST_FILTERS", 2)
+    monkeypatch.setattr(searches, "_MOST_STRETCHES", 4)
     monkeypatch.setattr(searches, "_BYTES_PER_FILTER", 3000)
+    monkeypatch.setattr(history, "_PAGE_BYTES", 3000)
     chance, log, cache = random.Random(seed), [], searches.SearchCache()
     replica = Replica(Store(tmp_path / "store.db"), "b")
     page = partial(cache.page, replica.store.history)
@@ -233,4 +235,17 @@ def test_the_ranks_of_a_job_do_not_each_have_its_history_read(tmp_path, monkeypa
     for rank in range(100):
         replica.commit([publishing([replace(any_event(chance), job="j")], rank + 1)])
         assert not list(found(replica, parse_filter("job=j,name=FAULT"), rank // 2, page))
+    assert len(read) == 100
+
+
+def test_ranks_that_began_pages_apart_do_not_read_the_stretch_between_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(history, "_PAGE_BYTES", 5000)
+    chance, cache, read = random.Random(0), searches.SearchCache(), []
+    monkeypatch.setattr(searches, "read", lambda data: read.append(data) or wire.read(data))
+    replica = Replica(Store(tmp_path / "store.db"), "b")
+    for rank in range(100):
+        replica.commit([publishing([replace(any_event(chance), job="j")], rank + 1)])
+    page = partial(cache.page, replica.store.history)
+    for began in (90, 0, 0, 45, 0):
+        assert not list(found(replica, parse_filter("job=j,name=FAULT"), began, page))
     assert len(read) == 100
