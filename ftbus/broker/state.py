@@ -6,6 +6,7 @@ store writes only those. The rows are saved under their field names, which are t
 
 from collections import Counter, UserDict
 from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple, Self, TypeVar
 
 from msgspec import Struct, field
@@ -195,11 +196,15 @@ class ConditionTable(Table[ConditionKey, StoredCondition]):
 
     def matching(self, wanted: Filter) -> list[tuple[ConditionKey, StoredEvent]]:
         """Return the open conditions that match, with their events, in the order of the log."""
+        # Use the index with the fewest candidates: a job may have a binding for each of its ranks.
+        candidates = [
+            [self._indexes[name].get(value, ()) for value in values]
+            for name, values in wanted.texts
+            if name in self._indexes
+        ]
         keys: Iterable[ConditionKey] = self.data
-        for name, values in wanted.texts:
-            if name in self._indexes:
-                keys = [key for value in values for key in self._indexes[name].get(value, ())]
-                break
+        if candidates:
+            keys = chain.from_iterable(min(candidates, key=lambda sets: sum(map(len, sets))))
         found = [(key, self.data[key].stored) for key in keys]
         if wanted != Filter():
             found = [each for each in found if wanted.matches(each[1].event)]

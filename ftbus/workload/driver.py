@@ -157,11 +157,13 @@ class RankDriver(StepSource):
     async def _check_order(self, order: Event) -> None:
         """An order stands if the bus answers, it is not withdrawn, and automation is not paused."""
         stands, session = False, self.session
+        # The name spares the broker a look at each of the job's bindings, for each of its ranks.
+        wanted = f"job={quote(str(order.job))},name={order.name},id={quote(order.id)}"
         if session.connected:
             with contextlib.suppress(TimeoutError, BusError):
                 async with (
                     asyncio.timeout(_CHECK_S),
-                    session.watch(f"job={quote(str(order.job))},id={quote(order.id)}") as orders,
+                    session.watch(wanted) as orders,
                     session.watch(f"name={AUTOMATION_PAUSED.name}") as pauses,
                 ):
                     stands = bool(orders.open or order.condition is None) and not pauses.open

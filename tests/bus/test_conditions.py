@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 import ftbus
+from ftbus.events.filters import Filter
 from tests.support.waiting import take, until
 
 
@@ -130,3 +131,19 @@ async def test_a_holder_that_cannot_renew_is_stopped(broker, bus):
     await broker.start()
     async with bus.lease("leader") as lease:
         await bus.publish("a.b.c", "X", lease=lease)
+
+
+async def test_a_watch_of_one_kind_does_not_look_at_a_jobs_other_conditions(bus, monkeypatch):
+    """At an evacuation's deadline every rank asks for the order, among the bindings of all."""
+    await bus.send_batch(
+        ftbus.Draft("site.a.b", "BOUND", job="j", node=f"n{rank}", condition="rank")
+        for rank in range(200)
+    )
+    order = await bus.publish("site.a.b", "ORDER", job="j", condition="order")
+    looked_at, matches = [], Filter.matches
+    monkeypatch.setattr(Filter, "matches", lambda f, e: looked_at.append(e) or matches(f, e))
+    async with bus.watch(f"job=j,name=ORDER,id={order.id}") as watch:
+        assert list(watch.open.values()) == [order]
+    async with bus.watch("job=j,name=BOUND,node=n7|N8") as watch:
+        assert [each.node for each in watch.open.values()] == ["n7", "n8"]
+    assert len(looked_at) == 3
