@@ -42,13 +42,14 @@ def split_untroubled(
 
 def _tally(events: list[PackedEvent]) -> NodeTally | None:
     """Count a node that is plainly untroubled, as `nodes.tally` would. Otherwise return None."""
+    for event in events:
+        if _ROUTINE_SPACES.get(event.name) != event.space:
+            return None
     inventory = None
     used: list[int] = []
     jobs: list[str | None] = []
     for event in events:
-        if _ROUTINE_SPACES.get(name := event.name) != event.space:
-            return None
-        if name not in (_INVENTORY, _ALLOCATED, _BOUND):
+        if (name := event.name) not in (_INVENTORY, _ALLOCATED, _BOUND):
             continue
         if (fields := checked_fields(event, name)) is None:
             return None

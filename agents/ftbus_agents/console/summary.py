@@ -134,7 +134,7 @@ class NodeOverview:
         return self._summary
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, repr=False)  # asyncio.run would write its result out, twice
 class FleetSummary:
     """Everything that `status` shows, as it stood at one time."""
 

@@ -19,7 +19,7 @@ _TRIES = 5
 _decode_summaries = msgspec.msgpack.Decoder(list[IncidentSummary]).decode
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, repr=False)  # asyncio.run would write its result out, twice
 class IncidentHistory:
     """The incidents that may touch a period, and the times for which all of them are known."""
 
