@@ -223,3 +223,10 @@ async def test_garbage_on_the_node_socket_costs_only_its_sender(cluster, local, 
         assert (await client.expect("refused"))["code"] == "invalid"
     await local.publish("a.b.c", "X")
     assert node.connection.welcome is session
+
+
+async def test_a_second_agent_on_the_socket_is_told_which_flag_moves_it(cluster, node):
+    places = "--data", cluster.folder / "n2", "--socket", cluster.socket("n1")
+    done = await asyncio.to_thread(cluster.run, "agent", "--simulate", "910B", *places)
+    assert done.returncode == 1
+    assert f"in use by process {os.getpid()}; --socket names another place" in done.stderr

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from collections import deque
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any
@@ -15,6 +16,8 @@ from ftbus.events.kinds import kind_of, payload_of
 from ftbus.health import Problem, read_problem
 from ftbus.hostlist import ranges
 from ftbus_agents.console.phrases import numbered
+
+_EVENTS_KEPT = 20_000  # far more than any demo waits on, but `--web` may run for weeks
 
 
 def _job_and_ranks(event: Event) -> str:
@@ -85,10 +88,10 @@ _LINES: dict[catalog.Kind[Any] | None, Callable[[Event, Any], str]] = {
 
 
 class Narrator:
-    """Prints the demo's output, and keeps every event so that the demo can wait on the log."""
+    """Prints the demo's output, and keeps the latest events so that the demo can wait on them."""
 
     def __init__(self, as_json: bool) -> None:
-        self.events: list[Event] = []
+        self.events: deque[Event] = deque(maxlen=_EVENTS_KEPT)
         self._as_json = as_json
         self._first_fault_at: datetime | None = None  # the printed times count from here
         self._faults_told: set[tuple[object, ...]] = set()

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ftbus import limits
-from ftbus.errors import InvalidInput, NotPermitted, Rejected
+from ftbus.errors import BusError, InvalidInput, NotPermitted, Rejected
 from ftbus.wire import messages
 from ftbus.wire.addresses import checked_url
 from ftbus.wire.frames import checked_name, unpack_frame
@@ -51,7 +51,10 @@ class NodeSocket:
         self._closed = False
 
     def listen(self) -> None:
-        self._router.bind(self.url, everyone=True)
+        try:
+            self._router.bind(self.url, everyone=True)
+        except BusError as error:
+            raise BusError(f"{error}; --socket names another place") from None
 
     def _queue(self, peer: Peer, message: Message | Envelope) -> None:
         if not self._outgoing:
