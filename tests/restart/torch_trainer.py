@@ -14,7 +14,8 @@ import torch.distributed as dist  # noqa: E402
 folder = Path(sys.argv[1])
 dist.init_process_group("gloo")
 rank = dist.get_rank()
-print("started", rank, preloaded, torch.initial_seed(), numpy.random.randint(2**31), flush=True)
+seeds = f"{torch.initial_seed()} {numpy.random.randint(2**31)}"
+os.write(1, f"started {rank} {preloaded} {seeds}\n".encode())  # one write, or the ranks' lines mix
 torch.manual_seed(0)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
 optimizer = torch.optim.Adam(model.parameters())
@@ -27,5 +28,5 @@ for step, batch in enumerate(batches):
         (folder / f"killed-{kills}").touch()
         os.kill(os.getpid(), signal.SIGKILL)
 dist.barrier()
-print("finished", rank, flush=True)
+os.write(1, f"finished {rank}\n".encode())
 dist.destroy_process_group()
