@@ -90,6 +90,7 @@ class ReaperHandle:
             if self.servers and changing is not None:
                 helpers = self.servers.fork(variables, changing, partial(self._execute, argv))
             child = os.fork() or self._execute(argv, variables, held)
+            _close_inherited()
             witness = SignalWitness(argv)
             with contextlib.suppress(OSError):
                 theirs.send(witness.pid.to_bytes(_PID_BYTES))
@@ -183,6 +184,18 @@ def _has_terminal() -> bool:
     except OSError:
         return False
     return True
+
+
+def _close_inherited() -> None:
+    """Close the launcher's descriptors, once the command has them. Our own are not inheritable.
+
+    A launcher sees a rank end when they close, and this process outlives a wrapper that is killed.
+    MPICH's mpiexec would use that time to reap the wrapper, and exit with 9 for the whole job.
+    """
+    for descriptor in [int(each.name) for each in Path("/proc/self/fd").iterdir()]:
+        with contextlib.suppress(OSError):  # one of them was the listing's own
+            if os.get_inheritable(descriptor):
+                os.close(descriptor)
 
 
 def _execute_as_a_shell_does(argv: list[str], variables: Mapping[str, str]) -> NoReturn:

@@ -121,6 +121,27 @@ def test_a_script_runs_as_it_would_from_a_shell(cluster):
     assert (done.returncode, done.stdout) == (5, b"locale: a b\n")
 
 
+def test_only_the_wrapper_and_its_command_hold_the_launchers_descriptors(cluster):
+    """MPICH's mpiexec exits with 9 if a rank that it has killed still seems to have them open."""
+
+    def holds_a_pipe(pid):
+        return not pipes.isdisjoint(map(Path.readlink, Path(f"/proc/{pid}/fd").iterdir()))
+
+    ours, theirs = os.pipe()
+    with (
+        os.fdopen(ours), os.fdopen(theirs, "w"),
+        subprocess.Popen(
+            [*RUN, "--", "sh", "-c", "echo $$; read line"], env={"FTBUS_URL": cluster.url},
+            stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[theirs],
+        ) as wrapper,
+    ):  # fmt: skip
+        command = int(wrapper.stdout.readline())
+        ends = ours, wrapper.stdin.fileno(), wrapper.stdout.fileno()
+        pipes = {Path(f"/proc/self/fd/{each}").readlink() for each in ends}
+        below = processes.descendants(wrapper.pid)
+        assert len(below) == 3 and list(filter(holds_a_pipe, below)) == [command]
+
+
 @pytest.mark.parametrize(
     ("status", "flags", "survives"),
     [(0, (), True), (1, (), False), (0, ["--end-leftovers"], False)],
