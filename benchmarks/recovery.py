@@ -72,6 +72,7 @@ class TrainingJob:
             "MASTER_PORT": "29500",
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
+            "PYTHONSAFEPATH": "",  # the programs import their neighbours
             "TMPDIR": str(cluster.folder),
         }
         self._processes = []
@@ -93,7 +94,14 @@ class TrainingJob:
             self.start(*command, FTBUS_URL=self.cluster.node_url(node), FTBUS_ATTEMPT=1, **place)
 
     def wait_ready(self):
-        wait_for(lambda: len(list(self.folder.glob("ready-*"))) >= self._workers, START_S)
+        """A program that cannot even start ends the benchmark, since that is no result."""
+
+        def is_ready():
+            for process in self._processes:
+                assert process.popen.poll() is None, process.output
+            return len(list(self.folder.glob("ready-*"))) >= self._workers
+
+        wait_for(is_ready, START_S)
 
     def wait_steps(self, count, *, after=0.0, joined_after=0.0):
         """Return each rank's next `count` steps, once all have finished them."""
