@@ -45,6 +45,10 @@ class LaunchId:
         return _paths_agree(self.scope or "", other.scope or "")
 
 
+# msgspec compiles a dataclass's annotations when it first meets it, and a fault must not wait.
+msgspec.convert((), list[LaunchId])
+
+
 def _paths_agree(one: str, other: str) -> bool:
     shorter, longer = sorted((one, other))
     return f"{longer}/".startswith(f"{shorter}/") if shorter else not longer
