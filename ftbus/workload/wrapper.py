@@ -9,6 +9,7 @@ import signal
 import time
 from typing import TYPE_CHECKING, NoReturn
 
+from ftbus.errors import BusError
 from ftbus.events.catalog import ranks
 from ftbus.events.event import Event
 from ftbus.wire import messages
@@ -32,6 +33,7 @@ _PASSED_ON = (
 _ENDING = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT})
 _STARTERS_REPLIES = (b"cleared\n", b"uncleared\n", b"following\n", b"unfollowed\n")
 _SLOW_AGENT_S = 120.0
+_SLOW_BROKER_S = 2.0
 _LAUNCHER_S = 0.2
 # Once the agent has signalled the command, nothing that the wrapper does is urgent. For this long
 # it leaves the processors to the agent, which is still passing the fault on to the other nodes.
@@ -123,9 +125,13 @@ class Wrapper(RankDriver):
         """Let the command begin once the rank is bound, unless the rank has been ended already.
 
         The agent needs the binding to find the job of whatever the command posts through libftb.
+        A recovery needs the broker too, whose answer may come after an early crash of the command.
         """
         try:
             await self.session.wait_bound()
+            if self._recovery and self.session.bound:
+                with contextlib.suppress(BusError):
+                    await self.session.connection.wait_up(_SLOW_BROKER_S)
         finally:
             standby = self.session.identity.is_standby
             if self._machine.state in machine.LIVE and not (self._orphaned or standby):

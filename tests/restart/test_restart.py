@@ -1,5 +1,6 @@
 """Jobs of an unchanged program under `ftbus run --recover`, on two nodes, through the real bus."""
 
+import asyncio
 import signal
 import sys
 
@@ -237,6 +238,19 @@ async def test_a_rank_that_started_before_its_slow_agent_answered_still_recovers
     await says(job.wrappers[0], "failures are recovered from now on")
     await job.kill(0, 0)
     await says(job.wrappers[0], "recovered by a restart")
+
+
+async def test_a_command_that_crashes_at_once_recovers_though_the_broker_is_slow(cluster):
+    broker = cluster.broker()
+    async with cluster.agent_here("n1") as node:
+        await cluster.ready("n1")
+        broker.send_signal(signal.SIGSTOP)
+        script = 'test "$FTBUS_GENERATION" = 1'
+        rank = Rig(cluster, None, {}).rank(*RUN, "--recover", "--", "sh", "-c", script)
+        await until(lambda: list(node.bindings))
+        await asyncio.sleep(0.1)  # the broker's slowness, in which the command would have crashed
+        broker.send_signal(signal.SIGCONT)
+        assert await statuses(rank) == [0]
 
 
 @pytest.mark.released
