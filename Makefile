@@ -1,8 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Many tests wait for servers, so even two cores keep four workers busy.
-WORKERS ?= $(shell cores=$$(nproc); echo $$((cores < 4 ? 4 : cores)))
+# Many tests wait for servers, so even two cores keep six workers busy.
+WORKERS ?= $(shell cores=$$(nproc); echo $$((cores < 6 ? 6 : cores)))
 TOO_OLD := ftbus needs Python 3.11 or later. Name one, as in: make PYTHON=python3.11
 
 # Container images often set this. Each of the thousands of processes that the tests start would
