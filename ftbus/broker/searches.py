@@ -69,17 +69,25 @@ class SearchCache:
 
 
 def _insert(stretches: list[_Searched], at: int, new: _Searched) -> _Searched:
-    """Put a new stretch in its place, and return it joined to those that it touches."""
-    if len(stretches) >= _MOST_STRETCHES or sum(e.size for e in stretches) >= _BYTES_PER_FILTER:
-        stretches[:] = [new]
-        return new
-    if at < len(stretches) and stretches[at].after == new.through:
-        new = new.join(stretches.pop(at))
-    if at and stretches[at - 1].through == new.after:
-        at -= 1
-        new = stretches.pop(at).join(new)
+    """Put a new stretch in its place, and return it joined to those that it touches.
+
+    The oldest stretches make room, since every reader is on its way to the newest.
+    """
+    if not _is_full(stretches):
+        if at < len(stretches) and stretches[at].after == new.through:
+            new = new.join(stretches.pop(at))
+        if at and stretches[at - 1].through == new.after:
+            at -= 1
+            new = stretches.pop(at).join(new)
     stretches.insert(at, new)
+    while len(stretches) > 1 and _is_full(stretches):
+        del stretches[0]
     return new
+
+
+def _is_full(stretches: list[_Searched]) -> bool:
+    size = sum(each.size for each in stretches)
+    return size >= _BYTES_PER_FILTER or len(stretches) > _MOST_STRETCHES
 
 
 def _search(history: EventHistory, wanted: Filter, after: int, head: int) -> _Searched:

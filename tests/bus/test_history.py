@@ -249,3 +249,17 @@ def test_ranks_that_began_pages_apart_do_not_read_the_stretch_between_again(tmp_
     for began in (90, 0, 0, 45, 0):
         assert not list(found(replica, parse_filter("job=j,name=FAULT"), began, page))
     assert len(read) == 100
+
+
+def test_a_reader_far_behind_does_not_take_the_newest_stretch_from_the_others(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(searches, "_BYTES_PER_FILTER", 1000)
+    chance, cache, read = random.Random(0), searches.SearchCache(), []
+    monkeypatch.setattr(searches, "read", lambda data: read.append(data) or wire.read(data))
+    replica, wanted = Replica(Store(tmp_path / "store.db"), "b"), parse_filter("job=j")
+    for rank in range(100):
+        replica.commit([publishing([replace(any_event(chance), job="j")], rank + 1)])
+    page = partial(cache.page, replica.store.history)
+    assert [len(list(found(replica, wanted, after, page))) for after in (98, 0, 98)] == [2, 100, 2]
+    assert len(read) == 100
