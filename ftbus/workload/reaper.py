@@ -191,6 +191,7 @@ def _close_inherited() -> None:
 
     A launcher sees a rank end when they close, and this process outlives a wrapper that is killed.
     MPICH's mpiexec would use that time to reap the wrapper, and exit with 9 for the whole job.
+    The fork servers of `--recover` must keep theirs, for the processes that they will make.
     """
     for descriptor in [int(each.name) for each in Path("/proc/self/fd").iterdir()]:
         with contextlib.suppress(OSError):  # one of them was the listing's own

@@ -129,7 +129,7 @@ class Wrapper(RankDriver):
         """
         try:
             await self.session.wait_bound()
-            if self._recovery and self.session.bound:
+            if self._recovery and self._obstacle_to_recovery() is None:
                 with contextlib.suppress(BusError):
                     await self.session.connection.wait_up(_SLOW_BROKER_S)
         finally:
