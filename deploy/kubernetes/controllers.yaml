@@ -53,7 +53,7 @@ spec:
             periodSeconds: 3
             timeoutSeconds: 3
           resources:
-            # Enough for 16,384 nodes with a rank on each chip, or 65,536 with none, in a storm.
+            # Enough for 16,384 nodes with a rank on each chip, or 65,536 with none, and 10,000 faults.
             # For 65,536 nodes and their ranks, request 1536Mi; the limit allows for that.
             requests: {cpu: 250m, memory: 512Mi}
             limits: {memory: 4Gi}
@@ -124,7 +124,7 @@ spec:
             periodSeconds: 3
             timeoutSeconds: 3
           resources:
-            # Enough for 16,384 nodes with a rank on each chip, or 65,536 with none, in a storm.
+            # Enough for 16,384 nodes with a rank on each chip, or 65,536 with none, and 10,000 faults.
             # For 65,536 nodes and their ranks, request 1536Mi; the limit allows for that.
             requests: {cpu: 250m, memory: 512Mi}
             limits: {memory: 4Gi}
