@@ -14,7 +14,7 @@ FLEET_PARTS names the parts to run, with commas. By default it is all of them:
   neither controller has anything more to publish. Each controller gets a quarter of a core: it is
   stopped for 75 ms in every 100. Meanwhile `top` runs as in `console.py`.
 - flood. Eight faults on each of those nodes, with the controllers at full speed.
-- busy. An eighth of the fleet, with a rank bound to each chip, in jobs of 1,024 ranks.
+- busy. A rank is bound to nearly every chip, in jobs of 1,024 ranks. The new faults hit such jobs.
 - released. The first release gets a quarter of the fleet, since it needs about 20 KiB for each
   node, and the storm at full speed.
 
@@ -393,7 +393,7 @@ def _watch_top(pipe, url):
 
 
 async def measure_busy():
-    async with site("A busy fleet", max(256, NODES // 8)) as busy:
+    async with site("A busy fleet", max(256, NODES)) as busy:
         for name in CONTROLLERS:
             await busy.start(name)
         idle = [each.peak_mib() for each in busy.controllers]

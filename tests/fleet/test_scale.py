@@ -28,7 +28,8 @@ from ftbus_agents.repair.settings import ResetSettings
 from ftbus_agents.scheduler.builtin.scheduler import BuiltinScheduler
 from ftbus_agents.scheduler.core.cluster import Cluster, Host, ManagedJob
 from ftbus_agents.scheduler.core.planner import SchedulerPlanner
-from ftbus_agents.scheduler.core.reconcile import SchedulerSettings
+from ftbus_agents.scheduler.core.reconcile import SchedulerPass, SchedulerSettings
+from ftbus_agents.scheduler.core.recoveries import audible_ranks, recovering_ranks
 from tests.console.rig import allocation, broker, fault, inventory, node_fault, send
 from tests.scheduler.rig import Builtin, World, in_background
 from tests.support.waiting import until
@@ -372,6 +373,20 @@ def test_a_packed_inventory_means_what_an_unpacked_one_does(change):
     ours, theirs = fleet.node("n1"), world.fleet.node("n1")
     assert (ours.inventory, ours.outline) == (theirs.inventory, theirs.outline)
     assert summarize(ours) == summarize(theirs)
+
+
+def test_a_jobs_bindings_are_found_without_unpacking_them(monkeypatch):
+    world, fleet = World(), Fleet()
+    for rank, (job, attempt) in enumerate([("a", "1"), ("a", "1.3"), ("a", "2"), ("b", "1")]):
+        binding = catalog.ranks.Binding(devices=[rank], recovers="restart" if rank else None)
+        about = {"job": job, "attempt": attempt, "ranks": [rank], "condition": f"rank/{rank}"}
+        world.publish(catalog.ranks.RANK_BOUND.draft(binding, node="n1", **about), Role.AGENT)
+    fleet.apply_all({event.key: (packed(event), False) for event in world.bus.events})
+    monkeypatch.delattr(ftbus.PackedEvent, "unpack")
+    run = SchedulerPass(fleet, world.now, Cluster({}), SchedulerSettings())
+    job = ManagedJob("a", "1", seats={"n1": (), "n2": ()})
+    assert [each.header.ranks for each in audible_ranks(run, job)] == [(0,), (1,)]
+    assert [each.header.ranks for each in recovering_ranks(run, job)] == [(1,)]
 
 
 @pytest.mark.parametrize(

@@ -249,7 +249,7 @@ class JobMover:
 
     def _has_ranks(self, job: ManagedJob) -> bool:
         """Whether any rank that can still be heard is bound."""
-        return bool(recoveries.audible_ranks(self._run, job))
+        return any(recoveries.audible_ranks(self._run, job))
 
     def _paged(self, job: ManagedJob) -> OpenCondition[catalog.bus.Page] | None:
         return self._run.fleet.get(

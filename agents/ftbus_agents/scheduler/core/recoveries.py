@@ -5,6 +5,8 @@ the scheduler never has to see JOB_RECOVERING in time. If the recovery fails, th
 leave, and the job is moved for the same reasons as any other.
 """
 
+from collections.abc import Iterator
+
 from ftbus import catalog
 from ftbus.attempts import managers_attempt
 from ftbus.health import read_problem
@@ -17,31 +19,32 @@ from ftbus_agents.scheduler.core.reconcile import SchedulerPass
 _BEGIN_S = 30.0  # for a job to begin its recovery
 _BOUND = names_of(catalog.ranks.RANK_BOUND)
 
-Bindings = list[OpenCondition[catalog.ranks.Binding]]
+OpenBinding = OpenCondition[catalog.ranks.Binding]
+Bindings = list[OpenBinding]
 
 
-def audible_ranks(run: SchedulerPass, job: ManagedJob) -> Bindings:
-    """Return the attempt's bindings on the nodes that can still be heard."""
+def audible_ranks(run: SchedulerPass, job: ManagedJob) -> Iterator[OpenBinding]:
+    """Yield the attempt's bindings on the nodes that can still be heard.
+
+    A job has thousands, and every pass asks while it ends. So none of them is unpacked.
+    """
     if not run.fleet.has_any(_BOUND):
-        return []
-    nodes = (run.fleet.nodes.get(node) for node in job.nodes)
-    return [
-        bound
-        for node in nodes
-        if node is not None and not node.lost
-        for bound in node.all(catalog.ranks.RANK_BOUND)
-        if bound.event.job == job.name
-        and managers_attempt(bound.event.attempt or job.attempt) == managers_attempt(job.attempt)
-    ]
+        return
+    attempt = managers_attempt(job.attempt)
+    for node in map(run.fleet.nodes.get, job.nodes):
+        for bound in () if node is None or node.lost else node.all(catalog.ranks.RANK_BOUND):
+            header = bound.header
+            if header.job == job.name and managers_attempt(header.attempt or attempt) == attempt:
+                yield bound
 
 
-def is_standby(bound: OpenCondition[catalog.ranks.Binding]) -> bool:
-    return bound.payload.recovers == "standby"
+def is_standby(bound: OpenBinding) -> bool:
+    return bound.peek().recovers == "standby"
 
 
 def recovering_ranks(run: SchedulerPass, job: ManagedJob) -> Bindings:
-    running = audible_ranks(run, job) if job.state == "running" else []
-    return [each for each in running if each.payload.recovers]
+    running = audible_ranks(run, job) if job.state == "running" else ()
+    return [each for each in running if each.peek().recovers]
 
 
 def still_due(
@@ -69,5 +72,5 @@ def _has_rank_on(reason: MoveReason, bound: Bindings) -> bool:
     problem = read_problem(reason.cause)
     device = problem.device if problem else None
     working = (each for each in bound if not is_standby(each))
-    here = (each.payload.devices for each in working if each.event.node == reason.node)
+    here = (each.payload.devices for each in working if each.header.node == reason.node)
     return any(device is None or device in devices or not devices for devices in here)

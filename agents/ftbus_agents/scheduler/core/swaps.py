@@ -35,7 +35,7 @@ def make_way(
 ) -> list[MoveReason]:
     """Take the next step of the diagram. Return the drains if the whole job must leave instead."""
     ours = [each for each in drains if run.acts_on(each.node)]
-    bound = audible_ranks(run, job)
+    bound = list(audible_ranks(run, job))
     if not ours or job.faltering or not all(each.payload.recovers for each in bound):
         return drains
     if any(each.node in job.chipless for each in ours):
@@ -155,7 +155,7 @@ class ChipLender:
 def _without_left_chips(run: SchedulerPass, job: ManagedJob, drains: Drains) -> ManagedJob:
     if (job.frees_chips, job.state) != ("lend", "running"):
         return job
-    bound = audible_ranks(run, job)
+    bound = list(audible_ranks(run, job))
     if not (all(each.payload.recovers for each in bound) and _holders(bound)):
         return job
     seats, chipless = dict(job.seats), set(job.chipless)
