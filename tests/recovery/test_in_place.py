@@ -81,6 +81,22 @@ def test_ranks_that_are_lost_in_a_recovery_leave_no_survivor_waiting(forker):
         job.assert_ends_as_undisturbed()
 
 
+NO_WORK_FAILS = """
+from ftbus.workload.recovery.devices.sockets import GroupSockets
+GroupSockets.cut = lambda _: None
+"""
+
+
+@pytest.mark.parametrize("place", [("set-up",), ("start", 3)], ids=["construction", "buffers"])
+def test_a_survivor_is_freed_from_a_collective_of_ddp_that_gloo_never_fails(forker, place):
+    """gloo only seldom overlooks a transfer on a connection that is cut, so here none is cut."""
+    traps = [trap(0, *place, action="stop"), trap(1, *place, action="wait", file="job.json")]
+    with PlayedJob(forker, 2, kind="ddp", steps=6, traps=traps, prelude=NO_WORK_FAILS) as job:
+        job.until(lambda: job.sprung == 2)
+        job.run()
+        job.assert_ends_as_undisturbed()
+
+
 def test_fsdp_is_freed_from_a_stopped_peer(forker):
     traps = [trap(1, "accumulated", 3, "stop")]
     with PlayedJob(forker, 3, kind="fsdp", steps=STEPS, traps=traps) as job:

@@ -3,8 +3,9 @@
 Cutting the group's connections fails most of its work. But gloo does not wake a transfer that is
 half done, nor a rank that waits to be dialled, and those sleep on until the group's time-out. So
 the program's thread never waits inside gloo where that can be helped. DDP waits for a future that
-`interrupt` can complete. Connecting and `Work.wait`, through which FSDP, ZeRO and the program's own
-collectives wait, are handed to other threads for as long as `job.recover` runs.
+`interrupt` can complete. These are handed to other threads for as long as `job.recover` runs:
+connecting; `Work.wait`, through which FSDP, ZeRO and the program's own collectives wait; and DDP's
+check and broadcast of a model, which wait in C++.
 """
 
 import contextlib
@@ -43,6 +44,9 @@ class GlooDevice(Device):
     def why_unusable(cls) -> str | None:
         if not hasattr(getattr(dist.distributed_c10d, "_world", None), "group_count"):
             return "this PyTorch has no distributed_c10d._world.group_count"
+        for name in ("_verify_params_across_processes", "_broadcast_coalesced"):
+            if not hasattr(dist, name):
+                return f"this PyTorch has no distributed.{name}"
         return None
 
     def interrupt(self) -> None:
@@ -87,6 +91,7 @@ class GlooDevice(Device):
 
         self._replace(dist.ProcessGroupGloo, "__init__", connect_interruptibly)
         self._hand_over_waits()
+        self._hand_over_model_sync()
         # Each new default group wraps this hook once more, to prefix a traceback with the rank.
         hook = sys.excepthook
         store = super().reconnect(join, listener)
@@ -103,7 +108,25 @@ class GlooDevice(Device):
 
         self._replace(dist.Work, "wait", wait_interruptibly)
 
-    def _replace(self, owner: type, name: str, method: Callable[..., Any]) -> None:
+    def _hand_over_model_sync(self) -> None:
+        verify, broadcast = dist._verify_params_across_processes, dist._broadcast_coalesced
+
+        def verify_interruptibly(*arguments: Any, **options: Any) -> Any:
+            return self._calls.call(lambda: verify(*arguments, **options))
+
+        def broadcast_interruptibly(
+            process_group: Any, tensors: list[Any], *arguments: Any, **options: Any
+        ) -> None:
+            # A thread that is left behind must not write into a model that has been restored.
+            copies = [each.detach().clone() for each in tensors]
+            self._calls.call(lambda: broadcast(process_group, copies, *arguments, **options))
+            for tensor, copy in zip(tensors, copies, strict=True):
+                tensor.detach().copy_(copy)
+
+        self._replace(dist, "_verify_params_across_processes", verify_interruptibly)
+        self._replace(dist, "_broadcast_coalesced", broadcast_interruptibly)
+
+    def _replace(self, owner: object, name: str, method: Callable[..., Any]) -> None:
         self._undo.callback(setattr, owner, name, vars(owner)[name])
         setattr(owner, name, method)
 
