@@ -48,7 +48,7 @@ def serve(pipe, folder, store):
             async for name, count in commands(pipe):
                 await until(lambda: work.stored[name] >= count, PATIENCE_S)  # noqa: B023
                 cpu_s = time.process_time() - began
-                pipe.send((work.stored, work.deliveries, work.requests, cpu_s))
+                pipe.send((work.stored, work.deliveries, work.requests.total(), cpu_s))
                 work.reset()
                 began = time.process_time()
             await serving

@@ -9,9 +9,10 @@ import pytest
 import ftbus
 from ftbus.client.connection import Connection
 from ftbus.client.subscription import SharedSubscription
+from ftbus.wire import messages
 from ftbus_agents.node import socket
 from tests.support.waiting import take, until
-from tests.workload.large_job import sharing
+from tests.workload.large_job import BusWork, sharing
 from tests.workload.rig import broker_here
 
 
@@ -59,6 +60,16 @@ async def test_each_reader_gets_every_event_once_however_it_joins_and_lags(clust
             return sharing([node]) == len(readers)
 
         await until(all_have_joined_again)
+
+
+async def test_a_reader_that_cancels_as_it_exits_costs_the_broker_only_its_bye(cluster):
+    async with broker_here(cluster) as broker, cluster.agent_here("n1") as node, shared(cluster):
+        async with shared(cluster):
+            await until(lambda: sharing([node]) == 2)
+            await node.connection.request(messages.SyncRequest())
+            work, [agent] = BusWork(broker), broker.sessions.values()
+        await until(lambda: len(agent.channels) == 1)
+        assert work.requests["cancel"] == 0
 
 
 async def test_a_user_is_not_passed_another_users_events(cluster, monkeypatch):

@@ -59,7 +59,7 @@ def patience():
 
 
 class BusWork:
-    """Counts a broker's `requests`, the events that it has `stored` by name, and `deliveries`."""
+    """Counts a broker's `requests` by tag, the events `stored` by name, and `deliveries`."""
 
     def __init__(self, broker):
         self.reset()
@@ -70,7 +70,7 @@ class BusWork:
         )
 
         def receive_and_count(peer, frame):
-            self.requests += sum(each.tag not in _CHATTER for each in unpack_frame(frame))
+            self.requests.update(it.tag for it in unpack_frame(frame) if it.tag not in _CHATTER)
             receive(peer, frame)
 
         def take_and_count():
@@ -90,8 +90,8 @@ class BusWork:
         broker.delivery.deliver = deliver_and_count
 
     def reset(self):
-        self.requests = self.deliveries = 0
-        self.stored, self.ranks_named = Counter(), Counter()
+        self.deliveries = 0
+        self.requests, self.stored, self.ranks_named = Counter(), Counter(), Counter()
 
 
 @contextlib.asynccontextmanager

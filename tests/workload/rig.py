@@ -61,7 +61,7 @@ async def broker_here(cluster):
     async with embedded_server(cluster.folder / "broker", [cluster.url]) as server:
         serving = asyncio.create_task(server.run())
         try:
-            yield
+            yield server.broker
         finally:
             serving.cancel()
             await asyncio.wait([serving])

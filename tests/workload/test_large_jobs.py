@@ -10,7 +10,7 @@ from ftbus.broker.server import embedded_server
 from ftbus.events.catalog import npu
 from ftbus.events.catalog.scheduling import JOB_EVACUATE, Evacuation
 from tests.support.needs import absent
-from tests.support.waiting import until
+from tests.support.waiting import PATIENCE_S, until
 from tests.workload import large_job
 from tests.workload.large_job import JOB, BusWork, Rank
 
@@ -50,7 +50,8 @@ async def test_the_work_of_the_bus_grows_with_the_nodes(cluster, size, count):
         ]
         work.reset()
         async with large_job.running(ranks):
-            await until(lambda: large_job.sharing(nodes) == 2 * size)
+            # This takes seconds of the processor, which a busy machine stretches past a minute.
+            await until(lambda: large_job.sharing(nodes) == 2 * size, 5 * PATIENCE_S)
             await until(lambda: work.stored["RANK_BOUND"] == size)
             assert work.deliveries == 0, "not even of how the last attempt has ended"
             work.reset()
@@ -65,7 +66,7 @@ async def test_the_work_of_the_bus_grows_with_the_nodes(cluster, size, count):
         work.stored.pop("RANK_LEFT", None)  # each rank's binding is a condition of its own
         assert work.stored.total() <= events * count + 5, work.stored
         assert work.deliveries <= deliveries * count
-        assert work.requests <= requests * count
+        assert work.requests.total() <= requests * count, work.requests
         work.reset()
 
     async with (

@@ -120,6 +120,8 @@ class Relay:
                 client.answer(message, self._post)
             elif not self.connection.up:
                 continue  # its client says it again when it is welcomed
+            elif message.kind is messages.CancelStream and not client.open:
+                continue  # the Bye that follows ends all its streams, shared or not
             elif not (client.open and self.shared.take_request(client, message)):
                 self.connection.send(message.forward(client.channel))
                 relayed = True
