@@ -1,6 +1,7 @@
 """`ftbus notify` as a process, between a real broker and real receivers."""
 
 import base64
+import re
 import socket
 
 import httpx2
@@ -28,6 +29,10 @@ def notifier(cluster, *flags):
     process = cluster.start("notify", *flags)
     process.wait_for("sending pages")
     return process
+
+
+def waiting_notices(process):
+    return sorted(n for key, n in scrape(process).items() if key[0] == "ftbus_notify_waiting")
 
 
 async def caught_up(cluster):
@@ -75,17 +80,16 @@ async def test_a_failing_destination_loses_nothing_delays_no_other_and_leaks_no_
         await until(lambda: process.output.count("sending pages") == 3)
         await end(bus, await page(bus, "n1"))
         await until(lambda: len(receiver.bodies) == 2)
-        await until(lambda: process.output.count("503") == 2)
+        await until(lambda: len(re.findall(r"(?:status |error=)503", process.output)) == 2)
         status, why = get(process, "/readyz")
         assert status == 503 and "webhook-" in why
-        waiting = [n for key, n in scrape(process).items() if key[0] == "ftbus_notify_waiting"]
-        assert sorted(waiting) == [0, 2, 2]
+        await until(lambda: waiting_notices(process) == [0, 2, 2])
         shown = process.output + why + get(process, "/metrics")[1] + cluster.run("status").stdout
         assert "hunter22" not in shown and "T0KEN" not in shown
         process.kill()
 
-        failing.answer = lambda body: 200
         notifier(cluster, *flags)
+        failing.answer = lambda body: 200  # only now, when no request of the first is on its way
         await until(lambda: len(failing.bodies) == 4)
     assert [body["status"] for body in failing.bodies if "status" in body] == ["firing", "resolved"]
     assert [body["type"] for body in failing.bodies if "type" in body] == ["failure", "success"]
@@ -98,7 +102,7 @@ async def test_a_page_that_is_refused_holds_up_no_other(cluster, bus, receiver):
     await page(bus, "n1")
     await page(bus, "n2")
     assert await until(receiver.told) == [("firing", "n2/reset/chip/3")]
-    assert "413" in process.output
+    assert "HTTP status 413" in process.output
 
 
 async def test_a_mail_has_all_that_its_reader_needs_and_a_storm_is_one_mail(cluster, bus):
