@@ -144,6 +144,35 @@ def test_a_survivor_that_was_evaluating_trains_again(forker):
         job.assert_ends_as_undisturbed()
 
 
+BUFFERS = """
+import os, sys, torch, ftbus
+
+def train(job):
+    ddp = job.ddp(norm := torch.nn.BatchNorm1d(1))
+    norm.eval().running_mean.fill_(5 + job.rank)
+    {}
+    os.write(1, f"mean: {{norm.running_mean.item()}}\\n".encode())
+
+with ftbus.guard() as job:
+    job.recover(train)
+sys.exit()  # before the trainer's own program
+"""
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "with torch.inference_mode(): ddp(torch.ones(2, 1))",
+        "torch.compile(ddp, backend='eager')(torch.ones(2, 1))",
+    ],
+    ids=["inference mode", "compiled"],
+)
+def test_ddp_broadcasts_buffers_however_the_model_is_called(forker, forward):
+    with PlayedJob(forker, 2, kind="ddp", prelude=BUFFERS.format(forward)) as job:
+        job.wait_for_exits()
+        assert re.findall(r"mean: (.*)", job.output) == ["5.0", "5.0"]
+
+
 @pytest.mark.parametrize(
     ("unnamed", "said"),
     [(["TornAdam"], "this program's TornAdam"), (["Sequential"], "the model that TornAdam trains")],

@@ -118,7 +118,8 @@ class GlooDevice(Device):
             process_group: Any, tensors: list[Any], *arguments: Any, **options: Any
         ) -> None:
             # A thread that is left behind must not write into a model that has been restored.
-            copies = [each.detach().clone() for each in tensors]
+            with torch.inference_mode(False):  # that thread is not in the program's mode
+                copies = [each.detach().clone() for each in tensors]
             self._calls.call(lambda: broadcast(process_group, copies, *arguments, **options))
             for tensor, copy in zip(tensors, copies, strict=True):
                 tensor.detach().copy_(copy)
