@@ -90,9 +90,12 @@ GroupSockets.cut = lambda _: None
 @pytest.mark.parametrize("place", [("set-up",), ("start", 3)], ids=["construction", "buffers"])
 def test_a_survivor_is_freed_from_a_collective_of_ddp_that_gloo_never_fails(forker, place):
     """gloo only seldom overlooks a transfer on a connection that is cut, so here none is cut."""
-    traps = [trap(0, *place, action="stop"), trap(1, *place, action="wait", file="job.json")]
+    traps = [
+        trap(1, *place, action="wait", file="trap-0"),  # its own file, so it only leaves a mark
+        trap(0, *place, action="wait", file="trap-0"),
+        trap(0, *place, action="stop"),
+    ]
     with PlayedJob(forker, 2, kind="ddp", steps=6, traps=traps, prelude=NO_WORK_FAILS) as job:
-        job.until(lambda: job.sprung == 2)
         job.run()
         job.assert_ends_as_undisturbed()
 
