@@ -56,9 +56,9 @@ class Rig:
 
 
 @contextlib.asynccontextmanager
-async def broker_here(cluster):
+async def broker_here(cluster, **options):
     """Inside the test's own loop, which starts sooner than a process."""
-    async with embedded_server(cluster.folder / "broker", [cluster.url]) as server:
+    async with embedded_server(cluster.folder / "broker", [cluster.url], **options) as server:
         serving = asyncio.create_task(server.run())
         try:
             yield server.broker

@@ -1,18 +1,17 @@
 """What a large job does costs the bus work in proportion to its nodes, whatever their ranks."""
 
-import asyncio
 import contextlib
 import time
 
 import pytest
 
-from ftbus.broker.server import embedded_server
 from ftbus.events.catalog import npu
 from ftbus.events.catalog.scheduling import JOB_EVACUATE, Evacuation
 from tests.support.needs import absent
 from tests.support.waiting import PATIENCE_S, until
 from tests.workload import large_job
 from tests.workload.large_job import JOB, BusWork, Rank
+from tests.workload.rig import broker_here
 
 LAST_REPORTS = "FTB_MPI_PROCS_ABORTED", "FTB_MPI_PROCS_CKPTED"
 
@@ -23,17 +22,6 @@ def patience(monkeypatch):
     monkeypatch.setattr("ftbus_agents.node.ranks.batches._LINGER_S", 100)
     with large_job.patience():
         yield
-
-
-@contextlib.asynccontextmanager
-async def counted_broker(cluster):
-    async with embedded_server(cluster.folder / "broker", [cluster.url], timeout_s=600) as server:
-        serving = asyncio.create_task(server.run())
-        try:
-            yield BusWork(server.broker)
-        finally:
-            serving.cancel()
-            await asyncio.wait([serving])
 
 
 @pytest.mark.timeout(600)
@@ -70,10 +58,11 @@ async def test_the_work_of_the_bus_grows_with_the_nodes(cluster, size, count):
         work.reset()
 
     async with (
-        counted_broker(cluster) as work,
+        broker_here(cluster, timeout_s=600) as broker,
         large_job.nodes_without_chips(cluster, names) as nodes,
         cluster.connect() as bus,
     ):
+        work = BusWork(broker)
         async with attempt("1") as ranks:
             for rank in ranks:
                 rank.report_error()
